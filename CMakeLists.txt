@@ -1,0 +1,65 @@
+cmake_minimum_required(VERSION 3.20)
+project(millrace VERSION 0.1.0 LANGUAGES C)
+
+option(MILLRACE_TESTS "Build the C tests" OFF)
+set(MILLRACE_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
+
+set(CMAKE_C_STANDARD 17)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_definitions(_GNU_SOURCE)
+# No contraction, so that the reference arithmetic rounds alike on every processor.
+add_compile_options(-O2 -g -Wall -Wextra -Werror -Wshadow -Wvla -ffp-contract=off)
+if(MILLRACE_SANITIZE)
+  add_compile_options(-fsanitize=${MILLRACE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${MILLRACE_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(LIBRARY_DEPS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libcurl)
+pkg_check_modules(PROGRAM_DEPS REQUIRED IMPORTED_TARGET libevent libedit)
+
+file(GLOB_RECURSE LIBRARY_SOURCES CONFIGURE_DEPENDS
+  src/base/*.c src/checkpoint/*.c src/backend/*.c src/text/*.c src/model/*.c src/engine/*.c
+  src/ops/*.c)
+file(GLOB PROGRAM_SOURCES CONFIGURE_DEPENDS src/cli/*.c src/server/*.c)
+
+# Kernels are compiled on the user's machine, so their sources go into the library.
+file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS src/backend/cuda/kernels/*)
+add_custom_command(OUTPUT kernel_sources.c
+  COMMAND ${CMAKE_COMMAND} -DOUTPUT=kernel_sources.c "-DSOURCES=${KERNEL_SOURCES}"
+          -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${KERNEL_SOURCES} cmake/embed.cmake VERBATIM)
+
+add_library(millrace_objects OBJECT ${LIBRARY_SOURCES} kernel_sources.c)
+target_include_directories(millrace_objects PUBLIC include src)
+target_link_libraries(millrace_objects PUBLIC PkgConfig::LIBRARY_DEPS Threads::Threads m ${CMAKE_DL_LIBS})
+
+add_library(millrace SHARED)
+target_link_libraries(millrace PRIVATE millrace_objects)
+target_include_directories(millrace PUBLIC include)
+set_target_properties(millrace PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+# The program and the tests link this, so they run from anywhere and can reach base/.
+add_library(millrace_static STATIC)
+target_link_libraries(millrace_static PUBLIC millrace_objects)
+
+if(PROGRAM_SOURCES)
+  add_executable(millrace_program ${PROGRAM_SOURCES})
+  target_link_libraries(millrace_program PRIVATE millrace_static PkgConfig::PROGRAM_DEPS)
+  set_target_properties(millrace_program PROPERTIES OUTPUT_NAME millrace)
+endif()
+
+file(GLOB EXAMPLES CONFIGURE_DEPENDS examples/*.c)
+foreach(source ${EXAMPLES})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(example_${name} ${source})
+  target_link_libraries(example_${name} PRIVATE millrace m)
+endforeach()
+
+if(MILLRACE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

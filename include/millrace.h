@@ -1,0 +1,354 @@
+/* Millrace: runs Hugging Face language models exactly as published.
+ *
+ *   mr_model    a checkpoint on disk with its tokenizer and chat template; uses no device
+ *   mr_engine   one copy of a model's weights on a device, shared by all requests and sessions
+ *   mr_request  one generation, which the engine batches with the others
+ *   mr_session  one sequence that the caller drives: append tokens, read logits, rewind
+ *
+ * Outputs come first in a signature, and are NULL or zero after a failure. `err` may be NULL.
+ * A struct that begins with `size` takes sizeof itself there, and zero in any other field means
+ * the default; a NULL options pointer means all defaults. Every _free function accepts NULL.
+ * Text is UTF-8. The library never prints and never exits. */
+#ifndef MILLRACE_H
+#define MILLRACE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MR_VERSION "0.1.0"
+#define MR_API __attribute__((visibility("default")))
+
+/* ---- Errors ---------------------------------------------------------------------------------- */
+
+typedef enum mr_status {
+    MR_OK,
+    MR_ERR_ARGUMENT,    /* the caller's input is wrong */
+    MR_ERR_IO,          /* a file or the network */
+    MR_ERR_FORMAT,      /* a model's file is damaged or contradicts itself */
+    MR_ERR_UNSUPPORTED, /* valid, but not something that Millrace runs */
+    MR_ERR_MEMORY,      /* on the host or on the device */
+    MR_ERR_DEVICE,      /* no usable GPU, or a fault on it */
+    MR_ERR_TOO_LONG,    /* more tokens than the context or the cache holds */
+    MR_ERR_BUSY,        /* the queue is full; try again */
+    MR_ERR_NUMERIC,     /* the model produced logits that are not finite */
+} mr_status;
+
+typedef struct mr_error {
+    mr_status status;
+    char message[1020]; /* names the cause and, where there is one, the remedy */
+} mr_error;
+
+/* The version of the library in use, which may be newer than MR_VERSION. */
+MR_API const char *mr_version(void);
+
+/* Releases an array or string that a function here gave to the caller. */
+MR_API void mr_free(void *memory);
+
+/* ---- Models ---------------------------------------------------------------------------------- */
+
+typedef struct mr_model mr_model;
+
+typedef struct mr_model_options {
+    size_t size;
+    bool without_weights;      /* neither download nor open them: for text, or random weights */
+    const char *chat_template; /* Jinja source that replaces the model's own */
+    /* Reports a download, on the calling thread. */
+    void (*on_progress)(void *user, const char *file, uint64_t done, uint64_t total);
+    void *user;
+} mr_model_options;
+
+/* Opens a folder, or a hub name such as "HuggingFaceTB/SmolLM2-135M-Instruct[@revision]", which is
+ * downloaded into the Hugging Face cache unless it is there. A missing tokenizer or an unsupported
+ * family is reported by the first function that needs it. A model may be used from any thread. */
+MR_API mr_status mr_model_open(mr_model **out, const char *name, const mr_model_options *options,
+                               mr_error *err);
+MR_API void mr_model_free(mr_model *model);
+
+/* Brings the cached copy of a hub model up to date, and gives its folder (for mr_free). */
+MR_API mr_status mr_model_pull(char **folder, const char *name, const mr_model_options *options,
+                               mr_error *err);
+
+/* Text to token ids (for mr_free). `add_special` adds what the tokenizer puts around a text,
+ * such as BOS; leave it off for the output of mr_model_render_chat(). */
+MR_API mr_status mr_model_encode(int32_t **ids, size_t *n_ids, mr_model *model, const char *text,
+                                 size_t length, bool add_special, mr_error *err);
+
+/* Token ids to terminated text (for mr_free). Broken characters become U+FFFD. */
+MR_API mr_status mr_model_decode(char **text, size_t *length, mr_model *model, const int32_t *ids,
+                                 size_t n_ids, bool keep_special, mr_error *err);
+
+/* The bytes that one token stands for in the middle of a text, which may be part of a character.
+ * They live as long as the model. An id that the tokenizer does not define has none. */
+MR_API mr_status mr_model_token_bytes(const char **bytes, size_t *length, mr_model *model,
+                                      int32_t id, mr_error *err);
+
+/* Renders a conversation into the terminated prompt (for mr_free) that asks for the next reply.
+ * `chat` is a JSON object in OpenAI's form: "messages", and optionally "tools",
+ * "chat_template_kwargs" and "add_generation_prompt" (default true). */
+MR_API mr_status mr_model_render_chat(char **prompt, size_t *length, mr_model *model,
+                                      const char *chat, mr_error *err);
+
+/* ---- Engines --------------------------------------------------------------------------------- */
+
+typedef struct mr_engine mr_engine;
+
+typedef enum mr_attention_form {
+    MR_ATTENTION_AUTO,
+    MR_ATTENTION_DIRECT, /* one block reads a KV head's whole context */
+    MR_ATTENTION_SPLIT,  /* several blocks share it, and their results are merged in order */
+} mr_attention_form;
+
+typedef enum mr_kv_dtype { MR_KV_AUTO, MR_KV_FP8 } mr_kv_dtype;
+
+typedef enum mr_quantize {
+    MR_QUANTIZE_NONE,
+    MR_QUANTIZE_FP8,
+    MR_QUANTIZE_INT4,
+    MR_QUANTIZE_NVFP4,
+    MR_QUANTIZE_NF4,
+} mr_quantize;
+
+typedef enum mr_activations {
+    MR_ACTIVATIONS_AUTO,       /* the checkpoint's FP8 scheme on a card with FP8, else 16-bit */
+    MR_ACTIVATIONS_16BIT,      /* never quantised */
+    MR_ACTIVATIONS_CHECKPOINT, /* the checkpoint's scheme on any device */
+} mr_activations;
+
+typedef enum mr_tuning {
+    MR_TUNING_STARTUP, /* measure what the profile lacks, within 5 s */
+    MR_TUNING_CACHED,  /* use the profile, measure nothing */
+    MR_TUNING_OFF,     /* use the defaults */
+    MR_TUNING_FULL,    /* measure what the profile lacks, however long it takes */
+} mr_tuning;
+
+typedef struct mr_engine_options {
+    size_t size;
+    const char *device;    /* "auto" (the default), "cpu", "cuda" or "cuda:N" */
+    const char *cache_dir; /* compiled kernels and tuning; default $XDG_CACHE_HOME/millrace */
+    uint64_t memory;       /* bytes for weights, buffers and cache together */
+    float memory_share;    /* or that as a share of the device's memory */
+    int32_t context;       /* most tokens in one sequence; default: the model's */
+    int32_t block_size;    /* tokens in a cache page; default 16 */
+    int32_t prefill_chunk; /* most tokens in one step */
+    int32_t max_batch;     /* most sequences in one step */
+    int32_t max_queue;     /* most requests waiting for their turn */
+    int32_t threads;       /* for the CPU back end; default: the cores that we may use */
+    int32_t cuda_arch;     /* compile for an older architecture, such as 80 */
+    mr_attention_form attention;
+    int32_t attention_partition; /* MR_ATTENTION_SPLIT: tokens in a partition */
+    int32_t attention_threshold; /* shortest context that is split; default partition + 1 */
+    mr_kv_dtype kv_dtype;
+    mr_quantize quantize; /* applied on load to a 16-bit checkpoint */
+    mr_activations activations;
+    mr_tuning tuning;
+    bool random_weights;  /* needs only the config */
+    bool preallocate;     /* take the whole cache and prepare every batch size at the start */
+    bool no_prefix_cache; /* compute every prompt in full */
+} mr_engine_options;
+
+/* Describes a model, as it would be run with `options`, in a JSON object (for mr_free). Needs only
+ * the config. A model that cannot run is not a failure: see "supported" and "reason". */
+MR_API mr_status mr_model_describe(char **json, mr_model *model, const mr_engine_options *options,
+                                   mr_error *err);
+
+/* Describes this machine (processor, driver, GPUs, libraries, caches) in a JSON object. */
+MR_API mr_status mr_system_describe(char **json, const mr_engine_options *options, mr_error *err);
+
+/* Loads the weights. The model must outlive the engine, and the engine its requests and sessions.
+ * An engine may be used from any thread. */
+MR_API mr_status mr_engine_create(mr_engine **out, mr_model *model,
+                                  const mr_engine_options *options, mr_error *err);
+MR_API void mr_engine_free(mr_engine *engine);
+
+typedef struct mr_engine_stats {
+    size_t size;
+    const char *device; /* such as "NVIDIA H200"; lives as long as the engine */
+    int32_t vocabulary; /* logits in a row */
+    int32_t context;
+    int32_t running, waiting;   /* requests */
+    double cache_use;           /* share of the cache's budget that sequences hold now */
+    uint64_t weight_bytes;      /* on the device */
+    uint64_t step_weight_bytes; /* of those, what one decode step reads */
+    uint64_t kv_bytes_per_token;
+    uint64_t steps, prompt_tokens, cached_tokens, generated_tokens, preemptions; /* since start */
+} mr_engine_stats;
+
+/* Fills `stats`, whose size the caller sets. Fails, with the cause, once the device has failed. */
+MR_API mr_status mr_engine_read_stats(mr_engine_stats *stats, mr_engine *engine, mr_error *err);
+
+/* ---- Requests -------------------------------------------------------------------------------- */
+
+typedef struct mr_request mr_request;
+typedef struct mr_constraint mr_constraint;
+
+#define MR_MAX_TOP_LOGPROBS 20
+
+typedef struct mr_token_value {
+    int32_t token;
+    float value;
+} mr_token_value;
+
+typedef struct mr_request_options {
+    size_t size;
+    int32_t max_tokens; /* default: until the context is full */
+    int32_t min_tokens; /* end tokens and stop strings are held off until then */
+    float temperature;  /* 0 is greedy */
+    int32_t top_k;      /* filters apply in the order top_k, top_p, min_p; 0 turns one off */
+    float top_p, min_p;
+    uint64_t seed;
+    float repetition_penalty; /* divides the logits of tokens in the prompt or the reply */
+    float presence_penalty, frequency_penalty; /* subtract from those of tokens in the reply */
+    const mr_token_value *logit_bias;
+    size_t n_logit_bias;
+    const char *const *stop; /* strings that end the reply and stay out of it */
+    size_t n_stop;
+    const mr_constraint *constraint; /* the request keeps its own reference */
+    bool ignore_eos;
+    bool keep_special;    /* special tokens appear in the text; end tokens never do */
+    bool ids_only;        /* no text, so no tokenizer is needed */
+    bool logprobs;        /* report the model's own, before penalties and filters */
+    bool score_prompt;    /* first report each prompt token after the first, with logprobs */
+    bool prompt_only;     /* generate nothing */
+    int32_t top_logprobs; /* alternatives reported with each, up to MR_MAX_TOP_LOGPROBS */
+    /* Called on the engine's thread when events become ready, and never after mr_request_free()
+     * has returned. It must be quick, and must not call into the library. */
+    void (*on_ready)(void *user);
+    void *user;
+} mr_request_options;
+
+/* Sets the sampling fields of `options` to the model's own, from generation_config.json. */
+MR_API void mr_model_default_sampling(mr_request_options *options, const mr_model *model);
+
+typedef enum mr_event_kind {
+    MR_EVENT_NONE,   /* nothing is ready, and the caller did not wait */
+    MR_EVENT_PROMPT, /* a prompt token, under score_prompt */
+    MR_EVENT_TOKEN,  /* a generated token; an end token is reported too, without text */
+    MR_EVENT_END,    /* the last event; repeats if asked again */
+} mr_event_kind;
+
+typedef enum mr_finish {
+    MR_FINISH_NONE,
+    MR_FINISH_STOP,   /* an end token or a stop string */
+    MR_FINISH_LENGTH, /* max_tokens, or the context is full */
+    MR_FINISH_CANCELLED,
+} mr_finish;
+
+/* Pointers in an event are valid until the next call on its request. */
+typedef struct mr_event {
+    size_t size;
+    mr_event_kind kind;
+    int32_t token;
+    /* New text, terminated: whole characters only, and nothing that may yet become a stop string.
+     * MR_EVENT_END brings whatever was held back. */
+    const char *text;
+    size_t length;
+    float logprob;
+    const mr_token_value *top; /* likeliest first */
+    int32_t n_top;
+    mr_finish finish;      /* MR_EVENT_END */
+    int32_t cached_tokens; /* of the prompt, found in the prefix cache */
+    double queue_seconds;  /* from submission until the request first ran */
+    double seconds;        /* from submission until the engine produced this event */
+} mr_event;
+
+/* Queues a request and returns at once. The prompt and the options are copied.
+ * Returns MR_ERR_TOO_LONG if the prompt exceeds the context or the cache, and MR_ERR_BUSY if the
+ * queue is full. */
+MR_API mr_status mr_engine_submit(mr_request **out, mr_engine *engine, const int32_t *prompt,
+                                  size_t n_prompt, const mr_request_options *options,
+                                  mr_error *err);
+
+/* Takes the request's next event, whose size the caller sets. One thread reads a request at a
+ * time. If the request failed, its error follows its last good event. */
+MR_API mr_status mr_request_next(mr_event *event, mr_request *request, bool wait, mr_error *err);
+
+/* Ends the request soon, with MR_FINISH_CANCELLED. May be called from any thread. */
+MR_API void mr_request_cancel(mr_request *request);
+
+/* Cancels the request if it has not ended, and releases it. */
+MR_API void mr_request_free(mr_request *request);
+
+/* ---- Sessions -------------------------------------------------------------------------------- */
+
+typedef struct mr_session mr_session;
+
+/* A session is used by one thread at a time. It keeps its cache pages until rewound or freed. */
+MR_API mr_status mr_session_create(mr_session **out, mr_engine *engine, mr_error *err);
+MR_API void mr_session_free(mr_session *session);
+
+/* Runs `tokens` after those already in the session, and writes the logits that follow each of the
+ * last `n_logits` of them to logits[n_logits][vocabulary]. A failure appends nothing. */
+MR_API mr_status mr_session_append(float *logits, size_t n_logits, mr_session *session,
+                                   const int32_t *tokens, size_t n_tokens, mr_error *err);
+
+/* Forgets all but the first `length` tokens. */
+MR_API mr_status mr_session_rewind(mr_session *session, size_t length, mr_error *err);
+MR_API size_t mr_session_length(const mr_session *session);
+
+/* ---- Replies with reasoning and tool calls --------------------------------------------------- */
+
+/* Splits a reply into content, reasoning and tool calls, in the syntax of the model's chat
+ * template. The parts do not depend on how the text is cut into pieces. */
+typedef struct mr_reply_parser mr_reply_parser;
+
+typedef enum mr_part_kind {
+    MR_PART_NONE, /* nothing more until more text is fed */
+    MR_PART_CONTENT,
+    MR_PART_REASONING,
+    MR_PART_CALL,      /* a call begins; the text is the function's whole name */
+    MR_PART_ARGUMENTS, /* more of that call's arguments, which join into a JSON object */
+} mr_part_kind;
+
+/* `chat` is what mr_model_render_chat() was given. It may also hold OpenAI's "tool_choice",
+ * "parallel_tool_calls" and "response_format". */
+MR_API mr_status mr_reply_parser_create(mr_reply_parser **out, mr_model *model, const char *chat,
+                                        mr_error *err);
+MR_API void mr_reply_parser_free(mr_reply_parser *parser);
+
+/* Feeds the text of a request made with keep_special. `last` says that no more will come. */
+MR_API mr_status mr_reply_parser_feed(mr_reply_parser *parser, const char *text, size_t length,
+                                      bool last, mr_error *err);
+
+/* Takes the next part. Its text is whole characters, valid until the next call on the parser. */
+MR_API mr_part_kind mr_reply_parser_next(const char **text, size_t *length,
+                                         mr_reply_parser *parser);
+
+/* ---- Constraints ----------------------------------------------------------------------------- */
+
+/* A constraint limits what a request may generate. It serves any number of requests on its model,
+ * from any thread. A schema keyword that cannot be enforced gives MR_ERR_UNSUPPORTED. */
+
+/* The reply is one JSON value that satisfies the JSON Schema. */
+MR_API mr_status mr_constraint_from_schema(mr_constraint **out, mr_model *model, const char *schema,
+                                           mr_error *err);
+
+/* The reply obeys the "response_format", "tool_choice" and "parallel_tool_calls" of `chat`, after
+ * any reasoning. `*out` is NULL if those leave the reply free. */
+MR_API mr_status mr_constraint_from_chat(mr_constraint **out, mr_model *model, const char *chat,
+                                         mr_error *err);
+MR_API void mr_constraint_free(mr_constraint *constraint);
+
+/* ---- Measuring ------------------------------------------------------------------------------- */
+
+/* Measures how fast the engine's device can read its memory, in bytes a second. */
+MR_API mr_status mr_engine_measure_bandwidth(double *bytes_per_second, mr_engine *engine,
+                                             mr_error *err);
+
+/* Times each operator in a step of `batch` sequences that each add `tokens` to reach `context`.
+ * Gives a JSON array (for mr_free) of {"operator", "count", "seconds", "bytes"}. The engine must
+ * have no requests or sessions. */
+MR_API mr_status mr_engine_profile(char **json, mr_engine *engine, int32_t batch, int32_t tokens,
+                                   int32_t context, mr_error *err);
+
+/* Tells an attached NVIDIA profiler to start or to stop collecting. */
+MR_API void mr_engine_mark_profiler(mr_engine *engine, bool collect);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,140 @@
+/* A device, as a table of functions. One thread uses a device at a time, though not always the
+ * same thread. Work is queued and runs in order; a fault may be reported by a later call. */
+#pragma once
+
+#include "backend/operator.h"
+#include "backend/sampling.h"
+#include "base/json.h"
+
+typedef struct mr_device_config {
+    const char *name;      /* "auto", "cpu", "cuda" or "cuda:N"; NULL is "auto" */
+    const char *cache_dir; /* NULL for the default */
+    int32_t threads, cuda_arch;
+    mr_attention_form attention;
+    int32_t attention_partition, attention_threshold;
+    mr_tuning tuning;
+} mr_device_config;
+
+/* The largest step that something is prepared for. */
+typedef struct mr_limits {
+    int32_t tokens, sequences, logit_rows;
+    int32_t context; /* tokens in a sequence */
+} mr_limits;
+
+/* A ragged batch. The arrays are in device memory, and stay unchanged while the step runs. */
+typedef struct mr_batch {
+    int32_t n_tokens, n_sequences, n_logit_rows;
+    int32_t n_single;           /* the first sequences, which have one token each */
+    int32_t longest_run;        /* the most tokens that any sequence has here */
+    const int32_t *tokens;      /* [n_tokens] an id, or -1 - slot for the one that `slots` holds */
+    const int32_t *positions;   /* [n_tokens] consecutive within a sequence */
+    const int32_t *sequences;   /* [n_tokens] whose token it is */
+    const int32_t *first_token; /* [n_sequences + 1] */
+    const int32_t *logit_rows;  /* [n_logit_rows] indices of tokens */
+    /* Position p of sequence s is in page pages[first_page[group][s] + p / block_size]. Entries
+     * that lie wholly before a window are never read. */
+    const int32_t *first_page[MR_MAX_CACHE_GROUPS];
+    const int32_t *pages;
+    const int32_t *slots; /* each slot's last sampled token */
+} mr_batch;
+
+/* Device pointers, aligned to 16 bytes. */
+typedef struct mr_operands {
+    const void *input;
+    void *output;
+    const void *keys, *values; /* attention: token 0's, and rows lie input.width apart */
+    void *cache;               /* attention: page 0 of its group */
+} mr_operands;
+
+typedef struct mr_device mr_device;
+typedef struct mr_prepared mr_prepared;   /* an operator, ready to run */
+typedef struct mr_sampler mr_sampler;     /* likewise for sampling */
+typedef struct mr_recording mr_recording; /* a series of runs that can be replayed */
+
+/* Addresses for memory that grows in place. A zeroed region is empty. */
+typedef struct mr_region {
+    char *base;
+    size_t reserved, mapped; /* bytes; the back end may round both up */
+    void *private_state;
+} mr_region;
+
+typedef struct mr_backend {
+    /* Whatever was made on the device has been freed by now. */
+    void (*close)(mr_device *device);
+
+    /* Memory. New memory holds anything, NaN included. */
+    mr_status (*allocate)(void **out, mr_device *device, size_t size, mr_error *err);
+    void (*release)(mr_device *device, void *memory);
+    mr_status (*reserve_region)(mr_region *region, mr_device *device, size_t size, mr_error *err);
+    /* Maps at least the first `size` bytes, or returns MR_ERR_MEMORY and leaves all usable. */
+    mr_status (*grow_region)(mr_region *region, mr_device *device, size_t size, mr_error *err);
+    void (*release_region)(mr_region *region, mr_device *device);
+    /* What the device could still give, and what we hold outside regions, weights included. */
+    mr_status (*memory_use)(size_t *available, size_t *held, mr_device *device, mr_error *err);
+
+    /* Copies. copy_in is queued, yet `from` may be reused at once; copy_out waits. */
+    mr_status (*copy_in)(mr_device *device, void *to, const void *from, size_t size, mr_error *err);
+    mr_status (*copy_out)(mr_device *device, void *to, const void *from, size_t size,
+                          mr_error *err);
+    /* Starts a large copy, from bytes that stay valid until finish_preparing() has returned. */
+    mr_status (*upload)(mr_device *device, void *to, const mr_span *from, mr_error *err);
+    /* Queues a fill with values in (-1, 1). */
+    mr_status (*fill_random)(mr_device *device, void *to, mr_float_type type, size_t count,
+                             uint64_t seed, mr_error *err);
+
+    /* Operators. Preparing only starts the uploads and compiles, so that they all overlap; nothing
+     * may run until finish_preparing() has succeeded. Running allocates nothing. */
+    mr_status (*prepare)(mr_prepared **out, mr_device *device, const mr_op *op,
+                         const mr_limits *limits, mr_error *err);
+    mr_status (*finish_preparing)(mr_device *device, mr_error *err);
+    mr_status (*run)(mr_device *device, mr_prepared *prepared, const mr_operands *operands,
+                     const mr_batch *batch, mr_error *err);
+    void (*free_prepared)(mr_device *device, mr_prepared *prepared);
+
+    /* Sampling. Each sample(), even of no draws, is followed by one collect() before the next,
+     * and that waits for no more than the work queued up to the sample(). */
+    mr_status (*prepare_sampler)(mr_sampler **out, mr_device *device, int32_t vocabulary,
+                                 int32_t max_draws, mr_error *err);
+    mr_status (*sample)(mr_device *device, mr_sampler *sampler, const float *logits, int32_t *slots,
+                        const mr_draw *draws, int32_t n_draws, mr_error *err);
+    mr_status (*collect)(mr_drawn *drawn, mr_device *device, mr_sampler *sampler, mr_error *err);
+    void (*free_sampler)(mr_device *device, mr_sampler *sampler);
+
+    /* Optional, all or none. Between begin and end, run() is noted and not done. A replay reads
+     * the arrays of the batch anew, and keeps its counts and pointers. end is due even after a
+     * failed run(). */
+    mr_status (*begin_recording)(mr_device *device, mr_error *err);
+    mr_status (*end_recording)(mr_recording **out, mr_device *device, mr_error *err);
+    mr_status (*replay)(mr_device *device, mr_recording *recording, mr_error *err);
+    void (*free_recording)(mr_device *device, mr_recording *recording);
+
+    /* Waiting and measuring. stop_timer waits, and gives the device's time since start_timer. */
+    mr_status (*wait)(mr_device *device, mr_error *err);
+    mr_status (*start_timer)(mr_device *device, mr_error *err);
+    mr_status (*stop_timer)(double *seconds, mr_device *device, mr_error *err);
+    mr_status (*measure_bandwidth)(double *bytes_per_second, mr_device *device, mr_error *err);
+    void (*mark_profiler)(mr_device *device, bool collect); /* optional */
+    /* Optional: queue later work on the caller's CUDA stream, or with NULL on our own again. */
+    mr_status (*use_stream)(mr_device *device, void *stream, mr_error *err);
+} mr_backend;
+
+/* The first member of each back end's own state. */
+struct mr_device {
+    const mr_backend *backend;
+    char name[128];
+    size_t total_memory;
+    bool is_gpu;  /* computes in 16 bits, and runs behind the host */
+    bool has_fp8; /* arithmetic */
+};
+
+/* "auto" takes a GPU if the machine has one, and the CPU if it has none. */
+mr_status mr_device_open(mr_device **out, const mr_device_config *config, mr_error *err);
+
+mr_status mr_cpu_open(mr_device **out, const mr_device_config *config, mr_error *err);
+mr_status mr_cuda_open(mr_device **out, int ordinal, const mr_device_config *config, mr_error *err);
+
+/* Whether there is a driver and a GPU. If not, `why` says so, with what to do. */
+bool mr_cuda_present(mr_error *why);
+
+/* The driver, GPUs, libraries and cache folder that were found, and what is missing; or NULL. */
+json_t *mr_cuda_describe(const mr_device_config *config);

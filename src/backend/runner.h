@@ -1,0 +1,63 @@
+/* Runs a program on a device, a step at a time. It owns the buffers and the cache's memory; which
+ * sequence holds which page is the engine's business. One thread uses it at a time.
+ *
+ * A step is mr_runner_forward() and then mr_runner_sample(). To keep a GPU busy, queue the forward
+ * pass of step n + 1 before mr_runner_collect() of step n, and sample n + 1 after that: its draws
+ * can then depend on the tokens of step n. */
+#pragma once
+
+#include "backend/backend.h"
+
+/* Page 0 of each group takes the writes of padding, and belongs to no sequence. */
+#define MR_SPARE_PAGE 0
+
+typedef struct mr_step_sequence {
+    const int32_t *tokens; /* NULL: one token, the last that was drawn into `slot` */
+    int32_t n_tokens;
+    int32_t start;    /* the first one's position */
+    int32_t n_logits; /* its last so many tokens need logits */
+    int32_t slot;     /* below limits.sequences */
+    /* Page tables from position 0, long enough for the new tokens. An entry that lies wholly
+     * before the first new token's window may be MR_SPARE_PAGE. */
+    const int32_t *pages[MR_MAX_CACHE_GROUPS];
+} mr_step_sequence;
+
+typedef struct mr_runner mr_runner;
+
+/* Uploads the weights and prepares every operator. `memory` caps weights, buffers and cache
+ * together; 0 means most of what the device has free. The program outlives the runner. */
+mr_status mr_runner_create(mr_runner **out, mr_device *device, const mr_program *program,
+                           const mr_limits *limits, size_t memory, mr_error *err);
+void mr_runner_free(mr_runner *runner);
+
+/* The bytes that all cache groups together may grow to. */
+size_t mr_runner_cache_budget(const mr_runner *runner);
+
+/* Tries to make pages 0 to wanted - 1 of a group usable, and returns how many are now, which may be
+ * more. Fewer means that the budget or the device is full. */
+int32_t mr_runner_grow_cache(mr_runner *runner, int32_t group, int32_t wanted);
+
+/* Records the decode step of every batch size now, instead of at its first use. */
+mr_status mr_runner_warm(mr_runner *runner, mr_error *err);
+
+/* Checks the step (limits, token ids, pages mapped, no cache slot written twice) and queues it.
+ * Sequences of one token come first. Rows of logits are numbered in the order of the sequences.
+ * The step is copied. A device that does not run behind the host puts the work off until its
+ * result is asked for, so that collecting the step before is not delayed. */
+mr_status mr_runner_forward(mr_runner *runner, const mr_step_sequence *sequences,
+                            int32_t n_sequences, mr_error *err);
+
+/* Queues draws, perhaps none, from the last forward pass. They are copied. */
+mr_status mr_runner_sample(mr_runner *runner, const mr_draw *draws, int32_t n_draws, mr_error *err);
+
+/* Waits for the last mr_runner_sample(), and gives a result for each draw. */
+mr_status mr_runner_collect(mr_drawn *drawn, mr_runner *runner, mr_error *err);
+
+/* Waits for the last forward pass, and copies rows of its logits. */
+mr_status mr_runner_read_logits(float *logits, mr_runner *runner, int32_t first_row, int32_t n_rows,
+                                mr_error *err);
+
+/* Times the operators of this step, those of one name together, as mr_engine_profile() describes.
+ * Overwrites the step's pages with random values. */
+mr_status mr_runner_profile(json_t **out, mr_runner *runner, const mr_step_sequence *sequences,
+                            int32_t n_sequences, mr_error *err);

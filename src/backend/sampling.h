@@ -1,0 +1,56 @@
+/* Choosing a token from a row of logits. The sampler keeps no state, and a draw does not depend on
+ * the other draws of its batch. In order:
+ *
+ *  1. Logprobs come from the row as it is. A NaN or +infinity in it fails the draw.
+ *  2. The edits apply, and tokens outside the mask become -infinity.
+ *  3. At temperature 0 the largest wins. Otherwise z = (logit - largest) / temperature.
+ *  4. top_k keeps all that reach the k-th largest z; top_p then keeps the fewest largest values
+ *     whose share of what is left reaches p; min_p then keeps z >= log(min_p). Equal values are
+ *     kept or dropped together.
+ *  5. The largest z + mr_gumbel() wins, which is a draw from softmax(z).
+ *
+ * Ties for the largest go to the lowest id. */
+#pragma once
+
+#include <math.h>
+
+#include "base/numbers.h"
+#include "millrace.h"
+
+/* logit = (logit > 0 ? logit / divisor : logit * divisor) + addend */
+typedef struct mr_logit_edit {
+    int32_t token;
+    float divisor, addend;
+} mr_logit_edit;
+
+typedef struct mr_draw {
+    int32_t row;    /* among the step's rows of logits */
+    int32_t slot;   /* where the device keeps the token for the next step, or -1 */
+    int32_t forced; /* a token to report instead of choosing one, or -1 */
+    float temperature;
+    int32_t top_k;      /* 0 for all */
+    float top_p, min_p; /* 1 and 0 for all */
+    uint64_t noise;     /* a hash of the request's seed and the token's position */
+    bool logprobs;
+    int32_t n_top;              /* at most MR_MAX_TOP_LOGPROBS */
+    const mr_logit_edit *edits; /* at most one for a token */
+    int32_t n_edits;
+    const uint32_t *mask; /* bit t % 32 of word t / 32 allows token t; NULL allows all */
+} mr_draw;
+
+#define MR_DRAW_NOT_FINITE (-1)
+#define MR_DRAW_NO_CANDIDATE (-2)
+
+typedef struct mr_drawn {
+    int32_t token; /* or one of the failures above, when the slot gets token 0 */
+    float logprob;
+    mr_token_value top[MR_MAX_TOP_LOGPROBS]; /* likeliest first, then lowest id */
+} mr_drawn;
+
+static inline float mr_gumbel(uint64_t noise, int32_t token)
+{
+    /* An exponential variate by log1p of a small uniform one, so that the tail that decides the
+     * draw has the fine spacing of floats near zero. */
+    float uniform = ((float)(mr_mix(noise + (uint64_t)token) >> 33) + 0.5f) * 0x1.fffffep-32f;
+    return -logf(-log1pf(-uniform));
+}

@@ -1,0 +1,126 @@
+#include "base/json.h"
+
+#include <string.h>
+
+#include "base/buffer.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "base/memory.h"
+
+enum { SAFE_INTEGER_DIGITS = 18 };
+
+static bool starts_with(const char *at, const char *end, const char *word)
+{
+    size_t length = strlen(word);
+    return (size_t)(end - at) >= length && memcmp(at, word, length) == 0;
+}
+
+static bool is_one_of(char byte, const char *set)
+{
+    return byte && strchr(set, byte);
+}
+
+static const char *mend_string(mr_buffer *out, const char *at, const char *end)
+{
+    const char *close = at + 1;
+    while (close < end && *close != '"') close += *close == '\\' && close + 1 < end ? 2 : 1;
+    const char *stop = close < end ? close + 1 : end, *next = stop;
+    while (next < end && is_one_of(*next, " \t\r\n")) next++;
+    bool is_key = next < end && *next == ':';
+
+    while (at < stop) {
+        bool nul = is_key && starts_with(at, stop, "\\u0000");
+        size_t width = nul ? 6 : *at == '\\' && at + 1 < stop ? 2 : 1;
+        mr_buffer_append(out, nul ? "\xF4\x8F\xBF\xBF" : at, nul ? 4 : width);
+        at += width;
+    }
+    return stop;
+}
+
+static const char *mend_number(mr_buffer *out, const char *at, const char *end)
+{
+    const char *digits = at;
+    while (digits < end && is_one_of(*digits, "0123456789")) digits++;
+    const char *stop = digits;
+    while (stop < end && is_one_of(*stop, "0123456789.eE+-")) stop++;
+    mr_buffer_append(out, at, stop - at);
+    bool fits = digits - at <= SAFE_INTEGER_DIGITS || (digits - at == SAFE_INTEGER_DIGITS + 1 &&
+                                                       memcmp(at, "9223372036854775807", 19) <= 0);
+    if (stop == digits && !fits) mr_buffer_append_string(out, ".0");
+    return stop;
+}
+
+static void mend(mr_buffer *out, const char *at, const char *end)
+{
+    while (at < end) {
+        if (*at == '"') {
+            at = mend_string(out, at, end);
+        } else if (is_one_of(*at, "0123456789")) {
+            at = mend_number(out, at, end);
+        } else if (starts_with(at, end, "Infinity")) {
+            mr_buffer_append_string(out, "1.7976931348623157e308");
+            at += strlen("Infinity");
+        } else if (starts_with(at, end, "NaN")) {
+            mr_buffer_append_string(out, "null");
+            at += strlen("NaN");
+        } else {
+            mr_buffer_append_byte(out, *at++);
+        }
+    }
+}
+
+mr_status mr_json_parse(json_t **out, const char *text, size_t length, const char *name,
+                        size_t flags, mr_error *err)
+{
+    const char *end = text + length;
+    if (starts_with(text, end, "\xEF\xBB\xBF")) text += 3;
+    json_error_t problem;
+    *out = json_loadb(text, end - text, flags | JSON_ALLOW_NUL, &problem);
+    if (!*out && text < end) { /* few files need mending, so it is not done first */
+        mr_buffer mended = {0};
+        mend(&mended, text, end);
+        bool failed = mended.failed;
+        if (!failed)
+            *out = json_loadb(mended.data, mended.length, flags | JSON_ALLOW_NUL, &problem);
+        mr_buffer_release(&mended);
+        if (failed) return mr_fail_memory(err);
+    }
+    if (*out) return MR_OK;
+    if (starts_with(text, end, "version https://git-lfs"))
+        return mr_fail(err, MR_ERR_FORMAT,
+                       "%s is a Git LFS pointer, not the file; run `git lfs pull`", name);
+    return mr_fail(err, MR_ERR_FORMAT, "%s is not valid JSON: line %d: %s", name, problem.line,
+                   problem.text);
+}
+
+mr_status mr_json_load(json_t **out, const char *path, mr_error *err)
+{
+    *out = NULL;
+    mr_file file;
+    MR_TRY(mr_file_map(&file, path, err));
+    mr_status status = mr_json_parse(out, file.data, file.size, path, 0, err);
+    mr_file_unmap(&file);
+    if (status == MR_OK && !json_is_object(*out)) {
+        json_decref(*out);
+        *out = NULL;
+        status = mr_fail(err, MR_ERR_FORMAT, "%s should hold a JSON object", path);
+    }
+    return status;
+}
+
+mr_status mr_json_load_optional(json_t **out, const char *folder, const char *name, mr_error *err)
+{
+    *out = NULL;
+    char *path = mr_format("%s/%s", folder, name);
+    if (!path) return mr_fail_memory(err);
+    mr_status status = mr_is_file(path) ? mr_json_load(out, path, err) : MR_OK;
+    mr_free(path);
+    return status;
+}
+
+mr_status mr_json_finish(char **text, json_t *value, mr_error *err)
+{
+    *text = value ? json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(9)) : NULL;
+    json_decref(value);
+    return *text ? MR_OK : mr_fail_memory(err);
+}

@@ -1,0 +1,36 @@
+/* Host memory. Every allocation of ours passes through here, and is released by mr_free(). */
+#pragma once
+
+#include "millrace.h"
+
+#define MR_COUNT(array) (sizeof(array) / sizeof *(array))
+
+/* Zeroed memory for `count` items, or NULL if there is none or the size overflows. */
+void *mr_alloc(size_t count, size_t size);
+
+/* Makes `*array`, which has room for `*capacity` items, hold at least `needed`. New items are not
+ * initialised. On failure the array is unchanged. */
+bool mr_reserve_items(void *array, size_t *capacity, size_t needed, size_t size);
+#define mr_reserve(array, capacity, needed)                                                        \
+    mr_reserve_items((array), (capacity), (needed), sizeof **(array))
+
+/* A copy with a zero byte after it. */
+void *mr_copy(const void *data, size_t size);
+char *mr_copy_string(const char *string);
+
+/* Many allocations with one lifetime. A zeroed arena is empty. One thread uses it at a time. */
+typedef struct mr_arena {
+    struct mr_arena_block *blocks;
+} mr_arena;
+
+/* Zeroed, and aligned for any type. */
+void *mr_arena_alloc(mr_arena *arena, size_t count, size_t size);
+void *mr_arena_copy(mr_arena *arena, const void *data, size_t size); /* as mr_copy() */
+void mr_arena_release(mr_arena *arena);
+
+/* Copies a public struct that begins with its size, or NULL, into one of this version's size.
+ * Fields that the caller's version lacks become zero. */
+mr_status mr_read_options(void *ours, size_t size, const void *theirs, mr_error *err);
+
+/* The reverse: fills as much of the caller's struct as both versions have. */
+mr_status mr_write_sized(void *theirs, const void *ours, size_t size, mr_error *err);

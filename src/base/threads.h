@@ -1,0 +1,24 @@
+/* A pool of threads for loops whose rounds are independent, and the clock. */
+#pragma once
+
+#include "millrace.h"
+
+/* Seconds on a clock that never steps back. */
+double mr_now(void);
+
+/* The cores that this process may use, by its affinity and its cgroup's quota. */
+int mr_core_count(void);
+
+typedef struct mr_pool mr_pool;
+
+/* `worker` is below mr_pool_size(), and no two running tasks share one: it can index scratch. */
+typedef void mr_task(void *context, size_t index, int worker);
+
+/* `n_threads` counts the caller; 0 means mr_core_count(). Idle workers spin briefly, then sleep. */
+mr_status mr_pool_create(mr_pool **out, int n_threads, mr_error *err);
+void mr_pool_free(mr_pool *pool);
+int mr_pool_size(const mr_pool *pool);
+
+/* Runs task(context, 0..count-1) and returns when all are done. The caller works too, and works
+ * alone if `pool` is NULL. One thread uses a pool at a time. */
+void mr_pool_run(mr_pool *pool, size_t count, mr_task *task, void *context);

@@ -1,0 +1,40 @@
+/* Where dialects end: from a module's raw tensors, however they were quantised, to an mr_weight. */
+#pragma once
+
+#include "base/memory.h"
+#include "base/threads.h"
+#include "checkpoint/checkpoint.h"
+
+/* A checkpoint's quantisation settings. */
+typedef struct mr_dialect mr_dialect;
+
+/* Finds the settings in `config` or in the side files of `folder`, which may be NULL. An
+ * unquantised checkpoint has a dialect too. A scheme that we do not run is refused by name. */
+mr_status mr_dialect_open(mr_dialect **out, const json_t *config, const char *folder,
+                          mr_error *err);
+void mr_dialect_free(mr_dialect *dialect);
+const char *mr_dialect_name(const mr_dialect *dialect); /* "none", "awq", ... */
+
+typedef struct mr_weight_source {
+    const mr_dialect *dialect;
+    const mr_tensor_table *tensors; /* NULL for random weights, in the format that config implies */
+    mr_float_type plain_type;       /* of a random weight that is not quantised */
+    mr_arena *arena;                /* receives whatever had to be rearranged */
+    mr_pool *pool;                  /* may be NULL */
+} mr_weight_source;
+
+typedef enum mr_weight_role { MR_ROLE_LAYER, MR_ROLE_EMBEDDING, MR_ROLE_HEAD } mr_weight_role;
+
+/* Reads the matrix of `module`, such as "model.layers.0.mlp.up_proj", which must have this shape.
+ * Any tensor under the module that is not understood, other than its bias, is an error. */
+mr_status mr_weight_load(mr_weight *weight, const mr_weight_source *source, const char *module,
+                         mr_weight_role role, int32_t rows, int32_t columns, mr_error *err);
+
+/* Replaces a 16- or 32-bit weight with a quantised one. A random weight stays random. */
+mr_status mr_weight_quantize(mr_weight *weight, mr_quantize format, const mr_weight_source *source,
+                             mr_error *err);
+
+/* The FP8 cache scales stored for an attention module such as "model.layers.0.self_attn", one for
+ * each KV head; 1 where the checkpoint has none. */
+mr_status mr_kv_scales_load(float *key_scales, float *value_scales, int32_t n_kv_heads,
+                            const mr_weight_source *source, const char *module, mr_error *err);

@@ -1,0 +1,93 @@
+/* The one description of a matrix of weights, into which every checkpoint dialect is read without
+ * loss. For stored column c of row r, in grid cell g = [r / group_rows][c / group_columns]:
+ *
+ *     value = ((element[r][c] - zeros[g]) * scales[g] + offsets[g]) * row_factors[r]
+ *
+ * and it multiplies input permutation[c]. An absent array drops out of the formula. */
+#pragma once
+
+#include "base/numbers.h"
+#include "millrace.h"
+
+typedef enum mr_code {
+    MR_CODE_F32,
+    MR_CODE_BF16,
+    MR_CODE_F16,
+    MR_CODE_E4M3,
+    MR_CODE_E5M2,
+    MR_CODE_INT8, /* two's complement */
+    MR_CODE_UINT8,
+    MR_CODE_UINT4,
+    MR_CODE_E2M1,
+    MR_CODE_TABLE4, /* an index into `table` */
+} mr_code;
+
+/* Bytes on the host, with no promise of alignment. If they are a range of a mapped file, reading
+ * that file is the quicker way to copy many of them: it takes no page faults. */
+typedef struct mr_span {
+    const void *data;
+    size_t size;
+    bool in_file;
+    int descriptor;
+    uint64_t offset;
+} mr_span;
+
+/* How the checkpoint's author quantised the inputs x of a matrix. In a group with largest
+ * magnitude m, q = narrow(x / s), and the product uses q * s. */
+typedef enum mr_input_scheme {
+    MR_INPUT_16BIT,
+    MR_INPUT_E4M3_STATIC, /* s = scale */
+    MR_INPUT_E4M3_TOKEN,  /* s = max(min(m, bound) / 448, 1 / (448 * 512)), for each token */
+    MR_INPUT_E4M3_GROUP,  /* s = max(m, 1e-4) / 448, for each 128 inputs */
+    MR_INPUT_INT8_STATIC, /* s = scale, and q = narrow(round(x / s) + zero) - zero */
+    MR_INPUT_INT8_TOKEN,  /* s = m / 127, for each token */
+    MR_INPUT_NVFP4,       /* E2M1, with s = e4m3(m / 6 / scale) * scale for each 16 inputs */
+} mr_input_scheme;
+
+typedef struct mr_input_format {
+    mr_input_scheme scheme;
+    float scale;
+    float bound; /* 0 for none */
+    int32_t zero;
+    bool power_of_two; /* dynamic scales are rounded up to one */
+} mr_input_format;
+
+typedef struct mr_weight {
+    const char *name;      /* its module's, for messages */
+    int32_t rows, columns; /* outputs, inputs */
+    mr_code code;
+    /* Row-major, each row starting on a byte; of two 4-bit elements the first is the low nibble.
+     * `data` is NULL in a random weight, which the back end fills with values of about
+     * 1 / sqrt(columns) from a hash of the name. The arrays below are real even then. */
+    mr_span elements;
+    float table[16];
+
+    int32_t group_rows, group_columns; /* the last group each way may be short; 0 without a grid */
+    mr_float_type scale_type;          /* of scales and offsets */
+    const void *scales, *offsets;      /* row-major grids, perhaps unaligned */
+    const uint8_t *zeros;              /* a row-major grid; only with the unsigned codes */
+    int32_t zero;                      /* the zero point of every cell, if there are no `zeros` */
+
+    const float *row_factors;   /* [rows] */
+    const int32_t *permutation; /* [columns] */
+    mr_input_format input;
+} mr_weight;
+
+static inline int mr_code_bits(mr_code code)
+{
+    return code == MR_CODE_F32 ? 32 : code <= MR_CODE_F16 ? 16 : code <= MR_CODE_UINT8 ? 8 : 4;
+}
+
+static inline size_t mr_weight_row_bytes(const mr_weight *weight)
+{
+    return MR_DIVIDE_UP((size_t)weight->columns * mr_code_bits(weight->code), 8);
+}
+
+/* Bytes of the elements and of every array beside them. */
+size_t mr_weight_bytes(const mr_weight *weight);
+
+/* Names the storage for people and for the tuning profile: "bf16", "uint4-g128-zeros", ... */
+void mr_weight_format_name(char name[64], const mr_weight *weight);
+
+/* The definition above as plain loops: writes a row's values in the order of the inputs. */
+void mr_weight_read_row(float *values, const mr_weight *weight, int32_t row);

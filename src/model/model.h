@@ -1,0 +1,40 @@
+/* What the rest of the library needs from an mr_model. */
+#pragma once
+
+#include "backend/operator.h"
+#include "text/chat.h"
+#include "text/tokenizer.h"
+
+/* These wait for the files to be parsed, which mr_model_open() starts on a thread of its own.
+ * What they give lives as long as the model. */
+mr_status mr_model_tokenizer(const mr_tokenizer **out, mr_model *model, mr_error *err);
+mr_status mr_model_chat_template(const mr_chat_template **out, mr_model *model, mr_error *err);
+
+typedef struct mr_model_facts {
+    int32_t vocabulary;        /* logits in a row */
+    int32_t max_context;       /* positions that the model was made for */
+    const int32_t *end_tokens; /* all that its config files name */
+    int32_t n_end_tokens;
+} mr_model_facts;
+
+/* Fails, with the reason, for a model that we do not run. */
+mr_status mr_model_read_facts(mr_model_facts *facts, const mr_model *model, mr_error *err);
+
+typedef struct mr_program_options {
+    bool for_gpu; /* values and cache in the checkpoint's 16-bit type, rather than f32 */
+    bool has_fp8; /* decides MR_ACTIVATIONS_AUTO */
+    bool random_weights;
+    int32_t block_size;
+    mr_kv_dtype kv_dtype;
+    mr_quantize quantize;
+    mr_activations activations;
+} mr_program_options;
+
+/* Finds and checks every weight, and lays the model out as operators. The model must outlive the
+ * program. */
+mr_status mr_program_build(mr_program **out, const mr_model *model,
+                           const mr_program_options *options, mr_error *err);
+void mr_program_free(mr_program *program);
+
+/* The stored bytes of all weights, and of those that one decode step reads. */
+void mr_program_weight_bytes(uint64_t *all, uint64_t *per_step, const mr_program *program);

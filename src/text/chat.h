@@ -1,0 +1,19 @@
+/* A model's chat template, applied as transformers' apply_chat_template() applies it. It does not
+ * change once loaded, and may be used from any number of threads. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/json.h"
+
+typedef struct mr_chat_template mr_chat_template;
+
+/* Reads the folder's template and special tokens. `source`, if given, replaces the template.
+ * A folder without one gives MR_ERR_UNSUPPORTED. */
+mr_status mr_chat_template_load(mr_chat_template **out, const char *folder, const char *source,
+                                mr_error *err);
+void mr_chat_template_free(mr_chat_template *chat_template);
+
+/* Appends the prompt for `chat`, which is as mr_model_render_chat() describes. A conversation that
+ * is malformed, or that the template refuses, gives MR_ERR_ARGUMENT. */
+mr_status mr_chat_render(mr_buffer *prompt, const mr_chat_template *chat_template,
+                         const json_t *chat, mr_error *err);

@@ -1,0 +1,40 @@
+/* tokenizer.json, with the ids that Hugging Face's tokenizers library gives. A tokenizer does not
+ * change once loaded, and may be used from any number of threads. */
+#pragma once
+
+#include "base/buffer.h"
+#include "millrace.h"
+
+typedef struct mr_tokenizer mr_tokenizer;
+
+mr_status mr_tokenizer_load(mr_tokenizer **out, const char *path, mr_error *err);
+void mr_tokenizer_free(mr_tokenizer *tokenizer);
+
+/* One more than the largest id. A model may have more logits than this. */
+int32_t mr_tokenizer_size(const mr_tokenizer *tokenizer);
+
+/* As mr_model_encode(). Text that is not UTF-8 is an error that gives the offset. */
+mr_status mr_tokenizer_encode(int32_t **ids, size_t *n_ids, const mr_tokenizer *tokenizer,
+                              const char *text, size_t length, bool add_special, mr_error *err);
+
+/* As mr_model_token_bytes(). A special token gives its own spelling. */
+const char *mr_tokenizer_bytes(size_t *length, const mr_tokenizer *tokenizer, int32_t id);
+bool mr_tokenizer_is_special(const mr_tokenizer *tokenizer, int32_t id);
+
+/* The id of the added token, or else the vocabulary entry, with this spelling; or -1. */
+int32_t mr_tokenizer_find(const mr_tokenizer *tokenizer, const char *spelling);
+
+/* Turns ids into text one at a time, and never splits a character. Set the first three fields,
+ * and zero the rest. */
+typedef struct mr_detokenizer {
+    const mr_tokenizer *tokenizer;
+    bool keep_special;
+    bool started;   /* set it to continue a text, so that a leading space is not stripped */
+    mr_buffer held; /* bytes whose meaning later tokens decide */
+} mr_detokenizer;
+
+/* Appends the text that `id` settles. An id that the tokenizer lacks adds nothing. */
+void mr_detokenizer_push(mr_buffer *text, mr_detokenizer *state, int32_t id);
+
+/* Appends what was held back, with U+FFFD for what is broken, and releases the state. */
+void mr_detokenizer_finish(mr_buffer *text, mr_detokenizer *state);

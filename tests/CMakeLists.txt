@@ -1,0 +1,23 @@
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+# unit/test_*.c are cmocka programs, and the other files of unit/ are what they share.
+file(GLOB SUPPORT_SOURCES CONFIGURE_DEPENDS unit/*.c)
+list(FILTER SUPPORT_SOURCES EXCLUDE REGEX "/test_[^/]*$")
+add_library(test_support STATIC ${SUPPORT_SOURCES})
+target_link_libraries(test_support PUBLIC millrace_static PkgConfig::CMOCKA)
+
+file(GLOB UNIT_TESTS CONFIGURE_DEPENDS unit/test_*.c)
+foreach(source ${UNIT_TESTS})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE test_support)
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()
+
+# drivers/ holds programs through which the Python tests reach what the command line does not.
+file(GLOB DRIVERS CONFIGURE_DEPENDS drivers/*.c)
+foreach(source ${DRIVERS})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE millrace_static)
+endforeach()

@@ -1,0 +1,30 @@
+"""Fixtures for every Python test."""
+
+import pytest
+from support import SHARED_DATA, SMOLLM2, has_gpu
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of a real trained model, downloaded once into the Hugging Face cache."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{SMOLLM2} cannot be had: {error}")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Published configs and chat templates, which are other people's files and not ours to ship."""
+    if not SHARED_DATA.is_dir():
+        pytest.skip(f"no published configs and templates in {SHARED_DATA}")
+    return SHARED_DATA
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not has_gpu():
+        pytest.skip("no GPU")
+    return request.param

@@ -1,0 +1,43 @@
+"""Where things are, and how the tests run the program."""
+
+import functools
+import os
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = Path(os.environ.get("MILLRACE_BUILD", ROOT / "build"))
+PROGRAM = BUILD / "millrace"
+SHARED_DATA = Path(os.environ.get("MILLRACE_TEST_DATA", ROOT.parent / "shared" / "data"))
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def attempt(*arguments, stdin=b"", env=None, program=PROGRAM):
+    """Runs the program, whatever comes of it. Its output stays in bytes."""
+    return subprocess.run(
+        [program, *map(str, arguments)],
+        input=stdin.encode() if isinstance(stdin, str) else stdin,
+        capture_output=True,
+        env=os.environ | (env or {}),
+        timeout=600,
+        check=False,
+    )
+
+
+def millrace(*arguments, **options):
+    """The standard output of a run that must succeed."""
+    result = attempt(*arguments, **options)
+    assert result.returncode == 0, result.stderr.decode(errors="replace")
+    return result.stdout.decode()
+
+
+def refusal(*arguments, status=1, **options):
+    """The message of a run that must fail with `status` and print no result."""
+    result = attempt(*arguments, **options)
+    assert (result.returncode, result.stdout) == (status, b""), result.stderr.decode(errors="replace")
+    return result.stderr.decode(errors="replace")
+
+
+@functools.cache
+def has_gpu():
+    return Path("/dev/nvidiactl").exists()
