@@ -21,7 +21,8 @@ typedef struct mr_limits {
     int32_t context; /* tokens in a sequence */
 } mr_limits;
 
-/* A ragged batch. The arrays are in device memory, and stay unchanged while the step runs. */
+/* A ragged batch. The arrays are in device memory, and stay unchanged while the step runs. Rows,
+ * and a linear without logit_rows, read only n_tokens. */
 typedef struct mr_batch {
     int32_t n_tokens, n_sequences, n_logit_rows;
     int32_t n_single;           /* the first sequences, which have one token each */
@@ -44,6 +45,9 @@ typedef struct mr_operands {
     void *output;
     const void *keys, *values; /* attention: token 0's, and rows lie input.width apart */
     void *cache;               /* attention: page 0 of its group */
+    const void *up;            /* gated rows: laid out like the input */
+    const void *input_scales;  /* prequantized linear */
+    void *output_scales;       /* quantised rows */
 } mr_operands;
 
 typedef struct mr_device mr_device;

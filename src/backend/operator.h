@@ -34,9 +34,47 @@ typedef struct mr_linear_op {
     mr_norm norm;
     bool logit_rows;     /* row i of the output comes from input row batch->logit_rows[i] */
     bool quantize_input; /* as each part's `input` says, after rounding x to the activation type */
+    /* The input is the codes and scales that an mr_rows_op wrote with parts[0]->input, which all
+     * parts share, and the result is that of quantize_input. Excludes the three options above. */
+    bool prequantized;
     mr_output_step step;
     mr_gate gate;
 } mr_linear_op;
+
+/* Work on whole rows that stands alone. In f32, x is the first output.width values of an input row,
+ * or their norm, or gate(those) * the same of operands.up. x is then rounded once to the activation
+ * type, so a fused quantiser writes the same bytes as a separate one. MR_INPUT_16BIT stores that as
+ * output.type. The other schemes ignore output.type and write, with w = output.width:
+ *
+ *   scheme        output                       output_scales
+ *   E4M3_STATIC   E4M3 [tokens][w]             none
+ *   E4M3_TOKEN    E4M3 [tokens][w]             f32 [tokens]
+ *   E4M3_GROUP    E4M3 [tokens][w]             f32 [tokens][ceil(w / 128)]
+ *   NVFP4         E2M1 [tokens][w / 2] bytes,  E4M3, e4m3(m / 6 / quantizer.scale), placed by
+ *                 even columns in low nibbles  mr_tiled_scale_offset(); w is a multiple of 16
+ *
+ * Every run writes all mr_tiled_scale_bytes() of NVFP4's scales, with zeros as padding, and a block
+ * whose scale is zero has zero codes. The integer schemes have no stand-alone form. */
+typedef struct mr_rows_op {
+    mr_norm norm;
+    bool gated; /* excludes the norm */
+    mr_gate gate;
+    mr_input_format quantizer;
+} mr_rows_op;
+
+#define MR_NVFP4_BLOCK 16
+
+/* cuBLASLt's layout of block scales: tiles of 128 tokens by 4 blocks, of 512 bytes each. */
+static inline size_t mr_tiled_scale_bytes(size_t tokens, size_t blocks)
+{
+    return MR_ROUND_UP(tokens, 128) * MR_ROUND_UP(blocks, 4);
+}
+
+static inline size_t mr_tiled_scale_offset(size_t token, size_t block, size_t blocks)
+{
+    size_t tile = token / 128 * MR_DIVIDE_UP(blocks, 4) + block / 4;
+    return tile * 512 + token % 32 * 16 + token % 128 / 32 * 4 + block % 4;
+}
 
 /* Turns elements j and j + width / 2 of a head by (float)position * frequencies[j]. */
 typedef struct mr_rope {
@@ -70,7 +108,7 @@ typedef struct mr_attention_op {
     mr_cache_layout cache;
 } mr_attention_op;
 
-typedef enum mr_op_kind { MR_OP_EMBED, MR_OP_LINEAR, MR_OP_ATTENTION } mr_op_kind;
+typedef enum mr_op_kind { MR_OP_EMBED, MR_OP_LINEAR, MR_OP_ATTENTION, MR_OP_ROWS } mr_op_kind;
 
 /* A row-major [tokens][width] array. */
 typedef struct mr_value {
@@ -89,6 +127,7 @@ typedef struct mr_op {
         mr_embed_op embed;
         mr_linear_op linear;
         mr_attention_op attention;
+        mr_rows_op rows;
     };
 } mr_op;
 
