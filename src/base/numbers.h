@@ -66,6 +66,13 @@ uint8_t mr_to_e2m1(float value);
 void mr_widen(float *to, const void *from, mr_float_type type, size_t count);
 void mr_narrow(void *to, mr_float_type type, const float *from, size_t count);
 
+static inline float mr_float_at(const void *array, mr_float_type type, size_t index)
+{
+    float value;
+    mr_widen(&value, (const char *)array + index * mr_float_size(type), type, 1);
+    return value;
+}
+
 /* Scrambles 64 bits one to one (SplitMix64's finaliser): our hash step and our random numbers. */
 static inline uint64_t mr_mix(uint64_t bits)
 {

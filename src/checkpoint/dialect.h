@@ -21,6 +21,8 @@ typedef struct mr_weight_source {
     mr_float_type plain_type;       /* of a random weight that is not quantised */
     mr_arena *arena;                /* receives whatever had to be rearranged */
     mr_pool *pool;                  /* may be NULL */
+    bool
+        sizes_only; /* random weights are only to be measured and named: their arrays are dummies */
 } mr_weight_source;
 
 typedef enum mr_weight_role { MR_ROLE_LAYER, MR_ROLE_EMBEDDING, MR_ROLE_HEAD } mr_weight_role;

@@ -58,7 +58,9 @@ typedef struct mr_weight {
     mr_code code;
     /* Row-major, each row starting on a byte; of two 4-bit elements the first is the low nibble.
      * `data` is NULL in a random weight, which the back end fills with values of about
-     * 1 / sqrt(columns) from a hash of the name. The arrays below are real even then. */
+     * 1 / sqrt(columns) from a hash of the name. If it is quantised, the codes are uniformly random
+     * instead (FP8 ones between -1 and 1), and the arrays below are real and bring them to that
+     * size. */
     mr_span elements;
     float table[16];
 
@@ -81,6 +83,23 @@ static inline int mr_code_bits(mr_code code)
 static inline size_t mr_weight_row_bytes(const mr_weight *weight)
 {
     return MR_DIVIDE_UP((size_t)weight->columns * mr_code_bits(weight->code), 8);
+}
+
+/* The grid's size in cells: 0 by 0 where there is none. */
+static inline size_t mr_weight_grid_rows(const mr_weight *weight)
+{
+    return weight->group_rows ? MR_DIVIDE_UP((size_t)weight->rows, weight->group_rows) : 0;
+}
+
+static inline size_t mr_weight_grid_columns(const mr_weight *weight)
+{
+    return weight->group_rows ? MR_DIVIDE_UP((size_t)weight->columns, weight->group_columns) : 0;
+}
+
+/* One of a run of 4-bit elements. */
+static inline uint8_t mr_nibble(const uint8_t *bytes, size_t index)
+{
+    return bytes[index / 2] >> index % 2 * 4 & 15;
 }
 
 /* Bytes of the elements and of every array beside them. */

@@ -1,0 +1,94 @@
+#include "checkpoint/weight.h"
+
+#include <stdio.h>
+
+size_t mr_weight_bytes(const mr_weight *weight)
+{
+    size_t cells = mr_weight_grid_rows(weight) * mr_weight_grid_columns(weight);
+    size_t bytes = weight->rows * mr_weight_row_bytes(weight);
+    if (weight->scales) bytes += cells * mr_float_size(weight->scale_type);
+    if (weight->offsets) bytes += cells * mr_float_size(weight->scale_type);
+    if (weight->zeros) bytes += cells;
+    if (weight->row_factors) bytes += weight->rows * sizeof *weight->row_factors;
+    if (weight->permutation) bytes += weight->columns * sizeof *weight->permutation;
+    return bytes;
+}
+
+void mr_weight_format_name(char name[64], const mr_weight *weight)
+{
+    static const char *const CODES[] = {"f32",  "bf16",  "f16",   "e4m3", "e5m2",
+                                        "int8", "uint8", "uint4", "e2m1", "table4"};
+    char grid[32] = "";
+    if (weight->group_rows > 1)
+        snprintf(grid, sizeof grid, "-b%dx%d", weight->group_rows, weight->group_columns);
+    else if (weight->group_rows == 1)
+        snprintf(grid, sizeof grid, "-g%d", weight->group_columns);
+    snprintf(name, 64, "%s%s%s%s%s", CODES[weight->code], grid, weight->zeros ? "-zeros" : "",
+             weight->offsets ? "-offsets" : "", weight->permutation ? "-permuted" : "");
+}
+
+/* What the `count` elements from column `first` of a row stand for. `first` is even. */
+static void decode(float *values, const mr_weight *weight, const uint8_t *row, size_t first,
+                   size_t count)
+{
+    const uint8_t *bytes = row + first * mr_code_bits(weight->code) / 8;
+    switch (weight->code) {
+    case MR_CODE_F32: mr_widen(values, bytes, MR_F32, count); break;
+    case MR_CODE_BF16: mr_widen(values, bytes, MR_BF16, count); break;
+    case MR_CODE_F16: mr_widen(values, bytes, MR_F16, count); break;
+    case MR_CODE_E4M3: mr_widen(values, bytes, MR_E4M3, count); break;
+    case MR_CODE_E5M2: mr_widen(values, bytes, MR_E5M2, count); break;
+    case MR_CODE_INT8:
+        for (size_t i = 0; i < count; i++) values[i] = (int8_t)bytes[i];
+        break;
+    case MR_CODE_UINT8:
+        for (size_t i = 0; i < count; i++) values[i] = bytes[i];
+        break;
+    case MR_CODE_UINT4:
+        for (size_t i = 0; i < count; i++) values[i] = mr_nibble(bytes, i);
+        break;
+    case MR_CODE_E2M1:
+        for (size_t i = 0; i < count; i++) values[i] = mr_from_e2m1(mr_nibble(bytes, i));
+        break;
+    case MR_CODE_TABLE4:
+        for (size_t i = 0; i < count; i++) values[i] = weight->table[mr_nibble(bytes, i)];
+        break;
+    }
+}
+
+static void apply_grid(float *values, const mr_weight *weight, int32_t row, size_t first,
+                       size_t count)
+{
+    size_t width = weight->group_columns;
+    size_t row_start = row / weight->group_rows * mr_weight_grid_columns(weight);
+    for (size_t i = 0; i < count;) {
+        size_t group = (first + i) / width, cell = row_start + group;
+        float zero = weight->zeros ? weight->zeros[cell] : weight->zero;
+        float scale = weight->scales ? mr_float_at(weight->scales, weight->scale_type, cell) : 1;
+        float offset = weight->offsets ? mr_float_at(weight->offsets, weight->scale_type, cell) : 0;
+        for (size_t end = MR_MIN(count, (group + 1) * width - first); i < end; i++)
+            values[i] = (values[i] - zero) * scale + offset;
+    }
+}
+
+void mr_weight_read_row(float *values, const mr_weight *weight, int32_t row)
+{
+    enum { PIECE = 512 };
+    const uint8_t *elements =
+        (const uint8_t *)weight->elements.data + row * mr_weight_row_bytes(weight);
+    for (size_t first = 0; first < (size_t)weight->columns; first += PIECE) {
+        size_t count = MR_MIN(PIECE, weight->columns - first);
+        float stored[PIECE];
+        float *piece = weight->permutation ? stored : values + first;
+
+        decode(piece, weight, elements, first, count);
+        if (weight->group_rows)
+            apply_grid(piece, weight, row, first, count);
+        else if (weight->zero)
+            for (size_t i = 0; i < count; i++) piece[i] -= weight->zero;
+        if (weight->row_factors)
+            for (size_t i = 0; i < count; i++) piece[i] *= weight->row_factors[row];
+        if (weight->permutation)
+            for (size_t i = 0; i < count; i++) values[weight->permutation[first + i]] = piece[i];
+    }
+}
