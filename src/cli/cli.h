@@ -1,0 +1,94 @@
+/* What the commands share: their command lines, opening a model, and reporting the outcome. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/json.h"
+#include "millrace.h"
+
+/* ---- Commands -------------------------------------------------------------------------------- */
+
+enum { CLI_SUCCESS, CLI_FAILURE, CLI_USAGE };
+
+/* argv[0] is the command's name. Each returns the program's exit status. */
+int cli_run(int argc, char **argv);
+int cli_serve(int argc, char **argv);
+int cli_score(int argc, char **argv);
+int cli_tokenize(int argc, char **argv);
+int cli_inspect(int argc, char **argv);
+int cli_bench(int argc, char **argv);
+int cli_bench_op(int argc, char **argv); /* takes the whole of a `bench` that has --op */
+int cli_pull(int argc, char **argv);
+int cli_tune(int argc, char **argv);
+int cli_doctor(int argc, char **argv);
+
+/* ---- Command lines --------------------------------------------------------------------------- */
+
+/* Every use of an option that may be repeated. `items` is for mr_free(), and points into argv. */
+typedef struct cli_list {
+    const char **items;
+    size_t count, capacity;
+} cli_list;
+
+/* One destination is set, and decides how the value is read. It keeps its default otherwise:
+ *
+ *   {"--json", NULL, "print one JSON object", .flag = &json},
+ *   {"--port", "N", "the port to listen on", .integer = &port, .min = 0, .max = 65535},
+ *   {"--op", "attention|linear", "what to measure", .choice = &op},
+ */
+typedef struct cli_option {
+    const char *name;
+    const char *value; /* its name in the help */
+    const char *help;
+    bool *flag;
+    const char **text;
+    cli_list *list;
+    int32_t *integer; /* from min to max; a max of 0 is no limit */
+    float *real;      /* likewise */
+    uint64_t *seed;   /* any 64-bit integer */
+    uint64_t *bytes;  /* such as 8G, 1.5GiB or 4096; units are powers of 1024 */
+    int *choice;      /* the place of the word among those in `value` */
+    double min, max;
+    const char *alias; /* another spelling of the name */
+    bool *given;       /* optional: set if the option appears */
+} cli_option;
+
+typedef struct cli_operand {
+    const char *name; /* such as "MODEL" */
+    const char **text;
+    bool optional;
+} cli_operand;
+
+typedef struct cli_syntax {
+    const char *summary;       /* for the help */
+    cli_operand operands[2];   /* unused ones are zero */
+    const cli_option *options; /* up to one without a name; or NULL */
+    mr_engine_options *engine; /* if given, the shared options are taken too, and change it */
+    bool device_only;          /* of those, only the ones that need no model */
+} cli_syntax;
+
+/* Fills the destinations. Exits after --help, and with CLI_USAGE after a usage error. */
+void cli_parse(const cli_syntax *syntax, int argc, char **argv);
+
+/* Reports a usage error that only the command can see, and exits with CLI_USAGE. */
+_Noreturn void cli_usage_error(const char *command, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* ---- Models and outcomes --------------------------------------------------------------------- */
+
+/* mr_model_open(), with any download shown on standard error. `options` may be NULL. */
+mr_status cli_open_model(mr_model **out, const char *name, const mr_model_options *options,
+                         mr_error *err);
+
+/* An on_progress that writes to standard error. Its `user` is a zeroed cli_progress. */
+typedef struct cli_progress {
+    double shown_at;
+    uint64_t finished_file; /* a hash of the name of the last one reported as complete */
+} cli_progress;
+void cli_show_progress(void *user, const char *file, uint64_t done, uint64_t total);
+
+/* Prints `value` on a line of standard output, and releases it. NULL is out of memory. */
+mr_status cli_print_json(json_t *value, mr_error *err);
+
+/* The exit status for a command's outcome. Prints the message of a failure. */
+int cli_finish(mr_status status, const mr_error *err);

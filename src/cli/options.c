@@ -1,0 +1,114 @@
+/* The options that every command with an engine shares. */
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/arguments.h"
+
+/* Reads ":N" for a positive N, if that comes next. */
+static bool read_field(int32_t *value, const char **text)
+{
+    if ((*text)[0] != ':' || !isdigit((unsigned char)(*text)[1])) return false;
+    char *end;
+    long long number = strtoll(*text + 1, &end, 10);
+    if (number < 1 || number >= INT32_MAX) return false;
+    *value = (int32_t)number;
+    *text = end;
+    return true;
+}
+
+static bool read_attention(mr_engine_options *engine, const char *text)
+{
+    engine->attention = !strcmp(text, "auto")     ? MR_ATTENTION_AUTO
+                        : !strcmp(text, "direct") ? MR_ATTENTION_DIRECT
+                                                  : MR_ATTENTION_SPLIT;
+    if (engine->attention != MR_ATTENTION_SPLIT) return true;
+    if (strncmp(text, "split", strlen("split")) != 0) return false;
+    text += strlen("split");
+    if (!read_field(&engine->attention_partition, &text)) return false;
+    return !*text || (read_field(&engine->attention_threshold, &text) && !*text);
+}
+
+static bool names_device(const char *text)
+{
+    if (!strcmp(text, "auto") || !strcmp(text, "cpu") || !strcmp(text, "cuda")) return true;
+    if (strncmp(text, "cuda:", strlen("cuda:")) != 0) return false;
+    text += strlen("cuda:");
+    return *text && !text[strspn(text, "0123456789")];
+}
+
+/* The values that cannot go straight into mr_engine_options. A choice is -1 unless given. */
+typedef struct spelled_values {
+    const char *attention;
+    int tuning, kv_dtype, quantize, activations;
+} spelled_values;
+
+static void apply(mr_engine_options *engine, const spelled_values *given, const char *command)
+{
+    static const mr_tuning tunings[] = {MR_TUNING_OFF, MR_TUNING_CACHED, MR_TUNING_STARTUP};
+    engine->size = sizeof *engine;
+    if (given->tuning >= 0) engine->tuning = tunings[given->tuning];
+    if (given->kv_dtype >= 0) engine->kv_dtype = given->kv_dtype ? MR_KV_FP8 : MR_KV_AUTO;
+    if (given->quantize >= 0) engine->quantize = (mr_quantize)(MR_QUANTIZE_FP8 + given->quantize);
+    if (given->activations >= 0) engine->activations = (mr_activations)given->activations;
+    if (given->attention && !read_attention(engine, given->attention))
+        cli_usage_error(command,
+                        "--attention takes auto, direct or split:PARTITION[:THRESHOLD], not '%s'",
+                        given->attention);
+    if (engine->device && !names_device(engine->device))
+        cli_usage_error(command, "--device takes auto, cpu, cuda or cuda:N, not '%s'",
+                        engine->device);
+}
+
+void cli_parse(const cli_syntax *syntax, int argc, char **argv)
+{
+    mr_engine_options unused = {0}, *engine = syntax->engine ? syntax->engine : &unused;
+    spelled_values given = {NULL, -1, -1, -1, -1};
+    const cli_option device_options[] = {
+        {"--device", "auto|cpu|cuda[:N]", "where to run; auto takes a GPU if there is one",
+         .text = &engine->device},
+        {"--threads", "N", "threads on the CPU; default: one a core", .integer = &engine->threads,
+         .min = 1, .max = 1024},
+        {"--attention", "auto|direct|split:PARTITION[:THRESHOLD]", "the form of decode attention",
+         .text = &given.attention},
+        {"--tuning", "off|cached|startup", "when kernels are timed; default startup",
+         .choice = &given.tuning},
+        {"--cache-dir", "DIR", "for kernels and tuning; default ~/.cache/millrace",
+         .text = &engine->cache_dir},
+        {"--cuda-arch", "N", "compile for an older architecture, such as 80",
+         .integer = &engine->cuda_arch, .min = 80, .max = 999},
+        {0},
+    };
+    const cli_option engine_options[] = {
+        {"--context", "N", "most tokens in a sequence; default: the model's",
+         .integer = &engine->context, .min = 1, .alias = "--max-model-len"},
+        {"--memory", "SIZE", "cap on weights, buffers and cache, such as 8G",
+         .bytes = &engine->memory},
+        {"--gpu-memory-utilization", "SHARE", "that cap as a share of the device's memory",
+         .real = &engine->memory_share, .min = 0.001, .max = 1},
+        {"--max-batch", "N", "most sequences in a step", .integer = &engine->max_batch, .min = 1,
+         .max = 1024, .alias = "--max-num-seqs"},
+        {"--prefill-chunk", "N", "most tokens in a step; default 2048 (CPU: 512)",
+         .integer = &engine->prefill_chunk, .min = 1},
+        {"--block-size", "N", "tokens in a cache page; default 16", .integer = &engine->block_size,
+         .min = 1},
+        {"--kv-dtype", "auto|fp8|fp8_e4m3", "the cache's number format", .choice = &given.kv_dtype,
+         .alias = "--kv-cache-dtype"},
+        {"--quantize", "fp8|int4|nvfp4|nf4", "quantise a 16-bit checkpoint as it loads",
+         .choice = &given.quantize},
+        {"--activations", "auto|16bit|checkpoint", "whether activations are quantised",
+         .choice = &given.activations},
+        {"--no-prefix-cache", NULL, "compute every prompt in full",
+         .flag = &engine->no_prefix_cache},
+        {0},
+    };
+
+    cli_section sections[3];
+    int n_sections = 0;
+    if (syntax->options) sections[n_sections++] = (cli_section){"Options", syntax->options};
+    if (syntax->engine && !syntax->device_only)
+        sections[n_sections++] = (cli_section){"Engine options", engine_options};
+    if (syntax->engine) sections[n_sections++] = (cli_section){"Device options", device_options};
+    cli_read_arguments(syntax, sections, n_sections, argc, argv);
+    apply(engine, &given, argv[0]);
+}
