@@ -1,0 +1,131 @@
+#include "checkpoint/checkpoint.h"
+
+#include <stdlib.h>
+
+#include "base/buffer.h"
+#include "base/error.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/shards.h"
+
+struct mr_checkpoint {
+    mr_file *files;
+    size_t n_files;
+    mr_tensor *tensors;
+    size_t n_tensors, capacity;
+    mr_tensor_table table;
+    mr_arena arena;
+};
+
+static mr_status add_shard(mr_checkpoint *checkpoint, const char *path, mr_error *err)
+{
+    if (!mr_is_file(path))
+        return mr_fail(err, MR_ERR_IO, "the weights file %s is missing; download it again", path);
+    mr_file *file = &checkpoint->files[checkpoint->n_files++];
+    mr_tensor_table shard;
+    MR_TRY(mr_file_map(file, path, err));
+    MR_TRY(mr_safetensors_read(&shard, file, path, &checkpoint->arena, err));
+    if (!mr_reserve(&checkpoint->tensors, &checkpoint->capacity,
+                    checkpoint->n_tensors + shard.count))
+        return mr_fail_memory(err);
+    for (size_t i = 0; i < shard.count; i++)
+        checkpoint->tensors[checkpoint->n_tensors++] = shard.tensors[i];
+    return MR_OK;
+}
+
+static int compare_names(const void *left, const void *right)
+{
+    return strcmp(((const mr_tensor *)left)->name, ((const mr_tensor *)right)->name);
+}
+
+static bool same_bytes(const mr_span *a, const mr_span *b)
+{
+    return a->size == b->size && memcmp(a->data, b->data, a->size) == 0;
+}
+
+/* Sorts the tensors into the table. Two shards may repeat a tensor, but not disagree about it. */
+static mr_status make_table(mr_checkpoint *checkpoint, const char *folder, mr_error *err)
+{
+    mr_tensor *tensors = checkpoint->tensors;
+    if (checkpoint->n_tensors == 0)
+        return mr_fail(err, MR_ERR_FORMAT, "the weights files of %s hold no tensors", folder);
+    qsort(tensors, checkpoint->n_tensors, sizeof *tensors, compare_names);
+    size_t count = 1;
+    for (size_t i = 1; i < checkpoint->n_tensors; i++) {
+        if (compare_names(&tensors[count - 1], &tensors[i]) != 0)
+            tensors[count++] = tensors[i];
+        else if (!same_bytes(&tensors[count - 1].bytes, &tensors[i].bytes))
+            return mr_fail(err, MR_ERR_FORMAT,
+                           "two shards in %s hold different copies of %s; download them again",
+                           folder, tensors[i].name);
+    }
+    checkpoint->table = (mr_tensor_table){tensors, count};
+    return MR_OK;
+}
+
+static mr_status check_index(const mr_tensor_table *table, json_t *shards, const char *folder,
+                             mr_error *err)
+{
+    for (void *at = json_object_iter(shards); at; at = json_object_iter_next(shards, at)) {
+        const json_t *promised = json_object_iter_value(at);
+        for (size_t i = 0; i < json_array_size(promised); i++) {
+            const char *name = json_string_value(json_array_get(promised, i));
+            if (!mr_tensor_find(table, name))
+                return mr_fail(err, MR_ERR_FORMAT,
+                               "%s/%s lacks %s, which the index puts there; download both again",
+                               folder, json_object_iter_key(at), name);
+        }
+    }
+    return MR_OK;
+}
+
+static mr_status open_shards(mr_checkpoint *checkpoint, const char *folder, json_t *shards,
+                             mr_error *err)
+{
+    checkpoint->files = mr_alloc(json_object_size(shards), sizeof(mr_file));
+    if (!checkpoint->files) return mr_fail_memory(err);
+    for (void *at = json_object_iter(shards); at; at = json_object_iter_next(shards, at)) {
+        char *path = mr_format("%s/%s", folder, json_object_iter_key(at));
+        mr_status status = path ? add_shard(checkpoint, path, err) : mr_fail_memory(err);
+        mr_free(path);
+        MR_TRY(status);
+    }
+    MR_TRY(make_table(checkpoint, folder, err));
+    return check_index(&checkpoint->table, shards, folder, err);
+}
+
+mr_status mr_checkpoint_open(mr_checkpoint **out, const char *folder, const json_t *config,
+                             mr_error *err)
+{
+    *out = NULL;
+    mr_checkpoint *checkpoint = mr_alloc(1, sizeof *checkpoint);
+    if (!checkpoint) return mr_fail_memory(err);
+
+    json_t *names = NULL, *shards = NULL;
+    const char *entry = NULL;
+    mr_status status = mr_list_folder(&names, folder, err);
+    if (status == MR_OK) status = mr_shards_choose(&entry, names, config, folder, err);
+    if (status == MR_OK) status = mr_shards_list(&shards, folder, entry, err);
+    if (status == MR_OK) status = open_shards(checkpoint, folder, shards, err);
+    json_decref(names);
+    json_decref(shards);
+    if (status == MR_OK)
+        *out = checkpoint;
+    else
+        mr_checkpoint_free(checkpoint);
+    return status;
+}
+
+void mr_checkpoint_free(mr_checkpoint *checkpoint)
+{
+    if (!checkpoint) return;
+    for (size_t i = 0; i < checkpoint->n_files; i++) mr_file_unmap(&checkpoint->files[i]);
+    mr_free(checkpoint->files);
+    mr_free(checkpoint->tensors);
+    mr_arena_release(&checkpoint->arena);
+    mr_free(checkpoint);
+}
+
+const mr_tensor_table *mr_checkpoint_tensors(const mr_checkpoint *checkpoint)
+{
+    return &checkpoint->table;
+}

@@ -1,0 +1,11 @@
+/* One safetensors file: a 64-bit length, that many bytes of JSON, then the tensors end to end. */
+#pragma once
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "checkpoint/checkpoint.h"
+
+/* Lists the tensors of a mapped file, in `arena`, having checked that they tile its data exactly.
+ * Reads the header alone. `path` is for messages. */
+mr_status mr_safetensors_read(mr_tensor_table *table, const mr_file *file, const char *path,
+                              mr_arena *arena, mr_error *err);

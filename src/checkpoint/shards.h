@@ -1,0 +1,23 @@
+/* Which of a model's files hold its weights. The choice is the same for a folder and for a hub
+ * repository, so it is made from a list of names. Lists are JSON objects whose keys are the names.
+ */
+#pragma once
+
+#include "base/json.h"
+
+bool mr_ends_with(const char *text, const char *ending);
+
+/* Whether a name from a file or a server stays inside the folder that it is joined to. */
+bool mr_is_inner_path(const char *name);
+
+/* Lists what is directly in a folder. */
+mr_status mr_list_folder(json_t **names, const char *folder, mr_error *err);
+
+/* Picks the one safetensors file, or the index of several, among `names`. Failing that, says what
+ * is there instead. The result lives as long as `names` and `config`; `place` is for messages. */
+mr_status mr_shards_choose(const char **entry, json_t *names, const json_t *config,
+                           const char *place, mr_error *err);
+
+/* Lists the shards that `entry` stands for: itself, or those that the index in `folder` names.
+ * The value beside each is an array of the tensors that it is said to hold. */
+mr_status mr_shards_list(json_t **shards, const char *folder, const char *entry, mr_error *err);

@@ -1,0 +1,114 @@
+/* millrace inspect: what a model is, what it needs, and whether it runs. */
+#include <stdio.h>
+#include <string.h>
+
+#include "cli/cli.h"
+
+static long long number(const json_t *report, const char *key)
+{
+    return json_integer_value(json_object_get(report, key));
+}
+
+static const char *text(const json_t *report, const char *key)
+{
+    const char *value = json_string_value(json_object_get(report, key));
+    return value ? value : "unknown";
+}
+
+typedef struct amount {
+    char text[32];
+} amount;
+
+/* `units` are the names of 1, step, step squared and so on. */
+static amount scaled(double value, double step, const char *const units[5])
+{
+    amount result;
+    int power = 0;
+    for (; value >= step && power < 4; power++) value /= step;
+    snprintf(result.text, sizeof result.text, "%.*f%s", power ? 2 : 0, value, units[power]);
+    return result;
+}
+
+static amount bytes(const json_t *report, const char *key)
+{
+    static const char *const units[] = {" B", " KiB", " MiB", " GiB", " TiB"};
+    return scaled((double)number(report, key), 1024, units);
+}
+
+static void print_shape(const json_t *report)
+{
+    static const char *const units[] = {"", " thousand", " million", " billion", " trillion"};
+    printf("parameters   %s\n", scaled((double)number(report, "parameters"), 1000, units).text);
+    printf("layers       %lld, of width %lld and FFN width %lld\n", number(report, "layers"),
+           number(report, "hidden_size"), number(report, "ffn_size"));
+    printf("attention    %lld heads and %lld KV heads of %lld, %s RoPE\n", number(report, "heads"),
+           number(report, "kv_heads"), number(report, "head_size"), text(report, "rope"));
+    if (number(report, "window"))
+        printf("window       %lld tokens, in %lld layers\n", number(report, "window"),
+               number(report, "windowed_layers"));
+    printf("vocabulary   %lld, %s head\n", number(report, "vocabulary"),
+           json_is_true(json_object_get(report, "tied_head")) ? "tied" : "separate");
+    printf("context      up to %lld tokens\n", number(report, "max_context"));
+}
+
+static void print_needs(const json_t *report)
+{
+    json_t *formats = json_object_get(report, "formats");
+    if (strcmp(text(report, "quantization"), "none") != 0)
+        printf("quantisation %s\n", text(report, "quantization"));
+    printf("weights      %s\n", bytes(report, "weight_bytes").text);
+    for (void *at = json_object_iter(formats); at; at = json_object_iter_next(formats, at)) {
+        const char *format = json_object_iter_key(at);
+        printf("               %s in %s\n", bytes(formats, format).text, format);
+    }
+    printf("cache        %s a token in %s\n", bytes(report, "kv_bytes_per_token").text,
+           text(report, "kv_dtype"));
+    printf("memory       %s for the weights and %lld tokens\n", bytes(report, "memory_bytes").text,
+           number(report, "context"));
+}
+
+static mr_status print_report(const char *json, mr_error *err)
+{
+    json_t *report;
+    mr_status status = mr_json_parse(&report, json, strlen(json), "the description", 0, err);
+    if (status != MR_OK) return status;
+    printf("family       %s\n", text(report, "family"));
+    if (json_object_get(report, "layers")) {
+        print_shape(report);
+        print_needs(report);
+    }
+    if (json_is_true(json_object_get(report, "supported")))
+        printf("supported    yes\n");
+    else
+        printf("supported    no: %s\n", text(report, "reason"));
+    json_decref(report);
+    return MR_OK;
+}
+
+int cli_inspect(int argc, char **argv)
+{
+    const char *name = NULL;
+    bool as_json = false;
+    mr_engine_options engine = {.size = sizeof engine};
+    const cli_option own[] = {{"--json", NULL, "print one JSON object", .flag = &as_json}, {0}};
+    const cli_syntax syntax = {
+        .summary =
+            "Says what a model is, what it needs and whether it runs. Needs only its config.",
+        .operands = {{.name = "MODEL", .text = &name}},
+        .options = own,
+        .engine = &engine,
+    };
+    cli_parse(&syntax, argc, argv);
+
+    mr_error err;
+    mr_model *model;
+    char *json = NULL;
+    const mr_model_options options = {.size = sizeof options, .without_weights = true};
+    mr_status status = cli_open_model(&model, name, &options, &err);
+    if (status == MR_OK) status = mr_model_describe(&json, model, &engine, &err);
+    if (status == MR_OK && as_json) puts(json);
+    if (status == MR_OK && !as_json) status = print_report(json, &err);
+    mr_free(json);
+    mr_model_free(model);
+    return cli_finish(status, &err);
+}

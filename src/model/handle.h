@@ -1,0 +1,40 @@
+/* The inside of an mr_model, for the files of this folder. */
+#pragma once
+
+#include <pthread.h>
+
+#include "checkpoint/dialect.h"
+#include "model/architecture.h"
+#include "model/generation.h"
+#include "model/model.h"
+
+/* The tokenizer and the chat template, parsed on a thread of their own while the weights load. */
+typedef struct mr_model_text {
+    const char *folder;
+    char *template_source; /* or NULL for the folder's */
+    pthread_t thread;
+    bool running;
+    pthread_mutex_t lock; /* guards `running`; the rest is read only once that is false */
+    mr_tokenizer *tokenizer;
+    mr_chat_template *chat_template;
+    mr_error tokenizer_fault, template_fault; /* why one is NULL */
+} mr_model_text;
+
+mr_status mr_model_text_start(mr_model_text *text, const char *folder, const char *template_source,
+                              mr_error *err);
+void mr_model_text_release(mr_model_text *text); /* also of a zeroed one */
+
+struct mr_model {
+    char *folder;
+    bool from_hub;
+    json_t *config; /* NULL if it could not be read */
+    mr_model_text text;
+
+    /* Why the model cannot run. What follows is complete only while the status is MR_OK. */
+    mr_error obstacle;
+    mr_architecture architecture;
+    mr_generation generation;
+    mr_dialect *dialect;
+    mr_checkpoint *checkpoint; /* NULL if opened without weights */
+    mr_arena arena;
+};

@@ -1,0 +1,121 @@
+/* Opening a model: finding its folder, and reading what is small. */
+#include "base/error.h"
+#include "base/file.h"
+#include "checkpoint/shards.h"
+#include "model/handle.h"
+
+static mr_status refuse_file(const char *path, mr_error *err)
+{
+    if (mr_ends_with(path, ".gguf"))
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "%s is a GGUF file, which Millrace does not read; give the folder or hub "
+                       "name of the model's safetensors release",
+                       path);
+    return mr_fail(err, MR_ERR_ARGUMENT, "%s is a file; give the folder that holds config.json",
+                   path);
+}
+
+static mr_status find_folder(mr_model *model, const char *name, mr_error *err)
+{
+    if (mr_is_file(name)) return refuse_file(name, err);
+    if (!mr_is_folder(name)) return mr_fail(err, MR_ERR_IO, "there is no folder %s", name);
+
+    size_t length = strlen(name);
+    while (length > 1 && name[length - 1] == '/') length--;
+    model->folder = mr_copy(name, length);
+    return model->folder ? MR_OK : mr_fail_memory(err);
+}
+
+/* A folder of GGUF files or of an adapter has no config either, and that is the better thing to
+ * tell its owner. */
+static mr_status explain_missing_config(const char *folder, mr_error *err)
+{
+    json_t *names;
+    const char *entry;
+    MR_TRY(mr_list_folder(&names, folder, err));
+    mr_status status = mr_shards_choose(&entry, names, NULL, folder, err);
+    json_decref(names);
+    if (status == MR_ERR_UNSUPPORTED) return status;
+    return mr_fail(err, MR_ERR_IO, "%s has no config.json; give the folder of a Hugging Face model",
+                   folder);
+}
+
+static mr_status read_configs(mr_model *model, mr_error *err)
+{
+    MR_TRY(mr_json_load_optional(&model->config, model->folder, "config.json", err));
+    if (!model->config) return explain_missing_config(model->folder, err);
+    MR_TRY(mr_architecture_read(&model->architecture, model->config, &model->arena, err));
+    MR_TRY(mr_dialect_open(&model->dialect, model->config, model->folder, err));
+    return mr_generation_read(&model->generation, model->folder, model->config,
+                              model->architecture.vocabulary, &model->arena, err);
+}
+
+static mr_status open_model(mr_model *model, const char *name, const mr_model_options *options,
+                            mr_error *err)
+{
+    MR_TRY(find_folder(model, name, err));
+    MR_TRY(mr_model_text_start(&model->text, model->folder, options->chat_template, err));
+
+    /* The text of a model that cannot run is still of use, but its weights are not. */
+    mr_error fault = {0};
+    mr_status status = read_configs(model, &fault);
+    if (status != MR_OK) model->obstacle = fault;
+    if (status == MR_ERR_MEMORY || (!model->config && !options->without_weights))
+        return mr_fail_again(err, &fault);
+    if (status != MR_OK || options->without_weights) return MR_OK;
+
+    return mr_checkpoint_open(&model->checkpoint, model->folder, model->config, err);
+}
+
+mr_status mr_model_open(mr_model **out, const char *name, const mr_model_options *options,
+                        mr_error *err)
+{
+    mr_model_options ours;
+    *out = NULL;
+    if (!name || !*name) return mr_fail(err, MR_ERR_ARGUMENT, "the model's name is empty");
+    MR_TRY(mr_read_options(&ours, sizeof ours, options, err));
+    mr_model *model = mr_alloc(1, sizeof *model);
+    if (!model) return mr_fail_memory(err);
+
+    mr_status status = open_model(model, name, &ours, err);
+    if (status == MR_OK)
+        *out = model;
+    else
+        mr_model_free(model);
+    return status;
+}
+
+void mr_model_free(mr_model *model)
+{
+    if (!model) return;
+    mr_model_text_release(&model->text);
+    mr_checkpoint_free(model->checkpoint);
+    mr_dialect_free(model->dialect);
+    mr_arena_release(&model->arena);
+    json_decref(model->config);
+    mr_free(model->folder);
+    mr_free(model);
+}
+
+mr_status mr_model_read_facts(mr_model_facts *facts, const mr_model *model, mr_error *err)
+{
+    *facts = (mr_model_facts){0};
+    if (model->obstacle.status != MR_OK) return mr_fail_again(err, &model->obstacle);
+    *facts = (mr_model_facts){
+        .vocabulary = model->architecture.vocabulary,
+        .max_context = model->architecture.max_context,
+        .end_tokens = model->generation.end_tokens,
+        .n_end_tokens = model->generation.n_end_tokens,
+    };
+    return MR_OK;
+}
+
+void mr_model_default_sampling(mr_request_options *options, const mr_model *model)
+{
+    const mr_generation *own = &model->generation;
+    options->temperature = own->temperature;
+    options->top_k = own->top_k;
+    options->top_p = own->top_p;
+    options->min_p = own->min_p;
+    options->repetition_penalty = own->repetition_penalty;
+}
