@@ -1,0 +1,259 @@
+#include "attention_case.h"
+
+#include <stdio.h>
+
+const mr_limits attention_limits = {
+    .tokens = 320, .sequences = MAX_RUNS, .logit_rows = MAX_RUNS, .context = 4352};
+
+typedef struct attention_state {
+    mr_op op, reading_op;
+    mr_prepared *prepared[MAX_SIDES];
+    mr_prepared *reading; /* on the reference, for a cache that another side wrote */
+} attention_state;
+
+static mr_rope random_rope(trial *t, const attention_spec *spec)
+{
+    if (spec->rope_width == NO_ROPE) return (mr_rope){0};
+    int32_t width = spec->rope_width ? spec->rope_width : spec->head_size;
+    float *frequencies = host_array(t, width / 2, sizeof *frequencies);
+    for (int32_t j = 0; j < width / 2; j++) frequencies[j] = powf(1e4f, -2.0f * j / width);
+    return (mr_rope){width, frequencies, random_between(t, 1, 1.15f)};
+}
+
+static const float *random_cache_scales(trial *t, int32_t n_kv_heads)
+{
+    float *scales = host_array(t, n_kv_heads, sizeof *scales);
+    for (int32_t i = 0; i < n_kv_heads; i++) scales[i] = random_between(t, 0.006f, 0.05f);
+    return scales;
+}
+
+static mr_cache_layout describe_cache(trial *t, const attention_spec *spec, mr_float_type narrow)
+{
+    mr_cache_layout cache = {.type = spec->fp8_cache ? MR_E4M3 : narrow,
+                             .block_size = spec->block_size ? spec->block_size : 16};
+    size_t layer_bytes =
+        2 * mr_float_size(cache.type) * spec->n_kv_heads * cache.block_size * spec->head_size;
+    cache.layer_offset = spec->first_page ? 0 : 272;
+    cache.page_bytes = layer_bytes + 2 * cache.layer_offset;
+    if (spec->fp8_cache) {
+        cache.key_scales = random_cache_scales(t, spec->n_kv_heads);
+        cache.value_scales = random_cache_scales(t, spec->n_kv_heads);
+    }
+    return cache;
+}
+
+mr_op describe_attention(trial *t, const attention_spec *spec)
+{
+    mr_float_type narrow = spec->f16 ? MR_F16 : MR_BF16;
+    int32_t queries = spec->n_heads * spec->head_size, keys = spec->n_kv_heads * spec->head_size;
+    mr_attention_op attention = {
+        .n_heads = spec->n_heads,
+        .n_kv_heads = spec->n_kv_heads,
+        .head_size = spec->head_size,
+        .reads_only = spec->reads_only,
+        .key_column = spec->reads_only ? 0 : queries,
+        .value_column = spec->reads_only ? 0 : queries + keys,
+        .rope = random_rope(t, spec),
+        /* Scores that spread by about 2 put most of the weight on a few keys, so each matters. */
+        .scale = 1.7f / sqrtf((float)spec->head_size),
+        .window = spec->window,
+        .group = spec->group,
+        .cache = describe_cache(t, spec, narrow),
+    };
+    if (spec->norms) {
+        attention.query_norm = (mr_norm){random_floats(t, spec->head_size, 1, 0.2f), 0.05f};
+        attention.key_norm = (mr_norm){random_floats(t, spec->head_size, 1, 0.2f), 0.05f};
+    }
+    return (mr_op){.kind = MR_OP_ATTENTION,
+                   .name = t->name,
+                   .activation_type = narrow,
+                   .input = {spec->reads_only ? queries : queries + 2 * keys, narrow},
+                   .output = {queries, narrow, 1},
+                   .attention = attention};
+}
+
+void prepare_attention(trial *t)
+{
+    const attention_spec *spec = t->spec;
+    attention_state *state = t->state = host_array(t, 1, sizeof *state);
+    state->op = state->reading_op = describe_attention(t, spec);
+    state->reading_op.attention.reads_only = true;
+    for (int i = 0; i < t->n_sides; i++)
+        state->prepared[i] = prepare_op(&t->sides[i], &state->op, &attention_limits);
+    if (spec->fp8_cache && spec->n_heads)
+        state->reading = prepare_op(&t->sides[REFERENCE], &state->reading_op, &attention_limits);
+}
+
+/* ---- The pool -------------------------------------------------------------------------------- */
+
+static int32_t page_of(const mr_attention_op *op, const step *st, int32_t sequence,
+                       int32_t position)
+{
+    int32_t first = st->batch.first_page[op->group][sequence];
+    return st->batch.pages[first + position / op->cache.block_size];
+}
+
+/* `plane` counts the KV heads' keys, and then their values. */
+static size_t slot_offset(const mr_attention_op *op, int32_t page, int32_t position, int32_t plane)
+{
+    const mr_cache_layout *cache = &op->cache;
+    size_t slot = (size_t)plane * cache->block_size + position % cache->block_size;
+    return page * cache->page_bytes + cache->layer_offset +
+           slot * op->head_size * mr_float_size(cache->type);
+}
+
+static float plane_scale(const mr_attention_op *op, int32_t plane)
+{
+    if (op->cache.type != MR_E4M3) return 1;
+    return plane < op->n_kv_heads ? op->cache.key_scales[plane]
+                                  : op->cache.value_scales[plane - op->n_kv_heads];
+}
+
+uint8_t *random_pool(trial *t, const mr_attention_op *op, const step *st)
+{
+    const mr_batch *batch = &st->batch;
+    uint8_t *pool = host_array(t, st->n_pages, op->cache.page_bytes);
+    memset(pool, POISON, st->n_pages * op->cache.page_bytes);
+    float *head = host_array(t, op->head_size, sizeof *head);
+    for (int32_t s = 0; s < batch->n_sequences; s++) {
+        int32_t end = op->reads_only ? batch->positions[batch->first_token[s + 1] - 1] + 1
+                                     : batch->positions[batch->first_token[s]];
+        for (int32_t position = 0; position < end; position++) {
+            int32_t page = page_of(op, st, s, position);
+            for (int32_t plane = 0; page && plane < 2 * op->n_kv_heads; plane++) {
+                float reach = 1.8f / plane_scale(op, plane);
+                for (int32_t i = 0; i < op->head_size; i++)
+                    head[i] = random_between(t, -reach, reach);
+                mr_narrow(pool + slot_offset(op, page, position, plane), op->cache.type, head,
+                          op->head_size);
+            }
+        }
+    }
+    return pool;
+}
+
+/* Gives [tokens][planes][head_size] of what the step wrote, and leaves poison in its place. */
+static float *take_written(trial *t, uint8_t *pool, const mr_attention_op *op, const step *st)
+{
+    const mr_batch *batch = &st->batch;
+    int32_t planes = 2 * op->n_kv_heads;
+    float *written = host_array(t, (size_t)batch->n_tokens * planes * op->head_size, sizeof(float));
+    for (int32_t i = 0; i < batch->n_tokens * planes; i++) {
+        int32_t position = batch->positions[i / planes];
+        int32_t page = page_of(op, st, batch->sequences[i / planes], position);
+        uint8_t *slot = pool + slot_offset(op, page, position, i % planes);
+        mr_widen(written + (size_t)i * op->head_size, slot, op->cache.type, op->head_size);
+        memset(slot, POISON, op->head_size * mr_float_size(op->cache.type));
+    }
+    return written;
+}
+
+/* ---- Running and comparing ------------------------------------------------------------------- */
+
+typedef struct outcome {
+    const float *output;
+    uint8_t *pool;
+} outcome;
+
+static outcome attend(side *s, const mr_op *op, mr_prepared *prepared, const step *st,
+                      const void *input, const uint8_t *pool)
+{
+    const attention_spec *spec = s->trial->spec;
+    size_t size = mr_float_size(op->input.type), n_tokens = st->batch.n_tokens;
+    size_t pool_bytes = st->n_pages * op->attention.cache.page_bytes;
+    int32_t shift = s == &s->trial->sides[REFERENCE] ? 0 : spec->first_page;
+    size_t distance = shift * op->attention.cache.page_bytes;
+    char *pages = shift ? put_far(s, distance, pool, pool_bytes) : put(s, pool, pool_bytes);
+    if (!pages) {
+        print_message("the device has no room for a pool of %zu MB\n", distance >> 20);
+        skip();
+    }
+
+    mr_batch batch = put_batch(s, st, shift);
+    const char *rows = put(s, input, n_tokens * op->input.width * size);
+    mr_operands operands = {.input = rows,
+                            .output = put(s, NULL, n_tokens * op->output.width * size),
+                            .cache = pages - distance};
+    if (!op->attention.reads_only) {
+        operands.keys = rows + op->attention.key_column * size;
+        operands.values = rows + op->attention.value_column * size;
+    }
+    ON(s, run(s->device, prepared, &operands, &batch, &err));
+    return (outcome){
+        fetch_floats(s, operands.output, n_tokens * op->output.width, op->output.type, "output"),
+        fetch(s, pages, pool_bytes, "pool")};
+}
+
+static const char *label(char text[96], const step_spec *spec, const char *what)
+{
+    snprintf(text, 96, "%s: %s", spec->name, what);
+    return text;
+}
+
+static void compare_outputs(trial *t, const step_spec *spec, const step *st, const void *input,
+                            const outcome *outcomes)
+{
+    const attention_state *state = t->state;
+    const mr_op *op = &state->op;
+    /* Roundings of the queries and keys, each typically 0.42 of the largest, grow with the spread
+     * of the scores; a GPU rounds the weights of the values too. */
+    tolerance allowed = {op->output.type, 3 * roundoff(op->activation_type)};
+    size_t rows = st->batch.n_tokens, width = op->output.width;
+    char text[96];
+    for (int i = TESTED; i < t->n_sides; i++) {
+        /* One E4M3 key that rounds the other way would hide every error as small as we look for. */
+        const float *expected = state->reading ? attend(&t->sides[REFERENCE], &state->reading_op,
+                                                        state->reading, st, input, outcomes[i].pool)
+                                                     .output
+                                               : outcomes[REFERENCE].output;
+        compare_rows(&t->sides[i], label(text, spec, "output"), outcomes[i].output, expected, rows,
+                     width, allowed);
+        /* The forms share their inputs, and differ only in how they round weights and add. */
+        if (i > TESTED)
+            compare_rows(&t->sides[i], label(text, spec, "output against auto's"),
+                         outcomes[i].output, outcomes[TESTED].output, rows, width,
+                         (tolerance){op->output.type, roundoff(op->activation_type)});
+    }
+}
+
+static void compare_pools(trial *t, const step_spec *spec, const step *st, const uint8_t *before,
+                          const outcome *outcomes)
+{
+    const mr_op *op = &((const attention_state *)t->state)->op;
+    const mr_attention_op *attention = &op->attention;
+    /* A key may be rounded between its norm and its turn. */
+    tolerance allowed = {attention->cache.type, roundoff(op->activation_type)};
+    const float *written[MAX_SIDES] = {0};
+    char text[96];
+    for (int i = 0; i < t->n_sides; i++) {
+        side *s = &t->sides[i];
+        if (!attention->reads_only) written[i] = take_written(t, outcomes[i].pool, attention, st);
+        if (written[i] && i != REFERENCE)
+            compare_rows(s, label(text, spec, "cached heads, by token, keys first"), written[i],
+                         written[REFERENCE], (size_t)st->batch.n_tokens * 2 * attention->n_kv_heads,
+                         attention->head_size, allowed);
+        compare_bytes(s, label(text, spec, "the rest of the pool"), outcomes[i].pool, before,
+                      st->n_pages * attention->cache.page_bytes);
+    }
+}
+
+void check_attention(trial *t)
+{
+    const attention_state *state = t->state;
+    const mr_op *op = &state->op;
+    const mr_attention_op *attention = &op->attention;
+    for (const step_spec *spec = ((const attention_spec *)t->spec)->steps; spec->name; spec++) {
+        step st =
+            make_step(t, spec, attention->cache.block_size, attention->window, attention->group);
+        size_t count = (size_t)st.batch.n_tokens * op->input.width;
+        float size = attention->key_norm.weight ? 0.5f : 1;
+        const void *input = narrowed(t, random_floats(t, count, 0, size), count, op->input.type);
+        const uint8_t *pool = random_pool(t, attention, &st);
+
+        outcome outcomes[MAX_SIDES] = {0};
+        for (int i = 0; i < t->n_sides; i++)
+            outcomes[i] = attend(&t->sides[i], op, state->prepared[i], &st, input, pool);
+        if (attention->n_heads) compare_outputs(t, spec, &st, input, outcomes);
+        compare_pools(t, spec, &st, pool, outcomes);
+    }
+}

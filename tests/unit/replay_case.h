@@ -1,0 +1,8 @@
+/* A decode step of four operators, recorded once and replayed while its sequences' lengths change.
+ * The cases are attention_specs, whose steps all have the same number of single tokens. */
+#pragma once
+
+#include "attention_case.h"
+
+void prepare_replay(trial *t);
+void check_replay(trial *t);

@@ -1,0 +1,120 @@
+/* Products and lookups with quantised weights and inputs, against the CPU. */
+#include "linear_case.h"
+
+// clang-format off
+#define ADD .step = MR_OUTPUT_ADD
+#define SILU .step = MR_OUTPUT_GATED, .gate = MR_GATE_SILU
+#define GELU .step = MR_OUTPUT_GATED, .gate = MR_GATE_GELU_TANH
+
+/* The formats as the dialects give them. Each takes its rows, and then any other field. */
+#define FORMAT(format_code, n, ...) {.code = MR_CODE_##format_code, .rows = n, __VA_ARGS__}
+#define GRID(columns, type) .group_columns = (columns), .scale_type = MR_##type
+#define FP8_TENSOR(...) FORMAT(E4M3, __VA_ARGS__, .one_factor = true)
+#define FP8_ROW(...) FORMAT(E4M3, __VA_ARGS__, .row_factors = true)
+#define FP8_BLOCK(...) FORMAT(E4M3, __VA_ARGS__, GRID(128, F32), .group_rows = 128)
+#define INT8_ROW(...) FORMAT(INT8, __VA_ARGS__, .row_factors = true)
+#define INT4(...) FORMAT(UINT4, __VA_ARGS__, GRID(128, BF16), .zero = 8)
+#define AWQ(...) FORMAT(UINT4, __VA_ARGS__, GRID(128, F16), .zeros = true)
+#define MLX4(...) FORMAT(UINT4, __VA_ARGS__, GRID(64, BF16), .offsets = true)
+#define NVFP4(...) FORMAT(E2M1, __VA_ARGS__, GRID(16, E4M3), .one_factor = true)
+#define MXFP4(...) FORMAT(E2M1, __VA_ARGS__, GRID(32, E8M0))
+#define NF4(...) FORMAT(TABLE4, __VA_ARGS__, GRID(64, F32))
+
+static const linear_spec weights_only[] = {
+    {"e4m3_tensor_qkv", 512, .parts = {FP8_TENSOR(256), FP8_TENSOR(64), FP8_TENSOR(64)},
+     .norm = true, .bias = true},
+    {"e4m3_row_add_10944_columns", 10944, .parts = {FP8_ROW(96)}, ADD},
+    {"e4m3_one_cell_100_columns", 100,
+     .parts = {FORMAT(E4M3, 97, GRID(WHOLE, F32), .group_rows = WHOLE)}},
+    {"e4m3_row_grid_f16", 512, .parts = {FORMAT(E4M3, 128, GRID(WHOLE, F16))}, .f16 = true},
+    {"e4m3_blocks_short_edges", 576, .parts = {FP8_BLOCK(320), FP8_BLOCK(192), FP8_BLOCK(72)},
+     .norm = true},
+    {"e4m3_mx_groups", 256, .parts = {FORMAT(E4M3, 128, GRID(32, E8M0))}},
+    {"e5m2_unscaled", 896, .parts = {FORMAT(E5M2, 192, .zero = 0)}},
+    {"e5m2_row_silu_f16", 256, .parts = {FORMAT(E5M2, 200, .row_factors = true),
+     FORMAT(E5M2, 200, .row_factors = true)}, .f16 = true, .norm = true, SILU},
+    {"int8_row", 520, .parts = {INT8_ROW(131)}, .norm = true, .bias = true},
+    {"uint8_g128_zeros_f16", 512, .parts = {FORMAT(UINT8, 128, GRID(128, F16), .zeros = true)},
+     .f16 = true, ADD},
+    {"uint8_row_grid_zero", 384, .parts = {FORMAT(UINT8, 96, GRID(WHOLE, BF16), .zero = 128)}},
+    {"uint8_g64_offsets", 320, .parts = {FORMAT(UINT8, 96, GRID(64, BF16), .offsets = true)}},
+
+    {"uint4_g128_qkv", 1024, .parts = {INT4(512), INT4(128), INT4(128)}, .norm = true, .bias = true},
+    {"uint4_g128_silu", 512, .parts = {INT4(704), INT4(704)}, .norm = true, SILU},
+    {"uint4_g128_14336_columns", 14336, .parts = {INT4(200)}, ADD},
+    {"uint4_g128_huge_input", 512, .parts = {INT4(128)}, .huge_input = true},
+    {"uint4_g128_unfilled", 512, .parts = {INT4(256, .unfilled = true)}, .norm = true},
+    {"uint4_zeros_short_last_group", 10944, .parts = {AWQ(96)}, .f16 = true, ADD},
+    {"uint4_zeros_logits", 256, .parts = {AWQ(1003)}, .norm = true, .logit_rows = true},
+    {"uint4_g32_zeros", 352, .parts = {FORMAT(UINT4, 72, GRID(32, F32), .zeros = true)}},
+    {"uint4_row_grid_odd_columns", 173, .parts = {FORMAT(UINT4, 96, GRID(WHOLE, F16), .zero = 8)}},
+    {"uint4_permuted", 512, .parts = {AWQ(128, .permutation = true)}, .f16 = true, ADD},
+    {"uint4_permuted_apart", 384, .parts = {AWQ(96, .permutation = true),
+     AWQ(96, .permutation = true)}, .f16 = true, .norm = true, SILU},
+    {"uint4_g64_offsets_gelu", 576, .parts = {MLX4(160), MLX4(160)}, .norm = true, GELU},
+
+    {"nvfp4_silu_own_factors", 512, .parts = {NVFP4(352), NVFP4(352)}, .norm = true, SILU},
+    {"nvfp4_add_10944_columns", 10944, .parts = {NVFP4(96)}, ADD},
+    {"nvfp4_f16_odd_rows", 208, .parts = {NVFP4(101)}, .f16 = true, .bias = true},
+    {"mxfp4", 2880, .parts = {MXFP4(96)}, .norm = true, .bias = true},
+    {"table_g64_qkv", 512, .parts = {NF4(256), NF4(64), NF4(64)}, .norm = true},
+    {"table_g64_f16", 1024, .parts = {NF4(128)}, .f16 = true, ADD},
+    {"table_g4_100_columns", 100, .parts = {FORMAT(TABLE4, 96, GRID(4, F32))}},
+    {"table_g256", 768, .parts = {FORMAT(TABLE4, 64, GRID(256, F32))}},
+
+    {"parts_of_three_formats", 256, .parts = {AWQ(128), FORMAT(BF16, 64, .zero = 0), FP8_ROW(64)},
+     .norm = true, .bias = true},
+    {"gated_parts_of_two_formats", 256, .parts = {NVFP4(96), FP8_TENSOR(96)}, .norm = true, SILU},
+};
+
+#define INPUT(name, ...) .input = {.scheme = MR_INPUT_##name, __VA_ARGS__}
+#define STATIC_FP8(s) INPUT(E4M3_STATIC, .scale = (s))
+#define TOKEN_FP8 INPUT(E4M3_TOKEN, .bound = 0)
+#define GROUP_FP8 INPUT(E4M3_GROUP, .bound = 0)
+#define QUANTIZED .quantize_input = true
+
+/* The static scales are small enough to clip the outliers. */
+static const linear_spec inputs_too[] = {
+    {"input_e4m3_static", 896, .parts = {FP8_TENSOR(256, STATIC_FP8(0.03f))}, QUANTIZED, ADD},
+    {"input_e4m3_static_own_scales", 512, .parts = {FP8_TENSOR(128, STATIC_FP8(0.013f)),
+     FP8_TENSOR(64, STATIC_FP8(0.07f)), FP8_TENSOR(64, STATIC_FP8(0.07f))}, QUANTIZED,
+     .norm = true, .bias = true},
+    {"input_e4m3_token_silu", 512, .parts = {FP8_ROW(352, TOKEN_FP8), FP8_ROW(352, TOKEN_FP8)},
+     QUANTIZED, .norm = true, SILU},
+    {"input_e4m3_token_14336_columns", 14336, .parts = {FP8_ROW(96, TOKEN_FP8)}, QUANTIZED, ADD},
+    {"input_e4m3_token_bounded_f16", 200, .parts = {FP8_ROW(99, INPUT(E4M3_TOKEN, .bound = 6))},
+     QUANTIZED, .f16 = true},
+    {"input_e4m3_token_e5m2_weights", 256, .parts = {FORMAT(E5M2, 128, TOKEN_FP8)}, QUANTIZED},
+    {"input_e4m3_group", 512, .parts = {FP8_BLOCK(256, GROUP_FP8), FP8_BLOCK(128, GROUP_FP8)},
+     QUANTIZED, .norm = true},
+    {"input_e4m3_group_power_of_two", 576,
+     .parts = {FP8_BLOCK(200, INPUT(E4M3_GROUP, .power_of_two = true))}, QUANTIZED, ADD},
+    {"input_int8_static", 512, .parts = {INT8_ROW(128, INPUT(INT8_STATIC, .scale = 0.11f,
+     .zero = -23))}, QUANTIZED},
+    {"input_int8_token", 520, .parts = {INT8_ROW(128, INPUT(INT8_TOKEN, .bound = 0))}, QUANTIZED,
+     .norm = true},
+    {"input_nvfp4", 528, .parts = {NVFP4(128, INPUT(NVFP4, .scale = 0.007f))}, QUANTIZED,
+     .norm = true},
+    {"input_of_one_part_only", 256, .parts = {FP8_ROW(128, TOKEN_FP8),
+     FORMAT(BF16, 64, .zero = 0)}, QUANTIZED, .norm = true},
+    {"input_scheme_not_asked_for", 256, .parts = {FP8_ROW(128, TOKEN_FP8)}},
+};
+
+static const embed_spec lookups[] = {
+    {"embed_uint4_offsets_tied", 320, MLX4(1003), .scale = 1, .tied = true},
+    {"embed_uint8_offsets", 128, FORMAT(UINT8, 300, GRID(32, F16), .offsets = true), .scale = 2.5f,
+     .f16 = true},
+    {"embed_e4m3_row", 100, FP8_ROW(300), .scale = 1},
+};
+// clang-format on
+
+int main(int argc, char **argv)
+{
+    (void)argc;
+    const case_list lists[] = {
+        {CASES(weights_only), .prepare = prepare_linear, .check = check_linear},
+        {CASES(inputs_too), .prepare = prepare_linear, .check = check_linear},
+        {CASES(lookups), .prepare = prepare_embed, .check = check_embed},
+    };
+    return run_trials(argv, lists, MR_COUNT(lists));
+}

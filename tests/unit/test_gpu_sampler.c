@@ -1,0 +1,278 @@
+/* The sampler, which must choose the CPU's tokens. */
+#include "trial.h"
+
+enum { N_ROWS = 5, N_DRAWS = 24, N_EDITS = 30, UNTOUCHED = -7 };
+
+typedef enum logits_kind {
+    PEAKED,  /* like a model's */
+    FLAT,    /* thousands of tokens share the weight */
+    TIED,    /* few distinct values, the largest among them */
+    HOLED,   /* most are -infinity */
+    SPOILED, /* some rows hold a NaN or +infinity, or nothing but -infinity */
+} logits_kind;
+
+typedef enum mask_kind { NO_MASK, HALF, ONE_TOKEN, NO_TOKEN } mask_kind;
+
+typedef struct draw_spec {
+    float temperature;
+    int32_t top_k;
+    float top_p, min_p; /* 0 for all */
+    bool logprobs;
+    int32_t n_top;
+    bool edits, forced;
+    mask_kind mask;
+} draw_spec;
+
+typedef struct sampler_spec {
+    const char *name;
+    logits_kind logits;
+    draw_spec draw;
+    bool varied; /* each draw takes its settings from another case */
+} sampler_spec;
+
+// clang-format off
+static const sampler_spec cases[] = {
+    {"greedy", PEAKED, .draw = {.temperature = 0}},
+    {"greedy_ties", TIED, .draw = {.temperature = 0}},
+    {"greedy_ignores_filters", PEAKED, .draw = {0, .top_k = 3, .top_p = 0.2f, .min_p = 0.5f}},
+    {"temperature", PEAKED, .draw = {.temperature = 1}},
+    {"temperature_high", FLAT, .draw = {.temperature = 2.5f}},
+    {"temperature_tiny", PEAKED, .draw = {.temperature = 1e-4f}},
+    {"temperature_with_holes", HOLED, .draw = {.temperature = 1.3f}},
+    {"top_k_1", FLAT, .draw = {1, .top_k = 1}},
+    {"top_k_7", FLAT, .draw = {1.5f, .top_k = 7}},
+    {"top_k_2000", FLAT, .draw = {3, .top_k = 2000}},
+    {"top_k_beyond_the_vocabulary", FLAT, .draw = {1, .top_k = 1000000}},
+    {"top_k_ties", TIED, .draw = {4, .top_k = 9}},
+    {"top_k_with_holes", HOLED, .draw = {2, .top_k = 40}},
+    {"top_p", PEAKED, .draw = {1.2f, .top_p = 0.8f}},
+    {"top_p_flat", FLAT, .draw = {1, .top_p = 0.5f}},
+    {"top_p_tiny", FLAT, .draw = {1, .top_p = 1e-4f}},
+    {"top_p_nearly_all", PEAKED, .draw = {1, .top_p = 0.9999f}},
+    {"top_p_ties", TIED, .draw = {2, .top_p = 0.4f}},
+    {"min_p", FLAT, .draw = {1, .min_p = 0.2f}},
+    {"min_p_1", TIED, .draw = {1, .min_p = 1}},
+    {"all_filters", FLAT, .draw = {0.7f, .top_k = 20, .top_p = 0.6f, .min_p = 0.1f}},
+    {"edits_greedy", PEAKED, .draw = {0, .edits = true}},
+    {"edits_filtered", PEAKED, .draw = {1, .top_k = 10, .top_p = 0.9f, .edits = true}},
+    {"mask_greedy", PEAKED, .draw = {0, .mask = HALF}},
+    {"mask_filtered", FLAT, .draw = {1, .top_k = 5, .top_p = 0.9f, .mask = HALF}},
+    {"mask_of_one_token", PEAKED, .draw = {0.01f, .top_p = 0.5f, .mask = ONE_TOKEN}},
+    {"mask_of_no_token", PEAKED, .draw = {1, .mask = NO_TOKEN}},
+    {"mask_of_no_token_greedy", PEAKED, .draw = {0, .mask = NO_TOKEN}},
+    {"logprobs", PEAKED, .draw = {0, .logprobs = true}},
+    {"logprobs_top_20", FLAT, .draw = {1, .logprobs = true, .n_top = MR_MAX_TOP_LOGPROBS}},
+    {"logprobs_ties", TIED, .draw = {0, .logprobs = true, .n_top = 12}},
+    {"logprobs_with_holes", HOLED, .draw = {1, .logprobs = true, .n_top = MR_MAX_TOP_LOGPROBS}},
+    {"logprobs_before_edits", PEAKED,
+     .draw = {0.8f, .top_k = 1, .logprobs = true, .n_top = 5, .edits = true, .mask = HALF}},
+    {"forced", PEAKED, .draw = {1, .logprobs = true, .n_top = 2, .forced = true}},
+    {"not_finite_greedy", SPOILED, .draw = {.temperature = 0}},
+    {"not_finite_sampled", SPOILED, .draw = {1, .top_k = 5, .top_p = 0.9f, .mask = HALF}},
+    {"varied_batch", PEAKED, .varied = true},
+};
+// clang-format on
+
+static const int32_t vocabularies[] = {50, 151936};
+
+typedef struct samplers {
+    mr_sampler *of[MAX_SIDES];
+} samplers;
+
+/* The draws of one case on one vocabulary. */
+typedef struct draw_round {
+    int32_t vocabulary;
+    const float *logits;
+    mr_draw draws[N_DRAWS];
+    const samplers *samplers;
+    const float *device_logits[MAX_SIDES];
+} draw_round;
+
+static void prepare(trial *t)
+{
+    samplers *all = t->state = host_array(t, MR_COUNT(vocabularies), sizeof *all);
+    for (size_t v = 0; v < MR_COUNT(vocabularies); v++)
+        for (int i = 0; i < t->n_sides; i++)
+            all[v].of[i] = prepare_sampler(&t->sides[i], vocabularies[v], N_DRAWS);
+}
+
+static float *random_logits(trial *t, logits_kind kind, size_t vocabulary)
+{
+    float *logits = random_floats(t, N_ROWS * vocabulary, -1, kind == FLAT ? 1 : 4);
+    for (size_t i = 0; i < N_ROWS * vocabulary; i++) {
+        if (kind == TIED) logits[i] = fminf(roundf(logits[i] / 2) * 2, 4);
+        if (kind == HOLED && i % 7) logits[i] = -INFINITY;
+    }
+    /* The ends of a row are where a loop goes wrong. */
+    if (kind == PEAKED) logits[0] = logits[2 * vocabulary - 1] = 19;
+    if (kind == SPOILED) {
+        logits[vocabulary - 1] = NAN;
+        logits[vocabulary + vocabulary / 2] = INFINITY;
+        for (size_t i = 0; i < vocabulary; i++) logits[3 * vocabulary + i] = -INFINITY;
+    }
+    return logits;
+}
+
+/* They fall on the likeliest token and on others, and are large enough to change the winner. */
+static const mr_logit_edit *random_edits(trial *t, const float *row, int32_t vocabulary)
+{
+    int32_t best = 0;
+    for (int32_t i = 0; i < vocabulary; i++)
+        if (row[i] > row[best]) best = i;
+    mr_logit_edit *edits = host_array(t, N_EDITS, sizeof *edits);
+    for (int32_t i = 0; i < N_EDITS; i++)
+        edits[i] = (mr_logit_edit){(best + i * 7 * (vocabulary / 50)) % vocabulary,
+                                   random_between(t, 0.6f, 2),
+                                   i == 3 ? -INFINITY : random_between(t, -8, 14)};
+    return edits;
+}
+
+/* The bits past the vocabulary are set, and must be ignored. */
+static const uint32_t *random_mask(trial *t, mask_kind kind, int32_t vocabulary)
+{
+    uint32_t *mask = host_array(t, MR_DIVIDE_UP(vocabulary, 32), sizeof *mask);
+    for (int32_t i = 0; kind == HALF && i < MR_DIVIDE_UP(vocabulary, 32); i++)
+        mask[i] = random_below(&t->seed, UINT32_MAX);
+    uint32_t token = random_below(&t->seed, vocabulary);
+    if (kind == ONE_TOKEN) mask[token / 32] = 1u << token % 32;
+    if (vocabulary % 32) mask[vocabulary / 32] |= UINT32_MAX << vocabulary % 32;
+    return mask;
+}
+
+static mr_draw make_draw(trial *t, const draw_round *r, const draw_spec *spec, int32_t index)
+{
+    int32_t row = index * 3 % N_ROWS;
+    const float *logits = r->logits + (size_t)row * r->vocabulary;
+    return (mr_draw){
+        .row = row,
+        .slot = index % 6 == 5 ? -1 : N_DRAWS - 1 - index,
+        .forced = spec->forced ? (int32_t)random_below(&t->seed, r->vocabulary) : -1,
+        .temperature = spec->temperature,
+        .top_k = spec->top_k,
+        .top_p = spec->top_p ? spec->top_p : 1,
+        .min_p = spec->min_p,
+        .noise = mr_mix(t->seed + index),
+        .logprobs = spec->logprobs,
+        .n_top = spec->n_top,
+        .edits = spec->edits ? random_edits(t, logits, r->vocabulary) : NULL,
+        .n_edits = spec->edits ? N_EDITS : 0,
+        .mask = spec->mask ? random_mask(t, spec->mask, r->vocabulary) : NULL,
+    };
+}
+
+/* Also checks the slots against what was drawn. */
+static const mr_drawn *sample(trial *t, int place, const draw_round *r, const mr_draw *draws,
+                              int32_t n_draws)
+{
+    side *s = &t->sides[place];
+    mr_sampler *sampler = r->samplers->of[place];
+    mr_drawn *drawn = host_array(t, n_draws, sizeof *drawn);
+    int32_t expected[N_DRAWS];
+    for (int i = 0; i < N_DRAWS; i++) expected[i] = UNTOUCHED;
+    int32_t *slots = put(s, expected, sizeof expected);
+    ON(s, sample(s->device, sampler, r->device_logits[place], slots, draws, n_draws, &err));
+    ON(s, collect(drawn, s->device, sampler, &err));
+    for (int32_t i = 0; i < n_draws; i++)
+        if (draws[i].slot >= 0) expected[draws[i].slot] = MR_MAX(drawn[i].token, 0);
+    compare_bytes(s, "slots", fetch(s, slots, sizeof expected, "slots"), expected, sizeof expected);
+    return drawn;
+}
+
+static double noisy_score(const draw_round *r, const mr_draw *draw, int32_t token)
+{
+    float logit = r->logits[(size_t)draw->row * r->vocabulary + token];
+    for (const mr_logit_edit *edit = draw->edits; edit && edit < draw->edits + draw->n_edits;
+         edit++)
+        if (edit->token == token)
+            logit = (logit > 0 ? logit / edit->divisor : logit * edit->divisor) + edit->addend;
+    return (double)logit / draw->temperature + mr_gumbel(draw->noise, token);
+}
+
+/* Logarithms and sums differ in their last bits. That explains another token only if the two scores
+ * all but tie, or if the CPU chooses it too when a filter's edge moves by as little. */
+static bool is_near_tie(trial *t, const draw_round *r, const mr_draw *draw, int32_t ours,
+                        int32_t reference)
+{
+    if (draw->temperature == 0 || draw->forced >= 0) return false;
+    if (ours < 0 || ours >= r->vocabulary || reference < 0) return false;
+    if (fabs(noisy_score(r, draw, ours) - noisy_score(r, draw, reference)) < 1e-5) return true;
+    mr_draw moved[2] = {*draw, *draw};
+    for (int i = 0; i < 2; i++) {
+        float factor = i ? 1 + 1e-5f : 1 - 1e-5f;
+        moved[i].slot = -1;
+        if (draw->top_p < 1) moved[i].top_p *= factor;
+        if (draw->min_p < 1) moved[i].min_p *= factor;
+    }
+    const mr_drawn *drawn = sample(t, REFERENCE, r, moved, 2);
+    return drawn[0].token == ours || drawn[1].token == ours;
+}
+
+/* An f32 sum of 151,936 terms is good to about sqrt(151,936) * 2^-24, or 2.3e-5, on each side. */
+static bool logprobs_agree(float ours, float reference)
+{
+    return ours == reference || fabsf(ours - reference) <= 1e-4f;
+}
+
+static void compare_draw(trial *t, const draw_round *r, int32_t index, const mr_drawn *ours,
+                         const mr_drawn *reference)
+{
+    const mr_draw *draw = &r->draws[index];
+    if (ours->token != reference->token) {
+        if (!is_near_tie(t, r, draw, ours->token, reference->token))
+            complain(t, "vocabulary %d, draw %d of row %d: token %d, not %d", r->vocabulary, index,
+                     draw->row, ours->token, reference->token);
+        return;
+    }
+    if (!draw->logprobs || ours->token < 0) return;
+    if (!logprobs_agree(ours->logprob, reference->logprob))
+        complain(t, "vocabulary %d, draw %d: logprob %.7g, not %.7g", r->vocabulary, index,
+                 ours->logprob, reference->logprob);
+    for (int32_t i = 0; i < draw->n_top; i++) {
+        mr_token_value a = ours->top[i], b = reference->top[i];
+        if (a.token == b.token && logprobs_agree(a.value, b.value)) continue;
+        complain(t, "vocabulary %d, draw %d: top[%d] is token %d at %.7g, not %d at %.7g",
+                 r->vocabulary, index, i, a.token, a.value, b.token, b.value);
+        return;
+    }
+}
+
+static void check_round(trial *t, int32_t vocabulary, const samplers *prepared)
+{
+    const sampler_spec *spec = t->spec;
+    size_t logit_bytes = sizeof(float) * N_ROWS * vocabulary;
+    draw_round r = {vocabulary, random_logits(t, spec->logits, vocabulary), .samplers = prepared};
+    for (int32_t i = 0; i < N_DRAWS; i++) {
+        const sampler_spec *from = spec->varied ? &cases[i * 3 % (MR_COUNT(cases) - 2)] : spec;
+        r.draws[i] = make_draw(t, &r, &from->draw, i);
+    }
+    for (int i = 0; i < t->n_sides; i++)
+        r.device_logits[i] = put(&t->sides[i], r.logits, logit_bytes);
+
+    const mr_drawn *expected = sample(t, REFERENCE, &r, r.draws, N_DRAWS);
+    const mr_drawn *ours = sample(t, TESTED, &r, r.draws, N_DRAWS);
+    int earlier = t->n_complaints;
+    for (int32_t i = 0; i < N_DRAWS && t->n_complaints < earlier + 4; i++)
+        compare_draw(t, &r, i, &ours[i], &expected[i]);
+
+    sample(t, TESTED, &r, NULL, 0);
+    int32_t alone = sample(t, TESTED, &r, &r.draws[N_DRAWS - 2], 1)->token;
+    if (alone != ours[N_DRAWS - 2].token)
+        complain(t, "vocabulary %d: a draw gives %d alone and %d in a batch", vocabulary, alone,
+                 ours[N_DRAWS - 2].token);
+    side *tested = &t->sides[TESTED];
+    compare_bytes(tested, "the logits afterwards",
+                  fetch(tested, r.device_logits[TESTED], logit_bytes, "logits"), r.logits,
+                  logit_bytes);
+}
+
+static void check(trial *t)
+{
+    const samplers *all = t->state;
+    for (size_t v = 0; v < MR_COUNT(vocabularies); v++) check_round(t, vocabularies[v], &all[v]);
+}
+
+int main(int argc, char **argv)
+{
+    (void)argc;
+    return run_trials(argv, &(case_list){CASES(cases), .prepare = prepare, .check = check}, 1);
+}
