@@ -29,8 +29,10 @@ int32_t mr_tokenizer_find(const mr_tokenizer *tokenizer, const char *spelling);
 typedef struct mr_detokenizer {
     const mr_tokenizer *tokenizer;
     bool keep_special;
-    bool started;   /* set it to continue a text, so that a leading space is not stripped */
-    mr_buffer held; /* bytes whose meaning later tokens decide */
+    bool started;    /* set it to continue a text, so that a leading space is not stripped */
+    mr_buffer held;  /* bytes whose meaning later tokens decide */
+    size_t to_strip; /* leading characters that the decoder may still remove */
+    bool owes_space; /* a word has ended, and a space follows if anything does */
 } mr_detokenizer;
 
 /* Appends the text that `id` settles. An id that the tokenizer lacks adds nothing. */

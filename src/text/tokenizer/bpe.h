@@ -1,0 +1,65 @@
+/* Byte-pair encoding: a word starts as its characters, and neighbours merge in order of rank. */
+#pragma once
+
+#include "base/numbers.h"
+#include "text/tokenizer/scan.h"
+#include "text/tokenizer/vocab.h"
+
+/* A growing list of ids. Like a buffer, it is empty when zeroed and remembers a failure. */
+typedef struct mr_id_list {
+    int32_t *ids;
+    size_t count, capacity;
+    bool failed;
+} mr_id_list;
+
+void mr_id_list_push(mr_id_list *list, int32_t id);
+
+typedef struct mr_merge {
+    int32_t left, right, merged;
+    uint32_t rank; /* from 1, and the lowest merges first; 0 marks a free slot */
+} mr_merge;
+
+enum { MR_BPE_DIRECT_CODES = 0x180 }; /* ASCII and the whole byte-level alphabet */
+
+/* An id of -1 means that the vocabulary has no such token. */
+typedef struct mr_bpe {
+    mr_vocab vocab;
+    mr_merge *merges; /* a hash table by pair */
+    size_t n_slots;   /* a power of two, at most half full */
+    mr_slice prefix;  /* before each character of a word but the first */
+    mr_slice suffix;  /* after the last */
+    mr_slice unknown; /* stands for a character without a token; if empty, that is dropped */
+    int32_t unknown_id;
+    bool fuse_unknown;
+    bool ignore_merges;    /* a word that is a token is taken whole */
+    int32_t byte_ids[256]; /* <0xNN>, under byte fallback */
+    int32_t character_ids[MR_BPE_DIRECT_CODES];
+} mr_bpe;
+
+/* `bpe` starts zeroed, and is released even after a failure. */
+mr_status mr_bpe_load(mr_bpe *bpe, const mr_tokenizer_file *file, mr_error *err);
+void mr_bpe_release(mr_bpe *bpe);
+
+/* The slot that holds this pair, or the free one where it belongs. */
+static inline mr_merge *mr_bpe_slot(const mr_bpe *bpe, int32_t left, int32_t right)
+{
+    for (size_t i = mr_mix((uint64_t)left << 32 | (uint32_t)right);; i++) {
+        mr_merge *slot = &bpe->merges[i & (bpe->n_slots - 1)];
+        if (!slot->rank || (slot->left == left && slot->right == right)) return slot;
+    }
+}
+
+/* Working memory for the words of one text. It starts zeroed. */
+typedef struct mr_bpe_scratch {
+    mr_buffer spelling;
+    struct mr_bpe_link *links;
+    struct mr_bpe_candidate *heap;
+    size_t links_capacity, heap_capacity, heap_count;
+    struct mr_bpe_memo *memos; /* recent words, and where the list has their ids */
+    size_t n_words;
+    bool lacks_unknown; /* the unknown token was needed, and is not in the vocabulary */
+} mr_bpe_scratch;
+
+/* Appends a word's ids. One scratch serves one list. */
+void mr_bpe_encode(mr_id_list *out, const mr_bpe *bpe, mr_bpe_scratch *scratch, mr_slice word);
+void mr_bpe_scratch_release(mr_bpe_scratch *scratch);

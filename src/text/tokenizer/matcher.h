@@ -1,0 +1,46 @@
+/* Cuts valid UTF-8 into the matches of a pattern and the gaps between them. */
+#pragma once
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <jansson.h>
+#include <pcre2.h>
+
+#include "millrace.h"
+#include "text/tokenizer/slice.h"
+
+/* Threads may share one. It starts zeroed, and is released even after a failure. */
+typedef struct mr_matcher {
+    pcre2_code *code;
+    pcre2_match_context *limits;
+} mr_matcher;
+
+mr_status mr_matcher_literal(mr_matcher *matcher, mr_slice text, mr_error *err);
+mr_status mr_matcher_regex(mr_matcher *matcher, mr_slice oniguruma, mr_error *err);
+mr_status mr_matcher_from_step(mr_matcher *matcher, const json_t *step, mr_error *err);
+void mr_matcher_release(mr_matcher *matcher);
+
+/* One thread's working memory, for any number of searches. It starts zeroed. A search that fails
+ * ends early, and mr_match_scratch_finish() reports it. */
+typedef struct mr_match_scratch {
+    pcre2_match_data *data;
+    int problem;
+} mr_match_scratch;
+
+mr_status mr_match_scratch_finish(mr_match_scratch *scratch, mr_error *err);
+
+/* Set the first three fields, and zero the rest. */
+typedef struct mr_segments {
+    const mr_matcher *matcher;
+    mr_match_scratch *scratch;
+    mr_slice text;
+    size_t start, end; /* the current segment; only a match can be empty */
+    bool is_match;
+    bool match_follows; /* the current gap ends at a match, which ends here: */
+    size_t match_end;
+} mr_segments;
+
+bool mr_segments_next(mr_segments *segments);
+
+/* Appends `text` with `content` in place of each match. */
+void mr_matcher_replace(mr_buffer *out, const mr_matcher *matcher, mr_match_scratch *scratch,
+                        mr_slice text, mr_slice content);

@@ -1,0 +1,37 @@
+/* The "normalizer": rewrites the text between added tokens. */
+#pragma once
+
+#include "text/tokenizer/matcher.h"
+#include "text/tokenizer/steps.h"
+
+typedef struct mr_normalizer_step {
+    enum { MR_NORM_FORM, MR_NORM_LOWERCASE, MR_NORM_PREPEND, MR_NORM_REPLACE, MR_NORM_STRIP } kind;
+    bool compose, compatible; /* FORM */
+    bool left, right;         /* STRIP */
+    mr_slice content;         /* PREPEND, REPLACE */
+    mr_matcher matcher;       /* REPLACE */
+} mr_normalizer_step;
+
+/* It starts zeroed, and is released even after a failure. */
+typedef struct mr_normalizer {
+    mr_normalizer_step steps[MR_MAX_STEPS];
+    int n_steps;
+} mr_normalizer;
+
+mr_status mr_normalizer_load(mr_normalizer *normalizer, const json_t *settings, mr_error *err);
+void mr_normalizer_release(mr_normalizer *normalizer);
+
+/* A stretch of the text on its way to becoming words. */
+typedef struct mr_text_piece {
+    mr_slice text;
+    bool is_first; /* it begins where the caller's text does, which Metaspace asks */
+} mr_text_piece;
+
+static inline mr_text_piece mr_text_piece_part(mr_text_piece piece, size_t start, size_t end)
+{
+    return (mr_text_piece){mr_slice_part(piece.text, start, end), piece.is_first && start == 0};
+}
+
+/* The result lies in `piece` or in one of the two buffers, whose failure the caller checks. */
+mr_text_piece mr_normalize(const mr_normalizer *normalizer, mr_buffer buffers[2],
+                           mr_match_scratch *scratch, mr_text_piece piece);

@@ -1,0 +1,22 @@
+/* A tokenizer's stages. A text passes through them in this order, as in the library:
+ *
+ *   added tokens as written -> normaliser -> normalised added tokens -> pre-tokeniser -> BPE
+ *
+ * "truncation" and "padding" are for batches in training, and are ignored: a prompt is never cut.
+ */
+#pragma once
+
+#include "text/tokenizer.h"
+#include "text/tokenizer/decoder.h"
+#include "text/tokenizer/post_processor.h"
+#include "text/tokenizer/pre_tokenizer.h"
+
+struct mr_tokenizer {
+    json_t *settings; /* the stages point into its strings */
+    mr_added_tokens added;
+    mr_normalizer normalizer;
+    mr_pre_tokenizer pre;
+    mr_bpe bpe;
+    mr_post_processor post;
+    mr_token_decoder decoder;
+};

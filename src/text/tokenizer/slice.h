@@ -1,0 +1,54 @@
+/* Bytes that belong to someone else. They may hold zeros, and need not be terminated. */
+#pragma once
+
+#include <string.h>
+
+#include "base/buffer.h"
+
+typedef struct mr_slice {
+    const char *data;
+    size_t length;
+} mr_slice;
+
+static inline mr_slice mr_slice_of(const char *string)
+{
+    return (mr_slice){string, strlen(string)};
+}
+
+/* Valid until the buffer changes. */
+static inline mr_slice mr_slice_buffer(const mr_buffer *buffer)
+{
+    return (mr_slice){buffer->data ? buffer->data : "", buffer->length};
+}
+
+static inline mr_slice mr_slice_part(mr_slice slice, size_t start, size_t end)
+{
+    return (mr_slice){slice.data + start, end - start};
+}
+
+static inline bool mr_slice_starts(mr_slice slice, mr_slice prefix)
+{
+    return slice.length >= prefix.length && memcmp(slice.data, prefix.data, prefix.length) == 0;
+}
+
+static inline bool mr_slice_equal(mr_slice a, mr_slice b)
+{
+    return a.length == b.length && mr_slice_starts(a, b);
+}
+
+static inline void mr_slice_append(mr_buffer *out, mr_slice slice)
+{
+    mr_buffer_append(out, slice.data, slice.length);
+}
+
+/* Appends `text` with `to` in place of each `from`, which is not empty. */
+static inline void mr_slice_append_replacing(mr_buffer *out, mr_slice text, mr_slice from,
+                                             mr_slice to)
+{
+    for (const char *hit; (hit = memmem(text.data, text.length, from.data, from.length));) {
+        mr_buffer_append(out, text.data, hit - text.data);
+        mr_slice_append(out, to);
+        text = mr_slice_part(text, hit - text.data + from.length, text.length);
+    }
+    mr_slice_append(out, text);
+}

@@ -1,0 +1,92 @@
+/* Loading, and questions about single tokens. */
+#include "text/tokenizer/pipeline.h"
+
+#include "base/error.h"
+#include "base/file.h"
+
+/* On failure, `*stage` is the key of the stage at fault. */
+static mr_status load_stages(mr_tokenizer *t, const char **stage, const mr_tokenizer_file *file,
+                             mr_error *err)
+{
+    const json_t *root = file->settings;
+    *stage = "model";
+    MR_TRY(mr_bpe_load(&t->bpe, file, err));
+    *stage = "normalizer";
+    MR_TRY(mr_normalizer_load(&t->normalizer, json_object_get(root, *stage), err));
+    *stage = "added_tokens";
+    MR_TRY(mr_added_tokens_load(&t->added, json_object_get(root, *stage), &t->bpe.vocab,
+                                &t->normalizer, err));
+    *stage = "pre_tokenizer";
+    MR_TRY(mr_pre_tokenizer_load(&t->pre, json_object_get(root, *stage), err));
+    *stage = "post_processor";
+    MR_TRY(mr_post_processor_load(&t->post, json_object_get(root, *stage), err));
+    *stage = "decoder";
+    return mr_token_decoder_load(&t->decoder, json_object_get(root, *stage), &t->bpe.vocab,
+                                 &t->added, err);
+}
+
+static mr_status parse(mr_tokenizer *tokenizer, mr_slice text, const char *path, mr_error *err)
+{
+    mr_tokenizer_file file;
+    MR_TRY(mr_tokenizer_file_parse(&file, text, path, err));
+    tokenizer->settings = file.settings;
+    const char *stage;
+    mr_status status = load_stages(tokenizer, &stage, &file, err);
+    if (status != MR_OK) mr_error_prefix(err, "%s: %s", path, stage);
+    return status;
+}
+
+mr_status mr_tokenizer_load(mr_tokenizer **out, const char *path, mr_error *err)
+{
+    *out = NULL;
+    mr_file file;
+    MR_TRY(mr_file_map(&file, path, err));
+    mr_tokenizer *tokenizer = mr_alloc(1, sizeof *tokenizer);
+    mr_status status = tokenizer ? parse(tokenizer, (mr_slice){file.data, file.size}, path, err)
+                                 : mr_fail_memory(err);
+    mr_file_unmap(&file);
+    if (status == MR_OK)
+        *out = tokenizer;
+    else
+        mr_tokenizer_free(tokenizer);
+    return status;
+}
+
+void mr_tokenizer_free(mr_tokenizer *tokenizer)
+{
+    if (!tokenizer) return;
+    mr_token_decoder_release(&tokenizer->decoder);
+    mr_post_processor_release(&tokenizer->post);
+    mr_bpe_release(&tokenizer->bpe);
+    mr_pre_tokenizer_release(&tokenizer->pre);
+    mr_normalizer_release(&tokenizer->normalizer);
+    mr_added_tokens_release(&tokenizer->added);
+    json_decref(tokenizer->settings);
+    mr_free(tokenizer);
+}
+
+int32_t mr_tokenizer_size(const mr_tokenizer *tokenizer)
+{
+    return tokenizer->decoder.n_tokens;
+}
+
+const char *mr_tokenizer_bytes(size_t *length, const mr_tokenizer *tokenizer, int32_t id)
+{
+    const mr_token_text *token = mr_token_decoder_find(&tokenizer->decoder, id);
+    mr_slice bytes =
+        token ? mr_token_decoder_bytes(&tokenizer->decoder, token->middle) : mr_slice_of("");
+    *length = bytes.length;
+    return bytes.data;
+}
+
+bool mr_tokenizer_is_special(const mr_tokenizer *tokenizer, int32_t id)
+{
+    const mr_token_text *token = mr_token_decoder_find(&tokenizer->decoder, id);
+    return token && token->special;
+}
+
+int32_t mr_tokenizer_find(const mr_tokenizer *tokenizer, const char *spelling)
+{
+    int32_t id = mr_vocab_find(&tokenizer->added.by_content, mr_slice_of(spelling));
+    return id >= 0 ? id : mr_vocab_find(&tokenizer->bpe.vocab, mr_slice_of(spelling));
+}
