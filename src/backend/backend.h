@@ -33,11 +33,19 @@ typedef struct mr_batch {
     const int32_t *first_token; /* [n_sequences + 1] */
     const int32_t *logit_rows;  /* [n_logit_rows] indices of tokens */
     /* Position p of sequence s is in page pages[first_page[group][s] + p / block_size]. Entries
-     * that lie wholly before a window are never read. */
+     * that lie wholly before a window are never read, and may be left out: first_page can be
+     * negative. */
     const int32_t *first_page[MR_MAX_CACHE_GROUPS];
     const int32_t *pages;
     const int32_t *slots; /* each slot's last sampled token */
 } mr_batch;
+
+/* An entry of a sequence's page table, for a batch in host memory. */
+static inline int32_t mr_batch_page(const mr_batch *batch, int32_t group, int32_t sequence,
+                                    int32_t index)
+{
+    return batch->pages[batch->first_page[group][sequence] + index];
+}
 
 /* Device pointers, aligned to 16 bytes. */
 typedef struct mr_operands {

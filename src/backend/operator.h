@@ -108,6 +108,12 @@ typedef struct mr_attention_op {
     mr_cache_layout cache;
 } mr_attention_op;
 
+/* The first position that a token sees. */
+static inline int32_t mr_window_start(int32_t position, int32_t window)
+{
+    return window ? MR_MAX(position - window + 1, 0) : 0;
+}
+
 typedef enum mr_op_kind { MR_OP_EMBED, MR_OP_LINEAR, MR_OP_ATTENTION, MR_OP_ROWS } mr_op_kind;
 
 /* A row-major [tokens][width] array. */

@@ -33,6 +33,9 @@ void mr_runner_free(mr_runner *runner);
 /* The bytes that all cache groups together may grow to. */
 size_t mr_runner_cache_budget(const mr_runner *runner);
 
+/* A group's share of that, in pages, the spare one included. */
+int32_t mr_runner_cache_pages(const mr_runner *runner, int32_t group);
+
 /* Tries to make pages 0 to wanted - 1 of a group usable, and returns how many are now, which may be
  * more. Fewer means that the budget or the device is full. */
 int32_t mr_runner_grow_cache(mr_runner *runner, int32_t group, int32_t wanted);

@@ -1,0 +1,278 @@
+/* The attention operator. One pass norms and turns each token's heads and writes the cache; a
+ * second takes runs of queries through the cache, a tile of positions at a time.
+ *
+ * Tiles start at multiples of TILE_POSITIONS, and a query uses only the part of each that it sees.
+ * So its sums depend on nothing but its own position, and no unwritten slot is ever read. */
+#include "backend/cpu/cpu.h"
+#include "backend/cpu/values.h"
+
+enum {
+    TILE_POSITIONS = 64,
+    RUN_TOKENS = 16, /* queries of one sequence that share each tile */
+};
+
+typedef enum cache_half { KEYS, VALUES } cache_half;
+
+typedef struct attention_job {
+    mr_cpu *cpu;
+    const mr_op *op;
+    const mr_operands *operands;
+    const mr_batch *batch;
+    float *queries;      /* [n_heads][n_tokens][head_size], ready for the product */
+    int32_t *run_starts; /* [n_runs + 1] tokens */
+    int32_t n_runs;
+    int32_t task_heads; /* query heads in a task; they share a KV head */
+} attention_job;
+
+/* ---- The cache ------------------------------------------------------------------------------- */
+
+static char *cache_slot(const attention_job *job, cache_half half, int32_t sequence,
+                        int32_t kv_head, int32_t position)
+{
+    const mr_attention_op *op = &job->op->attention;
+    const mr_cache_layout *cache = &op->cache;
+    size_t page = mr_batch_page(job->batch, op->group, sequence, position / cache->block_size);
+    size_t row = ((size_t)half * op->n_kv_heads + kv_head) * cache->block_size +
+                 position % cache->block_size;
+    return (char *)job->operands->cache + page * cache->page_bytes + cache->layer_offset +
+           row * op->head_size * mr_float_size(cache->type);
+}
+
+static float cache_scale(const mr_cache_layout *cache, cache_half half, int32_t kv_head)
+{
+    const float *scales = half == KEYS ? cache->key_scales : cache->value_scales;
+    return cache->type == MR_E4M3 && scales ? scales[kv_head] : 1;
+}
+
+static void write_cache(const attention_job *job, cache_half half, size_t token, int32_t kv_head,
+                        float *head)
+{
+    const mr_attention_op *op = &job->op->attention;
+    float scale = cache_scale(&op->cache, half, kv_head);
+    for (int32_t i = 0; scale != 1 && i < op->head_size; i++) head[i] /= scale;
+    char *slot =
+        cache_slot(job, half, job->batch->sequences[token], kv_head, job->batch->positions[token]);
+    mr_narrow(slot, op->cache.type, head, op->head_size);
+}
+
+/* Gathers positions `first` to `end` - 1 from their pages. */
+static void read_cache(float *rows, const attention_job *job, cache_half half, int32_t sequence,
+                       int32_t kv_head, int32_t first, int32_t end)
+{
+    const mr_attention_op *op = &job->op->attention;
+    for (int32_t position = first, n; position < end; position += n) {
+        n = MR_MIN(end - position, op->cache.block_size - position % op->cache.block_size);
+        mr_widen(rows + (position - first) * op->head_size,
+                 cache_slot(job, half, sequence, kv_head, position), op->cache.type,
+                 n * op->head_size);
+    }
+    float scale = cache_scale(&op->cache, half, kv_head);
+    for (int32_t i = 0; scale != 1 && i < (end - first) * op->head_size; i++) rows[i] *= scale;
+}
+
+/* ---- New tokens ------------------------------------------------------------------------------ */
+
+static float *query_of(const attention_job *job, int32_t head, size_t token)
+{
+    size_t row = (size_t)head * job->batch->n_tokens + token;
+    return job->queries + row * job->op->attention.head_size;
+}
+
+/* Writes rope->width / 2 cosines, and then as many sines. */
+static void find_turns(float *turns, const mr_rope *rope, int32_t position)
+{
+    for (int32_t j = 0, half = rope->width / 2; j < half; j++) {
+        float angle = (float)position * rope->frequencies[j];
+        turns[j] = cosf(angle) * rope->gain;
+        turns[half + j] = sinf(angle) * rope->gain;
+    }
+}
+
+static void norm_and_turn(float *head, const mr_op *op, const mr_norm *norm, const float *turns)
+{
+    mr_apply_norm(head, op->attention.head_size, norm);
+    for (int32_t j = 0, half = op->attention.rope.width / 2; j < half; j++) {
+        float x = head[j], y = head[half + j], cosine = turns[j], sine = turns[half + j];
+        head[j] = x * cosine - y * sine;
+        head[half + j] = y * cosine + x * sine;
+    }
+    mr_round_values(head, op->attention.head_size, op->activation_type);
+}
+
+static void take_token(void *context, size_t token, int worker)
+{
+    const attention_job *job = context;
+    const mr_attention_op *op = &job->op->attention;
+    const mr_value *input = &job->op->input;
+    int32_t size = op->head_size;
+    float *head = mr_cpu_worker_scratch(job->cpu, worker), *turns = head + size;
+    find_turns(turns, &op->rope, job->batch->positions[token]);
+
+    for (int32_t h = 0; h < op->n_heads; h++) {
+        float *query = query_of(job, h, token);
+        mr_read_values(query, job->operands->input, input, token, h * size, size);
+        norm_and_turn(query, job->op, &op->query_norm, turns);
+    }
+    if (op->reads_only) return;
+    for (int32_t h = 0; h < op->n_kv_heads; h++) {
+        mr_read_values(head, job->operands->keys, input, token, h * size, size);
+        norm_and_turn(head, job->op, &op->key_norm, turns);
+        write_cache(job, KEYS, token, h, head);
+        mr_read_values(head, job->operands->values, input, token, h * size, size);
+        write_cache(job, VALUES, token, h, head);
+    }
+}
+
+/* ---- Attending ------------------------------------------------------------------------------- */
+
+/* A query's softmax so far: its result would be sum / total. */
+typedef struct softmax {
+    float largest, total;
+    float sum[]; /* [head_size] */
+} softmax;
+
+/* A task: some query heads of consecutive tokens of one sequence. */
+typedef struct query_run {
+    int32_t first_token, n_tokens, first_position;
+    int32_t first_head;
+    float *keys, *values; /* [TILE_POSITIONS][head_size] */
+    float *scores;        /* [RUN_TOKENS][TILE_POSITIONS] */
+    float *softmaxes;     /* [task_heads][RUN_TOKENS] */
+} query_run;
+
+/* In floats, and a whole number of cache lines. */
+static size_t softmax_size(const mr_attention_op *op)
+{
+    return MR_ROUND_UP(sizeof(softmax) / sizeof(float) + op->head_size, 16);
+}
+
+static softmax *softmax_of(const query_run *run, const mr_attention_op *op, int32_t head,
+                           int32_t token)
+{
+    return (softmax *)(run->softmaxes + (head * RUN_TOKENS + token) * softmax_size(op));
+}
+
+static void extend_softmax(softmax *state, const attention_job *job, float *scores,
+                           const float *values, int32_t count)
+{
+    const mr_attention_op *op = &job->op->attention;
+    for (int32_t i = 0; i < count; i++) scores[i] *= op->scale;
+    float before = state->largest;
+    float total = job->cpu->kernels->exponentiate(&state->largest, scores, count);
+    float keep = before == state->largest ? 1 : expf(before - state->largest);
+    state->total = state->total * keep + total;
+    job->cpu->kernels->blend(state->sum, keep, scores, values, count, op->head_size);
+}
+
+/* The run's keys and values hold positions `first` to `end` - 1. */
+static void attend_to_tile(const attention_job *job, const query_run *run, int32_t head,
+                           int32_t first, int32_t end)
+{
+    const mr_attention_op *op = &job->op->attention;
+    job->cpu->kernels->multiply(
+        &(mr_product){.y = run->scores,
+                      .y_stride = TILE_POSITIONS,
+                      .w = run->keys,
+                      .type = MR_F32,
+                      .x = query_of(job, run->first_head + head, run->first_token),
+                      .n_tokens = run->n_tokens,
+                      .n_rows = end - first,
+                      .n_columns = op->head_size});
+    for (int32_t t = 0; t < run->n_tokens; t++) {
+        int32_t position = run->first_position + t;
+        int32_t from = MR_MAX(mr_window_start(position, op->window), first) - first;
+        int32_t to = MR_MIN(position + 1, end) - first;
+        if (from < to)
+            extend_softmax(softmax_of(run, op, head, t), job,
+                           run->scores + t * TILE_POSITIONS + from,
+                           run->values + from * op->head_size, to - from);
+    }
+}
+
+static query_run start_run(const attention_job *job, size_t index, int worker)
+{
+    const mr_attention_op *op = &job->op->attention;
+    /* The last runs see the most positions, so they go first. */
+    size_t tasks_per_run = op->n_heads / job->task_heads;
+    const int32_t *start = &job->run_starts[job->n_runs - 1 - index / tasks_per_run];
+    query_run run = {.first_token = start[0],
+                     .n_tokens = start[1] - start[0],
+                     .first_position = job->batch->positions[start[0]],
+                     .first_head = index % tasks_per_run * job->task_heads,
+                     .keys = mr_cpu_worker_scratch(job->cpu, worker)};
+    run.values = run.keys + TILE_POSITIONS * op->head_size;
+    run.scores = run.values + TILE_POSITIONS * op->head_size;
+    run.softmaxes = run.scores + RUN_TOKENS * TILE_POSITIONS;
+    for (int32_t h = 0; h < job->task_heads; h++) {
+        for (int32_t t = 0; t < run.n_tokens; t++) {
+            softmax *state = softmax_of(&run, op, h, t);
+            memset(state, 0, softmax_size(op) * sizeof(float));
+            state->largest = -INFINITY;
+        }
+    }
+    return run;
+}
+
+static void attend(void *context, size_t index, int worker)
+{
+    const attention_job *job = context;
+    const mr_attention_op *op = &job->op->attention;
+    query_run run = start_run(job, index, worker);
+    int32_t sequence = job->batch->sequences[run.first_token];
+    int32_t kv_head = run.first_head / (op->n_heads / op->n_kv_heads);
+
+    int32_t length = run.first_position + run.n_tokens;
+    for (int32_t first = mr_window_start(run.first_position, op->window), end; first < length;
+         first = end) {
+        end = first + MR_MIN(TILE_POSITIONS - first % TILE_POSITIONS, length - first);
+        read_cache(run.keys, job, KEYS, sequence, kv_head, first, end);
+        read_cache(run.values, job, VALUES, sequence, kv_head, first, end);
+        for (int32_t h = 0; h < job->task_heads; h++) attend_to_tile(job, &run, h, first, end);
+    }
+
+    for (int32_t h = 0; h < job->task_heads; h++) {
+        for (int32_t t = 0; t < run.n_tokens; t++) {
+            softmax *state = softmax_of(&run, op, h, t);
+            for (int32_t i = 0; i < op->head_size; i++) state->sum[i] /= state->total;
+            mr_write_values(job->operands->output, &job->op->output, run.first_token + t,
+                            (run.first_head + h) * op->head_size, state->sum, op->head_size);
+        }
+    }
+}
+
+static void split_into_tasks(attention_job *job)
+{
+    const mr_attention_op *op = &job->op->attention;
+    const mr_batch *batch = job->batch;
+    for (int32_t s = 0; s < batch->n_sequences; s++)
+        for (int32_t t = batch->first_token[s]; t < batch->first_token[s + 1]; t += RUN_TOKENS)
+            job->run_starts[job->n_runs++] = t;
+    job->run_starts[job->n_runs] = batch->n_tokens;
+    /* Heads that share keys read them once, unless that would leave threads without work. */
+    bool enough = job->n_runs * op->n_kv_heads >= mr_pool_size(job->cpu->pool);
+    job->task_heads = enough ? op->n_heads / op->n_kv_heads : 1;
+}
+
+mr_cpu_scratch_size mr_cpu_attention_scratch(const mr_op *op, const mr_limits *limits)
+{
+    const mr_attention_op *attention = &op->attention;
+    size_t n_tokens = limits->tokens, size = attention->head_size;
+    size_t n_softmaxes = attention->n_heads / attention->n_kv_heads * RUN_TOKENS;
+    return (mr_cpu_scratch_size){.shared = attention->n_heads * n_tokens * size + n_tokens + 1,
+                                 .per_worker = (2 * size + RUN_TOKENS) * TILE_POSITIONS +
+                                               n_softmaxes * softmax_size(attention)};
+}
+
+void mr_cpu_attention(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
+                      const mr_batch *batch)
+{
+    int32_t n_heads = op->attention.n_heads;
+    attention_job job = {
+        .cpu = cpu, .op = op, .operands = operands, .batch = batch, .queries = cpu->scratch};
+    mr_pool_run(cpu->pool, batch->n_tokens, take_token, &job);
+    if (n_heads == 0) return;
+
+    job.run_starts = (int32_t *)query_of(&job, n_heads, 0); /* after the last query */
+    split_into_tasks(&job);
+    mr_pool_run(cpu->pool, (size_t)job.n_runs * (n_heads / job.task_heads), attend, &job);
+}

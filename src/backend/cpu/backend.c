@@ -1,0 +1,222 @@
+/* The CPU's table of functions. Nothing is queued: each call returns with its work done. */
+#include <stdio.h>
+
+#include "backend/cpu/cpu.h"
+#include "base/error.h"
+#include "base/memory.h"
+
+/* ---- Copies ---------------------------------------------------------------------------------- */
+
+static mr_status copy(mr_device *device, void *to, const void *from, size_t size, mr_error *err)
+{
+    (void)device, (void)err;
+    if (size) memcpy(to, from, size);
+    return MR_OK;
+}
+
+static mr_status upload(mr_device *device, void *to, const mr_span *from, mr_error *err)
+{
+    return copy(device, to, from->data, from->size, err);
+}
+
+static mr_status fill_random(mr_device *device, void *to, mr_float_type type, size_t count,
+                             uint64_t seed, mr_error *err)
+{
+    (void)err;
+    mr_cpu_fill_random(mr_as_cpu(device), to, type, count, 1, seed);
+    return MR_OK;
+}
+
+static mr_status already_done(mr_device *device, mr_error *err)
+{
+    (void)device, (void)err;
+    return MR_OK;
+}
+
+/* ---- Operators ------------------------------------------------------------------------------- */
+
+typedef struct cpu_prepared {
+    mr_op op; /* with held weights in place of the caller's */
+    mr_limits limits;
+    int32_t n_held;
+} cpu_prepared;
+
+static int32_t count_weights(const mr_op *op)
+{
+    return op->kind == MR_OP_LINEAR ? op->linear.n_parts : op->kind == MR_OP_EMBED;
+}
+
+static const mr_weight **weights_of(mr_op *op)
+{
+    return op->kind == MR_OP_LINEAR ? op->linear.parts : &op->embed.table;
+}
+
+static mr_cpu_scratch_size scratch_for(const mr_op *op, const mr_limits *limits)
+{
+    if (op->kind == MR_OP_EMBED) return mr_cpu_embed_scratch(op);
+    if (op->kind == MR_OP_LINEAR) return mr_cpu_linear_scratch(op, limits);
+    if (op->kind == MR_OP_ROWS) return mr_cpu_rows_scratch(op);
+    return mr_cpu_attention_scratch(op, limits);
+}
+
+static void free_prepared(mr_device *device, mr_prepared *prepared)
+{
+    cpu_prepared *self = (cpu_prepared *)prepared;
+    for (int32_t i = 0; self && i < self->n_held; i++)
+        mr_cpu_drop_weight(mr_as_cpu(device), weights_of(&self->op)[i]);
+    mr_free(self);
+}
+
+static mr_status prepare(mr_prepared **out, mr_device *device, const mr_op *op,
+                         const mr_limits *limits, mr_error *err)
+{
+    *out = NULL;
+    mr_cpu *cpu = mr_as_cpu(device);
+    MR_TRY(mr_cpu_need_scratch(cpu, scratch_for(op, limits), err));
+    cpu_prepared *self = mr_alloc(1, sizeof *self);
+    if (!self) return mr_fail_memory(err);
+    *self = (cpu_prepared){.op = *op, .limits = *limits};
+    for (; self->n_held < count_weights(op); self->n_held++) {
+        mr_status status = mr_cpu_hold_weight(&weights_of(&self->op)[self->n_held], cpu, err);
+        if (status == MR_OK) continue;
+        free_prepared(device, (mr_prepared *)self);
+        return status;
+    }
+    *out = (mr_prepared *)self;
+    return MR_OK;
+}
+
+static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands *operands,
+                     const mr_batch *batch, mr_error *err)
+{
+    const cpu_prepared *self = (cpu_prepared *)prepared;
+    const mr_op *op = &self->op;
+    bool is_head = op->kind == MR_OP_LINEAR && op->linear.logit_rows;
+    int32_t n_rows = is_head ? batch->n_logit_rows : batch->n_tokens;
+    int32_t most = is_head ? self->limits.logit_rows : self->limits.tokens;
+    if (n_rows > most)
+        return mr_fail(err, MR_ERR_ARGUMENT, "an operator that was prepared for %d rows got %d",
+                       most, n_rows);
+    switch (op->kind) {
+    case MR_OP_EMBED: mr_cpu_embed(mr_as_cpu(device), op, operands, batch); break;
+    case MR_OP_LINEAR: mr_cpu_linear(mr_as_cpu(device), op, operands, batch); break;
+    case MR_OP_ROWS: mr_cpu_rows(mr_as_cpu(device), op, operands, batch); break;
+    case MR_OP_ATTENTION: mr_cpu_attention(mr_as_cpu(device), op, operands, batch); break;
+    }
+    return MR_OK;
+}
+
+/* ---- Measuring ------------------------------------------------------------------------------- */
+
+static mr_status start_timer(mr_device *device, mr_error *err)
+{
+    (void)err;
+    mr_as_cpu(device)->timer_start = mr_now();
+    return MR_OK;
+}
+
+static mr_status stop_timer(double *seconds, mr_device *device, mr_error *err)
+{
+    (void)err;
+    *seconds = mr_now() - mr_as_cpu(device)->timer_start;
+    return MR_OK;
+}
+
+/* The quickest way that we have to read memory is the f32 product of one token. */
+enum { SWEEP_COLUMNS = 512, SWEEP_ROWS = 128, SWEEP_BLOCK = SWEEP_ROWS * SWEEP_COLUMNS };
+
+typedef struct sweep {
+    const mr_cpu_kernels *kernels;
+    const float *values;
+} sweep;
+
+static void read_block(void *context, size_t index, int worker)
+{
+    (void)worker;
+    const sweep *job = context;
+    float y[SWEEP_ROWS];
+    job->kernels->multiply(&(mr_product){.y = y,
+                                         .w = job->values + index * SWEEP_BLOCK,
+                                         .type = MR_F32,
+                                         .x = job->values,
+                                         .n_tokens = 1,
+                                         .n_rows = SWEEP_ROWS,
+                                         .n_columns = SWEEP_COLUMNS});
+}
+
+static mr_status measure_bandwidth(double *bytes_per_second, mr_device *device, mr_error *err)
+{
+    mr_cpu *cpu = mr_as_cpu(device);
+    size_t block_bytes = SWEEP_BLOCK * sizeof(float), available, held;
+    MR_TRY(mr_cpu_memory_use(&available, &held, device, err));
+    /* Far more than a processor's caches, if there is room. */
+    size_t n_blocks = MR_MIN((size_t)512 << 20, available / 4) / block_bytes + 1;
+    void *values;
+    MR_TRY(mr_cpu_allocate(&values, device, n_blocks * block_bytes, err));
+    mr_cpu_fill_random(cpu, values, MR_F32, n_blocks * SWEEP_BLOCK, 1, 0);
+
+    double best = INFINITY;
+    for (int round = 0; round < 5; round++) {
+        double start = mr_now();
+        mr_pool_run(cpu->pool, n_blocks, read_block, &(sweep){cpu->kernels, values});
+        best = fmin(best, mr_now() - start);
+    }
+    *bytes_per_second = (double)(n_blocks * block_bytes) / best;
+    mr_cpu_release(device, values);
+    return MR_OK;
+}
+
+/* ---- The device ------------------------------------------------------------------------------ */
+
+static void close_cpu(mr_device *device)
+{
+    mr_cpu *cpu = mr_as_cpu(device);
+    mr_cpu_release(device, cpu->scratch);
+    mr_pool_free(cpu->pool);
+    mr_free(cpu);
+}
+
+static const mr_backend BACKEND = {
+    .close = close_cpu,
+    .allocate = mr_cpu_allocate,
+    .release = mr_cpu_release,
+    .reserve_region = mr_cpu_reserve_region,
+    .grow_region = mr_cpu_grow_region,
+    .release_region = mr_cpu_release_region,
+    .memory_use = mr_cpu_memory_use,
+    .copy_in = copy,
+    .copy_out = copy,
+    .upload = upload,
+    .fill_random = fill_random,
+    .prepare = prepare,
+    .finish_preparing = already_done,
+    .run = run,
+    .free_prepared = free_prepared,
+    .prepare_sampler = mr_cpu_prepare_sampler,
+    .sample = mr_cpu_sample,
+    .collect = mr_cpu_collect,
+    .free_sampler = mr_cpu_free_sampler,
+    .wait = already_done,
+    .start_timer = start_timer,
+    .stop_timer = stop_timer,
+    .measure_bandwidth = measure_bandwidth,
+};
+
+mr_status mr_cpu_open(mr_device **out, const mr_device_config *config, mr_error *err)
+{
+    *out = NULL;
+    mr_cpu *cpu = mr_alloc(1, sizeof *cpu);
+    if (!cpu) return mr_fail_memory(err);
+    mr_status status = mr_pool_create(&cpu->pool, config->threads, err);
+    if (status != MR_OK) {
+        mr_free(cpu);
+        return status;
+    }
+    cpu->kernels = mr_cpu_plain_kernels();
+    cpu->device = (mr_device){.backend = &BACKEND, .total_memory = mr_cpu_total_memory()};
+    int n_threads = mr_pool_size(cpu->pool);
+    snprintf(cpu->device.name, sizeof cpu->device.name, "CPU (%s, %d thread%s)", cpu->kernels->name,
+             n_threads, n_threads == 1 ? "" : "s");
+    *out = &cpu->device;
+    return MR_OK;
+}

@@ -1,0 +1,84 @@
+/* The CPU back end: the default without a GPU, and the reference for every GPU kernel. It computes
+ * in f32, and a token's result has the same bits whatever the batch and the number of threads. */
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cpu/kernels.h"
+#include "base/threads.h"
+
+#define MR_CPU_ALIGNMENT 64 /* a cache line, and the widest vector */
+
+/* Working memory, in floats. Operators run one at a time, so they all use the same. */
+typedef struct mr_cpu_scratch_size {
+    size_t shared, per_worker;
+} mr_cpu_scratch_size;
+
+typedef struct mr_cpu {
+    mr_device device;
+    const mr_cpu_kernels *kernels;
+    mr_pool *pool;
+    float *scratch; /* the shared part, then each worker's */
+    mr_cpu_scratch_size scratch_size;
+    struct mr_cpu_weight *weights; /* a list of those in use */
+    size_t allocated, borrowed;    /* bytes: our own, and of weights that we read in place */
+    double timer_start;
+} mr_cpu;
+
+static inline mr_cpu *mr_as_cpu(mr_device *device)
+{
+    return (mr_cpu *)device;
+}
+
+static inline float *mr_cpu_worker_scratch(const mr_cpu *cpu, int worker)
+{
+    return cpu->scratch + cpu->scratch_size.shared + worker * cpu->scratch_size.per_worker;
+}
+
+/* ---- memory.c: entries of mr_backend, and the scratch ---------------------------------------- */
+
+mr_status mr_cpu_allocate(void **out, mr_device *device, size_t size, mr_error *err);
+void mr_cpu_release(mr_device *device, void *memory);
+mr_status mr_cpu_reserve_region(mr_region *region, mr_device *device, size_t size, mr_error *err);
+mr_status mr_cpu_grow_region(mr_region *region, mr_device *device, size_t size, mr_error *err);
+void mr_cpu_release_region(mr_region *region, mr_device *device);
+mr_status mr_cpu_memory_use(size_t *available, size_t *held, mr_device *device, mr_error *err);
+size_t mr_cpu_total_memory(void);
+mr_status mr_cpu_need_scratch(mr_cpu *cpu, mr_cpu_scratch_size size, mr_error *err);
+
+/* ---- weights.c ------------------------------------------------------------------------------- */
+
+/* Replaces `*weight` with a description that has elements even if it is random. Operators with the
+ * same weight share one, until each has dropped it. */
+mr_status mr_cpu_hold_weight(const mr_weight **weight, mr_cpu *cpu, mr_error *err);
+void mr_cpu_drop_weight(mr_cpu *cpu, const mr_weight *held);
+
+/* Values in (-bound, bound), which depend only on the seed. */
+void mr_cpu_fill_random(mr_cpu *cpu, void *to, mr_float_type type, size_t count, float bound,
+                        uint64_t seed);
+
+/* ---- Operators ------------------------------------------------------------------------------- */
+
+mr_cpu_scratch_size mr_cpu_embed_scratch(const mr_op *op);
+mr_cpu_scratch_size mr_cpu_linear_scratch(const mr_op *op, const mr_limits *limits);
+mr_cpu_scratch_size mr_cpu_attention_scratch(const mr_op *op, const mr_limits *limits);
+mr_cpu_scratch_size mr_cpu_rows_scratch(const mr_op *op);
+
+void mr_cpu_embed(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
+void mr_cpu_linear(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
+                   const mr_batch *batch);
+void mr_cpu_attention(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
+                      const mr_batch *batch);
+void mr_cpu_rows(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
+
+/* The q * s of a token whose codes and scales mr_cpu_rows() wrote. */
+void mr_cpu_read_quantized_row(float *x, const mr_operands *operands, size_t token, int32_t width,
+                               const mr_input_format *format);
+
+/* ---- sampler.c: entries of mr_backend -------------------------------------------------------- */
+
+mr_status mr_cpu_prepare_sampler(mr_sampler **out, mr_device *device, int32_t vocabulary,
+                                 int32_t max_draws, mr_error *err);
+mr_status mr_cpu_sample(mr_device *device, mr_sampler *sampler, const float *logits, int32_t *slots,
+                        const mr_draw *draws, int32_t n_draws, mr_error *err);
+mr_status mr_cpu_collect(mr_drawn *drawn, mr_device *device, mr_sampler *sampler, mr_error *err);
+void mr_cpu_free_sampler(mr_device *device, mr_sampler *sampler);

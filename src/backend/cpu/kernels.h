@@ -1,0 +1,30 @@
+/* The CPU's inner loops. plain.c defines them, and simd.h writes them with vectors. Within a set,
+ * a result has the same bits whatever is computed beside it. */
+#pragma once
+
+#include "checkpoint/weight.h"
+
+/* y[t][r] = the sum over c of w[r][c] * x[t][c]. The rows of w and of x have no gaps. */
+typedef struct mr_product {
+    float *y;
+    size_t y_stride;
+    const void *w;      /* perhaps unaligned */
+    mr_float_type type; /* of w: f32, bf16 or f16 */
+    const float *x;
+    int32_t n_tokens, n_rows, n_columns;
+} mr_product;
+
+typedef struct mr_cpu_kernels {
+    const char *name;
+    void (*multiply)(const mr_product *product);
+    /* As mr_weight_read_row(), but in the order of the stored columns. */
+    void (*read_stored_row)(float *values, const mr_weight *weight, int32_t row);
+    /* Sets `*largest` to the largest of itself and the values, replaces each value v with
+     * exp(v - *largest), and returns their sum. */
+    float (*exponentiate)(float *largest, float *values, int32_t count);
+    /* sum[c] = sum[c] * keep + the sum over r of shares[r] * rows[r][c] */
+    void (*blend)(float *sum, float keep, const float *shares, const float *rows, int32_t n_rows,
+                  int32_t n_columns);
+} mr_cpu_kernels;
+
+const mr_cpu_kernels *mr_cpu_plain_kernels(void);

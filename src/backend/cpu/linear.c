@@ -1,0 +1,191 @@
+/* The linear operator. One pass makes each token's x; a second computes the output in tiles. */
+#include "backend/cpu/cpu.h"
+#include "backend/cpu/quantize.h"
+#include "backend/cpu/values.h"
+
+enum {
+    /* A tile's rows of x stay in the L2 cache while the weights pass by. */
+    TILE_TOKENS = 48,
+    TILE_ROWS = 48,
+    /* Quantised rows are expanded so many at a time, to stay in the L1 cache. */
+    EXPANDED_ROWS = 4,
+};
+
+typedef struct linear_job {
+    mr_cpu *cpu;
+    const mr_op *op;
+    const mr_operands *operands;
+    const mr_batch *batch;
+    int32_t n_tokens, n_columns, n_outputs;
+    float *x;                    /* [n_tokens][n_columns] */
+    float *part_x[MR_MAX_PARTS]; /* x, or a copy that is quantised or permuted for the part */
+} linear_job;
+
+typedef struct tile {
+    int32_t first_token, n_tokens;
+    int32_t first_row, n_rows;
+} tile;
+
+typedef struct tile_scratch {
+    float y[TILE_TOKENS][TILE_ROWS], up[TILE_TOKENS][TILE_ROWS];
+    float rows[]; /* [EXPANDED_ROWS][n_columns] */
+} tile_scratch;
+
+/* ---- Inputs ---------------------------------------------------------------------------------- */
+
+static bool needs_own_x(const mr_linear_op *linear, const mr_weight *part)
+{
+    return part->permutation || (linear->quantize_input && part->input.scheme != MR_INPUT_16BIT);
+}
+
+static void make_x(void *context, size_t token, int worker)
+{
+    const linear_job *job = context;
+    const mr_linear_op *linear = &job->op->linear;
+    int32_t n = job->n_columns;
+    float *x = job->x + token * n;
+    if (linear->prequantized) {
+        mr_cpu_read_quantized_row(x, job->operands, token, n, &linear->parts[0]->input);
+    } else {
+        size_t row = linear->logit_rows ? (size_t)job->batch->logit_rows[token] : token;
+        mr_read_values(x, job->operands->input, &job->op->input, row, 0, n);
+        mr_apply_norm(x, n, &linear->norm);
+        mr_round_values(x, n, job->op->activation_type);
+    }
+
+    for (int32_t p = 0; p < linear->n_parts; p++) {
+        const mr_weight *part = linear->parts[p];
+        if (!needs_own_x(linear, part)) continue;
+        float *rounded = mr_cpu_worker_scratch(job->cpu, worker), *own = job->part_x[p] + token * n;
+        memcpy(rounded, x, n * sizeof *x);
+        if (linear->quantize_input) mr_round_input(rounded, n, &part->input);
+        for (int32_t c = 0; c < n; c++)
+            own[c] = rounded[part->permutation ? part->permutation[c] : c];
+    }
+}
+
+/* ---- Products -------------------------------------------------------------------------------- */
+
+/* Whether a weight's elements are its values, in a type that the product reads in place. */
+static bool is_plain(const mr_weight *weight)
+{
+    return weight->code <= MR_CODE_F16 && !weight->scales && !weight->offsets &&
+           !weight->row_factors;
+}
+
+/* `at` counts the rows of this part alone. */
+static void multiply_part(float *y, float *expanded, const linear_job *job, int32_t part, tile at)
+{
+    static const mr_float_type TYPES[] = {
+        [MR_CODE_F32] = MR_F32, [MR_CODE_BF16] = MR_BF16, [MR_CODE_F16] = MR_F16};
+    const mr_cpu_kernels *kernels = job->cpu->kernels;
+    const mr_weight *weight = job->op->linear.parts[part];
+    size_t width = job->n_columns;
+    mr_product product = {.y = y,
+                          .y_stride = TILE_ROWS,
+                          .w = expanded,
+                          .type = MR_F32,
+                          .x = job->part_x[part] + at.first_token * width,
+                          .n_tokens = at.n_tokens,
+                          .n_rows = at.n_rows,
+                          .n_columns = job->n_columns};
+    if (is_plain(weight)) {
+        product.w =
+            (const char *)weight->elements.data + at.first_row * mr_weight_row_bytes(weight);
+        product.type = TYPES[weight->code];
+        kernels->multiply(&product);
+        return;
+    }
+    for (int32_t done = 0; done < at.n_rows; done += EXPANDED_ROWS) {
+        product.y = y + done;
+        product.n_rows = MR_MIN(at.n_rows - done, EXPANDED_ROWS);
+        for (int32_t r = 0; r < product.n_rows; r++)
+            kernels->read_stored_row(expanded + r * width, weight, at.first_row + done + r);
+        kernels->multiply(&product);
+    }
+}
+
+/* y = W x + bias, for a tile that may cross from one part into the next. */
+static void multiply(float y[][TILE_ROWS], float *expanded, const linear_job *job, tile at)
+{
+    const mr_linear_op *linear = &job->op->linear;
+    for (int32_t p = 0, part_start = 0; p < linear->n_parts;
+         part_start += linear->parts[p++]->rows) {
+        int32_t first = MR_MAX(at.first_row, part_start);
+        int32_t end = MR_MIN(at.first_row + at.n_rows, part_start + linear->parts[p]->rows);
+        tile within = {at.first_token, at.n_tokens, first - part_start, end - first};
+        if (first < end) multiply_part(&y[0][first - at.first_row], expanded, job, p, within);
+    }
+    if (!linear->bias) return;
+    for (int32_t t = 0; t < at.n_tokens; t++)
+        for (int32_t r = 0; r < at.n_rows; r++) y[t][r] += linear->bias[at.first_row + r];
+}
+
+/* ---- Outputs --------------------------------------------------------------------------------- */
+
+static void compute_tile(void *context, size_t index, int worker)
+{
+    const linear_job *job = context;
+    const mr_linear_op *linear = &job->op->linear;
+    size_t tiles_across = MR_DIVIDE_UP(job->n_outputs, TILE_ROWS);
+    tile at = {.first_token = index / tiles_across * TILE_TOKENS,
+               .first_row = index % tiles_across * TILE_ROWS};
+    at.n_tokens = MR_MIN(job->n_tokens - at.first_token, TILE_TOKENS);
+    at.n_rows = MR_MIN(job->n_outputs - at.first_row, TILE_ROWS);
+
+    tile_scratch *scratch = (tile_scratch *)mr_cpu_worker_scratch(job->cpu, worker);
+    multiply(scratch->y, scratch->rows, job, at);
+    if (linear->step == MR_OUTPUT_GATED) {
+        tile second = at;
+        second.first_row += job->n_outputs;
+        multiply(scratch->up, scratch->rows, job, second);
+    }
+
+    for (int32_t t = 0; t < at.n_tokens; t++) {
+        float *y = scratch->y[t];
+        size_t token = at.first_token + t;
+        if (linear->step == MR_OUTPUT_GATED) {
+            for (int32_t r = 0; r < at.n_rows; r++)
+                y[r] = mr_apply_gate(linear->gate, y[r]) * scratch->up[t][r];
+        } else if (linear->step == MR_OUTPUT_ADD) {
+            float before[TILE_ROWS];
+            mr_read_values(before, job->operands->output, &job->op->output, token, at.first_row,
+                           at.n_rows);
+            for (int32_t r = 0; r < at.n_rows; r++) y[r] += before[r];
+        }
+        mr_write_values(job->operands->output, &job->op->output, token, at.first_row, y, at.n_rows);
+    }
+}
+
+mr_cpu_scratch_size mr_cpu_linear_scratch(const mr_op *op, const mr_limits *limits)
+{
+    const mr_linear_op *linear = &op->linear;
+    size_t n_copies = 1, width = linear->parts[0]->columns;
+    for (int32_t p = 0; p < linear->n_parts; p++) n_copies += needs_own_x(linear, linear->parts[p]);
+    return (mr_cpu_scratch_size){
+        .shared = n_copies * (linear->logit_rows ? limits->logit_rows : limits->tokens) * width,
+        .per_worker = sizeof(tile_scratch) / sizeof(float) + EXPANDED_ROWS * width};
+}
+
+void mr_cpu_linear(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch)
+{
+    const mr_linear_op *linear = &op->linear;
+    linear_job job = {.cpu = cpu,
+                      .op = op,
+                      .operands = operands,
+                      .batch = batch,
+                      .n_tokens = linear->logit_rows ? batch->n_logit_rows : batch->n_tokens,
+                      .n_columns = linear->parts[0]->columns,
+                      .x = cpu->scratch};
+    size_t n_copies = 1, x_size = (size_t)job.n_tokens * job.n_columns;
+    for (int32_t p = 0; p < linear->n_parts; p++) {
+        job.part_x[p] = needs_own_x(linear, linear->parts[p]) ? job.x + n_copies++ * x_size : job.x;
+        job.n_outputs += linear->parts[p]->rows;
+    }
+    if (linear->step == MR_OUTPUT_GATED) job.n_outputs /= 2;
+
+    size_t n_tiles =
+        (size_t)MR_DIVIDE_UP(job.n_tokens, TILE_TOKENS) * MR_DIVIDE_UP(job.n_outputs, TILE_ROWS);
+    mr_pool_run(cpu->pool, job.n_tokens, make_x, &job);
+    mr_pool_run(cpu->pool, n_tiles, compute_tile, &job);
+}

@@ -1,0 +1,57 @@
+/* The inner loops as plain loops: the definition, against which the vector forms are tested. */
+#include <math.h>
+
+#include "backend/cpu/kernels.h"
+
+static float dot(const char *w, mr_float_type type, const float *x, int32_t count)
+{
+    float sum = 0;
+    for (int32_t c = 0; c < count; c++) {
+        float weight;
+        mr_widen(&weight, w + c * mr_float_size(type), type, 1);
+        sum += weight * x[c];
+    }
+    return sum;
+}
+
+static void multiply(const mr_product *p)
+{
+    size_t width = p->n_columns, row_bytes = width * mr_float_size(p->type);
+    for (int32_t t = 0; t < p->n_tokens; t++)
+        for (int32_t r = 0; r < p->n_rows; r++)
+            p->y[t * p->y_stride + r] =
+                dot((const char *)p->w + r * row_bytes, p->type, p->x + t * width, p->n_columns);
+}
+
+static void read_stored_row(float *values, const mr_weight *weight, int32_t row)
+{
+    mr_weight stored = *weight;
+    stored.permutation = NULL;
+    mr_weight_read_row(values, &stored, row);
+}
+
+static float exponentiate(float *largest, float *values, int32_t count)
+{
+    for (int32_t i = 0; i < count; i++) *largest = MR_MAX(values[i], *largest);
+    float sum = 0;
+    for (int32_t i = 0; i < count; i++) {
+        values[i] = expf(values[i] - *largest);
+        sum += values[i];
+    }
+    return sum;
+}
+
+static void blend(float *sum, float keep, const float *shares, const float *rows, int32_t n_rows,
+                  int32_t n_columns)
+{
+    for (int32_t c = 0; c < n_columns; c++) {
+        sum[c] *= keep;
+        for (int32_t r = 0; r < n_rows; r++) sum[c] += shares[r] * rows[r * n_columns + c];
+    }
+}
+
+const mr_cpu_kernels *mr_cpu_plain_kernels(void)
+{
+    static const mr_cpu_kernels KERNELS = {"plain", multiply, read_stored_row, exponentiate, blend};
+    return &KERNELS;
+}

@@ -1,0 +1,228 @@
+/* sampling.h, step by step. Nothing is sorted: each filter finds a threshold by radix selection. */
+#include "backend/cpu/cpu.h"
+#include "base/error.h"
+#include "base/memory.h"
+
+#define LARGEST_GUMBEL 22.5f /* -log(2^-32), from the smallest uniform variate, rounded up */
+
+typedef struct cpu_sampler {
+    mr_cpu *cpu;
+    int32_t vocabulary, max_draws;
+    /* The last call's. */
+    const float *logits;
+    const mr_draw *draws;
+    int32_t n_draws;
+    mr_drawn drawn[];
+} cpu_sampler;
+
+/* The tokens still in the running, in order of id. */
+typedef struct candidates {
+    int32_t count;
+    int32_t *tokens;
+    float *z;
+    float *weights; /* towards the filter at hand */
+} candidates;
+
+/* The lowest id with the largest value, or -1 if all are -infinity. */
+static int32_t find_largest(const float *values, int32_t count)
+{
+    int32_t best = -1;
+    float largest = -INFINITY;
+    for (int32_t i = 0; i < count; i++)
+        if (values[i] > largest) largest = values[best = i];
+    return best;
+}
+
+static bool is_sound(const float *logits, int32_t count)
+{
+    bool sound = true;
+    for (int32_t i = 0; i < count; i++) sound &= logits[i] < INFINITY;
+    return sound;
+}
+
+/* ---- Logprobs -------------------------------------------------------------------------------- */
+
+static void find_top(mr_token_value *top, int32_t n_top, const float *logits, int32_t count)
+{
+    for (int32_t token = 0; n_top > 0 && token < count; token++) {
+        if (token >= n_top && logits[token] <= top[n_top - 1].value) continue;
+        int32_t at = MR_MIN(token, n_top - 1);
+        for (; at > 0 && top[at - 1].value < logits[token]; at--) top[at] = top[at - 1];
+        top[at] = (mr_token_value){token, logits[token]};
+    }
+}
+
+static void report_logprobs(mr_drawn *drawn, const float *logits, int32_t count, int32_t n_top)
+{
+    float largest = logits[find_largest(logits, count)];
+    double total = 0;
+    for (int32_t i = 0; i < count; i++) total += expf(logits[i] - largest);
+    float log_total = (float)log(total);
+    drawn->logprob = logits[drawn->token] - largest - log_total;
+    find_top(drawn->top, n_top, logits, count);
+    for (int32_t i = 0; i < n_top; i++)
+        drawn->top[i].value = i < count ? drawn->top[i].value - largest - log_total : -INFINITY;
+}
+
+/* ---- Filters --------------------------------------------------------------------------------- */
+
+static void keep_from(candidates *left, float least)
+{
+    int32_t n_kept = 0;
+    for (int32_t i = 0; i < left->count; i++) {
+        left->tokens[n_kept] = left->tokens[i];
+        left->z[n_kept] = left->z[i];
+        n_kept += left->z[i] >= least;
+    }
+    left->count = n_kept;
+}
+
+/* The largest z such that the candidates that reach it weigh at least `target`. No z is positive,
+ * so the bits of |z| are in the order wanted; they are settled one digit at a time. */
+static float find_threshold(const candidates *left, double target)
+{
+    enum { DIGIT_BITS = 11, N_DIGITS = 1 << DIGIT_BITS };
+    uint64_t settled = 0;
+    for (int shift = 2 * DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+        double weights[N_DIGITS] = {0};
+        for (int32_t i = 0; i < left->count; i++) {
+            uint32_t digits = mr_f32_bits(fabsf(left->z[i])) >> shift;
+            if (digits / N_DIGITS == settled) weights[digits % N_DIGITS] += left->weights[i];
+        }
+        int digit = 0;
+        for (; digit < N_DIGITS - 1 && weights[digit] < target; digit++) target -= weights[digit];
+        settled = settled * N_DIGITS + digit;
+    }
+    /* Rounding can leave a target of nearly everything out of reach. */
+    return settled < mr_f32_bits(INFINITY) ? -mr_f32_from_bits(settled) : -INFINITY;
+}
+
+static void apply_filters(candidates *left, const mr_draw *draw)
+{
+    if (draw->top_k > 0 && draw->top_k < left->count) {
+        for (int32_t i = 0; i < left->count; i++) left->weights[i] = 1;
+        keep_from(left, find_threshold(left, draw->top_k));
+    }
+    if (draw->top_p < 1) {
+        double total = 0;
+        for (int32_t i = 0; i < left->count; i++) {
+            left->weights[i] = expf(left->z[i]);
+            total += left->weights[i];
+        }
+        keep_from(left, find_threshold(left, total * draw->top_p));
+    }
+    if (draw->min_p > 0) keep_from(left, fminf(logf(draw->min_p), 0));
+}
+
+/* ---- Drawing --------------------------------------------------------------------------------- */
+
+static void edit_and_mask(float *logits, int32_t count, const mr_draw *draw)
+{
+    for (int32_t i = 0; i < draw->n_edits; i++) {
+        const mr_logit_edit *edit = &draw->edits[i];
+        float logit = logits[edit->token];
+        logit = logit > 0 ? logit / edit->divisor : logit * edit->divisor;
+        logits[edit->token] = logit + edit->addend;
+    }
+    for (int32_t token = 0; draw->mask && token < count; token++)
+        if (!(draw->mask[token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
+}
+
+static int32_t race(const candidates *left, uint64_t noise)
+{
+    int32_t winner = MR_DRAW_NO_CANDIDATE;
+    float best = -INFINITY;
+    for (int32_t i = 0; i < left->count; i++) {
+        if (left->z[i] + LARGEST_GUMBEL < best) continue;
+        float score = left->z[i] + mr_gumbel(noise, left->tokens[i]);
+        if (score <= best) continue;
+        best = score;
+        winner = left->tokens[i];
+    }
+    return winner;
+}
+
+static int32_t choose(const float *logits, int32_t count, const mr_draw *draw, float *scratch)
+{
+    float *edited = memcpy(scratch, logits, count * sizeof *logits);
+    edit_and_mask(edited, count, draw);
+    int32_t best = find_largest(edited, count);
+    if (best < 0) return MR_DRAW_NO_CANDIDATE;
+    if (draw->temperature == 0 || edited[best] == INFINITY) return best;
+
+    candidates left = {
+        .z = edited, .weights = scratch + count, .tokens = (int32_t *)(scratch + 2 * count)};
+    float largest = edited[best];
+    for (int32_t token = 0; token < count; token++) {
+        float z = (edited[token] - largest) / draw->temperature;
+        left.tokens[left.count] = token;
+        left.z[left.count] = z;
+        left.count += z > -INFINITY;
+    }
+    apply_filters(&left, draw);
+    return race(&left, draw->noise);
+}
+
+static void draw_one(void *context, size_t index, int worker)
+{
+    cpu_sampler *self = context;
+    const mr_draw *draw = &self->draws[index];
+    int32_t count = self->vocabulary;
+    const float *logits = self->logits + (size_t)draw->row * count;
+    mr_drawn *drawn = &self->drawn[index];
+    *drawn = (mr_drawn){.token = draw->forced};
+    if (!is_sound(logits, count))
+        drawn->token = MR_DRAW_NOT_FINITE;
+    else if (draw->forced < 0)
+        drawn->token = choose(logits, count, draw, mr_cpu_worker_scratch(self->cpu, worker));
+    else if (find_largest(logits, count) < 0)
+        drawn->token = MR_DRAW_NO_CANDIDATE;
+    if (drawn->token >= 0 && (draw->logprobs || draw->n_top))
+        report_logprobs(drawn, logits, count, draw->n_top);
+}
+
+/* ---- The back end's entries ------------------------------------------------------------------ */
+
+mr_status mr_cpu_prepare_sampler(mr_sampler **out, mr_device *device, int32_t vocabulary,
+                                 int32_t max_draws, mr_error *err)
+{
+    *out = NULL;
+    mr_cpu *cpu = mr_as_cpu(device);
+    mr_cpu_scratch_size size = {.per_worker = 3 * (size_t)vocabulary}; /* for candidates */
+    MR_TRY(mr_cpu_need_scratch(cpu, size, err));
+    cpu_sampler *self = mr_alloc(1, sizeof *self + max_draws * sizeof *self->drawn);
+    if (!self) return mr_fail_memory(err);
+    *self = (cpu_sampler){.cpu = cpu, .vocabulary = vocabulary, .max_draws = max_draws};
+    *out = (mr_sampler *)self;
+    return MR_OK;
+}
+
+mr_status mr_cpu_sample(mr_device *device, mr_sampler *sampler, const float *logits, int32_t *slots,
+                        const mr_draw *draws, int32_t n_draws, mr_error *err)
+{
+    cpu_sampler *self = (cpu_sampler *)sampler;
+    if (n_draws > self->max_draws)
+        return mr_fail(err, MR_ERR_ARGUMENT, "%d draws exceed the %d that were prepared for",
+                       n_draws, self->max_draws);
+    self->logits = logits;
+    self->draws = draws;
+    self->n_draws = n_draws;
+    mr_pool_run(mr_as_cpu(device)->pool, n_draws, draw_one, self);
+    for (int32_t i = 0; i < n_draws; i++)
+        if (draws[i].slot >= 0) slots[draws[i].slot] = MR_MAX(self->drawn[i].token, 0);
+    return MR_OK;
+}
+
+mr_status mr_cpu_collect(mr_drawn *drawn, mr_device *device, mr_sampler *sampler, mr_error *err)
+{
+    (void)device, (void)err;
+    const cpu_sampler *self = (cpu_sampler *)sampler;
+    for (int32_t i = 0; i < self->n_draws; i++) drawn[i] = self->drawn[i];
+    return MR_OK;
+}
+
+void mr_cpu_free_sampler(mr_device *device, mr_sampler *sampler)
+{
+    (void)device;
+    mr_free(sampler);
+}

@@ -1,0 +1,25 @@
+/* What several operators do to one row of values. */
+#pragma once
+
+#include "backend/operator.h"
+
+/* Read and write `count` elements of an array of `value`s, from [row][column] on. */
+static inline void mr_read_values(float *to, const void *array, const mr_value *value, size_t row,
+                                  size_t column, size_t count)
+{
+    size_t offset = (row * value->width + column) * mr_float_size(value->type);
+    mr_widen(to, (const char *)array + offset, value->type, count);
+}
+
+static inline void mr_write_values(void *array, const mr_value *value, size_t row, size_t column,
+                                   const float *from, size_t count)
+{
+    size_t offset = (row * value->width + column) * mr_float_size(value->type);
+    mr_narrow((char *)array + offset, value->type, from, count);
+}
+
+void mr_apply_norm(float *x, int32_t count, const mr_norm *norm);
+float mr_apply_gate(mr_gate gate, float x);
+
+/* Rounds values to those that `type` can hold. */
+void mr_round_values(float *x, int32_t count, mr_float_type type);
