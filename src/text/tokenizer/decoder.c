@@ -16,7 +16,7 @@ typedef struct step {
 
 typedef struct builder {
     mr_token_decoder *decoder;
-    step steps[MR_MAX_STEPS];
+    step steps[MR_MAX_STAGE_STEPS];
     int n_steps;
     bool fused;           /* later steps would see the whole text, not tokens */
     bool opening_differs; /* some step treats the first token apart */
@@ -28,7 +28,7 @@ typedef struct builder {
 
 static mr_status read_strip(builder *b, const json_t *json, mr_error *err)
 {
-    mr_slice content = mr_step_text(json, "content");
+    mr_slice content = mr_setting_text(json, "content");
     json_int_t start = json_integer_value(json_object_get(json, "start"));
     if (!b->fused || b->decoder->n_strip || content.length != 1 || start < 0 ||
         json_integer_value(json_object_get(json, "stop")))
@@ -43,8 +43,8 @@ static mr_status read_strip(builder *b, const json_t *json, mr_error *err)
 static mr_status read_step(void *stage, const json_t *json, mr_error *err)
 {
     builder *b = stage;
-    if (mr_step_is(json, "Strip")) return read_strip(b, json, err);
-    if (mr_step_is(json, "Fuse")) {
+    if (mr_setting_is(json, "Strip")) return read_strip(b, json, err);
+    if (mr_setting_is(json, "Fuse")) {
         b->fused = true;
         return MR_OK;
     }
@@ -52,26 +52,26 @@ static mr_status read_step(void *stage, const json_t *json, mr_error *err)
         return mr_fail(err, MR_ERR_UNSUPPORTED, "this type is not supported on fused tokens");
 
     step *next = &b->steps[b->n_steps++];
-    if (mr_step_is(json, "ByteLevel")) {
+    if (mr_setting_is(json, "ByteLevel")) {
         next->kind = BYTE_LEVEL;
         b->fused = true;
-    } else if (mr_step_is(json, "ByteFallback")) {
+    } else if (mr_setting_is(json, "ByteFallback")) {
         next->kind = BYTE_FALLBACK;
         b->decoder->byte_fallback = true;
-    } else if (mr_step_is(json, "Replace")) {
-        *next = (step){.kind = REPLACE, .text = mr_step_text(json, "content")};
+    } else if (mr_setting_is(json, "Replace")) {
+        *next = (step){.kind = REPLACE, .text = mr_setting_text(json, "content")};
         return mr_matcher_from_step(&next->matcher, json, err);
-    } else if (mr_step_is(json, "Metaspace")) {
+    } else if (mr_setting_is(json, "Metaspace")) {
         mr_prepend prepend;
         next->kind = METASPACE;
-        MR_TRY(mr_step_metaspace(&next->text, &prepend, json, err));
+        MR_TRY(mr_setting_metaspace(&next->text, &prepend, json, err));
         next->prepends = prepend != MR_PREPEND_NEVER;
         b->opening_differs = true;
-    } else if (mr_step_is(json, "BPEDecoder")) {
+    } else if (mr_setting_is(json, "BPEDecoder")) {
         next->kind = WORD_SUFFIX;
-        return mr_step_require(&next->text, json, "suffix", err);
+        return mr_setting_require(&next->text, json, "suffix", err);
     } else {
-        return mr_step_refuse(err);
+        return mr_stage_refuse(err);
     }
     return MR_OK;
 }
@@ -151,7 +151,7 @@ static void define(builder *b, int32_t id, mr_slice spelling, bool special)
 static mr_status build(builder *b, const json_t *settings, const mr_vocab *vocab,
                        const mr_added_tokens *added, mr_error *err)
 {
-    MR_TRY(mr_steps_read(b, read_step, settings, "decoders", err));
+    MR_TRY(mr_stage_read(b, read_step, settings, "decoders", err));
     if (!json_is_object(settings)) {
         b->steps[b->n_steps++].kind = SPACE_BETWEEN;
         b->opening_differs = true;

@@ -8,36 +8,36 @@ static mr_status read_step(void *stage, const json_t *json, mr_error *err)
 {
     mr_normalizer *normalizer = stage;
     mr_normalizer_step *step = &normalizer->steps[normalizer->n_steps++];
-    step->compatible = mr_step_is(json, "NFKC") || mr_step_is(json, "NFKD");
-    step->compose = mr_step_is(json, "NFKC") || mr_step_is(json, "NFC");
-    if (step->compatible || step->compose || mr_step_is(json, "NFD")) {
+    step->compatible = mr_setting_is(json, "NFKC") || mr_setting_is(json, "NFKD");
+    step->compose = mr_setting_is(json, "NFKC") || mr_setting_is(json, "NFC");
+    if (step->compatible || step->compose || mr_setting_is(json, "NFD")) {
         step->kind = MR_NORM_FORM;
-    } else if (mr_step_is(json, "Lowercase")) {
+    } else if (mr_setting_is(json, "Lowercase")) {
         step->kind = MR_NORM_LOWERCASE;
-    } else if (mr_step_is(json, "Prepend")) {
+    } else if (mr_setting_is(json, "Prepend")) {
         step->kind = MR_NORM_PREPEND;
-        step->content = mr_step_text(json, "prepend");
-    } else if (mr_step_is(json, "Strip")) {
+        step->content = mr_setting_text(json, "prepend");
+    } else if (mr_setting_is(json, "Strip")) {
         step->kind = MR_NORM_STRIP;
-        step->left = mr_step_flag(json, "strip_left", true);
-        step->right = mr_step_flag(json, "strip_right", true);
-    } else if (mr_step_is(json, "Replace")) {
+        step->left = mr_setting_flag(json, "strip_left", true);
+        step->right = mr_setting_flag(json, "strip_right", true);
+    } else if (mr_setting_is(json, "Replace")) {
         step->kind = MR_NORM_REPLACE;
-        step->content = mr_step_text(json, "content");
+        step->content = mr_setting_text(json, "content");
         return mr_matcher_from_step(&step->matcher, json, err);
-    } else if (mr_step_is(json, "StripAccents")) {
+    } else if (mr_setting_is(json, "StripAccents")) {
         step->kind = MR_NORM_REPLACE;
         step->content = mr_slice_of("");
         return mr_matcher_regex(&step->matcher, mr_slice_of("\\p{M}"), err);
     } else {
-        return mr_step_refuse(err);
+        return mr_stage_refuse(err);
     }
     return MR_OK;
 }
 
 mr_status mr_normalizer_load(mr_normalizer *normalizer, const json_t *settings, mr_error *err)
 {
-    return mr_steps_read(normalizer, read_step, settings, "normalizers", err);
+    return mr_stage_read(normalizer, read_step, settings, "normalizers", err);
 }
 
 void mr_normalizer_release(mr_normalizer *normalizer)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "text/tokenizer/matcher.h"
-#include "text/tokenizer/steps.h"
+#include "text/tokenizer/stage.h"
 
 typedef struct mr_normalizer_step {
     enum { MR_NORM_FORM, MR_NORM_LOWERCASE, MR_NORM_PREPEND, MR_NORM_REPLACE, MR_NORM_STRIP } kind;
@@ -14,7 +14,7 @@ typedef struct mr_normalizer_step {
 
 /* It starts zeroed, and is released even after a failure. */
 typedef struct mr_normalizer {
-    mr_normalizer_step steps[MR_MAX_STEPS];
+    mr_normalizer_step steps[MR_MAX_STAGE_STEPS];
     int n_steps;
 } mr_normalizer;
 

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
-#include "text/tokenizer/steps.h"
+#include "text/tokenizer/stage.h"
 
 static mr_status push_id(mr_id_list *list, const json_t *id, const char *name, mr_error *err)
 {
@@ -33,7 +33,7 @@ static mr_status read_template(mr_post_processor *post, const json_t *step, mr_e
         if (json_object_get(part, "Sequence")) {
             n_texts++;
         } else {
-            const char *name = mr_step_text(json_object_get(part, "SpecialToken"), "id").data;
+            const char *name = mr_setting_text(json_object_get(part, "SpecialToken"), "id").data;
             MR_TRY(push_special(n_texts ? &post->after : &post->before, step, name, err));
         }
     }
@@ -45,19 +45,19 @@ static mr_status read_template(mr_post_processor *post, const json_t *step, mr_e
 static mr_status read_step(void *stage, const json_t *step, mr_error *err)
 {
     mr_post_processor *post = stage;
-    if (mr_step_is(step, "ByteLevel")) return MR_OK; /* it only moves offsets */
+    if (mr_setting_is(step, "ByteLevel")) return MR_OK; /* it only moves offsets */
     if (post->before.count || post->after.count)
         return mr_fail(err, MR_ERR_UNSUPPORTED, "only one step may add tokens");
-    if (mr_step_is(step, "TemplateProcessing")) return read_template(post, step, err);
-    if (!mr_step_is(step, "RobertaProcessing") && !mr_step_is(step, "BertProcessing"))
-        return mr_step_refuse(err);
+    if (mr_setting_is(step, "TemplateProcessing")) return read_template(post, step, err);
+    if (!mr_setting_is(step, "RobertaProcessing") && !mr_setting_is(step, "BertProcessing"))
+        return mr_stage_refuse(err);
     MR_TRY(push_id(&post->before, json_array_get(json_object_get(step, "cls"), 1), "cls", err));
     return push_id(&post->after, json_array_get(json_object_get(step, "sep"), 1), "sep", err);
 }
 
 mr_status mr_post_processor_load(mr_post_processor *post, const json_t *settings, mr_error *err)
 {
-    return mr_steps_read(post, read_step, settings, "processors", err);
+    return mr_stage_read(post, read_step, settings, "processors", err);
 }
 
 void mr_post_processor_release(mr_post_processor *post)

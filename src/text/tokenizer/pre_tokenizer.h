@@ -27,7 +27,7 @@ typedef struct mr_pre_step {
     bool first_only; /* PREPEND */
 } mr_pre_step;
 
-enum { MR_MAX_PRE_STEPS = 3 * MR_MAX_STEPS };
+enum { MR_MAX_PRE_STEPS = 3 * MR_MAX_STAGE_STEPS };
 
 /* It starts zeroed, and is released even after a failure. */
 typedef struct mr_pre_tokenizer {

@@ -1,11 +1,11 @@
-#include "text/tokenizer/steps.h"
+#include "text/tokenizer/stage.h"
 
 #include "base/error.h"
 #include "base/memory.h"
 
 typedef struct walk {
     void *stage;
-    mr_step_reader *read;
+    mr_stage_reader *read;
     const char *list;
     int n_steps; /* a Sequence counts too, which bounds the recursion */
 } walk;
@@ -14,9 +14,9 @@ static mr_status read_step(walk *w, const json_t *step, mr_error *err)
 {
     const char *type = json_string_value(json_object_get(step, "type"));
     if (!type) return mr_fail(err, MR_ERR_FORMAT, "a step has no \"type\"");
-    if (++w->n_steps > MR_MAX_STEPS)
-        return mr_fail(err, MR_ERR_UNSUPPORTED, "more than %d steps", MR_MAX_STEPS);
-    if (!mr_step_is(step, "Sequence")) {
+    if (++w->n_steps > MR_MAX_STAGE_STEPS)
+        return mr_fail(err, MR_ERR_UNSUPPORTED, "more than %d steps", MR_MAX_STAGE_STEPS);
+    if (!mr_setting_is(step, "Sequence")) {
         mr_status status = w->read(w->stage, step, err);
         if (status != MR_OK) mr_error_prefix(err, "%s", type);
         return status;
@@ -29,54 +29,55 @@ static mr_status read_step(walk *w, const json_t *step, mr_error *err)
     return MR_OK;
 }
 
-mr_status mr_steps_read(void *stage, mr_step_reader *read, const json_t *settings, const char *list,
-                        mr_error *err)
+mr_status mr_stage_read(void *stage, mr_stage_reader *read, const json_t *settings,
+                        const char *list, mr_error *err)
 {
     if (!settings || json_is_null(settings)) return MR_OK;
     return read_step(&(walk){.stage = stage, .read = read, .list = list}, settings, err);
 }
 
-bool mr_step_is(const json_t *step, const char *type)
+bool mr_setting_is(const json_t *step, const char *type)
 {
-    return mr_slice_equal(mr_step_text(step, "type"), mr_slice_of(type));
+    return mr_slice_equal(mr_setting_text(step, "type"), mr_slice_of(type));
 }
 
-bool mr_step_flag(const json_t *step, const char *key, bool fallback)
+bool mr_setting_flag(const json_t *step, const char *key, bool fallback)
 {
     const json_t *value = json_object_get(step, key);
     return json_is_boolean(value) ? json_is_true(value) : fallback;
 }
 
-mr_slice mr_step_text(const json_t *step, const char *key)
+mr_slice mr_setting_text(const json_t *step, const char *key)
 {
     const json_t *value = json_object_get(step, key);
     const char *text = json_string_value(value);
     return (mr_slice){text ? text : "", json_string_length(value)};
 }
 
-mr_status mr_step_require(mr_slice *out, const json_t *step, const char *key, mr_error *err)
+mr_status mr_setting_require(mr_slice *out, const json_t *step, const char *key, mr_error *err)
 {
-    *out = mr_step_text(step, key);
+    *out = mr_setting_text(step, key);
     return out->length ? MR_OK : mr_fail(err, MR_ERR_FORMAT, "\"%s\" is missing or empty", key);
 }
 
-mr_status mr_step_choice(int *out, const json_t *step, const char *key, const char *const *names,
-                         int n_names, mr_error *err)
+mr_status mr_setting_choice(int *out, const json_t *step, const char *key, const char *const *names,
+                            int n_names, mr_error *err)
 {
     if (!json_object_get(step, key)) return MR_OK;
-    mr_slice given = mr_step_text(step, key);
+    mr_slice given = mr_setting_text(step, key);
     for (*out = 0; *out < n_names; ++*out)
         if (mr_slice_equal(given, mr_slice_of(names[*out]))) return MR_OK;
     return mr_fail(err, MR_ERR_UNSUPPORTED, "%s \"%s\" is not supported", key, given.data);
 }
 
-mr_status mr_step_metaspace(mr_slice *mark, mr_prepend *prepend, const json_t *step, mr_error *err)
+mr_status mr_setting_metaspace(mr_slice *mark, mr_prepend *prepend, const json_t *step,
+                               mr_error *err)
 {
     static const char *const SCHEMES[] = {"always", "first", "never"};
     /* Older files have only the flag. */
     int scheme =
-        mr_step_flag(step, "add_prefix_space", true) ? MR_PREPEND_ALWAYS : MR_PREPEND_NEVER;
-    MR_TRY(mr_step_choice(&scheme, step, "prepend_scheme", SCHEMES, MR_COUNT(SCHEMES), err));
+        mr_setting_flag(step, "add_prefix_space", true) ? MR_PREPEND_ALWAYS : MR_PREPEND_NEVER;
+    MR_TRY(mr_setting_choice(&scheme, step, "prepend_scheme", SCHEMES, MR_COUNT(SCHEMES), err));
     *prepend = scheme;
-    return mr_step_require(mark, step, "replacement", err);
+    return mr_setting_require(mark, step, "replacement", err);
 }
