@@ -202,6 +202,12 @@ static const mr_backend BACKEND = {
     .measure_bandwidth = measure_bandwidth,
 };
 
+static const mr_cpu_kernels *widest_kernels(void)
+{
+    if (mr_cpu_avx512_kernels()) return mr_cpu_avx512_kernels();
+    return mr_cpu_avx2_kernels() ? mr_cpu_avx2_kernels() : mr_cpu_portable_kernels();
+}
+
 mr_status mr_cpu_open(mr_device **out, const mr_device_config *config, mr_error *err)
 {
     *out = NULL;
@@ -212,7 +218,7 @@ mr_status mr_cpu_open(mr_device **out, const mr_device_config *config, mr_error 
         mr_free(cpu);
         return status;
     }
-    cpu->kernels = mr_cpu_plain_kernels();
+    cpu->kernels = widest_kernels();
     cpu->device = (mr_device){.backend = &BACKEND, .total_memory = mr_cpu_total_memory()};
     int n_threads = mr_pool_size(cpu->pool);
     snprintf(cpu->device.name, sizeof cpu->device.name, "CPU (%s, %d thread%s)", cpu->kernels->name,

@@ -28,3 +28,8 @@ typedef struct mr_cpu_kernels {
 } mr_cpu_kernels;
 
 const mr_cpu_kernels *mr_cpu_plain_kernels(void);
+const mr_cpu_kernels *mr_cpu_portable_kernels(void);
+
+/* NULL if this processor lacks the instructions. */
+const mr_cpu_kernels *mr_cpu_avx2_kernels(void);
+const mr_cpu_kernels *mr_cpu_avx512_kernels(void);

@@ -1,0 +1,319 @@
+/* The loops of kernels.h, written once with GCC's vector extensions. The file of an instruction set
+ * defines these, includes this one, and then supplies the primitives that are declared below:
+ *
+ *   TARGET        the attribute that lets a function use the set
+ *   LANES         floats in a vector
+ *   BLOCK_TOKENS  the product keeps BLOCK_ROWS times so many sums in registers */
+#pragma once
+
+#include <math.h>
+
+#include "backend/cpu/kernels.h"
+
+#define INLINE TARGET __attribute__((always_inline)) static inline
+#define unrolled_for _Pragma("GCC unroll 8") for
+
+enum { BLOCK_ROWS = 4 };
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef float row_sums __attribute__((vector_size(4 * BLOCK_ROWS)));
+
+/* Loads fill a vector, and need no alignment. */
+INLINE floats load_bf16(const uint8_t *bytes);
+INLINE floats load_f16(const uint8_t *bytes);
+INLINE ints load_bytes(const uint8_t *bytes);
+INLINE floats look_up_nibbles(const float table[16], const uint8_t *bytes);
+INLINE floats multiply_add(floats a, floats b, floats c);
+INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS]); /* each in the same order */
+
+/* ---- Vectors --------------------------------------------------------------------------------- */
+
+INLINE floats splat(float value)
+{
+    return value - (floats){0};
+}
+
+INLINE floats load(const void *from)
+{
+    floats vector;
+    memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+INLINE void store(float *to, floats vector)
+{
+    memcpy(to, &vector, sizeof vector);
+}
+
+INLINE floats pick(ints condition, floats yes, floats no)
+{
+    return (floats)((condition & (ints)yes) | (~condition & (ints)no));
+}
+
+/* ---- Elements -------------------------------------------------------------------------------- */
+
+INLINE floats to_floats(ints values)
+{
+    return __builtin_convertvector(values, floats);
+}
+
+INLINE floats from_float8(ints codes, int mantissa_bits, int bias, int first_special)
+{
+    ints fields = codes & 0x7F;
+    floats normal = (floats)((fields << (23 - mantissa_bits)) + ((127 - bias) << 23));
+    floats subnormal = to_floats(fields) * ldexpf(1, 1 - bias - mantissa_bits);
+    floats special = pick(fields == 0x7C, splat(INFINITY), splat(NAN));
+    floats magnitude = pick(fields < 1 << mantissa_bits, subnormal, normal);
+    magnitude = pick(fields < first_special, magnitude, special);
+    return (floats)((ints)magnitude | ((codes > 0x7F) & INT32_MIN));
+}
+
+/* What a vector of elements stands for. Every 4-bit code comes here as a table. */
+INLINE floats decode(const uint8_t *bytes, mr_code code, const float table[16])
+{
+    switch (code) {
+    case MR_CODE_F32: return load(bytes);
+    case MR_CODE_BF16: return load_bf16(bytes);
+    case MR_CODE_F16: return load_f16(bytes);
+    case MR_CODE_E4M3: return from_float8(load_bytes(bytes), 3, 7, 0x7F);
+    case MR_CODE_E5M2: return from_float8(load_bytes(bytes), 2, 15, 0x7C);
+    case MR_CODE_INT8: return to_floats((load_bytes(bytes) ^ 0x80) - 0x80);
+    case MR_CODE_UINT8: return to_floats(load_bytes(bytes));
+    default: return look_up_nibbles(table, bytes);
+    }
+}
+
+/* The same for fewer elements than a vector holds, with zero bits after them. */
+INLINE floats decode_few(const uint8_t *bytes, mr_code code, const float table[16], size_t count)
+{
+    uint8_t padded[sizeof(floats)] = {0};
+    memcpy(padded, bytes, MR_DIVIDE_UP(count * mr_code_bits(code), 8));
+    return decode(padded, code, table);
+}
+
+/* ---- The product ----------------------------------------------------------------------------- */
+
+/* BLOCK_ROWS rows by n_tokens tokens. Every sum has a vector to itself and takes the columns in one
+ * order, whatever the shape of its block: that is why batching changes no bit. */
+INLINE void multiply_block(const mr_product *p, mr_code code, int32_t row, int32_t token,
+                           int n_tokens)
+{
+    size_t width = p->n_columns, whole = width - width % LANES, size = mr_code_bits(code) / 8;
+    const float *x = p->x + token * width;
+    const uint8_t *w[BLOCK_ROWS]; /* past the end, the last row again */
+    unrolled_for (int r = 0; r < BLOCK_ROWS; r++)
+        w[r] = (const uint8_t *)p->w + MR_MIN(row + r, p->n_rows - 1) * width * size;
+
+    /* The ragged end goes first, while there are no sums to save around its copies. */
+    floats w_end[BLOCK_ROWS], x_end[BLOCK_TOKENS], sums[BLOCK_TOKENS][BLOCK_ROWS];
+    if (whole < width) {
+        for (int r = 0; r < BLOCK_ROWS; r++)
+            w_end[r] = decode_few(w[r] + whole * size, code, NULL, width - whole);
+        for (int t = 0; t < n_tokens; t++)
+            x_end[t] = decode_few((const uint8_t *)(x + t * width + whole), MR_CODE_F32, NULL,
+                                  width - whole);
+    }
+    unrolled_for (int t = 0; t < n_tokens; t++)
+        unrolled_for (int r = 0; r < BLOCK_ROWS; r++)
+            sums[t][r] = whole < width ? w_end[r] * x_end[t] : splat(0);
+
+    /* The processor's prefetcher loses track of four short rows read side by side, so the next
+     * block is asked for here, in order of address. A prefetch past the end is harmless. */
+    uintptr_t next_block = (uintptr_t)w[0] + BLOCK_ROWS * width * size;
+    for (size_t c = 0; c < whole; c += LANES) {
+        unrolled_for (size_t at = 0; at < BLOCK_ROWS * size * LANES; at += 64)
+            __builtin_prefetch((const void *)(next_block + BLOCK_ROWS * size * c + at));
+        floats inputs[BLOCK_TOKENS];
+        unrolled_for (int t = 0; t < n_tokens; t++) inputs[t] = load(x + t * width + c);
+        unrolled_for (int r = 0; r < BLOCK_ROWS; r++) {
+            floats weights = decode(w[r] + c * size, code, NULL);
+            unrolled_for (int t = 0; t < n_tokens; t++)
+                sums[t][r] = multiply_add(weights, inputs[t], sums[t][r]);
+        }
+    }
+
+    unrolled_for (int t = 0; t < n_tokens; t++) {
+        row_sums totals = add_lanes(sums[t]);
+        float *y = p->y + (token + t) * p->y_stride + row;
+        if (p->n_rows - row >= BLOCK_ROWS)
+            memcpy(y, &totals, sizeof totals);
+        else
+            for (int r = 0; r < p->n_rows - row; r++) y[r] = totals[r];
+    }
+}
+
+INLINE void multiply_code(const mr_product *p, mr_code code)
+{
+    for (int32_t row = 0; row < p->n_rows; row += BLOCK_ROWS) {
+        int32_t t = 0;
+        for (; t + BLOCK_TOKENS <= p->n_tokens; t += BLOCK_TOKENS)
+            multiply_block(p, code, row, t, BLOCK_TOKENS);
+        for (; t + 2 <= p->n_tokens; t += 2) multiply_block(p, code, row, t, 2);
+        if (t < p->n_tokens) multiply_block(p, code, row, t, 1);
+    }
+}
+
+TARGET static void multiply(const mr_product *product)
+{
+    const mr_product p = *product; /* a copy, which stores to y cannot touch */
+    switch (p.type) {
+    case MR_BF16: multiply_code(&p, MR_CODE_BF16); break;
+    case MR_F16: multiply_code(&p, MR_CODE_F16); break;
+    default: multiply_code(&p, MR_CODE_F32); break;
+    }
+}
+
+/* ---- Quantised rows -------------------------------------------------------------------------- */
+
+/* The terms of weight.h's formula in one cell of the grid. */
+typedef struct cell_terms {
+    float zero, scale, offset, factor;
+} cell_terms;
+
+INLINE floats apply_terms(floats elements, cell_terms cell)
+{
+    return ((elements - cell.zero) * cell.scale + cell.offset) * cell.factor;
+}
+
+INLINE void read_group(float *values, const uint8_t *bytes, size_t count, mr_code code,
+                       const float table[16], cell_terms cell)
+{
+    size_t c = 0, bits = mr_code_bits(code);
+    for (; c + LANES <= count; c += LANES)
+        store(values + c, apply_terms(decode(bytes + c * bits / 8, code, table), cell));
+    if (c == count) return;
+    floats last = apply_terms(decode_few(bytes + c * bits / 8, code, table, count - c), cell);
+    memcpy(values + c, &last, (count - c) * sizeof *values);
+}
+
+/* Widens `count` cells of a grid from `first` on, or writes `otherwise` if there is no grid. */
+INLINE void read_grid(float *values, const uint8_t *grid, mr_float_type type, size_t first,
+                      size_t count, float otherwise)
+{
+    if (grid)
+        mr_widen(values, grid + first * mr_float_size(type), type, count);
+    else
+        for (size_t i = 0; i < count; i++) values[i] = otherwise;
+}
+
+INLINE void read_row_of_code(float *values, const mr_weight *weight, int32_t row, mr_code code,
+                             const float table[16])
+{
+    enum { CELLS = 64 }; /* widened at a time */
+    const uint8_t *bytes =
+        (const uint8_t *)weight->elements.data + row * mr_weight_row_bytes(weight);
+    size_t width = weight->columns,
+           size = weight->group_rows ? (size_t)weight->group_columns : width;
+    size_t n_cells = MR_DIVIDE_UP(width, size);
+    size_t first_cell = weight->group_rows ? row / weight->group_rows * n_cells : 0;
+    float factor = weight->row_factors ? weight->row_factors[row] : 1;
+
+    for (size_t done = 0; done < n_cells; done += CELLS) {
+        float scales[CELLS], offsets[CELLS];
+        size_t count = MR_MIN(n_cells - done, (size_t)CELLS), at = first_cell + done;
+        read_grid(scales, weight->scales, weight->scale_type, at, count, 1);
+        read_grid(offsets, weight->offsets, weight->scale_type, at, count, 0);
+        for (size_t i = 0, c = done * size; i < count; i++, c += size) {
+            float zero = weight->zeros ? weight->zeros[at + i] : weight->zero;
+            read_group(values + c, bytes + c * mr_code_bits(code) / 8, MR_MIN(size, width - c),
+                       code, table, (cell_terms){zero, scales[i], offsets[i], factor});
+        }
+    }
+}
+
+TARGET static void read_stored_row(float *values, const mr_weight *weight, int32_t row)
+{
+    static const float UINT4[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    static const float E2M1[16] = {0,     0.5f,  1,  1.5f,  2,  3,  4,  6,
+                                   -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+    mr_code code = weight->code;
+    bool groups_split_bytes = mr_code_bits(code) == 4 && weight->group_columns % 2 &&
+                              weight->group_columns < weight->columns;
+    if (groups_split_bytes) {
+        mr_cpu_plain_kernels()->read_stored_row(values, weight, row);
+        return;
+    }
+    /* With a constant code, each call compiles to a loop of its own. */
+    switch (code) {
+    case MR_CODE_F32: read_row_of_code(values, weight, row, MR_CODE_F32, NULL); break;
+    case MR_CODE_BF16: read_row_of_code(values, weight, row, MR_CODE_BF16, NULL); break;
+    case MR_CODE_F16: read_row_of_code(values, weight, row, MR_CODE_F16, NULL); break;
+    case MR_CODE_E4M3: read_row_of_code(values, weight, row, MR_CODE_E4M3, NULL); break;
+    case MR_CODE_E5M2: read_row_of_code(values, weight, row, MR_CODE_E5M2, NULL); break;
+    case MR_CODE_INT8: read_row_of_code(values, weight, row, MR_CODE_INT8, NULL); break;
+    case MR_CODE_UINT8: read_row_of_code(values, weight, row, MR_CODE_UINT8, NULL); break;
+    default:
+        read_row_of_code(values, weight, row, MR_CODE_TABLE4,
+                         code == MR_CODE_UINT4  ? UINT4
+                         : code == MR_CODE_E2M1 ? E2M1
+                                                : weight->table);
+    }
+}
+
+/* ---- Softmax --------------------------------------------------------------------------------- */
+
+/* exp(x) for x <= 0, as 2^n exp(r) with |r| <= log(2) / 2. There the series up to r^7 is as exact
+ * as a float. Results that would be subnormal are zero. */
+INLINE floats exponential(floats x)
+{
+    const float log2_e = 1.44269504f, ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
+    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
+    floats shifted = multiply_add(x, splat(log2_e), splat(rounder)), n = shifted - rounder;
+    floats r = multiply_add(n, splat(-ln2_low), multiply_add(n, splat(-ln2_high), x));
+
+    static const float TERMS[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    floats series = splat(1.0f / 5040);
+    unrolled_for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(TERMS[i]));
+    floats power = (floats)((((ints)shifted + 127) & 0xFF) << 23);
+    return pick(x < -87.0f, splat(0), series * power);
+}
+
+TARGET static float exponentiate(float *largest, float *values, int32_t count)
+{
+    int32_t whole = count - count % LANES;
+    floats end = splat(-INFINITY);
+    for (int32_t i = whole; i < count; i++) end[i - whole] = values[i];
+
+    floats tops = end;
+    for (int32_t i = 0; i < whole; i += LANES)
+        tops = pick(load(values + i) > tops, load(values + i), tops);
+    float top = *largest;
+    for (int i = 0; i < LANES; i++) top = MR_MAX(tops[i], top);
+    *largest = top;
+
+    floats sums[BLOCK_ROWS] = {exponential(end - top)};
+    for (int32_t i = whole; i < count; i++) values[i] = sums[0][i - whole];
+    for (int32_t i = 0; i < whole; i += LANES) {
+        floats powers = exponential(load(values + i) - top);
+        store(values + i, powers);
+        sums[0] += powers;
+    }
+    return add_lanes(sums)[0];
+}
+
+enum { MOST_BLENDED = 8 }; /* vectors: enough independent sums to keep two adders busy */
+
+INLINE void blend_vectors(float *sum, float keep, const float *shares, const float *rows,
+                          int32_t n_rows, size_t stride, int n_vectors)
+{
+    floats sums[MOST_BLENDED];
+    unrolled_for (int v = 0; v < n_vectors; v++) sums[v] = load(sum + v * LANES) * keep;
+    for (int32_t r = 0; r < n_rows; r++)
+        unrolled_for (int v = 0; v < n_vectors; v++)
+            sums[v] = multiply_add(splat(shares[r]), load(rows + r * stride + v * LANES), sums[v]);
+    unrolled_for (int v = 0; v < n_vectors; v++) store(sum + v * LANES, sums[v]);
+}
+
+TARGET static void blend(float *sum, float keep, const float *shares, const float *rows,
+                         int32_t n_rows, int32_t n_columns)
+{
+    int32_t c = 0;
+    unrolled_for (int n = MOST_BLENDED; n > 0; n /= 2)
+        for (; c + n * LANES <= n_columns; c += n * LANES)
+            blend_vectors(sum + c, keep, shares, rows + c, n_rows, n_columns, n);
+    for (; c < n_columns; c++) {
+        sum[c] *= keep;
+        for (int32_t r = 0; r < n_rows; r++) sum[c] += shares[r] * rows[r * n_columns + c];
+    }
+}

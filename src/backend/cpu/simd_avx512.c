@@ -1,0 +1,60 @@
+/* The vector loops for AVX-512: 32 registers hold 24 sums, 6 inputs and the weights. */
+#include "backend/cpu/kernels.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TARGET __attribute__((target("avx512f")))
+#define LANES 16
+#define BLOCK_TOKENS 6
+#include "backend/cpu/simd.h"
+
+INLINE floats load_bf16(const uint8_t *bytes)
+{
+    return (floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)bytes)),
+                                     16);
+}
+
+INLINE floats load_f16(const uint8_t *bytes)
+{
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)bytes));
+}
+
+INLINE ints load_bytes(const uint8_t *bytes)
+{
+    return (ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)bytes));
+}
+
+INLINE floats look_up_nibbles(const float table[16], const uint8_t *bytes)
+{
+    __m128i low = _mm_loadl_epi64((const void *)bytes);
+    __m512i indices = _mm512_cvtepu8_epi32(_mm_unpacklo_epi8(low, _mm_srli_epi16(low, 4)));
+    return _mm512_permutexvar_ps(indices, load(table)); /* it reads four bits of each index */
+}
+
+INLINE floats multiply_add(floats a, floats b, floats c)
+{
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS])
+{
+    const floats *v = vectors;
+    floats ab = _mm512_unpacklo_ps(v[0], v[1]) + _mm512_unpackhi_ps(v[0], v[1]);
+    floats cd = _mm512_unpacklo_ps(v[2], v[3]) + _mm512_unpackhi_ps(v[2], v[3]);
+    floats abcd = _mm512_shuffle_ps(ab, cd, _MM_SHUFFLE(1, 0, 1, 0)) +
+                  _mm512_shuffle_ps(ab, cd, _MM_SHUFFLE(3, 2, 3, 2));
+    __m256 half = _mm512_castps512_ps256(abcd) + (__m256)_mm512_extractf64x4_pd((__m512d)abcd, 1);
+    return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
+}
+#endif
+
+const mr_cpu_kernels *mr_cpu_avx512_kernels(void)
+{
+#ifdef __x86_64__
+    static const mr_cpu_kernels KERNELS = {"AVX-512", multiply, read_stored_row, exponentiate,
+                                           blend};
+    if (__builtin_cpu_supports("avx512f")) return &KERNELS;
+#endif
+    return NULL;
+}
