@@ -1,75 +1,210 @@
 #include "checkpoint/dialect.h"
 
-#include <stdio.h>
+#include <math.h>
+#include <strings.h>
 
-#include "base/error.h"
+#include "checkpoint/dialects/dialects.h"
+#include "checkpoint/dialects/settings.h"
 
 struct mr_dialect {
-    const char *name;
+    const mr_dialect_reader *reader;
+    json_t *settings; /* NULL if nothing is quantised */
 };
+
+static const mr_dialect_reader PLAIN_READER = {.name = "none", .read = mr_read_bare_fp8};
+
+static const mr_dialect_reader *const READERS[] = {
+    &mr_awq_reader,    &mr_bitsandbytes_reader, &mr_compressed_tensors_reader,
+    &mr_fbgemm_reader, &mr_fp8_reader,          &mr_gptq_reader,
+    &mr_mlx_reader,    &mr_modelopt_reader,     &mr_mxfp4_reader,
+};
+
+#define METHODS "awq, bitsandbytes, compressed-tensors, fbgemm_fp8, fp8, gptq, mlx, modelopt, mxfp4"
+
+/* Finds the settings, and the method that their place implies if they name none. */
+static mr_status find_settings(json_t **out, const char **method, const json_t *config,
+                               const char *folder, mr_error *err)
+{
+    const struct {
+        const json_t *settings;
+        const char *method;
+    } places[] = {
+        {mr_setting(config, "quantization_config"), NULL},
+        {mr_setting(mr_setting(config, "text_config"), "quantization_config"), NULL},
+        {mr_setting(config, "compression_config"), "compressed-tensors"},
+        {mr_setting(config, "quantization"), "mlx"},
+    };
+    static const struct {
+        const char *name, *method;
+    } SIDE_FILES[] = {{"hf_quant_config.json", "modelopt"},
+                      {"quantize_config.json", "gptq"},
+                      {"quant_config.json", "awq"}};
+
+    *out = NULL;
+    for (size_t i = 0; i < MR_COUNT(places); i++) {
+        const json_t *settings = places[i].settings;
+        if (!settings || (json_is_object(settings) && !json_object_size(settings))) continue;
+        *method = places[i].method;
+        *out = json_deep_copy(settings);
+        return *out ? MR_OK : mr_fail_memory(err);
+    }
+    for (size_t i = 0; folder && !*out && i < MR_COUNT(SIDE_FILES); i++) {
+        MR_TRY(mr_json_load_optional(out, folder, SIDE_FILES[i].name, err));
+        *method = SIDE_FILES[i].method;
+    }
+    return MR_OK;
+}
+
+/* Some writers name no method, but their keys give them away. */
+static const char *method_of(const json_t *settings, const char *implied)
+{
+    const char *method =
+        mr_setting_text(settings, "quant_method", mr_setting_text(settings, "method", implied));
+    if (method) return strncasecmp(method, "modelopt", 8) == 0 ? "modelopt" : method;
+    if (mr_setting(settings, "load_in_4bit") || mr_setting(settings, "load_in_8bit"))
+        return "bitsandbytes";
+    if (mr_setting(settings, "quant_algo") || mr_setting(settings, "quantization"))
+        return "modelopt";
+    if (mr_setting(settings, "desc_act")) return "gptq";
+    return mr_setting(settings, "bits") && mr_setting(settings, "group_size") ? "mlx" : "";
+}
+
+static mr_status choose_reader(mr_dialect *dialect, const char *implied, mr_error *err)
+{
+    const char *method = method_of(dialect->settings, implied);
+    const mr_dialect_reader *reader = NULL;
+    for (size_t i = 0; i < MR_COUNT(READERS); i++)
+        if (mr_is_one_of(method, READERS[i]->name)) reader = READERS[i];
+    if (!reader)
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "quant_method \"%.200s\" is not supported (supported: " METHODS ")", method);
+
+    /* ModelOpt's own file wraps its settings. */
+    json_t *inner = json_object_get(dialect->settings, "quantization");
+    if (reader == &mr_modelopt_reader && json_is_object(inner)) {
+        json_incref(inner);
+        json_decref(dialect->settings);
+        dialect->settings = inner;
+    }
+    dialect->reader = reader;
+    mr_status status = reader->check ? reader->check(dialect->settings, err) : MR_OK;
+    if (status != MR_OK) mr_error_prefix(err, "%s quantisation", reader->name);
+    return status;
+}
 
 mr_status mr_dialect_open(mr_dialect **out, const json_t *config, const char *folder, mr_error *err)
 {
-    (void)folder;
     *out = NULL;
-    if (json_is_object(json_object_get(config, "quantization_config")))
-        return mr_fail(err, MR_ERR_UNSUPPORTED, "quantised checkpoints are not supported");
-    *out = mr_alloc(1, sizeof **out);
-    if (!*out) return mr_fail_memory(err);
-    (*out)->name = "none";
-    return MR_OK;
+    mr_dialect *dialect = mr_alloc(1, sizeof *dialect);
+    if (!dialect) return mr_fail_memory(err);
+    dialect->reader = &PLAIN_READER;
+
+    const char *implied = NULL;
+    mr_status status = find_settings(&dialect->settings, &implied, config, folder, err);
+    if (status == MR_OK && dialect->settings) status = choose_reader(dialect, implied, err);
+    if (status == MR_OK)
+        *out = dialect;
+    else
+        mr_dialect_free(dialect);
+    return status;
 }
 
 void mr_dialect_free(mr_dialect *dialect)
 {
+    if (!dialect) return;
+    json_decref(dialect->settings);
     mr_free(dialect);
 }
 
 const char *mr_dialect_name(const mr_dialect *dialect)
 {
-    return dialect->name;
+    return dialect->reader->name;
+}
+
+static mr_code plain_code(mr_float_type type)
+{
+    return type == MR_F32 ? MR_CODE_F32 : type == MR_BF16 ? MR_CODE_BF16 : MR_CODE_F16;
+}
+
+static mr_status read_module(mr_module *module, const mr_dialect_reader *reader)
+{
+    /* bitsandbytes can keep 4-bit codes in a tensor labelled as floats. */
+    const mr_tensor *tensor = mr_module_peek(module, ".weight");
+    bool disguised =
+        reader == &mr_bitsandbytes_reader &&
+        (mr_module_peek(module, ".weight.absmax") || mr_module_peek(module, ".weight.quant_map"));
+    if (mr_tensor_is_plain(tensor) && !disguised) {
+        for (const char *const *suffix = reader->unused; suffix && *suffix; suffix++)
+            mr_module_take(module, *suffix);
+        return mr_module_elements(module, ".weight", NULL, plain_code(mr_tensor_type(tensor)));
+    }
+
+    /* If there is nothing at all, name the tensor that the config leads one to expect. */
+    mr_storage expected = {.code = MR_CODE_F32};
+    if (!tensor && reader->imply) reader->imply(&expected, module);
+    if (!tensor && !mr_code_is_quantized(expected.code) && mr_module_is_empty(module))
+        return mr_module_require(&tensor, module, ".weight");
+    MR_TRY(reader->read(module));
+    return mr_module_simplify(module);
 }
 
 mr_status mr_weight_load(mr_weight *weight, const mr_weight_source *source, const char *module,
                          mr_weight_role role, int32_t rows, int32_t columns, mr_error *err)
 {
-    (void)role;
+    const mr_dialect_reader *reader = source->dialect->reader;
     *weight = (mr_weight){.rows = rows, .columns = columns};
     weight->name = mr_arena_copy(source->arena, module, strlen(module));
     if (!weight->name) return mr_fail_memory(err);
-
-    mr_float_type type = source->plain_type;
+    mr_module reading = {.name = module,
+                         .role = role,
+                         .settings = source->dialect->settings,
+                         .source = source,
+                         .weight = weight,
+                         .err = err};
     if (source->tensors) {
-        char name[256], shape[128];
-        snprintf(name, sizeof name, "%s.weight", module);
-        const mr_tensor *tensor = mr_tensor_find(source->tensors, name);
-        if (!tensor) return mr_fail(err, MR_ERR_FORMAT, "tensor %s is missing", name);
-        if (!mr_tensor_float_type(&type, tensor) || type > MR_F16)
-            return mr_fail(err, MR_ERR_UNSUPPORTED, "tensor %s is %s", name, tensor->dtype);
-        mr_tensor_shape_text(shape, tensor);
-        if (tensor->rank != 2 || tensor->shape[0] != rows || tensor->shape[1] != columns)
-            return mr_fail(err, MR_ERR_FORMAT, "tensor %s has shape %s; expected [%d, %d]", name,
-                           shape, rows, columns);
-        weight->elements = tensor->bytes;
+        MR_TRY(read_module(&reading, reader));
+        return mr_module_check_leftovers(&reading);
     }
-    weight->code = type == MR_F32 ? MR_CODE_F32 : type == MR_BF16 ? MR_CODE_BF16 : MR_CODE_F16;
-    weight->elements.size = rows * mr_weight_row_bytes(weight);
-    return MR_OK;
+    mr_storage storage = {.code = plain_code(source->plain_type)};
+    if (reader->imply) reader->imply(&storage, &reading);
+    return mr_weight_randomize(weight, &storage, source, err);
 }
 
-mr_status mr_weight_quantize(mr_weight *weight, mr_quantize format, const mr_weight_source *source,
-                             mr_error *err)
+/* Reads one scale for all heads, or one for each. */
+static mr_status read_kv_scales(float *scales, int32_t n_heads, mr_module *module,
+                                const char *suffix)
 {
-    (void)source;
-    if (format == MR_QUANTIZE_NONE) return MR_OK;
-    return mr_fail(err, MR_ERR_UNSUPPORTED, "%s: quantising on load is not supported",
-                   weight->name);
+    const mr_tensor *tensor;
+    MR_TRY(mr_module_require(&tensor, module, suffix));
+    bool shared = mr_tensor_count(tensor) == 1;
+    MR_TRY(mr_module_matrix(&tensor, module, suffix, NULL, shared ? 1 : n_heads, 1));
+    for (int32_t head = 0; head < n_heads; head++) {
+        scales[head] = mr_float_at(tensor->bytes.data, mr_tensor_type(tensor), shared ? 0 : head);
+        if (!isfinite(scales[head]) || scales[head] <= 0)
+            return mr_fail(module->err, MR_ERR_FORMAT,
+                           "tensor %s holds %g, which cannot be a scale", tensor->name,
+                           scales[head]);
+    }
+    return MR_OK;
 }
 
 mr_status mr_kv_scales_load(float *key_scales, float *value_scales, int32_t n_kv_heads,
                             const mr_weight_source *source, const char *module, mr_error *err)
 {
-    (void)source, (void)module, (void)err;
+    static const char *const NAMES[][2] = {
+        {".k_scale", ".v_scale"},                         /* compressed-tensors */
+        {".k_proj.k_scale", ".v_proj.v_scale"},           /* ModelOpt */
+        {".qkv_proj.k_scale", ".qkv_proj.v_scale"},       /* the same, where they are fused */
+        {".k_proj.output_scale", ".v_proj.output_scale"}, /* older files */
+        {".kv_scale", ".kv_scale"},
+    };
+    mr_module attention = {.name = module, .source = source, .err = err};
+    for (size_t i = 0; source->tensors && i < MR_COUNT(NAMES); i++) {
+        if (!mr_module_peek(&attention, NAMES[i][0]) && !mr_module_peek(&attention, NAMES[i][1]))
+            continue;
+        MR_TRY(read_kv_scales(key_scales, n_kv_heads, &attention, NAMES[i][0]));
+        return read_kv_scales(value_scales, n_kv_heads, &attention, NAMES[i][1]);
+    }
     for (int32_t head = 0; head < n_kv_heads; head++) key_scales[head] = value_scales[head] = 1;
     return MR_OK;
 }

@@ -21,8 +21,11 @@ typedef struct mr_weight_source {
     mr_float_type plain_type;       /* of a random weight that is not quantised */
     mr_arena *arena;                /* receives whatever had to be rearranged */
     mr_pool *pool;                  /* may be NULL */
-    bool
-        sizes_only; /* random weights are only to be measured and named: their arrays are dummies */
+    /* Weights are only to be measured and named: nothing random or quantised gets real arrays. */
+    bool sizes_only;
+    /* May be NULL. A list that starts empty, through which random weights of one shape and format
+     * share their arrays. */
+    struct mr_random_weight **made;
 } mr_weight_source;
 
 typedef enum mr_weight_role { MR_ROLE_LAYER, MR_ROLE_EMBEDDING, MR_ROLE_HEAD } mr_weight_role;

@@ -2,6 +2,25 @@
 
 #include <stdio.h>
 
+const float mr_nf4_table[16] = {
+    -1.0f,         -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f,
+    -0.091050036f, 0.0f,        0.0795803f,   0.1609302f,  0.2461123f,   0.33791524f,
+    0.44070983f,   0.562617f,   0.72295684f,  1.0f,
+};
+
+bool mr_weight_grid_is_row_factors(const mr_weight *weight)
+{
+    return mr_weight_grid_columns(weight) == 1 && !weight->zeros && !weight->offsets &&
+           weight->code != MR_CODE_E2M1 && weight->code != MR_CODE_TABLE4;
+}
+
+void mr_weight_drop_grid(mr_weight *weight)
+{
+    weight->group_rows = weight->group_columns = 0;
+    weight->scale_type = MR_F32;
+    weight->scales = NULL;
+}
+
 size_t mr_weight_bytes(const mr_weight *weight)
 {
     size_t cells = mr_weight_grid_rows(weight) * mr_weight_grid_columns(weight);

@@ -80,6 +80,14 @@ static inline int mr_code_bits(mr_code code)
     return code == MR_CODE_F32 ? 32 : code <= MR_CODE_F16 ? 16 : code <= MR_CODE_UINT8 ? 8 : 4;
 }
 
+static inline bool mr_code_is_quantized(mr_code code)
+{
+    return mr_code_bits(code) <= 8;
+}
+
+/* The values of NF4's codes: quantiles of the normal distribution, scaled to end at -1 and 1. */
+extern const float mr_nf4_table[16];
+
 static inline size_t mr_weight_row_bytes(const mr_weight *weight)
 {
     return MR_DIVIDE_UP((size_t)weight->columns * mr_code_bits(weight->code), 8);
@@ -101,6 +109,11 @@ static inline uint8_t mr_nibble(const uint8_t *bytes, size_t index)
 {
     return bytes[index / 2] >> index % 2 * 4 & 15;
 }
+
+/* Whether the grid is no more than a factor for each row, which is then how a weight holds it.
+ * E2M1 and tables keep theirs, being block formats at any width. */
+bool mr_weight_grid_is_row_factors(const mr_weight *weight);
+void mr_weight_drop_grid(mr_weight *weight);
 
 /* Bytes of the elements and of every array beside them. */
 size_t mr_weight_bytes(const mr_weight *weight);

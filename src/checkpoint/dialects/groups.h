@@ -1,0 +1,40 @@
+/* The scales and zero points of integer weights, whose inputs belong to groups in any order. */
+#pragma once
+
+#include "checkpoint/dialects/module.h"
+
+/* An array with a value for each row and group, at [row * row_step + group * group_step]. */
+typedef struct mr_group_array {
+    const void *data;
+    size_t row_step, group_step;
+} mr_group_array;
+
+/* Arranges the weight's columns so that each group's lie together, by the group of each input in
+ * tensor `suffix`, if there is one. The weight comes with the grid that its scales were stored
+ * for, and may leave with a finer one: `*groups` gives the stored group for each column of that,
+ * or is NULL if nothing changed. */
+mr_status mr_sort_groups(const int32_t **groups, mr_module *module, const char *suffix);
+
+/* Gives `array`, whose values have `size` bytes, as a row-major grid. Copies only if it must. */
+mr_status mr_gather_grid(const void **grid, const mr_module *module, mr_group_array array,
+                         size_t size, const int32_t *groups);
+
+/* How zero points are packed in 32-bit words, each of which holds consecutive rows of a group. */
+typedef struct mr_packed_zeros {
+    mr_group_array words; /* by row of words */
+    bool interleaved;     /* in AWQ's order */
+    uint32_t added;       /* to each word, with carries from field to field */
+} mr_packed_zeros;
+
+/* Sets the weight's zero points. */
+mr_status mr_unpack_zeros(mr_module *module, mr_packed_zeros zeros, const int32_t *groups);
+
+static inline size_t mr_gcd(size_t a, size_t b)
+{
+    while (b) {
+        size_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}

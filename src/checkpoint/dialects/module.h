@@ -1,0 +1,77 @@
+/* One module while it is read: its tensors, checked as they are taken, and the weight they become.
+ * Tensors are named by what follows the module's name, such as ".weight". */
+#pragma once
+
+#include "base/error.h"
+#include "checkpoint/random.h"
+
+#define MR_MAX_TENSOR_NAME 512
+#define MR_MAX_MODULE_TENSORS 16
+
+typedef struct mr_module {
+    const char *name;
+    mr_weight_role role;
+    const json_t *settings;
+    const mr_weight_source *source;
+    mr_weight *weight; /* has its name and size */
+    mr_error *err;
+    const mr_tensor *taken[MR_MAX_MODULE_TENSORS];
+    int n_taken;
+} mr_module;
+
+/* These give NULL for a tensor that is absent. One that is never taken is a leftover. */
+const mr_tensor *mr_module_peek(const mr_module *module, const char *suffix);
+const mr_tensor *mr_module_take(mr_module *module, const char *suffix);
+
+/* The first of `suffixes`, up to a NULL, that the module has; failing that, the very first. */
+const char *mr_module_choose(const mr_module *module, const char *const *suffixes);
+
+/* Whether any module of the checkpoint has a tensor with this in its name. */
+bool mr_checkpoint_mentions(const mr_module *module, const char *part);
+
+/* Takes a tensor that must be there, whatever it holds. */
+mr_status mr_module_require(const mr_tensor **out, mr_module *module, const char *suffix);
+
+/* Takes a matrix of this size; dimensions of 1 do not count. A NULL `dtype` means F32, BF16 or F16.
+ */
+mr_status mr_module_matrix(const mr_tensor **out, mr_module *module, const char *suffix,
+                           const char *dtype, int64_t rows, int64_t columns);
+
+/* The checks of mr_module_matrix(), one by one. */
+mr_status mr_module_check_dtype(const mr_module *module, const mr_tensor *tensor,
+                                const char *dtype);
+mr_status mr_module_check_shape(const mr_module *module, const mr_tensor *tensor, int64_t rows,
+                                int64_t columns);
+
+int64_t mr_tensor_count(const mr_tensor *tensor);
+bool mr_tensor_is(const mr_tensor *tensor, const char *dtype); /* false for NULL */
+bool mr_tensor_is_plain(const mr_tensor *tensor);              /* F32, BF16 or F16; likewise */
+mr_float_type mr_tensor_type(const mr_tensor *tensor);         /* of floats; U8 counts as E8M0 */
+
+/* Takes the weight's elements where they lie. */
+mr_status mr_module_elements(mr_module *module, const char *suffix, const char *dtype,
+                             mr_code code);
+
+bool mr_module_is_empty(const mr_module *module);
+
+/* Fails if a tensor under the module was not taken, and is not someone else's to read. */
+mr_status mr_module_check_leftovers(const mr_module *module);
+
+/* ---- Scales ---------------------------------------------------------------------------------- */
+
+typedef enum mr_scale_use { MR_MULTIPLY, MR_DIVIDE } mr_scale_use;
+
+/* A group size that spans the matrix. */
+#define MR_WHOLE INT32_MAX
+
+/* Takes a scale for each block of this size, as a grid or as row factors. */
+mr_status mr_module_scales(mr_module *module, const char *suffix, int32_t group_rows,
+                           int32_t group_columns, mr_scale_use use);
+
+/* Takes the one scale of a static scheme, and sets the weight's input format. */
+mr_status mr_module_input_scale(mr_module *module, const char *suffix, mr_input_scheme scheme,
+                                mr_scale_use use);
+
+/* Puts the finished weight in its simplest form: one zero point for all if they are equal, and
+ * row factors in place of a grid that is no more than that. */
+mr_status mr_module_simplify(mr_module *module);

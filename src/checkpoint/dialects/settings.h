@@ -1,0 +1,48 @@
+/* Reading a quantisation config: its values, and its lists of modules. */
+#pragma once
+
+#include "checkpoint/dialects/module.h"
+
+/* The value of `key`, or NULL if it is absent or null. */
+const json_t *mr_setting(const json_t *settings, const char *key);
+
+/* `absent` stands for a missing or null value. One of the wrong type gives "" or 0. */
+const char *mr_setting_text(const json_t *settings, const char *key, const char *absent);
+int32_t mr_setting_integer(const json_t *settings, const char *key, int32_t absent);
+bool mr_setting_flag(const json_t *settings, const char *key, bool absent);
+
+/* Reads a pair of positive integers, and returns whether there is one. */
+bool mr_setting_block(int32_t *rows, int32_t *columns, const json_t *settings, const char *key);
+
+/* Whether `word` is among `words`, which ", " separates. Case does not count. */
+bool mr_is_one_of(const char *word, const char *words);
+
+/* Fails, quoting the setting and saying what is `supported`. */
+mr_status mr_refuse_setting(const json_t *settings, const char *key, const char *supported,
+                            mr_error *err);
+
+/* Refuses a string or integer that is present and not among `choices`. */
+mr_status mr_check_choice(const json_t *settings, const char *key, const char *choices,
+                          mr_error *err);
+
+/* Refuses a group size that is present and neither positive nor -1. */
+mr_status mr_check_group_size(const json_t *settings, const char *key, mr_error *err);
+
+/* ---- Modules by name ------------------------------------------------------------------------- *
+ * The text model of a multimodal checkpoint goes by several prefixes, and its config and its
+ * tensors need not use the same one. So every match here tries them all. */
+
+typedef enum mr_pattern_kind {
+    MR_PATTERN_EXACT,
+    MR_PATTERN_PARTS, /* whole dotted parts, anywhere in the name */
+    MR_PATTERN_GLOB,  /* the shell's, where * crosses dots */
+    MR_PATTERN_REGEX, /* anchored at the start, as Python's re.match() */
+} mr_pattern_kind;
+
+bool mr_module_matches(const mr_module *module, const char *pattern, mr_pattern_kind kind);
+
+/* Whether the list under `key` names the module: by parts, or as a `wild` pattern if it is one. */
+bool mr_module_listed(const mr_module *module, const char *key, mr_pattern_kind wild);
+
+/* What an object keyed by module names holds for this one, or NULL. */
+const json_t *mr_module_entry(const mr_module *module, const json_t *object);

@@ -1,0 +1,295 @@
+/* Quantising on load: plain rounding to nearest, with no calibration.
+ *
+ * A row is taken in pieces of one fixed length, the last padded with zeros, and the loops over a
+ * piece have no branches, so that compilers make vector code of them. Magnitudes are compared as
+ * integers, which also lets an infinity or a NaN come out as the largest. */
+#include <math.h>
+#include <stdatomic.h>
+
+#include "base/error.h"
+#include "checkpoint/dialect.h"
+#include "checkpoint/random.h"
+
+enum { PIECE = 128, INT4_GROUP = 128, NF4_BLOCK = 64, NVFP4_BLOCK = 16, BAND = 16 /* rows */ };
+
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
+#define VECTORIZED __attribute__((target_clones("avx2", "default"), flatten))
+#else
+#define VECTORIZED
+#endif
+
+typedef struct quantizer {
+    const mr_weight *from, *to;
+    mr_quantize format;
+    uint8_t *elements, *scales, *zeros;
+    float *row_factors;
+    atomic_bool not_finite;
+} quantizer;
+
+/* `mask` is all ones or all zeros. */
+static inline uint32_t pick(uint32_t mask, uint32_t if_set, uint32_t otherwise)
+{
+    return (if_set & mask) | (otherwise & ~mask);
+}
+
+static inline float from_f16(uint16_t code)
+{
+    uint32_t fields = (uint32_t)(code & 0x7FFF) << 13, normal = fields + (112u << 23);
+    uint32_t subnormal = mr_f32_bits(mr_f32_from_bits(fields + (113u << 23)) - 0x1p-14f);
+    uint32_t bits = pick(-(fields < 1u << 23), subnormal, normal);
+    return mr_f32_from_bits(bits | (-(fields >= 31u << 23) & 0x7F800000) | (code & 0x8000u) << 16);
+}
+
+/* mr_to_e4m3() and mr_to_e2m1() without their branches. */
+static inline uint32_t to_small_float(float value, int bits, int mantissa, int bias, float largest)
+{
+    int32_t dropped = 23 - mantissa, limit = mr_f32_bits(largest);
+    int32_t magnitude = MR_MIN((int32_t)(mr_f32_bits(value) & 0x7FFFFFFF), limit);
+    uint32_t shifter = (uint32_t)(128 - bias + dropped) << 23;
+    uint32_t subnormal = mr_f32_bits(mr_f32_from_bits(magnitude) + mr_f32_from_bits(shifter));
+    uint32_t rebased = magnitude - ((uint32_t)(127 - bias) << 23);
+    uint32_t normal = (rebased + (1u << (dropped - 1)) - 1 + (rebased >> dropped & 1)) >> dropped;
+    return mr_f32_bits(value) >> 31 << (bits - 1) |
+           pick(-(magnitude < (128 - bias) << 23), subnormal - shifter, normal);
+}
+
+static inline uint32_t to_e4m3(float value)
+{
+    return to_small_float(value, 8, 3, 7, MR_E4M3_MAX);
+}
+
+/* The largest of zero and the values, once `keep` and then `flip` are applied to their bits. */
+static inline float largest_of(const float *values, int count, uint32_t keep, uint32_t flip)
+{
+    int32_t largest = 0;
+    for (int i = 0; i < count; i++) {
+        int32_t bits = (mr_f32_bits(values[i]) & keep) ^ flip;
+        largest = MR_MAX(largest, bits);
+    }
+    return mr_f32_from_bits(largest);
+}
+
+static inline float largest_magnitude(const float *values, int count)
+{
+    return largest_of(values, count, 0x7FFFFFFF, 0);
+}
+
+static inline size_t load_piece(float *restrict values, const mr_weight *weight, size_t row,
+                                size_t first)
+{
+    size_t count = MR_MIN(PIECE, weight->columns - first), size = mr_code_bits(weight->code) / 8;
+    const char *from = (const char *)weight->elements.data + (row * weight->columns + first) * size;
+    uint16_t codes[PIECE];
+    void *to = weight->code == MR_CODE_F32 ? (void *)values : codes;
+    memcpy(to, from, count * size);
+    if (count < PIECE) memset((char *)to + count * size, 0, (PIECE - count) * size);
+    if (weight->code == MR_CODE_BF16)
+        for (int i = 0; i < PIECE; i++) values[i] = mr_from_bf16(codes[i]);
+    if (weight->code == MR_CODE_F16)
+        for (int i = 0; i < PIECE; i++) values[i] = from_f16(codes[i]);
+    return count;
+}
+
+static inline float row_magnitude(const mr_weight *weight, size_t row)
+{
+    float values[PIECE];
+    uint32_t largest = 0;
+    for (size_t first = 0; first < (size_t)weight->columns; first += PIECE) {
+        load_piece(values, weight, row, first);
+        uint32_t bits = mr_f32_bits(largest_magnitude(values, PIECE));
+        largest = MR_MAX(largest, bits);
+    }
+    return mr_f32_from_bits(largest);
+}
+
+/* A scale of zero belongs to values that are all zero, or too small to tell from it. */
+static inline float divisor(float scale)
+{
+    return scale > 0 ? scale : INFINITY;
+}
+
+/* Stores a 16-bit scale, and returns what it became. */
+static inline float store_scale(const quantizer *job, size_t cell, float scale)
+{
+    bool is_f16 = job->to->scale_type == MR_F16;
+    uint16_t code = is_f16 ? mr_to_f16(scale) : mr_to_bf16(MR_MIN(scale, 0x1.FEp127f));
+    memcpy(job->scales + cell * sizeof code, &code, sizeof code);
+    return is_f16 ? from_f16(code) : mr_from_bf16(code);
+}
+
+/* The range of a group includes zero, so that its zero point is one of the codes. */
+static inline void encode_int4(int32_t *restrict codes, const float *values, const quantizer *job,
+                               size_t cell)
+{
+    float above = largest_of(values, INT4_GROUP, UINT32_MAX, 0);
+    float below = largest_of(values, INT4_GROUP, UINT32_MAX, 0x80000000);
+    float scale = divisor(store_scale(job, cell, above / 15 + below / 15));
+    int32_t zero = lrintf(fminf(below / scale, 15));
+    job->zeros[cell] = zero;
+    for (int i = 0; i < INT4_GROUP; i++) {
+        /* Adding 1.5 * 2^23 leaves the rounded quotient in the low bits. */
+        int32_t code = mr_f32_bits(values[i] / scale + 0x1.8p23f) - mr_f32_bits(0x1.8p23f) + zero;
+        codes[i] = MR_MIN(MR_MAX(code, 0), 15);
+    }
+}
+
+static inline void encode_nf4(int32_t *restrict codes, const float *values, const quantizer *job,
+                              size_t cell)
+{
+    float scale = divisor(store_scale(job, cell, largest_magnitude(values, NF4_BLOCK)));
+    float bounds[15];
+    for (int j = 0; j < 15; j++) bounds[j] = (mr_nf4_table[j] + mr_nf4_table[j + 1]) / 2;
+    for (int i = 0; i < NF4_BLOCK; i++) {
+        float ratio = values[i] / scale;
+        int32_t code = 0;
+#pragma GCC unroll 15
+        for (int j = 0; j < 15; j++) code += ratio > bounds[j];
+        codes[i] = code;
+    }
+}
+
+static inline void encode_nvfp4(int32_t *restrict codes, const float *values, const quantizer *job,
+                                size_t cell, float global)
+{
+    uint8_t code = to_e4m3(largest_magnitude(values, NVFP4_BLOCK) / divisor(MR_E2M1_MAX * global));
+    job->scales[cell] = code;
+    /* E4M3 is F16 with a smaller bias and fewer bits. */
+    float scale = divisor(from_f16(code << 7) * 256 * global);
+    for (int i = 0; i < NVFP4_BLOCK; i++)
+        codes[i] = to_small_float(values[i] / scale, 4, 1, 1, MR_E2M1_MAX);
+}
+
+static inline void encode_piece(int32_t *restrict codes, const float *values, size_t count,
+                                const quantizer *job, size_t row, size_t first)
+{
+    if (job->format == MR_QUANTIZE_FP8) {
+        float scale = divisor(job->row_factors[row]);
+        for (int i = 0; i < PIECE; i++) codes[i] = to_e4m3(values[i] / scale);
+        return;
+    }
+    uint32_t width = job->to->group_columns;
+    size_t cell = row * mr_weight_grid_columns(job->to) + (uint32_t)first / width;
+    for (size_t at = 0; at < count; at += width, cell++) {
+        if (job->format == MR_QUANTIZE_INT4)
+            encode_int4(codes + at, values + at, job, cell);
+        else if (job->format == MR_QUANTIZE_NF4)
+            encode_nf4(codes + at, values + at, job, cell);
+        else
+            encode_nvfp4(codes + at, values + at, job, cell, job->row_factors[row]);
+    }
+}
+
+static inline void encode_row(const quantizer *job, size_t row)
+{
+    size_t bits = mr_code_bits(job->to->code);
+    uint8_t *to = job->elements + row * mr_weight_row_bytes(job->to), bytes[PIECE];
+    float values[PIECE];
+    int32_t codes[PIECE] = {0};
+    for (size_t first = 0; first < (size_t)job->from->columns; first += PIECE) {
+        size_t count = load_piece(values, job->from, row, first);
+        encode_piece(codes, values, count, job, row, first);
+        if (bits == 8)
+            for (int i = 0; i < PIECE; i++) bytes[i] = codes[i];
+        else
+            for (int i = 0; i < PIECE / 2; i++) bytes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+        memcpy(to + first * bits / 8, bytes, MR_DIVIDE_UP(count * bits, 8));
+    }
+}
+
+static size_t band_end(const quantizer *job, size_t band)
+{
+    return MR_MIN((band + 1) * BAND, (size_t)job->from->rows);
+}
+
+/* NVFP4's global scale depends on every row, so they are all measured first. */
+VECTORIZED static void measure_band(void *context, size_t band, int worker)
+{
+    (void)worker;
+    quantizer *job = context;
+    for (size_t row = band * BAND; row < band_end(job, band); row++) {
+        job->row_factors[row] = row_magnitude(job->from, row);
+        if (!isfinite(job->row_factors[row])) job->not_finite = true;
+    }
+}
+
+VECTORIZED static void encode_band(void *context, size_t band, int worker)
+{
+    (void)worker;
+    quantizer *job = context;
+    for (size_t row = band * BAND; row < band_end(job, band); row++) {
+        float magnitude = job->format == MR_QUANTIZE_NVFP4 ? 0 : row_magnitude(job->from, row);
+        if (job->format == MR_QUANTIZE_FP8) job->row_factors[row] = magnitude / MR_E4M3_MAX;
+        if (isfinite(magnitude))
+            encode_row(job, row);
+        else
+            job->not_finite = true;
+    }
+}
+
+static void set_global_scale(quantizer *job)
+{
+    float largest = 0;
+    for (int32_t row = 0; row < job->from->rows; row++)
+        largest = MR_MAX(largest, job->row_factors[row]);
+    for (int32_t row = 0; row < job->from->rows; row++)
+        job->row_factors[row] = largest / (MR_E2M1_MAX * MR_E4M3_MAX);
+}
+
+static mr_storage storage_of(mr_quantize format, mr_code plain)
+{
+    mr_float_type type = plain == MR_CODE_F16 ? MR_F16 : MR_BF16;
+    switch (format) {
+    case MR_QUANTIZE_FP8:
+        return (mr_storage){MR_CODE_E4M3, .row_factors = true, .input = MR_INPUT_E4M3_TOKEN};
+    case MR_QUANTIZE_INT4: return (mr_storage){MR_CODE_UINT4, 1, INT4_GROUP, type, .zeros = true};
+    case MR_QUANTIZE_NVFP4:
+        return (mr_storage){MR_CODE_E2M1, 1, NVFP4_BLOCK, MR_E4M3, .row_factors = true};
+    default: return (mr_storage){MR_CODE_TABLE4, 1, NF4_BLOCK, .scale_type = type};
+    }
+}
+
+/* Gives the outline of a quantised weight its arrays. Returns false if memory runs out. */
+static bool allocate(quantizer *job, mr_weight *to, mr_arena *arena)
+{
+    size_t cells = mr_weight_grid_rows(to) * mr_weight_grid_columns(to);
+    job->elements = mr_arena_alloc(arena, to->elements.size, 1);
+    job->scales = mr_arena_alloc(arena, cells, mr_float_size(to->scale_type));
+    job->zeros = mr_arena_alloc(arena, to->zeros ? cells : 0, 1);
+    job->row_factors = mr_arena_alloc(arena, to->row_factors ? to->rows : 0, sizeof(float));
+    to->elements.data = job->elements;
+    if (to->scales) to->scales = job->scales;
+    if (to->zeros) to->zeros = job->zeros;
+    if (to->row_factors) to->row_factors = job->row_factors;
+    return job->elements && job->scales && job->zeros && job->row_factors;
+}
+
+mr_status mr_weight_quantize(mr_weight *weight, mr_quantize format, const mr_weight_source *source,
+                             mr_error *err)
+{
+    if (format == MR_QUANTIZE_NONE) return MR_OK;
+    if (mr_code_is_quantized(weight->code))
+        return mr_fail(err, MR_ERR_ARGUMENT,
+                       "%s is quantised already; only 16- and 32-bit weights can be quantised",
+                       weight->name);
+    mr_storage storage = storage_of(format, weight->code);
+    if (!weight->elements.data) return mr_weight_randomize(weight, &storage, source, err);
+
+    mr_weight quantized = *weight;
+    mr_weight_outline(&quantized, &storage);
+    quantizer job = {.from = weight, .to = &quantized, .format = format};
+    if (!source->sizes_only) {
+        if (!allocate(&job, &quantized, source->arena)) return mr_fail_memory(err);
+        size_t bands = MR_DIVIDE_UP((size_t)weight->rows, BAND);
+        if (format == MR_QUANTIZE_NVFP4) {
+            mr_pool_run(source->pool, bands, measure_band, &job);
+            set_global_scale(&job);
+        }
+        if (!job.not_finite) mr_pool_run(source->pool, bands, encode_band, &job);
+    }
+    if (job.not_finite)
+        return mr_fail(err, MR_ERR_FORMAT,
+                       "tensor %s.weight holds an infinity or a NaN, and cannot be quantised",
+                       weight->name);
+    *weight = quantized;
+    return MR_OK;
+}

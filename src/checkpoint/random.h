@@ -1,0 +1,21 @@
+/* Weights made from a config alone, for benchmarks and for sizing a model. */
+#pragma once
+
+#include "checkpoint/dialect.h"
+
+/* The format of an mr_weight, without its size or its data. */
+typedef struct mr_storage {
+    mr_code code;
+    int32_t group_rows, group_columns; /* 0 without a grid */
+    mr_float_type scale_type;
+    bool zeros, offsets, row_factors, permutation;
+    mr_input_scheme input;
+} mr_storage;
+
+/* Gives `weight`, which has its name and size, this format and no elements. The arrays that the
+ * format has point to a placeholder, which is enough to measure and name it. */
+void mr_weight_outline(mr_weight *weight, const mr_storage *storage);
+
+/* The same with real arrays, unless the source wants only sizes. */
+mr_status mr_weight_randomize(mr_weight *weight, const mr_storage *storage,
+                              const mr_weight_source *source, mr_error *err);
