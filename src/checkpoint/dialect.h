@@ -21,7 +21,7 @@ typedef struct mr_weight_source {
     mr_float_type plain_type;       /* of a random weight that is not quantised */
     mr_arena *arena;                /* receives whatever had to be rearranged */
     mr_pool *pool;                  /* may be NULL */
-    /* Weights are only to be measured and named: nothing random or quantised gets real arrays. */
+    /* Weights are only to be checked, measured and named: their large arrays are not made. */
     bool sizes_only;
     /* May be NULL. A list that starts empty, through which random weights of one shape and format
      * share their arrays. */

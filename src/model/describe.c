@@ -146,17 +146,16 @@ static mr_status check_limits(const mr_model_program *built, const mr_architectu
     return MR_OK;
 }
 
-/* Adds the figures to `report`, and fails with whatever would stop the model from running. Stored
- * matrices are measured where that is free; quantised ones are taken to be as the config says. */
+/* Adds the figures to `report`, and fails with whatever would stop the model from running. Without
+ * a checkpoint, the matrices are taken to be as the config says. */
 static mr_status examine(json_t *report, const mr_model *model, const mr_checkpoint *checkpoint,
                          const mr_engine_options *options, const mr_program_options *chosen,
                          mr_error *err)
 {
     const char *dialect = mr_dialect_name(model->dialect);
-    bool plain = strcmp(dialect, "none") == 0 && options->quantize == MR_QUANTIZE_NONE;
-    const mr_tensor_table *tensors = checkpoint && plain ? mr_checkpoint_tensors(checkpoint) : NULL;
+    const mr_tensor_table *tensors = checkpoint ? mr_checkpoint_tensors(checkpoint) : NULL;
     mr_model_program *built;
-    MR_TRY(mr_model_program_build(&built, model, tensors, !tensors, chosen, err));
+    MR_TRY(mr_model_program_build(&built, model, tensors, true, chosen, err));
 
     int32_t context = options->context > 0 ? options->context : model->architecture.max_context;
     bool failed = put_shape(report, &model->architecture);

@@ -155,12 +155,14 @@ static mr_status load_weights(mr_model_program *built, const mr_model *model,
                               const mr_tensor_table *tensors, bool sizes_only,
                               const mr_program_options *options, mr_error *err)
 {
+    struct mr_random_weight *made = NULL;
     mr_weights_request request = {
         .source = {.dialect = model->dialect,
                    .tensors = tensors,
                    .plain_type = model->architecture.declared_type,
                    .arena = &built->arena,
-                   .sizes_only = sizes_only},
+                   .sizes_only = sizes_only,
+                   .made = &made},
         .quantize = options->quantize,
         .kv_scales = options->kv_dtype == MR_KV_FP8,
     };

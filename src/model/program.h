@@ -11,8 +11,8 @@ typedef struct mr_model_program {
     mr_arena arena;
 } mr_model_program;
 
-/* As mr_program_build(), over any tensors. Without tensors the weights are random, or with
- * `sizes_only` fit only to be measured. */
+/* As mr_program_build(), over any tensors. Without tensors the weights are random. With
+ * `sizes_only` they are checked, but fit only to be measured. */
 mr_status mr_model_program_build(mr_model_program **out, const mr_model *model,
                                  const mr_tensor_table *tensors, bool sizes_only,
                                  const mr_program_options *options, mr_error *err);

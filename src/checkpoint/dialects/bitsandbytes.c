@@ -151,7 +151,8 @@ static mr_status read_scales(mr_module *module, block_scales *blocks)
     weight->group_columns = mr_gcd(weight->columns, blocks->block);
     weight->scale_type = MR_F32;
     weight->scales = blocks->scales->bytes.data;
-    if (!blocks->nested_block && (size_t)weight->group_columns == blocks->block) return MR_OK;
+    bool is_grid = !blocks->nested_block && (size_t)weight->group_columns == blocks->block;
+    if (is_grid || module->source->sizes_only) return MR_OK;
 
     weight->scales = blocks->grid = mr_arena_alloc(
         module->source->arena, weight->rows * mr_weight_grid_columns(weight), sizeof(float));

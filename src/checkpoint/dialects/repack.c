@@ -30,6 +30,7 @@ static mr_status run(mr_module *module, const mr_tensor *tensor, mr_task *task, 
     job.from = tensor->bytes.data;
     job.from_bytes = tensor->bytes.size;
     job.row_bytes = mr_weight_row_bytes(weight);
+    if (module->source->sizes_only) return MR_OK;
     job.to = mr_arena_alloc(module->source->arena, weight->rows, job.row_bytes);
     if (!job.to) return mr_fail_memory(module->err);
     mr_pool_run(module->source->pool, MR_DIVIDE_UP((size_t)weight->rows, BAND), task, &job);
