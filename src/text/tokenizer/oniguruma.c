@@ -12,12 +12,14 @@
 static const struct {
     char letter, negation;
     const char *members;
+    const char *bare; /* more members, which Oniguruma gives it only outside brackets */
 } CLASSES[] = {
-    {'s', 'S', "\\t-\\r\\x{85}\\p{Z}"},
-    {'h', 'H', "0-9A-Fa-f"},
+    {'s', 'S', "\\t-\\r\\x{85}\\p{Z}", ""},
+    {'h', 'H', "0-9A-Fa-f", ""},
     {'w', 'W',
      "\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\\x{24B6}-\\x{24E9}\\x{1F130}-\\x{1F149}"
-     "\\x{1F150}-\\x{1F169}\\x{1F170}-\\x{1F189}"},
+     "\\x{1F150}-\\x{1F169}\\x{1F170}-\\x{1F189}",
+     "²³¹¼½¾"},
 };
 
 typedef struct translation {
@@ -88,7 +90,8 @@ static mr_status translate_escape(translation *t, mr_error *err)
         bool negated = letter == CLASSES[i].negation;
         if (!negated && letter != CLASSES[i].letter) continue;
         if (!t->class_depth)
-            mr_buffer_printf(t->out, "[%s%s]", negated ? "^" : "", CLASSES[i].members);
+            mr_buffer_printf(t->out, "[%s%s%s]", negated ? "^" : "", CLASSES[i].members,
+                             CLASSES[i].bare);
         else if (negated && letter != 'S')
             return refuse("\\W or \\H inside a class", err);
         else
