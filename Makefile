@@ -1,0 +1,38 @@
+# CMake builds and scripts/ does the rest. Every target but gpu-check installs what it lacks.
+MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT = In two sentences, how does a water mill work?
+
+# These reach the program as they were typed, with nothing expanded by make or the shell.
+override export MODEL := $(value MODEL)
+override export PROMPT := $(value PROMPT)
+
+.PHONY: all run test lint format gpu-check clean
+.NOTPARALLEL:
+
+all:
+	@scripts/install-packages.sh build
+	@scripts/build.sh build
+
+run: all
+	@scripts/install-packages.sh python
+	@python3 scripts/fetch_cuda_wheels.py build/millrace
+	build/millrace run "$$MODEL" "$$PROMPT"
+
+test: lint
+	@scripts/test.sh
+
+lint:
+	@scripts/install-packages.sh build python test
+	@scripts/install-venv.sh
+	@scripts/lint.sh
+
+format:
+	@scripts/install-packages.sh python
+	@scripts/install-venv.sh
+	@scripts/lint.sh --format
+
+gpu-check:
+	@scripts/gpu-check.sh
+
+clean:
+	rm -rf build build-*/ .mypy_cache .pytest_cache .ruff_cache

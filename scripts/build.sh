@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# build.sh FOLDER [-DSETTING...] [TARGET...]: configures a build folder and builds in it.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+folder=$1
+settings=() targets=()
+for argument in "${@:2}"; do
+    if [[ $argument == -D* ]]; then settings+=("$argument"); else targets+=("$argument"); fi
+done
+
+[[ -f $folder/CMakeCache.txt ]] || settings+=(-G Ninja) # an existing folder keeps its generator
+cmake -S . -B "$folder" "${settings[@]}" >/dev/null
+cmake --build "$folder" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" \
+    --target "${targets[@]:-all}"

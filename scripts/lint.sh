@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Runs every static check, and fails at the end if any did. With --format, rewrites the files.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+sources() { # EXTENSIONS, as in 'c|h'
+    find . \( -name '.?*' -o -path ./build -o -path './build-*' -o -path ./shared \) -prune -o \
+        -type f -regextype posix-extended -regex ".*\.($1)" -printf '%P\n' | sort
+}
+
+mapfile -t formatted < <(sources 'c|h|cu|cuh')
+if [[ ${1:-} == --format ]]; then
+    .venv/bin/clang-format -i "${formatted[@]}"
+    .venv/bin/ruff check --quiet --select I --fix
+    exec .venv/bin/ruff format
+fi
+
+tidy() {
+    local program=clang-tidy-14 options=(--quiet -p build)
+    if ! command -v $program >/dev/null; then
+        program=clang-tidy
+        # Each release adds checks to the families that .clang-tidy turns on.
+        if [[ $($program --version) != *"version 14."* ]]; then
+            echo "clang-tidy is not version 14, so its findings are shown but do not fail"
+            options+=('--warnings-as-errors=-*')
+        fi
+    fi
+    scripts/build.sh build -DMILLRACE_TESTS=ON || return
+    sources c | xargs -d '\n' -n 1 -P "$(nproc)" $program "${options[@]}" 2>&1 |
+        sed -E '/^[0-9]+ warnings? generated\.$/d'
+}
+
+failed=()
+check() { # NAME COMMAND...
+    echo "== $1"
+    "${@:2}" || failed+=("$1")
+}
+
+mapfile -t typed < <(sources py | grep -v '^tests/')
+check clang-format .venv/bin/clang-format --dry-run --Werror "${formatted[@]}"
+check "ruff check" .venv/bin/ruff check --quiet
+check "ruff format" .venv/bin/ruff format --quiet --diff
+check mypy .venv/bin/mypy "${typed[@]}"
+check layers .venv/bin/python scripts/check_layers.py src
+check clang-tidy tidy
+
+if ((${#failed[@]})); then
+    printf 'failed: %s\n' "${failed[@]}" >&2
+    exit 1
+fi

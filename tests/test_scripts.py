@@ -1,0 +1,46 @@
+"""The scripts behind `make` that make decisions of their own."""
+
+import runpy
+import sys
+
+import pytest
+from support import ROOT, attempt, refusal
+
+SCRIPTS = ROOT / "scripts"
+
+
+@pytest.mark.parametrize(
+    "folder, include, allowed",
+    [
+        ("engine", '"model/model.h"', True),
+        ("cli", '"server/server.h"', True),
+        ("server", '"base/json.h"', True),
+        ("base", "<sys/mman.h>", True),
+        ("text", '"model/model.h"', False),
+        ("backend/cuda", "<engine/engine.h>", False),
+        ("ops", '"engine/engine.h"', False),
+        ("cli", '"text/tokenizer.h"', False),
+        ("base", '"../engine/engine.h"', False),
+        ("unlisted", '"base/json.h"', False),
+    ],
+)
+def test_layers(tmp_path, folder, include, allowed):
+    (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / folder / "file.c").write_text(f"#include {include}\n")
+    result = attempt(SCRIPTS / "check_layers.py", tmp_path, program=sys.executable)
+    assert (result.returncode, b"file.c" in result.stderr) == ((0, False) if allowed else (1, True))
+
+
+def test_wheels_are_no_newer_than_the_driver():
+    wheels_for = runpy.run_path(SCRIPTS / "fetch_cuda_wheels.py")["wheels_for"]
+    assert wheels_for("11.8") == []
+    assert wheels_for("12.4") == ["nvidia-cuda-nvrtc-cu12<12.5", "nvidia-cublas-cu12<12.5"]
+    assert wheels_for("13.0")[0] == wheels_for("14.1")[0] == "nvidia-cuda-nvrtc==13.0.*"
+
+
+def test_gpu_check_does_not_pass_without_a_gpu(tmp_path):
+    program = tmp_path / "millrace"
+    program.write_text("""#!/bin/sh\necho '{"cuda": {"driver": {"found": false}}}'\n""")
+    program.chmod(0o755)
+    message = refusal(program=SCRIPTS / "gpu-check.sh", env={"MILLRACE_BUILD": str(tmp_path)})
+    assert "no NVIDIA GPU" in message or "the driver" in message
