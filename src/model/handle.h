@@ -7,6 +7,7 @@
 #include "model/architecture.h"
 #include "model/generation.h"
 #include "model/model.h"
+#include "text/constraint/cache.h"
 
 /* The tokenizer and the chat template, parsed on a thread of their own while the weights load. */
 typedef struct mr_model_text {
@@ -29,6 +30,7 @@ struct mr_model {
     bool from_hub;
     json_t *config; /* NULL if it could not be read */
     mr_model_text text;
+    mr_constraint_cache constraints;
 
     /* Why the model cannot run. What follows is complete only while the status is MR_OK. */
     mr_error obstacle;

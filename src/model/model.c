@@ -76,6 +76,7 @@ mr_status mr_model_open(mr_model **out, const char *name, const mr_model_options
     MR_TRY(mr_read_options(&ours, sizeof ours, options, err));
     mr_model *model = mr_alloc(1, sizeof *model);
     if (!model) return mr_fail_memory(err);
+    mr_constraint_cache_init(&model->constraints);
 
     mr_status status = open_model(model, name, &ours, err);
     if (status == MR_OK)
@@ -88,6 +89,7 @@ mr_status mr_model_open(mr_model **out, const char *name, const mr_model_options
 void mr_model_free(mr_model *model)
 {
     if (!model) return;
+    mr_constraint_cache_release(&model->constraints);
     mr_model_text_release(&model->text);
     mr_checkpoint_free(model->checkpoint);
     mr_dialect_free(model->dialect);

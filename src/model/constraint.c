@@ -1,0 +1,79 @@
+/* The public constraints: a grammar joined to a model's tokens. */
+#include <string.h>
+
+#include "model/handle.h"
+#include "text/constraint/schema.h"
+
+enum { MAX_SCHEMA_BYTES = 1 << 20 };
+
+static mr_status find_vocabulary(const mr_vocabulary **out, mr_model *model, mr_error *err)
+{
+    const mr_tokenizer *tokenizer;
+    mr_model_facts facts;
+    MR_TRY(mr_model_tokenizer(&tokenizer, model, err));
+    MR_TRY(mr_model_read_facts(&facts, model, err));
+
+    mr_constraint_cache *cache = &model->constraints;
+    mr_status status = MR_OK;
+    pthread_mutex_lock(&cache->lock);
+    if (!cache->vocabulary)
+        status = mr_vocabulary_create(&cache->vocabulary, tokenizer, facts.vocabulary,
+                                      facts.end_tokens, facts.n_end_tokens, err);
+    *out = cache->vocabulary;
+    pthread_mutex_unlock(&cache->lock);
+    return status;
+}
+
+/* Builds a grammar of `source`, and returns where it starts. */
+typedef int32_t writer(mr_schema_compiler *compiler, const void *source);
+
+/* `key` is text that decides the grammar. */
+static mr_status find_or_compile(mr_constraint **out, mr_model *model, const char *key,
+                                 writer *write, const void *source, mr_error *err)
+{
+    if (strlen(key) > MAX_SCHEMA_BYTES)
+        return mr_fail(err, MR_ERR_UNSUPPORTED, "the schema is longer than %d bytes",
+                       MAX_SCHEMA_BYTES);
+    const mr_vocabulary *vocabulary;
+    MR_TRY(find_vocabulary(&vocabulary, model, err));
+    *out = mr_constraint_cache_find(&model->constraints, key);
+    if (*out) return MR_OK;
+
+    mr_grammar grammar;
+    mr_schema_compiler compiler;
+    mr_grammar_init(&grammar);
+    mr_schema_compiler_init(&compiler, &grammar);
+    mr_status status = mr_grammar_finish(&grammar, write(&compiler, source), err);
+    mr_schema_compiler_release(&compiler);
+    if (status == MR_OK) status = mr_constraint_create(out, &grammar, vocabulary, err);
+    if (status == MR_OK) mr_constraint_cache_keep(&model->constraints, key, *out);
+    mr_grammar_release(&grammar);
+    return status;
+}
+
+static mr_status parse(json_t **out, const char *text, const char *name, mr_error *err)
+{
+    if (!text) return mr_fail(err, MR_ERR_ARGUMENT, "the %s is NULL", name);
+    json_error_t problem;
+    *out = json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, &problem);
+    if (*out) return MR_OK;
+    return mr_fail(err, MR_ERR_ARGUMENT, "the %s is not valid JSON: line %d: %s", name,
+                   problem.line, problem.text);
+}
+
+static int32_t write_value(mr_schema_compiler *compiler, const void *schema)
+{
+    int32_t value = mr_schema_compile(compiler, schema, false, &MR_JSON_NOTATION, MR_RETURN);
+    return mr_grammar_call(compiler->grammar, compiler->space, value);
+}
+
+mr_status mr_constraint_from_schema(mr_constraint **out, mr_model *model, const char *schema,
+                                    mr_error *err)
+{
+    json_t *parsed;
+    *out = NULL;
+    MR_TRY(parse(&parsed, schema, "schema", err));
+    mr_status status = find_or_compile(out, model, schema, write_value, parsed, err);
+    json_decref(parsed);
+    return status;
+}

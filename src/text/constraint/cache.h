@@ -1,0 +1,29 @@
+/* What a model's constraints share: the vocabulary, built at first need, and the constraints used
+ * last. Clients send the same schema again and again, and so find its masks ready. Any thread may
+ * use the cache. */
+#pragma once
+
+#include <pthread.h>
+
+#include "text/constraint/matcher.h"
+
+enum { MR_CACHED_CONSTRAINTS = 16 };
+
+typedef struct mr_cached_constraint {
+    char *key;
+    mr_constraint *constraint;
+} mr_cached_constraint;
+
+typedef struct mr_constraint_cache {
+    pthread_mutex_t lock;
+    mr_vocabulary *vocabulary;
+    mr_cached_constraint entries[MR_CACHED_CONSTRAINTS]; /* the latest first */
+} mr_constraint_cache;
+
+void mr_constraint_cache_init(mr_constraint_cache *cache);
+void mr_constraint_cache_release(mr_constraint_cache *cache);
+
+/* A new reference, or NULL. */
+mr_constraint *mr_constraint_cache_find(mr_constraint_cache *cache, const char *key);
+void mr_constraint_cache_keep(mr_constraint_cache *cache, const char *key,
+                              mr_constraint *constraint);

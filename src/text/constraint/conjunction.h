@@ -1,0 +1,62 @@
+/* The schemas that one value must all satisfy, with "$ref" and "allOf" followed, and what their
+ * keywords come to together. Reading every schema this way gives siblings of "$ref" and "anyOf"
+ * their meaning at no further cost. Failures go to the grammar. */
+#pragma once
+
+#include <jansson.h>
+
+#include "text/constraint/number.h"
+#include "text/constraint/pattern.h"
+
+enum { MR_MAX_CONJUNCTS = 32 };
+
+enum {
+    MR_TYPE_NULL = 1,
+    MR_TYPE_BOOLEAN = 2,
+    MR_TYPE_INTEGER = 4,
+    MR_TYPE_FRACTION = 8, /* "number" is both */
+    MR_TYPE_STRING = 16,
+    MR_TYPE_ARRAY = 32,
+    MR_TYPE_OBJECT = 64,
+    MR_TYPE_ANY = 127,
+};
+
+typedef struct mr_conjunction {
+    mr_grammar *grammar;
+    const json_t *root; /* what "#" means */
+    int types;          /* that they all allow */
+    int count;
+    const json_t *schemas[MR_MAX_CONJUNCTS];
+} mr_conjunction;
+
+/* A conjunction that any value satisfies, in the same document as `like`. */
+mr_conjunction mr_conjunction_empty(const mr_conjunction *like);
+
+/* Checks a schema's own keywords, and adds it. NULL adds nothing. */
+void mr_conjunction_add(mr_conjunction *all, const json_t *schema);
+
+/* The first schema's value for a keyword, or NULL. */
+const json_t *mr_conjunction_find(const mr_conjunction *all, const char *keyword);
+
+/* What they ask of an object's property, or with NULL of one that none of them names. */
+mr_conjunction mr_conjunction_property(const mr_conjunction *all, const char *name);
+
+/* What they ask of an array's item, and how many items they describe one by one. */
+mr_conjunction mr_conjunction_item(const mr_conjunction *all, size_t index);
+size_t mr_conjunction_prefix_length(const mr_conjunction *all);
+
+/* The properties that they name, in order, as the keys of a new object whose values say whether
+ * each is required. NULL after a failure. */
+json_t *mr_conjunction_names(const mr_conjunction *all);
+
+/* The values that "const" and "enum" leave, as a new array; NULL if there are no such keywords. */
+json_t *mr_conjunction_constants(const mr_conjunction *all);
+
+mr_range mr_conjunction_range(const mr_conjunction *all, const char *least, const char *most);
+mr_number_limits mr_conjunction_limits(const mr_conjunction *all);
+
+/* Whether it is plain that no value satisfies both. */
+bool mr_conjunction_disjoint(const mr_conjunction *a, const mr_conjunction *b);
+
+int mr_type_of(const json_t *value);
+long double mr_number_of(const json_t *number);

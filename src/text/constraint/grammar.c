@@ -1,0 +1,197 @@
+#include "text/constraint/grammar.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "base/utf8.h"
+
+enum { MAX_NODES = 1 << 20 };
+
+void mr_grammar_init(mr_grammar *grammar)
+{
+    *grammar = (mr_grammar){0};
+    mr_grammar_add(grammar, (mr_node){.kind = MR_NODE_DEAD});
+    mr_grammar_add(grammar, (mr_node){.kind = MR_NODE_RETURN});
+}
+
+void mr_grammar_release(mr_grammar *grammar)
+{
+    mr_free(grammar->nodes);
+    *grammar = (mr_grammar){0};
+}
+
+int32_t mr_grammar_fail(mr_grammar *grammar, mr_status status, const char *format, ...)
+{
+    if (mr_grammar_failed(grammar)) return MR_DEAD;
+    char *message = grammar->failure.message;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof grammar->failure.message, format, arguments);
+    va_end(arguments);
+    message[mr_utf8_valid_length(message, strlen(message))] = '\0';
+    grammar->failure.status = status;
+    return MR_DEAD;
+}
+
+int32_t mr_grammar_add(mr_grammar *grammar, mr_node node)
+{
+    if (mr_grammar_failed(grammar)) return MR_DEAD;
+    if (grammar->count == MAX_NODES)
+        return mr_grammar_fail(grammar, MR_ERR_UNSUPPORTED,
+                               "the schema is too large: it needs more than %d states", MAX_NODES);
+    if (!mr_reserve(&grammar->nodes, &grammar->capacity, grammar->count + 1))
+        return mr_grammar_fail_memory(grammar);
+    grammar->nodes[grammar->count] = node;
+    return grammar->count++;
+}
+
+int32_t mr_grammar_either(mr_grammar *grammar, int32_t first, int32_t second)
+{
+    if (first == MR_DEAD) return second;
+    if (second == MR_DEAD) return first;
+    return mr_grammar_add(grammar, (mr_node){.kind = MR_NODE_FORK, .next = first, .other = second});
+}
+
+int32_t mr_grammar_range(mr_grammar *grammar, int low, int high, int32_t next)
+{
+    if (next == MR_DEAD || low > high) return MR_DEAD;
+    return mr_grammar_add(grammar, (mr_node){MR_NODE_BYTE, low, high, next, MR_DEAD});
+}
+
+static int32_t spell(mr_grammar *grammar, mr_node_kind kind, const char *bytes, size_t length,
+                     int32_t next)
+{
+    while (length-- && next != MR_DEAD) {
+        uint8_t byte = bytes[length];
+        next = mr_grammar_add(grammar, (mr_node){kind, byte, byte, next, MR_DEAD});
+    }
+    return next;
+}
+
+int32_t mr_grammar_bytes(mr_grammar *grammar, const char *bytes, size_t length, int32_t next)
+{
+    return spell(grammar, MR_NODE_BYTE, bytes, length, next);
+}
+
+int32_t mr_grammar_text(mr_grammar *grammar, const char *text, int32_t next)
+{
+    return spell(grammar, MR_NODE_BYTE, text, strlen(text), next);
+}
+
+int32_t mr_grammar_marker(mr_grammar *grammar, const char *text, int32_t next)
+{
+    return spell(grammar, MR_NODE_MARKER, text, strlen(text), next);
+}
+
+int32_t mr_grammar_one_of(mr_grammar *grammar, const char *bytes, int32_t next)
+{
+    int32_t start = MR_DEAD;
+    for (; *bytes; bytes++)
+        start = mr_grammar_either(grammar, start, mr_grammar_bytes(grammar, bytes, 1, next));
+    return start;
+}
+
+/* The longest beginning of `marker` with which its first `matched` bytes and then `byte` end. */
+static size_t matched_after(const char *marker, size_t matched, int byte)
+{
+    for (size_t kept = matched + 1; kept--;)
+        if ((uint8_t)marker[kept] == byte && !memcmp(marker, marker + matched - kept, kept))
+            return kept + 1;
+    return 0;
+}
+
+int32_t mr_grammar_until(mr_grammar *grammar, const char *marker, int32_t next)
+{
+    size_t length = strlen(marker);
+    int32_t first = grammar->count; /* first + i: the text ends with i bytes of the marker */
+    for (size_t i = 0; i <= length; i++) mr_grammar_label(grammar);
+    mr_grammar_link(grammar, first + length, next);
+    for (size_t i = 0; i < length; i++) {
+        for (int low = 0, high; low < 256; low = high + 1) {
+            size_t to = matched_after(marker, i, low);
+            for (high = low; high < 255 && matched_after(marker, i, high + 1) == to;) high++;
+            mr_node step = {to ? MR_NODE_MARKER : MR_NODE_BYTE, low, high, first + to, MR_DEAD};
+            mr_grammar_link(grammar, first + i, mr_grammar_add(grammar, step));
+        }
+    }
+    return mr_grammar_failed(grammar) ? MR_DEAD : first;
+}
+
+int32_t mr_grammar_repeat(mr_grammar *grammar, int32_t rule, int32_t low, int32_t high,
+                          int32_t next)
+{
+    if (next == MR_DEAD || low > high) return MR_DEAD;
+    return mr_grammar_add(grammar, (mr_node){MR_NODE_REPEAT, low, high, next, rule});
+}
+
+int32_t mr_grammar_call(mr_grammar *grammar, int32_t rule, int32_t next)
+{
+    return mr_grammar_repeat(grammar, rule, 1, 1, next);
+}
+
+int32_t mr_grammar_label(mr_grammar *grammar)
+{
+    return mr_grammar_add(grammar, (mr_node){.kind = MR_NODE_FORK});
+}
+
+void mr_grammar_link(mr_grammar *grammar, int32_t label, int32_t target)
+{
+    if (mr_grammar_failed(grammar)) return;
+    int32_t both = mr_grammar_either(grammar, grammar->nodes[label].next, target);
+    grammar->nodes[label].next = both;
+}
+
+static bool can_finish(const mr_node *node, const bool *alive)
+{
+    if (node->kind == MR_NODE_FORK) return alive[node->next] || alive[node->other];
+    if (node->kind == MR_NODE_REPEAT && node->low > 0 && !alive[node->other]) return false;
+    return alive[node->next];
+}
+
+/* Spreads life backwards from MR_RETURN. Edge 2n is node n's `next`, and 2n + 1 its `other`. */
+static void prune(mr_grammar *grammar)
+{
+    mr_node *nodes = grammar->nodes;
+    bool *alive = mr_alloc(grammar->count, sizeof *alive);
+    int32_t *first_edge_to = mr_alloc(4 * grammar->count, sizeof(int32_t));
+    if (!alive || !first_edge_to) {
+        mr_grammar_fail_memory(grammar);
+        goto done;
+    }
+    int32_t *queue = first_edge_to + grammar->count, *next_edge = queue + grammar->count;
+    for (size_t edge = 2; edge < 2 * grammar->count; edge++) {
+        int32_t target = edge % 2 ? nodes[edge / 2].other : nodes[edge / 2].next;
+        next_edge[edge] = first_edge_to[target];
+        first_edge_to[target] = edge;
+    }
+
+    size_t n_queued = 0;
+    queue[n_queued++] = MR_RETURN;
+    alive[MR_RETURN] = true;
+    for (size_t i = 0; i < n_queued; i++) {
+        for (int32_t edge = first_edge_to[queue[i]]; edge; edge = next_edge[edge]) {
+            int32_t source = edge / 2;
+            if (alive[source] || !can_finish(&nodes[source], alive)) continue;
+            alive[source] = true;
+            queue[n_queued++] = source;
+        }
+    }
+    for (size_t i = 0; i < grammar->count; i++)
+        if (!alive[i]) nodes[i].kind = MR_NODE_DEAD;
+done:
+    mr_free(alive);
+    mr_free(first_edge_to);
+}
+
+mr_status mr_grammar_finish(mr_grammar *grammar, int32_t start, mr_error *err)
+{
+    grammar->start = start;
+    if (!mr_grammar_failed(grammar)) prune(grammar);
+    if (mr_grammar_failed(grammar))
+        return mr_fail(err, grammar->failure.status, "%s", grammar->failure.message);
+    if (grammar->nodes[start].kind == MR_NODE_DEAD)
+        return mr_fail(err, MR_ERR_ARGUMENT, "no value can satisfy the schema");
+    return MR_OK;
+}

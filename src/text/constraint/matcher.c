@@ -1,0 +1,177 @@
+#include "text/constraint/matcher.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "text/constraint.h"
+
+enum { EPOCH_BYTES = 32 << 20 };
+
+/* The states and masks that a constraint's requests have come by so far. When it outgrows its
+ * budget a new one begins, each matcher moves over at its next call, and the last frees it. */
+typedef struct epoch {
+    int references;
+    mr_automaton automaton;
+    mr_interner masks; /* many states allow the same tokens */
+} epoch;
+
+struct mr_constraint {
+    atomic_int references;
+    mr_grammar grammar;
+    const mr_vocabulary *vocabulary;
+    pthread_mutex_t lock; /* guards all epochs and the scratch mask */
+    epoch *current;       /* or NULL */
+    uint32_t *scratch;
+};
+
+struct mr_matcher {
+    mr_constraint *constraint;
+    epoch *epoch; /* NULL until the first call */
+    int32_t state;
+};
+
+static void release_epoch(epoch *old)
+{
+    if (!old || --old->references) return;
+    mr_automaton_release(&old->automaton);
+    mr_interner_release(&old->masks);
+    mr_free(old);
+}
+
+mr_status mr_constraint_create(mr_constraint **out, mr_grammar *grammar,
+                               const mr_vocabulary *vocabulary, mr_error *err)
+{
+    mr_constraint *constraint = mr_alloc(1, sizeof *constraint);
+    uint32_t *scratch = mr_alloc(mr_vocabulary_mask_words(vocabulary), sizeof *scratch);
+    *out = NULL;
+    if (!constraint || !scratch) {
+        mr_free(constraint);
+        mr_free(scratch);
+        mr_grammar_release(grammar);
+        return mr_fail_memory(err);
+    }
+    atomic_init(&constraint->references, 1);
+    constraint->grammar = *grammar;
+    constraint->vocabulary = vocabulary;
+    constraint->scratch = scratch;
+    pthread_mutex_init(&constraint->lock, NULL);
+    *grammar = (mr_grammar){0};
+    *out = constraint;
+    return MR_OK;
+}
+
+mr_constraint *mr_constraint_retain(const mr_constraint *constraint)
+{
+    mr_constraint *shared = (mr_constraint *)constraint; /* its meaning never changes */
+    atomic_fetch_add(&shared->references, 1);
+    return shared;
+}
+
+void mr_constraint_free(mr_constraint *constraint)
+{
+    if (!constraint || atomic_fetch_sub(&constraint->references, 1) > 1) return;
+    release_epoch(constraint->current);
+    pthread_mutex_destroy(&constraint->lock);
+    mr_grammar_release(&constraint->grammar);
+    mr_free(constraint->scratch);
+    mr_free(constraint);
+}
+
+mr_status mr_matcher_create(mr_matcher **out, const mr_constraint *constraint, mr_error *err)
+{
+    *out = mr_alloc(1, sizeof **out);
+    if (!*out) return mr_fail_memory(err);
+    (*out)->constraint = mr_constraint_retain(constraint);
+    return MR_OK;
+}
+
+void mr_matcher_free(mr_matcher *matcher)
+{
+    if (!matcher) return;
+    pthread_mutex_lock(&matcher->constraint->lock);
+    release_epoch(matcher->epoch);
+    pthread_mutex_unlock(&matcher->constraint->lock);
+    mr_constraint_free(matcher->constraint);
+    mr_free(matcher);
+}
+
+static bool is_spent(const epoch *old)
+{
+    return old->automaton.failure ||
+           mr_automaton_bytes(&old->automaton) + old->masks.bytes > EPOCH_BYTES;
+}
+
+static mr_status join_current_epoch(mr_matcher *matcher, mr_error *err)
+{
+    mr_constraint *constraint = matcher->constraint;
+    if (!constraint->current || is_spent(constraint->current)) {
+        epoch *fresh = mr_alloc(1, sizeof *fresh);
+        if (!fresh) return mr_fail_memory(err);
+        fresh->references = 1;
+        mr_automaton_init(&fresh->automaton, &constraint->grammar);
+        release_epoch(constraint->current);
+        constraint->current = fresh;
+    }
+    epoch *current = constraint->current, *old = matcher->epoch;
+    if (old == current) return MR_OK;
+
+    mr_automaton *automaton = &current->automaton;
+    int32_t state = old ? mr_automaton_adopt(automaton, &old->automaton, matcher->state)
+                        : mr_automaton_start(automaton);
+    MR_TRY(mr_automaton_check(automaton, err));
+    release_epoch(old);
+    current->references++;
+    matcher->epoch = current;
+    matcher->state = state;
+    return MR_OK;
+}
+
+static mr_status find_mask(const uint32_t **mask, mr_matcher *matcher, mr_error *err)
+{
+    MR_TRY(join_current_epoch(matcher, err));
+    mr_constraint *constraint = matcher->constraint;
+    mr_automaton *automaton = &matcher->epoch->automaton;
+    if (!automaton->states[matcher->state].mask) {
+        size_t size = mr_vocabulary_mask_words(constraint->vocabulary) * sizeof **mask;
+        memset(constraint->scratch, 0, size);
+        mr_vocabulary_fill_mask(constraint->scratch, constraint->vocabulary, automaton,
+                                matcher->state);
+        MR_TRY(mr_automaton_check(automaton, err));
+        int32_t number = mr_intern(&matcher->epoch->masks, constraint->scratch, size);
+        if (number < 0) return mr_fail_memory(err);
+        automaton->states[matcher->state].mask = matcher->epoch->masks.items[number].key;
+    }
+    *mask = automaton->states[matcher->state].mask;
+    return MR_OK;
+}
+
+mr_status mr_matcher_mask(const uint32_t **mask, mr_matcher *matcher, mr_error *err)
+{
+    *mask = NULL;
+    pthread_mutex_lock(&matcher->constraint->lock);
+    mr_status status = find_mask(mask, matcher, err);
+    pthread_mutex_unlock(&matcher->constraint->lock);
+    return status;
+}
+
+static mr_status advance(mr_matcher *matcher, int32_t token, mr_error *err)
+{
+    MR_TRY(join_current_epoch(matcher, err));
+    mr_automaton *automaton = &matcher->epoch->automaton;
+    int32_t state =
+        mr_vocabulary_advance(matcher->constraint->vocabulary, automaton, matcher->state, token);
+    MR_TRY(mr_automaton_check(automaton, err));
+    if (state == MR_STATE_REJECT)
+        return mr_fail(err, MR_ERR_ARGUMENT, "the constraint does not allow token %d here", token);
+    matcher->state = state;
+    return MR_OK;
+}
+
+mr_status mr_matcher_accept(mr_matcher *matcher, int32_t token, mr_error *err)
+{
+    pthread_mutex_lock(&matcher->constraint->lock);
+    mr_status status = advance(matcher, token, err);
+    pthread_mutex_unlock(&matcher->constraint->lock);
+    return status;
+}

@@ -1,0 +1,11 @@
+/* Makes an mr_constraint of a grammar. Constraints count their references. */
+#pragma once
+
+#include "text/constraint/vocabulary.h"
+
+/* Takes over a finished grammar, even on failure. The vocabulary must outlive all matchers. */
+mr_status mr_constraint_create(mr_constraint **out, mr_grammar *grammar,
+                               const mr_vocabulary *vocabulary, mr_error *err);
+
+/* Another reference, for mr_constraint_free(). */
+mr_constraint *mr_constraint_retain(const mr_constraint *constraint);

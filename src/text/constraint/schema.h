@@ -1,0 +1,25 @@
+/* JSON Schema to a grammar. All that the grammar accepts satisfies the schema. The reverse holds
+ * for values written as a model would: properties in the schema's order, bounded white space and
+ * digits, and no unnamed properties beside named ones unless "additionalProperties" invites them.
+ */
+#pragma once
+
+#include "text/constraint/notation.h"
+
+typedef struct mr_schema_compiler {
+    mr_grammar *grammar;
+    mr_patterns patterns;
+    int32_t space;       /* the rule for white space */
+    mr_interner rules;   /* by the schemas that they stand for */
+    size_t n_written;    /* of those; the rest are labels that lead nowhere yet */
+    mr_interner scalars; /* rules for strings and numbers, by their keywords */
+    int alternatives;    /* tried so far */
+} mr_schema_compiler;
+
+void mr_schema_compiler_init(mr_schema_compiler *compiler, mr_grammar *grammar);
+void mr_schema_compiler_release(mr_schema_compiler *compiler);
+
+/* A value that satisfies `schema`, or any value for NULL, then `next`. The schema must outlive the
+ * compiler. With `object`, only an object will do. */
+int32_t mr_schema_compile(mr_schema_compiler *compiler, const json_t *schema, bool object,
+                          const mr_notation *notation, int32_t next);

@@ -1,0 +1,179 @@
+/* Drives a constraint for test_constraints.py: constraint MODEL, with a JSON object on each line of
+ * standard input, and one in answer to each.
+ *
+ *   "schema" or "chat"  the constraint, as JSON text
+ *   "walks"             how many replies to draw at random under the masks; answered by "replies"
+ *   "texts"             replies to try as the tokenizer cuts them; answered by "accepted"
+ *   "audit"             compare each mask with what the matcher accepts, token by token */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "base/threads.h"
+#include "base/utf8.h"
+#include "model/model.h"
+#include "text/constraint.h"
+
+enum { MAX_STEPS = 3000 };
+
+typedef struct driver {
+    mr_model *model;
+    mr_model_facts facts;
+    const mr_tokenizer *tokenizer;
+    mr_constraint *constraint;
+    uint64_t draws;
+    double mask_seconds;
+    size_t n_masks;
+    mr_error err;
+} driver;
+
+static void require(bool good, const char *what)
+{
+    if (good) return;
+    fprintf(stderr, "%s\n", what);
+    exit(1);
+}
+
+static bool allows(const uint32_t *mask, int32_t token)
+{
+    return mask[token / 32] >> token % 32 & 1;
+}
+
+static bool is_end(const driver *d, int32_t token)
+{
+    for (int i = 0; i < d->facts.n_end_tokens; i++)
+        if (d->facts.end_tokens[i] == token) return true;
+    return false;
+}
+
+static const uint32_t *mask_of(driver *d, mr_matcher *matcher)
+{
+    const uint32_t *mask;
+    double start = mr_now();
+    require(mr_matcher_mask(&mask, matcher, &d->err) == MR_OK, d->err.message);
+    d->mask_seconds += mr_now() - start;
+    d->n_masks++;
+    return mask;
+}
+
+static mr_matcher *matcher_after(driver *d, const int32_t *tokens, size_t count)
+{
+    mr_matcher *matcher;
+    require(mr_matcher_create(&matcher, d->constraint, &d->err) == MR_OK, d->err.message);
+    for (size_t i = 0; i < count; i++)
+        require(mr_matcher_accept(matcher, tokens[i], &d->err) == MR_OK, d->err.message);
+    return matcher;
+}
+
+static void audit(driver *d, const uint32_t *mask, const int32_t *tokens, size_t count)
+{
+    for (int32_t token = 0; token < d->facts.vocabulary; token++) {
+        mr_matcher *matcher = matcher_after(d, tokens, count);
+        bool taken = mr_matcher_accept(matcher, token, NULL) == MR_OK;
+        require(taken == allows(mask, token), "the mask and the matcher disagree");
+        mr_matcher_free(matcher);
+    }
+}
+
+/* Any allowed token; but now and then one that closes something, so that replies end. */
+static int32_t draw(driver *d, const uint32_t *mask, size_t step)
+{
+    bool closing = mr_mix(d->draws++) % 100 < 15 + step / 2;
+    int32_t best = -1;
+    uint64_t best_score = 0;
+    for (int32_t token = 0; token < d->facts.vocabulary; token++) {
+        if (!allows(mask, token)) continue;
+        size_t length;
+        const char *bytes = mr_tokenizer_bytes(&length, d->tokenizer, token);
+        bool closes = is_end(d, token) || (length && strchr("\"]}<", bytes[0]));
+        uint64_t score = mr_mix(d->draws++) >> 1 | (uint64_t)(closing && closes) << 63;
+        if (score < best_score) continue;
+        best = token;
+        best_score = score;
+    }
+    require(best >= 0, "a mask allows nothing");
+    return best;
+}
+
+/* The reply; null if it did not end; or false if it is not UTF-8. */
+static json_t *walk(driver *d, bool audited)
+{
+    int32_t tokens[MAX_STEPS];
+    mr_matcher *matcher = matcher_after(d, tokens, 0);
+    mr_buffer text = {0};
+    size_t step = 0, length;
+    for (; step < MAX_STEPS; step++) {
+        const uint32_t *mask = mask_of(d, matcher);
+        if (audited) audit(d, mask, tokens, step);
+        tokens[step] = draw(d, mask, step);
+        require(mr_matcher_accept(matcher, tokens[step], &d->err) == MR_OK, d->err.message);
+        if (is_end(d, tokens[step])) break;
+        const char *bytes = mr_tokenizer_bytes(&length, d->tokenizer, tokens[step]);
+        mr_buffer_append(&text, bytes, length);
+    }
+    json_t *reply = step < MAX_STEPS ? json_stringn(text.data, text.length) : json_null();
+    mr_buffer_release(&text);
+    mr_matcher_free(matcher);
+    return reply ? reply : json_false();
+}
+
+static bool accepts(driver *d, const json_t *text)
+{
+    int32_t *ids;
+    size_t count, i = 0;
+    require(mr_model_encode(&ids, &count, d->model, json_string_value(text),
+                            json_string_length(text), false, &d->err) == MR_OK,
+            d->err.message);
+    mr_matcher *matcher = matcher_after(d, ids, 0);
+    for (; i < count && allows(mask_of(d, matcher), ids[i]); i++)
+        require(mr_matcher_accept(matcher, ids[i], &d->err) == MR_OK, d->err.message);
+    bool accepted = i == count && allows(mask_of(d, matcher), d->facts.end_tokens[0]);
+    mr_matcher_free(matcher);
+    mr_free(ids);
+    return accepted;
+}
+
+static json_t *answer(driver *d, const json_t *job)
+{
+    const char *schema = json_string_value(json_object_get(job, "schema"));
+    mr_status status = mr_constraint_from_schema(&d->constraint, d->model, schema, &d->err);
+    if (status != MR_OK)
+        return json_pack("{sbss}", "unsupported", status == MR_ERR_UNSUPPORTED, "error",
+                         d->err.message);
+    if (!d->constraint) return json_pack("{sb}", "free", true);
+
+    json_t *replies = json_array(), *accepted = json_array(), *text;
+    size_t index;
+    d->draws = d->n_masks = d->mask_seconds = 0;
+    for (json_int_t i = json_integer_value(json_object_get(job, "walks")); i > 0; i--)
+        json_array_append_new(replies, walk(d, json_is_true(json_object_get(job, "audit"))));
+    json_array_foreach(json_object_get(job, "texts"), index, text)
+        json_array_append_new(accepted, json_boolean(accepts(d, text)));
+    mr_constraint_free(d->constraint);
+    return json_pack("{sososf}", "replies", replies, "accepted", accepted, "seconds_per_mask",
+                     d->mask_seconds / MR_MAX(d->n_masks, 1));
+}
+
+int main(int argc, char **argv)
+{
+    driver d = {0};
+    mr_model_options options = {sizeof options, .without_weights = true};
+    require(argc == 2, "usage: constraint MODEL");
+    require(mr_model_open(&d.model, argv[1], &options, &d.err) == MR_OK &&
+                mr_model_tokenizer(&d.tokenizer, d.model, &d.err) == MR_OK &&
+                mr_model_read_facts(&d.facts, d.model, &d.err) == MR_OK,
+            d.err.message);
+
+    char *line = NULL;
+    for (size_t capacity = 0; getline(&line, &capacity, stdin) > 0;) {
+        json_t *job = json_loads(line, JSON_ALLOW_NUL, NULL), *result = answer(&d, job);
+        json_dumpf(result, stdout, JSON_ENSURE_ASCII);
+        puts("");
+        fflush(stdout);
+        json_decref(result);
+        json_decref(job);
+    }
+    free(line);
+    mr_model_free(d.model);
+}

@@ -1,0 +1,359 @@
+"""Token masks, against the jsonschema package: what they let out is valid, and the reverse."""
+
+import json
+import subprocess
+from decimal import Decimal
+
+import jsonschema
+import pytest
+from support import BUILD
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+
+class Driver:
+    def __init__(self, folder):
+        self.process = subprocess.Popen(
+            [BUILD / "tests" / "constraint", folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+
+    def __call__(self, schema=None, chat=None, **job):
+        job |= {"schema": json.dumps(schema)} if chat is None else {"chat": json.dumps(chat)}
+        self.process.stdin.write(json.dumps(job).encode() + b"\n")
+        self.process.stdin.flush()
+        return json.loads(self.process.stdout.readline())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.communicate()
+        assert self.process.returncode == 0
+
+
+def write_text_model(folder, special=(), added=()):
+    """A config and a small tokenizer whose tokens straddle JSON's punctuation and characters."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    samples = [
+        json.dumps(case, ensure_ascii=False, indent=i) for case in CASES.values() for i in (None, 1)
+    ]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=600, initial_alphabet=alphabet, max_token_length=9)
+    tokenizer.train_from_iterator(samples, trainer)
+    tokenizer.add_special_tokens(["<end>", "<pad>", *special])
+    tokenizer.add_tokens(["a" * 40, *added])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_attention_heads": 1,
+        "num_hidden_layers": 1,
+        "vocab_size": tokenizer.get_vocab_size() + 7,
+        "eos_token_id": tokenizer.token_to_id("<end>"),
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def drive(tmp_path_factory):
+    with Driver(write_text_model(tmp_path_factory.mktemp("model"))) as driver:
+        yield driver
+
+
+def exactly(text):
+    """Decimals, since jsonschema takes 0.07 for no multiple of 0.01 when given floats."""
+    return json.loads(text, parse_float=Decimal)
+
+
+def validate(text, schema):
+    assert isinstance(text, str), "the reply did not end, or is not UTF-8"
+    checker = jsonschema.Draft202012Validator.FORMAT_CHECKER
+    validator = jsonschema.Draft202012Validator(exactly(json.dumps(schema)), format_checker=checker)
+    validator.validate(exactly(text))
+    json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False).encode()  # no lone surrogate
+
+
+def strict(**properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [*properties],
+        "additionalProperties": False,
+    }
+
+
+def string(**keywords):
+    return {"type": "string", **keywords}
+
+
+INTEGER = {"type": "integer"}
+TREE = strict(value=INTEGER, children={"type": "array", "items": {"$ref": "#"}, "maxItems": 2})
+LINKED = {
+    "$defs": {"a/b c": strict(next={"anyOf": [{"$ref": "#/$defs/a~1b%20c"}, {"type": "null"}]})},
+    "$ref": "#/$defs/a~1b%20c",
+}
+PETS = {"oneOf": [strict(kind={"const": "cat"}, lives=INTEGER), strict(kind={"enum": ["dog"]})]}
+
+# A schema, values that it must accept, and values that it must not.
+CASES = {
+    "anything": ({}, [None, 1.5e30, "é😀\n", [1, {"": []}], {"a": {"b": False}}], []),
+    "object": (
+        strict(name=string(description="who"), age=INTEGER, **{'q"\\é\n': {"type": "boolean"}}),
+        [{"name": "Zoë 日本語", "age": -3, 'q"\\é\n': True}],
+        [{"name": "x", "age": 1}, {}, []],
+    ),
+    "optional": (
+        {"type": "object", "properties": dict.fromkeys("abcd", INTEGER), "required": ["c"]},
+        [{"c": 1}, {"a": 1, "c": 2}, {"b": 1, "c": 2, "d": 3}],
+        [{}, {"a": 1}, {"a": 1, "d": 1}],
+    ),
+    "additional": (
+        {
+            "type": "object",
+            "properties": {"a": INTEGER, "ab": INTEGER, "no": False},
+            "additionalProperties": string(),
+        },
+        [{}, {"a": 1, "abc": "x", "": "y"}, {"n": "x"}],
+        [{"a": "x"}, {"ab": "x"}, {"b": 1}, {"no": "x"}],
+    ),
+    "required only": ({"type": "object", "required": ["x"]}, [{"x": [], "y": 2}], [{"y": 2}]),
+    "array": (
+        {"type": "array", "items": INTEGER, "minItems": 2, "maxItems": 4},
+        [[1, 2], [1, 2, 3, 4]],
+        [[], [1], [1, 2, 3, 4, 5], [1, 2.5]],
+    ),
+    "empty array": ({"type": "array", "maxItems": 0}, [[]], [[1]]),
+    "tuple": (
+        {"type": "array", "prefixItems": [INTEGER, string()], "items": False, "minItems": 1},
+        [[1], [1, "a"]],
+        [[], ["a"], [1, "a", 2]],
+    ),
+    "enum": (
+        {"enum": ["a", "ab", 1, 12, 0.1, None, [1, {"k": "v"}], {}]},
+        ["a", "ab", 1, 12, 0.1, None, [1, {"k": "v"}], {}],
+        ["abc", 2, [1]],
+    ),
+    "filtered enum": (
+        {
+            "type": ["string", "integer"],
+            "enum": ["a", "abc", 1, 6, 9, 1.5, None],
+            "maxLength": 2,
+            "minimum": 2,
+            "multipleOf": 2,
+        },
+        ["a", 6],
+        ["abc", 1, 9, 1.5, None],
+    ),
+    "type list": ({"type": ["number", "null"], "maximum": 0}, [None, -2.5, 0], [0.1, "a"]),
+    "tree": (
+        TREE,
+        [{"value": 1, "children": [{"value": 2, "children": []}]}],
+        [{"value": 1, "children": [{}]}],
+    ),
+    "linked": (LINKED, [{"next": {"next": None}}], [{"next": {}}]),
+    "siblings": (
+        {
+            "$defs": {"n": INTEGER | {"minimum": 0}},
+            "allOf": [{"$ref": "#/$defs/n"}],
+            "anyOf": [{"maximum": 3}, {"minimum": 100}],
+        },
+        [0, 3, 100],
+        [-1, 4, 99, "a"],
+    ),
+    "one of": (PETS, [{"kind": "cat", "lives": 9}, {"kind": "dog"}], [{"kind": "cat"}]),
+    "lengths": (string(minLength=2, maxLength=5), ["😀😀", '"\\\n\x01é'], ["😀", "abcdef"]),
+    "long": (string(minLength=35, maxLength=45), ["a" * 45], ["a" * 34, "a" * 46, "a" * 80]),
+    "two strings": (
+        {"anyOf": [string(maxLength=1), string(pattern="^a{3,9}$")]},
+        ["x", "aaaaa"],
+        ["aa"],
+    ),
+    "pattern": (
+        string(pattern=r'^(?:[A-Z]{2}-\d{1,3}|é+[^a-z]?|"\\\t[\u4e00-\u9fff])$'),
+        ["AB-12", "éé😀", '"\\\t日'],
+        ["AB-1234", "éa", ""],
+    ),
+    "unanchored": (
+        string(pattern="ab|^c|d$", maxLength=6),
+        ["xxabxx", "cx", "xd"],
+        ["xc", "dx", "xxxxxab"],
+    ),
+    "pattern and length": (
+        string(pattern="^(abc)+$", minLength=4, maxLength=10),
+        ["abc" * 2, "abc" * 3],
+        ["abc", "abc" * 4],
+    ),
+    "date": (
+        string(format="date"),
+        ["2024-02-29", "2000-02-29"],
+        ["2023-02-29", "1900-02-29", "2024-04-31"],
+    ),
+    "date-time": (
+        string(format="date-time"),
+        ["2024-12-31T23:59:59.5+01:00"],
+        ["2024-12-31T24:00:00Z"],
+    ),
+    "time": (string(format="time"), ["08:30:00Z"], ["08:30:00"]),
+    "duration": (string(format="duration"), ["P1Y2M3DT4H5M6S", "PT90M", "P2W"], ["P", "PT", "P1H"]),
+    "email": (string(format="email"), ["a.b+c@mail.example.org"], ["a@", "a..b@example.org"]),
+    "hostname": (string(format="hostname"), ["localhost", "a-b.example.org"], ["-a.org", "a..org"]),
+    "ipv4": (string(format="ipv4"), ["192.0.2.255"], ["192.0.2.256", "192.0.02.1"]),
+    "ipv6": (string(format="ipv6"), ["::", "2001:db8::1", "1:2:3:4:5:6:7:8"], ["1::2::3", "1:2:3"]),
+    "uuid": (string(format="uuid"), ["123e4567-e89b-12d3-a456-426614174000"], ["123e4567"]),
+    "uri": (string(format="uri"), ["https://example.org:80/a%20b?x=1#y", "urn:a:b"], ["a b", "/x"]),
+    "integers": (
+        INTEGER | {"minimum": -17, "exclusiveMaximum": 1203},
+        [-17, 0, 999, 1202],
+        [-18, 1203, 1.5],
+    ),
+    "wide integers": (
+        INTEGER | {"minimum": 2**62, "maximum": 2**63 - 1},
+        [2**62, 2**63 - 1],
+        [2**62 - 1, 2**63],
+    ),
+    "numbers": (
+        {"type": "number", "exclusiveMinimum": 0, "maximum": 1.25},
+        [0.001, 1, 1.25, 0.1 + 0.2],
+        [0, 1.251, -0.5],
+    ),
+    "negative": (
+        {"type": "number", "minimum": -10.5, "exclusiveMaximum": -0.03},
+        [-10.5, -0.031, -7],
+        [-10.51, -0.03, 0],
+    ),
+    "tiny": ({"type": "number", "minimum": 1e-30, "maximum": 2e-30}, [], [0]),
+    "huge": (
+        {"type": "number", "minimum": 1e30, "maximum": 1.7976931348623157e308},
+        [10**30],
+        [10**29],
+    ),
+    "sevens": (INTEGER | {"multipleOf": 7, "minimum": 10, "maximum": 100}, [14, 98], [7, 15, 105]),
+    "cents": ({"type": "number", "multipleOf": 0.05, "minimum": 0}, [0, 1.1, 19.95], [0.01, 1.051]),
+    "hours": (INTEGER | {"multipleOf": 3600}, [0, -7200], [360, 3601]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_random_replies_are_valid(drive, name):
+    schema = CASES[name][0]
+    replies = drive(schema, walks=60)["replies"]
+    for reply in replies:
+        validate(reply, schema)
+    assert len(set(replies)) > 1
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_valid_documents_pass_and_others_do_not(drive, name):
+    schema, good, bad = CASES[name]
+    styles = [{}, {"separators": (",", ":")}, {"indent": 2}]
+    texts = [
+        json.dumps(value, ensure_ascii=False, **style) for value in good + bad for style in styles
+    ]
+    expected = [True] * (len(good) * len(styles)) + [False] * (len(bad) * len(styles))
+    accepted = drive(schema, texts=texts)["accepted"]
+    assert dict(zip(texts, accepted, strict=True)) == dict(zip(texts, expected, strict=True))
+
+
+@pytest.mark.parametrize(
+    "name", ["object", "lengths", "long", "two strings", "additional", "pattern"]
+)
+def test_masks_hold_exactly_the_tokens_that_are_accepted(drive, name):
+    assert len(drive(CASES[name][0], walks=5, audit=True)["replies"]) == 5
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "step"), [(-120, 37, 1), (9, 101, 3), (-100, -10, 10), (0, 0, 1)]
+)
+def test_every_number_near_a_range(drive, low, high, step):
+    schema = {"type": "number", "minimum": low / 10, "maximum": high / 10, "multipleOf": step / 10}
+    hundredths = range(-1300, 1300)
+    accepted = drive(schema, texts=[str(n / 100) for n in hundredths])["accepted"]
+    assert accepted == [10 * low <= n <= 10 * high and n % (10 * step) == 0 for n in hundredths]
+
+
+def test_what_json_forbids_or_would_never_end(drive):
+    good = ['"\\u00e9\\ud83d\\ude00\\/"', "-0.5E+10", "[\n" + " " * 20 + "]"]
+    bad = ['"\\ud83d"', '"\\ude00"', '"\n"', '"\\x"', "01", "1.", "-", "[1,]", "1 ", '"<pad>"']
+    bad += ["[\n\n]", "[  ]", "[\n" + " " * 21 + "]", "1" * 19, "0." + "1" * 21, "1e100"]
+    assert drive({}, texts=good + bad)["accepted"] == [True] * len(good) + [False] * len(bad)
+
+
+def test_unicode_categories(drive):
+    texts = ['"Émile"', '"Жук"', '"émile"', '"A1"']
+    assert drive(string(pattern=r"^\p{Lu}\p{L}+$"), texts=texts)["accepted"] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
+def test_a_reply_outlives_the_cache_of_states(drive):
+    """Each character of a counted string is a new state, so this fills the cache several times."""
+    schema = strict(a={"type": "array", "items": string(maxLength=20000)}, b=INTEGER)
+    texts = [json.dumps({"a": ["xy" * 10000 + more], "b": 1}) for more in ("", "z")]
+    assert drive(schema, texts=texts)["accepted"] == [True, False]
+
+
+UNENFORCEABLE = {
+    "uniqueItems": {"type": "array", "uniqueItems": True},
+    "not": strict(a={"not": INTEGER}),
+    "if": {"if": INTEGER, "then": {"minimum": 1}},
+    "patternProperties": {"patternProperties": {"a": INTEGER}},
+    "minProperties": {"minProperties": 2},
+    "dependentRequired": {"dependentRequired": {"a": ["b"]}},
+    "contains": {"contains": INTEGER},
+    "oneOf": {"oneOf": [INTEGER, {"type": "number"}]},
+    "multipleOf": INTEGER | {"multipleOf": 1234567},
+    "format": string(format="postcode"),
+    "$ref": {"$ref": "other.json"},
+    "look-around": string(pattern="a(?=b)"),
+    "back reference": string(pattern=r"(a)\1"),
+    "states": string(pattern="^((a{1000}){1000}){1000}$"),
+    "alternatives": {"allOf": [{"anyOf": [{"const": i} for i in range(9)]}] * 9},
+    "nested too deeply": string(pattern="(" * 100 + ")" * 100),
+    "longer than": {"description": "x" * 2**20},
+}
+
+
+@pytest.mark.parametrize("cause", UNENFORCEABLE)
+def test_what_cannot_be_enforced_is_named(drive, cause):
+    answer = drive(UNENFORCEABLE[cause])
+    assert answer["unsupported"] and cause in answer["error"]
+
+
+MALFORMED = [
+    ([], "object or a boolean"),
+    ({"type": "text"}, "text"),
+    ({"maxLength": -1}, "maxLength"),
+    ({"required": "a"}, "required"),
+    ({"$ref": "#/$defs/gone"}, "points to nothing"),
+    ({"$ref": "#"}, "back to itself"),
+    (string(pattern="(a"), "not closed"),
+    (string(pattern="[a"), "unfinished"),
+    (False, "no value"),
+    ({"enum": []}, "no value"),
+    (INTEGER | {"minimum": 1.2, "maximum": 1.8}, "no value"),
+    (string(pattern="^ab$", minLength=3), "no value"),
+    (strict(again={"$ref": "#"}), "no value"),
+]
+
+
+@pytest.mark.parametrize(("schema", "cause"), MALFORMED)
+def test_malformed_and_impossible_schemas(drive, schema, cause):
+    answer = drive(schema)
+    assert not answer["unsupported"] and cause in answer["error"]
+
+
+def test_a_published_tokenizer(smollm2):
+    schema = strict(name=string(maxLength=30), tags={"type": "array", "items": string()}, pet=PETS)
+    value = {"name": "Zoë 😀", "tags": ["a b", "<c>"], "pet": {"kind": "dog"}}
+    with Driver(smollm2) as driver:
+        answer = driver(schema, walks=10, texts=[json.dumps(value, ensure_ascii=False)])
+    assert answer["accepted"] == [True]
+    for reply in answer["replies"]:
+        validate(reply, schema)
