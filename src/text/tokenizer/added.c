@@ -65,18 +65,18 @@ mr_status mr_added_tokens_load(mr_added_tokens *added, const json_t *list, const
         const json_t *json = json_array_get(list, i);
         if (!json_is_string(json_object_get(json, "content")))
             return mr_fail(err, MR_ERR_FORMAT, "token %zu has no \"content\"", i + 1);
-        mr_slice content = mr_setting_text(json, "content");
+        mr_slice content = mr_stage_text(json, "content");
         if (!content.length) continue;
-        bool special = mr_setting_flag(json, "special", false);
+        bool special = mr_stage_flag(json, "special", false);
         mr_added_token *token = &added->tokens[added->count++];
         *token = (mr_added_token){
             .id = choose_id(added, vocab, content),
             .spelling = content,
             .special = special,
-            .normalized = mr_setting_flag(json, "normalized", !special),
-            .single_word = mr_setting_flag(json, "single_word", false),
-            .lstrip = mr_setting_flag(json, "lstrip", false),
-            .rstrip = mr_setting_flag(json, "rstrip", false),
+            .normalized = mr_stage_flag(json, "normalized", !special),
+            .single_word = mr_stage_flag(json, "single_word", false),
+            .lstrip = mr_stage_flag(json, "lstrip", false),
+            .rstrip = mr_stage_flag(json, "rstrip", false),
         };
         if (token->normalized) MR_TRY(normalize_spelling(token, &added->arena, normalizer, err));
         if (!mr_vocab_put(&added->by_content, content, token->id) ||

@@ -112,19 +112,19 @@ static void index_characters(mr_bpe *bpe, mr_buffer *spelling, bool byte_fallbac
 static mr_status read_settings(mr_bpe *bpe, const json_t *model, const mr_tokenizer_file *file,
                                mr_error *err)
 {
-    mr_slice type = mr_setting_text(model, "type"); /* the oldest files have none */
-    if (type.length && !mr_setting_is(model, "BPE"))
+    mr_slice type = mr_stage_text(model, "type"); /* the oldest files have none */
+    if (type.length && !mr_stage_is(model, "BPE"))
         return mr_fail(err, MR_ERR_UNSUPPORTED, "%s is not supported, only BPE", type.data);
     if (!file->vocab.length) return mr_fail(err, MR_ERR_FORMAT, "there is no \"vocab\"");
     if (!file->merges.length)
         return mr_fail(err, MR_ERR_UNSUPPORTED, "there are no \"merges\"; only BPE is supported");
     if (json_number_value(json_object_get(model, "dropout")) > 0)
         return mr_fail(err, MR_ERR_UNSUPPORTED, "dropout is not supported; set it to null");
-    bpe->prefix = mr_setting_text(model, "continuing_subword_prefix");
-    bpe->suffix = mr_setting_text(model, "end_of_word_suffix");
-    bpe->unknown = mr_setting_text(model, "unk_token");
-    bpe->fuse_unknown = mr_setting_flag(model, "fuse_unk", false);
-    bpe->ignore_merges = mr_setting_flag(model, "ignore_merges", false);
+    bpe->prefix = mr_stage_text(model, "continuing_subword_prefix");
+    bpe->suffix = mr_stage_text(model, "end_of_word_suffix");
+    bpe->unknown = mr_stage_text(model, "unk_token");
+    bpe->fuse_unknown = mr_stage_flag(model, "fuse_unk", false);
+    bpe->ignore_merges = mr_stage_flag(model, "ignore_merges", false);
     return MR_OK;
 }
 
@@ -140,7 +140,7 @@ mr_status mr_bpe_load(mr_bpe *bpe, const mr_tokenizer_file *file, mr_error *err)
     if (status == MR_OK) status = list_merges(&list, &count, bpe, &scratch, file->merges, err);
     if (status == MR_OK) status = index_merges(bpe, list, count, err);
     if (status == MR_OK)
-        index_characters(bpe, &scratch, mr_setting_flag(model, "byte_fallback", false));
+        index_characters(bpe, &scratch, mr_stage_flag(model, "byte_fallback", false));
     if (scratch.failed) status = mr_fail_memory(err);
     mr_free(list);
     mr_buffer_release(&scratch);

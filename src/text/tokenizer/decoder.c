@@ -28,7 +28,7 @@ typedef struct builder {
 
 static mr_status read_strip(builder *b, const json_t *json, mr_error *err)
 {
-    mr_slice content = mr_setting_text(json, "content");
+    mr_slice content = mr_stage_text(json, "content");
     json_int_t start = json_integer_value(json_object_get(json, "start"));
     if (!b->fused || b->decoder->n_strip || content.length != 1 || start < 0 ||
         json_integer_value(json_object_get(json, "stop")))
@@ -43,8 +43,8 @@ static mr_status read_strip(builder *b, const json_t *json, mr_error *err)
 static mr_status read_step(void *stage, const json_t *json, mr_error *err)
 {
     builder *b = stage;
-    if (mr_setting_is(json, "Strip")) return read_strip(b, json, err);
-    if (mr_setting_is(json, "Fuse")) {
+    if (mr_stage_is(json, "Strip")) return read_strip(b, json, err);
+    if (mr_stage_is(json, "Fuse")) {
         b->fused = true;
         return MR_OK;
     }
@@ -52,24 +52,24 @@ static mr_status read_step(void *stage, const json_t *json, mr_error *err)
         return mr_fail(err, MR_ERR_UNSUPPORTED, "this type is not supported on fused tokens");
 
     step *next = &b->steps[b->n_steps++];
-    if (mr_setting_is(json, "ByteLevel")) {
+    if (mr_stage_is(json, "ByteLevel")) {
         next->kind = BYTE_LEVEL;
         b->fused = true;
-    } else if (mr_setting_is(json, "ByteFallback")) {
+    } else if (mr_stage_is(json, "ByteFallback")) {
         next->kind = BYTE_FALLBACK;
         b->decoder->byte_fallback = true;
-    } else if (mr_setting_is(json, "Replace")) {
-        *next = (step){.kind = REPLACE, .text = mr_setting_text(json, "content")};
+    } else if (mr_stage_is(json, "Replace")) {
+        *next = (step){.kind = REPLACE, .text = mr_stage_text(json, "content")};
         return mr_matcher_from_step(&next->matcher, json, err);
-    } else if (mr_setting_is(json, "Metaspace")) {
+    } else if (mr_stage_is(json, "Metaspace")) {
         mr_prepend prepend;
         next->kind = METASPACE;
-        MR_TRY(mr_setting_metaspace(&next->text, &prepend, json, err));
+        MR_TRY(mr_stage_metaspace(&next->text, &prepend, json, err));
         next->prepends = prepend != MR_PREPEND_NEVER;
         b->opening_differs = true;
-    } else if (mr_setting_is(json, "BPEDecoder")) {
+    } else if (mr_stage_is(json, "BPEDecoder")) {
         next->kind = WORD_SUFFIX;
-        return mr_setting_require(&next->text, json, "suffix", err);
+        return mr_stage_require(&next->text, json, "suffix", err);
     } else {
         return mr_stage_refuse(err);
     }

@@ -45,9 +45,9 @@ mr_status mr_matcher_from_step(mr_matcher *matcher, const json_t *step, mr_error
 {
     const json_t *pattern = json_object_get(step, "pattern");
     if (json_is_string(json_object_get(pattern, "String")))
-        return mr_matcher_literal(matcher, mr_setting_text(pattern, "String"), err);
+        return mr_matcher_literal(matcher, mr_stage_text(pattern, "String"), err);
     if (json_is_string(json_object_get(pattern, "Regex")))
-        return mr_matcher_regex(matcher, mr_setting_text(pattern, "Regex"), err);
+        return mr_matcher_regex(matcher, mr_stage_text(pattern, "Regex"), err);
     return mr_fail(err, MR_ERR_FORMAT, "\"pattern\" should hold a \"String\" or a \"Regex\"");
 }
 

@@ -8,24 +8,24 @@ static mr_status read_step(void *stage, const json_t *json, mr_error *err)
 {
     mr_normalizer *normalizer = stage;
     mr_normalizer_step *step = &normalizer->steps[normalizer->n_steps++];
-    step->compatible = mr_setting_is(json, "NFKC") || mr_setting_is(json, "NFKD");
-    step->compose = mr_setting_is(json, "NFKC") || mr_setting_is(json, "NFC");
-    if (step->compatible || step->compose || mr_setting_is(json, "NFD")) {
+    step->compatible = mr_stage_is(json, "NFKC") || mr_stage_is(json, "NFKD");
+    step->compose = mr_stage_is(json, "NFKC") || mr_stage_is(json, "NFC");
+    if (step->compatible || step->compose || mr_stage_is(json, "NFD")) {
         step->kind = MR_NORM_FORM;
-    } else if (mr_setting_is(json, "Lowercase")) {
+    } else if (mr_stage_is(json, "Lowercase")) {
         step->kind = MR_NORM_LOWERCASE;
-    } else if (mr_setting_is(json, "Prepend")) {
+    } else if (mr_stage_is(json, "Prepend")) {
         step->kind = MR_NORM_PREPEND;
-        step->content = mr_setting_text(json, "prepend");
-    } else if (mr_setting_is(json, "Strip")) {
+        step->content = mr_stage_text(json, "prepend");
+    } else if (mr_stage_is(json, "Strip")) {
         step->kind = MR_NORM_STRIP;
-        step->left = mr_setting_flag(json, "strip_left", true);
-        step->right = mr_setting_flag(json, "strip_right", true);
-    } else if (mr_setting_is(json, "Replace")) {
+        step->left = mr_stage_flag(json, "strip_left", true);
+        step->right = mr_stage_flag(json, "strip_right", true);
+    } else if (mr_stage_is(json, "Replace")) {
         step->kind = MR_NORM_REPLACE;
-        step->content = mr_setting_text(json, "content");
+        step->content = mr_stage_text(json, "content");
         return mr_matcher_from_step(&step->matcher, json, err);
-    } else if (mr_setting_is(json, "StripAccents")) {
+    } else if (mr_stage_is(json, "StripAccents")) {
         step->kind = MR_NORM_REPLACE;
         step->content = mr_slice_of("");
         return mr_matcher_regex(&step->matcher, mr_slice_of("\\p{M}"), err);

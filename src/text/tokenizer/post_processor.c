@@ -33,7 +33,7 @@ static mr_status read_template(mr_post_processor *post, const json_t *step, mr_e
         if (json_object_get(part, "Sequence")) {
             n_texts++;
         } else {
-            const char *name = mr_setting_text(json_object_get(part, "SpecialToken"), "id").data;
+            const char *name = mr_stage_text(json_object_get(part, "SpecialToken"), "id").data;
             MR_TRY(push_special(n_texts ? &post->after : &post->before, step, name, err));
         }
     }
@@ -45,11 +45,11 @@ static mr_status read_template(mr_post_processor *post, const json_t *step, mr_e
 static mr_status read_step(void *stage, const json_t *step, mr_error *err)
 {
     mr_post_processor *post = stage;
-    if (mr_setting_is(step, "ByteLevel")) return MR_OK; /* it only moves offsets */
+    if (mr_stage_is(step, "ByteLevel")) return MR_OK; /* it only moves offsets */
     if (post->before.count || post->after.count)
         return mr_fail(err, MR_ERR_UNSUPPORTED, "only one step may add tokens");
-    if (mr_setting_is(step, "TemplateProcessing")) return read_template(post, step, err);
-    if (!mr_setting_is(step, "RobertaProcessing") && !mr_setting_is(step, "BertProcessing"))
+    if (mr_stage_is(step, "TemplateProcessing")) return read_template(post, step, err);
+    if (!mr_stage_is(step, "RobertaProcessing") && !mr_stage_is(step, "BertProcessing"))
         return mr_stage_refuse(err);
     MR_TRY(push_id(&post->before, json_array_get(json_object_get(step, "cls"), 1), "cls", err));
     return push_id(&post->after, json_array_get(json_object_get(step, "sep"), 1), "sep", err);

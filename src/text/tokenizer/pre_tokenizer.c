@@ -31,9 +31,9 @@ static mr_status split_at(mr_pre_tokenizer *pre, const char *regex, mr_split_beh
 
 static mr_status read_byte_level(mr_pre_tokenizer *pre, const json_t *json, mr_error *err)
 {
-    if (mr_setting_flag(json, "add_prefix_space", true))
+    if (mr_stage_flag(json, "add_prefix_space", true))
         add(pre, (mr_pre_step){.kind = MR_PRE_PREPEND, .mark = mr_slice_of(" ")});
-    if (mr_setting_flag(json, "use_regex", true))
+    if (mr_stage_flag(json, "use_regex", true))
         MR_TRY(split_at(pre, GPT2_WORDS, MR_SPLIT_ISOLATED, err));
     add(pre, (mr_pre_step){.kind = MR_PRE_SPELL_BYTES});
     return MR_OK;
@@ -43,12 +43,12 @@ static mr_status read_metaspace(mr_pre_tokenizer *pre, const json_t *json, mr_er
 {
     mr_slice mark;
     mr_prepend prepend;
-    MR_TRY(mr_setting_metaspace(&mark, &prepend, json, err));
+    MR_TRY(mr_stage_metaspace(&mark, &prepend, json, err));
     add(pre, (mr_pre_step){.kind = MR_PRE_MARK_SPACES, .mark = mark});
     if (prepend != MR_PREPEND_NEVER)
         add(pre, (mr_pre_step){.kind = MR_PRE_PREPEND, .mark = mark})->first_only =
             prepend == MR_PREPEND_FIRST;
-    if (!mr_setting_flag(json, "split", true)) return MR_OK;
+    if (!mr_stage_flag(json, "split", true)) return MR_OK;
     return mr_matcher_literal(add_split(pre, MR_SPLIT_MERGED_WITH_NEXT, false), mark, err);
 }
 
@@ -58,30 +58,30 @@ static mr_status read_step(void *stage, const json_t *json, mr_error *err)
                                             "MergedWithNext", "Contiguous"};
     mr_pre_tokenizer *pre = stage;
     int behavior = MR_SPLIT_ISOLATED;
-    MR_TRY(mr_setting_choice(&behavior, json, "behavior", BEHAVIORS, MR_COUNT(BEHAVIORS), err));
+    MR_TRY(mr_stage_choice(&behavior, json, "behavior", BEHAVIORS, MR_COUNT(BEHAVIORS), err));
 
-    if (mr_setting_is(json, "ByteLevel")) return read_byte_level(pre, json, err);
-    if (mr_setting_is(json, "Metaspace")) return read_metaspace(pre, json, err);
-    if (mr_setting_is(json, "Punctuation")) return split_at(pre, PUNCTUATION, behavior, err);
-    if (mr_setting_is(json, "WhitespaceSplit")) return split_at(pre, "\\s+", MR_SPLIT_REMOVED, err);
-    if (mr_setting_is(json, "Split")) {
-        bool invert = mr_setting_flag(json, "invert", false);
+    if (mr_stage_is(json, "ByteLevel")) return read_byte_level(pre, json, err);
+    if (mr_stage_is(json, "Metaspace")) return read_metaspace(pre, json, err);
+    if (mr_stage_is(json, "Punctuation")) return split_at(pre, PUNCTUATION, behavior, err);
+    if (mr_stage_is(json, "WhitespaceSplit")) return split_at(pre, "\\s+", MR_SPLIT_REMOVED, err);
+    if (mr_stage_is(json, "Split")) {
+        bool invert = mr_stage_flag(json, "invert", false);
         return mr_matcher_from_step(add_split(pre, behavior, invert), json, err);
     }
-    if (mr_setting_is(json, "Digits")) {
-        bool singly = mr_setting_flag(json, "individual_digits", false);
+    if (mr_stage_is(json, "Digits")) {
+        bool singly = mr_stage_flag(json, "individual_digits", false);
         return split_at(pre, singly ? "\\p{N}" : "\\p{N}+", MR_SPLIT_ISOLATED, err);
     }
-    if (mr_setting_is(json, "Whitespace"))
+    if (mr_stage_is(json, "Whitespace"))
         return mr_matcher_regex(add_split(pre, MR_SPLIT_REMOVED, true),
                                 mr_slice_of(WORDS_AND_SIGNS), err);
-    if (mr_setting_is(json, "BertPreTokenizer")) {
+    if (mr_stage_is(json, "BertPreTokenizer")) {
         MR_TRY(split_at(pre, "\\s+", MR_SPLIT_REMOVED, err));
         return split_at(pre, PUNCTUATION, MR_SPLIT_ISOLATED, err);
     }
-    if (mr_setting_is(json, "CharDelimiterSplit")) {
+    if (mr_stage_is(json, "CharDelimiterSplit")) {
         mr_slice delimiter;
-        MR_TRY(mr_setting_require(&delimiter, json, "delimiter", err));
+        MR_TRY(mr_stage_require(&delimiter, json, "delimiter", err));
         return mr_matcher_literal(add_split(pre, MR_SPLIT_REMOVED, false), delimiter, err);
     }
     return mr_stage_refuse(err);

@@ -16,7 +16,7 @@ static mr_status read_step(walk *w, const json_t *step, mr_error *err)
     if (!type) return mr_fail(err, MR_ERR_FORMAT, "a step has no \"type\"");
     if (++w->n_steps > MR_MAX_STAGE_STEPS)
         return mr_fail(err, MR_ERR_UNSUPPORTED, "more than %d steps", MR_MAX_STAGE_STEPS);
-    if (!mr_setting_is(step, "Sequence")) {
+    if (!mr_stage_is(step, "Sequence")) {
         mr_status status = w->read(w->stage, step, err);
         if (status != MR_OK) mr_error_prefix(err, "%s", type);
         return status;
@@ -36,48 +36,47 @@ mr_status mr_stage_read(void *stage, mr_stage_reader *read, const json_t *settin
     return read_step(&(walk){.stage = stage, .read = read, .list = list}, settings, err);
 }
 
-bool mr_setting_is(const json_t *step, const char *type)
+bool mr_stage_is(const json_t *step, const char *type)
 {
-    return mr_slice_equal(mr_setting_text(step, "type"), mr_slice_of(type));
+    return mr_slice_equal(mr_stage_text(step, "type"), mr_slice_of(type));
 }
 
-bool mr_setting_flag(const json_t *step, const char *key, bool fallback)
+bool mr_stage_flag(const json_t *step, const char *key, bool fallback)
 {
     const json_t *value = json_object_get(step, key);
     return json_is_boolean(value) ? json_is_true(value) : fallback;
 }
 
-mr_slice mr_setting_text(const json_t *step, const char *key)
+mr_slice mr_stage_text(const json_t *step, const char *key)
 {
     const json_t *value = json_object_get(step, key);
     const char *text = json_string_value(value);
     return (mr_slice){text ? text : "", json_string_length(value)};
 }
 
-mr_status mr_setting_require(mr_slice *out, const json_t *step, const char *key, mr_error *err)
+mr_status mr_stage_require(mr_slice *out, const json_t *step, const char *key, mr_error *err)
 {
-    *out = mr_setting_text(step, key);
+    *out = mr_stage_text(step, key);
     return out->length ? MR_OK : mr_fail(err, MR_ERR_FORMAT, "\"%s\" is missing or empty", key);
 }
 
-mr_status mr_setting_choice(int *out, const json_t *step, const char *key, const char *const *names,
-                            int n_names, mr_error *err)
+mr_status mr_stage_choice(int *out, const json_t *step, const char *key, const char *const *names,
+                          int n_names, mr_error *err)
 {
     if (!json_object_get(step, key)) return MR_OK;
-    mr_slice given = mr_setting_text(step, key);
+    mr_slice given = mr_stage_text(step, key);
     for (*out = 0; *out < n_names; ++*out)
         if (mr_slice_equal(given, mr_slice_of(names[*out]))) return MR_OK;
     return mr_fail(err, MR_ERR_UNSUPPORTED, "%s \"%s\" is not supported", key, given.data);
 }
 
-mr_status mr_setting_metaspace(mr_slice *mark, mr_prepend *prepend, const json_t *step,
-                               mr_error *err)
+mr_status mr_stage_metaspace(mr_slice *mark, mr_prepend *prepend, const json_t *step, mr_error *err)
 {
     static const char *const SCHEMES[] = {"always", "first", "never"};
     /* Older files have only the flag. */
     int scheme =
-        mr_setting_flag(step, "add_prefix_space", true) ? MR_PREPEND_ALWAYS : MR_PREPEND_NEVER;
-    MR_TRY(mr_setting_choice(&scheme, step, "prepend_scheme", SCHEMES, MR_COUNT(SCHEMES), err));
+        mr_stage_flag(step, "add_prefix_space", true) ? MR_PREPEND_ALWAYS : MR_PREPEND_NEVER;
+    MR_TRY(mr_stage_choice(&scheme, step, "prepend_scheme", SCHEMES, MR_COUNT(SCHEMES), err));
     *prepend = scheme;
-    return mr_setting_require(mark, step, "replacement", err);
+    return mr_stage_require(mark, step, "replacement", err);
 }
