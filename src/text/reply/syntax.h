@@ -1,0 +1,76 @@
+/* How models write reasoning and tool calls, as data, and which of those a given chat asks for.
+ * The reply parser reads by these descriptions, and constraints force text from them.
+ *
+ * A forced reply is exactly this text, followed by an end token:
+ *
+ *   reply     = reasoning answer
+ *   reasoning = ANY close gap                  under MR_REASONING_OPEN
+ *             | [open ANY close gap]           under MR_REASONING_OPTIONAL
+ *             | nothing                        under MR_REASONING_NONE
+ *   answer    = before_content JSON            for "response_format"
+ *             | before_calls call {between_calls call} after_calls
+ *   call      = before_name NAME after_name ARGUMENTS after_arguments
+ *
+ * ANY is text without `close`, NAME is a tool's name as it stands, and ARGUMENTS is a JSON object
+ * in every syntax: the parser takes one wherever it takes the syntax's own style. Markers are
+ * spelled as in text decoded with special tokens kept, and may be or contain special tokens. */
+#pragma once
+
+#include "text/chat.h"
+
+typedef struct mr_reasoning_syntax {
+    const char *evidence; /* found in the source of a template that uses it */
+    const char *open, *close;
+    const char *gap; /* the whitespace that the model was taught to write after `close` */
+} mr_reasoning_syntax;
+
+/* The pieces of the grammar above. One that is absent is "", except for `between_calls`. */
+typedef struct mr_forced_text {
+    const char *before_content;
+    const char *before_calls, *after_calls;
+    const char *between_calls; /* NULL if a reply holds one call at most */
+    const char *before_name, *after_name, *after_arguments;
+} mr_forced_text;
+
+typedef enum mr_call_style {
+    MR_CALL_OBJECT,  /* {"name": ..., "arguments": {...}}, or a JSON array of those */
+    MR_CALL_JSON,    /* a name, then {"key": value} */
+    MR_CALL_TAGS,    /* a name, then each key and value between tags; the schema gives the types */
+    MR_CALL_GEMMA,   /* a name, then {key:value} with <|"|> around strings */
+    MR_CALL_HARMONY, /* a message whose header names the function, and whose body is JSON */
+} mr_call_style;
+
+typedef struct mr_call_syntax {
+    const char *name;
+    const char *evidence; /* found in the source of a template that uses it */
+    mr_forced_text forced;
+
+    /* What the parser takes. Whitespace is free around each marker; NULL is no marker. */
+    mr_call_style style;
+    const char *open, *close;             /* around one call, or one array of them */
+    const char *group_open, *group_close; /* around all calls */
+    const char *name_open, *name_close;
+    const char *arguments_close;
+    const char *key_open, *key_close, *value_open, *value_close; /* MR_CALL_TAGS */
+    bool padded_values; /* a newline on each side of a value belongs to its tags */
+    bool bare;          /* a reply may begin with a call that has no `open` */
+} mr_call_syntax;
+
+typedef enum mr_reasoning_state {
+    MR_REASONING_NONE,     /* the template has none, or the prompt has closed it */
+    MR_REASONING_OPTIONAL, /* the reply may begin by opening it */
+    MR_REASONING_OPEN,     /* the prompt ends inside it */
+} mr_reasoning_state;
+
+/* What the reply to one chat looks like. Its pointers are to static data. */
+typedef struct mr_reply_form {
+    const mr_call_syntax *calls;          /* Hermes JSON if the template shows no other */
+    const mr_reasoning_syntax *reasoning; /* NULL if the template has none */
+    mr_reasoning_state reasoning_state;
+    bool may_call;     /* there are tools, and "tool_choice" is not "none" */
+    bool json_content; /* "response_format" asks for JSON */
+} mr_reply_form;
+
+/* Renders `chat` to see where its prompt ends, and so fails as mr_chat_render() does. */
+mr_status mr_reply_form_detect(mr_reply_form *form, const mr_chat_template *chat_template,
+                               const json_t *chat, mr_error *err);
