@@ -76,6 +76,14 @@ static inline size_t mr_tiled_scale_offset(size_t token, size_t block, size_t bl
     return tile * 512 + token % 32 * 16 + token % 128 / 32 * 4 + block % 4;
 }
 
+/* The size of output_scales. */
+static inline size_t mr_row_scale_bytes(mr_input_scheme scheme, size_t tokens, size_t width)
+{
+    if (scheme == MR_INPUT_NVFP4) return mr_tiled_scale_bytes(tokens, width / MR_NVFP4_BLOCK);
+    if (scheme == MR_INPUT_E4M3_GROUP) return tokens * MR_DIVIDE_UP(width, 128) * sizeof(float);
+    return scheme == MR_INPUT_E4M3_TOKEN ? tokens * sizeof(float) : 0;
+}
+
 /* Turns elements j and j + width / 2 of a head by (float)position * frequencies[j]. */
 typedef struct mr_rope {
     int32_t width; /* 0 for none; the rest of the head passes through */

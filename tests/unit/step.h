@@ -12,7 +12,7 @@ typedef struct run {
 
 typedef struct step_spec {
     const char *name;
-    run runs[MAX_RUNS]; /* single tokens first; ends at the first that has no tokens */
+    run runs[MAX_RUNS]; /* ends at the first that has no tokens */
 } step_spec;
 
 typedef struct step {

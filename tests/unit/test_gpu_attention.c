@@ -15,6 +15,7 @@ static const step_spec every_kind[] = {
     {"prefill of 300", {{0, 300}}},
     {"prefill of 70 after 277", {{277, 70}}},
     {"mixed", {AT(1), AT(41), AT(334), {0, 2}, {19, 17}, {128, 65}, {0, 33}, {250, 5}}},
+    {"a single token after a prompt", {AT(20), {3, 9}, AT(77)}},
     {0},
 };
 

@@ -1,5 +1,6 @@
-/* Products and lookups with quantised weights and inputs, against the CPU. */
+/* Quantised weights and inputs, and the stand-alone work on rows, against the CPU. */
 #include "linear_case.h"
+#include "rows_case.h"
 
 // clang-format off
 #define ADD .step = MR_OUTPUT_ADD
@@ -106,6 +107,25 @@ static const embed_spec lookups[] = {
      .f16 = true},
     {"embed_e4m3_row", 100, FP8_ROW(300), .scale = 1},
 };
+
+static const rows_spec rows[] = {
+    {"rows_norm_100_columns", 100, .norm = true},
+    {"rows_norm_f32_input_f16", 4096, .norm = true, .f32_input = true, .f16 = true},
+    {"rows_silu_side_by_side", 1536, .gated = true, .side_by_side = true},
+    {"rows_gelu_odd_columns", 173, .gated = true, .gate = MR_GATE_GELU_TANH},
+    {"rows_norm_nvfp4", 2816, .norm = true, .consumer = NVFP4(96, INPUT(NVFP4, .scale = 0.25f))},
+    {"rows_silu_nvfp4_short_tile", 208, .gated = true,
+     .consumer = NVFP4(64, INPUT(NVFP4, .scale = 0.0013f))},
+    {"rows_gelu_nvfp4_f16", 128, .gated = true, .gate = MR_GATE_GELU_TANH, .f16 = true,
+     .consumer = NVFP4(64, INPUT(NVFP4, .scale = 0.01f))},
+    {"rows_norm_e4m3_static", 896, .norm = true, .consumer = FP8_TENSOR(96, STATIC_FP8(0.007f))},
+    {"rows_silu_e4m3_token", 14336, .gated = true, .side_by_side = true,
+     .consumer = FP8_ROW(32, TOKEN_FP8)},
+    {"rows_norm_e4m3_token_bounded", 100, .norm = true, .f32_input = true,
+     .consumer = FP8_ROW(33, INPUT(E4M3_TOKEN, .bound = 2.5f))},
+    {"rows_norm_e4m3_group_power_of_two", 576, .norm = true,
+     .consumer = FP8_BLOCK(200, INPUT(E4M3_GROUP, .power_of_two = true))},
+};
 // clang-format on
 
 int main(int argc, char **argv)
@@ -115,6 +135,7 @@ int main(int argc, char **argv)
         {CASES(weights_only), .prepare = prepare_linear, .check = check_linear},
         {CASES(inputs_too), .prepare = prepare_linear, .check = check_linear},
         {CASES(lookups), .prepare = prepare_embed, .check = check_embed},
+        {CASES(rows), .prepare = prepare_rows, .check = check_rows},
     };
     return run_trials(argv, lists, MR_COUNT(lists));
 }
