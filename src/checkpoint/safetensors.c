@@ -26,6 +26,12 @@ static const struct dtype *find_dtype(const char *name)
     return NULL;
 }
 
+int mr_safetensors_dtype_bits(const char *name)
+{
+    const struct dtype *dtype = find_dtype(name);
+    return dtype ? dtype->bits : 0;
+}
+
 static mr_status fail_truncated(const mr_file *file, uint64_t needed, mr_error *err)
 {
     return mr_fail(err, MR_ERR_FORMAT, "the file is truncated: it has %zu bytes and needs %" PRIu64,

@@ -5,6 +5,9 @@
 #include "base/memory.h"
 #include "checkpoint/checkpoint.h"
 
+/* The bits of one element; 0 if the format has no such dtype. */
+int mr_safetensors_dtype_bits(const char *name);
+
 /* Lists the tensors of a mapped file, in `arena`, having checked that they tile its data exactly.
  * Reads the header alone. `path` is for messages. */
 mr_status mr_safetensors_read(mr_tensor_table *table, const mr_file *file, const char *path,

@@ -52,6 +52,16 @@ typedef struct mr_input_format {
     bool power_of_two; /* dynamic scales are rounded up to one */
 } mr_input_format;
 
+/* Whether a product follows the scheme, on a device that has FP8 arithmetic or lacks it. */
+static inline bool mr_input_is_quantized(const mr_input_format *input, mr_activations activations,
+                                         bool has_fp8)
+{
+    if (activations == MR_ACTIVATIONS_CHECKPOINT) return input->scheme != MR_INPUT_16BIT;
+    bool fp8 = input->scheme == MR_INPUT_E4M3_STATIC || input->scheme == MR_INPUT_E4M3_TOKEN ||
+               input->scheme == MR_INPUT_E4M3_GROUP;
+    return activations == MR_ACTIVATIONS_AUTO && has_fp8 && fp8;
+}
+
 typedef struct mr_weight {
     const char *name;      /* its module's, for messages */
     int32_t rows, columns; /* outputs, inputs */

@@ -35,11 +35,7 @@ static mr_norm norm_of(const builder *build, const float *weight)
 
 static bool quantizes_input(const mr_program_options *options, const mr_weight *weight)
 {
-    mr_input_scheme scheme = weight->input.scheme;
-    if (options->activations == MR_ACTIVATIONS_CHECKPOINT) return scheme != MR_INPUT_16BIT;
-    bool fp8 = scheme == MR_INPUT_E4M3_STATIC || scheme == MR_INPUT_E4M3_TOKEN ||
-               scheme == MR_INPUT_E4M3_GROUP;
-    return options->activations == MR_ACTIVATIONS_AUTO && options->has_fp8 && fp8;
+    return mr_input_is_quantized(&weight->input, options->activations, options->has_fp8);
 }
 
 static mr_linear_op *add_linear(builder *build, const char *name, const mr_projection *projection,
