@@ -1,0 +1,253 @@
+/* The CPU's operators, the reference for all others, against operator.h's definitions in double.
+ * Whole models check them against transformers; here are the options that those do not reach. */
+#include "backend/cpu/cpu.h"
+#include "backend/cpu/quantize.h"
+#include "base/memory.h"
+#include "check.h"
+
+static void run_once(const mr_op *op, const mr_operands *operands, const mr_batch *batch)
+{
+    mr_device *cpu;
+    mr_prepared *prepared;
+    mr_limits limits = {batch->n_tokens, 1, batch->n_tokens, 1024};
+    assert_ok(mr_cpu_open(&cpu, &(mr_device_config){.threads = 2}, &err));
+    assert_ok(cpu->backend->prepare(&prepared, cpu, op, &limits, &err));
+    assert_ok(cpu->backend->run(cpu, prepared, operands, batch, &err));
+    cpu->backend->free_prepared(cpu, prepared);
+    cpu->backend->close(cpu);
+}
+
+static float rounded(double value, mr_float_type type)
+{
+    float single = (float)value, code;
+    mr_narrow(&code, type, &single, 1);
+    return mr_float_at(&code, type, 0);
+}
+
+static void fill(void *array, mr_float_type type, size_t count, uint64_t seed)
+{
+    for (size_t i = 0; i < count; i++)
+        mr_narrow((char *)array + i * mr_float_size(type), type, &(float){random_normal(&seed)}, 1);
+}
+
+/* ---- Quantisers ------------------------------------------------------------------------------ */
+
+static void quantisers_give_known_values(void **state)
+{
+    (void)state;
+    static const struct {
+        mr_input_format format;
+        float x[4], scale;
+        uint8_t codes[4];
+        float used[4];
+    } CASES[] = {
+        // clang-format off
+        {{MR_INPUT_E4M3_STATIC, .scale = 2}, {2, -34, 38, 1e4f}, 2, {0x38, 0xD8, 0x5A, 0x7E}, {2, -32, 40, 896}},
+        {{MR_INPUT_E4M3_TOKEN, .bound = 0}, {-224, 0.5f, 0, 9.5f}, 0.5f, {0xFE, 0x38, 0, 0x5A}, {-224, 0.5f, 0, 10}},
+        {{MR_INPUT_E4M3_TOKEN, .bound = 112}, {-224, 0.5f, 0, 1}, 0.25f, {0xFE, 0x40, 0, 0x48}, {-112, 0.5f, 0, 1}},
+        {{MR_INPUT_E4M3_TOKEN, .bound = 0}, {0}, 1 / (448.0f * 512), {0}, {0}},
+        {{MR_INPUT_E4M3_GROUP, .bound = 0}, {0}, 1e-4f / 448, {0}, {0}},
+        {{MR_INPUT_E4M3_GROUP, .power_of_two = true}, {449, 2}, 2, {0x76, 0x38}, {448, 2}},
+        {{MR_INPUT_E4M3_GROUP, .power_of_two = true}, {448, 2}, 1, {0x7E, 0x40}, {448, 2}},
+        {{MR_INPUT_INT8_STATIC, .scale = 2, .zero = 100}, {5, 7, 99, -999}, 2, {102, 104, 127, 0x80}, {4, 8, 54, -456}},
+        {{MR_INPUT_INT8_TOKEN, .zero = 0}, {-254, 1, 3, 0}, 2, {0x81, 0, 2, 0}, {-254, 0, 4, 0}},
+        {{MR_INPUT_INT8_TOKEN, .zero = 0}, {0}, 0, {0}, {0}},
+        {{MR_INPUT_NVFP4, .scale = 0.5f}, {51, -20, 3, 40}, 8, {0xC7, 0x61}, {48, -16, 4, 32}},
+        {{MR_INPUT_NVFP4, .scale = 1}, {1e-4f, -1e-4f}, 0, {0}, {0}},
+        // clang-format on
+    };
+    for (size_t i = 0; i < MR_COUNT(CASES); i++) {
+        uint8_t codes[4] = {0};
+        float scale, x[4];
+        mr_quantize_input(codes, &scale, CASES[i].x, 4, &CASES[i].format);
+        assert_true(scale == CASES[i].scale);
+        assert_memory_equal(codes, CASES[i].codes, sizeof codes);
+        mr_round_input(memcpy(x, CASES[i].x, sizeof x), 4, &CASES[i].format);
+        assert_memory_equal(x, CASES[i].used, sizeof x);
+    }
+}
+
+static void each_group_has_its_own_scale(void **state)
+{
+    (void)state;
+    float x[130] = {[127] = 448, [128] = 896}, scales[9];
+    uint8_t codes[130];
+    mr_quantize_input(codes, scales, x, 130, &(mr_input_format){.scheme = MR_INPUT_E4M3_GROUP});
+    assert_true(scales[0] == 1 && scales[1] == 2);
+    mr_quantize_input(codes, scales, x, 130, &(mr_input_format){MR_INPUT_NVFP4, .scale = 1});
+    assert_true(scales[6] == 0 && scales[7] == 72 && scales[8] == 144);
+}
+
+/* ---- Linear ---------------------------------------------------------------------------------- */
+
+enum { TOKENS = 51, COLUMNS = 150, ROWS = 53 };
+
+static double dot_with_row(const float *x, const mr_weight *weight, int32_t row)
+{
+    float values[COLUMNS], used[COLUMNS];
+    mr_weight_read_row(values, weight, row);
+    mr_round_input(memcpy(used, x, sizeof used), COLUMNS, &weight->input);
+    double sum = 0;
+    for (int32_t c = 0; c < COLUMNS; c++) sum += (double)values[c] * used[c];
+    return sum;
+}
+
+static void parts_differ_in_format_order_and_scheme(void **state)
+{
+    (void)state;
+    static uint16_t input[TOKENS][COLUMNS];
+    static uint8_t codes[ROWS][COLUMNS];
+    static float scales[ROWS][5], bias[2 * ROWS], ours[TOKENS][ROWS], expected[TOKENS][ROWS];
+    int32_t order[COLUMNS], rows[TOKENS];
+    fill(input, MR_BF16, (size_t)TOKENS * COLUMNS, 1);
+    fill(codes, MR_E4M3, sizeof codes, 2);
+    fill(scales, MR_F32, (size_t)ROWS * 5, 3);
+    fill(bias, MR_F32, MR_COUNT(bias), 4);
+    for (int32_t c = 0; c < COLUMNS; c++) order[c] = c * 77 % COLUMNS;
+    for (int32_t t = 0; t < TOKENS; t++) rows[t] = TOKENS - 1 - t;
+
+    mr_weight gate = {
+        .rows = ROWS, .columns = COLUMNS, .code = MR_CODE_E4M3, .elements.data = codes};
+    mr_weight up = gate;
+    gate.input.scheme = MR_INPUT_INT8_TOKEN;
+    up.code = MR_CODE_UINT4, up.zero = 8, up.permutation = order;
+    up.group_rows = 1, up.group_columns = 32, up.scales = scales;
+    up.input.scheme = MR_INPUT_E4M3_GROUP;
+    mr_op op = {MR_OP_LINEAR,
+                "gate_up",
+                MR_BF16,
+                {COLUMNS, MR_BF16, 0},
+                {ROWS, MR_F32, 0},
+                .linear = {{&gate, &up},
+                           2,
+                           bias,
+                           .logit_rows = true,
+                           .quantize_input = true,
+                           .step = MR_OUTPUT_GATED,
+                           .gate = MR_GATE_GELU_TANH}};
+    run_once(&op, &(mr_operands){.input = input, .output = ours},
+             &(mr_batch){.n_tokens = TOKENS, .n_logit_rows = TOKENS, .logit_rows = rows});
+
+    for (int32_t t = 0; t < TOKENS; t++) {
+        float x[COLUMNS];
+        mr_widen(x, input[rows[t]], MR_BF16, COLUMNS);
+        for (int32_t r = 0; r < ROWS; r++) {
+            double g = dot_with_row(x, &gate, r) + bias[r];
+            double gelu = g / 2 * (1 + tanh(sqrt(2 / M_PI) * (g + 0.044715 * g * g * g)));
+            expected[t][r] = gelu * (dot_with_row(x, &up, r) + bias[ROWS + r]);
+        }
+    }
+    assert_true(relative_error(*ours, *expected, (size_t)TOKENS * ROWS) < 1e-6);
+}
+
+/* ---- Attention ------------------------------------------------------------------------------- */
+
+enum { LENGTH = 150, HEADS = 4, KV_HEADS = 2, SIZE = 24, TURNED = 8, BLOCK = 7, WINDOW = 70 };
+enum { ALL_HEADS = HEADS + 2 * KV_HEADS, PAGES = MR_DIVIDE_UP(LENGTH, BLOCK) };
+
+typedef float token_heads[ALL_HEADS][SIZE];
+
+/* Makes a head what the products see: normed, turned, and rounded on its way. */
+static void define_head(float *head, const mr_op *op, int32_t index, int32_t position)
+{
+    const mr_attention_op *a = &op->attention;
+    bool is_query = index < HEADS, is_value = index >= HEADS + KV_HEADS;
+    if (!is_value) {
+        const mr_norm *norm = is_query ? &a->query_norm : &a->key_norm;
+        double squares = 0, x[SIZE];
+        for (int i = 0; i < SIZE; i++) squares += (double)head[i] * head[i];
+        for (int i = 0; i < SIZE; i++)
+            head[i] = x[i] = head[i] / sqrt(squares / SIZE + norm->epsilon) * norm->weight[i];
+        for (int j = 0, k = TURNED / 2; k < TURNED; j++, k++) {
+            double angle = (float)position * a->rope.frequencies[j];
+            head[j] = (x[j] * cos(angle) - x[k] * sin(angle)) * a->rope.gain;
+            head[k] = (x[k] * cos(angle) + x[j] * sin(angle)) * a->rope.gain;
+        }
+        for (int i = 0; i < SIZE; i++) head[i] = rounded(head[i], op->activation_type);
+    }
+    if (is_query) return;
+    const float *scales = is_value ? a->cache.value_scales : a->cache.key_scales;
+    float scale = a->cache.type == MR_E4M3 ? scales[index % KV_HEADS] : 1;
+    for (int i = 0; i < SIZE; i++) head[i] = rounded(head[i] / scale, a->cache.type) * scale;
+}
+
+static void define_result(float *result, token_heads *heads, int32_t position, int32_t h,
+                          float scale)
+{
+    int32_t key = HEADS + h / (HEADS / KV_HEADS);
+    double total = 0, sum[SIZE] = {0};
+    for (int32_t p = MR_MAX(position - WINDOW + 1, 0); p <= position; p++) {
+        double score = 0;
+        for (int i = 0; i < SIZE; i++) score += (double)heads[position][h][i] * heads[p][key][i];
+        total += exp(score * scale);
+        for (int i = 0; i < SIZE; i++) sum[i] += exp(score * scale) * heads[p][key + KV_HEADS][i];
+    }
+    for (int i = 0; i < SIZE; i++) result[i] = sum[i] / total;
+}
+
+static void check_attention(mr_float_type type, mr_float_type cache_type, double tolerance)
+{
+    static token_heads input[LENGTH], heads[LENGTH];
+    static float cache[PAGES][2][2 * KV_HEADS * BLOCK * SIZE]; /* ours is the second layer */
+    static float ours[LENGTH][HEADS][SIZE], expected[LENGTH][HEADS][SIZE];
+    const float frequencies[] = {1, 0.3f, 0.1f, 0.01f}, scales[] = {0.02f, 0.5f, 0.1f};
+    float norms[2][SIZE];
+    int32_t positions[LENGTH], sequences[LENGTH] = {0}, pages[PAGES];
+    for (int32_t t = 0; t < LENGTH; t++) positions[t] = t;
+    for (int32_t i = 0; i < PAGES; i++) pages[i] = i * 5 % PAGES;
+    fill(input, type, sizeof input / sizeof(float), 1);
+    fill(norms, MR_F32, sizeof norms / sizeof(float), 2);
+    memset(cache, 0xFF, sizeof cache);
+
+    mr_op op = {MR_OP_ATTENTION,
+                "attention",
+                type,
+                {ALL_HEADS * SIZE, type, 0},
+                {HEADS * SIZE, MR_F32, 0},
+                .attention = {HEADS, KV_HEADS, SIZE, .query_norm = {norms[0], 0.1f},
+                              .key_norm = {norms[1], 0.2f}, .rope = {TURNED, frequencies, 1.2f},
+                              .scale = 0.3f, .window = WINDOW,
+                              .cache = {cache_type, BLOCK, sizeof *cache, sizeof **cache, scales,
+                                        scales + 1}}};
+    const char *keys = (const char *)input + mr_float_size(type) * HEADS * SIZE;
+    run_once(&op,
+             &(mr_operands){input, ours, keys, keys + mr_float_size(type) * KV_HEADS * SIZE,
+                            .cache = cache},
+             &(mr_batch){.n_tokens = LENGTH,
+                         .n_sequences = 1,
+                         .positions = positions,
+                         .sequences = sequences,
+                         .first_token = (int32_t[]){0, LENGTH},
+                         .first_page = {sequences},
+                         .pages = pages});
+
+    mr_widen((float *)heads, input, type, sizeof heads / sizeof(float));
+    for (int32_t t = 0; t < LENGTH; t++) {
+        for (int32_t h = 0; h < ALL_HEADS; h++) define_head(heads[t][h], &op, h, t);
+        for (int32_t h = 0; h < HEADS; h++)
+            define_result(expected[t][h], heads, t, h, op.attention.scale);
+    }
+    assert_true(relative_error(**ours, **expected, sizeof ours / sizeof(float)) < tolerance);
+}
+
+static void attention_rounds_where_the_definition_does(void **state)
+{
+    (void)state;
+    check_attention(MR_F32, MR_F32, 1e-6);
+    /* Now and then double and f32 fall on either side of a rounding boundary, so these allow a
+     * tenth of the error that leaving out one rounding would make. */
+    check_attention(MR_BF16, MR_BF16, 0x1p-9 / 10);
+    check_attention(MR_F16, MR_F16, 0x1p-12 / 10);
+    check_attention(MR_BF16, MR_E4M3, 0x1p-9 / 10);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(quantisers_give_known_values),
+        cmocka_unit_test(each_group_has_its_own_scale),
+        cmocka_unit_test(parts_differ_in_format_order_and_scheme),
+        cmocka_unit_test(attention_rounds_where_the_definition_does),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,390 @@
+/* The runner, on the CPU and on a CPU that records like a GPU. */
+#include "backend/step.h"
+#include "base/memory.h"
+#include "check.h"
+#include "toy_program.h"
+#include "watched_device.h"
+
+enum {
+    SEQUENCES = 11,
+    CONTEXT = 160,
+    TABLE = CONTEXT / TOY_BLOCK_SIZE,
+    N_OPS = 2 + 5 * TOY_LAYERS
+};
+
+static const mr_limits LIMITS = {
+    .tokens = CONTEXT, .sequences = SEQUENCES, .logit_rows = CONTEXT, .context = CONTEXT};
+
+typedef float logits_row[TOY_VOCABULARY];
+
+typedef struct fixture {
+    toy_program toy;
+    watched_device plain, recorder; /* both with NaN in new memory */
+    mr_runner *runner;
+    int32_t texts[SEQUENCES][CONTEXT];
+    int32_t tables[SEQUENCES][TOY_LAYERS][TABLE]; /* shuffled */
+    logits_row expected[SEQUENCES][CONTEXT];
+} fixture;
+
+static void start(fixture *f, mr_device *device)
+{
+    mr_runner_free(f->runner);
+    assert_ok(mr_runner_create(&f->runner, device, &f->toy.program, &LIMITS, 0, &err));
+    for (int32_t g = 0; g < TOY_LAYERS; g++)
+        assert_true(mr_runner_grow_cache(f->runner, g, 1 + SEQUENCES * TABLE) > SEQUENCES * TABLE);
+}
+
+static void stop(fixture *f)
+{
+    mr_runner_free(f->runner);
+    f->runner = NULL;
+}
+
+static mr_step_sequence part_of(const fixture *f, int32_t s, int32_t first, int32_t n_tokens)
+{
+    return (mr_step_sequence){
+        &f->texts[s][first],  n_tokens,  first,
+        .n_logits = n_tokens, .slot = s, .pages = {f->tables[s][0], f->tables[s][1]}};
+}
+
+/* Each text's logits from one whole prefill, on one thread and in a cache of zeros. */
+static void compute_expected(fixture *f)
+{
+    mr_device *cpu;
+    assert_ok(mr_device_open(&cpu, &(mr_device_config){.name = "cpu", .threads = 1}, &err));
+    start(f, cpu);
+    for (int32_t s = 0; s < SEQUENCES; s++) {
+        mr_step_sequence whole = part_of(f, s, 0, CONTEXT);
+        assert_ok(mr_runner_forward(f->runner, &whole, 1, &err));
+        assert_ok(mr_runner_read_logits(*f->expected[s], f->runner, 0, CONTEXT, &err));
+        for (int32_t t = 0; t < CONTEXT; t++)
+            assert_true(isfinite(f->expected[s][t][0]) && f->expected[s][t][0] != 0);
+    }
+    stop(f);
+    cpu->backend->close(cpu);
+}
+
+static int set_up(void **state)
+{
+    fixture *f = *state = mr_alloc(1, sizeof *f);
+    build_toy_program(&f->toy);
+    uint64_t seed = 2;
+    for (int32_t s = 0; s < SEQUENCES; s++) {
+        for (int32_t t = 0; t < CONTEXT; t++) f->texts[s][t] = random_below(&seed, TOY_VOCABULARY);
+        for (int32_t i = 0; i < TABLE; i++) { /* the strides share no factor with the page count */
+            f->tables[s][0][i] = 1 + (s * TABLE + i) * 37 % (SEQUENCES * TABLE);
+            f->tables[s][1][i] = 1 + (s * TABLE + i) * 91 % (SEQUENCES * TABLE);
+        }
+    }
+    compute_expected(f);
+    open_watched_device(&f->plain, false);
+    open_watched_device(&f->recorder, true);
+    return 0;
+}
+
+static int tear_down(void **state)
+{
+    fixture *f = *state;
+    stop(f);
+    assert_int_equal(f->recorder.n_recordings, 0);
+    f->plain.table.close(f->plain.device);
+    f->recorder.table.close(f->recorder.device);
+    mr_free(f);
+    return 0;
+}
+
+/* Runs a step, whose logits must have the very bits of those from a whole prefill. */
+static void check_step(fixture *f, const mr_step_sequence *step, int32_t n_sequences)
+{
+    assert_ok(mr_runner_forward(f->runner, step, n_sequences, &err));
+    int32_t row = 0;
+    for (const mr_step_sequence *s = step; s < step + n_sequences; s++) {
+        for (int32_t i = s->n_tokens - s->n_logits; i < s->n_tokens; i++) {
+            logits_row logits;
+            assert_ok(mr_runner_read_logits(logits, f->runner, row++, 1, &err));
+            assert_memory_equal(logits, f->expected[s->slot][s->start + i], sizeof logits);
+        }
+    }
+}
+
+/* ---- Results --------------------------------------------------------------------------------- */
+
+/* Sequences 0 and 1 decode beside prompts that go by chunks of random sizes. */
+static void check_ragged_steps(fixture *f)
+{
+    uint64_t seed = 3;
+    int32_t done[5] = {0};
+    while (done[0] < CONTEXT) {
+        mr_step_sequence step[MR_COUNT(done)];
+        int32_t n = 0;
+        for (int32_t s = 0; s < (int32_t)MR_COUNT(done); s++) {
+            int32_t length = s < 2 ? 1 : 2 + (int32_t)random_below(&seed, 40);
+            if (done[s] + length > CONTEXT) continue;
+            step[n] = part_of(f, s, done[s], length);
+            step[n++].n_logits = random_below(&seed, length + 1);
+            done[s] += length;
+        }
+        check_step(f, step, n);
+    }
+}
+
+static void a_pool_of_nan_and_any_batching_change_no_bit(void **state)
+{
+    fixture *f = *state;
+    start(f, f->plain.device);
+    check_ragged_steps(f);
+    start(f, f->recorder.device);
+    check_ragged_steps(f);
+}
+
+static void threads_change_no_bit(void **state)
+{
+    mr_device *cpu;
+    assert_ok(mr_cpu_open(&cpu, &(mr_device_config){.threads = 5}, &err));
+    start(*state, cpu);
+    check_ragged_steps(*state);
+    stop(*state);
+    cpu->backend->close(cpu);
+}
+
+static void decode_steps_are_padded_and_replayed(void **state)
+{
+    static const int32_t CLASSES[SEQUENCES + 1] = {0, 1, 2, 4, 4, 8, 8, 8, 8, 11, 11, 11};
+    fixture *f = *state;
+    start(f, f->recorder.device);
+    int32_t done[SEQUENCES] = {0};
+    for (int round = 0; round < 70; round++) {
+        int32_t n = 1 + round * 7 % SEQUENCES, copies = f->recorder.n_copies;
+        mr_step_sequence step[SEQUENCES];
+        for (int32_t s = 0; s < n; s++) step[s] = part_of(f, s, done[s]++, 1);
+        check_step(f, step, n);
+        assert_int_equal(f->recorder.replayed_sequences, CLASSES[n]);
+        assert_int_equal(f->recorder.n_copies, copies + 1);
+    }
+    assert_int_equal(f->recorder.n_recordings, 5);
+    assert_int_equal(f->recorder.n_replays, 70);
+    assert_int_equal(f->recorder.n_runs, 0);
+}
+
+static void size_classes_end_at_the_limit(void **state)
+{
+    static const int32_t CLASSES[] = {1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 150};
+    mr_limits limits = {.tokens = 512, .sequences = 150, .logit_rows = 512};
+    for (int32_t n = 1, i = 0; n <= limits.sequences; i += n++ == CLASSES[i])
+        assert_int_equal(mr_size_class(&limits, n), CLASSES[i]);
+
+    fixture *f = *state;
+    start(f, f->recorder.device);
+    assert_ok(mr_runner_warm(f->runner, &err));
+    assert_int_equal(f->recorder.n_recordings, 5);
+}
+
+static void a_failed_recording_is_ended_and_dropped(void **state)
+{
+    fixture *f = *state;
+    start(f, f->recorder.device);
+    mr_step_sequence one = part_of(f, 0, 0, 1);
+    f->recorder.runs_fail = true;
+    assert_fails(mr_runner_forward(f->runner, &one, 1, &err), MR_ERR_DEVICE, "a kernel failed");
+    f->recorder.runs_fail = false;
+    check_step(f, &one, 1);
+    assert_int_equal(f->recorder.n_recordings, 1);
+}
+
+static void pages_before_a_window_are_neither_sent_nor_read(void **state)
+{
+    fixture *f = *state;
+    start(f, f->recorder.device);
+    mr_step_sequence prompt = part_of(f, 0, 0, 100), next = part_of(f, 0, 100, 1);
+    prompt.n_logits = 0;
+    check_step(f, &prompt, 1);
+    assert_int_equal(f->recorder.n_runs, N_OPS - 1); /* no head */
+
+    int32_t first_seen = (100 - TOY_WINDOW + 1) / TOY_BLOCK_SIZE, end = 100 / TOY_BLOCK_SIZE + 1;
+    for (int32_t i = 0; i < first_seen; i++) f->tables[0][1][i] = MR_SPARE_PAGE;
+    check_step(f, &next, 1);
+    int32_t arrays = 7 * 4; /* of 16 bytes each */
+    assert_int_equal(f->recorder.copied_bytes, 4 * (arrays + end + (end - first_seen)));
+}
+
+static void a_drawn_token_feeds_a_step_queued_before_it_is_known(void **state)
+{
+    fixture *f = *state;
+    start(f, f->plain.device);
+    mr_step_sequence prompt = part_of(f, 3, 0, 9), next = part_of(f, 3, 9, 1);
+    mr_draw draw = {.row = 8, .slot = 3, .forced = f->texts[3][9]};
+    next.tokens = NULL;
+    assert_ok(mr_runner_forward(f->runner, &prompt, 1, &err));
+    assert_ok(mr_runner_sample(f->runner, &draw, 1, &err));
+    assert_ok(mr_runner_forward(f->runner, &next, 1, &err));
+    mr_drawn drawn;
+    assert_ok(mr_runner_collect(&drawn, f->runner, &err));
+    assert_int_equal(drawn.token, draw.forced);
+    assert_int_equal(f->plain.n_runs, N_OPS); /* the second step was put off, */
+
+    mr_step_sequence third = part_of(f, 3, 10, 1);
+    check_step(f, &third, 1); /* but not lost */
+}
+
+static void the_profile_counts_what_a_step_reads(void **state)
+{
+    fixture *f = *state;
+    start(f, f->recorder.device);
+    mr_step_sequence step[] = {part_of(f, 0, 99, 1), part_of(f, 1, 9, 1)};
+    json_t *rows;
+    assert_ok(mr_runner_profile(&rows, f->runner, step, 2, &err));
+    assert_int_equal(json_array_size(rows), 7);
+    const char *name;
+    int count, bytes;
+    double seconds;
+    json_unpack(json_array_get(rows, 2), "{ss si sf si}", "operator", &name, "count", &count,
+                "seconds", &seconds, "bytes", &bytes);
+    assert_string_equal(name, "attention");
+    assert_true(count == TOY_LAYERS && seconds > 0);
+    assert_int_equal(bytes, (100 + 10 + TOY_WINDOW + 10) * TOY_PAGE_BYTES / TOY_BLOCK_SIZE);
+    assert_int_equal(json_integer_value(json_object_get(json_array_get(rows, 6), "bytes")),
+                     TOY_VOCABULARY * TOY_WIDTH * 2);
+    assert_int_equal(f->recorder.n_runs, 0);
+    json_decref(rows);
+}
+
+/* ---- Bad steps ------------------------------------------------------------------------------- */
+
+#define assert_refused(words, ...)                                                                 \
+    do {                                                                                           \
+        mr_step_sequence bad[] = {__VA_ARGS__};                                                    \
+        assert_fails(mr_runner_forward(f->runner, bad, MR_COUNT(bad), &err), MR_ERR_ARGUMENT,      \
+                     words);                                                                       \
+    } while (0)
+
+static void bad_write_plans_are_refused(void **state)
+{
+    fixture *f = *state;
+    start(f, f->recorder.device);
+    assert_refused("written twice", part_of(f, 0, 5, 1), part_of(f, 0, 2, 4));
+    f->tables[1][1][2] = f->tables[1][1][0];
+    assert_refused("cache group 1 would be written twice", part_of(f, 1, 3, 9));
+    f->tables[2][0][1] = MR_SPARE_PAGE;
+    assert_refused("page 0 of cache group 0", part_of(f, 2, 4, 1));
+    f->tables[3][1][0] = mr_runner_grow_cache(f->runner, 1, 0); /* only read */
+    assert_refused("of cache group 1, which has pages 1 to", part_of(f, 3, 8, 1));
+    assert_int_equal(f->recorder.n_runs + f->recorder.n_replays, 0);
+
+    mr_step_sequence one_page[] = {part_of(f, 4, 0, 1), part_of(f, 4, 1, 2)};
+    check_step(f, one_page, 2);
+}
+
+static void bad_steps_and_draws_are_refused(void **state)
+{
+    fixture *f = *state;
+    start(f, f->plain.device);
+    assert_refused("come first", part_of(f, 0, 0, 2), part_of(f, 1, 0, 1));
+    assert_refused("at most 160 tokens", part_of(f, 0, 0, 100), part_of(f, 1, 0, 61));
+    assert_refused("cannot add 0 tokens", part_of(f, 0, 0, 0));
+    assert_refused("slot 11", {.n_tokens = 1, .slot = SEQUENCES});
+    assert_refused("no pages", {.n_tokens = 1});
+    f->texts[0][2] = TOY_VOCABULARY;
+    assert_refused("token id 101", part_of(f, 0, 0, 3));
+    mr_step_sequence beyond = part_of(f, 1, CONTEXT - 1, 2), good = part_of(f, 1, 0, 2);
+    assert_fails(mr_runner_forward(f->runner, &beyond, 1, &err), MR_ERR_TOO_LONG, "context of 160");
+
+    check_step(f, &good, 1);
+    logits_row logits;
+    assert_fails(mr_runner_read_logits(logits, f->runner, 2, 1, &err), MR_ERR_ARGUMENT,
+                 "of 2 rows");
+    assert_fails(mr_runner_sample(f->runner, &(mr_draw){.row = 2}, 1, &err), MR_ERR_ARGUMENT,
+                 "row");
+    mr_draw biased = {.edits = &(mr_logit_edit){.token = -1}, .n_edits = 1};
+    assert_fails(mr_runner_sample(f->runner, &biased, 1, &err), MR_ERR_ARGUMENT, "biased token");
+    assert_fails(mr_runner_collect(NULL, f->runner, &err), MR_ERR_ARGUMENT, "no draws");
+}
+
+static void unknown_devices_are_refused(void **state)
+{
+    (void)state;
+    static const char *const NAMES[] = {
+        "", "gpu", "cuda:", "cuda:-1", "cuda:1x", "cuda:9999999999"};
+    for (size_t i = 0; i < MR_COUNT(NAMES); i++) {
+        mr_device *device;
+        assert_fails(mr_device_open(&device, &(mr_device_config){.name = NAMES[i]}, &err),
+                     MR_ERR_ARGUMENT, "choose auto, cpu, cuda or cuda:N");
+    }
+}
+
+/* ---- Memory ---------------------------------------------------------------------------------- */
+
+static mr_status create_within(fixture *f, size_t memory, mr_error *err)
+{
+    stop(f);
+    return mr_runner_create(&f->runner, f->plain.device, &f->toy.program, &LIMITS, memory, err);
+}
+
+static size_t bytes_held(fixture *f)
+{
+    size_t available, held;
+    assert_ok(f->plain.table.memory_use(&available, &held, f->plain.device, &err));
+    return held;
+}
+
+static void too_little_memory_is_refused_before_any_upload(void **state)
+{
+    fixture *f = *state;
+    /* The tied head counts once. */
+    assert_fails(create_within(f, 100 << 10, &err), MR_ERR_MEMORY, "121.0 KiB of weights");
+    assert_fails(create_within(f, 100 << 10, &err), MR_ERR_MEMORY, "limit is 100.0 KiB; raise");
+    f->plain.available = 200 << 10;
+    assert_fails(create_within(f, 0, &err), MR_ERR_MEMORY, "has 200.0 KiB free");
+    assert_fails(create_within(f, 1 << 30, &err), MR_ERR_MEMORY, "has 200.0 KiB free");
+    assert_int_equal(f->plain.n_prepared, 0);
+    assert_null(f->runner);
+}
+
+static void a_small_budget_is_shared_to_the_last_page(void **state)
+{
+    fixture *f = *state;
+    assert_ok(create_within(f, 0, &err));
+    size_t held = bytes_held(f);
+    assert_fails(create_within(f, held + 4 * TOY_PAGE_BYTES - 1, &err), MR_ERR_MEMORY, "--memory");
+    for (int32_t n_pages = 2; n_pages < 100; n_pages += 19) {
+        assert_ok(create_within(f, held + 2 * n_pages * TOY_PAGE_BYTES, &err));
+        assert_int_equal(mr_runner_cache_budget(f->runner), 2 * n_pages * TOY_PAGE_BYTES);
+        assert_int_equal(mr_runner_grow_cache(f->runner, 0, INT32_MAX), n_pages);
+        assert_int_equal(mr_runner_grow_cache(f->runner, 1, INT32_MAX), n_pages);
+    }
+}
+
+static void the_cache_grows_as_needed_until_the_device_is_full(void **state)
+{
+    fixture *f = *state;
+    assert_ok(create_within(f, 0, &err));
+    int32_t most = mr_runner_cache_pages(f->runner, 0);
+    assert_in_range(most, SEQUENCES * TABLE + 1, 5 * SEQUENCES * TABLE);
+    assert_in_range(mr_runner_grow_cache(f->runner, 0, 10), 10, most / 4);
+    f->plain.region_room = 512 * TOY_PAGE_BYTES;
+    assert_int_equal(mr_runner_grow_cache(f->runner, 0, most), 512);
+    f->plain.region_room = 0;
+    assert_int_equal(mr_runner_grow_cache(f->runner, 0, most), most);
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(a_pool_of_nan_and_any_batching_change_no_bit),
+        TEST(threads_change_no_bit),
+        TEST(decode_steps_are_padded_and_replayed),
+        TEST(size_classes_end_at_the_limit),
+        TEST(a_failed_recording_is_ended_and_dropped),
+        TEST(pages_before_a_window_are_neither_sent_nor_read),
+        TEST(a_drawn_token_feeds_a_step_queued_before_it_is_known),
+        TEST(the_profile_counts_what_a_step_reads),
+        TEST(bad_write_plans_are_refused),
+        TEST(bad_steps_and_draws_are_refused),
+        cmocka_unit_test(unknown_devices_are_refused),
+        TEST(too_little_memory_is_refused_before_any_upload),
+        TEST(a_small_budget_is_shared_to_the_last_page),
+        TEST(the_cache_grows_as_needed_until_the_device_is_full),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
