@@ -8,9 +8,6 @@
 #include "base/buffer.h"
 #include "base/error.h"
 
-#define SINGLE "model.safetensors"
-#define INDEX "model.safetensors.index.json"
-
 bool mr_ends_with(const char *text, const char *ending)
 {
     size_t length = strlen(text), tail = strlen(ending);
@@ -67,8 +64,9 @@ static mr_status explain_absence(json_t *names, const char *place, mr_error *err
                        place, name);
     if (match(&name, names, "*.safetensors"))
         return mr_fail(err, MR_ERR_FORMAT,
-                       "%s has shards such as %s, but " INDEX " is missing; download it too", place,
-                       name);
+                       "%s has shards such as %s, but " MR_SHARD_INDEX
+                       " is missing; download it too",
+                       place, name);
     if (match(&name, names, "*.gguf"))
         return mr_fail(err, MR_ERR_UNSUPPORTED,
                        "%s has its weights as GGUF (%s), which Millrace does not read; use the "
@@ -80,7 +78,8 @@ static mr_status explain_absence(json_t *names, const char *place, mr_error *err
                        "save the model as safetensors with transformers' save_pretrained()",
                        place, name);
     return mr_fail(err, MR_ERR_IO,
-                   "%s has no weights: neither " SINGLE " nor " INDEX " is there; download them",
+                   "%s has no weights: neither " MR_SINGLE_SHARD " nor " MR_SHARD_INDEX
+                   " is there; download them",
                    place);
 }
 
@@ -91,7 +90,8 @@ mr_status mr_shards_choose(const char **entry, json_t *names, const json_t *conf
     if (*entry && !mr_is_inner_path(*entry))
         return mr_fail(err, MR_ERR_FORMAT, "%s: transformers_weights names %s, outside the folder",
                        place, *entry);
-    if (*entry || match(entry, names, SINGLE) || match(entry, names, INDEX)) return MR_OK;
+    if (*entry || match(entry, names, MR_SINGLE_SHARD) || match(entry, names, MR_SHARD_INDEX))
+        return MR_OK;
 
     /* Some quantisers name their output after its settings. A lone candidate is not a guess. */
     const char *name;

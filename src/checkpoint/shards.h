@@ -5,6 +5,9 @@
 
 #include "base/json.h"
 
+#define MR_SINGLE_SHARD "model.safetensors"
+#define MR_SHARD_INDEX "model.safetensors.index.json"
+
 bool mr_ends_with(const char *text, const char *ending);
 
 /* Whether a name from a file or a server stays inside the folder that it is joined to. */

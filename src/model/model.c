@@ -1,6 +1,7 @@
 /* Opening a model: finding its folder, and reading what is small. */
 #include "base/error.h"
 #include "base/file.h"
+#include "checkpoint/hub.h"
 #include "checkpoint/shards.h"
 #include "model/handle.h"
 
@@ -15,10 +16,13 @@ static mr_status refuse_file(const char *path, mr_error *err)
                    path);
 }
 
-static mr_status find_folder(mr_model *model, const char *name, mr_error *err)
+/* A folder wins over a hub name of the same spelling. */
+static mr_status find_folder(mr_model *model, const char *name, const mr_model_options *options,
+                             mr_error *err)
 {
     if (mr_is_file(name)) return refuse_file(name, err);
-    if (!mr_is_folder(name)) return mr_fail(err, MR_ERR_IO, "there is no folder %s", name);
+    model->from_hub = !mr_is_folder(name);
+    if (model->from_hub) return mr_hub_fetch_text(&model->folder, name, options, err);
 
     size_t length = strlen(name);
     while (length > 1 && name[length - 1] == '/') length--;
@@ -53,7 +57,7 @@ static mr_status read_configs(mr_model *model, mr_error *err)
 static mr_status open_model(mr_model *model, const char *name, const mr_model_options *options,
                             mr_error *err)
 {
-    MR_TRY(find_folder(model, name, err));
+    MR_TRY(find_folder(model, name, options, err));
     MR_TRY(mr_model_text_start(&model->text, model->folder, options->chat_template, err));
 
     /* The text of a model that cannot run is still of use, but its weights are not. */
@@ -64,6 +68,7 @@ static mr_status open_model(mr_model *model, const char *name, const mr_model_op
         return mr_fail_again(err, &fault);
     if (status != MR_OK || options->without_weights) return MR_OK;
 
+    if (model->from_hub) MR_TRY(mr_hub_fetch_weights(model->folder, name, options, err));
     return mr_checkpoint_open(&model->checkpoint, model->folder, model->config, err);
 }
 
@@ -97,6 +102,16 @@ void mr_model_free(mr_model *model)
     json_decref(model->config);
     mr_free(model->folder);
     mr_free(model);
+}
+
+mr_status mr_model_pull(char **folder, const char *name, const mr_model_options *options,
+                        mr_error *err)
+{
+    mr_model_options ours;
+    *folder = NULL;
+    if (!name || !*name) return mr_fail(err, MR_ERR_ARGUMENT, "the model's name is empty");
+    MR_TRY(mr_read_options(&ours, sizeof ours, options, err));
+    return mr_hub_pull(folder, name, &ours, err);
 }
 
 mr_status mr_model_read_facts(mr_model_facts *facts, const mr_model *model, mr_error *err)

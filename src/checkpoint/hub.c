@@ -1,0 +1,190 @@
+/* Which files a model needs, and when the cache is enough. */
+#include "checkpoint/hub.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/memory.h"
+#include "checkpoint/hub/remote.h"
+#include "checkpoint/shards.h"
+
+#define NAMED_TEMPLATES "additional_chat_templates/*.jinja"
+
+/* All that we read, other than weights. Where nothing records which of them the hub has, a snapshot
+ * with the usual ones counts as whole; so those are fetched last. */
+static const struct text_file {
+    const char *name;
+    bool usual;
+} text_files[] = {
+    {"generation_config.json", false}, {"chat_template.jinja", false},
+    {"chat_template.json", false},     {"special_tokens_map.json", false},
+    {"hf_quant_config.json", false},   {"quantize_config.json", false},
+    {"quant_config.json", false},      {"tokenizer_config.json", true},
+    {"tokenizer.json", true},          {"config.json", true},
+};
+
+/* ---- What the cache holds -------------------------------------------------------------------- */
+
+static bool has_text(const mr_repository *repository)
+{
+    json_t *listing = mr_cached_listing(repository);
+    bool whole = *repository->commit;
+    for (size_t i = 0; i < MR_COUNT(text_files) && whole; i++) {
+        const char *name = text_files[i].name;
+        bool expected = listing ? json_object_get(listing, name) != NULL : text_files[i].usual;
+        whole =
+            !expected || mr_snapshot_has(repository, name) || mr_is_noted_absent(repository, name);
+    }
+    json_decref(listing);
+    return whole;
+}
+
+/* Picks the weights file or index from `listing`, or without one from the snapshot. */
+static mr_status choose_entry(char **entry, const mr_repository *repository, json_t *listing,
+                              mr_error *err)
+{
+    mr_path folder = mr_snapshot_folder(repository);
+    json_t *config = NULL, *names = json_incref(listing);
+    const char *name = NULL;
+    mr_json_load_optional(&config, folder.text, "config.json",
+                          NULL); /* opening reports a bad one */
+    mr_status status = names ? MR_OK : mr_list_folder(&names, folder.text, err);
+    if (status == MR_OK) status = mr_shards_choose(&name, names, config, "it", err);
+    *entry = status == MR_OK ? mr_copy_string(name) : NULL;
+    json_decref(names);
+    json_decref(config);
+    return status == MR_OK && !*entry ? mr_fail_memory(err) : status;
+}
+
+static bool has_weights(const mr_repository *repository)
+{
+    mr_path folder = mr_snapshot_folder(repository);
+    char *entry;
+    json_t *shards = NULL;
+    bool whole = choose_entry(&entry, repository, NULL, NULL) == MR_OK &&
+                 mr_shards_list(&shards, folder.text, entry, NULL) == MR_OK;
+    for (void *at = json_object_iter(shards); at; at = json_object_iter_next(shards, at))
+        whole &= mr_snapshot_has(repository, json_object_iter_key(at));
+    json_decref(shards);
+    mr_free(entry);
+    return whole;
+}
+
+/* ---- Fetching -------------------------------------------------------------------------------- */
+
+static mr_status fetch_text(mr_remote *remote, mr_error *err)
+{
+    json_t *listing = remote->listing;
+    for (void *at = json_object_iter(listing); at; at = json_object_iter_next(listing, at))
+        if (fnmatch(NAMED_TEMPLATES, json_object_iter_key(at), FNM_PATHNAME) == 0)
+            MR_TRY(mr_remote_fetch(remote, json_object_iter_key(at), true, err));
+    for (size_t i = 0; i < MR_COUNT(text_files); i++)
+        MR_TRY(mr_remote_fetch(remote, text_files[i].name, false, err));
+
+    const mr_repository *repository = remote->repository;
+    if (mr_snapshot_has(repository, "config.json") || mr_snapshot_has(repository, "tokenizer.json"))
+        return MR_OK;
+    const char *entry;
+    if (listing && mr_shards_choose(&entry, listing, NULL, "it", err) == MR_ERR_UNSUPPORTED)
+        return MR_ERR_UNSUPPORTED; /* GGUF files, say */
+    return mr_fail(err, MR_ERR_IO, "the hub has no config.json for it at revision %s",
+                   repository->revision);
+}
+
+/* Without a list of files, tries the two standard names. */
+static mr_status probe_for_weights(mr_remote *remote, mr_error *err)
+{
+    MR_TRY(mr_remote_fetch(remote, MR_SINGLE_SHARD, false, err));
+    if (mr_snapshot_has(remote->repository, MR_SINGLE_SHARD)) return MR_OK;
+    return mr_remote_fetch(remote, MR_SHARD_INDEX, false, err);
+}
+
+static mr_status fetch_weights(mr_remote *remote, mr_error *err)
+{
+    char *entry;
+    if (!remote->listing) MR_TRY(probe_for_weights(remote, err));
+    MR_TRY(choose_entry(&entry, remote->repository, remote->listing, err));
+
+    mr_path folder = mr_snapshot_folder(remote->repository);
+    json_t *shards = NULL;
+    mr_status status =
+        mr_ends_with(entry, ".json") ? mr_remote_fetch(remote, entry, true, err) : MR_OK;
+    if (status == MR_OK) status = mr_shards_list(&shards, folder.text, entry, err);
+    for (void *at = json_object_iter(shards); at && status == MR_OK;
+         at = json_object_iter_next(shards, at))
+        status = mr_remote_fetch(remote, json_object_iter_key(at), true, err);
+    json_decref(shards);
+    mr_free(entry);
+    return status;
+}
+
+enum { TEXT = 1, WEIGHTS = 2 };
+
+/* Fetches from the repository's commit; with none, from the latest, which it then adopts. */
+static mr_status fetch(mr_repository *repository, int parts, const mr_model_options *options,
+                       mr_error *err)
+{
+    bool adopt = !*repository->commit;
+    mr_remote remote;
+    mr_status status = mr_remote_open(&remote, repository, options, err);
+    if (status == MR_OK && parts & TEXT) status = fetch_text(&remote, err);
+    if (status == MR_OK && parts & WEIGHTS) status = fetch_weights(&remote, err);
+    if (status == MR_OK && adopt) status = mr_repository_save_commit(repository, err);
+    mr_remote_release(&remote);
+    if (status != MR_OK) mr_error_prefix(err, "cannot download %s", repository->id);
+    return status;
+}
+
+static mr_status give_folder(char **folder, const mr_repository *repository, mr_error *err)
+{
+    mr_path snapshot = mr_snapshot_folder(repository);
+    *folder = mr_copy_string(snapshot.text);
+    return *folder ? MR_OK : mr_fail_memory(err);
+}
+
+static bool is_whole(const mr_repository *repository, const mr_model_options *options)
+{
+    return has_text(repository) && (options->without_weights || has_weights(repository));
+}
+
+mr_status mr_hub_fetch_text(char **folder, const char *name, const mr_model_options *options,
+                            mr_error *err)
+{
+    mr_repository repository;
+    *folder = NULL;
+    MR_TRY(mr_repository_find(&repository, name, err));
+    bool cached = *repository.commit && (mr_snapshot_has(&repository, "config.json") ||
+                                         mr_snapshot_has(&repository, "tokenizer.json"));
+    /* Offline, part of a model may be all that the caller needs. */
+    if (cached && (mr_hub_is_offline() || is_whole(&repository, options)))
+        return give_folder(folder, &repository, err);
+
+    mr_status status = fetch(&repository, TEXT, options, err);
+    if (status != MR_OK && !*repository.commit) mr_error_prefix(err, "there is no folder %s", name);
+    return status == MR_OK ? give_folder(folder, &repository, err) : status;
+}
+
+mr_status mr_hub_fetch_weights(const char *folder, const char *name,
+                               const mr_model_options *options, mr_error *err)
+{
+    mr_repository repository;
+    MR_TRY(mr_repository_find(&repository, name, err));
+    /* The folder's own commit, as another process may have moved the revision since. */
+    mr_repository_set_commit(&repository, strrchr(folder, '/') + 1);
+    return has_weights(&repository) ? MR_OK : fetch(&repository, WEIGHTS, options, err);
+}
+
+mr_status mr_hub_pull(char **folder, const char *name, const mr_model_options *options,
+                      mr_error *err)
+{
+    mr_repository repository;
+    *folder = NULL;
+    MR_TRY(mr_repository_find(&repository, name, err));
+    if (!mr_hub_is_offline() || !is_whole(&repository, options)) {
+        repository.commit[0] = '\0';
+        MR_TRY(fetch(&repository, options->without_weights ? TEXT : TEXT | WEIGHTS, options, err));
+    }
+    return give_folder(folder, &repository, err);
+}

@@ -1,0 +1,18 @@
+/* Models by name, "owner/model[@revision]", in the cache that huggingface_hub also uses.
+ * `options` is never NULL here. Folders are for mr_free(). */
+#pragma once
+
+#include "millrace.h"
+
+/* Gives the folder of the cached revision, or else of the latest, with the configs, tokenizer and
+ * template in it. Uses no network if all that `options` asks for is cached. */
+mr_status mr_hub_fetch_text(char **folder, const char *name, const mr_model_options *options,
+                            mr_error *err);
+
+/* Adds whatever weights that folder lacks. */
+mr_status mr_hub_fetch_weights(const char *folder, const char *name,
+                               const mr_model_options *options, mr_error *err);
+
+/* Fetches the latest revision. The one that was cached stays in use until this one is whole. */
+mr_status mr_hub_pull(char **folder, const char *name, const mr_model_options *options,
+                      mr_error *err);

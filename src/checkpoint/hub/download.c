@@ -1,0 +1,206 @@
+#include "checkpoint/hub/download.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/numbers.h"
+#include "checkpoint/hub/digest.h"
+
+#define PARTIAL ".incomplete"
+
+enum { LOCK_POLL_MICROSECONDS = 100000 };
+
+/* A blob on its way. The digest covers exactly the `stored` bytes that are in the file. */
+typedef struct transfer {
+    const mr_download *download;
+    mr_path path;
+    int descriptor;
+    uint64_t stored;
+    mr_digest digest;
+} transfer;
+
+static mr_status fail_system(mr_error *err, const char *verb, const char *path)
+{
+    return mr_fail(err, MR_ERR_IO, "cannot %s %s: %s", verb, path, strerror(errno));
+}
+
+static void report(const mr_download *download, uint64_t done)
+{
+    const mr_model_options *options = download->options;
+    if (options->on_progress)
+        options->on_progress(options->user, download->file, done, MR_MAX(download->size, 0));
+}
+
+static bool is_whole(const mr_download *download, mr_path path)
+{
+    struct stat facts;
+    return stat(path.text, &facts) == 0 && (download->size < 0 || facts.st_size == download->size);
+}
+
+/* ---- Hashes ---------------------------------------------------------------------------------- */
+
+static bool etag_is_hex(const mr_download *download, size_t digits)
+{
+    return strlen(download->etag) == digits && strspn(download->etag, "0123456789abcdef") == digits;
+}
+
+static bool has_git_hash(const mr_download *download)
+{
+    return etag_is_hex(download, 40) && download->size >= 0;
+}
+
+static mr_digest start_digest(const mr_download *download)
+{
+    if (!has_git_hash(download)) return mr_digest_start(MR_DIGEST_SHA256);
+    char header[32];
+    int length = snprintf(header, sizeof header, "blob %" PRId64, download->size);
+    mr_digest digest = mr_digest_start(MR_DIGEST_SHA1);
+    mr_digest_add(&digest, header, length + 1);
+    return digest;
+}
+
+static bool matches_hash(transfer *job)
+{
+    if (!has_git_hash(job->download) && !etag_is_hex(job->download, 64)) return true;
+    char hex[65];
+    mr_digest_finish(hex, &job->digest);
+    return strcmp(hex, job->download->etag) == 0;
+}
+
+/* ---- Receiving ------------------------------------------------------------------------------- */
+
+/* Takes account of what an earlier attempt left. */
+static mr_status read_stored(transfer *job, mr_error *err)
+{
+    char piece[64 << 10];
+    job->digest = start_digest(job->download);
+    job->stored = 0;
+    for (;;) {
+        ssize_t got = pread(job->descriptor, piece, sizeof piece, (off_t)job->stored);
+        if (got == 0) return MR_OK;
+        if (got < 0 && errno == EINTR) continue;
+        if (got < 0) return fail_system(err, "read", job->path.text);
+        mr_digest_add(&job->digest, piece, got);
+        job->stored += got;
+    }
+}
+
+static mr_status store(void *context, uint64_t offset, const char *data, size_t size, mr_error *err)
+{
+    transfer *job = context;
+    uint64_t end = offset + size;
+    if (offset > job->stored || end > (uint64_t)job->download->size)
+        return mr_fail(err, MR_ERR_IO, "the hub sent other bytes than those asked for");
+    while (job->stored < end) { /* a server that knows no ranges repeats what we have */
+        const char *fresh = data + (job->stored - offset);
+        ssize_t put = pwrite(job->descriptor, fresh, end - job->stored, (off_t)job->stored);
+        if (put < 0 && errno == EINTR) continue;
+        if (put < 0) return fail_system(err, "write", job->path.text);
+        mr_digest_add(&job->digest, fresh, put);
+        job->stored += put;
+    }
+    report(job->download, job->stored);
+    return MR_OK;
+}
+
+/* Asks for the rest, and again after a broken connection for as long as that brings more. */
+static mr_status receive_rest(transfer *job, mr_http *http, mr_error *err)
+{
+    const mr_download *download = job->download;
+    while (job->stored < (uint64_t)download->size) {
+        mr_http_request request = {download->path, store, job, job->stored};
+        mr_http_reply reply;
+        mr_status status = mr_http_get(&reply, http, &request, err);
+        if (status == MR_OK && reply.status != 200 && reply.status != 206)
+            return mr_fail(err, MR_ERR_IO, "the hub answers with status %ld", reply.status);
+        if (status == MR_OK && download->size < 0) return MR_OK;
+        if (job->stored > request.from) continue;
+        MR_TRY(status);
+        return mr_fail(err, MR_ERR_IO, "the hub sends only %" PRIu64 " of its %" PRId64 " bytes",
+                       job->stored, download->size);
+    }
+    return MR_OK;
+}
+
+static mr_status receive_checked(transfer *job, mr_http *http, mr_error *err)
+{
+    for (;;) {
+        MR_TRY(read_stored(job, err));
+        bool resumed = job->stored > 0;
+        MR_TRY(receive_rest(job, http, err));
+        if (job->stored <= (uint64_t)job->download->size && matches_hash(job)) return MR_OK;
+
+        /* Damage may lie in what an earlier run left, so that earns one fresh start. */
+        if (ftruncate(job->descriptor, 0) != 0) return fail_system(err, "write", job->path.text);
+        if (!resumed)
+            return mr_fail(err, MR_ERR_IO,
+                           "what arrived does not have the hash that the hub gives");
+    }
+}
+
+static mr_status fetch_blob(mr_http *http, const mr_download *download, mr_error *err)
+{
+    mr_path blob = mr_blob_path(download->repository, download->etag, "");
+    if (is_whole(download, blob)) return MR_OK;
+    transfer job = {download, .path = mr_blob_path(download->repository, download->etag, PARTIAL)};
+    MR_TRY(mr_make_parent_folders(blob.text, err));
+    job.descriptor = open(job.path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (job.descriptor < 0) return fail_system(err, "write", job.path.text);
+
+    mr_status status = receive_checked(&job, http, err);
+    if (status == MR_OK &&
+        (fdatasync(job.descriptor) != 0 || rename(job.path.text, blob.text) != 0))
+        status = fail_system(err, "write", blob.text);
+    close(job.descriptor);
+    return status;
+}
+
+/* ---- Locking --------------------------------------------------------------------------------- */
+
+/* huggingface_hub may remove a lock's file as it lets go, and a lock on that one guards nothing. */
+static bool is_still_there(int descriptor, const char *path)
+{
+    struct stat held, named;
+    return fstat(descriptor, &held) == 0 && stat(path, &named) == 0 && held.st_ino == named.st_ino;
+}
+
+/* The lock ends with its holder, however that dies. Meanwhile we show the holder's progress. */
+static mr_status take_lock(int *descriptor, const mr_download *download, mr_error *err)
+{
+    mr_path lock = mr_lock_path(download->repository, download->etag);
+    mr_path partial = mr_blob_path(download->repository, download->etag, PARTIAL);
+    MR_TRY(mr_make_parent_folders(lock.text, err));
+    for (;;) {
+        *descriptor = open(lock.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+        if (*descriptor < 0) return fail_system(err, "write", lock.text);
+        /* Some network file systems have no locks. There the hash is the only guard. */
+        bool taken = flock(*descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+        if (taken && is_still_there(*descriptor, lock.text)) return MR_OK;
+        close(*descriptor);
+
+        struct stat facts;
+        report(download, stat(partial.text, &facts) == 0 ? facts.st_size : 0);
+        usleep(LOCK_POLL_MICROSECONDS);
+    }
+}
+
+mr_status mr_download_file(mr_http *http, const mr_download *download, mr_error *err)
+{
+    mr_path place = mr_snapshot_path(download->repository, download->file);
+    if (is_whole(download, place)) return MR_OK;
+
+    int lock;
+    MR_TRY(take_lock(&lock, download, err));
+    bool done = is_whole(download, place); /* by the process that we waited for */
+    mr_status status = done ? MR_OK : fetch_blob(http, download, err);
+    if (status == MR_OK && !done)
+        status = mr_snapshot_link(download->repository, download->file, download->etag, err);
+    close(lock);
+    return status;
+}

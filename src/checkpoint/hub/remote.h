@@ -1,0 +1,21 @@
+/* A model on the hub, at one commit. */
+#pragma once
+
+#include "checkpoint/hub/http.h"
+
+typedef struct mr_remote {
+    mr_repository *repository;
+    const mr_model_options *options;
+    mr_http *http;
+    json_t *listing; /* the commit's files as keys; NULL from a mirror that gives no list */
+} mr_remote;
+
+/* Lists the repository's commit, or if that is empty finds the revision's and sets it. Release the
+ * remote even after a failure. */
+mr_status mr_remote_open(mr_remote *remote, mr_repository *repository,
+                         const mr_model_options *options, mr_error *err);
+void mr_remote_release(mr_remote *remote);
+
+/* Makes the snapshot's copy of a file whole. That the hub has none is a failure only if `needed`.
+ */
+mr_status mr_remote_fetch(mr_remote *remote, const char *file, bool needed, mr_error *err);
