@@ -57,7 +57,8 @@ static int32_t scan_unit(mr_slice *json)
 static bool scan_escape(mr_buffer *out, mr_slice *json)
 {
     static const char LETTERS[] = "\"\\/bfnrt", MEANINGS[] = "\"\\/\b\f\n\r\t";
-    const char *letter = json->length > 1 ? memchr(LETTERS, json->data[1], strlen(LETTERS)) : NULL;
+    const char *letter =
+        json->length > 1 ? memchr(LETTERS, json->data[1], sizeof LETTERS - 1) : NULL;
     if (letter) {
         mr_buffer_append_byte(out, MEANINGS[letter - LETTERS]);
         advance(json, 2);
