@@ -17,3 +17,9 @@ void mr_chat_template_free(mr_chat_template *chat_template);
  * is malformed, or that the template refuses, gives MR_ERR_ARGUMENT. */
 mr_status mr_chat_render(mr_buffer *prompt, const mr_chat_template *chat_template,
                          const json_t *chat, mr_error *err);
+
+/* The Jinja source that would render `chat`; a model may have another one for tools. */
+const char *mr_chat_template_source(const mr_chat_template *chat_template, const json_t *chat);
+
+/* The "tools" of `chat`, or NULL if it has none or its "tool_choice" is "none". */
+json_t *mr_chat_tools(const json_t *chat);

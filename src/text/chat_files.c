@@ -1,0 +1,112 @@
+#include "text/chat_files.h"
+
+#include <string.h>
+
+#include "base/buffer.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/utf8.h"
+
+static mr_status add_file(json_t *templates, const char *name, const char *folder, const char *file,
+                          mr_error *err)
+{
+    char *path = mr_format("%s/%s", folder, file), *source = NULL;
+    if (!path) return mr_fail_memory(err);
+    size_t size = 0;
+    mr_status status = mr_is_file(path) ? mr_file_read(&source, &size, path, err) : MR_OK;
+    if (source && mr_utf8_valid_length(source, size) < size)
+        status = mr_fail(err, MR_ERR_FORMAT, "%s is not UTF-8", path);
+    else if (source &&
+             !strncmp(source, "version https://git-lfs", strlen("version https://git-lfs")))
+        status = mr_fail(err, MR_ERR_FORMAT,
+                         "%s is a Git LFS pointer, not the file; run `git lfs pull`", path);
+    else if (source && json_object_set_new(templates, name, json_stringn(source, size)))
+        status = mr_fail_memory(err);
+    mr_free(source);
+    mr_free(path);
+    return status;
+}
+
+/* A "chat_template" field holds one source, or several by name in an array or an object. */
+static mr_status add_field(json_t *templates, const json_t *config, const char *file, mr_error *err)
+{
+    json_t *field = json_object_get(config, "chat_template");
+    if (!field || json_is_null(field)) return MR_OK;
+    if (json_is_object(field))
+        return json_object_update(templates, field) ? mr_fail_memory(err) : MR_OK;
+    if (!json_is_array(field))
+        return json_object_set(templates, "default", field) ? mr_fail_memory(err) : MR_OK;
+    for (size_t i = 0; i < json_array_size(field); i++) {
+        const char *name;
+        json_t *source;
+        if (json_unpack(json_array_get(field, i), "{s:s, s:o}", "name", &name, "template", &source))
+            return mr_fail(err, MR_ERR_FORMAT,
+                           "%s: chat_template[%zu] should have a \"name\" and a \"template\"", file,
+                           i);
+        if (json_object_set(templates, name, source)) return mr_fail_memory(err);
+    }
+    return MR_OK;
+}
+
+static mr_status find_templates(json_t *templates, const json_t *config, const char *folder,
+                                mr_error *err)
+{
+    MR_TRY(add_file(templates, "default", folder, "chat_template.jinja", err));
+    MR_TRY(
+        add_file(templates, "tool_use", folder, "additional_chat_templates/tool_use.jinja", err));
+    if (!json_object_size(templates))
+        MR_TRY(add_field(templates, config, "tokenizer_config.json", err));
+    if (json_object_size(templates)) return MR_OK;
+    json_t *processor;
+    MR_TRY(mr_json_load_optional(&processor, folder, "chat_template.json", err));
+    mr_status status = add_field(templates, processor, "chat_template.json", err);
+    json_decref(processor);
+    return status;
+}
+
+/* A token is a string, or an object with one as its "content". */
+static mr_status add_tokens(json_t *tokens, json_t *fields, bool any_name, mr_error *err)
+{
+    for (void *at = json_object_iter(fields); at; at = json_object_iter_next(fields, at)) {
+        const char *name = json_object_iter_key(at), *suffix = strrchr(name, '_');
+        if (!any_name && (!suffix || strcmp(suffix, "_token") != 0)) continue;
+        json_t *token = json_object_iter_value(at);
+        if (json_is_object(token)) token = json_object_get(token, "content");
+        if (json_is_string(token) && json_object_set(tokens, name, token))
+            return mr_fail_memory(err);
+    }
+    return any_name
+               ? MR_OK
+               : add_tokens(tokens, json_object_get(fields, "extra_special_tokens"), true, err);
+}
+
+static mr_status find_tokens(json_t *tokens, json_t *config, const char *folder, mr_error *err)
+{
+    MR_TRY(add_tokens(tokens, config, false, err));
+    /* transformers reads the older file only beside a config of that age, and then prefers it. */
+    if (json_object_get(config, "added_tokens_decoder")) return MR_OK;
+    json_t *map;
+    MR_TRY(mr_json_load_optional(&map, folder, "special_tokens_map.json", err));
+    mr_status status = add_tokens(tokens, map, false, err);
+    json_decref(map);
+    return status;
+}
+
+mr_status mr_chat_files_read(json_t **templates, json_t **tokens, const char *folder, mr_error *err)
+{
+    json_t *config = NULL;
+    *templates = json_object();
+    *tokens = json_object();
+    mr_status status = *templates && *tokens
+                           ? mr_json_load_optional(&config, folder, "tokenizer_config.json", err)
+                           : mr_fail_memory(err);
+    if (status == MR_OK) status = find_templates(*templates, config, folder, err);
+    if (status == MR_OK) status = find_tokens(*tokens, config, folder, err);
+    json_decref(config);
+    if (status == MR_OK) return MR_OK;
+    json_decref(*templates);
+    json_decref(*tokens);
+    *templates = *tokens = NULL;
+    return status;
+}

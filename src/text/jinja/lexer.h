@@ -1,0 +1,25 @@
+/* A template's source as tokens, with whitespace control already applied and comments gone. */
+#pragma once
+
+#include "text/jinja/value.h"
+
+typedef enum jinja_token_kind {
+    TOKEN_END, /* of the template */
+    TOKEN_TEXT,
+    TOKEN_PRINT,     /* {{ */
+    TOKEN_STATEMENT, /* {% */
+    TOKEN_CLOSE,     /* }} or %} */
+    TOKEN_NAME,
+    TOKEN_SYMBOL,
+    TOKEN_LITERAL,
+} jinja_token_kind;
+
+typedef struct jinja_token {
+    jinja_token_kind kind;
+    int line;
+    py_text text;
+    py_value value; /* TOKEN_LITERAL */
+} jinja_token;
+
+/* The tokens end with TOKEN_END, and do not point into `source`. */
+const jinja_token *mr_jinja_lex(jinja_run *run, py_text source);

@@ -1,0 +1,230 @@
+/* Making values, and the questions that every kind answers. */
+#include "text/jinja/value.h"
+
+#include <math.h>
+
+#include "text/jinja/unicode.h"
+
+py_value mr_py_new_list(jinja_run *run, py_kind kind, size_t capacity)
+{
+    py_list *list = mr_jinja_alloc(run, 1, sizeof *list);
+    list->items = mr_jinja_alloc(run, capacity, sizeof *list->items);
+    list->capacity = capacity;
+    return (py_value){.kind = kind, .list = list};
+}
+
+py_value mr_py_copy_list(jinja_run *run, py_kind kind, const py_list *items)
+{
+    py_value copy = mr_py_new_list(run, kind, items->count);
+    for (size_t i = 0; i < items->count; i++) mr_py_push(run, copy.list, items->items[i]);
+    return copy;
+}
+
+py_value mr_py_pair(jinja_run *run, py_value first, py_value second)
+{
+    return mr_py_copy_list(run, PY_TUPLE,
+                           &(py_list){.items = (py_value[]){first, second}, .count = 2});
+}
+
+void mr_py_push(jinja_run *run, py_list *list, py_value item)
+{
+    list->items = mr_jinja_grow(run, list->items, list->count, &list->capacity, sizeof item);
+    list->items[list->count++] = item;
+}
+
+void mr_py_reverse(py_list *list)
+{
+    for (size_t i = 0; i < list->count / 2; i++) {
+        py_value item = list->items[i];
+        list->items[i] = list->items[list->count - 1 - i];
+        list->items[list->count - 1 - i] = item;
+    }
+}
+
+py_value mr_py_new_dict(jinja_run *run, py_kind kind)
+{
+    return (py_value){.kind = kind, .dict = mr_jinja_alloc(run, 1, sizeof(py_dict))};
+}
+
+/* A template's dicts and scopes hold a handful of keys, so a search beats hashing. */
+static py_entry *find_entry(jinja_run *run, const py_dict *dict, py_value key)
+{
+    if (key.kind == PY_LIST || key.kind == PY_DICT) mr_py_mismatch(run, key, "a hashable key");
+    mr_jinja_spend(run, dict->count / 8);
+    for (size_t i = 0; i < dict->count; i++) {
+        py_entry *entry = &dict->entries[i];
+        if (key.kind == PY_STRING
+                ? entry->key.kind == PY_STRING && py_same(entry->key.text, key.text)
+                : mr_py_equal(run, entry->key, key))
+            return entry;
+    }
+    return NULL;
+}
+
+py_value mr_py_get(jinja_run *run, const py_dict *dict, py_value key)
+{
+    const py_entry *entry = find_entry(run, dict, key);
+    return entry ? entry->value : (py_value){0};
+}
+
+static void add_entry(jinja_run *run, py_dict *dict, py_entry entry)
+{
+    dict->entries = mr_jinja_grow(run, dict->entries, dict->count, &dict->capacity, sizeof entry);
+    dict->entries[dict->count++] = entry;
+}
+
+void mr_py_set(jinja_run *run, py_dict *dict, py_value key, py_value value)
+{
+    py_entry *entry = find_entry(run, dict, key);
+    if (entry)
+        entry->value = value;
+    else
+        add_entry(run, dict, (py_entry){key, value});
+}
+
+py_value mr_py_pairs(jinja_run *run, py_kind kind, const py_dict *dict)
+{
+    py_value pairs = mr_py_new_list(run, kind, dict->count);
+    for (size_t i = 0; i < dict->count; i++)
+        mr_py_push(run, pairs.list, mr_py_pair(run, dict->entries[i].key, dict->entries[i].value));
+    return pairs;
+}
+
+static py_value from_json_array(jinja_run *run, const json_t *array)
+{
+    py_value list = mr_py_new_list(run, PY_LIST, json_array_size(array));
+    for (size_t i = 0; i < json_array_size(array); i++)
+        mr_py_push(run, list.list, mr_py_from_json(run, json_array_get(array, i)));
+    return list;
+}
+
+static py_value from_json_object(jinja_run *run, json_t *object)
+{
+    py_value dict = mr_py_new_dict(run, PY_DICT);
+    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at)) {
+        py_text key = {json_object_iter_key(at), json_object_iter_key_len(at)};
+        add_entry(run, dict.dict,
+                  (py_entry){py_string(key), mr_py_from_json(run, json_object_iter_value(at))});
+    }
+    return dict;
+}
+
+py_value mr_py_from_json(jinja_run *run, const json_t *json)
+{
+    py_value value = py_none();
+    mr_jinja_enter(run);
+    switch (json_typeof(json)) {
+    case JSON_OBJECT: value = from_json_object(run, (json_t *)json); break;
+    case JSON_ARRAY: value = from_json_array(run, json); break;
+    case JSON_STRING:
+        value = py_string((py_text){json_string_value(json), json_string_length(json)});
+        break;
+    case JSON_INTEGER: value = py_int(json_integer_value(json)); break;
+    case JSON_REAL: value = py_float(json_real_value(json)); break;
+    case JSON_TRUE:
+    case JSON_FALSE: value = py_bool(json_is_true(json)); break;
+    case JSON_NULL: break;
+    }
+    jinja_leave(run);
+    return value;
+}
+
+const char *mr_py_type_name(py_value value)
+{
+    static const char *const names[] = {
+        [PY_ABSENT] = "nothing", [PY_UNDEFINED] = "undefined",
+        [PY_NONE] = "None",      [PY_BOOL] = "bool",
+        [PY_INT] = "int",        [PY_FLOAT] = "float",
+        [PY_STRING] = "str",     [PY_LIST] = "list",
+        [PY_TUPLE] = "tuple",    [PY_RANGE] = "range",
+        [PY_VIEW] = "dict view", [PY_GENERATOR] = "generator",
+        [PY_DICT] = "dict",      [PY_NAMESPACE] = "namespace",
+        [PY_CYCLER] = "cycler",  [PY_LOOP] = "loop",
+        [PY_MACRO] = "macro",    [PY_FUNCTION] = "function",
+    };
+    return names[value.kind];
+}
+
+void mr_py_mismatch(jinja_run *run, py_value value, const char *wanted)
+{
+    if (value.kind == PY_UNDEFINED) jinja_raise(run, "'%.*s' is undefined", PY_SHOW(value.text));
+    jinja_raise(run, "expected %s, found %s", wanted, mr_py_type_name(value));
+}
+
+py_text mr_py_as_text(jinja_run *run, py_value value)
+{
+    if (value.kind != PY_STRING) mr_py_mismatch(run, value, "a string");
+    return value.text;
+}
+
+int64_t mr_py_as_integer(jinja_run *run, py_value value)
+{
+    if (!py_is_integer(value)) mr_py_mismatch(run, value, "an integer");
+    return value.integer;
+}
+
+double mr_py_as_real(jinja_run *run, py_value value)
+{
+    if (!py_is_number(value)) mr_py_mismatch(run, value, "a number");
+    return value.kind == PY_FLOAT ? value.real : (double)value.integer;
+}
+
+int64_t mr_py_truncate(jinja_run *run, double real)
+{
+    if (!(fabs(real) < 0x1p63)) jinja_unsupported(run, "integers beyond 64 bits are not supported");
+    return (int64_t)real;
+}
+
+bool mr_py_truth(py_value value)
+{
+    switch (value.kind) {
+    case PY_ABSENT:
+    case PY_UNDEFINED:
+    case PY_NONE: return false;
+    case PY_BOOL:
+    case PY_INT: return value.integer;
+    case PY_FLOAT: return value.real != 0;
+    case PY_STRING: return value.text.length;
+    case PY_LIST:
+    case PY_TUPLE:
+    case PY_RANGE:
+    case PY_VIEW: return value.list->count;
+    case PY_DICT: return value.dict->count;
+    default: return true;
+    }
+}
+
+size_t mr_py_length(jinja_run *run, py_value value)
+{
+    if (py_has_items(value) && value.kind != PY_GENERATOR) return value.list->count;
+    switch (value.kind) {
+    case PY_UNDEFINED: return 0;
+    case PY_STRING:
+        mr_jinja_spend(run, value.text.length / 16);
+        return mr_py_characters(value.text);
+    case PY_DICT: return value.dict->count;
+    case PY_LOOP: return mr_py_attribute(run, value, py_text_of("length")).integer;
+    default: mr_py_mismatch(run, value, "something with a length");
+    }
+}
+
+py_list mr_py_iterate(jinja_run *run, py_value value)
+{
+    py_list items = {0};
+    if (py_has_items(value)) {
+        items = *value.list;
+        if (value.kind == PY_GENERATOR) value.list->count = 0;
+    } else if (value.kind == PY_DICT) {
+        for (size_t i = 0; i < value.dict->count; i++)
+            mr_py_push(run, &items, value.dict->entries[i].key);
+    } else if (value.kind == PY_STRING) {
+        for (size_t start = 0, end = 0; start < value.text.length; start = end) {
+            mr_py_next(value.text, &end);
+            mr_py_push(run, &items, py_string(py_span(value.text, start, end)));
+        }
+    } else if (value.kind != PY_UNDEFINED) {
+        mr_py_mismatch(run, value, "something iterable");
+    }
+    mr_jinja_spend(run, items.count);
+    return items;
+}
