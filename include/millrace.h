@@ -176,6 +176,8 @@ typedef struct mr_engine_stats {
     uint64_t step_weight_bytes; /* of those, what one decode step reads */
     uint64_t kv_bytes_per_token;
     uint64_t steps, prompt_tokens, cached_tokens, generated_tokens, preemptions; /* since start */
+    int32_t max_batch, prefill_chunk; /* in effect; a batch is never larger than a chunk */
+    int32_t longest_sequence;         /* that the context and the cache allow */
 } mr_engine_stats;
 
 /* Fills `stats`, whose size the caller sets. Fails, with the cause, once the device has failed. */
@@ -216,7 +218,8 @@ typedef struct mr_request_options {
     bool prompt_only;     /* generate nothing */
     int32_t top_logprobs; /* alternatives reported with each, up to MR_MAX_TOP_LOGPROBS */
     /* Called on the engine's thread when events become ready, and never after mr_request_free()
-     * has returned. It must be quick, and must not call into the library. */
+     * has returned. It must be quick, and must neither call into the library nor wait for a
+     * thread that does. */
     void (*on_ready)(void *user);
     void *user;
 } mr_request_options;
@@ -234,7 +237,7 @@ typedef enum mr_event_kind {
 typedef enum mr_finish {
     MR_FINISH_NONE,
     MR_FINISH_STOP,   /* an end token or a stop string */
-    MR_FINISH_LENGTH, /* max_tokens, or the context is full */
+    MR_FINISH_LENGTH, /* max_tokens, or the context or the cache is full */
     MR_FINISH_CANCELLED,
 } mr_finish;
 
@@ -257,8 +260,8 @@ typedef struct mr_event {
 } mr_event;
 
 /* Queues a request and returns at once. The prompt and the options are copied.
- * Returns MR_ERR_TOO_LONG if the prompt exceeds the context or the cache, and MR_ERR_BUSY if the
- * queue is full. */
+ * Returns MR_ERR_TOO_LONG if the prompt exceeds the cache or leaves no room in the context for a
+ * reply, and MR_ERR_BUSY if the queue is full. */
 MR_API mr_status mr_engine_submit(mr_request **out, mr_engine *engine, const int32_t *prompt,
                                   size_t n_prompt, const mr_request_options *options,
                                   mr_error *err);
@@ -277,7 +280,8 @@ MR_API void mr_request_free(mr_request *request);
 
 typedef struct mr_session mr_session;
 
-/* A session is used by one thread at a time. It keeps its cache pages until rewound or freed. */
+/* A session is used by one thread at a time. It keeps its cache pages until rewound or freed,
+ * unless other work cannot go on without them: then its next append computes them again. */
 MR_API mr_status mr_session_create(mr_session **out, mr_engine *engine, mr_error *err);
 MR_API void mr_session_free(mr_session *session);
 
@@ -338,6 +342,9 @@ MR_API void mr_constraint_free(mr_constraint *constraint);
 /* Measures how fast the engine's device can read its memory, in bytes a second. */
 MR_API mr_status mr_engine_measure_bandwidth(double *bytes_per_second, mr_engine *engine,
                                              mr_error *err);
+
+/* The bytes of weights and cache that a decode step of `batch` sequences at `context` reads. */
+MR_API uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int32_t context);
 
 /* Times each operator in a step of `batch` sequences that each add `tokens` to reach `context`.
  * Gives a JSON array (for mr_free) of {"operator", "count", "seconds", "bytes"}. The engine must

@@ -1,0 +1,248 @@
+/* Making an engine: its limits, its device and its cache. */
+#include "engine/engine.h"
+
+#include <sys/random.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+
+enum {
+    DEFAULT_BLOCK_SIZE = 16,
+    DEFAULT_BATCH = 8,
+    DEFAULT_QUEUE = 4096,
+    /* Enough tokens to keep the arithmetic busy, and few enough not to stall decoding for long. */
+    GPU_CHUNK = 2048,
+    CPU_CHUNK = 512,
+    FEWEST_LOGIT_ROWS = 64,
+    LARGEST_BATCH = 1024,
+    LARGEST_BLOCK_SIZE = 4096,
+    LARGEST_COUNT = 1 << 30, /* so that two counts of tokens can be added */
+};
+
+/* What the prefix cache may add to an engine that was not told to take its whole budget. */
+#define MODEST_CACHE_BYTES ((size_t)1 << 30)
+
+/* ---- Options --------------------------------------------------------------------------------- */
+
+static mr_status check_options(const mr_engine_options *options, mr_error *err)
+{
+    const struct {
+        const char *name;
+        double value, high;
+    } numbers[] = {
+        {"memory_share", options->memory_share, 1},
+        {"context", options->context, INT32_MAX},
+        {"block_size", options->block_size, LARGEST_BLOCK_SIZE},
+        {"prefill_chunk", options->prefill_chunk, INT32_MAX},
+        {"max_batch", options->max_batch, LARGEST_BATCH},
+        {"max_queue", options->max_queue, LARGEST_COUNT},
+        {"threads", options->threads, 4096},
+        {"cuda_arch", options->cuda_arch, 999},
+        {"attention", options->attention, MR_ATTENTION_SPLIT},
+        {"attention_partition", options->attention_partition, INT32_MAX - 1},
+        {"attention_threshold", options->attention_threshold, INT32_MAX},
+        {"kv_dtype", options->kv_dtype, MR_KV_FP8},
+        {"quantize", options->quantize, MR_QUANTIZE_NF4},
+        {"activations", options->activations, MR_ACTIVATIONS_CHECKPOINT},
+        {"tuning", options->tuning, MR_TUNING_FULL},
+    };
+    for (size_t i = 0; i < MR_COUNT(numbers); i++)
+        if (!(numbers[i].value >= 0 && numbers[i].value <= numbers[i].high))
+            return mr_fail(err, MR_ERR_ARGUMENT, "%s is %.10g, but must be from 0 to %.10g",
+                           numbers[i].name, numbers[i].value, numbers[i].high);
+    return MR_OK;
+}
+
+mr_device_config mr_device_config_from(const mr_engine_options *options)
+{
+    return (mr_device_config){
+        .name = options->device,
+        .cache_dir = options->cache_dir,
+        .threads = options->threads,
+        .cuda_arch = options->cuda_arch,
+        .attention = options->attention,
+        .attention_partition = options->attention_partition,
+        .attention_threshold = options->attention_threshold,
+        .tuning = options->tuning,
+    };
+}
+
+static mr_limits choose_limits(const mr_engine *engine, const mr_engine_options *options)
+{
+    int32_t context = options->context ? options->context : engine->facts.max_context;
+    int32_t batch = options->max_batch ? options->max_batch : DEFAULT_BATCH;
+    int64_t chunk = options->prefill_chunk;
+    if (!chunk) chunk = MR_MAX(engine->device->is_gpu ? GPU_CHUNK : CPU_CHUNK, 2 * batch);
+
+    mr_limits limits = {.context = MR_MIN(context, LARGEST_COUNT)};
+    limits.tokens = (int32_t)MR_MIN(chunk, (int64_t)limits.context * batch);
+    limits.sequences = MR_MIN(batch, limits.tokens);
+    limits.logit_rows = MR_MIN(MR_MAX(batch, FEWEST_LOGIT_ROWS), limits.tokens);
+    return limits;
+}
+
+/* The lower of the two caps, or 0 if neither is set. */
+static size_t choose_memory(const mr_device *device, const mr_engine_options *options)
+{
+    if (options->memory_share == 0) return options->memory;
+    size_t share = (size_t)MR_MAX(1, (double)options->memory_share * (double)device->total_memory);
+    return options->memory ? MR_MIN(options->memory, share) : share;
+}
+
+/* ---- Starting -------------------------------------------------------------------------------- */
+
+static mr_status load(mr_engine *engine, const mr_engine_options *options, mr_error *err)
+{
+    MR_TRY(mr_model_read_facts(&engine->facts, engine->model, err));
+    if (options->context > engine->facts.max_context)
+        return mr_fail(err, MR_ERR_ARGUMENT,
+                       "a context of %d tokens is more than the model's %d; ask for at most that",
+                       options->context, engine->facts.max_context);
+
+    mr_device_config config = mr_device_config_from(options);
+    MR_TRY(mr_device_open(&engine->device, &config, err));
+    mr_program_options program_options = {
+        .for_gpu = engine->device->is_gpu,
+        .has_fp8 = engine->device->has_fp8,
+        .random_weights = options->random_weights,
+        .block_size = options->block_size ? options->block_size : DEFAULT_BLOCK_SIZE,
+        .kv_dtype = options->kv_dtype,
+        .quantize = options->quantize,
+        .activations = options->activations,
+    };
+    MR_TRY(mr_program_build(&engine->program, engine->model, &program_options, err));
+    engine->limits = choose_limits(engine, options);
+    MR_TRY(mr_runner_create(&engine->runner, engine->device, engine->program, &engine->limits,
+                            choose_memory(engine->device, options), err));
+    return options->preallocate ? mr_runner_warm(engine->runner, err) : MR_OK;
+}
+
+static int32_t map_pages(void *runner, int32_t group, int32_t wanted)
+{
+    return mr_runner_grow_cache(runner, group, wanted);
+}
+
+static mr_status set_up_cache(mr_engine *engine, const mr_engine_options *options, mr_error *err)
+{
+    /* The host's memory is not ours to fill unless we were given a figure. */
+    bool whole = options->preallocate &&
+                 (engine->device->is_gpu || choose_memory(engine->device, options) > 0);
+    mr_paging_config config = {
+        .keep = whole ? SIZE_MAX : MODEST_CACHE_BYTES,
+        .map = map_pages,
+        .user = engine->runner,
+    };
+    for (int32_t g = 0; g < engine->program->n_groups; g++) {
+        int32_t n_pages = mr_runner_cache_pages(engine->runner, g);
+        config.n_pages[g] = whole ? mr_runner_grow_cache(engine->runner, g, n_pages) : n_pages;
+    }
+    if (getrandom(&config.salt, sizeof config.salt, GRND_NONBLOCK) < 0)
+        config.salt = (uintptr_t)engine;
+    mr_paging_init(&engine->paging, engine->program, &config);
+
+    engine->longest = mr_paging_longest(&engine->paging, engine->limits.context);
+    if (engine->longest == 0)
+        return mr_fail(err, MR_ERR_MEMORY,
+                       "the weights and buffers leave no memory for the cache; raise --memory");
+    return mr_scheduler_init(&engine->scheduler, &engine->paging, &engine->limits, err);
+}
+
+static mr_engine_stats fixed_stats(const mr_engine *engine)
+{
+    const mr_program *program = engine->program;
+    mr_engine_stats stats = {
+        .size = sizeof stats,
+        .device = engine->device->name,
+        .vocabulary = engine->facts.vocabulary,
+        .context = engine->limits.context,
+        .max_batch = engine->limits.sequences,
+        .prefill_chunk = engine->limits.tokens,
+        .longest_sequence = engine->longest,
+    };
+    mr_program_weight_bytes(&stats.weight_bytes, &stats.step_weight_bytes, program);
+    for (int32_t g = 0; g < program->n_groups; g++)
+        stats.kv_bytes_per_token += program->groups[g].page_bytes / program->block_size;
+    return stats;
+}
+
+mr_status mr_engine_create(mr_engine **out, mr_model *model, const mr_engine_options *options,
+                           mr_error *err)
+{
+    *out = NULL;
+    mr_engine_options ours;
+    MR_TRY(mr_read_options(&ours, sizeof ours, options, err));
+    MR_TRY(check_options(&ours, err));
+    if (!model) return mr_fail(err, MR_ERR_ARGUMENT, "the model is NULL");
+
+    mr_engine *engine = mr_alloc(1, sizeof *engine);
+    if (!engine) return mr_fail_memory(err);
+    engine->model = model;
+    engine->prefix_cache = !ours.no_prefix_cache;
+    pthread_mutex_init(&engine->lock, NULL);
+    pthread_cond_init(&engine->called, NULL);
+    pthread_cond_init(&engine->answered, NULL);
+
+    mr_status status = load(engine, &ours, err);
+    if (status == MR_OK) status = set_up_cache(engine, &ours, err);
+    if (status == MR_OK) {
+        engine->max_requests =
+            engine->limits.sequences + (ours.max_queue ? ours.max_queue : DEFAULT_QUEUE);
+        engine->stats = fixed_stats(engine);
+        status = mr_loop_start(engine, err);
+    }
+    if (status == MR_OK)
+        *out = engine;
+    else
+        mr_engine_free(engine);
+    return status;
+}
+
+void mr_engine_free(mr_engine *engine)
+{
+    if (!engine) return;
+    mr_loop_stop(engine);
+    mr_scheduler_release(&engine->scheduler);
+    mr_paging_release(&engine->paging);
+    mr_runner_free(engine->runner);
+    if (engine->device) engine->device->backend->close(engine->device);
+    mr_program_free(engine->program);
+    pthread_cond_destroy(&engine->answered);
+    pthread_cond_destroy(&engine->called);
+    pthread_mutex_destroy(&engine->lock);
+    mr_free(engine);
+}
+
+/* ---- Questions ------------------------------------------------------------------------------- */
+
+mr_status mr_engine_read_stats(mr_engine_stats *stats, mr_engine *engine, mr_error *err)
+{
+    pthread_mutex_lock(&engine->lock);
+    engine->stats.waiting = engine->n_requests - engine->stats.running;
+    mr_status status = mr_write_sized(stats, &engine->stats, sizeof engine->stats, err);
+    if (engine->fault.status != MR_OK)
+        status = mr_fail(err, engine->fault.status, "%s", engine->fault.message);
+    pthread_mutex_unlock(&engine->lock);
+    return status;
+}
+
+mr_status mr_engine_check_tokens(const mr_engine *engine, const int32_t *tokens, size_t n_tokens,
+                                 size_t before, const char *what, mr_error *err)
+{
+    int32_t context = engine->limits.context, vocabulary = engine->facts.vocabulary;
+    if (!tokens) return mr_fail(err, MR_ERR_ARGUMENT, "%s is NULL", what);
+    if (n_tokens > context - before)
+        return mr_fail(err, MR_ERR_TOO_LONG,
+                       "%s has %zu tokens, but the context is %d; shorten it%s", what,
+                       before + n_tokens, context,
+                       context < engine->facts.max_context ? " or raise --context" : "");
+    if (n_tokens > engine->longest - before)
+        return mr_fail(err, MR_ERR_TOO_LONG,
+                       "%s has %zu tokens, but the cache holds %d; shorten it or raise --memory",
+                       what, before + n_tokens, engine->longest);
+    for (size_t i = 0; i < n_tokens; i++)
+        if (tokens[i] < 0 || tokens[i] >= vocabulary)
+            return mr_fail(err, MR_ERR_ARGUMENT,
+                           "%s has the id %d at position %zu, but the model's ids are 0 to %d",
+                           what, tokens[i], before + i, vocabulary - 1);
+    return MR_OK;
+}

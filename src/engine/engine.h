@@ -1,0 +1,83 @@
+/* An engine, as its own files see it.
+ *
+ * One thread, the engine's, owns the device, the cache and the scheduler. Other threads hand it
+ * jobs and errands under `lock`, and hear back through a request's mailbox or through `answered`.
+ */
+#pragma once
+
+#include <pthread.h>
+
+#include "backend/runner.h"
+#include "engine/scheduler.h"
+#include "model/model.h"
+
+/* What a request and a session's append have in common. */
+typedef struct mr_job {
+    mr_sequence sequence; /* first, so that the scheduler's pointers lead back here */
+    bool is_session;
+    bool cancelled;   /* under the engine's lock */
+    mr_finish finish; /* how it ended, */
+    mr_error error;   /* unless it failed */
+    struct mr_job *next;
+} mr_job;
+
+static inline mr_job *mr_job_of(mr_sequence *sequence)
+{
+    return (mr_job *)sequence;
+}
+
+/* Work that needs the engine's thread, which does it with no step under way. */
+typedef mr_status mr_errand(mr_engine *engine, void *context, mr_error *err);
+
+struct mr_engine {
+    /* These do not change once it is created. */
+    mr_model *model;
+    mr_model_facts facts;
+    mr_device *device;
+    mr_program *program;
+    mr_runner *runner;
+    mr_limits limits;
+    int32_t longest;      /* positions that one sequence can have in the cache */
+    int32_t max_requests; /* running and waiting */
+    bool prefix_cache;
+
+    /* The engine's thread's. */
+    pthread_t thread;
+    bool has_thread;
+    struct mr_steps *steps;
+    mr_paging paging;
+    mr_scheduler scheduler;
+
+    /* Under the lock. */
+    pthread_mutex_t lock;
+    pthread_cond_t called;   /* there is work for the engine's thread */
+    pthread_cond_t answered; /* an errand or a session's append is done */
+    mr_job *arrivals, *last_arrival;
+    struct mr_errand_call *errands;
+    bool any_cancelled, closing;
+    int32_t n_requests; /* submitted, and not ended */
+    mr_error fault;     /* of the device; nothing runs after one */
+    mr_engine_stats stats;
+};
+
+/* ---- loop.c: the engine's thread, and how others reach it ------------------------------------ */
+
+mr_status mr_loop_start(mr_engine *engine, mr_error *err);
+
+/* Cancels whatever still runs, and waits for the thread. */
+void mr_loop_stop(mr_engine *engine);
+
+/* After success the job belongs to the engine's thread, until it has ended. */
+mr_status mr_loop_submit(mr_engine *engine, mr_job *job, mr_error *err);
+void mr_loop_cancel(mr_engine *engine, mr_job *job);
+
+/* Waits for the errand, and returns its outcome. */
+mr_status mr_loop_call(mr_engine *engine, mr_errand *errand, void *context, mr_error *err);
+
+/* ---- engine.c -------------------------------------------------------------------------------- */
+
+mr_device_config mr_device_config_from(const mr_engine_options *options);
+
+/* Checks tokens from a caller that would follow `before` others in a sequence. */
+mr_status mr_engine_check_tokens(const mr_engine *engine, const int32_t *tokens, size_t n_tokens,
+                                 size_t before, const char *what, mr_error *err);

@@ -1,0 +1,163 @@
+/* The engine's side of a request: what to draw, and what each drawn token means for the reply. */
+#include "base/error.h"
+#include "engine/request.h"
+
+/* Below this a draw is greedy in all but name, and dividing by it could overflow. */
+#define LOWEST_TEMPERATURE 1e-7f
+
+/* The position of the token that a run's first row of logits predicts. */
+static int32_t first_predicted(const mr_run *run)
+{
+    return run->start + run->n_tokens - run->n_logits + 1;
+}
+
+/* ---- Drawing --------------------------------------------------------------------------------- */
+
+static mr_status describe_choice(mr_draw *draw, mr_request *request, int32_t position,
+                                 mr_error *err)
+{
+    const mr_request_options *options = &request->options;
+    draw->slot = request->job.sequence.slot;
+    draw->temperature = options->temperature < LOWEST_TEMPERATURE ? 0 : options->temperature;
+    draw->top_k = options->top_k < request->engine->facts.vocabulary ? options->top_k : 0;
+    draw->top_p = options->top_p > 0 ? options->top_p : 1;
+    draw->min_p = options->min_p;
+    /* Seed and position alone decide the noise, so batching and pre-emption cannot change it. */
+    draw->noise = mr_mix(mr_mix(options->seed) + (uint64_t)position);
+    draw->edits = request->edits.edits;
+    draw->n_edits = request->edits.count;
+    return request->matcher ? mr_matcher_mask(&draw->mask, request->matcher, err) : MR_OK;
+}
+
+mr_status mr_request_draw(mr_draw *draws, int32_t *n_draws, mr_request *request, const mr_run *run,
+                          int32_t first_row, mr_error *err)
+{
+    const mr_request_options *options = &request->options;
+    int32_t count = 0;
+    *n_draws = 0;
+    for (int32_t position = first_predicted(run); count < run->n_logits; position++, count++) {
+        bool in_prompt = position < request->n_prompt;
+        if (!in_prompt && options->prompt_only) break;
+        draws[count] = (mr_draw){
+            .row = first_row + count,
+            .slot = -1,
+            .forced = in_prompt ? request->job.sequence.tokens[position] : -1,
+            .top_p = 1,
+            .logprobs = in_prompt || options->logprobs || options->top_logprobs > 0,
+            .n_top = MR_MIN(options->top_logprobs, request->engine->facts.vocabulary),
+        };
+        if (!in_prompt) MR_TRY(describe_choice(&draws[count], request, position, err));
+    }
+    *n_draws = count;
+    return MR_OK;
+}
+
+/* ---- Accepting ------------------------------------------------------------------------------- */
+
+static bool is_end_token(const mr_model_facts *facts, int32_t token)
+{
+    for (int32_t i = 0; i < facts->n_end_tokens; i++)
+        if (facts->end_tokens[i] == token) return true;
+    return false;
+}
+
+static bool filter_text(mr_request *request)
+{
+    int32_t n_generated = request->job.sequence.n_tokens - request->n_prompt;
+    return mr_stops_filter(&request->text, &request->stops,
+                           n_generated > request->options.min_tokens);
+}
+
+/* Adds a token to the reply, and leaves its text in request->text. */
+static mr_status append_token(mr_request *request, int32_t token, mr_error *err)
+{
+    const mr_model_facts *facts = &request->engine->facts;
+    const mr_request_options *options = &request->options;
+    mr_sequence *sequence = &request->job.sequence;
+    /* One more than it has, since the next token is given a page before the host sees it. */
+    if (!mr_sequence_reserve(sequence, &request->engine->paging, sequence->n_tokens + 2) ||
+        !mr_edits_count_generated(&request->edits, token))
+        return mr_fail_memory(err);
+    sequence->tokens[sequence->n_tokens++] = token;
+    if (sequence->n_tokens - request->n_prompt == options->min_tokens && !options->ignore_eos &&
+        !mr_edits_hold_off(&request->edits, facts->end_tokens, facts->n_end_tokens, false))
+        return mr_fail_memory(err);
+
+    if (is_end_token(facts, token)) {
+        /* Nothing can follow the end of a constrained reply. */
+        if (!options->ignore_eos || request->matcher) request->job.finish = MR_FINISH_STOP;
+        return MR_OK;
+    }
+    if (request->matcher) MR_TRY(mr_matcher_accept(request->matcher, token, err));
+    if (options->ids_only) return MR_OK;
+    mr_detokenizer_push(&request->text, &request->detokenizer, token);
+    if (filter_text(request)) {
+        request->job.finish = MR_FINISH_STOP;
+        mr_buffer_release(&request->detokenizer.held); /* it lies beyond the stop string */
+    }
+    return request->text.failed ? mr_fail_memory(err) : MR_OK;
+}
+
+static mr_event make_event(const mr_request *request, mr_event_kind kind, double now)
+{
+    return (mr_event){
+        .size = sizeof(mr_event),
+        .kind = kind,
+        .text = request->text.data ? request->text.data : "",
+        .length = request->text.length,
+        .cached_tokens = request->cached_tokens,
+        .queue_seconds = request->started ? request->queue_seconds : now - request->submitted_at,
+        .seconds = now - request->submitted_at,
+    };
+}
+
+static mr_status check_drawn(const mr_drawn *drawn, int32_t position, mr_error *err)
+{
+    if (drawn->token == MR_DRAW_NOT_FINITE)
+        return mr_fail(err, MR_ERR_NUMERIC,
+                       "the logits after token %d are not finite; the weights may be damaged",
+                       position - 1);
+    if (drawn->token < 0)
+        return mr_fail(err, MR_ERR_ARGUMENT,
+                       "logit_bias and the constraint allow no token at position %d", position);
+    return MR_OK;
+}
+
+mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_drawn *drawn,
+                            int32_t n_draws, double now, mr_error *err)
+{
+    const mr_request_options *options = &request->options;
+    for (int32_t i = 0; i < n_draws; i++) {
+        int32_t position = first_predicted(run) + i;
+        bool in_prompt = position < request->n_prompt;
+        MR_TRY(check_drawn(&drawn[i], position, err));
+        if (!in_prompt) MR_TRY(append_token(request, drawn[i].token, err));
+
+        mr_event event = make_event(request, in_prompt ? MR_EVENT_PROMPT : MR_EVENT_TOKEN, now);
+        event.token = drawn[i].token;
+        if (in_prompt || options->logprobs || options->top_logprobs > 0) {
+            event.logprob = drawn[i].logprob;
+            event.top = drawn[i].top;
+            event.n_top = MR_MIN(options->top_logprobs, request->engine->facts.vocabulary);
+        }
+        if (!mr_mailbox_post(&request->mailbox, &event)) return mr_fail_memory(err);
+        mr_buffer_truncate(&request->text, 0);
+    }
+    return MR_OK;
+}
+
+void mr_request_end(mr_request *request, double now)
+{
+    mr_job *job = &request->job;
+    if (!request->options.ids_only && job->error.status == MR_OK) {
+        /* What the detokenizer still held can complete a stop string too. */
+        mr_detokenizer_finish(&request->text, &request->detokenizer);
+        if (filter_text(request) && job->finish == MR_FINISH_LENGTH) job->finish = MR_FINISH_STOP;
+        mr_stops_flush(&request->text, &request->stops);
+        if (request->text.failed) (void)mr_fail_memory(&job->error);
+    }
+    mr_event event = make_event(request, MR_EVENT_END, now);
+    event.finish = job->finish;
+    mr_mailbox_close(&request->mailbox, &event, &job->error);
+    mr_request_drop(request);
+}

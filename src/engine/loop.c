@@ -1,0 +1,228 @@
+/* The engine's thread: takes in what other threads bring, advances by a step, tells them what has
+ * ended, and sleeps when there is nothing to do. */
+#include <signal.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/threads.h"
+#include "engine/request.h"
+#include "engine/session.h"
+#include "engine/steps.h"
+
+typedef struct mr_errand_call {
+    mr_errand *errand;
+    void *context;
+    mr_error *err;
+    mr_status status;
+    bool done;
+    struct mr_errand_call *next;
+} mr_errand_call;
+
+/* ---- With the lock held ---------------------------------------------------------------------- */
+
+static bool has_work(const mr_engine *engine)
+{
+    return engine->arrivals || engine->errands || mr_steps_pending(engine->steps) ||
+           engine->scheduler.running.count > 0 || engine->scheduler.waiting.count > 0;
+}
+
+static void take_arrivals(mr_engine *engine)
+{
+    for (mr_job *job = engine->arrivals, *next; job; job = next) {
+        next = job->next;
+        job->finish = MR_FINISH_NONE;
+        job->error.status = MR_OK;
+        if (job->is_session && mr_session_begin((mr_session *)job, &job->error) != MR_OK)
+            mr_steps_end_job(engine->steps, job);
+        else
+            mr_scheduler_add(&engine->scheduler, &job->sequence);
+    }
+    engine->arrivals = NULL;
+}
+
+/* Ends the jobs of a queue that are cancelled or that can never run. */
+static void sweep(mr_engine *engine, mr_queue *queue)
+{
+    for (mr_sequence *sequence = queue->first, *next; sequence; sequence = next) {
+        next = sequence->next;
+        mr_job *job = mr_job_of(sequence);
+        if (job->cancelled || engine->closing)
+            job->finish = MR_FINISH_CANCELLED;
+        else if (engine->fault.status != MR_OK)
+            job->error = engine->fault;
+        else
+            continue;
+        mr_steps_end_job(engine->steps, job);
+    }
+}
+
+static void update_stats(mr_engine *engine)
+{
+    mr_engine_stats *stats = &engine->stats;
+    const mr_steps *steps = engine->steps;
+    stats->running = engine->scheduler.running.count;
+    for (const mr_sequence *s = engine->scheduler.running.first; s; s = s->next)
+        stats->running -= ((const mr_job *)s)->is_session;
+    stats->cache_use = mr_paging_use(&engine->paging);
+    stats->preemptions = engine->scheduler.preemptions;
+    stats->steps = steps->count;
+    stats->prompt_tokens = steps->prompt_tokens;
+    stats->cached_tokens = steps->cached_tokens;
+    stats->generated_tokens = steps->generated_tokens;
+}
+
+/* Counts go first, so that whoever sees a request end also sees its place and its pages free. */
+static void announce_ended(mr_engine *engine)
+{
+    update_stats(engine);
+    mr_job *requests = NULL;
+    for (mr_job *job = engine->steps->ended, *next; job; job = next) {
+        next = job->next;
+        if (job->is_session) {
+            ((mr_session *)job)->answered = true;
+            pthread_cond_broadcast(&engine->answered);
+        } else {
+            engine->n_requests--;
+            job->next = requests;
+            requests = job;
+        }
+    }
+    engine->steps->ended = NULL;
+    if (!requests) return;
+
+    pthread_mutex_unlock(&engine->lock); /* on_ready is the caller's code */
+    double now = mr_now();
+    for (mr_job *job = requests, *next; job; job = next) {
+        next = job->next;
+        mr_request_end((mr_request *)job, now);
+    }
+    pthread_mutex_lock(&engine->lock);
+}
+
+static void run_errands(mr_engine *engine)
+{
+    mr_errand_call *calls = engine->errands;
+    engine->errands = NULL;
+    pthread_mutex_unlock(&engine->lock);
+    for (mr_errand_call *call = calls; call; call = call->next)
+        call->status = call->errand(engine, call->context, call->err);
+    pthread_mutex_lock(&engine->lock);
+    update_stats(engine);
+    for (mr_errand_call *call = calls; call; call = call->next) call->done = true;
+    pthread_cond_broadcast(&engine->answered);
+}
+
+static void advance(mr_engine *engine)
+{
+    mr_error error;
+    bool drain = engine->errands && mr_steps_pending(engine->steps);
+    pthread_mutex_unlock(&engine->lock);
+    mr_status status = mr_steps_overlap(engine->steps, drain, &error);
+    pthread_mutex_lock(&engine->lock);
+    announce_ended(engine);
+
+    pthread_mutex_unlock(&engine->lock);
+    if (status == MR_OK) status = mr_steps_sample(engine->steps, &error);
+    pthread_mutex_lock(&engine->lock);
+    if (status != MR_OK)
+        mr_error_set(&engine->fault, status, "the engine has failed: %s", error.message);
+    announce_ended(engine);
+}
+
+static void *run_engine(void *context)
+{
+    mr_engine *engine = context;
+    pthread_mutex_lock(&engine->lock);
+    for (;;) {
+        while (!has_work(engine) && !engine->closing)
+            pthread_cond_wait(&engine->called, &engine->lock);
+        if (!has_work(engine)) break;
+
+        take_arrivals(engine);
+        if (engine->any_cancelled || engine->closing || engine->fault.status != MR_OK) {
+            engine->any_cancelled = false;
+            sweep(engine, &engine->scheduler.running);
+            sweep(engine, &engine->scheduler.waiting);
+            announce_ended(engine);
+        }
+        if (engine->errands && !mr_steps_pending(engine->steps)) run_errands(engine);
+        advance(engine);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return NULL;
+}
+
+/* ---- From other threads ---------------------------------------------------------------------- */
+
+static int start_without_signals(mr_engine *engine)
+{
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    int failure = pthread_create(&engine->thread, NULL, run_engine, engine);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return failure;
+}
+
+mr_status mr_loop_start(mr_engine *engine, mr_error *err)
+{
+    engine->steps = mr_alloc(1, sizeof *engine->steps);
+    if (!engine->steps) return mr_fail_memory(err);
+    MR_TRY(mr_steps_init(engine->steps, engine, err));
+    int failure = start_without_signals(engine);
+    if (failure)
+        return mr_fail(err, MR_ERR_MEMORY, "cannot start the engine's thread: %s",
+                       strerror(failure));
+    engine->has_thread = true;
+    return MR_OK;
+}
+
+void mr_loop_stop(mr_engine *engine)
+{
+    pthread_mutex_lock(&engine->lock);
+    engine->closing = true;
+    pthread_mutex_unlock(&engine->lock);
+    pthread_cond_signal(&engine->called);
+    if (engine->has_thread) pthread_join(engine->thread, NULL);
+    if (engine->steps) mr_steps_release(engine->steps);
+    mr_free(engine->steps);
+}
+
+mr_status mr_loop_submit(mr_engine *engine, mr_job *job, mr_error *err)
+{
+    mr_status status = MR_OK;
+    pthread_mutex_lock(&engine->lock);
+    if (engine->fault.status != MR_OK) {
+        status = mr_fail(err, engine->fault.status, "%s", engine->fault.message);
+    } else if (!job->is_session && engine->n_requests >= engine->max_requests) {
+        status = mr_fail(err, MR_ERR_BUSY, "the queue is full, with %d requests; try again shortly",
+                         engine->n_requests);
+    } else {
+        engine->n_requests += !job->is_session;
+        job->next = NULL;
+        *(engine->arrivals ? &engine->last_arrival->next : &engine->arrivals) = job;
+        engine->last_arrival = job;
+    }
+    pthread_mutex_unlock(&engine->lock);
+    pthread_cond_signal(&engine->called);
+    return status;
+}
+
+void mr_loop_cancel(mr_engine *engine, mr_job *job)
+{
+    /* No signal: the thread does not sleep while it has a job. */
+    pthread_mutex_lock(&engine->lock);
+    job->cancelled = engine->any_cancelled = true;
+    pthread_mutex_unlock(&engine->lock);
+}
+
+mr_status mr_loop_call(mr_engine *engine, mr_errand *errand, void *context, mr_error *err)
+{
+    pthread_mutex_lock(&engine->lock);
+    mr_errand_call call = {errand, context, err, .next = engine->errands};
+    engine->errands = &call;
+    pthread_cond_signal(&engine->called);
+    while (!call.done) pthread_cond_wait(&engine->answered, &engine->lock);
+    pthread_mutex_unlock(&engine->lock);
+    return call.status;
+}

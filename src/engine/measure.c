@@ -1,0 +1,109 @@
+/* Measuring an engine's device and its operators. */
+#include "base/error.h"
+#include "base/memory.h"
+#include "engine/engine.h"
+
+static mr_status measure_bandwidth(mr_engine *engine, void *bytes_per_second, mr_error *err)
+{
+    return engine->device->backend->measure_bandwidth(bytes_per_second, engine->device, err);
+}
+
+mr_status mr_engine_measure_bandwidth(double *bytes_per_second, mr_engine *engine, mr_error *err)
+{
+    *bytes_per_second = 0;
+    return mr_loop_call(engine, measure_bandwidth, bytes_per_second, err);
+}
+
+static mr_status mark_profiler(mr_engine *engine, void *collect, mr_error *err)
+{
+    (void)err;
+    engine->device->backend->mark_profiler(engine->device, *(bool *)collect);
+    return MR_OK;
+}
+
+void mr_engine_mark_profiler(mr_engine *engine, bool collect)
+{
+    if (engine->device->backend->mark_profiler) mr_loop_call(engine, mark_profiler, &collect, NULL);
+}
+
+uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int32_t context)
+{
+    const mr_program *program = engine->program;
+    uint64_t bytes = engine->stats.step_weight_bytes;
+    for (int32_t g = 0; g < program->n_groups; g++) {
+        const mr_cache_group *group = &program->groups[g];
+        uint64_t seen = group->window ? MR_MIN(group->window, context) : context;
+        bytes += batch * seen * group->page_bytes / program->block_size;
+    }
+    return bytes;
+}
+
+/* ---- Profiling ------------------------------------------------------------------------------- */
+
+typedef struct profile {
+    int32_t batch, tokens, context;
+    mr_sequence *sequences; /* [batch] */
+    mr_step_sequence *step; /* [batch] */
+    json_t *result;
+} profile;
+
+/* Gives a sequence random tokens, and the pages that it would hold in the step. */
+static mr_status stage_sequence(profile *job, mr_engine *engine, int32_t index, mr_error *err)
+{
+    mr_paging *paging = &engine->paging;
+    mr_sequence *sequence = &job->sequences[index];
+    int32_t start = job->context - job->tokens;
+    if (!mr_sequence_reserve(sequence, paging, job->context)) return mr_fail_memory(err);
+    for (int32_t i = 0; i < job->tokens; i++)
+        sequence->tokens[i] = (int32_t)(mr_mix(mr_mix(index) + i) % engine->facts.vocabulary);
+    job->step[index] = (mr_step_sequence){sequence->tokens, job->tokens, start, 1, .slot = index};
+    for (int32_t g = 0; g < paging->n_groups; g++) {
+        sequence->tables[g].first = sequence->tables[g].end =
+            mr_paging_first_block(paging, g, start);
+        job->step[index].pages[g] = sequence->tables[g].pages;
+    }
+    if (mr_paging_extend(paging, sequence, job->context) < job->context)
+        return mr_fail(err, MR_ERR_TOO_LONG, "the cache does not hold %d sequences of %d tokens",
+                       job->batch, job->context);
+    return MR_OK;
+}
+
+static mr_status run_profile(mr_engine *engine, void *context, mr_error *err)
+{
+    profile *job = context;
+    const mr_scheduler *scheduler = &engine->scheduler;
+    if (scheduler->running.count + scheduler->waiting.count + scheduler->parked.count > 0)
+        return mr_fail(err, MR_ERR_BUSY, "an engine with requests or sessions cannot be profiled");
+
+    mr_status status = MR_OK;
+    for (int32_t i = 0; i < job->batch && status == MR_OK; i++)
+        status = stage_sequence(job, engine, i, err);
+    if (status == MR_OK)
+        status = mr_runner_profile(&job->result, engine->runner, job->step, job->batch, err);
+    for (int32_t i = 0; i < job->batch; i++) {
+        mr_paging_truncate(&engine->paging, &job->sequences[i], 0);
+        mr_sequence_release(&job->sequences[i]);
+    }
+    return status;
+}
+
+mr_status mr_engine_profile(char **json, mr_engine *engine, int32_t batch, int32_t tokens,
+                            int32_t context, mr_error *err)
+{
+    *json = NULL;
+    const mr_limits *limits = &engine->limits;
+    if (batch < 1 || batch > limits->sequences || tokens < 1 || tokens > limits->tokens / batch ||
+        context < tokens || context > limits->context)
+        return mr_fail(err, MR_ERR_ARGUMENT,
+                       "cannot profile %d sequences that add %d tokens to reach %d: a step has at "
+                       "most %d sequences and %d tokens, and the context is %d",
+                       batch, tokens, context, limits->sequences, limits->tokens, limits->context);
+
+    profile job = {batch, tokens, context, .sequences = mr_alloc(batch, sizeof *job.sequences),
+                   .step = mr_alloc(batch, sizeof *job.step)};
+    mr_status status = job.sequences && job.step ? mr_loop_call(engine, run_profile, &job, err)
+                                                 : mr_fail_memory(err);
+    mr_free(job.sequences);
+    mr_free(job.step);
+    return status == MR_OK ? mr_json_finish(json, job.result, err) : status;
+}

@@ -1,0 +1,153 @@
+#include "engine/pages.h"
+
+#include <assert.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "base/numbers.h"
+
+enum { FIRST_CAPACITY = 256 };
+
+void mr_pages_release(mr_pages *pool)
+{
+    mr_free(pool->pages);
+    mr_free(pool->tokens);
+    mr_free(pool->buckets);
+    *pool = (mr_pages){0};
+}
+
+int32_t mr_pages_available(const mr_pages *pool)
+{
+    return (pool->device_full ? pool->n_made : pool->limit) - pool->n_held;
+}
+
+/* ---- Finding pages by content ---------------------------------------------------------------- */
+
+static int32_t *bucket_of(const mr_pages *pool, uint64_t hash)
+{
+    return &pool->buckets[hash & (uint64_t)(pool->capacity - 1)];
+}
+
+static int32_t *tokens_of(const mr_pages *pool, int32_t page)
+{
+    return pool->tokens + (size_t)page * pool->block_size;
+}
+
+static void enter_bucket(mr_pages *pool, int32_t page)
+{
+    int32_t *bucket = bucket_of(pool, pool->pages[page].hash);
+    pool->pages[page].next = *bucket;
+    *bucket = page;
+}
+
+static void unpublish(mr_pages *pool, int32_t page)
+{
+    int32_t *link = bucket_of(pool, pool->pages[page].hash);
+    while (*link != page) link = &pool->pages[*link].next;
+    *link = pool->pages[page].next;
+    pool->pages[page].published = false;
+}
+
+int32_t mr_pages_find(const mr_pages *pool, uint64_t hash, const int32_t *tokens)
+{
+    if (pool->capacity == 0) return MR_NO_PAGE;
+    int32_t page = *bucket_of(pool, hash);
+    for (; page != MR_NO_PAGE; page = pool->pages[page].next)
+        if (pool->pages[page].hash == hash &&
+            memcmp(tokens_of(pool, page), tokens, pool->block_size * sizeof *tokens) == 0)
+            break;
+    return page;
+}
+
+void mr_pages_publish(mr_pages *pool, int32_t page, uint64_t hash, const int32_t *tokens)
+{
+    /* Of two copies the newer stays, since the pages that follow it are newer too. */
+    int32_t twin = mr_pages_find(pool, hash, tokens);
+    if (twin != MR_NO_PAGE) {
+        mr_pages_hold(pool, twin);
+        unpublish(pool, twin);
+        mr_pages_drop(pool, twin);
+    }
+    assert(pool->pages[page].holders > 0 && !pool->pages[page].published);
+    pool->pages[page].hash = hash;
+    pool->pages[page].published = true;
+    memcpy(tokens_of(pool, page), tokens, pool->block_size * sizeof *tokens);
+    enter_bucket(pool, page);
+}
+
+/* ---- Holding --------------------------------------------------------------------------------- */
+
+void mr_pages_hold(mr_pages *pool, int32_t page)
+{
+    mr_page *entry = &pool->pages[page];
+    if (entry->holders++ > 0) return;
+    pool->n_held++;
+    if (!entry->published) return;
+    pool->pages[entry->older].newer = entry->newer;
+    pool->pages[entry->newer].older = entry->older;
+    pool->n_cached--;
+}
+
+void mr_pages_drop(mr_pages *pool, int32_t page)
+{
+    mr_page *entry = &pool->pages[page], *ring = &pool->pages[MR_NO_PAGE];
+    assert(page != MR_NO_PAGE && entry->holders > 0);
+    if (--entry->holders > 0) return;
+    pool->n_held--;
+    if (entry->published) {
+        entry->older = ring->older;
+        entry->newer = MR_NO_PAGE;
+        pool->pages[ring->older].newer = page;
+        ring->older = page;
+        pool->n_cached++;
+    } else {
+        entry->next = pool->first_free;
+        pool->first_free = page;
+    }
+}
+
+/* ---- Taking ---------------------------------------------------------------------------------- */
+
+static bool double_capacity(mr_pages *pool)
+{
+    int32_t capacity = MR_MAX(2 * pool->capacity, FIRST_CAPACITY);
+    size_t n_pages = pool->capacity, n_tokens = n_pages * pool->block_size;
+    int32_t *buckets = mr_alloc(capacity, sizeof *buckets);
+    if (!buckets || !mr_reserve(&pool->pages, &n_pages, capacity) ||
+        !mr_reserve(&pool->tokens, &n_tokens, (size_t)capacity * pool->block_size)) {
+        mr_free(buckets);
+        return false;
+    }
+    memset(pool->pages + pool->capacity, 0, (capacity - pool->capacity) * sizeof *pool->pages);
+    mr_free(pool->buckets);
+    pool->buckets = buckets;
+    pool->capacity = capacity;
+    for (int32_t page = 1; page <= pool->n_made; page++)
+        if (pool->pages[page].published) enter_bucket(pool, page);
+    return true;
+}
+
+static int32_t make_page(mr_pages *pool)
+{
+    int32_t page = pool->n_made + 1;
+    if (page > pool->limit || pool->device_full) return MR_NO_PAGE;
+    if (page >= pool->n_mapped) pool->n_mapped = pool->map(pool->user, pool->group, page + 1);
+    pool->device_full =
+        page >= pool->n_mapped || (page >= pool->capacity && !double_capacity(pool));
+    return pool->device_full ? MR_NO_PAGE : ++pool->n_made;
+}
+
+int32_t mr_pages_take(mr_pages *pool)
+{
+    int32_t page = pool->first_free;
+    if (page != MR_NO_PAGE)
+        pool->first_free = pool->pages[page].next;
+    else if (pool->n_cached == 0 || pool->n_cached < pool->keep)
+        page = make_page(pool);
+    if (page == MR_NO_PAGE && pool->n_cached > 0) page = pool->pages[MR_NO_PAGE].newer;
+    if (page == MR_NO_PAGE) return MR_NO_PAGE;
+
+    mr_pages_hold(pool, page);
+    if (pool->pages[page].published) unpublish(pool, page);
+    return page;
+}

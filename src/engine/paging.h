@@ -1,0 +1,87 @@
+/* Which pages hold which positions of a sequence, in every cache group at once.
+ *
+ * The device runs steps in order. So a page may be handed on as soon as the last step that reads
+ * it is queued, and shared as soon as the step that fills it is. */
+#pragma once
+
+#include "backend/operator.h"
+#include "engine/pages.h"
+
+/* A zeroed sequence is empty. A block is a page's worth of positions. */
+typedef struct mr_sequence {
+    int32_t *tokens;
+    int32_t n_tokens; /* known to the host; the device may be one ahead */
+    int32_t computed; /* positions that queued steps have put in the cache */
+    bool shared;      /* takes pages from the prefix cache, and adds its own */
+
+    /* What its owner wants of the scheduler. The logits of the last known token, unless that is
+     * the goal, are taken to be sampled for the next. */
+    int32_t goal;       /* positions to compute in all */
+    int32_t next_logit; /* logits are wanted from this position on */
+
+    int32_t capacity; /* in blocks, of `tokens`, `hashes` and each table */
+    uint64_t *hashes; /* of all tokens up to the end of each block */
+    int32_t n_hashed, n_published;
+    struct mr_page_table {
+        int32_t *pages; /* MR_NO_PAGE outside first to end - 1 */
+        int32_t first, end;
+    } tables[MR_MAX_CACHE_GROUPS];
+
+    /* The scheduler's. */
+    struct mr_queue *queue;
+    struct mr_sequence *previous, *next;
+    int32_t slot;
+} mr_sequence;
+
+typedef struct mr_paging {
+    int32_t block_size, n_groups;
+    mr_cache_group groups[MR_MAX_CACHE_GROUPS];
+    mr_pages pools[MR_MAX_CACHE_GROUPS];
+    uint64_t salt; /* starts every hash chain, so that nobody can work out a collision */
+} mr_paging;
+
+typedef struct mr_paging_config {
+    int32_t n_pages[MR_MAX_CACHE_GROUPS]; /* that each group may grow to, with its spare */
+    size_t keep; /* bytes of cached pages, beyond which they are reused before the pools grow */
+    uint64_t salt;
+    mr_map_pages *map;
+    void *user;
+} mr_paging_config;
+
+void mr_paging_init(mr_paging *paging, const mr_program *program, const mr_paging_config *config);
+void mr_paging_release(mr_paging *paging);
+
+/* The most positions, up to `context`, that a sequence can reach with the cache to itself. */
+int32_t mr_paging_longest(const mr_paging *paging, int32_t context);
+
+/* The share of the fullest group that sequences hold. */
+double mr_paging_use(const mr_paging *paging);
+
+/* The first block that a token at `position` attends to. */
+int32_t mr_paging_first_block(const mr_paging *paging, int32_t group, int32_t position);
+
+/* Host memory for `length` tokens. These two may be called from any thread that has the sequence
+ * to itself. */
+bool mr_sequence_reserve(mr_sequence *sequence, const mr_paging *paging, int32_t length);
+void mr_sequence_release(mr_sequence *sequence);
+
+/* Starts a sequence that holds no pages from its longest cached prefix. */
+void mr_paging_adopt_prefix(mr_paging *paging, mr_sequence *sequence);
+
+/* Whether the block that `sequence` would compute next is one that `other` is about to publish. */
+bool mr_paging_is_computing(const mr_paging *paging, mr_sequence *other, mr_sequence *sequence);
+
+/* Whether the known tokens would fit, in steps of `step_tokens`, and leave `spare` pages. */
+bool mr_paging_has_room(const mr_paging *paging, const mr_sequence *sequence, int32_t step_tokens,
+                        int32_t spare);
+
+/* Takes pages for up to `n_tokens` more positions, and returns how many have them. */
+int32_t mr_paging_extend(mr_paging *paging, mr_sequence *sequence, int32_t n_tokens);
+
+/* Publishes the blocks that are complete, and gives back those that have left a window. Returns
+ * whether there were any of the latter. */
+bool mr_paging_advance(mr_paging *paging, mr_sequence *sequence);
+
+/* Gives back the pages from position `length` on, which for a shared sequence must be 0. If a
+ * window has dropped what that position attends to, it gives back all and computes anew. */
+void mr_paging_truncate(mr_paging *paging, mr_sequence *sequence, int32_t length);

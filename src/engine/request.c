@@ -1,0 +1,201 @@
+/* The caller's side of a request: checking it, submitting it, reading it and letting it go. */
+#include "engine/request.h"
+
+#include <string.h>
+
+#include "base/error.h"
+#include "base/threads.h"
+#include "base/utf8.h"
+
+/* ---- Checking -------------------------------------------------------------------------------- */
+
+static mr_status check_numbers(const mr_request_options *options, mr_error *err)
+{
+    const struct {
+        const char *name;
+        double value, low, high;
+    } numbers[] = {
+        {"max_tokens", options->max_tokens, 0, INT32_MAX},
+        {"min_tokens", options->min_tokens, 0,
+         options->max_tokens ? options->max_tokens : INT32_MAX},
+        {"temperature", options->temperature, 0, 1e9},
+        {"top_k", options->top_k, 0, INT32_MAX},
+        {"top_p", options->top_p, 0, 1},
+        {"min_p", options->min_p, 0, 1},
+        {"repetition_penalty", options->repetition_penalty,
+         options->repetition_penalty == 0 ? 0 : 1e-9, 1e9},
+        {"presence_penalty", options->presence_penalty, -1e9, 1e9},
+        {"frequency_penalty", options->frequency_penalty, -1e9, 1e9},
+        {"top_logprobs", options->top_logprobs, 0, MR_MAX_TOP_LOGPROBS},
+    };
+    for (size_t i = 0; i < MR_COUNT(numbers); i++)
+        if (!(numbers[i].value >= numbers[i].low && numbers[i].value <= numbers[i].high))
+            return mr_fail(err, MR_ERR_ARGUMENT, "%s is %.7g, but must be from %.10g to %.10g",
+                           numbers[i].name, numbers[i].value, numbers[i].low, numbers[i].high);
+    return MR_OK;
+}
+
+static mr_status check_bias(const mr_request_options *options, int32_t vocabulary, mr_error *err)
+{
+    if (options->n_logit_bias > 0 && !options->logit_bias)
+        return mr_fail(err, MR_ERR_ARGUMENT, "logit_bias is NULL, but n_logit_bias is not 0");
+    for (size_t i = 0; i < options->n_logit_bias; i++) {
+        mr_token_value bias = options->logit_bias[i];
+        if (bias.token < 0 || bias.token >= vocabulary)
+            return mr_fail(err, MR_ERR_ARGUMENT,
+                           "logit_bias names token %d, but the model's ids are 0 to %d", bias.token,
+                           vocabulary - 1);
+        if (!(bias.value <= 1e9f))
+            return mr_fail(err, MR_ERR_ARGUMENT,
+                           "logit_bias of token %d is %g, but must be at most 1e9", bias.token,
+                           bias.value);
+    }
+    return MR_OK;
+}
+
+static mr_status check_stops(const mr_request_options *options, mr_error *err)
+{
+    if (options->n_stop > 0 && options->ids_only)
+        return mr_fail(err, MR_ERR_ARGUMENT, "stop strings need text, which ids_only turns off");
+    for (size_t i = 0; i < options->n_stop; i++) {
+        const char *stop = options->stop ? options->stop[i] : NULL;
+        if (!stop || !*stop)
+            return mr_fail(err, MR_ERR_ARGUMENT, "stop string %zu is empty", i + 1);
+        if (mr_utf8_valid_length(stop, strlen(stop)) < strlen(stop))
+            return mr_fail(err, MR_ERR_ARGUMENT, "stop string %zu is not UTF-8", i + 1);
+    }
+    return MR_OK;
+}
+
+static mr_status check_request(const mr_engine *engine, const int32_t *prompt, size_t n_prompt,
+                               const mr_request_options *options, mr_error *err)
+{
+    if (n_prompt == 0) return mr_fail(err, MR_ERR_ARGUMENT, "the prompt has no tokens");
+    MR_TRY(mr_engine_check_tokens(engine, prompt, n_prompt, 0, "the prompt", err));
+    if (n_prompt == (size_t)engine->limits.context && !options->prompt_only)
+        return mr_fail(err, MR_ERR_TOO_LONG,
+                       "the prompt fills the context of %zu tokens and leaves none for a reply; "
+                       "shorten it",
+                       n_prompt);
+    MR_TRY(check_numbers(options, err));
+    MR_TRY(check_bias(options, engine->facts.vocabulary, err));
+    return check_stops(options, err);
+}
+
+/* ---- Submitting ------------------------------------------------------------------------------ */
+
+static bool set_up_sequence(mr_request *request, const int32_t *prompt)
+{
+    const mr_engine *engine = request->engine;
+    const mr_request_options *options = &request->options;
+    mr_sequence *sequence = &request->job.sequence;
+    int32_t n_prompt = request->n_prompt;
+    if (!mr_sequence_reserve(sequence, &engine->paging, n_prompt + 1)) return false;
+    memcpy(sequence->tokens, prompt, n_prompt * sizeof *prompt);
+    sequence->n_tokens = n_prompt;
+    sequence->shared = engine->prefix_cache;
+
+    /* The reply's last token is never run, so it needs a place in the context but no page. */
+    int32_t room = MR_MIN(engine->limits.context - 1, engine->longest) - (n_prompt - 1);
+    int32_t n_reply = options->max_tokens ? MR_MIN(options->max_tokens, room) : room;
+    sequence->goal = options->prompt_only ? n_prompt : n_prompt - 1 + n_reply;
+    sequence->next_logit = options->score_prompt ? 0 : n_prompt - !options->prompt_only;
+    return true;
+}
+
+static mr_status set_up_text(mr_request *request, const int32_t *prompt, mr_error *err)
+{
+    const mr_request_options *options = &request->options;
+    mr_detokenizer *detokenizer = &request->detokenizer;
+    MR_TRY(mr_model_tokenizer(&detokenizer->tokenizer, request->engine->model, err));
+    detokenizer->keep_special = options->keep_special;
+    /* The reply continues the prompt's text, if that has any, and keeps its leading space. */
+    for (int32_t i = 0; i < request->n_prompt && !detokenizer->started; i++)
+        detokenizer->started = !mr_tokenizer_is_special(detokenizer->tokenizer, prompt[i]);
+    return mr_stops_init(&request->stops, options->stop, options->n_stop) ? MR_OK
+                                                                          : mr_fail_memory(err);
+}
+
+static mr_status set_up(mr_request *request, const int32_t *prompt, mr_error *err)
+{
+    const mr_model_facts *facts = &request->engine->facts;
+    const mr_request_options *options = &request->options;
+    bool holds_off = options->min_tokens > 0 && !options->ignore_eos;
+    if (!set_up_sequence(request, prompt) ||
+        !mr_edits_init(&request->edits, options, prompt, request->n_prompt) ||
+        (holds_off &&
+         !mr_edits_hold_off(&request->edits, facts->end_tokens, facts->n_end_tokens, true)))
+        return mr_fail_memory(err);
+    if (!options->ids_only) MR_TRY(set_up_text(request, prompt, err));
+    if (options->constraint) MR_TRY(mr_matcher_create(&request->matcher, options->constraint, err));
+    return MR_OK;
+}
+
+static void destroy(mr_request *request)
+{
+    if (request->matcher) mr_matcher_free(request->matcher);
+    mr_sequence_release(&request->job.sequence);
+    mr_edits_release(&request->edits);
+    mr_stops_release(&request->stops);
+    mr_buffer_release(&request->detokenizer.held);
+    mr_buffer_release(&request->text);
+    mr_mailbox_release(&request->mailbox);
+    mr_free(request);
+}
+
+mr_status mr_engine_submit(mr_request **out, mr_engine *engine, const int32_t *prompt,
+                           size_t n_prompt, const mr_request_options *options, mr_error *err)
+{
+    *out = NULL;
+    double now = mr_now();
+    mr_request_options ours;
+    MR_TRY(mr_read_options(&ours, sizeof ours, options, err));
+    MR_TRY(check_request(engine, prompt, n_prompt, &ours, err));
+
+    mr_request *request = mr_alloc(1, sizeof *request);
+    if (!request) return mr_fail_memory(err);
+    request->engine = engine;
+    request->options = ours;
+    request->n_prompt = (int32_t)n_prompt;
+    request->submitted_at = now;
+    atomic_init(&request->owners, 2);
+    mr_mailbox_init(&request->mailbox, ours.on_ready, ours.user);
+
+    mr_status status = set_up(request, prompt, err);
+    if (status == MR_OK) status = mr_loop_submit(engine, &request->job, err);
+    if (status == MR_OK)
+        *out = request;
+    else
+        destroy(request);
+    return status;
+}
+
+/* ---- Reading and letting go ------------------------------------------------------------------ */
+
+mr_status mr_request_next(mr_event *event, mr_request *request, bool wait, mr_error *err)
+{
+    /* Blanking it checks its size, before an event could be lost to a wrong one. */
+    mr_event ours = {.text = ""};
+    MR_TRY(mr_write_sized(event, &ours, sizeof ours, err));
+    MR_TRY(mr_mailbox_take(&ours, &request->mailbox, wait, err));
+    return mr_write_sized(event, &ours, sizeof ours, err);
+}
+
+void mr_request_cancel(mr_request *request)
+{
+    if (request && !mr_mailbox_is_closed(&request->mailbox))
+        mr_loop_cancel(request->engine, &request->job);
+}
+
+void mr_request_drop(mr_request *request)
+{
+    if (atomic_fetch_sub(&request->owners, 1) == 1) destroy(request);
+}
+
+void mr_request_free(mr_request *request)
+{
+    if (!request) return;
+    mr_mailbox_silence(&request->mailbox);
+    mr_request_cancel(request);
+    mr_request_drop(request);
+}

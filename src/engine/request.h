@@ -1,0 +1,45 @@
+/* A request, as the engine's thread drives it. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "engine/edits.h"
+#include "engine/engine.h"
+#include "engine/mailbox.h"
+#include "engine/stops.h"
+#include "text/constraint.h"
+
+struct mr_request {
+    mr_job job;
+    mr_engine *engine;
+    atomic_int owners; /* the caller, and the engine until the request has ended */
+    mr_mailbox mailbox;
+
+    mr_request_options options; /* its pointers are not to be followed */
+    int32_t n_prompt;
+    mr_edits edits;
+    mr_matcher *matcher;        /* or NULL */
+    mr_detokenizer detokenizer; /* without a tokenizer under ids_only */
+    mr_stops stops;
+    mr_buffer text; /* of the event being made */
+
+    double submitted_at, queue_seconds;
+    bool started;
+    int32_t cached_tokens;
+};
+
+/* Describes the draws for a run whose logits begin at `first_row`. There are at most as many as
+ * it has rows. The token before them must have been accepted. */
+mr_status mr_request_draw(mr_draw *draws, int32_t *n_draws, mr_request *request, const mr_run *run,
+                          int32_t first_row, mr_error *err);
+
+/* Takes in the results of those draws and posts their events. Sets job.finish if a token stops the
+ * reply. */
+mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_drawn *drawn,
+                            int32_t n_draws, double now, mr_error *err);
+
+/* Posts the end, as job.finish and job.error have it, and gives up the engine's share. */
+void mr_request_end(mr_request *request, double now);
+
+/* Gives up one owner's share. */
+void mr_request_drop(mr_request *request);

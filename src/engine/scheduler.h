@@ -1,0 +1,55 @@
+/* Decides what each step runs. It knows nothing of threads or devices.
+ *
+ * Sequences are served in order of arrival. Every running one gets its next token, and what is
+ * left of the step goes to prompts, so only the youngest is ever part-way through its own. When
+ * pages run out the youngest is pre-empted: it gives up its pages and is computed again later. */
+#pragma once
+
+#include "backend/backend.h"
+#include "engine/paging.h"
+
+typedef struct mr_queue {
+    mr_sequence *first, *last;
+    int32_t count;
+} mr_queue;
+
+/* A sequence's part in a step. Its token is on the device alone if start == sequence->n_tokens. */
+typedef struct mr_run {
+    mr_sequence *sequence;
+    int32_t start, n_tokens;
+    int32_t n_logits; /* for its last so many tokens */
+} mr_run;
+
+typedef struct mr_plan {
+    mr_run *runs; /* the caller's, with room for limits.sequences; single tokens come first */
+    int32_t n_runs, n_tokens, n_logits;
+    mr_sequence *stuck; /* it has the cache to itself, and still the device gives it no page */
+} mr_plan;
+
+typedef struct mr_scheduler {
+    mr_paging *paging;
+    mr_limits limits; /* sequences <= logit_rows <= tokens */
+    mr_queue waiting, running;
+    mr_queue parked;     /* nothing to run; they keep their pages while others can do without */
+    int32_t *free_slots; /* limits.sequences - running.count of them */
+    bool short_of_pages; /* nothing can be admitted until some are given back */
+    uint64_t preemptions;
+} mr_scheduler;
+
+mr_status mr_scheduler_init(mr_scheduler *scheduler, mr_paging *paging, const mr_limits *limits,
+                            mr_error *err);
+void mr_scheduler_release(mr_scheduler *scheduler);
+
+/* Queues a new or a parked sequence, whose goal is no more than mr_paging_longest(). */
+void mr_scheduler_add(mr_scheduler *scheduler, mr_sequence *sequence);
+
+/* Takes a sequence out of the running, with the pages of its first `length` positions. */
+void mr_scheduler_park(mr_scheduler *scheduler, mr_sequence *sequence, int32_t length);
+
+/* Forgets a sequence in any state, even one that a queued step still runs. */
+void mr_scheduler_remove(mr_scheduler *scheduler, mr_sequence *sequence);
+
+/* Plans the next step, and counts it as queued. The caller may be one step behind: before it plans
+ * again, it must have dealt with the step before this one, by appending each drawn token to its
+ * sequence and by parking or removing each sequence that reached its goal. */
+void mr_scheduler_plan(mr_plan *plan, mr_scheduler *scheduler);

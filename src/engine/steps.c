@@ -1,0 +1,185 @@
+#include "engine/steps.h"
+
+#include "base/error.h"
+#include "base/threads.h"
+#include "engine/request.h"
+#include "engine/session.h"
+
+static bool init_step(mr_queued_step *step, const mr_limits *limits)
+{
+    step->plan.runs = mr_alloc(limits->sequences, sizeof *step->plan.runs);
+    step->n_draws = mr_alloc(limits->sequences, sizeof *step->n_draws);
+    return step->plan.runs && step->n_draws;
+}
+
+static void release_step(mr_queued_step *step)
+{
+    mr_free(step->plan.runs);
+    mr_free(step->n_draws);
+}
+
+mr_status mr_steps_init(mr_steps *steps, mr_engine *engine, mr_error *err)
+{
+    const mr_limits *limits = &engine->limits;
+    *steps = (mr_steps){
+        .engine = engine,
+        .sequences = mr_alloc(limits->sequences, sizeof *steps->sequences),
+        .draws = mr_alloc(limits->logit_rows, sizeof *steps->draws),
+        .drawn = mr_alloc(limits->logit_rows, sizeof *steps->drawn),
+    };
+    bool allocated = steps->sequences && steps->draws && steps->drawn &&
+                     init_step(&steps->older, limits) && init_step(&steps->newer, limits);
+    return allocated ? MR_OK : mr_fail_memory(err);
+}
+
+void mr_steps_release(mr_steps *steps)
+{
+    release_step(&steps->older);
+    release_step(&steps->newer);
+    mr_free(steps->sequences);
+    mr_free(steps->draws);
+    mr_free(steps->drawn);
+}
+
+bool mr_steps_pending(const mr_steps *steps)
+{
+    return steps->older.plan.n_runs > 0;
+}
+
+/* ---- Ending ---------------------------------------------------------------------------------- */
+
+static void forget_run(mr_queued_step *step, const mr_sequence *sequence)
+{
+    for (int32_t i = 0; i < step->plan.n_runs; i++)
+        if (step->plan.runs[i].sequence == sequence) step->plan.runs[i].sequence = NULL;
+}
+
+void mr_steps_end_job(mr_steps *steps, mr_job *job)
+{
+    mr_scheduler *scheduler = &steps->engine->scheduler;
+    mr_sequence *sequence = &job->sequence;
+    forget_run(&steps->older, sequence);
+    forget_run(&steps->newer, sequence); /* this is how a surplus token is discarded */
+    if (!job->is_session)
+        mr_scheduler_remove(scheduler, sequence);
+    else if (job->error.status == MR_OK)
+        mr_scheduler_park(scheduler, sequence, sequence->goal);
+    else
+        mr_scheduler_park(scheduler, sequence, ((mr_session *)job)->length);
+    job->next = steps->ended;
+    steps->ended = job;
+}
+
+/* The device has less memory than the budget promised, as when another process has taken it. */
+static void end_stuck(mr_steps *steps, mr_job *job)
+{
+    if (!job->is_session && job->sequence.n_tokens > ((mr_request *)job)->n_prompt)
+        job->finish = MR_FINISH_LENGTH;
+    else
+        mr_error_set(&job->error, MR_ERR_MEMORY,
+                     "the device had memory for only %d of %d tokens; free some, or use fewer",
+                     job->sequence.computed, job->sequence.n_tokens);
+    mr_steps_end_job(steps, job);
+}
+
+/* ---- The three parts of a step --------------------------------------------------------------- */
+
+static void note_start(mr_steps *steps, mr_request *request, const mr_run *run)
+{
+    request->started = true;
+    request->queue_seconds = mr_now() - request->submitted_at;
+    request->cached_tokens = run->start;
+    steps->prompt_tokens += request->n_prompt;
+    steps->cached_tokens += run->start;
+}
+
+static mr_status forward(mr_steps *steps, const mr_plan *plan, mr_error *err)
+{
+    for (int32_t i = 0; i < plan->n_runs; i++) {
+        const mr_run *run = &plan->runs[i];
+        const mr_sequence *sequence = run->sequence;
+        const int32_t *tokens =
+            run->start < sequence->n_tokens ? sequence->tokens + run->start : NULL;
+        steps->sequences[i] = (mr_step_sequence){tokens, run->n_tokens, run->start, run->n_logits,
+                                                 .slot = sequence->slot};
+        for (int32_t g = 0; g < MR_MAX_CACHE_GROUPS; g++)
+            steps->sequences[i].pages[g] = sequence->tables[g].pages;
+
+        mr_job *job = mr_job_of(run->sequence);
+        if (!job->is_session && !((mr_request *)job)->started)
+            note_start(steps, (mr_request *)job, run);
+    }
+    steps->count++;
+    return mr_runner_forward(steps->engine->runner, steps->sequences, plan->n_runs, err);
+}
+
+static mr_status sample(mr_steps *steps, mr_queued_step *step, mr_error *err)
+{
+    int32_t n_draws = 0;
+    for (int32_t i = 0, row = 0; i < step->plan.n_runs; row += step->plan.runs[i++].n_logits) {
+        const mr_run *run = &step->plan.runs[i];
+        mr_job *job = mr_job_of(run->sequence);
+        step->n_draws[i] = 0;
+        if (!job || run->n_logits == 0) continue;
+        if (job->is_session)
+            MR_TRY(mr_session_read_logits((mr_session *)job, row, run->n_logits, err));
+        else if (mr_request_draw(steps->draws + n_draws, &step->n_draws[i], (mr_request *)job, run,
+                                 row, &job->error) != MR_OK)
+            mr_steps_end_job(steps, job);
+        n_draws += step->n_draws[i];
+    }
+    return mr_runner_sample(steps->engine->runner, steps->draws, n_draws, err);
+}
+
+static void settle_run(mr_steps *steps, const mr_run *run, const mr_drawn *drawn, int32_t n_draws,
+                       double now)
+{
+    mr_job *job = mr_job_of(run->sequence);
+    if (n_draws > 0) {
+        int32_t n_before = job->sequence.n_tokens;
+        mr_request_accept((mr_request *)job, run, drawn, n_draws, now, &job->error);
+        steps->generated_tokens += job->sequence.n_tokens - n_before;
+    }
+    if (job->finish == MR_FINISH_NONE && run->start + run->n_tokens == job->sequence.goal)
+        job->finish = MR_FINISH_LENGTH;
+    if (job->finish != MR_FINISH_NONE || job->error.status != MR_OK)
+        mr_steps_end_job(steps, job);
+    else if (n_draws > 0)
+        mr_mailbox_wake(&((mr_request *)job)->mailbox);
+}
+
+static mr_status collect(mr_steps *steps, const mr_queued_step *step, mr_error *err)
+{
+    MR_TRY(mr_runner_collect(steps->drawn, steps->engine->runner, err));
+    double now = mr_now();
+    const mr_drawn *drawn = steps->drawn;
+    for (int32_t i = 0; i < step->plan.n_runs; drawn += step->n_draws[i++])
+        if (step->plan.runs[i].sequence)
+            settle_run(steps, &step->plan.runs[i], drawn, step->n_draws[i], now);
+    return MR_OK;
+}
+
+mr_status mr_steps_overlap(mr_steps *steps, bool drain, mr_error *err)
+{
+    mr_plan *plan = &steps->newer.plan;
+    if (!drain) mr_scheduler_plan(plan, &steps->engine->scheduler);
+    /* With a step under way it may yet end by itself, and else it will be stuck again. */
+    if (!drain && plan->stuck && !mr_steps_pending(steps)) end_stuck(steps, mr_job_of(plan->stuck));
+
+    mr_status status = plan->n_runs > 0 ? forward(steps, plan, err) : MR_OK;
+    if (status == MR_OK && mr_steps_pending(steps)) status = collect(steps, &steps->older, err);
+    steps->older.plan.n_runs = 0;
+    if (status != MR_OK) plan->n_runs = 0;
+    return status;
+}
+
+mr_status mr_steps_sample(mr_steps *steps, mr_error *err)
+{
+    if (steps->newer.plan.n_runs == 0) return MR_OK;
+    mr_status status = sample(steps, &steps->newer, err);
+    if (status != MR_OK) steps->newer.plan.n_runs = 0;
+    mr_queued_step empty = steps->older;
+    steps->older = steps->newer;
+    steps->newer = empty;
+    return status;
+}
