@@ -1,0 +1,124 @@
+#include "cli/bench_trial.h"
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "base/threads.h"
+
+enum { SPARE_STEPS = 32 };
+
+typedef struct trial {
+    mr_engine *engine;
+    cli_workload workload;
+    mr_engine_stats stats; /* before it began */
+    mr_request **requests; /* [batch] */
+    int32_t *prompts;      /* [batch][prompt] */
+    double *submitted_at;  /* [batch] */
+    double *seen_at;       /* [1 + generate] when each token of the last request was read */
+    int32_t n_seen;
+    double all_began; /* midway between the steps that made its first two */
+} trial;
+
+static mr_status submit_all(trial *run, mr_error *err)
+{
+    const cli_workload *workload = &run->workload;
+    /* The first requests decode while the others are in prefill, and must outlast the last. */
+    int64_t lead = SPARE_STEPS + (int64_t)workload->batch * workload->prompt /
+                                     (run->stats.prefill_chunk - workload->batch + 1);
+    for (int32_t i = 0; i < workload->batch; i++) {
+        int64_t max_tokens = 1 + workload->generate + (i + 1 < workload->batch ? lead : 0);
+        mr_request_options options = {
+            .size = sizeof options,
+            .max_tokens = (int32_t)MR_MIN(max_tokens, run->stats.context),
+            .ignore_eos = true,
+            .ids_only = true,
+        };
+        run->submitted_at[i] = mr_now();
+        MR_TRY(mr_engine_submit(&run->requests[i], run->engine,
+                                run->prompts + (size_t)i * workload->prompt, workload->prompt,
+                                &options, err));
+    }
+    return MR_OK;
+}
+
+/* The last request has a token in every step in which all decode, so it serves as the clock. */
+static mr_status follow_last(trial *run, bool mark, mr_error *err)
+{
+    mr_event event = {.size = sizeof event};
+    int32_t last = run->workload.batch - 1;
+    while (run->n_seen <= run->workload.generate) {
+        MR_TRY(mr_request_next(&event, run->requests[last], true, err));
+        if (event.kind != MR_EVENT_TOKEN) break;
+        run->seen_at[run->n_seen++] = mr_now();
+        if (run->n_seen <= 2) run->all_began += (run->submitted_at[last] + event.seconds) / 2;
+        if (run->n_seen == 1 && mark) mr_engine_mark_profiler(run->engine, true);
+    }
+    if (mark) mr_engine_mark_profiler(run->engine, false);
+    return MR_OK;
+}
+
+/* Ends a request, and counts its tokens from before and after the moment `when`. */
+static mr_status count_tokens(int32_t *before, int32_t *after, trial *run, int32_t index,
+                              double when, mr_error *err)
+{
+    *before = *after = 0;
+    mr_event event = {.size = sizeof event};
+    mr_request_cancel(run->requests[index]);
+    for (;;) {
+        MR_TRY(mr_request_next(&event, run->requests[index], true, err));
+        if (event.kind == MR_EVENT_END) return MR_OK;
+        ++*(run->submitted_at[index] + event.seconds <= when ? before : after);
+    }
+}
+
+static mr_status conclude(cli_timing *timing, trial *run, mr_error *err)
+{
+    const cli_workload *workload = &run->workload;
+    int32_t steps = run->n_seen - 1, before, after;
+    int64_t head_starts = 1; /* the last request's first token */
+    for (int32_t i = 0; i < workload->batch; i++) {
+        MR_TRY(count_tokens(&before, &after, run, i, run->all_began, err));
+        head_starts += before;
+        if (i + 1 < workload->batch) steps = MR_MIN(steps, after);
+    }
+    mr_engine_stats stats = {.size = sizeof stats};
+    MR_TRY(mr_engine_read_stats(&stats, run->engine, err));
+    if (steps < 1 || stats.preemptions > run->stats.preemptions)
+        return mr_fail(err, MR_ERR_TOO_LONG,
+                       "%d sequences of %d + %d tokens did not fit the cache and the context "
+                       "together; use fewer, or raise --memory",
+                       workload->batch, workload->prompt, workload->generate);
+    *timing = (cli_timing){
+        .prefill_seconds = run->seen_at[0] - run->submitted_at[0],
+        .step_seconds = (run->seen_at[steps] - run->seen_at[0]) / steps,
+        .steps = steps,
+        .mean_context = workload->prompt + (int32_t)(head_starts / workload->batch) + steps / 2,
+    };
+    return MR_OK;
+}
+
+mr_status cli_run_trial(cli_timing *timing, mr_engine *engine, const cli_workload *workload,
+                        uint64_t seed, bool mark, mr_error *err)
+{
+    trial run = {engine, *workload, .stats.size = sizeof run.stats};
+    MR_TRY(mr_engine_read_stats(&run.stats, engine, err));
+    size_t n_ids = (size_t)workload->batch * workload->prompt;
+    mr_arena arena = {0};
+    run.requests = mr_arena_alloc(&arena, workload->batch, sizeof *run.requests);
+    run.prompts = mr_arena_alloc(&arena, n_ids, sizeof *run.prompts);
+    run.submitted_at = mr_arena_alloc(&arena, workload->batch, sizeof *run.submitted_at);
+    run.seen_at = mr_arena_alloc(&arena, (size_t)workload->generate + 1, sizeof *run.seen_at);
+    if (!run.requests || !run.prompts || !run.submitted_at || !run.seen_at) {
+        mr_arena_release(&arena);
+        return mr_fail_memory(err);
+    }
+    for (size_t i = 0; i < n_ids; i++)
+        run.prompts[i] = (int32_t)(mr_mix(mr_mix(seed) + i) % run.stats.vocabulary);
+
+    mr_status status = submit_all(&run, err);
+    if (status == MR_OK) status = follow_last(&run, mark, err);
+    if (status == MR_OK) status = conclude(timing, &run, err);
+    for (int32_t i = 0; i < workload->batch; i++) mr_request_free(run.requests[i]);
+    mr_arena_release(&arena);
+    return status;
+}

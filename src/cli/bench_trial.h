@@ -1,0 +1,20 @@
+/* One timed pass of `millrace bench`: a batch of requests, by the clock of the one who reads them.
+ */
+#pragma once
+
+#include "millrace.h"
+
+typedef struct cli_workload {
+    int32_t prompt, generate, batch;
+} cli_workload;
+
+typedef struct cli_timing {
+    double prefill_seconds; /* until every sequence has its first token */
+    double step_seconds;    /* of the decode steps after that */
+    int32_t steps;
+    int32_t mean_context; /* in those steps */
+} cli_timing;
+
+/* `seed` picks the prompts. With `mark`, a profiler is told to collect the timed decode steps. */
+mr_status cli_run_trial(cli_timing *timing, mr_engine *engine, const cli_workload *workload,
+                        uint64_t seed, bool mark, mr_error *err);

@@ -1,0 +1,107 @@
+#include "cli/input.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "base/memory.h"
+#include "base/utf8.h"
+
+const char *cli_input_name(const char *path)
+{
+    return strcmp(path, "-") == 0 ? "standard input" : path;
+}
+
+/* Not by way of /dev/stdin, which cannot be opened when it is a socket. */
+static mr_status read_standard_input(char **data, size_t *size, mr_error *err)
+{
+    mr_buffer buffer = {0};
+    char piece[32 << 10];
+    while (!feof(stdin) && !ferror(stdin) && !buffer.failed)
+        mr_buffer_append(&buffer, piece, fread(piece, 1, sizeof piece, stdin));
+    if (ferror(stdin)) {
+        mr_buffer_release(&buffer);
+        return mr_fail(err, MR_ERR_IO, "cannot read standard input: %s", strerror(errno));
+    }
+    *size = buffer.length;
+    *data = mr_buffer_take(&buffer);
+    return *data ? MR_OK : mr_fail_memory(err);
+}
+
+static mr_status check_utf8(const char *text, size_t length, const char *name, mr_error *err)
+{
+    size_t valid = mr_utf8_valid_length(text, length);
+    if (valid < length)
+        return mr_fail(err, MR_ERR_ARGUMENT, "%s is not UTF-8 at byte %zu; save it as UTF-8", name,
+                       valid);
+    if (strlen(text) < length)
+        return mr_fail(err, MR_ERR_ARGUMENT,
+                       "%s has a zero byte at %zu, as UTF-16 and binary files do; save it as UTF-8",
+                       name, strlen(text));
+    return MR_OK;
+}
+
+mr_status cli_read_text(char **text, size_t *length, const char *path, mr_error *err)
+{
+    *text = NULL;
+    *length = 0;
+    char *data;
+    size_t size;
+    MR_TRY(strcmp(path, "-") == 0 ? read_standard_input(&data, &size, err)
+                                  : mr_file_read(&data, &size, path, err));
+    mr_status status = check_utf8(data, size, cli_input_name(path), err);
+    if (status != MR_OK) {
+        mr_free(data);
+        return status;
+    }
+    for (size_t i = strncmp(data, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0; i < size; i++)
+        if (data[i] != '\r' || data[i + 1] != '\n') data[(*length)++] = data[i];
+    data[*length] = '\0';
+    *text = data;
+    return MR_OK;
+}
+
+static mr_status copy_ids(int32_t *ids, const json_t *array, const char *name, mr_error *err)
+{
+    if (!json_is_array(array))
+        return mr_fail(err, MR_ERR_ARGUMENT, "%s must hold a JSON array of ids, such as [1, 2, 3]",
+                       name);
+    for (size_t i = 0; i < json_array_size(array); i++) {
+        const json_t *item = json_array_get(array, i);
+        double id = json_is_number(item) ? json_number_value(item) : -1;
+        if (id < 0 || id > INT32_MAX || id != (int32_t)id)
+            return mr_fail(err, MR_ERR_ARGUMENT,
+                           "%s: the item at position %zu is not a token id, a whole number from 0",
+                           name, i);
+        ids[i] = (int32_t)id;
+    }
+    return MR_OK;
+}
+
+mr_status cli_read_ids(int32_t **ids, size_t *n_ids, const char *path, mr_error *err)
+{
+    *ids = NULL;
+    *n_ids = 0;
+    const char *name = cli_input_name(path);
+    char *text;
+    size_t length;
+    json_t *array = NULL;
+    MR_TRY(cli_read_text(&text, &length, path, err));
+    mr_status status = mr_json_parse(&array, text, length, name, JSON_DECODE_ANY, err);
+    mr_free(text);
+    MR_TRY(status);
+
+    int32_t *copy = mr_alloc(json_array_size(array), sizeof *copy);
+    status = copy ? copy_ids(copy, array, name, err) : mr_fail_memory(err);
+    if (status == MR_OK) {
+        *ids = copy;
+        *n_ids = json_array_size(array);
+    } else {
+        mr_free(copy);
+    }
+    json_decref(array);
+    return status;
+}

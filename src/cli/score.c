@@ -1,0 +1,162 @@
+/* millrace score: the perplexity of a text, and its logits. */
+#include <math.h>
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "cli/cli.h"
+#include "cli/input.h"
+#include "cli/npy.h"
+
+/* Rows of logits in a step, and in our memory at once. */
+enum { ROWS = 256 };
+
+typedef struct scoring {
+    const char *model_name, *text_path, *ids_path, *logits_path;
+    int32_t prefill;
+    bool json;
+    mr_engine_options options;
+
+    mr_model *model;
+    mr_engine *engine;
+    mr_session *session;
+    mr_engine_stats stats;
+    int32_t *ids;
+    size_t n_ids;
+    float *rows;
+    cli_npy npy;
+    double total_loss; /* in nats */
+} scoring;
+
+static double log_probability(const float *logits, int32_t vocabulary, int32_t token)
+{
+    float largest = -INFINITY;
+    for (int32_t i = 0; i < vocabulary; i++) largest = MR_MAX(largest, logits[i]);
+    double sum = 0;
+    for (int32_t i = 0; i < vocabulary; i++) sum += expf(logits[i] - largest);
+    return (double)logits[token] - largest - log(sum);
+}
+
+static mr_status encode_text(scoring *job, mr_error *err)
+{
+    char *text;
+    size_t length;
+    MR_TRY(cli_read_text(&text, &length, job->text_path, err));
+    mr_status status = mr_model_encode(&job->ids, &job->n_ids, job->model, text, length, true, err);
+    mr_free(text);
+    return status;
+}
+
+/* All at once, so that a long run does not fail near its end. */
+static mr_status check_ids(const scoring *job, const char *path, mr_error *err)
+{
+    const mr_engine_stats *stats = &job->stats;
+    if (job->n_ids > (size_t)stats->context)
+        return mr_fail(err, MR_ERR_TOO_LONG,
+                       "%s has %zu tokens, but the context is %d; score it in shorter parts", path,
+                       job->n_ids, stats->context);
+    if (job->n_ids > (size_t)stats->longest_sequence)
+        return mr_fail(err, MR_ERR_TOO_LONG,
+                       "%s has %zu tokens, but the cache holds %d; shorten it or raise --memory",
+                       path, job->n_ids, stats->longest_sequence);
+    for (size_t i = 0; i < job->n_ids; i++)
+        if (job->ids[i] >= stats->vocabulary)
+            return mr_fail(err, MR_ERR_ARGUMENT,
+                           "%s has the id %d at position %zu, but the model's ids are 0 to %d",
+                           path, job->ids[i], i, stats->vocabulary - 1);
+    return MR_OK;
+}
+
+static mr_status prepare(scoring *job, mr_error *err)
+{
+    const char *path = cli_input_name(job->text_path ? job->text_path : job->ids_path);
+    if (job->ids_path) MR_TRY(cli_read_ids(&job->ids, &job->n_ids, job->ids_path, err));
+    MR_TRY(cli_open_model(&job->model, job->model_name, NULL, err));
+    if (job->text_path) MR_TRY(encode_text(job, err));
+    if (job->n_ids < (job->logits_path ? 1 : 2))
+        return mr_fail(err, MR_ERR_ARGUMENT, "%s has %zu token%s, but a perplexity needs two", path,
+                       job->n_ids, job->n_ids == 1 ? "" : "s");
+
+    /* An engine has a row of logits for each sequence of a batch, and a text needs many. */
+    if (!job->options.max_batch && !job->options.memory)
+        job->options.max_batch = (int32_t)MR_MIN(job->n_ids, ROWS);
+    MR_TRY(mr_engine_create(&job->engine, job->model, &job->options, err));
+    job->stats.size = sizeof job->stats;
+    MR_TRY(mr_engine_read_stats(&job->stats, job->engine, err));
+    MR_TRY(check_ids(job, path, err));
+    MR_TRY(mr_session_create(&job->session, job->engine, err));
+    job->rows = mr_alloc(MR_MIN(job->n_ids, ROWS), job->stats.vocabulary * sizeof *job->rows);
+    return job->rows ? MR_OK : mr_fail_memory(err);
+}
+
+static mr_status score_ids(scoring *job, mr_error *err)
+{
+    int32_t vocabulary = job->stats.vocabulary;
+    size_t prefill = MR_MIN((size_t)job->prefill, job->n_ids);
+    if (job->logits_path)
+        MR_TRY(cli_npy_open(&job->npy, job->logits_path, job->n_ids, vocabulary, err));
+    for (size_t done = 0, count; done < job->n_ids; done += count) {
+        count = done < prefill ? MR_MIN(prefill - done, ROWS) : 1;
+        MR_TRY(mr_session_append(job->rows, count, job->session, job->ids + done, count, err));
+        for (size_t i = 0; i < count && done + i + 1 < job->n_ids; i++)
+            job->total_loss -=
+                log_probability(job->rows + i * vocabulary, vocabulary, job->ids[done + i + 1]);
+        if (job->logits_path) MR_TRY(cli_npy_write(&job->npy, job->rows, count * vocabulary, err));
+    }
+    return job->logits_path ? cli_npy_finish(&job->npy, err) : MR_OK;
+}
+
+static json_t *number_or_null(double value)
+{
+    return isfinite(value) ? json_real(value) : json_null();
+}
+
+static mr_status report(const scoring *job, mr_error *err)
+{
+    double loss = job->n_ids > 1 ? job->total_loss / (double)(job->n_ids - 1) : NAN;
+    if (job->json)
+        return cli_print_json(json_pack("{s:o, s:o, s:I}", "perplexity", number_or_null(exp(loss)),
+                                        "loss", number_or_null(loss), "tokens",
+                                        (json_int_t)job->n_ids),
+                              err);
+    if (job->n_ids > 1)
+        printf("perplexity %.7g over %zu tokens\n", exp(loss), job->n_ids);
+    else
+        puts("one token has no perplexity");
+    return MR_OK;
+}
+
+int cli_score(int argc, char **argv)
+{
+    scoring job = {.prefill = INT32_MAX};
+    const cli_option options[] = {
+        {"--text", "FILE", "the text to score; - is standard input", .text = &job.text_path},
+        {"--ids", "FILE", "or a JSON array of token ids, taken as they are", .text = &job.ids_path},
+        {"--logits", "OUT.npy", "write f32 [tokens, vocabulary]; row i follows token i",
+         .text = &job.logits_path},
+        {"--prefill", "N", "prefill N tokens, and decode the rest one at a time",
+         .integer = &job.prefill},
+        {"--json", NULL, "print one JSON object", .flag = &job.json},
+        {0},
+    };
+    cli_parse(&(cli_syntax){"Measures the perplexity of a text: of each token after the first.",
+                            {{"MODEL", .text = &job.model_name}},
+                            options,
+                            .engine = &job.options},
+              argc, argv);
+    if (!job.text_path == !job.ids_path)
+        cli_usage_error(argv[0], "give either --text FILE or --ids FILE");
+
+    mr_error err;
+    mr_status status = prepare(&job, &err);
+    if (status == MR_OK) status = score_ids(&job, &err);
+    if (status == MR_OK) status = report(&job, &err);
+    cli_npy_release(&job.npy);
+    mr_free(job.rows);
+    mr_free(job.ids);
+    mr_session_free(job.session);
+    mr_engine_free(job.engine);
+    mr_model_free(job.model);
+    return cli_finish(status, &err);
+}
