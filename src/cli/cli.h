@@ -87,6 +87,9 @@ typedef struct cli_progress {
 } cli_progress;
 void cli_show_progress(void *user, const char *file, uint64_t done, uint64_t total);
 
+/* mr_system_describe(), parsed. */
+mr_status cli_describe_system(json_t **out, const mr_engine_options *options, mr_error *err);
+
 /* Prints `value` on a line of standard output, and releases it. NULL is out of memory. */
 mr_status cli_print_json(json_t *value, mr_error *err);
 

@@ -44,24 +44,39 @@ static mr_status check_utf8(const char *text, size_t length, const char *name, m
     return MR_OK;
 }
 
-mr_status cli_read_text(char **text, size_t *length, const char *path, mr_error *err)
+/* Takes over `data`, and makes it the text. */
+static mr_status tidy(char **text, size_t *length, char *data, size_t size, const char *name,
+                      mr_error *err)
 {
-    *text = NULL;
-    *length = 0;
-    char *data;
-    size_t size;
-    MR_TRY(strcmp(path, "-") == 0 ? read_standard_input(&data, &size, err)
-                                  : mr_file_read(&data, &size, path, err));
-    mr_status status = check_utf8(data, size, cli_input_name(path), err);
+    mr_status status = check_utf8(data, size, name, err);
     if (status != MR_OK) {
         mr_free(data);
         return status;
     }
+    *length = 0;
     for (size_t i = strncmp(data, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0; i < size; i++)
         if (data[i] != '\r' || data[i + 1] != '\n') data[(*length)++] = data[i];
     data[*length] = '\0';
     *text = data;
     return MR_OK;
+}
+
+mr_status cli_read_text(char **text, size_t *length, const char *path, mr_error *err)
+{
+    *text = NULL;
+    char *data;
+    size_t size;
+    MR_TRY(strcmp(path, "-") == 0 ? read_standard_input(&data, &size, err)
+                                  : mr_file_read(&data, &size, path, err));
+    return tidy(text, length, data, size, cli_input_name(path), err);
+}
+
+mr_status cli_copy_text(char **text, size_t *length, const char *argument, const char *name,
+                        mr_error *err)
+{
+    *text = NULL;
+    char *data = mr_copy_string(argument);
+    return data ? tidy(text, length, data, strlen(data), name, err) : mr_fail_memory(err);
 }
 
 static mr_status copy_ids(int32_t *ids, const json_t *array, const char *name, mr_error *err)

@@ -57,3 +57,13 @@ int cli_finish(mr_status status, const mr_error *err)
     fprintf(stderr, "millrace: %s\n", err->message);
     return CLI_FAILURE;
 }
+
+mr_status cli_describe_system(json_t **out, const mr_engine_options *options, mr_error *err)
+{
+    *out = NULL;
+    char *text;
+    MR_TRY(mr_system_describe(&text, options, err));
+    mr_status status = mr_json_parse(out, text, strlen(text), "the machine's description", 0, err);
+    mr_free(text);
+    return status;
+}

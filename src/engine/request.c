@@ -133,7 +133,7 @@ static mr_status set_up(mr_request *request, const int32_t *prompt, mr_error *er
 
 static void destroy(mr_request *request)
 {
-    if (request->matcher) mr_matcher_free(request->matcher);
+    mr_matcher_free(request->matcher);
     mr_sequence_release(&request->job.sequence);
     mr_edits_release(&request->edits);
     mr_stops_release(&request->stops);

@@ -1,0 +1,78 @@
+/* millrace doctor: what this machine has, and what it lacks. A missing GPU is not a failure. */
+#include <stdio.h>
+
+#include "cli/cli.h"
+
+#define GIB 0x1p30
+
+/* Prints `before` and a string or a number, if the object has it. */
+static void print_field(const char *before, const json_t *object, const char *key)
+{
+    const json_t *value = json_object_get(object, key);
+    if (json_is_string(value)) printf("%s%s", before, json_string_value(value));
+    if (json_is_number(value)) printf("%s%g", before, json_number_value(value));
+}
+
+static void print_memory(const json_t *object)
+{
+    printf(", %.1f GiB\n", json_number_value(json_object_get(object, "memory")) / GIB);
+}
+
+static void print_library(const char *title, const json_t *library)
+{
+    printf("%-11s%s", title, json_is_true(json_object_get(library, "found")) ? "found" : "missing");
+    print_field(", version ", library, "version");
+    print_field(", at ", library, "path");
+    print_field(": ", library, "problem");
+    putchar('\n');
+}
+
+static void print_report(const json_t *system)
+{
+    const json_t *cpu = json_object_get(system, "cpu"), *cuda = json_object_get(system, "cuda");
+    print_field("Millrace   ", system, "version");
+    print_field(" on ", system, "system");
+    print_field("\nCPU        ", cpu, "name");
+    print_field(", ", cpu, "cores");
+    fputs(" cores", stdout);
+    print_memory(cpu);
+
+    print_library("Driver", json_object_get(cuda, "driver"));
+    print_library("NVRTC", json_object_get(cuda, "nvrtc"));
+    print_library("cuBLASLt", json_object_get(cuda, "cublaslt"));
+    const json_t *gpus = json_object_get(cuda, "gpus");
+    if (json_array_size(gpus) == 0) puts("GPU        none");
+    for (size_t i = 0; i < json_array_size(gpus); i++) {
+        const json_t *gpu = json_array_get(gpus, i);
+        printf("GPU %-7zu", i);
+        print_field("", gpu, "name");
+        print_field(", architecture ", gpu, "arch");
+        print_memory(gpu);
+    }
+    fputs("Cache     ", stdout);
+    print_field(" ", cuda, "cache_dir");
+    print_field("\nDefault    --device ", system, "default_device");
+    putchar('\n');
+}
+
+int cli_doctor(int argc, char **argv)
+{
+    bool json = false;
+    mr_engine_options engine = {0};
+    const cli_option options[] = {{"--json", NULL, "print one JSON object", .flag = &json}, {0}};
+    const cli_syntax syntax = {
+        .summary = "Says what was found on this machine, and what is missing to run on a GPU.",
+        .options = options,
+        .engine = &engine,
+        .device_only = true,
+    };
+    cli_parse(&syntax, argc, argv);
+
+    mr_error err;
+    json_t *system;
+    mr_status status = cli_describe_system(&system, &engine, &err);
+    if (status == MR_OK && json) return cli_finish(cli_print_json(system, &err), &err);
+    if (status == MR_OK) print_report(system);
+    json_decref(system);
+    return cli_finish(status, &err);
+}

@@ -1,0 +1,43 @@
+/* Getting one reply for `millrace run`, alone or as a turn of a chat. */
+#pragma once
+
+#include <semaphore.h>
+#include <stdatomic.h>
+
+#include "base/buffer.h"
+#include "base/json.h"
+
+/* Lets a signal handler stop a reply: it sets `asked`, and posts to `wake`. */
+typedef struct cli_interrupt {
+    atomic_bool asked;
+    sem_t wake;
+} cli_interrupt;
+
+typedef struct cli_speaker {
+    mr_model *model;
+    mr_engine *engine;
+    mr_request_options options;
+    bool quiet;               /* do not print the text as it comes */
+    cli_interrupt *interrupt; /* or NULL */
+} cli_speaker;
+
+/* Starts zeroed, and is released even after a failure. */
+typedef struct cli_reply {
+    mr_buffer text;
+    int32_t *ids;
+    size_t n_ids, capacity, n_prompt;
+    mr_finish finish;
+    double first_seconds, last_seconds; /* from submission until those tokens were read */
+} cli_reply;
+
+/* Both say on standard error if a limit cut the reply short. */
+mr_status cli_continue_text(cli_reply *reply, const cli_speaker *speaker, const char *text,
+                            mr_error *err);
+mr_status cli_answer(cli_reply *reply, const cli_speaker *speaker, json_t *messages, mr_error *err);
+void cli_reply_release(cli_reply *reply);
+
+mr_status cli_add_message(json_t *messages, const char *role, const char *text, size_t length,
+                          mr_error *err);
+
+/* Chats on the terminal until its user leaves. `messages` may hold a system message. */
+mr_status cli_chat(const cli_speaker *speaker, json_t *messages, mr_error *err);

@@ -1,0 +1,198 @@
+/* millrace run: a reply to one prompt, or a chat. */
+#include <float.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "base/threads.h"
+#include "cli/cli.h"
+#include "cli/input.h"
+#include "cli/reply.h"
+
+typedef struct conversation {
+    const char *model_name, *prompt_argument, *system_argument;
+    bool raw, json;
+    mr_request_options given; /* a sampling field is negative unless it was */
+    cli_list stops;
+    mr_engine_options options;
+
+    char *prompt; /* NULL for a chat */
+    json_t *messages;
+    cli_speaker speaker;
+    double load_seconds;
+} conversation;
+
+/* ---- Setting up ------------------------------------------------------------------------------ */
+
+static bool is_piped(const conversation *run)
+{
+    return run->prompt_argument ? strcmp(run->prompt_argument, "-") == 0 : !isatty(STDIN_FILENO);
+}
+
+static mr_status read_prompt(conversation *run, mr_error *err)
+{
+    size_t length;
+    if (is_piped(run)) {
+        MR_TRY(cli_read_text(&run->prompt, &length, "-", err));
+        /* The line end that closes a file is no part of a message, but a raw text may need it. */
+        if (!run->raw && length > 0 && run->prompt[length - 1] == '\n')
+            run->prompt[--length] = '\0';
+    } else if (run->prompt_argument) {
+        MR_TRY(cli_copy_text(&run->prompt, &length, run->prompt_argument, "the prompt", err));
+    } else {
+        return MR_OK;
+    }
+    if (length == 0 && (!run->raw || is_piped(run)))
+        return mr_fail(err, MR_ERR_ARGUMENT,
+                       "the prompt is empty; give one as an argument or on standard input");
+    return run->raw ? MR_OK : cli_add_message(run->messages, "user", run->prompt, length, err);
+}
+
+static mr_status read_system_message(conversation *run, mr_error *err)
+{
+    char *text;
+    size_t length;
+    MR_TRY(cli_copy_text(&text, &length, run->system_argument, "--system", err));
+    mr_status status = cli_add_message(run->messages, "system", text, length, err);
+    mr_free(text);
+    return status;
+}
+
+static mr_request_options choose_sampling(const conversation *run)
+{
+    const mr_request_options *given = &run->given;
+    mr_request_options options = {
+        .size = sizeof options,
+        .max_tokens = given->max_tokens,
+        .stop = run->stops.items,
+        .n_stop = run->stops.count,
+        .ignore_eos = given->ignore_eos,
+    };
+    mr_model_default_sampling(&options, run->speaker.model);
+    options.seed = given->seed;
+    /* A filter asks for sampling, even from a model that is greedy by default. */
+    if (options.temperature == 0 && (given->top_k > 0 || given->top_p >= 0 || given->min_p > 0))
+        options.temperature = 1;
+    if (given->temperature >= 0) options.temperature = given->temperature;
+    if (given->top_k >= 0) options.top_k = given->top_k;
+    if (given->top_p >= 0) options.top_p = MR_MAX(given->top_p, FLT_MIN); /* 0 would mean off */
+    if (given->min_p >= 0) options.min_p = given->min_p;
+    if (given->repetition_penalty >= 0) options.repetition_penalty = given->repetition_penalty;
+    return options;
+}
+
+static mr_status start(conversation *run, mr_error *err)
+{
+    run->messages = json_array();
+    if (!run->messages) return mr_fail_memory(err);
+    if (run->system_argument) MR_TRY(read_system_message(run, err));
+    MR_TRY(read_prompt(run, err));
+
+    cli_speaker *speaker = &run->speaker;
+    double began = mr_now();
+    MR_TRY(cli_open_model(&speaker->model, run->model_name, NULL, err));
+    MR_TRY(mr_engine_create(&speaker->engine, speaker->model, &run->options, err));
+    run->load_seconds = mr_now() - began;
+    speaker->options = choose_sampling(run);
+    speaker->quiet = run->json;
+    return MR_OK;
+}
+
+/* ---- One reply ------------------------------------------------------------------------------- */
+
+static json_t *describe_reply(const conversation *run, const cli_reply *reply)
+{
+    json_t *ids = json_array();
+    for (size_t i = 0; i < reply->n_ids; i++)
+        json_array_append_new(ids, json_integer(reply->ids[i]));
+    double decoding = reply->last_seconds - reply->first_seconds;
+    // clang-format off
+    return json_pack("{s:s%, s:o, s:s, s:I, s:I, s:f, s:f, s:f}",
+                     "text", reply->text.data, reply->text.length,
+                     "token_ids", ids,
+                     "finish_reason", reply->finish == MR_FINISH_STOP ? "stop" : "length",
+                     "prompt_tokens", (json_int_t)reply->n_prompt,
+                     "seed", (json_int_t)run->given.seed,
+                     "load_ms", 1e3 * run->load_seconds,
+                     "first_token_ms", 1e3 * reply->first_seconds,
+                     "decode_tok_s", decoding > 0 ? (double)(reply->n_ids - 1) / decoding : 0.0);
+    // clang-format on
+}
+
+static mr_status reply_once(conversation *run, mr_error *err)
+{
+    cli_reply reply = {0};
+    mr_status status = run->raw ? cli_continue_text(&reply, &run->speaker, run->prompt, err)
+                                : cli_answer(&reply, &run->speaker, run->messages, err);
+    if (status == MR_OK && run->json) status = cli_print_json(describe_reply(run, &reply), err);
+    cli_reply_release(&reply);
+    return status;
+}
+
+/* ---- The command ----------------------------------------------------------------------------- */
+
+static void parse(conversation *run, int argc, char **argv)
+{
+    mr_request_options *given = &run->given;
+    *given = (mr_request_options){
+        .temperature = -1,
+        .top_k = -1,
+        .top_p = -1,
+        .min_p = -1,
+        .repetition_penalty = -1,
+        .seed = (uint32_t)mr_mix(mr_mix(getpid()) + (uint64_t)(1e9 * mr_now())),
+    };
+    const cli_option options[] = {
+        {"--raw", NULL, "continue the prompt as it is, with no chat template", .flag = &run->raw},
+        {"--system", "TEXT", "a system message", .text = &run->system_argument},
+        {"--max-tokens", "N", "default: until the context is full", .integer = &given->max_tokens,
+         .min = 1},
+        {"--temperature", "T", "0 is greedy", .real = &given->temperature, .max = 1e9},
+        {"--top-k", "N", "sample among the N likeliest tokens; 0 is all", .integer = &given->top_k},
+        {"--top-p", "P", "among the fewest that have this probability", .real = &given->top_p,
+         .max = 1},
+        {"--min-p", "P", "among those at least P times as likely as the best",
+         .real = &given->min_p, .max = 1},
+        {"--repetition-penalty", "X", "divides the logits of tokens seen; 1 is off",
+         .real = &given->repetition_penalty, .min = 0.001, .max = 1000},
+        {"--seed", "N", "default: a random one", .seed = &given->seed},
+        {"--stop", "TEXT", "end the reply before this; may be repeated", .list = &run->stops},
+        {"--ignore-eos", NULL, "go on past end tokens", .flag = &given->ignore_eos},
+        {"--json", NULL, "print one JSON object when the reply is complete", .flag = &run->json},
+        {0},
+    };
+    const cli_syntax syntax = {
+        .summary = "Streams a reply to PROMPT, or else to a piped prompt, or else chats.\n"
+                   "Sampling is the model's own, except where an option says otherwise.",
+        .operands = {{"MODEL", .text = &run->model_name},
+                     {"PROMPT", .text = &run->prompt_argument, .optional = true}},
+        .options = options,
+        .engine = &run->options,
+    };
+    cli_parse(&syntax, argc, argv);
+    if (run->raw && run->system_argument)
+        cli_usage_error(argv[0], "--system needs the chat template that --raw turns off");
+    if ((run->raw || run->json) && !run->prompt_argument && !is_piped(run))
+        cli_usage_error(argv[0], "%s needs a prompt", run->raw ? "--raw" : "--json");
+    for (size_t i = 0; i < run->stops.count; i++)
+        if (!*run->stops.items[i])
+            cli_usage_error(argv[0], "--stop needs a text that is not empty");
+}
+
+int cli_run(int argc, char **argv)
+{
+    conversation run = {0};
+    parse(&run, argc, argv);
+    mr_error err;
+    mr_status status = start(&run, &err);
+    if (status == MR_OK)
+        status = run.prompt ? reply_once(&run, &err) : cli_chat(&run.speaker, run.messages, &err);
+    mr_engine_free(run.speaker.engine);
+    mr_model_free(run.speaker.model);
+    json_decref(run.messages);
+    mr_free(run.prompt);
+    mr_free((void *)run.stops.items);
+    return cli_finish(status, &err);
+}
