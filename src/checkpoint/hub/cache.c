@@ -18,7 +18,7 @@
 
 /* ---- Settings -------------------------------------------------------------------------------- */
 
-const char *mr_setting(const char *variable)
+const char *mr_hub_setting(const char *variable)
 {
     const char *value = getenv(variable);
     return value && *value ? value : NULL;
@@ -27,7 +27,7 @@ const char *mr_setting(const char *variable)
 static bool is_on(const char *variable)
 {
     static const char *const affirmations[] = {"1", "on", "yes", "true"};
-    const char *value = mr_setting(variable);
+    const char *value = mr_hub_setting(variable);
     for (size_t i = 0; value && i < MR_COUNT(affirmations); i++)
         if (strcasecmp(value, affirmations[i]) == 0) return true;
     return false;
@@ -40,7 +40,7 @@ bool mr_hub_is_offline(void)
 
 static char *expand_tilde(const char *path)
 {
-    const char *home = mr_setting("HOME");
+    const char *home = mr_hub_setting("HOME");
     bool tilde = home && path[0] == '~' && (path[1] == '/' || !path[1]);
     return tilde ? mr_format("%s%s", home, path + 1) : mr_copy_string(path);
 }
@@ -48,7 +48,7 @@ static char *expand_tilde(const char *path)
 /* The path in `variable`, or else `name` in the Hugging Face home; NULL if there is neither. */
 static char *find_place(const char *variable, const char *name)
 {
-    const char *given = mr_setting(variable), *given_home = mr_setting("HF_HOME");
+    const char *given = mr_hub_setting(variable), *given_home = mr_hub_setting("HF_HOME");
     if (given) return expand_tilde(given);
     char *home = given_home ? expand_tilde(given_home) : mr_user_cache_folder("huggingface");
     char *path = home ? mr_format("%s/%s", home, name) : NULL;
@@ -75,8 +75,8 @@ static char *first_word_of_file(const char *path)
 char *mr_hub_token(void)
 {
     if (is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return NULL;
-    const char *given = mr_setting("HF_TOKEN");
-    if (!given) given = mr_setting("HUGGING_FACE_HUB_TOKEN");
+    const char *given = mr_hub_setting("HF_TOKEN");
+    if (!given) given = mr_hub_setting("HUGGING_FACE_HUB_TOKEN");
     if (given) return first_word(given);
     char *path = find_place("HF_TOKEN_PATH", "token"), *token = first_word_of_file(path);
     mr_free(path);
@@ -171,8 +171,8 @@ static mr_status read_name(mr_repository *repository, const char *name, mr_error
 
 static mr_status find_cache(mr_repository *repository, mr_error *err)
 {
-    char *cache =
-        find_place(mr_setting("HF_HUB_CACHE") ? "HF_HUB_CACHE" : "HUGGINGFACE_HUB_CACHE", "hub");
+    char *cache = find_place(
+        mr_hub_setting("HF_HUB_CACHE") ? "HF_HUB_CACHE" : "HUGGINGFACE_HUB_CACHE", "hub");
     bool usable = cache && strlen(cache) < sizeof repository->cache;
     if (usable) memcpy(repository->cache, cache, strlen(cache) + 1);
     mr_free(cache);

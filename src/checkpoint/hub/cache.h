@@ -56,7 +56,7 @@ void mr_note_absent(const mr_repository *repository, const char *file);
 json_t *mr_cached_listing(const mr_repository *repository);
 
 /* An environment variable, or NULL if it is unset or empty. */
-const char *mr_setting(const char *variable);
+const char *mr_hub_setting(const char *variable);
 
 bool mr_hub_is_offline(void);
 

@@ -186,10 +186,10 @@ void mr_http_escape(mr_buffer *path, const char *text, bool slashes)
 static void configure(mr_http *http)
 {
     CURL *curl = http->curl;
-    const char *bundle = mr_setting("SSL_CERT_FILE"),
-               *patience = mr_setting("HF_HUB_DOWNLOAD_TIMEOUT");
-    if (!bundle) bundle = mr_setting("CURL_CA_BUNDLE");
-    if (!bundle) bundle = mr_setting("REQUESTS_CA_BUNDLE");
+    const char *bundle = mr_hub_setting("SSL_CERT_FILE"),
+               *patience = mr_hub_setting("HF_HUB_DOWNLOAD_TIMEOUT");
+    if (!bundle) bundle = mr_hub_setting("CURL_CA_BUNDLE");
+    if (!bundle) bundle = mr_hub_setting("REQUESTS_CA_BUNDLE");
     if (bundle) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
     long seconds = patience ? strtol(patience, NULL, 10) : 0;
 
@@ -218,7 +218,7 @@ static bool add_token(mr_http *http)
 mr_status mr_http_open(mr_http **out, mr_error *err)
 {
     *out = NULL;
-    const char *endpoint = mr_setting("HF_ENDPOINT");
+    const char *endpoint = mr_hub_setting("HF_ENDPOINT");
     if (!endpoint) endpoint = "https://huggingface.co";
     size_t length = strlen(endpoint);
     while (length > 0 && endpoint[length - 1] == '/') length--;
