@@ -18,7 +18,7 @@ typedef struct attention_job {
     const mr_op *op;
     const mr_operands *operands;
     const mr_batch *batch;
-    float *queries;      /* [n_heads][n_tokens][head_size], ready for the product */
+    float *queries;      /* [n_heads][n_tokens][head_size], with the scale of the scores */
     int32_t *run_starts; /* [n_runs + 1] tokens */
     int32_t n_runs;
     int32_t task_heads; /* query heads in a task; they share a KV head */
@@ -112,6 +112,7 @@ static void take_token(void *context, size_t token, int worker)
         float *query = query_of(job, h, token);
         mr_read_values(query, job->operands->input, input, token, h * size, size);
         norm_and_turn(query, job->op, &op->query_norm, turns);
+        for (int32_t i = 0; i < size; i++) query[i] *= op->scale;
     }
     if (op->reads_only) return;
     for (int32_t h = 0; h < op->n_kv_heads; h++) {
@@ -156,7 +157,6 @@ static void extend_softmax(softmax *state, const attention_job *job, float *scor
                            const float *values, int32_t count)
 {
     const mr_attention_op *op = &job->op->attention;
-    for (int32_t i = 0; i < count; i++) scores[i] *= op->scale;
     float before = state->largest;
     float total = job->cpu->kernels->exponentiate(&state->largest, scores, count);
     float keep = before == state->largest ? 1 : expf(before - state->largest);

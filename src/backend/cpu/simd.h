@@ -17,12 +17,13 @@ enum { BLOCK_ROWS = 4 };
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef int16_t shorts __attribute__((vector_size(2 * LANES)));
 typedef float row_sums __attribute__((vector_size(4 * BLOCK_ROWS)));
 
 /* Loads fill a vector, and need no alignment. */
-INLINE floats load_bf16(const uint8_t *bytes);
-INLINE floats load_f16(const uint8_t *bytes);
-INLINE ints load_bytes(const uint8_t *bytes);
+INLINE shorts load_signed_bytes(const uint8_t *bytes);
+INLINE ints widen(shorts values);
+INLINE floats from_f16(shorts codes);
 INLINE floats look_up_nibbles(const float table[16], const uint8_t *bytes);
 INLINE floats multiply_add(floats a, floats b, floats c);
 INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS]); /* each in the same order */
@@ -37,6 +38,13 @@ INLINE floats splat(float value)
 INLINE floats load(const void *from)
 {
     floats vector;
+    memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+INLINE shorts load_shorts(const void *from)
+{
+    shorts vector;
     memcpy(&vector, from, sizeof vector);
     return vector;
 }
@@ -58,15 +66,11 @@ INLINE floats to_floats(ints values)
     return __builtin_convertvector(values, floats);
 }
 
-INLINE floats from_float8(ints codes, int mantissa_bits, int bias, int first_special)
+/* Moved into an f16's fields, an E4M3 code has 2^-8 of its value, even if it is subnormal. */
+INLINE floats from_e4m3(shorts codes)
 {
-    ints fields = codes & 0x7F;
-    floats normal = (floats)((fields << (23 - mantissa_bits)) + ((127 - bias) << 23));
-    floats subnormal = to_floats(fields) * ldexpf(1, 1 - bias - mantissa_bits);
-    floats special = pick(fields == 0x7C, splat(INFINITY), splat(NAN));
-    floats magnitude = pick(fields < 1 << mantissa_bits, subnormal, normal);
-    magnitude = pick(fields < first_special, magnitude, special);
-    return (floats)((ints)magnitude | ((codes > 0x7F) & INT32_MIN));
+    shorts is_nan = (codes & 0x7F) == 0x7F;
+    return from_f16((codes * 128 & ~0x4000) | is_nan) * 256.0f;
 }
 
 /* What a vector of elements stands for. Every 4-bit code comes here as a table. */
@@ -74,12 +78,12 @@ INLINE floats decode(const uint8_t *bytes, mr_code code, const float table[16])
 {
     switch (code) {
     case MR_CODE_F32: return load(bytes);
-    case MR_CODE_BF16: return load_bf16(bytes);
-    case MR_CODE_F16: return load_f16(bytes);
-    case MR_CODE_E4M3: return from_float8(load_bytes(bytes), 3, 7, 0x7F);
-    case MR_CODE_E5M2: return from_float8(load_bytes(bytes), 2, 15, 0x7C);
-    case MR_CODE_INT8: return to_floats((load_bytes(bytes) ^ 0x80) - 0x80);
-    case MR_CODE_UINT8: return to_floats(load_bytes(bytes));
+    case MR_CODE_BF16: return (floats)(widen(load_shorts(bytes)) * 0x10000);
+    case MR_CODE_F16: return from_f16(load_shorts(bytes));
+    case MR_CODE_E4M3: return from_e4m3(load_signed_bytes(bytes));
+    case MR_CODE_E5M2: return from_f16(load_signed_bytes(bytes) * 256);
+    case MR_CODE_INT8: return to_floats(widen(load_signed_bytes(bytes)));
+    case MR_CODE_UINT8: return to_floats(widen(load_signed_bytes(bytes) & 0xFF));
     default: return look_up_nibbles(table, bytes);
     }
 }
@@ -171,30 +175,44 @@ typedef struct cell_terms {
     float zero, scale, offset, factor;
 } cell_terms;
 
-INLINE floats apply_terms(floats elements, cell_terms cell)
+INLINE floats apply_terms(floats elements, const cell_terms *cell)
 {
-    return ((elements - cell.zero) * cell.scale + cell.offset) * cell.factor;
+    return cell ? ((elements - cell->zero) * cell->scale + cell->offset) * cell->factor : elements;
 }
 
-INLINE void read_group(float *values, const uint8_t *bytes, size_t count, mr_code code,
-                       const float table[16], cell_terms cell)
+INLINE void read_elements(float *values, const uint8_t *bytes, size_t count, mr_code code,
+                          const float table[16], const cell_terms *cell)
 {
     size_t c = 0, bits = mr_code_bits(code);
-    for (; c + LANES <= count; c += LANES)
-        store(values + c, apply_terms(decode(bytes + c * bits / 8, code, table), cell));
+    for (; c + LANES <= count; c += LANES, bytes += LANES * bits / 8)
+        store(values + c, apply_terms(decode(bytes, code, table), cell));
     if (c == count) return;
-    floats last = apply_terms(decode_few(bytes + c * bits / 8, code, table, count - c), cell);
+    floats last = apply_terms(decode_few(bytes, code, table, count - c), cell);
     memcpy(values + c, &last, (count - c) * sizeof *values);
 }
 
-/* Widens `count` cells of a grid from `first` on, or writes `otherwise` if there is no grid. */
-INLINE void read_grid(float *values, const uint8_t *grid, mr_float_type type, size_t first,
-                      size_t count, float otherwise)
+INLINE void read_group(float *values, const uint8_t *bytes, size_t count, mr_code code,
+                       const float table[16], const cell_terms *cell)
 {
-    if (grid)
-        mr_widen(values, grid + first * mr_float_size(type), type, count);
+    if (code != MR_CODE_TABLE4) {
+        read_elements(values, bytes, count, code, NULL, cell);
+        return;
+    }
+    float scaled[16]; /* the terms apply to the table, and so cost nothing for each element */
+    unrolled_for (int i = 0; i < 16; i += LANES)
+        store(scaled + i, apply_terms(load(table + i), cell));
+    read_elements(values, bytes, count, code, scaled, NULL);
+}
+
+/* Widens `count` cells of a grid, from `first` on. */
+TARGET static void read_grid(float *values, const uint8_t *grid, mr_float_type type, size_t first,
+                             size_t count)
+{
+    const uint8_t *bytes = grid + first * mr_float_size(type);
+    if (type == MR_E4M3 && count >= LANES)
+        read_elements(values, bytes, count, MR_CODE_E4M3, NULL, NULL);
     else
-        for (size_t i = 0; i < count; i++) values[i] = otherwise;
+        mr_widen(values, bytes, type, count);
 }
 
 INLINE void read_row_of_code(float *values, const mr_weight *weight, int32_t row, mr_code code,
@@ -212,12 +230,15 @@ INLINE void read_row_of_code(float *values, const mr_weight *weight, int32_t row
     for (size_t done = 0; done < n_cells; done += CELLS) {
         float scales[CELLS], offsets[CELLS];
         size_t count = MR_MIN(n_cells - done, (size_t)CELLS), at = first_cell + done;
-        read_grid(scales, weight->scales, weight->scale_type, at, count, 1);
-        read_grid(offsets, weight->offsets, weight->scale_type, at, count, 0);
+        if (weight->scales) read_grid(scales, weight->scales, weight->scale_type, at, count);
+        if (weight->offsets) read_grid(offsets, weight->offsets, weight->scale_type, at, count);
         for (size_t i = 0, c = done * size; i < count; i++, c += size) {
-            float zero = weight->zeros ? weight->zeros[at + i] : weight->zero;
+            cell_terms cell = {.zero = weight->zeros ? weight->zeros[at + i] : weight->zero,
+                               .scale = weight->scales ? scales[i] : 1,
+                               .offset = weight->offsets ? offsets[i] : 0,
+                               .factor = factor};
             read_group(values + c, bytes + c * mr_code_bits(code) / 8, MR_MIN(size, width - c),
-                       code, table, (cell_terms){zero, scales[i], offsets[i], factor});
+                       code, table, &cell);
         }
     }
 }

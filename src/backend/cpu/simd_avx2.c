@@ -9,20 +9,19 @@
 #define BLOCK_TOKENS 3
 #include "backend/cpu/simd.h"
 
-INLINE floats load_bf16(const uint8_t *bytes)
+INLINE shorts load_signed_bytes(const uint8_t *bytes)
 {
-    return (floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)bytes)),
-                                     16);
+    return (shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64((const void *)bytes));
 }
 
-INLINE floats load_f16(const uint8_t *bytes)
+INLINE ints widen(shorts values)
 {
-    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)bytes));
+    return (ints)_mm256_cvtepi16_epi32((__m128i)values);
 }
 
-INLINE ints load_bytes(const uint8_t *bytes)
+INLINE floats from_f16(shorts codes)
 {
-    return (ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)bytes));
+    return _mm256_cvtph_ps((__m128i)codes);
 }
 
 INLINE floats look_up_nibbles(const float table[16], const uint8_t *bytes)

@@ -9,20 +9,19 @@
 #define BLOCK_TOKENS 6
 #include "backend/cpu/simd.h"
 
-INLINE floats load_bf16(const uint8_t *bytes)
+INLINE shorts load_signed_bytes(const uint8_t *bytes)
 {
-    return (floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)bytes)),
-                                     16);
+    return (shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)bytes));
 }
 
-INLINE floats load_f16(const uint8_t *bytes)
+INLINE ints widen(shorts values)
 {
-    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)bytes));
+    return (ints)_mm512_cvtepi16_epi32((__m256i)values);
 }
 
-INLINE ints load_bytes(const uint8_t *bytes)
+INLINE floats from_f16(shorts codes)
 {
-    return (ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)bytes));
+    return _mm512_cvtph_ps((__m256i)codes);
 }
 
 INLINE floats look_up_nibbles(const float table[16], const uint8_t *bytes)

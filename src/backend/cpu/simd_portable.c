@@ -4,24 +4,24 @@
 #define BLOCK_TOKENS 3
 #include "backend/cpu/simd.h"
 
-INLINE floats load_bf16(const uint8_t *bytes)
+INLINE shorts load_signed_bytes(const uint8_t *bytes)
 {
-    uint16_t __attribute__((vector_size(2 * LANES))) codes;
-    memcpy(&codes, bytes, sizeof codes);
-    typedef uint32_t words __attribute__((vector_size(4 * LANES)));
-    return (floats)(__builtin_convertvector(codes, words) << 16);
+    int8_t __attribute__((vector_size(LANES))) values;
+    memcpy(&values, bytes, sizeof values);
+    return __builtin_convertvector(values, shorts);
 }
 
-INLINE floats load_f16(const uint8_t *bytes)
+INLINE ints widen(shorts values)
 {
-    float values[LANES];
-    mr_widen(values, bytes, MR_F16, LANES);
-    return load(values);
+    return __builtin_convertvector(values, ints);
 }
 
-INLINE ints load_bytes(const uint8_t *bytes)
+INLINE floats from_f16(shorts codes)
 {
-    return (ints){bytes[0], bytes[1], bytes[2], bytes[3]};
+    ints fields = widen(codes) & 0x7FFF, sign = widen(codes) & INT32_MIN;
+    ints exponent = (fields >= 0x7C00) & 0x7F800000; /* of infinity and NaN */
+    floats normal = (floats)(((fields << 13) + ((127 - 15) << 23)) | exponent);
+    return (floats)((ints)pick(fields < 0x400, to_floats(fields) * 0x1p-24f, normal) | sign);
 }
 
 INLINE floats look_up_nibbles(const float table[16], const uint8_t *bytes)
