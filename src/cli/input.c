@@ -31,6 +31,13 @@ static mr_status read_standard_input(char **data, size_t *size, mr_error *err)
     return *data ? MR_OK : mr_fail_memory(err);
 }
 
+mr_status cli_read_bytes(char **data, size_t *size, const char *path, mr_error *err)
+{
+    *data = NULL;
+    return strcmp(path, "-") == 0 ? read_standard_input(data, size, err)
+                                  : mr_file_read(data, size, path, err);
+}
+
 static mr_status check_utf8(const char *text, size_t length, const char *name, mr_error *err)
 {
     size_t valid = mr_utf8_valid_length(text, length);
@@ -66,8 +73,7 @@ mr_status cli_read_text(char **text, size_t *length, const char *path, mr_error 
     *text = NULL;
     char *data;
     size_t size;
-    MR_TRY(strcmp(path, "-") == 0 ? read_standard_input(&data, &size, err)
-                                  : mr_file_read(&data, &size, path, err));
+    MR_TRY(cli_read_bytes(&data, &size, path, err));
     return tidy(text, length, data, size, cli_input_name(path), err);
 }
 

@@ -6,6 +6,9 @@
 /* What to call the input in a message. */
 const char *cli_input_name(const char *path);
 
+/* The bytes as they are, terminated, for mr_free(). */
+mr_status cli_read_bytes(char **data, size_t *size, const char *path, mr_error *err);
+
 /* Terminated UTF-8 for mr_free(), without a byte-order mark and with CRLF as LF: the same text
  * gives the same tokens whichever system saved it. */
 mr_status cli_read_text(char **text, size_t *length, const char *path, mr_error *err);

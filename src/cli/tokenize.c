@@ -1,41 +1,20 @@
 /* millrace tokenize: text to ids, ids to text, or a conversation to its prompt. */
-#include <errno.h>
 #include <stdio.h>
-#include <string.h>
 
-#include "base/buffer.h"
 #include "base/error.h"
-#include "base/file.h"
-#include "base/memory.h"
 #include "cli/cli.h"
+#include "cli/input.h"
 
-static mr_status read_input(mr_buffer *input, mr_error *err)
+/* Every byte counts here, a byte-order mark and carriage returns too, as for the library. */
+static mr_status encode(mr_model *model, bool add_special, mr_error *err)
 {
-    char piece[32 << 10];
-    do {
-        mr_buffer_append(input, piece, fread(piece, 1, sizeof piece, stdin));
-        if (ferror(stdin))
-            return mr_fail(err, MR_ERR_IO, "cannot read standard input: %s", strerror(errno));
-    } while (!feof(stdin) && !input->failed);
-    return input->failed ? mr_fail_memory(err) : MR_OK;
-}
-
-/* The library takes a conversation and a template as terminated strings. */
-static mr_status as_string(const char **out, const char *data, size_t size, const char *name,
-                           mr_error *err)
-{
-    if (strlen(data) < size)
-        return mr_fail(err, MR_ERR_ARGUMENT, "%s has a zero byte at offset %zu; save it as UTF-8",
-                       name, strlen(data));
-    *out = strncmp(data, "\xEF\xBB\xBF", 3) == 0 ? data + 3 : data;
-    return MR_OK;
-}
-
-static mr_status encode(mr_model *model, const mr_buffer *input, bool add_special, mr_error *err)
-{
+    char *text;
     int32_t *ids;
-    size_t count;
-    MR_TRY(mr_model_encode(&ids, &count, model, input->data, input->length, add_special, err));
+    size_t length, count;
+    MR_TRY(cli_read_bytes(&text, &length, "-", err));
+    mr_status status = mr_model_encode(&ids, &count, model, text, length, add_special, err);
+    mr_free(text);
+    MR_TRY(status);
     putchar('[');
     for (size_t i = 0; i < count; i++) printf(i ? ", %d" : "%d", ids[i]);
     puts("]");
@@ -43,60 +22,40 @@ static mr_status encode(mr_model *model, const mr_buffer *input, bool add_specia
     return MR_OK;
 }
 
-static mr_status copy_ids(int32_t *ids, const json_t *list, mr_error *err)
+static mr_status decode(mr_model *model, bool keep_special, mr_error *err)
 {
-    if (!json_is_array(list))
-        return mr_fail(err, MR_ERR_ARGUMENT, "standard input should be a JSON array of token ids");
-    for (size_t i = 0; i < json_array_size(list); i++) {
-        const json_t *id = json_array_get(list, i);
-        if (!json_is_integer(id) || json_integer_value(id) != (int32_t)json_integer_value(id))
-            return mr_fail(err, MR_ERR_ARGUMENT, "item %zu of standard input is not a token id",
-                           i + 1);
-        ids[i] = json_integer_value(id);
-    }
-    return MR_OK;
-}
-
-static mr_status decode(mr_model *model, const mr_buffer *input, bool keep_special, mr_error *err)
-{
-    json_t *list;
-    MR_TRY(
-        mr_json_parse(&list, input->data, input->length, "standard input", JSON_DECODE_ANY, err));
-    size_t count = json_array_size(list), length;
-    int32_t *ids = mr_alloc(count, sizeof *ids);
-    char *text = NULL;
-    mr_status status = ids ? copy_ids(ids, list, err) : mr_fail_memory(err);
-    if (status == MR_OK)
-        status = mr_model_decode(&text, &length, model, ids, count, keep_special, err);
+    int32_t *ids;
+    char *text;
+    size_t count, length;
+    MR_TRY(cli_read_ids(&ids, &count, "-", err));
+    mr_status status = mr_model_decode(&text, &length, model, ids, count, keep_special, err);
     if (status == MR_OK) fwrite(text, 1, length, stdout);
     mr_free(text);
     mr_free(ids);
-    json_decref(list);
     return status;
 }
 
-static mr_status render(mr_model *model, const mr_buffer *input, mr_error *err)
+static mr_status render(mr_model *model, mr_error *err)
 {
-    const char *chat;
-    char *prompt;
+    char *chat, *prompt;
     size_t length;
-    MR_TRY(as_string(&chat, input->data, input->length, "standard input", err));
-    MR_TRY(mr_model_render_chat(&prompt, &length, model, chat, err));
-    fwrite(prompt, 1, length, stdout);
+    MR_TRY(cli_read_text(&chat, &length, "-", err));
+    mr_status status = mr_model_render_chat(&prompt, &length, model, chat, err);
+    if (status == MR_OK) fwrite(prompt, 1, length, stdout);
     mr_free(prompt);
-    return MR_OK;
+    mr_free(chat);
+    return status;
 }
 
 static mr_status open_model(mr_model **out, const char *name, const char *template_path,
                             mr_error *err)
 {
-    mr_model_options options = {.size = sizeof options, .without_weights = true};
-    if (!template_path) return cli_open_model(out, name, &options, err);
-    char *source;
-    size_t size;
-    MR_TRY(mr_file_read(&source, &size, template_path, err));
-    mr_status status = as_string(&options.chat_template, source, size, template_path, err);
-    if (status == MR_OK) status = cli_open_model(out, name, &options, err);
+    char *source = NULL;
+    size_t length;
+    if (template_path) MR_TRY(cli_read_text(&source, &length, template_path, err));
+    const mr_model_options options = {
+        .size = sizeof options, .without_weights = true, .chat_template = source};
+    mr_status status = cli_open_model(out, name, &options, err);
     mr_free(source);
     return status;
 }
@@ -125,14 +84,11 @@ int cli_tokenize(int argc, char **argv)
 
     mr_error err;
     mr_model *model = NULL;
-    mr_buffer input = {0};
     mr_status status = open_model(&model, name, template_path, &err);
-    if (status == MR_OK) status = read_input(&input, &err);
     if (status == MR_OK)
-        status = chat       ? render(model, &input, &err)
-                 : decoding ? decode(model, &input, !no_special, &err)
-                            : encode(model, &input, !no_special, &err);
-    mr_buffer_release(&input);
+        status = chat       ? render(model, &err)
+                 : decoding ? decode(model, !no_special, &err)
+                            : encode(model, !no_special, &err);
     mr_model_free(model);
     return cli_finish(status, &err);
 }
