@@ -1,6 +1,6 @@
 # CMake builds and scripts/ does the rest. Every target but gpu-check installs what it lacks.
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
-PROMPT = In two sentences, how does a water mill work?
+PROMPT = Write a short poem about a river.
 
 # These reach the program as they were typed, with nothing expanded by make or the shell.
 override export MODEL := $(value MODEL)

@@ -10,10 +10,10 @@ from pathlib import Path
 
 
 def wheels_for(driver_version: str) -> list[str]:
-    """None for a driver before CUDA 12. A driver cannot load PTX from a newer NVRTC."""
+    """Empty for a driver before CUDA 12. A driver cannot load PTX from a newer NVRTC."""
     major, minor = map(int, driver_version.split(".")[:2])
     if major >= 13:
-        return ["nvidia-cuda-nvrtc==13.0.*", "nvidia-cublas>=13,<13.2"]
+        return ["nvidia-cuda-nvrtc==13.0.*", "nvidia-cublas==13.1.0.*"]
     if major == 12:
         return [f"nvidia-{name}-cu12<12.{minor + 1}" for name in ("cuda-nvrtc", "cublas")]
     return []
@@ -30,6 +30,9 @@ def install(wheels: list[str], target: Path) -> bool:
 
 def main(program: str) -> int:
     report = subprocess.run([program, "doctor", "--json"], stdout=subprocess.PIPE, check=False)
+    if not report.stdout:
+        print(f"`{program} doctor` failed with status {report.returncode}.", file=sys.stderr)
+        return 1
     cuda = json.loads(report.stdout)["cuda"]
     if not cuda["driver"]["found"] or (cuda["nvrtc"]["found"] and cuda["cublaslt"]["found"]):
         return 0
