@@ -1,5 +1,7 @@
 """Fixtures for every Python test."""
 
+import os
+
 import pytest
 from support import SHARED_DATA, SMOLLM2, has_gpu
 
@@ -28,3 +30,10 @@ def device(request):
     if request.param == "cuda" and not has_gpu():
         pytest.skip("no GPU")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def kernel_cache(tmp_path_factory):
+    """A --cache-dir for the whole run, so that all tests and workers compile each kernel once."""
+    own = tmp_path_factory.getbasetemp()
+    return (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels"

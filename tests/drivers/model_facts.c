@@ -1,0 +1,58 @@
+/* Prints what a config comes to, where the command line does not show it: the first layer's RoPE,
+ * the cache's layout, the end tokens and the default sampling. Usage: model_facts FOLDER */
+#include <stdio.h>
+
+#include "model/model.h"
+
+static void print_program(const mr_program *program)
+{
+    const mr_rope *rope = NULL;
+    printf("\"layers\": [");
+    for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++) {
+        if (op->kind != MR_OP_ATTENTION) continue;
+        const mr_attention_op *layer = &op->attention;
+        printf("%s[%d, %d, %zu, %zu]", rope ? ", " : "", layer->group, layer->window,
+               layer->cache.layer_offset, layer->cache.page_bytes);
+        if (!rope) rope = &layer->rope;
+    }
+    printf("], \"gain\": %.9g, \"frequencies\": [", rope ? rope->gain : 0);
+    for (int32_t j = 0; rope && j < rope->width / 2; j++)
+        printf("%s%.9g", j ? ", " : "", rope->frequencies[j]);
+    printf("]");
+}
+
+static void print_generation(const mr_model *model, const mr_model_facts *facts)
+{
+    mr_request_options own = {.size = sizeof own};
+    mr_model_default_sampling(&own, model);
+    printf("\"sampling\": [%g, %d, %g, %g, %g], \"end_tokens\": [", own.temperature, own.top_k,
+           own.top_p, own.min_p, own.repetition_penalty);
+    for (int32_t i = 0; i < facts->n_end_tokens; i++)
+        printf("%s%d", i ? ", " : "", facts->end_tokens[i]);
+    printf("]");
+}
+
+int main(int argc, char **argv)
+{
+    mr_error err;
+    mr_model *model = NULL;
+    mr_program *program = NULL;
+    mr_model_facts facts;
+    const mr_model_options opening = {.size = sizeof opening, .without_weights = true};
+    const mr_program_options building = {.for_gpu = true, .random_weights = true};
+    mr_status status = mr_model_open(&model, argc == 2 ? argv[1] : "", &opening, &err);
+    if (status == MR_OK) status = mr_model_read_facts(&facts, model, &err);
+    if (status == MR_OK) status = mr_program_build(&program, model, &building, &err);
+    if (status == MR_OK) {
+        printf("{");
+        print_program(program);
+        printf(", ");
+        print_generation(model, &facts);
+        printf("}\n");
+    } else {
+        fprintf(stderr, "%s\n", err.message);
+    }
+    mr_program_free(program);
+    mr_model_free(model);
+    return status != MR_OK;
+}

@@ -1,0 +1,112 @@
+"""`millrace inspect`: its figures, and its verdict on every published config that we have."""
+
+import json
+import math
+
+import oracle
+import pytest
+from support import millrace, refusal
+
+FAMILIES = {"llama", "mistral", "ministral", "qwen2", "qwen3"}
+
+# Llama-3.1-8B, which has 8,030,261,248 parameters.
+LARGE = {
+    "model_type": "llama",
+    "torch_dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+
+
+def inspect(folder, *options):
+    return json.loads(millrace("inspect", folder, "--json", *options))
+
+
+@pytest.fixture
+def lone_config(tmp_path):
+    def write(**changes):
+        (tmp_path / "config.json").write_text(json.dumps(LARGE | changes))
+        return tmp_path
+
+    return write
+
+
+def test_figures_from_a_config_alone(lone_config):
+    folder = lone_config()
+    report = inspect(folder, "--context", 8192)
+    assert (report["supported"], report["reason"]) == (True, None)
+    assert report["parameters"] == 8_030_261_248
+    assert report["weight_bytes"] == 2 * report["parameters"]
+    assert report["step_weight_bytes"] == report["weight_bytes"] - 2 * 128256 * 4096
+    assert report["kv_bytes_per_token"] == 32 * 2 * 8 * 128 * 2
+    assert report["memory_bytes"] == report["weight_bytes"] + 2**30
+    assert "8.03 billion" in millrace("inspect", folder)
+
+
+def test_figures_follow_the_options(lone_config):
+    folder = lone_config()
+    assert inspect(folder, "--kv-dtype", "fp8")["kv_bytes_per_token"] == 2**16
+    assert inspect(folder, "--device", "cpu")["kv_bytes_per_token"] == 2**18
+    formats = inspect(folder, "--quantize", "fp8")["formats"]
+    assert formats.pop("bf16") == 2 * 2 * 128256 * 4096  # the embedding and the head
+    assert sum(formats.values()) == pytest.approx(8_030_261_248 - 2 * 128256 * 4096, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "word"),
+    [
+        ({"model_type": "rwkv"}, (), "rwkv"),
+        ({"head_dim": 72}, ("--device", "cuda"), "--device cpu"),
+        ({}, ("--memory", "8G"), "memory"),
+        ({}, ("--context", 131073), "131072"),
+    ],
+)
+def test_reasons(lone_config, changes, options, word):
+    report = inspect(lone_config(**changes), *options)
+    assert not report["supported"] and word in report["reason"]
+    assert {"parameters", "weight_bytes", "kv_bytes_per_token"} <= report.keys()
+
+
+def test_windows_and_stretched_contexts(lone_config):
+    assert inspect(lone_config(model_type="mistral"))["window"] == 4096
+    assert inspect(lone_config(model_type="mistral", sliding_window=131072))["window"] == 0
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    folder = lone_config(max_position_embeddings=32768, rope_scaling=yarn)
+    assert inspect(folder)["max_context"] == 131072
+
+
+def test_stored_weights_are_measured_and_checked(tmp_path):
+    config = oracle.tiny_config("qwen2", "float16", tie_word_embeddings=True)
+    tensors = oracle.random_tensors(config)
+    parameters = sum(tensor.numel() for tensor in tensors.values())
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    oracle.write_checkpoint(tmp_path, config | {"torch_dtype": "float32"}, tensors)
+    report = inspect(tmp_path)
+    assert (report["parameters"], report["weight_bytes"]) == (parameters, 2 * parameters)
+    assert (report["tied_head"], report["activation_dtype"]) == (True, "f16")
+
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-2])
+    assert "truncated" in inspect(tmp_path)["reason"]
+
+
+def test_a_folder_without_a_config_is_a_failure(tmp_path):
+    assert "config.json" in refusal("inspect", tmp_path)
+
+
+def test_every_published_config_gets_the_right_verdict(shared_data):
+    folders = sorted((shared_data / "configs").iterdir())
+    assert folders
+    for folder in folders:
+        config, report = json.loads((folder / "config.json").read_text()), inspect(folder)
+        if config["model_type"] not in FAMILIES:
+            assert not report["supported"] and config["model_type"] in report["reason"], folder
+            continue
+        assert report["supported"], (folder, report["reason"])
+        shapes = oracle.parameter_shapes(config)
+        assert report["parameters"] == sum(map(math.prod, shapes.values())), folder
