@@ -30,12 +30,12 @@ typedef struct mr_draw {
     float temperature;
     int32_t top_k;      /* 0 for all */
     float top_p, min_p; /* 1 and 0 for all */
-    uint64_t noise;     /* a hash of the request's seed and the token's position */
     bool logprobs;
-    int32_t n_top;              /* at most MR_MAX_TOP_LOGPROBS */
-    const mr_logit_edit *edits; /* at most one for a token */
+    int32_t n_top; /* at most MR_MAX_TOP_LOGPROBS */
     int32_t n_edits;
-    const uint32_t *mask; /* bit t % 32 of word t / 32 allows token t; NULL allows all */
+    const mr_logit_edit *edits; /* at most one for a token */
+    const uint32_t *mask;       /* bit t % 32 of word t / 32 allows token t; NULL allows all */
+    uint64_t noise;             /* a hash of the request's seed and the token's position */
 } mr_draw;
 
 #define MR_DRAW_NOT_FINITE (-1)
