@@ -86,14 +86,14 @@ static mr_status check_fit(const mr_runner *runner, size_t held, size_t room, si
     if (needed <= (capped ? cap : room)) return MR_OK;
 
     size_t weights = MR_MIN(weight_bytes(runner->program), held);
+    const char *remedy = weights < (capped ? cap : room) ? "lower --prefill-chunk and --context"
+                                                         : "use --quantize or a smaller model";
     if (capped)
-        mr_error_set(err, MR_ERR_MEMORY,
-                     "the memory limit is %s; raise --memory, or lower --prefill-chunk",
-                     in_words(cap).text);
+        mr_error_set(err, MR_ERR_MEMORY, "the memory limit is %s; raise --memory, or %s",
+                     in_words(cap).text, remedy);
     else
-        mr_error_set(err, MR_ERR_MEMORY,
-                     "%s has %s free; free some memory, or use --quantize or a smaller model",
-                     runner->device->name, in_words(room).text);
+        mr_error_set(err, MR_ERR_MEMORY, "%s has %s free; free some memory, or %s",
+                     runner->device->name, in_words(room).text, remedy);
     mr_error_prefix(err, "too little memory for %s of weights and %s of buffers and cache",
                     in_words(weights).text, in_words(needed - weights).text);
     return MR_ERR_MEMORY;
