@@ -34,7 +34,9 @@ def millrace(*arguments, **options):
 def refusal(*arguments, status=1, **options):
     """The message of a run that must fail with `status` and print no result."""
     result = attempt(*arguments, **options)
-    assert (result.returncode, result.stdout) == (status, b""), result.stderr.decode(errors="replace")
+    assert (result.returncode, result.stdout) == (status, b""), result.stderr.decode(
+        errors="replace"
+    )
     return result.stderr.decode(errors="replace")
 
 
