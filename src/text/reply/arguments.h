@@ -1,0 +1,20 @@
+/* A call's arguments, from each syntax's style into JSON text. A reader that gives false may have
+ * moved the cursor and written a part of its output. */
+#pragma once
+
+#include "text/reply/cursor.h"
+#include "text/reply/syntax.h"
+
+#define MR_GEMMA_QUOTE "<|\"|>"
+
+/* Moves over one valid JSON value, after any whitespace, and gives its text. */
+bool mr_read_json(mr_substring *value, mr_cursor *in);
+
+/* Copies a JSON object as it was written, so that its numbers keep their digits. */
+bool mr_read_json_arguments(mr_buffer *out, mr_cursor *in);
+
+bool mr_read_gemma_arguments(mr_buffer *out, mr_cursor *in);
+
+/* `schema` is the tool's "parameters", or NULL. */
+bool mr_read_tagged_arguments(mr_buffer *out, mr_cursor *in, const mr_call_syntax *syntax,
+                              const json_t *schema);

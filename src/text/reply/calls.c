@@ -1,0 +1,143 @@
+#include "text/reply/calls.h"
+
+#include "text/reply/arguments.h"
+
+static const json_t *find_tool(const json_t *tools, mr_substring name)
+{
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *tool = json_array_get(tools, i),
+                     *function = json_object_get(tool, "function");
+        if (!function) function = tool;
+        const char *its_name = json_string_value(json_object_get(function, "name"));
+        if (its_name && substring_is(name, its_name)) return function;
+    }
+    return NULL;
+}
+
+static void add_terminated(mr_buffer *calls, mr_substring text)
+{
+    mr_buffer_append(calls, text.data, text.length);
+    mr_buffer_append_byte(calls, '\0');
+}
+
+/* ---- {"name": ..., "arguments": ...} --------------------------------------------------------- */
+
+/* Some models write the arguments as OpenAI's wire form has them, in a string. */
+static bool add_object_arguments(mr_buffer *calls, mr_substring text)
+{
+    if (!text.length || substring_is(text, "null")) text = substring_of("{}");
+    json_t *string =
+        text.data[0] == '"' ? json_loadb(text.data, text.length, JSON_DECODE_ANY, NULL) : NULL;
+    if (string)
+        text =
+            substring_trim((mr_substring){json_string_value(string), json_string_length(string)});
+    mr_cursor inside = {.at = text.data, .end = text.data + text.length};
+    bool valid = mr_read_json_arguments(calls, &inside) && inside.at == inside.end;
+    mr_buffer_append_byte(calls, '\0');
+    json_decref(string);
+    return valid;
+}
+
+static bool read_object(mr_call_reader *reader, mr_cursor *in, bool bare)
+{
+    mr_substring name = {"", 0}, arguments = {"", 0}, ignored;
+    if (!cursor_expect(in, "{")) return false;
+    do {
+        mr_substring key, *value = &ignored;
+        if (!mr_read_json(&key, in) || !cursor_expect(in, ":")) return false;
+        if (substring_is(key, "\"name\""))
+            value = &name;
+        else if (substring_is(key, "\"arguments\"") || substring_is(key, "\"parameters\""))
+            value = &arguments;
+        else if (!substring_is(key, "\"id\"") && !substring_is(key, "\"type\""))
+            return false; /* to drop it would be to lose text */
+        if (!mr_read_json(value, in)) return false;
+    } while (cursor_expect(in, ","));
+    if (!cursor_take(in, "}")) return false;
+
+    json_t *decoded = json_loadb(name.data, name.length, JSON_DECODE_ANY, NULL);
+    name = (mr_substring){json_string_value(decoded), json_string_length(decoded)};
+    bool valid = name.length && (!bare || (arguments.length && find_tool(reader->tools, name)));
+    if (valid) add_terminated(&reader->calls, name);
+    json_decref(decoded);
+    return valid && add_object_arguments(&reader->calls, arguments);
+}
+
+static bool read_objects(mr_call_reader *reader, mr_cursor *in, bool bare)
+{
+    if (!cursor_expect(in, "[")) return read_object(reader, in, bare);
+    do {
+        if (!read_object(reader, in, bare)) return false;
+    } while (cursor_expect(in, ","));
+    return cursor_take(in, "]");
+}
+
+/* ---- A name, then arguments ------------------------------------------------------------------ */
+
+static bool read_named(mr_call_reader *reader, mr_cursor *in)
+{
+    const mr_call_syntax *syntax = reader->syntax;
+    if (!cursor_expect(in, syntax->name_open)) return false;
+    cursor_skip_space(in);
+    mr_substring name = substring_trim(cursor_take_word(in, "<>[{\"`"));
+    if (cursor_take(in, syntax->id_open)) cursor_take_word(in, "[");
+    if (!name.length || !cursor_expect(in, syntax->name_close)) return false;
+    add_terminated(&reader->calls, name);
+
+    const json_t *schema = json_object_get(find_tool(reader->tools, name), "parameters");
+    bool valid = syntax->style == MR_CALL_TAGS
+                     ? mr_read_tagged_arguments(&reader->calls, in, syntax, schema)
+                 : syntax->style == MR_CALL_GEMMA ? mr_read_gemma_arguments(&reader->calls, in)
+                                                  : mr_read_json_arguments(&reader->calls, in);
+    mr_buffer_append_byte(&reader->calls, '\0');
+    return valid && cursor_expect(in, syntax->arguments_close);
+}
+
+bool mr_read_calls(mr_call_reader *reader, mr_cursor *in, bool bare)
+{
+    const mr_call_syntax *syntax = reader->syntax;
+    mr_buffer_truncate(&reader->calls, 0);
+    if (!(syntax->style == MR_CALL_OBJECT ? read_objects(reader, in, bare)
+                                          : read_named(reader, in)))
+        return false;
+    if (cursor_expect(in, syntax->close)) return true;
+    /* A reply that stops after the arguments has said all that matters. */
+    if (!cursor_ends_within(in, substring_of(syntax->close))) return false;
+    in->at = in->end;
+    return true;
+}
+
+/* ---- Harmony --------------------------------------------------------------------------------- */
+
+bool mr_read_harmony_header(mr_harmony_header *header, mr_cursor *in)
+{
+    *header = (mr_harmony_header){0};
+    if (cursor_expect(in, "<|start|>")) cursor_take(in, "assistant");
+    for (bool has_channel = false; !cursor_expect(in, "<|message|>");) {
+        if (cursor_take(in, "to=")) {
+            header->recipient = cursor_take_word(in, " <");
+        } else if (cursor_take(in, "<|channel|>")) {
+            has_channel = true;
+            header->is_reasoning = cursor_take(in, "analysis");
+            if (!header->is_reasoning && !cursor_take(in, "commentary") &&
+                !cursor_take(in, "final"))
+                return false;
+        } else if (cursor_take(in, "<|constrain|>")) {
+            cursor_take_word(in, "<");
+        } else if (!has_channel || !(cursor_take(in, "json") || cursor_take(in, "code"))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool mr_read_harmony_call(mr_call_reader *reader, mr_cursor *in, mr_substring recipient)
+{
+    mr_cursor name = {.at = recipient.data, .end = recipient.data + recipient.length};
+    if (!cursor_take(&name, "functions.") && !find_tool(reader->tools, recipient)) return false;
+    mr_buffer_truncate(&reader->calls, 0);
+    add_terminated(&reader->calls, (mr_substring){name.at, name.end - name.at});
+    bool valid = name.at < name.end && mr_read_json_arguments(&reader->calls, in);
+    mr_buffer_append_byte(&reader->calls, '\0');
+    return valid;
+}

@@ -1,0 +1,97 @@
+/* Reading a reply that may not have arrived in full.
+ *
+ * Whatever looks at the end of the text sets `starved`. A reading that starved is thrown away and
+ * made again when there is more, unless the reply has ended. So no decision rests on where the text
+ * was cut, and the readers themselves are written as if they had all of it. */
+#pragma once
+
+#include <ctype.h>
+#include <stdbool.h>
+#include <string.h>
+
+typedef struct mr_substring {
+    const char *data;
+    size_t length;
+} mr_substring;
+
+typedef struct mr_cursor {
+    const char *at, *end;
+    bool starved;
+} mr_cursor;
+
+/* The next byte, or -1 at the end. */
+static inline int cursor_peek(mr_cursor *in)
+{
+    in->starved |= in->at == in->end;
+    return in->at < in->end ? (unsigned char)*in->at : -1;
+}
+
+static inline void cursor_skip_space(mr_cursor *in)
+{
+    while (isspace(cursor_peek(in))) in->at++;
+}
+
+/* Whether the rest of the text is a beginning of `marker`, but not all of it. */
+static inline bool cursor_ends_within(const mr_cursor *in, mr_substring marker)
+{
+    size_t left = in->end - in->at;
+    return left < marker.length && !memcmp(in->at, marker.data, left);
+}
+
+static inline bool cursor_take_substring(mr_cursor *in, mr_substring marker)
+{
+    in->starved |= cursor_ends_within(in, marker);
+    if ((size_t)(in->end - in->at) < marker.length ||
+        memcmp(in->at, marker.data, marker.length) != 0)
+        return false;
+    in->at += marker.length;
+    return true;
+}
+
+static inline mr_substring substring_of(const char *string)
+{
+    return (mr_substring){string, strlen(string)};
+}
+
+static inline bool substring_is(mr_substring text, const char *word)
+{
+    return text.length == strlen(word) && !memcmp(text.data, word, text.length);
+}
+
+/* Moves over `marker` if it is next. NULL is never next. */
+static inline bool cursor_take(mr_cursor *in, const char *marker)
+{
+    return marker && cursor_take_substring(in, substring_of(marker));
+}
+
+/* Moves over whitespace and then `marker`, which must be there unless it is NULL. */
+static inline bool cursor_expect(mr_cursor *in, const char *marker)
+{
+    if (!marker) return true;
+    cursor_skip_space(in);
+    return cursor_take(in, marker);
+}
+
+/* Moves up to the next `marker`, or to the end if there is none. */
+static inline bool cursor_seek(mr_cursor *in, const char *marker)
+{
+    const char *found = memmem(in->at, in->end - in->at, marker, strlen(marker));
+    in->at = found ? found : in->end;
+    in->starved |= !found;
+    return found;
+}
+
+/* Moves over printable bytes that are not among `stops`, and gives them. */
+static inline mr_substring cursor_take_word(mr_cursor *in, const char *stops)
+{
+    const char *start = in->at;
+    while (cursor_peek(in) >= ' ' && !strchr(stops, *in->at)) in->at++;
+    return (mr_substring){start, in->at - start};
+}
+
+static inline mr_substring substring_trim(mr_substring text)
+{
+    while (text.length && isspace((unsigned char)text.data[0])) text.data++, text.length--;
+    while (text.length && isspace((unsigned char)text.data[text.length - 1])) text.length--;
+    return text;
+}

@@ -1,0 +1,327 @@
+/* Each step looks at the front of the unread text, and either waits for more or decides once and
+ * for all what some of it is. cursor.h says why the cuts in the text cannot matter. */
+#include "text/reply/parser.h"
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/utf8.h"
+#include "text/reply/arguments.h"
+#include "text/reply/calls.h"
+#include "text/reply/parts.h"
+
+/* Beyond this much unread text, which can only be a long call, it is read again only when a byte
+ * arrives that could end it. */
+enum { LONG_CALL_BYTES = 4096 };
+
+typedef enum place {
+    AT_START, /* no content since the start or the last marker: reasoning or a bare call may come */
+    AT_HEADER, /* of a harmony message */
+    IN_CONTENT,
+    IN_REASONING,
+} place;
+
+struct mr_reply_parser {
+    mr_reply_form form;
+    mr_call_reader reader;
+    mr_substring *specials; /* the spellings of the tokenizer's special tokens */
+    size_t n_specials;
+    bool begins_marker[256]; /* the bytes at which plain text may end */
+
+    place place;
+    bool in_broken_call; /* its markers are text now, special or not */
+    bool ended;
+    mr_buffer raw;    /* the beginning of a character */
+    mr_buffer unread; /* whole characters */
+    mr_parts parts;
+};
+
+/* ---- Steps ----------------------------------------------------------------------------------- */
+
+/* Each take_ function gives true if the text was its to take. If the reading starved, it changes
+ * nothing but the cursor, and the step is made again later. */
+
+static bool must_wait(const mr_reply_parser *parser, const mr_cursor *in)
+{
+    return in->starved && !parser->ended;
+}
+
+static bool is_harmony(const mr_reply_parser *parser)
+{
+    return parser->form.calls->style == MR_CALL_HARMONY;
+}
+
+static void add_text(mr_reply_parser *parser, const char *from, const char *to)
+{
+    mr_substring text = {from, to - from};
+    mr_parts_add_text(&parser->parts,
+                      parser->place == IN_REASONING ? MR_PART_REASONING : MR_PART_CONTENT, text);
+    if (parser->place == AT_START && substring_trim(text).length) parser->place = IN_CONTENT;
+}
+
+static void add_calls(mr_reply_parser *parser)
+{
+    const mr_buffer *calls = &parser->reader.calls;
+    for (size_t at = 0; at < calls->length && !calls->failed;) {
+        mr_substring name = substring_of(calls->data + at),
+                     arguments = substring_of(name.data + name.length + 1);
+        mr_parts_add_call(&parser->parts, name, arguments);
+        at += name.length + arguments.length + 2;
+    }
+    parser->place = AT_START;
+    parser->in_broken_call = false;
+}
+
+static bool take_header(mr_reply_parser *parser, mr_cursor *in)
+{
+    const char *start = in->at;
+    mr_harmony_header header;
+    bool valid = mr_read_harmony_header(&header, in);
+    const char *body = in->at;
+    bool is_call = valid && header.recipient.length && parser->form.may_call &&
+                   mr_read_harmony_call(&parser->reader, in, header.recipient);
+    if (must_wait(parser, in)) return true;
+    if (is_call) {
+        add_calls(parser);
+        return true;
+    }
+    parser->place = valid && header.is_reasoning ? IN_REASONING : IN_CONTENT;
+    if (header.recipient.length) { /* a call that is broken, or that nobody here can answer */
+        add_text(parser, start, body);
+        in->at = body;
+    } else if (!valid) { /* plain text, unless the reply was cut off in a header */
+        in->at = in->starved && memchr(start, '<', body - start) ? in->end : start;
+    }
+    return true;
+}
+
+static bool take_message_end(mr_reply_parser *parser, mr_cursor *in)
+{
+    const char *start = in->at;
+    bool begins_next = cursor_take(in, "<|start|>") || cursor_take(in, "<|channel|>");
+    if (!begins_next && !cursor_take(in, "<|end|>") && !cursor_take(in, "<|call|>") &&
+        !cursor_take(in, "<|return|>"))
+        return false;
+    if (begins_next) {
+        mr_harmony_header header;
+        in->at = start;
+        bool valid = mr_read_harmony_header(&header, in);
+        in->at = start;
+        if (!valid || must_wait(parser, in)) return false;
+    }
+    if (parser->place == IN_REASONING) mr_parts_break(&parser->parts);
+    if (parser->place == IN_CONTENT && parser->parts.has_content) /* sets two messages apart */
+        mr_parts_add_text(&parser->parts, MR_PART_CONTENT, substring_of("\n"));
+    parser->place = AT_HEADER;
+    return true;
+}
+
+static bool take_reasoning_marker(mr_reply_parser *parser, mr_cursor *in)
+{
+    const mr_reasoning_syntax *syntax = parser->form.reasoning;
+    if (!syntax) return false;
+    /* A model may repeat the marker with which its prompt ended. */
+    bool may_open =
+        parser->place == AT_START || (parser->place == IN_REASONING && parser->parts.after_marker);
+    if (may_open && cursor_take_substring(in, substring_trim(substring_of(syntax->open))))
+        parser->place = IN_REASONING;
+    else if (parser->place == IN_REASONING && !must_wait(parser, in) &&
+             cursor_take(in, syntax->close))
+        parser->place = AT_START;
+    else
+        return false;
+    mr_parts_break(&parser->parts);
+    return true;
+}
+
+static bool take_calls(mr_reply_parser *parser, mr_cursor *in)
+{
+    const mr_call_syntax *syntax = parser->form.calls;
+    if (!parser->form.may_call || parser->place == IN_REASONING) return false;
+    if (parser->place == AT_START && parser->parts.after_marker &&
+        cursor_take(in, syntax->group_close))
+        return true;
+
+    const char *start = in->at;
+    bool marked = cursor_take(in, syntax->group_open);
+    const char *after_marker = in->at;
+    if (marked) cursor_skip_space(in);
+    bool opened = cursor_take(in, syntax->open);
+    if (opened) after_marker = in->at;
+    bool bare =
+        !opened && syntax->bare && parser->place == AT_START && (*start == '{' || *start == '[');
+    bool valid = (opened || bare) && mr_read_calls(&parser->reader, in, bare);
+    if (must_wait(parser, in)) return true;
+    if (valid) {
+        add_calls(parser);
+        return true;
+    }
+    in->at = after_marker;
+    if (!marked && !opened) return false;
+    add_text(parser, start, after_marker);
+    parser->in_broken_call = true;
+    return true;
+}
+
+static bool belongs_to_calls(const mr_call_syntax *syntax, mr_substring token)
+{
+    const char *markers[] = {
+        syntax->close,
+        syntax->group_close,
+        syntax->name_open,
+        syntax->name_close,
+        syntax->id_open,
+        syntax->arguments_close,
+        syntax->key_open,
+        syntax->key_close,
+        syntax->value_open,
+        syntax->value_close,
+        syntax->style == MR_CALL_GEMMA ? MR_GEMMA_QUOTE : NULL,
+    };
+    for (size_t i = 0; i < MR_COUNT(markers); i++)
+        if (markers[i] && memmem(markers[i], strlen(markers[i]), token.data, token.length))
+            return true;
+    return false;
+}
+
+static bool take_special(mr_reply_parser *parser, mr_cursor *in)
+{
+    const char *start = in->at;
+    mr_substring longest = {start, 0};
+    for (size_t i = 0; i < parser->n_specials; i++) {
+        mr_substring token = parser->specials[i];
+        if (token.data[0] == *start && token.length > longest.length &&
+            cursor_take_substring(in, token))
+            longest = token;
+        in->at = start;
+    }
+    if (!longest.length || must_wait(parser, in)) return false;
+    in->at += longest.length;
+    if (parser->in_broken_call && belongs_to_calls(parser->form.calls, longest))
+        add_text(parser, start, in->at);
+    return true;
+}
+
+static bool take_plain_text(mr_reply_parser *parser, mr_cursor *in)
+{
+    const char *start = in->at++;
+    while (in->at < in->end && !parser->begins_marker[(unsigned char)*in->at]) in->at++;
+    add_text(parser, start, in->at);
+    return true;
+}
+
+typedef bool taker(mr_reply_parser *parser, mr_cursor *in);
+
+static void step(mr_reply_parser *parser, mr_cursor *in)
+{
+    static taker *const header[] = {take_header};
+    static taker *const harmony[] = {take_message_end, take_special, take_plain_text};
+    static taker *const usual[] = {take_reasoning_marker, take_calls, take_special,
+                                   take_plain_text};
+    /* JSON that was asked for holds no markers, whatever its strings spell. */
+    static taker *const json[] = {take_plain_text};
+
+    taker *const *next = is_harmony(parser) ? harmony : usual;
+    if (parser->place == AT_HEADER) next = header;
+    if (parser->place == IN_CONTENT && parser->form.json_content && !is_harmony(parser))
+        next = json;
+    while (!(*next++)(parser, in) && !must_wait(parser, in)) {
+    }
+}
+
+/* ---- Feeding --------------------------------------------------------------------------------- */
+
+static void read_unread(mr_reply_parser *parser)
+{
+    const char *at = parser->unread.data, *end = at + parser->unread.length;
+    while (at < end) {
+        mr_cursor in = {.at = at, .end = end};
+        step(parser, &in);
+        if (must_wait(parser, &in)) break;
+        at = in.at;
+    }
+    mr_buffer_drop_front(&parser->unread, at - parser->unread.data);
+}
+
+static bool could_end_call(mr_substring text)
+{
+    return memchr(text.data, '}', text.length) || memchr(text.data, ']', text.length) ||
+           memchr(text.data, '>', text.length);
+}
+
+mr_status mr_reply_feed(mr_reply_parser *parser, mr_substring text, bool last, mr_error *err)
+{
+    if (parser->ended)
+        return mr_fail(err, MR_ERR_ARGUMENT, "text was fed after the last of the reply");
+    parser->ended = last;
+    mr_buffer *raw = &parser->raw;
+    mr_buffer_append(raw, text.data, text.length);
+    if (raw->length) {
+        size_t whole = raw->length - (last ? 0 : mr_utf8_unfinished(raw->data, raw->length));
+        mr_utf8_append_repaired(&parser->unread, raw->data, whole);
+        mr_buffer_drop_front(raw, whole);
+    }
+    if (parser->unread.length &&
+        (last || parser->unread.length < LONG_CALL_BYTES + text.length || could_end_call(text)))
+        read_unread(parser);
+    if (last && parser->place != IN_REASONING && parser->place != AT_HEADER)
+        mr_parts_finish(&parser->parts);
+    bool failed = raw->failed || parser->unread.failed || parser->reader.calls.failed ||
+                  mr_parts_failed(&parser->parts);
+    return failed ? mr_fail_memory(err) : MR_OK;
+}
+
+mr_part_kind mr_reply_take(mr_substring *text, mr_reply_parser *parser)
+{
+    return mr_parts_take(text, &parser->parts);
+}
+
+/* ---- Setting up ------------------------------------------------------------------------------ */
+
+static bool collect_specials(mr_reply_parser *parser, const mr_tokenizer *tokenizer)
+{
+    size_t capacity = 0;
+    for (int32_t id = 0, size = mr_tokenizer_size(tokenizer); id < size; id++) {
+        if (!mr_tokenizer_is_special(tokenizer, id)) continue;
+        mr_substring token;
+        token.data = mr_tokenizer_bytes(&token.length, tokenizer, id);
+        if (!token.length) continue;
+        if (!mr_reserve(&parser->specials, &capacity, parser->n_specials + 1)) return false;
+        parser->specials[parser->n_specials++] = token;
+        parser->begins_marker[(unsigned char)token.data[0]] = true;
+    }
+    return true;
+}
+
+mr_status mr_reply_start(mr_reply_parser **out, const mr_reply_form *form, json_t *tools,
+                         const mr_tokenizer *tokenizer, mr_error *err)
+{
+    *out = NULL;
+    mr_reply_parser *parser = mr_alloc(1, sizeof *parser);
+    if (!parser || !collect_specials(parser, tokenizer)) {
+        mr_reply_release(parser);
+        return mr_fail_memory(err);
+    }
+    for (const char *first = "<[{;"; *first; first++) /* of every syntax's markers */
+        parser->begins_marker[(unsigned char)*first] = true;
+    parser->form = *form;
+    parser->reader = (mr_call_reader){.syntax = form->calls, .tools = json_incref(tools)};
+    parser->place = is_harmony(parser) ? AT_HEADER : AT_START;
+    if (form->reasoning_state == MR_REASONING_OPEN) {
+        parser->place = IN_REASONING;
+        mr_parts_break(&parser->parts);
+    }
+    *out = parser;
+    return MR_OK;
+}
+
+void mr_reply_release(mr_reply_parser *parser)
+{
+    if (!parser) return;
+    json_decref(parser->reader.tools);
+    mr_buffer_release(&parser->reader.calls);
+    mr_buffer_release(&parser->raw);
+    mr_buffer_release(&parser->unread);
+    mr_parts_release(&parser->parts);
+    mr_free(parser->specials);
+    mr_free(parser);
+}

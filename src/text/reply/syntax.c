@@ -1,0 +1,186 @@
+#include "text/reply/syntax.h"
+
+#include <ctype.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+
+/* In both tables the first entry whose evidence is found wins. */
+
+static const mr_reasoning_syntax REASONING[] = {
+    {"<|channel|>", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", ""},
+    {"<|channel>", "<|channel>thought\n", "<channel|>", ""},
+    {"[THINK]", "[THINK]", "[/THINK]", ""},
+    {"think>", "<think>", "</think>", "\n\n"},
+};
+
+/* Forced text is in the order of its struct: before the content; before, after and between the
+ * calls; before the name, after the name and after the arguments. */
+static const mr_call_syntax CALLS[] = {
+    {
+        .name = "harmony",
+        .evidence = "<|channel|>",
+        .forced = {"<|channel|>final<|message|>", "", "", NULL,
+                   "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", ""},
+        .style = MR_CALL_HARMONY,
+    },
+    {
+        .name = "Gemma 4",
+        .evidence = "<|tool_call>",
+        .forced = {"", "", "", "", "<|tool_call>call:", "", "<tool_call|>"},
+        .style = MR_CALL_GEMMA,
+        .open = "<|tool_call>",
+        .close = "<tool_call|>",
+        .name_open = "call:",
+    },
+    {
+        .name = "Qwen XML",
+        .evidence = "<parameter=",
+        .forced = {"", "", "", "\n", "<tool_call>\n<function=", ">\n",
+                   "\n</function>\n</tool_call>"},
+        .style = MR_CALL_TAGS,
+        .open = "<tool_call>",
+        .close = "</tool_call>",
+        .name_open = "<function=",
+        .name_close = ">",
+        .arguments_close = "</function>",
+        .key_open = "<parameter=",
+        .key_close = ">",
+        .value_close = "</parameter>",
+        .padded_values = true,
+    },
+    {
+        .name = "GLM",
+        .evidence = "<arg_key>",
+        .forced = {"", "", "", "\n", "<tool_call>", "\n", "\n</tool_call>"},
+        .style = MR_CALL_TAGS,
+        .open = "<tool_call>",
+        .arguments_close = "</tool_call>",
+        .key_open = "<arg_key>",
+        .key_close = "</arg_key>",
+        .value_open = "<arg_value>",
+        .value_close = "</arg_value>",
+    },
+    {
+        .name = "Mistral",
+        .evidence = "[ARGS]",
+        .forced = {"", "", "", "", "[TOOL_CALLS]", "[ARGS]", ""},
+        .style = MR_CALL_JSON,
+        .open = "[TOOL_CALLS]",
+        .name_close = "[ARGS]",
+        .id_open = "[CALL_ID]",
+    },
+    {
+        .name = "Mistral array, SentencePiece",
+        .evidence = "[TOOL_CALLS] [",
+        .forced = {"", "[TOOL_CALLS] [", "]", ", ", "{\"name\": \"", "\", \"arguments\": ", "}"},
+        .style = MR_CALL_OBJECT,
+        .open = "[TOOL_CALLS]",
+    },
+    {
+        .name = "Mistral array",
+        .evidence = "[TOOL_CALLS]",
+        .forced = {"", "[TOOL_CALLS][", "]", ", ", "{\"name\": \"", "\", \"arguments\": ", "}"},
+        .style = MR_CALL_OBJECT,
+        .open = "[TOOL_CALLS]",
+    },
+    {
+        .name = "Granite",
+        .evidence = "<|tool_call|>",
+        .forced = {"", "<|tool_call|>[", "]", ", ", "{\"name\": \"", "\", \"arguments\": ", "}"},
+        .style = MR_CALL_OBJECT,
+        .open = "<|tool_call|>",
+    },
+    {
+        .name = "DeepSeek R1",
+        .evidence = "<｜tool▁outputs▁begin｜>",
+        .forced = {"", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "\n",
+                   "<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n",
+                   "\n```<｜tool▁call▁end｜>"},
+        .style = MR_CALL_JSON,
+        .open = "<｜tool▁call▁begin｜>",
+        .close = "<｜tool▁call▁end｜>",
+        .group_open = "<｜tool▁calls▁begin｜>",
+        .group_close = "<｜tool▁calls▁end｜>",
+        .name_open = "function<｜tool▁sep｜>",
+        .name_close = "```json",
+        .arguments_close = "```",
+    },
+    {
+        .name = "DeepSeek V3.1",
+        .evidence = "<｜tool▁calls▁begin｜>",
+        .forced = {"", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "",
+                   "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"},
+        .style = MR_CALL_JSON,
+        .open = "<｜tool▁call▁begin｜>",
+        .close = "<｜tool▁call▁end｜>",
+        .group_open = "<｜tool▁calls▁begin｜>",
+        .group_close = "<｜tool▁calls▁end｜>",
+        .name_close = "<｜tool▁sep｜>",
+    },
+    {
+        .name = "Llama 3",
+        .evidence = "<|start_header_id|>ipython",
+        .forced = {"", "", "", NULL, "{\"name\": \"", "\", \"parameters\": ", "}"},
+        .style = MR_CALL_OBJECT,
+        .open = "<|python_tag|>",
+        .group_close = ";",
+        .bare = true,
+    },
+    {
+        .name = "Hermes JSON",
+        .evidence = "",
+        .forced = {"", "", "", "\n", "<tool_call>\n{\"name\": \"",
+                   "\", \"arguments\": ", "}\n</tool_call>"},
+        .style = MR_CALL_OBJECT,
+        .open = "<tool_call>",
+        .close = "</tool_call>",
+    },
+};
+
+static size_t trimmed_length(const char *text, size_t length)
+{
+    while (length && isspace((unsigned char)text[length - 1])) length--;
+    return length;
+}
+
+static bool ends_with(const mr_buffer *prompt, const char *marker)
+{
+    size_t length = trimmed_length(prompt->data, prompt->length);
+    size_t wanted = trimmed_length(marker, strlen(marker));
+    return length >= wanted && !memcmp(prompt->data + length - wanted, marker, wanted);
+}
+
+/* Only the very end of the prompt counts, since a message may quote the markers. */
+static mr_reasoning_state find_state(const mr_reasoning_syntax *syntax, const mr_buffer *prompt)
+{
+    if (!syntax) return MR_REASONING_NONE;
+    if (!prompt->data) return MR_REASONING_OPTIONAL;
+    if (ends_with(prompt, syntax->open)) return MR_REASONING_OPEN;
+    /* Harmony's `close` leads into any next message, so every prompt ends with it. */
+    bool closed = syntax != &REASONING[0] && ends_with(prompt, syntax->close);
+    return closed ? MR_REASONING_NONE : MR_REASONING_OPTIONAL;
+}
+
+mr_status mr_reply_form_detect(mr_reply_form *form, const mr_chat_template *chat_template,
+                               const json_t *chat, mr_error *err)
+{
+    *form = (mr_reply_form){0};
+    mr_buffer prompt = {0};
+    mr_status status = mr_chat_render(&prompt, chat_template, chat, err);
+    if (status == MR_OK) {
+        const char *source = mr_chat_template_source(chat_template, chat);
+        for (size_t i = 0; i < MR_COUNT(CALLS) && !form->calls; i++)
+            if (strstr(source, CALLS[i].evidence)) form->calls = &CALLS[i];
+        for (size_t i = 0; i < MR_COUNT(REASONING) && !form->reasoning; i++)
+            if (strstr(source, REASONING[i].evidence)) form->reasoning = &REASONING[i];
+        form->reasoning_state = find_state(form->reasoning, &prompt);
+        form->may_call = json_array_size(mr_chat_tools(chat)) > 0;
+        const char *format =
+            json_string_value(json_object_get(json_object_get(chat, "response_format"), "type"));
+        form->json_content = format && strcmp(format, "text") != 0;
+    }
+    mr_buffer_release(&prompt);
+    return status;
+}

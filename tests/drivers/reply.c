@@ -1,0 +1,88 @@
+/* Parses many replies in one process. Standard input is a JSON array of cases:
+ * {"folder", "source", "chat": JSON text, "text", "cuts": [[byte offsets]]}. For each, standard
+ * output has {"forced": the syntax's text, "runs": for each list of cuts, [[kind, text, bytes
+ * fed]]}. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "model/model.h"
+#include "text/reply/syntax.h"
+
+static mr_error err;
+
+static void check(mr_status status)
+{
+    if (status == MR_OK) return;
+    fprintf(stderr, "%s\n", err.message);
+    exit(1);
+}
+
+static const char *field(const json_t *job, const char *name)
+{
+    return json_string_value(json_object_get(job, name));
+}
+
+static json_t *parse(mr_model *model, const json_t *job, const json_t *cuts)
+{
+    mr_reply_parser *parser;
+    check(mr_reply_parser_create(&parser, model, field(job, "chat"), &err));
+    json_t *parts = json_array();
+    for (size_t i = 0, from = 0, to; i <= json_array_size(cuts); i++, from = to) {
+        bool last = i == json_array_size(cuts);
+        to = last ? json_string_length(json_object_get(job, "text"))
+                  : (size_t)json_integer_value(json_array_get(cuts, i));
+        check(mr_reply_parser_feed(parser, field(job, "text") + from, to - from, last, &err));
+        const char *text;
+        size_t length;
+        for (mr_part_kind kind; (kind = mr_reply_parser_next(&text, &length, parser));)
+            if (json_array_append_new(parts,
+                                      json_pack("[i, s%, I]", kind, text, length, (json_int_t)to)))
+                check(mr_fail(&err, MR_ERR_FORMAT, "a part is not whole characters"));
+    }
+    mr_reply_parser_free(parser);
+    return parts;
+}
+
+static json_t *describe_forced(mr_model *model, const json_t *job)
+{
+    const mr_chat_template *chat_template;
+    mr_reply_form form;
+    json_t *chat = json_loads(field(job, "chat"), 0, NULL);
+    check(mr_model_chat_template(&chat_template, model, &err));
+    check(mr_reply_form_detect(&form, chat_template, chat, &err));
+    json_decref(chat);
+    const mr_forced_text *text = &form.calls->forced;
+    const mr_reasoning_syntax *reasoning = form.reasoning_state ? form.reasoning : NULL;
+    return json_pack(
+        "{s:s, s:s?, s:s?, s:s, s:s, s:s, s:s?, s:s, s:s, s:s}", "name", form.calls->name, "open",
+        !reasoning                                  ? NULL
+        : form.reasoning_state == MR_REASONING_OPEN ? ""
+                                                    : reasoning->open,
+        "close", reasoning ? reasoning->close : NULL, "before_content", text->before_content,
+        "before_calls", text->before_calls, "after_calls", text->after_calls, "between_calls",
+        text->between_calls, "before_name", text->before_name, "after_name", text->after_name,
+        "after_arguments", text->after_arguments);
+}
+
+int main(void)
+{
+    json_t *jobs = json_loadf(stdin, JSON_ALLOW_NUL, NULL), *results = json_array();
+    for (size_t i = 0; i < json_array_size(jobs); i++) {
+        const json_t *job = json_array_get(jobs, i), *cuts = json_object_get(job, "cuts");
+        mr_model_options options = {
+            .size = sizeof options, .without_weights = true, .chat_template = field(job, "source")};
+        mr_model *model;
+        check(mr_model_open(&model, field(job, "folder"), &options, &err));
+        json_t *runs = json_array();
+        for (size_t run = 0; run < json_array_size(cuts); run++)
+            json_array_append_new(runs, parse(model, job, json_array_get(cuts, run)));
+        json_array_append_new(
+            results, json_pack("{s:o, s:o}", "forced", describe_forced(model, job), "runs", runs));
+        mr_model_free(model);
+    }
+    int failed = !jobs || json_dumpf(results, stdout, 0);
+    json_decref(results);
+    json_decref(jobs);
+    return failed;
+}
