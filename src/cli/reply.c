@@ -99,7 +99,7 @@ mr_status cli_answer(cli_reply *reply, const cli_speaker *speaker, json_t *messa
     mr_status status = mr_model_render_chat(&prompt, &length, speaker->model, chat, err);
     mr_free(chat);
     if (status == MR_ERR_UNSUPPORTED)
-        mr_error_set(err, status, "%s; --raw continues a prompt without one", err->message);
+        mr_error_set(err, status, "%s. With --raw no template is used.", err->message);
     MR_TRY(status);
     status = generate(reply, speaker, prompt, length, false, err);
     mr_free(prompt);

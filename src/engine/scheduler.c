@@ -159,6 +159,7 @@ static void admit(mr_plan *plan, mr_scheduler *scheduler)
     for (mr_sequence *sequence = scheduler->waiting.first, *next;
          sequence && !scheduler->short_of_pages && has_space(plan, scheduler); sequence = next) {
         next = sequence->next;
+        mr_paging_advance(paging, sequence); /* a parked one kept its last run, for a rewind */
         mr_paging_adopt_prefix(paging, sequence);
         /* A page to spare for each of the others keeps it from being pre-empted at once. */
         int32_t others = scheduler->running.count;

@@ -1,0 +1,136 @@
+/* On a GPU the kernels depend on the batch, so replies agree only within rounding. These tests
+ * sample at so high a temperature that the noise alone picks the tokens; every run then sees the
+ * same text, and the model's logprobs for it can be compared. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/backend.h"
+#include "tiny_engine.h"
+
+/* Each of two runs rounds to bf16 some twenty times on the way to a logit (nine in each layer, and
+ * before the head), by up to 2^-8 each time. Independent errors add in squares. */
+#define TOLERANCE (sqrt(2 * 20) * 0x1p-8)
+
+enum { LARGEST_BATCH = 20 };
+
+static const mr_request_options BY_NOISE = {
+    .max_tokens = 24, .temperature = 1e9f, .ignore_eos = true, .logprobs = true};
+
+static mr_engine_options tested_device(void)
+{
+    const char *name = getenv("MILLRACE_TEST_DEVICE"), *arch = getenv("MILLRACE_TEST_CUDA_ARCH");
+    if (!name || !*name) name = "cuda";
+    mr_error why;
+    if (strcmp(name, "cpu") != 0 && !mr_cuda_present(&why)) {
+        print_message("skipping: %s\n", why.message);
+        skip();
+    }
+    return (mr_engine_options){.device = name,
+                               .cuda_arch = arch ? (int32_t)strtol(arch, NULL, 10) : 0};
+}
+
+/* Against the spread of the logprobs, since their mean is mostly the size of the vocabulary. */
+static double difference(const tiny_reply *ours, const tiny_reply *reference)
+{
+    int32_t count = reference->n_tokens;
+    assert_int_equal(ours->n_tokens, count);
+    assert_memory_equal(ours->tokens, reference->tokens, sizeof ours->tokens);
+    float mean = 0, centred[2][TINY_CONTEXT];
+    for (int32_t i = 0; i < count; i++) mean += reference->logprobs[i] / count;
+    for (int32_t i = 0; i < count; i++) {
+        centred[0][i] = ours->logprobs[i] - mean;
+        centred[1][i] = reference->logprobs[i] - mean;
+    }
+    return relative_error(centred[0], centred[1], count);
+}
+
+static void assert_close(double error, const char *what, int number)
+{
+    if (!(error <= TOLERANCE))
+        fail_msg("%s %d: error %.3g exceeds %.3g", what, number, error, TOLERANCE);
+}
+
+static void a_wrong_page_would_show(void **state)
+{
+    (void)state;
+    tiny_engine tiny = open_tiny_engine(NO_WINDOWS, tested_device());
+    tiny_prompt prompt = random_prompt(1, 50);
+    tiny_reply right = generate(&tiny, prompt, BY_NOISE);
+    memcpy(prompt.ids, random_prompt(2, 16).ids, 16 * sizeof *prompt.ids);
+    tiny_reply wrong = generate(&tiny, prompt, BY_NOISE);
+    assert_true(difference(&wrong, &right) > 3 * TOLERANCE);
+    close_tiny_engine(&tiny);
+}
+
+static void logprobs_agree_however_a_request_is_run(void **state)
+{
+    (void)state;
+    for (tiny_windows windows = NO_WINDOWS; windows <= SOME_WINDOWS; windows++) {
+        tiny_reply replies[N_WAYS][N_RIVALS];
+        run_in_every_way(replies, windows, tested_device(), BY_NOISE);
+        for (int way = ALONE + 1; way < N_WAYS; way++)
+            for (int i = 0; i < N_RIVALS; i++)
+                assert_close(difference(&replies[way][i], &replies[ALONE][i]), "way", way);
+    }
+}
+
+static mr_request *submit_member(const tiny_engine *tiny, int member)
+{
+    mr_request_options options = BY_NOISE;
+    options.seed = member;
+    return submit_prompt(tiny, random_prompt(member, 1 + 37 * member % 90), options);
+}
+
+static void logprobs_agree_at_every_batch_size(void **state)
+{
+    (void)state;
+    mr_engine_options options = tested_device();
+    options.max_batch = LARGEST_BATCH;
+    options.no_prefix_cache = true;
+    tiny_engine tiny = open_tiny_engine(SOME_WINDOWS, options);
+    tiny_reply alone[LARGEST_BATCH];
+    for (int i = 0; i < LARGEST_BATCH; i++) alone[i] = read_reply(submit_member(&tiny, i));
+
+    for (int batch = 1; batch <= LARGEST_BATCH; batch++) {
+        mr_request *requests[LARGEST_BATCH];
+        tiny_gate gate;
+        close_gate(&gate, &tiny);
+        for (int i = 0; i < batch; i++) requests[i] = submit_member(&tiny, i);
+        open_gate(&gate);
+        for (int i = 0; i < batch; i++) {
+            tiny_reply reply = read_reply(requests[i]);
+            assert_close(difference(&reply, &alone[i]), "batch", batch);
+        }
+    }
+    close_tiny_engine(&tiny);
+}
+
+static void decoding_agrees_with_prefill(void **state)
+{
+    (void)state;
+    static float prefilled[100][TINY_VOCABULARY], decoded[100][TINY_VOCABULARY];
+    tiny_engine tiny = open_tiny_engine(SOME_WINDOWS, tested_device());
+    tiny_prompt text = random_prompt(1, 100);
+    mr_session *session;
+    assert_ok(mr_session_create(&session, tiny.engine, &err));
+    assert_ok(mr_session_append(prefilled[0], 100, session, text.ids, 100, &err));
+    assert_ok(mr_session_rewind(session, 10, &err));
+    for (int i = 10; i < 100; i++) {
+        assert_ok(mr_session_append(decoded[i], 1, session, &text.ids[i], 1, &err));
+        assert_close(relative_error(decoded[i], prefilled[i], TINY_VOCABULARY), "position", i);
+    }
+    mr_session_free(session);
+    close_tiny_engine(&tiny);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_wrong_page_would_show),
+        cmocka_unit_test(logprobs_agree_however_a_request_is_run),
+        cmocka_unit_test(logprobs_agree_at_every_batch_size),
+        cmocka_unit_test(decoding_agrees_with_prefill),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
