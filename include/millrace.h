@@ -178,6 +178,7 @@ typedef struct mr_engine_stats {
     uint64_t steps, prompt_tokens, cached_tokens, generated_tokens, preemptions; /* since start */
     int32_t max_batch, prefill_chunk; /* in effect; a batch is never larger than a chunk */
     int32_t longest_sequence;         /* that the context and the cache allow */
+    uint64_t cache_bytes;             /* that the cache may grow to */
 } mr_engine_stats;
 
 /* Fills `stats`, whose size the caller sets. Fails, with the cause, once the device has failed. */

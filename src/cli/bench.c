@@ -43,6 +43,14 @@ static mr_status start_engine(benchmark *bench, mr_error *err)
             "--prompt %d and --generate %d are more than the %d tokens that the %s holds",
             workload->prompt, workload->generate, bench->stats.longest_sequence,
             bench->stats.longest_sequence < bench->stats.context ? "cache" : "context");
+    uint64_t needed = mr_engine_step_bytes(bench->engine, workload->batch,
+                                           workload->prompt + workload->generate) -
+                      bench->stats.step_weight_bytes;
+    if (needed > bench->stats.cache_bytes)
+        return mr_fail(err, MR_ERR_TOO_LONG,
+                       "--batch %d needs %.1f MB of cache, and there are %.1f; use fewer sequences "
+                       "or tokens, or raise --memory",
+                       workload->batch, needed / 1e6, bench->stats.cache_bytes / 1e6);
     return MR_OK;
 }
 

@@ -5,7 +5,8 @@
 #include "base/numbers.h"
 #include "base/threads.h"
 
-enum { SPARE_STEPS = 32 };
+/* How far the engine may get with the first requests while we are still submitting the others. */
+enum { SPARE_STEPS = 1024 };
 
 typedef struct trial {
     mr_engine *engine;

@@ -160,8 +160,10 @@ static mr_engine_stats fixed_stats(const mr_engine *engine)
         .longest_sequence = engine->longest,
     };
     mr_program_weight_bytes(&stats.weight_bytes, &stats.step_weight_bytes, program);
-    for (int32_t g = 0; g < program->n_groups; g++)
+    for (int32_t g = 0; g < program->n_groups; g++) {
         stats.kv_bytes_per_token += program->groups[g].page_bytes / program->block_size;
+        stats.cache_bytes += program->groups[g].page_bytes * engine->paging.pools[g].limit;
+    }
     return stats;
 }
 

@@ -1,0 +1,341 @@
+"""run, score, bench, doctor and tune, as a user meets them."""
+
+import json
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+from scripted import END, OTHER_END, token_ids, write_scripted_model
+from support import BUILD, PROGRAM, attempt, millrace, refusal
+
+COMMANDS = ["run", "serve", "score", "tokenize", "inspect", "bench", "pull", "tune", "doctor"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_scripted_model(
+        tmp_path_factory.mktemp("a model"),
+        ["?", "H", "i", "!", END],
+        ["1", "o", "k", OTHER_END],
+        ["2", "s", "END", " N", "OW", "z", END],
+        ["3", b"\xf0", b"\x9f", b"\x98", b"\x8a", b"\x80", ".", END],
+        ["4", "4"],
+        poisoned="5",
+    )
+
+
+def reply(model, *arguments, **options):
+    return json.loads(millrace("run", model, "--json", "--device", "cpu", *arguments, **options))
+
+
+# ---- Command lines
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command):
+    assert f"\n  {command} " in millrace("--help")
+    assert millrace(command, "--help").startswith(f"Usage: millrace {command}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("", "Usage"),
+        ("walk", "no command 'walk'"),
+        ("run", "MODEL is missing"),
+        ("run m a b", "'b' is one argument too many"),
+        ("run m p --colour", "no option --colour"),
+        ("run m p --seed", "--seed needs a value"),
+        ("run m p --raw=yes", "takes no value"),
+        ("run m p --max-tokens 0", "from 1 to"),
+        ("run m p --max-tokens=3.5", "not '3.5'"),
+        ("run m p --context 99999999999", "--context takes"),
+        ("run m p --temperature nan", "not 'nan'"),
+        ("run m p --top-p 1.1", "from 0 to 1"),
+        ("run m p --memory 8Q", "such as 8G"),
+        ("run m p --memory -1", "such as 8G"),
+        ("run m p --device gpu", "auto, cpu, cuda or cuda:N"),
+        ("run m p --attention split:0", "PARTITION"),
+        ("run m p --attention split:64:", "PARTITION"),
+        ("run m p --quantize int3", "fp8|int4|nvfp4|nf4"),
+        ("run m p --max-num-seqs 2000", "--max-num-seqs takes a whole number from 1 to 1024"),
+        ("run m p --raw --system s", "--system"),
+        ("run m p --stop=", "not empty"),
+        ("score m", "--text FILE or --ids FILE"),
+        ("bench m --batch 9 --max-batch 8", "--max-batch"),
+    ],
+)
+def test_usage_errors_exit_with_2(arguments, words):
+    assert words in refusal(*arguments.split(), status=2)
+
+
+def test_the_version_is_printed():
+    assert re.fullmatch(r"millrace \d+\.\d+\.\d+\n", millrace("--version"))
+
+
+def test_vllm_spellings_and_sizes_reach_the_engine(model):
+    options = ["--max-model-len=9", "--max-num-seqs", 2, "--gpu-memory-utilization", 0.5]
+    result = reply(model, "--raw", "4", *options, "--kv-cache-dtype", "auto", "--memory", "1.5GiB")
+    assert result["text"] == "4" * 8
+    assert "limit is 64.0 KiB" in refusal("run", model, "x", "--memory", "64k", "--device", "cpu")
+
+
+def test_a_prompt_may_begin_with_a_dash(model):
+    for words in (["-7?"], ["--not an option?"], ["--", "--raw?"]):
+        assert millrace("run", model, "--raw", *words) == "Hi!\n"
+
+
+# ---- run
+
+
+def test_a_reply_is_streamed_and_described(model, device):
+    result = attempt("run", f"{model}/", "hello", "--device", device)
+    assert (result.returncode, result.stdout, result.stderr) == (0, b"Hi!\n", b"")
+    described = reply(model, "hello", "--system", "be brief")
+    assert described["token_ids"] == token_ids("H", "i", "!", END)
+    assert (described["text"], described["finish_reason"]) == ("Hi!", "stop")
+    assert described["prompt_tokens"] == len("system:be brief;user:hello;?")
+    assert min(described[key] for key in ("load_ms", "first_token_ms", "decode_tok_s")) > 0
+
+
+def test_the_second_end_token_also_ends_a_reply(model):
+    result = reply(model, "--raw", "1")
+    assert (result["text"], result["finish_reason"]) == ("ok", "stop")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text", "reason"),
+    [
+        (["2", "--stop", "END NOW"], "s", "stop"),
+        (["2", "--stop", "x", "--stop", "ND N"], "sE", "stop"),
+        (["2", "--stop", "END NOW", "--max-tokens", 3], "sEND N", "length"),
+        (["2", "--stop", "OWz!"], "sEND NOWz", "stop"),
+        (["3"], "\U0001f60a\ufffd.", "stop"),
+        (["3", "--max-tokens", 2], "\ufffd", "length"),
+    ],
+)
+def test_text_is_the_same_streamed_or_whole(model, arguments, text, reason):
+    result = reply(model, "--raw", *arguments)
+    assert (result["text"], result["finish_reason"]) == (text, reason)
+    assert millrace("run", model, "--raw", *arguments) == text + "\n"
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"), [("--max-tokens", "--max-tokens 5"), ("--context", "context of 5 tokens")]
+)
+def test_a_reply_that_is_cut_says_so(model, limit, words):
+    result = attempt("run", model, "--raw", "4", limit, 5)
+    assert result.returncode == 0
+    assert words in result.stderr.decode()
+
+
+@pytest.mark.parametrize("piped", ["a\né", "a\né\n", "\ufeffa\r\né\r\n"])
+def test_a_piped_prompt_is_the_same_however_it_was_saved(model, piped):
+    assert reply(model, stdin=piped)["prompt_tokens"] == len("user:a\né;?".encode())
+
+
+def test_a_raw_prompt_keeps_its_last_line_end(model):
+    assert reply(model, "--raw", "--max-tokens", 1, stdin="a\r\n")["prompt_tokens"] == 2
+
+
+@pytest.mark.parametrize(
+    ("piped", "words"),
+    [
+        (b"", "the prompt is empty"),
+        (b"caf\xe9", "not UTF-8 at byte 3"),
+        ("text".encode("utf-16-le"), "UTF-16"),
+        (b"x" * 5000, "has 5007 tokens, but the context is 2048"),
+    ],
+    ids=["empty", "latin1", "utf16", "long"],
+)
+def test_a_bad_prompt_gets_one_message(model, piped, words):
+    message = refusal("run", model, stdin=piped)
+    assert words in message
+    assert message.count("\n") == 1
+
+
+def test_a_context_beyond_the_models_is_refused(model):
+    assert "model's 2048" in refusal("run", model, "x", "--context", 2049)
+
+
+def test_logits_that_are_not_finite_are_an_error(model, device):
+    assert "not finite" in refusal("run", model, "--raw", "5", "--device", device)
+
+
+def test_a_model_without_a_template_points_to_raw(tmp_path):
+    write_scripted_model(tmp_path, ["?", "H", END])
+    (tmp_path / "chat_template.jinja").unlink()
+    assert "--raw" in refusal("run", tmp_path, "?")
+    assert millrace("run", tmp_path, "?", "--raw") == "H\n"
+
+
+def test_sampling_is_the_models_own_and_random_unless_seeded(tmp_path):
+    write_scripted_model(tmp_path, ["4", "4"])
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "temperature": 1000}')
+    common = [tmp_path, "--raw", "4", "--max-tokens", 12, "--ignore-eos"]
+    first, second = reply(*common), reply(*common)
+    assert first["token_ids"] != second["token_ids"]
+    assert reply(*common, "--seed", first["seed"])["token_ids"] == first["token_ids"]
+    for greedy in (["--temperature", 0], ["--top-k", 1], ["--top-p", 0], ["--min-p", 1]):
+        assert reply(*common, *greedy)["text"] == "4" * 12
+
+
+def test_a_full_disk_is_a_failure(model):
+    with open("/dev/full", "wb") as full:
+        command = [PROGRAM, "run", model, "x", "--json"]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, check=False)
+    assert result.returncode == 1
+    assert b"No space left" in result.stderr
+
+
+def test_the_example_continues_a_text(model):
+    assert millrace(model, "?", program=BUILD / "example_generate") == "Hi!\n"
+
+
+# ---- Chat
+
+
+class Terminal:
+    def __init__(self, *arguments):
+        self.end, theirs = pty.openpty()
+        self.process = subprocess.Popen(
+            [PROGRAM, *map(str, arguments)],
+            stdin=theirs,
+            stdout=theirs,
+            stderr=theirs,
+            env=os.environ | {"TERM": "xterm", "LC_ALL": "C"},
+        )
+        os.close(theirs)
+        self.unread = b""
+
+    def __enter__(self):
+        self.expect("> ")
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        os.close(self.end)
+
+    def expect(self, text):
+        while text.encode() not in self.unread:
+            assert select.select([self.end], [], [], 60)[0], self.unread
+            self.unread += os.read(self.end, 4096)
+        self.unread = self.unread.split(text.encode(), 1)[1]
+
+    def type(self, line, *expected):
+        os.write(self.end, line.encode())
+        for text in expected:
+            self.expect(text)
+
+
+def test_a_chat_keeps_its_history_and_survives_a_full_context(model):
+    with Terminal("run", model, "--context", 40) as chat:
+        chat.type("héllo\n", "Hi!", "> ")
+        chat.type('"""one\n', "... ")
+        chat.type("\n", "... ")
+        whole = "user:héllo;assistant:Hi!;user:one\n\ntwo;?".encode()
+        chat.type('two"""\n', f"has {len(whole)} tokens", "> ")
+        chat.type("/clear\n", "> ")
+        chat.type("a message that now fits\n", "Hi!", "> ")
+        chat.type("\x04")
+        assert chat.process.wait(60) == 0
+
+
+def test_ctrl_c_stops_a_reply_and_not_the_chat(tmp_path):
+    write_scripted_model(tmp_path, ["?", "4", "4"], context=1_000_000)
+    with Terminal("run", tmp_path) as chat:
+        chat.type("go\n", "444")
+        chat.process.send_signal(signal.SIGINT)
+        chat.expect("> ")
+        chat.type("/exit\n")
+        assert chat.process.wait(60) == 0
+
+
+# ---- score
+
+
+def test_the_perplexity_is_that_of_the_logits(model, tmp_path):
+    ids = token_ids(*"?Hi!1ok" * 50)
+    (tmp_path / "ids").write_text(json.dumps(ids))
+    (tmp_path / "text").write_text("\ufeff" + "?Hi!1ok" * 50)
+    common = ["score", model, "--device", "cpu", "--json"]
+    result = json.loads(millrace(*common, "--ids", tmp_path / "ids", "--logits", tmp_path / "out"))
+    logits = np.load(tmp_path / "out").astype(np.float64)
+    losses = np.log(np.exp(logits).sum(axis=1))[:-1] - logits[np.arange(349), ids[1:]]
+    assert result["tokens"] == len(logits) == 350
+    assert result["perplexity"] == pytest.approx(np.exp(losses.mean()), rel=1e-6)
+    for prefill in (0, 300, 999):
+        again = json.loads(millrace(*common, "--text", tmp_path / "text", "--prefill", prefill))
+        assert again == pytest.approx(result, rel=1e-5)
+
+
+def test_ids_need_no_tokenizer(tmp_path):
+    write_scripted_model(tmp_path, ["?", "H"])
+    (tmp_path / "tokenizer.json").unlink()
+    ids = json.dumps(token_ids("?", "H"))
+    assert millrace("score", tmp_path, "--ids", "-", stdin=ids).startswith("perplexity 1")
+
+
+@pytest.mark.parametrize(
+    ("ids", "words"),
+    [
+        ("[1, 2", "standard input"),
+        ('{"ids": [1, 2]}', "JSON array"),
+        ("[1, 2.5]", "position 1"),
+        ("[1, -2]", "position 1"),
+        ('[1, "2"]', "position 1"),
+        ("[1, 2, 320]", "the id 320 at position 2"),
+        ("[]", "has 0 tokens"),
+        pytest.param(str([1] * 2049), "2049 tokens, but the context is 2048", id="long"),
+        (str(token_ids("1", "5", "1")), "not finite"),
+    ],
+)
+def test_bad_ids_leave_an_older_result_alone(model, tmp_path, ids, words):
+    (tmp_path / "out.npy").write_text("older")
+    assert words in refusal("score", model, "--ids=-", "--logits", tmp_path / "out.npy", stdin=ids)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["older"]
+
+
+# ---- bench, tune and doctor
+
+
+def test_bench_needs_only_a_config_and_its_figures_agree(model, tmp_path, device):
+    (tmp_path / "config.json").write_text((model / "config.json").read_text())
+    common = [tmp_path, "--device", device, "--json"]
+    workload = ["--prompt", 40, "--generate", 10, "--batch", 3, "--prefill-chunk", 32]
+    result = json.loads(millrace("bench", *common, *workload, "--random-weights", "--profile"))
+    assert result["timed_steps"] == 10
+    assert result["mean_context"] >= 46
+    assert result["decode_tok_s"] == pytest.approx(3000 / result["ms_per_step"])
+    assert result["prefill_tok_s"] == pytest.approx(120_000 / result["prefill_ms"])
+    read_gb_s = result["bytes_per_step"] / result["ms_per_step"] / 1e6
+    assert result["ceiling_share"] == pytest.approx(read_gb_s / result["read_ceiling_gb_s"])
+
+    bytes_read = {row["operator"]: row["bytes"] for row in result["profile"]["decode"]}
+    per_token = json.loads(millrace("inspect", *common))["kv_bytes_per_token"]
+    assert bytes_read["attention"] == 3 * result["mean_context"] * per_token
+    assert sum(bytes_read.values()) == pytest.approx(result["bytes_per_step"], rel=0.01)
+    assert all(row["seconds"] > 0 for row in result["profile"]["prefill"])
+
+
+def test_bench_refuses_what_does_not_fit(model):
+    assert "2048 tokens" in refusal("bench", model, "--prompt", 2000)
+    crowded = ["--batch", 16, "--generate", 4, "--memory", "5M", "--device", "cpu"]
+    assert "--batch 16 needs 4.2 MB of cache" in refusal("bench", model, *crowded)
+
+
+def test_tune_and_doctor_name_the_cache(model, tmp_path):
+    assert str(tmp_path) in millrace("tune", model, "--cache-dir", tmp_path)
+    system = json.loads(millrace("doctor", "--json", "--cache-dir", tmp_path))
+    assert system["cpu"]["cores"] >= 1
+    assert system["cuda"]["cache_dir"] == str(tmp_path)
+    report = millrace("doctor")
+    for name in ("driver", "nvrtc", "cublaslt"):
+        library = system["cuda"][name]
+        assert str(library["version" if library["found"] else "problem"]) in report
