@@ -333,7 +333,8 @@ MR_API mr_status mr_constraint_from_schema(mr_constraint **out, mr_model *model,
                                            mr_error *err);
 
 /* The reply obeys the "response_format", "tool_choice" and "parallel_tool_calls" of `chat`, after
- * any reasoning. `*out` is NULL if those leave the reply free. */
+ * any reasoning, and the parameters of tools that are "strict". `*out` is NULL if those leave the
+ * reply free. Without "messages" the reply is to a raw prompt, and has no reasoning. */
 MR_API mr_status mr_constraint_from_chat(mr_constraint **out, mr_model *model, const char *chat,
                                          mr_error *err);
 MR_API void mr_constraint_free(mr_constraint *constraint);

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "model/handle.h"
-#include "text/constraint/schema.h"
+#include "text/constraint/demands.h"
 
 enum { MAX_SCHEMA_BYTES = 1 << 20 };
 
@@ -63,8 +63,7 @@ static mr_status parse(json_t **out, const char *text, const char *name, mr_erro
 
 static int32_t write_value(mr_schema_compiler *compiler, const void *schema)
 {
-    int32_t value = mr_schema_compile(compiler, schema, false, &MR_JSON_NOTATION, MR_RETURN);
-    return mr_grammar_call(compiler->grammar, compiler->space, value);
+    return mr_schema_space(compiler, mr_schema_compile(compiler, schema, false, MR_RETURN));
 }
 
 mr_status mr_constraint_from_schema(mr_constraint **out, mr_model *model, const char *schema,
@@ -74,6 +73,42 @@ mr_status mr_constraint_from_schema(mr_constraint **out, mr_model *model, const 
     *out = NULL;
     MR_TRY(parse(&parsed, schema, "schema", err));
     mr_status status = find_or_compile(out, model, schema, write_value, parsed, err);
+    json_decref(parsed);
+    return status;
+}
+
+static int32_t write_reply(mr_schema_compiler *compiler, const void *demands)
+{
+    return mr_demands_write(compiler, demands);
+}
+
+static mr_status enforce(mr_constraint **out, mr_model *model, const json_t *chat,
+                         mr_demands *demands, mr_error *err)
+{
+    if (json_object_get(chat, "messages")) {
+        const mr_chat_template *chat_template;
+        MR_TRY(mr_model_chat_template(&chat_template, model, err));
+        MR_TRY(mr_reply_form_detect(&demands->form, chat_template, chat, err));
+    } else if (json_object_size(demands->tools)) {
+        return mr_fail(err, MR_ERR_ARGUMENT, "\"tools\" need \"messages\"");
+    }
+    char *key = mr_demands_key(demands);
+    mr_status status =
+        key ? find_or_compile(out, model, key, write_reply, demands, err) : mr_fail_memory(err);
+    mr_free(key);
+    return status;
+}
+
+mr_status mr_constraint_from_chat(mr_constraint **out, mr_model *model, const char *chat,
+                                  mr_error *err)
+{
+    json_t *parsed;
+    *out = NULL;
+    MR_TRY(parse(&parsed, chat, "conversation", err));
+    mr_demands demands;
+    mr_status status = mr_demands_read(&demands, parsed, err);
+    if (status == MR_OK && demands.binding) status = enforce(out, model, parsed, &demands, err);
+    mr_demands_release(&demands);
     json_decref(parsed);
     return status;
 }

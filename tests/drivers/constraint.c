@@ -137,7 +137,9 @@ static bool accepts(driver *d, const json_t *text)
 static json_t *answer(driver *d, const json_t *job)
 {
     const char *schema = json_string_value(json_object_get(job, "schema"));
-    mr_status status = mr_constraint_from_schema(&d->constraint, d->model, schema, &d->err);
+    const char *chat = json_string_value(json_object_get(job, "chat"));
+    mr_status status = chat ? mr_constraint_from_chat(&d->constraint, d->model, chat, &d->err)
+                            : mr_constraint_from_schema(&d->constraint, d->model, schema, &d->err);
     if (status != MR_OK)
         return json_pack("{sbss}", "unsupported", status == MR_ERR_UNSUPPORTED, "error",
                          d->err.message);

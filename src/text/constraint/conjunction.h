@@ -26,7 +26,7 @@ typedef struct mr_conjunction {
     const json_t *root; /* what "#" means */
     int types;          /* that they all allow */
     int count;
-    const json_t *schemas[MR_MAX_CONJUNCTS];
+    const json_t *schemas[MR_MAX_CONJUNCTS]; /* last, so that a key can leave the unused out */
 } mr_conjunction;
 
 /* A conjunction that any value satisfies, in the same document as `like`. */

@@ -102,13 +102,14 @@ static size_t matched_after(const char *marker, size_t matched, int byte)
     return 0;
 }
 
-int32_t mr_grammar_until(mr_grammar *grammar, const char *marker, int32_t next)
+int32_t mr_grammar_until(mr_grammar *grammar, const char *marker, int32_t next, int32_t otherwise)
 {
     size_t length = strlen(marker);
     int32_t first = grammar->count; /* first + i: the text ends with i bytes of the marker */
     for (size_t i = 0; i <= length; i++) mr_grammar_label(grammar);
     mr_grammar_link(grammar, first + length, next);
     for (size_t i = 0; i < length; i++) {
+        mr_grammar_link(grammar, first + i, otherwise);
         for (int low = 0, high; low < 256; low = high + 1) {
             size_t to = matched_after(marker, i, low);
             for (high = low; high < 255 && matched_after(marker, i, high + 1) == to;) high++;

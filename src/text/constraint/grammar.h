@@ -62,8 +62,9 @@ int32_t mr_grammar_one_of(mr_grammar *grammar, const char *bytes, int32_t next);
 /* Text that ordinary or special tokens may spell. */
 int32_t mr_grammar_marker(mr_grammar *grammar, const char *text, int32_t next);
 
-/* Any bytes up to and including the first `marker`. */
-int32_t mr_grammar_until(mr_grammar *grammar, const char *marker, int32_t next);
+/* Any bytes up to and including the first `marker`, then `next`; or any without it, then
+ * `otherwise`. */
+int32_t mr_grammar_until(mr_grammar *grammar, const char *marker, int32_t next, int32_t otherwise);
 
 /* `rule` ends in MR_RETURN, and does not reach itself before it has taken a byte. */
 int32_t mr_grammar_repeat(mr_grammar *grammar, int32_t rule, int32_t low, int32_t high,

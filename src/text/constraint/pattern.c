@@ -10,7 +10,6 @@ enum { FIRST_SURROGATE = 0xD800, LAST_SURROGATE = 0xDFFF, MAX_NAME_BYTES = 1024 
 void mr_patterns_release(mr_patterns *patterns)
 {
     mr_interner_release(&patterns->sets);
-    mr_interner_release(&patterns->spellings);
 }
 
 void mr_ranges_add(mr_ranges *ranges, int32_t low, int32_t high, mr_patterns *patterns)
@@ -143,22 +142,6 @@ int32_t mr_pattern_none_of(mr_patterns *patterns, const char **names, size_t cou
 {
     if (count) qsort(names, count, sizeof *names, compare_names);
     return unlike(patterns, names, count, 0, mr_pattern_any_text(patterns, MR_RETURN));
-}
-
-int32_t mr_pattern_without(mr_patterns *patterns, const char *marker)
-{
-    /* The search for the marker, read as characters, with an exit wherever it is not yet found. */
-    mr_grammar *grammar = patterns->grammar;
-    int32_t start = mr_grammar_until(grammar, marker, MR_DEAD);
-    for (size_t i = start; i < grammar->count && !mr_grammar_failed(grammar); i++) {
-        mr_node node = grammar->nodes[i];
-        if (node.kind == MR_NODE_FORK) continue;
-        int32_t set =
-            mr_set_of_range(patterns, node.low, node.high == 255 ? MR_LAST_CHARACTER : node.high);
-        grammar->nodes[i] = (mr_node){MR_NODE_SET, .low = set, .next = node.next};
-    }
-    for (size_t i = 0; marker[i]; i++) mr_grammar_link(grammar, start + i, MR_RETURN);
-    return start;
 }
 
 /* A node of the product: where each pattern stands, and what is known of the text. */

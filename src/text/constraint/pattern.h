@@ -12,6 +12,8 @@ typedef struct mr_range {
     int32_t low, high;
 } mr_range;
 
+#define MR_ANY_LENGTH ((mr_range){0, MR_UNBOUNDED})
+
 /* A set of characters under construction: ranges in any order. A zeroed one is empty. */
 typedef struct mr_ranges {
     mr_range *items;
@@ -21,8 +23,9 @@ typedef struct mr_ranges {
 /* Set `grammar` and zero the rest. */
 typedef struct mr_patterns {
     mr_grammar *grammar;
-    mr_interner sets;      /* each is sorted ranges that do not touch, without surrogates */
-    mr_interner spellings; /* spelling.c's rules for them */
+    /* Each is sorted ranges that do not touch, without surrogates. Its value is spelling.c's rule.
+     */
+    mr_interner sets;
 } mr_patterns;
 
 void mr_patterns_release(mr_patterns *patterns);
@@ -40,9 +43,6 @@ int32_t mr_pattern_literal(mr_patterns *patterns, const char *text, size_t lengt
 
 /* Every text but these. Sorts `names`. */
 int32_t mr_pattern_none_of(mr_patterns *patterns, const char **names, size_t count);
-
-/* Every text that does not contain `marker`, which is ASCII. */
-int32_t mr_pattern_without(mr_patterns *patterns, const char *marker);
 
 /* The texts of `length` characters that both patterns match. The result's nodes are the last in
  * the grammar, from the one returned onwards, and include no MR_NODE_BEGIN or MR_NODE_END. */

@@ -5,14 +5,9 @@
 #include "text/constraint/conjunction.h"
 #include "text/constraint/schema.h"
 
-int32_t mr_scalar_string(mr_schema_compiler *compiler, const mr_conjunction *all,
-                         const mr_notation *notation);
+int32_t mr_scalar_string(mr_schema_compiler *compiler, const mr_conjunction *all);
 int32_t mr_scalar_number(mr_schema_compiler *compiler, mr_number_limits limits);
 
 /* One of the values of "const" or "enum", if the other keywords allow it. */
 int32_t mr_scalar_constant(mr_schema_compiler *compiler, const mr_conjunction *all,
-                           const mr_notation *notation, const json_t *value);
-
-/* A property whose value is `rule`, then `next`. `key` is a rule too. */
-int32_t mr_scalar_member(mr_schema_compiler *compiler, const mr_notation *notation, int32_t key,
-                         int32_t rule, int32_t next);
+                           const json_t *value);

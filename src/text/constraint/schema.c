@@ -6,17 +6,21 @@
 #include "text/constraint/scalars.h"
 #include "text/constraint/spelling.h"
 
-enum { MAX_ALTERNATIVES = 200000 };
+enum { MAX_ALTERNATIVES = 200000, MAX_INDENTATION = 20 };
 
-typedef struct task {
-    const mr_notation *notation;
-    mr_conjunction all; /* last, because only the schemas in use are stored */
-} task;
+static int32_t write_space(mr_grammar *g)
+{
+    int32_t blank = mr_grammar_one_of(g, " \t", MR_RETURN);
+    int32_t line =
+        mr_grammar_text(g, "\n", mr_grammar_repeat(g, blank, 0, MAX_INDENTATION, MR_RETURN));
+    int32_t space = mr_grammar_text(g, " ", MR_RETURN);
+    return mr_grammar_either(g, mr_grammar_either(g, line, space), MR_RETURN);
+}
 
 void mr_schema_compiler_init(mr_schema_compiler *compiler, mr_grammar *grammar)
 {
     *compiler = (mr_schema_compiler){
-        .grammar = grammar, .patterns.grammar = grammar, .space = mr_notation_space_rule(grammar)};
+        .grammar = grammar, .patterns.grammar = grammar, .space = write_space(grammar)};
 }
 
 void mr_schema_compiler_release(mr_schema_compiler *compiler)
@@ -26,97 +30,85 @@ void mr_schema_compiler_release(mr_schema_compiler *compiler)
     mr_interner_release(&compiler->scalars);
 }
 
-static int32_t rule_for(mr_schema_compiler *compiler, mr_conjunction all,
-                        const mr_notation *notation)
+static int32_t rule_for(mr_schema_compiler *compiler, mr_conjunction all)
 {
-    task key = {notation, all};
-    size_t size = offsetof(task, all.schemas) + all.count * sizeof *all.schemas;
-    int32_t number = mr_intern(&compiler->rules, &key, size);
+    size_t size = offsetof(mr_conjunction, schemas) + all.count * sizeof *all.schemas;
+    int32_t number = mr_intern(&compiler->rules, &all, size);
     if (number < 0) return mr_grammar_fail_memory(compiler->grammar);
     int32_t *rule = &compiler->rules.items[number].value;
     if (*rule < 0) *rule = mr_grammar_label(compiler->grammar);
     return *rule;
 }
 
-static int32_t write_array(mr_schema_compiler *compiler, const mr_conjunction *all,
-                           const mr_notation *notation)
+static int32_t write_comma(mr_schema_compiler *compiler, int32_t next)
+{
+    return mr_grammar_text(compiler->grammar, ",", mr_schema_space(compiler, next));
+}
+
+static int32_t write_array(mr_schema_compiler *compiler, const mr_conjunction *all)
 {
     mr_grammar *g = compiler->grammar;
     mr_range count = mr_conjunction_range(all, "minItems", "maxItems");
-    int32_t close = mr_grammar_call(g, compiler->space, mr_grammar_text(g, "]", MR_RETURN));
+    int32_t close = mr_schema_space(compiler, mr_grammar_text(g, "]", MR_RETURN));
 
     /* The first item is written singly even without a prefix, since no comma comes before it. */
     int32_t n_single = mr_conjunction_prefix_length(all);
     n_single = MR_MIN(MR_MAX(n_single, 1), count.high);
-    int32_t item = rule_for(compiler, mr_conjunction_item(all, SIZE_MAX), notation->inner);
-    int32_t another = mr_grammar_text(g, ",", mr_grammar_call(g, compiler->space, item));
+    int32_t item = rule_for(compiler, mr_conjunction_item(all, SIZE_MAX));
+    int32_t another = write_comma(compiler, item);
     int32_t rest =
         mr_grammar_repeat(g, another, MR_MAX(count.low - n_single, 0),
                           count.high - (count.high == MR_UNBOUNDED ? 0 : n_single), close);
     for (int32_t i = n_single; i--;) {
-        item = rule_for(compiler, mr_conjunction_item(all, i), notation->inner);
-        rest = mr_grammar_call(g, compiler->space, mr_grammar_call(g, item, rest));
+        item = rule_for(compiler, mr_conjunction_item(all, i));
+        rest = mr_schema_space(compiler, mr_grammar_call(g, item, rest));
         rest = mr_grammar_text(g, i ? "," : "", rest);
         if (i >= count.low) rest = mr_grammar_either(g, rest, close);
     }
     return mr_grammar_text(g, "[", rest);
 }
 
-/* The rule for a key that is none of `names`. */
-static int32_t write_other_key(mr_schema_compiler *compiler, const mr_notation *notation,
-                               const char **names, size_t count)
-{
-    static const char WORD[] = "^\\w+$"; /* a bare key must not run into the punctuation */
-    mr_patterns *patterns = &compiler->patterns;
-    mr_range length = {0, MR_UNBOUNDED};
-    if (!count && !notation->raw_keys) return mr_spell_any_text(patterns, length, MR_RETURN);
-    int32_t pattern = mr_pattern_none_of(patterns, names, count);
-    if (notation->raw_keys)
-        pattern = mr_pattern_intersect(patterns, pattern,
-                                       mr_pattern_from_regex(patterns, WORD, strlen(WORD)), length);
-    return mr_spell_pattern(patterns, pattern, length, !notation->raw_keys, MR_RETURN);
-}
-
-/* Named properties come in order, and any others after them. `member` is the choice of the next
- * property among those from here on, and `rest` is all that may follow a property before them. */
-static int32_t write_members(mr_schema_compiler *compiler, const mr_conjunction *all,
-                             const mr_notation *notation, const json_t *required,
-                             const char **names, size_t count)
+/* What follows a key. */
+static int32_t write_property(mr_schema_compiler *compiler, mr_conjunction value, int32_t next)
 {
     mr_grammar *g = compiler->grammar;
-    int32_t space = notation->spaced ? compiler->space : MR_RETURN;
-    int32_t close = mr_grammar_call(g, space, mr_grammar_text(g, notation->close, MR_RETURN));
-    int32_t member = MR_DEAD, last = mr_grammar_label(g), rest = last;
-    mr_grammar_link(g, last, close);
-
-    mr_conjunction others = mr_conjunction_property(all, NULL);
-    int32_t other_key = MR_DEAD;
-    if (others.types && (mr_conjunction_find(all, "additionalProperties") ||
-                         !mr_conjunction_find(all, "properties"))) {
-        other_key = mr_grammar_label(g);
-        int32_t value = rule_for(compiler, others, notation->inner);
-        member = mr_scalar_member(compiler, notation, other_key, value, last);
-        mr_grammar_link(g, last,
-                        mr_grammar_text(g, notation->comma, mr_grammar_call(g, space, member)));
-    }
-    for (size_t i = count; i--;) {
-        int32_t key =
-            mr_spell_literal(g, names[i], strlen(names[i]), !notation->raw_keys, MR_RETURN);
-        int32_t value = rule_for(compiler, mr_conjunction_property(all, names[i]), notation->inner);
-        if (json_is_true(json_object_get(required, names[i]))) member = close = MR_DEAD;
-        member =
-            mr_grammar_either(g, mr_scalar_member(compiler, notation, key, value, rest), member);
-        rest = mr_grammar_text(g, notation->comma, mr_grammar_call(g, space, member));
-        rest = mr_grammar_either(g, rest, close);
-    }
-    if (other_key != MR_DEAD) /* only now, because it sorts the names */
-        mr_grammar_link(g, other_key, write_other_key(compiler, notation, names, count));
-    return mr_grammar_text(g, notation->open,
-                           mr_grammar_either(g, mr_grammar_call(g, space, member), close));
+    return mr_grammar_text(
+        g, ":", mr_schema_space(compiler, mr_grammar_call(g, rule_for(compiler, value), next)));
 }
 
-static int32_t write_object(mr_schema_compiler *compiler, const mr_conjunction *all,
-                            const mr_notation *notation)
+/* Named properties come in order, and any others after them. Going backwards, `member` is the
+ * choice of a property from here on, and `rest` is all that may follow the one before. */
+static int32_t write_members(mr_schema_compiler *compiler, const mr_conjunction *all,
+                             const json_t *required, const char **names, size_t count)
+{
+    mr_grammar *g = compiler->grammar;
+    mr_conjunction others = mr_conjunction_property(all, NULL);
+    bool open = others.types && (mr_conjunction_find(all, "additionalProperties") ||
+                                 !mr_conjunction_find(all, "properties"));
+    int32_t close = mr_schema_space(compiler, mr_grammar_text(g, "}", MR_RETURN));
+    int32_t other = open ? mr_grammar_label(g) : MR_DEAD, member = other;
+    int32_t last = mr_grammar_either(g, write_comma(compiler, other), close), rest = last;
+
+    for (size_t i = count; i--;) {
+        if (json_is_true(json_object_get(required, names[i]))) member = close = MR_DEAD;
+        int32_t value = write_property(compiler, mr_conjunction_property(all, names[i]), rest);
+        member =
+            mr_grammar_either(g, mr_spell_literal(g, names[i], strlen(names[i]), value), member);
+        rest = mr_grammar_either(g, write_comma(compiler, member), close);
+    }
+    if (open) { /* only now, because it sorts the names */
+        mr_patterns *patterns = &compiler->patterns;
+        int32_t value = write_property(compiler, others, last);
+        mr_grammar_link(g, other,
+                        count
+                            ? mr_spell_pattern(patterns, mr_pattern_none_of(patterns, names, count),
+                                               MR_ANY_LENGTH, value)
+                            : mr_spell_any_text(patterns, MR_ANY_LENGTH, value));
+    }
+    return mr_grammar_text(g, "{", mr_grammar_either(g, mr_schema_space(compiler, member), close));
+}
+
+static int32_t write_object(mr_schema_compiler *compiler, const mr_conjunction *all)
 {
     json_t *required = mr_conjunction_names(all);
     const char **names = mr_alloc(json_object_size(required), sizeof *names);
@@ -124,15 +116,14 @@ static int32_t write_object(mr_schema_compiler *compiler, const mr_conjunction *
     for (void *at = json_object_iter(required); at && names;
          at = json_object_iter_next(required, at))
         names[count++] = json_object_iter_key(at);
-    int32_t start = names ? write_members(compiler, all, notation, required, names, count)
+    int32_t start = names ? write_members(compiler, all, required, names, count)
                           : mr_grammar_fail_memory(compiler->grammar);
     mr_free(names);
     json_decref(required);
     return start;
 }
 
-static int32_t write_by_type(mr_schema_compiler *compiler, const mr_conjunction *all,
-                             const mr_notation *notation)
+static int32_t write_by_type(mr_schema_compiler *compiler, const mr_conjunction *all)
 {
     mr_grammar *g = compiler->grammar;
     int32_t start = mr_grammar_label(g);
@@ -143,11 +134,9 @@ static int32_t write_by_type(mr_schema_compiler *compiler, const mr_conjunction 
     }
     if (all->types & MR_TYPE_INTEGER)
         mr_grammar_link(g, start, mr_scalar_number(compiler, mr_conjunction_limits(all)));
-    if (all->types & MR_TYPE_STRING)
-        mr_grammar_link(g, start, mr_scalar_string(compiler, all, notation));
-    if (all->types & MR_TYPE_ARRAY) mr_grammar_link(g, start, write_array(compiler, all, notation));
-    if (all->types & MR_TYPE_OBJECT)
-        mr_grammar_link(g, start, write_object(compiler, all, notation));
+    if (all->types & MR_TYPE_STRING) mr_grammar_link(g, start, mr_scalar_string(compiler, all));
+    if (all->types & MR_TYPE_ARRAY) mr_grammar_link(g, start, write_array(compiler, all));
+    if (all->types & MR_TYPE_OBJECT) mr_grammar_link(g, start, write_object(compiler, all));
     return start;
 }
 
@@ -186,8 +175,7 @@ static void check_exclusive(mr_schema_compiler *compiler, const mr_conjunction *
 }
 
 /* Choice 2i is schema i's "anyOf", and 2i + 1 its "oneOf". Those before `choice` are made. */
-static int32_t write_value(mr_schema_compiler *compiler, const mr_conjunction *all,
-                           const mr_notation *notation, int choice)
+static int32_t write_value(mr_schema_compiler *compiler, const mr_conjunction *all, int choice)
 {
     mr_grammar *g = compiler->grammar;
     int32_t start = MR_DEAD;
@@ -199,33 +187,32 @@ static int32_t write_value(mr_schema_compiler *compiler, const mr_conjunction *a
         if (choice % 2) check_exclusive(compiler, all, branches);
         for (size_t i = 0; i < json_array_size(branches) && !mr_grammar_failed(g); i++) {
             mr_conjunction narrowed = with_branch(all, branches, i);
-            start =
-                mr_grammar_either(g, start, write_value(compiler, &narrowed, notation, choice + 1));
+            start = mr_grammar_either(g, start, write_value(compiler, &narrowed, choice + 1));
         }
         return start;
     }
 
     json_t *constants = mr_conjunction_constants(all);
-    if (!constants) return write_by_type(compiler, all, notation);
+    if (!constants) return write_by_type(compiler, all);
     for (size_t i = 0; i < json_array_size(constants); i++)
-        start = mr_grammar_either(
-            g, start, mr_scalar_constant(compiler, all, notation, json_array_get(constants, i)));
+        start = mr_grammar_either(g, start,
+                                  mr_scalar_constant(compiler, all, json_array_get(constants, i)));
     json_decref(constants);
     return start;
 }
 
 int32_t mr_schema_compile(mr_schema_compiler *compiler, const json_t *schema, bool object,
-                          const mr_notation *notation, int32_t next)
+                          int32_t next)
 {
     mr_grammar *g = compiler->grammar;
     mr_conjunction all = {g, schema, .types = object ? MR_TYPE_OBJECT : MR_TYPE_ANY};
     mr_conjunction_add(&all, schema);
-    int32_t start = mr_grammar_call(g, rule_for(compiler, all, notation), next);
+    int32_t start = mr_grammar_call(g, rule_for(compiler, all), next);
     while (compiler->n_written < compiler->rules.count && !mr_grammar_failed(g)) {
         mr_interned rule = compiler->rules.items[compiler->n_written++];
-        task todo = {0};
+        mr_conjunction todo = {0};
         memcpy(&todo, rule.key, rule.size);
-        mr_grammar_link(g, rule.value, write_value(compiler, &todo.all, todo.notation, 0));
+        mr_grammar_link(g, rule.value, write_value(compiler, &todo, 0));
     }
     return start;
 }

@@ -4,7 +4,9 @@
  */
 #pragma once
 
-#include "text/constraint/notation.h"
+#include <jansson.h>
+
+#include "text/constraint/pattern.h"
 
 typedef struct mr_schema_compiler {
     mr_grammar *grammar;
@@ -22,4 +24,10 @@ void mr_schema_compiler_release(mr_schema_compiler *compiler);
 /* A value that satisfies `schema`, or any value for NULL, then `next`. The schema must outlive the
  * compiler. With `object`, only an object will do. */
 int32_t mr_schema_compile(mr_schema_compiler *compiler, const json_t *schema, bool object,
-                          const mr_notation *notation, int32_t next);
+                          int32_t next);
+
+/* Any white space, then `next`: none, a space, or a new line and a bounded indentation. */
+static inline int32_t mr_schema_space(mr_schema_compiler *compiler, int32_t next)
+{
+    return mr_grammar_call(compiler->grammar, compiler->space, next);
+}

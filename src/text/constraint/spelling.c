@@ -9,6 +9,11 @@ static bool needs_escape(int32_t code)
     return code < ' ' || code == '"' || code == '\\';
 }
 
+static int32_t quote(mr_grammar *grammar, int32_t next)
+{
+    return mr_grammar_text(grammar, "\"", next);
+}
+
 static int32_t spell_escape(mr_grammar *grammar, int32_t code, int32_t next)
 {
     static const char SHORT[] = {['\b'] = 'b', ['\f'] = 'f', ['\n'] = 'n', ['\r'] = 'r',
@@ -35,7 +40,7 @@ static int32_t spell_utf8(mr_grammar *grammar, int32_t low, int32_t high, int le
                             spell_utf8(grammar, low & rest, high & rest, 0x80, tail - 1));
 }
 
-static int32_t spell_range(mr_grammar *grammar, mr_range range, bool escaped)
+static int32_t spell_range(mr_grammar *grammar, mr_range range)
 {
     static const struct {
         int32_t low, high;
@@ -47,7 +52,7 @@ static int32_t spell_range(mr_grammar *grammar, mr_range range, bool escaped)
     int32_t start = MR_DEAD;
     for (size_t i = 0; i < MR_COUNT(ZONES); i++) {
         int32_t low = MR_MAX(range.low, ZONES[i].low), high = MR_MIN(range.high, ZONES[i].high);
-        if (escaped && needs_escape(low))
+        if (needs_escape(low))
             for (int32_t code = low; code <= high; code++)
                 start = mr_grammar_either(grammar, start, spell_escape(grammar, code, MR_RETURN));
         else
@@ -58,20 +63,18 @@ static int32_t spell_range(mr_grammar *grammar, mr_range range, bool escaped)
 }
 
 /* The rule for one character of a set. */
-static int32_t spell_set(mr_patterns *patterns, int32_t set, bool escaped)
+static int32_t spell_set(mr_patterns *patterns, int32_t set)
 {
-    int32_t key[] = {set, escaped};
-    int32_t number = mr_intern(&patterns->spellings, key, sizeof key);
-    if (number < 0) return mr_grammar_fail_memory(patterns->grammar);
-    int32_t *rule = &patterns->spellings.items[number].value;
+    if (set < 0) return MR_DEAD;
+    int32_t *rule = &patterns->sets.items[set].value;
     if (*rule >= 0) return *rule;
 
     size_t count;
     const mr_range *ranges = mr_set_ranges(&count, patterns, set);
     *rule = MR_DEAD;
     for (size_t i = 0; i < count; i++)
-        *rule = mr_grammar_either(patterns->grammar, *rule,
-                                  spell_range(patterns->grammar, ranges[i], escaped));
+        *rule =
+            mr_grammar_either(patterns->grammar, *rule, spell_range(patterns->grammar, ranges[i]));
     return *rule;
 }
 
@@ -98,14 +101,14 @@ int32_t mr_spell_any_text(mr_patterns *patterns, mr_range length, int32_t next)
 {
     mr_grammar *grammar = patterns->grammar;
     if (grammar->any_character == MR_DEAD) {
-        int32_t usual = spell_set(patterns, mr_set_of_range(patterns, 0, MR_LAST_CHARACTER), true);
+        int32_t usual = spell_set(patterns, mr_set_of_range(patterns, 0, MR_LAST_CHARACTER));
         grammar->any_character = mr_grammar_either(grammar, usual, optional_escapes(grammar));
     }
-    return mr_grammar_repeat(grammar, grammar->any_character, length.low, length.high, next);
+    return quote(grammar, mr_grammar_repeat(grammar, grammar->any_character, length.low,
+                                            length.high, quote(grammar, next)));
 }
 
-int32_t mr_spell_pattern(mr_patterns *patterns, int32_t pattern, mr_range length, bool escaped,
-                         int32_t next)
+int32_t mr_spell_pattern(mr_patterns *patterns, int32_t pattern, mr_range length, int32_t next)
 {
     mr_grammar *grammar = patterns->grammar;
     int32_t any_text = mr_pattern_any_text(patterns, MR_RETURN);
@@ -114,18 +117,18 @@ int32_t mr_spell_pattern(mr_patterns *patterns, int32_t pattern, mr_range length
     for (size_t i = start, end = grammar->count; i < end; i++) { /* a fresh copy, ours to rewrite */
         mr_node node = grammar->nodes[i];
         if (node.kind != MR_NODE_SET) continue;
-        int32_t rule = spell_set(patterns, node.low, escaped);
+        int32_t rule = spell_set(patterns, node.low);
         grammar->nodes[i] = (mr_node){MR_NODE_REPEAT, 1, 1, node.next, rule};
     }
-    return mr_grammar_call(grammar, start, next);
+    return quote(grammar, mr_grammar_call(grammar, start, quote(grammar, next)));
 }
 
-int32_t mr_spell_literal(mr_grammar *grammar, const char *text, size_t length, bool escaped,
-                         int32_t next)
+int32_t mr_spell_literal(mr_grammar *grammar, const char *text, size_t length, int32_t next)
 {
+    next = quote(grammar, next);
     while (length--)
-        next = escaped && needs_escape((uint8_t)text[length])
+        next = needs_escape((uint8_t)text[length])
                    ? spell_escape(grammar, (uint8_t)text[length], next)
                    : mr_grammar_bytes(grammar, text + length, 1, next);
-    return next;
+    return quote(grammar, next);
 }
