@@ -1,0 +1,144 @@
+/* POST /v1/chat/completions */
+#include <inttypes.h>
+
+#include "base/numbers.h"
+#include "server/answer.h"
+#include "server/prompt.h"
+#include "server/sampling.h"
+#include "server/write.h"
+
+static void read_options(api_sampling *sampling, api_job *job, api_fields fields)
+{
+    mr_request_options *options = &sampling->options;
+    api_sampling_read(sampling, job, fields);
+    options->max_tokens = api_read_max_tokens(fields, 0, 1);
+    options->keep_special = true; /* the reply parser needs the markers */
+    options->logprobs = job->logprobs = api_flag(fields, "logprobs", false);
+    options->top_logprobs = api_integer(fields, "top_logprobs", 0, 0, MR_MAX_TOP_LOGPROBS);
+    job->single_call = !api_flag(fields, "parallel_tool_calls", true);
+    if (options->top_logprobs && !options->logprobs)
+        api_fail(&job->problem, 400, "top_logprobs", "top_logprobs needs logprobs to be true");
+    if (api_flag(fields, "echo", false))
+        api_fail(&job->problem, 400, "echo", "echo is supported only by /v1/completions");
+}
+
+static void submit(api_job *job, api_sampling *sampling, const api_prompt *prompt)
+{
+    mr_model *model = job->service->model;
+    mr_constraint *constraint;
+    mr_error err;
+    api_check(&job->problem, mr_constraint_from_chat(&constraint, model, prompt->chat, &err), NULL,
+              &err);
+    sampling->options.constraint = constraint;
+    api_job_submit(job, prompt->ids, prompt->n_ids, sampling->options, sampling->n, "messages");
+    mr_constraint_free(constraint);
+    for (size_t i = 0; i < job->n_choices && !job->problem.status; i++)
+        api_check(&job->problem,
+                  mr_reply_parser_create(&job->choices[i].parser, model, prompt->chat, &err), NULL,
+                  &err);
+}
+
+static void prepare(api_job *job, api_fields fields)
+{
+    api_sampling sampling;
+    api_prompt prompt = {0};
+    read_options(&sampling, job, fields);
+    if (api_prompt_from_messages(&prompt, job, fields)) submit(job, &sampling, &prompt);
+    api_prompt_release(&prompt);
+    api_sampling_release(&sampling);
+}
+
+/* Begins an item of "tool_calls"; without a name, one that only carries more arguments. */
+static void open_call(api_job *job, api_choice *choice, const char *name, size_t length)
+{
+    mr_buffer *out = &choice->calls;
+    api_write_comma(out);
+    mr_buffer_append_byte(out, '{');
+    if (job->stream) mr_buffer_printf(out, "\"index\":%d", choice->n_calls - 1);
+    if (name) {
+        uint64_t id = mr_mix(mr_mix(job->entropy + 1 + (choice - job->choices)) + choice->n_calls);
+        api_write_key(out, "id");
+        /* Nine letters and digits, because Mistral's templates refuse any other id in a history. */
+        mr_buffer_printf(out, "\"c%08" PRIx32 "\",\"type\":\"function\"", (uint32_t)id);
+    }
+    api_write_key(out, "function");
+    mr_buffer_append_byte(out, '{');
+    if (name) {
+        api_write_key(out, "name");
+        api_write_string(out, name, length);
+    }
+    choice->call_open = true;
+}
+
+static void close_call(api_choice *choice)
+{
+    if (!choice->call_open) return;
+    api_flush_string(&choice->calls, "arguments", &choice->arguments);
+    mr_buffer_append_string(&choice->calls, "}}");
+    choice->call_open = false;
+}
+
+static void take_part(api_job *job, api_choice *choice, mr_part_kind kind, const char *text,
+                      size_t length)
+{
+    if (kind == MR_PART_CALL) choice->n_calls++;
+    if (job->single_call && choice->n_calls > 1) {
+        mr_request_cancel(choice->request);
+    } else if (kind == MR_PART_CALL) {
+        close_call(choice);
+        open_call(job, choice, text, length);
+    } else if (kind == MR_PART_ARGUMENTS) {
+        if (!choice->call_open) open_call(job, choice, NULL, 0);
+        mr_buffer_append(&choice->arguments, text, length);
+    } else {
+        mr_buffer_append(kind == MR_PART_REASONING ? &choice->reasoning : &choice->text, text,
+                         length);
+    }
+}
+
+static void absorb(api_job *job, api_choice *choice, const mr_event *event)
+{
+    if (!choice->introduced) api_answer_chunk(job, choice); /* the role comes first, and alone */
+    if (job->logprobs && event->kind == MR_EVENT_TOKEN)
+        api_logprobs_add_chat(&choice->logprobs, job->service->model, event);
+
+    mr_error err;
+    mr_status status = mr_reply_parser_feed(choice->parser, event->text, event->length,
+                                            event->kind == MR_EVENT_END, &err);
+    if (!api_check(&job->problem, status, NULL, &err)) return;
+    const char *text;
+    size_t length;
+    for (mr_part_kind kind; (kind = mr_reply_parser_next(&text, &length, choice->parser));)
+        take_part(job, choice, kind, text, length);
+}
+
+static void write_fields(mr_buffer *out, api_job *job, api_choice *choice)
+{
+    bool first = !choice->introduced;
+    choice->introduced = true;
+    api_write_key(out, job->stream ? "delta" : "message");
+    mr_buffer_append_string(out, first ? "{\"role\":\"assistant\"" : "{");
+    if (choice->text.length || (first && !choice->n_calls))
+        api_flush_string(out, "content", &choice->text);
+    else if (first)
+        mr_buffer_append_string(out, ",\"content\":null");
+    if (choice->reasoning.length) api_flush_string(out, "reasoning_content", &choice->reasoning);
+    close_call(choice);
+    if (choice->calls.length) api_flush_array(out, "tool_calls", &choice->calls);
+    mr_buffer_append_string(out, job->stream ? "}" : ",\"refusal\":null}");
+
+    api_write_key(out, "logprobs");
+    if (choice->logprobs.values.length)
+        api_logprobs_flush_chat(out, &choice->logprobs);
+    else
+        api_write_text(out, NULL);
+}
+
+const api_endpoint API_CHAT = {
+    .prepare = prepare,
+    .id_prefix = "chatcmpl",
+    .object = "chat.completion",
+    .chunk_object = "chat.completion.chunk",
+    .absorb = absorb,
+    .write = write_fields,
+};

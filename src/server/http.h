@@ -1,0 +1,59 @@
+/* HTTP on libevent's evhttp, with the limits and the life cycle that evhttp leaves to its user.
+ * Everything here belongs to the event loop's thread. */
+#pragma once
+
+#include <event2/event.h>
+
+#include "base/buffer.h"
+#include "millrace.h"
+
+typedef struct http_server http_server;
+
+/* A connection whose request awaits an answer. It is valid until that answer is complete, or until
+ * the watcher hears that the client is gone. */
+typedef struct http_client http_client;
+
+typedef struct http_options {
+    uint64_t max_body;
+    double client_timeout; /* seconds to send a whole request, or to take more of a reply */
+    void (*on_request)(void *user, http_client *client);
+    void (*on_drained)(void *user); /* after http_server_drain(), when no client is left */
+    void *user;
+} http_options;
+
+/* Takes over a bound socket, even on failure. */
+mr_status http_server_create(http_server **out, struct event_base *loop, int descriptor,
+                             const http_options *options, mr_error *err);
+void http_server_free(http_server *server);
+
+/* Stops listening, and closes each connection once its request has been answered. */
+void http_server_drain(http_server *server);
+
+const char *http_method(const http_client *client);
+const char *http_path(const http_client *client);
+const char *http_header(const http_client *client, const char *name); /* or NULL */
+mr_buffer http_take_body(http_client *client);
+
+typedef struct http_watcher {
+    void (*on_gone)(void *user);
+    void (*on_flushed)(void *user); /* all that was streamed has been sent */
+    void *user;
+} http_watcher;
+
+void http_watch(http_client *client, http_watcher watcher);
+
+/* Adds to the request's line in the log. */
+void http_note(http_client *client, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+void http_set_header(http_client *client, const char *name, const char *value);
+
+/* A whole answer; it releases `body`. `type` NULL is JSON. */
+void http_respond(http_client *client, int status, const char *type, mr_buffer *body);
+
+/* Or one in pieces, as server-sent events. */
+void http_stream_begin(http_client *client);
+void http_stream_write(http_client *client, mr_buffer *piece); /* and empties it */
+void http_stream_end(http_client *client);
+
+/* Bytes that the client has yet to take. The writer must bound them. */
+size_t http_unsent(const http_client *client);

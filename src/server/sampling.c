@@ -1,0 +1,115 @@
+#include "server/sampling.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/numbers.h"
+
+enum { MAX_STOP_BYTES = 4096, MAX_BIAS = 100 };
+
+/* Lengths beyond any context mean the same as the context. */
+static int32_t read_count(api_fields fields, const char *name, int32_t fallback, int32_t least)
+{
+    int64_t count = api_integer(fields, name, fallback, least, INT64_MAX);
+    return MR_MIN(count, 1 << 30);
+}
+
+int32_t api_read_max_tokens(api_fields fields, int32_t fallback, int32_t least)
+{
+    return read_count(fields, "max_completion_tokens",
+                      read_count(fields, "max_tokens", fallback, least), least);
+}
+
+static void read_stops(api_sampling *out, api_fields fields)
+{
+    const json_t *stop = api_field(fields, "stop");
+    size_t count = json_is_array(stop) ? json_array_size(stop) : stop != NULL;
+    if (count > API_MAX_STOPS)
+        api_fail(fields.problem, 400, "stop", "stop may hold at most %d strings", API_MAX_STOPS);
+    out->options.stop = out->stop;
+    for (size_t i = 0; i < count && !fields.problem->status; i++) {
+        const json_t *item = json_is_array(stop) ? json_array_get(stop, i) : stop;
+        const char *text = json_string_value(item);
+        if (!text || strlen(text) != json_string_length(item) || strlen(text) > MAX_STOP_BYTES)
+            api_fail(fields.problem, 400, "stop",
+                     "stop must be a string or an array of strings, each of at most %d bytes and "
+                     "without U+0000",
+                     MAX_STOP_BYTES);
+        else if (*text)
+            out->stop[out->options.n_stop++] = text;
+    }
+}
+
+static void read_bias(api_sampling *out, api_fields fields, int32_t vocabulary)
+{
+    json_t *object = api_object(fields, "logit_bias").object, *value;
+    out->options.logit_bias = out->bias = mr_alloc(json_object_size(object), sizeof *out->bias);
+    if (!out->bias) {
+        api_fail_memory(fields.problem);
+        return;
+    }
+    const char *key;
+    json_object_foreach(object, key, value)
+    {
+        char *end;
+        long token = strtol(key, &end, 10);
+        if (!isdigit((uint8_t)*key) || *end || token >= vocabulary)
+            api_fail(fields.problem, 400, "logit_bias",
+                     "logit_bias has the key \"%.40s\", which is not a token id below %d", key,
+                     vocabulary);
+        else if (!json_is_number(value) || fabs(json_number_value(value)) > MAX_BIAS)
+            api_fail(fields.problem, 400, "logit_bias",
+                     "the logit_bias of token %ld must be a number from -%d to %d", token, MAX_BIAS,
+                     MAX_BIAS);
+        else
+            out->bias[out->options.n_logit_bias++] =
+                (mr_token_value){token, json_number_value(value)};
+    }
+}
+
+static void read_filters(mr_request_options *options, api_fields fields)
+{
+    options->temperature = api_real(fields, "temperature", options->temperature, 0, 2);
+    int32_t top_k = read_count(fields, "top_k", options->top_k, -1);
+    options->top_k = MR_MAX(top_k, 0);
+    options->top_p = api_real(fields, "top_p", options->top_p ? options->top_p : 1, 0, 1);
+    if (!options->top_p) options->top_k = 1; /* to the engine, 0 would mean no filter */
+    options->min_p = api_real(fields, "min_p", options->min_p, 0, 1);
+    options->repetition_penalty =
+        api_real(fields, "repetition_penalty", options->repetition_penalty, 0.01, 100);
+    options->presence_penalty =
+        api_real(fields, "presence_penalty", options->presence_penalty, -2, 2);
+    options->frequency_penalty =
+        api_real(fields, "frequency_penalty", options->frequency_penalty, -2, 2);
+}
+
+void api_sampling_read(api_sampling *out, api_job *job, api_fields fields)
+{
+    const api_service *service = job->service;
+    *out = (api_sampling){.options.size = sizeof out->options};
+    mr_request_options *options = &out->options;
+    mr_model_default_sampling(options, service->model);
+    api_refuse_unsupported(fields);
+
+    out->n = api_integer(fields, "n", 1, 1, API_MAX_CHOICES);
+    options->seed = api_integer(fields, "seed", job->entropy, INT64_MIN, INT64_MAX);
+    options->min_tokens = read_count(fields, "min_tokens", 0, 0);
+    options->ignore_eos = api_flag(fields, "ignore_eos", false);
+    options->ids_only = !service->has_tokenizer;
+    read_filters(options, fields);
+    read_stops(out, fields);
+    read_bias(out, fields, service->vocabulary);
+
+    api_fields stream_options = api_object(fields, "stream_options");
+    job->stream = api_flag(fields, "stream", false);
+    job->include_usage = api_flag(stream_options, "include_usage", false);
+    job->continuous_usage = api_flag(stream_options, "continuous_usage_stats", false);
+    job->token_ids = api_flag(fields, "return_token_ids", false) || options->ids_only;
+}
+
+void api_sampling_release(api_sampling *sampling)
+{
+    mr_free(sampling->bias);
+}

@@ -1,0 +1,104 @@
+#include "server/server.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "server/service.h"
+
+typedef struct server {
+    api_service service;
+    struct event_base *loop;
+    struct event *signals[2];
+    bool interrupted;
+} server;
+
+static void on_signal(evutil_socket_t number, short what, void *user)
+{
+    (void)number, (void)what;
+    server *self = user;
+    if (self->service.draining) {
+        self->interrupted = true;
+        event_base_loopbreak(self->loop);
+        return;
+    }
+    self->service.draining = true;
+    http_server_drain(self->service.http);
+}
+
+static void on_request(void *user, http_client *client)
+{
+    api_route(&((server *)user)->service, client);
+}
+
+static void on_drained(void *user)
+{
+    event_base_loopbreak(((server *)user)->loop);
+}
+
+static mr_status learn_model(api_service *service, mr_error *err)
+{
+    mr_engine_stats stats = {.size = sizeof stats};
+    MR_TRY(mr_engine_read_stats(&stats, service->engine, err));
+    service->context = stats.context;
+    service->vocabulary = stats.vocabulary;
+    const char *bytes;
+    size_t length;
+    service->has_tokenizer =
+        mr_model_token_bytes(&bytes, &length, service->model, 0, NULL) == MR_OK;
+    return MR_OK;
+}
+
+static mr_status prepare(server *self, mr_error *err)
+{
+    static const int SIGNALS[] = {SIGTERM, SIGINT};
+    signal(SIGPIPE, SIG_IGN);
+    self->loop = event_base_new();
+    if (!self->loop) return mr_fail(err, MR_ERR_IO, "cannot create an event loop");
+    for (int i = 0; i < 2; i++) {
+        self->signals[i] = evsignal_new(self->loop, SIGNALS[i], on_signal, self);
+        if (!self->signals[i] || event_add(self->signals[i], NULL) != 0) return mr_fail_memory(err);
+    }
+    MR_TRY(learn_model(&self->service, err));
+    MR_TRY(api_alarms_create(&self->service.alarms, self->loop, err));
+    return api_workers_create(&self->service.workers, err);
+}
+
+static void release(server *self)
+{
+    api_service *service = &self->service;
+    http_server_free(service->http);    /* which abandons every job */
+    api_workers_free(service->workers); /* those still with a worker come back by an alarm */
+    if (service->alarms) api_alarms_run(service->alarms);
+    api_alarms_free(service->alarms);
+    for (int i = 0; i < 2; i++)
+        if (self->signals[i]) event_free(self->signals[i]);
+    if (self->loop) event_base_free(self->loop);
+}
+
+mr_status api_serve(const http_listener *listener, mr_model *model, mr_engine *engine,
+                    const api_options *options, mr_error *err)
+{
+    server self = {.service = {*options, model, engine, .started = time(NULL)}};
+    http_options http = {options->max_body, options->client_timeout, on_request, on_drained, &self};
+    mr_status status = prepare(&self, err);
+    if (status == MR_OK)
+        status =
+            http_server_create(&self.service.http, self.loop, listener->descriptor, &http, err);
+    else
+        close(listener->descriptor);
+
+    if (status == MR_OK) {
+        printf("Listening on %s\n", listener->url);
+        fflush(stdout);
+        if (event_base_dispatch(self.loop) < 0)
+            status = mr_fail(err, MR_ERR_IO, "the event loop failed");
+        if (self.interrupted)
+            status =
+                mr_fail(err, MR_ERR_IO, "stopped by a second signal, with requests unanswered");
+    }
+    release(&self);
+    return status;
+}

@@ -1,0 +1,21 @@
+/* The OpenAI API over HTTP. One thread runs the event loop and owns every connection; workers turn
+ * bodies into the engine's requests; and the engine rings the loop when those have tokens. */
+#pragma once
+
+#include "millrace.h"
+#include "server/listener.h"
+
+typedef struct api_options {
+    const char *const *names; /* of the model; answers carry the first */
+    size_t n_names;
+    const char *key;            /* or NULL */
+    const char *const *origins; /* that browsers may call from; "*" is any */
+    size_t n_origins;
+    uint64_t max_body;
+    double client_timeout;
+} api_options;
+
+/* Prints the address, and serves until SIGTERM or SIGINT and then until every request has been
+ * answered; or until a second signal, which is a failure. Takes over the listener's socket. */
+mr_status api_serve(const http_listener *listener, mr_model *model, mr_engine *engine,
+                    const api_options *options, mr_error *err);

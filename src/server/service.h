@@ -1,0 +1,27 @@
+/* What the parts of the server share. Workers read only the first group. */
+#pragma once
+
+#include "server/alarms.h"
+#include "server/http.h"
+#include "server/metrics.h"
+#include "server/server.h"
+#include "server/workers.h"
+
+typedef struct api_service {
+    api_options options;
+    mr_model *model;
+    mr_engine *engine;
+    bool has_tokenizer; /* without one, prompts and replies are ids */
+    int32_t context, vocabulary;
+    int64_t started; /* Unix time */
+
+    http_server *http;
+    api_workers *workers;
+    api_alarms *alarms;
+    api_metrics metrics;
+    size_t n_preparing; /* jobs with the workers */
+    bool draining;
+} api_service;
+
+/* Answers a request, now or later. */
+void api_route(api_service *service, http_client *client);
