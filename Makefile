@@ -1,6 +1,6 @@
 # CMake builds and scripts/ does the rest. Every target but gpu-check installs what it lacks.
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
-PROMPT = Write a short poem about a river.
+PROMPT = Why is the sky blue? Answer in two sentences.
 
 # These reach the program as they were typed, with nothing expanded by make or the shell.
 override export MODEL := $(value MODEL)
@@ -16,7 +16,7 @@ all:
 run: all
 	@scripts/install-packages.sh python
 	@python3 scripts/fetch_cuda_wheels.py build/millrace
-	build/millrace run "$$MODEL" "$$PROMPT"
+	build/millrace run --max-tokens 256 "$$MODEL" "$$PROMPT"
 
 test: lint
 	@scripts/test.sh
