@@ -165,6 +165,7 @@ def calling(arguments):
         (calling("[1]"), "messages[1]: tool_calls[0]: arguments should be a JSON object"),
         (calling('{"a": '), "arguments should be a JSON object"),
         (calling(7), "arguments should be a JSON object"),
+        (calling(None), "arguments should be a JSON object"),
     ],
 )
 def test_malformed_chats_are_refused(render, chat, words):
@@ -188,6 +189,12 @@ def test_text_parts_are_joined_only_for_templates_that_need_it(render):
     chat = {"messages": [say("user", parts("a", "b"))]}
     assert render("{{ messages[0].content }}", chat) == [{"text": "a\nb"}]
     assert render("{{ messages[0].content | join('+', 'text') }}", chat) == [{"text": "a+b"}]
+
+
+def test_parts_reach_a_template_that_refuses_other_chats(render):
+    source = "{{ settings.style }}{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    chat = {"messages": [say("user", parts("a", "b"))], "chat_template_kwargs": {"settings": {}}}
+    assert render(source, chat) == [{"text": "ab"}]
 
 
 def test_tool_choice_none_hides_the_tools(render):

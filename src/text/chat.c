@@ -147,20 +147,35 @@ static json_t *make_probe(unsigned role)
 }
 
 /* A template that expects strings may fail on parts, skip them, or print them as Python or JSON. */
+static bool shows_parts(const mr_buffer *prompt)
+{
+    const char *first = prompt->data ? strstr(prompt->data, "@first@") : NULL;
+    const char *second = first ? strstr(first, "@second@") : NULL;
+    return second && !memmem(first, second - first, "}, {", 4);
+}
+
 static mr_status probe_parts(variant *subject, unsigned role, json_t *tokens, mr_error *err)
 {
-    json_t *messages = make_probe(role), *variables = gather_variables(tokens, NULL);
-    mr_buffer prompt = {0};
-    subject->style.takes_parts |= role;
-    mr_status status = messages && variables
-                           ? render_variant(&prompt, subject, variables, messages, NULL)
-                           : MR_ERR_MEMORY;
-    const char *text = status == MR_OK && prompt.data ? prompt.data : "";
-    const char *first = strstr(text, "@first@"), *second = first ? strstr(first, "@second@") : NULL;
-    if (!second || memmem(first, second - first, "}, {", 4)) subject->style.takes_parts &= ~role;
-    mr_buffer_release(&prompt);
-    json_decref(variables);
+    json_t *messages = make_probe(role);
+    mr_status status = messages ? MR_OK : MR_ERR_MEMORY;
+    bool shown[2] = {false, false}; /* when joined, and when left as parts */
+    for (int as_parts = 0; as_parts < 2 && status != MR_ERR_MEMORY; as_parts++) {
+        variant trial = *subject;
+        trial.style.takes_parts = as_parts ? role : 0;
+        mr_buffer prompt = {0};
+        json_t *variables = gather_variables(tokens, NULL);
+        status =
+            variables ? render_variant(&prompt, &trial, variables, messages, NULL) : MR_ERR_MEMORY;
+        shown[as_parts] = shows_parts(&prompt);
+        json_decref(variables);
+        mr_buffer_release(&prompt);
+    }
     json_decref(messages);
+    /* If the template takes our chat in neither form, go by whether it ever reads a part. */
+    const char *source = subject->source;
+    bool reads_text =
+        strstr(source, "'text'") || strstr(source, "\"text\"") || strstr(source, ".text");
+    if (shown[1] || (!shown[0] && reads_text)) subject->style.takes_parts |= role;
     return status == MR_ERR_MEMORY ? mr_fail_memory(err) : MR_OK;
 }
 

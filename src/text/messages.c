@@ -68,8 +68,8 @@ static mr_status adapt_content(json_t *message, unsigned role, const mr_message_
 static mr_status adapt_arguments(json_t *function, const mr_message_style *style, mr_error *err)
 {
     const json_t *arguments = json_object_get(function, "arguments");
-    if (!arguments || json_is_null(arguments) ||
-        (json_is_string(arguments) && !json_string_length(arguments)))
+    if (!arguments && !style->without_nulls) return MR_OK;
+    if (!arguments || (json_is_string(arguments) && !json_string_length(arguments)))
         return put(function, "arguments", style->text_arguments ? json_string("{}") : json_object(),
                    err);
     if (json_is_object(arguments)) return MR_OK;

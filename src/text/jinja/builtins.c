@@ -12,7 +12,8 @@ const jinja_builtin *mr_jinja_find_filter(py_text name)
 {
     const jinja_builtin *filter = mr_jinja_find(mr_jinja_value_filters, name);
     if (!filter) filter = mr_jinja_find(mr_jinja_text_filters, name);
-    return filter ? filter : mr_jinja_find(mr_jinja_list_filters, name);
+    if (!filter) filter = mr_jinja_find(mr_jinja_list_filters, name);
+    return filter ? filter : mr_jinja_find(mr_jinja_web_filters, name);
 }
 
 py_value mr_jinja_bind(jinja_run *run, const jinja_builtin *method, py_value self)

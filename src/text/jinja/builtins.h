@@ -26,8 +26,8 @@ typedef struct jinja_builtin {
     int variant;            /* tells apart the names that share a function */
 } jinja_builtin;
 
-extern const jinja_builtin mr_jinja_text_filters[], mr_jinja_list_filters[],
-    mr_jinja_value_filters[];
+extern const jinja_builtin mr_jinja_value_filters[], mr_jinja_text_filters[];
+extern const jinja_builtin mr_jinja_list_filters[], mr_jinja_web_filters[];
 extern const jinja_builtin mr_jinja_string_methods[];
 
 /* These give NULL for a name that they lack. */

@@ -7,6 +7,16 @@
 #include "text/jinja/unicode.h"
 #include "text/jinja/value.h"
 
+/* Whether some number with so many decimals reads back as `real`; if so, `text` holds it. */
+static bool reads_back(char *text, size_t size, double real, int decimals)
+{
+    snprintf(text, size, "%.*e", decimals, real);
+    if (strtod(text, NULL) == real) return true;
+    /* Above a power of two the doubles are twice as far apart, so the next number up may do. */
+    char *last_digit = strchr(text, 'e') - 1;
+    return ++*last_digit <= '9' && strtod(text, NULL) == real;
+}
+
 void mr_py_write_float(py_writer *out, double real)
 {
     if (!isfinite(real)) {
@@ -14,9 +24,8 @@ void mr_py_write_float(py_writer *out, double real)
         return;
     }
     char text[32]; /* the fewest digits that read back as the same number */
-    int decimals = -1;
-    do snprintf(text, sizeof text, "%.*e", ++decimals, real);
-    while (strtod(text, NULL) != real);
+    int decimals = 0;
+    while (!reads_back(text, sizeof text, real, decimals)) decimals++;
     int exponent = (int)strtol(strchr(text, 'e') + 1, NULL, 10);
     if (exponent < -4 || exponent >= 16)
         py_put(out, text);

@@ -1,9 +1,8 @@
 /* Filters that work on the text of a value. */
-#include <ctype.h>
-
 #include "base/numbers.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/unicode.h"
+#include "text/jinja/wrap.h"
 
 static py_value as_string(jinja_run *run, py_value value)
 {
@@ -22,19 +21,6 @@ static py_value call_method(jinja_run *run, const char *name, py_value self, py_
 static py_value string(jinja_run *run, const jinja_call *call)
 {
     return as_string(run, call->self);
-}
-
-static py_value safe(jinja_run *run, const jinja_call *call)
-{
-    py_value marked = as_string(run, call->self);
-    marked.markup = true;
-    return marked;
-}
-
-/* The variant says whether markup is escaped again. */
-static py_value escape(jinja_run *run, const jinja_call *call)
-{
-    return mr_py_escape(run, call->variant ? py_string(mr_py_str(run, call->self)) : call->self);
 }
 
 static py_value change_case(jinja_run *run, const jinja_call *call)
@@ -124,6 +110,22 @@ static py_value truncate_text(jinja_run *run, const jinja_call *call)
     return mr_py_operate(run, PY_ADD, py_string_like(call->self, text), end);
 }
 
+static py_value word_wrap(jinja_run *run, const jinja_call *call)
+{
+    py_wrapping rules = {
+        .width = mr_py_as_integer(run, py_or(call->arg[0], py_int(79))),
+        .break_long_words = mr_py_truth(py_or(call->arg[1], py_bool(true))),
+        .break_on_hyphens = mr_py_truth(py_or(call->arg[3], py_bool(true))),
+    };
+    py_text newline = py_given(call->arg[2]) ? mr_py_as_text(run, call->arg[2]) : py_text_of("\n");
+    py_list *lines = mr_py_split_lines(run, mr_py_as_text(run, call->self), false).list;
+    for (size_t i = 0; i < lines->count; i++) {
+        py_list wrapped = mr_py_wrap(run, lines->items[i].text, &rules);
+        lines->items[i] = py_string(mr_py_join(run, newline, &wrapped));
+    }
+    return py_string(mr_py_join(run, newline, lines));
+}
+
 static py_value word_count(jinja_run *run, const jinja_call *call)
 {
     py_text text = mr_py_str(run, call->self);
@@ -136,45 +138,8 @@ static py_value word_count(jinja_run *run, const jinja_call *call)
     return py_int(count);
 }
 
-static void write_url_part(py_writer *out, py_value value, bool in_query)
-{
-    py_text text = mr_py_str(out->run, value);
-    for (size_t i = 0; i < text.length; i++) {
-        unsigned char byte = text.data[i];
-        if (isalnum(byte) || (byte && strchr(in_query ? "_.-~" : "_.-~/", byte)))
-            mr_py_write_code(out, byte);
-        else
-            mr_py_printf(out, in_query && byte == ' ' ? "+" : "%%%02X", byte);
-    }
-}
-
-static py_value url_encode(jinja_run *run, const jinja_call *call)
-{
-    py_writer out = {.run = run};
-    py_value value =
-        call->self.kind == PY_DICT ? mr_py_pairs(run, PY_LIST, call->self.dict) : call->self;
-    if (!py_has_items(value)) {
-        write_url_part(&out, value, false);
-        return py_string(py_written(&out));
-    }
-    py_list pairs = mr_py_iterate(run, value);
-    for (size_t i = 0; i < pairs.count; i++) {
-        py_list pair = mr_py_iterate(run, pairs.items[i]);
-        if (pair.count != 2) jinja_raise(run, "'urlencode' needs pairs");
-        if (i) py_put(&out, "&");
-        write_url_part(&out, pair.items[0], true);
-        py_put(&out, "=");
-        write_url_part(&out, pair.items[1], true);
-    }
-    return py_string(py_written(&out));
-}
-
 const jinja_builtin mr_jinja_text_filters[] = {
     {"string", string, "", 0},
-    {"safe", safe, "", 0},
-    {"e", escape, "", false},
-    {"escape", escape, "", false},
-    {"forceescape", escape, "", true},
     {"lower", change_case, "", PY_LOWER},
     {"upper", change_case, "", PY_UPPER},
     {"capitalize", change_case, "", PY_CAPITALIZE},
@@ -185,7 +150,7 @@ const jinja_builtin mr_jinja_text_filters[] = {
     {"format", format, "*", 0},
     {"indent", indent, "width? first? blank?", 0},
     {"truncate", truncate_text, "length? killwords? end? leeway?", 0},
+    {"wordwrap", word_wrap, "width? break_long_words? wrapstring? break_on_hyphens?", 0},
     {"wordcount", word_count, "", 0},
-    {"urlencode", url_encode, "", 0},
     {0},
 };

@@ -4,7 +4,14 @@
 
 #include "base/utf8.h"
 
-enum { DOTTED_I = 0x130, CAPITAL_SIGMA = 0x3A3, FINAL_SIGMA = 0x3C2, LONGEST_FOLD = 3 };
+enum {
+    DOTTED_I = 0x130,
+    IOTA_BELOW = 0x345,
+    CAPITAL_SIGMA = 0x3A3,
+    IOTA = 0x3B9,
+    FINAL_SIGMA = 0x3C2
+};
+enum { LONGEST_FOLD = 3 };
 
 static bool is_continuation(char byte)
 {
@@ -156,13 +163,18 @@ static void write_mapped(py_writer *out, int32_t code, py_case change)
     int32_t parts[LONGEST_FOLD];
     utf8proc_ssize_t count =
         utf8proc_decompose_char(code, parts, LONGEST_FOLD, UTF8PROC_CASEFOLD, NULL);
-    if (change != PY_FOLD && (count < 2 || mr_py_in_class(code, PY_UPPERCASE))) {
+    bool has_title =
+        change == PY_TITLE && utf8proc_category(utf8proc_totitle(code)) == UTF8PROC_CATEGORY_LT;
+    if (change != PY_FOLD && (count < 2 || has_title || mr_py_in_class(code, PY_UPPERCASE))) {
         parts[0] = code;
         count = 1;
     }
+    bool in_word = false;
     for (utf8proc_ssize_t i = 0; i < count; i++) {
         if (change == PY_UPPER) parts[i] = utf8proc_toupper(parts[i]);
-        if (change == PY_TITLE && i == 0) parts[i] = utf8proc_totitle(parts[i]);
+        if (change == PY_TITLE && !in_word) parts[i] = utf8proc_totitle(parts[i]);
+        if (change == PY_TITLE && parts[i] == IOTA) parts[i] = IOTA_BELOW; /* as before the fold */
+        in_word |= mr_py_in_class(parts[i], PY_CASED);
         mr_py_write_code(out, parts[i]);
     }
 }

@@ -129,6 +129,25 @@ static py_value round_number(jinja_run *run, const jinja_call *call)
     return py_float(strtod(py_written(&digits).data, NULL));
 }
 
+static py_value file_size(jinja_run *run, const jinja_call *call)
+{
+    double size;
+    if (!convert_to_real(run, &size, call->self)) mr_py_mismatch(run, call->self, "a number");
+    bool binary = mr_py_truth(call->arg[0]);
+    double base = binary ? 1024 : 1000;
+    py_writer out = {.run = run};
+    if (size < base) {
+        mr_py_printf(&out, "%lld Byte%s", (long long)mr_py_truncate(run, size),
+                     size == 1 ? "" : "s");
+    } else {
+        const char *prefix = binary ? "KMGTPEZY" : "kMGTPEZY";
+        double unit = base * base;
+        for (; size >= unit && prefix[1]; prefix++) unit *= base;
+        mr_py_printf(&out, "%.1f %c%s", base * size / unit, *prefix, binary ? "iB" : "B");
+    }
+    return py_string(py_written(&out));
+}
+
 const jinja_builtin mr_jinja_value_filters[] = {
     {"default", default_value, "default_value? boolean?", 0},
     {"d", default_value, "default_value? boolean?", 0},
@@ -137,6 +156,7 @@ const jinja_builtin mr_jinja_value_filters[] = {
     {"float", to_float, "default?", 0},
     {"int", to_int, "default? base?", 0},
     {"abs", absolute, "", 0},
+    {"filesizeformat", file_size, "binary?", 0},
     {"round", round_number, "precision? method?", 0},
     {0},
 };
