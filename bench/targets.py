@@ -1,0 +1,230 @@
+"""What Millrace must reach, section by section, and how each figure is worked out.
+
+Unless a line says otherwise: bf16, random weights, batch 1, greedy, a mean context of 512, and
+time by the caller's clock. A share of the ceiling is the bytes of weights and cache that a step
+needs, over its time, over the higher of our measure of the read bandwidth and the peer's.
+"""
+
+import contextlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from measure import CHAT, HERE, Figures, Lab, Peer, Unmeasured
+
+SMALL, MEDIUM, LARGE = (HERE / "models" / n for n in ("Llama-3.2-1B", "Qwen3-4B", "Llama-3.1-8B"))
+CONTEXT, STEPS, PROMPT = 512, 128, 2048
+LENGTHS = (128, 256, 512, 576, 1024, 2048, 4096, 8192, 16384, 32768)
+CEILING: Peer = ("ceiling",)
+
+Reading = tuple[float, str]  # the figure that is judged, and those behind it
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    read: Callable[[], Reading]
+    unit: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    targets: list[Target]
+    peers: list[Peer] = field(default_factory=list)
+
+
+def stored_as(lab: Lab, model: Path, form: str) -> list[object]:
+    """The arguments for a shape in a format. Only a config can ask for MXFP4."""
+    if form != "mxfp4":
+        return [model] if form == "bf16" else [model, "--quantize", form]
+    folder = lab.folder / f"{model.name}-mxfp4"
+    folder.mkdir(exist_ok=True)
+    config = json.loads((model / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (folder / "config.json").write_text(json.dumps(config))
+    return [folder]
+
+
+def decode(lab: Lab, model: Path, form: str = "bf16", batch: int = 1) -> Figures:
+    workload = ["--prompt", CONTEXT - STEPS // 2, "--generate", STEPS, "--batch", batch]
+    repeats = ["--repeats", 1] if batch > 8 else []  # its prompts take most of the time
+    return lab.millrace(
+        "bench", *stored_as(lab, model, form), "--random-weights", *workload, *repeats
+    )
+
+
+def prefill(lab: Lab, model: Path, form: str = "bf16") -> float:
+    workload = ["--random-weights", "--prompt", PROMPT, "--generate", 2]
+    return float(lab.millrace("bench", *stored_as(lab, model, form), *workload)["prefill_tok_s"])
+
+
+def torch_decode(model: Path) -> Peer:
+    return ("decode", str(model), str(CONTEXT))
+
+
+def torch_prefill(model: Path) -> Peer:
+    return ("prefill", str(model), str(PROMPT))
+
+
+def ratio(ours: float, other: float, unit: str) -> Reading:
+    digits = 0 if min(ours, other) >= 1000 else 1 if min(ours, other) >= 100 else 2
+    return ours / other, f"{ours:,.{digits}f} against {other:,.{digits}f} {unit}"
+
+
+def share(lab: Lab, model: Path, form: str = "bf16") -> Reading:
+    ours = decode(lab, model, form)
+    ceiling, source = ours["read_ceiling_gb_s"], ", by our measure alone"
+    with contextlib.suppress(Unmeasured):
+        ceiling, source = max(ceiling, lab.peer(CEILING)["read_gb_s"]), ""
+    rate = ours["bytes_per_step"] * ours["decode_tok_s"] / 1e9
+    detail = f"{ours['decode_tok_s']:,.1f} tok/s; {rate:,.0f} of {ceiling:,.0f} GB/s{source}"
+    return 100 * rate / ceiling, detail
+
+
+def step_ratio(lab: Lab, ours: tuple[str, int], other: tuple[str, int]) -> Reading:
+    """Each is a format and a batch size."""
+    milliseconds = [decode(lab, LARGE, *case)["ms_per_step"] for case in (ours, other)]
+    return ratio(milliseconds[0], milliseconds[1], "ms")
+
+
+def decode_section(lab: Lab) -> Section:
+    def against_torch(model: Path) -> Reading:
+        theirs = lab.peer(torch_decode(model))["tok_s"]
+        return ratio(decode(lab, model)["decode_tok_s"], theirs, "tok/s")
+
+    shares = {SMALL: 62, MEDIUM: 68, LARGE: 80}
+    targets = [
+        Target(f"{model.name}, share of the ceiling", partial(share, lab, model), "%", least)
+        for model, least in shares.items()
+    ]
+    targets += [
+        Target(f"{model.name}, against tuned PyTorch", partial(against_torch, model), "x", 1)
+        for model in shares
+    ]
+    batch_8 = partial(step_ratio, lab, ("bf16", 8), ("bf16", 1))
+    targets.append(Target(f"{LARGE.name}, a step at batch 8 against 1", batch_8, "x", at_most=1.2))
+    return Section("Decode, bf16", targets, [CEILING, *map(torch_decode, shares)])
+
+
+def prefill_section(lab: Lab) -> Section:
+    def read(model: Path) -> Reading:
+        return ratio(prefill(lab, model), lab.peer(torch_prefill(model))["tok_s"], "tok/s")
+
+    models = (MEDIUM, LARGE)
+    targets = [Target(model.name, partial(read, model), "x", 0.8) for model in models]
+    title = f"Prefill of {PROMPT:,} tokens, bf16, against tuned PyTorch"
+    return Section(title, targets, list(map(torch_prefill, models)))
+
+
+def attention_section(lab: Lab) -> Section:
+    peer = ("attention", *map(str, LENGTHS))
+
+    def read(length: int) -> Reading:
+        ours = {row["tokens"]: row for row in lab.millrace("bench", "--op", "attention")["rows"]}
+        theirs = lab.peer(peer)[str(length)]
+        faster = min(theirs, key=theirs.get)
+        return ratio(ours[length]["auto_us"], theirs[faster], f"us ({faster})")
+
+    targets = [Target(f"{n:,} tokens", partial(read, n), "x", at_most=1) for n in LENGTHS]
+    title = "Paged decode attention, heads of 256: time against FlashAttention-2 or cuDNN"
+    return Section(title, targets, [peer])
+
+
+def gpu_bytes(figures: Figures, key: str) -> int:
+    if not figures[key]:
+        raise Unmeasured("NVML reported no memory in use")
+    return int(figures[key])
+
+
+def start_section(lab: Lab, checkpoint: Path | None) -> Section:
+    def given() -> Path:
+        if not checkpoint:
+            raise Unmeasured(f"needs --checkpoint, with weights of the shape of {MEDIUM.name}")
+        return checkpoint
+
+    def seconds(key: str) -> Reading:
+        return lab.start_up(given())[key], given().name
+
+    def memory() -> Reading:
+        peak = gpu_bytes(lab.millrace("run", given(), *CHAT, "--max-tokens", 256), "peak_gpu_bytes")
+        weights = lab.millrace("inspect", given())["weight_bytes"]
+        return (
+            peak - weights
+        ) / 1e9, f"{peak / 1e9:.2f} GB at most, {weights / 1e9:.2f} of weights"
+
+    targets = [
+        Target("first token, warm caches", partial(seconds, "warm_s"), "s", at_most=2.3),
+        Target("first token, empty caches", partial(seconds, "empty_s"), "s", at_most=15),
+        Target("GPU memory beyond the weights", memory, "GB", at_most=1.5),
+    ]
+    return Section("Starting a short chat", targets)
+
+
+def cpu_section(lab: Lab, model: str, threads: int) -> Section:
+    prompt, steps = CONTEXT - 32, 64
+    peer = ("transformers", model, str(prompt), str(steps), str(threads))
+
+    def read() -> Reading:
+        workload = ["--prompt", prompt, "--generate", steps, "--threads", threads]
+        ours = lab.millrace("bench", model, "--device", "cpu", *workload)
+        return ratio(ours["decode_tok_s"], lab.peer(peer)["tok_s"], "tok/s")
+
+    target = Target(f"{Path(model).name}, {threads} threads", read, "x", 2)
+    return Section("Decode on the CPU, against transformers", [target], [peer])
+
+
+def quantized_section(lab: Lab) -> Section:
+    def against_int4(form: str) -> Reading:
+        rates = [decode(lab, LARGE, name)["decode_tok_s"] for name in (form, "int4")]
+        return ratio(rates[0], rates[1], "tok/s")
+
+    def against_bf16(form: str) -> Reading:
+        return ratio(prefill(lab, LARGE, form), prefill(lab, LARGE), "tok/s")
+
+    def stored_bytes(form: str) -> int:
+        return int(lab.millrace("inspect", *stored_as(lab, LARGE, form))["weight_bytes"])
+
+    def memory(form: str) -> Reading:
+        """All that a run takes beyond what the bf16 run needs besides its weights."""
+        held = [gpu_bytes(decode(lab, LARGE, name), "steady_gpu_bytes") for name in (form, "bf16")]
+        weights = held[0] - (held[1] - stored_bytes("bf16"))
+        return ratio(weights / 1e9, stored_bytes(form) / 1e9, "GB")
+
+    others = ("nvfp4", "mxfp4", "nf4")
+    batch_8 = partial(step_ratio, lab, ("int4", 8), ("int4", 1))
+    batch_64 = partial(step_ratio, lab, ("int4", 64), ("bf16", 64))
+    targets = [
+        Target("decode, fp8, share of the ceiling", partial(share, lab, LARGE, "fp8"), "%", 72),
+        Target("decode, int4, share of the ceiling", partial(share, lab, LARGE, "int4"), "%", 50),
+        *(Target(f"decode, {f} against int4", partial(against_int4, f), "x", 0.8) for f in others),
+        Target("an int4 step at batch 8 against 1", batch_8, "x", at_most=1.3),
+        Target("an int4 step at batch 64 against bf16", batch_64, "x", at_most=1),
+        Target("prefill, fp8 against bf16", partial(against_bf16, "fp8"), "x", 1.35),
+        Target("prefill, int4 against bf16", partial(against_bf16, "int4"), "x", 0.8),
+        *(
+            Target(f"memory for {f} weights against their size", partial(memory, f), "x", None, 1.1)
+            for f in ("fp8", "int4", *others)
+        ),
+    ]
+    return Section(f"Quantised {LARGE.name}", targets, [CEILING])
+
+
+def fusion_section(lab: Lab) -> Section:
+    def read(step: str, quantizer: str) -> Reading:
+        rows = lab.millrace("bench", "--op", "fusion")["rows"]
+        chosen = [row for row in rows if (row["step"], row["quantizer"]) == (step, quantizer)]
+        worst = min(chosen, key=lambda row: row["speedup"])
+        place = f"us, at {worst['rows']} x {worst['columns']}"
+        return ratio(worst["separate_us"], worst["fused_us"], place)
+
+    targets = [
+        Target(f"{step} to {quantizer}", partial(read, step, quantizer), "x", 1.3)
+        for quantizer in ("nvfp4", "fp8")
+        for step in ("norm", "silu", "gelu")
+    ]
+    return Section("Separate against fused: the worst of 1 and 2 rows of 2,816 and 4,096", targets)
