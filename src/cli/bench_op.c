@@ -4,13 +4,13 @@
 #include <stdio.h>
 
 /* Several times the L2 cache of any GPU, and the last cache of most processors. */
-enum { GPU_ROTATED_BYTES = 400000000, CPU_ROTATED_BYTES = 32000000 };
+enum { GPU_ROTATED_BYTES = 400000000, CPU_ROTATED_BYTES = 32000000, CPU_MOST_COPIES = 32 };
 
 /* ---- For the sweeps -------------------------------------------------------------------------- */
 
 int32_t cli_sweep_copies(const cli_sweep *sweep, size_t bytes)
 {
-    return (int32_t)MR_MIN(MR_DIVIDE_UP(sweep->rotated_bytes, bytes), CLI_MOST_COPIES);
+    return (int32_t)MR_MIN(MR_DIVIDE_UP(sweep->rotated_bytes, bytes), sweep->most_copies);
 }
 
 mr_status cli_sweep_random(void **out, const cli_sweep *sweep, size_t bytes, mr_error *err)
@@ -105,6 +105,7 @@ static mr_status start(cli_sweep *sweep, const mr_engine_options *given, int op,
     MR_TRY(mr_context_create(&sweep->context, &sweep->options, err));
     bool gpu = mr_context_is_gpu(sweep->context);
     sweep->rotated_bytes = gpu ? GPU_ROTATED_BYTES : CPU_ROTATED_BYTES;
+    sweep->most_copies = gpu ? CLI_MOST_COPIES : CPU_MOST_COPIES;
     if (!sweep->repeats) sweep->repeats = gpu ? 5 : 1;
     if (!sweep->max_tokens) sweep->max_tokens = gpu ? INT32_MAX : sweeps[op].most_on_cpu;
     sweep->rows = json_array();

@@ -8,7 +8,8 @@
 #include "cli/cli.h"
 #include "millrace_ops.h"
 
-/* Bounds the launches in a recording. Only data of under 0.8 MB then stays in the L2 cache. */
+/* Bounds the launches in a recording. It leaves a few rows of activations in the L2 cache, where
+ * a model would have them too. */
 enum { CLI_MOST_COPIES = 512 };
 
 typedef struct cli_sweep {
@@ -17,6 +18,7 @@ typedef struct cli_sweep {
     int32_t max_tokens;  /* larger cases are left out */
     int32_t repeats;
     size_t rotated_bytes;
+    size_t most_copies;
     json_t *rows;
 } cli_sweep;
 
