@@ -3,6 +3,7 @@
 #include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "base/error.h"
 #include "base/numbers.h"
@@ -49,6 +50,15 @@ char *mr_copy_string(const char *string)
     return mr_copy(string, strlen(string));
 }
 
+/* A large array is about to be written whole, and small pages would spend most of that time in
+ * faults. This is only advice, so it cannot fail. */
+static void prefer_huge_pages(char *bytes, size_t size)
+{
+    const size_t huge = 2 << 20, before = -(uintptr_t)bytes % huge;
+    if (size >= before + huge)
+        madvise(bytes + before, (size - before) / huge * huge, MADV_HUGEPAGE);
+}
+
 void *mr_arena_alloc(mr_arena *arena, size_t count, size_t size)
 {
     size_t bytes;
@@ -63,6 +73,7 @@ void *mr_arena_alloc(mr_arena *arena, size_t count, size_t size)
         mr_arena_block **link = alone && block ? &block->next : &arena->blocks;
         block = mr_alloc(1, sizeof *block + capacity);
         if (!block) return NULL;
+        prefer_huge_pages(block->bytes, capacity);
         block->next = *link;
         block->capacity = capacity;
         *link = block;

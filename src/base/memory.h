@@ -1,6 +1,8 @@
 /* Host memory. Every allocation of ours passes through here, and is released by mr_free(). */
 #pragma once
 
+#include <string.h>
+
 #include "millrace.h"
 
 #define MR_COUNT(array) (sizeof(array) / sizeof *(array))
@@ -17,6 +19,16 @@ bool mr_reserve_items(void *array, size_t *capacity, size_t needed, size_t size)
 /* A copy with a zero byte after it. */
 void *mr_copy(const void *data, size_t size);
 char *mr_copy_string(const char *string);
+
+/* memcpy() for a size that is nearly always the constant `usual`. Compilers make that a few moves,
+ * but any other size that they know to be small a slow string instruction. */
+static inline void mr_copy_usually(void *to, const void *from, size_t size, size_t usual)
+{
+    if (size == usual)
+        memcpy(to, from, usual);
+    else
+        memcpy(to, from, size);
+}
 
 /* Many allocations with one lifetime. A zeroed arena is empty. One thread uses it at a time. */
 typedef struct mr_arena {

@@ -81,7 +81,7 @@ static inline size_t load_piece(float *restrict values, const mr_weight *weight,
     const char *from = (const char *)weight->elements.data + (row * weight->columns + first) * size;
     uint16_t codes[PIECE];
     void *to = weight->code == MR_CODE_F32 ? (void *)values : codes;
-    memcpy(to, from, count * size);
+    mr_copy_usually(to, from, count * size, sizeof codes);
     if (count < PIECE) memset((char *)to + count * size, 0, (PIECE - count) * size);
     if (weight->code == MR_CODE_BF16)
         for (int i = 0; i < PIECE; i++) values[i] = mr_from_bf16(codes[i]);
@@ -181,18 +181,19 @@ static inline void encode_piece(int32_t *restrict codes, const float *values, si
 
 static inline void encode_row(const quantizer *job, size_t row)
 {
-    size_t bits = mr_code_bits(job->to->code);
     uint8_t *to = job->elements + row * mr_weight_row_bytes(job->to), bytes[PIECE];
     float values[PIECE];
     int32_t codes[PIECE] = {0};
     for (size_t first = 0; first < (size_t)job->from->columns; first += PIECE) {
         size_t count = load_piece(values, job->from, row, first);
         encode_piece(codes, values, count, job, row, first);
-        if (bits == 8)
+        if (job->format == MR_QUANTIZE_FP8) {
             for (int i = 0; i < PIECE; i++) bytes[i] = codes[i];
-        else
+            mr_copy_usually(to + first, bytes, count, PIECE);
+        } else {
             for (int i = 0; i < PIECE / 2; i++) bytes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
-        memcpy(to + first * bits / 8, bytes, MR_DIVIDE_UP(count * bits, 8));
+            mr_copy_usually(to + first / 2, bytes, MR_DIVIDE_UP(count, 2), PIECE / 2);
+        }
     }
 }
 

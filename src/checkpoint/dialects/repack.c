@@ -55,10 +55,7 @@ static void transpose_band(void *context, size_t band, int worker)
         for (size_t row = 0; row < count; row++) {
             uint8_t *to = job->to + (first + row) * job->row_bytes + at;
             for (size_t i = 0; i < DEPTH; i++) line[i] = tile[i][row];
-            if (bytes == sizeof line)
-                memcpy(to, line, sizeof line);
-            else
-                memcpy(to, line, bytes);
+            mr_copy_usually(to, line, bytes, sizeof line);
         }
     }
 }
@@ -104,8 +101,8 @@ static void gather_awq(uint32_t words[BAND], const repack *job, size_t index, si
     size_t columns = job->weight->columns, line_bytes = job->from_bytes / columns;
     uint32_t squares[8][BAND / 8] = {0};
     for (size_t i = 0; i < MR_MIN(8, columns - index * 8); i++)
-        memcpy(squares[i], job->from + (index * 8 + i) * line_bytes + first / 2,
-               MR_DIVIDE_UP(count, 8) * 4);
+        mr_copy_usually(squares[i], job->from + (index * 8 + i) * line_bytes + first / 2,
+                        MR_DIVIDE_UP(count, 8) * 4, sizeof squares[i]);
 
     for (int i = 0; i < 4; i++) exchange(squares[i], squares[i + 4], 16, 0x0000FFFF);
     for (int i = 0; i < 8; i += i % 2 ? 3 : 1) exchange(squares[i], squares[i + 2], 8, 0x00FF00FF);
