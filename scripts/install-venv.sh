@@ -1,14 +1,15 @@
 #!/usr/bin/env bash
-# Brings .venv up to tests/requirements.txt. It only ever adds to an existing one, which may be a
+# Brings .venv up to tests/requirements*.txt. It only ever adds to an existing one, which may be a
 # link to an environment that other checkouts share.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 wanted=tests/requirements.txt
+alone=tests/requirements-nodeps.txt
 installed=.venv/installed-requirements.txt
 python=.venv/bin/python
 
-[[ -x $python ]] && cmp -s $wanted $installed && exit 0
+[[ -x $python ]] && cat $wanted $alone | cmp -s - $installed && exit 0
 
 echo "Installing $wanted into .venv" >&2
 $python -m pip --version >/dev/null 2>&1 || python3 -m venv "$(realpath -m .venv)"
@@ -20,4 +21,6 @@ mirror=${PIP_INDEX_URL:-$($python -m pip config get global.index-url 2>/dev/null
 [[ -z $mirror ]] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$mirror}
 .venv/bin/uv pip install --quiet --python $python -r $wanted ||
     $python -m pip install --quiet -r $wanted
-cp $wanted $installed
+.venv/bin/uv pip install --quiet --python $python --no-deps -r $alone ||
+    $python -m pip install --quiet --no-deps -r $alone
+cat $wanted $alone >$installed

@@ -1,0 +1,1 @@
+"""Quantised checkpoints, written and decoded by the libraries that define their formats."""
