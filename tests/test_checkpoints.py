@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import oracle
 import pytest
-from support import refusal
+from support import has_gpu, refusal
 
 IDS = oracle.random_ids(9)
 SHARD = "model-00002-of-00003.safetensors"
@@ -42,9 +42,9 @@ def expected(single):
 
 @pytest.fixture
 def refuses(tmp_path):
-    def check(folder, *words):
+    def check(folder, *words, options=("--device", "cpu")):
         (tmp_path / "ids.json").write_text(json.dumps(IDS))
-        message = refusal("score", folder, "--ids", tmp_path / "ids.json", "--device", "cpu")
+        message = refusal("score", folder, "--ids", tmp_path / "ids.json", *options)
         assert message.count("\n") == 1, message
         assert all(word in message for word in words), message
 
@@ -207,6 +207,23 @@ def test_a_bias_is_never_dropped_unless_it_is_zero(tensors, expected, refuses, t
     harmless = {name: bias * 0, "model.layers.0.self_attn.rotary_emb.inv_freq": bias}
     oracle.write_checkpoint(tmp_path, oracle.tiny_config(), tensors | harmless)
     assert np.array_equal(logits(tmp_path), expected)
+
+
+# ---- Limits ----
+
+
+def test_more_tokens_than_the_model_has_positions(single, refuses):
+    edit_json(single / "config.json", max_position_embeddings=7)
+    refuses(single, "context", "9", "7")
+
+
+def test_too_little_memory(single, refuses):
+    refuses(single, "memory", options=("--device", "cpu", "--memory", "1M"))
+
+
+@pytest.mark.skipif(has_gpu(), reason="this machine has a driver")
+def test_a_gpu_is_asked_for_and_there_is_none(single, refuses):
+    refuses(single, "driver", options=("--device", "cuda"))
 
 
 # ---- What just works ----

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -230,6 +231,20 @@ def test_offline_mode_and_the_cache_variable(hub, tmp_path):
     assert "HF_HUB_OFFLINE" in refusal("inspect", NAME, env={"HF_HUB_OFFLINE": "true"})
     assert hub.requests == []
     assert pull(env={"HF_HUB_CACHE": str(tmp_path / "other")}).is_relative_to(tmp_path / "other")
+
+
+def test_without_the_hub_the_cache_must_do(hub, cache, model):
+    folder = pull()
+    shutil.rmtree(cache / "models--acme--tiny" / ".no_exist")  # so that it looks incomplete
+    hub.close()
+    assert np.array_equal(logits(NAME), logits(model))
+    (folder / SHARDS[0]).unlink()
+    assert "connection" in refusal("bench", NAME)
+    assert "connection" in refusal("pull", NAME)
+
+
+def test_a_folder_needs_no_pull(hub, model):
+    assert pull(model) == model and hub.requests == []
 
 
 def test_what_the_hub_lacks(hub, files):

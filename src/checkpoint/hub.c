@@ -120,7 +120,7 @@ static mr_status fetch_weights(mr_remote *remote, mr_error *err)
     return status;
 }
 
-enum { TEXT = 1, WEIGHTS = 2 };
+enum { TEXT = 1, WEIGHTS = 2, IF_REACHABLE = 4 };
 
 /* Fetches from the repository's commit; with none, from the latest, which it then adopts. */
 static mr_status fetch(mr_repository *repository, int parts, const mr_model_options *options,
@@ -129,6 +129,10 @@ static mr_status fetch(mr_repository *repository, int parts, const mr_model_opti
     bool adopt = !*repository->commit;
     mr_remote remote;
     mr_status status = mr_remote_open(&remote, repository, options, err);
+    if (status == MR_ERR_IO && parts & IF_REACHABLE) {
+        mr_remote_release(&remote);
+        return MR_OK;
+    }
     if (status == MR_OK && parts & TEXT) status = fetch_text(&remote, err);
     if (status == MR_OK && parts & WEIGHTS) status = fetch_weights(&remote, err);
     if (status == MR_OK && adopt) status = mr_repository_save_commit(repository, err);
@@ -157,11 +161,10 @@ mr_status mr_hub_fetch_text(char **folder, const char *name, const mr_model_opti
     MR_TRY(mr_repository_find(&repository, name, err));
     bool cached = *repository.commit && (mr_snapshot_has(&repository, "config.json") ||
                                          mr_snapshot_has(&repository, "tokenizer.json"));
-    /* Offline, part of a model may be all that the caller needs. */
-    if (cached && (mr_hub_is_offline() || is_whole(&repository, options)))
-        return give_folder(folder, &repository, err);
+    if (cached && is_whole(&repository, options)) return give_folder(folder, &repository, err);
 
-    mr_status status = fetch(&repository, TEXT, options, err);
+    /* Without the hub, part of a model may be all that the caller needs. */
+    mr_status status = fetch(&repository, cached ? TEXT | IF_REACHABLE : TEXT, options, err);
     if (status != MR_OK && !*repository.commit) mr_error_prefix(err, "there is no folder %s", name);
     return status == MR_OK ? give_folder(folder, &repository, err) : status;
 }

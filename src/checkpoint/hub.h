@@ -5,7 +5,8 @@
 #include "millrace.h"
 
 /* Gives the folder of the cached revision, or else of the latest, with the configs, tokenizer and
- * template in it. Uses no network if all that `options` asks for is cached. */
+ * template in it. Uses no network if all that `options` asks for is cached, and makes do with
+ * what is cached if the hub cannot be reached. */
 mr_status mr_hub_fetch_text(char **folder, const char *name, const mr_model_options *options,
                             mr_error *err);
 

@@ -111,7 +111,9 @@ mr_status mr_model_pull(char **folder, const char *name, const mr_model_options 
     *folder = NULL;
     if (!name || !*name) return mr_fail(err, MR_ERR_ARGUMENT, "the model's name is empty");
     MR_TRY(mr_read_options(&ours, sizeof ours, options, err));
-    return mr_hub_pull(folder, name, &ours, err);
+    if (!mr_is_folder(name)) return mr_hub_pull(folder, name, &ours, err);
+    *folder = mr_copy_string(name); /* there is nothing to fetch */
+    return *folder ? MR_OK : mr_fail_memory(err);
 }
 
 mr_status mr_model_read_facts(mr_model_facts *facts, const mr_model *model, mr_error *err)

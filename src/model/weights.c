@@ -132,21 +132,21 @@ typedef struct part {
 static mr_status load_projection(mr_projection *projection, loader *load, name layer,
                                  const part parts[MR_MAX_PARTS], int32_t columns, bool biased)
 {
-    int32_t rows = 0;
-    for (int32_t i = 0; i < MR_MAX_PARTS && parts[i].module; i++) {
+    int32_t n_parts = 0, rows = 0;
+    while (n_parts < MR_MAX_PARTS && parts[n_parts].module) rows += parts[n_parts++].rows;
+    projection->n_parts = n_parts;
+    for (int32_t i = 0; i < n_parts; i++) {
         name module = make_name("%s%s", layer.text, parts[i].module);
         MR_TRY(load_matrix(&projection->parts[i], load, module, MR_ROLE_LAYER, parts[i].rows,
                            columns));
         count_matrix(load, &projection->parts[i]);
-        projection->n_parts++;
-        rows += parts[i].rows;
     }
     if (!biased) return MR_OK;
 
     float *bias = mr_arena_alloc(load->arena, rows, sizeof *bias);
     if (!bias) return mr_fail_memory(load->err);
     projection->bias = bias;
-    for (int32_t i = 0; i < projection->n_parts; bias += parts[i++].rows) {
+    for (int32_t i = 0; i < n_parts; bias += parts[i++].rows) {
         name full = make_name("%s%s.bias", layer.text, parts[i].module);
         MR_TRY(read_vector(bias, load, full, parts[i].rows, 0));
     }
