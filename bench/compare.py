@@ -58,8 +58,9 @@ def judge(target: targets.Target) -> Figures:
     }
     try:
         value, detail = target.read()
-    except Unmeasured as error:
-        return line | {"measured": None, "verdict": "not measured", "detail": str(error)}
+    except (Unmeasured, KeyError) as error:
+        why = f"a report lacks {error}" if isinstance(error, KeyError) else str(error)
+        return line | {"measured": None, "verdict": "not measured", "detail": why}
     too_low = target.at_least is not None and value < target.at_least
     too_high = target.at_most is not None and value > target.at_most
     verdict = "not met" if too_low or too_high else "met"
