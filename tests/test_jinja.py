@@ -46,6 +46,7 @@ def rendered():
     return dict(zip(CASES, render(*(s.removeprefix("!") for s in CASES.values())), strict=True))
 
 
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")
 @pytest.mark.parametrize("case", CASES)
 def test_language(rendered, case):
     from jinja2 import TemplateError

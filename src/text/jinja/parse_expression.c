@@ -84,7 +84,7 @@ static jinja_node *parse_name(jinja_parser *parser)
 static jinja_node *parse_collection(jinja_parser *parser, jinja_node_kind kind, const char *close)
 {
     jinja_node *node = mr_jinja_new_node(parser, kind, NULL), **end = &node->items;
-    while (mr_jinja_more_items(parser, !node->items, close)) {
+    for (bool first = true; mr_jinja_more_items(parser, first, close); first = false) {
         end = node_append(end, mr_jinja_parse_expression(parser));
         if (kind != NODE_DICT) continue;
         mr_jinja_expect(parser, ":");
@@ -136,7 +136,8 @@ static jinja_node *parse_argument(jinja_parser *parser)
 /* After the opening parenthesis. */
 static jinja_node *parse_arguments(jinja_parser *parser, jinja_node *node)
 {
-    for (jinja_node **end = &node->items; mr_jinja_more_items(parser, !node->items, ")");)
+    jinja_node **end = &node->items;
+    for (bool first = true; mr_jinja_more_items(parser, first, ")"); first = false)
         end = node_append(end, parse_argument(parser));
     return node;
 }

@@ -9,4 +9,4 @@ typedef struct py_wrapping {
 } py_wrapping;
 
 /* The lines, as strings. */
-py_list mr_py_wrap(jinja_run *run, py_text text, const py_wrapping *rules);
+py_list mr_py_wrap(jinja_run *run, py_text source, const py_wrapping *rules);

@@ -37,8 +37,8 @@ struct mr_reply_parser {
 
 /* ---- Steps ----------------------------------------------------------------------------------- */
 
-/* Each take_ function gives true if the text was its to take. If the reading starved, it changes
- * nothing but the cursor, and the step is made again later. */
+/* A take_ function that may decline gives true if the text was its to take. If the reading
+ * starved, it changes nothing but the cursor, and the step is made again later. */
 
 static bool must_wait(const mr_reply_parser *parser, const mr_cursor *in)
 {
@@ -71,7 +71,7 @@ static void add_calls(mr_reply_parser *parser)
     parser->in_broken_call = false;
 }
 
-static bool take_header(mr_reply_parser *parser, mr_cursor *in)
+static void take_header(mr_reply_parser *parser, mr_cursor *in)
 {
     const char *start = in->at;
     mr_harmony_header header;
@@ -79,10 +79,10 @@ static bool take_header(mr_reply_parser *parser, mr_cursor *in)
     const char *body = in->at;
     bool is_call = valid && header.recipient.length && parser->form.may_call &&
                    mr_read_harmony_call(&parser->reader, in, header.recipient);
-    if (must_wait(parser, in)) return true;
+    if (must_wait(parser, in)) return;
     if (is_call) {
         add_calls(parser);
-        return true;
+        return;
     }
     parser->place = valid && header.is_reasoning ? IN_REASONING : IN_CONTENT;
     if (header.recipient.length) { /* a call that is broken, or that nobody here can answer */
@@ -91,7 +91,6 @@ static bool take_header(mr_reply_parser *parser, mr_cursor *in)
     } else if (!valid) { /* plain text, unless the reply was cut off in a header */
         in->at = in->starved && memchr(start, '<', body - start) ? in->end : start;
     }
-    return true;
 }
 
 static bool take_message_end(mr_reply_parser *parser, mr_cursor *in)
@@ -201,31 +200,32 @@ static bool take_special(mr_reply_parser *parser, mr_cursor *in)
     return true;
 }
 
-static bool take_plain_text(mr_reply_parser *parser, mr_cursor *in)
+static void take_plain_text(mr_reply_parser *parser, mr_cursor *in)
 {
     const char *start = in->at++;
     while (in->at < in->end && !parser->begins_marker[(unsigned char)*in->at]) in->at++;
     add_text(parser, start, in->at);
-    return true;
 }
 
-typedef bool taker(mr_reply_parser *parser, mr_cursor *in);
+static bool take_marker(mr_reply_parser *parser, mr_cursor *in)
+{
+    if (is_harmony(parser)) {
+        if (take_message_end(parser, in) || must_wait(parser, in)) return true;
+    } else {
+        /* JSON that was asked for holds no markers, whatever its strings spell. */
+        if (parser->place == IN_CONTENT && parser->form.json_content) return false;
+        if (take_reasoning_marker(parser, in) || must_wait(parser, in)) return true;
+        if (take_calls(parser, in) || must_wait(parser, in)) return true;
+    }
+    return take_special(parser, in) || must_wait(parser, in);
+}
 
 static void step(mr_reply_parser *parser, mr_cursor *in)
 {
-    static taker *const header[] = {take_header};
-    static taker *const harmony[] = {take_message_end, take_special, take_plain_text};
-    static taker *const usual[] = {take_reasoning_marker, take_calls, take_special,
-                                   take_plain_text};
-    /* JSON that was asked for holds no markers, whatever its strings spell. */
-    static taker *const json[] = {take_plain_text};
-
-    taker *const *next = is_harmony(parser) ? harmony : usual;
-    if (parser->place == AT_HEADER) next = header;
-    if (parser->place == IN_CONTENT && parser->form.json_content && !is_harmony(parser))
-        next = json;
-    while (!(*next++)(parser, in) && !must_wait(parser, in)) {
-    }
+    if (parser->place == AT_HEADER)
+        take_header(parser, in);
+    else if (!take_marker(parser, in))
+        take_plain_text(parser, in);
 }
 
 /* ---- Feeding --------------------------------------------------------------------------------- */

@@ -46,13 +46,13 @@ typedef struct mr_call_syntax {
     mr_forced_text forced;
 
     /* What the parser takes. Whitespace is free around each marker; NULL is no marker. */
-    mr_call_style style;
     const char *open, *close;             /* around one call, or one array of them */
     const char *group_open, *group_close; /* around all calls */
     const char *name_open, *name_close;
     const char *id_open; /* after the name, before an id that is dropped */
     const char *arguments_close;
     const char *key_open, *key_close, *value_open, *value_close; /* MR_CALL_TAGS */
+    mr_call_style style;
     bool padded_values; /* a newline on each side of a value belongs to its tags */
     bool bare;          /* a reply may begin with a call that has no `open` */
 } mr_call_syntax;
