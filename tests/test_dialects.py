@@ -107,6 +107,14 @@ def test_gptq_groups_of_unequal_size_become_a_finer_grid(tmp_path):
     assert_same_values(ours, values)
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("modelopt")])
+def test_modelopt_tensors_outrank_the_list_of_layers(name, tmp_path):
+    settings = modelopt("MIXED_PRECISION", quantized_layers={})
+    case = dataclasses.replace(CASES[name], settings=settings, side_file=None)
+    stored, values = write(case)
+    assert_same_values(read(save(tmp_path, case, {}, stored), SHAPE)[0], values)
+
+
 def test_compressed_tensors_of_older_releases(tmp_path):
     """Zero points were signed bytes, an unused order held -1, and a group could be a preset."""
     import torch

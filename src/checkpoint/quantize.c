@@ -79,13 +79,17 @@ static inline size_t load_piece(float *restrict values, const mr_weight *weight,
 {
     size_t count = MR_MIN(PIECE, weight->columns - first), size = mr_code_bits(weight->code) / 8;
     const char *from = (const char *)weight->elements.data + (row * weight->columns + first) * size;
+    if (weight->code == MR_CODE_F32) {
+        if (count < PIECE) memset(values, 0, PIECE * sizeof *values);
+        mr_copy_usually(values, from, count * size, PIECE * sizeof *values);
+        return count;
+    }
     uint16_t codes[PIECE];
-    void *to = weight->code == MR_CODE_F32 ? (void *)values : codes;
-    mr_copy_usually(to, from, count * size, sizeof codes);
-    if (count < PIECE) memset((char *)to + count * size, 0, (PIECE - count) * size);
+    if (count < PIECE) memset(codes, 0, sizeof codes);
+    mr_copy_usually(codes, from, count * size, sizeof codes);
     if (weight->code == MR_CODE_BF16)
         for (int i = 0; i < PIECE; i++) values[i] = mr_from_bf16(codes[i]);
-    if (weight->code == MR_CODE_F16)
+    else
         for (int i = 0; i < PIECE; i++) values[i] = from_f16(codes[i]);
     return count;
 }

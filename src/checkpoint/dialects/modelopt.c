@@ -34,11 +34,15 @@ mr_status mr_read_nvfp4(mr_module *module, const char *suffix, const char *globa
     return MR_OK;
 }
 
+static bool is_nvfp4(const char *algorithm)
+{
+    return mr_is_one_of(algorithm, "NVFP4, W4A16_NVFP4");
+}
+
 static mr_status check_algorithm(const json_t *settings, const char *choices, mr_error *err)
 {
     MR_TRY(mr_check_choice(settings, "quant_algo", choices, err));
-    if (!mr_is_one_of(mr_setting_text(settings, "quant_algo", ""), "NVFP4, W4A16_NVFP4"))
-        return MR_OK;
+    if (!is_nvfp4(mr_setting_text(settings, "quant_algo", ""))) return MR_OK;
     return mr_check_choice(settings, "group_size", "16", err);
 }
 
@@ -81,7 +85,7 @@ static void imply(mr_storage *storage, const mr_module *module)
         mr_module_listed(module, "ignore", MR_PATTERN_GLOB))
         return;
     mr_input_scheme input = input_scheme(algorithm);
-    if (mr_is_one_of(algorithm, "NVFP4, W4A16_NVFP4"))
+    if (is_nvfp4(algorithm))
         *storage = mr_nvfp4_storage(input);
     else if (mr_is_one_of(algorithm, "FP8_PB_WO"))
         *storage = (mr_storage){MR_CODE_E4M3, FP8_BLOCK, FP8_BLOCK, MR_F32, .input = input};
@@ -98,17 +102,24 @@ static mr_status read_fp8(mr_module *module, const char *algorithm)
     return mr_module_scales(module, ".weight_scale", rows, columns, MR_MULTIPLY);
 }
 
+/* The config's algorithm, unless it has none for the module or the elements are of another kind. */
+static const char *stored_algorithm(const mr_module *module)
+{
+    const char *stated = algorithm_of(module);
+    const mr_tensor *elements = mr_module_peek(module, ".weight");
+    const mr_tensor *scales = mr_module_peek(module, ".weight_scale");
+    bool nvfp4 = mr_tensor_is(elements, "U8"), calibrated = mr_module_peek(module, ".input_scale");
+    if (*stated && (!elements || nvfp4 == is_nvfp4(stated))) return stated;
+    if (nvfp4) return calibrated ? "NVFP4" : "W4A16_NVFP4";
+    if (scales && scales->rank == 4) return "FP8_PB_WO";
+    return scales && mr_tensor_count(scales) > 1 ? "FP8_PER_CHANNEL_PER_TOKEN" : "FP8";
+}
+
 static mr_status read_module(mr_module *module)
 {
-    const char *algorithm = algorithm_of(module);
-    if (!*algorithm)
-        return mr_fail(module->err, MR_ERR_FORMAT,
-                       "tensor %s.weight is not a plain weight, and the config gives it no "
-                       "quant_algo",
-                       module->name);
-    MR_TRY(mr_is_one_of(algorithm, "NVFP4, W4A16_NVFP4")
-               ? mr_read_nvfp4(module, ".weight", ".weight_scale_2", MR_MULTIPLY)
-               : read_fp8(module, algorithm));
+    const char *algorithm = stored_algorithm(module);
+    MR_TRY(is_nvfp4(algorithm) ? mr_read_nvfp4(module, ".weight", ".weight_scale_2", MR_MULTIPLY)
+                               : read_fp8(module, algorithm));
 
     /* An export of weights alone can bear the name of the full algorithm. */
     mr_input_scheme scheme = input_scheme(algorithm);
