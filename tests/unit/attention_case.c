@@ -250,7 +250,7 @@ void check_attention(trial *t)
         const void *input = narrowed(t, random_floats(t, count, 0, size), count, op->input.type);
         const uint8_t *pool = random_pool(t, attention, &st);
 
-        outcome outcomes[MAX_SIDES] = {0};
+        outcome *outcomes = host_array(t, t->n_sides, sizeof *outcomes);
         for (int i = 0; i < t->n_sides; i++)
             outcomes[i] = attend(&t->sides[i], op, state->prepared[i], &st, input, pool);
         if (attention->n_heads) compare_outputs(t, spec, &st, input, outcomes);

@@ -161,6 +161,7 @@ static double root_mean_square(const float *values, size_t count)
 void compare_rows(side *s, const char *what, const float *ours, const float *reference, size_t rows,
                   size_t width, tolerance allowed)
 {
+    if (!rows || !width) fail_test(what, "there is nothing to compare");
     double row_limit = roundoff(allowed.type) + allowed.noise, worst_row = 0, worst_excess = 0;
     size_t bad_rows = 0, bad = 0, not_finite = 0, first = 0, last = 0, worst = 0;
     for (size_t start = 0; start < rows * width; start += width) {
