@@ -31,6 +31,7 @@ for group in "$@"; do
     python) need python3-venv python3 -c 'import ensurepip' ;;
     test)
         need libcmocka-dev pkg-config --exists cmocka
+        need haproxy env PATH="$PATH:/usr/sbin" haproxy -v
         clang-tidy-14 --version >/dev/null 2>&1 || need clang-tidy clang-tidy --version
         ;;
     *)
