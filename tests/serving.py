@@ -163,7 +163,8 @@ SCRIPTS = {
 }
 
 # The prompt ends with the last message, so that a cue there decides the reply.
-TEMPLATE = """{# <think> #}{{ bos_token }}{{ tools | tojson if tools }}{{ mood }}{{ reasoning_effort if thorough }}
+TEMPLATE = """{# <think> #}{{ bos_token }}{{ tools | tojson if tools }}
+{{- mood }}{{ reasoning_effort if thorough }}
 {%- for message in messages %}[{{ message.role }}]
 {%- for call in message.tool_calls or [] %}{{ call.function.arguments.city }}{% endfor %}
 {{- message.content or '' }}{% endfor %}"""

@@ -1,5 +1,6 @@
 """Token masks, against the jsonschema package: what they let out is valid, and the reverse."""
 
+import functools
 import json
 import subprocess
 from decimal import Decimal
@@ -30,8 +31,9 @@ class Driver:
         assert self.process.returncode == 0
 
 
-def write_text_model(folder, special=(), added=()):
-    """A config and a small tokenizer whose tokens straddle JSON's punctuation and characters."""
+@functools.cache
+def train_tokenizer():
+    """A small one whose tokens straddle JSON's punctuation, and characters."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -41,6 +43,11 @@ def write_text_model(folder, special=(), added=()):
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=600, initial_alphabet=alphabet, max_token_length=9)
     tokenizer.train_from_iterator(samples, trainer)
+    return tokenizer.to_str()
+
+
+def write_text_model(folder, special=(), added=()):
+    tokenizer = Tokenizer.from_str(train_tokenizer())
     tokenizer.add_special_tokens(["<end>", "<pad>", *special])
     tokenizer.add_tokens(["a" * 40, *added])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -347,6 +354,93 @@ MALFORMED = [
 def test_malformed_and_impossible_schemas(drive, schema, cause):
     answer = drive(schema)
     assert not answer["unsupported"] and cause in answer["error"]
+
+
+def function(name, parameters=None, **more):
+    return {
+        "type": "function",
+        "function": {"name": name, "description": "", "parameters": parameters or strict(), **more},
+    }
+
+
+ADD = strict(a=INTEGER)
+CHAT = {
+    "messages": [{"role": "user", "content": "Hi"}],
+    "tools": [function("add", ADD), function("now")],
+}
+HERMES = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+LLAMA = '{"name": "add", "parameters": {"a": 1}}'
+MISTRAL = '[TOOL_CALLS]add[ARGS]{"a": 1}'
+HARMONY = '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a": 1}'
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+MARKERS = [
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "<|channel|>",
+    "<|message|>",
+    "<|end|>",
+    "<|start|>",
+    "<|constrain|>",
+    "<|python_tag|>",
+]
+REQUIRED = {"tool_choice": "required"}
+NUMBER_FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"schema": INTEGER}}}
+STRICT = {"tools": [function("add", ADD, strict=True)]}
+ONLY_NOW = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [function("now")]}}
+
+# What a template shows of its syntax, the request, and replies that fit and that do not.
+REPLIES = {
+    "required": (
+        "",
+        REQUIRED,
+        [HERMES, f"{HERMES}\n{HERMES}"],
+        ["", "Hi", HERMES.replace("1", "[]")],
+    ),
+    "single": ("", REQUIRED | {"parallel_tool_calls": False}, [HERMES], [f"{HERMES}\n{HERMES}"]),
+    "named": ("", {"tool_choice": function("now")}, [], [HERMES]),
+    "allowed": ("", {"tool_choice": ONLY_NOW}, ["Hi"], [HERMES]),
+    "format or call": ("", NUMBER_FORMAT, ["1", HERMES], ["Hi", "<think></think>\n\n1"]),
+    "format, no call": ("", NUMBER_FORMAT | {"tool_choice": "none"}, ["1"], [HERMES]),
+    "may reason": (
+        "{# <think> #}",
+        NUMBER_FORMAT,
+        ["1", "<think>a</</think>\n\n1"],
+        ["<think>1", "<think></think>"],
+    ),
+    "is reasoning": ("<think>\n", REQUIRED, [f"a</think>\n\n{HERMES}"], [HERMES]),
+    "strict": (
+        "",
+        STRICT,
+        ["", "a <tool", f"Wait.\n{HERMES}"],
+        ["Wait. " + HERMES.replace("1", "1.5")],
+    ),
+    "llama": ("{# <|start_header_id|>ipython #}", REQUIRED, [LLAMA], [LLAMA * 2, HERMES]),
+    "llama strict": (
+        "{# <|start_header_id|>ipython #}",
+        STRICT,
+        ["Hi {}", LLAMA, "<|python_tag|>" + LLAMA],
+        ["{}"],
+    ),
+    "mistral": ("{# [ARGS] #}", REQUIRED, [MISTRAL, MISTRAL * 2], ["[ARGS]", MISTRAL[1:]]),
+    "harmony": ("{# <|channel|> #}", REQUIRED, [HARMONY, ANALYSIS + HARMONY], [ANALYSIS]),
+    "harmony format": (
+        "{# <|channel|> #}",
+        NUMBER_FORMAT,
+        [ANALYSIS + "<|channel|>final<|message|>1"],
+        ["1"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REPLIES)
+def test_whole_replies(tmp_path, name):
+    template, fields, good, bad = REPLIES[name]
+    write_text_model(tmp_path, special=MARKERS, added=["<think>", "</think>", "<tool_call>"])
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}" + template)
+    with Driver(tmp_path) as driver:
+        assert driver(chat=CHAT) == {"free": True}
+        accepted = driver(chat=CHAT | fields, texts=good + bad)["accepted"]
+    assert accepted == [True] * len(good) + [False] * len(bad)
 
 
 def test_a_published_tokenizer(smollm2):

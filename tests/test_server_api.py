@@ -140,6 +140,19 @@ def test_lengths(server):
     assert server.post(PLAIN, prompt="x", ignore_eos=True)["usage"]["completion_tokens"] == 16
 
 
+@pytest.mark.parametrize(
+    ("penalty", "logit", "repeats"),
+    [("presence_penalty", 1, 1), ("presence_penalty", 3, 16), ("frequency_penalty", 5, 3)],
+)
+def test_penalties(server, penalty, logit, repeats):
+    """The script gives its token a logit of 40 and the others 0, and the bias brings that down."""
+    _, again = server.post("/tokenize", prompt="again ")["tokens"]
+    text, _ = complete(
+        server, "<forever>", temperature=0, logit_bias={again: logit - 40}, **{penalty: 2}
+    )
+    assert text.count("again") == repeats
+
+
 def test_several_prompts_and_choices(server):
     answer = server.client.completions.create(
         model="", prompt=["<greet>", "<second end>"], n=2, echo=True
@@ -244,6 +257,7 @@ def test_forced_tools(server, seed):
     """The model would greet, and knows nothing else, so the mask alone makes the call."""
     named = {"type": "function", "function": {"name": "add"}}
     no_thinking = {
+        ord("k"): -100,
         str(server.post("/tokenize", prompt="<think>")["tokens"][1]): -100,
     }
     content, _, [(name, arguments)], reason = chat(

@@ -17,7 +17,20 @@ import pytest
 from serving import Server, eventually, read_events, send, write_config
 
 PLAIN = "/v1/completions"
-TINY = ("--random-weights", "--threads", 1, "--context", 4096, "--memory", "24M")
+# The cache becomes resident as it is first used, so it is small enough to fill early.
+TINY = (
+    "--random-weights",
+    "--threads",
+    1,
+    "--max-batch",
+    64,
+    "--prefill-chunk",
+    128,
+    "--context",
+    512,
+    "--memory",
+    "3M",
+)
 
 
 def make_cases(server, count=100):
@@ -49,7 +62,7 @@ def walk_away(connection, cases, rng):
     send(
         connection,
         PLAIN,
-        rng.choice(cases)[0] | {"stream": stream, "max_tokens": 4000, "ignore_eos": True},
+        rng.choice(cases)[0] | {"stream": stream, "max_tokens": 300, "ignore_eos": True},
     )
     if stream and rng.random() < 0.7:
         with connection.getresponse() as response:

@@ -60,14 +60,6 @@ def test_each_request_in_a_batch_has_its_own_settings(server):
     assert len(set(alone[:5])) == 1 and len(set(alone)) == 4
 
 
-@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
-def test_a_penalty_breaks_a_repetition(server, penalty):
-    repeating = {"prompt": "no no no", "temperature": 0, "max_tokens": 6}
-    assert story(server, **repeating, **{penalty: 2}).count("no") < story(
-        server, **repeating, **{penalty: -2}
-    ).count("no")
-
-
 def test_choices_differ_and_so_do_requests_without_a_seed(server):
     answer = server.client.completions.create(
         model="", prompt=STORY, n=3, seed=5, temperature=1.5, max_tokens=10

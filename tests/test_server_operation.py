@@ -38,7 +38,8 @@ def read_error(connection):
 
 def raw_post(body, version="1.1", extra=""):
     data = json.dumps(body)
-    return f"POST {PLAIN} HTTP/{version}\r\nHost: x\r\n{extra}Content-Length: {len(data)}\r\n\r\n{data}".encode()
+    head = f"POST {PLAIN} HTTP/{version}\r\nHost: x\r\n{extra}Content-Length: {len(data)}"
+    return f"{head}\r\n\r\n{data}".encode()
 
 
 def test_without_a_tokenizer_each_token_is_a_chunk_of_ids(server):
