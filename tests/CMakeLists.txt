@@ -21,3 +21,11 @@ foreach(source ${DRIVERS})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE millrace_static)
 endforeach()
+
+# With this folder on LD_LIBRARY_PATH, the CUDA back end plans and compiles without a GPU.
+add_library(mock_cuda SHARED mock_cuda/driver.c)
+target_include_directories(mock_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
+set_target_properties(mock_cuda PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY mock_cuda)
+add_custom_command(TARGET mock_cuda POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1 mock_cuda/libcublasLt.so.13)

@@ -46,3 +46,8 @@ mr_status mr_read_options(void *ours, size_t size, const void *theirs, mr_error 
 
 /* The reverse: fills as much of the caller's struct as both versions have. */
 mr_status mr_write_sized(void *theirs, const void *ours, size_t size, mr_error *err);
+
+static inline bool mr_same_bytes(const void *a, const void *b, size_t size)
+{
+    return memcmp(a, b, size) == 0;
+}

@@ -1,0 +1,204 @@
+/* The attention operator: one kernel for the sequences that decode, and two for those that prefill.
+ */
+#include "backend/cuda/attention.h"
+
+#include "backend/cuda/memory.h"
+
+enum { LARGEST_HEAD = 256, MOST_SPLITS = 64, FEWEST_SPLITS = 4, LONG_CONTEXT = 2048 };
+
+/* Two blocks fit on a multiprocessor, and a step with few sequences splits until it has as many. A
+ * large batch needs no splits to fill the card, but keeps a few for its longest sequences. */
+static int32_t splits_to_fill(const mr_gpu *gpu, int32_t n_blocks)
+{
+    return MR_MIN(knob("X_FILL", 2) * gpu->card.multiprocessors / n_blocks, MOST_SPLITS);
+}
+
+static mr_status decode(mr_gpu *gpu, const mr_attention *self, mr_attention_arguments a,
+                        int32_t n_sequences, mr_error *err)
+{
+    const mr_device_config *config = &gpu->config;
+    int32_t filling = splits_to_fill(gpu, self->plan->bundles * n_sequences);
+    int32_t splits = config->attention == MR_ATTENTION_DIRECT
+                         ? 1
+                         : MR_MAX(filling, knob("X_FEWEST", FEWEST_SPLITS));
+    a.least = filling >= FEWEST_SPLITS ? self->plan->least * MR_MIN(n_sequences, knob("X_GROW", 4))
+                                       : LONG_CONTEXT;
+    if (config->attention == MR_ATTENTION_SPLIT) {
+        a.partition = config->attention_partition;
+        a.threshold = config->attention_threshold ? config->attention_threshold : a.partition + 1;
+    }
+    a.partials = gpu->scratch[MR_SCRATCH_SUMS].memory;
+    a.tickets = gpu->scratch[MR_SCRATCH_TICKETS].memory;
+    return mr_launch(gpu, self->plan->decode, (mr_grid){self->plan->bundles, n_sequences, splits},
+                     &a, err);
+}
+
+static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
+                     const mr_batch *batch, mr_error *err)
+{
+    const mr_attention *self = (const mr_attention *)prepared;
+    const mr_attention_op *op = &self->op.attention;
+    mr_attention_arguments a = self->constants;
+    a.queries = operands->input, a.keys = operands->keys, a.values = operands->values;
+    a.turned_queries = gpu->scratch[MR_SCRATCH_INPUT].memory;
+    a.output = operands->output;
+    a.cache = (unsigned char *)operands->cache + op->cache.layer_offset;
+    a.positions = batch->positions, a.sequences = batch->sequences,
+    a.first_token = batch->first_token;
+    a.first_page = batch->first_page[op->group], a.pages = batch->pages;
+
+    /* Prefill goes first, since a sequence may decode from pages that another fills in this step.
+     */
+    a.first = op->n_heads ? batch->n_single : 0;
+    if (a.first < batch->n_tokens) {
+        MR_TRY(
+            mr_launch(gpu, self->plan->write, (mr_grid){batch->n_tokens - a.first, 1, 1}, &a, err));
+        if (!op->n_heads) {
+            gpu->overlap_next = false; /* the next kernel might read these pages before its wait */
+            return MR_OK;
+        }
+        int32_t rows = batch->longest_run * (op->n_heads / op->n_kv_heads);
+        mr_grid grid = {op->n_kv_heads, MR_DIVIDE_UP(rows, self->plan->prefill_rows),
+                        batch->n_sequences - a.first};
+        MR_TRY(mr_launch(gpu, self->plan->prefill, grid, &a, err));
+    }
+    return a.first ? decode(gpu, self, a, a.first, err) : MR_OK;
+}
+
+/* ---- Preparing ------------------------------------------------------------------------------- */
+
+static mr_buffer head_defines(const mr_op *op)
+{
+    const mr_attention_op *a = &op->attention;
+    mr_buffer defines = {0};
+    mr_buffer_printf(
+        &defines, "ACTIVATION=%s HEADS=%d KV_HEADS=%d HEAD_SIZE=%d INPUT_PITCH=%d READS_ONLY=%d ",
+        mr_type_define(op->activation_type), a->n_heads, a->n_kv_heads, a->head_size,
+        op->input.width, a->reads_only);
+    mr_buffer_printf(
+        &defines, "QUERY_NORM=%d KEY_NORM=%d ROPE_WIDTH=%d WINDOW=%d CACHE_TYPE=%s BLOCK_SIZE=%d ",
+        a->query_norm.weight != NULL, a->key_norm.weight != NULL, a->rope.width, a->window,
+        mr_type_define(a->cache.type), a->cache.block_size);
+    return defines;
+}
+
+static mr_status request_decode(mr_attention_plan *plan, mr_gpu *gpu, const mr_op *op,
+                                const mr_limits *limits, mr_error *err)
+{
+    const mr_attention_op *a = &op->attention;
+    int32_t sharing = a->n_heads / a->n_kv_heads, heads = MR_MIN(sharing, 8);
+    int32_t row = a->head_size * (int32_t)mr_float_size(a->cache.type), slot = 16 * (row | 16);
+    int32_t partials = heads * (a->head_size + 4) * (int32_t)sizeof(float);
+    int32_t fixed = heads * (a->head_size + 8) * 2 + 2 * row;
+    /* A larger head takes more registers than two blocks of 8 warps could have. */
+    int32_t warps = knob("X_AWARPS", a->head_size <= 128 ? 8 : 4);
+    int32_t slots = MR_MIN((gpu->paired_shared_bytes - fixed) / (warps * slot), knob("X_SLOTS", 6));
+    plan->bundles = a->n_kv_heads * MR_DIVIDE_UP(sharing, 8);
+    plan->least = knob("X_LEAST", 16 * warps);
+
+    size_t blocks = (size_t)plan->bundles * limits->sequences;
+    size_t most_splits = MR_MAX(FEWEST_SPLITS * blocks, 2 * (size_t)gpu->card.multiprocessors);
+    mr_scratch_want(gpu, MR_SCRATCH_SUMS, most_splits * partials);
+    mr_scratch_want(gpu, MR_SCRATCH_TICKETS, blocks * sizeof(unsigned));
+    mr_buffer defines = head_defines(op);
+    mr_buffer_printf(&defines, "WARPS=%d SLOTS=%d ", warps, slots);
+    return mr_kernel_request(&plan->decode, gpu, "attend_decode", &defines, warps,
+                             fixed + warps * MR_MAX(slots * slot, partials), err);
+}
+
+static mr_status request_prefill(mr_attention_plan *plan, mr_gpu *gpu, const mr_op *op,
+                                 const mr_limits *limits, mr_error *err)
+{
+    const mr_attention_op *a = &op->attention;
+    /* As many rows and keys as a thread's 255 registers hold sums for. */
+    int32_t tiles = a->head_size <= 128 ? 2 : 1,
+            keys = knob("X_KEYS", a->head_size <= 96 ? 64 : 32);
+    plan->prefill_rows = 64 * tiles;
+    int32_t codes = a->cache.type == MR_E4M3 ? keys * a->head_size : 16;
+    mr_scratch_want(gpu, MR_SCRATCH_INPUT, (size_t)limits->tokens * a->n_heads * a->head_size * 2);
+    mr_buffer defines = head_defines(op);
+    mr_buffer_printf(&defines, "TILES=%d KEYS=%d ", tiles, keys);
+    return mr_kernel_request(&plan->prefill, gpu, "attend_prefill", &defines, 4,
+                             (plan->prefill_rows + 2 * keys) * (2 * a->head_size + 16) + codes,
+                             err);
+}
+
+static mr_status join_plan(mr_attention *self, mr_gpu *gpu, mr_error *err)
+{
+    mr_attention_plan wanted = {.next = gpu->attention_plans};
+    if (self->op.attention.n_heads) {
+        MR_TRY(request_decode(&wanted, gpu, &self->op, &self->limits, err));
+        MR_TRY(request_prefill(&wanted, gpu, &self->op, &self->limits, err));
+    }
+    mr_buffer defines = head_defines(&self->op);
+    MR_TRY(mr_kernel_request(&wanted.write, gpu, "cache_write", &defines, 4, 0, err));
+
+    mr_attention_plan *plan = gpu->attention_plans;
+    while (plan && plan->write != wanted.write) plan = plan->next;
+    if (!plan) plan = mr_copy(&wanted, sizeof wanted);
+    if (!plan) return mr_fail_memory(err);
+    if (!plan->users) gpu->attention_plans = plan;
+    self->plan = plan;
+    self->next = plan->users;
+    plan->users = self;
+    return MR_OK;
+}
+
+static void release(mr_gpu *gpu, mr_prepared *prepared)
+{
+    mr_attention *self = (mr_attention *)prepared;
+    const mr_attention_arguments *a = &self->constants;
+    const float *arrays[] = {a->frequencies, a->query_norm, a->key_norm, a->key_scales,
+                             a->value_scales};
+    for (size_t i = 0; i < MR_COUNT(arrays); i++) mr_gpu_release(&gpu->device, (void *)arrays[i]);
+    if (!self->plan) return;
+    MR_UNLINK(&self->plan->users, self);
+    if (self->plan->users) return;
+    MR_UNLINK(&gpu->attention_plans, self->plan);
+    mr_free(self->plan);
+}
+
+static mr_status check(const mr_op *op, mr_error *err)
+{
+    const mr_attention_op *a = &op->attention;
+    if (a->head_size % 16 || a->head_size > LARGEST_HEAD || a->rope.width % 4)
+        return mr_fail(
+            err, MR_ERR_UNSUPPORTED,
+            "heads of %d, with %d turned by RoPE, do not run on the GPU, which takes multiples "
+            "of 16 up to %d, with a multiple of 4 turned; use --device cpu",
+            a->head_size, a->rope.width, LARGEST_HEAD);
+    if (op->input.type != op->activation_type ||
+        (a->n_heads && op->output.type != op->activation_type) ||
+        (a->cache.type != op->activation_type && a->cache.type != MR_E4M3))
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "on the GPU, attention takes one 16-bit type throughout, or an E4M3 cache");
+    if (a->n_heads && !(a->scale > 0))
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "on the GPU, attention's score scale must be positive");
+    return MR_OK;
+}
+
+mr_status mr_gpu_prepare_attention(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
+                                   const mr_limits *limits, mr_error *err)
+{
+    MR_TRY(check(op, err));
+    mr_attention *self = mr_alloc(1, sizeof *self);
+    if (!self) return mr_fail_memory(err);
+    *self = (mr_attention){{run, release}, .op = *op, .limits = *limits};
+    *out = &self->base;
+
+    const mr_attention_op *from = &op->attention;
+    mr_attention_arguments *a = &self->constants;
+    a->page_bytes = from->cache.page_bytes;
+    a->query_epsilon = from->query_norm.epsilon, a->key_epsilon = from->key_norm.epsilon;
+    a->rope_gain = from->rope.gain, a->scale = from->scale;
+    size_t head = from->head_size * sizeof(float), scales = from->n_kv_heads * sizeof(float);
+    const float *frequencies = from->rope.width ? from->rope.frequencies : NULL;
+    MR_TRY(mr_gpu_constant(&a->frequencies, gpu, frequencies, from->rope.width / 2 * sizeof(float),
+                           err));
+    MR_TRY(mr_gpu_constant(&a->query_norm, gpu, from->query_norm.weight, head, err));
+    MR_TRY(mr_gpu_constant(&a->key_norm, gpu, from->key_norm.weight, head, err));
+    MR_TRY(mr_gpu_constant(&a->key_scales, gpu, from->cache.key_scales, scales, err));
+    MR_TRY(mr_gpu_constant(&a->value_scales, gpu, from->cache.value_scales, scales, err));
+    return join_plan(self, gpu, err);
+}

@@ -1,0 +1,26 @@
+/* Kernels: compiled for this card and these shapes, in the background, and launched. */
+#pragma once
+
+#include "backend/cuda/gpu.h"
+
+typedef struct mr_grid {
+    unsigned x, y, z;
+} mr_grid;
+
+/* Opens NVRTC, and settles what to compile for. */
+mr_status mr_compiler_open(mr_gpu *gpu, mr_error *err);
+void mr_compiler_close(mr_gpu *gpu);
+
+/* Asks for the kernel `name` of kernels/name.cu, with blocks of `warps` warps and `shared_bytes` of
+ * dynamic shared memory. `defines`, which is released here, holds words such as "ROWS=96 ". Equal
+ * requests share a kernel. It lives as long as the device, and can run once that has settled. */
+mr_status mr_kernel_request(mr_kernel **out, mr_gpu *gpu, const char *name, mr_buffer *defines,
+                            int warps, int shared_bytes, mr_error *err);
+bool mr_kernel_ready(const mr_kernel *kernel);
+
+/* Every kernel takes one struct of arguments.h. */
+mr_status mr_launch(mr_gpu *gpu, const mr_kernel *kernel, mr_grid grid, const void *arguments,
+                    mr_error *err);
+
+/* As the kernels spell it. */
+const char *mr_type_define(mr_float_type type);

@@ -1,0 +1,201 @@
+/* Opening a GPU, and the table of its functions. */
+#include <stdio.h>
+
+#include "backend/cuda/blas.h"
+#include "backend/cuda/memory.h"
+#include "backend/cuda/sampler.h"
+#include "backend/cuda/timing.h"
+#include "backend/cuda/tuner.h"
+#include "backend/cuda/upload.h"
+#include "base/file.h"
+#include "base/threads.h"
+
+static mr_status wait_for_stream(mr_device *device, mr_error *err)
+{
+    mr_gpu *gpu = mr_gpu_enter(device);
+    return MR_CU(gpu, err, cuStreamSynchronize, gpu->stream);
+}
+
+static void close_device(mr_device *device)
+{
+    mr_gpu *gpu = (mr_gpu *)device;
+    mr_jobs_wait(&gpu->compiles);
+    if (gpu->context) {
+        wait_for_stream(device, NULL);
+        mr_upload_finish(gpu, NULL);
+        mr_scratch_release(gpu);
+        mr_blas_close(gpu);
+        for (size_t i = 0; i < MR_COUNT(gpu->step_staging); i++)
+            mr_staging_release(gpu, &gpu->step_staging[i]);
+        for (size_t i = 0; i < MR_COUNT(gpu->timer); i++)
+            if (gpu->timer[i]) gpu->driver.cuEventDestroy_v2(gpu->timer[i]);
+        if (gpu->own_stream) gpu->driver.cuStreamDestroy_v2(gpu->own_stream);
+        mr_compiler_close(gpu);
+        gpu->driver.cuDevicePrimaryCtxRelease_v2(gpu->card.handle);
+    }
+    mr_jobs_release(&gpu->compiles);
+    mr_jobs_release(&gpu->uploads);
+    json_decref(gpu->profile);
+    mr_free(gpu->cache_dir);
+    mr_free(gpu);
+}
+
+static mr_status upload(mr_device *device, void *to, const mr_span *from, mr_error *err)
+{
+    mr_transfer transfer = {to, from->size, 1, .span = *from};
+    return mr_upload_start(mr_gpu_enter(device), &transfer, err);
+}
+
+static mr_status fill_random(mr_device *device, void *to, mr_float_type type, size_t count,
+                             uint64_t seed, mr_error *err)
+{
+    return mr_gpu_fill(mr_gpu_enter(device), to, type, count, 1, seed, err);
+}
+
+static void free_prepared(mr_device *device, mr_prepared *prepared)
+{
+    if (!prepared) return;
+    prepared->release(mr_gpu_enter(device), prepared);
+    mr_free(prepared);
+}
+
+static mr_status prepare(mr_prepared **out, mr_device *device, const mr_op *op,
+                         const mr_limits *limits, mr_error *err)
+{
+    static mr_gpu_preparer *const PREPARERS[] = {
+        [MR_OP_EMBED] = mr_gpu_prepare_embed,
+        [MR_OP_LINEAR] = mr_gpu_prepare_linear,
+        [MR_OP_ATTENTION] = mr_gpu_prepare_attention,
+        [MR_OP_ROWS] = mr_gpu_prepare_rows,
+    };
+    *out = NULL;
+    if (op->activation_type != MR_BF16 && op->activation_type != MR_F16)
+        return mr_fail(err, MR_ERR_UNSUPPORTED, "the GPU computes in bf16 or f16, not in %s",
+                       mr_float_name(op->activation_type));
+    mr_status status = PREPARERS[op->kind](out, mr_gpu_enter(device), op, limits, err);
+    if (status != MR_OK) {
+        free_prepared(device, *out);
+        *out = NULL;
+    }
+    return status;
+}
+
+mr_status mr_gpu_settle(mr_gpu *gpu, mr_error *err)
+{
+    mr_jobs_wait(&gpu->compiles);
+    MR_TRY(mr_upload_finish(gpu, err));
+    MR_TRY(mr_jobs_finish(&gpu->compiles, err));
+    MR_TRY(mr_scratch_allocate(gpu, err));
+    MR_TRY(mr_matrices_fill(gpu, err));
+    return wait_for_stream(&gpu->device, err);
+}
+
+static mr_status finish_preparing(mr_device *device, mr_error *err)
+{
+    mr_gpu *gpu = mr_gpu_enter(device);
+    MR_TRY(mr_gpu_settle(gpu, err));
+    return mr_tune(gpu, err);
+}
+
+static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands *operands,
+                     const mr_batch *batch, mr_error *err)
+{
+    return prepared->run(mr_gpu_enter(device), prepared, operands, batch, err);
+}
+
+static void mark_profiler(mr_device *device, bool collect)
+{
+    mr_gpu *gpu = mr_gpu_enter(device);
+    (collect ? gpu->driver.cuProfilerStart : gpu->driver.cuProfilerStop)();
+}
+
+static mr_status use_stream(mr_device *device, void *stream, mr_error *err)
+{
+    mr_gpu *gpu = mr_gpu_enter(device);
+    if (!stream) stream = gpu->own_stream;
+    if (stream != gpu->stream) MR_TRY(wait_for_stream(device, err)); /* they would share scratch */
+    gpu->stream = stream;
+    gpu->overlap_next = false;
+    return MR_OK;
+}
+
+static const mr_backend BACKEND = {
+    .close = close_device,
+    .allocate = mr_gpu_allocate,
+    .release = mr_gpu_release,
+    .reserve_region = mr_gpu_reserve_region,
+    .grow_region = mr_gpu_grow_region,
+    .release_region = mr_gpu_release_region,
+    .memory_use = mr_gpu_memory_use,
+    .copy_in = mr_gpu_copy_in,
+    .copy_out = mr_gpu_copy_out,
+    .upload = upload,
+    .fill_random = fill_random,
+    .prepare = prepare,
+    .finish_preparing = finish_preparing,
+    .run = run,
+    .free_prepared = free_prepared,
+    .prepare_sampler = mr_gpu_prepare_sampler,
+    .sample = mr_gpu_sample,
+    .collect = mr_gpu_collect,
+    .free_sampler = mr_gpu_free_sampler,
+    .begin_recording = mr_gpu_begin_recording,
+    .end_recording = mr_gpu_end_recording,
+    .replay = mr_gpu_replay,
+    .free_recording = mr_gpu_free_recording,
+    .wait = wait_for_stream,
+    .start_timer = mr_gpu_start_timer,
+    .stop_timer = mr_gpu_stop_timer,
+    .measure_bandwidth = mr_gpu_measure_bandwidth,
+    .mark_profiler = mark_profiler,
+    .use_stream = use_stream,
+};
+
+static mr_status open_card(mr_gpu *gpu, int ordinal, mr_error *err)
+{
+    MR_TRY(mr_driver_open(&gpu->driver, err));
+    MR_TRY(mr_card_query(&gpu->card, &gpu->driver, ordinal, err));
+    snprintf(gpu->device.name, sizeof gpu->device.name, "%s", gpu->card.name);
+    gpu->device.total_memory = gpu->card.memory;
+    MR_TRY(mr_compiler_open(gpu, err));
+
+    MR_TRY(MR_CU(gpu, err, cuDevicePrimaryCtxRetain, &gpu->context, gpu->card.handle));
+    mr_gpu_enter(&gpu->device);
+    MR_TRY(MR_CU(gpu, err, cuStreamCreate, &gpu->own_stream, CU_STREAM_NON_BLOCKING));
+    gpu->stream = gpu->own_stream;
+    for (size_t i = 0; i < MR_COUNT(gpu->timer); i++)
+        MR_TRY(MR_CU(gpu, err, cuEventCreate, &gpu->timer[i], 0));
+    MR_TRY(mr_kernel_request(&gpu->copy_words, gpu, "copy_words", &(mr_buffer){0}, 8, 0, err));
+    return mr_kernel_request(&gpu->fill_random, gpu, "fill_random", &(mr_buffer){0}, 8, 0, err);
+}
+
+char *mr_gpu_cache_dir(const mr_device_config *config)
+{
+    return config->cache_dir ? mr_copy_string(config->cache_dir) : mr_user_cache_folder("millrace");
+}
+
+mr_status mr_cuda_open(mr_device **out, int ordinal, const mr_device_config *config, mr_error *err)
+{
+    *out = NULL;
+    mr_gpu *gpu = mr_alloc(1, sizeof *gpu);
+    if (!gpu) return mr_fail_memory(err);
+    gpu->device = (mr_device){.backend = &BACKEND, .is_gpu = true};
+    gpu->config = *config;
+    gpu->config.name = gpu->config.cache_dir = NULL;
+    gpu->cache_dir = mr_gpu_cache_dir(config);
+    mr_jobs_init(&gpu->compiles, mr_core_count());
+    mr_jobs_init(&gpu->uploads, knob("X_UP", MR_MAX(2, mr_core_count() - 2)));
+
+    mr_status status = open_card(gpu, ordinal, err);
+    if (status == MR_OK)
+        *out = &gpu->device;
+    else
+        close_device(&gpu->device);
+    return status;
+}
+
+bool mr_cuda_present(mr_error *why)
+{
+    mr_driver driver;
+    return mr_driver_open(&driver, why) == MR_OK;
+}

@@ -1,0 +1,107 @@
+/* What each kernel is given at run time. Both the host and the kernels include this. */
+#pragma once
+
+/* A matrix as weights.cuh describes it. */
+typedef struct mr_matrix_arguments {
+    const unsigned char *elements, *cells;
+    const float *row_factors;
+} mr_matrix_arguments;
+
+/* The input step of row.cuh. */
+typedef struct mr_input_arguments {
+    const void *x, *up;
+    const void *scales;     /* of an input that is already quantised */
+    const int *picked_rows; /* row i is x[picked_rows[i]]; may be NULL */
+    const int *permutation;
+    const float *norm_weight;
+    float epsilon;
+    float scale, bound, zero; /* the quantiser's */
+} mr_input_arguments;
+
+typedef struct mr_rows_arguments {
+    mr_input_arguments input;
+    void *output, *output_scales;
+    int n_tokens;
+} mr_rows_arguments;
+
+/* For the three products and for the output kernel. */
+typedef struct mr_product_arguments {
+    mr_matrix_arguments matrix;
+    mr_input_arguments input;
+    void *sums; /* [splits][n_tokens][rows], where the output step is a kernel of its own */
+    const float *token_factors, *bias;
+    void *output;
+    float factor; /* the output kernel's, where there are no token factors */
+    int n_tokens;
+} mr_product_arguments;
+
+/* Rows of a matrix, decoded: for each token, or for a range. */
+typedef struct mr_expand_arguments {
+    mr_matrix_arguments matrix;
+    const int *tokens, *slots, *permutation;
+    void *output;
+    int first_row;
+    float scale;
+} mr_expand_arguments;
+
+typedef struct mr_attention_arguments {
+    const unsigned short *queries, *keys, *values;
+    unsigned short *turned_queries; /* [tokens][heads * size], between the two prefill kernels */
+    unsigned short *output;
+    unsigned char *cache; /* this layer's part of page 0 */
+    unsigned long long page_bytes;
+    const int *positions, *sequences, *first_token, *first_page, *pages;
+    const float *frequencies, *query_norm, *key_norm, *key_scales, *value_scales;
+    float query_epsilon, key_epsilon, rope_gain, scale;
+    int first; /* the first token or sequence that this launch takes */
+    /* Decode only. A partition of 0 shares the context evenly, `least` tokens or more each. */
+    int partition, least, threshold;
+    float *partials;
+    unsigned *tickets;
+} mr_attention_arguments;
+
+typedef struct mr_sample_edit {
+    int token;
+    float divisor, addend;
+} mr_sample_edit;
+
+typedef struct mr_sample_draw {
+    unsigned long long noise;
+    const mr_sample_edit *edits;
+    const unsigned *mask;
+    int row, slot, forced, top_k, n_edits, n_top, logprobs;
+    float temperature, top_p, min_p;
+} mr_sample_draw;
+
+typedef struct mr_sample_result {
+    int token;
+    float logprob;
+    struct {
+        int token;
+        float logprob;
+    } top[20];
+} mr_sample_result;
+
+/* What one block found in its slice of a row. */
+typedef struct mr_sample_slice {
+    float raw_largest, raw_mass; /* a NaN counts as +infinity */
+    float largest, score;        /* after edits; the best score is relative to that largest */
+    int token;
+} mr_sample_slice;
+
+typedef struct mr_sample_arguments {
+    const float *logits;
+    const mr_sample_draw *draws; /* in host memory, like the results */
+    mr_sample_result *results;
+    int *slots;
+    mr_sample_slice *slices;
+    unsigned *tickets;
+} mr_sample_arguments;
+
+typedef struct mr_memory_arguments {
+    void *to;
+    const void *from;
+    unsigned long long count, seed;
+    int type; /* an mr_float_type, or -1 for bytes */
+    float scale;
+} mr_memory_arguments;

@@ -1,0 +1,306 @@
+/* attend_decode: attention for sequences of one new token, with its input step.
+ *
+ * Bound    Memory at long contexts, latency at short ones. Old keys and values are fetched before
+ *          the wait, so a short context is in shared memory by the time that its query exists.
+ * Block    (up to 8 query heads of one KV head, sequence, split). The grid is fixed, and a block
+ *          works out from the sequence's length what is its to do, so one graph serves every
+ * length. A short context is direct: split 0 does it all. A longer one is cut into partitions that
+ *          the splits take in turn, and the last block to finish merges their results, in order.
+ * Warp     Takes every WARPS-th tile of 16 tokens through a ring of its own. Tokens are on the
+ *          16-row side of the mma and heads on the narrow one, for scores and for values alike.
+ *          The new token is one more tile, made in shared memory, whose 16 rows are all one row.
+ * Defines  Those of heads.cuh; WARPS; SLOTS, each of 16 keys or 16 values. */
+#include "heads.cuh"
+
+constexpr int BUNDLES = divide_up(SHARING, 8), BUNDLE_HEADS = SHARING < 8 ? SHARING : 8;
+constexpr int PITCH = CACHE_ROW | 16;  /* an odd number of chunks keeps ldmatrix off one bank */
+constexpr int STRIPS = HEAD_SIZE / 16; /* of 16 columns */
+
+/* Attention over some of the tokens: the answer is weighted / mass. */
+struct alignas(16) Partial {
+    float weighted[HEAD_SIZE], largest, mass;
+};
+
+struct Shared {
+    union {
+        alignas(16) u8 ring[SLOTS][16 * PITCH];
+        Partial partials[BUNDLE_HEADS];
+    } warps[WARPS];
+    alignas(16) u16 queries[BUNDLE_HEADS][HEAD_SIZE + 8];
+    alignas(16) u8 fresh[2][CACHE_ROW];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
+
+/* The cached tokens [begin, end) of a sequence, and this block's tiles of them. */
+struct Work {
+    int begin, end, partition, n_splits, n_own;
+
+    INLINE Work(const mr_attention_arguments &a, int position)
+    {
+        begin = window_start(position), end = position + READS_ONLY;
+        int n_tiles = divide_up(end, 16) - begin / 16, grid = gridDim.z;
+        partition =
+            a.partition ? divide_up(a.partition, 16) : max(a.least / 16, divide_up(n_tiles, grid));
+        if (position + 1 - begin < a.threshold) partition = max(n_tiles, 1);
+        n_splits = max(1, min(grid, divide_up(n_tiles, partition)));
+        int left_over = n_tiles % (grid * partition) - int(blockIdx.z) * partition;
+        n_own = n_tiles / (grid * partition) * partition + max(0, min(left_over, partition));
+    }
+    INLINE int first_position(u32 own) const
+    {
+        u32 round = own < partition ? 0 : own / partition;
+        return 16 * (begin / 16 + (blockIdx.z + round * (gridDim.z - 1)) * partition + own);
+    }
+};
+
+/* Sixteen columns of a tile as an mma's first operand: keys as they lie, values transposed. FP8
+ * bytes pair up with their next neighbour but one, which query_operand() and column_of() follow. */
+template <Role ROLE> INLINE uint4 cache_operand(const u8 *tile, int pitch, int strip)
+{
+    int lane = threadIdx.x % 32;
+    if (!FP8_CACHE) {
+        uint4 m =
+            load_matrices<ROLE == VALUE>(tile + lane % 16 * pitch + 32 * strip + lane / 16 * 16);
+        return ROLE == KEY ? m : uint4{m.x, m.z, m.y, m.w};
+    }
+    uint2 m = load_two_matrices<ROLE == VALUE>(tile + lane % 16 * pitch + 16 * strip);
+    u32 even[] = {pair_from_odd_bytes<ACTIVATION, E4M3>(m.x << 8),
+                  pair_from_odd_bytes<ACTIVATION, E4M3>(m.y << 8)};
+    u32 odd[] = {pair_from_odd_bytes<ACTIVATION, E4M3>(m.x),
+                 pair_from_odd_bytes<ACTIVATION, E4M3>(m.y)};
+    return ROLE == KEY ? uint4{even[0], even[1], odd[0], odd[1]}
+                       : uint4{even[0], odd[0], even[1], odd[1]};
+}
+
+INLINE uint2 query_operand(const u16 *query, int strip)
+{
+    auto pairs = reinterpret_cast<const u32 *>(query + 16 * strip);
+    int t = threadIdx.x % 4;
+    if (!FP8_CACHE) return {pairs[t], pairs[t + 4]};
+    return {__byte_perm(pairs[2 * t], pairs[2 * t + 1], 0x5410),
+            __byte_perm(pairs[2 * t], pairs[2 * t + 1], 0x7632)};
+}
+
+INLINE int column_of(int strip, int half)
+{
+    int g = threadIdx.x % 32 / 4;
+    return 16 * strip + (FP8_CACHE ? 2 * g + half : g + 8 * half);
+}
+
+/* A warp's running softmax. A lane holds heads 2t and 2t + 1. */
+struct Softmax {
+    float weighted[STRIPS][4] = {}, largest[2] = {-1e30f, -1e30f}, mass[2] = {};
+
+    /* Scores a tile's rows [begin, end), and returns their weights as an mma's second operand. */
+    INLINE uint2 weigh(const u8 *keys, int pitch, const uint2 (&query)[STRIPS], float factor,
+                       int begin, int end)
+    {
+        float chains[2][4] = {}, p[4];
+#pragma unroll
+        for (int strip = 0; strip < STRIPS; strip++)
+            mma<ACTIVATION>(chains[strip % 2], cache_operand<KEY>(keys, pitch, strip),
+                            query[strip].x, query[strip].y);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            int row = threadIdx.x % 32 / 4 + i / 2 * 8;
+            p[i] = row >= begin && row < end ? (chains[0][i] + chains[1][i]) * factor : -INFINITY;
+        }
+#pragma unroll
+        for (int head = 0; head < 2; head++) {
+            float top =
+                fmaxf(largest[head], reduce_lanes<4, 16>(fmaxf(p[head], p[head + 2]), Max{}));
+            float fade = fast_exp2(largest[head] - top);
+            largest[head] = top;
+            p[head] = fast_exp2(p[head] - top), p[head + 2] = fast_exp2(p[head + 2] - top);
+            mass[head] = mass[head] * fade + p[head] + p[head + 2];
+#pragma unroll
+            for (auto &sums : weighted) sums[head] *= fade, sums[head + 2] *= fade;
+        }
+        return {transpose_matrix(pair<ACTIVATION>(p[0], p[1])),
+                transpose_matrix(pair<ACTIVATION>(p[2], p[3]))};
+    }
+
+    INLINE void add(const u8 *values, int pitch, uint2 weights)
+    {
+#pragma unroll
+        for (int strip = 0; strip < STRIPS; strip++)
+            mma<ACTIVATION>(weighted[strip], cache_operand<VALUE>(values, pitch, strip), weights.x,
+                            weights.y);
+    }
+
+    INLINE void write(Partial *partials) const
+    {
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            int head = threadIdx.x % 4 * 2 + i;
+            float total = reduce_lanes<4, 16>(mass[i], Sum{});
+            if (head >= BUNDLE_HEADS) continue;
+            if (threadIdx.x % 32 < 4)
+                partials[head].largest = largest[i], partials[head].mass = total;
+#pragma unroll
+            for (int j = 0; j < 2 * STRIPS; j++)
+                partials[head].weighted[column_of(j / 2, j % 2)] = weighted[j / 2][i + j % 2 * 2];
+        }
+    }
+};
+
+/* Four columns of a Partial. */
+struct Quad {
+    float4 weighted = {};
+    float largest = -1e30f, mass = 0;
+
+    INLINE void merge(const Quad &other)
+    {
+        float top = fmaxf(largest, other.largest);
+        float ours = fast_exp2(largest - top), theirs = fast_exp2(other.largest - top);
+        weighted = {weighted.x * ours + other.weighted.x * theirs,
+                    weighted.y * ours + other.weighted.y * theirs,
+                    weighted.z * ours + other.weighted.z * theirs,
+                    weighted.w * ours + other.weighted.w * theirs};
+        mass = mass * ours + other.mass * theirs;
+        largest = top;
+    }
+
+    INLINE void write_answer(u16 *to, float factor) const
+    {
+        factor /= mass;
+        *reinterpret_cast<uint2 *>(to) = {
+            pair<ACTIVATION>(weighted.x * factor, weighted.y * factor),
+            pair<ACTIVATION>(weighted.z * factor, weighted.w * factor)};
+    }
+};
+
+/* The heads of this block. */
+struct Bundle {
+    int sequence = blockIdx.y, kv_head = blockIdx.x / BUNDLES;
+    int first = kv_head * SHARING + blockIdx.x % BUNDLES * 8;
+    int count = BUNDLES == 1 ? SHARING : min(8, (kv_head + 1) * SHARING - first);
+};
+
+/* The input step. Item 0 is the key, 1 the value, and the rest are queries. */
+INLINE void make_heads(Shared &shared, const mr_attention_arguments &a, const Bundle &bundle,
+                       const HeadConstants &constants, u8 *own_cache_row, bool has_fresh)
+{
+    constexpr int ROUNDS = divide_up(2 + BUNDLE_HEADS, WARPS);
+    Head heads[ROUNDS];
+#pragma unroll
+    for (int pass = 0; pass < 2 * ROUNDS; pass++) { /* read them all, then work on them */
+        Head &head = heads[pass % ROUNDS];
+        int item = pass % ROUNDS * WARPS + threadIdx.x / 32;
+        Role role = Role(min(item, int(QUERY)));
+        if (role == QUERY ? item - 2 >= bundle.count : !has_fresh) continue;
+        if (pass < ROUNDS) {
+            head.read(a, role, bundle.sequence,
+                      role == QUERY ? bundle.first + item - 2 : bundle.kv_head);
+            continue;
+        }
+        head.norm_and_turn(a, role, constants);
+        if (role == QUERY) head.write(shared.queries[item - 2]);
+        if (role != QUERY) head.write_cached(shared.fresh[role], a, role, bundle.kv_head);
+        if (role != QUERY && blockIdx.x % BUNDLES == 0)
+            head.write_cached(own_cache_row, a, role, bundle.kv_head);
+    }
+}
+
+INLINE void merge_and_write(const Shared &shared, const mr_attention_arguments &a,
+                            const Bundle &bundle, int n_splits, float factor)
+{
+    constexpr int ACROSS = HEAD_SIZE / 4, AT_ONCE = 8;
+    int team = blockIdx.y * gridDim.x + blockIdx.x;
+    auto splits = reinterpret_cast<Partial(*)[BUNDLE_HEADS]>(a.partials) + team * gridDim.z;
+    u16 *output = a.output + (size_t(bundle.sequence) * HEADS + bundle.first) * HEAD_SIZE;
+
+    for (u32 i = threadIdx.x; i < bundle.count * ACROSS; i += 32 * WARPS) {
+        Quad total;
+#pragma unroll
+        for (int warp = 0; warp < WARPS; warp++) {
+            const Partial &p = shared.warps[warp].partials[i / ACROSS];
+            total.merge(
+                {reinterpret_cast<const float4 *>(p.weighted)[i % ACROSS], p.largest, p.mass});
+        }
+        if (n_splits == 1) {
+            total.write_answer(output + 4 * i, factor);
+            continue;
+        }
+        Partial &p = splits[blockIdx.z][i / ACROSS];
+        reinterpret_cast<float4 *>(p.weighted)[i % ACROSS] = total.weighted;
+        if (i % ACROSS == 0) p.largest = total.largest, p.mass = total.mass;
+    }
+    if (n_splits == 1 || !arrives_last(a.tickets + team, n_splits)) return;
+
+    for (u32 i = threadIdx.x; i < bundle.count * ACROSS; i += 32 * WARPS) {
+        Quad total;
+        for (int first = 0; first < n_splits; first += AT_ONCE) {
+            Quad quads[AT_ONCE];
+#pragma unroll
+            for (int j = 0; j < AT_ONCE; j++) {
+                const Partial &p = splits[first + j][i / ACROSS];
+                if (first + j < n_splits)
+                    quads[j] = {__ldcg(reinterpret_cast<const float4 *>(p.weighted) + i % ACROSS),
+                                __ldcg(&p.largest), __ldcg(&p.mass)};
+            }
+#pragma unroll
+            for (const Quad &quad : quads) total.merge(quad);
+        }
+        total.write_answer(output + 4 * i, factor);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
+    attend_decode(const mr_attention_arguments a)
+{
+    extern __shared__ __align__(128) u8 memory[];
+    Shared &shared = *reinterpret_cast<Shared *>(memory);
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    const Bundle bundle;
+    const Cache cache(a, bundle.sequence, bundle.kv_head);
+    int position = a.positions[bundle.sequence];
+    const Work work(a, position);
+    if (blockIdx.z >= work.n_splits) return;
+    bool has_fresh = !READS_ONLY && blockIdx.z == work.n_splits - 1;
+
+    /* The ring carries keys and values in turn. */
+    auto ring = shared.warps[warp].ring;
+    int n_fetched = 0, slot = 0;
+    auto refill = [&] {
+        int own = n_fetched / 2 * WARPS + warp;
+        if (own < work.n_own)
+            cache.fetch<32, PITCH, true>(ring[slot], Role(n_fetched % 2), work.first_position(own),
+                                         work.begin, work.end, lane);
+        commit_copies();
+        n_fetched++, slot = slot + 1 < SLOTS ? slot + 1 : 0;
+    };
+    if (READS_ONLY) wait_for_inputs(); /* the kernel before may have written this cache */
+#pragma unroll 1
+    for (int i = 0; i < SLOTS; i++) refill();
+    float factor = score_factor(a, bundle.kv_head), answer_factor = value_factor(a, bundle.kv_head);
+    u8 *own_cache_row = has_fresh ? cache.row(Role(warp % 2), position) : nullptr;
+    HeadConstants constants(a, position);
+    if (!READS_ONLY) wait_for_inputs();
+    make_heads(shared, a, bundle, constants, own_cache_row, has_fresh);
+    __syncthreads();
+
+    uint2 query[STRIPS];
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; strip++)
+        query[strip] = query_operand(shared.queries[min(lane / 4, bundle.count - 1)], strip);
+    Softmax softmax;
+    for (int own = warp; own < work.n_own + has_fresh; own += WARPS) {
+        bool fresh = own == work.n_own;
+        int first = work.first_position(own), pitch = fresh ? 0 : PITCH;
+        wait_for_copies<SLOTS - 1>();
+        __syncwarp();
+        uint2 weights = softmax.weigh(fresh ? shared.fresh[KEY] : ring[slot], pitch, query, factor,
+                                      fresh ? 0 : work.begin - first, fresh ? 1 : work.end - first);
+        __syncwarp();
+        refill();
+        wait_for_copies<SLOTS - 1>();
+        __syncwarp();
+        softmax.add(fresh ? shared.fresh[VALUE] : ring[slot], pitch, weights);
+        __syncwarp();
+        refill();
+    }
+    softmax.write(shared.warps[warp].partials);
+    __syncthreads();
+    merge_and_write(shared, a, bundle, work.n_splits, answer_factor);
+}

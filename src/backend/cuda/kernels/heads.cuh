@@ -1,0 +1,183 @@
+/* What the attention kernels share: the way to a token's place in the paged cache, and the input
+ * step, in which a warp norms, turns and stores one head.
+ *
+ * Defines  HEADS, KV_HEADS, HEAD_SIZE (a multiple of 16), INPUT_PITCH, READS_ONLY, QUERY_NORM,
+ *          KEY_NORM, ROPE_WIDTH (a multiple of 4), WINDOW, CACHE_TYPE, BLOCK_SIZE. */
+#pragma once
+
+#include "common.cuh"
+
+constexpr int SHARING = HEADS / KV_HEADS; /* query heads for each KV head */
+constexpr bool FP8_CACHE = CACHE_TYPE == E4M3;
+constexpr int CACHE_ROW = HEAD_SIZE * SIZE<CACHE_TYPE>; /* bytes */
+
+enum Role { KEY, VALUE, QUERY };
+
+/* One KV head of one sequence. */
+struct Cache {
+    u8 *base;
+    u64 page_bytes;
+    const int *pages;
+
+    INLINE Cache(const mr_attention_arguments &a, int sequence, int kv_head)
+        : base(a.cache + kv_head * BLOCK_SIZE * CACHE_ROW), page_bytes(a.page_bytes),
+          pages(a.pages + a.first_page[sequence])
+    {
+    }
+    INLINE u8 *row(Role role, u32 position) const
+    {
+        u32 within = (role * KV_HEADS * BLOCK_SIZE + position % BLOCK_SIZE) * CACHE_ROW;
+        return base + u32(__ldg(pages + position / BLOCK_SIZE)) * page_bytes + within;
+    }
+
+    /* Starts copying the 16 rows from `first`, a multiple of 16, as one of THREADS threads. Rows
+     * outside [begin, end) become zeros: the cache may hold NaN there, which no mask would undo. */
+    template <int THREADS, int TO_PITCH, bool ONCE>
+    INLINE void fetch(u8 *to, Role role, int first, int begin, int end, u32 thread) const
+    {
+        constexpr int ACROSS = CACHE_ROW / 16;
+        bool any = first < end && first + 16 > begin;
+        const u8 *tile = BLOCK_SIZE % 16 == 0 && any ? row(role, first) : base;
+#pragma unroll
+        for (int pass = 0; pass < divide_up(16 * ACROSS, THREADS); pass++) {
+            u32 i = pass * THREADS + thread, byte = i % ACROSS * 16;
+            int down = i / ACROSS;
+            if (16 * ACROSS % THREADS && down >= 16) break;
+            bool wanted = first + down >= begin && first + down < end;
+            const u8 *from =
+                BLOCK_SIZE % 16 && wanted ? row(role, first + down) + byte : tile + 16 * i;
+            if (ONCE)
+                copy_async_once(to + down * TO_PITCH + byte, from, wanted);
+            else
+                copy_async(to + down * TO_PITCH + byte, from, wanted);
+        }
+    }
+};
+
+INLINE int window_start(int position)
+{
+    return WINDOW ? max(0, position + 1 - WINDOW) : 0;
+}
+
+/* What turns a dot product into a base-2 exponent, and a sum of cached values into real ones. */
+INLINE float score_factor(const mr_attention_arguments &a, int kv_head)
+{
+    return a.scale * LOG2_E * (FP8_CACHE ? a.key_scales[kv_head] : 1);
+}
+
+INLINE float value_factor(const mr_attention_arguments &a, int kv_head)
+{
+    return FP8_CACHE ? a.value_scales[kv_head] : 1;
+}
+
+/* A lane holds quads of a head: two adjacent elements, and the two that RoPE turns them with. */
+constexpr int QUADS = divide_up(HEAD_SIZE / 4, 32);
+
+INLINE bool holds(int quad)
+{
+    return 32 * quad + threadIdx.x % 32 < HEAD_SIZE / 4;
+}
+
+/* Where side 0 or 1 of a quad starts. Past ROPE_WIDTH a quad is just four adjacent elements. */
+INLINE int element_of(int quad, int side)
+{
+    int index = 32 * quad + threadIdx.x % 32;
+    return index < ROPE_WIDTH / 4 ? 2 * index + side * ROPE_WIDTH / 2 : 4 * index + 2 * side;
+}
+
+/* What this lane needs for all the heads of a token. No kernel writes any of it. */
+struct HeadConstants {
+    float cosine[QUADS][2], sine[QUADS][2];
+    float2 query_norm[QUADS][2], key_norm[QUADS][2];
+
+    INLINE HeadConstants(const mr_attention_arguments &a, int position)
+    {
+#pragma unroll
+        for (int quad = 0; quad < QUADS; quad++)
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                int at = holds(quad) ? element_of(quad, i) : 0;
+                if (QUERY_NORM)
+                    query_norm[quad][i] = *reinterpret_cast<const float2 *>(a.query_norm + at);
+                if (KEY_NORM)
+                    key_norm[quad][i] = *reinterpret_cast<const float2 *>(a.key_norm + at);
+                cosine[quad][i] = 1, sine[quad][i] = 0;
+                if (element_of(quad, 0) >= ROPE_WIDTH) continue;
+                /* The angle is rounded to f32 first, as the reference's is. Whole turns then come
+                 * off in double, which spares sincosf() its slow path and its stack. */
+                double turns = __fmul_rn(position, a.frequencies[element_of(quad, 0) + i]) *
+                               0.15915494309189535;
+                sincospif(2 * float(turns - rint(turns)), &sine[quad][i], &cosine[quad][i]);
+                cosine[quad][i] *= a.rope_gain, sine[quad][i] *= a.rope_gain;
+            }
+    }
+};
+
+struct Head {
+    u32 pairs[QUADS][2];
+
+    INLINE void read(const mr_attention_arguments &a, Role role, int token, int head)
+    {
+        const u16 *from = role == QUERY ? a.queries : role == KEY ? a.keys : a.values;
+        from += size_t(token) * INPUT_PITCH + head * HEAD_SIZE;
+#pragma unroll
+        for (int i = 0; i < 2 * QUADS; i++)
+            pairs[i / 2][i % 2] =
+                holds(i / 2) ? *reinterpret_cast<const u32 *>(from + element_of(i / 2, i % 2)) : 0;
+    }
+
+    INLINE void norm_and_turn(const mr_attention_arguments &a, Role role,
+                              const HeadConstants &constants)
+    {
+        if (role == VALUE) return;
+        float2 x[QUADS][2];
+        float squares = 0;
+#pragma unroll
+        for (int i = 0; i < 2 * QUADS; i++) {
+            float2 v = x[i / 2][i % 2] = unpair<ACTIVATION>(pairs[i / 2][i % 2]);
+            squares += v.x * v.x + v.y * v.y;
+        }
+        if (role == QUERY ? QUERY_NORM : KEY_NORM) {
+            float epsilon = role == QUERY ? a.query_epsilon : a.key_epsilon;
+            float factor = rsqrtf(reduce_lanes(squares, Sum{}) / HEAD_SIZE + epsilon);
+#pragma unroll
+            for (int i = 0; i < 2 * QUADS; i++) {
+                float2 w = role == QUERY ? constants.query_norm[i / 2][i % 2]
+                                         : constants.key_norm[i / 2][i % 2];
+                x[i / 2][i % 2].x *= factor * w.x, x[i / 2][i % 2].y *= factor * w.y;
+            }
+        }
+#pragma unroll
+        for (int quad = 0; quad < QUADS; quad++) {
+            const float *c = constants.cosine[quad], *s = constants.sine[quad];
+            float2 front = x[quad][0], back = x[quad][1];
+            pairs[quad][0] =
+                pair<ACTIVATION>(front.x * c[0] - back.x * s[0], front.y * c[1] - back.y * s[1]);
+            pairs[quad][1] =
+                pair<ACTIVATION>(back.x * c[0] + front.x * s[0], back.y * c[1] + front.y * s[1]);
+        }
+    }
+
+    INLINE void write(void *row) const
+    {
+#pragma unroll
+        for (int i = 0; i < 2 * QUADS; i++)
+            if (holds(i / 2))
+                static_cast<u32 *>(row)[element_of(i / 2, i % 2) / 2] = pairs[i / 2][i % 2];
+    }
+
+    /* In the cache's type. */
+    INLINE void write_cached(void *row, const mr_attention_arguments &a, Role role,
+                             int kv_head) const
+    {
+        if (!FP8_CACHE) return write(row);
+        float scale = (role == KEY ? a.key_scales : a.value_scales)[kv_head];
+#pragma unroll
+        for (int i = 0; i < 2 * QUADS; i++) {
+            float2 v = unpair<ACTIVATION>(pairs[i / 2][i % 2]);
+            if (holds(i / 2))
+                static_cast<u16 *>(row)[element_of(i / 2, i % 2) / 2] =
+                    to_e4m3x2(v.x / scale, v.y / scale);
+        }
+    }
+};

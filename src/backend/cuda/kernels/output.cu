@@ -1,0 +1,42 @@
+/* output: the output step as a kernel of its own, after cuBLASLt or a product that was split.
+ *
+ * Defines  Those of output.cuh; SUM_TYPE and RUN.
+ * Bound    Memory. A thread takes RUN adjacent outputs of one token: 8 where rows keep their
+ *          alignment, and otherwise 1. Splits are added in order. */
+#include "output.cuh"
+
+INLINE void add_splits(float (&total)[8], const mr_product_arguments &a, int token, int row)
+{
+#pragma unroll
+    for (int split = 0; split < SPLITS; split++) {
+        size_t at = (size_t(split) * a.n_tokens + token) * ROWS + row;
+        float sums[8];
+        if (RUN == 8)
+            load8<SUM_TYPE>(sums, a.sums, at);
+        else
+            sums[0] = load<SUM_TYPE>(a.sums, at);
+#pragma unroll
+        for (int i = 0; i < RUN; i++) total[i] += sums[i];
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(128) output(const mr_product_arguments a)
+{
+    int token = blockIdx.x, first = (blockIdx.y * 128 + threadIdx.x) * RUN;
+    wait_for_inputs();
+    if (first >= OUTPUTS) return;
+
+    size_t at = size_t(token) * OUTPUT_PITCH + first;
+    float y[8] = {}, up[8] = {}, old[8] = {};
+    if (RUN == 8 && OUTPUT_STEP == ADD) load8<F32>(old, a.output, at);
+    add_splits(y, a, token, first);
+    if (OUTPUT_STEP == GATED) add_splits(up, a, token, OUTPUTS + first);
+    float factor = a.token_factors ? a.token_factors[token] : a.factor;
+#pragma unroll
+    for (int i = 0; i < RUN; i++)
+        y[i] = old[i] + finish(a, first + i, y[i] * factor, up[i] * factor);
+    if (RUN == 8)
+        store8<OUTPUT_TYPE>(a.output, at, y);
+    else
+        write_output(a, token, first, y[0]);
+}

@@ -1,0 +1,54 @@
+/* The output step of a linear: from a row's sum to its place in the output.
+ *
+ * Defines  ROWS, ROW_FACTORS, BIAS, OUTPUT_STEP, OUTPUT_GATE, OUTPUT_TYPE, OUTPUT_PITCH (elements),
+ *          and SPLITS: the number of partial sums into which the columns are cut. */
+#pragma once
+
+#include "common.cuh"
+
+enum OutputStep { STORE, ADD, GATED };
+
+/* When gated, output i comes from rows i and OUTPUTS + i. */
+constexpr int OUTPUTS = OUTPUT_STEP == GATED ? ROWS / 2 : ROWS;
+
+INLINE float finish_row(const mr_product_arguments &a, int row, float sum)
+{
+    if (ROW_FACTORS) sum *= a.matrix.row_factors[row];
+    return BIAS ? sum + a.bias[row] : sum;
+}
+
+/* `up` matters only when gated. */
+INLINE float finish(const mr_product_arguments &a, int output, float sum, float up)
+{
+    float y = finish_row(a, output, sum);
+    return OUTPUT_STEP == GATED ? gate<OUTPUT_GATE>(y) * finish_row(a, OUTPUTS + output, up) : y;
+}
+
+/* Brings what finish() will read into L2, so that the kernel's tail does not wait for DRAM. */
+INLINE void prefetch_terms(const mr_product_arguments &a, int output)
+{
+    for (int row = output; row < ROWS; row += OUTPUTS) {
+        if (ROW_FACTORS) prefetch(a.matrix.row_factors + row);
+        if (BIAS) prefetch(a.bias + row);
+    }
+}
+
+INLINE void write_output(const mr_product_arguments &a, int token, int output, float y)
+{
+    size_t at = size_t(token) * OUTPUT_PITCH + output;
+    /* Each element has one writer. The atomic only saves waiting for the old value. */
+    if (OUTPUT_STEP == ADD)
+        atomicAdd(static_cast<float *>(a.output) + at, y);
+    else
+        store<OUTPUT_TYPE>(a.output, at, y);
+}
+
+/* How a product of ours ends. One of several splits leaves its sums for the output kernel. */
+INLINE void emit(const mr_product_arguments &a, int split, int token, int output, float sum,
+                 float up)
+{
+    if (SPLITS == 1) return write_output(a, token, output, finish(a, output, sum, up));
+    float *sums = static_cast<float *>(a.sums) + (size_t(split) * a.n_tokens + token) * ROWS;
+    sums[output] = sum;
+    if (OUTPUT_STEP == GATED) sums[OUTPUTS + output] = up;
+}

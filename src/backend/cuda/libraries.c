@@ -1,0 +1,182 @@
+#include "backend/cuda/libraries.h"
+
+#include <dlfcn.h>
+#include <glob.h>
+#include <link.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/buffer.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/numbers.h"
+
+enum { OLDEST_MAJOR = 12, NEWEST_MAJOR = 13 };
+
+typedef struct symbol {
+    const char *name;
+    size_t offset;
+} symbol;
+
+/* Fills a table that begins with its mr_library. */
+static mr_status bind(void *table, void *handle, const symbol *symbols, size_t count, mr_error *err)
+{
+    mr_library *library = table;
+    struct link_map *map;
+    library->path = dlinfo(handle, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : "";
+    for (size_t i = 0; i < count; i++) {
+        void *address = dlsym(handle, symbols[i].name);
+        if (!address)
+            return mr_fail(err, MR_ERR_DEVICE,
+                           "%s is too old: it lacks %s; CUDA %d or later is needed", library->path,
+                           symbols[i].name, OLDEST_MAJOR);
+        memcpy((char *)table + symbols[i].offset, &address, sizeof address);
+    }
+    return MR_OK;
+}
+
+/* Opens the first file that matches root/middle/name. */
+static void *open_under(const char *root, const char *middle, const char *name)
+{
+    char *pattern = root && *root ? mr_format("%s/%s/%s", root, middle, name) : NULL;
+    void *handle = NULL;
+    glob_t found;
+    if (pattern && glob(pattern, 0, NULL, &found) == 0) {
+        for (size_t i = 0; i < found.gl_pathc && !handle; i++)
+            handle = dlopen(found.gl_pathv[i], RTLD_LAZY);
+        globfree(&found);
+    }
+    mr_free(pattern);
+    return handle;
+}
+
+/* The loader's own path comes first, then toolkits, then NVIDIA's pip wheels. */
+static void *find(const char *stem, int driver_version)
+{
+    const char *site = "lib/python3*/*-packages/nvidia/*/lib";
+    char *wheels = mr_user_cache_folder("millrace/wheels");
+    const char *places[][2] = {
+        {getenv("CUDA_HOME"), "lib64"},  {"/usr/local", "cuda*/lib64"},
+        {"/opt", "cuda/lib64"},          {wheels, "nvidia/*/lib"},
+        {getenv("VIRTUAL_ENV"), site},   {getenv("CONDA_PREFIX"), site},
+        {getenv("CONDA_PREFIX"), "lib"}, {"/usr/local", site},
+    };
+    void *handle = NULL;
+    for (int major = MR_MIN(driver_version / 1000, NEWEST_MAJOR); major >= OLDEST_MAJOR; major--) {
+        char name[64];
+        snprintf(name, sizeof name, "%s.so.%d", stem, major);
+        if (!handle) handle = dlopen(name, RTLD_LAZY);
+        for (size_t i = 0; i < MR_COUNT(places) && !handle; i++)
+            handle = open_under(places[i][0], places[i][1], name);
+    }
+    mr_free(wheels);
+    return handle;
+}
+
+static mr_status fail_missing(const char *what, const char *wheel, int driver_version,
+                              mr_error *err)
+{
+    bool old = driver_version / 1000 == OLDEST_MAJOR;
+    return mr_fail(err, MR_ERR_DEVICE,
+                   "%s was not found; install the CUDA toolkit, or run `pip install "
+                   "--target ~/.cache/millrace/wheels %s%s`, or use --device cpu",
+                   what, wheel, old ? "-cu12" : "");
+}
+
+mr_status mr_driver_open(mr_driver *driver, mr_error *err)
+{
+#define SYMBOL(type, name, parameters) {#name, offsetof(mr_driver, name)},
+    static const symbol SYMBOLS[] = {MR_DRIVER_FUNCTIONS(SYMBOL)};
+#undef SYMBOL
+    *driver = (mr_driver){0};
+    void *handle = dlopen("libcuda.so.1", RTLD_LAZY);
+    if (!handle)
+        return mr_fail(
+            err, MR_ERR_DEVICE,
+            "no NVIDIA driver was found (libcuda.so.1); install one, or use --device cpu");
+    MR_TRY(bind(driver, handle, SYMBOLS, MR_COUNT(SYMBOLS), err));
+    driver->cuDriverGetVersion(&driver->library.version);
+    CUresult result = driver->cuInit(0);
+    if (!result) result = driver->cuDeviceGetCount(&driver->n_devices);
+    if (!result && driver->n_devices > 0) return MR_OK;
+    const char *reason = "it lists none";
+    if (result && driver->cuGetErrorString(result, &reason)) reason = "it does not start";
+    return mr_fail(err, MR_ERR_DEVICE,
+                   "the NVIDIA driver has no usable GPU (%s); check nvidia-smi and "
+                   "CUDA_VISIBLE_DEVICES, or use --device cpu",
+                   reason);
+}
+
+mr_status mr_nvrtc_open(mr_nvrtc *nvrtc, int driver_version, mr_error *err)
+{
+#define SYMBOL(type, name, parameters) {#name, offsetof(mr_nvrtc, name)},
+    static const symbol SYMBOLS[] = {MR_NVRTC_FUNCTIONS(SYMBOL)};
+#undef SYMBOL
+    void *handle = find("libnvrtc", driver_version);
+    if (!handle) return fail_missing("NVRTC", "nvidia-cuda-nvrtc", driver_version, err);
+    MR_TRY(bind(nvrtc, handle, SYMBOLS, MR_COUNT(SYMBOLS), err));
+    int major = 0, minor = 0;
+    nvrtc->nvrtcVersion(&major, &minor);
+    nvrtc->library.version = 1000 * major + 10 * minor;
+
+    /* It opens its built-ins by name, which fails in a wheel's folder unless they are loaded. */
+    const char *path = nvrtc->library.path, *slash = strrchr(path, '/');
+    char *builtins = mr_format("%.*slibnvrtc-builtins.so.%d.%d",
+                               slash ? (int)(slash + 1 - path) : 0, path, major, minor);
+    if (builtins) dlopen(builtins, RTLD_LAZY);
+    mr_free(builtins);
+    return MR_OK;
+}
+
+mr_status mr_cublaslt_open(mr_cublaslt *cublaslt, int driver_version, mr_error *err)
+{
+#define SYMBOL(type, name, parameters) {#name, offsetof(mr_cublaslt, name)},
+    static const symbol SYMBOLS[] = {MR_CUBLASLT_FUNCTIONS(SYMBOL)};
+#undef SYMBOL
+    void *handle = find("libcublasLt", driver_version);
+    if (!handle) return fail_missing("cuBLASLt", "nvidia-cublas", driver_version, err);
+    MR_TRY(bind(cublaslt, handle, SYMBOLS, MR_COUNT(SYMBOLS), err));
+    cublaslt->library.version = (int)(cublaslt->cublasLtGetVersion() / 100 * 10);
+    return MR_OK;
+}
+
+mr_status mr_driver_check(const mr_driver *driver, CUresult result, const char *call, mr_error *err)
+{
+    if (!result) return MR_OK;
+    const char *reason;
+    if (driver->cuGetErrorString(result, &reason)) reason = "unknown error";
+    if (result == CUDA_ERROR_OUT_OF_MEMORY)
+        return mr_fail(
+            err, MR_ERR_MEMORY,
+            "the GPU is out of memory (%s); free some, or choose a smaller or quantised model",
+            call);
+    return mr_fail(err, MR_ERR_DEVICE, "the GPU failed in %s: %s (%u)", call, reason, result);
+}
+
+mr_status mr_card_query(mr_card *card, const mr_driver *driver, int ordinal, mr_error *err)
+{
+    if (ordinal >= driver->n_devices)
+        return mr_fail(err, MR_ERR_DEVICE,
+                       "there is no GPU %d; this machine's are cuda:0 to cuda:%d", ordinal,
+                       driver->n_devices - 1);
+    MR_TRY(MR_DRIVER(driver, err, cuDeviceGet, &card->handle, ordinal));
+    MR_TRY(MR_DRIVER(driver, err, cuDeviceGetName, card->name, sizeof card->name, card->handle));
+    MR_TRY(MR_DRIVER(driver, err, cuDeviceTotalMem_v2, &card->memory, card->handle));
+    int major, minor;
+    const struct {
+        int *value;
+        CUdevice_attribute attribute;
+    } wanted[] = {
+        {&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR},
+        {&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR},
+        {&card->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT},
+        {&card->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN},
+    };
+    for (size_t i = 0; i < MR_COUNT(wanted); i++)
+        MR_TRY(MR_DRIVER(driver, err, cuDeviceGetAttribute, wanted[i].value, wanted[i].attribute,
+                         card->handle));
+    card->arch = 10 * major + minor;
+    return MR_OK;
+}

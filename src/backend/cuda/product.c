@@ -1,0 +1,216 @@
+/* Preparing and running a route. */
+#include "backend/cuda/product.h"
+
+#include "backend/cuda/blas.h"
+#include "backend/cuda/memory.h"
+
+/* Only a vocabulary's worth of rows is larger, and is expanded a part at a time. */
+#define MOST_EXPANDED_BYTES ((size_t)256 << 20)
+
+static bool takes_codes(const mr_route *route)
+{
+    return route->kind > MR_ROUTE_BLAS;
+}
+
+/* cuBLASLt can store or add sums that need nothing more. */
+static bool leaves_sums(const mr_route *route, const mr_product_shape *shape)
+{
+    if (route->kind < MR_ROUTE_BLAS) return route->splits > 1;
+    bool scaled = route->kind == MR_ROUTE_BLAS || route->kind == MR_ROUTE_BLAS_SCALED;
+    return !scaled || shape->bias || shape->step == MR_OUTPUT_GATED || !shape->output_aligned;
+}
+
+static mr_float_type sum_type(const mr_route *route, const mr_product_shape *shape)
+{
+    bool unscaled = route->kind == MR_ROUTE_BLAS_FP8 || route->kind == MR_ROUTE_BLAS_NVFP4;
+    if (route->kind < MR_ROUTE_BLAS || (unscaled && shape->output_type == MR_F16)) return MR_F32;
+    return shape->output_type;
+}
+
+static int32_t rows_expanded_at_once(const mr_matrix_format *matrix)
+{
+    size_t fitting = MOST_EXPANDED_BYTES / (2 * (size_t)mr_padded_columns(matrix)) / 128 * 128;
+    return (int32_t)MR_MIN((size_t)matrix->rows, fitting);
+}
+
+/* ---- Preparing ------------------------------------------------------------------------------- */
+
+static void define_output(mr_buffer *defines, const mr_product_shape *shape, int32_t splits)
+{
+    static const char *const STEPS[] = {
+        [MR_OUTPUT_STORE] = "STORE", [MR_OUTPUT_ADD] = "ADD", [MR_OUTPUT_GATED] = "GATED"};
+    mr_buffer_printf(
+        defines, "BIAS=%d OUTPUT_STEP=%s OUTPUT_GATE=%s OUTPUT_TYPE=%s OUTPUT_PITCH=%d SPLITS=%d ",
+        shape->bias, STEPS[shape->step],
+        mr_gate_define(shape->step == MR_OUTPUT_GATED, shape->gate),
+        mr_type_define(shape->output_type), shape->output_pitch, splits);
+}
+
+static int32_t outputs_for_thread(const mr_product_shape *shape)
+{
+    return shape->output_aligned && mr_product_outputs(shape) % 8 == 0 ? 8 : 1;
+}
+
+mr_status mr_output_kernel(mr_kernel **out, mr_gpu *gpu, const mr_product_shape *shape,
+                           int32_t splits, mr_float_type type, bool row_factors, mr_error *err)
+{
+    mr_buffer defines = {0};
+    define_output(&defines, shape, splits);
+    mr_buffer_printf(&defines, "ROWS=%d ROW_FACTORS=%d SUM_TYPE=%s RUN=%d ", shape->matrix.rows,
+                     row_factors, mr_type_define(type), outputs_for_thread(shape));
+    return mr_kernel_request(out, gpu, "output", &defines, 4, 0, err);
+}
+
+static mr_status prepare_input(mr_route *route, mr_gpu *gpu, const mr_product_shape *shape,
+                               size_t tokens, mr_error *err)
+{
+    int32_t pitch = mr_padded_columns(&shape->matrix);
+    if (route->fused || (mr_input_step_is_idle(&shape->input) && shape->input.pitch == pitch))
+        return MR_OK;
+    mr_scratch_want(gpu, MR_SCRATCH_INPUT, tokens * pitch * 2);
+    if (takes_codes(route)) mr_scratch_want(gpu, MR_SCRATCH_FACTORS, tokens * sizeof(float));
+    if (route->kind == MR_ROUTE_BLAS_NVFP4)
+        mr_scratch_want(gpu, MR_SCRATCH_FACTORS,
+                        mr_tiled_scale_bytes(tokens, pitch / MR_NVFP4_BLOCK));
+    return mr_rows_kernel(&route->input, gpu, &shape->input, takes_codes(route),
+                          shape->input.activation_type, pitch, err);
+}
+
+static mr_status prepare_blas(mr_route *route, mr_gpu *gpu, const mr_matrix_format *matrix,
+                              mr_error *err)
+{
+    MR_TRY(mr_blas_request(gpu, err));
+    bool tile_scales = route->kind == MR_ROUTE_BLAS_NVFP4;
+    if (!tile_scales && (takes_codes(route) || mr_matrix_is_plain(matrix))) return MR_OK;
+
+    size_t columns = mr_padded_columns(matrix);
+    mr_scratch_want(gpu, MR_SCRATCH_EXPANDED,
+                    tile_scales ? mr_tiled_scale_bytes(matrix->rows, columns / MR_NVFP4_BLOCK)
+                                : 2 * columns * rows_expanded_at_once(matrix));
+    mr_buffer defines = {0};
+    mr_matrix_define(&defines, matrix);
+    mr_buffer_printf(&defines, "EMBED=0 OUTPUT_PITCH=%zu ", columns);
+    return mr_kernel_request(&route->expand, gpu, tile_scales ? "tile_scales" : "expand", &defines,
+                             8, 0, err);
+}
+
+static mr_status prepare_ours(mr_route *route, mr_gpu *gpu, const mr_product_shape *shape,
+                              mr_error *err)
+{
+    static const char *const KERNELS[] = {
+        [MR_ROUTE_PORTABLE] = "portable", [MR_ROUTE_STREAM] = "stream", [MR_ROUTE_TILED] = "tiled"};
+    mr_buffer defines = {0};
+    mr_matrix_define(&defines, &shape->matrix);
+    define_output(&defines, shape, route->splits);
+    mr_buffer_printf(&defines,
+                     "X_PITCH=%d TOKENS=%d WARPS=%d WIDTH=%d STAGES=%d BLOCKS=%d FUSED=%d ",
+                     mr_padded_columns(&shape->matrix), route->tokens, route->warps, route->width,
+                     route->stages, route->blocks, route->fused);
+    if (route->kind == MR_ROUTE_STREAM) mr_input_step_define(&defines, &shape->input);
+    return mr_kernel_request(&route->product, gpu, KERNELS[route->kind], &defines, route->warps,
+                             route->shared_bytes, err);
+}
+
+mr_status mr_route_prepare(mr_route *route, mr_gpu *gpu, const mr_product_shape *shape,
+                           int32_t tokens, mr_error *err)
+{
+    MR_TRY(route->kind < MR_ROUTE_BLAS ? prepare_ours(route, gpu, shape, err)
+                                       : prepare_blas(route, gpu, &shape->matrix, err));
+    MR_TRY(prepare_input(route, gpu, shape, tokens, err));
+    if (!leaves_sums(route, shape)) return MR_OK;
+
+    mr_float_type type = sum_type(route, shape);
+    bool scaled = route->kind == MR_ROUTE_BLAS || route->kind == MR_ROUTE_BLAS_SCALED;
+    mr_scratch_want(gpu, MR_SCRATCH_SUMS,
+                    (size_t)route->splits * tokens * shape->matrix.rows * mr_float_size(type));
+    return mr_output_kernel(&route->output, gpu, shape, route->splits, type,
+                            shape->matrix.row_factors && !scaled, err);
+}
+
+/* ---- Running --------------------------------------------------------------------------------- */
+
+mr_status mr_output_launch(mr_gpu *gpu, const mr_kernel *kernel, const mr_product_shape *shape,
+                           const mr_product_arguments *arguments, mr_error *err)
+{
+    int32_t blocks = MR_DIVIDE_UP(mr_product_outputs(shape), 128 * outputs_for_thread(shape));
+    return mr_launch(gpu, kernel, (mr_grid){arguments->n_tokens, blocks, 1}, arguments, err);
+}
+
+static mr_status run_blas(mr_gpu *gpu, const mr_route *route, const mr_product_shape *shape,
+                          mr_product_arguments *a, mr_error *err)
+{
+    const mr_matrix_format *matrix = &shape->matrix;
+    void *expanded = gpu->scratch[MR_SCRATCH_EXPANDED].memory,
+         *factors = gpu->scratch[MR_SCRATCH_FACTORS].memory;
+    mr_blas_product p = {
+        .w = a->matrix.elements,
+        .x = a->input.x,
+        .y = route->output ? a->sums : a->output,
+        .w_type = !takes_codes(route)            ? matrix->activation_type
+                  : matrix->code == MR_CODE_E5M2 ? MR_E5M2
+                                                 : MR_E4M3,
+        .x_type = takes_codes(route) ? MR_E4M3 : matrix->activation_type,
+        .y_type = sum_type(route, shape),
+        .rows = matrix->rows,
+        .columns = mr_padded_columns(matrix),
+        .tokens = a->n_tokens,
+        .y_pitch = route->output ? matrix->rows : shape->output_pitch,
+        .add = !route->output && shape->step == MR_OUTPUT_ADD,
+        .x_scales = factors,
+        .rank = route->rank,
+    };
+    mr_expand_arguments expand = {.matrix = a->matrix, .output = expanded, .scale = 1};
+    if (route->kind == MR_ROUTE_BLAS_FP8) a->token_factors = factors;
+    if (route->kind == MR_ROUTE_BLAS_SCALED)
+        p.scaling = MR_BLAS_OUTER, p.w_scales = a->matrix.row_factors;
+    if (route->kind == MR_ROUTE_BLAS_NVFP4) {
+        p.scaling = MR_BLAS_NVFP4, p.w_scales = expanded, a->factor = a->input.scale;
+        MR_TRY(mr_launch(gpu, route->expand, (mr_grid){MR_DIVIDE_UP(matrix->rows, 128), 1, 1},
+                         &expand, err));
+    }
+    if (route->kind != MR_ROUTE_BLAS || !route->expand) return mr_blas_multiply(gpu, &p, err);
+
+    for (p.w = expanded; expand.first_row < matrix->rows; expand.first_row += p.rows) {
+        p.rows = MR_MIN(rows_expanded_at_once(matrix), matrix->rows - expand.first_row);
+        MR_TRY(mr_launch(gpu, route->expand, (mr_grid){p.rows, 1, 1}, &expand, err));
+        MR_TRY(mr_blas_multiply(gpu, &p, err));
+        p.y = (char *)p.y + p.rows * mr_float_size(p.y_type);
+    }
+    return MR_OK;
+}
+
+static mr_grid grid_of(const mr_route *route, const mr_product_shape *shape, int32_t n_tokens)
+{
+    unsigned token_blocks = MR_DIVIDE_UP(n_tokens, route->tokens);
+    if (route->kind == MR_ROUTE_STREAM) return (mr_grid){route->blocks, route->splits, 1};
+    if (route->kind == MR_ROUTE_TILED) return (mr_grid){token_blocks, route->blocks, route->splits};
+    return (mr_grid){MR_DIVIDE_UP(mr_product_outputs(shape), route->warps), token_blocks, 1};
+}
+
+mr_status mr_route_run(mr_gpu *gpu, const mr_route *route, const mr_product *product,
+                       const mr_product_operands *operands, mr_error *err)
+{
+    const mr_product_shape *shape = &product->plan->shape;
+    mr_product_arguments a = {
+        .matrix = product->matrix->arrays,
+        .input = product->input,
+        .sums = gpu->scratch[MR_SCRATCH_SUMS].memory,
+        .bias = product->bias,
+        .output = operands->output,
+        .factor = 1,
+        .n_tokens = operands->n_tokens,
+    };
+    a.input.x = operands->x;
+    a.input.scales = operands->x_scales;
+    a.input.picked_rows = operands->picked_rows;
+    if (route->input) {
+        mr_rows_arguments rows = {a.input, gpu->scratch[MR_SCRATCH_INPUT].memory,
+                                  gpu->scratch[MR_SCRATCH_FACTORS].memory, a.n_tokens};
+        MR_TRY(mr_rows_launch(gpu, route->input, route->kind == MR_ROUTE_BLAS_NVFP4, &rows, err));
+        a.input.x = rows.output;
+    }
+    MR_TRY(route->product
+               ? mr_launch(gpu, route->product, grid_of(route, shape, a.n_tokens), &a, err)
+               : run_blas(gpu, route, shape, &a, err));
+    return route->output ? mr_output_launch(gpu, route->output, shape, &a, err) : MR_OK;
+}

@@ -1,0 +1,112 @@
+/* One matrix times a batch of rows, with the input and output steps around it.
+ *
+ * A *route* is one way to do that for a given number of tokens: up to four kernels in a row,
+ *
+ *     [input step] -> [expand the weights] -> product -> [output step]
+ *
+ * of which the streaming product needs only itself. A *plan* holds a route for each size of batch,
+ * and is shared by all products of the same shape, usually one in each layer. */
+#pragma once
+
+#include "backend/cuda/matrix.h"
+#include "backend/cuda/rows.h"
+
+/* Size i serves up to 2^i tokens, and the last serves any number. */
+#define MR_SIZES 12
+#define MR_MOST_ROUTES 12
+
+static inline int mr_size_of(int32_t tokens)
+{
+    int size = 0;
+    while (size < MR_SIZES - 1 && 1 << size < tokens) size++;
+    return size;
+}
+
+/* It has no padding, so memcmp compares it. */
+typedef struct mr_product_shape {
+    mr_matrix_format matrix;
+    mr_input_step input;
+    mr_output_step step;
+    mr_gate gate;
+    mr_float_type output_type;
+    int32_t output_pitch;
+    bool bias, output_aligned, unused[2];
+} mr_product_shape;
+
+static inline int32_t mr_product_outputs(const mr_product_shape *shape)
+{
+    return shape->step == MR_OUTPUT_GATED ? shape->matrix.rows / 2 : shape->matrix.rows;
+}
+
+typedef enum mr_route_kind {
+    MR_ROUTE_PORTABLE,
+    MR_ROUTE_STREAM,
+    MR_ROUTE_TILED,
+    MR_ROUTE_BLAS,        /* in 16 bits, after expanding the weights if need be */
+    MR_ROUTE_BLAS_FP8,    /* the output step applies the factors */
+    MR_ROUTE_BLAS_SCALED, /* FP8 too, but the library applies them */
+    MR_ROUTE_BLAS_NVFP4,
+} mr_route_kind;
+
+typedef struct mr_route {
+    char name[32];
+    mr_route_kind kind;
+    int32_t tokens;               /* in a block */
+    int32_t warps, width, stages; /* a stage is `width` columns */
+    int32_t blocks, splits;       /* along the rows, and along the columns */
+    int32_t shared_bytes;
+    int32_t rank;                                 /* among cuBLASLt's suggestions */
+    bool fused;                                   /* the product runs the input step itself */
+    mr_kernel *input, *expand, *product, *output; /* NULL where there is none */
+} mr_route;
+
+/* Lists the routes that suit a size of batch, the default first, and returns how many. This is pure
+ * policy: it uses no more of `gpu` than its limits. */
+int mr_routes_list(mr_route routes[MR_MOST_ROUTES], const mr_gpu *gpu,
+                   const mr_product_shape *shape, int size);
+mr_route mr_route_portable(void);
+
+/* Asks for the route's kernels, and for scratch enough for `tokens`. */
+mr_status mr_route_prepare(mr_route *route, mr_gpu *gpu, const mr_product_shape *shape,
+                           int32_t tokens, mr_error *err);
+
+typedef struct mr_plan {
+    struct mr_plan *next;
+    mr_product_shape shape;
+    int32_t most_tokens;
+    mr_route routes[MR_SIZES];
+    struct mr_product *products;
+} mr_plan;
+
+/* The most tokens that a plan's route for `size` has to take. */
+static inline int32_t mr_plan_tokens(const mr_plan *plan, int size)
+{
+    return size == MR_SIZES - 1 ? plan->most_tokens : MR_MIN(plan->most_tokens, 1 << size);
+}
+
+typedef struct mr_product {
+    struct mr_product *next; /* in its plan */
+    const char *name;        /* its operator's */
+    mr_plan *plan;
+    mr_matrix *matrix;
+    mr_input_arguments input; /* those that never change */
+    const float *bias;
+} mr_product;
+
+/* What changes from one run to the next. */
+typedef struct mr_product_operands {
+    const void *x, *x_scales;
+    const int32_t *picked_rows;
+    void *output;
+    int32_t n_tokens;
+} mr_product_operands;
+
+mr_status mr_route_run(mr_gpu *gpu, const mr_route *route, const mr_product *product,
+                       const mr_product_operands *operands, mr_error *err);
+
+/* The output step alone, on sums of `sum_type` that the matrix's row factors have yet to scale if
+ * `row_factors` says so. */
+mr_status mr_output_kernel(mr_kernel **out, mr_gpu *gpu, const mr_product_shape *shape,
+                           int32_t splits, mr_float_type sum_type, bool row_factors, mr_error *err);
+mr_status mr_output_launch(mr_gpu *gpu, const mr_kernel *kernel, const mr_product_shape *shape,
+                           const mr_product_arguments *arguments, mr_error *err);

@@ -1,0 +1,66 @@
+#include "backend/cuda/profile.h"
+
+#include <inttypes.h>
+
+#include "base/file.h"
+
+static char *profile_path(const mr_gpu *gpu)
+{
+    if (!gpu->cache_dir) return NULL;
+    int32_t setting[] = {gpu->arch, gpu->card.multiprocessors, gpu->driver.library.version,
+                         gpu->nvrtc.library.version};
+    uint64_t hash = mr_hash(mr_hash(gpu->sources_hash, gpu->card.name, strlen(gpu->card.name)),
+                            setting, sizeof setting);
+    return mr_format("%s/tuning-sm%d-%016" PRIx64 ".json", gpu->cache_dir, gpu->arch, hash);
+}
+
+/* Adds the file's entries to those in memory, an object by key, which win. */
+static void read_entries(mr_gpu *gpu)
+{
+    if (!gpu->profile) gpu->profile = json_object();
+    char *path = profile_path(gpu);
+    json_t *file = NULL, *entry;
+    if (path) mr_json_load(&file, path, NULL);
+    size_t i;
+    json_array_foreach(json_object_get(file, "entries"), i, entry)
+    {
+        const char *key = json_string_value(json_object_get(entry, "key"));
+        if (key && json_is_string(json_object_get(entry, "winner")) &&
+            json_is_string(json_object_get(entry, "reason")) && !json_object_get(gpu->profile, key))
+            json_object_set(gpu->profile, key, entry);
+    }
+    json_decref(file);
+    mr_free(path);
+}
+
+const json_t *mr_profile_find(mr_gpu *gpu, const char *key)
+{
+    if (gpu->config.tuning == MR_TUNING_OFF) return NULL;
+    if (!gpu->profile) read_entries(gpu);
+    const json_t *entry = json_object_get(gpu->profile, key);
+    bool unmeasured =
+        entry && strcmp(json_string_value(json_object_get(entry, "reason")), MR_OUT_OF_TIME) == 0;
+    return unmeasured && gpu->config.tuning == MR_TUNING_FULL ? NULL : entry;
+}
+
+void mr_profile_put(mr_gpu *gpu, json_t *entry)
+{
+    json_object_set_new(gpu->profile, json_string_value(json_object_get(entry, "key")), entry);
+}
+
+void mr_profile_save(mr_gpu *gpu)
+{
+    read_entries(gpu);
+    json_t *entries = json_array(), *entry;
+    const char *key;
+    json_object_foreach(gpu->profile, key, entry) json_array_append(entries, entry);
+    json_t *file =
+        json_pack("{s:s, s:i, s:o}", "gpu", gpu->card.name, "arch", gpu->arch, "entries", entries);
+    char *text = json_dumps(file, JSON_INDENT(1) | JSON_REAL_PRECISION(5)),
+         *path = profile_path(gpu);
+    if (text && path && mr_make_folders(gpu->cache_dir, NULL) == MR_OK)
+        mr_file_replace(path, text, strlen(text), NULL);
+    mr_free(path);
+    mr_free(text);
+    json_decref(file);
+}

@@ -1,0 +1,31 @@
+/* The input step of kernels/row.cuh, and the kernel that runs it alone. */
+#pragma once
+
+#include "backend/cuda/compiler.h"
+
+/* What a kernel needs to know when it is compiled. It has no padding, so memcmp compares it. */
+typedef struct mr_input_step {
+    int32_t columns, pitch; /* elements */
+    mr_float_type type, activation_type;
+    mr_input_scheme scheme;
+    mr_gate gate;
+    bool gated, norm, permuted, picked, power_of_two, prequantized, unused[2];
+} mr_input_step;
+
+/* Whether the step would leave x as it is. */
+bool mr_input_step_is_idle(const mr_input_step *step);
+
+/* All but ACTIVATION and COLUMNS, which a product has from its matrix. */
+void mr_input_step_define(mr_buffer *defines, const mr_input_step *step);
+const char *mr_gate_define(bool gated, mr_gate gate);
+
+/* The arguments that never change. Uploads the norm's weight, in the order of `permutation`. */
+mr_status mr_input_constants(mr_input_arguments *out, mr_gpu *gpu, const mr_norm *norm,
+                             const mr_input_format *quantizer, int32_t columns,
+                             const int32_t *permutation, mr_error *err);
+
+/* The kernel writes the scheme's codes and scales, or else values of `type`. */
+mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_input_step *step, bool codes,
+                         mr_float_type type, int32_t pitch, mr_error *err);
+mr_status mr_rows_launch(mr_gpu *gpu, const mr_kernel *kernel, bool nvfp4_codes,
+                         const mr_rows_arguments *arguments, mr_error *err);

@@ -1,0 +1,158 @@
+/* A CUDA driver that runs nothing, so that the back end's host code and its compiles can be tested
+ * without a GPU. Device memory is host memory, and a launch only checks its configuration.
+ * MOCK_CUDA_ARCH names the card. Built as libcuda.so.1, it also stands in for libcublasLt.so.13. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "backend/cuda/api.h"
+
+#pragma GCC visibility push(default)
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#define DECLARE(type, name, parameters) type name parameters;
+MR_DRIVER_FUNCTIONS(DECLARE)
+MR_CUBLASLT_FUNCTIONS(DECLARE)
+
+enum { INVALID_VALUE = 1, HEADER = 4096 };
+
+static int arch(void)
+{
+    const char *name = getenv("MOCK_CUDA_ARCH");
+    return name ? (int)strtol(name, NULL, 10) : 90;
+}
+
+static int shared_bytes(void)
+{
+    return (arch() == 80 ? 163 : arch() == 90 || arch() == 100 ? 227 : 99) << 10;
+}
+
+/* Handles are allocated, so that a leak checker sees one that is never destroyed. */
+static CUresult create(void **handle)
+{
+    *handle = calloc(1, 1);
+    return 0;
+}
+
+static CUresult destroy(void *handle)
+{
+    free(handle);
+    return 0;
+}
+
+static void *pointer(CUdeviceptr address)
+{
+    return (void *)(uintptr_t)address;
+}
+
+static CUdeviceptr map(size_t size)
+{
+    return (uintptr_t)mmap(NULL, size, PROT_READ | PROT_WRITE,
+                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
+{
+    *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR   ? arch() / 10
+             : attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ? arch() % 10
+             : attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT     ? 132
+                                                                         : shared_bytes();
+    return 0;
+}
+
+CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
+{
+    *address = map(size + HEADER) + HEADER;
+    memcpy(pointer(*address - HEADER), &size, sizeof size);
+    return 0;
+}
+
+CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr address)
+{
+    memcpy(size, pointer(address - HEADER), sizeof *size);
+    return 0;
+}
+
+CUresult cuMemFree_v2(CUdeviceptr address)
+{
+    size_t size;
+    cuMemGetAddressRange_v2(NULL, &size, address);
+    return munmap(pointer(address - HEADER), size + HEADER);
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image)
+{
+    return memcmp(image, "\177ELF", 4) == 0 || memcmp(image, "//", 2) == 0 ? create(module)
+                                                                           : INVALID_VALUE;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **parameters,
+                          void **extra)
+{
+    int valid = c->gridDimX && c->gridDimY && c->gridDimZ && c->gridDimY < 65536 &&
+                c->gridDimZ < 65536 && c->blockDimX <= 1024 &&
+                (int)c->sharedMemBytes <= shared_bytes() && (!c->numAttrs || arch() >= 90);
+    return valid ? 0 : INVALID_VALUE;
+}
+
+/* clang-format off */
+CUresult cuInit(unsigned flags) { return 0; }
+CUresult cuDriverGetVersion(int *version) { *version = 13000; return 0; }
+CUresult cuGetErrorString(CUresult result, const char **text) { *text = "refused by the mock"; return 0; }
+CUresult cuDeviceGetCount(int *count) { *count = 1; return 0; }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { *device = ordinal; return 0; }
+CUresult cuDeviceGetName(char *name, int size, CUdevice device) { snprintf(name, size, "Mock"); return 0; }
+CUresult cuDeviceTotalMem_v2(size_t *size, CUdevice device) { *size = (size_t)40 << 30; return 0; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { *context = "context"; return 0; }
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) { return 0; }
+CUresult cuCtxSetCurrent(CUcontext context) { return 0; }
+CUresult cuMemGetInfo_v2(size_t *available, size_t *total) { *available = *total = (size_t)40 << 30; return 0; }
+CUresult cuMemHostAlloc(void **memory, size_t size, unsigned flags) { *memory = calloc(1, size); return 0; }
+CUresult cuMemFreeHost(void *memory) { return destroy(memory); }
+CUresult cuMemGetAllocationGranularity(size_t *size, const CUmemAllocationProp *p, CUmemAllocationGranularity_flags f) { *size = 2 << 20; return 0; }
+CUresult cuMemAddressReserve(CUdeviceptr *base, size_t size, size_t alignment, CUdeviceptr hint, unsigned long long f) { *base = map(size); return 0; }
+CUresult cuMemAddressFree(CUdeviceptr base, size_t size) { return munmap(pointer(base), size); }
+CUresult cuMemCreate(CUmemGenericAllocationHandle *slab, size_t size, const CUmemAllocationProp *p, unsigned long long f) { *slab = 1; return 0; }
+CUresult cuMemRelease(CUmemGenericAllocationHandle slab) { return 0; }
+CUresult cuMemMap(CUdeviceptr at, size_t size, size_t offset, CUmemGenericAllocationHandle slab, unsigned long long f) { return (size | offset) % (2 << 20) ? INVALID_VALUE : 0; }
+CUresult cuMemUnmap(CUdeviceptr at, size_t size) { return 0; }
+CUresult cuMemSetAccess(CUdeviceptr at, size_t size, const CUmemAccessDesc *access, size_t count) { return 0; }
+CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t size, CUstream s) { memcpy(pointer(to), from, size); return 0; }
+CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t size, CUstream s) { memcpy(to, pointer(from), size); return 0; }
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t size, CUstream s) { memset(pointer(to), byte, size); return 0; }
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) { return create(stream); }
+CUresult cuStreamDestroy_v2(CUstream stream) { return destroy(stream); }
+CUresult cuStreamSynchronize(CUstream stream) { return 0; }
+CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) { return 0; }
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { return create(graph); }
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *ready, CUgraph graph, unsigned long long f) { return create(ready); }
+CUresult cuGraphUpload(CUgraphExec ready, CUstream stream) { return 0; }
+CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) { return 0; }
+CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }
+CUresult cuGraphExecDestroy(CUgraphExec ready) { return destroy(ready); }
+CUresult cuEventCreate(CUevent *event, unsigned flags) { return create(event); }
+CUresult cuEventDestroy_v2(CUevent event) { return destroy(event); }
+CUresult cuEventRecord(CUevent event, CUstream stream) { return 0; }
+CUresult cuEventSynchronize(CUevent event) { return 0; }
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent stop) { *milliseconds = 1; return 0; }
+CUresult cuModuleUnload(CUmodule module) { return destroy(module); }
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) { *function = module; return 0; }
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) { return value <= shared_bytes() ? 0 : INVALID_VALUE; }
+CUresult cuProfilerStart(void) { return 0; }
+CUresult cuProfilerStop(void) { return 0; }
+
+size_t cublasLtGetVersion(void) { return 130000; }
+const char *cublasLtGetStatusString(cublasStatus_t status) { return "refused by the mock"; }
+cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) { return create(handle); }
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return destroy(handle); }
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *d, cublasComputeType_t compute, cudaDataType_t scale) { return create(d); }
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t d) { return destroy(d); }
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t d, cublasLtMatmulDescAttributes_t a, const void *value, size_t size) { return 0; }
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *layout, cudaDataType_t type, uint64_t rows, uint64_t columns, int64_t pitch) { return pitch < (int64_t)rows ? INVALID_VALUE : create(layout); }
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return destroy(layout); }
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t *p) { return create(p); }
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t p) { return destroy(p); }
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p, cublasLtMatmulPreferenceAttributes_t a, const void *value, size_t size) { return 0; }
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t d, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t out, cublasLtMatmulPreference_t p, int wanted, cublasLtMatmulHeuristicResult_t *results, int *count) { *count = 1; return 0; }
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t d, const void *alpha, const void *a, cublasLtMatrixLayout_t al, const void *b, cublasLtMatrixLayout_t bl, const void *beta, const void *c, cublasLtMatrixLayout_t cl, void *out, cublasLtMatrixLayout_t ol, const cublasLtMatmulAlgo_t *algo, void *workspace, size_t size, CUstream stream) { return a && b && out ? 0 : INVALID_VALUE; }
+/* clang-format on */
