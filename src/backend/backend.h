@@ -53,7 +53,7 @@ typedef struct mr_operands {
     void *output;
     const void *keys, *values; /* attention: token 0's, and rows lie input.width apart */
     void *cache;               /* attention: page 0 of its group */
-    const void *up;            /* gated rows: laid out like the input */
+    const void *up;            /* the second input; for gated rows, laid out like the first */
     const void *input_scales;  /* prequantized linear */
     void *output_scales;       /* quantised rows */
 } mr_operands;

@@ -24,7 +24,11 @@ typedef enum mr_output_step {
     MR_OUTPUT_GATED, /* output = gate(y of the first part) * y of the second */
 } mr_output_step;
 
-typedef enum mr_gate { MR_GATE_SILU, MR_GATE_GELU_TANH } mr_gate;
+typedef enum mr_gate {
+    MR_GATE_SILU,
+    MR_GATE_GELU_TANH,
+    MR_GATE_CLAMPED, /* g sigmoid(1.702 g) (u + 1), with g = min(gate, 7) and u = up within +-7 */
+} mr_gate;
 
 /* y = W norm(x) + bias, where W is the rows of the parts, one part after another. */
 typedef struct mr_linear_op {
@@ -39,7 +43,42 @@ typedef struct mr_linear_op {
     bool prequantized;
     mr_output_step step;
     mr_gate gate;
+    float cap; /* if not 0, y becomes cap * tanh(y / cap); only where it is stored */
 } mr_linear_op;
+
+/* Each token's own few feed-forward networks, from the f32 input x:
+ *
+ *   p = softmax(router router_norm(x) + router_bias), over the routed experts
+ *   y = sum of w[e] (downs[e] h + down bias), h = gate(gates[e] norm(x) + bias, ups[e] norm(x) +
+ * bias)
+ *
+ * over the n_chosen experts of largest p, ties going to the lowest, in that order. w[e] is p[e],
+ * over their sum if `renormalize`, times factors[e]. A shared expert comes after them, for every
+ * token, with w = sigmoid(shared_router router_norm(x)). Both norms' results and h are rounded to
+ * the activation type. All gates and ups have one shape and storage, and so have all downs. */
+typedef struct mr_experts_op {
+    int32_t n_routed, n_chosen; /* both 0 if there is only the shared expert */
+    mr_norm router_norm, norm;
+    const mr_weight *router;            /* n_routed rows */
+    const mr_weight *shared_router;     /* one row, or NULL if no expert is shared */
+    const float *router_bias, *factors; /* [n_routed], or NULL */
+    bool renormalize;
+    const mr_weight *gates, *ups, *downs; /* arrays: the routed experts, then any shared one */
+    const float *gate_up_bias;            /* [expert][gate, up][width], or NULL */
+    const float *down_bias;               /* [expert][output.width], or NULL */
+    mr_input_format input, hidden_input;  /* quantisers of norm(x) and of h, for all experts */
+    mr_gate gate;
+    mr_output_step step; /* stores or adds, in f32; the output may be the input */
+} mr_experts_op;
+
+/* Joins branches to the residual stream, all in f32, over output.width columns:
+ *
+ *   output = (output + sum_norm(input_norm(input) + second_norm(second))) * scale */
+typedef struct mr_merge_op {
+    mr_norm input_norm, second_norm, sum_norm;
+    float scale;
+    bool replaces; /* the old output counts as zero */
+} mr_merge_op;
 
 /* Work on whole rows that stands alone. In f32, x is the first output.width values of an input row,
  * or their norm, or gate(those) * the same of operands.up. x is then rounded once to the activation
@@ -108,11 +147,16 @@ typedef struct mr_attention_op {
     int32_t n_kv_heads, head_size;
     bool reads_only; /* there are no new keys or values: the cache already holds them */
     int32_t key_column, value_column; /* where they start in an input row; queries start at 0 */
-    mr_norm query_norm, key_norm;
+    /* Each query head is followed by as many gates, and its result is multiplied by their sigmoid.
+     */
+    bool gated;
+    mr_norm query_norm, key_norm, value_norm;
     mr_rope rope;
-    float scale;    /* on the scores */
-    int32_t window; /* position p sees p - window + 1 to p; 0 sees everything */
-    int32_t group;  /* whose pages and page tables it uses */
+    float scale;        /* on the scores */
+    float cap;          /* if not 0, a scaled score s becomes cap * tanh(s / cap) */
+    const float *sinks; /* [n_heads] or NULL: one more score for the softmax, with no value */
+    int32_t window;     /* position p sees p - window + 1 to p; 0 sees everything */
+    int32_t group;      /* whose pages and page tables it uses */
     mr_cache_layout cache;
 } mr_attention_op;
 
@@ -122,13 +166,47 @@ static inline int32_t mr_window_start(int32_t position, int32_t window)
     return window ? MR_MAX(position - window + 1, 0) : 0;
 }
 
-typedef enum mr_op_kind { MR_OP_EMBED, MR_OP_LINEAR, MR_OP_ATTENTION, MR_OP_ROWS } mr_op_kind;
+/* The gated delta rule. An input row starts with q | k | v, which pass a causal convolution over
+ * each channel and then SiLU. Each head of q and k is divided by sqrt(sum of squares + 1e-6), and q
+ * by sqrt(key_size) too. Consecutive value heads share a key head. For each value head, with its
+ * f32 state S[key_size][value_size], beta = sigmoid(b) and g = decay * softplus(a + a_bias):
+ *
+ *   S *= exp(g);  S += beta k (v - S^T k)^T;  output = norm(S^T q) * silu(z)
+ *
+ * A sequence carries S and its last taps - 1 inputs of the convolution from step to step. */
+typedef struct mr_delta_op {
+    int32_t n_key_heads, n_value_heads, key_size, value_size, taps;
+    int32_t z_column, a_column, b_column; /* where they start in an input row */
+    const float *convolution;             /* [channels][taps]; the last tap is the token's own */
+    const float *decay, *a_bias;          /* [n_value_heads]; the decay is negative */
+    mr_norm norm;                         /* over a value head */
+    size_t state_bytes;                   /* from one sequence's state to the next */
+    size_t state_offset;                  /* of this layer's mr_delta_state_bytes() in it */
+} mr_delta_op;
+
+static inline size_t mr_delta_state_bytes(const mr_delta_op *op)
+{
+    size_t values = (size_t)op->n_value_heads * op->value_size;
+    size_t channels = 2 * (size_t)op->n_key_heads * op->key_size + values;
+    return MR_ROUND_UP((op->key_size * values + (op->taps - 1) * channels) * sizeof(float), 256);
+}
+
+typedef enum mr_op_kind {
+    MR_OP_EMBED,
+    MR_OP_LINEAR,
+    MR_OP_ATTENTION,
+    MR_OP_ROWS,
+    MR_OP_MERGE,
+    MR_OP_EXPERTS,
+    MR_OP_DELTA,
+} mr_op_kind;
 
 /* A row-major [tokens][width] array. */
 typedef struct mr_value {
     int32_t width;
     mr_float_type type; /* f32, or the activation type */
     int32_t buffer;     /* in a program: values with one number share memory */
+    int32_t column;     /* in a program: where an input starts in each row; a multiple of 4 */
 } mr_value;
 
 typedef struct mr_op {
@@ -137,11 +215,15 @@ typedef struct mr_op {
     /* What products take their inputs in: bf16 or f16 on a GPU; on the CPU also f32. */
     mr_float_type activation_type;
     mr_value input, output;
+    mr_value second; /* a merge's, or the `up` of gated rows; its width is 0 if there is none */
     union {
         mr_embed_op embed;
         mr_linear_op linear;
         mr_attention_op attention;
         mr_rows_op rows;
+        mr_merge_op merge;
+        mr_experts_op experts;
+        mr_delta_op delta;
     };
 } mr_op;
 
@@ -160,4 +242,5 @@ typedef struct mr_program {
     int32_t vocabulary, block_size;
     mr_cache_group groups[MR_MAX_CACHE_GROUPS];
     int32_t n_groups;
+    size_t state_bytes; /* a sequence's recurrent state, over all layers; 0 if it has none */
 } mr_program;

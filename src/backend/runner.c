@@ -4,10 +4,17 @@
 
 /* ---- Operators ------------------------------------------------------------------------------- */
 
+static const void *start_of(const mr_runner *runner, const mr_value *value)
+{
+    return (const char *)runner->buffers[value->buffer] +
+           value->column * mr_float_size(value->type);
+}
+
 mr_operands mr_runner_operands(const mr_runner *runner, const mr_op *op)
 {
     mr_operands operands = {.output = runner->buffers[op->output.buffer]};
-    if (op->kind != MR_OP_EMBED) operands.input = runner->buffers[op->input.buffer];
+    if (op->kind != MR_OP_EMBED) operands.input = start_of(runner, &op->input);
+    if (op->second.width) operands.up = start_of(runner, &op->second);
     if (op->kind == MR_OP_ATTENTION) {
         const char *row = operands.input;
         operands.keys = row + op->attention.key_column * mr_float_size(op->input.type);

@@ -23,7 +23,7 @@ static size_t bytes_read(const mr_op *op, const mr_batch *batch)
     size_t bytes = 0;
     switch (op->kind) {
     case MR_OP_EMBED: return batch->n_tokens * mr_weight_row_bytes(op->embed.table);
-    case MR_OP_ROWS: break;
+    default: break;
     case MR_OP_LINEAR:
         for (int32_t p = 0; p < op->linear.n_parts; p++)
             bytes += mr_weight_bytes(op->linear.parts[p]);

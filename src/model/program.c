@@ -59,8 +59,8 @@ static void add_layer(builder *build, const mr_layer *layer, const mr_layer_weig
     mr_float_type type = build->built->activation_type;
     int32_t queries = layer->n_heads * layer->head_size;
     int32_t keys = layer->n_kv_heads * layer->head_size;
-    mr_value residual = build->residual, qkv = {queries + 2 * keys, type, QKV};
-    mr_value attended = {queries, type, ATTENDED}, gated = {layer->ffn_width, type, GATED};
+    mr_value residual = build->residual, qkv = {queries + 2 * keys, type, QKV, 0};
+    mr_value attended = {queries, type, ATTENDED, 0}, gated = {layer->ffn_width, type, GATED, 0};
 
     add_linear(build, "qkv", &weights->qkv, weights->mixer_norm, MR_OUTPUT_STORE, residual, qkv);
     add_op(build, MR_OP_ATTENTION, "attention", qkv, attended)->attention = (mr_attention_op){
@@ -91,7 +91,7 @@ static void add_model(builder *build)
 {
     const mr_architecture *architecture = build->architecture;
     const mr_model_weights *weights = &build->built->weights;
-    mr_value logits = {architecture->vocabulary, MR_F32, LOGITS};
+    mr_value logits = {architecture->vocabulary, MR_F32, LOGITS, 0};
 
     add_op(build, MR_OP_EMBED, "embed", (mr_value){0}, build->residual)->embed =
         (mr_embed_op){weights->embedding, 1};
@@ -184,7 +184,7 @@ static mr_status lay_out(mr_model_program *built, const mr_architecture *archite
         .vocabulary = architecture->vocabulary,
         .block_size = options->block_size ? options->block_size : DEFAULT_BLOCK_SIZE,
     };
-    builder build = {built, architecture, options, ops, {architecture->width, MR_F32, RESIDUAL}};
+    builder build = {built, architecture, options, ops, {architecture->width, MR_F32, RESIDUAL, 0}};
     add_model(&build);
     return lay_out_cache(&built->program, ops, err);
 }

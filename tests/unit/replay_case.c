@@ -27,7 +27,7 @@ void prepare_replay(trial *t)
 {
     replay_state *state = t->state = host_array(t, 1, sizeof *state);
     mr_op *ops = state->ops, attention = describe_attention(t, t->spec);
-    mr_value residual = {HIDDEN, MR_F32, 2};
+    mr_value residual = {HIDDEN, MR_F32, 2, 0};
     ops[EMBED] = (mr_op){MR_OP_EMBED, "embed", MR_BF16, .output = residual,
                          .embed = {bf16_weight(t, VOCABULARY, HIDDEN), 1}};
     ops[QKV] = (mr_op){MR_OP_LINEAR, "qkv", MR_BF16, .input = residual, .output = attention.input};

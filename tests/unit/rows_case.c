@@ -20,8 +20,8 @@ void prepare_rows(trial *t)
     mr_op *ops = state->ops;
     mr_float_type narrow = spec->f16 ? MR_F16 : MR_BF16;
     mr_value input = {spec->columns * (1 + spec->side_by_side), spec->f32_input ? MR_F32 : narrow,
-                      0};
-    mr_value row = {spec->columns, narrow, 1};
+                      0, 0};
+    mr_value row = {spec->columns, narrow, 1, 0};
 
     ops[FIRST_STEP] =
         (mr_op){MR_OP_ROWS, t->name, narrow,

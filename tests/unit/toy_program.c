@@ -7,9 +7,9 @@
 
 enum { QUERIES = TOY_HEADS * TOY_HEAD_SIZE, KEYS = TOY_KV_HEADS * TOY_HEAD_SIZE, HIDDEN = 75 };
 
-static const mr_value STREAM = {TOY_WIDTH, MR_F32, 0}, QKV = {QUERIES + 2 * KEYS, MR_F32, 1},
-                      ATTENDED = {QUERIES, MR_F32, 2}, GATED = {HIDDEN, MR_F32, 1},
-                      LOGITS = {TOY_VOCABULARY, MR_F32, 3};
+static const mr_value STREAM = {TOY_WIDTH, MR_F32, 0, 0}, QKV = {QUERIES + 2 * KEYS, MR_F32, 1, 0},
+                      ATTENDED = {QUERIES, MR_F32, 2, 0}, GATED = {HIDDEN, MR_F32, 1, 0},
+                      LOGITS = {TOY_VOCABULARY, MR_F32, 3, 0};
 
 static const mr_weight *add_weight(toy_program *toy, int32_t rows, int32_t columns)
 {

@@ -102,6 +102,7 @@ static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands
     case MR_OP_LINEAR: mr_cpu_linear(mr_as_cpu(device), op, operands, batch); break;
     case MR_OP_ROWS: mr_cpu_rows(mr_as_cpu(device), op, operands, batch); break;
     case MR_OP_ATTENTION: mr_cpu_attention(mr_as_cpu(device), op, operands, batch); break;
+    default: return mr_fail(err, MR_ERR_UNSUPPORTED, "the CPU has no %s operator", op->name);
     }
     return MR_OK;
 }

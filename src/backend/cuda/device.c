@@ -69,6 +69,9 @@ static mr_status prepare(mr_prepared **out, mr_device *device, const mr_op *op,
         [MR_OP_ROWS] = mr_gpu_prepare_rows,
     };
     *out = NULL;
+    if (op->kind >= MR_COUNT(PREPARERS) || !PREPARERS[op->kind])
+        return mr_fail(err, MR_ERR_UNSUPPORTED, "the GPU has no %s operator; use --device cpu",
+                       op->name);
     if (op->activation_type != MR_BF16 && op->activation_type != MR_F16)
         return mr_fail(err, MR_ERR_UNSUPPORTED, "the GPU computes in bf16 or f16, not in %s",
                        mr_float_name(op->activation_type));
