@@ -257,7 +257,7 @@ def test_forced_tools(server, seed):
     """The model would greet, and knows nothing else, so the mask alone makes the call."""
     named = {"type": "function", "function": {"name": "add"}}
     no_thinking = {
-        ord("k"): -100,
+        ord("h"): -100,  # where <think> and <tool_call> part
         str(server.post("/tokenize", prompt="<think>")["tokens"][1]): -100,
     }
     content, _, [(name, arguments)], reason = chat(
