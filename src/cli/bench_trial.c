@@ -17,7 +17,7 @@ typedef struct trial {
     double *submitted_at;  /* [batch] */
     double *seen_at;       /* [1 + generate] when each token of the last request was read */
     int32_t n_seen;
-    double all_began; /* midway between the steps that made its first two */
+    double made_at[2]; /* when the engine made the first two */
 } trial;
 
 static mr_status submit_all(trial *run, mr_error *err)
@@ -50,8 +50,8 @@ static mr_status follow_last(trial *run, bool mark, mr_error *err)
     while (run->n_seen <= run->workload.generate) {
         MR_TRY(mr_request_next(&event, run->requests[last], true, err));
         if (event.kind != MR_EVENT_TOKEN) break;
+        if (run->n_seen < 2) run->made_at[run->n_seen] = run->submitted_at[last] + event.seconds;
         run->seen_at[run->n_seen++] = mr_now();
-        if (run->n_seen <= 2) run->all_began += (run->submitted_at[last] + event.seconds) / 2;
         if (run->n_seen == 1 && mark) mr_engine_mark_profiler(run->engine, true);
     }
     if (mark) mr_engine_mark_profiler(run->engine, false);
@@ -76,9 +76,10 @@ static mr_status conclude(cli_timing *timing, trial *run, mr_error *err)
 {
     const cli_workload *workload = &run->workload;
     int32_t steps = run->n_seen - 1, before, after;
-    int64_t head_starts = 1; /* the last request's first token */
+    double all_began = (run->made_at[0] + run->made_at[1]) / 2; /* safely between two steps */
+    int64_t head_starts = 1;                                    /* the last request's first token */
     for (int32_t i = 0; i < workload->batch; i++) {
-        MR_TRY(count_tokens(&before, &after, run, i, run->all_began, err));
+        MR_TRY(count_tokens(&before, &after, run, i, all_began, err));
         head_starts += before;
         if (i + 1 < workload->batch) steps = MR_MIN(steps, after);
     }
@@ -91,7 +92,8 @@ static mr_status conclude(cli_timing *timing, trial *run, mr_error *err)
                        workload->batch, workload->prompt, workload->generate);
     *timing = (cli_timing){
         .prefill_seconds = run->seen_at[0] - run->submitted_at[0],
-        .step_seconds = (run->seen_at[steps] - run->seen_at[0]) / steps,
+        /* From when the first token was made, as reading it late would flatter the rest. */
+        .step_seconds = (run->seen_at[steps] - run->made_at[0]) / steps,
         .steps = steps,
         .mean_context = workload->prompt + (int32_t)(head_starts / workload->batch) + steps / 2,
     };
