@@ -86,6 +86,8 @@ static bool read_message(mr_buffer *message, terminal *input)
     while (!message->failed) {
         int count;
         interrupt.asked = false;
+        /* el_gets() would show the prompt first, and lose a Ctrl-D typed at that moment. */
+        el_set(input->editor, EL_PREP_TERM, 1);
         const char *line = el_gets(input->editor, &count);
         if (!line) {
             fputc('\n', stderr);

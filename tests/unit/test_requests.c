@@ -56,30 +56,31 @@ static void each_request_of_a_batch_has_its_own_penalties(void **state)
 {
     const tiny_engine *tiny = *state;
     const mr_token_value bias[] = {{7, 2}, {9, -INFINITY}, {7, 1.5f}, {11, 3}};
-    mr_request_options options[] = {
-        {.max_tokens = 10},
-        {.max_tokens = 80, .repetition_penalty = 1.7f},
-        {.max_tokens = 40, .presence_penalty = -1, .frequency_penalty = 0.4f},
-        {.max_tokens = 30, .frequency_penalty = 0.5f, .logit_bias = bias, .n_logit_bias = 4},
-        {.max_tokens = 10, .temperature = 1e-4f},
-        {.max_tokens = 10, .temperature = 1, .top_p = 1e-4f},
-        {.max_tokens = 10, .temperature = 1e-40f},
-        {.max_tokens = 10, .temperature = 1, .top_k = 1, .top_logprobs = 5},
+    mr_request_options *options[] = {
+        &(mr_request_options){.max_tokens = 10},
+        &(mr_request_options){.max_tokens = 80, .repetition_penalty = 1.7f},
+        &(mr_request_options){.max_tokens = 40, .presence_penalty = -1, .frequency_penalty = 0.4f},
+        &(mr_request_options){
+            .max_tokens = 30, .frequency_penalty = 0.5f, .logit_bias = bias, .n_logit_bias = 4},
+        &(mr_request_options){.max_tokens = 10, .temperature = 1e-4f},
+        &(mr_request_options){.max_tokens = 10, .temperature = 1, .top_p = 1e-4f},
+        &(mr_request_options){.max_tokens = 10, .temperature = 1e-40f},
+        &(mr_request_options){.max_tokens = 10, .temperature = 1, .top_k = 1, .top_logprobs = 5},
     };
     mr_request *requests[MR_COUNT(options)];
     tiny_gate gate;
     close_gate(&gate, tiny);
     for (size_t i = 0; i < MR_COUNT(options); i++) {
-        options[i].ignore_eos = true;
-        requests[i] = submit_prompt(tiny, random_prompt(i, 20), options[i]);
+        options[i]->ignore_eos = true;
+        requests[i] = submit_prompt(tiny, random_prompt(i, 20), *options[i]);
     }
     open_gate(&gate);
     for (size_t i = 0; i < MR_COUNT(options); i++) {
         tiny_reply reply = read_reply(requests[i]);
         tiny_prompt text = random_prompt(i, 20);
-        assert_int_equal(reply.n_tokens, options[i].max_tokens);
+        assert_int_equal(reply.n_tokens, options[i]->max_tokens);
         for (int32_t t = 0; t < reply.n_tokens; t++) {
-            assert_int_equal(reply.tokens[t], best_after_penalties(tiny, &text, 20, &options[i]));
+            assert_int_equal(reply.tokens[t], best_after_penalties(tiny, &text, 20, options[i]));
             text.ids[text.length++] = reply.tokens[t];
         }
     }
