@@ -84,8 +84,7 @@ static inline size_t load_piece(float *restrict values, const mr_weight *weight,
         mr_copy_usually(values, from, count * size, PIECE * sizeof *values);
         return count;
     }
-    uint16_t codes[PIECE];
-    if (count < PIECE) memset(codes, 0, sizeof codes);
+    uint16_t codes[PIECE] = {0};
     mr_copy_usually(codes, from, count * size, sizeof codes);
     if (weight->code == MR_CODE_BF16)
         for (int i = 0; i < PIECE; i++) values[i] = mr_from_bf16(codes[i]);
