@@ -71,6 +71,17 @@ typedef struct mr_experts_op {
     mr_output_step step; /* stores or adds, in f32; the output may be the input */
 } mr_experts_op;
 
+/* Both count the shared expert. */
+static inline int32_t mr_count_experts(const mr_experts_op *op)
+{
+    return op->n_routed + (op->shared_router != NULL);
+}
+
+static inline int32_t mr_experts_per_token(const mr_experts_op *op)
+{
+    return op->n_chosen + (op->shared_router != NULL);
+}
+
 /* Joins branches to the residual stream, all in f32, over output.width columns:
  *
  *   output = (output + sum_norm(input_norm(input) + second_norm(second))) * scale */

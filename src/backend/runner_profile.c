@@ -18,11 +18,22 @@ static int32_t first_seen(const mr_batch *batch, int32_t sequence, int32_t windo
     return mr_window_start(batch->positions[batch->first_token[sequence]], window);
 }
 
+/* Counts as many experts as even routing is expected to reach, which for one token is exact. */
+static size_t experts_bytes(const mr_experts_op *op, int32_t n_tokens)
+{
+    size_t one = mr_weight_bytes(op->gates) + mr_weight_bytes(op->ups) + mr_weight_bytes(op->downs);
+    size_t bytes = op->shared_router ? mr_weight_bytes(op->shared_router) + one : 0;
+    if (op->n_routed == 0) return bytes;
+    double reached = 1 - pow(1 - (double)op->n_chosen / op->n_routed, n_tokens);
+    return bytes + mr_weight_bytes(op->router) + llround(reached * op->n_routed * (double)one);
+}
+
 static size_t bytes_read(const mr_op *op, const mr_batch *batch)
 {
     size_t bytes = 0;
     switch (op->kind) {
     case MR_OP_EMBED: return batch->n_tokens * mr_weight_row_bytes(op->embed.table);
+    case MR_OP_EXPERTS: return experts_bytes(&op->experts, batch->n_tokens);
     default: break;
     case MR_OP_LINEAR:
         for (int32_t p = 0; p < op->linear.n_parts; p++)
@@ -78,7 +89,10 @@ static mr_status fill_value(mr_runner *runner, const mr_value *value, mr_error *
 static mr_status fill_inputs(mr_runner *runner, const mr_op *op, mr_error *err)
 {
     if (op->kind != MR_OP_EMBED) MR_TRY(fill_value(runner, &op->input, err));
-    bool adds = op->kind == MR_OP_LINEAR && op->linear.step == MR_OUTPUT_ADD;
+    if (op->second.width) MR_TRY(fill_value(runner, &op->second, err));
+    bool adds = op->kind == MR_OP_MERGE ||
+                (op->kind == MR_OP_LINEAR && op->linear.step == MR_OUTPUT_ADD) ||
+                (op->kind == MR_OP_EXPERTS && op->experts.step == MR_OUTPUT_ADD);
     return adds ? fill_value(runner, &op->output, err) : MR_OK;
 }
 
