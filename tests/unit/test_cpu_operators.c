@@ -140,6 +140,146 @@ static void parts_differ_in_format_order_and_scheme(void **state)
     assert_true(relative_error(*ours, *expected, (size_t)TOKENS * ROWS) < 1e-6);
 }
 
+/* ---- Experts and merges ---------------------------------------------------------------------- */
+
+static void define_norm(float *y, const float *x, const mr_norm *norm)
+{
+    double squares = 0;
+    for (int c = 0; c < COLUMNS; c++) squares += (double)x[c] * x[c];
+    for (int c = 0; c < COLUMNS; c++)
+        y[c] = x[c] / sqrt(squares / COLUMNS + norm->epsilon) * norm->weight[c];
+}
+
+/* More tokens than the CPU takes at a time. The experts are square. */
+enum { ROUTED = 5, CHOSEN = 3, EXPERTS = ROUTED + 1, MANY_TOKENS = 520 };
+
+static void add_expert(float *y, const float *x, const mr_experts_op *op, size_t e, double weight)
+{
+    float h[COLUMNS];
+    const float *bias = op->gate_up_bias + e * 2 * COLUMNS;
+    for (int r = 0; r < COLUMNS; r++) {
+        double g = fmin(dot_with_row(x, &op->gates[e], r) + bias[r], 7);
+        double u = fmax(fmin(dot_with_row(x, &op->ups[e], r) + bias[COLUMNS + r], 7), -7);
+        h[r] = g / (1 + exp(-1.702 * g)) * (u + 1);
+    }
+    for (int r = 0; r < COLUMNS; r++)
+        y[r] += weight * (dot_with_row(h, &op->downs[e], r) + op->down_bias[e * COLUMNS + r]);
+}
+
+static void define_experts(float *y, const float *input, const mr_experts_op *op)
+{
+    float for_router[COLUMNS], x[COLUMNS];
+    define_norm(for_router, input, &op->router_norm);
+    define_norm(x, input, &op->norm);
+    double p[ROUTED], total = 0;
+    bool chosen[ROUTED];
+    for (int e = 0; e < ROUTED; e++)
+        p[e] = exp(dot_with_row(for_router, op->router, e) + op->router_bias[e]);
+    for (int e = 0; e < ROUTED; e++) {
+        int rank = 0;
+        for (int other = 0; other < ROUTED; other++)
+            rank += p[other] > p[e] || (p[other] == p[e] && other < e);
+        chosen[e] = rank < CHOSEN;
+        if (chosen[e] || !op->renormalize) total += p[e];
+    }
+    for (int c = 0; c < COLUMNS; c++) y[c] = op->step == MR_OUTPUT_ADD ? input[c] : 0;
+    for (int e = 0; e < ROUTED; e++)
+        if (chosen[e]) add_expert(y, x, op, e, p[e] / total * op->factors[e]);
+    add_expert(y, x, op, ROUTED, 1 / (1 + exp(-dot_with_row(for_router, op->shared_router, 0))));
+}
+
+static mr_weight f32_weight(const float *elements, int32_t rows)
+{
+    return (mr_weight){.rows = rows, .columns = COLUMNS, .elements.data = elements};
+}
+
+static void check_experts(bool renormalize, mr_output_step step)
+{
+    static float elements[3][EXPERTS][COLUMNS * COLUMNS], routers[EXPERTS][COLUMNS];
+    static float input[MANY_TOKENS][COLUMNS], ours[MANY_TOKENS][COLUMNS];
+    static float biases[3][EXPERTS * COLUMNS], norms[2][COLUMNS];
+    const float router_bias[ROUTED] = {0.3f, -1, 0.5f, -1, 0}, factors[ROUTED] = {1, 2, 3, 4, 5};
+    fill(elements, MR_F32, sizeof elements / sizeof(float), 1);
+    fill(routers, MR_F32, sizeof routers / sizeof(float), 2);
+    fill(input, MR_F32, sizeof input / sizeof(float), 3);
+    fill(biases, MR_F32, sizeof biases / sizeof(float), 4);
+    fill(norms, MR_F32, sizeof norms / sizeof(float), 5);
+    for (int c = 0; c < COLUMNS; c++) norms[0][c] /= 12;
+    memcpy(routers[3], routers[1], sizeof *routers); /* these two always tie */
+
+    mr_weight weights[3][EXPERTS];
+    for (int i = 0; i < 3 * EXPERTS; i++)
+        weights[i % 3][i / 3] = f32_weight(elements[i % 3][i / 3], COLUMNS);
+    mr_weight router = f32_weight(*routers, ROUTED), shared = f32_weight(routers[ROUTED], 1);
+    mr_op op = {MR_OP_EXPERTS,
+                "experts",
+                MR_F32,
+                {COLUMNS, MR_F32, 0, 0},
+                {COLUMNS, MR_F32, 0, 0},
+                .experts = {ROUTED,
+                            CHOSEN,
+                            {norms[0], 0.1f},
+                            {norms[1], 0.2f},
+                            &router,
+                            &shared,
+                            router_bias,
+                            factors,
+                            renormalize,
+                            weights[0],
+                            weights[1],
+                            weights[2],
+                            (const float *)biases,
+                            biases[2],
+                            .gate = MR_GATE_CLAMPED,
+                            .step = step}};
+    memcpy(ours, input, sizeof ours);
+    run_once(&op, &(mr_operands){.input = ours, .output = ours},
+             &(mr_batch){.n_tokens = MANY_TOKENS});
+
+    for (int t = 0; t < MANY_TOKENS; t += 37) {
+        float expected[COLUMNS], alone[COLUMNS];
+        define_experts(expected, input[t], &op.experts);
+        assert_true(relative_error(ours[t], expected, COLUMNS) < 5e-6);
+        memcpy(alone, input[t], sizeof alone);
+        run_once(&op, &(mr_operands){.input = alone, .output = alone}, &(mr_batch){.n_tokens = 1});
+        assert_memory_equal(alone, ours[t], sizeof alone);
+    }
+}
+
+static void experts_follow_the_definition_whatever_the_batch(void **state)
+{
+    (void)state;
+    check_experts(true, MR_OUTPUT_ADD);
+    check_experts(false, MR_OUTPUT_STORE);
+}
+
+static void a_merge_norms_each_branch_and_their_sum(void **state)
+{
+    (void)state;
+    float rows[6][COLUMNS], first[COLUMNS], second[COLUMNS], ours[COLUMNS], expected[COLUMNS];
+    fill(rows, MR_F32, sizeof rows / sizeof(float), 1);
+    mr_value row = {COLUMNS, MR_F32, 0, 0};
+    mr_op op = {MR_OP_MERGE,
+                "merge",
+                MR_F32,
+                row,
+                row,
+                row,
+                .merge = {{rows[3], 0.1f}, {rows[4], 0.2f}, {rows[5], 0.3f}, .scale = 0.7f}};
+    define_norm(first, rows[0], &op.merge.input_norm);
+    define_norm(second, rows[1], &op.merge.second_norm);
+    for (int c = 0; c < COLUMNS; c++) first[c] += second[c];
+    define_norm(first, first, &op.merge.sum_norm);
+    for (int replaces = 0; replaces < 2; replaces++) {
+        op.merge.replaces = replaces;
+        run_once(&op, &(mr_operands){rows[0], memcpy(ours, rows[2], sizeof ours), .up = rows[1]},
+                 &(mr_batch){.n_tokens = 1});
+        for (int c = 0; c < COLUMNS; c++)
+            expected[c] = ((replaces ? 0 : rows[2][c]) + first[c]) * 0.7f;
+        assert_true(relative_error(ours, expected, COLUMNS) < 1e-6);
+    }
+}
+
 /* ---- Attention ------------------------------------------------------------------------------- */
 
 enum { LENGTH = 150, HEADS = 4, KV_HEADS = 2, SIZE = 24, TURNED = 8, BLOCK = 7, WINDOW = 70 };
@@ -152,13 +292,13 @@ static void define_head(float *head, const mr_op *op, int32_t index, int32_t pos
 {
     const mr_attention_op *a = &op->attention;
     bool is_query = index < HEADS, is_value = index >= HEADS + KV_HEADS;
-    if (!is_value) {
-        const mr_norm *norm = is_query ? &a->query_norm : &a->key_norm;
+    const mr_norm *norm = is_query ? &a->query_norm : is_value ? &a->value_norm : &a->key_norm;
+    if (norm->weight) {
         double squares = 0, x[SIZE];
         for (int i = 0; i < SIZE; i++) squares += (double)head[i] * head[i];
         for (int i = 0; i < SIZE; i++)
             head[i] = x[i] = head[i] / sqrt(squares / SIZE + norm->epsilon) * norm->weight[i];
-        for (int j = 0, k = TURNED / 2; k < TURNED; j++, k++) {
+        for (int j = 0, k = TURNED / 2; !is_value && k < TURNED; j++, k++) {
             double angle = (float)position * a->rope.frequencies[j];
             head[j] = (x[j] * cos(angle) - x[k] * sin(angle)) * a->rope.gain;
             head[k] = (x[k] * cos(angle) + x[j] * sin(angle)) * a->rope.gain;
@@ -172,26 +312,32 @@ static void define_head(float *head, const mr_op *op, int32_t index, int32_t pos
 }
 
 static void define_result(float *result, token_heads *heads, int32_t position, int32_t h,
-                          float scale)
+                          const mr_attention_op *op, const float *gates)
 {
     int32_t key = HEADS + h / (HEADS / KV_HEADS);
-    double total = 0, sum[SIZE] = {0};
+    double total = op->sinks ? expf(op->sinks[h]) : 0, sum[SIZE] = {0};
     for (int32_t p = MR_MAX(position - WINDOW + 1, 0); p <= position; p++) {
         double score = 0;
         for (int i = 0; i < SIZE; i++) score += (double)heads[position][h][i] * heads[p][key][i];
-        total += exp(score * scale);
-        for (int i = 0; i < SIZE; i++) sum[i] += exp(score * scale) * heads[p][key + KV_HEADS][i];
+        score *= op->scale;
+        if (op->cap) score = op->cap * tanh(score / op->cap);
+        total += exp(score);
+        for (int i = 0; i < SIZE; i++) sum[i] += exp(score) * heads[p][key + KV_HEADS][i];
     }
-    for (int i = 0; i < SIZE; i++) result[i] = sum[i] / total;
+    for (int i = 0; i < SIZE; i++)
+        result[i] = sum[i] / total / (op->gated ? 1 + expf(-gates[i]) : 1);
 }
 
-static void check_attention(mr_float_type type, mr_float_type cache_type, double tolerance)
+static void check_attention(mr_float_type type, mr_float_type cache_type, bool options,
+                            double tolerance)
 {
-    static token_heads input[LENGTH], heads[LENGTH];
+    static float input[LENGTH][HEADS + ALL_HEADS][SIZE]; /* with room for gates */
+    static token_heads heads[LENGTH];
     static float cache[PAGES][2][2 * KV_HEADS * BLOCK * SIZE]; /* ours is the second layer */
     static float ours[LENGTH][HEADS][SIZE], expected[LENGTH][HEADS][SIZE];
     const float frequencies[] = {1, 0.3f, 0.1f, 0.01f}, scales[] = {0.02f, 0.5f, 0.1f};
-    float norms[2][SIZE];
+    const float sinks[HEADS] = {-1, 0.5f, 2, 4};
+    float norms[3][SIZE];
     int32_t positions[LENGTH], sequences[LENGTH] = {0}, pages[PAGES];
     for (int32_t t = 0; t < LENGTH; t++) positions[t] = t;
     for (int32_t i = 0; i < PAGES; i++) pages[i] = i * 5 % PAGES;
@@ -202,14 +348,18 @@ static void check_attention(mr_float_type type, mr_float_type cache_type, double
     mr_op op = {MR_OP_ATTENTION,
                 "attention",
                 type,
-                {ALL_HEADS * SIZE, type, 0, 0},
+                {(HEADS + ALL_HEADS) * SIZE, type, 0, 0},
                 {HEADS * SIZE, MR_F32, 0, 0},
                 .attention = {HEADS, KV_HEADS, SIZE, .query_norm = {norms[0], 0.1f},
                               .key_norm = {norms[1], 0.2f}, .rope = {TURNED, frequencies, 1.2f},
                               .scale = 0.3f, .window = WINDOW,
                               .cache = {cache_type, BLOCK, sizeof *cache, sizeof **cache, scales,
                                         scales + 1}}};
-    const char *keys = (const char *)input + mr_float_size(type) * HEADS * SIZE;
+    if (options) {
+        op.attention.gated = true, op.attention.cap = 3, op.attention.sinks = sinks;
+        op.attention.value_norm = (mr_norm){norms[2], 0.3f};
+    }
+    const char *keys = (const char *)input + mr_float_size(type) * 2 * HEADS * SIZE;
     run_once(&op,
              &(mr_operands){input, ours, keys, keys + mr_float_size(type) * KV_HEADS * SIZE,
                             .cache = cache},
@@ -221,11 +371,16 @@ static void check_attention(mr_float_type type, mr_float_type cache_type, double
                          .first_page = {sequences},
                          .pages = pages});
 
-    mr_widen((float *)heads, input, type, sizeof heads / sizeof(float));
     for (int32_t t = 0; t < LENGTH; t++) {
-        for (int32_t h = 0; h < ALL_HEADS; h++) define_head(heads[t][h], &op, h, t);
+        float row[HEADS + ALL_HEADS][SIZE];
+        mr_widen((float *)row, (const char *)input + t * op.input.width * mr_float_size(type), type,
+                 op.input.width);
+        for (int32_t h = 0; h < ALL_HEADS; h++) {
+            memcpy(heads[t][h], row[h >= HEADS ? HEADS + h : options ? 2 * h : h], sizeof *row);
+            define_head(heads[t][h], &op, h, t);
+        }
         for (int32_t h = 0; h < HEADS; h++)
-            define_result(expected[t][h], heads, t, h, op.attention.scale);
+            define_result(expected[t][h], heads, t, h, &op.attention, row[2 * h + 1]);
     }
     assert_true(relative_error(**ours, **expected, sizeof ours / sizeof(float)) < tolerance);
 }
@@ -233,12 +388,14 @@ static void check_attention(mr_float_type type, mr_float_type cache_type, double
 static void attention_rounds_where_the_definition_does(void **state)
 {
     (void)state;
-    check_attention(MR_F32, MR_F32, 1e-6);
+    check_attention(MR_F32, MR_F32, false, 1e-6);
+    check_attention(MR_F32, MR_F32, true, 1e-6);
     /* Now and then double and f32 fall on either side of a rounding boundary, so these allow a
      * tenth of the error that leaving out one rounding would make. */
-    check_attention(MR_BF16, MR_BF16, 0x1p-9 / 10);
-    check_attention(MR_F16, MR_F16, 0x1p-12 / 10);
-    check_attention(MR_BF16, MR_E4M3, 0x1p-9 / 10);
+    check_attention(MR_BF16, MR_BF16, false, 0x1p-9 / 10);
+    check_attention(MR_F16, MR_F16, false, 0x1p-12 / 10);
+    check_attention(MR_BF16, MR_E4M3, false, 0x1p-9 / 10);
+    check_attention(MR_BF16, MR_E4M3, true, 0x1p-9 / 10);
 }
 
 int main(void)
@@ -247,6 +404,8 @@ int main(void)
         cmocka_unit_test(quantisers_give_known_values),
         cmocka_unit_test(each_group_has_its_own_scale),
         cmocka_unit_test(parts_differ_in_format_order_and_scheme),
+        cmocka_unit_test(experts_follow_the_definition_whatever_the_batch),
+        cmocka_unit_test(a_merge_norms_each_branch_and_their_sum),
         cmocka_unit_test(attention_rounds_where_the_definition_does),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -78,6 +78,11 @@ static float *query_of(const attention_job *job, int32_t head, size_t token)
     return job->queries + row * job->op->attention.head_size;
 }
 
+static int32_t query_column(const mr_attention_op *op, int32_t head)
+{
+    return head * op->head_size * (op->gated ? 2 : 1);
+}
+
 /* Writes rope->width / 2 cosines, and then as many sines. */
 static void find_turns(float *turns, const mr_rope *rope, int32_t position)
 {
@@ -110,7 +115,7 @@ static void take_token(void *context, size_t token, int worker)
 
     for (int32_t h = 0; h < op->n_heads; h++) {
         float *query = query_of(job, h, token);
-        mr_read_values(query, job->operands->input, input, token, h * size, size);
+        mr_read_values(query, job->operands->input, input, token, query_column(op, h), size);
         norm_and_turn(query, job->op, &op->query_norm, turns);
         for (int32_t i = 0; i < size; i++) query[i] *= op->scale;
     }
@@ -120,6 +125,10 @@ static void take_token(void *context, size_t token, int worker)
         norm_and_turn(head, job->op, &op->key_norm, turns);
         write_cache(job, KEYS, token, h, head);
         mr_read_values(head, job->operands->values, input, token, h * size, size);
+        if (op->value_norm.weight) {
+            mr_apply_norm(head, size, &op->value_norm);
+            mr_round_values(head, size, job->op->activation_type);
+        }
         write_cache(job, VALUES, token, h, head);
     }
 }
@@ -157,6 +166,7 @@ static void extend_softmax(softmax *state, const attention_job *job, float *scor
                            const float *values, int32_t count)
 {
     const mr_attention_op *op = &job->op->attention;
+    mr_apply_cap(scores, count, op->cap);
     float before = state->largest;
     float total = job->cpu->kernels->exponentiate(&state->largest, scores, count);
     float keep = before == state->largest ? 1 : expf(before - state->largest);
@@ -207,10 +217,26 @@ static query_run start_run(const attention_job *job, size_t index, int worker)
         for (int32_t t = 0; t < run.n_tokens; t++) {
             softmax *state = softmax_of(&run, op, h, t);
             memset(state, 0, softmax_size(op) * sizeof(float));
-            state->largest = -INFINITY;
+            state->largest = op->sinks ? op->sinks[run.first_head + h] : -INFINITY;
+            state->total = op->sinks ? 1 : 0;
         }
     }
     return run;
+}
+
+/* `gates` is room for a head. */
+static void write_result(const attention_job *job, softmax *state, size_t token, int32_t head,
+                         float *gates)
+{
+    const mr_attention_op *op = &job->op->attention;
+    int32_t size = op->head_size;
+    for (int32_t i = 0; i < size; i++) state->sum[i] /= state->total;
+    if (op->gated) {
+        mr_read_values(gates, job->operands->input, &job->op->input, token,
+                       query_column(op, head) + size, size);
+        for (int32_t i = 0; i < size; i++) state->sum[i] *= mr_sigmoid(gates[i]);
+    }
+    mr_write_values(job->operands->output, &job->op->output, token, head * size, state->sum, size);
 }
 
 static void attend(void *context, size_t index, int worker)
@@ -230,14 +256,10 @@ static void attend(void *context, size_t index, int worker)
         for (int32_t h = 0; h < job->task_heads; h++) attend_to_tile(job, &run, h, first, end);
     }
 
-    for (int32_t h = 0; h < job->task_heads; h++) {
-        for (int32_t t = 0; t < run.n_tokens; t++) {
-            softmax *state = softmax_of(&run, op, h, t);
-            for (int32_t i = 0; i < op->head_size; i++) state->sum[i] /= state->total;
-            mr_write_values(job->operands->output, &job->op->output, run.first_token + t,
-                            (run.first_head + h) * op->head_size, state->sum, op->head_size);
-        }
-    }
+    for (int32_t h = 0; h < job->task_heads; h++)
+        for (int32_t t = 0; t < run.n_tokens; t++)
+            write_result(job, softmax_of(&run, op, h, t), run.first_token + t, run.first_head + h,
+                         run.keys);
 }
 
 static void split_into_tasks(attention_job *job)

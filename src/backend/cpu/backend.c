@@ -41,14 +41,29 @@ typedef struct cpu_prepared {
     int32_t n_held;
 } cpu_prepared;
 
-static int32_t count_weights(const mr_op *op)
-{
-    return op->kind == MR_OP_LINEAR ? op->linear.n_parts : op->kind == MR_OP_EMBED;
-}
+/* A field of an operator that points to weights. */
+typedef struct weight_field {
+    const mr_weight **weights;
+    int32_t count;
+} weight_field;
 
-static const mr_weight **weights_of(mr_op *op)
+enum { MOST_WEIGHT_FIELDS = 5 };
+
+static int32_t find_weights(weight_field fields[MOST_WEIGHT_FIELDS], mr_op *op)
 {
-    return op->kind == MR_OP_LINEAR ? op->linear.parts : &op->embed.table;
+    int32_t n = 0;
+    if (op->kind == MR_OP_EMBED) fields[n++] = (weight_field){&op->embed.table, 1};
+    for (int32_t p = 0; op->kind == MR_OP_LINEAR && p < op->linear.n_parts; p++)
+        fields[n++] = (weight_field){&op->linear.parts[p], 1};
+    if (op->kind != MR_OP_EXPERTS) return n;
+
+    mr_experts_op *experts = &op->experts;
+    if (experts->n_routed) fields[n++] = (weight_field){&experts->router, 1};
+    if (experts->shared_router) fields[n++] = (weight_field){&experts->shared_router, 1};
+    fields[n++] = (weight_field){&experts->gates, mr_count_experts(experts)};
+    fields[n++] = (weight_field){&experts->ups, mr_count_experts(experts)};
+    fields[n++] = (weight_field){&experts->downs, mr_count_experts(experts)};
+    return n;
 }
 
 static mr_cpu_scratch_size scratch_for(const mr_op *op, const mr_limits *limits)
@@ -56,14 +71,19 @@ static mr_cpu_scratch_size scratch_for(const mr_op *op, const mr_limits *limits)
     if (op->kind == MR_OP_EMBED) return mr_cpu_embed_scratch(op);
     if (op->kind == MR_OP_LINEAR) return mr_cpu_linear_scratch(op, limits);
     if (op->kind == MR_OP_ROWS) return mr_cpu_rows_scratch(op);
+    if (op->kind == MR_OP_MERGE) return mr_cpu_merge_scratch(op);
+    if (op->kind == MR_OP_EXPERTS) return mr_cpu_experts_scratch(op, limits);
     return mr_cpu_attention_scratch(op, limits);
 }
 
 static void free_prepared(mr_device *device, mr_prepared *prepared)
 {
     cpu_prepared *self = (cpu_prepared *)prepared;
-    for (int32_t i = 0; self && i < self->n_held; i++)
-        mr_cpu_drop_weight(mr_as_cpu(device), weights_of(&self->op)[i]);
+    if (!self) return;
+    weight_field fields[MOST_WEIGHT_FIELDS];
+    int32_t n_fields = find_weights(fields, &self->op);
+    for (int32_t i = 0; i < MR_MIN(n_fields, self->n_held); i++)
+        mr_cpu_drop_weights(mr_as_cpu(device), *fields[i].weights);
     mr_free(self);
 }
 
@@ -76,8 +96,11 @@ static mr_status prepare(mr_prepared **out, mr_device *device, const mr_op *op,
     cpu_prepared *self = mr_alloc(1, sizeof *self);
     if (!self) return mr_fail_memory(err);
     *self = (cpu_prepared){.op = *op, .limits = *limits};
-    for (; self->n_held < count_weights(op); self->n_held++) {
-        mr_status status = mr_cpu_hold_weight(&weights_of(&self->op)[self->n_held], cpu, err);
+    weight_field fields[MOST_WEIGHT_FIELDS];
+    for (int32_t n_fields = find_weights(fields, &self->op); self->n_held < n_fields;
+         self->n_held++) {
+        weight_field field = fields[self->n_held];
+        mr_status status = mr_cpu_hold_weights(field.weights, field.count, cpu, err);
         if (status == MR_OK) continue;
         free_prepared(device, (mr_prepared *)self);
         return status;
@@ -101,6 +124,8 @@ static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands
     case MR_OP_EMBED: mr_cpu_embed(mr_as_cpu(device), op, operands, batch); break;
     case MR_OP_LINEAR: mr_cpu_linear(mr_as_cpu(device), op, operands, batch); break;
     case MR_OP_ROWS: mr_cpu_rows(mr_as_cpu(device), op, operands, batch); break;
+    case MR_OP_MERGE: mr_cpu_merge(mr_as_cpu(device), op, operands, batch); break;
+    case MR_OP_EXPERTS: mr_cpu_experts(mr_as_cpu(device), op, operands, batch); break;
     case MR_OP_ATTENTION: mr_cpu_attention(mr_as_cpu(device), op, operands, batch); break;
     default: return mr_fail(err, MR_ERR_UNSUPPORTED, "the CPU has no %s operator", op->name);
     }

@@ -47,10 +47,14 @@ mr_status mr_cpu_need_scratch(mr_cpu *cpu, mr_cpu_scratch_size size, mr_error *e
 
 /* ---- weights.c ------------------------------------------------------------------------------- */
 
-/* Replaces `*weight` with a description that has elements even if it is random. Operators with the
- * same weight share one, until each has dropped it. */
-mr_status mr_cpu_hold_weight(const mr_weight **weight, mr_cpu *cpu, mr_error *err);
-void mr_cpu_drop_weight(mr_cpu *cpu, const mr_weight *held);
+/* Replaces an array of weights of one shape with descriptions that have elements even if they are
+ * random. Operators with the same array share one, until each has dropped it. */
+mr_status mr_cpu_hold_weights(const mr_weight **weights, int32_t count, mr_cpu *cpu, mr_error *err);
+void mr_cpu_drop_weights(mr_cpu *cpu, const mr_weight *held);
+
+/* Only the first of an array is ready from the start. The others, if random, are filled in at their
+ * first use, so that experts which no token chooses cost neither time nor pages. */
+const mr_weight *mr_cpu_use_weight(mr_cpu *cpu, const mr_weight *held, int32_t index);
 
 /* Values in (-bound, bound), which depend only on the seed. */
 void mr_cpu_fill_random(mr_cpu *cpu, void *to, mr_float_type type, size_t count, float bound,
@@ -62,6 +66,11 @@ mr_cpu_scratch_size mr_cpu_embed_scratch(const mr_op *op);
 mr_cpu_scratch_size mr_cpu_linear_scratch(const mr_op *op, const mr_limits *limits);
 mr_cpu_scratch_size mr_cpu_attention_scratch(const mr_op *op, const mr_limits *limits);
 mr_cpu_scratch_size mr_cpu_rows_scratch(const mr_op *op);
+mr_cpu_scratch_size mr_cpu_merge_scratch(const mr_op *op);
+mr_cpu_scratch_size mr_cpu_experts_scratch(const mr_op *op, const mr_limits *limits);
+
+/* For any linear operator in which so many parts quantise or permute their inputs. */
+mr_cpu_scratch_size mr_cpu_product_scratch(size_t n_tokens, size_t width, size_t n_own_copies);
 
 void mr_cpu_embed(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
 void mr_cpu_linear(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
@@ -69,6 +78,9 @@ void mr_cpu_linear(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
 void mr_cpu_attention(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
                       const mr_batch *batch);
 void mr_cpu_rows(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
+void mr_cpu_merge(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
+void mr_cpu_experts(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
+                    const mr_batch *batch);
 
 /* The q * s of a token whose codes and scales mr_cpu_rows() wrote. */
 void mr_cpu_read_quantized_row(float *x, const mr_operands *operands, size_t token, int32_t width,

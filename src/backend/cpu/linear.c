@@ -146,25 +146,33 @@ static void compute_tile(void *context, size_t index, int worker)
         size_t token = at.first_token + t;
         if (linear->step == MR_OUTPUT_GATED) {
             for (int32_t r = 0; r < at.n_rows; r++)
-                y[r] = mr_apply_gate(linear->gate, y[r]) * scratch->up[t][r];
+                y[r] = mr_apply_gate(linear->gate, y[r], scratch->up[t][r]);
         } else if (linear->step == MR_OUTPUT_ADD) {
             float before[TILE_ROWS];
             mr_read_values(before, job->operands->output, &job->op->output, token, at.first_row,
                            at.n_rows);
             for (int32_t r = 0; r < at.n_rows; r++) y[r] += before[r];
+        } else {
+            mr_apply_cap(y, at.n_rows, linear->cap);
         }
         mr_write_values(job->operands->output, &job->op->output, token, at.first_row, y, at.n_rows);
     }
 }
 
+mr_cpu_scratch_size mr_cpu_product_scratch(size_t n_tokens, size_t width, size_t n_own_copies)
+{
+    return (mr_cpu_scratch_size){.shared = (1 + n_own_copies) * n_tokens * width,
+                                 .per_worker =
+                                     sizeof(tile_scratch) / sizeof(float) + EXPANDED_ROWS * width};
+}
+
 mr_cpu_scratch_size mr_cpu_linear_scratch(const mr_op *op, const mr_limits *limits)
 {
     const mr_linear_op *linear = &op->linear;
-    size_t n_copies = 1, width = linear->parts[0]->columns;
+    size_t n_copies = 0;
     for (int32_t p = 0; p < linear->n_parts; p++) n_copies += needs_own_x(linear, linear->parts[p]);
-    return (mr_cpu_scratch_size){
-        .shared = n_copies * (linear->logit_rows ? limits->logit_rows : limits->tokens) * width,
-        .per_worker = sizeof(tile_scratch) / sizeof(float) + EXPANDED_ROWS * width};
+    return mr_cpu_product_scratch(linear->logit_rows ? limits->logit_rows : limits->tokens,
+                                  linear->parts[0]->columns, n_copies);
 }
 
 void mr_cpu_linear(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch)

@@ -1,7 +1,5 @@
 #include "backend/cpu/values.h"
 
-#include <math.h>
-
 void mr_apply_norm(float *x, int32_t count, const mr_norm *norm)
 {
     if (!norm->weight) return;
@@ -11,11 +9,26 @@ void mr_apply_norm(float *x, int32_t count, const mr_norm *norm)
     for (int32_t i = 0; i < count; i++) x[i] = x[i] * factor * norm->weight[i];
 }
 
-float mr_apply_gate(mr_gate gate, float x)
+/* Unlike fminf() and fmaxf(), this keeps a NaN. */
+static float clamp(float x, float least, float most)
 {
-    if (gate == MR_GATE_SILU) return x / (1 + expf(-x));
+    return x < least ? least : x > most ? most : x;
+}
+
+float mr_apply_gate(mr_gate gate, float x, float up)
+{
+    if (gate == MR_GATE_SILU) return x / (1 + expf(-x)) * up;
+    if (gate == MR_GATE_CLAMPED) {
+        float g = clamp(x, -INFINITY, 7);
+        return g * mr_sigmoid(1.702f * g) * (clamp(up, -7, 7) + 1);
+    }
     const float root_of_2_over_pi = 0.7978845608f;
-    return 0.5f * x * (1 + tanhf(root_of_2_over_pi * (x + 0.044715f * x * x * x)));
+    return 0.5f * x * (1 + tanhf(root_of_2_over_pi * (x + 0.044715f * x * x * x))) * up;
+}
+
+void mr_apply_cap(float *x, int32_t count, float cap)
+{
+    for (int32_t i = 0; cap != 0 && i < count; i++) x[i] = cap * tanhf(x[i] / cap);
 }
 
 void mr_round_values(float *x, int32_t count, mr_float_type type)

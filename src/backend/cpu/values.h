@@ -1,6 +1,8 @@
 /* What several operators do to one row of values. */
 #pragma once
 
+#include <math.h>
+
 #include "backend/operator.h"
 
 /* Read and write `count` elements of an array of `value`s, from [row][column] on. */
@@ -19,7 +21,15 @@ static inline void mr_write_values(void *array, const mr_value *value, size_t ro
 }
 
 void mr_apply_norm(float *x, int32_t count, const mr_norm *norm);
-float mr_apply_gate(mr_gate gate, float x);
+float mr_apply_gate(mr_gate gate, float x, float up);
+
+/* x becomes cap * tanh(x / cap), unless the cap is 0. */
+void mr_apply_cap(float *x, int32_t count, float cap);
+
+static inline float mr_sigmoid(float x)
+{
+    return 1 / (1 + expf(-x));
+}
 
 /* Rounds values to those that `type` can hold. */
 void mr_round_values(float *x, int32_t count, mr_float_type type);

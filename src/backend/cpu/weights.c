@@ -4,11 +4,12 @@
 #include "base/memory.h"
 
 typedef struct mr_cpu_weight {
-    mr_weight weight;
     const mr_weight *original;
-    void *random_elements;
+    uint8_t *random_elements; /* of all the weights, if they are random */
+    size_t borrowed;          /* bytes */
     int n_holders;
     struct mr_cpu_weight *next;
+    mr_weight weights[];
 } mr_cpu_weight;
 
 /* ---- Random values --------------------------------------------------------------------------- */
@@ -56,14 +57,17 @@ static float element_bound(const mr_weight *weight)
     return scale == 0 ? bound : bound / fabsf(scale);
 }
 
-static void fill_elements(mr_cpu *cpu, uint8_t *elements, size_t size, const mr_weight *weight)
+/* The experts of an array may have one name, so their places go into the seed. */
+static void fill_elements(mr_cpu *cpu, uint8_t *elements, size_t size, const mr_weight *weight,
+                          int32_t place)
 {
     static const mr_float_type TYPES[] = {[MR_CODE_F32] = MR_F32,
                                           [MR_CODE_BF16] = MR_BF16,
                                           [MR_CODE_F16] = MR_F16,
                                           [MR_CODE_E4M3] = MR_E4M3,
                                           [MR_CODE_E5M2] = MR_E5M2};
-    uint64_t seed = weight->name ? mr_hash(0, weight->name, strlen(weight->name)) : 0;
+    uint64_t seed =
+        weight->name ? mr_hash(place, weight->name, strlen(weight->name)) : (uint64_t)place << 40;
     if (weight->code < MR_COUNT(TYPES)) {
         mr_float_type type = TYPES[weight->code];
         mr_cpu_fill_random(cpu, elements, type, size / mr_float_size(type), element_bound(weight),
@@ -79,52 +83,68 @@ static void fill_elements(mr_cpu *cpu, uint8_t *elements, size_t size, const mr_
 
 /* ---- Holding --------------------------------------------------------------------------------- */
 
-static size_t borrowed_bytes(const mr_cpu_weight *held)
+static size_t element_bytes(const mr_weight *weight)
 {
-    size_t own = held->random_elements ? held->weight.elements.size : 0;
-    return mr_weight_bytes(&held->weight) - own;
+    return weight->rows * mr_weight_row_bytes(weight);
 }
 
-static mr_status add_weight(mr_cpu_weight **out, mr_cpu *cpu, const mr_weight *weight,
-                            mr_error *err)
+static mr_cpu_weight *entry_of(const mr_weight *held)
+{
+    return (mr_cpu_weight *)((const char *)held - offsetof(mr_cpu_weight, weights));
+}
+
+const mr_weight *mr_cpu_use_weight(mr_cpu *cpu, const mr_weight *held, int32_t index)
+{
+    mr_cpu_weight *entry = entry_of(held);
+    mr_weight *weight = &entry->weights[index];
+    if (weight->elements.data) return weight;
+    size_t size = element_bytes(weight);
+    uint8_t *elements = entry->random_elements + index * size;
+    fill_elements(cpu, elements, size, weight, index);
+    weight->elements = (mr_span){.data = elements, .size = size};
+    return weight;
+}
+
+static mr_status add_weights(mr_cpu_weight **out, mr_cpu *cpu, const mr_weight *weights,
+                             int32_t count, mr_error *err)
 {
     void *elements = NULL;
-    size_t size = weight->rows * mr_weight_row_bytes(weight);
-    if (!weight->elements.data) MR_TRY(mr_cpu_allocate(&elements, &cpu->device, size, err));
-    mr_cpu_weight *held = mr_alloc(1, sizeof *held);
-    if (!held) {
+    size_t own = weights->elements.data ? 0 : count * element_bytes(weights);
+    if (own) MR_TRY(mr_cpu_allocate(&elements, &cpu->device, own, err));
+    mr_cpu_weight *entry = mr_alloc(1, sizeof *entry + count * sizeof *weights);
+    if (!entry) {
         mr_cpu_release(&cpu->device, elements);
         return mr_fail_memory(err);
     }
-    *held = (mr_cpu_weight){
-        .weight = *weight, .original = weight, .random_elements = elements, .next = cpu->weights};
-    if (elements) {
-        fill_elements(cpu, elements, size, weight);
-        held->weight.elements = (mr_span){.data = elements, .size = size};
+    *entry =
+        (mr_cpu_weight){.original = weights, .random_elements = elements, .next = cpu->weights};
+    for (int32_t i = 0; i < count; i++) {
+        entry->weights[i] = weights[i];
+        entry->borrowed += mr_weight_bytes(&weights[i]);
     }
-    cpu->borrowed += borrowed_bytes(held);
-    *out = cpu->weights = held;
+    entry->borrowed -= own;
+    cpu->borrowed += entry->borrowed;
+    *out = cpu->weights = entry;
     return MR_OK;
 }
 
-mr_status mr_cpu_hold_weight(const mr_weight **weight, mr_cpu *cpu, mr_error *err)
+mr_status mr_cpu_hold_weights(const mr_weight **weights, int32_t count, mr_cpu *cpu, mr_error *err)
 {
-    mr_cpu_weight *held = cpu->weights;
-    while (held && held->original != *weight) held = held->next;
-    if (!held) MR_TRY(add_weight(&held, cpu, *weight, err));
-    held->n_holders++;
-    *weight = &held->weight;
+    mr_cpu_weight *entry = cpu->weights;
+    while (entry && entry->original != *weights) entry = entry->next;
+    if (!entry) MR_TRY(add_weights(&entry, cpu, *weights, count, err));
+    entry->n_holders++;
+    *weights = mr_cpu_use_weight(cpu, entry->weights, 0);
     return MR_OK;
 }
 
-void mr_cpu_drop_weight(mr_cpu *cpu, const mr_weight *held)
+void mr_cpu_drop_weights(mr_cpu *cpu, const mr_weight *held)
 {
-    mr_cpu_weight **link = &cpu->weights;
-    while (&(*link)->weight != held) link = &(*link)->next;
-    mr_cpu_weight *entry = *link;
+    mr_cpu_weight *entry = entry_of(held), **link = &cpu->weights;
     if (--entry->n_holders > 0) return;
+    while (*link != entry) link = &(*link)->next;
     *link = entry->next;
-    cpu->borrowed -= borrowed_bytes(entry);
+    cpu->borrowed -= entry->borrowed;
     mr_cpu_release(&cpu->device, entry->random_elements);
     mr_free(entry);
 }
