@@ -135,7 +135,7 @@ typedef struct mr_engine_options {
     int32_t context;       /* most tokens in one sequence; default: the model's */
     int32_t block_size;    /* tokens in a cache page; default 16 */
     int32_t prefill_chunk; /* most tokens in one step */
-    int32_t max_batch;     /* most sequences in one step */
+    int32_t max_batch;     /* most sequences in one step; default 8, and more with `preallocate` */
     int32_t max_queue;     /* most requests waiting for their turn */
     int32_t threads;       /* for the CPU back end; default: the cores that we may use */
     int32_t cuda_arch;     /* compile for an older architecture, such as 80 */

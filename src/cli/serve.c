@@ -7,7 +7,7 @@
 #include "cli/cli.h"
 #include "server/server.h"
 
-enum { DEFAULT_PORT = 8000, DEFAULT_BATCH = 256, DEFAULT_BODY = 32 << 20, DEFAULT_TIMEOUT = 30 };
+enum { DEFAULT_PORT = 8000, DEFAULT_BODY = 32 << 20, DEFAULT_TIMEOUT = 30 };
 
 typedef struct settings {
     const char *model, *host, *template_path;
@@ -55,7 +55,7 @@ int cli_serve(int argc, char **argv)
     settings given = {
         .host = "127.0.0.1",
         .port = DEFAULT_PORT,
-        .engine = {.size = sizeof given.engine, .max_batch = DEFAULT_BATCH, .preallocate = true},
+        .engine = {.size = sizeof given.engine, .preallocate = true},
         .api = {.key = getenv("MILLRACE_API_KEY"), .max_body = DEFAULT_BODY},
     };
     cli_list names = {0}, origins = {0};
@@ -81,7 +81,8 @@ int cli_serve(int argc, char **argv)
         {0},
     };
     cli_parse(
-        &(cli_syntax){.summary = "Serves the OpenAI API over HTTP. --max-batch defaults to 256.",
+        &(cli_syntax){.summary =
+                          "Serves the OpenAI API over HTTP. --max-batch defaults to 256 (CPU: 32).",
                       .operands = {{"MODEL", .text = &given.model}},
                       .options = options,
                       .engine = &given.engine},

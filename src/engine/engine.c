@@ -9,6 +9,8 @@
 enum {
     DEFAULT_BLOCK_SIZE = 16,
     DEFAULT_BATCH = 8,
+    GPU_SERVING_BATCH = 256,
+    CPU_SERVING_BATCH = 32,
     DEFAULT_QUEUE = 4096,
     /* Enough tokens to keep the arithmetic busy, and few enough not to stall decoding for long. */
     GPU_CHUNK = 2048,
@@ -70,7 +72,9 @@ mr_device_config mr_device_config_from(const mr_engine_options *options)
 static mr_limits choose_limits(const mr_engine *engine, const mr_engine_options *options)
 {
     int32_t context = options->context ? options->context : engine->facts.max_context;
-    int32_t batch = options->max_batch ? options->max_batch : DEFAULT_BATCH;
+    int32_t serving = engine->device->is_gpu ? GPU_SERVING_BATCH : CPU_SERVING_BATCH;
+    int32_t batch = options->max_batch;
+    if (!batch) batch = options->preallocate ? serving : DEFAULT_BATCH;
     int64_t chunk = options->prefill_chunk;
     if (!chunk) chunk = MR_MAX(engine->device->is_gpu ? GPU_CHUNK : CPU_CHUNK, 2 * batch);
 
