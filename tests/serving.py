@@ -160,6 +160,7 @@ SCRIPTS = {
     ],
     "<broken>": ["Fine so far", "<nan>"],
     "<forever>": ["again ", "again "],
+    "<other thoughts end>": ["[/THINK]", "<channel|>", "<|end|><|start|>assistant"],
 }
 
 # The prompt ends with the last message, so that a cue there decides the reply.

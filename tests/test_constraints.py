@@ -1,7 +1,10 @@
 """Token masks, against the jsonschema package: what they let out is valid, and the reverse."""
 
 import functools
+import itertools
 import json
+import random
+import re
 import subprocess
 from decimal import Decimal
 
@@ -299,6 +302,34 @@ def test_unicode_categories(drive):
     ]
 
 
+def test_random_expressions_match_as_pythons_do(drive):
+    rng = random.Random(0)
+
+    def expression(depth):
+        if not depth:
+            return rng.choice(["a", "b", ".", "[^a]", "[a-b]", r"\w", "(?:)", "(?:^)", "(?:$)"])
+        form = rng.choice(
+            [
+                "{}{}",
+                "{}{}",
+                "(?:{}|{})",
+                "(?:{})*",
+                "(?:{})+?",
+                "(?:{}){{1,2}}",
+                "({})?",
+                "({}){{2,}}",
+            ]
+        )
+        return form.format(expression(depth - 1), expression(depth - 1))
+
+    words = ["".join(word) for n in range(5) for word in itertools.product("ab-", repeat=n)]
+    for _ in range(150):
+        pattern = rng.choice(["^{}$", "^{}", "{}"]).format(expression(3))
+        answer = drive(string(pattern=pattern, maxLength=3), texts=[json.dumps(w) for w in words])
+        expected = [len(word) <= 3 and bool(re.search(pattern, word)) for word in words]
+        assert answer.get("accepted", [False] * len(words)) == expected, pattern
+
+
 def test_a_reply_outlives_the_cache_of_states(drive):
     """Each character of a counted string is a new state, so this fills the cache several times."""
     schema = strict(a={"type": "array", "items": string(maxLength=20000)}, b=INTEGER)
@@ -322,6 +353,7 @@ UNENFORCEABLE = {
     "back reference": string(pattern=r"(a)\1"),
     "states": string(pattern="^((a{1000}){1000}){1000}$"),
     "alternatives": {"allOf": [{"anyOf": [{"const": i} for i in range(9)]}] * 9},
+    "1048576 states": string(pattern="((){100000}){100000}"),
     "nested too deeply": string(pattern="(" * 100 + ")" * 100),
     "longer than": {"description": "x" * 2**20},
 }

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import openai
 import pytest
-from serving import Server, strict_json, write_scripted_model
+from serving import SCRIPTS, Server, strict_json, write_scripted_model
 
 BOS = 256
 CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
@@ -271,6 +271,28 @@ def test_forced_tools(server, seed):
     assert calls and reason == "tool_calls"
 
 
+def test_what_is_forced_is_read_back_under_every_published_template(shared_data, tmp_path):
+    folder = write_scripted_model(tmp_path)
+    endings = "".join(["</think>", *SCRIPTS["<other thoughts end>"]])
+    templates = sorted((shared_data / "templates").glob("*.jinja"))
+    assert templates
+    for template in templates:
+        with Server(folder, "--chat-template", template, "--threads", 1) as server:
+            brief = dict.fromkeys(server.post("/tokenize", prompt=endings)["tokens"], 100)
+            for seed in range(2):
+                fields = {"seed": seed, "logit_bias": brief, "max_tokens": 500}
+                *_, calls, reason = chat(
+                    server, "Hi", tools=TOOLS[1:], tool_choice="required", **fields
+                )
+                assert calls and reason == "tool_calls", template.name
+                for _, arguments in calls:
+                    jsonschema.validate(json.loads(arguments), TOOLS[1]["function"]["parameters"])
+                content, *_ = chat(
+                    server, "Hi", response_format=json_format({"const": [1]}), **fields
+                )
+                assert json.loads(content) == [1], template.name
+
+
 def test_a_strict_tool_is_enforced_even_when_the_model_chooses(server):
     tools = [
         tool("now", strict=True),
@@ -347,6 +369,7 @@ REFUSED = [
     (CHAT, {"response_format": json_format(False)}, "no value"),
     (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
     (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+    (CHAT, {"skip_special_tokens": False}, "skip_special_tokens"),
     (CHAT, {"guided_regex": "a+"}, "guided_regex"),
     (CHAT, {"messages": said("a" * 2000)}, "2000"),
     (PLAIN, {"prompt": None}, "prompt"),

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import signal
 import socket
 import subprocess
 import time
@@ -267,6 +268,15 @@ def test_sigterm_drains(model):
         assert whole.headers["Connection"] == "close"
         assert json.load(whole)["usage"]["completion_tokens"] == 4
         assert len(read_events(streamed.read().decode())) == 5
+
+
+def test_a_drain_answers_those_who_wait_to_be_accepted(model):
+    with Server(model, *TINY) as server:
+        server.process.send_signal(signal.SIGSTOP)
+        server.drain()
+        waiting = [send(server.connect(), PLAIN, SHORT) for _ in range(20)]
+        server.process.send_signal(signal.SIGCONT)
+        assert [connection.getresponse().status for connection in waiting] == [200] * 20
 
 
 def test_a_second_signal_does_not_wait(model):

@@ -20,6 +20,9 @@ static void read_options(api_sampling *sampling, api_job *job, api_fields fields
         api_fail(&job->problem, 400, "top_logprobs", "top_logprobs needs logprobs to be true");
     if (api_flag(fields, "echo", false))
         api_fail(&job->problem, 400, "echo", "echo is supported only by /v1/completions");
+    if (!api_flag(fields, "skip_special_tokens", true))
+        api_fail(&job->problem, 400, "skip_special_tokens",
+                 "skip_special_tokens can be turned off only for /v1/completions");
 }
 
 static void submit(api_job *job, api_sampling *sampling, const api_prompt *prompt)

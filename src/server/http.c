@@ -97,14 +97,24 @@ void http_server_free(http_server *server)
     mr_free(server);
 }
 
-void http_server_drain(http_server *server)
+static void stop_listening(evutil_socket_t unused, short what, void *user)
 {
+    (void)unused, (void)what;
+    http_server *server = user;
     evhttp_del_accept_socket(server->evhttp, server->socket);
     server->socket = NULL;
     for (size_t i = 0; i < server->n_descriptors; i++)
         if (server->by_descriptor[i] && server->by_descriptor[i]->phase == HTTP_IDLE)
             http_connection_rest(server->by_descriptor[i]);
     if (!server->n_clients) server->options.on_drained(server->options.user);
+}
+
+void http_server_drain(http_server *server)
+{
+    /* Closing the socket resets the connections that wait in its backlog, so accept those first. */
+    event_base_active_by_fd(server->loop, evhttp_bound_socket_get_fd(server->socket), EV_READ);
+    if (event_base_once(server->loop, -1, EV_TIMEOUT, stop_listening, server, NULL) != 0)
+        stop_listening(-1, 0, server);
 }
 
 const char *http_method(const http_client *client)

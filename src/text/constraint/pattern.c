@@ -10,6 +10,7 @@ enum { FIRST_SURROGATE = 0xD800, LAST_SURROGATE = 0xDFFF, MAX_NAME_BYTES = 1024 
 void mr_patterns_release(mr_patterns *patterns)
 {
     mr_interner_release(&patterns->sets);
+    mr_interner_release(&patterns->categories);
 }
 
 void mr_ranges_add(mr_ranges *ranges, int32_t low, int32_t high, mr_patterns *patterns)

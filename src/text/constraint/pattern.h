@@ -26,6 +26,7 @@ typedef struct mr_patterns {
     /* Each is sorted ranges that do not touch, without surrogates. Its value is spelling.c's rule.
      */
     mr_interner sets;
+    mr_interner categories; /* regex.c's sets for Unicode's, by name */
 } mr_patterns;
 
 void mr_patterns_release(mr_patterns *patterns);

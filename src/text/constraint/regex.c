@@ -80,18 +80,41 @@ static void add_part(term *whole, term *part)
     whole->last_part = part;
 }
 
+/* The set for \p{name}. Finding it takes a pass over all of Unicode, so it is remembered. */
+static int32_t category_set(mr_patterns *patterns, const char *name, size_t length)
+{
+    int32_t number = mr_intern(&patterns->categories, name, length);
+    if (number < 0) {
+        mr_grammar_fail_memory(patterns->grammar);
+        return -1;
+    }
+    int32_t *set = &patterns->categories.items[number].value;
+    if (*set >= 0) return *set;
+
+    mr_ranges ranges = {0};
+    for (int32_t low = 0, high; low <= MR_LAST_CHARACTER; low = high + 1) {
+        utf8proc_category_t category = utf8proc_category(low);
+        for (high = low; high < MR_LAST_CHARACTER && utf8proc_category(high + 1) == category;)
+            high++;
+        if (!strncmp(utf8proc_category_string(low), name, length))
+            mr_ranges_add(&ranges, low, high, patterns);
+    }
+    return *set = mr_set_create(patterns, &ranges, false);
+}
+
+static void add_set(mr_ranges *ranges, mr_patterns *patterns, int32_t set)
+{
+    size_t count;
+    const mr_range *items = mr_set_ranges(&count, patterns, set);
+    for (size_t i = 0; i < count; i++) mr_ranges_add(ranges, items[i].low, items[i].high, patterns);
+}
+
 static void add_property(mr_ranges *ranges, parser *p)
 {
     const char *name = take(p, "{") ? p->at : NULL;
     const char *close = name ? memchr(name, '}', p->end - name) : NULL;
     if (close && close > name && close - name <= 2) {
-        for (int32_t low = 0, high; low <= MR_LAST_CHARACTER; low = high + 1) {
-            utf8proc_category_t category = utf8proc_category(low);
-            for (high = low; high < MR_LAST_CHARACTER && utf8proc_category(high + 1) == category;)
-                high++;
-            if (!strncmp(utf8proc_category_string(low), name, close - name))
-                mr_ranges_add(ranges, low, high, p->patterns);
-        }
+        add_set(ranges, p->patterns, category_set(p->patterns, name, close - name));
         p->at = close + 1;
     }
     if (!ranges->count)
@@ -121,11 +144,7 @@ static void add_class(mr_ranges *ranges, parser *p, char letter)
     else
         for (const mr_range *s = name == 'd' ? DIGITS : name == 'w' ? WORD : SPACES; s->high; s++)
             mr_ranges_add(&members, s->low, s->high, p->patterns);
-    size_t count;
-    int32_t set = mr_set_create(p->patterns, &members, letter != name);
-    const mr_range *items = mr_set_ranges(&count, p->patterns, set);
-    for (size_t i = 0; i < count; i++)
-        mr_ranges_add(ranges, items[i].low, items[i].high, p->patterns);
+    add_set(ranges, p->patterns, mr_set_create(p->patterns, &members, letter != name));
 }
 
 static int32_t take_code(parser *p, char letter)
@@ -273,18 +292,17 @@ static int32_t build(mr_patterns *patterns, const term *t, int32_t next);
 static int32_t build_repetition(mr_patterns *patterns, const term *t, int32_t next)
 {
     mr_grammar *grammar = patterns->grammar;
-    int32_t start =
-        mr_grammar_label(grammar); /* so even repeating nothing counts towards the limit */
-    mr_grammar_link(grammar, start, next);
-    if (t->count.high == MR_UNBOUNDED)
+    int32_t start = next;
+    if (t->count.high == MR_UNBOUNDED) {
+        start = mr_grammar_label(grammar);
+        mr_grammar_link(grammar, start, next);
         mr_grammar_link(grammar, start, build(patterns, t->last_part, start));
-    else
+    } else {
         for (int32_t i = t->count.low; i < t->count.high && !mr_grammar_failed(grammar); i++)
             start = mr_grammar_either(grammar, build(patterns, t->last_part, start), next);
-    for (int32_t i = 0, before = MR_DEAD; i < t->count.low && start != before; i++) {
-        before = start;
-        start = build(patterns, t->last_part, start);
     }
+    for (int32_t i = 0; i < t->count.low && !mr_grammar_failed(grammar); i++)
+        start = build(patterns, t->last_part, start);
     return start;
 }
 
@@ -292,6 +310,9 @@ static int32_t build(mr_patterns *patterns, const term *t, int32_t next)
 {
     mr_grammar *grammar = patterns->grammar;
     if (mr_grammar_failed(grammar)) return MR_DEAD;
+    /* Even nothing takes a node, so that the limit on nodes bounds the time too. */
+    if ((t->kind == SEQUENCE && !t->last_part) || (t->kind == REPETITION && !t->count.high))
+        return mr_grammar_add(grammar, (mr_node){MR_NODE_FORK, .next = next});
     int32_t start = t->kind == CHOICE ? MR_DEAD : next;
     switch (t->kind) {
     case SET: return mr_pattern_character(patterns, t->set, next);
