@@ -73,7 +73,12 @@ def tool(name, strict=None, **properties):
     }
     return {
         "type": "function",
-        "function": {"name": name, "parameters": parameters, "strict": strict},
+        "function": {
+            "name": name,
+            "description": "Does it.",
+            "parameters": parameters,
+            "strict": strict,
+        },
     }
 
 

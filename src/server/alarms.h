@@ -24,8 +24,8 @@ void api_alarms_free(api_alarms *alarms);
 /* Runs those that are ringing now; the loop does this by itself. */
 void api_alarms_run(api_alarms *alarms);
 
-/* From any thread. It takes an api_alarm, and suits mr_request_options.on_ready. */
-void api_alarm_ring(void *alarm);
+/* From any thread. `user` is an api_alarm, so that this suits mr_request_options.on_ready. */
+void api_alarm_ring(void *user);
 
 /* On the loop's thread, once no other will ring it again. */
 void api_alarm_cancel(api_alarm *alarm);

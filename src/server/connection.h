@@ -50,7 +50,7 @@ struct bufferevent *http_connection_accept(struct event_base *loop, void *server
 
 /* evhttp has a whole request; and, as its completion callback, has sent a whole answer. */
 void http_connection_begin_answer(http_client *client);
-void http_connection_end_answer(struct evhttp_request *request, void *client);
+void http_connection_end_answer(struct evhttp_request *request, void *user);
 
 /* Restarts the wait for a request, which is short once the server drains. */
 void http_connection_rest(http_client *client);
