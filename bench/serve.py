@@ -170,9 +170,10 @@ def measure_schema(client: Client) -> Result:
     return Result("under a schema / free", first / free, ">= 0.85", details)
 
 
-async def measure_throughput(client: Client, batch: int, length: int, seconds: float) -> Result:
+async def measure_throughput(client: Client, batch: int, length: int) -> Result:
     """Equal requests that begin together would run in waves, all prefill and then all decode. So
-    each client's first stands for one that is already part of the way through its reply."""
+    each client's first stands for one that is already part of the way through its reply; and the
+    time is that in which every place in the batch changes hands once, which is a whole wave."""
     replies: list[Reply] = []
 
     async def keep_asking(done: int) -> None:
@@ -181,30 +182,24 @@ async def measure_throughput(client: Client, batch: int, length: int, seconds: f
             await client.stream(reply, client.ids(length + done), length - done)
             done = 0
 
-    async def run_for(delay: float) -> None:
-        ended, _ = await asyncio.wait(clients, timeout=delay, return_when=asyncio.FIRST_COMPLETED)
-        for task in ended:
-            task.result()
+    async def wait_until_begun(count: int) -> tuple[float, int, int]:
+        while (begun := sum(reply.tokens > 0 for reply in replies)) < count:
+            ended, _ = await asyncio.wait(clients, timeout=0.05, return_when="FIRST_COMPLETED")
+            for task in ended:
+                task.result()
+        return time.perf_counter(), sum(reply.tokens for reply in replies), begun
 
     # Those far along go last, lest they end before the batch has filled. A few more wait in line.
     progress = [length * i // batch for i in range(batch)] + [0] * (batch // 32 + 1)
     clients = [asyncio.create_task(keep_asking(done)) for done in progress]
-    while sum(reply.tokens > 0 for reply in replies) < batch:
-        await run_for(0.1)
-    await run_for(seconds / 10)
-
-    def progress_now() -> tuple[float, int, int]:
-        counts = [reply.tokens for reply in replies]
-        return time.perf_counter(), sum(counts), sum(map(bool, counts))
-
-    before = progress_now()
-    await run_for(seconds)
-    elapsed, tokens, prompts = (b - a for a, b in zip(before, progress_now(), strict=True))
+    before = await wait_until_begun(len(progress) + batch // 16)
+    after = await wait_until_begun(before[2] + batch)
     for task in clients:
         task.cancel()
+    seconds, tokens, prompts = (b - a for a, b in zip(before, after, strict=True))
     # The two rates are equal in a steady state.
-    details = {"input_tok_s": prompts * length / elapsed, "batch": batch, "seconds": elapsed}
-    return Result("output tok/s, saturated", tokens / elapsed, ">= 12,000 on an H200", details)
+    details = {"input_tok_s": prompts * length / seconds, "batch": batch, "seconds": seconds}
+    return Result("output tok/s, saturated", tokens / seconds, ">= 12,000 on an H200", details)
 
 
 def measure_latencies(arguments: argparse.Namespace, options: list[str]) -> Iterator[Result]:
@@ -233,7 +228,7 @@ def measure(arguments: argparse.Namespace, options: list[str]) -> Iterator[Resul
         batch, length = arguments.batch, arguments.length
         fp8 = ["--quantize", "fp8", "--kv-dtype", "fp8", "--max-batch", str(batch)]
         with serving(arguments.program, arguments.throughput_model, fp8 + options) as client:
-            yield asyncio.run(measure_throughput(client, batch, length, arguments.seconds))
+            yield asyncio.run(measure_throughput(client, batch, length))
 
 
 def main() -> None:
@@ -250,7 +245,6 @@ def main() -> None:
     add("--throughput-model", type=Path, default=HERE / "models" / "Llama-3.1-8B")
     add("--batch", type=int, default=512, help="sequences in the throughput run")
     add("--length", type=int, default=1000, help="of each of its prompts and replies")
-    add("--seconds", type=float, default=35, help="for which it is measured")
     add("--json", type=Path, help="also write the results here")
     arguments, options = parser.parse_known_args()
 

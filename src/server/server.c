@@ -24,6 +24,8 @@ static void on_signal(evutil_socket_t number, short what, void *user)
         event_base_loopbreak(self->loop);
         return;
     }
+    if (isatty(STDERR_FILENO))
+        fputs("Finishing the open requests; interrupt again to stop now.\n", stderr);
     self->service.draining = true;
     http_server_drain(self->service.http);
 }
