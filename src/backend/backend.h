@@ -38,7 +38,13 @@ typedef struct mr_batch {
     const int32_t *first_page[MR_MAX_CACHE_GROUPS];
     const int32_t *pages;
     const int32_t *slots; /* each slot's last sampled token */
+    /* [n_sequences] the recurrent state that each continues from, and the one that it leaves. They
+     * may be the same, but no sequence reads or writes what another writes, except the spare. */
+    const int32_t *old_states, *new_states;
 } mr_batch;
+
+/* Reads as zeros, whatever it holds, and takes the writes of padding. */
+#define MR_SPARE_STATE 0
 
 /* An entry of a sequence's page table, for a batch in host memory. */
 static inline int32_t mr_batch_page(const mr_batch *batch, int32_t group, int32_t sequence,
@@ -52,7 +58,7 @@ typedef struct mr_operands {
     const void *input;
     void *output;
     const void *keys, *values; /* attention: token 0's, and rows lie input.width apart */
-    void *cache;               /* attention: page 0 of its group */
+    void *cache;               /* attention: page 0 of its group; delta: state 0 */
     const void *up;            /* the second input; for gated rows, laid out like the first */
     const void *input_scales;  /* prequantized linear */
     void *output_scales;       /* quantised rows */

@@ -1,4 +1,4 @@
-/* The memory of a program's cache groups. Each has a share of one budget, and grows into it. */
+/* The memory of a program's cache pools. Each has a share of one budget, and grows into it. */
 #pragma once
 
 #include "backend/backend.h"
@@ -13,12 +13,12 @@ typedef struct mr_cache_memory {
 /* The smallest budget that holds a token. */
 size_t mr_cache_least_budget(const mr_program *program);
 
-/* Shares out a budget of at least that, and maps each group's spare page. `groups` start zeroed,
+/* Shares out a budget of at least that, and maps each pool's spare page. `pools` start zeroed,
  * and are released even after a failure. */
-mr_status mr_cache_reserve(mr_cache_memory groups[MR_MAX_CACHE_GROUPS], mr_device *device,
+mr_status mr_cache_reserve(mr_cache_memory pools[MR_MAX_POOLS], mr_device *device,
                            const mr_program *program, const mr_limits *limits, size_t budget,
                            mr_error *err);
-void mr_cache_release(mr_cache_memory groups[MR_MAX_CACHE_GROUPS], mr_device *device);
+void mr_cache_release(mr_cache_memory pools[MR_MAX_POOLS], mr_device *device);
 
-/* Makes `wanted` pages usable, or as many as the group's share and the device allow. */
-void mr_cache_grow(mr_cache_memory *group, mr_device *device, int32_t wanted);
+/* Makes `wanted` pages usable, or as many as the pool's share and the device allow. */
+void mr_cache_grow(mr_cache_memory *pool, mr_device *device, int32_t wanted);

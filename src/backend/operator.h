@@ -195,11 +195,24 @@ typedef struct mr_delta_op {
     size_t state_offset;                  /* of this layer's mr_delta_state_bytes() in it */
 } mr_delta_op;
 
+static inline int32_t mr_delta_channels(const mr_delta_op *op)
+{
+    return 2 * op->n_key_heads * op->key_size + op->n_value_heads * op->value_size;
+}
+
+/* A layer's state is each value head's S and then a ring of inputs, [taps][channels], all in f32.
+ * This is where the ring keeps a position, which may be as low as 1 - taps. With a row more than
+ * the convolution looks back, a token overwrites nothing that another head has yet to read. */
+static inline size_t mr_delta_history(const mr_delta_op *op, int32_t position)
+{
+    size_t matrices = (size_t)op->n_value_heads * op->key_size * op->value_size;
+    return matrices + (size_t)((position + op->taps) % op->taps) * mr_delta_channels(op);
+}
+
 static inline size_t mr_delta_state_bytes(const mr_delta_op *op)
 {
-    size_t values = (size_t)op->n_value_heads * op->value_size;
-    size_t channels = 2 * (size_t)op->n_key_heads * op->key_size + values;
-    return MR_ROUND_UP((op->key_size * values + (op->taps - 1) * channels) * sizeof(float), 256);
+    size_t floats = mr_delta_history(op, op->taps - 1) + mr_delta_channels(op);
+    return MR_ROUND_UP(floats * sizeof(float), 256);
 }
 
 typedef enum mr_op_kind {
@@ -239,6 +252,10 @@ typedef struct mr_op {
 } mr_op;
 
 #define MR_MAX_CACHE_GROUPS 4
+
+/* The cache has a pool for each group, and one whose "pages" are whole recurrent states. */
+#define MR_STATE_POOL MR_MAX_CACHE_GROUPS
+#define MR_MAX_POOLS (MR_STATE_POOL + 1)
 
 /* The layers that keep the same tokens for the same time, and so share page tables. */
 typedef struct mr_cache_group {

@@ -21,6 +21,7 @@ mr_operands mr_runner_operands(const mr_runner *runner, const mr_op *op)
         operands.values = row + op->attention.value_column * mr_float_size(op->input.type);
         operands.cache = runner->cache[op->attention.group].region.base;
     }
+    if (op->kind == MR_OP_DELTA) operands.cache = runner->cache[MR_STATE_POOL].region.base;
     return operands;
 }
 

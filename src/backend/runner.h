@@ -1,5 +1,5 @@
 /* Runs a program on a device, a step at a time. It owns the buffers and the cache's memory; which
- * sequence holds which page is the engine's business. One thread uses it at a time.
+ * sequence holds which page or state is the engine's business. One thread uses it at a time.
  *
  * A step is mr_runner_forward() and then mr_runner_sample(). To keep a GPU busy, queue the forward
  * pass of step n + 1 before mr_runner_collect() of step n, and sample n + 1 after that: its draws
@@ -20,6 +20,9 @@ typedef struct mr_step_sequence {
     /* Page tables from position 0, long enough for the new tokens. An entry that lies wholly
      * before the first new token's window may be MR_SPARE_PAGE. */
     const int32_t *pages[MR_MAX_CACHE_GROUPS];
+    /* If the program has recurrent state: the one at `start`, which is not read if that is 0, and
+     * the one to leave after the new tokens. They may be the same. */
+    int32_t old_state, new_state;
 } mr_step_sequence;
 
 typedef struct mr_runner mr_runner;
@@ -30,20 +33,20 @@ mr_status mr_runner_create(mr_runner **out, mr_device *device, const mr_program 
                            const mr_limits *limits, size_t memory, mr_error *err);
 void mr_runner_free(mr_runner *runner);
 
-/* The bytes that all cache groups together may grow to. */
+/* The bytes that all pools of the cache together may grow to. */
 size_t mr_runner_cache_budget(const mr_runner *runner);
 
-/* A group's share of that, in pages, the spare one included. */
-int32_t mr_runner_cache_pages(const mr_runner *runner, int32_t group);
+/* A pool's share of that, in pages or states, the spare one included; 0 if it is not in use. */
+int32_t mr_runner_cache_pages(const mr_runner *runner, int32_t pool);
 
-/* Tries to make pages 0 to wanted - 1 of a group usable, and returns how many are now, which may be
+/* Tries to make pages 0 to wanted - 1 of a pool usable, and returns how many are now, which may be
  * more. Fewer means that the budget or the device is full. */
-int32_t mr_runner_grow_cache(mr_runner *runner, int32_t group, int32_t wanted);
+int32_t mr_runner_grow_cache(mr_runner *runner, int32_t pool, int32_t wanted);
 
 /* Records the decode step of every batch size now, instead of at its first use. */
 mr_status mr_runner_warm(mr_runner *runner, mr_error *err);
 
-/* Checks the step (limits, token ids, pages mapped, no cache slot written twice) and queues it.
+/* Checks the step (limits, token ids, pages mapped, no slot or state written twice) and queues it.
  * Sequences of one token come first. Rows of logits are numbered in the order of the sequences.
  * The step is copied. A device that does not run behind the host puts the work off until its
  * result is asked for, so that collecting the step before is not delayed. */
@@ -61,6 +64,6 @@ mr_status mr_runner_read_logits(float *logits, mr_runner *runner, int32_t first_
                                 mr_error *err);
 
 /* Times the operators of this step, those of one name together, as mr_engine_profile() describes.
- * Overwrites the step's pages with random values. */
+ * Overwrites the step's pages and states with random values. */
 mr_status mr_runner_profile(json_t **out, mr_runner *runner, const mr_step_sequence *sequences,
                             int32_t n_sequences, mr_error *err);

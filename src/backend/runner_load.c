@@ -123,20 +123,20 @@ static mr_status reserve_cache(mr_runner *runner, size_t cap, mr_error *err)
 size_t mr_runner_cache_budget(const mr_runner *runner)
 {
     size_t bytes = 0;
-    for (int32_t g = 0; g < runner->program->n_groups; g++)
-        bytes += runner->cache[g].n_allowed * runner->cache[g].page_bytes;
+    for (int32_t p = 0; p < MR_MAX_POOLS; p++)
+        bytes += runner->cache[p].n_allowed * runner->cache[p].page_bytes;
     return bytes;
 }
 
-int32_t mr_runner_cache_pages(const mr_runner *runner, int32_t group)
+int32_t mr_runner_cache_pages(const mr_runner *runner, int32_t pool)
 {
-    return runner->cache[group].n_allowed;
+    return runner->cache[pool].n_allowed;
 }
 
-int32_t mr_runner_grow_cache(mr_runner *runner, int32_t group, int32_t wanted)
+int32_t mr_runner_grow_cache(mr_runner *runner, int32_t pool, int32_t wanted)
 {
-    mr_cache_grow(&runner->cache[group], runner->device, wanted);
-    return runner->cache[group].n_usable;
+    mr_cache_grow(&runner->cache[pool], runner->device, wanted);
+    return runner->cache[pool].n_usable;
 }
 
 /* ---- Loading --------------------------------------------------------------------------------- */

@@ -34,6 +34,7 @@ static size_t bytes_read(const mr_op *op, const mr_batch *batch)
     switch (op->kind) {
     case MR_OP_EMBED: return batch->n_tokens * mr_weight_row_bytes(op->embed.table);
     case MR_OP_EXPERTS: return experts_bytes(&op->experts, batch->n_tokens);
+    case MR_OP_DELTA: return batch->n_sequences * mr_delta_state_bytes(&op->delta);
     default: break;
     case MR_OP_LINEAR:
         for (int32_t p = 0; p < op->linear.n_parts; p++)
@@ -76,6 +77,16 @@ static mr_status fill_pages(mr_runner *runner, const mr_batch *batch, int32_t gr
                 cache->page_bytes / mr_float_size(type), page, err));
         }
     }
+    return MR_OK;
+}
+
+static mr_status fill_states(mr_runner *runner, const mr_batch *batch, mr_error *err)
+{
+    const mr_cache_memory *states = &runner->cache[MR_STATE_POOL];
+    for (int32_t s = 0; states->page_bytes && s < batch->n_sequences; s++)
+        MR_TRY(runner->backend->fill_random(
+            runner->device, states->region.base + batch->old_states[s] * states->page_bytes, MR_F32,
+            states->page_bytes / sizeof(float), s, err));
     return MR_OK;
 }
 
@@ -155,6 +166,7 @@ static mr_status add_rows(json_t *rows, mr_runner *runner, mr_error *err)
     const mr_program *program = runner->program;
     mr_batch batch = mr_step_batch(&runner->step, &runner->step.counts, runner->step.block);
     for (int32_t g = 0; g < program->n_groups; g++) MR_TRY(fill_pages(runner, &batch, g, err));
+    MR_TRY(fill_states(runner, &batch, err));
     for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++)
         if (is_first_of_name(program, op) && (batch.n_logit_rows || !mr_is_head(op)))
             MR_TRY(add_row(rows, runner, op, &batch, err));

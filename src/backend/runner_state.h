@@ -15,7 +15,7 @@ struct mr_runner {
     mr_prepared **prepared; /* [n_ops] */
     mr_sampler *sampler;
     mr_recording **recordings; /* [limits.sequences + 1], by size class */
-    mr_cache_memory cache[MR_MAX_CACHE_GROUPS];
+    mr_cache_memory cache[MR_MAX_POOLS];
 
     mr_step step;
     bool put_off;     /* the step is packed, and has not been queued */

@@ -7,7 +7,7 @@
 
 /* Offsets of a batch's arrays in the block, in words. */
 typedef struct layout {
-    size_t tokens, positions, sequences, first_token, logit_rows;
+    size_t tokens, positions, sequences, first_token, logit_rows, old_states, new_states;
     size_t first_page[MR_MAX_CACHE_GROUPS];
     size_t pages;
 } layout;
@@ -20,7 +20,7 @@ static size_t place(size_t *end, size_t n_words)
     return start;
 }
 
-static layout lay_out(const mr_batch *counts, int32_t n_groups)
+static layout lay_out(const mr_batch *counts, const mr_program *program)
 {
     layout at = {0};
     size_t end = 0;
@@ -29,20 +29,25 @@ static layout lay_out(const mr_batch *counts, int32_t n_groups)
     at.sequences = place(&end, counts->n_tokens);
     at.first_token = place(&end, (size_t)counts->n_sequences + 1);
     at.logit_rows = place(&end, counts->n_logit_rows);
-    for (int32_t g = 0; g < n_groups; g++) at.first_page[g] = place(&end, counts->n_sequences);
+    at.old_states = place(&end, program->state_bytes ? counts->n_sequences : 0);
+    at.new_states = place(&end, program->state_bytes ? counts->n_sequences : 0);
+    for (int32_t g = 0; g < program->n_groups; g++)
+        at.first_page[g] = place(&end, counts->n_sequences);
     at.pages = end;
     return at;
 }
 
 mr_batch mr_step_batch(const mr_step *step, const mr_batch *counts, const int32_t *block)
 {
-    layout at = lay_out(counts, step->program->n_groups);
+    layout at = lay_out(counts, step->program);
     mr_batch batch = *counts;
     batch.tokens = block + at.tokens;
     batch.positions = block + at.positions;
     batch.sequences = block + at.sequences;
     batch.first_token = block + at.first_token;
     batch.logit_rows = block + at.logit_rows;
+    batch.old_states = block + at.old_states;
+    batch.new_states = block + at.new_states;
     for (int32_t g = 0; g < step->program->n_groups; g++)
         batch.first_page[g] = block + at.first_page[g];
     batch.pages = block + at.pages;
@@ -56,7 +61,7 @@ size_t mr_step_bytes(const mr_program *program, const mr_limits *limits)
                         .n_logit_rows = limits->logit_rows};
     size_t table = MR_DIVIDE_UP((size_t)limits->context, program->block_size);
     size_t n_pages = table * limits->sequences * program->n_groups;
-    return (lay_out(&largest, program->n_groups).pages + n_pages) * sizeof(int32_t);
+    return (lay_out(&largest, program).pages + n_pages) * sizeof(int32_t);
 }
 
 int32_t mr_size_class(const mr_limits *limits, int32_t n_sequences)
@@ -142,14 +147,21 @@ static mr_status count(mr_batch *counts, const mr_step *step, const mr_step_sequ
     return MR_OK;
 }
 
-/* Adds a member, which is not zero, unless the set has it already. */
-static bool add_new(uint64_t *set, size_t size, uint64_t member)
+/* The entry that holds a member, which is not zero, or else the empty one where it belongs. */
+static uint64_t *find_entry(uint64_t *set, size_t size, uint64_t member)
 {
     size_t at = mr_mix(member) & (size - 1);
-    for (; set[at]; at = (at + 1) & (size - 1))
-        if (set[at] == member) return false;
-    set[at] = member;
-    return true;
+    while (set[at] && set[at] != member) at = (at + 1) & (size - 1);
+    return &set[at];
+}
+
+/* Adds a member, unless the set has it already. */
+static bool add_new(uint64_t *set, size_t size, uint64_t member)
+{
+    uint64_t *entry = find_entry(set, size, member);
+    bool is_new = *entry == 0;
+    *entry = member;
+    return is_new;
 }
 
 /* Two tokens that wrote one slot would race, and quietly spoil both their sequences. */
@@ -170,13 +182,42 @@ static mr_status check_writes(const mr_step *step, const mr_batch *batch, int32_
     return MR_OK;
 }
 
+static mr_status check_state(int32_t state, int32_t n_usable, mr_error *err)
+{
+    if (state > MR_SPARE_STATE && state < n_usable) return MR_OK;
+    return mr_fail(err, MR_ERR_ARGUMENT, "a sequence uses state %d, but there are states 1 to %d",
+                   state, n_usable - 1);
+}
+
+static mr_status check_states(const mr_step *step, const mr_step_sequence *sequences,
+                              int32_t n_sequences, int32_t n_usable, mr_error *err)
+{
+    size_t size = set_size(n_sequences);
+    memset(step->written, 0, size * sizeof *step->written);
+    for (const mr_step_sequence *s = sequences; s < sequences + n_sequences; s++) {
+        MR_TRY(check_state(s->new_state, n_usable, err));
+        if (!add_new(step->written, size, s->new_state))
+            return mr_fail(err, MR_ERR_ARGUMENT, "state %d would be written twice", s->new_state);
+    }
+    for (const mr_step_sequence *s = sequences; s < sequences + n_sequences; s++) {
+        if (s->start == 0 || s->old_state == s->new_state) continue;
+        MR_TRY(check_state(s->old_state, n_usable, err));
+        if (*find_entry(step->written, size, s->old_state))
+            return mr_fail(err, MR_ERR_ARGUMENT,
+                           "state %d would be written while another sequence reads it",
+                           s->old_state);
+    }
+    return MR_OK;
+}
+
 /* ---- Packing --------------------------------------------------------------------------------- */
 
 static const mr_step_sequence *sequence_or_padding(const mr_step_sequence *sequences,
                                                    int32_t n_sequences, int32_t index)
 {
     static const int32_t TOKEN = 0;
-    static const mr_step_sequence PADDING = {.tokens = &TOKEN, .n_tokens = 1, .n_logits = 1};
+    static const mr_step_sequence PADDING = {
+        .tokens = &TOKEN, .n_tokens = 1, .n_logits = 1, .new_state = MR_SPARE_STATE};
     return index < n_sequences ? &sequences[index] : &PADDING;
 }
 
@@ -195,6 +236,16 @@ static void pack_tokens(int32_t *block, const layout *at, const mr_step_sequence
         }
     }
     block[at->first_token + n_padded] = t;
+}
+
+static void pack_states(int32_t *block, const layout *at, const mr_step_sequence *sequences,
+                        int32_t n_sequences, int32_t n_padded)
+{
+    for (int32_t s = 0; s < n_padded; s++) {
+        const mr_step_sequence *sequence = sequence_or_padding(sequences, n_sequences, s);
+        block[at->old_states + s] = sequence->start > 0 ? sequence->old_state : MR_SPARE_STATE;
+        block[at->new_states + s] = sequence->new_state;
+    }
 }
 
 /* Appends the part of a sequence's page table that the step reads or writes. */
@@ -220,7 +271,7 @@ static mr_status pack_table(int32_t *first_page, int32_t *pages, int32_t *n_page
 }
 
 mr_status mr_step_pack(mr_step *step, const mr_step_sequence *sequences, int32_t n_sequences,
-                       const mr_cache_memory *groups, mr_error *err)
+                       const mr_cache_memory *pools, mr_error *err)
 {
     step->n_words = step->n_logits = 0;
     mr_batch asked;
@@ -229,15 +280,19 @@ mr_status mr_step_pack(mr_step *step, const mr_step_sequence *sequences, int32_t
     step->size_class = step->pads && decodes ? mr_size_class(&step->limits, n_sequences) : 0;
     step->counts = step->size_class ? mr_decode_counts(step->size_class) : asked;
 
-    layout at = lay_out(&step->counts, step->program->n_groups);
+    layout at = lay_out(&step->counts, step->program);
     mr_batch batch = mr_step_batch(step, &step->counts, step->block);
     pack_tokens(step->block, &at, sequences, n_sequences, batch.n_sequences);
+    if (step->program->state_bytes) {
+        MR_TRY(check_states(step, sequences, n_sequences, pools[MR_STATE_POOL].n_usable, err));
+        pack_states(step->block, &at, sequences, n_sequences, batch.n_sequences);
+    }
     int32_t *pages = step->block + at.pages, n_pages = 0;
     for (int32_t g = 0; g < step->program->n_groups; g++) {
         int32_t *first_page = step->block + at.first_page[g];
         for (int32_t s = 0; s < n_sequences; s++)
             MR_TRY(pack_table(&first_page[s], pages, &n_pages, step->program, &sequences[s], g,
-                              groups[g].n_usable, err));
+                              pools[g].n_usable, err));
         for (int32_t s = n_sequences; s < batch.n_sequences; s++) {
             first_page[s] = n_pages;
             pages[n_pages++] = MR_SPARE_PAGE;

@@ -17,7 +17,7 @@ typedef struct mr_step {
     mr_batch counts;    /* padding included; the pointers are NULL */
     int32_t n_logits;   /* rows that the caller asked for */
     int32_t size_class; /* the number of sequences in a padded step, and otherwise 0 */
-    uint64_t *written;  /* a hash set of cache slots */
+    uint64_t *written;  /* a hash set of cache slots or of states */
 } mr_step;
 
 /* The size of the block for the largest step. */
@@ -29,7 +29,7 @@ void mr_step_release(mr_step *step);
 
 /* Allocates nothing. After a failure the step is empty. */
 mr_status mr_step_pack(mr_step *step, const mr_step_sequence *sequences, int32_t n_sequences,
-                       const mr_cache_memory *groups, mr_error *err);
+                       const mr_cache_memory *pools, mr_error *err);
 
 /* A batch with these counts whose arrays lie in `block`, the step's own or a copy of it. */
 mr_batch mr_step_batch(const mr_step *step, const mr_batch *counts, const int32_t *block);

@@ -121,9 +121,9 @@ static mr_status load(mr_engine *engine, const mr_engine_options *options, mr_er
     return options->preallocate ? mr_runner_warm(engine->runner, err) : MR_OK;
 }
 
-static int32_t map_pages(void *runner, int32_t group, int32_t wanted)
+static int32_t map_pages(void *runner, int32_t pool, int32_t wanted)
 {
-    return mr_runner_grow_cache(runner, group, wanted);
+    return mr_runner_grow_cache(runner, pool, wanted);
 }
 
 static mr_status set_up_cache(mr_engine *engine, const mr_engine_options *options, mr_error *err)
@@ -136,9 +136,9 @@ static mr_status set_up_cache(mr_engine *engine, const mr_engine_options *option
         .map = map_pages,
         .user = engine->runner,
     };
-    for (int32_t g = 0; g < engine->program->n_groups; g++) {
-        int32_t n_pages = mr_runner_cache_pages(engine->runner, g);
-        config.n_pages[g] = whole ? mr_runner_grow_cache(engine->runner, g, n_pages) : n_pages;
+    for (int32_t p = 0; p < MR_MAX_POOLS; p++) {
+        int32_t n_pages = mr_runner_cache_pages(engine->runner, p);
+        config.n_pages[p] = whole ? mr_runner_grow_cache(engine->runner, p, n_pages) : n_pages;
     }
     if (getrandom(&config.salt, sizeof config.salt, GRND_NONBLOCK) < 0)
         config.salt = (uintptr_t)engine;
@@ -162,6 +162,7 @@ static mr_engine_stats fixed_stats(const mr_engine *engine)
         .max_batch = engine->limits.sequences,
         .prefill_chunk = engine->limits.tokens,
         .longest_sequence = engine->longest,
+        .cache_bytes = program->state_bytes * engine->paging.pools[MR_STATE_POOL].limit,
     };
     mr_program_weight_bytes(&stats.weight_bytes, &stats.step_weight_bytes, program);
     for (int32_t g = 0; g < program->n_groups; g++) {

@@ -29,7 +29,7 @@ void mr_engine_mark_profiler(mr_engine *engine, bool collect)
 uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int32_t context)
 {
     const mr_program *program = engine->program;
-    uint64_t bytes = engine->stats.step_weight_bytes;
+    uint64_t bytes = engine->stats.step_weight_bytes + batch * program->state_bytes;
     for (int32_t g = 0; g < program->n_groups; g++) {
         const mr_cache_group *group = &program->groups[g];
         uint64_t seen = group->window ? MR_MIN(group->window, context) : context;
@@ -65,6 +65,7 @@ static mr_status stage_sequence(profile *job, mr_engine *engine, int32_t index, 
     if (mr_paging_extend(paging, sequence, job->context) < job->context)
         return mr_fail(err, MR_ERR_TOO_LONG, "the cache does not hold %d sequences of %d tokens",
                        job->batch, job->context);
+    job->step[index].old_state = job->step[index].new_state = sequence->state;
     return MR_OK;
 }
 

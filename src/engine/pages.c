@@ -59,15 +59,18 @@ int32_t mr_pages_find(const mr_pages *pool, uint64_t hash, const int32_t *tokens
     return page;
 }
 
+void mr_pages_forget(mr_pages *pool, int32_t page)
+{
+    if (page == MR_NO_PAGE) return;
+    mr_pages_hold(pool, page);
+    unpublish(pool, page);
+    mr_pages_drop(pool, page);
+}
+
 void mr_pages_publish(mr_pages *pool, int32_t page, uint64_t hash, const int32_t *tokens)
 {
     /* Of two copies the newer stays, since the pages that follow it are newer too. */
-    int32_t twin = mr_pages_find(pool, hash, tokens);
-    if (twin != MR_NO_PAGE) {
-        mr_pages_hold(pool, twin);
-        unpublish(pool, twin);
-        mr_pages_drop(pool, twin);
-    }
+    mr_pages_forget(pool, mr_pages_find(pool, hash, tokens));
     assert(pool->pages[page].holders > 0 && !pool->pages[page].published);
     pool->pages[page].hash = hash;
     pool->pages[page].published = true;
@@ -77,33 +80,50 @@ void mr_pages_publish(mr_pages *pool, int32_t page, uint64_t hash, const int32_t
 
 /* ---- Holding --------------------------------------------------------------------------------- */
 
-void mr_pages_hold(mr_pages *pool, int32_t page)
+static void leave_ring(mr_pages *pool, int32_t page)
 {
-    mr_page *entry = &pool->pages[page];
-    if (entry->holders++ > 0) return;
-    pool->n_held++;
-    if (!entry->published) return;
+    const mr_page *entry = &pool->pages[page];
     pool->pages[entry->older].newer = entry->newer;
     pool->pages[entry->newer].older = entry->older;
     pool->n_cached--;
 }
 
+static void join_ring(mr_pages *pool, int32_t page, bool demoted)
+{
+    mr_page *entry = &pool->pages[page];
+    entry->demoted = demoted;
+    entry->older = demoted ? MR_NO_PAGE : pool->pages[MR_NO_PAGE].older;
+    entry->newer = pool->pages[entry->older].newer;
+    pool->pages[entry->older].newer = pool->pages[entry->newer].older = page;
+    pool->n_cached++;
+}
+
+void mr_pages_hold(mr_pages *pool, int32_t page)
+{
+    if (pool->pages[page].holders++ > 0) return;
+    pool->n_held++;
+    if (pool->pages[page].published) leave_ring(pool, page);
+}
+
 void mr_pages_drop(mr_pages *pool, int32_t page)
 {
-    mr_page *entry = &pool->pages[page], *ring = &pool->pages[MR_NO_PAGE];
+    mr_page *entry = &pool->pages[page];
     assert(page != MR_NO_PAGE && entry->holders > 0);
     if (--entry->holders > 0) return;
     pool->n_held--;
     if (entry->published) {
-        entry->older = ring->older;
-        entry->newer = MR_NO_PAGE;
-        pool->pages[ring->older].newer = page;
-        ring->older = page;
-        pool->n_cached++;
+        join_ring(pool, page, false);
     } else {
         entry->next = pool->first_free;
         pool->first_free = page;
     }
+}
+
+void mr_pages_demote(mr_pages *pool, int32_t page)
+{
+    if (pool->pages[page].holders > 0 || !pool->pages[page].published) return;
+    leave_ring(pool, page);
+    join_ring(pool, page, true);
 }
 
 /* ---- Taking ---------------------------------------------------------------------------------- */
@@ -131,10 +151,26 @@ static int32_t make_page(mr_pages *pool)
 {
     int32_t page = pool->n_made + 1;
     if (page > pool->limit || pool->device_full) return MR_NO_PAGE;
-    if (page >= pool->n_mapped) pool->n_mapped = pool->map(pool->user, pool->group, page + 1);
+    if (page >= pool->n_mapped) pool->n_mapped = pool->map(pool->user, pool->number, page + 1);
     pool->device_full =
         page >= pool->n_mapped || (page >= pool->capacity && !double_capacity(pool));
     return pool->device_full ? MR_NO_PAGE : ++pool->n_made;
+}
+
+static bool should_grow(const mr_pages *pool)
+{
+    if (pool->n_cached == 0) return true;
+    bool must_map = pool->n_made + 1 >= pool->n_mapped;
+    int32_t oldest = pool->pages[MR_NO_PAGE].newer;
+    return pool->n_cached < pool->keep && !(must_map && pool->pages[oldest].demoted);
+}
+
+static void evict(mr_pages *pool, int32_t page)
+{
+    unpublish(pool, page);
+    if (!pool->snapshots) return;
+    mr_pages_forget(pool->snapshots,
+                    mr_pages_find(pool->snapshots, pool->pages[page].hash, tokens_of(pool, page)));
 }
 
 int32_t mr_pages_take(mr_pages *pool)
@@ -142,12 +178,12 @@ int32_t mr_pages_take(mr_pages *pool)
     int32_t page = pool->first_free;
     if (page != MR_NO_PAGE)
         pool->first_free = pool->pages[page].next;
-    else if (pool->n_cached == 0 || pool->n_cached < pool->keep)
+    else if (should_grow(pool))
         page = make_page(pool);
     if (page == MR_NO_PAGE && pool->n_cached > 0) page = pool->pages[MR_NO_PAGE].newer;
     if (page == MR_NO_PAGE) return MR_NO_PAGE;
 
     mr_pages_hold(pool, page);
-    if (pool->pages[page].published) unpublish(pool, page);
+    if (pool->pages[page].published) evict(pool, page);
     return page;
 }

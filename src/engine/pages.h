@@ -1,5 +1,5 @@
-/* The pages of one cache group, and the prefix cache among them. Accounting only: the memory is
- * the runner's.
+/* The pages of one cache group, and the prefix cache among them; or the recurrent states, and the
+ * snapshots among those. Accounting only: the memory is the runner's.
  *
  * A page is held (by one sequence, or by several that share a prefix), cached (held by none, but
  * still findable by its content) or free. Every operation takes constant time, amortised. */
@@ -11,11 +11,11 @@
 #define MR_NO_PAGE 0
 
 /* Tries to make pages below `wanted` usable, and returns how many are. */
-typedef int32_t mr_map_pages(void *user, int32_t group, int32_t wanted);
+typedef int32_t mr_map_pages(void *user, int32_t pool, int32_t wanted);
 
 typedef struct mr_page {
     uint64_t hash; /* of all tokens up to the end of this page */
-    bool published;
+    bool published, demoted;
     int32_t holders;
     int32_t next;         /* in its hash bucket if published, else in the free list */
     int32_t older, newer; /* among the cached pages: a ring through page 0 */
@@ -23,11 +23,12 @@ typedef struct mr_page {
 
 /* Set the first block of fields, and zero the rest. */
 typedef struct mr_pages {
-    int32_t group, block_size;
+    int32_t number, block_size;
     int32_t limit; /* pages, without the spare */
     int32_t keep;  /* once so many are cached, they are reused rather than the pool grown */
     mr_map_pages *map;
     void *user;
+    struct mr_pages *snapshots; /* or NULL; one is evicted with the page that it follows */
 
     int32_t n_made; /* pages 1 to n_made have been used */
     int32_t n_mapped;
@@ -49,6 +50,12 @@ int32_t mr_pages_take(mr_pages *pool);
 void mr_pages_hold(mr_pages *pool, int32_t page);
 void mr_pages_drop(mr_pages *pool, int32_t page);
 
+/* If the page is cached, it becomes the first to be reused, and before any more are mapped. */
+void mr_pages_demote(mr_pages *pool, int32_t page);
+
 /* Makes a full page findable. Nothing may write to it afterwards. */
 void mr_pages_publish(mr_pages *pool, int32_t page, uint64_t hash, const int32_t *tokens);
 int32_t mr_pages_find(const mr_pages *pool, uint64_t hash, const int32_t *tokens);
+
+/* Undoes that, for a published page or MR_NO_PAGE. Whoever holds it keeps it. */
+void mr_pages_forget(mr_pages *pool, int32_t page);

@@ -5,8 +5,12 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "engine/prefix.h"
 
-enum { MOST_PAGES = 1 << 29 };
+enum {
+    MOST_PAGES = 1 << 29,
+    FEWEST_SNAPSHOTS = MR_MARKS + 2, /* however large, so that one chat does not evict its own */
+};
 
 static int32_t blocks_for(const mr_paging *paging, int64_t n_tokens)
 {
@@ -31,31 +35,44 @@ static int32_t peak_pages(const mr_paging *paging, int32_t group, int32_t length
     return window == 0 ? all : MR_MIN(all, 1 + blocks_for(paging, window + step_tokens - 2));
 }
 
+static void init_pool(mr_paging *paging, int32_t number, size_t keep,
+                      const mr_paging_config *config)
+{
+    bool has_snapshots = paging->has_states && number != MR_STATE_POOL;
+    paging->pools[number] = (mr_pages){
+        .number = number,
+        .block_size = paging->block_size,
+        .limit = MR_MIN(config->n_pages[number] - 1, MOST_PAGES),
+        .keep = (int32_t)MR_MIN(keep, (size_t)MOST_PAGES),
+        .map = config->map,
+        .user = config->user,
+        .snapshots = has_snapshots ? &paging->pools[MR_STATE_POOL] : NULL,
+    };
+}
+
 void mr_paging_init(mr_paging *paging, const mr_program *program, const mr_paging_config *config)
 {
-    *paging = (mr_paging){program->block_size, program->n_groups, .salt = config->salt};
+    *paging = (mr_paging){program->block_size, program->n_groups,
+                          .has_states = program->state_bytes > 0, .salt = config->salt};
     size_t block_bytes = 0;
     for (int32_t g = 0; g < paging->n_groups; g++) block_bytes += program->groups[g].page_bytes;
     for (int32_t g = 0; g < paging->n_groups; g++) {
         paging->groups[g] = program->groups[g];
-        paging->pools[g] = (mr_pages){
-            .group = g,
-            .block_size = paging->block_size,
-            .limit = MR_MIN(config->n_pages[g] - 1, MOST_PAGES),
-            .keep = (int32_t)MR_MIN(config->keep / block_bytes, (size_t)MOST_PAGES),
-            .map = config->map,
-            .user = config->user,
-        };
+        init_pool(paging, g, config->keep / block_bytes, config);
     }
+    if (paging->has_states)
+        init_pool(paging, MR_STATE_POOL,
+                  MR_MAX(config->keep / program->state_bytes, (size_t)FEWEST_SNAPSHOTS), config);
 }
 
 void mr_paging_release(mr_paging *paging)
 {
-    for (int32_t g = 0; g < paging->n_groups; g++) mr_pages_release(&paging->pools[g]);
+    for (int32_t p = 0; p < MR_MAX_POOLS; p++) mr_pages_release(&paging->pools[p]);
 }
 
 int32_t mr_paging_longest(const mr_paging *paging, int32_t context)
 {
+    if (paging->has_states && paging->pools[MR_STATE_POOL].limit < 1) return 0;
     int32_t longest = context;
     for (int32_t g = 0; g < paging->n_groups; g++)
         if (paging->pools[g].limit < peak_pages(paging, g, longest, 1))
@@ -66,9 +83,16 @@ int32_t mr_paging_longest(const mr_paging *paging, int32_t context)
 double mr_paging_use(const mr_paging *paging)
 {
     double use = 0;
-    for (int32_t g = 0; g < paging->n_groups; g++)
-        use = MR_MAX(use, (double)paging->pools[g].n_held / paging->pools[g].limit);
+    for (const mr_pages *pool = paging->pools; pool < paging->pools + MR_MAX_POOLS; pool++)
+        if (pool->limit > 0) use = MR_MAX(use, (double)pool->n_held / pool->limit);
     return use;
+}
+
+static bool may_overwrite_state(const mr_paging *paging, const mr_sequence *sequence)
+{
+    if (sequence->state == MR_NO_PAGE) return false;
+    const mr_page *state = &paging->pools[MR_STATE_POOL].pages[sequence->state];
+    return state->holders == 1 && !state->published;
 }
 
 bool mr_paging_has_room(const mr_paging *paging, const mr_sequence *sequence, int32_t step_tokens,
@@ -81,7 +105,8 @@ bool mr_paging_has_room(const mr_paging *paging, const mr_sequence *sequence, in
                                 blocks_for(paging, sequence->n_tokens) - table->end);
         if (needed > 0 && needed + spare > mr_pages_available(&paging->pools[g])) return false;
     }
-    return true;
+    return !paging->has_states || may_overwrite_state(paging, sequence) ||
+           mr_pages_available(&paging->pools[MR_STATE_POOL]) > 0;
 }
 
 /* ---- Host memory ----------------------------------------------------------------------------- */
@@ -118,97 +143,32 @@ void mr_sequence_release(mr_sequence *sequence)
     *sequence = (mr_sequence){0};
 }
 
-/* ---- The prefix cache ------------------------------------------------------------------------ */
-
-static const int32_t *block_tokens(const mr_paging *paging, const mr_sequence *sequence,
-                                   int32_t block)
-{
-    return sequence->tokens + (size_t)block * paging->block_size;
-}
-
-static uint64_t block_hash(const mr_paging *paging, mr_sequence *sequence, int32_t block)
-{
-    for (int32_t b = sequence->n_hashed; b <= block; b = ++sequence->n_hashed)
-        sequence->hashes[b] =
-            mr_hash(b > 0 ? sequence->hashes[b - 1] : paging->salt,
-                    block_tokens(paging, sequence, b), paging->block_size * sizeof(int32_t));
-    return sequence->hashes[block];
-}
-
-static int32_t find_block(const mr_paging *paging, int32_t group, mr_sequence *sequence,
-                          int32_t block)
-{
-    return mr_pages_find(&paging->pools[group], block_hash(paging, sequence, block),
-                         block_tokens(paging, sequence, block));
-}
-
-/* Logits are not cached, so a position that needs them must run; and so must some position. */
-static int32_t adoptable_blocks(const mr_paging *paging, const mr_sequence *sequence)
-{
-    if (!sequence->shared) return 0;
-    return MR_MIN(sequence->next_logit, sequence->n_tokens - 1) / paging->block_size;
-}
-
-/* A prefix serves if every group still has the blocks that its next position attends to. Under a
- * window, a long prefix may serve where a shorter one does not. */
-static int32_t longest_cached_prefix(const mr_paging *paging, mr_sequence *sequence)
-{
-    int32_t longest = 0, n_blocks = adoptable_blocks(paging, sequence);
-    int32_t unbroken_from[MR_MAX_CACHE_GROUPS] = {0};
-    for (int32_t end = 1; end <= n_blocks; end++) {
-        bool serves = true;
-        for (int32_t g = 0; g < paging->n_groups; g++) {
-            if (find_block(paging, g, sequence, end - 1) == MR_NO_PAGE) {
-                if (paging->groups[g].window == 0) return longest;
-                unbroken_from[g] = end;
-            }
-            serves &=
-                unbroken_from[g] <= mr_paging_first_block(paging, g, end * paging->block_size);
-        }
-        if (serves) longest = end;
-    }
-    return longest;
-}
-
-void mr_paging_adopt_prefix(mr_paging *paging, mr_sequence *sequence)
-{
-    int32_t n_blocks = longest_cached_prefix(paging, sequence);
-    if (n_blocks == 0) return;
-    assert(sequence->computed == 0);
-    sequence->computed = n_blocks * paging->block_size;
-    sequence->n_published = n_blocks;
-    for (int32_t g = 0; g < paging->n_groups; g++) {
-        struct mr_page_table *table = &sequence->tables[g];
-        table->first = mr_paging_first_block(paging, g, sequence->computed);
-        table->end = n_blocks;
-        for (int32_t b = table->first; b < table->end; b++) {
-            table->pages[b] = find_block(paging, g, sequence, b);
-            mr_pages_hold(&paging->pools[g], table->pages[b]);
-        }
-    }
-}
-
-bool mr_paging_is_computing(const mr_paging *paging, mr_sequence *other, mr_sequence *sequence)
-{
-    int32_t block = sequence->n_published;
-    return block < adoptable_blocks(paging, sequence) && other->shared &&
-           block >= other->n_published && block < other->n_tokens / paging->block_size &&
-           block_hash(paging, other, block) == block_hash(paging, sequence, block);
-}
-
-static void publish(mr_paging *paging, mr_sequence *sequence)
-{
-    if (!sequence->shared) return;
-    int32_t complete = MR_MIN(sequence->computed, sequence->n_tokens) / paging->block_size;
-    for (int32_t b = sequence->n_published; b < complete; b = ++sequence->n_published)
-        for (int32_t g = 0; g < paging->n_groups; g++)
-            if (sequence->tables[g].pages[b] != MR_NO_PAGE)
-                mr_pages_publish(&paging->pools[g], sequence->tables[g].pages[b],
-                                 block_hash(paging, sequence, b),
-                                 block_tokens(paging, sequence, b));
-}
-
 /* ---- Growing and shrinking ------------------------------------------------------------------- */
+
+/* A snapshot stays held while it is read, lest another sequence write to it in the same step. */
+static bool take_state(mr_paging *paging, mr_sequence *sequence)
+{
+    mr_pages *pool = &paging->pools[MR_STATE_POOL];
+    assert(sequence->snapshot == MR_NO_PAGE);
+    if (may_overwrite_state(paging, sequence)) return true;
+    int32_t fresh = mr_pages_take(pool);
+    if (fresh != MR_NO_PAGE) {
+        sequence->snapshot = sequence->state;
+        sequence->state = fresh;
+        return true;
+    }
+    if (sequence->state == MR_NO_PAGE || pool->pages[sequence->state].holders > 1) return false;
+    mr_pages_forget(pool, sequence->state); /* going on matters more than the snapshot */
+    return true;
+}
+
+static bool drop_state(mr_paging *paging, int32_t *state)
+{
+    if (*state == MR_NO_PAGE) return false;
+    mr_pages_drop(&paging->pools[MR_STATE_POOL], *state);
+    *state = MR_NO_PAGE;
+    return true;
+}
 
 int32_t mr_paging_extend(mr_paging *paging, mr_sequence *sequence, int32_t n_tokens)
 {
@@ -224,7 +184,8 @@ int32_t mr_paging_extend(mr_paging *paging, mr_sequence *sequence, int32_t n_tok
                 table->end++;
         }
     }
-    return (int32_t)MR_MIN(n_tokens, (int64_t)n_blocks * paging->block_size - sequence->computed);
+    n_tokens = MR_MIN(n_tokens, (int64_t)n_blocks * paging->block_size - sequence->computed);
+    return n_tokens > 0 && paging->has_states && !take_state(paging, sequence) ? 0 : n_tokens;
 }
 
 static void drop_block(mr_pages *pool, struct mr_page_table *table, int32_t block)
@@ -235,13 +196,18 @@ static void drop_block(mr_pages *pool, struct mr_page_table *table, int32_t bloc
 
 bool mr_paging_advance(mr_paging *paging, mr_sequence *sequence)
 {
-    publish(paging, sequence);
-    bool dropped = false;
+    bool dropped = drop_state(paging, &sequence->snapshot);
+    mr_prefix_publish(paging, sequence);
     for (int32_t g = 0; g < paging->n_groups; g++) {
         struct mr_page_table *table = &sequence->tables[g];
         int32_t first = mr_paging_first_block(paging, g, sequence->computed);
         dropped |= table->first < first;
-        while (table->first < first) drop_block(&paging->pools[g], table, table->first++);
+        for (; table->first < first; table->first++) {
+            int32_t page = table->pages[table->first];
+            drop_block(&paging->pools[g], table, table->first);
+            if (!mr_prefix_values_block(paging, sequence, g, table->first))
+                mr_pages_demote(&paging->pools[g], page);
+        }
     }
     return dropped;
 }
@@ -249,8 +215,10 @@ bool mr_paging_advance(mr_paging *paging, mr_sequence *sequence)
 void mr_paging_truncate(mr_paging *paging, mr_sequence *sequence, int32_t length)
 {
     assert(length == 0 || !sequence->shared);
-    publish(paging, sequence);
+    drop_state(paging, &sequence->snapshot);
+    mr_prefix_publish(paging, sequence);
     length = MR_MIN(length, sequence->computed);
+    if (paging->has_states && length < sequence->computed) length = 0;
     for (int32_t g = 0; g < paging->n_groups; g++)
         if (mr_paging_first_block(paging, g, length) < sequence->tables[g].first) length = 0;
 
@@ -261,6 +229,7 @@ void mr_paging_truncate(mr_paging *paging, mr_sequence *sequence, int32_t length
         while (table->end > end) drop_block(&paging->pools[g], table, --table->end);
         if (length == 0) table->first = table->end = 0;
     }
+    if (length == 0) drop_state(paging, &sequence->state);
     sequence->computed = length;
     sequence->n_published = 0;
 }

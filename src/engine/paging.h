@@ -1,4 +1,5 @@
-/* Which pages hold which positions of a sequence, in every cache group at once.
+/* Which pages hold which positions of a sequence, in every cache group at once, and which
+ * recurrent state follows them.
  *
  * The device runs steps in order. So a page may be handed on as soon as the last step that reads
  * it is queued, and shared as soon as the step that fills it is. */
@@ -6,6 +7,14 @@
 
 #include "backend/operator.h"
 #include "engine/pages.h"
+
+/* Lengths from which later requests are likely to go on. */
+enum {
+    MR_MARK_ADOPTED, /* as this one did */
+    MR_MARK_FORK,    /* where it parted from an earlier one, as after a common system prompt */
+    MR_MARK_TURN,    /* near the end of the prompt: for the same again, or a chat's next turn */
+    MR_MARKS,
+};
 
 /* A zeroed sequence is empty. A block is a page's worth of positions. */
 typedef struct mr_sequence {
@@ -26,6 +35,12 @@ typedef struct mr_sequence {
         int32_t *pages; /* MR_NO_PAGE outside first to end - 1 */
         int32_t first, end;
     } tables[MR_MAX_CACHE_GROUPS];
+    int32_t state;    /* after `computed` positions, or MR_NO_PAGE */
+    int32_t snapshot; /* which its last run read, if that did not write `state` in place */
+
+    /* The prefix cache's, in blocks. */
+    int32_t marks[MR_MARKS];
+    int32_t passing; /* the length of its snapshot that is at no mark, or 0 */
 
     /* The scheduler's. */
     struct mr_queue *queue;
@@ -36,13 +51,14 @@ typedef struct mr_sequence {
 typedef struct mr_paging {
     int32_t block_size, n_groups;
     mr_cache_group groups[MR_MAX_CACHE_GROUPS];
-    mr_pages pools[MR_MAX_CACHE_GROUPS];
+    bool has_states;
+    mr_pages pools[MR_MAX_POOLS];
     uint64_t salt; /* starts every hash chain, so that nobody can work out a collision */
 } mr_paging;
 
 typedef struct mr_paging_config {
-    int32_t n_pages[MR_MAX_CACHE_GROUPS]; /* that each group may grow to, with its spare */
-    size_t keep; /* bytes of cached pages, beyond which they are reused before the pools grow */
+    int32_t n_pages[MR_MAX_POOLS]; /* that each pool may grow to, with its spare */
+    size_t keep; /* bytes of cached pages, and again of snapshots, beyond which no pool grows */
     uint64_t salt;
     mr_map_pages *map;
     void *user;
@@ -54,7 +70,7 @@ void mr_paging_release(mr_paging *paging);
 /* The most positions, up to `context`, that a sequence can reach with the cache to itself. */
 int32_t mr_paging_longest(const mr_paging *paging, int32_t context);
 
-/* The share of the fullest group that sequences hold. */
+/* The share of the fullest pool that sequences hold. */
 double mr_paging_use(const mr_paging *paging);
 
 /* The first block that a token at `position` attends to. */
@@ -65,23 +81,19 @@ int32_t mr_paging_first_block(const mr_paging *paging, int32_t group, int32_t po
 bool mr_sequence_reserve(mr_sequence *sequence, const mr_paging *paging, int32_t length);
 void mr_sequence_release(mr_sequence *sequence);
 
-/* Starts a sequence that holds no pages from its longest cached prefix. */
-void mr_paging_adopt_prefix(mr_paging *paging, mr_sequence *sequence);
-
-/* Whether the block that `sequence` would compute next is one that `other` is about to publish. */
-bool mr_paging_is_computing(const mr_paging *paging, mr_sequence *other, mr_sequence *sequence);
-
 /* Whether the known tokens would fit, in steps of `step_tokens`, and leave `spare` pages. */
 bool mr_paging_has_room(const mr_paging *paging, const mr_sequence *sequence, int32_t step_tokens,
                         int32_t spare);
 
-/* Takes pages for up to `n_tokens` more positions, and returns how many have them. */
+/* Takes pages for up to `n_tokens` more positions, and returns how many have them. Unless that is
+ * none, it also has a state to write, and the caller must run them. */
 int32_t mr_paging_extend(mr_paging *paging, mr_sequence *sequence, int32_t n_tokens);
 
-/* Publishes the blocks that are complete, and gives back those that have left a window. Returns
- * whether there were any of the latter. */
+/* Comes between any two runs. Publishes the blocks that are complete, and gives back those that
+ * have left a window and any snapshot that the last run read. Returns whether it gave anything. */
 bool mr_paging_advance(mr_paging *paging, mr_sequence *sequence);
 
 /* Gives back the pages from position `length` on, which for a shared sequence must be 0. If a
- * window has dropped what that position attends to, it gives back all and computes anew. */
+ * window has dropped what that position attends to, or a recurrent state has gone past it, it
+ * gives back all and computes anew. */
 void mr_paging_truncate(mr_paging *paging, mr_sequence *sequence, int32_t length);

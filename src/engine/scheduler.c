@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "engine/prefix.h"
 
 mr_status mr_scheduler_init(mr_scheduler *scheduler, mr_paging *paging, const mr_limits *limits,
                             mr_error *err)
@@ -104,7 +105,12 @@ static bool preempt_for(mr_scheduler *scheduler, const mr_sequence *needy)
 static void add_run(mr_plan *plan, mr_sequence *sequence, int32_t n_tokens)
 {
     int32_t end = sequence->computed + n_tokens;
-    mr_run run = {sequence, sequence->computed, n_tokens, MR_MAX(0, end - sequence->next_logit)};
+    mr_run run = {sequence,
+                  sequence->computed,
+                  n_tokens,
+                  MR_MAX(0, end - sequence->next_logit),
+                  .old_state = sequence->snapshot ? sequence->snapshot : sequence->state,
+                  .new_state = sequence->state};
     sequence->computed = end;
     sequence->next_logit += run.n_logits;
 
@@ -116,9 +122,11 @@ static void add_run(mr_plan *plan, mr_sequence *sequence, int32_t n_tokens)
     plan->n_logits += run.n_logits;
 }
 
-/* Gives a running sequence what it can use of the step. Returns whether that was all it wanted. */
+/* Gives a running sequence what it can use of the step. Returns whether that was all it wanted, or
+ * all but the end of its prompt, for which nobody need wait. */
 static bool serve(mr_plan *plan, mr_scheduler *scheduler, mr_sequence *sequence)
 {
+    mr_paging *paging = scheduler->paging;
     /* Logits that are queued already stand for a token that the host has not seen yet. */
     int32_t length = MR_MAX(sequence->n_tokens, sequence->next_logit + 1);
     int32_t wanted = MR_MIN(length, sequence->goal) - sequence->computed;
@@ -127,15 +135,18 @@ static bool serve(mr_plan *plan, mr_scheduler *scheduler, mr_sequence *sequence)
     int32_t tokens_left = scheduler->limits.tokens - plan->n_tokens;
     int32_t rows_left = scheduler->limits.logit_rows - plan->n_logits;
     int32_t allowed = MR_MIN(tokens_left, sequence->next_logit - sequence->computed + rows_left);
+    if (allowed == 0) return false;
+    allowed = mr_prefix_limit_run(paging, sequence, MR_MIN(wanted, allowed));
     int32_t n_tokens;
-    do n_tokens = mr_paging_extend(scheduler->paging, sequence, MR_MIN(wanted, allowed));
+    do n_tokens = mr_paging_extend(paging, sequence, allowed);
     while (n_tokens == 0 && preempt_for(scheduler, sequence));
 
     if (n_tokens > 0)
         add_run(plan, sequence, n_tokens);
     else if (scheduler->running.count == 1)
         plan->stuck = sequence;
-    return n_tokens == wanted;
+    int32_t turn = sequence->marks[MR_MARK_TURN] * paging->block_size;
+    return n_tokens == wanted || (paging->has_states && n_tokens > 0 && sequence->computed == turn);
 }
 
 static bool has_space(const mr_plan *plan, const mr_scheduler *scheduler)
@@ -149,7 +160,7 @@ static bool should_wait_to_share(const mr_plan *plan, const mr_paging *paging,
                                  mr_sequence *sequence)
 {
     for (int32_t i = plan->n_runs - 1; i >= 0 && plan->runs[i].n_tokens > 1; i--)
-        if (mr_paging_is_computing(paging, plan->runs[i].sequence, sequence)) return true;
+        if (mr_prefix_is_computing(paging, plan->runs[i].sequence, sequence)) return true;
     return false;
 }
 
@@ -160,7 +171,7 @@ static void admit(mr_plan *plan, mr_scheduler *scheduler)
          sequence && !scheduler->short_of_pages && has_space(plan, scheduler); sequence = next) {
         next = sequence->next;
         mr_paging_advance(paging, sequence); /* a parked one kept its last run, for a rewind */
-        mr_paging_adopt_prefix(paging, sequence);
+        mr_prefix_adopt(paging, sequence);
         /* A page to spare for each of the others keeps it from being pre-empted at once. */
         int32_t others = scheduler->running.count;
         scheduler->short_of_pages =
@@ -179,7 +190,7 @@ void mr_scheduler_plan(mr_plan *plan, mr_scheduler *scheduler)
     *plan = (mr_plan){.runs = plan->runs};
     mr_paging *paging = scheduler->paging;
     if (scheduler->running.count == 0) /* another process may have freed memory since */
-        for (int32_t g = 0; g < paging->n_groups; g++) paging->pools[g].device_full = false;
+        for (int32_t p = 0; p < MR_MAX_POOLS; p++) paging->pools[p].device_full = false;
     for (mr_sequence *sequence = scheduler->running.first; sequence; sequence = sequence->next)
         if (mr_paging_advance(paging, sequence)) scheduler->short_of_pages = false;
 

@@ -1,8 +1,9 @@
 /* Decides what each step runs. It knows nothing of threads or devices.
  *
  * Sequences are served in order of arrival. Every running one gets its next token, and what is
- * left of the step goes to prompts, so only the youngest is ever part-way through its own. When
- * pages run out the youngest is pre-empted: it gives up its pages and is computed again later. */
+ * left of the step goes to prompts, so only the youngest is ever part-way through its own, but for
+ * the few tokens after a snapshot of recurrent state. When pages or states run out the youngest is
+ * pre-empted: it gives up what it holds and is computed again later. */
 #pragma once
 
 #include "backend/backend.h"
@@ -18,6 +19,7 @@ typedef struct mr_run {
     mr_sequence *sequence;
     int32_t start, n_tokens;
     int32_t n_logits; /* for its last so many tokens */
+    int32_t old_state, new_state;
 } mr_run;
 
 typedef struct mr_plan {

@@ -1,6 +1,6 @@
 /* Sessions stay out of the prefix cache, so that their pages are their own to write again after a
- * rewind. They keep their tokens, so that pages lost to a window or to pre-emption cost only time.
- */
+ * rewind. They keep their tokens, so that pages lost to a window or to pre-emption cost only time,
+ * as does a recurrent state, which cannot go back. */
 #include "engine/session.h"
 
 #include <string.h>

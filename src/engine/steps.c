@@ -100,8 +100,13 @@ static mr_status forward(mr_steps *steps, const mr_plan *plan, mr_error *err)
         const mr_sequence *sequence = run->sequence;
         const int32_t *tokens =
             run->start < sequence->n_tokens ? sequence->tokens + run->start : NULL;
-        steps->sequences[i] = (mr_step_sequence){tokens, run->n_tokens, run->start, run->n_logits,
-                                                 .slot = sequence->slot};
+        steps->sequences[i] = (mr_step_sequence){tokens,
+                                                 run->n_tokens,
+                                                 run->start,
+                                                 run->n_logits,
+                                                 .slot = sequence->slot,
+                                                 .old_state = run->old_state,
+                                                 .new_state = run->new_state};
         for (int32_t g = 0; g < MR_MAX_CACHE_GROUPS; g++)
             steps->sequences[i].pages[g] = sequence->tables[g].pages;
 

@@ -2,9 +2,10 @@
  *
  * The device's cache holds, for each position, a hash of all tokens up to it. A step checks every
  * entry that it attends to, so a page that is stale, shared too soon or handed on too early fails
- * at once. */
+ * at once. A recurrent state is the hash of all tokens that it has taken in. */
 #include "base/memory.h"
 #include "check.h"
+#include "engine/prefix.h"
 #include "engine/scheduler.h"
 
 enum { CONTEXT = 96, MOST_PAGES = 600, LARGEST_BLOCK = 8, MOST_BATCH = 6, N_CLIENTS = 40 };
@@ -38,6 +39,10 @@ typedef struct world {
         int64_t step;
         const client *writer;
     } memory[2][MOST_PAGES][LARGEST_BLOCK];
+    struct {
+        uint64_t value;
+        int64_t step;
+    } states[MOST_PAGES];
     int32_t slots[MOST_BATCH];
     queued_step steps[2];
     int64_t n_steps, n_stuck;
@@ -51,16 +56,18 @@ static int32_t map_pages(void *user, int32_t group, int32_t wanted)
 }
 
 static world *make_world(mr_limits limits, int32_t block_size, const int32_t *windows,
-                         int32_t n_groups, int32_t n_pages, size_t keep)
+                         int32_t n_groups, int32_t n_pages, int32_t n_states, size_t keep)
 {
     world *w = mr_alloc(1, sizeof *w);
     assert_non_null(w);
-    mr_program program = {.block_size = block_size, .n_groups = n_groups};
+    mr_program program = {
+        .block_size = block_size, .n_groups = n_groups, .state_bytes = n_states > 0};
     mr_paging_config config = {.keep = keep, .map = map_pages, .user = w};
     for (int32_t g = 0; g < n_groups; g++) {
         program.groups[g] = (mr_cache_group){1, windows[g]};
         config.n_pages[g] = n_pages + 1;
     }
+    config.n_pages[MR_STATE_POOL] = n_states + 1;
     w->limits = limits;
     w->device_pages = MOST_PAGES;
     mr_paging_init(&w->paging, &program, &config);
@@ -116,6 +123,29 @@ static void attend(const world *w, const mr_run *run)
     }
 }
 
+/* All writes of a step come first, so that any which could race with a read spoils it. */
+static void carry_states(world *w, const mr_plan *plan)
+{
+    const mr_pages *pool = &w->paging.pools[MR_STATE_POOL];
+    for (const mr_run *run = plan->runs; run < plan->runs + plan->n_runs; run++) {
+        const uint64_t *history = ((const client *)run->sequence)->history;
+        assert_in_range(run->new_state, 1, pool->n_mapped - 1);
+        assert_true(pool->pages[run->new_state].holders == 1);
+        assert_false(pool->pages[run->new_state].published);
+        assert_true(w->states[run->new_state].step < w->n_steps);
+        if (run->start > 0 && run->old_state == run->new_state)
+            assert_true(w->states[run->old_state].value == history[run->start - 1]);
+        w->states[run->new_state].value = history[run->start + run->n_tokens - 1];
+        w->states[run->new_state].step = w->n_steps;
+    }
+    for (const mr_run *run = plan->runs; run < plan->runs + plan->n_runs; run++) {
+        const uint64_t *history = ((const client *)run->sequence)->history;
+        if (run->start == 0 || run->old_state == run->new_state) continue;
+        assert_true(w->states[run->old_state].value == history[run->start - 1]);
+        assert_true(w->states[run->old_state].step < w->n_steps);
+    }
+}
+
 static void run_on_device(world *w, queued_step *step)
 {
     const mr_plan *plan = &step->plan;
@@ -135,6 +165,7 @@ static void run_on_device(world *w, queued_step *step)
         write_run(w, run);
     }
     assert_true(n_tokens <= w->limits.tokens && n_logits <= w->limits.logit_rows);
+    if (w->paging.has_states) carry_states(w, plan);
     for (int32_t i = 0; i < plan->n_runs; i++) {
         const mr_run *run = &plan->runs[i];
         attend(w, run);
@@ -250,9 +281,8 @@ static void end_world(world *w)
         if (c->state == PARKED) answer(w, c);
         mr_sequence_release(&c->sequence);
     }
-    /* Every page is free: all can be taken again, each once. */
-    for (int32_t g = 0; g < w->paging.n_groups; g++) {
-        mr_pages *pool = &w->paging.pools[g];
+    /* Every page and state is free: all can be taken again, each once. */
+    for (mr_pages *pool = w->paging.pools; pool < w->paging.pools + MR_MAX_POOLS; pool++) {
         assert_int_equal(pool->n_held, 0);
         int32_t n_taken = 0;
         for (int32_t page; (page = mr_pages_take(pool)) != MR_NO_PAGE; n_taken++)
@@ -299,7 +329,7 @@ static void act(world *w, client *c)
     }
 }
 
-static world *make_random_world(uint64_t seed)
+static world *make_random_world(uint64_t seed, bool has_states)
 {
     uint64_t *random = &seed;
     mr_limits limits = {.sequences = 1 + (int32_t)random_below(random, MOST_BATCH)};
@@ -310,18 +340,18 @@ static world *make_random_world(uint64_t seed)
         windows[g] = random_below(random, 2) ? 1 + random_below(random, 30) : 0;
     int32_t n_groups = 1 + (int32_t)random_below(random, 2);
     int32_t n_pages = 1 + (int32_t)random_below(random, 3 * CONTEXT / block_size);
-    world *w =
-        make_world(limits, block_size, windows, n_groups, n_pages, random_below(random, 100));
+    int32_t n_states = has_states ? 1 + (int32_t)random_below(random, 5 * limits.sequences) : 0;
+    world *w = make_world(limits, block_size, windows, n_groups, n_pages, n_states,
+                          random_below(random, 100));
     w->random = seed;
     return w;
 }
 
-static void any_mix_answers_everyone_and_frees_every_page(void **state)
+static void run_random_worlds(bool has_states)
 {
-    (void)state;
     uint64_t preemptions = 0, hits = 0, stuck = 0;
     for (uint64_t seed = 1; seed <= 1500; seed++) {
-        world *w = make_random_world(mr_mix(seed));
+        world *w = make_random_world(mr_mix(seed), has_states);
         bool device_falls_short = seed % 5 == 0;
         if (device_falls_short) w->device_pages = between(w, 1, w->paging.pools[0].limit + 1);
         for (int round = 0; round < 200; round++) {
@@ -340,12 +370,24 @@ static void any_mix_answers_everyone_and_frees_every_page(void **state)
     assert_true(preemptions > 1000 && hits > 1000 && stuck > 100); /* the mix reached all paths */
 }
 
+static void any_mix_answers_everyone_and_frees_every_page(void **state)
+{
+    (void)state;
+    run_random_worlds(false);
+}
+
+static void any_mix_carries_each_state_and_frees_them_all(void **state)
+{
+    (void)state;
+    run_random_worlds(true);
+}
+
 /* ---- Particular policies --------------------------------------------------------------------- */
 
 static world *make_plain_world(int32_t window, int32_t n_pages, size_t keep)
 {
     return make_world((mr_limits){.tokens = 32, .sequences = 4, .logit_rows = 4}, 4, &window, 1,
-                      n_pages, keep);
+                      n_pages, 0, keep);
 }
 
 /* Runs a request alone, and returns how much of its prompt was cached. */
@@ -433,16 +475,96 @@ static void equal_hashes_of_different_tokens_are_no_hit(void **state)
     end_world(w);
 }
 
+/* ---- Snapshots of recurrent state ------------------------------------------------------------ */
+
+static world *make_hybrid_world(int32_t n_pages, int32_t n_states)
+{
+    return make_world((mr_limits){.tokens = 64, .sequences = 4, .logit_rows = 4}, 4, (int32_t[]){0},
+                      1, n_pages, n_states, SIZE_MAX);
+}
+
+/* The same for a prompt that starts with `n_common` tokens of an earlier client's sequence. */
+static int32_t cached_after(world *w, int number, int earlier, int32_t n_common, int32_t n_prompt)
+{
+    client *c = &w->clients[number];
+    const client *other = &w->clients[earlier];
+    submit(w, c, 0, n_prompt, 1, false);
+    memcpy(c->sequence.tokens, other->sequence.tokens, n_common * sizeof(int32_t));
+    memcpy(c->history, other->history, n_common * sizeof(uint64_t));
+    c->sequence.tokens[n_common] = 3 + number; /* which no other has */
+    c->history[n_common] = mr_mix(c->history[n_common - 1] + 3 + number);
+    fill_tokens(c, n_common + 1, n_prompt, 100 + number);
+    run_until_idle(w);
+    return c->first_start;
+}
+
+static void a_next_turn_reuses_the_last_however_it_was_rewritten(void **state)
+{
+    (void)state;
+    enum { PROMPT = 41, REPLY = 22 };
+    world *w = make_hybrid_world(100, 20);
+    submit(w, &w->clients[0], 0, PROMPT, REPLY, false);
+    run_until_idle(w);
+    assert_int_equal(w->paging.pools[MR_STATE_POOL].n_cached, 2);
+    assert_int_equal(cached_after(w, 1, 0, PROMPT + REPLY - 1, 90), 60);
+    assert_int_equal(cached_after(w, 2, 0, PROMPT + 3, 90), 32);
+    assert_int_equal(cached_after(w, 3, 0, PROMPT - MR_REWRITTEN_TOKENS, 90), 32);
+    assert_int_equal(cached_tokens(w, 4, 0, PROMPT), 32);
+    end_world(w);
+}
+
+static void a_common_start_is_saved_where_two_prompts_parted(void **state)
+{
+    (void)state;
+    world *w = make_hybrid_world(100, 20);
+    assert_int_equal(cached_tokens(w, 0, 0, 61), 0);
+    assert_int_equal(cached_after(w, 1, 0, 30, 61), 0); /* its pages are there, but no state */
+    assert_int_equal(cached_after(w, 2, 0, 30, 61), 28);
+    end_world(w);
+}
+
+static void hybrid_prompts_that_arrive_together_start_together(void **state)
+{
+    (void)state;
+    world *w = make_hybrid_world(100, 20);
+    for (int i = 0; i < 4; i++) submit(w, &w->clients[i], i % 3, 22, 5, false);
+    turn(w, false);
+    assert_int_equal(w->steps[0].plan.n_runs, 3);
+    run_until_idle(w);
+    assert_int_equal(w->clients[3].first_start, 12);
+    end_world(w);
+}
+
+static void snapshots_are_bounded_and_go_with_their_pages(void **state)
+{
+    (void)state;
+    world *w = make_hybrid_world(100, 4);
+    for (int i = 0; i < 5; i++) cached_tokens(w, i, i, 17);
+    assert_int_equal(cached_tokens(w, 5, 4, 17), 8);
+    assert_int_equal(cached_tokens(w, 6, 0, 17), 0);
+    end_world(w);
+
+    w = make_hybrid_world(5, 20);
+    for (int i = 0; i < 5; i++) cached_tokens(w, i, i, 17);
+    assert_int_equal(w->paging.pools[MR_STATE_POOL].n_cached, 1);
+    end_world(w);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_mix_answers_everyone_and_frees_every_page),
+        cmocka_unit_test(any_mix_carries_each_state_and_frees_them_all),
         cmocka_unit_test(prompts_share_a_step_with_decoding),
         cmocka_unit_test(prompts_that_arrive_together_are_computed_once),
         cmocka_unit_test(the_least_recently_used_prefix_goes_first_and_from_its_end),
         cmocka_unit_test(a_window_needs_only_the_end_of_a_cached_prefix),
         cmocka_unit_test(a_modest_cache_is_reused_rather_than_grown),
         cmocka_unit_test(equal_hashes_of_different_tokens_are_no_hit),
+        cmocka_unit_test(a_next_turn_reuses_the_last_however_it_was_rewritten),
+        cmocka_unit_test(a_common_start_is_saved_where_two_prompts_parted),
+        cmocka_unit_test(hybrid_prompts_that_arrive_together_start_together),
+        cmocka_unit_test(snapshots_are_bounded_and_go_with_their_pages),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -72,6 +72,7 @@ static mr_cpu_scratch_size scratch_for(const mr_op *op, const mr_limits *limits)
     if (op->kind == MR_OP_LINEAR) return mr_cpu_linear_scratch(op, limits);
     if (op->kind == MR_OP_ROWS) return mr_cpu_rows_scratch(op);
     if (op->kind == MR_OP_MERGE) return mr_cpu_merge_scratch(op);
+    if (op->kind == MR_OP_DELTA) return mr_cpu_delta_scratch(op);
     if (op->kind == MR_OP_EXPERTS) return mr_cpu_experts_scratch(op, limits);
     return mr_cpu_attention_scratch(op, limits);
 }
@@ -127,7 +128,7 @@ static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands
     case MR_OP_MERGE: mr_cpu_merge(mr_as_cpu(device), op, operands, batch); break;
     case MR_OP_EXPERTS: mr_cpu_experts(mr_as_cpu(device), op, operands, batch); break;
     case MR_OP_ATTENTION: mr_cpu_attention(mr_as_cpu(device), op, operands, batch); break;
-    default: return mr_fail(err, MR_ERR_UNSUPPORTED, "the CPU has no %s operator", op->name);
+    case MR_OP_DELTA: mr_cpu_delta(mr_as_cpu(device), op, operands, batch); break;
     }
     return MR_OK;
 }

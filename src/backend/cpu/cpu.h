@@ -67,6 +67,7 @@ mr_cpu_scratch_size mr_cpu_linear_scratch(const mr_op *op, const mr_limits *limi
 mr_cpu_scratch_size mr_cpu_attention_scratch(const mr_op *op, const mr_limits *limits);
 mr_cpu_scratch_size mr_cpu_rows_scratch(const mr_op *op);
 mr_cpu_scratch_size mr_cpu_merge_scratch(const mr_op *op);
+mr_cpu_scratch_size mr_cpu_delta_scratch(const mr_op *op);
 mr_cpu_scratch_size mr_cpu_experts_scratch(const mr_op *op, const mr_limits *limits);
 
 /* For any linear operator in which so many parts quantise or permute their inputs. */
@@ -79,6 +80,7 @@ void mr_cpu_attention(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
                       const mr_batch *batch);
 void mr_cpu_rows(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
 void mr_cpu_merge(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
+void mr_cpu_delta(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
 void mr_cpu_experts(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
                     const mr_batch *batch);
 

@@ -1,0 +1,172 @@
+#include "engine/prefix.h"
+
+#include <assert.h>
+
+#include "base/numbers.h"
+
+/* ---- Finding --------------------------------------------------------------------------------- */
+
+static const int32_t *block_tokens(const mr_paging *paging, const mr_sequence *sequence,
+                                   int32_t block)
+{
+    return sequence->tokens + (size_t)block * paging->block_size;
+}
+
+static uint64_t block_hash(const mr_paging *paging, mr_sequence *sequence, int32_t block)
+{
+    for (int32_t b = sequence->n_hashed; b <= block; b = ++sequence->n_hashed)
+        sequence->hashes[b] =
+            mr_hash(b > 0 ? sequence->hashes[b - 1] : paging->salt,
+                    block_tokens(paging, sequence, b), paging->block_size * sizeof(int32_t));
+    return sequence->hashes[block];
+}
+
+/* A group's page of a block, or the snapshot of the state after it. */
+static int32_t find_block(const mr_paging *paging, int32_t pool, mr_sequence *sequence,
+                          int32_t block)
+{
+    return mr_pages_find(&paging->pools[pool], block_hash(paging, sequence, block),
+                         block_tokens(paging, sequence, block));
+}
+
+/* Logits are not cached, so a position that needs them must run; and so must some position. */
+static int32_t adoptable_blocks(const mr_paging *paging, const mr_sequence *sequence)
+{
+    if (!sequence->shared) return 0;
+    return MR_MIN(sequence->next_logit, sequence->n_tokens - 1) / paging->block_size;
+}
+
+typedef struct match {
+    int32_t usable; /* blocks that a sequence can start from */
+    int32_t seen;   /* blocks that an earlier one is known to have had too */
+} match;
+
+/* A prefix is usable if every group still has the blocks that its next position attends to, and
+ * any state was saved there. So a long prefix may be usable where a shorter one is not. */
+static match match_prefix(const mr_paging *paging, mr_sequence *sequence)
+{
+    match found = {0};
+    int32_t unbroken_from[MR_MAX_CACHE_GROUPS] = {0};
+    for (int32_t end = 1; end <= adoptable_blocks(paging, sequence); end++) {
+        bool seen = false;
+        bool usable = !paging->has_states ||
+                      find_block(paging, MR_STATE_POOL, sequence, end - 1) != MR_NO_PAGE;
+        for (int32_t g = 0; g < paging->n_groups; g++) {
+            if (find_block(paging, g, sequence, end - 1) != MR_NO_PAGE)
+                seen = true;
+            else if (paging->groups[g].window > 0)
+                unbroken_from[g] = end;
+            else
+                return found;
+            usable &=
+                unbroken_from[g] <= mr_paging_first_block(paging, g, end * paging->block_size);
+        }
+        if (seen) found.seen = end;
+        if (usable) found.usable = end;
+    }
+    return found;
+}
+
+/* ---- Adopting -------------------------------------------------------------------------------- */
+
+static void set_marks(const mr_paging *paging, mr_sequence *sequence, match found)
+{
+    int32_t turn = MR_MAX(sequence->n_tokens - MR_REWRITTEN_TOKENS, 0) / paging->block_size;
+    /* A smaller gap is only the end of the earlier prompt, which follows its own mark. */
+    bool forks = (found.seen - found.usable - 1) * paging->block_size > MR_REWRITTEN_TOKENS;
+    sequence->marks[MR_MARK_ADOPTED] = found.usable;
+    sequence->marks[MR_MARK_FORK] = forks ? MR_MIN(found.seen, turn) : 0;
+    sequence->marks[MR_MARK_TURN] = turn;
+}
+
+static int32_t hold_block(mr_paging *paging, int32_t pool, mr_sequence *sequence, int32_t block)
+{
+    int32_t page = find_block(paging, pool, sequence, block);
+    mr_pages_hold(&paging->pools[pool], page);
+    return page;
+}
+
+void mr_prefix_adopt(mr_paging *paging, mr_sequence *sequence)
+{
+    if (!sequence->shared) return;
+    assert(sequence->computed == 0);
+    match found = match_prefix(paging, sequence);
+    set_marks(paging, sequence, found);
+    if (found.usable == 0) return;
+
+    sequence->computed = found.usable * paging->block_size;
+    sequence->n_published = found.usable;
+    for (int32_t g = 0; g < paging->n_groups; g++) {
+        struct mr_page_table *table = &sequence->tables[g];
+        table->first = mr_paging_first_block(paging, g, sequence->computed);
+        table->end = found.usable;
+        for (int32_t b = table->first; b < table->end; b++)
+            table->pages[b] = hold_block(paging, g, sequence, b);
+    }
+    if (paging->has_states)
+        sequence->state = hold_block(paging, MR_STATE_POOL, sequence, found.usable - 1);
+}
+
+bool mr_prefix_is_computing(const mr_paging *paging, mr_sequence *other, mr_sequence *sequence)
+{
+    int32_t block = MR_MAX(sequence->n_published, sequence->marks[MR_MARK_FORK]);
+    return block < adoptable_blocks(paging, sequence) && other->shared &&
+           block >= other->n_published && block < other->n_tokens / paging->block_size &&
+           block_hash(paging, other, block) == block_hash(paging, sequence, block);
+}
+
+/* ---- Leaving for others ---------------------------------------------------------------------- */
+
+int32_t mr_prefix_limit_run(const mr_paging *paging, const mr_sequence *sequence, int32_t n_tokens)
+{
+    for (int m = 0; paging->has_states && m < MR_MARKS; m++) {
+        int32_t ahead = sequence->marks[m] * paging->block_size - sequence->computed;
+        if (ahead > 0) n_tokens = MR_MIN(n_tokens, ahead);
+    }
+    return n_tokens;
+}
+
+static void publish_block(mr_paging *paging, int32_t pool, int32_t page, mr_sequence *sequence,
+                          int32_t block)
+{
+    mr_pages_publish(&paging->pools[pool], page, block_hash(paging, sequence, block),
+                     block_tokens(paging, sequence, block));
+}
+
+/* A snapshot costs no copy: the next run reads this state and writes another. Between marks each
+ * replaces the last, so a reply leaves one near its end, wherever that turns out to be. */
+static void publish_state(mr_paging *paging, mr_sequence *sequence, int32_t n_blocks)
+{
+    if (find_block(paging, MR_STATE_POOL, sequence, n_blocks - 1) != MR_NO_PAGE) return;
+    if (sequence->passing > 0)
+        mr_pages_forget(&paging->pools[MR_STATE_POOL],
+                        find_block(paging, MR_STATE_POOL, sequence, sequence->passing - 1));
+    publish_block(paging, MR_STATE_POOL, sequence->state, sequence, n_blocks - 1);
+    sequence->passing = n_blocks;
+    for (int m = 0; m < MR_MARKS; m++)
+        if (sequence->marks[m] == n_blocks) sequence->passing = 0;
+}
+
+void mr_prefix_publish(mr_paging *paging, mr_sequence *sequence)
+{
+    if (!sequence->shared) return;
+    int32_t complete = MR_MIN(sequence->computed, sequence->n_tokens) / paging->block_size;
+    for (int32_t b = sequence->n_published; b < complete; b = ++sequence->n_published)
+        for (int32_t g = 0; g < paging->n_groups; g++)
+            if (sequence->tables[g].pages[b] != MR_NO_PAGE)
+                publish_block(paging, g, sequence->tables[g].pages[b], sequence, b);
+    if (sequence->state != MR_NO_PAGE && sequence->computed == complete * paging->block_size)
+        publish_state(paging, sequence, complete);
+}
+
+bool mr_prefix_values_block(const mr_paging *paging, const mr_sequence *sequence, int32_t group,
+                            int32_t block)
+{
+    for (int m = 0; m < MR_MARKS; m++) {
+        int32_t mark = sequence->marks[m];
+        if (block < mark &&
+            block >= mr_paging_first_block(paging, group, mark * paging->block_size))
+            return true;
+    }
+    return block >= sequence->marks[MR_MARK_TURN];
+}

@@ -1,0 +1,29 @@
+/* The prefix cache, as a sequence uses it: what it can start from, and what it leaves for others.
+ *
+ * A page of a full group serves every prefix that contains it. A recurrent state serves only the
+ * length that it was saved at, and a window's pages only the lengths just after them. Keeping those
+ * for every length would cost too much, so each sequence marks a few that are likely to recur. */
+#pragma once
+
+#include "engine/paging.h"
+
+/* A chat template may rewrite so many of a prompt's last tokens in the next turn, as when it opened
+ * the reply with a tag for thinking that the history leaves out. */
+#define MR_REWRITTEN_TOKENS 8
+
+/* Starts a sequence that holds no pages from its longest cached prefix, and sets its marks. */
+void mr_prefix_adopt(mr_paging *paging, mr_sequence *sequence);
+
+/* Whether the first block that the cache lacks of `sequence` is one that `other` is about to add.
+ */
+bool mr_prefix_is_computing(const mr_paging *paging, mr_sequence *other, mr_sequence *sequence);
+
+/* How many of its next `n_tokens` a step may take: a state can be saved only where a run ends. */
+int32_t mr_prefix_limit_run(const mr_paging *paging, const mr_sequence *sequence, int32_t n_tokens);
+
+/* Makes its complete blocks findable, and its state if that ends with one. */
+void mr_prefix_publish(mr_paging *paging, mr_sequence *sequence);
+
+/* Whether a block that has left a window is likely to be of use again. */
+bool mr_prefix_values_block(const mr_paging *paging, const mr_sequence *sequence, int32_t group,
+                            int32_t block);
