@@ -4,7 +4,7 @@
 
 #include "checkpoint/weight.h"
 
-#define MR_MAX_PARTS 3
+#define MR_MAX_PARTS 4
 
 /* y = x / sqrt(mean(x * x) + epsilon) * weight, over a row or a head. */
 typedef struct mr_norm {

@@ -22,6 +22,9 @@ typedef struct mr_tensor_table {
 
 const mr_tensor *mr_tensor_find(const mr_tensor_table *table, const char *name); /* or NULL */
 
+/* The tensors whose names start with `opening`; none if `table` is NULL. */
+mr_tensor_table mr_tensors_under(const mr_tensor_table *table, const char *opening);
+
 /* Whether the tensor holds one of our floating-point types, and which. */
 bool mr_tensor_float_type(mr_float_type *type, const mr_tensor *tensor);
 

@@ -28,7 +28,12 @@ typedef struct mr_weight_source {
     struct mr_random_weight **made;
 } mr_weight_source;
 
-typedef enum mr_weight_role { MR_ROLE_LAYER, MR_ROLE_EMBEDDING, MR_ROLE_HEAD } mr_weight_role;
+typedef enum mr_weight_role {
+    MR_ROLE_LAYER,
+    MR_ROLE_EMBEDDING,
+    MR_ROLE_HEAD,
+    MR_ROLE_ROUTER,
+} mr_weight_role;
 
 /* Reads the matrix of `module`, such as "model.layers.0.mlp.up_proj", which must have this shape.
  * Any tensor under the module that is not understood, other than its bias, is an error. */

@@ -16,6 +16,28 @@ const mr_tensor *mr_tensor_find(const mr_tensor_table *table, const char *name)
     return bsearch(name, table->tensors, table->count, sizeof(mr_tensor), compare_name);
 }
 
+/* How many names come before those that start with `opening`, or with `past` are not after them. */
+static size_t count_before(const mr_tensor_table *table, const char *opening, bool past)
+{
+    size_t first = 0, length = strlen(opening);
+    for (size_t end = table->count; first < end;) {
+        size_t middle = first + (end - first) / 2;
+        int order = strncmp(table->tensors[middle].name, opening, length);
+        if (order < 0 || (past && order == 0))
+            first = middle + 1;
+        else
+            end = middle;
+    }
+    return first;
+}
+
+mr_tensor_table mr_tensors_under(const mr_tensor_table *table, const char *opening)
+{
+    if (!table || table->count == 0) return (mr_tensor_table){0};
+    size_t first = count_before(table, opening, false);
+    return (mr_tensor_table){table->tensors + first, count_before(table, opening, true) - first};
+}
+
 bool mr_tensor_float_type(mr_float_type *type, const mr_tensor *tensor)
 {
     static const char *const dtypes[] = {

@@ -39,8 +39,16 @@ static void print_shape(const json_t *report)
 {
     static const char *const units[] = {"", " thousand", " million", " billion", " trillion"};
     printf("parameters   %s\n", scaled((double)number(report, "parameters"), 1000, units).text);
-    printf("layers       %lld, of width %lld and FFN width %lld\n", number(report, "layers"),
-           number(report, "hidden_size"), number(report, "ffn_size"));
+    printf("layers       %lld, of width %lld", number(report, "layers"),
+           number(report, "hidden_size"));
+    if (number(report, "ffn_size")) printf(" and FFN width %lld", number(report, "ffn_size"));
+    printf("\n");
+    if (number(report, "experts"))
+        printf("experts      %lld of width %lld, %lld for each token\n", number(report, "experts"),
+               number(report, "expert_size"), number(report, "experts_per_token"));
+    if (number(report, "recurrent_layers"))
+        printf("gated delta  in %lld layers, with %s of state for each sequence\n",
+               number(report, "recurrent_layers"), bytes(report, "state_bytes").text);
     printf("attention    %lld heads and %lld KV heads of %lld, %s RoPE\n", number(report, "heads"),
            number(report, "kv_heads"), number(report, "head_size"), text(report, "rope"));
     if (number(report, "window"))
@@ -49,6 +57,9 @@ static void print_shape(const json_t *report)
     printf("vocabulary   %lld, %s head\n", number(report, "vocabulary"),
            json_is_true(json_object_get(report, "tied_head")) ? "tied" : "separate");
     printf("context      up to %lld tokens\n", number(report, "max_context"));
+    if (number(report, "default_context") < number(report, "max_context"))
+        printf("               %lld by default; a longer --context takes RoPE's long factors\n",
+               number(report, "default_context"));
 }
 
 static void print_needs(const json_t *report)

@@ -68,6 +68,26 @@ static mr_status check_ids(const scoring *job, const char *path, mr_error *err)
     return MR_OK;
 }
 
+/* A model whose RoPE depends on the length of the text takes that length from the context. */
+static mr_status fit_context(scoring *job, mr_error *err)
+{
+    char *text;
+    json_t *facts;
+    const mr_engine_options from_config = {.size = sizeof from_config, .random_weights = true};
+    MR_TRY(mr_model_describe(&text, job->model, &from_config, err));
+    mr_status status = mr_json_parse(&facts, text, strlen(text), "the description", 0, err);
+    mr_free(text);
+    if (status != MR_OK) return status;
+    json_int_t usual = json_integer_value(json_object_get(facts, "default_context"));
+    json_int_t most = json_integer_value(json_object_get(facts, "max_context"));
+    json_decref(facts);
+
+    json_int_t allowed = job->options.context ? job->options.context : most;
+    if (usual < allowed && allowed <= most)
+        job->options.context = (int32_t)((json_int_t)job->n_ids <= usual ? usual : allowed);
+    return MR_OK;
+}
+
 static mr_status prepare(scoring *job, mr_error *err)
 {
     const char *path = cli_input_name(job->text_path ? job->text_path : job->ids_path);
@@ -81,6 +101,7 @@ static mr_status prepare(scoring *job, mr_error *err)
     /* An engine has a row of logits for each sequence of a batch, and a text needs many. */
     if (!job->options.max_batch && !job->options.memory)
         job->options.max_batch = (int32_t)MR_MIN(job->n_ids, ROWS);
+    MR_TRY(fit_context(job, err));
     MR_TRY(mr_engine_create(&job->engine, job->model, &job->options, err));
     job->stats.size = sizeof job->stats;
     MR_TRY(mr_engine_read_stats(&job->stats, job->engine, err));

@@ -71,7 +71,7 @@ mr_device_config mr_device_config_from(const mr_engine_options *options)
 
 static mr_limits choose_limits(const mr_engine *engine, const mr_engine_options *options)
 {
-    int32_t context = options->context ? options->context : engine->facts.max_context;
+    int32_t context = options->context ? options->context : engine->facts.default_context;
     int32_t serving = engine->device->is_gpu ? GPU_SERVING_BATCH : CPU_SERVING_BATCH;
     int32_t batch = options->max_batch;
     if (!batch) batch = options->preallocate ? serving : DEFAULT_BATCH;
@@ -109,6 +109,7 @@ static mr_status load(mr_engine *engine, const mr_engine_options *options, mr_er
         .for_gpu = engine->device->is_gpu,
         .has_fp8 = engine->device->has_fp8,
         .random_weights = options->random_weights,
+        .context = options->context,
         .block_size = options->block_size ? options->block_size : DEFAULT_BLOCK_SIZE,
         .kv_dtype = options->kv_dtype,
         .quantize = options->quantize,

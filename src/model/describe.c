@@ -21,52 +21,89 @@ static bool add_to(json_t *totals, const char *key, uint64_t amount)
     return put(totals, key, json_integer(before + (json_int_t)amount));
 }
 
+/* Where layers differ, the sizes are those of the first that has them. */
 static bool put_shape(json_t *report, const mr_architecture *architecture)
 {
-    const mr_layer *first = &architecture->layers[0];
-    int32_t window = 0, n_windowed = 0;
+    mr_attention_shape heads = {0};
+    mr_experts_shape experts = {0};
+    int32_t ffn_width = 0, window = 0, n_windowed = 0, n_recurrent = 0;
     for (int32_t i = 0; i < architecture->n_layers; i++) {
-        window = MR_MAX(window, architecture->layers[i].window);
-        n_windowed += architecture->layers[i].window > 0;
+        const mr_layer *layer = &architecture->layers[i];
+        if (!heads.n_heads) heads = layer->attention;
+        if (!experts.n_routed) experts = layer->experts;
+        if (!ffn_width) ffn_width = layer->ffn_width;
+        window = MR_MAX(window, layer->attention.window);
+        n_windowed += layer->attention.window > 0;
+        n_recurrent += layer->delta.taps > 0;
     }
-    bool failed = put(report, "layers", json_integer(architecture->n_layers));
-    failed |= put(report, "hidden_size", json_integer(architecture->width));
-    failed |= put(report, "ffn_size", json_integer(first->ffn_width));
-    failed |= put(report, "heads", json_integer(first->n_heads));
-    failed |= put(report, "kv_heads", json_integer(first->n_kv_heads));
-    failed |= put(report, "head_size", json_integer(first->head_size));
-    failed |= put(report, "window", json_integer(window));
-    failed |= put(report, "windowed_layers", json_integer(n_windowed));
-    failed |= put(report, "rope", json_string(architecture->rope_kind));
-    failed |= put(report, "vocabulary", json_integer(architecture->vocabulary));
-    return failed | put(report, "max_context", json_integer(architecture->max_context));
+    const struct {
+        const char *key;
+        int32_t value;
+    } figures[] = {
+        {"layers", architecture->n_layers},
+        {"hidden_size", architecture->width},
+        {"ffn_size", ffn_width},
+        {"experts", experts.n_routed},
+        {"experts_per_token", experts.n_chosen},
+        {"expert_size", experts.width},
+        {"heads", heads.n_heads},
+        {"kv_heads", heads.n_kv_heads},
+        {"head_size", heads.head_size},
+        {"window", window},
+        {"windowed_layers", n_windowed},
+        {"recurrent_layers", n_recurrent},
+        {"vocabulary", architecture->vocabulary},
+        {"max_context", architecture->max_context},
+        {"default_context", architecture->short_context},
+    };
+    bool failed = false;
+    for (size_t i = 0; i < MR_COUNT(figures); i++)
+        failed |= put(report, figures[i].key, json_integer(figures[i].value));
+    const char *rope = architecture->rope_kind;
+    return failed | put(report, "rope", json_string(rope ? rope : "no"));
 }
 
-static bool add_format(json_t *formats, const mr_weight *weight)
+/* `weights` may be NULL. */
+static bool add_formats(json_t *formats, const mr_weight *weights, int32_t count)
 {
+    if (!weights) return false;
     char name[64];
-    mr_weight_format_name(name, weight);
-    return add_to(formats, name, mr_weight_bytes(weight));
+    mr_weight_format_name(name, weights);
+    return add_to(formats, name, count * mr_weight_bytes(weights));
+}
+
+static bool add_expert_formats(json_t *formats, const mr_experts_op *op)
+{
+    int32_t count = op->n_routed + (op->shared_router != NULL);
+    return add_formats(formats, op->router, 1) || add_formats(formats, op->shared_router, 1) ||
+           add_formats(formats, op->gates, 2 * count) || add_formats(formats, op->downs, count);
 }
 
 /* The bytes of the matrices in each format. */
 static bool put_formats(json_t *report, const mr_model_program *built)
 {
     json_t *formats = json_object();
-    bool failed = add_format(formats, built->weights.embedding);
+    bool failed = false;
     for (int32_t i = 0; i < built->program.n_ops; i++) {
         const mr_op *op = &built->program.ops[i];
+        if (op->kind == MR_OP_EMBED) failed |= add_formats(formats, op->embed.table, 1);
+        if (op->kind == MR_OP_EXPERTS) failed |= add_expert_formats(formats, &op->experts);
         for (int32_t j = 0; op->kind == MR_OP_LINEAR && j < op->linear.n_parts; j++)
             if (op->linear.parts[j] != built->weights.embedding)
-                failed |= add_format(formats, op->linear.parts[j]);
+                failed |= add_formats(formats, op->linear.parts[j], 1);
     }
     return failed | put(report, "formats", formats);
 }
 
+/* What one sequence holds once it is this long. A window may straddle one more page. */
 static uint64_t cache_bytes(const mr_program *program, int32_t tokens)
 {
     uint64_t bytes = 0, pages = MR_DIVIDE_UP((uint64_t)tokens, program->block_size);
-    for (int32_t i = 0; i < program->n_groups; i++) bytes += pages * program->groups[i].page_bytes;
+    for (int32_t i = 0; i < program->n_groups; i++) {
+        const mr_cache_group *group = &program->groups[i];
+        uint64_t seen = MR_DIVIDE_UP((uint64_t)group->window, program->block_size) + 1;
+        bytes += (group->window ? MR_MIN(seen, pages) : pages) * group->page_bytes;
+    }
     return bytes;
 }
 
@@ -87,7 +124,8 @@ static bool put_needs(json_t *report, const mr_model_program *built, int32_t con
     failed |= add_to(report, "kv_bytes_per_token", per_token);
     failed |= add_to(report, "context", context);
     failed |= add_to(report, "kv_bytes", cache);
-    return failed | add_to(report, "memory_bytes", weights + cache);
+    failed |= add_to(report, "state_bytes", program->state_bytes);
+    return failed | add_to(report, "memory_bytes", weights + cache + program->state_bytes);
 }
 
 /* ---- The verdict ----------------------------------------------------------------------------- */
@@ -121,6 +159,7 @@ static mr_status choose_options(mr_program_options *chosen, const mr_model *mode
                        "the device is \"%s\", but must be auto, cpu, cuda or cuda:N", device);
     *chosen = (mr_program_options){
         .for_gpu = cuda || (automatic && mr_check_gpu_shapes(&model->architecture, NULL) == MR_OK),
+        .context = options->context,
         .block_size = options->block_size,
         .kv_dtype = options->kv_dtype,
         .quantize = options->quantize,
@@ -136,8 +175,8 @@ static mr_status check_limits(const mr_model_program *built, const mr_architectu
         return mr_fail(err, MR_ERR_TOO_LONG,
                        "a context of %d tokens is beyond the model's %d; ask for less",
                        options->context, architecture->max_context);
-    uint64_t least =
-        built->weights.bytes + cache_bytes(&built->program, MR_MAX(options->context, 1));
+    uint64_t least = built->weights.bytes + built->program.state_bytes +
+                     cache_bytes(&built->program, MR_MAX(options->context, 1));
     if (options->memory && least > options->memory)
         return mr_fail(err, MR_ERR_TOO_LONG,
                        "the weights and cache need %" PRIu64 " bytes of memory, but the limit is "
@@ -157,7 +196,7 @@ static mr_status examine(json_t *report, const mr_model *model, const mr_checkpo
     mr_model_program *built;
     MR_TRY(mr_model_program_build(&built, model, tensors, true, chosen, err));
 
-    int32_t context = options->context > 0 ? options->context : model->architecture.max_context;
+    int32_t context = options->context > 0 ? options->context : model->architecture.short_context;
     bool failed = put_shape(report, &model->architecture);
     failed |= put(report, "quantization", json_string(dialect));
     failed |= put_formats(report, built);

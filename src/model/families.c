@@ -1,218 +1,181 @@
-/* The families, as a table of how each one's config differs, and the one reader that follows it.
- * The defaults are those of transformers' configuration classes. */
-#include <math.h>
-#include <stdio.h>
+/* The families. Their defaults are those of transformers' configuration classes. */
+#include "model/families.h"
 
 #include "base/buffer.h"
-#include "base/error.h"
-#include "checkpoint/shards.h"
-#include "model/architecture.h"
-#include "model/rope.h"
 
-/* Far beyond any model, yet small enough that no row's width overflows 32 bits. */
-enum { MAX_LAYERS = 4096, MAX_HEADS = 4096, MAX_HEAD_SIZE = 4096, MAX_WIDTH = 1 << 24 };
+#define JSON(...) #__VA_ARGS__
 
-typedef enum bias_rule {
-    BIAS_NEVER,
-    BIAS_IF_SET, /* attention_bias or mlp_bias */
-    BIAS_ALWAYS,
-} bias_rule;
+#define USUAL_PARTS "gate_proj", "up_proj", "down_proj"
+#define QWEN_EXPERTS "mlp.gate", "mlp.experts", "mlp.switch_mlp", USUAL_PARTS
 
-/* Which layers have the sliding window, unless layer_types lists them. */
-typedef enum window_rule {
-    WINDOW_NEVER,
-    WINDOW_ALL,
-    WINDOW_LATE_IF_SET, /* under use_sliding_window, those from max_window_layers on */
-} window_rule;
-
-typedef struct family {
-    const char *name;
-    bias_rule qkv_bias, out_bias, ffn_bias;
-    window_rule windows;
-    bool head_norms;
-    /* For absent keys; 0 derives the value from the other sizes. */
-    int32_t max_context, n_kv_heads, head_size;
-} family;
-
-static const family families[] = {
-    {"llama", .qkv_bias = BIAS_IF_SET, .out_bias = BIAS_IF_SET, .ffn_bias = BIAS_IF_SET,
-     .max_context = 2048},
-    {"mistral", .windows = WINDOW_ALL, .max_context = 131072, .n_kv_heads = 8},
-    {"ministral", .windows = WINDOW_ALL, .max_context = 131072, .n_kv_heads = 8},
-    {"qwen2", .qkv_bias = BIAS_ALWAYS, .windows = WINDOW_LATE_IF_SET, .max_context = 32768,
-     .n_kv_heads = 32},
-    {"qwen3", .qkv_bias = BIAS_IF_SET, .out_bias = BIAS_IF_SET, .windows = WINDOW_LATE_IF_SET,
-     .head_norms = true, .max_context = 32768, .n_kv_heads = 32, .head_size = 128},
+static const mr_expert_rules mixtral_experts = {
+    .chosen_key = "num_experts_per_tok",
+    .width_key = "intermediate_size",
+    .names = {"block_sparse_moe.gate", "block_sparse_moe.experts", "block_sparse_moe.switch_mlp",
+              "w1", "w3", "w2", false},
 };
 
-static const family *find_family(mr_config config)
+static const mr_expert_rules qwen3_experts = {
+    .place = MR_EXPERTS_SPARSELY,
+    .chosen_key = "num_experts_per_tok",
+    .width_key = "moe_intermediate_size",
+    .renormalize_key = "norm_topk_prob",
+    .names = {QWEN_EXPERTS, false},
+};
+
+static const mr_expert_rules qwen3_5_experts = {
+    .chosen_key = "num_experts_per_tok",
+    .width_key = "moe_intermediate_size",
+    .shared_width_key = "shared_expert_intermediate_size",
+    .names = {QWEN_EXPERTS, false},
+};
+
+static const mr_expert_rules gemma4_experts = {
+    .place = MR_EXPERTS_BESIDE_DENSE,
+    .chosen_key = "top_k_experts",
+    .width_key = "moe_intermediate_size",
+    .names = {"router.proj", "experts", "experts.switch_glu", USUAL_PARTS, false},
+};
+
+/* A softmax over the chosen logits is the whole softmax, renormalised. */
+static const mr_expert_rules gpt_oss_experts = {
+    .chosen_key = "num_experts_per_tok",
+    .width_key = "intermediate_size",
+    .biased = true,
+    .names = {"mlp.router", "mlp.experts", "mlp.experts", USUAL_PARTS, .interleaved = true},
+};
+
+#define OPTIONAL_BIASES .qkv_bias = MR_BIAS_IF_SET, .out_bias = MR_BIAS_IF_SET
+#define GEMMA (MR_OUTPUT_NORMS | MR_SCALED_EMBEDDING | MR_HIDDEN_ACTIVATION | MR_LAYER_TYPES)
+#define QWEN3_5                                                                                    \
+    (MR_OFFSET_NORMS | MR_HEAD_NORMS | MR_GATED_ATTENTION | MR_PARTIAL_ROPE | MR_LAYER_TYPES)
+
+// clang-format off
+static const mr_family families[] = {
+    {"llama", OPTIONAL_BIASES, .ffn_bias = MR_BIAS_IF_SET,
+     .defaults = JSON({"max_position_embeddings": 2048})},
+
+    {"mistral", .traits = MR_LAYER_TYPES, .pattern = MR_ALL_WINDOWED,
+     .defaults = JSON({"max_position_embeddings": 131072, "num_key_value_heads": 8,
+                       "sliding_window": 4096})},
+
+    {"ministral", .traits = MR_LAYER_TYPES, .pattern = MR_ALL_WINDOWED,
+     .defaults = JSON({"max_position_embeddings": 131072, "num_key_value_heads": 8,
+                       "sliding_window": 4096})},
+
+    {"mixtral", .pattern = MR_ALL_WINDOWED, .experts = &mixtral_experts,
+     .defaults = JSON({"max_position_embeddings": 131072, "num_key_value_heads": 8,
+                       "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8,
+                       "num_experts_per_tok": 2})},
+
+    {"phi3", .traits = MR_FUSED_PROJECTIONS | MR_PARTIAL_ROPE | MR_YARN_MEANS_LONGROPE,
+     .pattern = MR_ALL_WINDOWED,
+     .defaults = JSON({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
+                       "rms_norm_eps": 1e-5})},
+
+    {"qwen2", .traits = MR_LAYER_TYPES | MR_WINDOW_SWITCH, .qkv_bias = MR_BIAS_ALWAYS,
+     .pattern = MR_LATE_WINDOWED,
+     .defaults = JSON({"max_position_embeddings": 32768, "num_key_value_heads": 32,
+                       "sliding_window": 4096, "max_window_layers": 28})},
+
+    {"qwen3", .traits = MR_HEAD_NORMS | MR_LAYER_TYPES | MR_WINDOW_SWITCH, OPTIONAL_BIASES,
+     .pattern = MR_LATE_WINDOWED,
+     .defaults = JSON({"max_position_embeddings": 32768, "num_key_value_heads": 32,
+                       "head_dim": 128, "sliding_window": 4096, "max_window_layers": 28})},
+
+    {"qwen3_moe", .traits = MR_HEAD_NORMS | MR_WINDOW_SWITCH, OPTIONAL_BIASES,
+     .pattern = MR_ALL_WINDOWED, .experts = &qwen3_experts,
+     .defaults = JSON({"max_position_embeddings": 32768, "num_key_value_heads": 4,
+                       "intermediate_size": 6144, "sliding_window": 4096,
+                       "num_local_experts": 128, "num_experts_per_tok": 8,
+                       "moe_intermediate_size": 768})},
+
+    {"qwen3_5_text", "qwen3_5", .traits = QWEN3_5, OPTIONAL_BIASES,
+     .pattern = MR_MOSTLY_RECURRENT, .period = 4, .period_key = "full_attention_interval",
+     .defaults = JSON({"max_position_embeddings": 32768, "num_key_value_heads": 4,
+                       "head_dim": 256, "partial_rotary_factor": 0.25})},
+
+    {"qwen3_5_moe_text", "qwen3_5_moe", .traits = QWEN3_5, OPTIONAL_BIASES,
+     .pattern = MR_MOSTLY_RECURRENT, .period = 4, .period_key = "full_attention_interval",
+     .experts = &qwen3_5_experts,
+     .defaults = JSON({"max_position_embeddings": 32768, "num_key_value_heads": 2,
+                       "head_dim": 256, "partial_rotary_factor": 0.25, "num_local_experts": 256,
+                       "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+                       "shared_expert_intermediate_size": 512})},
+
+    {"gemma2", .traits = GEMMA | MR_OFFSET_NORMS | MR_SCORE_SCALAR | MR_SCORE_CAP | MR_LOGIT_CAP,
+     OPTIONAL_BIASES, .pattern = MR_MOSTLY_WINDOWED, .period = 2,
+     .defaults = JSON({"max_position_embeddings": 8192, "num_key_value_heads": 4, "head_dim": 256,
+                       "tie_word_embeddings": true, "sliding_window": 4096,
+                       "query_pre_attn_scalar": 256, "attn_logit_softcapping": 50,
+                       "final_logit_softcapping": 30})},
+
+    {"gemma3_text", "gemma3",
+     .traits = GEMMA | MR_OFFSET_NORMS | MR_HEAD_NORMS | MR_SCORE_SCALAR | MR_LOGIT_CAP_IF_BARE |
+               MR_ROPE_BY_LAYER_TYPE,
+     OPTIONAL_BIASES,
+     .pattern = MR_MOSTLY_WINDOWED, .period = 6, .period_key = "sliding_window_pattern",
+     .defaults = JSON({"max_position_embeddings": 131072, "vocab_size": 262208,
+                       "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
+                       "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
+                       "tie_word_embeddings": true, "sliding_window": 4096,
+                       "query_pre_attn_scalar": 256, "rope_theta": 1e6})},
+
+    {"gemma4_text", "gemma4",
+     .traits = GEMMA | MR_HEAD_NORMS | MR_VALUE_NORM | MR_UNSCALED_SCORES | MR_LOGIT_CAP |
+               MR_ROPE_BY_LAYER_TYPE | MR_LAST_LAYER_FULL | MR_GLOBAL_HEADS | MR_SHARED_KV |
+               MR_LAYER_INPUTS | MR_LAYER_SCALARS,
+     OPTIONAL_BIASES, .pattern = MR_MOSTLY_WINDOWED, .period = 6, .experts = &gemma4_experts,
+     .defaults = JSON({"max_position_embeddings": 131072, "num_key_value_heads": 4,
+                       "head_dim": 256, "global_head_dim": 512, "tie_word_embeddings": true,
+                       "sliding_window": 512, "hidden_size_per_layer_input": 256,
+                       "vocab_size_per_layer_input": 262144,
+                       "rope_parameters": {"full_attention": {"rope_type": "proportional",
+                           "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})},
+
+    {"gpt_oss", .traits = MR_SINKS | MR_CLAMPED_GATE | MR_LAYER_TYPES, OPTIONAL_BIASES,
+     .pattern = MR_MOSTLY_WINDOWED, .period = 2, .experts = &gpt_oss_experts,
+     .defaults = JSON({"max_position_embeddings": 131072, "num_key_value_heads": 8,
+                       "head_dim": 64, "rms_norm_eps": 1e-5, "attention_bias": true,
+                       "sliding_window": 128, "num_local_experts": 128, "num_experts_per_tok": 4,
+                       "rope_theta": 150000,
+                       "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": false,
+                                           "original_max_position_embeddings": 4096}})},
+};
+// clang-format on
+
+/* Families that people will try, by the start of their names, and what each of them needs. */
+static const struct {
+    const char *opening, *need;
+} strangers[] = {
+    {"deepseek_v", "latent attention (MLA)"},
+    {"llama4", "chunked attention, layers without RoPE and routing that scales an expert's input"},
+    {"granite", "multipliers on its embedding, scores, residual branches and logits"},
+};
+
+static void refuse_family(mr_config config, const char *name)
+{
+    mr_buffer text = {0};
+    for (size_t i = 0; name && i < MR_COUNT(strangers); i++)
+        if (strncmp(name, strangers[i].opening, strlen(strangers[i].opening)) == 0)
+            mr_buffer_printf(&text, "it needs %s; ", strangers[i].need);
+    mr_buffer_printf(&text, "%sone of the families that Millrace runs:", name ? "use " : "");
+    for (const mr_family *family = families; family < families + MR_COUNT(families); family++)
+        mr_buffer_printf(&text, "%s %s", family == families ? "" : ",",
+                         family->wrapper ? family->wrapper : family->name);
+    (name ? mr_config_refuse : mr_config_reject)(config, "model_type",
+                                                 text.failed ? "" : text.data);
+    mr_buffer_release(&text);
+}
+
+const mr_family *mr_family_find(mr_config config)
 {
     const char *name = mr_config_string(config, "model_type", NULL);
-    for (size_t i = 0; name && i < MR_COUNT(families); i++)
-        if (strcmp(name, families[i].name) == 0) return &families[i];
-
-    mr_buffer choices = {0};
-    mr_buffer_append_string(&choices, "one of the families that Millrace runs:");
-    for (size_t i = 0; i < MR_COUNT(families); i++)
-        mr_buffer_printf(&choices, "%s %s", i ? "," : "", families[i].name);
-    char remedy[512];
-    snprintf(remedy, sizeof remedy, "%s%s", name ? "use " : "", choices.failed ? "" : choices.data);
-    mr_buffer_release(&choices);
-    (name ? mr_config_refuse : mr_config_reject)(config, "model_type", remedy);
+    for (const mr_family *family = families; name && family < families + MR_COUNT(families);
+         family++)
+        if (strcmp(name, family->name) == 0 ||
+            (family->wrapper && strcmp(name, family->wrapper) == 0))
+            return family;
+    refuse_family(config, name);
     return NULL;
-}
-
-/* Switches that turn a family's decoder into something else. */
-static void refuse_variants(mr_config config)
-{
-    const json_t *classes = mr_config_get(config, "architectures");
-    const char *class = json_string_value(json_array_get(classes, 0));
-    if (class && strstr(class, "For") && !strstr(class, "ForCausalLM"))
-        mr_config_refuse(config, "architectures", "Millrace runs causal language models");
-    if (!mr_config_flag(config, "is_causal", true))
-        mr_config_refuse(config, "is_causal", "attention must be causal");
-    if (mr_config_flag(config, "use_bidirectional_attention", false))
-        mr_config_refuse(config, "use_bidirectional_attention", "attention must be causal");
-    if (mr_config_flag(config, "rope_interleaved", false))
-        mr_config_refuse(config, "rope_interleaved", "RoPE must pair the halves of a head");
-    if (json_object_size(mr_config_get(config, "per_layer_config")) > 0)
-        mr_config_refuse(config, "per_layer_config", "this family's layers must be alike");
-}
-
-static mr_float_type read_declared_type(mr_config config)
-{
-    const char *name = mr_config_string(config, "torch_dtype", "");
-    name = mr_config_string(config, "dtype", name);
-    if (mr_ends_with(name, "float32")) return MR_F32;
-    return mr_ends_with(name, "float16") && !mr_ends_with(name, "bfloat16") ? MR_F16 : MR_BF16;
-}
-
-static mr_gate read_gate(mr_config config)
-{
-    const char *name = mr_config_string(config, "hidden_act", "silu");
-    if (strcmp(name, "gelu_pytorch_tanh") == 0 || strcmp(name, "gelu_new") == 0)
-        return MR_GATE_GELU_TANH;
-    if (strcmp(name, "silu") != 0 && strcmp(name, "swish") != 0)
-        mr_config_refuse(config, "hidden_act", "it may be silu or gelu_pytorch_tanh");
-    return MR_GATE_SILU;
-}
-
-static bool read_bias(mr_config config, const char *key, bias_rule rule)
-{
-    return rule == BIAS_ALWAYS || (rule == BIAS_IF_SET && mr_config_flag(config, key, false));
-}
-
-static void read_heads(mr_layer *layer, mr_config config, const family *rules, int32_t width)
-{
-    int32_t n_heads = mr_config_integer(config, "num_attention_heads", MR_REQUIRED, 1, MAX_HEADS);
-    layer->n_heads = n_heads;
-
-    /* A null asks for one KV head to each head, whatever the family's default. */
-    const char *key = "num_key_value_heads";
-    bool has_default = rules->n_kv_heads && !json_object_get(config.values, key);
-    layer->n_kv_heads =
-        mr_config_integer(config, key, has_default ? rules->n_kv_heads : n_heads, 1, MAX_HEADS);
-    if (n_heads % layer->n_kv_heads != 0)
-        mr_config_reject(config, key, "a divisor of num_attention_heads");
-
-    int32_t usual_size = rules->head_size ? rules->head_size : width / n_heads;
-    layer->head_size = mr_config_integer(config, "head_dim", usual_size, 2, MAX_HEAD_SIZE);
-    if (layer->head_size < 2 || layer->head_size > MAX_HEAD_SIZE || layer->head_size % 2 != 0)
-        mr_config_reject(config, "head_dim",
-                         "an even size (without it, hidden_size / num_attention_heads)");
-    layer->score_scale = (float)(1 / sqrt(layer->head_size));
-}
-
-/* What all layers have in common. */
-static mr_layer read_layer(mr_config config, const family *rules, int32_t width)
-{
-    mr_layer layer = {
-        .head_norms = rules->head_norms,
-        .qkv_bias = read_bias(config, "attention_bias", rules->qkv_bias),
-        .out_bias = read_bias(config, "attention_bias", rules->out_bias),
-        .ffn_width = mr_config_integer(config, "intermediate_size", MR_REQUIRED, 1, MAX_WIDTH),
-        .gate = read_gate(config),
-        .ffn_bias = read_bias(config, "mlp_bias", rules->ffn_bias),
-    };
-    read_heads(&layer, config, rules, width);
-    return layer;
-}
-
-/* The size of the window, or 0. A null turns it off, while an absent key does not. */
-static int32_t read_window(mr_config config, window_rule rule)
-{
-    if (rule == WINDOW_LATE_IF_SET && !mr_config_flag(config, "use_sliding_window", false))
-        return 0;
-    if (json_is_null(json_object_get(config.values, "sliding_window"))) return 0;
-    return mr_config_integer(config, "sliding_window", 4096, 1, INT32_MAX);
-}
-
-static bool is_windowed(mr_config config, window_rule rule, int32_t window, int32_t index)
-{
-    const json_t *types = mr_config_get(config, "layer_types");
-    if (!types)
-        return rule == WINDOW_ALL ||
-               index >= mr_config_integer(config, "max_window_layers", 28, 0, INT32_MAX);
-
-    const char *type = json_string_value(json_array_get(types, index));
-    bool sliding = type && strcmp(type, "sliding_attention") == 0;
-    if (!type)
-        mr_config_reject(config, "layer_types", "a list with a name for each layer");
-    else if (!sliding && strcmp(type, "full_attention") != 0)
-        mr_config_refuse(config, "layer_types", "each may be full_attention or sliding_attention");
-    else if (sliding && window == 0)
-        mr_config_reject(config, "layer_types",
-                         "all full_attention, as no sliding_window is in use");
-    return sliding;
-}
-
-static void read_windows(mr_layer *layers, const mr_architecture *architecture, mr_config config,
-                         window_rule rule)
-{
-    if (rule == WINDOW_NEVER) return;
-    int32_t window = read_window(config, rule);
-    for (int32_t i = 0; i < architecture->n_layers; i++)
-        if (is_windowed(config, rule, window, i) && window < architecture->max_context)
-            layers[i].window = window;
-}
-
-static void read_architecture(mr_architecture *architecture, mr_config config, const family *rules,
-                              mr_arena *arena)
-{
-    refuse_variants(config);
-    *architecture = (mr_architecture){
-        .family = rules->name,
-        .width = mr_config_integer(config, "hidden_size", MR_REQUIRED, 1, MAX_WIDTH),
-        .vocabulary = mr_config_integer(config, "vocab_size", MR_REQUIRED, 1, MAX_WIDTH),
-        .max_context =
-            mr_config_integer(config, "max_position_embeddings", rules->max_context, 1, 1 << 30),
-        .norm_epsilon = (float)mr_config_number(config, "rms_norm_eps", 1e-6),
-        .tied_head = mr_config_flag(config, "tie_word_embeddings", false),
-        .declared_type = read_declared_type(config),
-        .n_layers = mr_config_integer(config, "num_hidden_layers", MR_REQUIRED, 1, MAX_LAYERS),
-    };
-    mr_layer common = read_layer(config, rules, architecture->width);
-    if (config.fault->status != MR_OK) return;
-    mr_rope_read(&common.rope, architecture, config, common.head_size, arena);
-
-    mr_layer *layers = mr_arena_alloc(arena, architecture->n_layers, sizeof *layers);
-    if (!layers) {
-        (void)mr_fail_memory(config.fault);
-        return;
-    }
-    for (int32_t i = 0; i < architecture->n_layers; i++) layers[i] = common;
-    read_windows(layers, architecture, config, rules->windows);
-    architecture->layers = layers;
-}
-
-mr_status mr_architecture_read(mr_architecture *architecture, const json_t *config, mr_arena *arena,
-                               mr_error *err)
-{
-    mr_error fault = {0};
-    mr_config reader = {config, &fault};
-    const family *rules = find_family(reader);
-    if (rules) read_architecture(architecture, reader, rules, arena);
-    if (fault.status == MR_OK) return MR_OK;
-    *architecture = (mr_architecture){0};
-    return mr_fail(err, fault.status, "config.json: %s", fault.message);
 }

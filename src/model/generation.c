@@ -49,8 +49,9 @@ mr_status mr_generation_read(mr_generation *generation, const char *folder, cons
     json_t *own;
     *generation = (mr_generation){0};
     MR_TRY(mr_json_load_optional(&own, folder, "generation_config.json", err));
-    int32_t *tokens =
-        mr_arena_alloc(arena, count_end_tokens(config) + count_end_tokens(own), sizeof *tokens);
+    const json_t *text = json_object_get(config, "text_config");
+    size_t most = count_end_tokens(config) + count_end_tokens(text) + count_end_tokens(own);
+    int32_t *tokens = mr_arena_alloc(arena, most, sizeof *tokens);
     if (!tokens) {
         json_decref(own);
         return mr_fail_memory(err);
@@ -59,6 +60,7 @@ mr_status mr_generation_read(mr_generation *generation, const char *folder, cons
     mr_error fault = {0};
     mr_generation read = {.end_tokens = tokens};
     add_end_tokens(tokens, &read.n_end_tokens, (mr_config){config, &fault}, vocabulary);
+    add_end_tokens(tokens, &read.n_end_tokens, (mr_config){text, &fault}, vocabulary);
     const char *file = own && fault.status == MR_OK ? "generation_config.json" : "config.json";
     add_end_tokens(tokens, &read.n_end_tokens, (mr_config){own, &fault}, vocabulary);
     read_sampling(&read, (mr_config){own ? own : config, &fault});

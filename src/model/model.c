@@ -123,6 +123,7 @@ mr_status mr_model_read_facts(mr_model_facts *facts, const mr_model *model, mr_e
     *facts = (mr_model_facts){
         .vocabulary = model->architecture.vocabulary,
         .max_context = model->architecture.max_context,
+        .default_context = model->architecture.short_context,
         .end_tokens = model->generation.end_tokens,
         .n_end_tokens = model->generation.n_end_tokens,
     };

@@ -11,8 +11,11 @@ mr_status mr_model_tokenizer(const mr_tokenizer **out, mr_model *model, mr_error
 mr_status mr_model_chat_template(const mr_chat_template **out, mr_model *model, mr_error *err);
 
 typedef struct mr_model_facts {
-    int32_t vocabulary;        /* logits in a row */
-    int32_t max_context;       /* positions that the model was made for */
+    int32_t vocabulary;  /* logits in a row */
+    int32_t max_context; /* positions that the model was made for */
+    /* Beyond this context, if it is the shorter, the model treats even early positions otherwise.
+     */
+    int32_t default_context;
     const int32_t *end_tokens; /* all that its config files name */
     int32_t n_end_tokens;
 } mr_model_facts;
@@ -24,6 +27,7 @@ typedef struct mr_program_options {
     bool for_gpu; /* values and cache in the checkpoint's 16-bit type, rather than f32 */
     bool has_fp8; /* decides MR_ACTIVATIONS_AUTO */
     bool random_weights;
+    int32_t context; /* 0 for the default */
     int32_t block_size;
     mr_kv_dtype kv_dtype;
     mr_quantize quantize;
@@ -36,5 +40,5 @@ mr_status mr_program_build(mr_program **out, const mr_model *model,
                            const mr_program_options *options, mr_error *err);
 void mr_program_free(mr_program *program);
 
-/* The stored bytes of all weights, and of those that one decode step reads. */
+/* The stored bytes of all weights, and of those that decoding one token reads. */
 void mr_program_weight_bytes(uint64_t *all, uint64_t *per_step, const mr_program *program);

@@ -13,7 +13,9 @@ typedef struct rope_work {
     int32_t original_context; /* before the scaling */
     int32_t context;
     int32_t width;
-    float *frequencies; /* [width / 2], unscaled at first */
+    double share;       /* partial_rotary_factor */
+    float *frequencies; /* [width / 2], unscaled at first; then room for as many again */
+    bool has_long;      /* that room holds the frequencies for more than the original context */
     float gain;
 } rope_work;
 
@@ -95,23 +97,56 @@ static void scale_yarn(rope_work *work)
     work->context = (int32_t)fmax(work->context, fmin(factor * work->original_context, 1 << 30));
 }
 
+static void divide_by_list(float *frequencies, const rope_work *work, const char *key)
+{
+    const json_t *factors = mr_config_get(work->settings, key);
+    bool valid = json_array_size(factors) == (size_t)work->width / 2;
+    for (int32_t j = 0; valid && j < work->width / 2; j++) {
+        float factor = (float)json_number_value(json_array_get(factors, j));
+        valid = factor > 0;
+        frequencies[j] = 1 / (factor * period(work, j));
+    }
+    if (!valid) mr_config_reject(work->settings, key, "a positive number for each turned pair");
+}
+
+static void scale_longrope(rope_work *work)
+{
+    divide_by_list(work->frequencies, work, "short_factor");
+    divide_by_list(work->frequencies + work->width / 2, work, "long_factor");
+    work->has_long = true;
+    double original = work->original_context;
+    double factor = mr_config_positive(work->settings, "factor", work->context / original);
+    double implied = factor <= 1 ? 1 : sqrt(1 + log(factor) / log(original));
+    work->gain = (float)mr_config_positive(work->settings, "attention_factor", implied);
+}
+
+/* The whole head is paired as usual, but the slower pairs stand still. */
+static void scale_proportional(rope_work *work)
+{
+    float factor = (float)mr_config_positive(work->settings, "factor", 1);
+    int32_t turning = (int32_t)(work->share * work->width / 2);
+    for (int32_t j = 0; j < work->width / 2; j++)
+        work->frequencies[j] = j < turning ? work->frequencies[j] / factor : 0;
+}
+
 static const struct rope_kind {
     const char *name;
     void (*scale)(rope_work *work); /* or NULL */
 } kinds[] = {
-    {"default", NULL},
-    {"linear", scale_linear},
-    {"llama3", scale_llama3},
-    {"yarn", scale_yarn},
+    {"default", NULL},    {"linear", scale_linear},     {"llama3", scale_llama3},
+    {"yarn", scale_yarn}, {"longrope", scale_longrope}, {"proportional", scale_proportional},
 };
 
-static const struct rope_kind *find_kind(mr_config settings)
+static const struct rope_kind *find_kind(mr_config settings, uint32_t traits)
 {
     const char *key = mr_config_get(settings, "rope_type") ? "rope_type" : "type";
     const char *name = mr_config_string(settings, key, "default");
+    if (traits & MR_YARN_MEANS_LONGROPE && (strcmp(name, "yarn") == 0 || strcmp(name, "su") == 0))
+        name = "longrope";
     for (size_t i = 0; i < MR_COUNT(kinds); i++)
         if (strcmp(name, kinds[i].name) == 0) return &kinds[i];
-    mr_config_refuse(settings, key, "RoPE may be default, linear, llama3 or yarn");
+    mr_config_refuse(settings, key,
+                     "RoPE may be default, linear, llama3, yarn, longrope or proportional");
     return &kinds[0];
 }
 
@@ -121,44 +156,82 @@ static mr_config holder(mr_config preferred, mr_config other, const char *key)
     return mr_config_get(preferred, key) ? preferred : other;
 }
 
-static mr_config find_settings(mr_config config)
+static mr_config shared_settings(mr_config config)
 {
     bool old = json_object_size(mr_config_section(config, "rope_scaling").values) > 0;
     const char *key = old ? "rope_scaling" : "rope_parameters";
     mr_config settings = mr_config_section(config, key);
     if (mr_config_get(settings, "full_attention") || mr_config_get(settings, "sliding_attention"))
         mr_config_refuse(config, key, "this family has one RoPE for all layers");
-
-    key = "partial_rotary_factor";
-    if (mr_config_positive(holder(settings, config, key), key, 1) != 1)
-        mr_config_refuse(holder(settings, config, key), key, "this family turns whole heads");
     return settings;
 }
 
-void mr_rope_read(mr_rope *rope, mr_architecture *architecture, mr_config config, int32_t head_size,
-                  mr_arena *arena)
+/* The new spelling has a section for each type of layer. In the old one, rope_scaling is for the
+ * full layers alone. */
+static void find_settings(rope_work *work, mr_config config, const mr_rope_request *request)
 {
-    const char *theta = "rope_theta", *original = "original_max_position_embeddings";
-    mr_config settings = find_settings(config);
+    const char *key = "rope_theta";
+    double theta;
+    if (request->traits & MR_ROPE_BY_LAYER_TYPE) {
+        mr_config all = mr_config_section(config, "rope_parameters");
+        if (mr_config_get(all, "rope_type") || mr_config_get(all, key))
+            mr_config_reject(config, "rope_parameters", "keyed by the type of layer");
+        mr_config own =
+            mr_config_section(all, request->windowed ? "sliding_attention" : "full_attention");
+        mr_config old = mr_config_section(config, "rope_scaling");
+        work->settings = !request->windowed && json_object_size(old.values) ? old : own;
+        theta = mr_config_positive(config, request->windowed ? "rope_local_base_freq" : key, 10000);
+        theta = mr_config_positive(own, key, theta);
+    } else {
+        work->settings = shared_settings(config);
+        theta = mr_config_positive(config, key, 10000);
+    }
+    work->theta = mr_config_positive(work->settings, key, theta);
+}
+
+static void read_width(rope_work *work, mr_config config, bool may_be_partial, bool proportional)
+{
+    const char *key = "partial_rotary_factor";
+    mr_config place = holder(work->settings, config, key);
+    work->share = mr_config_positive(place, key, 1);
+    if (work->share == 1 || (proportional && work->share < 1)) return;
+
+    int32_t width = (int32_t)(work->width * fmin(work->share, 1));
+    if (!may_be_partial && !proportional)
+        mr_config_refuse(place, key, "this family turns whole heads");
+    else if (work->share > 1 || width < 2 || width % 2 != 0)
+        mr_config_reject(place, key, "a share of the head that comes to an even size");
+    else
+        work->width = width;
+}
+
+void mr_rope_read(mr_attention_shape *shape, mr_architecture *architecture, mr_config config,
+                  const mr_rope_request *request, mr_arena *arena)
+{
     rope_work work = {
-        .settings = settings,
-        .theta = mr_config_positive(holder(settings, config, theta), theta, 10000),
-        .original_context = mr_config_integer(holder(config, settings, original), original,
-                                              architecture->max_context, 1, INT32_MAX),
-        .context = architecture->max_context,
-        .width = head_size,
-        .frequencies = mr_arena_alloc(arena, head_size / 2, sizeof(float)),
+        .context = request->context,
+        .width = shape->head_size,
+        .frequencies = mr_arena_alloc(arena, shape->head_size, sizeof(float)),
         .gain = 1,
     };
     if (!work.frequencies) {
         (void)mr_fail_memory(config.fault);
         return;
     }
+    find_settings(&work, config, request);
+    const char *key = "original_max_position_embeddings";
+    work.original_context =
+        mr_config_integer(holder(config, work.settings, key), key, work.context, 1, INT32_MAX);
+    const struct rope_kind *kind = find_kind(work.settings, request->traits);
+    read_width(&work, config, request->traits & MR_PARTIAL_ROPE, kind->scale == scale_proportional);
     for (int32_t j = 0; j < work.width / 2; j++) work.frequencies[j] = 1 / period(&work, j);
-    const struct rope_kind *kind = find_kind(settings);
     if (kind->scale) kind->scale(&work);
 
-    *rope = (mr_rope){work.width, work.frequencies, work.gain};
-    architecture->rope_kind = kind->name;
-    architecture->max_context = work.context;
+    shape->rope = (mr_rope){work.width, work.frequencies, work.gain};
+    if (work.has_long) {
+        shape->long_frequencies = work.frequencies + work.width / 2;
+        architecture->short_context = work.original_context;
+    }
+    if (kind->scale || !architecture->rope_kind) architecture->rope_kind = kind->name;
+    architecture->max_context = MR_MAX(architecture->max_context, work.context);
 }

@@ -7,7 +7,7 @@ static mr_status describe_parts(mr_operator *self, const mr_linear_options *opti
     const mr_matrix *const *parts = options->parts;
     if (!parts[0]) return mr_fail(err, MR_ERR_ARGUMENT, "a linear needs a matrix in parts[0]");
     op->input.width = parts[0]->weight.columns;
-    for (int i = 0; i < MR_MAX_PARTS && parts[i]; i++) {
+    for (size_t i = 0; i < MR_COUNT(options->parts) && parts[i]; i++) {
         const mr_weight *weight = &parts[i]->weight;
         if (weight->columns != op->input.width)
             return mr_fail(err, MR_ERR_ARGUMENT, "%s has %d columns, but %s has %d", weight->name,

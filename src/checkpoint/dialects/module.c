@@ -138,19 +138,10 @@ static bool is_read_elsewhere(const char *suffix)
 
 static const mr_tensor *first_leftover(const mr_module *module)
 {
-    const mr_tensor_table *table = module->source->tensors;
-    size_t first = 0, length = strlen(module->name);
-    for (size_t end = table->count; first < end;) {
-        size_t middle = first + (end - first) / 2;
-        if (strcmp(table->tensors[middle].name, module->name) < 0)
-            first = middle + 1;
-        else
-            end = middle;
-    }
-    for (size_t i = first; i < table->count; i++) {
-        const mr_tensor *tensor = &table->tensors[i];
-        if (strncmp(tensor->name, module->name, length) != 0) break;
-        const char *suffix = tensor->name + length;
+    mr_tensor_table own = mr_tensors_under(module->source->tensors, module->name);
+    for (size_t i = 0; i < own.count; i++) {
+        const mr_tensor *tensor = &own.tensors[i];
+        const char *suffix = tensor->name + strlen(module->name);
         if (*suffix == '.' && !is_taken(module, tensor) && !is_read_elsewhere(suffix))
             return tensor;
     }

@@ -170,6 +170,9 @@ const json_t *mr_module_entry(const mr_module *module, const json_t *object)
     char name[MR_MAX_TENSOR_NAME];
     for (size_t i = 0; alias(name, module, i); i++) {
         const json_t *entry = json_object_get(object, name);
+        const char *experts = strstr(name, ".experts.");
+        if (!entry && experts)
+            entry = json_object_getn(object, name, experts - name + strlen(".experts"));
         if (entry) return entry;
     }
     return NULL;

@@ -44,5 +44,6 @@ bool mr_module_matches(const mr_module *module, const char *pattern, mr_pattern_
 /* Whether the list under `key` names the module: by parts, or as a `wild` pattern if it is one. */
 bool mr_module_listed(const mr_module *module, const char *key, mr_pattern_kind wild);
 
-/* What an object keyed by module names holds for this one, or NULL. */
+/* What an object keyed by module names holds for this one, or for all experts if it is part of
+ * one; or NULL. */
 const json_t *mr_module_entry(const mr_module *module, const json_t *object);

@@ -1,0 +1,183 @@
+#include "checkpoint/slice.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "checkpoint/dialects/module.h"
+
+enum { BAND = 64 }; /* rows in a task */
+
+/* ---- Rows ------------------------------------------------------------------------------------ */
+
+/* Row r of the result is row (first + r * step) / group of an array. */
+typedef struct selection {
+    size_t first, step, group, rows;
+    size_t bytes; /* in a row */
+    const char *from;
+    char *to;
+} selection;
+
+static void copy_band(void *context, size_t band, int worker)
+{
+    (void)worker;
+    const selection *job = context;
+    for (size_t row = band * BAND; row < MR_MIN((band + 1) * BAND, job->rows); row++)
+        memcpy(job->to + row * job->bytes,
+               job->from + (job->first + row * job->step) / job->group * job->bytes, job->bytes);
+}
+
+/* Gives NULL for NULL, and sets `*failed` if memory runs out. */
+static const void *select_rows(bool *failed, const void *array, selection job, size_t row_bytes,
+                               const mr_weight_source *source)
+{
+    if (!array) return NULL;
+    if (job.step == 1 && job.group == 1) return (const char *)array + job.first * row_bytes;
+    job.bytes = row_bytes;
+    job.from = array;
+    job.to = mr_arena_alloc(source->arena, job.rows, row_bytes);
+    if (job.to) mr_pool_run(source->pool, MR_DIVIDE_UP(job.rows, BAND), copy_band, &job);
+    *failed |= !job.to;
+    return job.to;
+}
+
+static mr_status take_half(mr_weight *half, const mr_weight *whole, size_t which, bool interleaved,
+                           const mr_weight_source *source, mr_error *err)
+{
+    size_t rows = whole->rows / 2, row_bytes = mr_weight_row_bytes(whole);
+    selection own = {interleaved ? which : which * rows, interleaved ? 2 : 1, 1, .rows = rows};
+    selection cells = own;
+    *half = *whole;
+    half->rows = (int32_t)rows;
+    half->elements.size = rows * row_bytes;
+    if (whole->group_rows > 1 && (interleaved || rows % whole->group_rows != 0)) {
+        cells.group = whole->group_rows; /* blocks straddle the halves: each row gets its cells */
+        half->group_rows = 1;
+    } else if (whole->group_rows > 1) {
+        cells.first /= whole->group_rows;
+    }
+    /* Both halves of a random weight can use the start of its arrays, unless they need more. */
+    if (source->sizes_only || (!whole->elements.data && cells.group == 1)) return MR_OK;
+
+    bool failed = false;
+    size_t across = mr_weight_grid_columns(whole), size = mr_float_size(whole->scale_type);
+    half->elements.data = select_rows(&failed, whole->elements.data, own, row_bytes, source);
+    half->elements.in_file = whole->elements.in_file && !interleaved;
+    half->elements.offset += own.first * row_bytes;
+    half->scales = select_rows(&failed, whole->scales, cells, across * size, source);
+    half->offsets = select_rows(&failed, whole->offsets, cells, across * size, source);
+    half->zeros = select_rows(&failed, whole->zeros, cells, across, source);
+    half->row_factors = select_rows(&failed, whole->row_factors, own, sizeof(float), source);
+    return failed ? mr_fail_memory(err) : MR_OK;
+}
+
+mr_status mr_weight_split(mr_weight *first, mr_weight *second, const mr_weight *whole,
+                          bool interleaved, const mr_weight_source *source, mr_error *err)
+{
+    MR_TRY(take_half(first, whole, 0, interleaved, source, err));
+    return take_half(second, whole, 1, interleaved, source, err);
+}
+
+/* ---- Columns --------------------------------------------------------------------------------- */
+
+typedef struct transposition {
+    const mr_weight *from;
+    size_t first, step, rows;
+    char *to;
+} transposition;
+
+static void transpose_band(void *context, size_t band, int worker)
+{
+    (void)worker;
+    const transposition *job = context;
+    size_t size = mr_code_bits(job->from->code) / 8, columns = job->from->rows;
+    size_t end = MR_MIN((band + 1) * BAND, job->rows);
+    for (size_t column = 0; column < columns; column++) {
+        const char *line =
+            (const char *)job->from->elements.data + column * mr_weight_row_bytes(job->from);
+        for (size_t row = band * BAND; row < end; row++)
+            mr_copy_usually(job->to + (row * columns + column) * size,
+                            line + (job->first + row * job->step) * size, size, 2);
+    }
+}
+
+mr_status mr_weight_transpose(mr_weight *out, const mr_weight *whole, int32_t first, int32_t step,
+                              const mr_weight_source *source, mr_error *err)
+{
+    *out = (mr_weight){.name = whole->name,
+                       .rows = whole->columns / step,
+                       .columns = whole->rows,
+                       .code = whole->code,
+                       .elements = {whole->elements.data, whole->elements.size / step}};
+    if (source->sizes_only) return MR_OK;
+    transposition job = {whole, first, step, out->rows,
+                         mr_arena_alloc(source->arena, out->elements.size, 1)};
+    if (!job.to) return mr_fail_memory(err);
+    mr_pool_run(source->pool, MR_DIVIDE_UP(job.rows, BAND), transpose_band, &job);
+    out->elements.data = job.to;
+    return MR_OK;
+}
+
+/* ---- Stacks ---------------------------------------------------------------------------------- */
+
+/* Gives a tensor the name that it would have in a module: "_scales" becomes ".scales". */
+static const char *module_spelling(const char *name, size_t stem, mr_arena *arena)
+{
+    const char *suffix = name + stem;
+    bool weights = !*suffix || strcmp(suffix, "_scale") == 0 || strcmp(suffix, "_scale_inv") == 0;
+    char spelt[MR_MAX_TENSOR_NAME];
+    snprintf(spelt, sizeof spelt, "%.*s.%s%s", (int)stem, name, weights ? "weight" : "",
+             weights ? suffix : suffix + 1);
+    return mr_arena_copy(arena, spelt, strlen(spelt));
+}
+
+static int compare_tensors(const void *a, const void *b)
+{
+    return strcmp(((const mr_tensor *)a)->name, ((const mr_tensor *)b)->name);
+}
+
+/* A lone number, such as a scale, serves every member. */
+static bool is_shared(const mr_tensor *stack, int32_t count)
+{
+    return mr_tensor_count(stack) == 1 && (count > 1 || stack->rank == 0);
+}
+
+static mr_tensor member_of(const mr_tensor *stack, int32_t index, int32_t count)
+{
+    mr_tensor member = *stack;
+    if (is_shared(stack, count)) return member;
+    memmove(member.shape, member.shape + 1, --member.rank * sizeof *member.shape);
+    member.bytes.size /= count;
+    member.bytes.data = (const char *)member.bytes.data + index * member.bytes.size;
+    member.bytes.offset += index * member.bytes.size;
+    return member;
+}
+
+mr_status mr_weight_load_stack(mr_weight *weights, int32_t count, const mr_weight_source *source,
+                               const char *module, int32_t rows, int32_t columns, mr_error *err)
+{
+    mr_tensor_table found = mr_tensors_under(source->tensors, module);
+    mr_tensor *stacks = mr_arena_alloc(source->arena, 2 * found.count + 1, sizeof *stacks);
+    if (!stacks) return mr_fail_memory(err);
+    for (size_t i = 0; i < found.count; i++) {
+        const mr_tensor *stack = &found.tensors[i];
+        if (!is_shared(stack, count) && stack->shape[0] != count) {
+            char shape[128];
+            mr_tensor_shape_text(shape, stack);
+            return mr_fail(err, MR_ERR_FORMAT, "tensor %s has shape %s; expected a stack of %d",
+                           stack->name, shape, count);
+        }
+        stacks[i] = *stack;
+        stacks[i].name = module_spelling(stack->name, strlen(module), source->arena);
+        if (!stacks[i].name) return mr_fail_memory(err);
+    }
+    qsort(stacks, found.count, sizeof *stacks, compare_tensors);
+
+    mr_tensor *members = stacks + found.count;
+    mr_weight_source one = *source;
+    one.tensors = &(mr_tensor_table){members, found.count};
+    for (int32_t index = 0; index < count; index++) {
+        for (size_t i = 0; i < found.count; i++) members[i] = member_of(&stacks[i], index, count);
+        MR_TRY(mr_weight_load(&weights[index], &one, module, MR_ROLE_LAYER, rows, columns, err));
+    }
+    return MR_OK;
+}
