@@ -2,9 +2,13 @@
  */
 #include "backend/cuda/attention.h"
 
+#include <math.h>
+
 #include "backend/cuda/memory.h"
 
-enum { LARGEST_HEAD = 256, MOST_SPLITS = 64, FEWEST_SPLITS = 4, LONG_CONTEXT = 2048 };
+/* Registers hold the sums of WIDEST_SLICE columns for 16 rows. A head may be twice that. */
+enum { WIDEST_SLICE = 256 };
+enum { MOST_SPLITS = 64, FEWEST_SPLITS = 4, LONG_CONTEXT = 2048 };
 
 /* Two blocks fit on a multiprocessor, and a step with few sequences splits until it has as many. A
  * large batch needs no splits to fill the card, but keeps a few for its longest sequences. */
@@ -58,8 +62,8 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
             return MR_OK;
         }
         int32_t rows = batch->longest_run * (op->n_heads / op->n_kv_heads);
-        mr_grid grid = {op->n_kv_heads, MR_DIVIDE_UP(rows, self->plan->prefill_rows),
-                        batch->n_sequences - a.first};
+        mr_grid grid = {op->n_kv_heads * self->plan->slices,
+                        MR_DIVIDE_UP(rows, self->plan->prefill_rows), batch->n_sequences - a.first};
         MR_TRY(mr_launch(gpu, self->plan->prefill, grid, &a, err));
     }
     return a.first ? decode(gpu, self, a, a.first, err) : MR_OK;
@@ -79,6 +83,8 @@ static mr_buffer head_defines(const mr_op *op)
         &defines, "QUERY_NORM=%d KEY_NORM=%d ROPE_WIDTH=%d WINDOW=%d CACHE_TYPE=%s BLOCK_SIZE=%d ",
         a->query_norm.weight != NULL, a->key_norm.weight != NULL, a->rope.width, a->window,
         mr_type_define(a->cache.type), a->cache.block_size);
+    mr_buffer_printf(&defines, "VALUE_NORM=%d OUTPUT_GATES=%d CAPPED=%d SINKS=%d ",
+                     a->value_norm.weight != NULL, a->gated, a->cap != 0, a->sinks != NULL);
     return defines;
 }
 
@@ -106,21 +112,31 @@ static mr_status request_decode(mr_attention_plan *plan, mr_gpu *gpu, const mr_o
                              fixed + warps * MR_MAX(slots * slot, partials), err);
 }
 
+static mr_buffer prefill_defines(const mr_attention_plan *plan, const mr_op *op, int32_t tiles,
+                                 int32_t keys)
+{
+    mr_buffer defines = head_defines(op);
+    mr_buffer_printf(&defines, "QUERIES=%d TILES=%d KEYS=%d VALUE_COLUMNS=%d ", plan->prefill_rows,
+                     tiles, keys, op->attention.head_size / plan->slices);
+    return defines;
+}
+
 static mr_status request_prefill(mr_attention_plan *plan, mr_gpu *gpu, const mr_op *op,
                                  const mr_limits *limits, mr_error *err)
 {
     const mr_attention_op *a = &op->attention;
-    /* As many rows and keys as a thread's 255 registers hold sums for. */
-    int32_t tiles = a->head_size <= 128 ? 2 : 1,
-            keys = knob("X_KEYS", a->head_size <= 96 ? 64 : 32);
+    plan->slices = MR_DIVIDE_UP(a->head_size, WIDEST_SLICE);
+    mr_scratch_want(gpu, MR_SCRATCH_INPUT, (size_t)limits->tokens * a->n_heads * a->head_size * 2);
+
+    /* As many rows and keys as a thread's 255 registers hold sums for, and 99 KB has room for. */
+    int32_t tiles = a->head_size <= 128 ? 2 : 1;
+    int32_t keys = plan->slices > 1 ? 16 : knob("X_KEYS", a->head_size <= 96 ? 64 : 32);
     plan->prefill_rows = 64 * tiles;
     int32_t codes = a->cache.type == MR_E4M3 ? keys * a->head_size : 16;
-    mr_scratch_want(gpu, MR_SCRATCH_INPUT, (size_t)limits->tokens * a->n_heads * a->head_size * 2);
-    mr_buffer defines = head_defines(op);
-    mr_buffer_printf(&defines, "TILES=%d KEYS=%d ", tiles, keys);
-    return mr_kernel_request(&plan->prefill, gpu, "attend_prefill", &defines, 4,
-                             (plan->prefill_rows + 2 * keys) * (2 * a->head_size + 16) + codes,
-                             err);
+    int32_t bytes = (plan->prefill_rows + keys) * (2 * a->head_size + 16) +
+                    keys * (2 * a->head_size / plan->slices + 16) + codes;
+    mr_buffer defines = prefill_defines(plan, op, tiles, keys);
+    return mr_kernel_request(&plan->prefill, gpu, "attend_prefill", &defines, 4, bytes, err);
 }
 
 static mr_status join_plan(mr_attention *self, mr_gpu *gpu, mr_error *err)
@@ -148,8 +164,9 @@ static void release(mr_gpu *gpu, mr_prepared *prepared)
 {
     mr_attention *self = (mr_attention *)prepared;
     const mr_attention_arguments *a = &self->constants;
-    const float *arrays[] = {a->frequencies, a->query_norm, a->key_norm, a->key_scales,
-                             a->value_scales};
+    const float *arrays[] = {
+        a->frequencies, a->query_norm.weight, a->key_norm.weight, a->value_norm.weight,
+        a->sinks,       a->key_scales,        a->value_scales};
     for (size_t i = 0; i < MR_COUNT(arrays); i++) mr_gpu_release(&gpu->device, (void *)arrays[i]);
     if (!self->plan) return;
     MR_UNLINK(&self->plan->users, self);
@@ -161,12 +178,13 @@ static void release(mr_gpu *gpu, mr_prepared *prepared)
 static mr_status check(const mr_op *op, mr_error *err)
 {
     const mr_attention_op *a = &op->attention;
-    if (a->head_size % 16 || a->head_size > LARGEST_HEAD || a->rope.width % 4)
+    if (a->head_size % 16 || (a->head_size > WIDEST_SLICE && a->head_size != 2 * WIDEST_SLICE) ||
+        a->rope.width % 4)
         return mr_fail(
             err, MR_ERR_UNSUPPORTED,
             "heads of %d, with %d turned by RoPE, do not run on the GPU, which takes multiples "
-            "of 16 up to %d, with a multiple of 4 turned; use --device cpu",
-            a->head_size, a->rope.width, LARGEST_HEAD);
+            "of 16 up to %d, and %d, with a multiple of 4 turned; use --device cpu",
+            a->head_size, a->rope.width, WIDEST_SLICE, 2 * WIDEST_SLICE);
     if (op->input.type != op->activation_type ||
         (a->n_heads && op->output.type != op->activation_type) ||
         (a->cache.type != op->activation_type && a->cache.type != MR_E4M3))
@@ -176,6 +194,13 @@ static mr_status check(const mr_op *op, mr_error *err)
         return mr_fail(err, MR_ERR_UNSUPPORTED,
                        "on the GPU, attention's score scale must be positive");
     return MR_OK;
+}
+
+static mr_status upload_norm(mr_norm_arguments *out, mr_gpu *gpu, const mr_norm *norm, size_t bytes,
+                             mr_error *err)
+{
+    out->epsilon = norm->epsilon;
+    return mr_gpu_constant(&out->weight, gpu, norm->weight, bytes, err);
 }
 
 mr_status mr_gpu_prepare_attention(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
@@ -190,14 +215,15 @@ mr_status mr_gpu_prepare_attention(mr_prepared **out, mr_gpu *gpu, const mr_op *
     const mr_attention_op *from = &op->attention;
     mr_attention_arguments *a = &self->constants;
     a->page_bytes = from->cache.page_bytes;
-    a->query_epsilon = from->query_norm.epsilon, a->key_epsilon = from->key_norm.epsilon;
-    a->rope_gain = from->rope.gain, a->scale = from->scale;
+    a->rope_gain = from->rope.gain, a->scale = from->scale, a->cap = fabsf(from->cap);
     size_t head = from->head_size * sizeof(float), scales = from->n_kv_heads * sizeof(float);
     const float *frequencies = from->rope.width ? from->rope.frequencies : NULL;
     MR_TRY(mr_gpu_constant(&a->frequencies, gpu, frequencies, from->rope.width / 2 * sizeof(float),
                            err));
-    MR_TRY(mr_gpu_constant(&a->query_norm, gpu, from->query_norm.weight, head, err));
-    MR_TRY(mr_gpu_constant(&a->key_norm, gpu, from->key_norm.weight, head, err));
+    MR_TRY(upload_norm(&a->query_norm, gpu, &from->query_norm, head, err));
+    MR_TRY(upload_norm(&a->key_norm, gpu, &from->key_norm, head, err));
+    MR_TRY(upload_norm(&a->value_norm, gpu, &from->value_norm, head, err));
+    MR_TRY(mr_gpu_constant(&a->sinks, gpu, from->sinks, from->n_heads * sizeof(float), err));
     MR_TRY(mr_gpu_constant(&a->key_scales, gpu, from->cache.key_scales, scales, err));
     MR_TRY(mr_gpu_constant(&a->value_scales, gpu, from->cache.value_scales, scales, err));
     return join_plan(self, gpu, err);

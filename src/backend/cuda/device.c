@@ -63,10 +63,9 @@ static mr_status prepare(mr_prepared **out, mr_device *device, const mr_op *op,
                          const mr_limits *limits, mr_error *err)
 {
     static mr_gpu_preparer *const PREPARERS[] = {
-        [MR_OP_EMBED] = mr_gpu_prepare_embed,
-        [MR_OP_LINEAR] = mr_gpu_prepare_linear,
-        [MR_OP_ATTENTION] = mr_gpu_prepare_attention,
-        [MR_OP_ROWS] = mr_gpu_prepare_rows,
+        [MR_OP_EMBED] = mr_gpu_prepare_embed,         [MR_OP_LINEAR] = mr_gpu_prepare_linear,
+        [MR_OP_ATTENTION] = mr_gpu_prepare_attention, [MR_OP_ROWS] = mr_gpu_prepare_rows,
+        [MR_OP_MERGE] = mr_gpu_prepare_merge,
     };
     *out = NULL;
     if (op->kind >= MR_COUNT(PREPARERS) || !PREPARERS[op->kind])

@@ -24,6 +24,18 @@ typedef struct mr_rows_arguments {
     int n_tokens;
 } mr_rows_arguments;
 
+typedef struct mr_norm_arguments {
+    const float *weight;
+    float epsilon;
+} mr_norm_arguments;
+
+typedef struct mr_merge_arguments {
+    const void *input, *second;
+    float *output;
+    mr_norm_arguments norms[3]; /* of the input, the second and their sum */
+    float scale;
+} mr_merge_arguments;
+
 /* For the three products and for the output kernel. */
 typedef struct mr_product_arguments {
     mr_matrix_arguments matrix;
@@ -51,8 +63,9 @@ typedef struct mr_attention_arguments {
     unsigned char *cache; /* this layer's part of page 0 */
     unsigned long long page_bytes;
     const int *positions, *sequences, *first_token, *first_page, *pages;
-    const float *frequencies, *query_norm, *key_norm, *key_scales, *value_scales;
-    float query_epsilon, key_epsilon, rope_gain, scale;
+    const float *frequencies, *key_scales, *value_scales, *sinks;
+    mr_norm_arguments query_norm, key_norm, value_norm;
+    float rope_gain, scale, cap;
     int first; /* the first token or sequence that this launch takes */
     /* Decode only. A partition of 0 shares the context evenly, `least` tokens or more each. */
     int partition, least, threshold;

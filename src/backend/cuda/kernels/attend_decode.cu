@@ -81,6 +81,24 @@ INLINE uint2 query_operand(const u16 *query, int strip)
             __byte_perm(pairs[2 * t], pairs[2 * t + 1], 0x7632)};
 }
 
+/* A lane's operands stay in registers, unless the head is so large that its sums need them. */
+struct Query {
+    static constexpr bool HELD = HEAD_SIZE <= 256;
+    const u16 *row;
+    uint2 held[STRIPS];
+
+    INLINE explicit Query(const u16 *row) : row(row)
+    {
+#pragma unroll
+        for (int strip = 0; HELD && strip < STRIPS; strip++)
+            held[strip] = query_operand(row, strip);
+    }
+    INLINE uint2 operator[](int strip) const
+    {
+        return HELD ? held[strip] : query_operand(row, strip);
+    }
+};
+
 INLINE int column_of(int strip, int half)
 {
     int g = threadIdx.x % 32 / 4;
@@ -91,8 +109,19 @@ INLINE int column_of(int strip, int half)
 struct Softmax {
     float weighted[STRIPS][4] = {}, largest[2] = {-1e30f, -1e30f}, mass[2] = {};
 
+    /* A sink is a key without a value. One warp of one split starts with it, so it counts once. */
+    INLINE void start_with_sinks(const float *sinks, int count)
+    {
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            float sink = sinks[min(int(threadIdx.x % 4 * 2 + i), count - 1)];
+            largest[i] = fmaxf(largest[i], sink * LOG2_E);
+            mass[i] = threadIdx.x % 32 < 4;
+        }
+    }
+
     /* Scores a tile's rows [begin, end), and returns their weights as an mma's second operand. */
-    INLINE uint2 weigh(const u8 *keys, int pitch, const uint2 (&query)[STRIPS], float factor,
+    INLINE uint2 weigh(const u8 *keys, int pitch, const Query &query, const Scoring &scoring,
                        int begin, int end)
     {
         float chains[2][4] = {}, p[4];
@@ -103,7 +132,8 @@ struct Softmax {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             int row = threadIdx.x % 32 / 4 + i / 2 * 8;
-            p[i] = row >= begin && row < end ? (chains[0][i] + chains[1][i]) * factor : -INFINITY;
+            float score = scoring.capped(chains[0][i] + chains[1][i]) * scoring.factor;
+            p[i] = row >= begin && row < end ? score : -INFINITY;
         }
 #pragma unroll
         for (int head = 0; head < 2; head++) {
@@ -161,12 +191,12 @@ struct Quad {
         largest = top;
     }
 
-    INLINE void write_answer(u16 *to, float factor) const
+    INLINE void write_answer(u16 *to, float factor, uint2 gates) const
     {
         factor /= mass;
         *reinterpret_cast<uint2 *>(to) = {
-            pair<ACTIVATION>(weighted.x * factor, weighted.y * factor),
-            pair<ACTIVATION>(weighted.z * factor, weighted.w * factor)};
+            gated_pair({weighted.x * factor, weighted.y * factor}, gates.x),
+            gated_pair({weighted.z * factor, weighted.w * factor}, gates.y)};
     }
 };
 
@@ -209,8 +239,12 @@ INLINE void merge_and_write(const Shared &shared, const mr_attention_arguments &
     int team = blockIdx.y * gridDim.x + blockIdx.x;
     auto splits = reinterpret_cast<Partial(*)[BUNDLE_HEADS]>(a.partials) + team * gridDim.z;
     u16 *output = a.output + (size_t(bundle.sequence) * HEADS + bundle.first) * HEAD_SIZE;
+    auto gates_for = [&](u32 i) {
+        return read_gates(a, bundle.sequence, bundle.first + i / ACROSS, i % ACROSS * 4);
+    };
 
     for (u32 i = threadIdx.x; i < bundle.count * ACROSS; i += 32 * WARPS) {
+        uint2 gates = n_splits == 1 ? gates_for(i) : uint2{};
         Quad total;
 #pragma unroll
         for (int warp = 0; warp < WARPS; warp++) {
@@ -219,7 +253,7 @@ INLINE void merge_and_write(const Shared &shared, const mr_attention_arguments &
                 {reinterpret_cast<const float4 *>(p.weighted)[i % ACROSS], p.largest, p.mass});
         }
         if (n_splits == 1) {
-            total.write_answer(output + 4 * i, factor);
+            total.write_answer(output + 4 * i, factor, gates);
             continue;
         }
         Partial &p = splits[blockIdx.z][i / ACROSS];
@@ -229,6 +263,7 @@ INLINE void merge_and_write(const Shared &shared, const mr_attention_arguments &
     if (n_splits == 1 || !arrives_last(a.tickets + team, n_splits)) return;
 
     for (u32 i = threadIdx.x; i < bundle.count * ACROSS; i += 32 * WARPS) {
+        uint2 gates = gates_for(i);
         Quad total;
         for (int first = 0; first < n_splits; first += AT_ONCE) {
             Quad quads[AT_ONCE];
@@ -242,7 +277,7 @@ INLINE void merge_and_write(const Shared &shared, const mr_attention_arguments &
 #pragma unroll
             for (const Quad &quad : quads) total.merge(quad);
         }
-        total.write_answer(output + 4 * i, factor);
+        total.write_answer(output + 4 * i, factor, gates);
     }
 }
 
@@ -265,32 +300,32 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     auto refill = [&] {
         int own = n_fetched / 2 * WARPS + warp;
         if (own < work.n_own)
-            cache.fetch<32, PITCH, true>(ring[slot], Role(n_fetched % 2), work.first_position(own),
-                                         work.begin, work.end, lane);
+            cache.fetch<32, true>(Pitched<PITCH>{ring[slot]}, Role(n_fetched % 2),
+                                  work.first_position(own), work.begin, work.end, lane);
         commit_copies();
         n_fetched++, slot = slot + 1 < SLOTS ? slot + 1 : 0;
     };
     if (READS_ONLY) wait_for_inputs(); /* the kernel before may have written this cache */
 #pragma unroll 1
     for (int i = 0; i < SLOTS; i++) refill();
-    float factor = score_factor(a, bundle.kv_head), answer_factor = value_factor(a, bundle.kv_head);
+    Softmax softmax;
+    if (SINKS && blockIdx.z == 0 && warp == 0)
+        softmax.start_with_sinks(a.sinks + bundle.first, bundle.count);
+    const Scoring scoring(a, bundle.kv_head);
+    float answer_factor = value_factor(a, bundle.kv_head);
     u8 *own_cache_row = has_fresh ? cache.row(Role(warp % 2), position) : nullptr;
     HeadConstants constants(a, position);
     if (!READS_ONLY) wait_for_inputs();
     make_heads(shared, a, bundle, constants, own_cache_row, has_fresh);
     __syncthreads();
 
-    uint2 query[STRIPS];
-#pragma unroll
-    for (int strip = 0; strip < STRIPS; strip++)
-        query[strip] = query_operand(shared.queries[min(lane / 4, bundle.count - 1)], strip);
-    Softmax softmax;
+    const Query query(shared.queries[min(lane / 4, bundle.count - 1)]);
     for (int own = warp; own < work.n_own + has_fresh; own += WARPS) {
         bool fresh = own == work.n_own;
         int first = work.first_position(own), pitch = fresh ? 0 : PITCH;
         wait_for_copies<SLOTS - 1>();
         __syncwarp();
-        uint2 weights = softmax.weigh(fresh ? shared.fresh[KEY] : ring[slot], pitch, query, factor,
+        uint2 weights = softmax.weigh(fresh ? shared.fresh[KEY] : ring[slot], pitch, query, scoring,
                                       fresh ? 0 : work.begin - first, fresh ? 1 : work.end - first);
         __syncwarp();
         refill();

@@ -2,7 +2,8 @@
  * step, in which a warp norms, turns and stores one head.
  *
  * Defines  HEADS, KV_HEADS, HEAD_SIZE (a multiple of 16), INPUT_PITCH, READS_ONLY, QUERY_NORM,
- *          KEY_NORM, ROPE_WIDTH (a multiple of 4), WINDOW, CACHE_TYPE, BLOCK_SIZE. */
+ *          KEY_NORM, VALUE_NORM, ROPE_WIDTH (a multiple of 4), WINDOW, CACHE_TYPE, BLOCK_SIZE,
+ *          OUTPUT_GATES, CAPPED, SINKS. */
 #pragma once
 
 #include "common.cuh"
@@ -12,6 +13,28 @@ constexpr bool FP8_CACHE = CACHE_TYPE == E4M3;
 constexpr int CACHE_ROW = HEAD_SIZE * SIZE<CACHE_TYPE>; /* bytes */
 
 enum Role { KEY, VALUE, QUERY };
+
+/* Rows in shared memory, PITCH_BYTES apart. */
+template <int PITCH_BYTES> struct Pitched {
+    u8 *base;
+
+    INLINE u8 *at(int row, u32 byte) const
+    {
+        return base + row * PITCH_BYTES + byte;
+    }
+};
+
+/* Visits (row, byte, index) for a thread's share of the 16-byte chunks in 16 rows of BYTES. */
+template <int THREADS, int BYTES, class F> INLINE void each_chunk(u32 thread, F visit)
+{
+    constexpr int ACROSS = BYTES / 16;
+#pragma unroll
+    for (int pass = 0; pass < divide_up(16 * ACROSS, THREADS); pass++) {
+        u32 i = pass * THREADS + thread;
+        if (16 * ACROSS % THREADS && i / ACROSS >= 16) break;
+        visit(i / ACROSS, i % ACROSS * 16, i);
+    }
+}
 
 /* One KV head of one sequence. */
 struct Cache {
@@ -30,27 +53,27 @@ struct Cache {
         return base + u32(__ldg(pages + position / BLOCK_SIZE)) * page_bytes + within;
     }
 
-    /* Starts copying the 16 rows from `first`, a multiple of 16, as one of THREADS threads. Rows
-     * outside [begin, end) become zeros: the cache may hold NaN there, which no mask would undo. */
-    template <int THREADS, int TO_PITCH, bool ONCE>
-    INLINE void fetch(u8 *to, Role role, int first, int begin, int end, u32 thread) const
+    /* Starts copying TAKEN columns of the 16 rows from `first`, a multiple of 16, as one of THREADS
+     * threads. Rows outside [begin, end) become zeros: the cache may hold NaN there, which no mask
+     * would undo. */
+    template <int THREADS, bool ONCE, int TAKEN = HEAD_SIZE, class Tile>
+    INLINE void fetch(Tile to, Role role, int first, int begin, int end, u32 thread,
+                      u32 first_column = 0) const
     {
-        constexpr int ACROSS = CACHE_ROW / 16;
+        constexpr int BYTES = TAKEN * SIZE<CACHE_TYPE>;
+        u32 skipped = first_column * SIZE<CACHE_TYPE>;
         bool any = first < end && first + 16 > begin;
         const u8 *tile = BLOCK_SIZE % 16 == 0 && any ? row(role, first) : base;
-#pragma unroll
-        for (int pass = 0; pass < divide_up(16 * ACROSS, THREADS); pass++) {
-            u32 i = pass * THREADS + thread, byte = i % ACROSS * 16;
-            int down = i / ACROSS;
-            if (16 * ACROSS % THREADS && down >= 16) break;
+        each_chunk<THREADS, BYTES>(thread, [&](int down, u32 byte, u32 i) {
             bool wanted = first + down >= begin && first + down < end;
             const u8 *from =
-                BLOCK_SIZE % 16 && wanted ? row(role, first + down) + byte : tile + 16 * i;
+                skipped + (BLOCK_SIZE % 16 && wanted ? row(role, first + down) + byte
+                                                     : tile + 16 * i + down * (CACHE_ROW - BYTES));
             if (ONCE)
-                copy_async_once(to + down * TO_PITCH + byte, from, wanted);
+                copy_async_once(to.at(down, byte), from, wanted);
             else
-                copy_async(to + down * TO_PITCH + byte, from, wanted);
-        }
+                copy_async(to.at(down, byte), from, wanted);
+        });
     }
 };
 
@@ -59,15 +82,43 @@ INLINE int window_start(int position)
     return WINDOW ? max(0, position + 1 - WINDOW) : 0;
 }
 
-/* What turns a dot product into a base-2 exponent, and a sum of cached values into real ones. */
-INLINE float score_factor(const mr_attention_arguments &a, int kv_head)
-{
-    return a.scale * LOG2_E * (FP8_CACHE ? a.key_scales[kv_head] : 1);
-}
+/* A dot product's base-2 exponent is capped(dot) * factor. */
+struct Scoring {
+    float factor, steepness;
 
+    INLINE Scoring(const mr_attention_arguments &a, int kv_head)
+    {
+        float scale = a.scale * LOG2_E * (FP8_CACHE ? a.key_scales[kv_head] : 1);
+        factor = CAPPED ? a.cap * LOG2_E : scale;
+        steepness = CAPPED ? 2 * scale / a.cap : 0;
+    }
+    /* The hardware's own tanh has 11 bits, and the cap would multiply its error. */
+    INLINE float capped(float dot) const
+    {
+        return CAPPED ? 1 - __fdividef(2, 1 + fast_exp2(dot * steepness)) : dot;
+    }
+};
+
+/* What turns a sum of cached values into real ones. */
 INLINE float value_factor(const mr_attention_arguments &a, int kv_head)
 {
     return FP8_CACHE ? a.value_scales[kv_head] : 1;
+}
+
+/* The gates of four columns of a head's result. They follow its query. */
+INLINE uint2 read_gates(const mr_attention_arguments &a, int token, int head, int column)
+{
+    if (!OUTPUT_GATES) return {};
+    const u16 *row = a.queries + size_t(token) * INPUT_PITCH;
+    return *reinterpret_cast<const uint2 *>(row + (2 * head + 1) * HEAD_SIZE + column);
+}
+
+INLINE u32 gated_pair(float2 results, u32 gates)
+{
+    if (!OUTPUT_GATES) return pair<ACTIVATION>(results.x, results.y);
+    float2 g = unpair<ACTIVATION>(gates);
+    return pair<ACTIVATION>(__fdividef(results.x, 1 + fast_exp2(-LOG2_E * g.x)),
+                            __fdividef(results.y, 1 + fast_exp2(-LOG2_E * g.y)));
 }
 
 /* A lane holds quads of a head: two adjacent elements, and the two that RoPE turns them with. */
@@ -88,7 +139,7 @@ INLINE int element_of(int quad, int side)
 /* What this lane needs for all the heads of a token. No kernel writes any of it. */
 struct HeadConstants {
     float cosine[QUADS][2], sine[QUADS][2];
-    float2 query_norm[QUADS][2], key_norm[QUADS][2];
+    float2 query_norm[QUADS][2], key_norm[QUADS][2], value_norm[QUADS][2];
 
     INLINE HeadConstants(const mr_attention_arguments &a, int position)
     {
@@ -97,10 +148,12 @@ struct HeadConstants {
 #pragma unroll
             for (int i = 0; i < 2; i++) {
                 int at = holds(quad) ? element_of(quad, i) : 0;
-                if (QUERY_NORM)
-                    query_norm[quad][i] = *reinterpret_cast<const float2 *>(a.query_norm + at);
-                if (KEY_NORM)
-                    key_norm[quad][i] = *reinterpret_cast<const float2 *>(a.key_norm + at);
+                auto weights = [at](const mr_norm_arguments &norm) {
+                    return *reinterpret_cast<const float2 *>(norm.weight + at);
+                };
+                if (QUERY_NORM) query_norm[quad][i] = weights(a.query_norm);
+                if (KEY_NORM) key_norm[quad][i] = weights(a.key_norm);
+                if (VALUE_NORM) value_norm[quad][i] = weights(a.value_norm);
                 cosine[quad][i] = 1, sine[quad][i] = 0;
                 if (element_of(quad, 0) >= ROPE_WIDTH) continue;
                 /* The angle is rounded to f32 first, as the reference's is. Whole turns then come
@@ -119,7 +172,8 @@ struct Head {
     INLINE void read(const mr_attention_arguments &a, Role role, int token, int head)
     {
         const u16 *from = role == QUERY ? a.queries : role == KEY ? a.keys : a.values;
-        from += size_t(token) * INPUT_PITCH + head * HEAD_SIZE;
+        int stride = OUTPUT_GATES && role == QUERY ? 2 * HEAD_SIZE : HEAD_SIZE;
+        from += size_t(token) * INPUT_PITCH + head * stride;
 #pragma unroll
         for (int i = 0; i < 2 * QUADS; i++)
             pairs[i / 2][i % 2] =
@@ -129,7 +183,8 @@ struct Head {
     INLINE void norm_and_turn(const mr_attention_arguments &a, Role role,
                               const HeadConstants &constants)
     {
-        if (role == VALUE) return;
+        bool is_value = VALUE_NORM && role == VALUE;
+        if (role == VALUE && !VALUE_NORM) return;
         float2 x[QUADS][2];
         float squares = 0;
 #pragma unroll
@@ -137,12 +192,15 @@ struct Head {
             float2 v = x[i / 2][i % 2] = unpair<ACTIVATION>(pairs[i / 2][i % 2]);
             squares += v.x * v.x + v.y * v.y;
         }
-        if (role == QUERY ? QUERY_NORM : KEY_NORM) {
-            float epsilon = role == QUERY ? a.query_epsilon : a.key_epsilon;
+        if (is_value || (role == QUERY ? QUERY_NORM : KEY_NORM)) {
+            float epsilon = role == QUERY ? a.query_norm.epsilon
+                            : is_value    ? a.value_norm.epsilon
+                                          : a.key_norm.epsilon;
             float factor = rsqrtf(reduce_lanes(squares, Sum{}) / HEAD_SIZE + epsilon);
 #pragma unroll
             for (int i = 0; i < 2 * QUADS; i++) {
                 float2 w = role == QUERY ? constants.query_norm[i / 2][i % 2]
+                           : is_value    ? constants.value_norm[i / 2][i % 2]
                                          : constants.key_norm[i / 2][i % 2];
                 x[i / 2][i % 2].x *= factor * w.x, x[i / 2][i % 2].y *= factor * w.y;
             }
@@ -151,6 +209,11 @@ struct Head {
         for (int quad = 0; quad < QUADS; quad++) {
             const float *c = constants.cosine[quad], *s = constants.sine[quad];
             float2 front = x[quad][0], back = x[quad][1];
+            if (is_value) {
+                pairs[quad][0] = pair<ACTIVATION>(front.x, front.y);
+                pairs[quad][1] = pair<ACTIVATION>(back.x, back.y);
+                continue;
+            }
             pairs[quad][0] =
                 pair<ACTIVATION>(front.x * c[0] - back.x * s[0], front.y * c[1] - back.y * s[1]);
             pairs[quad][1] =
