@@ -46,16 +46,20 @@ mr_op describe_attention(trial *t, const attention_spec *spec)
 {
     mr_float_type narrow = spec->f16 ? MR_F16 : MR_BF16;
     int32_t queries = spec->n_heads * spec->head_size, keys = spec->n_kv_heads * spec->head_size;
+    int32_t key_column = spec->gated ? 2 * queries : queries;
+    int32_t value_column = spec->values_are_keys ? key_column : key_column + keys;
     mr_attention_op attention = {
         .n_heads = spec->n_heads,
         .n_kv_heads = spec->n_kv_heads,
         .head_size = spec->head_size,
         .reads_only = spec->reads_only,
-        .key_column = spec->reads_only ? 0 : queries,
-        .value_column = spec->reads_only ? 0 : queries + keys,
+        .key_column = spec->reads_only ? 0 : key_column,
+        .value_column = spec->reads_only ? 0 : value_column,
+        .gated = spec->gated,
         .rope = random_rope(t, spec),
         /* Scores that spread by about 2 put most of the weight on a few keys, so each matters. */
         .scale = 1.7f / sqrtf((float)spec->head_size),
+        .cap = spec->cap,
         .window = spec->window,
         .group = spec->group,
         .cache = describe_cache(t, spec, narrow),
@@ -64,10 +68,14 @@ mr_op describe_attention(trial *t, const attention_spec *spec)
         attention.query_norm = (mr_norm){random_floats(t, spec->head_size, 1, 0.2f), 0.05f};
         attention.key_norm = (mr_norm){random_floats(t, spec->head_size, 1, 0.2f), 0.05f};
     }
+    if (spec->value_norm)
+        attention.value_norm = (mr_norm){random_floats(t, spec->head_size, 1, 0.2f), 0.1f};
+    /* Some outweigh a thousand keys, so that counting one twice shows in a long context too. */
+    if (spec->sinks) attention.sinks = random_floats(t, spec->n_heads, 4, 3);
     return (mr_op){.kind = MR_OP_ATTENTION,
                    .name = t->name,
                    .activation_type = narrow,
-                   .input = {spec->reads_only ? queries : queries + 2 * keys, narrow},
+                   .input = {spec->reads_only ? key_column : value_column + keys, narrow},
                    .output = {queries, narrow, 1},
                    .attention = attention};
 }

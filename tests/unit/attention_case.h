@@ -9,6 +9,9 @@ typedef struct attention_spec {
     bool f16; /* activations and cache; otherwise bf16 */
     bool fp8_cache;
     bool norms, reads_only;
+    bool value_norm, gated, sinks;
+    bool values_are_keys; /* in the input */
+    float cap;
     int32_t rope_width; /* 0 for the whole head, and NO_ROPE for none */
     int32_t window, group;
     int32_t block_size;     /* 0 for 16 */

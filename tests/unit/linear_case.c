@@ -29,13 +29,15 @@ static operator_state *prepare_product(trial *t, const linear_spec *spec, mr_lin
 {
     int32_t rows = 0;
     for (int i = 0; i < linear.n_parts; i++) rows += linear.parts[i]->rows;
-    if (spec->bias) linear.bias = random_floats(t, rows, 0, 0.5f);
+    float spread = spec->gate == MR_GATE_CLAMPED ? 5 : 0.5f; /* enough to reach the clamps */
+    if (spec->bias) linear.bias = random_floats(t, rows, 0, spread);
     /* An epsilon large enough to be missed. */
     if (spec->norm) linear.norm = (mr_norm){random_floats(t, spec->columns, 1, 0.3f), 0.01f};
     linear.logit_rows = spec->logit_rows;
     linear.quantize_input = spec->quantize_input;
     linear.step = spec->step;
     linear.gate = spec->gate;
+    linear.cap = spec->cap;
 
     mr_float_type narrow = spec->f16 ? MR_F16 : MR_BF16;
     bool wide_output = spec->step == MR_OUTPUT_ADD || spec->logit_rows;

@@ -12,6 +12,7 @@ typedef struct linear_spec {
     bool norm, bias, logit_rows, quantize_input;
     mr_output_step step;
     mr_gate gate;
+    float cap;
     /* As in a model, the input is f32 before a norm, and the output is f32 if it is the residual
      * stream or logits. These choose the other type. */
     bool other_input, other_output;

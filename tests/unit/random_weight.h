@@ -18,5 +18,26 @@ typedef struct weight_spec {
     mr_input_format input;
 } weight_spec;
 
+// clang-format off
+/* The formats as the dialects give them. Each takes its rows, and then any other field. */
+#define FORMAT(format_code, n, ...) {.code = MR_CODE_##format_code, .rows = n, __VA_ARGS__}
+#define GRID(columns, type) .group_columns = (columns), .scale_type = MR_##type
+#define FP8_TENSOR(...) FORMAT(E4M3, __VA_ARGS__, .one_factor = true)
+#define FP8_ROW(...) FORMAT(E4M3, __VA_ARGS__, .row_factors = true)
+#define FP8_BLOCK(...) FORMAT(E4M3, __VA_ARGS__, GRID(128, F32), .group_rows = 128)
+#define INT8_ROW(...) FORMAT(INT8, __VA_ARGS__, .row_factors = true)
+#define INT4(...) FORMAT(UINT4, __VA_ARGS__, GRID(128, BF16), .zero = 8)
+#define AWQ(...) FORMAT(UINT4, __VA_ARGS__, GRID(128, F16), .zeros = true)
+#define MLX4(...) FORMAT(UINT4, __VA_ARGS__, GRID(64, BF16), .offsets = true)
+#define NVFP4(...) FORMAT(E2M1, __VA_ARGS__, GRID(16, E4M3), .one_factor = true)
+#define MXFP4(...) FORMAT(E2M1, __VA_ARGS__, GRID(32, E8M0))
+#define NF4(...) FORMAT(TABLE4, __VA_ARGS__, GRID(64, F32))
+
+#define INPUT(name, ...) .input = {.scheme = MR_INPUT_##name, __VA_ARGS__}
+#define STATIC_FP8(s) INPUT(E4M3_STATIC, .scale = (s))
+#define TOKEN_FP8 INPUT(E4M3_TOKEN, .bound = 0)
+#define GROUP_FP8 INPUT(E4M3_GROUP, .bound = 0)
+// clang-format on
+
 /* Its values are about 1 / sqrt(columns), so a product keeps the size of its input. */
 const mr_weight *random_weight(trial *t, const weight_spec *spec, int32_t columns);

@@ -79,6 +79,23 @@ static const attention_spec shapes[] = {
      .steps = every_kind},
     {"fp8_h256_window", 4, 2, 256, .fp8_cache = true, .window = 100, .steps = every_kind},
 
+    {"gated_h256_group8", 8, 1, 256, .gated = true, .norms = true, .rope_width = 64,
+     .steps = every_kind},
+    {"gated_h80_group12_f16", 24, 2, 80, .f16 = true, .gated = true, .steps = every_kind},
+    {"capped_h256_window", 4, 2, 256, .cap = 2.5f, .window = 100, .steps = every_kind},
+    {"capped_at_50_h128_f16", 4, 2, 128, .f16 = true, .cap = 50, .steps = every_kind},
+    {"sinks_h64_window", 16, 2, 64, .sinks = true, .window = 128, .steps = every_kind},
+    {"value_norm_alone", 4, 2, 128, .value_norm = true, .steps = every_kind},
+    {"every_option_fp8", 10, 1, 128, .fp8_cache = true, .norms = true, .value_norm = true,
+     .gated = true, .sinks = true, .cap = 3, .steps = every_kind},
+
+    {"h512_group8_values_are_keys", 16, 2, 512, .norms = true, .value_norm = true,
+     .values_are_keys = true, .steps = every_kind},
+    {"h512_fp8_gated_blocks_of_5", 3, 1, 512, .fp8_cache = true, .gated = true, .rope_width = 128,
+     .block_size = 5, .steps = every_kind},
+    {"h512_read_only_window_f16", 4, 2, 512, .f16 = true, .reads_only = true, .norms = true,
+     .window = 70, .steps = every_kind},
+
     {"write_only", 0, 2, 128, .rope_width = NO_ROPE, .steps = every_kind},
     {"write_only_norm_rope_fp8", 0, 3, 64, .fp8_cache = true, .norms = true, .steps = every_kind},
     {"read_only", 4, 2, 256, .reads_only = true, .rope_width = NO_ROPE, .steps = every_kind},
@@ -95,6 +112,9 @@ static const attention_spec forms[] = {
     {"forms_h128_norms", 8, 2, 128, .norms = true, .steps = every_length},
     {"forms_h256", 4, 2, 256, .steps = every_length},
     {"forms_window_blocks_of_5", 7, 1, 128, .window = 300, .block_size = 5, .steps = every_length},
+    {"forms_sinks_gated", 11, 1, 64, .sinks = true, .gated = true, .steps = every_length},
+    {"forms_h512_fp8", 8, 1, 512, .fp8_cache = true, .norms = true, .value_norm = true,
+     .steps = every_length},
     {"forms_fp8", 4, 1, 128, .fp8_cache = true, .steps = every_length},
 };
 

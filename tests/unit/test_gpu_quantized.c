@@ -7,20 +7,6 @@
 #define SILU .step = MR_OUTPUT_GATED, .gate = MR_GATE_SILU
 #define GELU .step = MR_OUTPUT_GATED, .gate = MR_GATE_GELU_TANH
 
-/* The formats as the dialects give them. Each takes its rows, and then any other field. */
-#define FORMAT(format_code, n, ...) {.code = MR_CODE_##format_code, .rows = n, __VA_ARGS__}
-#define GRID(columns, type) .group_columns = (columns), .scale_type = MR_##type
-#define FP8_TENSOR(...) FORMAT(E4M3, __VA_ARGS__, .one_factor = true)
-#define FP8_ROW(...) FORMAT(E4M3, __VA_ARGS__, .row_factors = true)
-#define FP8_BLOCK(...) FORMAT(E4M3, __VA_ARGS__, GRID(128, F32), .group_rows = 128)
-#define INT8_ROW(...) FORMAT(INT8, __VA_ARGS__, .row_factors = true)
-#define INT4(...) FORMAT(UINT4, __VA_ARGS__, GRID(128, BF16), .zero = 8)
-#define AWQ(...) FORMAT(UINT4, __VA_ARGS__, GRID(128, F16), .zeros = true)
-#define MLX4(...) FORMAT(UINT4, __VA_ARGS__, GRID(64, BF16), .offsets = true)
-#define NVFP4(...) FORMAT(E2M1, __VA_ARGS__, GRID(16, E4M3), .one_factor = true)
-#define MXFP4(...) FORMAT(E2M1, __VA_ARGS__, GRID(32, E8M0))
-#define NF4(...) FORMAT(TABLE4, __VA_ARGS__, GRID(64, F32))
-
 static const linear_spec weights_only[] = {
     {"e4m3_tensor_qkv", 512, .parts = {FP8_TENSOR(256), FP8_TENSOR(64), FP8_TENSOR(64)},
      .norm = true, .bias = true},
@@ -57,6 +43,8 @@ static const linear_spec weights_only[] = {
     {"nvfp4_silu_own_factors", 512, .parts = {NVFP4(352), NVFP4(352)}, .norm = true, SILU},
     {"nvfp4_add_10944_columns", 10944, .parts = {NVFP4(96)}, ADD},
     {"nvfp4_f16_odd_rows", 208, .parts = {NVFP4(101)}, .f16 = true, .bias = true},
+    {"mxfp4_clamped_gate", 288, .parts = {MXFP4(96), MXFP4(96)}, .norm = true, .bias = true,
+     .step = MR_OUTPUT_GATED, .gate = MR_GATE_CLAMPED},
     {"mxfp4", 2880, .parts = {MXFP4(96)}, .norm = true, .bias = true},
     {"table_g64_qkv", 512, .parts = {NF4(256), NF4(64), NF4(64)}, .norm = true},
     {"table_g64_f16", 1024, .parts = {NF4(128)}, .f16 = true, ADD},
@@ -68,10 +56,6 @@ static const linear_spec weights_only[] = {
     {"gated_parts_of_two_formats", 256, .parts = {NVFP4(96), FP8_TENSOR(96)}, .norm = true, SILU},
 };
 
-#define INPUT(name, ...) .input = {.scheme = MR_INPUT_##name, __VA_ARGS__}
-#define STATIC_FP8(s) INPUT(E4M3_STATIC, .scale = (s))
-#define TOKEN_FP8 INPUT(E4M3_TOKEN, .bound = 0)
-#define GROUP_FP8 INPUT(E4M3_GROUP, .bound = 0)
 #define QUANTIZED .quantize_input = true
 
 /* The static scales are small enough to clip the outliers. */
@@ -112,6 +96,7 @@ static const rows_spec rows[] = {
     {"rows_norm_100_columns", 100, .norm = true},
     {"rows_norm_f32_input_f16", 4096, .norm = true, .f32_input = true, .f16 = true},
     {"rows_silu_side_by_side", 1536, .gated = true, .side_by_side = true},
+    {"rows_clamped_gate", 704, .gated = true, .gate = MR_GATE_CLAMPED},
     {"rows_gelu_odd_columns", 173, .gated = true, .gate = MR_GATE_GELU_TANH},
     {"rows_norm_nvfp4", 2816, .norm = true, .consumer = NVFP4(96, INPUT(NVFP4, .scale = 0.25f))},
     {"rows_silu_nvfp4_short_tile", 208, .gated = true,

@@ -1,0 +1,182 @@
+#include "experts_case.h"
+
+#include <stdio.h>
+
+#include "backend/cpu/values.h"
+#include "step.h"
+
+enum { MOST_TOKENS = 300, MOST_EXPERTS = 256 };
+static const int32_t token_counts[] = {1, 2, 3, 8, 17, 64, MOST_TOKENS};
+static const mr_limits limits = {MOST_TOKENS, MAX_RUNS, MOST_TOKENS, MOST_TOKENS};
+
+typedef struct experts_state {
+    mr_op op;
+    mr_prepared *prepared[MAX_SIDES];
+    float *router; /* [n_routed][columns] */
+} experts_state;
+
+/* ---- The operator ---------------------------------------------------------------------------- */
+
+static const mr_weight *random_experts(trial *t, weight_spec format, int32_t count, int32_t rows,
+                                       int32_t columns)
+{
+    mr_weight *weights = host_array(t, count, sizeof *weights);
+    format.rows = rows;
+    for (int32_t e = 0; e < count; e++) weights[e] = *random_weight(t, &format, columns);
+    return weights;
+}
+
+static void describe_routing(trial *t, mr_experts_op *op, const experts_spec *spec)
+{
+    weight_spec router = {.rows = 1, .code = spec->f16 ? MR_CODE_F16 : MR_CODE_BF16};
+    if (spec->shared) op->shared_router = random_weight(t, &router, spec->columns);
+    router.rows = spec->n_routed;
+    if (spec->n_routed) op->router = random_weight(t, &router, spec->columns);
+    if (spec->biases && spec->n_routed) op->router_bias = random_floats(t, spec->n_routed, 0, 0.3f);
+    if (spec->factors) op->factors = random_floats(t, spec->n_routed, 1, 0.25f);
+    op->router_norm = op->norm;
+    if (spec->own_router_norm)
+        op->router_norm = (mr_norm){random_floats(t, spec->columns, 1, 0.3f), 0.03f};
+}
+
+static mr_experts_op describe_experts(trial *t, const experts_spec *spec)
+{
+    size_t count = spec->n_routed + spec->shared;
+    int32_t width = spec->format.rows;
+    mr_experts_op op = {.n_routed = spec->n_routed,
+                        .n_chosen = spec->n_chosen,
+                        .norm = {random_floats(t, spec->columns, 1, 0.3f), 0.01f},
+                        .renormalize = !spec->raw_weights,
+                        .input = spec->format.input,
+                        .hidden_input = spec->format.input,
+                        .gate = spec->gate,
+                        .step = spec->stores ? MR_OUTPUT_STORE : MR_OUTPUT_ADD};
+    describe_routing(t, &op, spec);
+    op.gates = random_experts(t, spec->format, (int32_t)count, width, spec->columns);
+    op.ups = random_experts(t, spec->format, (int32_t)count, width, spec->columns);
+    op.downs = random_experts(t, spec->format, (int32_t)count, spec->columns, width);
+    if (!spec->biases) return op;
+    /* Large enough to reach the clamps. */
+    op.gate_up_bias = random_floats(t, count * 2 * width, 0, spec->gate == MR_GATE_CLAMPED ? 5 : 1);
+    op.down_bias =
+        random_floats(t, count * spec->columns, 0, spec->gate == MR_GATE_CLAMPED ? 5 : 1);
+    return op;
+}
+
+void prepare_experts(trial *t)
+{
+    const experts_spec *spec = t->spec;
+    experts_state *state = t->state = host_array(t, 1, sizeof *state);
+    state->op = (mr_op){.kind = MR_OP_EXPERTS,
+                        .name = t->name,
+                        .activation_type = spec->f16 ? MR_F16 : MR_BF16,
+                        .input = {spec->columns, MR_F32},
+                        .output = {spec->columns, MR_F32, !spec->in_place},
+                        .experts = describe_experts(t, spec)};
+    state->router = host_array(t, (size_t)spec->n_routed * spec->columns, sizeof(float));
+    for (int32_t e = 0; e < spec->n_routed; e++)
+        mr_weight_read_row(state->router + (size_t)e * spec->columns, state->op.experts.router, e);
+    for (int i = 0; i < t->n_sides; i++)
+        state->prepared[i] = prepare_op(&t->sides[i], &state->op, &limits);
+}
+
+/* ---- Inputs ---------------------------------------------------------------------------------- */
+
+/* Marks the experts that a token chooses. False if the next best comes so near that a back end's
+ * rounding might prefer it: that moves a score, whose deviation is 1, by about 0.002. */
+static bool routes_clearly(bool *chosen, float *x, const float *input, const experts_state *state)
+{
+    const mr_experts_op *op = &state->op.experts;
+    size_t columns = state->op.input.width;
+    mr_apply_norm(memcpy(x, input, columns * sizeof *x), (int32_t)columns, &op->router_norm);
+    float scores[MOST_EXPERTS], last = INFINITY;
+    for (int32_t e = 0; e < op->n_routed; e++) {
+        chosen[e] = false;
+        scores[e] = op->router_bias ? op->router_bias[e] : 0;
+        for (size_t c = 0; c < columns; c++) scores[e] += state->router[e * columns + c] * x[c];
+    }
+    for (int32_t k = 0;; k++) {
+        int32_t best = -1;
+        for (int32_t e = 0; e < op->n_routed; e++)
+            if (!chosen[e] && (best < 0 || scores[e] > scores[best])) best = e;
+        if (best < 0) return true;
+        if (k == op->n_chosen) return last - scores[best] > 0.03f;
+        chosen[best] = true, last = scores[best];
+    }
+}
+
+/* A crowded batch is one random row, with less and less noise on it until a token routes alike.
+ * Tokens differ in size, so that none can borrow another's norm or scale. */
+static const float *random_input(trial *t, int32_t n_tokens, bool crowded)
+{
+    const experts_state *state = t->state;
+    size_t columns = state->op.input.width;
+    float *input = host_array(t, n_tokens * columns, sizeof *input);
+    float *normed = host_array(t, columns, sizeof *normed);
+    bool first[MOST_EXPERTS] = {0}, chosen[MOST_EXPERTS] = {0};
+    for (int32_t token = 0; token < n_tokens; token++) {
+        float *row = input + token * columns, size = ldexpf(1, token % 3 - 1), noise = 1;
+        bool follows = crowded && token > 0, accepted = false;
+        while (!accepted) {
+            for (size_t c = 0; c < columns; c++)
+                row[c] = size * noise * random_normal(&t->seed) + (follows ? input[c] : 0);
+            accepted = routes_clearly(token ? chosen : first, normed, row, state) &&
+                       (!follows || mr_same_bytes(chosen, first, sizeof first));
+            if (follows) noise /= 2;
+        }
+    }
+    return input;
+}
+
+/* ---- Running and comparing ------------------------------------------------------------------- */
+
+/* A gated linear is allowed 3 roundings and a plain one 1.5, and the routing weights 1; the three
+ * are independent. Where h is quantised, an error e before the quantiser tips a share e / step of
+ * the codes, each by a whole step, which makes sqrt(e step). That is for the typical e, a third of
+ * the allowance, and E4M3's typical step of 1.4 roundoffs; few values carry a row of h, so twice as
+ * much is allowed. */
+static tolerance experts_tolerance(const mr_op *op)
+{
+    double rounding = roundoff(op->activation_type), noise = 3.5 * rounding;
+    if (op->experts.hidden_input.scheme != MR_INPUT_16BIT)
+        noise = 2 * sqrt(rounding * 1.4 * roundoff(MR_E4M3));
+    return (tolerance){MR_F32, noise};
+}
+
+static void check_experts_at(trial *t, int32_t n_tokens, bool crowded)
+{
+    const experts_spec *spec = t->spec;
+    const experts_state *state = t->state;
+    size_t count = (size_t)n_tokens * spec->columns;
+    step st = make_plain_step(t, n_tokens);
+    const float *input = random_input(t, n_tokens, crowded);
+    const float *before = spec->in_place ? input
+                          : spec->stores ? NULL
+                                         : random_floats(t, count, 0, 1);
+    char what[48];
+    snprintf(what, sizeof what, "%d tokens, %s", n_tokens, crowded ? "crowded" : "spread");
+
+    float *results[MAX_SIDES] = {0};
+    for (int i = 0; i < t->n_sides; i++) {
+        side *s = &t->sides[i];
+        mr_batch batch = put_batch(s, &st, 0);
+        mr_operands operands = {.output = put(s, before, count * sizeof(float))};
+        operands.input = spec->in_place ? operands.output : put(s, input, count * sizeof(float));
+        ON(s, run(s->device, state->prepared[i], &operands, &batch, &err));
+        results[i] = fetch_floats(s, operands.output, count, MR_F32, what);
+        /* The residual stream would hide errors in what was added to it. */
+        for (size_t c = 0; before && !spec->stores && c < count; c++) results[i][c] -= before[c];
+        if (i != REFERENCE)
+            compare_rows(s, what, results[i], results[REFERENCE], n_tokens, spec->columns,
+                         experts_tolerance(&state->op));
+    }
+}
+
+void check_experts(trial *t)
+{
+    const experts_spec *spec = t->spec;
+    for (size_t i = 0; i < MR_COUNT(token_counts); i++) {
+        check_experts_at(t, token_counts[i], false);
+        if (token_counts[i] > 1 && spec->n_routed) check_experts_at(t, token_counts[i], true);
+    }
+}

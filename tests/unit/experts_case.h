@@ -1,0 +1,20 @@
+/* Cases of the experts operator. Each runs at every count of tokens where a back end might change
+ * kernels, with its tokens spread over the experts and with all of them on the same few. */
+#pragma once
+
+#include "random_weight.h"
+
+typedef struct experts_spec {
+    const char *name;
+    int32_t columns, n_routed, n_chosen;
+    weight_spec format; /* its rows are an expert's width; its scheme is for both products */
+    bool shared, biases, factors, raw_weights; /* the last leaves out the renormalising */
+    bool own_router_norm;
+    bool f16;    /* activations; otherwise bf16 */
+    bool stores; /* otherwise it adds */
+    bool in_place;
+    mr_gate gate;
+} experts_spec;
+
+void prepare_experts(trial *t);
+void check_experts(trial *t);

@@ -1,0 +1,53 @@
+/* Mixtures of experts, and the merge that joins them to the residual stream, against the CPU. */
+#include "experts_case.h"
+#include "merge_case.h"
+
+// clang-format off
+#define GELU .gate = MR_GATE_GELU_TANH
+#define CLAMPED .gate = MR_GATE_CLAMPED
+
+/* Columns, routed experts, chosen experts, and then the format with an expert's width. */
+static const experts_spec mixtures[] = {
+    {"experts_bf16", 512, 16, 4, FORMAT(BF16, 192, .zero = 0), .in_place = true},
+    {"experts_f16_not_renormalized", 256, 8, 2, FORMAT(F16, 448, .zero = 0), .f16 = true,
+     .raw_weights = true},
+    {"experts_bf16_256_and_shared", 256, 256, 8, FORMAT(BF16, 64, .zero = 0), .shared = true,
+     .in_place = true},
+    {"experts_only_shared", 384, 0, 0, FORMAT(BF16, 256, .zero = 0), .shared = true,
+     .in_place = true},
+    {"experts_bf16_odd_sizes_all_chosen", 100, 3, 3, FORMAT(BF16, 37, .zero = 0), .biases = true,
+     .shared = true, .stores = true, .in_place = true},
+    {"experts_e4m3_blocks_group_inputs", 512, 12, 4, FP8_BLOCK(384, GROUP_FP8), .shared = true,
+     .in_place = true},
+    {"experts_e4m3_blocks_short_edges", 320, 6, 1, FP8_BLOCK(192), .stores = true},
+    {"experts_e4m3_row_token_inputs", 384, 8, 2, FP8_ROW(256, TOKEN_FP8), .in_place = true},
+    {"experts_e4m3_row_f16", 384, 8, 2, FP8_ROW(160), .f16 = true, .factors = true},
+    {"experts_nvfp4_factors_704_wide", 2816, 5, 2, NVFP4(704), GELU, .factors = true,
+     .own_router_norm = true, .stores = true},
+    {"experts_mxfp4_clamped_2880_columns", 2880, 6, 4, MXFP4(352), CLAMPED, .biases = true,
+     .in_place = true},
+    {"experts_mxfp4_clamped_2880_wide", 160, 4, 2, MXFP4(2880), CLAMPED, .biases = true},
+    {"experts_uint4_offsets", 320, 40, 6, MLX4(192), .shared = true, .in_place = true},
+};
+
+static const merge_spec merges[] = {
+    {"merge_post_norm", 2304, .input_norm = true},
+    {"merge_two_branches", 2816, .second = true, .input_norm = true, .second_norm = true,
+     .sum_norm = true},
+    {"merge_replacing_8200_columns", 8200, .second = true, .second_norm = true, .replaces = true},
+    {"merge_narrow_branches", 256, .second = true, .sum_norm = true, .narrow_branches = true,
+     .padding = 24},
+    {"merge_odd_columns", 173, .second = true, .input_norm = true, .padding = 3},
+    {"merge_scaling_in_place", 100, .replaces = true, .in_place = true},
+};
+// clang-format on
+
+int main(int argc, char **argv)
+{
+    (void)argc;
+    const case_list lists[] = {
+        {CASES(mixtures), .prepare = prepare_experts, .check = check_experts},
+        {CASES(merges), .prepare = prepare_merge, .check = check_merge},
+    };
+    return run_trials(argv, lists, MR_COUNT(lists));
+}
