@@ -15,6 +15,7 @@ struct mr_kernel {
     const char *name;
     char *recipe; /* a translation unit that names all that the image depends on */
     int warps, shared_bytes;
+    bool spread;
     CUmodule module;
     CUfunction function;
     atomic_bool ready;
@@ -142,6 +143,14 @@ static mr_status compile(mr_buffer *image, mr_buffer *report, const mr_kernel *k
     return image->failed || report->failed ? mr_fail_memory(err) : MR_OK;
 }
 
+/* Just over half of a multiprocessor's shared memory, where kernels can overlap; or else 0. */
+static int lone_shared_bytes(const mr_gpu *gpu)
+{
+    return gpu->arch >= 90 && gpu->paired_shared_bytes < gpu->shared_bytes / 2
+               ? gpu->paired_shared_bytes + 2048
+               : 0;
+}
+
 static mr_status load(mr_kernel *kernel, const mr_buffer *image, mr_error *err)
 {
     if (image->failed) return mr_fail_memory(err);
@@ -149,7 +158,8 @@ static mr_status load(mr_kernel *kernel, const mr_buffer *image, mr_error *err)
     MR_TRY(MR_CU(gpu, err, cuModuleLoadData, &kernel->module, image->data));
     MR_TRY(MR_CU(gpu, err, cuModuleGetFunction, &kernel->function, kernel->module, kernel->name));
     MR_TRY(MR_CU(gpu, err, cuFuncSetAttribute, kernel->function,
-                 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel->shared_bytes));
+                 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                 MR_MAX(kernel->shared_bytes, lone_shared_bytes(gpu))));
     /* Kernels can share a multiprocessor only if they divide L1 and shared memory alike. */
     MR_TRY(MR_CU(gpu, err, cuFuncSetAttribute, kernel->function,
                  CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100));
@@ -212,6 +222,11 @@ mr_status mr_kernel_request(mr_kernel **out, mr_gpu *gpu, const char *name, mr_b
     return mr_jobs_add(&gpu->compiles, build, &kernel, sizeof kernel, err);
 }
 
+void mr_kernel_spread(mr_kernel *kernel)
+{
+    kernel->spread = true;
+}
+
 bool mr_kernel_ready(const mr_kernel *kernel)
 {
     return atomic_load(&kernel->ready);
@@ -225,9 +240,24 @@ mr_status mr_launch(mr_gpu *gpu, const mr_kernel *kernel, mr_grid grid, const vo
                        kernel->name);
     CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                  .value.programmaticStreamSerializationAllowed = 1};
-    CUlaunchConfig config = {
-        grid.x,      grid.y,   grid.z,           32 * kernel->warps, 1, 1, kernel->shared_bytes,
-        gpu->stream, &overlap, gpu->overlap_next};
+    /* After a kernel that leaves multiprocessors idle, two blocks could land on one of them, and
+     * the imbalance would pass from kernel to kernel; that cost 15% of a decode step on an H200.
+     * Blocks that ask for over half of the shared memory cannot pair up. */
+    int shared_bytes = kernel->shared_bytes;
+    if (kernel->spread && !gpu->evenly_filled)
+        shared_bytes = MR_MAX(shared_bytes, lone_shared_bytes(gpu));
+    gpu->evenly_filled = kernel->spread && (int)(grid.x * grid.y) == gpu->card.multiprocessors;
+
+    CUlaunchConfig config = {.gridDimX = grid.x,
+                             .gridDimY = grid.y,
+                             .gridDimZ = grid.z,
+                             .blockDimX = 32 * kernel->warps,
+                             .blockDimY = 1,
+                             .blockDimZ = 1,
+                             .sharedMemBytes = shared_bytes,
+                             .hStream = gpu->stream,
+                             .attrs = &overlap,
+                             .numAttrs = gpu->overlap_next};
     gpu->overlap_next = gpu->arch >= 90;
     void *parameters[] = {(void *)arguments};
     CUresult result = gpu->driver.cuLaunchKernelEx(&config, kernel->function, parameters, NULL);

@@ -16,6 +16,8 @@ void mr_compiler_close(mr_gpu *gpu);
  * requests share a kernel. It lives as long as the device, and can run once that has settled. */
 mr_status mr_kernel_request(mr_kernel **out, mr_gpu *gpu, const char *name, mr_buffer *defines,
                             int warps, int shared_bytes, mr_error *err);
+/* Says that the kernel wants one block on each multiprocessor, and never two. */
+void mr_kernel_spread(mr_kernel *kernel);
 bool mr_kernel_ready(const mr_kernel *kernel);
 
 /* Every kernel takes one struct of arguments.h. */

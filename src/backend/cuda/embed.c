@@ -37,7 +37,7 @@ mr_status mr_gpu_prepare_embed(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     if (!self) return mr_fail_memory(err);
     *self = (embed){{run, release}, .scale = op->embed.scale};
     *out = &self->base;
-    MR_TRY(mr_matrix_acquire(&self->table, gpu, &op->embed.table, 1, op->activation_type, err));
+    MR_TRY(mr_matrix_acquire(&self->table, gpu, &op->embed.table, 1, 1, op->activation_type, err));
 
     mr_buffer defines = {0};
     mr_matrix_define(&defines, &self->table->format);

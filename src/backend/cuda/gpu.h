@@ -23,7 +23,8 @@ typedef enum mr_scratch {
     MR_SCRATCH_FACTORS,  /* the scales of a quantised x */
     MR_SCRATCH_EXPANDED, /* quantised weights in 16 bits */
     MR_SCRATCH_SUMS,     /* what a later kernel or block finishes */
-    MR_SCRATCH_PARTS,    /* gate and up, where their formats differ */
+    MR_SCRATCH_ROUTING,  /* which experts each token uses */
+    MR_SCRATCH_PARTS,    /* between a gate and its linear, or the experts' products */
     MR_SCRATCH_TICKETS,  /* zero between kernels */
     MR_SCRATCH_BLAS,
     MR_SCRATCH_COUNT,
@@ -54,6 +55,7 @@ typedef struct mr_gpu {
     int shared_bytes;        /* the most for a block */
     int paired_shared_bytes; /* the most that leaves room for a block of the next kernel */
     bool overlap_next;       /* the next kernel may start before the last has ended */
+    bool evenly_filled;      /* the last kernel has one paired block on every multiprocessor */
 
     mr_nvrtc nvrtc;
     uint64_t sources_hash;
@@ -122,7 +124,7 @@ struct mr_prepared {
 typedef mr_status mr_gpu_preparer(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
                                   const mr_limits *limits, mr_error *err);
 mr_gpu_preparer mr_gpu_prepare_embed, mr_gpu_prepare_linear, mr_gpu_prepare_attention,
-    mr_gpu_prepare_rows, mr_gpu_prepare_merge;
+    mr_gpu_prepare_rows, mr_gpu_prepare_merge, mr_gpu_prepare_experts;
 
 /* Waits for uploads and compiles, and allocates the scratch that was asked for. */
 mr_status mr_gpu_settle(mr_gpu *gpu, mr_error *err);

@@ -79,7 +79,7 @@ static mr_status prepare_product(mr_product *product, mr_gpu *gpu, const mr_op *
                        "use --activations 16bit",
                        weight->name);
 
-    MR_TRY(mr_matrix_acquire(&product->matrix, gpu, l->parts + first, count, op->activation_type,
+    MR_TRY(mr_matrix_acquire(&product->matrix, gpu, l->parts + first, count, 1, op->activation_type,
                              err));
     MR_TRY(mr_input_constants(&product->input, gpu, &l->norm, &quantizer, weight->columns,
                               weight->permutation, err));
@@ -88,7 +88,9 @@ static mr_status prepare_product(mr_product *product, mr_gpu *gpu, const mr_op *
     MR_TRY(mr_gpu_constant(&product->bias, gpu, l->bias ? l->bias + first_row : NULL,
                            shape.matrix.rows * sizeof(float), err));
     shape.bias = l->bias != NULL;
-    shape.output_aligned = (shape.output_pitch | first_row) % 8 == 0;
+    shape.capped = l->cap != 0;
+    product->cap = l->cap;
+    shape.output_aligned = (shape.output_pitch | first_row | mr_product_outputs(&shape)) % 8 == 0;
     shape.input = (mr_input_step){
         .columns = weight->columns,
         .pitch = op->input.width,
@@ -135,9 +137,7 @@ static void release(mr_gpu *gpu, mr_prepared *prepared)
     for (mr_product *product = self->products; product < self->products + self->n_products;
          product++) {
         leave_plan(gpu, product);
-        mr_matrix_release(gpu, product->matrix);
-        mr_gpu_release(&gpu->device, (void *)product->input.norm_weight);
-        mr_gpu_release(&gpu->device, (void *)product->bias);
+        mr_product_release(gpu, product);
     }
 }
 

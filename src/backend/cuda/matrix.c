@@ -150,13 +150,13 @@ static mr_status upload_part(mr_gpu *gpu, const mr_matrix *matrix, const mr_weig
 
 static mr_status upload_row_factors(mr_gpu *gpu, mr_matrix *matrix, mr_error *err)
 {
-    float *factors = mr_alloc(matrix->format.rows, sizeof *factors), *next = factors;
+    float *factors = mr_alloc(matrix->n_rows, sizeof *factors), *next = factors;
     if (!factors) return mr_fail_memory(err);
     for (int32_t i = 0; i < matrix->n_parts; i++)
         for (int32_t row = 0; row < matrix->parts[i]->rows; row++)
             *next++ = matrix->parts[i]->row_factors ? matrix->parts[i]->row_factors[row] : 1;
     mr_status status = mr_gpu_constant(&matrix->arrays.row_factors, gpu, factors,
-                                       matrix->format.rows * sizeof *factors, err);
+                                       matrix->n_rows * sizeof *factors, err);
     mr_free(factors);
     return status;
 }
@@ -164,7 +164,7 @@ static mr_status upload_row_factors(mr_gpu *gpu, mr_matrix *matrix, mr_error *er
 static mr_status upload(mr_gpu *gpu, mr_matrix *matrix, mr_error *err)
 {
     const mr_matrix_format *format = &matrix->format;
-    size_t rows = format->rows, element_bytes = MR_ROUND_UP(rows * format->pitch, 256);
+    size_t rows = matrix->n_rows, element_bytes = MR_ROUND_UP(rows * format->pitch, 256);
     void *memory;
     MR_TRY(mr_gpu_allocate(&memory, &gpu->device, element_bytes + rows * format->cell_pitch, err));
     matrix->arrays.elements = memory;
@@ -177,7 +177,8 @@ static mr_status upload(mr_gpu *gpu, mr_matrix *matrix, mr_error *err)
 }
 
 mr_status mr_matrix_acquire(mr_matrix **out, mr_gpu *gpu, const mr_weight *const *parts,
-                            int32_t n_parts, mr_float_type activation_type, mr_error *err)
+                            int32_t n_parts, int32_t n_experts, mr_float_type activation_type,
+                            mr_error *err)
 {
     for (*out = gpu->matrices; *out; *out = (*out)->next) {
         if ((*out)->n_parts != n_parts || (*out)->format.activation_type != activation_type ||
@@ -186,7 +187,7 @@ mr_status mr_matrix_acquire(mr_matrix **out, mr_gpu *gpu, const mr_weight *const
         (*out)->n_users++;
         return MR_OK;
     }
-    mr_matrix *matrix = *out = mr_alloc(1, sizeof *matrix);
+    mr_matrix *matrix = *out = mr_alloc(1, sizeof *matrix + n_parts * sizeof *parts);
     if (!matrix) return mr_fail_memory(err);
     *matrix = (mr_matrix){gpu->matrices, .n_parts = n_parts, .n_users = 1,
                           .format = format_of(parts[0], activation_type)};
@@ -196,9 +197,10 @@ mr_status mr_matrix_acquire(mr_matrix **out, mr_gpu *gpu, const mr_weight *const
         !matrix->format.group && (parts[0]->code == MR_CODE_E4M3 || parts[0]->code == MR_CODE_E5M2);
     for (int32_t i = 0; i < n_parts; i++) {
         matrix->parts[i] = parts[i];
-        matrix->format.rows += parts[i]->rows;
+        matrix->n_rows += parts[i]->rows;
         matrix->format.row_factors |= parts[i]->row_factors != NULL;
     }
+    matrix->format.rows = (int32_t)(matrix->n_rows / n_experts);
     return upload(gpu, matrix, err);
 }
 

@@ -18,12 +18,13 @@ typedef struct mr_matrix_format {
 /* The rows of one or more weights of the same storage. */
 typedef struct mr_matrix {
     struct mr_matrix *next;
-    const mr_weight *parts[MR_MAX_PARTS];
     int32_t n_parts, n_users;
-    bool filled; /* random parts wait for their kernel */
+    size_t n_rows; /* of all experts; the format's are those of one */
+    bool filled;   /* random parts wait for their kernel */
     mr_matrix_format format;
     mr_matrix_arguments arrays;
     const int32_t *permutation;
+    const mr_weight *parts[];
 } mr_matrix;
 
 static inline bool mr_matrix_is_plain(const mr_matrix_format *format)
@@ -42,9 +43,11 @@ int32_t mr_cell_bytes(const mr_matrix_format *format);
 /* Whether two weights can be rows of one matrix. */
 bool mr_weights_agree(const mr_weight *a, const mr_weight *b, mr_float_type activation_type);
 
-/* Starts the upload, unless the device already has these weights. */
+/* Starts the upload, unless the device already has these weights. The parts make up `n_experts`
+ * equal matrices, one after another. */
 mr_status mr_matrix_acquire(mr_matrix **out, mr_gpu *gpu, const mr_weight *const *parts,
-                            int32_t n_parts, mr_float_type activation_type, mr_error *err);
+                            int32_t n_parts, int32_t n_experts, mr_float_type activation_type,
+                            mr_error *err);
 void mr_matrix_release(mr_gpu *gpu, mr_matrix *matrix);
 
 /* Fills the random weights that are new. */

@@ -17,7 +17,8 @@ static bool leaves_sums(const mr_route *route, const mr_product_shape *shape)
 {
     if (route->kind < MR_ROUTE_BLAS) return route->splits > 1;
     bool scaled = route->kind == MR_ROUTE_BLAS || route->kind == MR_ROUTE_BLAS_SCALED;
-    return !scaled || shape->bias || shape->step == MR_OUTPUT_GATED || !shape->output_aligned;
+    return !scaled || shape->bias || shape->capped || shape->step == MR_OUTPUT_GATED ||
+           !shape->output_aligned;
 }
 
 static mr_float_type sum_type(const mr_route *route, const mr_product_shape *shape)
@@ -39,16 +40,12 @@ static void define_output(mr_buffer *defines, const mr_product_shape *shape, int
 {
     static const char *const STEPS[] = {
         [MR_OUTPUT_STORE] = "STORE", [MR_OUTPUT_ADD] = "ADD", [MR_OUTPUT_GATED] = "GATED"};
-    mr_buffer_printf(
-        defines, "BIAS=%d OUTPUT_STEP=%s OUTPUT_GATE=%s OUTPUT_TYPE=%s OUTPUT_PITCH=%d SPLITS=%d ",
-        shape->bias, STEPS[shape->step],
-        mr_gate_define(shape->step == MR_OUTPUT_GATED, shape->gate),
-        mr_type_define(shape->output_type), shape->output_pitch, splits);
-}
-
-static int32_t outputs_for_thread(const mr_product_shape *shape)
-{
-    return shape->output_aligned && mr_product_outputs(shape) % 8 == 0 ? 8 : 1;
+    mr_buffer_printf(defines, "BIAS=%d CAPPED=%d OUTPUT_STEP=%s OUTPUT_GATE=%s ", shape->bias,
+                     shape->capped, STEPS[shape->step],
+                     mr_gate_define(shape->step == MR_OUTPUT_GATED, shape->gate));
+    mr_buffer_printf(defines, "OUTPUT_TYPE=%s OUTPUT_PITCH=%d OUTPUT_ALIGNED=%d SPLITS=%d ",
+                     mr_type_define(shape->output_type), shape->output_pitch, shape->output_aligned,
+                     splits);
 }
 
 mr_status mr_output_kernel(mr_kernel **out, mr_gpu *gpu, const mr_product_shape *shape,
@@ -56,8 +53,8 @@ mr_status mr_output_kernel(mr_kernel **out, mr_gpu *gpu, const mr_product_shape 
 {
     mr_buffer defines = {0};
     define_output(&defines, shape, splits);
-    mr_buffer_printf(&defines, "ROWS=%d ROW_FACTORS=%d SUM_TYPE=%s RUN=%d ", shape->matrix.rows,
-                     row_factors, mr_type_define(type), outputs_for_thread(shape));
+    mr_buffer_printf(&defines, "ROWS=%d ROW_FACTORS=%d SUM_TYPE=%s ", shape->matrix.rows,
+                     row_factors, mr_type_define(type));
     return mr_kernel_request(out, gpu, "output", &defines, 4, 0, err);
 }
 
@@ -94,29 +91,34 @@ static mr_status prepare_blas(mr_route *route, mr_gpu *gpu, const mr_matrix_form
                              8, 0, err);
 }
 
-static mr_status prepare_ours(mr_route *route, mr_gpu *gpu, const mr_product_shape *shape,
-                              mr_error *err)
+mr_status mr_route_prepare_as(mr_route *route, mr_gpu *gpu, const mr_product_shape *shape,
+                              int32_t tokens, const char *kernel, mr_buffer *defines, mr_error *err)
 {
-    static const char *const KERNELS[] = {
-        [MR_ROUTE_PORTABLE] = "portable", [MR_ROUTE_STREAM] = "stream", [MR_ROUTE_TILED] = "tiled"};
-    mr_buffer defines = {0};
-    mr_matrix_define(&defines, &shape->matrix);
-    define_output(&defines, shape, route->splits);
-    mr_buffer_printf(&defines,
-                     "X_PITCH=%d TOKENS=%d WARPS=%d WIDTH=%d STAGES=%d BLOCKS=%d FUSED=%d ",
-                     mr_padded_columns(&shape->matrix), route->tokens, route->warps, route->width,
-                     route->stages, route->blocks, route->fused);
-    if (route->kind == MR_ROUTE_STREAM) mr_input_step_define(&defines, &shape->input);
-    return mr_kernel_request(&route->product, gpu, KERNELS[route->kind], &defines, route->warps,
-                             route->shared_bytes, err);
+    mr_matrix_define(defines, &shape->matrix);
+    define_output(defines, shape, route->splits);
+    mr_buffer_printf(
+        defines, "X_PITCH=%d TOKENS=%d WARPS=%d TILES=%d WIDTH=%d STAGES=%d BLOCKS=%d FUSED=%d ",
+        mr_padded_columns(&shape->matrix), route->tokens, route->warps, route->tiles, route->width,
+        route->stages, route->blocks, route->fused);
+    if (route->kind == MR_ROUTE_STREAM) mr_input_step_define(defines, &shape->input);
+    MR_TRY(mr_kernel_request(&route->product, gpu, kernel, defines, route->warps,
+                             route->shared_bytes, err));
+    if (route->kind == MR_ROUTE_STREAM) mr_kernel_spread(route->product);
+    return prepare_input(route, gpu, shape, tokens, err);
 }
 
 mr_status mr_route_prepare(mr_route *route, mr_gpu *gpu, const mr_product_shape *shape,
                            int32_t tokens, mr_error *err)
 {
-    MR_TRY(route->kind < MR_ROUTE_BLAS ? prepare_ours(route, gpu, shape, err)
-                                       : prepare_blas(route, gpu, &shape->matrix, err));
-    MR_TRY(prepare_input(route, gpu, shape, tokens, err));
+    static const char *const KERNELS[] = {
+        [MR_ROUTE_PORTABLE] = "portable", [MR_ROUTE_STREAM] = "stream", [MR_ROUTE_TILED] = "tiled"};
+    if (route->kind < MR_ROUTE_BLAS) {
+        MR_TRY(mr_route_prepare_as(route, gpu, shape, tokens, KERNELS[route->kind], &(mr_buffer){0},
+                                   err));
+    } else {
+        MR_TRY(prepare_blas(route, gpu, &shape->matrix, err));
+        MR_TRY(prepare_input(route, gpu, shape, tokens, err));
+    }
     if (!leaves_sums(route, shape)) return MR_OK;
 
     mr_float_type type = sum_type(route, shape);
@@ -132,7 +134,7 @@ mr_status mr_route_prepare(mr_route *route, mr_gpu *gpu, const mr_product_shape 
 mr_status mr_output_launch(mr_gpu *gpu, const mr_kernel *kernel, const mr_product_shape *shape,
                            const mr_product_arguments *arguments, mr_error *err)
 {
-    int32_t blocks = MR_DIVIDE_UP(mr_product_outputs(shape), 128 * outputs_for_thread(shape));
+    int32_t blocks = MR_DIVIDE_UP(mr_product_outputs(shape), shape->output_aligned ? 8 * 128 : 128);
     return mr_launch(gpu, kernel, (mr_grid){arguments->n_tokens, blocks, 1}, arguments, err);
 }
 
@@ -187,30 +189,45 @@ static mr_grid grid_of(const mr_route *route, const mr_product_shape *shape, int
     return (mr_grid){MR_DIVIDE_UP(mr_product_outputs(shape), route->warps), token_blocks, 1};
 }
 
-mr_status mr_route_run(mr_gpu *gpu, const mr_route *route, const mr_product *product,
-                       const mr_product_operands *operands, mr_error *err)
+mr_status mr_route_begin(mr_product_arguments *a, mr_gpu *gpu, const mr_route *route,
+                         const mr_product *product, const mr_product_operands *operands,
+                         mr_error *err)
 {
-    const mr_product_shape *shape = &product->plan->shape;
-    mr_product_arguments a = {
+    *a = (mr_product_arguments){
         .matrix = product->matrix->arrays,
         .input = product->input,
         .sums = gpu->scratch[MR_SCRATCH_SUMS].memory,
         .bias = product->bias,
         .output = operands->output,
         .factor = 1,
+        .cap = product->cap,
         .n_tokens = operands->n_tokens,
     };
-    a.input.x = operands->x;
-    a.input.scales = operands->x_scales;
-    a.input.picked_rows = operands->picked_rows;
-    if (route->input) {
-        mr_rows_arguments rows = {a.input, gpu->scratch[MR_SCRATCH_INPUT].memory,
-                                  gpu->scratch[MR_SCRATCH_FACTORS].memory, a.n_tokens};
-        MR_TRY(mr_rows_launch(gpu, route->input, route->kind == MR_ROUTE_BLAS_NVFP4, &rows, err));
-        a.input.x = rows.output;
-    }
+    a->input.x = operands->x;
+    a->input.scales = operands->x_scales;
+    a->input.picked_rows = operands->picked_rows;
+    if (!route->input) return MR_OK;
+    mr_rows_arguments rows = {a->input, gpu->scratch[MR_SCRATCH_INPUT].memory,
+                              gpu->scratch[MR_SCRATCH_FACTORS].memory, a->n_tokens};
+    a->input.x = rows.output;
+    return mr_rows_launch(gpu, route->input, route->kind == MR_ROUTE_BLAS_NVFP4, &rows, err);
+}
+
+mr_status mr_route_run(mr_gpu *gpu, const mr_route *route, const mr_product *product,
+                       const mr_product_operands *operands, mr_error *err)
+{
+    const mr_product_shape *shape = &product->plan->shape;
+    mr_product_arguments a;
+    MR_TRY(mr_route_begin(&a, gpu, route, product, operands, err));
     MR_TRY(route->product
                ? mr_launch(gpu, route->product, grid_of(route, shape, a.n_tokens), &a, err)
                : run_blas(gpu, route, shape, &a, err));
     return route->output ? mr_output_launch(gpu, route->output, shape, &a, err) : MR_OK;
+}
+
+void mr_product_release(mr_gpu *gpu, mr_product *product)
+{
+    mr_matrix_release(gpu, product->matrix);
+    mr_gpu_release(&gpu->device, (void *)product->input.norm_weight);
+    mr_gpu_release(&gpu->device, (void *)product->bias);
 }

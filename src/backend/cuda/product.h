@@ -30,7 +30,8 @@ typedef struct mr_product_shape {
     mr_gate gate;
     mr_float_type output_type;
     int32_t output_pitch;
-    bool bias, output_aligned, unused[2];
+    bool bias, capped, unused;
+    bool output_aligned; /* its rows are whole runs of 8, aligned to 16 bytes */
 } mr_product_shape;
 
 static inline int32_t mr_product_outputs(const mr_product_shape *shape)
@@ -53,6 +54,7 @@ typedef struct mr_route {
     mr_route_kind kind;
     int32_t tokens;               /* in a block */
     int32_t warps, width, stages; /* a stage is `width` columns */
+    int32_t tiles;                /* of 16 rows, for each warp of the tiled product */
     int32_t blocks, splits;       /* along the rows, and along the columns */
     int32_t shared_bytes;
     int32_t rank;                                 /* among cuBLASLt's suggestions */
@@ -66,9 +68,21 @@ int mr_routes_list(mr_route routes[MR_MOST_ROUTES], const mr_gpu *gpu,
                    const mr_product_shape *shape, int size);
 mr_route mr_route_portable(void);
 
+/* For one expert's shape. A token's `n_choices` experts share the card; a tile takes `uses` tokens.
+ * They return false if the shape does not allow it. */
+bool mr_route_expert_stream(mr_route *route, const mr_gpu *gpu, const mr_product_shape *shape,
+                            int32_t n_choices);
+bool mr_route_expert_tiles(mr_route *route, const mr_gpu *gpu, const mr_product_shape *shape,
+                           int32_t uses);
+
 /* Asks for the route's kernels, and for scratch enough for `tokens`. */
 mr_status mr_route_prepare(mr_route *route, mr_gpu *gpu, const mr_product_shape *shape,
                            int32_t tokens, mr_error *err);
+
+/* The same, with another kernel built on the route's phases. It takes over `defines`. */
+mr_status mr_route_prepare_as(mr_route *route, mr_gpu *gpu, const mr_product_shape *shape,
+                              int32_t tokens, const char *kernel, mr_buffer *defines,
+                              mr_error *err);
 
 typedef struct mr_plan {
     struct mr_plan *next;
@@ -91,7 +105,10 @@ typedef struct mr_product {
     mr_matrix *matrix;
     mr_input_arguments input; /* those that never change */
     const float *bias;
+    float cap;
 } mr_product;
+
+void mr_product_release(mr_gpu *gpu, mr_product *product);
 
 /* What changes from one run to the next. */
 typedef struct mr_product_operands {
@@ -103,6 +120,11 @@ typedef struct mr_product_operands {
 
 mr_status mr_route_run(mr_gpu *gpu, const mr_route *route, const mr_product *product,
                        const mr_product_operands *operands, mr_error *err);
+
+/* The first half of that: runs any input kernel, and gives the product's arguments. */
+mr_status mr_route_begin(mr_product_arguments *arguments, mr_gpu *gpu, const mr_route *route,
+                         const mr_product *product, const mr_product_operands *operands,
+                         mr_error *err);
 
 /* The output step alone, on sums of `sum_type` that the matrix's row factors have yet to scale if
  * `row_factors` says so. */

@@ -50,91 +50,141 @@ static int32_t tile_outputs(const mr_product_shape *shape)
 
 /* ---- Streaming ------------------------------------------------------------------------------- */
 
-/* Gives the rings what x and the partial sums leave of `budget`, if that is enough. */
-static bool fit_stream(mr_route *route, const list *l, int32_t budget, int32_t ring_bytes)
+/* sizeof(Operands), or a little more. */
+static int32_t operand_bytes(const mr_matrix_format *matrix, int32_t tokens, int32_t columns)
 {
-    const mr_matrix_format *matrix = &l->shape->matrix;
-    int32_t outputs = mr_product_outputs(l->shape),
-            wave = MR_MAX(1, l->gpu->card.multiprocessors / route->splits);
-    int32_t sums = 0;
-    for (route->blocks = MR_MIN(wave, MR_DIVIDE_UP(outputs, 4));; route->blocks += wave) {
-        int32_t tiles = MR_DIVIDE_UP(MR_DIVIDE_UP(outputs, route->blocks), tile_outputs(l->shape));
+    bool shifted = matrix->zeros || matrix->offsets || matrix->zero || matrix->code == MR_CODE_INT8;
+    int32_t x_sums = shifted ? columns / (matrix->group ? matrix->group : 128) : 1;
+    int32_t table = matrix->code == MR_CODE_TABLE4 ? 32 << 10 : 16;
+    return MR_ROUND_UP(tokens * (2 * columns + 64 + 4 * x_sums) + table, 16);
+}
+
+/* Gives the rings what x and the partial sums leave of `budget`, if that is enough. */
+static bool fit_stream(mr_route *route, const mr_product_shape *shape, int32_t multiprocessors,
+                       int32_t budget, int32_t ring_bytes)
+{
+    const mr_matrix_format *matrix = &shape->matrix;
+    int32_t outputs = mr_product_outputs(shape), wave = MR_MAX(1, multiprocessors / route->splits),
+            sums = 0;
+    for (route->blocks = MR_MIN(wave, MR_DIVIDE_UP(outputs, 2));; route->blocks += wave) {
+        int32_t tiles = MR_DIVIDE_UP(MR_DIVIDE_UP(outputs, route->blocks), tile_outputs(shape));
         sums = (tiles + route->warps - 1) * route->tokens * 16 * (int32_t)sizeof(float);
         if (sums <= budget / 5 || tiles == 1) break;
     }
     int32_t steps = MR_DIVIDE_UP(MR_DIVIDE_UP(matrix->columns, route->width), route->splits);
-    int32_t x = route->tokens * (2 * steps * route->width + 64);
-    int32_t fixed = x + sums + route->tokens * route->warps * 8;
+    int32_t fixed = operand_bytes(matrix, route->tokens, steps * route->width) + sums +
+                    route->tokens * route->warps * 8;
     int32_t stage = route->warps * slab_bytes(matrix, 16, route->width);
     route->stages = MR_MIN(MR_MAX(2, ring_bytes / stage), (budget - fixed) / stage);
     route->shared_bytes = MR_ROUND_UP(fixed + route->stages * stage, 16);
     return route->stages >= 2 && route->stages * stage >= MR_MIN(ring_bytes, LEAST_RING_BYTES);
 }
 
-static void add_stream(list *l, int32_t warps, int32_t row_bytes, int32_t ring_bytes)
-{
-    const mr_gpu *gpu = l->gpu;
-    const mr_product_shape *shape = l->shape;
-    mr_route route = {.kind = MR_ROUTE_STREAM,
-                      .tokens = l->tokens,
-                      .warps = warps,
-                      .splits = 1,
-                      .width = row_bytes * 8 / mr_code_bits(shape->matrix.code)};
-    if (!fit_stream(&route, l, gpu->paired_shared_bytes, ring_bytes))
-        while (!fit_stream(&route, l, gpu->shared_bytes, ring_bytes))
-            if (++route.splits > MR_DIVIDE_UP(shape->matrix.columns, route.width)) return;
+typedef struct stream_style {
+    int32_t warps, row_bytes; /* of a slab */
+    int32_t ring_bytes;
+} stream_style;
 
-    /* Attention leaves multiprocessors idle, and two blocks of the product after it could land on
-     * one of them. Asking for just over half of the shared memory rules that out. */
-    if (shape->step == MR_OUTPUT_ADD && gpu->paired_shared_bytes < gpu->shared_bytes / 2 &&
-        knob("X_BIG", 1))
-        route.shared_bytes = MR_MAX(route.shared_bytes, gpu->paired_shared_bytes + 2048);
-    route.fused = route.splits == 1 && route.tokens <= knob("X_FUSED", FUSED_TOKENS) &&
-                  shape->matrix.columns <= FUSED_COLUMNS &&
-                  !(mr_input_step_is_idle(&shape->input) &&
-                    shape->matrix.columns == mr_padded_columns(&shape->matrix));
-    snprintf(route.name, sizeof route.name, "stream-%dx%dx%d", warps, route.stages, row_bytes);
-    add(l, &route);
+/* Leaves room for the next kernel if it can, and splits the columns only if it must. */
+static bool plan_stream(mr_route *route, const mr_gpu *gpu, const mr_product_shape *shape,
+                        int32_t tokens, int32_t multiprocessors, stream_style style)
+{
+    const mr_matrix_format *matrix = &shape->matrix;
+    *route = (mr_route){.kind = MR_ROUTE_STREAM,
+                        .tokens = tokens,
+                        .warps = style.warps,
+                        .splits = 1,
+                        .width = style.row_bytes * 8 / mr_code_bits(matrix->code)};
+    if (!fit_stream(route, shape, multiprocessors, gpu->paired_shared_bytes, style.ring_bytes))
+        while (!fit_stream(route, shape, multiprocessors, gpu->shared_bytes, style.ring_bytes))
+            if (++route->splits > MR_DIVIDE_UP(matrix->columns, route->width)) return false;
+    bool ready =
+        mr_input_step_is_idle(&shape->input) && matrix->columns == mr_padded_columns(matrix);
+    route->fused =
+        !ready && route->splits == 1 && tokens <= FUSED_TOKENS && matrix->columns <= FUSED_COLUMNS;
+    snprintf(route->name, sizeof route->name, "stream-%dx%dx%d", style.warps, route->stages,
+             style.row_bytes);
+    return true;
+}
+
+/* Wider slabs spend fewer instructions on fetching, but short rows and a table leave no room. */
+static stream_style default_style(const mr_matrix_format *matrix)
+{
+    bool wide =
+        matrix->code != MR_CODE_TABLE4 && (matrix->pitch % 256 == 0 || matrix->pitch > 2048);
+    return (stream_style){knob("X_WARPS", 8), knob("X_ROW", wide ? 256 : 128),
+                          knob("X_RING", 80) << 10};
 }
 
 static void add_streams(list *l)
 {
-    add_stream(l, knob("X_WARPS", 8), knob("X_ROW", 128), knob("X_RING", 96) << 10);
-    add_stream(l, 8, 256, 96 << 10);
-    add_stream(l, 8, 128, 64 << 10);
+    const stream_style styles[] = {default_style(&l->shape->matrix),
+                                   {8, 128, 96 << 10},
+                                   {8, 256, 112 << 10},
+                                   {4, 512, 72 << 10}};
+    mr_route route;
+    for (size_t i = 0; i < MR_COUNT(styles); i++)
+        if (plan_stream(&route, l->gpu, l->shape, l->tokens, l->gpu->card.multiprocessors,
+                        styles[i]))
+            add(l, &route);
+}
+
+bool mr_route_expert_stream(mr_route *route, const mr_gpu *gpu, const mr_product_shape *shape,
+                            int32_t n_choices)
+{
+    return plan_stream(route, gpu, shape, 1, gpu->card.multiprocessors / n_choices,
+                       default_style(&shape->matrix)) &&
+           route->splits == 1;
 }
 
 /* ---- Tiles ----------------------------------------------------------------------------------- */
 
-/* Splits the columns until there are about `blocks_each` blocks for each multiprocessor. */
-static void add_tiled(list *l, int32_t warps, int32_t blocks_each)
+/* `route` has its tokens, warps and tiles, and gains the rest but for its splits. */
+static bool plan_tiled(mr_route *route, const mr_product_shape *shape, int32_t budget)
 {
-    const mr_matrix_format *matrix = &l->shape->matrix;
-    mr_route route = {.kind = MR_ROUTE_TILED,
-                      .tokens = MR_MIN(MR_MAX(l->tokens, 8), 64),
-                      .warps = warps,
-                      .width = mr_code_bits(matrix->code) == 16 ? 64 : 128};
-    route.blocks = MR_DIVIDE_UP(mr_product_outputs(l->shape), 2 * warps * tile_outputs(l->shape));
+    route->kind = MR_ROUTE_TILED;
+    route->width = mr_code_bits(shape->matrix.code) == 16 ? 64 : 128;
+    route->blocks =
+        MR_DIVIDE_UP(mr_product_outputs(shape), route->warps * route->tiles * tile_outputs(shape));
+    int32_t stage = slab_bytes(&shape->matrix, 16 * route->tiles * route->warps, route->width) +
+                    2 * route->tokens * route->width;
+    route->stages = MR_MIN(budget / stage, 6);
+    route->shared_bytes = route->stages * stage;
+    return route->stages >= 2;
+}
+
+/* Splits the columns until there are about `blocks_each` blocks for each multiprocessor. */
+static void add_tiled(list *l, int32_t warps, int32_t tiles, int32_t blocks_each)
+{
+    mr_route route = {.tokens = MR_MIN(MR_MAX(l->tokens, 8), 64), .warps = warps, .tiles = tiles};
+    if (!plan_tiled(&route, l->shape,
+                    blocks_each > 1 ? l->gpu->paired_shared_bytes : l->gpu->shared_bytes))
+        return;
     int32_t blocks = route.blocks * MR_DIVIDE_UP(l->tokens, route.tokens);
-    int32_t most_splits = MR_MIN(matrix->columns / (4 * route.width), 8);
+    int32_t most_splits = MR_MIN(l->shape->matrix.columns / (4 * route.width), 8);
     route.splits =
         MR_MAX(1, MR_MIN(blocks_each * l->gpu->card.multiprocessors / blocks, most_splits));
-
-    int32_t stage = slab_bytes(matrix, 32 * warps, route.width) + 2 * route.tokens * route.width;
-    int32_t budget = blocks_each > 1 ? l->gpu->paired_shared_bytes : l->gpu->shared_bytes;
-    route.stages = MR_MIN(budget / stage, 6);
-    route.shared_bytes = route.stages * stage;
-    snprintf(route.name, sizeof route.name, "tiled-%dx%d/%d", 32 * warps, route.tokens,
+    snprintf(route.name, sizeof route.name, "tiled-%dx%dx%d/%d", warps, 16 * tiles, route.tokens,
              route.splits);
-    if (route.stages >= 2) add(l, &route);
+    add(l, &route);
 }
 
 static void add_tiles(list *l)
 {
-    add_tiled(l, 4, 2);
-    add_tiled(l, 8, 1);
-    add_tiled(l, 4, 1);
-    add_tiled(l, 2, 2);
+    add_tiled(l, 4, 2, 2);
+    add_tiled(l, 8, 2, 1);
+    add_tiled(l, 4, 2, 1);
+    add_tiled(l, 2, 2, 2);
+}
+
+bool mr_route_expert_tiles(mr_route *route, const mr_gpu *gpu, const mr_product_shape *shape,
+                           int32_t uses)
+{
+    *route = (mr_route){
+        .tokens = uses, .warps = 4, .tiles = uses > 16 ? knob("X_TILES", 2) : 2, .splits = 1};
+    /* Two blocks for each multiprocessor, with their lists of uses. */
+    return suits_tensor_cores(&shape->matrix) &&
+           plan_tiled(route, shape, gpu->paired_shared_bytes - 1024);
 }
 
 /* ---- cuBLASLt -------------------------------------------------------------------------------- */
@@ -185,7 +235,7 @@ int mr_routes_list(mr_route routes[MR_MOST_ROUTES], const mr_gpu *gpu,
     mr_route portable = mr_route_portable();
     if (l.tokens <= STREAM_TOKENS) {
         if (ours) add_streams(&l);
-        if (ours && l.tokens == STREAM_TOKENS) add_tiled(&l, 4, 2);
+        if (ours && l.tokens == STREAM_TOKENS) add_tiled(&l, 4, 2, 2);
         add(&l, &portable);
         if (plain) add_blas(&l, MR_ROUTE_BLAS, "cublaslt", 1);
         return l.count;
@@ -193,7 +243,7 @@ int mr_routes_list(mr_route routes[MR_MOST_ROUTES], const mr_gpu *gpu,
     add_fp8_blas(&l);
     if (ours && !plain && l.tokens <= TILED_TOKENS) add_tiles(&l);
     add_blas(&l, MR_ROUTE_BLAS, "cublaslt", plain ? MR_BLAS_RANKS : 1);
-    if (ours && l.tokens <= (plain ? 32 : 4 * TILED_TOKENS)) add_tiled(&l, 4, 2);
+    if (ours && l.tokens <= (plain ? 32 : 4 * TILED_TOKENS)) add_tiled(&l, 4, 2, 2);
     add_nvfp4_blas(
         &l); /* never the default: no such card has run it, so it has to pass the tuner */
     if (l.tokens <= 64) add(&l, &portable);

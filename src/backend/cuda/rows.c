@@ -10,7 +10,9 @@ bool mr_input_step_is_idle(const mr_input_step *step)
 
 const char *mr_gate_define(bool gated, mr_gate gate)
 {
-    return !gated ? "NO_GATE" : gate == MR_GATE_SILU ? "SILU" : "GELU_TANH";
+    static const char *const GATES[] = {
+        [MR_GATE_SILU] = "SILU", [MR_GATE_GELU_TANH] = "GELU_TANH", [MR_GATE_CLAMPED] = "CLAMPED"};
+    return gated ? GATES[gate] : "NO_GATE";
 }
 
 void mr_input_step_define(mr_buffer *defines, const mr_input_step *step)

@@ -44,8 +44,35 @@ typedef struct mr_product_arguments {
     const float *token_factors, *bias;
     void *output;
     float factor; /* the output kernel's, where there are no token factors */
+    float cap;
     int n_tokens;
 } mr_product_arguments;
+
+typedef struct mr_choice {
+    int expert;
+    float weight;
+} mr_choice;
+
+typedef struct mr_routing_arguments {
+    const float *logits, *factors; /* the factors may be NULL */
+    int logit_pitch;
+} mr_routing_arguments;
+
+/* Uses `first` to `first + count - 1` of the lists, all of one expert. */
+typedef struct mr_expert_tile {
+    int expert, first, count;
+} mr_expert_tile;
+
+typedef struct mr_experts_arguments {
+    mr_product_arguments product;
+    mr_routing_arguments routing;
+    unsigned *tickets;
+    /* What expert_group leaves for the kernels after it. */
+    int *uses; /* [experts][tokens] */
+    float *weights;
+    mr_expert_tile *tiles;
+    int *n_tiles;
+} mr_experts_arguments;
 
 /* Rows of a matrix, decoded: for each token, or for a range. */
 typedef struct mr_expand_arguments {

@@ -7,6 +7,9 @@
 
 #include "weights.cuh"
 
+constexpr bool FP8_CODE = CODE == CODE_E4M3 || CODE == CODE_E5M2;
+constexpr Type FP8_TYPE = CODE == CODE_E4M3 ? E4M3 : E5M2;
+
 /* Pairs hold elements this far apart: (0 1)(2 3).., (0 2)(1 3)(4 6)(5 7) or (0 4)(1 5)(2 6)(3 7).
  */
 constexpr int PAIR_SPAN = CODE == PLAIN || CODE == TABLE4 ? 1 : 16 / BITS;
@@ -106,11 +109,16 @@ template <class F> INLINE uint4 map_pairs(uint4 v, F change)
     return {change(v.x), change(v.y), change(v.z), change(v.w)};
 }
 
+INLINE uint4 small_e2m1_pairs(u32 word)
+{
+    return {pair_from_e2m1<0>(word), pair_from_e2m1<1>(word), pair_from_e2m1<2>(word),
+            pair_from_e2m1<3>(word)};
+}
+
 INLINE uint4 e2m1_pairs_times(u32 word, u32 factor)
 {
-    uint4 small = {pair_from_e2m1<0>(word), pair_from_e2m1<1>(word), pair_from_e2m1<2>(word),
-                   pair_from_e2m1<3>(word)};
-    return map_pairs(small, [&](u32 v) { return pair_multiply<ACTIVATION>(v, factor); });
+    return map_pairs(small_e2m1_pairs(word),
+                     [&](u32 v) { return pair_multiply<ACTIVATION>(v, factor); });
 }
 
 /* element - zero, in the code's order. Exact, but for a table's rounding to 16 bits. */
@@ -118,7 +126,7 @@ INLINE uint4 decode(Piece piece, float zero)
 {
     u32 first = piece.words[0], last = piece.words[BITS / 4 - 1];
     if constexpr (CODE == PLAIN) return reinterpret_cast<const uint4 &>(piece);
-    if (CODE == CODE_E4M3 || CODE == CODE_E5M2)
+    if (FP8_CODE)
         return map_pairs({first << 8, first, last << 8, last}, [](u32 word) {
             return pair_from_odd_bytes < ACTIVATION, CODE == CODE_E4M3 ? E4M3 : E5M2 > (word);
         });
@@ -156,4 +164,43 @@ INLINE uint4 decode_scaled(Piece piece, const Cell &cell)
     if (!GROUP) return pairs;
     u32 scale = twice(cell.scale), offset = twice(cell.offset);
     return map_pairs(pairs, [&](u32 v) { return pair_fma<ACTIVATION>(v, scale, offset); });
+}
+
+/* A subnormal float's bits count in equal steps, and the tensor cores take subnormals at full
+ * speed. So the bare bits of any code, once they lie where a float's would, are its element times
+ * 2^-RAW_SHORTFALL: no arithmetic is needed. INT8 comes out 128 too high. */
+constexpr int RAW_SHORTFALL = CODE == PLAIN || CODE == TABLE4 ? 0
+                              : FP8_CODE     ? EXPONENT_BIAS<ACTIVATION> - EXPONENT_BIAS<FP8_TYPE>
+                              : CODE == E2M1 ? E2M1_SHORTFALL
+                                             : EXPONENT_BIAS<ACTIVATION> - 1 + INTEGER_BITS;
+
+/* UINT4 leaves its odd nibbles unshifted. They make the back two pairs, which are this much too
+ * big. */
+constexpr float RAW_BACK_EXCESS = CODE == UINT4 ? 16 : 1;
+
+INLINE uint4 to_raw_order(uint4 v)
+{
+    if (BITS == 8) return v;
+    v = to_code_order(v);
+    return CODE == UINT4 ? uint4{v.x, v.z, v.y, v.w} : v;
+}
+
+INLINE uint4 decode_raw(Piece piece)
+{
+    u32 first = piece.words[0], last = piece.words[BITS / 4 - 1];
+    if (CODE == UINT4)
+        return {first & 0x000F000F, first >> 8 & 0x000F000F, first & 0x00F000F0,
+                first >> 8 & 0x00F000F0};
+    if (CODE == E2M1) return small_e2m1_pairs(first);
+    if (BITS != 8) return decode(piece, 0);
+
+    if (CODE == INT8) first ^= 0x80808080, last ^= 0x80808080;
+    /* Each byte goes to the low end of a half. FP8 extends its sign, so that one shift places both.
+     */
+    constexpr u32 FRONT = FP8_CODE ? 0x9180 : 0x4140, BACK = FP8_CODE ? 0xB3A2 : 0x4342;
+    constexpr int SHIFT = 8 - EXPONENT_BITS<ACTIVATION> + EXPONENT_BITS<FP8_TYPE>;
+    uint4 halves = {permute_bytes(first, 0, FRONT), permute_bytes(first, 0, BACK),
+                    permute_bytes(last, 0, FRONT), permute_bytes(last, 0, BACK)};
+    if (!FP8_CODE) return halves;
+    return map_pairs(halves, [](u32 v) { return v << SHIFT & (0x80008000 | 0x007F007F << SHIFT); });
 }

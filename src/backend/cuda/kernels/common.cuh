@@ -31,9 +31,13 @@ template <Type T> INLINE float widen(u32 code)
     if (T == F32) return __uint_as_float(code);
     if (T == BF16) return __uint_as_float(code << 16);
     if (T == E8M0) return __uint_as_float(code ? code << 23 : 1 << 22);
+#if __CUDA_ARCH__ >= 890
+    if (T == E4M3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(code) : "h"(u16(code)));
+#else
     if (T == E4M3) return __uint_as_float((code & 0x80) << 24 | (code & 0x7F) << 20) * 0x1p120f;
+#endif
     float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(T == F16 ? code : code << 8)));
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(T == E5M2 ? code << 8 : code)));
     return value;
 }
 
@@ -190,13 +194,33 @@ INLINE float fast_exp2(float x)
     return x;
 }
 
-enum Gate { NO_GATE, SILU, GELU_TANH };
+enum Gate { NO_GATE, SILU, GELU_TANH, CLAMPED };
 
-/* Both are x * sigmoid(something), since 1 + tanh(u) = 2 sigmoid(2 u). */
+/* Each is x * sigmoid(something) * up, since 1 + tanh(u) = 2 sigmoid(2 u). */
+template <Gate G> INLINE float gated(float x, float up)
+{
+    if (G == CLAMPED) x = x > 7 ? 7 : x, up = (up > 7 ? 7 : up < -7 ? -7 : up) + 1; /* NaN stays */
+    float inner = G == SILU      ? x
+                  : G == CLAMPED ? 1.702f * x
+                                 : 1.59576912161f * (x + 0.044715f * x * x * x);
+    return __fdividef(x, 1 + fast_exp2(-LOG2_E * inner)) * up;
+}
+
 template <Gate G> INLINE float gate(float x)
 {
-    float inner = G == SILU ? x : 1.59576912161f * (x + 0.044715f * x * x * x);
-    return __fdividef(x, 1 + fast_exp2(-LOG2_E * inner));
+    return gated<G>(x, 1);
+}
+
+/* Integers in the order of the floats. */
+INLINE u32 ordered_key(float value)
+{
+    u32 bits = __float_as_uint(value + 0.0f);
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+INLINE float from_ordered_key(u32 key)
+{
+    return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
 }
 
 /* mr_mix() of the host. */
@@ -281,10 +305,9 @@ INLINE u32 shared_address(const void *pointer)
 template <int BYTES = 16> INLINE void copy_async(void *to, const void *from, bool wanted = true)
 {
     if constexpr (BYTES == 16)
-        asm volatile(
-            "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-            "l"(from), "r"(wanted ? 16 : 0)
-            : "memory");
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                     "l"(from), "r"(wanted ? 16 : 0)
+                     : "memory");
     else
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
                      "l"(from), "n"(BYTES), "r"(wanted ? BYTES : 0)
@@ -294,22 +317,18 @@ template <int BYTES = 16> INLINE void copy_async(void *to, const void *from, boo
 /* The same for data that is read once, which should not push activations and code out of L2. */
 INLINE void copy_async_once(void *to, const void *from, bool wanted)
 {
-#ifdef X_NO_EVICT
-    copy_async(to, from, wanted);
-#else
     /* With a cache hint, ptxas 13.0 makes an illegal instruction of a shared address that ends in
      * adding a warp-uniform offset. So the address ends in a zero that it cannot see through. */
     u32 address = shared_address(to) ^ (u32(u64(from) >> 32) & 1u << 31);
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("cp.async.cg.shared.global.L2::cache_hint"
-#ifndef X_NO_256
+#ifdef X_256
                  ".L2::256B"
 #endif
                  " [%0], [%1], 16, %2, %3;" ::"r"(address),
                  "l"(from), "r"(wanted ? 16 : 0), "l"(policy)
                  : "memory");
-#endif
 }
 
 INLINE void commit_copies()

@@ -1,9 +1,11 @@
 /* output: the output step as a kernel of its own, after cuBLASLt or a product that was split.
  *
- * Defines  Those of output.cuh; SUM_TYPE and RUN.
+ * Defines  Those of output.cuh; SUM_TYPE.
  * Bound    Memory. A thread takes RUN adjacent outputs of one token: 8 where rows keep their
  *          alignment, and otherwise 1. Splits are added in order. */
 #include "output.cuh"
+
+constexpr int RUN = OUTPUT_ALIGNED ? 8 : 1;
 
 INLINE void add_splits(float (&total)[8], const mr_product_arguments &a, int token, int row)
 {

@@ -1,7 +1,8 @@
 /* The output step of a linear: from a row's sum to its place in the output.
  *
- * Defines  ROWS, ROW_FACTORS, BIAS, OUTPUT_STEP, OUTPUT_GATE, OUTPUT_TYPE, OUTPUT_PITCH (elements),
- *          and SPLITS: the number of partial sums into which the columns are cut. */
+ * Defines  ROWS, ROW_FACTORS, BIAS, CAPPED, OUTPUT_STEP, OUTPUT_GATE, OUTPUT_TYPE, OUTPUT_PITCH
+ * (elements), OUTPUT_ALIGNED if its rows are whole, aligned runs of 8, and SPLITS: the number of
+ * partial sums into which the columns are cut. */
 #pragma once
 
 #include "common.cuh"
@@ -21,7 +22,8 @@ INLINE float finish_row(const mr_product_arguments &a, int row, float sum)
 INLINE float finish(const mr_product_arguments &a, int output, float sum, float up)
 {
     float y = finish_row(a, output, sum);
-    return OUTPUT_STEP == GATED ? gate<OUTPUT_GATE>(y) * finish_row(a, OUTPUTS + output, up) : y;
+    if (OUTPUT_STEP == GATED) return gated<OUTPUT_GATE>(y, finish_row(a, OUTPUTS + output, up));
+    return CAPPED ? a.cap * tanhf(y / a.cap) : y;
 }
 
 /* Brings what finish() will read into L2, so that the kernel's tail does not wait for DRAM. */

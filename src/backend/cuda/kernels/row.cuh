@@ -99,7 +99,7 @@ struct Row {
                 load_piece<INPUT_TYPE, false>(up[p], in.up, row, piece_column(p), nullptr);
         }
         if (INPUT_GATE)
-            each([&](float &value, int p, int i) { value = gate<INPUT_GATE>(value) * up[p][i]; });
+            each([&](float &value, int p, int i) { value = gated<INPUT_GATE>(value, up[p][i]); });
     }
 
     INLINE void read_codes(const mr_input_arguments &in, int token)

@@ -38,22 +38,10 @@ template <class T, class Op> INLINE T reduce(T value, Op op)
     return reduce_lanes(scratch[threadIdx.x % 32], op);
 }
 
-/* Integers in the order of the floats. */
-INLINE u32 to_key(float value)
-{
-    u32 bits = __float_as_uint(value + 0.0f);
-    return bits >> 31 ? ~bits : bits | 1u << 31;
-}
-
-INLINE float from_key(u32 key)
-{
-    return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
-}
-
 /* Larger for a higher score, and then for a lower token. Zero stands for none. */
 INLINE u64 rank_of(float score, int token)
 {
-    return u64(to_key(score)) << 32 | ~u32(token);
+    return u64(ordered_key(score)) << 32 | ~u32(token);
 }
 
 INLINE int token_of(u64 rank)
@@ -172,8 +160,8 @@ template <class Set, class Weight> INLINE float threshold(const Set &set, u64 ne
     u32 key = 0;
 #pragma unroll 1
     for (u32 bit = 1u << 31; bit; bit /= 2)
-        if (weigh_from(set, from_key(key | bit), weight) >= needed) key |= bit;
-    return key ? from_key(key) : -INFINITY;
+        if (weigh_from(set, from_ordered_key(key | bit), weight) >= needed) key |= bit;
+    return key ? from_ordered_key(key) : -INFINITY;
 }
 
 INLINE u64 one(float)
@@ -237,7 +225,7 @@ INLINE void report_top(mr_sample_result &result, const Logits &logits, float lar
         while (!previous && logits.row[hole] > -INFINITY) hole++; /* too few were finite */
         result.top[i].token = previous ? token_of(previous) : hole++;
         result.top[i].logprob =
-            previous ? from_key(previous >> 32) - largest - log_mass : -INFINITY;
+            previous ? from_ordered_key(previous >> 32) - largest - log_mass : -INFINITY;
     }
 }
 
@@ -254,7 +242,7 @@ INLINE mr_sample_slice summarize(const float *row)
     raw.each(
         [&](int token, float logit) { rank_logit(token, logit < INFINITY ? logit : INFINITY); });
     best = reduce(best, Max{});
-    slice.raw_largest = best ? from_key(best >> 32) : -INFINITY;
+    slice.raw_largest = best ? from_ordered_key(best >> 32) : -INFINITY;
     if (draw.logprobs) {
         raw.each([&](int, float logit) { slice.raw_mass += expf(logit - slice.raw_largest); });
         slice.raw_mass = reduce(slice.raw_mass, Sum{});
@@ -266,7 +254,7 @@ INLINE mr_sample_slice summarize(const float *row)
         logits.each(rank_logit);
         best = reduce(best, Max{});
     }
-    slice.largest = best ? from_key(best >> 32) : -INFINITY;
+    slice.largest = best ? from_ordered_key(best >> 32) : -INFINITY;
     if (draw.temperature > 0 && !has_filters(draw) && draw.forced < 0) {
         best = 0;
         logits.each([&](int token, float logit) {
@@ -275,7 +263,7 @@ INLINE mr_sample_slice summarize(const float *row)
         });
         best = reduce(best, Max{});
     }
-    slice.score = from_key(best >> 32), slice.token = token_of(best);
+    slice.score = from_ordered_key(best >> 32), slice.token = token_of(best);
     return slice;
 }
 

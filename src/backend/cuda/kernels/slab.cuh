@@ -24,50 +24,63 @@ constexpr int TILE_OUTPUTS = OUTPUT_STEP == GATED ? 8 : 16;
 struct Outputs {
     int first, count;
 
-    INLINE int place(int slab_row) const
+    static INLINE int place(u32 slab_row)
     {
         return OUTPUT_STEP == GATED ? slab_row / 16 * 8 + slab_row % 8 : slab_row;
     }
-    INLINE int matrix_row(int slab_row) const
+    /* From the matrix's row `first`. */
+    static INLINE u32 row_offset(u32 slab_row)
     {
-        return first + place(slab_row) + (OUTPUT_STEP == GATED && slab_row & 8 ? OUTPUTS : 0);
+        return place(slab_row) + (OUTPUT_STEP == GATED && slab_row & 8 ? OUTPUTS : 0);
     }
 };
 
 template <int HEIGHT, int SPAN> struct alignas(16) Slab {
-    static constexpr int ROW_BYTES = SPAN * BITS / 8, UNITS = SPAN / 32;
+    static constexpr int ROW_BYTES = SPAN * BITS / 8;
     /* A row's cells for these columns; a copy moves at least the 4 bytes around them. */
     static constexpr int OWN_CELL_BYTES = SPAN / CELL_COLUMNS * CELL_BYTES;
     static constexpr int RECORD = OWN_CELL_BYTES < 4 ? 4 : OWN_CELL_BYTES;
 
     u8 bytes[HEIGHT * (ROW_BYTES + (GROUP ? RECORD : 0))];
 
-    /* Starts copying columns from step * SPAN on, as one of THREADS threads. */
-    template <int THREADS>
-    INLINE void fetch(const mr_matrix_arguments &matrix, Outputs outputs, int step, int thread)
+    /* Starts copying columns from step * SPAN on, as one of N threads. Each takes one place in
+     * every few rows, whose addresses then differ by constants. */
+    template <int N>
+    INLINE void fetch(const mr_matrix_arguments &matrix, Outputs outputs, int step, u32 thread)
     {
-        constexpr int ACROSS = ROW_BYTES / 16, DOWN = THREADS / ACROSS;
-        int byte = thread % ACROSS * 16, from = step * ROW_BYTES + byte;
-        bool inside = PITCH % ROW_BYTES == 0 || from < PITCH;
+        constexpr int ACROSS = ROW_BYTES / 16, DOWN = N / ACROSS;
+        u32 row = thread / ACROSS, byte = thread % ACROSS * 16, offset = step * ROW_BYTES + byte;
+        const u8 *from =
+            matrix.elements + size_t(outputs.first + Outputs::row_offset(row)) * PITCH + offset;
+        int room =
+            PITCH % ROW_BYTES == 0 || offset < PITCH ? outputs.count - Outputs::place(row) : 0;
 #pragma unroll
-        for (int pass = 0; pass < HEIGHT / DOWN; pass++) {
-            int row = pass * DOWN + thread / ACROSS;
-            copy_async_once(bytes + swizzled<ROW_BYTES, BITS>(row, byte),
-                            matrix.elements + size_t(outputs.matrix_row(row)) * PITCH + from,
-                            inside && outputs.place(row) < outputs.count);
-        }
-        if constexpr (GROUP != 0) {
-            constexpr int GRAIN = RECORD < 16 ? RECORD : 16, GRAINS = RECORD / GRAIN;
+        for (int down = 0; down < HEIGHT; down += DOWN)
+            copy_async_once(
+                bytes + swizzled<ROW_BYTES, BITS>(row + down % 8, byte) + down / 8 * 8 * ROW_BYTES,
+                from + size_t(Outputs::row_offset(down)) * PITCH, Outputs::place(down) < room);
+        if constexpr (GROUP != 0) fetch_cells<N>(matrix, outputs, step, thread);
+    }
+
+    template <int N>
+    INLINE void fetch_cells(const mr_matrix_arguments &matrix, Outputs outputs, int step,
+                            u32 thread)
+    {
+        /* As small as gives every thread something to copy, so that none has to branch. */
+        constexpr int FAIR = HEIGHT * RECORD / N < 4 ? 4 : HEIGHT * RECORD / N,
+                      WHOLE = RECORD < 16 ? RECORD : 16;
+        constexpr int GRAIN = FAIR < WHOLE ? FAIR : WHOLE, GRAINS = RECORD / GRAIN;
 #pragma unroll
-            for (int pass = 0; pass < divide_up(HEIGHT * GRAINS, THREADS); pass++) {
-                int i = pass * THREADS + thread, row = i / GRAINS;
-                int offset = (step * OWN_CELL_BYTES & ~3) + i % GRAINS * GRAIN;
-                if (row < HEIGHT)
-                    copy_async<GRAIN>(bytes + HEIGHT * ROW_BYTES + i * GRAIN,
-                                      matrix.cells + size_t(outputs.matrix_row(row)) * CELL_PITCH +
-                                          offset,
-                                      offset < CELL_PITCH && outputs.place(row) < outputs.count);
-            }
+        for (u32 pass = 0; pass < divide_up(HEIGHT * GRAINS, N); pass++) {
+            u32 i = pass * N + thread, row = i / GRAINS,
+                offset = (step * OWN_CELL_BYTES & ~3) + i % GRAINS * GRAIN;
+            if (HEIGHT * GRAINS % N == 0 || row < HEIGHT)
+                copy_async<GRAIN>(
+                    bytes + HEIGHT * ROW_BYTES + i * GRAIN,
+                    matrix.cells + size_t(outputs.first + Outputs::row_offset(row)) * CELL_PITCH +
+                        offset,
+                    (PITCH % ROW_BYTES == 0 || offset < CELL_PITCH) &&
+                        Outputs::place(row) < outputs.count);
         }
     }
 
@@ -90,17 +103,24 @@ template <int HEIGHT, int SPAN> struct alignas(16) Slab {
         }
     }
 
-    /* The cell of this lane's piece of a unit. */
-    INLINE Cell cell(int row, int unit, int step) const
+    /* A column in the cell of this lane's piece of a unit. */
+    static INLINE u32 own_column(int unit)
     {
-        const u8 *record = bytes + HEIGHT * ROW_BYTES + row * RECORD + step * OWN_CELL_BYTES % 4;
-        return Cell(record, 32 * unit + (CELL_COLUMNS < 32 ? threadIdx.x % 4 * 8 : 0));
+        return 32 * unit + (CELL_COLUMNS < 32 ? threadIdx.x % 4 * 8 : 0);
+    }
+
+    INLINE Cell cell(int row, u32 column, int step) const
+    {
+        return Cell(bytes + HEIGHT * ROW_BYTES + row * RECORD + step * OWN_CELL_BYTES % 4, column);
     }
 };
 
-/* sums[16 rows][8 tokens] += one unit, from the pairs of rows g and g + 8 and of token g. */
-INLINE void multiply_unit(float (&sums)[4], uint4 upper, uint4 lower, uint4 x)
+/* The arguments of a product with one expert's matrix; they lie one after another. */
+INLINE mr_product_arguments of_expert(mr_product_arguments a, size_t expert)
 {
-    mma<ACTIVATION>(sums, {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
-    mma<ACTIVATION>(sums, {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+    a.matrix.elements += expert * ROWS * PITCH;
+    a.matrix.cells += expert * ROWS * CELL_PITCH;
+    a.matrix.row_factors += expert * ROWS;
+    a.bias += expert * ROWS;
+    return a;
 }

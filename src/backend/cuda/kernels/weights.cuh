@@ -24,7 +24,7 @@ struct Cell {
     float scale = 1, zero = ZERO, offset = 0;
     u32 scale_code = 0;
 
-    INLINE Cell(const u8 *cells, int column)
+    INLINE Cell(const u8 *cells, u32 column)
     {
         if (!GROUP) return;
         cells = static_cast<const u8 *>(

@@ -1,0 +1,273 @@
+/* The experts operator. After the router's linear, a few tokens stream just their own experts, in
+ * two kernels; more are grouped by expert for the tiled product. The host never learns the routing.
+ */
+#include "backend/cuda/memory.h"
+#include "backend/cuda/product.h"
+
+enum { STREAMED_TOKENS = 4, MOST_CHOICES = 32 };
+
+/* Uses of one expert in a tile: small for decode batches, where most experts have few, and large.
+ */
+static const int32_t TILE_USES[] = {16, 64};
+
+/* One of the two products, for all experts. */
+typedef struct side {
+    mr_product product;
+    mr_product_shape shape;
+    mr_route stream, tiled[MR_COUNT(TILE_USES)];
+} side;
+
+typedef struct experts {
+    mr_prepared base;
+    int32_t n_experts, n_choices, logit_pitch, most_tokens;
+    mr_prepared *router;
+    const float *factors;
+    side up, down;
+    mr_kernel *group[MR_COUNT(TILE_USES)], *sum;
+} experts;
+
+/* Every expert may end in a tile that is not full. */
+static size_t most_tiles(const experts *self, size_t n_tokens, int32_t tile_uses)
+{
+    size_t uses = n_tokens * self->n_choices;
+    return MR_MIN(uses, uses / tile_uses + self->n_experts);
+}
+
+/* Carves the routing scratch, and returns its size. */
+static size_t lay_out_routing(mr_experts_arguments *a, const experts *self, uintptr_t base)
+{
+    size_t tokens = self->most_tokens;
+    uintptr_t weights = base + tokens * self->logit_pitch * sizeof(float);
+    uintptr_t uses = weights + tokens * self->n_choices * sizeof *a->weights;
+    uintptr_t n_tiles = uses + tokens * self->n_experts * sizeof *a->uses,
+              tiles = n_tiles + sizeof *a->n_tiles;
+    a->routing = (mr_routing_arguments){(float *)base, self->factors, self->logit_pitch};
+    a->weights = (float *)weights, a->uses = (int *)uses;
+    a->n_tiles = (int *)n_tiles, a->tiles = (mr_expert_tile *)tiles;
+    return tiles + most_tiles(self, tokens, TILE_USES[0]) * sizeof *a->tiles - base;
+}
+
+/* ---- Running --------------------------------------------------------------------------------- */
+
+/* `operands` counts the rows of x, and the kernel counts tokens. */
+static mr_status multiply(mr_gpu *gpu, const side *s, const mr_route *route, mr_experts_arguments a,
+                          mr_product_operands operands, mr_grid grid, mr_error *err)
+{
+    int32_t n_tokens = a.product.n_tokens;
+    MR_TRY(mr_route_begin(&a.product, gpu, route, &s->product, &operands, err));
+    a.product.n_tokens = n_tokens;
+    return mr_launch(gpu, route->product, grid, &a, err);
+}
+
+static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
+                     const mr_batch *batch, mr_error *err)
+{
+    const experts *self = (const experts *)prepared;
+    int32_t n_tokens = batch->n_tokens, n_uses = n_tokens * self->n_choices;
+    void *hidden = gpu->scratch[MR_SCRATCH_PARTS].memory,
+         *results = gpu->scratch[MR_SCRATCH_SUMS].memory;
+    mr_experts_arguments a = {
+        .product = {.sums = results, .output = operands->output, .n_tokens = n_tokens},
+        .tickets = gpu->scratch[MR_SCRATCH_TICKETS].memory};
+    lay_out_routing(&a, self, (uintptr_t)gpu->scratch[MR_SCRATCH_ROUTING].memory);
+    mr_operands routing = {.input = operands->input, .output = (void *)a.routing.logits};
+    MR_TRY(self->router->run(gpu, self->router, &routing, batch, err));
+
+    mr_product_operands up = {.x = operands->input, .output = hidden, .n_tokens = n_tokens};
+    mr_product_operands down = {.x = hidden, .output = operands->output, .n_tokens = n_uses};
+    if (n_tokens <= STREAMED_TOKENS && self->up.stream.product) {
+        int32_t blocks = MR_MAX(self->up.stream.blocks, self->down.stream.blocks) * self->n_choices;
+        mr_grid grid = {MR_MAX(blocks, gpu->card.multiprocessors), n_tokens, 1};
+        MR_TRY(multiply(gpu, &self->up, &self->up.stream, a, up, grid, err));
+        return multiply(gpu, &self->down, &self->down.stream, a, down, grid, err);
+    }
+
+    int size = n_uses > knob("X_LARGE", 12) * self->n_experts;
+    const mr_route *up_route = &self->up.tiled[size], *down_route = &self->down.tiled[size];
+    unsigned tiles = most_tiles(self, n_tokens, TILE_USES[size]);
+    down.output = results;
+    MR_TRY(mr_launch(gpu, self->group[size], (mr_grid){MR_DIVIDE_UP(n_tokens, 8), 1, 1}, &a, err));
+    MR_TRY(multiply(gpu, &self->up, up_route, a, up, (mr_grid){up_route->blocks, tiles, 1}, err));
+    MR_TRY(multiply(gpu, &self->down, down_route, a, down, (mr_grid){down_route->blocks, tiles, 1},
+                    err));
+    return mr_launch(gpu, self->sum,
+                     (mr_grid){n_tokens, MR_DIVIDE_UP(self->down.shape.matrix.rows, 1024), 1}, &a,
+                     err);
+}
+
+/* ---- Preparing ------------------------------------------------------------------------------- */
+
+static mr_status prepare_router(experts *self, mr_gpu *gpu, const mr_op *op,
+                                const mr_limits *limits, mr_error *err)
+{
+    const mr_experts_op *e = &op->experts;
+    float *bias = mr_alloc(self->n_experts, sizeof *bias);
+    if (!bias) return mr_fail_memory(err);
+    if (e->router_bias) memcpy(bias, e->router_bias, e->n_routed * sizeof *bias);
+    mr_op router = {MR_OP_LINEAR,
+                    "router",
+                    op->activation_type,
+                    op->input,
+                    .output = {.width = self->logit_pitch, .type = MR_F32},
+                    .linear = {.bias = e->router_bias ? bias : NULL, .norm = e->router_norm}};
+    if (e->n_routed) router.linear.parts[router.linear.n_parts++] = e->router;
+    if (e->shared_router) router.linear.parts[router.linear.n_parts++] = e->shared_router;
+    mr_status status = mr_gpu_prepare_linear(&self->router, gpu, &router, limits, err);
+    mr_free(bias);
+    return status;
+}
+
+/* Each expert's matrix is its weight of `first` over its weight of `second`, if there is one. */
+static mr_status upload_experts(mr_matrix **out, mr_gpu *gpu, const mr_weight *first,
+                                const mr_weight *second, int32_t n_experts, mr_float_type type,
+                                mr_error *err)
+{
+    int32_t each = second ? 2 : 1;
+    const mr_weight **parts = mr_alloc((size_t)each * n_experts, sizeof *parts);
+    if (!parts) return mr_fail_memory(err);
+    mr_status status = MR_OK;
+    for (int32_t i = 0; i < each * n_experts && status == MR_OK; i++) {
+        parts[i] = &(i % each ? second : first)[i / each];
+        if (parts[i]->permutation || !mr_weights_agree(first, parts[i], type))
+            status = mr_fail(err, MR_ERR_UNSUPPORTED,
+                             "the GPU takes experts of one storage, with their inputs in order, "
+                             "which %s lacks; use --device cpu",
+                             parts[i]->name);
+    }
+    if (status == MR_OK)
+        status = mr_matrix_acquire(out, gpu, parts, each * n_experts, n_experts, type, err);
+    mr_free(parts);
+    return status;
+}
+
+static mr_buffer routing_defines(const mr_op *op)
+{
+    const mr_experts_op *e = &op->experts;
+    mr_buffer defines = {0};
+    mr_buffer_printf(&defines, "ROUTED=%d CHOSEN=%d SHARED_EXPERT=%d RENORMALIZE=%d ADDS=%d ",
+                     e->n_routed, e->n_chosen, e->shared_router != NULL, e->renormalize,
+                     op->experts.step == MR_OUTPUT_ADD);
+    return defines;
+}
+
+/* The side has its matrix, and its shape's steps. */
+static mr_status prepare_side(side *s, const experts *self, mr_gpu *gpu, const mr_op *op,
+                              const mr_norm *norm, const mr_input_format *quantizer,
+                              const float *bias, mr_error *err)
+{
+    mr_product_shape *shape = &s->shape;
+    shape->matrix = s->product.matrix->format;
+    shape->input.columns = shape->matrix.columns;
+    shape->input.activation_type = shape->output_type = op->activation_type;
+    shape->input.scheme = quantizer->scheme;
+    shape->input.power_of_two = quantizer->power_of_two;
+    shape->input.norm = norm->weight != NULL;
+    shape->bias = bias != NULL;
+    shape->output_pitch = mr_product_outputs(shape);
+    shape->output_aligned = shape->output_pitch % 8 == 0;
+    MR_TRY(mr_input_constants(&s->product.input, gpu, norm, quantizer, shape->input.columns, NULL,
+                              err));
+    MR_TRY(mr_gpu_constant(&s->product.bias, gpu, bias,
+                           (size_t)self->n_experts * shape->matrix.rows * sizeof *bias, err));
+
+    int32_t rows_each = shape->step == MR_OUTPUT_GATED ? 1 : self->n_choices;
+    for (size_t i = 0; i < MR_COUNT(TILE_USES); i++) {
+        if (!mr_route_expert_tiles(&s->tiled[i], gpu, shape, TILE_USES[i]))
+            return mr_fail(err, MR_ERR_UNSUPPORTED,
+                           "%s has a scale for every %d inputs, too fine for the GPU's experts; "
+                           "use --device cpu",
+                           s->product.matrix->parts[0]->name, shape->matrix.group);
+        mr_buffer defines = {0};
+        mr_buffer_printf(&defines, "USES_PER_ROW=%d ", self->n_choices / rows_each);
+        MR_TRY(mr_route_prepare_as(&s->tiled[i], gpu, shape, self->most_tokens * rows_each,
+                                   "expert_tiled", &defines, err));
+    }
+    return MR_OK;
+}
+
+/* Rows too long to stream leave even one token to the tiles. */
+static mr_status prepare_streams(experts *self, mr_gpu *gpu, const mr_op *op, mr_error *err)
+{
+    side *sides[] = {&self->up, &self->down};
+    for (size_t i = 0; i < MR_COUNT(sides); i++)
+        if (!mr_route_expert_stream(&sides[i]->stream, gpu, &sides[i]->shape, self->n_choices))
+            return MR_OK;
+    for (size_t i = 0; i < MR_COUNT(sides); i++) {
+        mr_buffer defines = routing_defines(op);
+        MR_TRY(mr_route_prepare_as(&sides[i]->stream, gpu, &sides[i]->shape,
+                                   STREAMED_TOKENS * self->n_choices, "expert_stream", &defines,
+                                   err));
+    }
+    mr_scratch_want(gpu, MR_SCRATCH_SUMS,
+                    (size_t)STREAMED_TOKENS * self->n_choices * op->output.width * sizeof(float));
+    mr_scratch_want(gpu, MR_SCRATCH_TICKETS,
+                    (size_t)STREAMED_TOKENS * self->down.stream.blocks * sizeof(unsigned));
+    return MR_OK;
+}
+
+static mr_status prepare_grouping(experts *self, mr_gpu *gpu, const mr_op *op, mr_error *err)
+{
+    size_t uses = (size_t)self->most_tokens * self->n_choices;
+    mr_scratch_want(gpu, MR_SCRATCH_ROUTING, lay_out_routing(&(mr_experts_arguments){0}, self, 0));
+    mr_scratch_want(gpu, MR_SCRATCH_PARTS, uses * op->experts.gates->rows * 2);
+    mr_scratch_want(gpu, MR_SCRATCH_SUMS, uses * op->output.width * 2);
+    mr_scratch_want(gpu, MR_SCRATCH_TICKETS, (1 + (size_t)self->n_experts) * sizeof(unsigned));
+    for (size_t i = 0; i < MR_COUNT(TILE_USES); i++) {
+        mr_buffer defines = routing_defines(op);
+        mr_buffer_printf(&defines, "TOKENS=%d ", TILE_USES[i]);
+        MR_TRY(mr_kernel_request(&self->group[i], gpu, "expert_group", &defines, 8, 0, err));
+    }
+    mr_buffer defines = {0};
+    mr_buffer_printf(&defines, "ACTIVATION=%s CHOICES=%d COLUMNS=%d ADDS=%d ",
+                     mr_type_define(op->activation_type), self->n_choices, op->output.width,
+                     op->experts.step == MR_OUTPUT_ADD);
+    return mr_kernel_request(&self->sum, gpu, "expert_sum", &defines, 4, 0, err);
+}
+
+static void release(mr_gpu *gpu, mr_prepared *prepared)
+{
+    experts *self = (experts *)prepared;
+    if (self->router) self->router->release(gpu, self->router);
+    mr_free(self->router);
+    mr_gpu_release(&gpu->device, (void *)self->factors);
+    mr_product_release(gpu, &self->up.product);
+    mr_product_release(gpu, &self->down.product);
+}
+
+mr_status mr_gpu_prepare_experts(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
+                                 const mr_limits *limits, mr_error *err)
+{
+    const mr_experts_op *e = &op->experts;
+    int32_t shared = e->shared_router != NULL, n_experts = e->n_routed + shared;
+    if (e->n_chosen + shared > MOST_CHOICES || op->output.width % 8)
+        return mr_fail(
+            err, MR_ERR_UNSUPPORTED,
+            "%d experts for each token, with %d outputs, do not run on the GPU, which takes "
+            "up to %d, with a multiple of 8; use --device cpu",
+            e->n_chosen + shared, op->output.width, MOST_CHOICES);
+    experts *self = mr_alloc(1, sizeof *self);
+    if (!self) return mr_fail_memory(err);
+    *self = (experts){{run, release},
+                      n_experts,
+                      e->n_chosen + shared,
+                      MR_ROUND_UP(n_experts, 8),
+                      .most_tokens = limits->tokens};
+    *out = &self->base;
+
+    self->up.shape = (mr_product_shape){.input = {.pitch = op->input.width, .type = op->input.type},
+                                        .step = MR_OUTPUT_GATED,
+                                        .gate = e->gate};
+    self->down.shape =
+        (mr_product_shape){.input = {.pitch = e->gates->rows, .type = op->activation_type}};
+    MR_TRY(prepare_router(self, gpu, op, limits, err));
+    MR_TRY(mr_gpu_constant(&self->factors, gpu, e->factors, e->n_routed * sizeof *e->factors, err));
+    MR_TRY(upload_experts(&self->up.product.matrix, gpu, e->gates, e->ups, n_experts,
+                          op->activation_type, err));
+    MR_TRY(upload_experts(&self->down.product.matrix, gpu, e->downs, NULL, n_experts,
+                          op->activation_type, err));
+    MR_TRY(prepare_side(&self->up, self, gpu, op, &e->norm, &e->input, e->gate_up_bias, err));
+    MR_TRY(prepare_side(&self->down, self, gpu, op, &(mr_norm){0}, &e->hidden_input, e->down_bias,
+                        err));
+    MR_TRY(prepare_streams(self, gpu, op, err));
+    return prepare_grouping(self, gpu, op, err);
+}
