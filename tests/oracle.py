@@ -9,6 +9,7 @@ torch and transformers take seconds to import, so only the functions that need t
 
 import functools
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -46,15 +47,44 @@ def tiny_config(family="llama", dtype="bfloat16", **overrides):
 
 
 def parameter_shapes(config):
-    """The names and shapes that transformers gives the model; a tied head is left out."""
+    """The names and shapes that transformers gives the text model; a tied head is left out."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    outer = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+    settings = json.loads(json.dumps(config.get("text_config", config) | outer))
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**json.loads(json.dumps(config)))
-        )
-    return {name: tuple(value.shape) for name, value in model.named_parameters()}
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+    scalars = [item for item in model.named_buffers() if item[0].endswith("layer_scalar")]
+    return {name: tuple(value.shape) for name, value in [*model.named_parameters(), *scalars]}
+
+
+def shape_values(normal, name, family, sharpness):
+    """Turns standard normal numbers into a plausible tensor of this name."""
+    inputs = normal.shape[-1]
+    if name.endswith(("bias", "sinks")):
+        return 0.5 * normal + 3 * name.endswith("sinks")
+    if name.endswith("A_log"):
+        return normal - 2.5  # some heads forget within a token, and some remember them all
+    if normal.ndim == 1:
+        values = 1 + 0.25 * normal
+    elif "embed_tokens" in name and not family.startswith("gemma"):
+        values = 0.3 * normal
+    elif family == "gpt_oss" and "experts" in name:  # transposed, and large enough to be clamped
+        values = normal * normal.shape[1] ** -0.5 * (4 if "gate_up" in name else 0.1)
+    else:
+        values = normal * inputs**-0.5
+
+    if name.endswith(("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight")):
+        values *= sharpness
+    if name.endswith("qkv_proj.weight"):
+        values *= sharpness
+    if family == "gemma4_text" and name.endswith(("q_norm.weight", "k_norm.weight")):
+        values *= inputs**-0.25  # its scores have no scale of their own
+    if name.endswith("router.scale"):
+        values *= inputs**0.5
+    lacks_one = family.startswith(("gemma2", "gemma3", "qwen3_5")) and "linear_attn" not in name
+    return values - 1 if lacks_one and name.endswith("norm.weight") else values
 
 
 def random_tensors(config, seed=0, device="cpu", sharpness=1.7):
@@ -64,20 +94,11 @@ def random_tensors(config, seed=0, device="cpu", sharpness=1.7):
 
     generator = torch.Generator(device).manual_seed(seed)
     dtype = getattr(torch, config.get("dtype") or config.get("torch_dtype", "bfloat16"))
+    family = config.get("text_config", config)["model_type"]
     tensors = {}
     for name, shape in parameter_shapes(config).items():
-        values = torch.randn(shape, generator=generator, device=device)
-        if name.endswith(".bias"):
-            values *= 0.5
-        elif len(shape) == 1:
-            values = 1 + 0.25 * values
-        elif "embed_tokens" in name:
-            values *= 0.3
-        else:
-            values *= shape[-1] ** -0.5
-        if name.endswith(("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight")):
-            values *= sharpness
-        tensors[name] = values.to(dtype).cpu()
+        normal = torch.randn(shape, generator=generator, device=device)
+        tensors[name] = shape_values(normal, name, family, sharpness).to(dtype).cpu()
     return tensors
 
 
@@ -132,7 +153,8 @@ def load_model(folder, dtype="float32"):
     model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=getattr(torch, dtype), attn_implementation="eager", output_loading_info=True
     )
-    assert not report["missing_keys"], "transformers would fill these at random"
+    missing = [key for key in report["missing_keys"] if not re.search("vision|multi_modal", key)]
+    assert not missing, "transformers would fill these at random"
     return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
 
@@ -154,18 +176,21 @@ def relative_error(ours, reference):
 class Reference:
     """transformers' f32 logits for `ids`, and how far from them ours may be."""
 
-    def __init__(self, folder, ids):
+    def __init__(self, folder, ids, model=None):
         self.folder, self.ids = Path(folder), ids
-        self.logits = model_logits(load_model(folder), ids)
+        self.logits = model_logits(model or load_model(folder), ids)
         assert np.isfinite(self.logits).all()
 
     @functools.cached_property
-    def error_in_16_bits(self):
-        """Of transformers' own run in the type that our GPU back end uses."""
+    def model_in_16_bits(self):
+        """In the type that our GPU back end uses."""
         config = json.loads((self.folder / "config.json").read_text(encoding="utf-8-sig"))
         half = (config.get("dtype") or config.get("torch_dtype")) == "float16"
-        model = load_model(self.folder, "float16" if half else "bfloat16")
-        return relative_error(model_logits(model, self.ids), self.logits)
+        return load_model(self.folder, "float16" if half else "bfloat16")
+
+    @functools.cached_property
+    def error_in_16_bits(self):
+        return relative_error(model_logits(self.model_in_16_bits, self.ids), self.logits)
 
     def tolerance(self, device):
         if device != "cpu":

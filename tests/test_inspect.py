@@ -5,9 +5,14 @@ import math
 
 import oracle
 import pytest
-from support import millrace, refusal
+from support import ROOT, millrace, refusal
 
-FAMILIES = {"llama", "mistral", "ministral", "qwen2", "qwen3"}
+REFUSED = {
+    "deepseek_v2": "latent attention",
+    "deepseek_v3": "latent attention",
+    "llama4": "chunked attention",
+    "granite": "multipliers",
+}
 
 # Llama-3.1-8B, which has 8,030,261,248 parameters.
 LARGE = {
@@ -80,6 +85,37 @@ def test_windows_and_stretched_contexts(lone_config):
     assert inspect(folder)["max_context"] == 131072
 
 
+def test_a_step_reads_only_the_chosen_experts():
+    report = inspect(ROOT / "bench/models/Qwen3-30B-A3B")
+    idle = 48 * (128 - 8) * 3 * 2048 * 768 + 151936 * 2048
+    assert report["step_weight_bytes"] == 2 * (report["parameters"] - idle)
+    assert (report["experts"], report["experts_per_token"], report["expert_size"]) == (128, 8, 768)
+
+
+def test_a_cache_is_sized_by_each_kind_of_layer():
+    windowed, full = 25 * 2 * 8 * 256 * 2, 5 * 2 * 2 * 512 * 2
+    report = inspect(ROOT / "bench/models/Gemma-4-26B-A4B-NVFP4", "--context", 32768)
+    assert report["kv_bytes_per_token"] == windowed + full
+    assert report["kv_bytes"] == (1024 + 16) * windowed + 32768 * full
+
+    report = inspect(ROOT / "bench/models/Qwen3.5-35B-A3B")
+    assert report["kv_bytes_per_token"] == 10 * 2 * 2 * 256 * 2
+    assert report["state_bytes"] == 30 * 4 * (32 * 128 * 128 + 3 * (16 + 16 + 32) * 128)
+
+
+@pytest.mark.parametrize(
+    ("ours", "published"),
+    [
+        ("Qwen3-30B-A3B", "Qwen--Qwen3-30B-A3B"),
+        ("gpt-oss-20b", "openai--gpt-oss-20b"),
+        ("Gemma-4-26B-A4B-NVFP4", "nvidia--Gemma-4-26B-A4B-NVFP4"),
+        ("Qwen3.5-35B-A3B", "Qwen--Qwen3.5-35B-A3B"),
+    ],
+)
+def test_the_benchmarks_shapes_are_the_published_ones(ours, published, shared_data):
+    assert inspect(ROOT / "bench/models" / ours) == inspect(shared_data / "configs" / published)
+
+
 def test_stored_weights_are_measured_and_checked(tmp_path):
     config = oracle.tiny_config("qwen2", "float16", tie_word_embeddings=True)
     tensors = oracle.random_tensors(config)
@@ -104,7 +140,8 @@ def test_every_published_config_gets_the_right_verdict(shared_data):
     assert folders
     for folder in folders:
         config, report = json.loads((folder / "config.json").read_text()), inspect(folder)
-        if config["model_type"] not in FAMILIES:
+        if config["model_type"] in REFUSED:
+            assert REFUSED[config["model_type"]] in report["reason"], folder
             assert not report["supported"] and config["model_type"] in report["reason"], folder
             continue
         assert report["supported"], (folder, report["reason"])
