@@ -20,10 +20,6 @@ typedef struct mr_attention_shape {
     bool qkv_bias, out_bias;
 } mr_attention_shape;
 
-typedef struct mr_delta_shape {
-    int32_t n_key_heads, n_value_heads, key_size, value_size, taps; /* 0 in a layer that attends */
-} mr_delta_shape;
-
 /* Where a family keeps its experts within a layer. */
 typedef struct mr_expert_names {
     const char *router, *experts;
@@ -45,7 +41,7 @@ typedef struct mr_experts_shape {
  * both results have norms of their own, and each expert has a factor. */
 typedef struct mr_layer {
     mr_attention_shape attention;
-    mr_delta_shape delta;
+    mr_delta_op delta; /* only its sizes, which are 0 in a layer that attends */
     int32_t ffn_width; /* of the dense network, or 0 */
     bool ffn_bias;
     mr_experts_shape experts;
@@ -79,14 +75,3 @@ mr_status mr_architecture_read(mr_architecture *architecture, const json_t *conf
 
 /* The first layer that has experts, or NULL. */
 const mr_layer *mr_first_expert_layer(const mr_architecture *architecture);
-
-static inline int32_t mr_delta_values(const mr_delta_shape *delta)
-{
-    return delta->n_value_heads * delta->value_size;
-}
-
-/* Those of q, k and v, which pass the convolution. */
-static inline int32_t mr_delta_channels(const mr_delta_shape *delta)
-{
-    return 2 * delta->n_key_heads * delta->key_size + mr_delta_values(delta);
-}

@@ -168,9 +168,9 @@ static mr_attention_shape read_attention(const reader *read, layer_type type, in
     return shape;
 }
 
-static mr_delta_shape read_delta(mr_config config)
+static mr_delta_op read_delta(mr_config config)
 {
-    mr_delta_shape shape = {
+    mr_delta_op shape = {
         .n_key_heads = mr_config_integer(config, "linear_num_key_heads", 16, 1, MR_MAX_HEADS),
         .n_value_heads = mr_config_integer(config, "linear_num_value_heads", 32, 1, MR_MAX_HEADS),
         .key_size = mr_config_integer(config, "linear_key_head_dim", 128, 1, MR_MAX_HEAD_SIZE),

@@ -172,28 +172,22 @@ static mr_status add_attention(builder *build, int32_t index, const mr_mixer_wei
     return place_in_cache(op, build, index, err);
 }
 
-static void add_delta(builder *build, const mr_delta_shape *shape, const mr_mixer_weights *weights)
+static void add_delta(builder *build, const mr_delta_op *shape, const mr_mixer_weights *weights)
 {
     mr_program *program = &build->built->program;
-    int32_t channels = mr_delta_channels(shape), values = mr_delta_values(shape);
+    int32_t channels = mr_delta_channels(shape), values = shape->n_value_heads * shape->value_size;
     mr_value input = add_mixer_input(build, "delta_in", weights);
     mr_value mixed = activations(build, values, MIXED);
     mr_delta_op *op = &add_op(build, MR_OP_DELTA, "delta", input, mixed)->delta;
-    *op = (mr_delta_op){
-        .n_key_heads = shape->n_key_heads,
-        .n_value_heads = shape->n_value_heads,
-        .key_size = shape->key_size,
-        .value_size = shape->value_size,
-        .taps = shape->taps,
-        .z_column = channels,
-        .b_column = channels + values,
-        .a_column = channels + values + shape->n_value_heads,
-        .convolution = weights->convolution,
-        .decay = weights->decay,
-        .a_bias = weights->a_bias,
-        .norm = norm_of(build, weights->delta_norm),
-        .state_offset = program->state_bytes,
-    };
+    *op = *shape;
+    op->z_column = channels;
+    op->b_column = channels + values;
+    op->a_column = channels + values + shape->n_value_heads;
+    op->convolution = weights->convolution;
+    op->decay = weights->decay;
+    op->a_bias = weights->a_bias;
+    op->norm = norm_of(build, weights->delta_norm);
+    op->state_offset = program->state_bytes;
     program->state_bytes += mr_delta_state_bytes(op);
     add_result(build, "delta_out", "mixer_merge", &weights->out, weights->output_norm, mixed);
 }

@@ -59,7 +59,7 @@ mr_status mr_check_gpu_shapes(const mr_architecture *architecture, mr_error *err
                            "the model's head size is %d, but on a GPU it must be a multiple of %d "
                            "up to %d; use --device cpu",
                            size, GPU_HEAD_STEP, GPU_MAX_HEAD_SIZE);
-        const mr_delta_shape *delta = &architecture->layers[i].delta;
+        const mr_delta_op *delta = &architecture->layers[i].delta;
         if (delta->taps &&
             (delta->key_size != GPU_DELTA_SIZE || delta->value_size != GPU_DELTA_SIZE))
             return mr_fail(err, MR_ERR_UNSUPPORTED,

@@ -99,11 +99,11 @@ static mr_status load_attention(mr_mixer_weights *out, mr_loader *load, mr_name 
 }
 
 static mr_status load_delta(mr_mixer_weights *out, mr_loader *load, mr_name layer,
-                            const mr_delta_shape *shape)
+                            const mr_delta_op *shape)
 {
     mr_name path = mr_make_name("%slinear_attn.", layer.text);
     int32_t width = load->architecture->width, heads = shape->n_value_heads;
-    int32_t channels = mr_delta_channels(shape), values = mr_delta_values(shape);
+    int32_t channels = mr_delta_channels(shape), values = shape->n_value_heads * shape->value_size;
     const part in[MR_MAX_PARTS] = {{"in_proj_qkv", channels},
                                    {"in_proj_z", values},
                                    {"in_proj_b", heads},
