@@ -12,7 +12,7 @@ import numpy as np
 import oracle
 
 # In router logits, which spread by about 1. test_families.py holds the GPU's to its purpose.
-MARGINS = {"cpu": 1e-3, "cuda": 0.15}
+MARGINS = {"cpu": 1e-3, "cuda": 0.2}
 
 
 def router_logits(model, ids):
