@@ -124,7 +124,7 @@ struct mr_prepared {
 typedef mr_status mr_gpu_preparer(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
                                   const mr_limits *limits, mr_error *err);
 mr_gpu_preparer mr_gpu_prepare_embed, mr_gpu_prepare_linear, mr_gpu_prepare_attention,
-    mr_gpu_prepare_rows, mr_gpu_prepare_merge, mr_gpu_prepare_experts;
+    mr_gpu_prepare_delta, mr_gpu_prepare_rows, mr_gpu_prepare_merge, mr_gpu_prepare_experts;
 
 /* Waits for uploads and compiles, and allocates the scratch that was asked for. */
 mr_status mr_gpu_settle(mr_gpu *gpu, mr_error *err);

@@ -1,0 +1,298 @@
+/* The gated delta rule: outputs, new states, and that nothing else is read or written. */
+#include <stdio.h>
+
+#include "step.h"
+
+typedef struct delta_spec {
+    const char *name;
+    int32_t key_heads, value_heads, key_size, value_size;
+    const step_spec *steps; /* ends at one without a name */
+    float decay;            /* typical; 0 spreads the heads from 0.001 to 10 */
+    int32_t taps;           /* 0 for 4 */
+    int32_t gap;            /* columns before z, which can leave rows unaligned */
+    bool f16;
+    bool alike;    /* tokens are nearly the same, which makes a chunk's equations hardest */
+    bool recorded; /* the first step is recorded, and replayed for all */
+} delta_spec;
+
+typedef struct delta_state {
+    mr_op op;
+    struct stage {
+        mr_prepared *prepared;
+        mr_recording *recording;
+        mr_operands operands;
+        mr_batch batch;
+    } stages[MAX_SIDES];
+} delta_state;
+
+/* A step with its data, on the host. */
+typedef struct delta_step {
+    const char *name;
+    mr_batch batch;
+    const void *input;
+    uint8_t *states;
+    size_t input_bytes, output_bytes, states_bytes;
+} delta_step;
+
+enum { OTHER_LAYERS = 256 }; /* bytes on each side of ours in a state */
+
+static void prepare_delta(trial *t)
+{
+    const delta_spec *spec = t->spec;
+    delta_state *state = t->state = host_array(t, 1, sizeof *state);
+    mr_delta_op op = {spec->key_heads, spec->value_heads, spec->key_size, spec->value_size,
+                      .taps = spec->taps ? spec->taps : 4};
+    int32_t heads = op.n_value_heads, values = heads * op.value_size;
+    op.z_column = mr_delta_channels(&op) + spec->gap;
+    op.b_column = op.z_column + values;
+    op.a_column = op.b_column + heads;
+    op.convolution = random_floats(t, (size_t)mr_delta_channels(&op) * op.taps, 0, 0.6f);
+    op.a_bias = random_floats(t, heads, 0, 0.5f);
+    /* Near a head's usual mean square, so that both count, and so that the norm cannot magnify
+     * the rounding errors of a head whose terms happen to cancel. */
+    float epsilon = 1.6f / (float)(op.key_size * op.key_size);
+    op.norm = (mr_norm){random_floats(t, op.value_size, 1, 0.3f), epsilon};
+    float *decay = host_array(t, heads, sizeof *decay);
+    for (int32_t h = 0; h < heads; h++) {
+        float typical = spec->decay ? spec->decay : powf(10, 4.0f * h / (heads - 1) - 3);
+        decay[h] = -typical * random_between(t, 0.5f, 1.5f);
+    }
+    op.decay = decay;
+    op.state_offset = OTHER_LAYERS;
+    op.state_bytes = mr_delta_state_bytes(&op) + 2 * OTHER_LAYERS;
+
+    mr_float_type type = spec->f16 ? MR_F16 : MR_BF16;
+    int32_t width = spec->gap ? op.a_column + heads : MR_ROUND_UP(op.a_column + heads, 8);
+    state->op = (mr_op){MR_OP_DELTA, "delta", type, {width, .type = type}, {values, .type = type},
+                        .delta = op};
+    mr_limits limits = {.context = 1 << 20};
+    for (const step_spec *s = spec->steps; s->name; s++) {
+        mr_batch batch = make_step(t, s, 1 << 20, 0, 0).batch;
+        limits.tokens = MR_MAX(limits.tokens, batch.n_tokens);
+        limits.sequences = MR_MAX(limits.sequences, batch.n_sequences);
+    }
+    for (int i = 0; i < t->n_sides; i++)
+        state->stages[i].prepared = prepare_op(&t->sides[i], &state->op, &limits);
+}
+
+/* ---- A step's data --------------------------------------------------------------------------- */
+
+static float *state_in(uint8_t *states, const mr_delta_op *op, int32_t index)
+{
+    return (float *)(states + index * op->state_bytes + op->state_offset);
+}
+
+/* The ring's idle row stays poisoned. */
+static void fill_state(trial *t, float *state, const mr_delta_op *op, int32_t start)
+{
+    size_t matrices = mr_delta_history(op, 0), channels = mr_delta_channels(op);
+    memcpy(state, random_floats(t, matrices, 0, 0.1f), matrices * sizeof *state);
+    for (int32_t position = start - (op->taps - 1); position < start; position++)
+        memcpy(state + mr_delta_history(op, position), random_floats(t, channels, 0, 1),
+               channels * sizeof *state);
+}
+
+/* Sequences at position 0 have no state. Of the others, every second works in place. */
+static void choose_states(trial *t, delta_step *st, const mr_delta_op *op)
+{
+    int32_t n = st->batch.n_sequences, *order = random_order(t, 2 * n);
+    int32_t *old = host_array(t, n, sizeof *old), *new = host_array(t, n, sizeof *new);
+    st->states_bytes = (1 + 2 * n) * op->state_bytes;
+    st->states = memset(host_array(t, st->states_bytes, 1), POISON, st->states_bytes);
+    for (int32_t s = 0, turn = 0; s < n; s++) {
+        int32_t start = st->batch.positions[st->batch.first_token[s]];
+        new[s] = 1 + order[s];
+        if (start == 0) continue;
+        old[s] = turn++ % 2 ? 1 + order[n + s] : new[s];
+        fill_state(t, state_in(st->states, op, old[s]), op, start);
+    }
+    st->batch.old_states = old;
+    st->batch.new_states = new;
+}
+
+static delta_step make_delta_step(trial *t, const step_spec *spec, const mr_op *op)
+{
+    delta_step st = {spec->name, .batch = make_step(t, spec, 1 << 20, 0, 0).batch};
+    size_t n_tokens = st.batch.n_tokens, width = op->input.width;
+    float *input = random_floats(t, n_tokens * width, 0, 1);
+    if (((const delta_spec *)t->spec)->alike)
+        for (size_t i = width; i < n_tokens * width; i++)
+            input[i] = input[i % width] + 0.3f * input[i];
+    /* A rare large gate would magnify an element's error beyond the rest of its row's. */
+    for (size_t token = 0; token < n_tokens; token++)
+        for (int32_t c = 0; c < op->output.width; c++)
+            input[token * width + op->delta.z_column + c] = random_between(t, -2, 2);
+    st.input = narrowed(t, input, n_tokens * width, op->input.type);
+    st.input_bytes = n_tokens * width * mr_float_size(op->input.type);
+    st.output_bytes = n_tokens * op->output.width * mr_float_size(op->output.type);
+    choose_states(t, &st, &op->delta);
+    return st;
+}
+
+/* ---- Running --------------------------------------------------------------------------------- */
+
+/* New memory, unless a recording is tied to the old. */
+static void *place(side *s, const struct stage *g, const void *old, const void *data, size_t size)
+{
+    if (!g->recording) return put(s, data, size);
+    if (!data) data = memset(host_array(s->trial, size, 1), POISON, size);
+    ON(s, copy_in(s->device, (void *)old, data, size, &err));
+    return (void *)old;
+}
+
+static void play(side *s, struct stage *g, const delta_step *st)
+{
+    const mr_batch *host = &st->batch, old = g->batch;
+    size_t word = sizeof(int32_t), each = host->n_sequences * word;
+    g->batch = *host;
+    g->batch.positions = place(s, g, old.positions, host->positions, host->n_tokens * word);
+    g->batch.first_token = place(s, g, old.first_token, host->first_token, each + word);
+    g->batch.old_states = place(s, g, old.old_states, host->old_states, each);
+    g->batch.new_states = place(s, g, old.new_states, host->new_states, each);
+    g->operands.input = place(s, g, g->operands.input, st->input, st->input_bytes);
+    g->operands.output = place(s, g, g->operands.output, NULL, st->output_bytes);
+    g->operands.cache = place(s, g, g->operands.cache, st->states, st->states_bytes);
+
+    bool records = ((const delta_spec *)s->trial->spec)->recorded;
+    if (records && s->device->backend->begin_recording && !g->recording) {
+        ON(s, begin_recording(s->device, &err));
+        ON(s, run(s->device, g->prepared, &g->operands, &g->batch, &err));
+        ON(s, end_recording(&g->recording, s->device, &err));
+    }
+    if (g->recording)
+        ON(s, replay(s->device, g->recording, &err));
+    else
+        ON(s, run(s->device, g->prepared, &g->operands, &g->batch, &err));
+}
+
+/* ---- Comparing ------------------------------------------------------------------------------- */
+
+static const char *label(trial *t, const delta_step *st, int32_t sequence, const char *what)
+{
+    const int32_t *first = &st->batch.first_token[sequence];
+    const char *from = st->batch.old_states[sequence] == st->batch.new_states[sequence] ? "in place"
+                       : st->batch.old_states[sequence] ? "from another state"
+                                                        : "from nothing";
+    char *text = host_array(t, 200, 1);
+    snprintf(text, 200, "%s: %s %s of sequence %d (%d tokens at %d, %s)", st->name,
+             sequence < st->batch.n_single ? "decode" : "prefill", what, sequence,
+             first[1] - first[0], st->batch.positions[first[0]], from);
+    return text;
+}
+
+/* Decoding is all f32, with fast exponentials. Prefill rounds q, k, v, S, T, P, V - K S, N and O on
+ * the way, and independent errors add in squares. */
+static double noise_of(const delta_step *st, int32_t sequence, mr_float_type type)
+{
+    return sequence < st->batch.n_single ? 1e-5 : sqrt(9) * roundoff(type);
+}
+
+/* A sequence is one row. A single token's terms can all but cancel, while their errors do not. */
+static void compare_outputs(side *s, const delta_step *st, const mr_op *op, const float *ours,
+                            const float *expected)
+{
+    for (int32_t i = 0; i < st->batch.n_sequences; i++) {
+        const int32_t *first = &st->batch.first_token[i];
+        size_t width = op->output.width, at = first[0] * width;
+        compare_rows(s, label(s->trial, st, i, "output"), ours + at, expected + at, 1,
+                     (first[1] - first[0]) * width,
+                     (tolerance){op->output.type, noise_of(st, i, op->activation_type)});
+    }
+}
+
+static void compare_states(side *s, const delta_step *st, const mr_op *op, uint8_t *ours,
+                           uint8_t *expected)
+{
+    const mr_delta_op *d = &op->delta;
+    size_t matrices = mr_delta_history(d, 0);
+    size_t ring_bytes = (size_t)d->taps * mr_delta_channels(d) * sizeof(float);
+    for (int32_t i = 0; i < st->batch.n_sequences; i++) {
+        int32_t index = st->batch.new_states[i];
+        float *mine = state_in(ours, d, index), *theirs = state_in(expected, d, index);
+        compare_rows(s, label(s->trial, st, i, "state, as [head][element],"), mine, theirs,
+                     d->n_value_heads, matrices / d->n_value_heads,
+                     (tolerance){MR_F32, noise_of(st, i, op->activation_type)});
+        compare_bytes(s, label(s->trial, st, i, "history"), mine + matrices, theirs + matrices,
+                      ring_bytes);
+        memcpy(mine, state_in(st->states, d, index), matrices * sizeof(float) + ring_bytes);
+    }
+    compare_bytes(s, "states that the step should not write", ours, st->states, st->states_bytes);
+}
+
+static void check_delta(trial *t)
+{
+    delta_state *state = t->state;
+    const mr_op *op = &state->op;
+    for (const step_spec *spec = ((const delta_spec *)t->spec)->steps; spec->name; spec++) {
+        delta_step st = make_delta_step(t, spec, op);
+        float *outputs[MAX_SIDES] = {0};
+        uint8_t *states[MAX_SIDES] = {0};
+        for (int i = REFERENCE; i <= TESTED; i++) {
+            side *s = &t->sides[i];
+            struct stage *g = &state->stages[i];
+            play(s, g, &st);
+            outputs[i] =
+                fetch_floats(s, g->operands.output, (size_t)st.batch.n_tokens * op->output.width,
+                             op->output.type, "output");
+            states[i] = fetch(s, g->operands.cache, st.states_bytes, "states");
+        }
+        compare_outputs(&t->sides[TESTED], &st, op, outputs[TESTED], outputs[REFERENCE]);
+        compare_states(&t->sides[TESTED], &st, op, states[TESTED], states[REFERENCE]);
+    }
+    mr_device *device = t->sides[TESTED].device;
+    if (state->stages[TESTED].recording)
+        device->backend->free_recording(device, state->stages[TESTED].recording);
+}
+
+/* ---- The cases ------------------------------------------------------------------------------- */
+
+// clang-format off
+static const step_spec every_length[] = {
+    {"decode", {{0, 1}, {1, 1}, {2, 1}, {7, 1}, {70000, 1}}},
+    {"fresh prompts", {{0, 2}, {0, 3}, {0, 63}, {0, 64}, {0, 65}, {0, 300}}},
+    {"continued prompts", {{5, 2}, {6, 2}, {1, 3}, {64, 63}, {7, 64}, {10, 65}, {1003, 300}}},
+    {0},
+};
+
+static const step_spec mixed[] = {
+    {"mixed", {{9, 1}, {0, 1}, {30, 1}, {0, 70}, {13, 2}, {64, 129}}},
+    {0},
+};
+
+static const step_spec many_runs[] = {
+    {"more runs than one launch takes",
+     {{3, 1}, {0, 2}, {1, 5}, {2, 65}, {3, 2}, {0, 3}, {5, 17}, {6, 2}, {7, 63}, {8, 2}, {0, 33},
+      {10, 2}, {11, 4}, {12, 2}, {13, 66}, {14, 2}, {15, 9}, {16, 70}, {0, 2}, {18, 31}}},
+    {0},
+};
+
+static const step_spec long_prompt[] = {{"long prompt", {{16, 2000}}}, {0}};
+
+static const step_spec decode_steps[] = {
+    {"first replay", {{0, 1}, {4, 1}, {9, 1}}},
+    {"second replay", {{1, 1}, {0, 1}, {302, 1}}},
+    {"third replay", {{7, 1}, {6, 1}, {5, 1}}},
+    {0},
+};
+
+static const delta_spec shapes[] = {
+    {"delta_128", 2, 4, 128, 128, .steps = every_length},
+    {"delta_128_strong_decay", 2, 4, 128, 128, .steps = mixed, .decay = 30},
+    {"delta_128_weak_decay", 2, 4, 128, 128, .steps = long_prompt, .decay = 1e-4f},
+    {"delta_128_tokens_alike", 2, 4, 128, 128, .steps = mixed, .alike = true},
+    {"delta_128_many_runs", 2, 4, 128, 128, .steps = many_runs},
+    {"delta_128_replay", 2, 4, 128, 128, .steps = decode_steps, .recorded = true},
+    {"delta_128_f16_three_to_a_key_head", 1, 3, 128, 128, .steps = every_length, .f16 = true},
+    {"delta_128_16_and_32_heads", 16, 32, 128, 128, .steps = mixed},
+    {"delta_64_32_unaligned_3_taps", 3, 3, 64, 32, .steps = every_length, .taps = 3, .gap = 1},
+    {"delta_16_64", 2, 4, 16, 64, .steps = every_length},
+    {"delta_32_16_f16", 1, 2, 32, 16, .steps = mixed, .f16 = true},
+};
+// clang-format on
+
+int main(int argc, char **argv)
+{
+    (void)argc;
+    const case_list list = {CASES(shapes), .prepare = prepare_delta, .check = check_delta};
+    return run_trials(argv, &list, 1);
+}
