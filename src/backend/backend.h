@@ -154,5 +154,8 @@ mr_status mr_cuda_open(mr_device **out, int ordinal, const mr_device_config *con
 /* Whether there is a driver and a GPU. If not, `why` says so, with what to do. */
 bool mr_cuda_present(mr_error *why);
 
+/* Refuses sizes for which the GPU has no kernels. It needs no GPU to say so. */
+mr_status mr_cuda_check_delta(const mr_delta_op *op, mr_error *err);
+
 /* The driver, GPUs, libraries and cache folder that were found, and what is missing; or NULL. */
 json_t *mr_cuda_describe(const mr_device_config *config);

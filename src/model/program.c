@@ -1,12 +1,12 @@
 /* Builds a program: loads the weights, chooses the types and has the operators laid out. */
 #include "model/program.h"
 
+#include "backend/backend.h"
 #include "base/error.h"
 #include "model/handle.h"
 
 enum { DEFAULT_BLOCK_SIZE = 16, MAX_BLOCK_SIZE = 1 << 16 };
 enum { GPU_HEAD_STEP = 16, GPU_MAX_HEAD_SIZE = 512 }; /* tensor cores' tiles, and registers */
-enum { GPU_DELTA_SIZE = 128 };
 
 /* The stored matrices know better than the config, which conversions often leave as it was. */
 static mr_float_type sixteen_bit_type(const mr_weight *embedding, mr_float_type declared)
@@ -60,12 +60,7 @@ mr_status mr_check_gpu_shapes(const mr_architecture *architecture, mr_error *err
                            "up to %d; use --device cpu",
                            size, GPU_HEAD_STEP, GPU_MAX_HEAD_SIZE);
         const mr_delta_op *delta = &architecture->layers[i].delta;
-        if (delta->taps &&
-            (delta->key_size != GPU_DELTA_SIZE || delta->value_size != GPU_DELTA_SIZE))
-            return mr_fail(err, MR_ERR_UNSUPPORTED,
-                           "the model's gated-delta heads are %d by %d, but on a GPU they must be "
-                           "%d by %d; use --device cpu",
-                           delta->key_size, delta->value_size, GPU_DELTA_SIZE, GPU_DELTA_SIZE);
+        if (delta->taps) MR_TRY(mr_cuda_check_delta(delta, err));
     }
     return MR_OK;
 }

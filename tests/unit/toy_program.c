@@ -42,7 +42,8 @@ static void add_layer(toy_program *toy, int32_t layer)
 {
     int32_t window = layer ? TOY_WINDOW : 0;
     toy->program.groups[toy->program.n_groups++] = (mr_cache_group){TOY_PAGE_BYTES, window};
-    add_linear(toy, "qkv", STREAM, QKV, MR_OUTPUT_STORE, (int32_t[3]){QUERIES, KEYS, KEYS});
+    add_linear(toy, "qkv", STREAM, QKV, MR_OUTPUT_STORE,
+               (int32_t[MR_MAX_PARTS]){QUERIES, KEYS, KEYS});
     add_op(toy, MR_OP_ATTENTION, "attention", QKV, ATTENDED)->attention =
         (mr_attention_op){.n_heads = TOY_HEADS,
                           .n_kv_heads = TOY_KV_HEADS,
@@ -54,9 +55,10 @@ static void add_layer(toy_program *toy, int32_t layer)
                           .window = window,
                           .group = layer,
                           .cache = {MR_F32, TOY_BLOCK_SIZE, TOY_PAGE_BYTES, .layer_offset = 0}};
-    add_linear(toy, "out", ATTENDED, STREAM, MR_OUTPUT_ADD, (int32_t[3]){TOY_WIDTH});
-    add_linear(toy, "gate_up", STREAM, GATED, MR_OUTPUT_GATED, (int32_t[3]){HIDDEN, HIDDEN});
-    add_linear(toy, "down", GATED, STREAM, MR_OUTPUT_ADD, (int32_t[3]){TOY_WIDTH});
+    add_linear(toy, "out", ATTENDED, STREAM, MR_OUTPUT_ADD, (int32_t[MR_MAX_PARTS]){TOY_WIDTH});
+    add_linear(toy, "gate_up", STREAM, GATED, MR_OUTPUT_GATED,
+               (int32_t[MR_MAX_PARTS]){HIDDEN, HIDDEN});
+    add_linear(toy, "down", GATED, STREAM, MR_OUTPUT_ADD, (int32_t[MR_MAX_PARTS]){TOY_WIDTH});
 }
 
 void build_toy_program(toy_program *toy)

@@ -111,19 +111,26 @@ static bool is_supported_size(int32_t size)
     return size >= SMALLEST_HEAD && size <= LARGEST_HEAD && (size & (size - 1)) == 0;
 }
 
+mr_status mr_cuda_check_delta(const mr_delta_op *op, mr_error *err)
+{
+    if (is_supported_size(op->key_size) && is_supported_size(op->value_size) &&
+        op->taps <= MOST_TAPS)
+        return MR_OK;
+    return mr_fail(
+        err, MR_ERR_UNSUPPORTED,
+        "the model's gated-delta heads are %d by %d with %d taps, but on a GPU each size "
+        "must be 16, 32, 64 or 128, with at most %d taps; use --device cpu",
+        op->key_size, op->value_size, op->taps, MOST_TAPS);
+}
+
 static mr_status check(const mr_op *op, mr_error *err)
 {
     const mr_delta_op *d = &op->delta;
-    if (!is_supported_size(d->key_size) || !is_supported_size(d->value_size) || d->taps > MOST_TAPS)
-        return mr_fail(err, MR_ERR_UNSUPPORTED,
-                       "linear attention with keys of %d, values of %d and %d taps does not run on "
-                       "the GPU, which takes sizes of 16, 32, 64 or 128 and up to %d taps; use "
-                       "--device cpu",
-                       d->key_size, d->value_size, d->taps, MOST_TAPS);
+    MR_TRY(mr_cuda_check_delta(d, err));
     if (op->input.type != op->activation_type || op->output.type != op->activation_type ||
         op->output.width != d->n_value_heads * d->value_size || !d->norm.weight)
         return mr_fail(err, MR_ERR_UNSUPPORTED,
-                       "on the GPU, linear attention takes one 16-bit type throughout, a norm, and "
+                       "on the GPU, the delta rule takes one 16-bit type throughout, a norm, and "
                        "an output that is as wide as its values");
     return MR_OK;
 }

@@ -66,6 +66,7 @@ static mr_status prepare(mr_prepared **out, mr_device *device, const mr_op *op,
         [MR_OP_EMBED] = mr_gpu_prepare_embed,         [MR_OP_LINEAR] = mr_gpu_prepare_linear,
         [MR_OP_ATTENTION] = mr_gpu_prepare_attention, [MR_OP_ROWS] = mr_gpu_prepare_rows,
         [MR_OP_MERGE] = mr_gpu_prepare_merge,         [MR_OP_EXPERTS] = mr_gpu_prepare_experts,
+        [MR_OP_DELTA] = mr_gpu_prepare_delta,
     };
     *out = NULL;
     if (op->kind >= MR_COUNT(PREPARERS) || !PREPARERS[op->kind])
