@@ -121,16 +121,39 @@ static mr_buffer prefill_defines(const mr_attention_plan *plan, const mr_op *op,
     return defines;
 }
 
+/* wgmma exists on sm_90 alone, and only in a binary made for it. */
+static bool suits_hopper(const mr_gpu *gpu, int32_t head_size)
+{
+    bool whole_panels = head_size == 64 || head_size % 128 == 0;
+    return gpu->arch == 90 && gpu->card.arch == 90 && whole_panels && knob("X_WGMMA", 0);
+}
+
+static mr_status request_hopper_prefill(mr_attention_plan *plan, mr_gpu *gpu, const mr_op *op,
+                                        mr_error *err)
+{
+    enum { SLOT_BYTES = 32 << 10, BARRIER_BYTES = 16, MOST_SLOTS = 6, WARPS = 12 };
+    int32_t row = 2 * op->attention.head_size, keys = MR_MIN(SLOT_BYTES / row, 128);
+    plan->prefill_rows = 128;
+    int32_t queries = plan->prefill_rows * row, slot = keys * row + BARRIER_BYTES;
+    int32_t slots = MR_MIN((gpu->shared_bytes - queries) / slot, MOST_SLOTS);
+    mr_buffer defines = prefill_defines(plan, op, 1, keys);
+    mr_buffer_printf(&defines, "SLOTS=%d ", slots);
+    return mr_kernel_request(&plan->prefill, gpu, "attend_hopper", &defines, WARPS,
+                             queries + slots * slot, err);
+}
+
 static mr_status request_prefill(mr_attention_plan *plan, mr_gpu *gpu, const mr_op *op,
                                  const mr_limits *limits, mr_error *err)
 {
     const mr_attention_op *a = &op->attention;
     plan->slices = MR_DIVIDE_UP(a->head_size, WIDEST_SLICE);
     mr_scratch_want(gpu, MR_SCRATCH_INPUT, (size_t)limits->tokens * a->n_heads * a->head_size * 2);
+    if (suits_hopper(gpu, a->head_size)) return request_hopper_prefill(plan, gpu, op, err);
 
     /* As many rows and keys as a thread's 255 registers hold sums for, and 99 KB has room for. */
     int32_t tiles = a->head_size <= 128 ? 2 : 1;
-    int32_t keys = plan->slices > 1 ? 16 : knob("X_KEYS", a->head_size <= 96 ? 64 : 32);
+    bool roomy = a->head_size <= 96 && a->cache.block_size % 16 == 0;
+    int32_t keys = plan->slices > 1 ? 16 : knob("X_KEYS", roomy ? 64 : 32);
     plan->prefill_rows = 64 * tiles;
     int32_t codes = a->cache.type == MR_E4M3 ? keys * a->head_size : 16;
     int32_t bytes = (plan->prefill_rows + keys) * (2 * a->head_size + 16) +

@@ -1,0 +1,162 @@
+/* The PTX of sm_90a that we use, under names: barriers in shared memory, and the products that a
+ * warpgroup of four warps starts and later waits for. */
+#pragma once
+
+#include "common.cuh"
+
+/* ---- Barriers -------------------------------------------------------------------------------- */
+
+/* Goes through phases, each of which ends with its last arrival. */
+struct Barrier {
+    u64 state;
+
+    INLINE void expect(int arrivals)
+    {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(arrivals)
+                     : "memory");
+    }
+    INLINE void arrive()
+    {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
+                     : "memory");
+    }
+    /* Counts as this thread's arrival once its copies so far have landed. */
+    INLINE void arrive_after_copies()
+    {
+        asm volatile(
+            "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+            : "memory");
+    }
+    /* For the end of the phase with this parity. To a new barrier, an odd one has just ended. */
+    INLINE void wait(u32 parity)
+    {
+        asm volatile("{\n\t.reg .pred ended;\n"
+                     "again:\n\tmbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n\t"
+                     "@!ended bra again;\n}" ::"r"(shared_address(this)),
+                     "r"(parity)
+                     : "memory");
+    }
+};
+
+/* The block's numbered barriers, of which __syncthreads() is 0. THREADS counts both kinds. */
+template <int THREADS> INLINE void wait_at(int number)
+{
+    asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
+}
+
+template <int THREADS> INLINE void arrive_at(int number)
+{
+    asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
+}
+
+/* A warpgroup gives up registers, or waits for those that another has given up. */
+template <int EACH> INLINE void shrink_to_registers()
+{
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(EACH));
+}
+
+template <int EACH> INLINE void grow_to_registers()
+{
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(EACH));
+}
+
+/* ---- Operands -------------------------------------------------------------------------------- */
+
+/* ROWS rows of 16-bit elements, as the tensor cores read them: in panels of 64 columns, within
+ * which a row's chunks of 16 bytes are numbered by XOR with the row. Aligned to 1,024 bytes. */
+template <int ROWS> struct Swizzled {
+    static constexpr u32 PANEL = ROWS * 128;
+    u8 *base;
+
+    INLINE u8 *at(u32 row, u32 byte) const
+    {
+        return base + (byte / 128 * PANEL + row * 128 + (byte % 128 ^ row % 8 * 16));
+    }
+
+    /* The matrix that starts at a row which is a multiple of 8. In units of 16 bytes: its address,
+     * the step to the next panel, the step to the next 8 rows; and then the kind of swizzle. */
+    INLINE u64 describe(u32 row, u32 column) const
+    {
+        u32 start = shared_address(base) / 16 % (1 << 14) + (PANEL / 16 << 16);
+        u32 offset = column / 64 * PANEL + row * 128 + column % 64 * 2;
+        return u64(1024 / 16 | 1 << 30) << 32 | (start + offset / 16);
+    }
+};
+
+/* Lets products read what this thread has stored in shared memory. A barrier must follow. */
+INLINE void publish_stores()
+{
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* ---- Products -------------------------------------------------------------------------------- *
+ * c[64 x N] takes a[64 x 16] b[16 x N]. Each warp has 16 of the rows, and holds its part of c, and
+ * of an `a` in registers, as for N / 8 of mma(). Its registers are the tensor cores' from
+ * begin_products() until wait_for_products(). */
+
+/* Keeps the compiler from moving work on these registers across the calls below. */
+template <int N> INLINE void pin(float (&c)[N][4])
+{
+#pragma unroll
+    for (int i = 0; i < 4 * N; i++) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
+}
+
+template <int N> INLINE void pin(uint4 (&a)[N])
+{
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        asm volatile("" : "+r"(a[i].x), "+r"(a[i].y), "+r"(a[i].z), "+r"(a[i].w)::"memory");
+}
+
+INLINE void begin_products()
+{
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+INLINE void commit_products()
+{
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/* Until at most PENDING of the committed groups are still under way. */
+template <int PENDING> INLINE void wait_for_products()
+{
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// clang-format off
+#define NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_64 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_128 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+                           ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SUMS_8(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define SUMS_32(i) SUMS_8(i), SUMS_8(i + 1), SUMS_8(i + 2), SUMS_8(i + 3)
+#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
+#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
+#define WGMMA_OF(type, n, rest, ...)                                                               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                   \
+                 " {" NAMES_##n "}, " rest ";" : SUMS_##n(0) : __VA_ARGS__)
+#define WGMMA(n, ...)                                                                              \
+    if constexpr (N == n && T == BF16) WGMMA_OF("bf16", n, __VA_ARGS__);                           \
+    if constexpr (N == n && T == F16) WGMMA_OF("f16", n, __VA_ARGS__)
+// clang-format on
+
+/* c = a b^T, or with ADD c += a b^T, where `a` and `b` describe 16 columns of their rows. */
+template <Type T, int N, bool ADD> INLINE void multiply_transposed(float (*c)[4], u64 a, u64 b)
+{
+    static_assert(N == 32 || N == 64 || N == 128, "no such product is spelled out");
+    WGMMA(32, "%16, %17, %18, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
+    WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
+    WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
+}
+
+/* c += a b, where `b` describes N columns of 16 rows. */
+template <Type T, int N> INLINE void multiply_add(float (*c)[4], uint4 a, u64 b)
+{
+    static_assert(N == 64 || N == 128, "no such product is spelled out");
+    WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w),
+          "l"(b));
+    WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w),
+          "l"(b));
+}
