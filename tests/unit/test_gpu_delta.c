@@ -36,6 +36,18 @@ typedef struct delta_step {
 
 enum { OTHER_LAYERS = 256 }; /* bytes on each side of ours in a state */
 
+/* The comparison takes errors to be spread evenly, so no channel may be much louder than others. */
+static float *random_convolution(trial *t, size_t channels, int32_t taps)
+{
+    float *weights = random_floats(t, channels * taps, 0, 1);
+    for (float *w = weights; w < weights + channels * taps; w += taps) {
+        float length = 0;
+        for (int32_t tap = 0; tap < taps; tap++) length = hypotf(length, w[tap]);
+        for (int32_t tap = 0; tap < taps; tap++) w[tap] /= length;
+    }
+    return weights;
+}
+
 static void prepare_delta(trial *t)
 {
     const delta_spec *spec = t->spec;
@@ -46,7 +58,7 @@ static void prepare_delta(trial *t)
     op.z_column = mr_delta_channels(&op) + spec->gap;
     op.b_column = op.z_column + values;
     op.a_column = op.b_column + heads;
-    op.convolution = random_floats(t, (size_t)mr_delta_channels(&op) * op.taps, 0, 0.6f);
+    op.convolution = random_convolution(t, mr_delta_channels(&op), op.taps);
     op.a_bias = random_floats(t, heads, 0, 0.5f);
     /* Near a head's usual mean square, so that both count, and so that the norm cannot magnify
      * the rounding errors of a head whose terms happen to cancel. */
@@ -118,7 +130,7 @@ static delta_step make_delta_step(trial *t, const step_spec *spec, const mr_op *
     if (((const delta_spec *)t->spec)->alike)
         for (size_t i = width; i < n_tokens * width; i++)
             input[i] = input[i % width] + 0.3f * input[i];
-    /* A rare large gate would magnify an element's error beyond the rest of its row's. */
+    /* Bounded, since a rare large gate would make one element's error stand out. */
     for (size_t token = 0; token < n_tokens; token++)
         for (int32_t c = 0; c < op->output.width; c++)
             input[token * width + op->delta.z_column + c] = random_between(t, -2, 2);
