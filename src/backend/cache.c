@@ -19,15 +19,29 @@ size_t mr_cache_least_budget(const mr_program *program)
     return bytes;
 }
 
-/* The pages that a group needs while one that keeps every token has `n_pages`, however those are
- * spread over sequences. */
+static size_t full_page_bytes(const mr_program *program)
+{
+    size_t bytes = 0;
+    for (int32_t g = 0; g < program->n_groups; g++)
+        if (program->groups[g].window == 0) bytes += program->groups[g].page_bytes;
+    return bytes;
+}
+
+/* The pages that a group gets while one that keeps every token has `n_pages`. Short sequences need
+ * as many for a window, and long ones very few. Where a window's pages are the larger it gets as
+ * many bytes instead, so that neither kind has less than half of what it could. */
 static int64_t pages_to_match(const mr_program *program, const mr_limits *limits, int32_t group,
                               int64_t n_pages)
 {
     int64_t kept = limits->context, window = program->groups[group].window;
     if (window) kept = MR_MIN(kept, window + limits->tokens + program->block_size);
-    int64_t running = limits->sequences * MR_DIVIDE_UP(kept, program->block_size);
-    return MR_MIN(n_pages, 1 + PREFIX_ROOM * running);
+    int64_t each = MR_DIVIDE_UP(kept, program->block_size);
+    size_t full_bytes = n_pages * full_page_bytes(program);
+    if (window && full_bytes) {
+        int64_t as_large = (int64_t)(full_bytes / program->groups[group].page_bytes);
+        n_pages = MR_MIN(n_pages, MR_MAX(as_large, 1 + each));
+    }
+    return MR_MIN(n_pages, 1 + PREFIX_ROOM * each * limits->sequences);
 }
 
 /* The most pages that every group can match within the budget. Mapped memory is never given back,

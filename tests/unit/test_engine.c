@@ -26,9 +26,9 @@ static void a_seeded_reply_is_the_same_however_it_is_run(void **state)
 {
     (void)state;
     mr_request_options options = {.temperature = 0.9f, .top_k = 40, .frequency_penalty = 0.2f};
-    for (tiny_windows windows = NO_WINDOWS; windows <= SOME_WINDOWS; windows++) {
+    for (tiny_layers layers = NO_WINDOWS; layers < N_KINDS; layers++) {
         tiny_reply replies[N_WAYS][N_RIVALS];
-        run_in_every_way(replies, windows, (mr_engine_options){.threads = 2}, options);
+        run_in_every_way(replies, layers, (mr_engine_options){.threads = 2}, options);
         for (int way = ALONE + 1; way < N_WAYS; way++)
             for (int i = 0; i < N_RIVALS; i++)
                 assert_same_reply(&replies[way][i], &replies[ALONE][i]);
@@ -38,9 +38,9 @@ static void a_seeded_reply_is_the_same_however_it_is_run(void **state)
 static void a_second_turn_reuses_the_first_reply(void **state)
 {
     (void)state;
-    for (tiny_windows windows = NO_WINDOWS; windows <= SOME_WINDOWS; windows++) {
-        tiny_engine tiny = open_tiny_engine(windows, (mr_engine_options){0});
-        tiny_engine cold = open_tiny_engine(windows, (mr_engine_options){.no_prefix_cache = true});
+    for (tiny_layers layers = NO_WINDOWS; layers < N_KINDS; layers++) {
+        tiny_engine tiny = open_tiny_engine(layers, (mr_engine_options){0});
+        tiny_engine cold = open_tiny_engine(layers, (mr_engine_options){.no_prefix_cache = true});
         tiny_prompt prompt = random_prompt(1, 90);
         prompt.length = 61;
         tiny_reply first = generate(&tiny, prompt, SAMPLED);
@@ -57,6 +57,55 @@ static void a_second_turn_reuses_the_first_reply(void **state)
         close_tiny_engine(&tiny);
         close_tiny_engine(&cold);
     }
+}
+
+/* The step after a stop has been run by then, and a recurrent state cannot take it back. */
+static void a_stop_leaves_no_wrong_state_behind(void **state)
+{
+    (void)state;
+    tiny_engine cold = open_tiny_engine(RECURRENT, (mr_engine_options){.no_prefix_cache = true});
+    tiny_engine tiny = open_tiny_engine(RECURRENT, (mr_engine_options){.block_size = 4});
+    for (int32_t length = 20; length < 24; length++) { /* a stop at each place in a block */
+        tiny_prompt prompt = random_prompt(length, 60);
+        prompt.length = length;
+        mr_request_options options = SAMPLED;
+        options.max_tokens = 30;
+        options.min_tokens = 10;
+        options.ignore_eos = false;
+        options.logit_bias = &(mr_token_value){TINY_END, 100};
+        options.n_logit_bias = 1;
+        tiny_reply first = generate(&tiny, prompt, options);
+        assert_true(first.finish == MR_FINISH_STOP && first.n_tokens == 11);
+
+        prompt.length = 60;
+        for (int32_t n_kept = 11; n_kept >= 10; n_kept--) { /* with the end token, and without */
+            tiny_prompt next = prompt;
+            memcpy(next.ids + length, first.tokens, n_kept * sizeof *first.tokens);
+            tiny_reply ours = generate(&tiny, next, SAMPLED);
+            tiny_reply reference = generate(&cold, next, SAMPLED);
+            assert_true(ours.cached_tokens >= (n_kept == 11 ? length + 8 : 12));
+            assert_same_reply(&ours, &reference);
+        }
+    }
+    assert_true(stats_of(&tiny).cache_use == 0);
+    close_tiny_engine(&tiny);
+    close_tiny_engine(&cold);
+}
+
+static void profiling_spoils_no_snapshot(void **state)
+{
+    (void)state;
+    tiny_engine tiny = open_tiny_engine(RECURRENT, (mr_engine_options){0});
+    tiny_reply before = generate(&tiny, random_prompt(1, 45), SAMPLED);
+    char *json;
+    assert_ok(mr_engine_profile(&json, tiny.engine, 3, 1, 50, &err));
+    assert_non_null(strstr(json, "\"delta\""));
+    mr_free(json);
+    assert_true(stats_of(&tiny).cache_use == 0);
+    tiny_reply after = generate(&tiny, random_prompt(1, 45), SAMPLED);
+    assert_int_equal(after.cached_tokens, 32);
+    assert_same_reply(&after, &before);
+    close_tiny_engine(&tiny);
 }
 
 static void requests_submitted_together_share_their_prompt(void **state)
@@ -286,11 +335,10 @@ static void *use_engine(void *context)
     return NULL;
 }
 
-static void many_threads_share_an_engine(void **state)
+static void share_among_threads(tiny_layers layers)
 {
-    (void)state;
-    crowd all = {.tiny = open_tiny_engine(
-                     SOME_WINDOWS, (mr_engine_options){.max_batch = 4, .prefill_chunk = 24})};
+    crowd all = {
+        .tiny = open_tiny_engine(layers, (mr_engine_options){.max_batch = 4, .prefill_chunk = 24})};
     for (int i = 0; i < N_PROMPTS; i++)
         all.expected[i] = generate(&all.tiny, random_prompt(i, 10 + 15 * i), SAMPLED);
     pthread_t threads[N_THREADS];
@@ -299,6 +347,13 @@ static void many_threads_share_an_engine(void **state)
     for (int i = 0; i < N_THREADS; i++) pthread_join(threads[i], NULL);
     assert_true(all.n_calls > 0);
     close_tiny_engine(&all.tiny);
+}
+
+static void many_threads_share_an_engine(void **state)
+{
+    (void)state;
+    share_among_threads(SOME_WINDOWS);
+    share_among_threads(RECURRENT);
 }
 
 /* ---- A device that goes wrong ---------------------------------------------------------------- */
@@ -378,6 +433,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_seeded_reply_is_the_same_however_it_is_run),
         cmocka_unit_test(a_second_turn_reuses_the_first_reply),
+        cmocka_unit_test(a_stop_leaves_no_wrong_state_behind),
+        cmocka_unit_test(profiling_spoils_no_snapshot),
         cmocka_unit_test(requests_submitted_together_share_their_prompt),
         cmocka_unit_test(a_cached_prompt_is_still_scored_in_full),
         cmocka_unit_test(no_step_is_run_beyond_max_tokens_and_none_when_idle),

@@ -297,7 +297,9 @@ static const delta_spec shapes[] = {
     {"delta_128_f16_three_to_a_key_head", 1, 3, 128, 128, .steps = every_length, .f16 = true},
     {"delta_128_16_and_32_heads", 16, 32, 128, 128, .steps = mixed},
     {"delta_64_32_unaligned_3_taps", 3, 3, 64, 32, .steps = every_length, .taps = 3, .gap = 1},
-    {"delta_16_64", 2, 4, 16, 64, .steps = every_length},
+    /* With hardly any decay, a chunk would overwrite so small a state several times, and lose
+     * more to cancellation than a model's heads do. */
+    {"delta_16_64", 2, 4, 16, 64, .steps = every_length, .decay = 0.1f},
     {"delta_32_16_f16", 1, 2, 32, 16, .steps = mixed, .f16 = true},
 };
 // clang-format on

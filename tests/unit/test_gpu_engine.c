@@ -66,9 +66,9 @@ static void a_wrong_page_would_show(void **state)
 static void logprobs_agree_however_a_request_is_run(void **state)
 {
     (void)state;
-    for (tiny_windows windows = NO_WINDOWS; windows <= SOME_WINDOWS; windows++) {
+    for (tiny_layers layers = NO_WINDOWS; layers < N_KINDS; layers++) {
         tiny_reply replies[N_WAYS][N_RIVALS];
-        run_in_every_way(replies, windows, tested_device(), BY_NOISE);
+        run_in_every_way(replies, layers, tested_device(), BY_NOISE);
         for (int way = ALONE + 1; way < N_WAYS; way++)
             for (int i = 0; i < N_RIVALS; i++)
                 assert_close(difference(&replies[way][i], &replies[ALONE][i]), "way", way);

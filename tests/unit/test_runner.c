@@ -274,6 +274,36 @@ static void bad_write_plans_are_refused(void **state)
     check_step(f, one_page, 2);
 }
 
+static void states_are_checked_and_padding_takes_the_spare(void **state)
+{
+    (void)state;
+    mr_program program = {.vocabulary = 1, .block_size = 1, .state_bytes = 256};
+    mr_cache_memory pools[MR_MAX_POOLS] = {[MR_STATE_POOL] = {.n_usable = 6}};
+    mr_step step;
+    assert_ok(mr_step_init(&step, &program, &LIMITS, true, &err));
+    mr_step_sequence three[3];
+    for (int32_t s = 0; s < 3; s++)
+        three[s] = (mr_step_sequence){NULL, 1, s, 1, .old_state = 5, .new_state = 1 + s};
+    assert_ok(mr_step_pack(&step, three, 3, pools, &err));
+    mr_batch batch = mr_step_batch(&step, &step.counts, step.block);
+    assert_memory_equal(batch.old_states, ((int32_t[]){MR_SPARE_STATE, 5, 5, MR_SPARE_STATE}), 16);
+    assert_memory_equal(batch.new_states, ((int32_t[]){1, 2, 3, MR_SPARE_STATE}), 16);
+
+    static const struct {
+        int32_t old_state, new_state;
+        const char *words;
+    } BAD[] = {{4, 2, "state 2 would be written twice"},
+               {5, 5, "state 5 would be written while another sequence reads it"},
+               {4, MR_SPARE_STATE, "uses state 0"},
+               {6, 4, "uses state 6, but there are states 1 to 5"}};
+    for (size_t i = 0; i < MR_COUNT(BAD); i++) {
+        three[2].old_state = BAD[i].old_state;
+        three[2].new_state = BAD[i].new_state;
+        assert_fails(mr_step_pack(&step, three, 3, pools, &err), MR_ERR_ARGUMENT, BAD[i].words);
+    }
+    mr_step_release(&step);
+}
+
 static void bad_steps_and_draws_are_refused(void **state)
 {
     fixture *f = *state;
@@ -380,6 +410,7 @@ int main(void)
         TEST(a_drawn_token_feeds_a_step_queued_before_it_is_known),
         TEST(the_profile_counts_what_a_step_reads),
         TEST(bad_write_plans_are_refused),
+        cmocka_unit_test(states_are_checked_and_padding_takes_the_spare),
         TEST(bad_steps_and_draws_are_refused),
         cmocka_unit_test(unknown_devices_are_refused),
         TEST(too_little_memory_is_refused_before_any_upload),

@@ -36,12 +36,12 @@ static void append_and_check(mr_session *session, const tiny_prompt *text, size_
 static void any_appends_and_rewinds_give_the_same_logits(void **state)
 {
     (void)state;
-    for (tiny_windows windows = NO_WINDOWS; windows <= SOME_WINDOWS; windows++) {
+    for (tiny_layers layers = NO_WINDOWS; layers < N_KINDS; layers++) {
         tiny_engine tiny =
-            open_tiny_engine(windows, (mr_engine_options){.block_size = 8, .prefill_chunk = 24});
+            open_tiny_engine(layers, (mr_engine_options){.block_size = 8, .prefill_chunk = 24});
         mr_session *session = open_session(&tiny);
         tiny_prompt text = random_prompt(1, TINY_CONTEXT);
-        uint64_t random = windows;
+        uint64_t random = layers;
         for (int round = 0; round < 12; round++) {
             logit_rows expected;
             in_one_piece(expected, &tiny, &text);

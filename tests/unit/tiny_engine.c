@@ -11,7 +11,7 @@
 
 /* ---- The model ------------------------------------------------------------------------------- */
 
-static json_t *make_config(tiny_windows windows)
+static json_t *make_attention_config(tiny_layers layers)
 {
     // clang-format off
     return json_pack("{s:s, s:s, s:i, s:i, s:i, s:i, s:i, s:i, s:i, s:i, s:i, s:b, s:i, s:i}",
@@ -20,9 +20,23 @@ static json_t *make_config(tiny_windows windows)
                      "hidden_size", 64, "intermediate_size", 96, "num_hidden_layers", 2,
                      "num_attention_heads", 2, "num_key_value_heads", 1, "head_dim", 64,
                      "max_position_embeddings", TINY_CONTEXT,
-                     "use_sliding_window", windows != NO_WINDOWS, "sliding_window", TINY_WINDOW,
-                     "max_window_layers", windows == SOME_WINDOWS);
+                     "use_sliding_window", layers != NO_WINDOWS, "sliding_window", TINY_WINDOW,
+                     "max_window_layers", layers == SOME_WINDOWS);
     // clang-format on
+}
+
+/* RECURRENT has a gated-delta layer on each side of its attention. */
+static json_t *make_config(tiny_layers layers)
+{
+    if (layers != RECURRENT) return make_attention_config(layers);
+    json_t *config = make_attention_config(NO_WINDOWS);
+    // clang-format off
+    json_object_update_new(config, json_pack("{s:s, s:i, s:i, s:i, s:i, s:i, s:i}",
+        "model_type", "qwen3_5_text", "num_hidden_layers", 3, "full_attention_interval", 2,
+        "linear_num_key_heads", 1, "linear_num_value_heads", 2,
+        "linear_key_head_dim", 32, "linear_value_head_dim", 32));
+    // clang-format on
+    return config;
 }
 
 static json_t *make_tokenizer(void)
@@ -34,7 +48,7 @@ static json_t *make_tokenizer(void)
                      "merges", "decoder", "type", "Fuse");
 }
 
-mr_model *open_tiny_model(tiny_windows windows)
+mr_model *open_tiny_model(tiny_layers layers)
 {
     char folder[] = P_tmpdir "/millrace-tiny-XXXXXX";
     assert_non_null(mkdtemp(folder));
@@ -42,7 +56,7 @@ mr_model *open_tiny_model(tiny_windows windows)
         char *path;
         json_t *content;
     } files[] = {
-        {mr_format("%s/config.json", folder), make_config(windows)},
+        {mr_format("%s/config.json", folder), make_config(layers)},
         {mr_format("%s/tokenizer.json", folder), make_tokenizer()},
         {mr_format("%s/generation_config.json", folder),
          json_pack("{s:[i, i]}", "eos_token_id", TINY_END, TINY_OTHER_END)},
@@ -65,9 +79,9 @@ mr_model *open_tiny_model(tiny_windows windows)
     return model;
 }
 
-tiny_engine open_tiny_engine(tiny_windows windows, mr_engine_options options)
+tiny_engine open_tiny_engine(tiny_layers layers, mr_engine_options options)
 {
-    tiny_engine tiny = {.model = open_tiny_model(windows)};
+    tiny_engine tiny = {.model = open_tiny_model(layers)};
     options.size = sizeof options;
     options.random_weights = true;
     options.tuning = MR_TUNING_OFF;
@@ -167,9 +181,9 @@ enum { BLOCK_SIZE = 8, PAGES_LEFT = 19, MOST_HOGS = 1000 };
 static mr_request *submit_rival(const tiny_engine *tiny, int rival, mr_request_options options)
 {
     options.seed = rival;
-    options.max_tokens = 70;
+    options.max_tokens = 62;
     options.ignore_eos = options.logprobs = true;
-    return submit_prompt(tiny, random_prompt(1 + rival, 9 + 5 * rival), options);
+    return submit_prompt(tiny, random_prompt(1 + rival, 17 + 5 * rival), options);
 }
 
 static void run_rivals(tiny_reply *replies, const tiny_engine *tiny, mr_request_options options)
@@ -182,41 +196,43 @@ static void run_rivals(tiny_reply *replies, const tiny_engine *tiny, mr_request_
     for (int i = 0; i < N_RIVALS; i++) replies[i] = read_reply(requests[i]);
 }
 
-/* Sessions of one page each hold all of the cache but what two of the rivals need. */
-static void run_under_pressure(tiny_reply *replies, const tiny_engine *tiny,
+/* Sessions of `each` pages hold all of the cache but what two of the rivals need. */
+static void run_under_pressure(tiny_reply *replies, const tiny_engine *tiny, size_t each,
                                mr_request_options options)
 {
     mr_session *hogs[MOST_HOGS];
+    tiny_prompt text = random_prompt(0, 1 + (each - 1) * BLOCK_SIZE);
     int n_hogs = 0;
     do {
         assert_true(n_hogs < MOST_HOGS);
         assert_ok(mr_session_create(&hogs[n_hogs], tiny->engine, &err));
-        assert_ok(mr_session_append(NULL, 0, hogs[n_hogs++], (int32_t[]){1}, 1, &err));
-    } while (n_hogs / stats_of(tiny).cache_use - n_hogs > PAGES_LEFT + 0.5);
+        assert_ok(mr_session_append(NULL, 0, hogs[n_hogs++], text.ids, text.length, &err));
+    } while ((double)each * (n_hogs / stats_of(tiny).cache_use - n_hogs) > PAGES_LEFT + 0.5);
     run_rivals(replies, tiny, options);
     assert_true(stats_of(tiny).preemptions > 0);
     while (n_hogs > 0) mr_session_free(hogs[--n_hogs]);
 }
 
-void run_in_every_way(tiny_reply replies[N_WAYS][N_RIVALS], tiny_windows windows,
+void run_in_every_way(tiny_reply replies[N_WAYS][N_RIVALS], tiny_layers layers,
                       mr_engine_options engine_options, mr_request_options options)
 {
     engine_options.max_batch = N_RIVALS;
     engine_options.block_size = BLOCK_SIZE;
     engine_options.prefill_chunk = 20;
-    tiny_engine tiny = open_tiny_engine(windows, engine_options);
+    tiny_engine tiny = open_tiny_engine(layers, engine_options);
     for (int i = 0; i < N_RIVALS; i++) {
         replies[ALONE][i] = read_reply(submit_rival(&tiny, i, options));
         replies[FROM_THE_CACHE][i] = read_reply(submit_rival(&tiny, i, options));
         assert_int_equal(replies[ALONE][i].cached_tokens, 0);
         assert_true(replies[FROM_THE_CACHE][i].cached_tokens >= BLOCK_SIZE);
     }
-    run_under_pressure(replies[AFTER_PREEMPTION], &tiny, options);
+    /* Small sessions would use up the states first, and so only keep the rivals waiting. */
+    run_under_pressure(replies[AFTER_PREEMPTION], &tiny, layers == RECURRENT ? 15 : 1, options);
     assert_true(stats_of(&tiny).cache_use == 0);
     close_tiny_engine(&tiny);
 
-    tiny = open_tiny_engine(windows, engine_options);
+    tiny = open_tiny_engine(layers, engine_options);
     run_rivals(replies[IN_A_BATCH], &tiny, options);
-    assert_in_range(stats_of(&tiny).steps, 70, 80);
+    assert_in_range(stats_of(&tiny).steps, 62, 80);
     close_tiny_engine(&tiny);
 }

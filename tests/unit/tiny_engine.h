@@ -13,7 +13,7 @@ enum {
     TINY_WINDOW = 40,
 };
 
-typedef enum tiny_windows { NO_WINDOWS, ALL_WINDOWS, SOME_WINDOWS } tiny_windows;
+typedef enum tiny_layers { NO_WINDOWS, ALL_WINDOWS, SOME_WINDOWS, RECURRENT, N_KINDS } tiny_layers;
 
 typedef struct tiny_engine {
     mr_model *model;
@@ -21,8 +21,8 @@ typedef struct tiny_engine {
 } tiny_engine;
 
 /* The device is the CPU unless `options` names one. */
-tiny_engine open_tiny_engine(tiny_windows windows, mr_engine_options options);
-mr_model *open_tiny_model(tiny_windows windows);
+tiny_engine open_tiny_engine(tiny_layers layers, mr_engine_options options);
+mr_model *open_tiny_model(tiny_layers layers);
 void close_tiny_engine(tiny_engine *tiny);
 mr_engine_stats stats_of(const tiny_engine *tiny);
 
@@ -63,5 +63,5 @@ void open_gate(tiny_gate *gate);
 enum { ALONE, IN_A_BATCH, FROM_THE_CACHE, AFTER_PREEMPTION, N_WAYS, N_RIVALS = 4 };
 
 /* Runs N_RIVALS requests in each way, and asserts that each way really came about. */
-void run_in_every_way(tiny_reply replies[N_WAYS][N_RIVALS], tiny_windows windows,
+void run_in_every_way(tiny_reply replies[N_WAYS][N_RIVALS], tiny_layers layers,
                       mr_engine_options engine_options, mr_request_options options);
