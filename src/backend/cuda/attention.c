@@ -8,25 +8,20 @@
 
 /* Registers hold the sums of WIDEST_SLICE columns for 16 rows. A head may be twice that. */
 enum { WIDEST_SLICE = 256 };
-enum { MOST_SPLITS = 64, FEWEST_SPLITS = 4, LONG_CONTEXT = 2048 };
+enum { MOST_SPLITS = 64, FEWEST_SPLITS = 4 };
 
-/* Two blocks fit on a multiprocessor, and a step with few sequences splits until it has as many. A
- * large batch needs no splits to fill the card, but keeps a few for its longest sequences. */
-static int32_t splits_to_fill(const mr_gpu *gpu, int32_t n_blocks)
-{
-    return MR_MIN(knob("X_FILL", 2) * gpu->card.multiprocessors / n_blocks, MOST_SPLITS);
-}
-
+/* A step splits its contexts until every multiprocessor has a block. A large batch needs no splits
+ * for that, but keeps a few for its longest sequences. */
 static mr_status decode(mr_gpu *gpu, const mr_attention *self, mr_attention_arguments a,
                         int32_t n_sequences, mr_error *err)
 {
     const mr_device_config *config = &gpu->config;
-    int32_t filling = splits_to_fill(gpu, self->plan->bundles * n_sequences);
+    int32_t filling = gpu->card.multiprocessors / (self->plan->bundles * n_sequences);
+    a.filling = MR_MAX(1, MR_MIN(filling, MOST_SPLITS));
+    a.least = self->plan->least;
     int32_t splits = config->attention == MR_ATTENTION_DIRECT
                          ? 1
-                         : MR_MAX(filling, knob("X_FEWEST", FEWEST_SPLITS));
-    a.least = filling >= FEWEST_SPLITS ? self->plan->least * MR_MIN(n_sequences, knob("X_GROW", 4))
-                                       : LONG_CONTEXT;
+                         : MR_MAX(a.filling, filling ? FEWEST_SPLITS : 2);
     if (config->attention == MR_ATTENTION_SPLIT) {
         a.partition = config->attention_partition;
         a.threshold = config->attention_threshold ? config->attention_threshold : a.partition + 1;
@@ -97,13 +92,13 @@ static mr_status request_decode(mr_attention_plan *plan, mr_gpu *gpu, const mr_o
     int32_t partials = heads * (a->head_size + 4) * (int32_t)sizeof(float);
     int32_t fixed = heads * (a->head_size + 8) * 2 + 2 * row;
     /* A larger head takes more registers than two blocks of 8 warps could have. */
-    int32_t warps = knob("X_AWARPS", a->head_size <= 128 ? 8 : 4);
-    int32_t slots = MR_MIN((gpu->paired_shared_bytes - fixed) / (warps * slot), knob("X_SLOTS", 6));
+    int32_t warps = a->head_size <= 128 ? 8 : 4;
+    int32_t slots = MR_MIN((gpu->paired_shared_bytes - fixed) / (warps * slot), 6);
     plan->bundles = a->n_kv_heads * MR_DIVIDE_UP(sharing, 8);
-    plan->least = knob("X_LEAST", 16 * warps);
+    plan->least = 16 * warps;
 
     size_t blocks = (size_t)plan->bundles * limits->sequences;
-    size_t most_splits = MR_MAX(FEWEST_SPLITS * blocks, 2 * (size_t)gpu->card.multiprocessors);
+    size_t most_splits = MR_MAX(FEWEST_SPLITS * blocks, (size_t)gpu->card.multiprocessors);
     mr_scratch_want(gpu, MR_SCRATCH_SUMS, most_splits * partials);
     mr_scratch_want(gpu, MR_SCRATCH_TICKETS, blocks * sizeof(unsigned));
     mr_buffer defines = head_defines(op);
@@ -153,7 +148,7 @@ static mr_status request_prefill(mr_attention_plan *plan, mr_gpu *gpu, const mr_
     /* As many rows and keys as a thread's 255 registers hold sums for, and 99 KB has room for. */
     int32_t tiles = a->head_size <= 128 ? 2 : 1;
     bool roomy = a->head_size <= 96 && a->cache.block_size % 16 == 0;
-    int32_t keys = plan->slices > 1 ? 16 : knob("X_KEYS", roomy ? 64 : 32);
+    int32_t keys = plan->slices > 1 ? 16 : roomy ? 64 : 32;
     plan->prefill_rows = 64 * tiles;
     int32_t codes = a->cache.type == MR_E4M3 ? keys * a->head_size : 16;
     int32_t bytes = (plan->prefill_rows + keys) * (2 * a->head_size + 16) +

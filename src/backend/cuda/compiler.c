@@ -185,13 +185,29 @@ static mr_status build(void *payload, int worker, mr_error *err)
     return status;
 }
 
+/* Of a file and all that it includes, so that a new release recompiles only what has changed. */
+static uint64_t hash_source(uint64_t hash, const char *stem, size_t length, const char *ending)
+{
+    static const char DIRECTIVE[] = "#include \"";
+    for (const mr_kernel_source *source = mr_kernel_sources; source->name; source++) {
+        if (strncmp(source->name, stem, length) != 0 || strcmp(source->name + length, ending) != 0)
+            continue;
+        hash = mr_hash(hash, source->text, strlen(source->text));
+        for (const char *at = source->text; (at = strstr(at, DIRECTIVE));) {
+            at += strlen(DIRECTIVE);
+            hash = hash_source(hash, at, strcspn(at, "\""), "");
+        }
+    }
+    return hash;
+}
+
 static char *write_recipe(const mr_gpu *gpu, const char *name, mr_buffer *defines)
 {
     char arch[32];
     write_arch_option(arch, gpu);
     mr_buffer recipe = {.failed = defines->failed};
     mr_buffer_printf(&recipe, "// %s, NVRTC %d, sources %016" PRIx64 "\n", arch,
-                     gpu->nvrtc.library.version, gpu->sources_hash);
+                     gpu->nvrtc.library.version, hash_source(0, name, strlen(name), ".cu"));
     char *rest = defines->data;
     for (char *word; rest && (word = strtok_r(rest, " ", &rest));) {
         word[strcspn(word, "=")] = ' ';
@@ -205,7 +221,6 @@ mr_status mr_kernel_request(mr_kernel **out, mr_gpu *gpu, const char *name, mr_b
                             int warps, int shared_bytes, mr_error *err)
 {
     mr_buffer_printf(defines, "SHARED_BYTES=%d ", shared_bytes);
-    if (getenv("X_DEFINES")) mr_buffer_printf(defines, "%s ", getenv("X_DEFINES"));
     char *recipe = write_recipe(gpu, name, defines);
     mr_buffer_release(defines);
     if (!recipe) return mr_fail_memory(err);

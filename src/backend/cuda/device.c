@@ -187,7 +187,7 @@ mr_status mr_cuda_open(mr_device **out, int ordinal, const mr_device_config *con
     gpu->config.name = gpu->config.cache_dir = NULL;
     gpu->cache_dir = mr_gpu_cache_dir(config);
     mr_jobs_init(&gpu->compiles, mr_core_count());
-    mr_jobs_init(&gpu->uploads, knob("X_UP", MR_MAX(2, mr_core_count() - 2)));
+    mr_jobs_init(&gpu->uploads, MR_MAX(2, mr_core_count() - 2));
 
     mr_status status = open_card(gpu, ordinal, err);
     if (status == MR_OK)

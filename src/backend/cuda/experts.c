@@ -82,7 +82,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
         return multiply(gpu, &self->down, &self->down.stream, a, down, grid, err);
     }
 
-    int size = n_uses > knob("X_LARGE", 12) * self->n_experts;
+    int size = 4 * n_uses > 3 * TILE_USES[0] * self->n_experts;
     const mr_route *up_route = &self->up.tiled[size], *down_route = &self->down.tiled[size];
     unsigned tiles = most_tiles(self, n_tokens, TILE_USES[size]);
     down.output = results;
@@ -90,9 +90,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     MR_TRY(multiply(gpu, &self->up, up_route, a, up, (mr_grid){up_route->blocks, tiles, 1}, err));
     MR_TRY(multiply(gpu, &self->down, down_route, a, down, (mr_grid){down_route->blocks, tiles, 1},
                     err));
-    return mr_launch(gpu, self->sum,
-                     (mr_grid){n_tokens, MR_DIVIDE_UP(self->down.shape.matrix.rows, 1024), 1}, &a,
-                     err);
+    return mr_launch(gpu, self->sum, mr_output_grid(&self->down.shape, n_tokens), &a, err);
 }
 
 /* ---- Preparing ------------------------------------------------------------------------------- */
@@ -239,12 +237,11 @@ mr_status mr_gpu_prepare_experts(mr_prepared **out, mr_gpu *gpu, const mr_op *op
 {
     const mr_experts_op *e = &op->experts;
     int32_t shared = e->shared_router != NULL, n_experts = e->n_routed + shared;
-    if (e->n_chosen + shared > MOST_CHOICES || op->output.width % 8)
+    if (e->n_chosen + shared > MOST_CHOICES)
         return mr_fail(
             err, MR_ERR_UNSUPPORTED,
-            "%d experts for each token, with %d outputs, do not run on the GPU, which takes "
-            "up to %d, with a multiple of 8; use --device cpu",
-            e->n_chosen + shared, op->output.width, MOST_CHOICES);
+            "%d experts for each token are too many for the GPU, which takes %d; use --device cpu",
+            e->n_chosen + shared, MOST_CHOICES);
     experts *self = mr_alloc(1, sizeof *self);
     if (!self) return mr_fail_memory(err);
     *self = (experts){{run, release},

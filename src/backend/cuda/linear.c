@@ -128,7 +128,8 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     if (!self->gate) return MR_OK;
     mr_product_arguments arguments = {
         .sums = output, .output = operands->output, .factor = 1, .n_tokens = each.n_tokens};
-    return mr_output_launch(gpu, self->gate, &self->gate_shape, &arguments, err);
+    return mr_launch(gpu, self->gate, mr_output_grid(&self->gate_shape, each.n_tokens), &arguments,
+                     err);
 }
 
 static void release(mr_gpu *gpu, mr_prepared *prepared)
@@ -159,7 +160,7 @@ mr_status mr_gpu_prepare_linear(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
         self->gate_shape = shape;
         self->gate_shape.matrix.rows = 2 * op->output.width;
         self->gate_shape.output_aligned = op->output.width % 8 == 0;
-        MR_TRY(mr_output_kernel(&self->gate, gpu, &self->gate_shape, 1, MR_F32, false, err));
+        MR_TRY(mr_output_kernel(&self->gate, gpu, &self->gate_shape, 1, MR_F32, false, false, err));
         shape = (mr_product_shape){.output_type = MR_F32, .output_pitch = 2 * op->output.width};
         mr_scratch_want(gpu, MR_SCRATCH_PARTS,
                         (size_t)most_tokens * shape.output_pitch * sizeof(float));

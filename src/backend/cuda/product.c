@@ -49,12 +49,13 @@ static void define_output(mr_buffer *defines, const mr_product_shape *shape, int
 }
 
 mr_status mr_output_kernel(mr_kernel **out, mr_gpu *gpu, const mr_product_shape *shape,
-                           int32_t splits, mr_float_type type, bool row_factors, mr_error *err)
+                           int32_t splits, mr_float_type type, bool row_factors, bool token_factors,
+                           mr_error *err)
 {
     mr_buffer defines = {0};
     define_output(&defines, shape, splits);
-    mr_buffer_printf(&defines, "ROWS=%d ROW_FACTORS=%d SUM_TYPE=%s ", shape->matrix.rows,
-                     row_factors, mr_type_define(type));
+    mr_buffer_printf(&defines, "ROWS=%d ROW_FACTORS=%d TOKEN_FACTORS=%d SUM_TYPE=%s ",
+                     shape->matrix.rows, row_factors, token_factors, mr_type_define(type));
     return mr_kernel_request(out, gpu, "output", &defines, 4, 0, err);
 }
 
@@ -65,12 +66,15 @@ static mr_status prepare_input(mr_route *route, mr_gpu *gpu, const mr_product_sh
     if (route->fused || (mr_input_step_is_idle(&shape->input) && shape->input.pitch == pitch))
         return MR_OK;
     mr_scratch_want(gpu, MR_SCRATCH_INPUT, tokens * pitch * 2);
-    if (takes_codes(route)) mr_scratch_want(gpu, MR_SCRATCH_FACTORS, tokens * sizeof(float));
+    mr_scratch_want(gpu, MR_SCRATCH_FACTORS, tokens * sizeof(float));
     if (route->kind == MR_ROUTE_BLAS_NVFP4)
         mr_scratch_want(gpu, MR_SCRATCH_FACTORS,
                         mr_tiled_scale_bytes(tokens, pitch / MR_NVFP4_BLOCK));
-    return mr_rows_kernel(&route->input, gpu, &shape->input, takes_codes(route),
-                          shape->input.activation_type, pitch, err);
+    mr_row_form form = takes_codes(route)             ? MR_ROW_CODES
+                       : route->kind == MR_ROUTE_BLAS ? MR_ROW_VALUES
+                                                      : MR_ROW_FACTORED;
+    return mr_rows_kernel(&route->input, gpu, &shape->input, form, shape->input.activation_type,
+                          pitch, err);
 }
 
 static mr_status prepare_blas(mr_route *route, mr_gpu *gpu, const mr_matrix_format *matrix,
@@ -96,10 +100,11 @@ mr_status mr_route_prepare_as(mr_route *route, mr_gpu *gpu, const mr_product_sha
 {
     mr_matrix_define(defines, &shape->matrix);
     define_output(defines, shape, route->splits);
-    mr_buffer_printf(
-        defines, "X_PITCH=%d TOKENS=%d WARPS=%d TILES=%d WIDTH=%d STAGES=%d BLOCKS=%d FUSED=%d ",
-        mr_padded_columns(&shape->matrix), route->tokens, route->warps, route->tiles, route->width,
-        route->stages, route->blocks, route->fused);
+    mr_buffer_printf(defines,
+                     "X_PITCH=%d TOKENS=%d WARPS=%d WIDTH=%d STAGES=%d BLOCKS=%d FUSED=%d ",
+                     mr_padded_columns(&shape->matrix), route->tokens, route->warps, route->width,
+                     route->stages, route->blocks, route->fused);
+    mr_buffer_printf(defines, "TOKEN_FACTORS=%d ", mr_scheme_scales_tokens(shape->input.scheme));
     if (route->kind == MR_ROUTE_STREAM) mr_input_step_define(defines, &shape->input);
     MR_TRY(mr_kernel_request(&route->product, gpu, kernel, defines, route->warps,
                              route->shared_bytes, err));
@@ -126,16 +131,16 @@ mr_status mr_route_prepare(mr_route *route, mr_gpu *gpu, const mr_product_shape 
     mr_scratch_want(gpu, MR_SCRATCH_SUMS,
                     (size_t)route->splits * tokens * shape->matrix.rows * mr_float_size(type));
     return mr_output_kernel(&route->output, gpu, shape, route->splits, type,
-                            shape->matrix.row_factors && !scaled, err);
+                            shape->matrix.row_factors && !scaled, route->kind == MR_ROUTE_BLAS_FP8,
+                            err);
 }
 
 /* ---- Running --------------------------------------------------------------------------------- */
 
-mr_status mr_output_launch(mr_gpu *gpu, const mr_kernel *kernel, const mr_product_shape *shape,
-                           const mr_product_arguments *arguments, mr_error *err)
+mr_grid mr_output_grid(const mr_product_shape *shape, int32_t n_tokens)
 {
-    int32_t blocks = MR_DIVIDE_UP(mr_product_outputs(shape), shape->output_aligned ? 8 * 128 : 128);
-    return mr_launch(gpu, kernel, (mr_grid){arguments->n_tokens, blocks, 1}, arguments, err);
+    int32_t each = shape->output_aligned ? 8 * 128 : 128;
+    return (mr_grid){n_tokens, MR_DIVIDE_UP(mr_product_outputs(shape), each), 1};
 }
 
 static mr_status run_blas(mr_gpu *gpu, const mr_route *route, const mr_product_shape *shape,
@@ -162,7 +167,6 @@ static mr_status run_blas(mr_gpu *gpu, const mr_route *route, const mr_product_s
         .rank = route->rank,
     };
     mr_expand_arguments expand = {.matrix = a->matrix, .output = expanded, .scale = 1};
-    if (route->kind == MR_ROUTE_BLAS_FP8) a->token_factors = factors;
     if (route->kind == MR_ROUTE_BLAS_SCALED)
         p.scaling = MR_BLAS_OUTER, p.w_scales = a->matrix.row_factors;
     if (route->kind == MR_ROUTE_BLAS_NVFP4) {
@@ -210,6 +214,7 @@ mr_status mr_route_begin(mr_product_arguments *a, mr_gpu *gpu, const mr_route *r
     mr_rows_arguments rows = {a->input, gpu->scratch[MR_SCRATCH_INPUT].memory,
                               gpu->scratch[MR_SCRATCH_FACTORS].memory, a->n_tokens};
     a->input.x = rows.output;
+    a->input.scales = rows.output_scales;
     return mr_rows_launch(gpu, route->input, route->kind == MR_ROUTE_BLAS_NVFP4, &rows, err);
 }
 
@@ -222,7 +227,8 @@ mr_status mr_route_run(mr_gpu *gpu, const mr_route *route, const mr_product *pro
     MR_TRY(route->product
                ? mr_launch(gpu, route->product, grid_of(route, shape, a.n_tokens), &a, err)
                : run_blas(gpu, route, shape, &a, err));
-    return route->output ? mr_output_launch(gpu, route->output, shape, &a, err) : MR_OK;
+    if (!route->output) return MR_OK;
+    return mr_launch(gpu, route->output, mr_output_grid(shape, a.n_tokens), &a, err);
 }
 
 void mr_product_release(mr_gpu *gpu, mr_product *product)

@@ -54,7 +54,6 @@ typedef struct mr_route {
     mr_route_kind kind;
     int32_t tokens;               /* in a block */
     int32_t warps, width, stages; /* a stage is `width` columns */
-    int32_t tiles;                /* of 16 rows, for each warp of the tiled product */
     int32_t blocks, splits;       /* along the rows, and along the columns */
     int32_t shared_bytes;
     int32_t rank;                                 /* among cuBLASLt's suggestions */
@@ -126,9 +125,9 @@ mr_status mr_route_begin(mr_product_arguments *arguments, mr_gpu *gpu, const mr_
                          const mr_product *product, const mr_product_operands *operands,
                          mr_error *err);
 
-/* The output step alone, on sums of `sum_type` that the matrix's row factors have yet to scale if
- * `row_factors` says so. */
+/* The output step alone, on sums of `sum_type` that may still lack the factors of their rows and
+ * tokens. */
 mr_status mr_output_kernel(mr_kernel **out, mr_gpu *gpu, const mr_product_shape *shape,
-                           int32_t splits, mr_float_type sum_type, bool row_factors, mr_error *err);
-mr_status mr_output_launch(mr_gpu *gpu, const mr_kernel *kernel, const mr_product_shape *shape,
-                           const mr_product_arguments *arguments, mr_error *err);
+                           int32_t splits, mr_float_type sum_type, bool row_factors,
+                           bool token_factors, mr_error *err);
+mr_grid mr_output_grid(const mr_product_shape *shape, int32_t n_tokens);

@@ -73,7 +73,7 @@ static bool fit_stream(mr_route *route, const mr_product_shape *shape, int32_t m
     }
     int32_t steps = MR_DIVIDE_UP(MR_DIVIDE_UP(matrix->columns, route->width), route->splits);
     int32_t fixed = operand_bytes(matrix, route->tokens, steps * route->width) + sums +
-                    route->tokens * route->warps * 8;
+                    route->tokens * (route->warps * 8 + 4);
     int32_t stage = route->warps * slab_bytes(matrix, 16, route->width);
     route->stages = MR_MIN(MR_MAX(2, ring_bytes / stage), (budget - fixed) / stage);
     route->shared_bytes = MR_ROUND_UP(fixed + route->stages * stage, 16);
@@ -83,6 +83,7 @@ static bool fit_stream(mr_route *route, const mr_product_shape *shape, int32_t m
 typedef struct stream_style {
     int32_t warps, row_bytes; /* of a slab */
     int32_t ring_bytes;
+    bool lean; /* once the columns have to be split, split them until the next kernel fits too */
 } stream_style;
 
 /* Leaves room for the next kernel if it can, and splits the columns only if it must. */
@@ -95,15 +96,18 @@ static bool plan_stream(mr_route *route, const mr_gpu *gpu, const mr_product_sha
                         .warps = style.warps,
                         .splits = 1,
                         .width = style.row_bytes * 8 / mr_code_bits(matrix->code)};
-    if (!fit_stream(route, shape, multiprocessors, gpu->paired_shared_bytes, style.ring_bytes))
-        while (!fit_stream(route, shape, multiprocessors, gpu->shared_bytes, style.ring_bytes))
-            if (++route->splits > MR_DIVIDE_UP(matrix->columns, route->width)) return false;
+    while (!fit_stream(route, shape, multiprocessors, gpu->paired_shared_bytes, style.ring_bytes)) {
+        if ((route->splits == 1 || !style.lean) &&
+            fit_stream(route, shape, multiprocessors, gpu->shared_bytes, style.ring_bytes))
+            break;
+        if (++route->splits > MR_DIVIDE_UP(matrix->columns, route->width)) return false;
+    }
     bool ready =
         mr_input_step_is_idle(&shape->input) && matrix->columns == mr_padded_columns(matrix);
     route->fused =
         !ready && route->splits == 1 && tokens <= FUSED_TOKENS && matrix->columns <= FUSED_COLUMNS;
-    snprintf(route->name, sizeof route->name, "stream-%dx%dx%d", style.warps, route->stages,
-             style.row_bytes);
+    snprintf(route->name, sizeof route->name, "stream-%dx%dx%d/%d", style.warps, route->stages,
+             style.row_bytes, route->splits);
     return true;
 }
 
@@ -112,16 +116,13 @@ static stream_style default_style(const mr_matrix_format *matrix)
 {
     bool wide =
         matrix->code != MR_CODE_TABLE4 && (matrix->pitch % 256 == 0 || matrix->pitch > 2048);
-    return (stream_style){knob("X_WARPS", 8), knob("X_ROW", wide ? 256 : 128),
-                          knob("X_RING", 80) << 10};
+    return (stream_style){8, wide ? 256 : 128, 80 << 10, true};
 }
 
 static void add_streams(list *l)
 {
-    const stream_style styles[] = {default_style(&l->shape->matrix),
-                                   {8, 128, 96 << 10},
-                                   {8, 256, 112 << 10},
-                                   {4, 512, 72 << 10}};
+    const stream_style styles[] = {
+        default_style(&l->shape->matrix), {8, 128, 96 << 10, true}, {8, 256, 112 << 10, false}};
     mr_route route;
     for (size_t i = 0; i < MR_COUNT(styles); i++)
         if (plan_stream(&route, l->gpu, l->shape, l->tokens, l->gpu->card.multiprocessors,
@@ -139,14 +140,17 @@ bool mr_route_expert_stream(mr_route *route, const mr_gpu *gpu, const mr_product
 
 /* ---- Tiles ----------------------------------------------------------------------------------- */
 
-/* `route` has its tokens, warps and tiles, and gains the rest but for its splits. */
+static int32_t narrow_width(const mr_matrix_format *matrix)
+{
+    return mr_code_bits(matrix->code) == 16 ? 64 : 128;
+}
+
+/* `route` has its tokens, warps and width, and gains the rest but for its splits. */
 static bool plan_tiled(mr_route *route, const mr_product_shape *shape, int32_t budget)
 {
     route->kind = MR_ROUTE_TILED;
-    route->width = mr_code_bits(shape->matrix.code) == 16 ? 64 : 128;
-    route->blocks =
-        MR_DIVIDE_UP(mr_product_outputs(shape), route->warps * route->tiles * tile_outputs(shape));
-    int32_t stage = slab_bytes(&shape->matrix, 16 * route->tiles * route->warps, route->width) +
+    route->blocks = MR_DIVIDE_UP(mr_product_outputs(shape), 2 * route->warps * tile_outputs(shape));
+    int32_t stage = slab_bytes(&shape->matrix, 32 * route->warps, route->width) +
                     2 * route->tokens * route->width;
     route->stages = MR_MIN(budget / stage, 6);
     route->shared_bytes = route->stages * stage;
@@ -154,34 +158,37 @@ static bool plan_tiled(mr_route *route, const mr_product_shape *shape, int32_t b
 }
 
 /* Splits the columns until there are about `blocks_each` blocks for each multiprocessor. */
-static void add_tiled(list *l, int32_t warps, int32_t tiles, int32_t blocks_each)
+static void add_tiled(list *l, int32_t warps, int32_t width, int32_t blocks_each)
 {
-    mr_route route = {.tokens = MR_MIN(MR_MAX(l->tokens, 8), 64), .warps = warps, .tiles = tiles};
+    mr_route route = {.tokens = MR_MIN(MR_MAX(l->tokens, 8), 64), .warps = warps, .width = width};
     if (!plan_tiled(&route, l->shape,
                     blocks_each > 1 ? l->gpu->paired_shared_bytes : l->gpu->shared_bytes))
         return;
     int32_t blocks = route.blocks * MR_DIVIDE_UP(l->tokens, route.tokens);
-    int32_t most_splits = MR_MIN(l->shape->matrix.columns / (4 * route.width), 8);
+    int32_t most_splits = MR_MIN(l->shape->matrix.columns / 512, 8);
     route.splits =
         MR_MAX(1, MR_MIN(blocks_each * l->gpu->card.multiprocessors / blocks, most_splits));
-    snprintf(route.name, sizeof route.name, "tiled-%dx%dx%d/%d", warps, 16 * tiles, route.tokens,
+    snprintf(route.name, sizeof route.name, "tiled-%dx%dx%d/%d", 32 * warps, route.tokens, width,
              route.splits);
     add(l, &route);
 }
 
+/* At 4 bits a narrow stage takes only 64 bytes of each row, which DRAM serves poorly. */
 static void add_tiles(list *l)
 {
-    add_tiled(l, 4, 2, 2);
-    add_tiled(l, 8, 2, 1);
-    add_tiled(l, 4, 2, 1);
-    add_tiled(l, 2, 2, 2);
+    int32_t narrow = narrow_width(&l->shape->matrix);
+    int32_t width = mr_code_bits(l->shape->matrix.code) == 4 ? 2 * narrow : narrow;
+    add_tiled(l, 4, width, 2);
+    add_tiled(l, 8, width, 1);
+    add_tiled(l, 4, narrow, 2);
+    add_tiled(l, 2, narrow, 2);
 }
 
 bool mr_route_expert_tiles(mr_route *route, const mr_gpu *gpu, const mr_product_shape *shape,
                            int32_t uses)
 {
-    *route = (mr_route){
-        .tokens = uses, .warps = 4, .tiles = uses > 16 ? knob("X_TILES", 2) : 2, .splits = 1};
+    *route =
+        (mr_route){.tokens = uses, .warps = 4, .width = narrow_width(&shape->matrix), .splits = 1};
     /* Two blocks for each multiprocessor, with their lists of uses. */
     return suits_tensor_cores(&shape->matrix) &&
            plan_tiled(route, shape, gpu->paired_shared_bytes - 1024);
@@ -235,7 +242,6 @@ int mr_routes_list(mr_route routes[MR_MOST_ROUTES], const mr_gpu *gpu,
     mr_route portable = mr_route_portable();
     if (l.tokens <= STREAM_TOKENS) {
         if (ours) add_streams(&l);
-        if (ours && l.tokens == STREAM_TOKENS) add_tiled(&l, 4, 2, 2);
         add(&l, &portable);
         if (plain) add_blas(&l, MR_ROUTE_BLAS, "cublaslt", 1);
         return l.count;
@@ -243,7 +249,8 @@ int mr_routes_list(mr_route routes[MR_MOST_ROUTES], const mr_gpu *gpu,
     add_fp8_blas(&l);
     if (ours && !plain && l.tokens <= TILED_TOKENS) add_tiles(&l);
     add_blas(&l, MR_ROUTE_BLAS, "cublaslt", plain ? MR_BLAS_RANKS : 1);
-    if (ours && l.tokens <= (plain ? 32 : 4 * TILED_TOKENS)) add_tiled(&l, 4, 2, 2);
+    if (ours && l.tokens <= (plain ? 32 : 4 * TILED_TOKENS))
+        add_tiled(&l, 4, narrow_width(&shape->matrix), 2);
     add_nvfp4_blas(
         &l); /* never the default: no such card has run it, so it has to pass the tuner */
     if (l.tokens <= 64) add(&l, &portable);

@@ -8,6 +8,11 @@ bool mr_input_step_is_idle(const mr_input_step *step)
            !step->norm && !step->permuted && !step->picked;
 }
 
+bool mr_scheme_scales_tokens(mr_input_scheme scheme)
+{
+    return scheme != MR_INPUT_16BIT && scheme != MR_INPUT_E4M3_GROUP && scheme != MR_INPUT_NVFP4;
+}
+
 const char *mr_gate_define(bool gated, mr_gate gate)
 {
     static const char *const GATES[] = {
@@ -56,13 +61,16 @@ mr_status mr_input_constants(mr_input_arguments *out, mr_gpu *gpu, const mr_norm
     return status;
 }
 
-mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_input_step *step, bool codes,
+mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_input_step *step, mr_row_form form,
                          mr_float_type type, int32_t pitch, mr_error *err)
 {
     /* Eight warps, as in the streaming product, until a thread would hold over 32 values. */
     int warps = MR_MIN(MR_MAX(8, MR_DIVIDE_UP(step->columns, 32 * 32)), 32);
     mr_buffer defines = {0};
     mr_input_step_define(&defines, step);
+    bool codes = form == MR_ROW_CODES;
+    mr_buffer_printf(&defines, "TOKEN_FACTORS=%d ",
+                     form != MR_ROW_VALUES && mr_scheme_scales_tokens(step->scheme));
     mr_buffer_printf(&defines,
                      "ACTIVATION=%s COLUMNS=%d WARPS=%d CODES=%d OUTPUT_TYPE=%s OUTPUT_PITCH=%d ",
                      mr_type_define(step->activation_type), step->columns, warps, codes,
@@ -126,6 +134,7 @@ mr_status mr_gpu_prepare_rows(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     };
     MR_TRY(mr_input_constants(&self->constants, gpu, &op->rows.norm, quantizer, step.columns, NULL,
                               err));
-    return mr_rows_kernel(&self->kernel, gpu, &step, step.scheme != MR_INPUT_16BIT, op->output.type,
-                          step.columns, err);
+    return mr_rows_kernel(&self->kernel, gpu, &step,
+                          step.scheme == MR_INPUT_16BIT ? MR_ROW_VALUES : MR_ROW_CODES,
+                          op->output.type, step.columns, err);
 }

@@ -15,7 +15,10 @@ typedef struct mr_input_step {
 /* Whether the step would leave x as it is. */
 bool mr_input_step_is_idle(const mr_input_step *step);
 
-/* All but ACTIVATION and COLUMNS, which a product has from its matrix. */
+/* Whether one scale serves a token's whole row. */
+bool mr_scheme_scales_tokens(mr_input_scheme scheme);
+
+/* All but ACTIVATION, COLUMNS and TOKEN_FACTORS, which a product defines anyway. */
 void mr_input_step_define(mr_buffer *defines, const mr_input_step *step);
 const char *mr_gate_define(bool gated, mr_gate gate);
 
@@ -24,8 +27,14 @@ mr_status mr_input_constants(mr_input_arguments *out, mr_gpu *gpu, const mr_norm
                              const mr_input_format *quantizer, int32_t columns,
                              const int32_t *permutation, mr_error *err);
 
-/* The kernel writes the scheme's codes and scales, or else values of `type`. */
-mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_input_step *step, bool codes,
+typedef enum mr_row_form {
+    MR_ROW_VALUES,
+    MR_ROW_FACTORED, /* likewise, but a scale for a whole token is written apart */
+    MR_ROW_CODES,    /* and scales, as mr_rows_op lays them out */
+} mr_row_form;
+
+/* `type` is that of the values. */
+mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_input_step *step, mr_row_form form,
                          mr_float_type type, int32_t pitch, mr_error *err);
 mr_status mr_rows_launch(mr_gpu *gpu, const mr_kernel *kernel, bool nvfp4_codes,
                          const mr_rows_arguments *arguments, mr_error *err);

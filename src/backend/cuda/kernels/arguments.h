@@ -10,7 +10,7 @@ typedef struct mr_matrix_arguments {
 /* The input step of row.cuh. */
 typedef struct mr_input_arguments {
     const void *x, *up;
-    const void *scales;     /* of an input that is already quantised */
+    const void *scales;     /* of an x that is already quantised */
     const int *picked_rows; /* row i is x[picked_rows[i]]; may be NULL */
     const int *permutation;
     const float *norm_weight;
@@ -41,7 +41,7 @@ typedef struct mr_product_arguments {
     mr_matrix_arguments matrix;
     mr_input_arguments input;
     void *sums; /* [splits][n_tokens][rows], where the output step is a kernel of its own */
-    const float *token_factors, *bias;
+    const float *bias;
     void *output;
     float factor; /* the output kernel's, where there are no token factors */
     float cap;
@@ -94,8 +94,9 @@ typedef struct mr_attention_arguments {
     mr_norm_arguments query_norm, key_norm, value_norm;
     float rope_gain, scale, cap;
     int first; /* the first token or sequence that this launch takes */
-    /* Decode only. A partition of 0 shares the context evenly, `least` tokens or more each. */
-    int partition, least, threshold;
+    /* Decode only. A partition of 0 cuts a context evenly, into up to `filling` parts of about
+     * `least` tokens or more. */
+    int partition, threshold, least, filling;
     float *partials;
     unsigned *tickets;
 } mr_attention_arguments;

@@ -31,6 +31,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
 
+constexpr int LONG_TILES = 128; /* this much is worth a split even on a card that is full */
+
 /* The cached tokens [begin, end) of a sequence, and this block's tiles of them. */
 struct Work {
     int begin, end, partition, n_splits, n_own;
@@ -39,9 +41,10 @@ struct Work {
     {
         begin = window_start(position), end = position + READS_ONLY;
         int n_tiles = divide_up(end, 16) - begin / 16, grid = gridDim.z;
+        int parts = max(min(divide_up(16 * n_tiles, a.least), a.filling), n_tiles / LONG_TILES);
         partition =
-            a.partition ? divide_up(a.partition, 16) : max(a.least / 16, divide_up(n_tiles, grid));
-        if (position + 1 - begin < a.threshold) partition = max(n_tiles, 1);
+            a.partition ? divide_up(a.partition, 16) : divide_up(n_tiles, max(1, min(parts, grid)));
+        if (position + 1 - begin < a.threshold || !n_tiles) partition = max(n_tiles, 1);
         n_splits = max(1, min(grid, divide_up(n_tiles, partition)));
         int left_over = n_tiles % (grid * partition) - int(blockIdx.z) * partition;
         n_own = n_tiles / (grid * partition) * partition + max(0, min(left_over, partition));

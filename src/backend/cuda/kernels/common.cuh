@@ -142,6 +142,19 @@ template <Type T> INLINE void store8(void *array, size_t index, const float (&x)
     }
 }
 
+/* N is 8, or 1 where there is no alignment to count on. */
+template <Type T, int N> INLINE void load_run(float (&x)[8], const void *array, size_t index)
+{
+    if (N == 8) return load8<T>(x, array, index);
+    x[0] = load<T>(array, index);
+}
+
+template <Type T, int N> INLINE void store_run(void *array, size_t index, const float (&x)[8])
+{
+    if (N == 8) return store8<T>(array, index, x);
+    store<T>(array, index, x[0]);
+}
+
 /* The code of a small float without infinities: to nearest, ties to even, saturating. */
 template <int MANTISSA, int OFFSET, int SIGN_BIT> INLINE u32 narrow(float value, float largest)
 {
@@ -314,21 +327,26 @@ template <int BYTES = 16> INLINE void copy_async(void *to, const void *from, boo
                      : "memory");
 }
 
-/* The same for data that is read once, which should not push activations and code out of L2. */
-INLINE void copy_async_once(void *to, const void *from, bool wanted)
+/* The same for data that is read once, which should not push activations and code out of L2. A
+ * caller that takes only a NARROW piece of each row, and the next piece soon, has L2 fetch ahead.
+ */
+template <bool NARROW = false> INLINE void copy_async_once(void *to, const void *from, bool wanted)
 {
     /* With a cache hint, ptxas 13.0 makes an illegal instruction of a shared address that ends in
      * adding a warp-uniform offset. So the address ends in a zero that it cannot see through. */
     u32 address = shared_address(to) ^ (u32(u64(from) >> 32) & 1u << 31);
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint"
-#ifdef X_256
-                 ".L2::256B"
-#endif
-                 " [%0], [%1], 16, %2, %3;" ::"r"(address),
-                 "l"(from), "r"(wanted ? 16 : 0), "l"(policy)
-                 : "memory");
+    if (NARROW)
+        asm volatile(
+            "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+            "l"(from), "r"(wanted ? 16 : 0)
+            : "memory");
+    else
+        asm volatile(
+            "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address),
+            "l"(from), "r"(wanted ? 16 : 0), "l"(policy)
+            : "memory");
 }
 
 INLINE void commit_copies()

@@ -13,10 +13,7 @@ INLINE void add_splits(float (&total)[8], const mr_product_arguments &a, int tok
     for (int split = 0; split < SPLITS; split++) {
         size_t at = (size_t(split) * a.n_tokens + token) * ROWS + row;
         float sums[8];
-        if (RUN == 8)
-            load8<SUM_TYPE>(sums, a.sums, at);
-        else
-            sums[0] = load<SUM_TYPE>(a.sums, at);
+        load_run<SUM_TYPE, RUN>(sums, a.sums, at);
 #pragma unroll
         for (int i = 0; i < RUN; i++) total[i] += sums[i];
     }
@@ -30,15 +27,12 @@ extern "C" __global__ void __launch_bounds__(128) output(const mr_product_argume
 
     size_t at = size_t(token) * OUTPUT_PITCH + first;
     float y[8] = {}, up[8] = {}, old[8] = {};
-    if (RUN == 8 && OUTPUT_STEP == ADD) load8<F32>(old, a.output, at);
+    if (OUTPUT_STEP == ADD) load_run<F32, RUN>(old, a.output, at);
     add_splits(y, a, token, first);
     if (OUTPUT_STEP == GATED) add_splits(up, a, token, OUTPUTS + first);
-    float factor = a.token_factors ? a.token_factors[token] : a.factor;
+    float factor = TOKEN_FACTORS ? token_factor(a, token) : a.factor;
 #pragma unroll
     for (int i = 0; i < RUN; i++)
         y[i] = old[i] + finish(a, first + i, y[i] * factor, up[i] * factor);
-    if (RUN == 8)
-        store8<OUTPUT_TYPE>(a.output, at, y);
-    else
-        write_output(a, token, first, y[0]);
+    store_run<OUTPUT_TYPE, RUN>(a.output, at, y);
 }

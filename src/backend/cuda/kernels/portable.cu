@@ -35,7 +35,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) portable(const mr_produ
     dot(sums, a, output, first_token);
     if (OUTPUT_STEP == GATED) dot(up, a, OUTPUTS + output, first_token);
 #pragma unroll
-    for (int j = 0; j < TOKENS; j++)
-        if (threadIdx.x % 32 == j && first_token + j < a.n_tokens)
-            emit(a, 0, first_token + j, output, sums[j], up[j]);
+    for (int j = 0; j < TOKENS; j++) {
+        if (threadIdx.x % 32 != j || first_token + j >= a.n_tokens) continue;
+        float factor = token_factor(a, first_token + j);
+        emit(a, 0, first_token + j, output, sums[j] * factor, up[j] * factor);
+    }
 }

@@ -3,7 +3,7 @@
  *
  * Defines  WARPS, COLUMNS; INPUT_TYPE and INPUT_PITCH of the source; NORM; INPUT_GATE; PERMUTED
  *          (the norm's weight already is); SCHEME and POWER_OF_TWO, as in mr_input_format;
- *          PREQUANTIZED if the source is the scheme's codes. */
+ *          PREQUANTIZED if the source is the scheme's codes; TOKEN_FACTORS. */
 #pragma once
 
 #include "common.cuh"
@@ -73,10 +73,13 @@ struct Row {
         if (SCHEME) quantize(in, scratch);
     }
 
+    /* With TOKEN_FACTORS, scale[0] is left for the product's sums, and these are exact in 16 bits.
+     */
     INLINE void values(float (&out)[8], int own) const
     {
 #pragma unroll
-        for (int i = 0; i < 8; i++) out[i] = SCHEME ? x[own][i] * scale[own] : x[own][i];
+        for (int i = 0; i < 8; i++)
+            out[i] = SCHEME && !TOKEN_FACTORS ? x[own][i] * scale[own] : x[own][i];
     }
 
   private:

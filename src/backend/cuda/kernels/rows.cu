@@ -29,10 +29,9 @@ INLINE void write_e4m3(const mr_rows_arguments &a, const Row &row, int token, in
     for (int i = 0; i < 8 && OUTPUT_PITCH % 8; i++)
         if (column + i < OUTPUT_PITCH) to[i] = (i < 4 ? low : high) >> i % 4 * 8;
 
-    float *scales = static_cast<float *>(a.output_scales);
     if (SCHEME == E4M3_GROUP && column % 128 == 0)
-        scales[token * divide_up(COLUMNS, 128) + column / 128] = row.scale[own];
-    if (SCHEME != E4M3_GROUP && column == 0 && scales) scales[token] = row.scale[own];
+        static_cast<float *>(a.output_scales)[token * divide_up(COLUMNS, 128) + column / 128] =
+            row.scale[own];
 }
 
 INLINE void write_nvfp4(const mr_rows_arguments &a, const Row &row, int token, int own)
@@ -76,6 +75,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) rows(const mr_rows_argu
     if (token >= a.n_tokens) return;
 
     Row row(a.input, weight, token, scratch);
+    if (TOKEN_FACTORS && threadIdx.x == 0 && a.output_scales)
+        static_cast<float *>(a.output_scales)[token] = row.scale[0];
 #pragma unroll
     for (int own = 0; own < OWN_PIECES; own++) {
         if (piece_column(own) >= OUTPUT_PITCH) break;

@@ -56,7 +56,7 @@ template <int HEIGHT, int SPAN> struct alignas(16) Slab {
             PITCH % ROW_BYTES == 0 || offset < PITCH ? outputs.count - Outputs::place(row) : 0;
 #pragma unroll
         for (int down = 0; down < HEIGHT; down += DOWN)
-            copy_async_once(
+            copy_async_once<(ROW_BYTES < 128)>(
                 bytes + swizzled<ROW_BYTES, BITS>(row + down % 8, byte) + down / 8 * 8 * ROW_BYTES,
                 from + size_t(Outputs::row_offset(down)) * PITCH, Outputs::place(down) < room);
         if constexpr (GROUP != 0) fetch_cells<N>(matrix, outputs, step, thread);

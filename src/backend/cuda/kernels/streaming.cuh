@@ -25,6 +25,7 @@ struct Shared {
     Operands operands;
     float sums[MOST_TILES + WARPS - 1][TOKENS][16]; /* warp w's part of tile i is at i + w */
     RowScratch scratch[TOKENS];
+    float factors[TOKENS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
 
@@ -135,7 +136,8 @@ struct Stream {
                 sum += shared.sums[tile + w][token][row];
                 if (OUTPUT_STEP == GATED) up += shared.sums[tile + w][token][row + 8];
             }
-            visit(token, outputs.first + row, sum, up);
+            float factor = TOKEN_FACTORS ? shared.factors[token] : 1;
+            visit(token, outputs.first + row, sum * factor, up * factor);
         }
     }
 
@@ -154,6 +156,7 @@ struct Stream {
 #pragma unroll 1
         for (int token = 0; token < TOKENS; token++) {
             Row row(a.input, weight, first + min(token, a.n_tokens - 1), shared.scratch[token]);
+            if (TOKEN_FACTORS && threadIdx.x == 0) shared.factors[token] = row.scale[0];
 #pragma unroll
             for (int own = 0; own < divide_up(X_PIECES, 32 * WARPS); own++) {
                 float values[8] = {};
@@ -172,14 +175,25 @@ struct Stream {
             copy_async(&shared.operands.x[token][i % X_PIECES], x + token * (X_PITCH / 8) + piece,
                        token < a.n_tokens && piece < ROW_PIECES);
         }
+        if (TOKEN_FACTORS && threadIdx.x < TOKENS)
+            shared.factors[threadIdx.x] =
+                token_factor(a, first + min(int(threadIdx.x), a.n_tokens - 1));
         commit_copies();
         wait_for_copies<0>();
-#pragma unroll 4
-        for (u32 pass = 0; CODE != PLAIN && pass < divide_up(TOKENS * X_PIECES, 32 * WARPS);
-             pass++) {
-            u32 i = pass * 32 * WARPS + threadIdx.x, token = i / X_PIECES;
-            uint4 piece = token < TOKENS ? shared.operands.x[token][i % X_PIECES] : uint4{};
-            shared.operands.put(token, i % X_PIECES, piece, token < TOKENS);
+        /* Several loads at a time, since the compiler cannot move one above a store. */
+        constexpr int PASSES = divide_up(TOKENS * X_PIECES, 32 * WARPS),
+                      AT_ONCE = PASSES < 8 ? PASSES : 8;
+#pragma unroll 1
+        for (int done = 0; CODE != PLAIN && done < PASSES; done += AT_ONCE) {
+            uint4 pieces[AT_ONCE] = {};
+#pragma unroll
+            for (int j = 0; j < 2 * AT_ONCE; j++) {
+                u32 i = (done + j % AT_ONCE) * 32 * WARPS + threadIdx.x, token = i / X_PIECES;
+                if (j < AT_ONCE && token < TOKENS)
+                    pieces[j] = shared.operands.x[token][i % X_PIECES];
+                if (j >= AT_ONCE)
+                    shared.operands.put(token, i % X_PIECES, pieces[j % AT_ONCE], token < TOKENS);
+            }
         }
     }
 };

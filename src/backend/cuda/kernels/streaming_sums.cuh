@@ -26,6 +26,19 @@ constexpr bool LOOKUP = RAW && CODE == TABLE4;
 constexpr int X_RAISE = RAW && RAW_SHORTFALL > 80 ? 80 : 0;
 constexpr float SUM_GAIN = RAW ? u64(1) << (RAW_SHORTFALL - X_RAISE) : SCALED_SHORTFALL;
 
+/* Consecutive lanes hold consecutive pieces. Four of them are two rows of an mma's operand. */
+INLINE float sum_of_group(uint4 piece)
+{
+    float sums[4] = {};
+    if (CELL_COLUMNS >= 32) {
+        mma<ACTIVATION>(sums, piece, PAIR_POWER<ACTIVATION, 0>, PAIR_POWER<ACTIVATION, 0>);
+        return reduce_lanes<4, CELL_COLUMNS / 16>(sums[0] + sums[2], Sum{});
+    }
+    for (u32 both : {piece.x, piece.y, piece.z, piece.w})
+        sums[0] += unpair<ACTIVATION>(both).x + unpair<ACTIVATION>(both).y;
+    return reduce_lanes<1, CELL_COLUMNS / 16>(sums[0], Sum{});
+}
+
 /* The other side of the product, in shared memory. */
 struct Operands {
     /* Pieces of x. Of the 4 more, which put two tokens in different banks, one is all zeros. */
@@ -49,10 +62,7 @@ struct Operands {
     INLINE void put(int token, u32 piece, uint4 values, bool wanted)
     {
         if (SHIFTED) {
-            float sum = 0;
-            for (u32 both : {values.x, values.y, values.z, values.w})
-                sum += unpair<ACTIVATION>(both).x + unpair<ACTIVATION>(both).y;
-            sum = reduce_lanes<1, CELL_COLUMNS / 16>(sum, Sum{});
+            float sum = sum_of_group(values);
             if (wanted && 8 * piece % CELL_COLUMNS == 0)
                 x_sums[token][8 * piece / CELL_COLUMNS] = sum / SUM_GAIN;
         }

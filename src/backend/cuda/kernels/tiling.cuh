@@ -4,13 +4,14 @@
  * Bound    Memory up to about 32 tokens at 4 bits, and then the tensor cores.
  * Block    16 TILES WARPS rows by TOKENS tokens, and one of SPLITS runs of the columns. A warp
  * takes 16 TILES rows and all of the tokens, so that each weight is decoded once. Defines  Those of
- * weights.cuh and output.cuh; WARPS, TILES, TOKENS, STAGES, WIDTH; X_PITCH, a multiple of 8, with
+ * weights.cuh and output.cuh; WARPS, TOKENS, STAGES, WIDTH; X_PITCH, a multiple of 8, with
  * zeros past COLUMNS. */
 #pragma once
 
 #include "slab.cuh"
 
 constexpr int THREADS = 32 * WARPS, STEPS = divide_up(COLUMNS, WIDTH), X_BYTES = 2 * WIDTH;
+constexpr int TILES = 2; /* 4 took more registers than it saved in loads of x */
 constexpr int BLOCK_OUTPUTS = WARPS * TILES * TILE_OUTPUTS;
 
 struct Stage {
@@ -81,6 +82,13 @@ struct Tiles {
             else
                 add<TOKENS>(ring[slot], step);
         }
+#pragma unroll
+        for (int j = 0; j < TOKENS / 4; j++) {
+            float factor = SCALED_SHORTFALL *
+                           token_factor(a, row_of(min(int(j / 2 * 8 + 2 * t + j % 2), count - 1)));
+#pragma unroll
+            for (auto &tile : sums) tile[j / 2][j % 2] *= factor, tile[j / 2][2 + j % 2] *= factor;
+        }
     }
 
     /* Token i's results go to row_of(i) of the output. */
@@ -137,9 +145,8 @@ struct Tiles {
                 if (place >= outputs.count) continue;
 #pragma unroll
                 for (int j = 0; j < TOKENS / 4; j++)
-                    visit(j / 2 * 8 + 2 * t + j % 2, place,
-                          sums[tile][j / 2][2 * half + j % 2] * SCALED_SHORTFALL,
-                          sums[tile][j / 2][2 + j % 2] * SCALED_SHORTFALL);
+                    visit(j / 2 * 8 + 2 * t + j % 2, place, sums[tile][j / 2][2 * half + j % 2],
+                          sums[tile][j / 2][2 + j % 2]);
             }
     }
 
