@@ -159,3 +159,8 @@ mr_status mr_cuda_check_delta(const mr_delta_op *op, mr_error *err);
 
 /* The driver, GPUs, libraries and cache folder that were found, and what is missing; or NULL. */
 json_t *mr_cuda_describe(const mr_device_config *config);
+
+/* The stored tuning profiles, one for each card, cut down to the entries that bear on `program`; or
+ * NULL. Opens no device. */
+json_t *mr_cuda_describe_tuning(const mr_device_config *config, const mr_program *program,
+                                mr_activations activations);

@@ -1,8 +1,10 @@
-/* millrace inspect: what a model is, what it needs, and whether it runs. */
+/* millrace inspect: what a model is, what it needs, how it is tuned, and whether it runs. */
 #include <stdio.h>
 #include <string.h>
 
 #include "cli/cli.h"
+
+/* ---- The model ------------------------------------------------------------------------------- */
 
 static long long number(const json_t *report, const char *key)
 {
@@ -78,7 +80,75 @@ static void print_needs(const json_t *report)
            number(report, "context"));
 }
 
-static mr_status print_report(const char *json, mr_error *err)
+/* ---- Tuning ---------------------------------------------------------------------------------- */
+
+static void write_subject(char subject[160], const json_t *entry)
+{
+    if (number(entry, "heads"))
+        snprintf(subject, 160, "%s: %s, %lld heads and %lld KV heads of %lld%s",
+                 text(entry, "operator"), text(entry, "format"), number(entry, "heads"),
+                 number(entry, "kv_heads"), number(entry, "head_size"),
+                 number(entry, "window") ? ", windowed" : "");
+    else
+        snprintf(subject, 160, "%s: %s, %lld x %lld", text(entry, "operator"),
+                 text(entry, "format"), number(entry, "rows"), number(entry, "columns"));
+}
+
+static void print_choice(const json_t *entry)
+{
+    long long tokens = number(entry, "tokens") ? number(entry, "tokens") : number(entry, "context");
+    printf("    %4lld %-6s  %s, %s\n", tokens, tokens == 1 ? "token" : "tokens",
+           text(entry, "winner"), text(entry, "reason"));
+
+    json_t *times = json_object_get(entry, "times_us"), *value;
+    const char *name, *before = "                 ";
+    size_t i;
+    json_object_foreach(times, name, value)
+    {
+        printf("%s%s %.1f us", before, name, json_number_value(value));
+        before = ", ";
+    }
+    json_array_foreach(json_object_get(entry, "rejected"), i, value)
+    {
+        if (!json_is_string(value)) continue;
+        printf("%s%s failed or disagreed", before, json_string_value(value));
+        before = ", ";
+    }
+    if (*before == ',') printf("\n");
+}
+
+static void print_profile(const json_t *profile)
+{
+    printf("tuning       for %s as sm_%lld, from %s\n", text(profile, "gpu"),
+           number(profile, "arch"), text(profile, "file"));
+    char subject[160], previous[160] = "";
+    size_t i;
+    json_t *entry;
+    json_array_foreach(json_object_get(profile, "entries"), i, entry)
+    {
+        write_subject(subject, entry);
+        if (strcmp(subject, previous) != 0) printf("  %s\n", subject);
+        memcpy(previous, subject, sizeof previous);
+        print_choice(entry);
+    }
+}
+
+static void print_tuning(const json_t *profiles, mr_tuning mode)
+{
+    if (!json_is_array(profiles))
+        printf("tuning       none: the CPU has nothing to tune\n");
+    else if (mode == MR_TUNING_OFF)
+        printf("tuning       off: every operator takes its default\n");
+    else if (!json_array_size(profiles))
+        printf("tuning       nothing is tuned yet for this model and these options; on a GPU,\n"
+               "               `millrace tune` or the first run measures it\n");
+    for (size_t i = 0; i < json_array_size(profiles); i++)
+        print_profile(json_array_get(profiles, i));
+}
+
+/* ---- The command ----------------------------------------------------------------------------- */
+
+static mr_status print_report(const char *json, mr_tuning tuning, mr_error *err)
 {
     json_t *report;
     mr_status status = mr_json_parse(&report, json, strlen(json), "the description", 0, err);
@@ -87,6 +157,7 @@ static mr_status print_report(const char *json, mr_error *err)
     if (json_object_get(report, "layers")) {
         print_shape(report);
         print_needs(report);
+        print_tuning(json_object_get(report, "tuning"), tuning);
     }
     if (json_is_true(json_object_get(report, "supported")))
         printf("supported    yes\n");
@@ -118,7 +189,7 @@ int cli_inspect(int argc, char **argv)
     mr_status status = cli_open_model(&model, name, &options, &err);
     if (status == MR_OK) status = mr_model_describe(&json, model, &engine, &err);
     if (status == MR_OK && as_json) puts(json);
-    if (status == MR_OK && !as_json) status = print_report(json, &err);
+    if (status == MR_OK && !as_json) status = print_report(json, engine.tuning, &err);
     mr_free(json);
     mr_model_free(model);
     return cli_finish(status, &err);

@@ -1,6 +1,7 @@
-/* A model's description: its shape, its formats, its needs, and whether it runs. */
+/* A model's description: its shape, its formats, its needs, its tuning, and whether it runs. */
 #include <inttypes.h>
 
+#include "backend/backend.h"
 #include "base/error.h"
 #include "base/utf8.h"
 #include "checkpoint/shards.h"
@@ -128,6 +129,15 @@ static bool put_needs(json_t *report, const mr_model_program *built, int32_t con
     return failed | add_to(report, "memory_bytes", weights + cache + program->state_bytes);
 }
 
+static bool put_tuning(json_t *report, const mr_program *program, const mr_engine_options *options)
+{
+    mr_device_config config = {.cache_dir = options->cache_dir,
+                               .cuda_arch = options->cuda_arch,
+                               .attention = options->attention,
+                               .tuning = options->tuning};
+    return put(report, "tuning", mr_cuda_describe_tuning(&config, program, options->activations));
+}
+
 /* ---- The verdict ----------------------------------------------------------------------------- */
 
 /* Opens the weights of a folder that has some. `*out` stays NULL beside a lone config, and in the
@@ -201,6 +211,7 @@ static mr_status examine(json_t *report, const mr_model *model, const mr_checkpo
     failed |= put(report, "quantization", json_string(dialect));
     failed |= put_formats(report, built);
     failed |= put_needs(report, built, context);
+    if (chosen->for_gpu) failed |= put_tuning(report, &built->program, options);
     mr_status status =
         failed ? mr_fail_memory(err) : check_limits(built, &model->architecture, options, err);
     mr_program_free(&built->program);
@@ -244,8 +255,8 @@ mr_status mr_model_describe(char **json, mr_model *model, const mr_engine_option
     /* The keys that are always there, if only as null. */
     const char *family = json_string_value(json_object_get(model->config, "model_type"));
     json_t *report =
-        json_pack("{s:b, s:n, s:s?, s:n, s:n, s:n}", "supported", true, "reason", "family", family,
-                  "parameters", "weight_bytes", "kv_bytes_per_token");
+        json_pack("{s:b, s:n, s:s?, s:n, s:n, s:n, s:n}", "supported", true, "reason", "family",
+                  family, "parameters", "weight_bytes", "kv_bytes_per_token", "tuning");
     mr_error obstacle = {0};
     mr_status verdict = report ? judge(report, model, &ours, &chosen, &obstacle) : MR_ERR_MEMORY;
     bool failed = verdict == MR_ERR_MEMORY;

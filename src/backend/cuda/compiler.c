@@ -27,6 +27,14 @@ const char *mr_type_define(mr_float_type type)
     return NAMES[type];
 }
 
+uint64_t mr_kernel_sources_hash(void)
+{
+    uint64_t hash = 0;
+    for (const mr_kernel_source *source = mr_kernel_sources; source->name; source++)
+        hash = mr_hash(hash, source->text, strlen(source->text));
+    return hash;
+}
+
 /* The newest architecture up to `wanted` that this NVRTC knows. */
 static int known_arch(const mr_nvrtc *nvrtc, int wanted)
 {
@@ -60,10 +68,8 @@ mr_status mr_compiler_open(mr_gpu *gpu, mr_error *err)
     gpu->paired_shared_bytes = gpu->arch >= 90 && half >= PORTABLE_SHARED_BYTES
                                    ? half
                                    : MR_MIN(gpu->shared_bytes, PORTABLE_SHARED_BYTES);
-    gpu->device.has_fp8 = gpu->arch >= 89;
-
-    for (const mr_kernel_source *source = mr_kernel_sources; source->name; source++)
-        gpu->sources_hash = mr_hash(gpu->sources_hash, source->text, strlen(source->text));
+    gpu->device.has_fp8 = gpu->arch >= MR_FIRST_FP8_ARCH;
+    gpu->sources_hash = mr_kernel_sources_hash();
     return MR_OK;
 }
 

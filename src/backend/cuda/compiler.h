@@ -3,6 +3,8 @@
 
 #include "backend/cuda/gpu.h"
 
+#define MR_FIRST_FP8_ARCH 89
+
 typedef struct mr_grid {
     unsigned x, y, z;
 } mr_grid;
@@ -23,6 +25,9 @@ bool mr_kernel_ready(const mr_kernel *kernel);
 /* Every kernel takes one struct of arguments.h. */
 mr_status mr_launch(mr_gpu *gpu, const mr_kernel *kernel, mr_grid grid, const void *arguments,
                     mr_error *err);
+
+/* Tells builds of the kernels apart. */
+uint64_t mr_kernel_sources_hash(void);
 
 /* As the kernels spell it. */
 const char *mr_type_define(mr_float_type type);

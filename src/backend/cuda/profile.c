@@ -1,8 +1,46 @@
 #include "backend/cuda/profile.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
+#include "backend/cuda/compiler.h"
 #include "base/file.h"
+
+void mr_profile_name_format(mr_profile_format name, const mr_weight *weight, mr_input_scheme scheme)
+{
+    static const char *const INPUTS[] = {
+        [MR_INPUT_16BIT] = "",
+        [MR_INPUT_E4M3_STATIC] = "+e4m3-static",
+        [MR_INPUT_E4M3_TOKEN] = "+e4m3-token",
+        [MR_INPUT_E4M3_GROUP] = "+e4m3-group",
+        [MR_INPUT_INT8_STATIC] = "+int8-static",
+        [MR_INPUT_INT8_TOKEN] = "+int8-token",
+        [MR_INPUT_NVFP4] = "+nvfp4",
+    };
+    char storage[64];
+    mr_weight_format_name(storage, weight);
+    snprintf(name, sizeof(mr_profile_format), "%s%s", storage, INPUTS[scheme]);
+}
+
+bool mr_profile_entry_is_whole(const json_t *entry)
+{
+    return json_is_string(json_object_get(entry, "key")) &&
+           json_is_string(json_object_get(entry, "winner")) &&
+           json_is_string(json_object_get(entry, "reason"));
+}
+
+static json_t *name_kernels(void)
+{
+    return json_sprintf("%016" PRIx64, mr_kernel_sources_hash());
+}
+
+bool mr_profile_is_current(const json_t *file)
+{
+    json_t *ours = name_kernels();
+    bool same = json_equal(ours, json_object_get(file, "kernels"));
+    json_decref(ours);
+    return same;
+}
 
 static char *profile_path(const mr_gpu *gpu)
 {
@@ -25,8 +63,7 @@ static void read_entries(mr_gpu *gpu)
     json_array_foreach(json_object_get(file, "entries"), i, entry)
     {
         const char *key = json_string_value(json_object_get(entry, "key"));
-        if (key && json_is_string(json_object_get(entry, "winner")) &&
-            json_is_string(json_object_get(entry, "reason")) && !json_object_get(gpu->profile, key))
+        if (mr_profile_entry_is_whole(entry) && !json_object_get(gpu->profile, key))
             json_object_set(gpu->profile, key, entry);
     }
     json_decref(file);
@@ -54,8 +91,8 @@ void mr_profile_save(mr_gpu *gpu)
     json_t *entries = json_array(), *entry;
     const char *key;
     json_object_foreach(gpu->profile, key, entry) json_array_append(entries, entry);
-    json_t *file =
-        json_pack("{s:s, s:i, s:o}", "gpu", gpu->card.name, "arch", gpu->arch, "entries", entries);
+    json_t *file = json_pack("{s:s, s:i, s:o, s:o}", "gpu", gpu->card.name, "arch", gpu->arch,
+                             "kernels", name_kernels(), "entries", entries);
     char *text = json_dumps(file, JSON_INDENT(1) | JSON_REAL_PRECISION(5)),
          *path = profile_path(gpu);
     if (text && path && mr_make_folders(gpu->cache_dir, NULL) == MR_OK)

@@ -14,5 +14,14 @@ void mr_profile_put(mr_gpu *gpu, json_t *entry);
 /* Replaces the file, keeping what other processes have added. Failing to only costs time. */
 void mr_profile_save(mr_gpu *gpu);
 
+/* Whether a stored entry has what is read of it, and whether a file is for this build's kernels. */
+bool mr_profile_entry_is_whole(const json_t *entry);
+bool mr_profile_is_current(const json_t *file);
+
+/* A product's "format": its storage, and how its inputs are quantised. */
+typedef char mr_profile_format[80];
+void mr_profile_name_format(mr_profile_format name, const mr_weight *weight,
+                            mr_input_scheme scheme);
+
 /* The reason of an entry that was not measured. A full tuning measures it. */
 #define MR_OUT_OF_TIME "the default: start-up had no time left to measure; `millrace tune` does"

@@ -83,23 +83,13 @@ static int decide(mr_gpu *gpu, json_t *entry, const char *const *names, const do
 
 static json_t *product_entry(const mr_plan *plan, int size)
 {
-    static const char *const INPUTS[] = {
-        [MR_INPUT_16BIT] = "",
-        [MR_INPUT_E4M3_STATIC] = "+e4m3-static",
-        [MR_INPUT_E4M3_TOKEN] = "+e4m3-token",
-        [MR_INPUT_E4M3_GROUP] = "+e4m3-group",
-        [MR_INPUT_INT8_STATIC] = "+int8-static",
-        [MR_INPUT_INT8_TOKEN] = "+int8-token",
-        [MR_INPUT_NVFP4] = "+nvfp4",
-    };
     entry_key key;
-    char format[64];
+    mr_profile_format format;
     write_key(key, &plan->shape, sizeof plan->shape, 1 << size);
-    mr_weight_format_name(format, plan->products->matrix->parts[0]);
-    return json_pack("{s:s, s:s?, s:s+, s:i, s:i, s:i}", "key", key, "operator",
-                     plan->products->name, "format", format, INPUTS[plan->shape.input.scheme],
-                     "rows", plan->shape.matrix.rows, "columns", plan->shape.matrix.columns,
-                     "tokens", 1 << size);
+    mr_profile_name_format(format, plan->products->matrix->parts[0], plan->shape.input.scheme);
+    return json_pack("{s:s, s:s?, s:s, s:i, s:i, s:i}", "key", key, "operator",
+                     plan->products->name, "format", format, "rows", plan->shape.matrix.rows,
+                     "columns", plan->shape.matrix.columns, "tokens", 1 << size);
 }
 
 /* Lists a size's candidates and asks for their kernels, with the portable one's to check them by.
@@ -181,9 +171,10 @@ static mr_status tune_attention(bool *changed, mr_gpu *gpu, mr_attention_plan *p
     entry_key key;
     write_key(key, shape, sizeof shape, CONTEXT);
     json_t *entry =
-        json_pack("{s:s, s:s, s:s, s:i, s:i, s:i, s:i}", "key", key, "operator", "attention",
-                  "format", mr_float_name(op->cache.type), "heads", op->n_heads, "kv_heads",
-                  op->n_kv_heads, "head_size", op->head_size, "context", CONTEXT);
+        json_pack("{s:s, s:s, s:s, s:i, s:i, s:i, s:i, s:i, s:i}", "key", key, "operator",
+                  "attention", "format", mr_float_name(op->cache.type), "heads", op->n_heads,
+                  "kv_heads", op->n_kv_heads, "head_size", op->head_size, "window", op->window,
+                  "block_size", op->cache.block_size, "context", CONTEXT);
     plan->least = partitions[decide(gpu, entry, names, in_time ? seconds : NULL, COUNT)];
     *changed = true;
     return MR_OK;
