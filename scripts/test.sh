@@ -29,6 +29,7 @@ run_ctest build
 # CUDA's driver maps memory in the range that AddressSanitizer otherwise guards.
 ASAN_OPTIONS=protect_shadow_gap=0${ASAN_OPTIONS:+:$ASAN_OPTIONS} \
     sanitized build-asan address,undefined tests/unit/test_*.c
+scripts/build.sh build-asan millrace_program # for tests/test_cuda_host.py
 sanitized build-tsan thread tests/unit/test_{engine,scheduler}*.c
 
 echo "== Python tests"

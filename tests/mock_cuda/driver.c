@@ -1,12 +1,18 @@
 /* A CUDA driver that runs nothing, so that the back end's host code and its compiles can be tested
  * without a GPU. Device memory is host memory, and a launch only checks its configuration.
- * MOCK_CUDA_ARCH names the card. Built as libcuda.so.1, it also stands in for libcublasLt.so.13. */
+ * Built as libcuda.so.1, it also stands in for libcublasLt.so.13. Besides the log of mock.h, it
+ * takes
+ *
+ *   MOCK_CUDA_ARCH   the card, as 90
+ *   MOCK_CUDA_FAULT  a path: while a file is there, launches fail as after an illegal access */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "backend/cuda/api.h"
+#include "mock.h"
 
 #pragma GCC visibility push(default)
 #pragma GCC diagnostic ignored "-Wunused-parameter"
@@ -14,7 +20,7 @@
 MR_DRIVER_FUNCTIONS(DECLARE)
 MR_CUBLASLT_FUNCTIONS(DECLARE)
 
-enum { INVALID_VALUE = 1, HEADER = 4096 };
+enum { INVALID_VALUE = 1, ILLEGAL_ADDRESS = 700, HEADER = 4096 };
 
 static int arch(void)
 {
@@ -25,6 +31,12 @@ static int arch(void)
 static int shared_bytes(void)
 {
     return (arch() == 80 ? 163 : arch() == 90 || arch() == 100 ? 227 : 99) << 10;
+}
+
+static CUresult fault(void)
+{
+    const char *path = getenv("MOCK_CUDA_FAULT");
+    return path && access(path, F_OK) == 0 ? ILLEGAL_ADDRESS : 0;
 }
 
 /* Handles are allocated, so that a leak checker sees one that is never destroyed. */
@@ -60,28 +72,38 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     return 0;
 }
 
+/* Lies before each allocation. The leak checker does not follow mappings, but misses the handle. */
+typedef struct header {
+    size_t size;
+    void *handle;
+} header;
+
 CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
 {
-    *address = map(size + HEADER) + HEADER;
-    memcpy(pointer(*address - HEADER), &size, sizeof size);
-    return 0;
+    header *before = pointer(map(size + HEADER));
+    before->size = size;
+    *address = (uintptr_t)before + HEADER;
+    return create(&before->handle);
 }
 
 CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr address)
 {
-    memcpy(size, pointer(address - HEADER), sizeof *size);
+    *size = ((header *)pointer(address - HEADER))->size;
     return 0;
 }
 
 CUresult cuMemFree_v2(CUdeviceptr address)
 {
-    size_t size;
-    cuMemGetAddressRange_v2(NULL, &size, address);
-    return munmap(pointer(address - HEADER), size + HEADER);
+    header *before = pointer(address - HEADER);
+    destroy(before->handle);
+    return munmap(before, before->size + HEADER);
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image)
 {
+    if (strncmp(image, MOCK_IMAGE_START, strlen(MOCK_IMAGE_START)) == 0 &&
+        !strstr(image, MOCK_IMAGE_END))
+        return INVALID_VALUE;
     return memcmp(image, "\177ELF", 4) == 0 || memcmp(image, "//", 2) == 0 ? create(module)
                                                                            : INVALID_VALUE;
 }
@@ -92,7 +114,16 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **p
     int valid = c->gridDimX && c->gridDimY && c->gridDimZ && c->gridDimY < 65536 &&
                 c->gridDimZ < 65536 && c->blockDimX <= 1024 &&
                 (int)c->sharedMemBytes <= shared_bytes() && (!c->numAttrs || arch() >= 90);
-    return valid ? 0 : INVALID_VALUE;
+    return valid ? fault() : INVALID_VALUE;
+}
+
+/* Times drift down and jump back, so that some of the tuner's candidates win and some lose. */
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent stop)
+{
+    static int count;
+    mock_log("measure");
+    *milliseconds = 2 - (float)(count++ % 61) / 61;
+    return 0;
 }
 
 /* clang-format off */
@@ -127,14 +158,13 @@ CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) { re
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { return create(graph); }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *ready, CUgraph graph, unsigned long long f) { return create(ready); }
 CUresult cuGraphUpload(CUgraphExec ready, CUstream stream) { return 0; }
-CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) { return 0; }
+CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) { return fault(); }
 CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }
 CUresult cuGraphExecDestroy(CUgraphExec ready) { return destroy(ready); }
 CUresult cuEventCreate(CUevent *event, unsigned flags) { return create(event); }
 CUresult cuEventDestroy_v2(CUevent event) { return destroy(event); }
 CUresult cuEventRecord(CUevent event, CUstream stream) { return 0; }
 CUresult cuEventSynchronize(CUevent event) { return 0; }
-CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent stop) { *milliseconds = 1; return 0; }
 CUresult cuModuleUnload(CUmodule module) { return destroy(module); }
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) { *function = module; return 0; }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) { return value <= shared_bytes() ? 0 : INVALID_VALUE; }
