@@ -14,7 +14,7 @@ from pathlib import Path
 import targets
 from measure import HERE, Figures, Lab, Unmeasured
 
-GPU_SECTIONS = ["decode", "prefill", "attention", "quantized", "fusion", "start"]
+GPU_SECTIONS = ["decode", "prefill", "attention", "quantized", "fusion", "experts", "start"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -43,6 +43,7 @@ def choose_sections(lab: Lab, arguments: argparse.Namespace) -> dict[str, target
         "attention": targets.attention_section(lab),
         "quantized": targets.quantized_section(lab),
         "fusion": targets.fusion_section(lab),
+        "experts": targets.experts_section(lab),
         "start": targets.start_section(lab, arguments.checkpoint),
         "cpu": targets.cpu_section(lab, arguments.cpu_model, arguments.threads),
     }
@@ -68,7 +69,7 @@ def judge(target: targets.Target) -> Figures:
 
 
 def print_line(*cells: str) -> None:
-    print("| {:<46} | {:<15} | {:>9} | {:<12} | {} |".format(*cells), flush=True)
+    print("| {:<50} | {:<19} | {:>13} | {:<12} | {} |".format(*cells), flush=True)
 
 
 def print_verdict(line: Figures) -> None:

@@ -228,3 +228,33 @@ def fusion_section(lab: Lab) -> Section:
         for step in ("norm", "silu", "gelu")
     ]
     return Section("Separate against fused: the worst of 1 and 2 rows of 2,816 and 4,096", targets)
+
+
+def experts_section(lab: Lab) -> Section:
+    shares = {
+        "Qwen3-30B-A3B": 55,
+        "gpt-oss-20b": 45,
+        "Gemma-4-26B-A4B-NVFP4": 45,
+        "Qwen3.5-35B-A3B": 45,
+    }
+    length = 4096
+
+    def long_prompt(model: Path) -> Figures:
+        return lab.millrace("bench", model, "--random-weights", "--prompt", length, "--generate", 2)
+
+    def rate(model: Path) -> Reading:
+        figures = long_prompt(model)
+        return figures["prefill_tok_s"] / 1000, f"{figures['prefill_ms']:.1f} ms"
+
+    def load(model: Path) -> Reading:
+        return long_prompt(model)["busiest_expert"], "the worst layer, in a chunk of that prompt"
+
+    targets = []
+    for name, least in shares.items():
+        model = HERE / "models" / name
+        targets += [
+            Target(f"{name}, decode against the ceiling", partial(share, lab, model), "%", least),
+            Target(f"{name}, prefill of {length:,}", partial(rate, model), "k tok/s", 35),
+            Target(f"{name}, busiest expert / mean", partial(load, model), "x", at_most=4),
+        ]
+    return Section("Mixtures of experts, each in the format of its config", targets, [CEILING])

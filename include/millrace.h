@@ -354,6 +354,12 @@ MR_API uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int
 MR_API mr_status mr_engine_profile(char **json, mr_engine *engine, int32_t batch, int32_t tokens,
                                    int32_t context, mr_error *err);
 
+/* Prefills `tokens` random tokens in one step, and gives the busiest expert's load over the mean,
+ * in the layer where that is highest; 0 for a model without experts. The engine must be as idle as
+ * for a profile. */
+MR_API mr_status mr_engine_measure_routing(double *busiest, mr_engine *engine, int32_t tokens,
+                                           mr_error *err);
+
 /* Tells an attached NVIDIA profiler to start or to stop collecting. */
 MR_API void mr_engine_mark_profiler(mr_engine *engine, bool collect);
 

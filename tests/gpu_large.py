@@ -3,18 +3,22 @@
 cut OUT         packs SmolLM2-135M-Instruct into 45 MB; needs the network, but no GPU
 trained CUT     compares our logits on that cut with transformers', and prints a reply
 full-size DIR   writes a random model of Qwen3-4B's size, unless it is there, and compares likewise
+experts DIR     writes a random Gemma-4-26B-A4B in NVFP4 (17 GB), unless it is there, and times it
+                under each attention policy
 """
 
 import argparse
 import json
 import random
 import tempfile
+import time
 from pathlib import Path
 
 import model_cut
+import nvfp4_gemma
 import oracle
 import torch
-from support import SMOLLM2, millrace
+from support import ROOT, SMOLLM2, millrace
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoTokenizer
 
@@ -42,6 +46,16 @@ NARROW = {
     "num_attention_heads": 4,
     "num_key_value_heads": 1,
 }
+NARROW_EXPERTS = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 32,
+    "num_attention_heads": 8,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "vocab_size": 4096,
+}
+POLICIES = ["auto", "direct", "split:256"]
 N_ORDINARY_TOKENS = 151643
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s+"
@@ -125,6 +139,28 @@ def check_full_size(folder, config, n_tokens, device, options):
     print(millrace("run", folder, QUESTION, "--max-tokens", 16, "--json", *options))
 
 
+def time_experts(folder, config, options):
+    start = time.perf_counter()
+    if not (folder / "model.safetensors.index.json").exists():
+        nvfp4_gemma.write(folder, config)
+        print(f"written in {time.perf_counter() - start:.1f} s")
+    report = json.loads(millrace("inspect", folder, "--json"))
+    assert report["supported"], report["reason"]
+    print(f"{report['parameters']:,} parameters; bytes by format: {report['formats']}")
+
+    workload = ("--prompt", 512, "--prefill-chunk", 128, "--generate", 64, "--json")
+    for policy in POLICIES:
+        start = time.perf_counter()
+        figures = json.loads(millrace("bench", folder, *workload, "--attention", policy, *options))
+        print(
+            f"--attention {policy}: {figures['ms_per_step']:.3f} ms a decoded token, "
+            f"{figures['prefill_ms'] / 512:.3f} ms a prompt token, busiest expert "
+            f"{figures['busiest_expert']:.2f} times the mean, on {figures['device']}; "
+            f"{time.perf_counter() - start:.1f} s in all",
+            flush=True,
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__,
@@ -132,11 +168,15 @@ def main():
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("action", choices=["cut", "trained", "full-size"])
+    parser.add_argument("action", choices=["cut", "trained", "full-size", "experts"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tokens", type=int, default=600, help="to compare in full-size")
-    parser.add_argument("--narrow", action="store_true", help="shrink full-size, to try on a CPU")
+    parser.add_argument("--narrow", action="store_true", help="shrink the model, to try on a CPU")
+    own_config = ROOT / "bench/models/Gemma-4-26B-A4B-NVFP4/config.json"
+    parser.add_argument(
+        "--config", type=Path, default=own_config, help="or its folder; for experts"
+    )
     given, options = parser.parse_known_args()
     options += ["--device", given.device]
 
@@ -147,6 +187,11 @@ def main():
         print(f"{model_cut.cut(source, given.folder):,} bytes")
     elif given.action == "trained":
         check_trained(given.folder, given.device, options)
+    elif given.action == "experts":
+        file = given.config / "config.json" if given.config.is_dir() else given.config
+        config = json.loads(file.read_text())
+        config["text_config"] |= NARROW_EXPERTS if given.narrow else {}
+        time_experts(given.folder, config, options)
     else:
         config = QWEN3_4B | (NARROW if given.narrow else {})
         check_full_size(given.folder, config, given.tokens, given.device, options)

@@ -10,7 +10,7 @@ import pytest
 import routing
 from families import GEMMA4_EXPERTS, make_checkpoint
 from oracle import ABSENT, Reference, our_logits, random_ids
-from support import millrace, refusal
+from support import ROOT, millrace, refusal
 
 WINDOWED, FULL = "sliding_attention", "full_attention"
 
@@ -211,3 +211,28 @@ def test_random_weights_run_from_the_config_alone(case, tmp_path):
     report = json.loads(millrace("bench", tmp_path, "--random-weights", *workload))
     step = json.loads(millrace("inspect", tmp_path, "--json"))["step_weight_bytes"]
     assert report["bytes_per_step"] > step > 0
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-20b", "Gemma-4-26B-A4B-NVFP4", "Qwen3.5-35B-A3B"])
+def test_random_weights_spread_the_tokens_over_the_experts(name, tmp_path):
+    """The benchmark's models at their full depth, but narrow."""
+    config = json.loads((ROOT / "bench/models" / name / "config.json").read_text())
+    text = config.get("text_config", config)
+    narrow = dict(hidden_size=128, intermediate_size=32, moe_intermediate_size=32, vocab_size=4096)
+    narrow |= dict(num_attention_heads=2, num_key_value_heads=2, head_dim=16, global_head_dim=16)
+    narrow |= dict(linear_num_key_heads=1, linear_num_value_heads=1, linear_key_head_dim=16)
+    text |= narrow | {"shared_expert_intermediate_size": 32, "max_position_embeddings": 1024}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    workload = ("--prompt", 512, "--prefill-chunk", 512, "--generate", 2, "--repeats", 1)
+    report = millrace("bench", tmp_path, "--random-weights", *workload, "--json", "--device", "cpu")
+    assert 1 < json.loads(report)["busiest_expert"] <= 4
+
+
+def test_the_busiest_experts_load_is_counted(device, kernel_cache, tmp_path):
+    config = families.config_of("gpt_oss")
+    tensors = oracle.random_tensors(config)
+    tensors["model.layers.1.mlp.router.bias"][4] = 100  # every token chooses it, and one more
+    oracle.write_checkpoint(tmp_path, config, tensors)
+    options = ("--device", device, "--cache-dir", kernel_cache, "--tuning", "off", "--json")
+    report = millrace("bench", tmp_path, "--prompt", 40, "--generate", 2, "--repeats", 1, *options)
+    assert json.loads(report)["busiest_expert"] == 6 / 2

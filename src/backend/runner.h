@@ -67,3 +67,7 @@ mr_status mr_runner_read_logits(float *logits, mr_runner *runner, int32_t first_
  * Overwrites the step's pages and states with random values. */
 mr_status mr_runner_profile(json_t **out, mr_runner *runner, const mr_step_sequence *sequences,
                             int32_t n_sequences, mr_error *err);
+
+/* Runs a step of one sequence, and gives what mr_engine_measure_routing() describes. */
+mr_status mr_runner_measure_routing(double *busiest, mr_runner *runner,
+                                    const mr_step_sequence *sequence, mr_error *err);

@@ -23,6 +23,7 @@ typedef struct benchmark {
     mr_engine_stats stats;
     cli_timing timing; /* the medians */
     double ceiling;    /* bytes a second */
+    double busiest;    /* expert's load over the mean, or 0 */
     json_t *decode_profile, *prefill_profile;
 } benchmark;
 
@@ -104,6 +105,7 @@ static mr_status measure(benchmark *bench, mr_error *err)
     MR_TRY(start_engine(bench, err));
     MR_TRY(time_trials(bench, err));
     MR_TRY(mr_engine_measure_bandwidth(&bench->ceiling, bench->engine, err));
+    MR_TRY(mr_engine_measure_routing(&bench->busiest, bench->engine, profiled_chunk(bench), err));
     if (!bench->profile) return MR_OK;
     MR_TRY(profile_step(&bench->decode_profile, bench, bench->workload.batch, 1,
                         bench->timing.mean_context, err));
@@ -150,14 +152,16 @@ static mr_status report(const benchmark *bench, mr_error *err)
                                          : NULL;
         // clang-format off
         return cli_print_json(json_pack(
-            "{s:s, s:i, s:i, s:i, s:f, s:f, s:f, s:f, s:i, s:i, s:I, s:f, s:f, s:o*}",
+            "{s:s, s:i, s:i, s:i, s:f, s:f, s:f, s:f, s:i, s:i, s:I, s:f, s:f, s:o*, s:o*}",
             "device", bench->stats.device,
             "prompt", workload->prompt, "generate", workload->generate, "batch", workload->batch,
             "prefill_tok_s", prefill_rate, "prefill_ms", 1e3 * timing->prefill_seconds,
             "decode_tok_s", decode_rate, "ms_per_step", 1e3 * timing->step_seconds,
             "timed_steps", timing->steps, "mean_context", timing->mean_context,
             "bytes_per_step", (json_int_t)step_bytes, "read_ceiling_gb_s", bench->ceiling / 1e9,
-            "ceiling_share", read_rate / bench->ceiling, "profile", profile), err);
+            "ceiling_share", read_rate / bench->ceiling,
+            "busiest_expert", bench->busiest > 0 ? json_real(bench->busiest) : NULL,
+            "profile", profile), err);
         // clang-format on
     }
 
@@ -167,6 +171,9 @@ static mr_status report(const benchmark *bench, mr_error *err)
     printf("decode  %10.1f tok/s %10.3f ms a step   %.1f GB/s, %.1f%% of the ceiling of %.1f\n",
            decode_rate, 1e3 * timing->step_seconds, read_rate / 1e9,
            100 * read_rate / bench->ceiling, bench->ceiling / 1e9);
+    if (bench->busiest > 0)
+        printf("routing    the busiest expert has %.2f times the mean load, over %d tokens\n",
+               bench->busiest, profiled_chunk(bench));
     if (!bench->profile) return MR_OK;
     printf("\nA decode step at a context of %d:\n", timing->mean_context);
     print_profile(bench->decode_profile);

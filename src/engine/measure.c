@@ -45,6 +45,7 @@ typedef struct profile {
     mr_sequence *sequences; /* [batch] */
     mr_step_sequence *step; /* [batch] */
     json_t *result;
+    double *busiest; /* if not NULL, the routing is measured in place of the time */
 } profile;
 
 /* Gives a sequence random tokens, and the pages that it would hold in the step. */
@@ -65,7 +66,8 @@ static mr_status stage_sequence(profile *job, mr_engine *engine, int32_t index, 
     if (mr_paging_extend(paging, sequence, job->context) < job->context)
         return mr_fail(err, MR_ERR_TOO_LONG, "the cache does not hold %d sequences of %d tokens",
                        job->batch, job->context);
-    job->step[index].old_state = job->step[index].new_state = sequence->state;
+    job->step[index].old_state = start > 0 ? sequence->state : MR_SPARE_STATE;
+    job->step[index].new_state = sequence->state;
     return MR_OK;
 }
 
@@ -79,7 +81,9 @@ static mr_status run_profile(mr_engine *engine, void *context, mr_error *err)
     mr_status status = MR_OK;
     for (int32_t i = 0; i < job->batch && status == MR_OK; i++)
         status = stage_sequence(job, engine, i, err);
-    if (status == MR_OK)
+    if (status == MR_OK && job->busiest)
+        status = mr_runner_measure_routing(job->busiest, engine->runner, job->step, err);
+    else if (status == MR_OK)
         status = mr_runner_profile(&job->result, engine->runner, job->step, job->batch, err);
     for (int32_t i = 0; i < job->batch; i++) {
         mr_paging_truncate(&engine->paging, &job->sequences[i], 0);
@@ -88,10 +92,9 @@ static mr_status run_profile(mr_engine *engine, void *context, mr_error *err)
     return status;
 }
 
-mr_status mr_engine_profile(char **json, mr_engine *engine, int32_t batch, int32_t tokens,
-                            int32_t context, mr_error *err)
+static mr_status start_profile(profile *job, mr_engine *engine, mr_error *err)
 {
-    *json = NULL;
+    int32_t batch = job->batch, tokens = job->tokens, context = job->context;
     const mr_limits *limits = &engine->limits;
     if (batch < 1 || batch > limits->sequences || tokens < 1 || tokens > limits->tokens / batch ||
         context < tokens || context > limits->context)
@@ -100,11 +103,28 @@ mr_status mr_engine_profile(char **json, mr_engine *engine, int32_t batch, int32
                        "most %d sequences and %d tokens, and the context is %d",
                        batch, tokens, context, limits->sequences, limits->tokens, limits->context);
 
-    profile job = {batch, tokens, context, .sequences = mr_alloc(batch, sizeof *job.sequences),
-                   .step = mr_alloc(batch, sizeof *job.step)};
-    mr_status status = job.sequences && job.step ? mr_loop_call(engine, run_profile, &job, err)
-                                                 : mr_fail_memory(err);
-    mr_free(job.sequences);
-    mr_free(job.step);
-    return status == MR_OK ? mr_json_finish(json, job.result, err) : status;
+    job->sequences = mr_alloc(batch, sizeof *job->sequences);
+    job->step = mr_alloc(batch, sizeof *job->step);
+    mr_status status = job->sequences && job->step ? mr_loop_call(engine, run_profile, job, err)
+                                                   : mr_fail_memory(err);
+    mr_free(job->sequences);
+    mr_free(job->step);
+    return status;
+}
+
+mr_status mr_engine_profile(char **json, mr_engine *engine, int32_t batch, int32_t tokens,
+                            int32_t context, mr_error *err)
+{
+    *json = NULL;
+    profile job = {.batch = batch, .tokens = tokens, .context = context};
+    MR_TRY(start_profile(&job, engine, err));
+    return mr_json_finish(json, job.result, err);
+}
+
+mr_status mr_engine_measure_routing(double *busiest, mr_engine *engine, int32_t tokens,
+                                    mr_error *err)
+{
+    *busiest = 0;
+    profile job = {.batch = 1, .tokens = tokens, .context = tokens, .busiest = busiest};
+    return start_profile(&job, engine, err);
 }

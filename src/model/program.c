@@ -7,6 +7,7 @@
 
 enum { DEFAULT_BLOCK_SIZE = 16, MAX_BLOCK_SIZE = 1 << 16 };
 enum { GPU_HEAD_STEP = 16, GPU_MAX_HEAD_SIZE = 512 }; /* tensor cores' tiles, and registers */
+enum { GPU_MOST_CHOICES = 32, GPU_EXPERT_STEP = 8 };
 
 /* The stored matrices know better than the config, which conversions often leave as it was. */
 static mr_float_type sixteen_bit_type(const mr_weight *embedding, mr_float_type declared)
@@ -50,18 +51,28 @@ static mr_status lay_out(mr_model_program *built, const mr_architecture *archite
     return mr_lay_out_operators(built, architecture, options, err);
 }
 
+static mr_status check_gpu_layer(const mr_layer *layer, int32_t width, mr_error *err)
+{
+    int32_t size = layer->attention.head_size;
+    if (size % GPU_HEAD_STEP != 0 || size > GPU_MAX_HEAD_SIZE)
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "the model's head size is %d, but on a GPU it must be a multiple of %d up "
+                       "to %d; use --device cpu",
+                       size, GPU_HEAD_STEP, GPU_MAX_HEAD_SIZE);
+    if (layer->delta.taps) MR_TRY(mr_cuda_check_delta(&layer->delta, err));
+    int32_t choices = layer->experts.n_chosen + (layer->experts.shared_width > 0);
+    if (choices > GPU_MOST_CHOICES || (choices && width % GPU_EXPERT_STEP != 0))
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "the model has %d experts for each token and a width of %d, but a GPU takes "
+                       "up to %d and a multiple of %d; use --device cpu",
+                       choices, width, GPU_MOST_CHOICES, GPU_EXPERT_STEP);
+    return MR_OK;
+}
+
 mr_status mr_check_gpu_shapes(const mr_architecture *architecture, mr_error *err)
 {
-    for (int32_t i = 0; i < architecture->n_layers; i++) {
-        int32_t size = architecture->layers[i].attention.head_size;
-        if (size % GPU_HEAD_STEP != 0 || size > GPU_MAX_HEAD_SIZE)
-            return mr_fail(err, MR_ERR_UNSUPPORTED,
-                           "the model's head size is %d, but on a GPU it must be a multiple of %d "
-                           "up to %d; use --device cpu",
-                           size, GPU_HEAD_STEP, GPU_MAX_HEAD_SIZE);
-        const mr_delta_op *delta = &architecture->layers[i].delta;
-        if (delta->taps) MR_TRY(mr_cuda_check_delta(delta, err));
-    }
+    for (int32_t i = 0; i < architecture->n_layers; i++)
+        MR_TRY(check_gpu_layer(&architecture->layers[i], architecture->width, err));
     return MR_OK;
 }
 
