@@ -102,7 +102,7 @@ def config_of(family, **overrides):
     } | ({"vision_config": SIGLIP} if family == "gemma3" else {})
 
 
-def one_by_one(tensors, parts=("gate_proj", "up_proj", "down_proj")):
+def one_by_one(tensors):
     """Takes the stacks of experts apart."""
     apart = {}
     for name, tensor in tensors.items():
@@ -110,8 +110,8 @@ def one_by_one(tensors, parts=("gate_proj", "up_proj", "down_proj")):
         if not path.endswith("experts"):
             apart[name] = tensor
             continue
-        stacks = zip(parts[:2], tensor.chunk(2, 1), strict=True)
-        for part, stack in stacks if last == "gate_up_proj" else [(parts[2], tensor)]:
+        parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
+        for part, stack in zip(parts, tensor.chunk(len(parts), 1), strict=True):
             apart |= {f"{path}.{e}.{part}.weight": one.clone() for e, one in enumerate(stack)}
     return apart
 
@@ -120,16 +120,20 @@ def renamed(tensors, pattern, replacement):
     return {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
 
 
-def published(config, tensors):
+def with_published_names(config, tensors):
     family = config["model_type"]
     if family == "mixtral":
-        return renamed(one_by_one(tensors, ("w1", "w3", "w2")), r"\.mlp\.", ".block_sparse_moe.")
-    if family in ("qwen3_moe", "qwen3_5_moe_text"):
-        return one_by_one(tensors)
+        names = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+        return renamed(tensors, "|".join(names), lambda found: names[found[0]])
     if family not in WRAPPERS:
         return tensors
     _, prefix, stranger = WRAPPERS[family]
     return renamed(tensors, r"^model\.", prefix) | {stranger: tensors["model.norm.weight"].clone()}
+
+
+def published(config, tensors):
+    apart = config["model_type"] in ("mixtral", "qwen3_moe", "qwen3_5_moe_text")
+    return with_published_names(config, one_by_one(tensors) if apart else tensors)
 
 
 def make_checkpoint(folder, family, **overrides):

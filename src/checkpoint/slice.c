@@ -119,10 +119,12 @@ mr_status mr_weight_transpose(mr_weight *out, const mr_weight *whole, int32_t fi
 
 /* ---- Stacks ---------------------------------------------------------------------------------- */
 
-/* Gives a tensor the name that it would have in a module: "_scales" becomes ".scales". */
+/* Gives a tensor the name that it would have in a module: "_bias" becomes ".bias". MXFP4 has
+ * these two names in either case. */
 static const char *module_spelling(const char *name, size_t stem, mr_arena *arena)
 {
     const char *suffix = name + stem;
+    if (strcmp(suffix, "_blocks") == 0 || strcmp(suffix, "_scales") == 0) return name;
     bool weights = !*suffix || strcmp(suffix, "_scale") == 0 || strcmp(suffix, "_scale_inv") == 0;
     char spelt[MR_MAX_TENSOR_NAME];
     snprintf(spelt, sizeof spelt, "%.*s.%s%s", (int)stem, name, weights ? "weight" : "",
@@ -177,7 +179,11 @@ mr_status mr_weight_load_stack(mr_weight *weights, int32_t count, const mr_weigh
     one.tensors = &(mr_tensor_table){members, found.count};
     for (int32_t index = 0; index < count; index++) {
         for (size_t i = 0; i < found.count; i++) members[i] = member_of(&stacks[i], index, count);
-        MR_TRY(mr_weight_load(&weights[index], &one, module, MR_ROLE_LAYER, rows, columns, err));
+        mr_status status =
+            mr_weight_load(&weights[index], &one, module, MR_ROLE_LAYER, rows, columns, err);
+        if (status == MR_OK) continue;
+        mr_error_prefix(err, "matrix %d of a stack of %d", index, count);
+        return status;
     }
     return MR_OK;
 }

@@ -3,7 +3,7 @@
 A machine without those libraries can test from a saved copy of the GPU's cases:
 
     PYTHONPATH=tests python -m dialects.fixtures FOLDER
-    MILLRACE_TEST_FIXTURES=FOLDER pytest tests/test_dialect_models.py
+    MILLRACE_TEST_FIXTURES=FOLDER pytest tests/test_dialect_models.py tests/test_expert_formats.py
 """
 
 import copy
@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import oracle
 
+from dialects import experts
 from dialects.cases import CASES
 
 MODEL = {
@@ -133,3 +134,6 @@ if __name__ == "__main__":
     for case in CASES.values():
         if case.on_gpu:
             build(Path(sys.argv[1], case.name), case)
+    for name, case in experts.EXPERT_CASES.items():
+        if case.on_gpu:
+            experts.build(Path(sys.argv[1], name), case)
