@@ -88,11 +88,10 @@ double mr_paging_use(const mr_paging *paging)
     return use;
 }
 
-static bool may_overwrite_state(const mr_paging *paging, const mr_sequence *sequence)
+static bool holds_state_alone(const mr_paging *paging, const mr_sequence *sequence)
 {
-    if (sequence->state == MR_NO_PAGE) return false;
-    const mr_page *state = &paging->pools[MR_STATE_POOL].pages[sequence->state];
-    return state->holders == 1 && !state->published;
+    return sequence->state != MR_NO_PAGE &&
+           paging->pools[MR_STATE_POOL].pages[sequence->state].holders == 1;
 }
 
 bool mr_paging_has_room(const mr_paging *paging, const mr_sequence *sequence, int32_t step_tokens,
@@ -105,7 +104,7 @@ bool mr_paging_has_room(const mr_paging *paging, const mr_sequence *sequence, in
                                 blocks_for(paging, sequence->n_tokens) - table->end);
         if (needed > 0 && needed + spare > mr_pages_available(&paging->pools[g])) return false;
     }
-    return !paging->has_states || may_overwrite_state(paging, sequence) ||
+    return !paging->has_states || holds_state_alone(paging, sequence) ||
            mr_pages_available(&paging->pools[MR_STATE_POOL]) > 0;
 }
 
@@ -150,16 +149,16 @@ static bool take_state(mr_paging *paging, mr_sequence *sequence)
 {
     mr_pages *pool = &paging->pools[MR_STATE_POOL];
     assert(sequence->snapshot == MR_NO_PAGE);
-    if (may_overwrite_state(paging, sequence)) return true;
+    bool alone = holds_state_alone(paging, sequence);
+    if (alone && !pool->pages[sequence->state].published) return true;
     int32_t fresh = mr_pages_take(pool);
     if (fresh != MR_NO_PAGE) {
         sequence->snapshot = sequence->state;
         sequence->state = fresh;
         return true;
     }
-    if (sequence->state == MR_NO_PAGE || pool->pages[sequence->state].holders > 1) return false;
-    mr_pages_forget(pool, sequence->state); /* going on matters more than the snapshot */
-    return true;
+    if (alone) mr_pages_forget(pool, sequence->state); /* going on matters more than a snapshot */
+    return alone;
 }
 
 static bool drop_state(mr_paging *paging, int32_t *state)
@@ -218,7 +217,8 @@ void mr_paging_truncate(mr_paging *paging, mr_sequence *sequence, int32_t length
     drop_state(paging, &sequence->snapshot);
     mr_prefix_publish(paging, sequence);
     length = MR_MIN(length, sequence->computed);
-    if (paging->has_states && length < sequence->computed) length = 0;
+    if (paging->has_states && length < sequence->computed)
+        length = mr_prefix_restore(paging, sequence, length);
     for (int32_t g = 0; g < paging->n_groups; g++)
         if (mr_paging_first_block(paging, g, length) < sequence->tables[g].first) length = 0;
 
@@ -229,7 +229,10 @@ void mr_paging_truncate(mr_paging *paging, mr_sequence *sequence, int32_t length
         while (table->end > end) drop_block(&paging->pools[g], table, --table->end);
         if (length == 0) table->first = table->end = 0;
     }
-    if (length == 0) drop_state(paging, &sequence->state);
+    if (length == 0) {
+        drop_state(paging, &sequence->state);
+        mr_prefix_forget_saved(paging, sequence);
+    }
     sequence->computed = length;
     sequence->n_published = 0;
 }

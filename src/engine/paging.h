@@ -27,6 +27,7 @@ typedef struct mr_sequence {
      * the goal, are taken to be sampled for the next. */
     int32_t goal;       /* positions to compute in all */
     int32_t next_logit; /* logits are wanted from this position on */
+    int32_t save_at;    /* if it is not shared: a length that it may be cut back to, or 0 */
 
     int32_t capacity; /* in blocks, of `tokens`, `hashes` and each table */
     uint64_t *hashes; /* of all tokens up to the end of each block */
@@ -41,6 +42,8 @@ typedef struct mr_sequence {
     /* The prefix cache's, in blocks. */
     int32_t marks[MR_MARKS];
     int32_t passing; /* the length of its snapshot that is at no mark, or 0 */
+
+    int32_t saved, saved_length; /* its snapshot at the last save_at, unless that was evicted */
 
     /* The scheduler's. */
     struct mr_queue *queue;
@@ -94,6 +97,6 @@ int32_t mr_paging_extend(mr_paging *paging, mr_sequence *sequence, int32_t n_tok
 bool mr_paging_advance(mr_paging *paging, mr_sequence *sequence);
 
 /* Gives back the pages from position `length` on, which for a shared sequence must be 0. If a
- * window has dropped what that position attends to, or a recurrent state has gone past it, it
- * gives back all and computes anew. */
+ * window has dropped what that position attends to, it gives back all and computes anew. A
+ * recurrent state goes back to its last save_at, or failing that to the start. */
 void mr_paging_truncate(mr_paging *paging, mr_sequence *sequence, int32_t length);

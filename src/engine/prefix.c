@@ -115,15 +115,60 @@ bool mr_prefix_is_computing(const mr_paging *paging, mr_sequence *other, mr_sequ
            block_hash(paging, other, block) == block_hash(paging, sequence, block);
 }
 
+/* ---- A snapshot of one's own ----------------------------------------------------------------- */
+
+/* It is cached like any other, so that it yields to need, but under a hash of no tokens. */
+static uint64_t own_hash(const mr_paging *paging, const mr_sequence *sequence)
+{
+    return mr_mix(paging->salt ^ (uintptr_t)sequence);
+}
+
+static int32_t find_saved(const mr_paging *paging, const mr_sequence *sequence)
+{
+    if (sequence->saved == MR_NO_PAGE) return MR_NO_PAGE;
+    const mr_page *page = &paging->pools[MR_STATE_POOL].pages[sequence->saved];
+    return page->published && page->hash == own_hash(paging, sequence) ? sequence->saved
+                                                                       : MR_NO_PAGE;
+}
+
+void mr_prefix_forget_saved(mr_paging *paging, mr_sequence *sequence)
+{
+    mr_pages_forget(&paging->pools[MR_STATE_POOL], find_saved(paging, sequence));
+    sequence->saved = MR_NO_PAGE;
+}
+
+static void save_state(mr_paging *paging, mr_sequence *sequence)
+{
+    if (sequence->state == MR_NO_PAGE || sequence->computed != sequence->save_at) return;
+    mr_prefix_forget_saved(paging, sequence);
+    mr_pages_publish(&paging->pools[MR_STATE_POOL], sequence->state, own_hash(paging, sequence),
+                     sequence->tokens);
+    sequence->saved = sequence->state;
+    sequence->saved_length = sequence->computed;
+}
+
+int32_t mr_prefix_restore(mr_paging *paging, mr_sequence *sequence, int32_t length)
+{
+    if (find_saved(paging, sequence) == MR_NO_PAGE || sequence->saved_length > length) return 0;
+    mr_pages_hold(&paging->pools[MR_STATE_POOL], sequence->saved);
+    mr_pages_drop(&paging->pools[MR_STATE_POOL], sequence->state);
+    sequence->state = sequence->saved;
+    return sequence->saved_length;
+}
+
 /* ---- Leaving for others ---------------------------------------------------------------------- */
+
+static int32_t stop_at(const mr_sequence *sequence, int32_t length, int32_t n_tokens)
+{
+    return length > sequence->computed ? MR_MIN(n_tokens, length - sequence->computed) : n_tokens;
+}
 
 int32_t mr_prefix_limit_run(const mr_paging *paging, const mr_sequence *sequence, int32_t n_tokens)
 {
-    for (int m = 0; paging->has_states && m < MR_MARKS; m++) {
-        int32_t ahead = sequence->marks[m] * paging->block_size - sequence->computed;
-        if (ahead > 0) n_tokens = MR_MIN(n_tokens, ahead);
-    }
-    return n_tokens;
+    if (!paging->has_states) return n_tokens;
+    for (int m = 0; m < MR_MARKS; m++)
+        n_tokens = stop_at(sequence, sequence->marks[m] * paging->block_size, n_tokens);
+    return stop_at(sequence, sequence->save_at, n_tokens);
 }
 
 static void publish_block(mr_paging *paging, int32_t pool, int32_t page, mr_sequence *sequence,
@@ -149,7 +194,10 @@ static void publish_state(mr_paging *paging, mr_sequence *sequence, int32_t n_bl
 
 void mr_prefix_publish(mr_paging *paging, mr_sequence *sequence)
 {
-    if (!sequence->shared) return;
+    if (!sequence->shared) {
+        save_state(paging, sequence);
+        return;
+    }
     int32_t complete = MR_MIN(sequence->computed, sequence->n_tokens) / paging->block_size;
     for (int32_t b = sequence->n_published; b < complete; b = ++sequence->n_published)
         for (int32_t g = 0; g < paging->n_groups; g++)

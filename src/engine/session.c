@@ -1,6 +1,6 @@
 /* Sessions stay out of the prefix cache, so that their pages are their own to write again after a
  * rewind. They keep their tokens, so that pages lost to a window or to pre-emption cost only time,
- * as does a recurrent state, which cannot go back. */
+ * as does a rewind to before the last append, which is as far as a recurrent state can go. */
 #include "engine/session.h"
 
 #include <string.h>
@@ -116,6 +116,7 @@ mr_status mr_session_begin(mr_session *session, mr_error *err)
     memcpy(sequence->tokens + session->length, session->appended,
            session->n_appended * sizeof *sequence->tokens);
     sequence->n_tokens = sequence->goal = length;
+    sequence->save_at = session->length;
     sequence->next_logit = length - session->n_logits;
     return MR_OK;
 }

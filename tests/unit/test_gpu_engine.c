@@ -106,11 +106,10 @@ static void logprobs_agree_at_every_batch_size(void **state)
     close_tiny_engine(&tiny);
 }
 
-static void decoding_agrees_with_prefill(void **state)
+static void compare_decoding_with_prefill(tiny_layers layers)
 {
-    (void)state;
     static float prefilled[100][TINY_VOCABULARY], decoded[100][TINY_VOCABULARY];
-    tiny_engine tiny = open_tiny_engine(SOME_WINDOWS, tested_device());
+    tiny_engine tiny = open_tiny_engine(layers, tested_device());
     tiny_prompt text = random_prompt(1, 100);
     mr_session *session;
     assert_ok(mr_session_create(&session, tiny.engine, &err));
@@ -122,6 +121,13 @@ static void decoding_agrees_with_prefill(void **state)
     }
     mr_session_free(session);
     close_tiny_engine(&tiny);
+}
+
+static void decoding_agrees_with_prefill(void **state)
+{
+    (void)state;
+    compare_decoding_with_prefill(SOME_WINDOWS);
+    compare_decoding_with_prefill(RECURRENT);
 }
 
 int main(void)

@@ -312,6 +312,7 @@ static void append_to_session(world *w, client *c, int32_t longest)
     int32_t goal = between(w, length + 1, MR_MIN(length + 30, longest));
     fill_tokens(c, length, goal, between(w, 0, 1000));
     c->is_session = true;
+    c->sequence.save_at = length;
     start_job(w, c, goal, between(w, length, goal));
 }
 
@@ -550,6 +551,34 @@ static void snapshots_are_bounded_and_go_with_their_pages(void **state)
     end_world(w);
 }
 
+/* Rewinds a session, appends to it, and returns where that began to compute. */
+static int32_t recomputed_from(world *w, int32_t length, int32_t goal)
+{
+    client *c = &w->clients[0];
+    assert_true(mr_sequence_reserve(&c->sequence, &w->paging, CONTEXT));
+    mr_scheduler_park(&w->scheduler, &c->sequence, length);
+    fill_tokens(c, length, goal, goal);
+    c->is_session = true;
+    c->sequence.save_at = length;
+    start_job(w, c, goal, goal - 1);
+    run_until_idle(w);
+    return c->first_start;
+}
+
+static void a_rewind_recomputes_from_the_last_append(void **state)
+{
+    (void)state;
+    world *w = make_hybrid_world(100, 20);
+    assert_int_equal(recomputed_from(w, 0, 30), 0);
+    assert_int_equal(recomputed_from(w, 30, 41), 30);
+    assert_int_equal(recomputed_from(w, 30, 42), 30);
+    assert_int_equal(recomputed_from(w, 35, 43), 30);
+    assert_int_equal(recomputed_from(w, 37, 44), 35);
+    assert_int_equal(recomputed_from(w, 36, 45), 0);
+    assert_int_equal(w->paging.pools[MR_STATE_POOL].n_made, 2);
+    end_world(w);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -565,6 +594,7 @@ int main(void)
         cmocka_unit_test(a_common_start_is_saved_where_two_prompts_parted),
         cmocka_unit_test(hybrid_prompts_that_arrive_together_start_together),
         cmocka_unit_test(snapshots_are_bounded_and_go_with_their_pages),
+        cmocka_unit_test(a_rewind_recomputes_from_the_last_append),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
