@@ -120,7 +120,7 @@ static mr_buffer prefill_defines(const mr_attention_plan *plan, const mr_op *op,
 static bool suits_hopper(const mr_gpu *gpu, int32_t head_size)
 {
     bool whole_panels = head_size == 64 || head_size % 128 == 0;
-    return gpu->arch == 90 && gpu->card.arch == 90 && whole_panels && knob("X_WGMMA", 0);
+    return gpu->arch == 90 && gpu->card.arch == 90 && whole_panels;
 }
 
 static mr_status request_hopper_prefill(mr_attention_plan *plan, mr_gpu *gpu, const mr_op *op,

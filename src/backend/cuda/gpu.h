@@ -1,8 +1,6 @@
 /* The CUDA back end's state, and what its files share. */
 #pragma once
 
-#include <stdlib.h>
-
 #include "backend/backend.h"
 #include "backend/cuda/jobs.h"
 #include "backend/cuda/kernels/arguments.h"
@@ -10,12 +8,6 @@
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/memory.h"
-
-static inline int knob(const char *name, int otherwise)
-{
-    const char *v = getenv(name);
-    return v ? atoi(v) : otherwise;
-}
 
 /* Operators run one after another, so they share their temporary memory. */
 typedef enum mr_scratch {

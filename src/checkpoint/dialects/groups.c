@@ -126,7 +126,8 @@ mr_status mr_gather_grid(const void **grid, const mr_module *module, mr_group_ar
     regrid job = {.groups = groups, .from.words = array, .size = size};
     bool row_major = array.group_step == 1 && !groups &&
                      array.row_step == mr_weight_grid_columns(module->weight);
-    *grid = row_major || module->source->sizes_only ? array.data : run(module, gather_band, job, size);
+    *grid =
+        row_major || module->source->sizes_only ? array.data : run(module, gather_band, job, size);
     return *grid ? MR_OK : mr_fail_memory(module->err);
 }
 
