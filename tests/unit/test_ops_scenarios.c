@@ -82,7 +82,7 @@ static mr_matrix *matrix_of_ones(fixture *f, fp8_mode mode)
 /* Runs in a context of its own, and says whether that was a GPU's, which leaves a profile. */
 static bool ones_sum_to_896(void **state, fp8_mode mode, int32_t n_tokens)
 {
-    fixture *f = begin(state, MR_TUNING_STARTUP);
+    fixture *f = begin(state, MR_TUNING_FULL);
     mr_operator *linear =
         make_linear(f, (mr_linear_options){.parts = {matrix_of_ones(f, mode)},
                                            .max_tokens = n_tokens,
