@@ -38,9 +38,10 @@ MR_DRIVER_FUNCTIONS(SIGNATURE) MR_NVRTC_FUNCTIONS(SIGNATURE) MR_CUBLASLT_FUNCTIO
 #endif
 
 #define CONSTANT(name, value) printf("%s: %d\\n", #name, name);
-#define TYPE(T) printf("%s: %zu bytes, aligned to %zu, of class %d\\n", #T, sizeof(T), _Alignof(T), \\
-                       __builtin_classify_type(*(T *)0));
-#define FIELD(T, f) printf("%s.%s: %zu bytes at %zu\\n", #T, #f, sizeof(((T *)0)->f), offsetof(T, f));
+#define TYPE(T) printf("%s: %zu bytes, aligned to %zu, of class %d\\n", #T, sizeof(T), \\
+                       _Alignof(T), __builtin_classify_type(*(T *)0));
+#define FIELD(T, f) printf("%s.%s: %zu bytes at %zu\\n", #T, #f, sizeof(((T *)0)->f), \\
+                           offsetof(T, f));
 """
 
 

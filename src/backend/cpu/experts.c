@@ -1,6 +1,8 @@
 /* The experts operator, as linear operators: the router's for all tokens, and then two for each
  * expert, over the tokens that chose it. Every choice keeps its result until all are known, so
  * that a token's sum takes them in its own order. */
+#include <assert.h>
+
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/values.h"
 
@@ -88,6 +90,7 @@ static void score_experts(const experts_job *job)
     mr_linear_op routers = {.norm = op->router_norm};
     if (op->n_routed) routers.parts[routers.n_parts++] = op->router;
     if (op->shared_router) routers.parts[routers.n_parts++] = op->shared_router;
+    assert(routers.n_parts > 0);
     mr_op linear = as_linear(job->op, routers, job->n_experts);
     for (int32_t t = 0; t < job->n_tokens; t++) gather(job, t, t);
     run_linear(job, job->scores, &linear, job->x, job->n_tokens);

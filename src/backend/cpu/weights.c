@@ -1,4 +1,6 @@
 /* The weights that operators hold. Real ones are read where they lie; random ones are made here. */
+#include <assert.h>
+
 #include "backend/cpu/cpu.h"
 #include "base/error.h"
 #include "base/memory.h"
@@ -98,6 +100,7 @@ const mr_weight *mr_cpu_use_weight(mr_cpu *cpu, const mr_weight *held, int32_t i
     mr_cpu_weight *entry = entry_of(held);
     mr_weight *weight = &entry->weights[index];
     if (weight->elements.data) return weight;
+    assert(entry->random_elements); /* an array's weights are all stored or all random */
     size_t size = element_bytes(weight);
     uint8_t *elements = entry->random_elements + index * size;
     fill_elements(cpu, elements, size, weight, index);
