@@ -3,7 +3,9 @@
 import os
 
 import pytest
-from support import SHARED_DATA, SMOLLM2, has_gpu
+from support import BUILD, SHARED_DATA, SMOLLM2, has_gpu
+
+os.environ["MILLRACE_LIBRARY"] = str(BUILD / "libmillrace.so")  # for the Python package
 
 
 @pytest.fixture(scope="session")

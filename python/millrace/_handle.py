@@ -1,0 +1,53 @@
+"""Lifetimes. A C object is freed when nothing uses it: no owner, no dependant, no running call."""
+
+import os
+import weakref
+from collections.abc import Callable
+from ctypes import byref, c_void_p
+from typing import Any, TypeVar
+
+from ._library import call
+
+
+def _release(free: Callable[[c_void_p], None], pointer: c_void_p, pid: int, _: object) -> None:
+    if pointer and os.getpid() == pid:  # a forked child has none of the threads to stop
+        free(pointer)
+
+
+class Handle:
+    """The object that `create` makes of `arguments`. What it `needs` outlives it."""
+
+    def __init__(
+        self, create: Any, free: Callable[[c_void_p], None], *arguments: Any, needs: object = None
+    ) -> None:
+        self._as_parameter_ = self.pointer = c_void_p()
+        # The finalizer holds `needs`, so the order is right even within a cycle of garbage. At
+        # exit nothing is freed, since daemon threads may still be inside the library.
+        weakref.finalize(self, _release, free, self.pointer, os.getpid(), needs).atexit = False
+        call(create, byref(self.pointer), *arguments)
+
+
+Self = TypeVar("Self", bound="Owner")
+
+
+class Owner:
+    """A public object with a handle."""
+
+    _owned: Handle | None = None
+
+    @property
+    def _handle(self) -> Handle:
+        handle = self._owned
+        if handle is None:
+            raise ValueError(f"this {type(self).__name__} is closed")
+        return handle
+
+    def close(self) -> None:
+        """Releases the memory now, or as soon as all that was made from this has gone too."""
+        self._owned = None
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,63 @@
+"""The keyword arguments that several functions share. include/millrace.h describes each."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from ._library import path_bytes
+
+Quantize = Literal["fp8", "int4", "nvfp4", "nf4"]
+Activations = Literal["auto", "16bit", "checkpoint"]
+KvDtype = Literal["auto", "fp8"]
+
+
+class DeviceOptions(TypedDict, total=False):
+    device: str
+    cache_dir: str | os.PathLike[str]
+    threads: int
+    cuda_arch: int
+    attention: Literal["auto", "direct", "split"]
+    attention_partition: int
+    attention_threshold: int
+    tuning: Literal["startup", "cached", "off", "full"]
+
+
+class EngineOptions(DeviceOptions, total=False):
+    memory: int
+    memory_share: float
+    context: int
+    block_size: int
+    prefill_chunk: int
+    max_batch: int
+    max_queue: int
+    kv_dtype: KvDtype
+    quantize: Quantize | None
+    activations: Activations
+    random_weights: bool
+    preallocate: bool
+    no_prefix_cache: bool
+
+
+class RequestOptions(TypedDict, total=False):
+    max_tokens: int
+    min_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    stop: str | Sequence[str]
+    schema: Mapping[str, Any]
+    ignore_eos: bool
+    keep_special: bool
+    ids_only: bool
+    logprobs: bool
+    top_logprobs: int
+
+
+def device_fields(options: DeviceOptions) -> dict[str, Any]:
+    return {**options, "cache_dir": path_bytes(options.get("cache_dir"))}
