@@ -126,6 +126,11 @@ typedef enum mr_tuning {
     MR_TUNING_FULL,    /* measure what the profile lacks, however long it takes */
 } mr_tuning;
 
+typedef enum mr_speculate {
+    MR_SPECULATE_OFF,
+    MR_SPECULATE_NGRAM, /* check drafts from a request's own context, several in a step */
+} mr_speculate;
+
 typedef struct mr_engine_options {
     size_t size;
     const char *device;    /* "auto" (the default), "cpu", "cuda" or "cuda:N" */
@@ -146,6 +151,7 @@ typedef struct mr_engine_options {
     mr_quantize quantize; /* applied on load to a 16-bit checkpoint */
     mr_activations activations;
     mr_tuning tuning;
+    mr_speculate speculate;
     bool random_weights;  /* needs only the config */
     bool preallocate;     /* take the whole cache and prepare every batch size at the start */
     bool no_prefix_cache; /* compute every prompt in full */
@@ -179,6 +185,8 @@ typedef struct mr_engine_stats {
     int32_t max_batch, prefill_chunk; /* in effect; a batch is never larger than a chunk */
     int32_t longest_sequence;         /* that the context and the cache allow */
     uint64_t cache_bytes;             /* that the cache may grow to */
+    /* Since start: how often a request had drafts checked, their tokens, and those that held. */
+    uint64_t drafts, drafted_tokens, accepted_tokens;
 } mr_engine_stats;
 
 /* Fills `stats`, whose size the caller sets. Fails, with the cause, once the device has failed. */
@@ -223,6 +231,9 @@ typedef struct mr_request_options {
      * thread that does. */
     void (*on_ready)(void *user);
     void *user;
+    bool no_speculation; /* even on an engine that speculates */
+    /* For timing such an engine: offer so many random drafts, up to 7, to every decode step. */
+    int32_t random_drafts;
 } mr_request_options;
 
 /* Sets the sampling fields of `options` to the model's own, from generation_config.json. */

@@ -103,6 +103,16 @@ def test_a_reply_is_streamed_and_described(model, device):
     assert min(described[key] for key in ("load_ms", "first_token_ms", "decode_tok_s")) > 0
 
 
+def test_a_reply_counts_its_drafts(model):
+    counts = ("drafts", "drafted_tokens", "accepted_tokens")
+    plain = reply(model, "--raw", "4", "--max-tokens", 30)
+    drafted = reply(model, "--raw", "4", "--max-tokens", 30, "--speculate", "ngram")
+    assert drafted["text"] == plain["text"] == 30 * "4"
+    assert [plain[key] for key in counts] == [0, 0, 0]
+    # Three plain steps find the repeat; then come 4, 7, 7 and 5 drafts, each with a token more.
+    assert [drafted[key] for key in counts] == [4, 23, 23]
+
+
 def test_the_second_end_token_also_ends_a_reply(model):
     result = reply(model, "--raw", "1")
     assert (result["text"], result["finish_reason"]) == ("ok", "stop")
@@ -322,6 +332,15 @@ def test_bench_needs_only_a_config_and_its_figures_agree(model, tmp_path, device
     assert bytes_read["attention"] == 3 * result["mean_context"] * per_token
     assert sum(bytes_read.values()) == pytest.approx(result["bytes_per_step"], rel=0.01)
     assert all(row["seconds"] > 0 for row in result["profile"]["prefill"])
+
+
+def test_bench_times_drafts_apart_from_plain_decoding(model, device):
+    common = ["bench", model, "--device", device, "--prompt", 20, "--generate", 10]
+    assert "speculative_step_ms" not in json.loads(millrace(*common, "--json"))
+    common += ["--speculate", "ngram"]
+    result = json.loads(millrace(*common, "--json", "--random-weights"))
+    assert result["speculative_step_ms"] > 0
+    assert "takes 16 tokens after --prompt 20" in refusal(*common, "--context", 35)
 
 
 def test_bench_refuses_what_does_not_fit(model):

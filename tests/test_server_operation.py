@@ -190,6 +190,14 @@ def test_metrics_count_a_request(server):
     assert 0 < grown["time_to_first_token_seconds_sum"] <= grown["e2e_request_latency_seconds_sum"]
 
 
+def test_metrics_count_drafts(model):
+    with Server(model, *TINY, "--speculate", "ngram") as server:
+        server.post(PLAIN, **SHORT | {"prompt": [5, 5, 5], "max_tokens": 7, "logit_bias": {5: 100}})
+        metrics = server.metrics()
+    names = ("drafts", "draft_tokens", "accepted_tokens")
+    assert [metrics[f"spec_decode_num_{name}_total"] for name in names] == [1, 4, 4]
+
+
 def test_the_key_origins_and_the_log(model):
     page = "https://app.example"
     with Server(model, *TINY, "--allow-origin", page, key="sesame") as server:

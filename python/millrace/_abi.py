@@ -84,6 +84,7 @@ KvDtype = enum("mr_kv_dtype", "auto", "fp8")
 Quantize = enum("mr_quantize", None, "fp8", "int4", "nvfp4", "nf4")
 Activations = enum("mr_activations", "auto", "16bit", "checkpoint")
 Tuning = enum("mr_tuning", "startup", "cached", "off", "full")
+Speculate = enum("mr_speculate", "off", "ngram")
 EventKind = enum("mr_event_kind", None, "prompt", "token", "end")
 Finish = enum("mr_finish", None, "stop", "length", "cancelled")
 PartKind = enum("mr_part_kind", None, "content", "reasoning", "call", "arguments")
@@ -120,6 +121,7 @@ EngineOptions = struct(
     quantize=Quantize,
     activations=Activations,
     tuning=Tuning,
+    speculate=Speculate,
     random_weights=c_bool,
     preallocate=c_bool,
     no_prefix_cache=c_bool,
@@ -145,6 +147,9 @@ EngineStats = struct(
     prefill_chunk=c_int32,
     longest_sequence=c_int32,
     cache_bytes=c_uint64,
+    drafts=c_uint64,
+    drafted_tokens=c_uint64,
+    accepted_tokens=c_uint64,
 )
 TokenValue = struct("mr_token_value", token=c_int32, value=c_float)
 RequestOptions = struct(
@@ -174,6 +179,8 @@ RequestOptions = struct(
     top_logprobs=c_int32,
     on_ready=c_void_p,
     user=c_void_p,
+    no_speculation=c_bool,
+    random_drafts=c_int32,
 )
 Event = struct(
     "mr_event",

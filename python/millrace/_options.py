@@ -33,6 +33,7 @@ class EngineOptions(DeviceOptions, total=False):
     kv_dtype: KvDtype
     quantize: Quantize | None
     activations: Activations
+    speculate: Literal["off", "ngram"]
     random_weights: bool
     preallocate: bool
     no_prefix_cache: bool
@@ -57,6 +58,7 @@ class RequestOptions(TypedDict, total=False):
     ids_only: bool
     logprobs: bool
     top_logprobs: int
+    no_speculation: bool
 
 
 def device_fields(options: DeviceOptions) -> dict[str, Any]:

@@ -23,6 +23,7 @@ typedef struct benchmark {
     mr_engine_stats stats;
     cli_timing timing; /* the medians */
     double ceiling;    /* bytes a second */
+    double checking;   /* seconds of a step with drafts, or 0 */
     double busiest;    /* expert's load over the mean, or 0 */
     json_t *decode_profile, *prefill_profile;
 } benchmark;
@@ -55,17 +56,21 @@ static mr_status start_engine(benchmark *bench, mr_error *err)
     return MR_OK;
 }
 
+static int by_value(const void *a, const void *b)
+{
+    double x = *(const double *)a, y = *(const double *)b;
+    return (x > y) - (x < y);
+}
+
 static int by_prefill(const void *a, const void *b)
 {
-    double x = ((const cli_timing *)a)->prefill_seconds,
-           y = ((const cli_timing *)b)->prefill_seconds;
-    return (x > y) - (x < y);
+    return by_value(&((const cli_timing *)a)->prefill_seconds,
+                    &((const cli_timing *)b)->prefill_seconds);
 }
 
 static int by_step(const void *a, const void *b)
 {
-    double x = ((const cli_timing *)a)->step_seconds, y = ((const cli_timing *)b)->step_seconds;
-    return (x > y) - (x < y);
+    return by_value(&((const cli_timing *)a)->step_seconds, &((const cli_timing *)b)->step_seconds);
 }
 
 static mr_status time_trials(benchmark *bench, mr_error *err)
@@ -82,6 +87,16 @@ static mr_status time_trials(benchmark *bench, mr_error *err)
     bench->timing = timings[bench->repeats / 2];
     qsort(timings, bench->repeats, sizeof *timings, by_prefill);
     bench->timing.prefill_seconds = timings[bench->repeats / 2].prefill_seconds;
+    return MR_OK;
+}
+
+static mr_status time_speculative_trials(benchmark *bench, mr_error *err)
+{
+    double seconds[1 + MOST_REPEATS]; /* the first is a warm-up */
+    for (int32_t i = 0; i <= bench->repeats; i++)
+        MR_TRY(cli_run_speculative_trial(&seconds[i], bench->engine, &bench->workload, i, err));
+    qsort(seconds + 1, bench->repeats, sizeof *seconds, by_value);
+    bench->checking = seconds[1 + bench->repeats / 2];
     return MR_OK;
 }
 
@@ -104,6 +119,8 @@ static mr_status measure(benchmark *bench, mr_error *err)
 {
     MR_TRY(start_engine(bench, err));
     MR_TRY(time_trials(bench, err));
+    if (bench->options.speculate != MR_SPECULATE_OFF && bench->workload.batch == 1)
+        MR_TRY(time_speculative_trials(bench, err));
     MR_TRY(mr_engine_measure_bandwidth(&bench->ceiling, bench->engine, err));
     MR_TRY(mr_engine_measure_routing(&bench->busiest, bench->engine, profiled_chunk(bench), err));
     if (!bench->profile) return MR_OK;
@@ -152,7 +169,7 @@ static mr_status report(const benchmark *bench, mr_error *err)
                                          : NULL;
         // clang-format off
         return cli_print_json(json_pack(
-            "{s:s, s:i, s:i, s:i, s:f, s:f, s:f, s:f, s:i, s:i, s:I, s:f, s:f, s:o*, s:o*}",
+            "{s:s, s:i, s:i, s:i, s:f, s:f, s:f, s:f, s:i, s:i, s:I, s:f, s:f, s:o*, s:o*, s:o*}",
             "device", bench->stats.device,
             "prompt", workload->prompt, "generate", workload->generate, "batch", workload->batch,
             "prefill_tok_s", prefill_rate, "prefill_ms", 1e3 * timing->prefill_seconds,
@@ -160,6 +177,7 @@ static mr_status report(const benchmark *bench, mr_error *err)
             "timed_steps", timing->steps, "mean_context", timing->mean_context,
             "bytes_per_step", (json_int_t)step_bytes, "read_ceiling_gb_s", bench->ceiling / 1e9,
             "ceiling_share", read_rate / bench->ceiling,
+            "speculative_step_ms", bench->checking > 0 ? json_real(1e3 * bench->checking) : NULL,
             "busiest_expert", bench->busiest > 0 ? json_real(bench->busiest) : NULL,
             "profile", profile), err);
         // clang-format on
@@ -171,6 +189,9 @@ static mr_status report(const benchmark *bench, mr_error *err)
     printf("decode  %10.1f tok/s %10.3f ms a step   %.1f GB/s, %.1f%% of the ceiling of %.1f\n",
            decode_rate, 1e3 * timing->step_seconds, read_rate / 1e9,
            100 * read_rate / bench->ceiling, bench->ceiling / 1e9);
+    if (bench->checking > 0)
+        printf("%d drafts %26.3f ms a step   %.2f times a plain step\n", CLI_TIMED_DRAFTS,
+               1e3 * bench->checking, bench->checking / timing->step_seconds);
     if (bench->busiest > 0)
         printf("routing    the busiest expert has %.2f times the mean load, over %d tokens\n",
                bench->busiest, profiled_chunk(bench));

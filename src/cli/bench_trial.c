@@ -20,6 +20,13 @@ typedef struct trial {
     double made_at[2]; /* when the engine made the first two */
 } trial;
 
+static void fill_randomly(int32_t *ids, size_t n_ids, int32_t vocabulary, uint64_t seed)
+{
+    for (size_t i = 0; i < n_ids; i++) ids[i] = (int32_t)(mr_mix(mr_mix(seed) + i) % vocabulary);
+}
+
+/* ---- Plain decoding -------------------------------------------------------------------------- */
+
 static mr_status submit_all(trial *run, mr_error *err)
 {
     const cli_workload *workload = &run->workload;
@@ -33,6 +40,7 @@ static mr_status submit_all(trial *run, mr_error *err)
             .max_tokens = (int32_t)MR_MIN(max_tokens, run->stats.context),
             .ignore_eos = true,
             .ids_only = true,
+            .no_speculation = true,
         };
         run->submitted_at[i] = mr_now();
         MR_TRY(mr_engine_submit(&run->requests[i], run->engine,
@@ -115,13 +123,70 @@ mr_status cli_run_trial(cli_timing *timing, mr_engine *engine, const cli_workloa
         mr_arena_release(&arena);
         return mr_fail_memory(err);
     }
-    for (size_t i = 0; i < n_ids; i++)
-        run.prompts[i] = (int32_t)(mr_mix(mr_mix(seed) + i) % run.stats.vocabulary);
+    fill_randomly(run.prompts, n_ids, run.stats.vocabulary, seed);
 
     mr_status status = submit_all(&run, err);
     if (status == MR_OK) status = follow_last(&run, mark, err);
     if (status == MR_OK) status = conclude(timing, &run, err);
     for (int32_t i = 0; i < workload->batch; i++) mr_request_free(run.requests[i]);
     mr_arena_release(&arena);
+    return status;
+}
+
+/* ---- Checking drafts ------------------------------------------------------------------------- */
+
+/* The prompt gives the first token, and the next step is queued before the host sees that. */
+enum { TOKENS_BEFORE_DRAFTS = 2 };
+
+/* Times the steps that give the next `n_tokens`. A lucky one gives several, made at one moment. */
+static mr_status time_steps(double *step_seconds, mr_request *request, double submitted_at,
+                            int32_t n_tokens, mr_error *err)
+{
+    mr_event event = {.size = sizeof event};
+    for (int32_t i = 0; i < TOKENS_BEFORE_DRAFTS; i++)
+        MR_TRY(mr_request_next(&event, request, true, err));
+    double began = submitted_at + event.seconds;
+    int32_t steps = 0;
+    for (int32_t i = 0; i < n_tokens; i++) {
+        double previous = event.seconds;
+        MR_TRY(mr_request_next(&event, request, true, err));
+        steps += event.seconds > previous;
+    }
+    *step_seconds = (mr_now() - began) / steps;
+    do MR_TRY(mr_request_next(&event, request, true, err));
+    while (event.kind != MR_EVENT_END);
+    return MR_OK;
+}
+
+mr_status cli_run_speculative_trial(double *step_seconds, mr_engine *engine,
+                                    const cli_workload *workload, uint64_t seed, mr_error *err)
+{
+    mr_engine_stats stats = {.size = sizeof stats};
+    MR_TRY(mr_engine_read_stats(&stats, engine, err));
+    mr_request_options options = {
+        .size = sizeof options,
+        /* The last timed step needs room for its drafts too. */
+        .max_tokens = TOKENS_BEFORE_DRAFTS + workload->generate + CLI_TIMED_DRAFTS,
+        .ignore_eos = true,
+        .ids_only = true,
+        .random_drafts = CLI_TIMED_DRAFTS,
+    };
+    if (options.max_tokens > stats.longest_sequence - workload->prompt)
+        return mr_fail(err, MR_ERR_TOO_LONG,
+                       "timing drafts takes %d tokens after --prompt %d, but a sequence holds %d",
+                       options.max_tokens, workload->prompt, stats.longest_sequence);
+    if (stats.prefill_chunk <= CLI_TIMED_DRAFTS)
+        return mr_fail(err, MR_ERR_ARGUMENT, "timing %d drafts needs a --prefill-chunk above that",
+                       CLI_TIMED_DRAFTS);
+
+    int32_t *prompt = mr_alloc(workload->prompt, sizeof *prompt);
+    if (!prompt) return mr_fail_memory(err);
+    fill_randomly(prompt, workload->prompt, stats.vocabulary, seed);
+    mr_request *request;
+    double now = mr_now();
+    mr_status status = mr_engine_submit(&request, engine, prompt, workload->prompt, &options, err);
+    if (status == MR_OK) status = time_steps(step_seconds, request, now, workload->generate, err);
+    mr_request_free(request);
+    mr_free(prompt);
     return status;
 }

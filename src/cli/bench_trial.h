@@ -18,3 +18,9 @@ typedef struct cli_timing {
 /* `seed` picks the prompts. With `mark`, a profiler is told to collect the timed decode steps. */
 mr_status cli_run_trial(cli_timing *timing, mr_engine *engine, const cli_workload *workload,
                         uint64_t seed, bool mark, mr_error *err);
+
+enum { CLI_TIMED_DRAFTS = 4 };
+
+/* The time of a step that checks so many drafts, for one sequence on an engine that speculates. */
+mr_status cli_run_speculative_trial(double *step_seconds, mr_engine *engine,
+                                    const cli_workload *workload, uint64_t seed, mr_error *err);

@@ -40,7 +40,7 @@ static bool names_device(const char *text)
 /* The values that cannot go straight into mr_engine_options. A choice is -1 unless given. */
 typedef struct spelled_values {
     const char *attention;
-    int tuning, kv_dtype, quantize, activations;
+    int tuning, kv_dtype, quantize, activations, speculate;
 } spelled_values;
 
 static void apply(mr_engine_options *engine, const spelled_values *given, const char *command)
@@ -51,6 +51,7 @@ static void apply(mr_engine_options *engine, const spelled_values *given, const 
     if (given->kv_dtype >= 0) engine->kv_dtype = given->kv_dtype ? MR_KV_FP8 : MR_KV_AUTO;
     if (given->quantize >= 0) engine->quantize = (mr_quantize)(MR_QUANTIZE_FP8 + given->quantize);
     if (given->activations >= 0) engine->activations = (mr_activations)given->activations;
+    if (given->speculate >= 0) engine->speculate = (mr_speculate)given->speculate;
     if (given->attention && !read_attention(engine, given->attention))
         cli_usage_error(command,
                         "--attention takes auto, direct or split:PARTITION[:THRESHOLD], not '%s'",
@@ -63,7 +64,7 @@ static void apply(mr_engine_options *engine, const spelled_values *given, const 
 void cli_parse(const cli_syntax *syntax, int argc, char **argv)
 {
     mr_engine_options unused = {0}, *engine = syntax->engine ? syntax->engine : &unused;
-    spelled_values given = {NULL, -1, -1, -1, -1};
+    spelled_values given = {NULL, -1, -1, -1, -1, -1};
     const cli_option device_options[] = {
         {"--device", "auto|cpu|cuda[:N]", "where to run; auto takes a GPU if there is one",
          .text = &engine->device},
@@ -98,6 +99,8 @@ void cli_parse(const cli_syntax *syntax, int argc, char **argv)
          .choice = &given.quantize},
         {"--activations", "auto|16bit|checkpoint", "whether activations are quantised",
          .choice = &given.activations},
+        {"--speculate", "off|ngram", "check drafts from the context, several tokens a step",
+         .choice = &given.speculate},
         {"--no-prefix-cache", NULL, "compute every prompt in full",
          .flag = &engine->no_prefix_cache},
         {0},

@@ -108,8 +108,10 @@ static json_t *describe_reply(const conversation *run, const cli_reply *reply)
     for (size_t i = 0; i < reply->n_ids; i++)
         json_array_append_new(ids, json_integer(reply->ids[i]));
     double decoding = reply->last_seconds - reply->first_seconds;
+    mr_engine_stats stats = {.size = sizeof stats}; /* this reply is all that the engine has done */
+    mr_engine_read_stats(&stats, run->speaker.engine, NULL);
     // clang-format off
-    return json_pack("{s:s%, s:o, s:s, s:I, s:I, s:f, s:f, s:f}",
+    return json_pack("{s:s%, s:o, s:s, s:I, s:I, s:f, s:f, s:f, s:I, s:I, s:I}",
                      "text", reply->text.data, reply->text.length,
                      "token_ids", ids,
                      "finish_reason", reply->finish == MR_FINISH_STOP ? "stop" : "length",
@@ -117,7 +119,10 @@ static json_t *describe_reply(const conversation *run, const cli_reply *reply)
                      "seed", (json_int_t)run->given.seed,
                      "load_ms", 1e3 * run->load_seconds,
                      "first_token_ms", 1e3 * reply->first_seconds,
-                     "decode_tok_s", decoding > 0 ? (double)(reply->n_ids - 1) / decoding : 0.0);
+                     "decode_tok_s", decoding > 0 ? (double)(reply->n_ids - 1) / decoding : 0.0,
+                     "drafts", (json_int_t)stats.drafts,
+                     "drafted_tokens", (json_int_t)stats.drafted_tokens,
+                     "accepted_tokens", (json_int_t)stats.accepted_tokens);
     // clang-format on
 }
 

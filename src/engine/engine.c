@@ -47,6 +47,7 @@ static mr_status check_options(const mr_engine_options *options, mr_error *err)
         {"quantize", options->quantize, MR_QUANTIZE_NF4},
         {"activations", options->activations, MR_ACTIVATIONS_CHECKPOINT},
         {"tuning", options->tuning, MR_TUNING_FULL},
+        {"speculate", options->speculate, MR_SPECULATE_NGRAM},
     };
     for (size_t i = 0; i < MR_COUNT(numbers); i++)
         if (!(numbers[i].value >= 0 && numbers[i].value <= numbers[i].high))
@@ -116,6 +117,7 @@ static mr_status load(mr_engine *engine, const mr_engine_options *options, mr_er
         .activations = options->activations,
     };
     MR_TRY(mr_program_build(&engine->program, engine->model, &program_options, err));
+    MR_TRY(mr_program_check_speculation(engine->program, options->speculate, err));
     engine->limits = choose_limits(engine, options);
     MR_TRY(mr_runner_create(&engine->runner, engine->device, engine->program, &engine->limits,
                             choose_memory(engine->device, options), err));
@@ -186,6 +188,7 @@ mr_status mr_engine_create(mr_engine **out, mr_model *model, const mr_engine_opt
     if (!engine) return mr_fail_memory(err);
     engine->model = model;
     engine->prefix_cache = !ours.no_prefix_cache;
+    engine->speculates = ours.speculate != MR_SPECULATE_OFF;
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->called, NULL);
     pthread_cond_init(&engine->answered, NULL);

@@ -39,7 +39,7 @@ struct mr_engine {
     mr_limits limits;
     int32_t longest;      /* positions that one sequence can have in the cache */
     int32_t max_requests; /* running and waiting */
-    bool prefix_cache;
+    bool prefix_cache, speculates;
 
     /* The engine's thread's. */
     pthread_t thread;

@@ -17,7 +17,6 @@ static mr_status describe_choice(mr_draw *draw, mr_request *request, int32_t pos
                                  mr_error *err)
 {
     const mr_request_options *options = &request->options;
-    draw->slot = request->job.sequence.slot;
     draw->temperature = options->temperature < LOWEST_TEMPERATURE ? 0 : options->temperature;
     draw->top_k = options->top_k < request->engine->facts.vocabulary ? options->top_k : 0;
     draw->top_p = options->top_p > 0 ? options->top_p : 1;
@@ -40,7 +39,7 @@ mr_status mr_request_draw(mr_draw *draws, int32_t *n_draws, mr_request *request,
         if (!in_prompt && options->prompt_only) break;
         draws[count] = (mr_draw){
             .row = first_row + count,
-            .slot = -1,
+            .slot = in_prompt || run->n_drafts > 0 ? -1 : request->job.sequence.slot,
             .forced = in_prompt ? request->job.sequence.tokens[position] : -1,
             .top_p = 1,
             .logprobs = in_prompt || options->logprobs || options->top_logprobs > 0,
@@ -50,6 +49,35 @@ mr_status mr_request_draw(mr_draw *draws, int32_t *n_draws, mr_request *request,
     }
     *n_draws = count;
     return MR_OK;
+}
+
+/* ---- Drafting -------------------------------------------------------------------------------- */
+
+/* A run's rows are all drawn with the same edits, so it must stop short of where min_tokens changes
+ * them. A repetition penalty does not, since a draft is a token that has been seen already. */
+static int32_t most_drafts(const mr_request *request)
+{
+    int32_t n_generated = request->job.sequence.n_tokens - request->n_prompt;
+    int32_t held_off = request->options.min_tokens - n_generated;
+    return held_off > 0 ? MR_MIN(held_off - 1, MR_MOST_DRAFTS) : MR_MOST_DRAFTS;
+}
+
+static int32_t draft_at_random(mr_request *request, int32_t count)
+{
+    mr_sequence *sequence = &request->job.sequence;
+    int32_t n_tokens = sequence->n_tokens;
+    for (int32_t i = 0; i < count; i++)
+        sequence->tokens[n_tokens + i] = sequence->tokens[mr_mix(mr_mix(n_tokens) + i) % n_tokens];
+    return count;
+}
+
+static void draft(mr_request *request)
+{
+    mr_sequence *sequence = &request->job.sequence;
+    int32_t most = most_drafts(request), n_random = request->options.random_drafts;
+    sequence->n_drafts = n_random > 0 ? draft_at_random(request, MR_MIN(n_random, most))
+                                      : mr_drafter_propose(&request->drafter, sequence->tokens,
+                                                           sequence->n_tokens, most);
 }
 
 /* ---- Accepting ------------------------------------------------------------------------------- */
@@ -74,11 +102,13 @@ static mr_status append_token(mr_request *request, int32_t token, mr_error *err)
     const mr_model_facts *facts = &request->engine->facts;
     const mr_request_options *options = &request->options;
     mr_sequence *sequence = &request->job.sequence;
-    /* One more than it has, since the next token is given a page before the host sees it. */
-    if (!mr_sequence_reserve(sequence, &request->engine->paging, sequence->n_tokens + 2) ||
+    /* Drafts follow it, or the next token, which is given a page before the host sees it. */
+    int32_t length = sequence->n_tokens + 1 + MR_MOST_DRAFTS;
+    if (!mr_sequence_reserve(sequence, &request->engine->paging, length) ||
         !mr_edits_count_generated(&request->edits, token))
         return mr_fail_memory(err);
     sequence->tokens[sequence->n_tokens++] = token;
+    mr_drafter_follow(&request->drafter, sequence->tokens, sequence->n_tokens);
     if (sequence->n_tokens - request->n_prompt == options->min_tokens && !options->ignore_eos &&
         !mr_edits_hold_off(&request->edits, facts->end_tokens, facts->n_end_tokens, false))
         return mr_fail_memory(err);
@@ -127,9 +157,12 @@ mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_dra
                             int32_t n_draws, double now, mr_error *err)
 {
     const mr_request_options *options = &request->options;
-    for (int32_t i = 0; i < n_draws; i++) {
+    bool on_course = true;
+    for (int32_t i = 0; i < n_draws && on_course && request->job.finish == MR_FINISH_NONE; i++) {
         int32_t position = first_predicted(run) + i;
         bool in_prompt = position < request->n_prompt;
+        /* Each row is drawn as plain decoding would draw it, if the drafts before it were right. */
+        if (i < run->n_drafts) on_course = drawn[i].token == request->job.sequence.tokens[position];
         MR_TRY(check_drawn(&drawn[i], position, err));
         if (!in_prompt) MR_TRY(append_token(request, drawn[i].token, err));
 
@@ -143,6 +176,7 @@ mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_dra
         if (!mr_mailbox_post(&request->mailbox, &event)) return mr_fail_memory(err);
         mr_buffer_truncate(&request->text, 0);
     }
+    if (request->job.sequence.n_tokens > request->n_prompt) draft(request);
     return MR_OK;
 }
 

@@ -69,6 +69,9 @@ static void update_stats(mr_engine *engine)
     stats->prompt_tokens = steps->prompt_tokens;
     stats->cached_tokens = steps->cached_tokens;
     stats->generated_tokens = steps->generated_tokens;
+    stats->drafts = steps->drafts;
+    stats->drafted_tokens = steps->drafted_tokens;
+    stats->accepted_tokens = steps->accepted_tokens;
 }
 
 /* Counts go first, so that whoever sees a request end also sees its place and its pages free. */

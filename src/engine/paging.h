@@ -27,6 +27,7 @@ typedef struct mr_sequence {
      * the goal, are taken to be sampled for the next. */
     int32_t goal;       /* positions to compute in all */
     int32_t next_logit; /* logits are wanted from this position on */
+    int32_t n_drafts;   /* guesses that follow the known tokens, for a step to check if it can */
     int32_t save_at;    /* if it is not shared: a length that it may be cut back to, or 0 */
 
     int32_t capacity; /* in blocks, of `tokens`, `hashes` and each table */

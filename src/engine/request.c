@@ -27,6 +27,7 @@ static mr_status check_numbers(const mr_request_options *options, mr_error *err)
         {"presence_penalty", options->presence_penalty, -1e9, 1e9},
         {"frequency_penalty", options->frequency_penalty, -1e9, 1e9},
         {"top_logprobs", options->top_logprobs, 0, MR_MAX_TOP_LOGPROBS},
+        {"random_drafts", options->random_drafts, 0, MR_MOST_DRAFTS},
     };
     for (size_t i = 0; i < MR_COUNT(numbers); i++)
         if (!(numbers[i].value >= numbers[i].low && numbers[i].value <= numbers[i].high))
@@ -67,6 +68,13 @@ static mr_status check_stops(const mr_request_options *options, mr_error *err)
     return MR_OK;
 }
 
+/* A mask or these penalties would differ from row to row of a step that checks drafts. */
+static bool can_speculate(const mr_engine *engine, const mr_request_options *options)
+{
+    return engine->speculates && !options->no_speculation && !options->constraint &&
+           options->presence_penalty == 0 && options->frequency_penalty == 0;
+}
+
 static mr_status check_request(const mr_engine *engine, const int32_t *prompt, size_t n_prompt,
                                const mr_request_options *options, mr_error *err)
 {
@@ -78,6 +86,9 @@ static mr_status check_request(const mr_engine *engine, const int32_t *prompt, s
                        "shorten it",
                        n_prompt);
     MR_TRY(check_numbers(options, err));
+    if (options->random_drafts > 0 && !can_speculate(engine, options))
+        return mr_fail(err, MR_ERR_ARGUMENT,
+                       "random_drafts needs an engine and a request that can speculate");
     MR_TRY(check_bias(options, engine->facts.vocabulary, err));
     return check_stops(options, err);
 }
@@ -126,6 +137,9 @@ static mr_status set_up(mr_request *request, const int32_t *prompt, mr_error *er
         (holds_off &&
          !mr_edits_hold_off(&request->edits, facts->end_tokens, facts->n_end_tokens, true)))
         return mr_fail_memory(err);
+    if (can_speculate(request->engine, options) &&
+        !mr_drafter_init(&request->drafter, prompt, request->n_prompt, request->job.sequence.goal))
+        return mr_fail_memory(err);
     if (!options->ids_only) MR_TRY(set_up_text(request, prompt, err));
     if (options->constraint) MR_TRY(mr_matcher_create(&request->matcher, options->constraint, err));
     return MR_OK;
@@ -135,6 +149,7 @@ static void destroy(mr_request *request)
 {
     mr_matcher_free(request->matcher);
     mr_sequence_release(&request->job.sequence);
+    mr_drafter_release(&request->drafter);
     mr_edits_release(&request->edits);
     mr_stops_release(&request->stops);
     mr_buffer_release(&request->detokenizer.held);

@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 
+#include "engine/drafter.h"
 #include "engine/edits.h"
 #include "engine/engine.h"
 #include "engine/mailbox.h"
@@ -18,6 +19,7 @@ struct mr_request {
     mr_request_options options; /* its pointers are not to be followed */
     int32_t n_prompt;
     mr_edits edits;
+    mr_drafter drafter;
     mr_matcher *matcher;        /* or NULL */
     mr_detokenizer detokenizer; /* without a tokenizer under ids_only */
     mr_stops stops;
@@ -33,8 +35,8 @@ struct mr_request {
 mr_status mr_request_draw(mr_draw *draws, int32_t *n_draws, mr_request *request, const mr_run *run,
                           int32_t first_row, mr_error *err);
 
-/* Takes in the results of those draws and posts their events. Sets job.finish if a token stops the
- * reply. */
+/* Takes in the results of those draws, as far as the run's drafts were right, posts their events
+ * and drafts anew. Sets job.finish if a token stops the reply. */
 mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_drawn *drawn,
                             int32_t n_draws, double now, mr_error *err);
 

@@ -100,6 +100,62 @@ static bool preempt_for(mr_scheduler *scheduler, const mr_sequence *needy)
     return true;
 }
 
+/* ---- Drafts ---------------------------------------------------------------------------------- */
+
+/* With more sequences, those that do not draft would lose more than the others could gain. */
+enum { MOST_SEQUENCES_WITH_DRAFTS = 4 };
+
+static int32_t room_for_drafts(const mr_scheduler *scheduler, const mr_plan *plan)
+{
+    if (plan->n_tokens > plan->n_runs || plan->n_runs > MOST_SEQUENCES_WITH_DRAFTS) return 0;
+    return MR_MIN(1 + MR_MOST_DRAFTS, scheduler->limits.logit_rows) - plan->n_runs;
+}
+
+/* The drafts that could go on from a run of one token, which must be the last that is known. */
+static int32_t drafts_after(const mr_run *run)
+{
+    const mr_sequence *sequence = run->sequence;
+    if (run->n_logits == 0 || run->start != sequence->n_tokens - 1) return 0;
+    return MR_MIN(sequence->n_drafts, sequence->goal - sequence->n_tokens);
+}
+
+void mr_run_set_drafts(mr_run *run, int32_t n_drafts)
+{
+    run->n_drafts = n_drafts;
+    run->n_tokens = run->n_logits = 1 + n_drafts;
+    run->sequence->computed = run->sequence->next_logit = run->start + run->n_tokens;
+}
+
+static void add_drafts(mr_plan *plan, mr_scheduler *scheduler)
+{
+    int32_t room = room_for_drafts(scheduler, plan), n_sharing = 0;
+    if (room == 0) return;
+    for (int32_t i = 0; i < plan->n_runs; i++) n_sharing += drafts_after(&plan->runs[i]) > 0;
+
+    for (int32_t i = plan->n_runs - 1, n_single = plan->n_runs; n_sharing > 0; i--) {
+        mr_run run = plan->runs[i];
+        if (drafts_after(&run) == 0) continue;
+        int32_t share = (room - plan->n_drafts) / n_sharing--;
+        int32_t n_drafts =
+            mr_paging_extend(scheduler->paging, run.sequence, MR_MIN(drafts_after(&run), share));
+        if (n_drafts == 0) continue;
+        mr_run_set_drafts(&run, n_drafts);
+        plan->runs[i] = plan->runs[--n_single];
+        plan->runs[n_single] = run;
+        plan->n_drafts += n_drafts;
+    }
+    plan->n_tokens += plan->n_drafts;
+    plan->n_logits += plan->n_drafts;
+}
+
+bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_plan *plan)
+{
+    if (room_for_drafts(scheduler, plan) == 0) return plan->n_drafts > 0;
+    for (int32_t i = 0; i < plan->n_runs; i++)
+        if (plan->runs[i].sequence && plan->runs[i].sequence->n_drafts > 0) return true;
+    return false;
+}
+
 /* ---- Planning -------------------------------------------------------------------------------- */
 
 static void add_run(mr_plan *plan, mr_sequence *sequence, int32_t n_tokens)
@@ -200,4 +256,5 @@ void mr_scheduler_plan(mr_plan *plan, mr_scheduler *scheduler)
         all_served &= serve(plan, scheduler, sequence);
     /* A sequence that was just pre-empted may still await a token, without which it cannot run. */
     if (all_served && preemptions == scheduler->preemptions) admit(plan, scheduler);
+    add_drafts(plan, scheduler);
 }

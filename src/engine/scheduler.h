@@ -3,11 +3,18 @@
  * Sequences are served in order of arrival. Every running one gets its next token, and what is
  * left of the step goes to prompts, so only the youngest is ever part-way through its own, but for
  * the few tokens after a snapshot of recurrent state. When pages or states run out the youngest is
- * pre-empted: it gives up what it holds and is computed again later. */
+ * pre-empted: it gives up what it holds and is computed again later.
+ *
+ * A small step that only decodes also checks drafts. They get what is left over, and never cost
+ * another sequence its place or its pages. */
 #pragma once
 
 #include "backend/backend.h"
 #include "engine/paging.h"
+
+/* A step with drafts has at most one token more than this, all told: up to eight tokens, a step
+ * costs little more than reading the weights. */
+#define MR_MOST_DRAFTS 7
 
 typedef struct mr_queue {
     mr_sequence *first, *last;
@@ -19,12 +26,13 @@ typedef struct mr_run {
     mr_sequence *sequence;
     int32_t start, n_tokens;
     int32_t n_logits; /* for its last so many tokens */
+    int32_t n_drafts; /* its last so many tokens are guesses */
     int32_t old_state, new_state;
 } mr_run;
 
 typedef struct mr_plan {
     mr_run *runs; /* the caller's, with room for limits.sequences; single tokens come first */
-    int32_t n_runs, n_tokens, n_logits;
+    int32_t n_runs, n_tokens, n_logits, n_drafts;
     mr_sequence *stuck; /* it has the cache to itself, and still the device gives it no page */
 } mr_plan;
 
@@ -55,3 +63,12 @@ void mr_scheduler_remove(mr_scheduler *scheduler, mr_sequence *sequence);
  * again, it must have dealt with the step before this one, by appending each drawn token to its
  * sequence and by parking or removing each sequence that reached its goal. */
 void mr_scheduler_plan(mr_plan *plan, mr_scheduler *scheduler);
+
+/* Whether the caller must deal with this step, the last one planned, before it plans again: the
+ * step checks drafts, or the next one is likely to, and drafts can only follow a known token. */
+bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_plan *plan);
+
+/* Makes a decoding run, and what its sequence has computed, end after so many drafts. The caller
+ * cuts a run to those that were accepted as soon as it has appended the run's tokens, lest a block
+ * with a rejected one be published. The pages stay, to be written again. */
+void mr_run_set_drafts(mr_run *run, int32_t n_drafts);

@@ -136,14 +136,24 @@ static mr_status sample(mr_steps *steps, mr_queued_step *step, mr_error *err)
     return mr_runner_sample(steps->engine->runner, steps->draws, n_draws, err);
 }
 
-static void settle_run(mr_steps *steps, const mr_run *run, const mr_drawn *drawn, int32_t n_draws,
+static void settle_drafts(mr_steps *steps, mr_run *run, int32_t n_accepted)
+{
+    steps->drafts++;
+    steps->drafted_tokens += run->n_drafts;
+    steps->accepted_tokens += n_accepted;
+    mr_run_set_drafts(run, n_accepted);
+}
+
+static void settle_run(mr_steps *steps, mr_run *run, const mr_drawn *drawn, int32_t n_draws,
                        double now)
 {
     mr_job *job = mr_job_of(run->sequence);
     if (n_draws > 0) {
         int32_t n_before = job->sequence.n_tokens;
         mr_request_accept((mr_request *)job, run, drawn, n_draws, now, &job->error);
-        steps->generated_tokens += job->sequence.n_tokens - n_before;
+        int32_t n_new = job->sequence.n_tokens - n_before;
+        steps->generated_tokens += n_new;
+        if (run->n_drafts > 0) settle_drafts(steps, run, MR_MAX(n_new - 1, 0));
     }
     if (job->finish == MR_FINISH_NONE && run->start + run->n_tokens == job->sequence.goal)
         job->finish = MR_FINISH_LENGTH;
@@ -153,7 +163,7 @@ static void settle_run(mr_steps *steps, const mr_run *run, const mr_drawn *drawn
         mr_mailbox_wake(&((mr_request *)job)->mailbox);
 }
 
-static mr_status collect(mr_steps *steps, const mr_queued_step *step, mr_error *err)
+static mr_status collect(mr_steps *steps, mr_queued_step *step, mr_error *err)
 {
     MR_TRY(mr_runner_collect(steps->drawn, steps->engine->runner, err));
     double now = mr_now();
@@ -167,7 +177,9 @@ static mr_status collect(mr_steps *steps, const mr_queued_step *step, mr_error *
 mr_status mr_steps_overlap(mr_steps *steps, bool drain, mr_error *err)
 {
     mr_plan *plan = &steps->newer.plan;
-    if (!drain) mr_scheduler_plan(plan, &steps->engine->scheduler);
+    mr_scheduler *scheduler = &steps->engine->scheduler;
+    drain |= mr_steps_pending(steps) && mr_scheduler_must_wait(scheduler, &steps->older.plan);
+    if (!drain) mr_scheduler_plan(plan, scheduler);
     /* With a step under way it may yet end by itself, and else it will be stuck again. */
     if (!drain && plan->stuck && !mr_steps_pending(steps)) end_stuck(steps, mr_job_of(plan->stuck));
 

@@ -1,5 +1,6 @@
 /* Runs the scheduler's plans on the device, and turns the results into events and ended jobs. The
- * device is kept a step ahead of the host. Only the engine's thread comes here. */
+ * device is kept a step ahead of the host, except around drafts. Only the engine's thread comes
+ * here. */
 #pragma once
 
 #include "engine/engine.h"
@@ -20,6 +21,7 @@ typedef struct mr_steps {
 
     mr_job *ended; /* out of the scheduler's hands, for the caller to announce */
     uint64_t count, prompt_tokens, cached_tokens, generated_tokens;
+    uint64_t drafts, drafted_tokens, accepted_tokens;
 } mr_steps;
 
 mr_status mr_steps_init(mr_steps *steps, mr_engine *engine, mr_error *err);
@@ -31,8 +33,8 @@ bool mr_steps_pending(const mr_steps *steps);
 /* Every turn calls these two, and may announce what has ended in between, since a CPU does all its
  * work in the second. A failure is the device's, and leaves no step under way. */
 
-/* Queues the next forward pass, if anything can run and not `drain`; then finishes the step before.
- */
+/* Queues the next forward pass, if anything can run and neither `drain` nor drafts make it wait;
+ * then finishes the step before. */
 mr_status mr_steps_overlap(mr_steps *steps, bool drain, mr_error *err);
 
 /* Queues the draws from that pass. */

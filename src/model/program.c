@@ -122,6 +122,15 @@ void mr_program_free(mr_program *program)
     mr_free(built);
 }
 
+mr_status mr_program_check_speculation(const mr_program *program, mr_speculate speculate,
+                                       mr_error *err)
+{
+    if (speculate == MR_SPECULATE_OFF || program->state_bytes == 0) return MR_OK;
+    return mr_fail(err, MR_ERR_UNSUPPORTED,
+                   "this model has recurrent state, which cannot take back a rejected draft; "
+                   "leave --speculate off");
+}
+
 void mr_program_weight_bytes(uint64_t *all, uint64_t *per_step, const mr_program *program)
 {
     const mr_model_weights *weights = &((const mr_model_program *)program)->weights;

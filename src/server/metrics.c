@@ -79,6 +79,9 @@ static void write_engine(mr_buffer *out, const mr_engine_stats *stats, const cha
         {"prefix_cache_queries_total", "counter", stats->prompt_tokens, "Tokens looked up."},
         {"prefix_cache_hits_total", "counter", stats->cached_tokens, "Tokens found."},
         {"num_preemptions_total", "counter", stats->preemptions, "Requests that lost their pages."},
+        {"spec_decode_num_drafts_total", "counter", stats->drafts, "Runs of drafts checked."},
+        {"spec_decode_num_draft_tokens_total", "counter", stats->drafted_tokens, "Their tokens."},
+        {"spec_decode_num_accepted_tokens_total", "counter", stats->accepted_tokens, "Those kept."},
     };
     for (size_t i = 0; i < MR_COUNT(rows); i++) {
         write_heading(out, rows[i].name, rows[i].type, rows[i].help);

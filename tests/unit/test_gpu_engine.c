@@ -130,6 +130,50 @@ static void decoding_agrees_with_prefill(void **state)
     compare_decoding_with_prefill(RECURRENT);
 }
 
+static void compare_drafting_with_decoding(const tiny_engine *tiny, int batch)
+{
+    mr_request_options options = BY_NOISE;
+    options.max_tokens = 60;
+    tiny_prompt prompts[N_RIVALS];
+    tiny_reply plain[N_RIVALS];
+    options.no_speculation = true;
+    for (int i = 0; i < batch; i++) {
+        options.seed = i;
+        prompts[i] = foretelling_prompt(tiny, options);
+        plain[i] = generate(tiny, prompts[i], options);
+    }
+
+    mr_engine_stats before = stats_of(tiny);
+    mr_request *requests[N_RIVALS];
+    tiny_gate gate;
+    close_gate(&gate, tiny);
+    options.no_speculation = false;
+    for (int i = 0; i < batch; i++) {
+        options.seed = i;
+        requests[i] = submit_prompt(tiny, prompts[i], options);
+    }
+    open_gate(&gate);
+    for (int i = 0; i < batch; i++) {
+        tiny_reply reply = read_reply(requests[i]);
+        assert_close(difference(&reply, &plain[i]), "drafting in a batch of", batch);
+    }
+    mr_engine_stats after = stats_of(tiny);
+    assert_in_range(after.accepted_tokens - before.accepted_tokens, 15 * batch,
+                    after.drafted_tokens - before.drafted_tokens - 1);
+}
+
+static void checking_drafts_agrees_with_decoding(void **state)
+{
+    (void)state;
+    mr_engine_options options = tested_device();
+    options.speculate = MR_SPECULATE_NGRAM;
+    for (options.max_batch = 1; options.max_batch <= N_RIVALS; options.max_batch++) {
+        tiny_engine tiny = open_tiny_engine(SOME_WINDOWS, options);
+        compare_drafting_with_decoding(&tiny, options.max_batch);
+        close_tiny_engine(&tiny);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -137,6 +181,7 @@ int main(void)
         cmocka_unit_test(logprobs_agree_however_a_request_is_run),
         cmocka_unit_test(logprobs_agree_at_every_batch_size),
         cmocka_unit_test(decoding_agrees_with_prefill),
+        cmocka_unit_test(checking_drafts_agrees_with_decoding),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

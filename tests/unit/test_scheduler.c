@@ -24,7 +24,7 @@ typedef struct client {
 
 typedef struct queued_step {
     mr_run runs[MOST_BATCH];
-    int32_t drawn[MOST_BATCH];
+    int32_t drawn[MOST_BATCH][1 + MR_MOST_DRAFTS];
     mr_plan plan;
 } queued_step;
 
@@ -45,7 +45,8 @@ typedef struct world {
     } states[MOST_PAGES];
     int32_t slots[MOST_BATCH];
     queued_step steps[2];
-    int64_t n_steps, n_stuck;
+    bool speculates;
+    int64_t n_steps, n_stuck, n_waits, n_accepted, n_rejected;
     client clients[N_CLIENTS];
 } world;
 
@@ -76,6 +77,11 @@ static world *make_world(mr_limits limits, int32_t block_size, const int32_t *wi
     return w;
 }
 
+static int32_t between(world *w, int32_t low, int32_t high)
+{
+    return low + (int32_t)random_below(&w->random, high - low + 1);
+}
+
 /* ---- The pretend device ---------------------------------------------------------------------- */
 
 static int32_t token_after(uint64_t history)
@@ -90,8 +96,9 @@ static void write_run(world *w, const mr_run *run)
     int32_t block_size = w->paging.block_size;
     if (c->first_start < 0) c->first_start = run->start;
     for (int32_t p = run->start; p < run->start + run->n_tokens; p++) {
-        if (p >= s->n_tokens) assert_true(p == s->n_tokens && run->n_tokens == 1);
-        int32_t token = p < s->n_tokens ? s->tokens[p] : w->slots[s->slot];
+        bool on_host = p < s->n_tokens + run->n_drafts;
+        if (!on_host) assert_true(p == s->n_tokens && run->n_tokens == 1);
+        int32_t token = on_host ? s->tokens[p] : w->slots[s->slot];
         c->history[p] = mr_mix((p ? c->history[p - 1] : 0) + token);
         for (int32_t g = 0; g < w->paging.n_groups; g++) {
             int32_t page = s->tables[g].pages[p / block_size];
@@ -165,13 +172,17 @@ static void run_on_device(world *w, queued_step *step)
         write_run(w, run);
     }
     assert_true(n_tokens <= w->limits.tokens && n_logits <= w->limits.logit_rows);
+    if (plan->n_drafts > 0) assert_in_range(n_tokens, 2, 1 + MR_MOST_DRAFTS);
     if (w->paging.has_states) carry_states(w, plan);
     for (int32_t i = 0; i < plan->n_runs; i++) {
         const mr_run *run = &plan->runs[i];
         attend(w, run);
-        step->drawn[i] =
-            token_after(((client *)run->sequence)->history[run->start + run->n_tokens - 1]);
-        if (run->n_logits > 0) w->slots[run->sequence->slot] = step->drawn[i];
+        const uint64_t *history = ((client *)run->sequence)->history;
+        int32_t last_known = run->start + run->n_tokens - 1 - run->n_drafts;
+        for (int32_t d = 0; d <= run->n_drafts; d++)
+            step->drawn[i][d] = token_after(history[last_known + d]);
+        if (run->n_logits > 0 && run->n_drafts == 0)
+            w->slots[run->sequence->slot] = step->drawn[i][0];
     }
 }
 
@@ -200,7 +211,7 @@ static void start_job(world *w, client *c, int32_t goal, int32_t next_logit)
 static void submit(world *w, client *c, uint64_t family, int32_t n_prompt, int32_t n_reply,
                    bool scores)
 {
-    assert_true(mr_sequence_reserve(&c->sequence, &w->paging, CONTEXT + 1));
+    assert_true(mr_sequence_reserve(&c->sequence, &w->paging, CONTEXT + 1 + MR_MOST_DRAFTS));
     fill_tokens(c, 0, n_prompt, family);
     c->n_prompt = n_prompt;
     c->sequence.shared = true;
@@ -221,17 +232,43 @@ static void answer(world *w, client *c)
     c->state = ANSWERED;
 }
 
-static void settle(world *w, const mr_run *run, int32_t drawn)
+/* Drafts that are right, each but for one time in four. */
+static void draft(world *w, client *c)
+{
+    mr_sequence *s = &c->sequence;
+    uint64_t history = mr_mix(c->history[s->n_tokens - 2] + s->tokens[s->n_tokens - 1]);
+    s->n_drafts = between(w, 0, 2) ? between(w, 1, MR_MOST_DRAFTS) : 0;
+    for (int32_t p = s->n_tokens; p < s->n_tokens + s->n_drafts; p++) {
+        s->tokens[p] = (token_after(history) + (between(w, 0, 3) == 0)) % 3;
+        history = mr_mix(history + s->tokens[p]);
+    }
+}
+
+static void accept_drafts(world *w, mr_run *run, const int32_t *drawn)
+{
+    mr_sequence *s = run->sequence;
+    int32_t n = 0, stop_at = ((client *)s)->stop_at;
+    for (; n < run->n_drafts && s->tokens[s->n_tokens] == drawn[n] && s->n_tokens + 1 != stop_at;
+         n++)
+        s->n_tokens++;
+    w->n_accepted += n;
+    w->n_rejected += run->n_drafts - n;
+    mr_run_set_drafts(run, n);
+}
+
+static void settle(world *w, mr_run *run, const int32_t *drawn)
 {
     client *c = (client *)run->sequence;
     mr_sequence *s = &c->sequence;
+    if (run->n_drafts > 0) accept_drafts(w, run, drawn);
     int32_t end = run->start + run->n_tokens;
     /* Every row that was asked for comes once and in order, whatever was pre-empted or cached. */
     if (run->n_logits > 0) assert_int_equal(end - run->n_logits, c->rows_from + c->n_rows);
     c->n_rows += run->n_logits;
     if (!c->is_session && run->n_logits > 0 && end >= c->n_prompt) {
         assert_int_equal(end, s->n_tokens);
-        s->tokens[s->n_tokens++] = drawn;
+        s->tokens[s->n_tokens++] = drawn[run->n_drafts];
+        if (w->speculates) draft(w, c);
     }
     if (end == s->goal) assert_int_equal(c->rows_from + c->n_rows, s->goal);
     if (end == s->goal && c->is_session) {
@@ -250,7 +287,9 @@ static bool turn(world *w, bool drain)
     queued_step *older = &w->steps[0], *newer = &w->steps[1];
     bool pending = older->plan.n_runs > 0, stuck = false;
     newer->plan.n_runs = 0;
-    if (!drain || !pending) {
+    bool waits = pending && mr_scheduler_must_wait(&w->scheduler, &older->plan);
+    w->n_waits += waits;
+    if (!pending || !(drain || waits)) {
         mr_scheduler_plan(&newer->plan, &w->scheduler);
         run_on_device(w, newer);
         stuck = newer->plan.stuck && !pending;
@@ -296,11 +335,6 @@ static void end_world(world *w)
 }
 
 /* ---- Any mix --------------------------------------------------------------------------------- */
-
-static int32_t between(world *w, int32_t low, int32_t high)
-{
-    return low + (int32_t)random_below(&w->random, high - low + 1);
-}
 
 static void append_to_session(world *w, client *c, int32_t longest)
 {
@@ -348,11 +382,12 @@ static world *make_random_world(uint64_t seed, bool has_states)
     return w;
 }
 
-static void run_random_worlds(bool has_states)
+static void run_random_worlds(bool has_states, bool speculates)
 {
-    uint64_t preemptions = 0, hits = 0, stuck = 0;
+    uint64_t preemptions = 0, hits = 0, stuck = 0, accepted = 0, rejected = 0;
     for (uint64_t seed = 1; seed <= 1500; seed++) {
         world *w = make_random_world(mr_mix(seed), has_states);
+        w->speculates = speculates;
         bool device_falls_short = seed % 5 == 0;
         if (device_falls_short) w->device_pages = between(w, 1, w->paging.pools[0].limit + 1);
         for (int round = 0; round < 200; round++) {
@@ -364,23 +399,33 @@ static void run_random_worlds(bool has_states)
         if (!device_falls_short) assert_int_equal(w->n_stuck, 0);
         preemptions += w->scheduler.preemptions;
         stuck += w->n_stuck;
+        accepted += w->n_accepted;
+        rejected += w->n_rejected;
+        if (!speculates) assert_int_equal(w->n_waits, 0);
         for (int i = 0; i < N_CLIENTS; i++)
             hits += !w->clients[i].is_session && w->clients[i].first_start > 0;
         end_world(w);
     }
     assert_true(preemptions > 1000 && hits > 1000 && stuck > 100); /* the mix reached all paths */
+    assert_int_equal(accepted > 1000 && rejected > 1000, speculates);
 }
 
 static void any_mix_answers_everyone_and_frees_every_page(void **state)
 {
     (void)state;
-    run_random_worlds(false);
+    run_random_worlds(false, false);
 }
 
 static void any_mix_carries_each_state_and_frees_them_all(void **state)
 {
     (void)state;
-    run_random_worlds(true);
+    run_random_worlds(true, false);
+}
+
+static void any_mix_takes_back_its_rejected_drafts(void **state)
+{
+    (void)state;
+    run_random_worlds(false, true);
 }
 
 /* ---- Particular policies --------------------------------------------------------------------- */
@@ -428,6 +473,43 @@ static void prompts_that_arrive_together_are_computed_once(void **state)
     assert_int_equal(w->clients[1].first_start, 12);
     assert_int_equal(w->clients[2].first_start, 12);
     end_world(w);
+}
+
+/* Offers drafts for the first `n_drafting` of a decoding batch, and gives the next step's plan. */
+static mr_plan plan_with_drafts(int batch, int n_drafting, int32_t *shortest_run, bool *waited)
+{
+    world *w = make_world((mr_limits){.tokens = 32, .sequences = 6, .logit_rows = 32}, 4,
+                          (int32_t[]){0}, 1, 100, 0, SIZE_MAX);
+    for (int i = 0; i < batch; i++) submit(w, &w->clients[i], i, 3, 30, false);
+    for (int i = 0; i < 3; i++) turn(w, false);
+    for (int i = 0; i < n_drafting; i++) w->clients[i].sequence.n_drafts = MR_MOST_DRAFTS;
+    turn(w, false);
+    *waited = w->n_waits > 0;
+    if (*waited) turn(w, false);
+    mr_plan plan = w->steps[0].plan;
+    *shortest_run = INT32_MAX;
+    for (int32_t i = 0; i < plan.n_runs; i++)
+        *shortest_run = MR_MIN(*shortest_run, plan.runs[i].n_tokens);
+    end_world(w);
+    return plan;
+}
+
+static void drafts_share_a_small_step_and_only_they_make_the_host_wait(void **state)
+{
+    (void)state;
+    const struct {
+        int batch, n_drafting, n_drafts, shortest_run;
+    } cases[] = {{1, 0, 0, 1}, {1, 1, 7, 8}, {2, 2, 6, 4}, {3, 1, 5, 1},
+                 {3, 3, 5, 2}, {4, 4, 4, 2}, {5, 5, 0, 1}};
+    for (size_t i = 0; i < MR_COUNT(cases); i++) {
+        int32_t shortest_run;
+        bool waited;
+        mr_plan plan =
+            plan_with_drafts(cases[i].batch, cases[i].n_drafting, &shortest_run, &waited);
+        assert_int_equal(plan.n_drafts, cases[i].n_drafts);
+        assert_int_equal(shortest_run, cases[i].shortest_run);
+        assert_int_equal(waited, cases[i].n_drafts > 0);
+    }
 }
 
 static void the_least_recently_used_prefix_goes_first_and_from_its_end(void **state)
@@ -584,8 +666,10 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_mix_answers_everyone_and_frees_every_page),
         cmocka_unit_test(any_mix_carries_each_state_and_frees_them_all),
+        cmocka_unit_test(any_mix_takes_back_its_rejected_drafts),
         cmocka_unit_test(prompts_share_a_step_with_decoding),
         cmocka_unit_test(prompts_that_arrive_together_are_computed_once),
+        cmocka_unit_test(drafts_share_a_small_step_and_only_they_make_the_host_wait),
         cmocka_unit_test(the_least_recently_used_prefix_goes_first_and_from_its_end),
         cmocka_unit_test(a_window_needs_only_the_end_of_a_cached_prefix),
         cmocka_unit_test(a_modest_cache_is_reused_rather_than_grown),

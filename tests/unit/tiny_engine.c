@@ -147,6 +147,16 @@ tiny_reply generate(const tiny_engine *tiny, tiny_prompt prompt, mr_request_opti
     return read_reply(submit_prompt(tiny, prompt, options));
 }
 
+tiny_prompt foretelling_prompt(const tiny_engine *tiny, mr_request_options options)
+{
+    options.ignore_eos = options.no_speculation = true;
+    tiny_prompt prompt = random_prompt(options.seed, options.max_tokens);
+    tiny_reply reply = generate(tiny, prompt, options);
+    for (int32_t i = 0; i < reply.n_tokens; i++)
+        if (i != 10 && i != 25 && i != 41) prompt.ids[i] = reply.tokens[i];
+    return prompt;
+}
+
 /* ---- Holding the engine still ---------------------------------------------------------------- */
 
 static void wait_at_gate(void *context)
@@ -233,6 +243,6 @@ void run_in_every_way(tiny_reply replies[N_WAYS][N_RIVALS], tiny_layers layers,
 
     tiny = open_tiny_engine(layers, engine_options);
     run_rivals(replies[IN_A_BATCH], &tiny, options);
-    assert_in_range(stats_of(&tiny).steps, 62, 80);
+    assert_in_range(stats_of(&tiny).steps, engine_options.speculate ? 31 : 62, 80);
     close_tiny_engine(&tiny);
 }

@@ -48,6 +48,10 @@ mr_request *submit_prompt(const tiny_engine *tiny, tiny_prompt prompt, mr_reques
 tiny_reply read_reply(mr_request *request);
 tiny_reply generate(const tiny_engine *tiny, tiny_prompt prompt, mr_request_options options);
 
+/* For options so hot that the noise alone picks the tokens: a prompt that holds its own reply of
+ * max_tokens, but for three tokens. Drafts from it are mostly right on any device. */
+tiny_prompt foretelling_prompt(const tiny_engine *tiny, mr_request_options options);
+
 /* Holds an idle engine's thread in a callback, so that whatever is submitted or cancelled before
  * the gate opens reaches it at once. It costs one step, and one token of prompt. */
 typedef struct tiny_gate {
