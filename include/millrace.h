@@ -225,15 +225,15 @@ typedef struct mr_request_options {
     bool logprobs;        /* report the model's own, before penalties and filters */
     bool score_prompt;    /* first report each prompt token after the first, with logprobs */
     bool prompt_only;     /* generate nothing */
+    bool no_speculation;  /* even on an engine that speculates */
     int32_t top_logprobs; /* alternatives reported with each, up to MR_MAX_TOP_LOGPROBS */
+    /* For timing speculation: offers so many random drafts, up to 7, to every decode step. */
+    int32_t random_drafts;
     /* Called on the engine's thread when events become ready, and never after mr_request_free()
      * has returned. It must be quick, and must neither call into the library nor wait for a
      * thread that does. */
     void (*on_ready)(void *user);
     void *user;
-    bool no_speculation; /* even on an engine that speculates */
-    /* For timing such an engine: offer so many random drafts, up to 7, to every decode step. */
-    int32_t random_drafts;
 } mr_request_options;
 
 /* Sets the sampling fields of `options` to the model's own, from generation_config.json. */

@@ -176,11 +176,11 @@ RequestOptions = struct(
     logprobs=c_bool,
     score_prompt=c_bool,
     prompt_only=c_bool,
+    no_speculation=c_bool,
     top_logprobs=c_int32,
+    random_drafts=c_int32,
     on_ready=c_void_p,
     user=c_void_p,
-    no_speculation=c_bool,
-    random_drafts=c_int32,
 )
 Event = struct(
     "mr_event",
