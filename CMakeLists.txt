@@ -1,7 +1,10 @@
 cmake_minimum_required(VERSION 3.20)
-project(millrace VERSION 0.1.0 LANGUAGES C)
+file(STRINGS include/millrace.h version REGEX "^#define MR_VERSION ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(millrace VERSION ${version} LANGUAGES C
+  DESCRIPTION "Runs Hugging Face language models exactly as published")
 
-option(MILLRACE_TESTS "Build the C tests" OFF)
+option(MILLRACE_TESTS "Build the C tests, and make warnings errors" OFF)
 set(MILLRACE_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
 set(CMAKE_C_STANDARD 17)
@@ -9,8 +12,13 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_definitions(_GNU_SOURCE)
+if(NOT CMAKE_BUILD_TYPE)
+  add_compile_options(-O2 -g)
+endif()
+# A newer compiler's warnings must not stop a user's build.
+add_compile_options(-Wall -Wextra $<$<BOOL:${MILLRACE_TESTS}>:-Werror> -Wshadow -Wvla)
 # No contraction, so that the reference arithmetic rounds alike on every processor.
-add_compile_options(-O2 -g -Wall -Wextra -Werror -Wshadow -Wvla -ffp-contract=off)
+add_compile_options(-ffp-contract=off)
 if(MILLRACE_SANITIZE)
   add_compile_options(-fsanitize=${MILLRACE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${MILLRACE_SANITIZE})
@@ -39,18 +47,26 @@ target_link_libraries(millrace_objects PUBLIC PkgConfig::LIBRARY_DEPS Threads::T
 
 add_library(millrace SHARED)
 target_link_libraries(millrace PRIVATE millrace_objects)
-target_include_directories(millrace PUBLIC include)
-set_target_properties(millrace PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+target_include_directories(millrace PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+add_library(millrace::millrace ALIAS millrace)
 
 # The program and the tests link this, so they run from anywhere and can reach base/.
 add_library(millrace_static STATIC)
 target_link_libraries(millrace_static PUBLIC millrace_objects)
 
-if(PROGRAM_SOURCES)
-  add_executable(millrace_program ${PROGRAM_SOURCES})
-  target_link_libraries(millrace_program PRIVATE millrace_static PkgConfig::PROGRAM_DEPS)
-  set_target_properties(millrace_program PROPERTIES OUTPUT_NAME millrace)
+add_executable(millrace_program ${PROGRAM_SOURCES})
+target_link_libraries(millrace_program PRIVATE millrace_static PkgConfig::PROGRAM_DEPS)
+set_target_properties(millrace_program PROPERTIES OUTPUT_NAME millrace)
+
+if(SKBUILD) # pip is building a wheel, which can hold no symbolic links
+  install(TARGETS millrace DESTINATION millrace)
+  install(TARGETS millrace_program DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  return()
 endif()
+
+set_target_properties(millrace PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+include(cmake/install.cmake)
+include(cmake/package.cmake)
 
 file(GLOB EXAMPLES CONFIGURE_DEPENDS examples/*.c)
 foreach(source ${EXAMPLES})

@@ -1,12 +1,15 @@
 # CMake builds and scripts/ does the rest. Every target but gpu-check installs what it lacks.
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = Why is the sky blue? Answer in two sentences.
+PREFIX = /usr/local
+PACKAGES = build/packages
 
 # These reach the program as they were typed, with nothing expanded by make or the shell.
 override export MODEL := $(value MODEL)
 override export PROMPT := $(value PROMPT)
+override export PREFIX := $(value PREFIX)
 
-.PHONY: all run test lint format gpu-check clean
+.PHONY: all run install package test lint format gpu-check clean
 .NOTPARALLEL:
 
 all:
@@ -18,11 +21,19 @@ run: all
 	@python3 scripts/fetch_cuda_wheels.py build/millrace
 	build/millrace run --max-tokens 256 "$$MODEL" "$$PROMPT"
 
+install: all
+	cmake --install build --strip --prefix "$$PREFIX"
+	@if [ -z "$$DESTDIR" ] && [ "$$(id -u)" = 0 ]; then /sbin/ldconfig || true; fi
+
+package: all
+	@scripts/install-packages.sh package
+	cpack --config build/CPackConfig.cmake -B "$(PACKAGES)"
+
 test: lint
 	@scripts/test.sh
 
 lint:
-	@scripts/install-packages.sh build python test
+	@scripts/install-packages.sh build python package test
 	@scripts/install-venv.sh
 	@scripts/lint.sh
 

@@ -29,13 +29,20 @@ for group in "$@"; do
         need ca-certificates ls /etc/ssl/certs/ca-*.crt
         ;;
     python) need python3-venv python3 -c 'import ensurepip' ;;
+    package)
+        command -v dpkg >/dev/null || continue # then there is only the tarball
+        need dpkg-dev dpkg-shlibdeps --version
+        need file file --version
+        ;;
     test)
+        need git git --version
+        need groff-base groff --version
         need libcmocka-dev pkg-config --exists cmocka
         need haproxy env PATH="$PATH:/usr/sbin" haproxy -v
         clang-tidy-14 --version >/dev/null 2>&1 || need clang-tidy clang-tidy --version
         ;;
     *)
-        echo "install-packages.sh: '$group' is not one of build, python and test" >&2
+        echo "install-packages.sh: '$group' is not one of build, python, package and test" >&2
         exit 2
         ;;
     esac

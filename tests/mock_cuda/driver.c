@@ -4,6 +4,7 @@
  * takes
  *
  *   MOCK_CUDA_ARCH   the card, as 90
+ *   MOCK_CUDA_12     if set, the driver is for CUDA 12.8 and not 13.0
  *   MOCK_CUDA_FAULT  a path: while a file is there, launches fail as after an illegal access */
 #include <stdio.h>
 #include <stdlib.h>
@@ -128,7 +129,7 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent stop)
 
 /* clang-format off */
 CUresult cuInit(unsigned flags) { return 0; }
-CUresult cuDriverGetVersion(int *version) { *version = 13000; return 0; }
+CUresult cuDriverGetVersion(int *version) { *version = getenv("MOCK_CUDA_12") ? 12080 : 13000; return 0; }
 CUresult cuGetErrorString(CUresult result, const char **text) { *text = "refused by the mock"; return 0; }
 CUresult cuDeviceGetCount(int *count) { *count = 1; return 0; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { *device = ordinal; return 0; }

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 #include <glob.h>
+#include <libgen.h>
+#include <limits.h>
 #include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -52,12 +54,27 @@ static void *open_under(const char *root, const char *middle, const char *name)
     return handle;
 }
 
-/* The loader's own path comes first, then toolkits, then NVIDIA's pip wheels. */
+/* For mr_free(), or NULL. After pip it is site-packages for the library, and for the program the
+ * root of the environment. */
+static char *folder_above_ours(void)
+{
+    static const char ANCHOR = 0;
+    Dl_info info;
+    struct link_map *map;
+    char path[PATH_MAX];
+    if (!dladdr1(&ANCHOR, &info, (void **)&map, RTLD_DL_LINKMAP)) return NULL;
+    if (!realpath(*map->l_name ? map->l_name : "/proc/self/exe", path)) return NULL;
+    return mr_copy_string(dirname(dirname(path)));
+}
+
+/* The loader's own path comes first, then the wheels that pip put beside ours, then toolkits, and
+ * then other copies of NVIDIA's wheels. */
 static void *find(const char *stem, int driver_version)
 {
-    const char *site = "lib/python3*/*-packages/nvidia/*/lib";
-    char *wheels = mr_user_cache_folder("millrace/wheels");
+    const char *site = "lib*/python3*/*-packages/nvidia/*/lib";
+    char *wheels = mr_user_cache_folder("millrace/wheels"), *above = folder_above_ours();
     const char *places[][2] = {
+        {above, "nvidia/*/lib"},         {above, site},
         {getenv("CUDA_HOME"), "lib64"},  {"/usr/local", "cuda*/lib64"},
         {"/opt", "cuda/lib64"},          {wheels, "nvidia/*/lib"},
         {getenv("VIRTUAL_ENV"), site},   {getenv("CONDA_PREFIX"), site},
@@ -72,6 +89,7 @@ static void *find(const char *stem, int driver_version)
             handle = open_under(places[i][0], places[i][1], name);
     }
     mr_free(wheels);
+    mr_free(above);
     return handle;
 }
 
