@@ -34,12 +34,17 @@ file(GLOB_RECURSE LIBRARY_SOURCES CONFIGURE_DEPENDS
   src/ops/*.c)
 file(GLOB PROGRAM_SOURCES CONFIGURE_DEPENDS src/cli/*.c src/server/*.c)
 
+function(embed output folder header type name)
+  file(GLOB sources CONFIGURE_DEPENDS src/${folder}/*)
+  add_custom_command(OUTPUT ${output}
+    COMMAND ${CMAKE_COMMAND} -DOUTPUT=${output} "-DSOURCES=${sources}" -DHEADER=${header}
+            -DTYPE=${type} -DNAME=${name} -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+    DEPENDS ${sources} cmake/embed.cmake VERBATIM)
+endfunction()
+
 # Kernels are compiled on the user's machine, so their sources go into the library.
-file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS src/backend/cuda/kernels/*)
-add_custom_command(OUTPUT kernel_sources.c
-  COMMAND ${CMAKE_COMMAND} -DOUTPUT=kernel_sources.c "-DSOURCES=${KERNEL_SOURCES}"
-          -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
-  DEPENDS ${KERNEL_SOURCES} cmake/embed.cmake VERBATIM)
+embed(kernel_sources.c backend/cuda/kernels backend/cuda/sources.h mr_kernel_source mr_kernel_sources)
+embed(page_files.c server/page server/page.h api_page_file api_page_files)
 
 add_library(millrace_objects OBJECT ${LIBRARY_SOURCES} kernel_sources.c)
 target_include_directories(millrace_objects PUBLIC include src)
@@ -54,7 +59,7 @@ add_library(millrace::millrace ALIAS millrace)
 add_library(millrace_static STATIC)
 target_link_libraries(millrace_static PUBLIC millrace_objects)
 
-add_executable(millrace_program ${PROGRAM_SOURCES})
+add_executable(millrace_program ${PROGRAM_SOURCES} page_files.c)
 target_link_libraries(millrace_program PRIVATE millrace_static PkgConfig::PROGRAM_DEPS)
 set_target_properties(millrace_program PROPERTIES OUTPUT_NAME millrace)
 

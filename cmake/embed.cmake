@@ -1,5 +1,6 @@
-# Writes OUTPUT, a C file that holds the name and text of each of SOURCES.
-set(text "#include \"backend/cuda/sources.h\"\n\nconst mr_kernel_source mr_kernel_sources[] = {\n")
+# Writes OUTPUT, a C file with the array that HEADER declares: TYPE NAME[], which holds the name and
+# text of each of SOURCES.
+set(text "#include \"${HEADER}\"\n\nconst ${TYPE} ${NAME}[] = {\n")
 foreach(source ${SOURCES})
   get_filename_component(name ${source} NAME)
   file(READ ${source} bytes HEX)

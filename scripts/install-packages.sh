@@ -35,6 +35,9 @@ for group in "$@"; do
         need file file --version
         ;;
     test)
+        # Ubuntu has no such package, so there the page's tests skip.
+        grep -qsx ID=debian /etc/os-release &&
+            need chromium-headless-shell command -v chromium-headless-shell
         need git git --version
         need groff-base groff --version
         need libcmocka-dev pkg-config --exists cmocka

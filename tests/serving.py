@@ -177,7 +177,7 @@ def byte_token(byte):
     return chr(256 + unprintable.index(byte) if byte in unprintable else byte)
 
 
-def write_scripted_model(folder):
+def write_scripted_model(folder, more_scripts=()):
     """A real checkpoint in which the last token alone decides the next, by SCRIPTS. Any other is
     followed by the end. Token ids below 256 are bytes."""
     tokenizer = Tokenizer(models.BPE({byte_token(byte): byte for byte in range(256)}, []))
@@ -185,7 +185,7 @@ def write_scripted_model(folder):
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", "<end>", "<end 2>"])
     tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 256)])
-    scripts = [[cue, *tokens] for cue, tokens in SCRIPTS.items()]
+    scripts = [[cue, *tokens] for cue, tokens in (SCRIPTS | dict(more_scripts)).items()]
     tokenizer.add_tokens(
         [t for script in scripts for t in script if isinstance(t, str) and "<end" not in t]
     )

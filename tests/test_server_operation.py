@@ -70,7 +70,7 @@ def test_bodies_that_are_not_requests(server, body, cause):
 
 def test_paths_and_methods(server):
     asked = [
-        ("GET", "/"),
+        ("GET", "/v2"),
         ("GET", PLAIN),
         ("POST", "/health"),
         ("OPTIONS", PLAIN),

@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "server/job.h"
+#include "server/page.h"
 #include "server/write.h"
 
 static bool read_stats(mr_engine_stats *stats, api_service *service, http_client *client)
@@ -145,11 +146,14 @@ void api_route(api_service *service, http_client *client)
 {
     const char *method = http_method(client);
     const route *found = find_route(http_path(client));
+    const api_page_file *page_file = api_page_find(http_path(client));
     bool is_get = !strcmp(method, "GET") || !strcmp(method, "HEAD"),
          is_post = !strcmp(method, "POST");
 
     if (allow_origin(&service->options, client) && !strcmp(method, "OPTIONS")) {
         answer_preflight(client);
+    } else if (page_file && is_get) {
+        api_page_send(client, page_file); /* it holds no secret, and asks for the key itself */
     } else if (!(found && found->get == get_health) && !is_authorised(&service->options, client)) {
         http_set_header(client, "WWW-Authenticate", "Bearer");
         refuse(client, 401, "invalid_api_key",
