@@ -154,6 +154,8 @@ def calling(arguments):
         ({}, '"messages" should be an array'),
         ({"messages": []}, "at least one message"),
         ({"messages": ["hi"]}, 'messages[0]: a message should be an object with a "role"'),
+        ({"messages": [{"role": "user", "text": "hi"}]}, 'messages[0]: "content" is missing'),
+        ({"messages": [{"role": "system", "Content": "hi"}, ASK]}, '"content" is missing'),
         ({"messages": [say("user", 3)]}, "messages[0]: content should be a string"),
         ({"messages": [say("user", [{"type": "image_url"}])]}, 'has the type "image_url"'),
         ({"messages": [say("user", [{"type": "text"}])]}, "content[0] should be"),

@@ -247,6 +247,10 @@ def test_chat_with_another_template(model):
     template.write_text("\ufeff{{ messages[0].content }}|{{ add_generation_prompt }}")
     chat = "\ufeff" + json.dumps({"messages": [{"role": "user", "content": "é"}]})
     assert millrace("tokenize", model, "--chat", "--template", template, stdin=chat) == "é|True"
+    for empty in "", "\ufeff\r\n":
+        template.write_text(empty)
+        message = refusal("tokenize", model, "--chat", "--template", template, stdin=chat)
+        assert "template is empty" in message
 
 
 @pytest.mark.parametrize(

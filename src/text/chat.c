@@ -182,6 +182,9 @@ static mr_status probe_parts(variant *subject, unsigned role, json_t *tokens, mr
 static mr_status load_variant(variant *out, const char *source, size_t length, json_t *tokens,
                               mr_error *err)
 {
+    if (strspn(source, " \t\r\n") == length)
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "the chat template is empty; supply another, or use a raw prompt");
     out->source = mr_copy(source, length);
     if (!out->source) return mr_fail_memory(err);
     mr_status status = mr_jinja_compile(&out->jinja, source, length, err);

@@ -53,6 +53,9 @@ static mr_status adapt_content(json_t *message, unsigned role, const mr_message_
                                mr_error *err)
 {
     const json_t *content = json_object_get(message, "content");
+    /* Its text is under another key, and most templates would leave it out without a word. */
+    if (!content && role & (MR_ROLE_SYSTEM | MR_ROLE_USER))
+        return mr_fail(err, MR_ERR_ARGUMENT, "\"content\" is missing");
     if (!content || json_is_null(content))
         return style->without_nulls ? put(message, "content", json_string(""), err) : MR_OK;
     if (json_is_string(content)) return MR_OK;
