@@ -20,6 +20,7 @@ add_compile_options(-Wall -Wextra $<$<BOOL:${MILLRACE_TESTS}>:-Werror> -Wshadow 
 # No contraction, so that the reference arithmetic rounds alike on every processor.
 add_compile_options(-ffp-contract=off)
 if(MILLRACE_SANITIZE)
+  add_compile_options(-O1 -g1) # far quicker to build, and reports still name their lines
   add_compile_options(-fsanitize=${MILLRACE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${MILLRACE_SANITIZE})
 endif()

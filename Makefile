@@ -29,7 +29,8 @@ package: all
 	@scripts/install-packages.sh package
 	cpack --config build/CPackConfig.cmake -B "$(PACKAGES)"
 
-test: lint
+test:
+	@scripts/install-packages.sh build python test
 	@scripts/test.sh
 
 lint:

@@ -16,7 +16,7 @@ if [[ ${1:-} == --format ]]; then
 fi
 
 tidy() {
-    local program=clang-tidy-14 options=(--quiet -p build)
+    local program=clang-tidy-14 options=(--quiet -p build-lint)
     if ! command -v $program >/dev/null; then
         program=clang-tidy
         # Each release adds checks to the families that .clang-tidy turns on.
@@ -25,7 +25,8 @@ tidy() {
             options+=('--warnings-as-errors=-*')
         fi
     fi
-    scripts/build.sh build -DMILLRACE_TESTS=ON || return
+    # For its compile commands only. `make test` may be building in the other folders meanwhile.
+    cmake -S . -B build-lint -G Ninja -DMILLRACE_TESTS=ON >/dev/null || return
     sources c | xargs -d '\n' -n 1 -P "$(nproc)" $program "${options[@]}" 2>&1 |
         sed -E '/^[0-9]+ warnings? generated\.$/d'
 }

@@ -1,8 +1,14 @@
 #!/usr/bin/env bash
-# The C tests, plain and under sanitizers, and then the Python tests. `make test` prepares for it.
+# Runs every stage of `make test`, and fails at the end if any did. The stages follow each other
+# while lint runs beside them at a lower priority, on whatever they leave idle.
 set -euo pipefail
 shopt -s nullglob
 cd "$(dirname "$0")/.."
+
+# Huge pages for malloc() save compilers and clang-tidy some 10% of their time.
+export GLIBC_TUNABLES=glibc.malloc.hugetlb=1${GLIBC_TUNABLES:+:$GLIBC_TUNABLES}
+# The venv comes without bytecode, and compiling torch and transformers takes longer than loading.
+export PYTHONPYCACHEPREFIX=$PWD/build/pycache PYTHONDONTWRITEBYTECODE=
 
 # Sanitizers before GCC 14 cannot place their shadow memory under the wider address randomisation
 # of newer kernels. Some containers forbid turning it off.
@@ -16,21 +22,60 @@ run_ctest() { # FOLDER [OPTION...]
 }
 
 sanitized() { # FOLDER SANITIZERS SOURCE...
-    echo "== C tests under -fsanitize=$2"
     local names
-    mapfile -t names < <(basename --suffix .c "${@:3}")
+    mapfile -t names < <(basename --multiple --suffix .c "${@:3}")
     scripts/build.sh "$1" -DMILLRACE_TESTS=ON -DMILLRACE_SANITIZE="$2" "${names[@]}"
     run_ctest "$1" --tests-regex "^($(IFS='|' && echo "${names[*]}"))\$"
 }
 
-echo "== C tests"
-scripts/build.sh build -DMILLRACE_TESTS=ON
-run_ctest build
-# CUDA's driver maps memory in the range that AddressSanitizer otherwise guards.
-ASAN_OPTIONS=protect_shadow_gap=0${ASAN_OPTIONS:+:$ASAN_OPTIONS} \
-    sanitized build-asan address,undefined tests/unit/test_*.c
-scripts/build.sh build-asan millrace_program # for tests/test_cuda_host.py
-sanitized build-tsan thread tests/unit/test_{engine,scheduler}*.c
+under_asan() {
+    # CUDA's driver maps memory in the range that AddressSanitizer otherwise guards.
+    ASAN_OPTIONS=protect_shadow_gap=0${ASAN_OPTIONS:+:$ASAN_OPTIONS} \
+        sanitized build-asan address,undefined tests/unit/test_*.c
+    scripts/build.sh build-asan millrace_program # for the Python tests
+}
 
-echo "== Python tests"
-exec .venv/bin/python -m pytest -q -n 2
+logs=$(mktemp -d)
+touch "$logs/failed"
+declare -A running=()
+trap 'for pid in "${running[@]}"; do kill -- "-$pid" 2>/dev/null || true; done; rm -r "$logs"' EXIT
+
+stage() { # NAME COMMAND...
+    echo "== $1"
+    local TIMEFORMAT="$1: %0R s, with %0U + %0S s of CPU" status
+    set +e # `||` would turn -e off inside the command too
+    { time (set -e && "${@:2}") 2>&3; } 3>&2 2>>"$logs/times"
+    status=$?
+    set -e
+    ((status == 0)) || echo "failed: $1" >>"$logs/failed"
+}
+
+start() { # NAME COMMAND...: a stage in the background, in a process group that the trap can end
+    set -m
+    stage "$@" </dev/null >"$logs/$1" 2>&1 &
+    set +m
+    running[$1]=$!
+}
+
+finish() { # NAME
+    wait "${running[$1]}" || echo "failed: $1" >>"$logs/failed"
+    unset "running[$1]"
+    cat "$logs/$1"
+}
+
+start venv scripts/install-venv.sh
+stage build scripts/build.sh build -DMILLRACE_TESTS=ON
+finish venv
+if grep . "$logs/failed" >&2; then exit 1; fi # the rest needs both
+
+start lint nice scripts/lint.sh
+stage "C tests" run_ctest build
+stage "C tests under ASan and UBSan" under_asan
+stage "C tests under TSan" sanitized build-tsan thread tests/unit/test_{engine,scheduler}*.c
+# A file stays with one worker, so that its fixtures are made once.
+stage "Python tests" .venv/bin/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+finish lint
+
+echo "== Summary"
+cat "$logs/times"
+! grep . "$logs/failed" >&2

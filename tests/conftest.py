@@ -6,6 +6,8 @@ import pytest
 from support import BUILD, SHARED_DATA, SMOLLM2, has_gpu
 
 os.environ["MILLRACE_LIBRARY"] = str(BUILD / "libmillrace.so")  # for the Python package
+# torch's threads spin while they wait, which on shared cores makes tiny models many times slower.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

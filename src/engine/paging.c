@@ -60,7 +60,7 @@ void mr_paging_init(mr_paging *paging, const mr_program *program, const mr_pagin
         paging->groups[g] = program->groups[g];
         init_pool(paging, g, config->keep / block_bytes, config);
     }
-    if (paging->has_states)
+    if (program->state_bytes > 0)
         init_pool(paging, MR_STATE_POOL,
                   MR_MAX(config->keep / program->state_bytes, (size_t)FEWEST_SNAPSHOTS), config);
 }
