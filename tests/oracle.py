@@ -71,7 +71,7 @@ def shape_values(normal, name, family, sharpness):
     elif "embed_tokens" in name and not family.startswith("gemma"):
         values = 0.3 * normal
     elif family == "gpt_oss" and "experts" in name:  # transposed, and large enough to be clamped
-        values = normal * normal.shape[1] ** -0.5 * (4 if "gate_up" in name else 0.1)
+        values = normal * normal.shape[1] ** -0.5 * (4 if "gate_up" in name else 0.2)
     else:
         values = normal * inputs**-0.5
 

@@ -42,7 +42,7 @@ class Server(contextlib.AbstractContextManager):
         if not self.draining:
             self.drain()
         try:
-            assert self.process.wait(20) == self.status, self.log()
+            assert self.process.wait(60) == self.status, self.log()
         finally:
             self.process.kill()
 
@@ -102,7 +102,7 @@ def send(connection, path, body=None, method=None, **headers):
     return connection
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"

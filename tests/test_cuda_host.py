@@ -243,6 +243,12 @@ def test_inspect_leaves_out_other_models_and_other_builds(model, start, cache, t
     assert tuning(model, cache) == []
 
 
+def test_a_profiler_is_given_one_range_and_only_if_asked(start):
+    for options, ranges in ((), 0), (("--profile",), 1):
+        events = start("--tuning", "off", *options)
+        assert events["collect"] == events["stop-collecting"] == ranges
+
+
 # ---- Refusals and faults -------------------------------------------------------------------------
 
 

@@ -195,7 +195,7 @@ def test_longrope_goes_beyond_its_first_context_only_if_asked(longrope):
         ("gpt_oss", {"swiglu_limit": 9}, "swiglu_limit"),
         ("qwen3_5", {"linear_num_key_heads": 2}, "linear_num_key_heads"),
         ("qwen3_5", {"layer_types": [WINDOWED, FULL]}, "linear_attention"),
-        ("qwen3_5", {"linear_key_head_dim": 64}, "--device cpu"),
+        ("qwen3_5", {"linear_key_head_dim": 20}, "--device cpu"),
     ],
 )
 def test_a_config_that_we_would_misread_is_refused(family, changes, words, tmp_path):

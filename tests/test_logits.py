@@ -118,6 +118,13 @@ def test_both_spellings_of_rope_hold_over_2000_tokens(device, run, tmp_path):
     assert np.array_equal(run(reference, prefill=1990), logits)
 
 
+@pytest.mark.parametrize("policy", ["auto", "direct", "split:64", "split:192:550"])
+def test_a_long_context_is_decoded_under_every_attention_policy(policy, device, run, tmp_path):
+    reference = Reference(make_checkpoint(tmp_path), random_ids(512 + 64))
+    options = ("--attention", policy, "--block-size", 16, "--prefill-chunk", 128)
+    reference.check(run(reference, *options, prefill=512), device)
+
+
 @pytest.mark.parametrize("stored", ["both", "only the head", "two that differ"])
 def test_a_tied_matrix_may_be_stored_in_any_way(stored, device, run, tmp_path):
     config = oracle.tiny_config(tie_word_embeddings=True)

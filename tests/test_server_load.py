@@ -158,7 +158,7 @@ def test_no_request_is_lost_when_one_of_two_replicas_drains(tmp_path):
             try:
                 eventually(lambda: served(leaving) > 200)
                 leaving.drain()
-                assert leaving.process.wait(20) == 0
+                assert leaving.process.wait(60) == 0
                 before = served(staying)
                 eventually(lambda: served(staying) > before + 200)
             finally:

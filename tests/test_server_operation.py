@@ -26,8 +26,15 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    limits = ("--max-body", "1M", "--client-timeout", 1, "--max-batch", 2, "--max-queue", 1)
+    limits = ("--max-body", "1M", "--max-batch", 2, "--max-queue", 1)
     with Server(model, *TINY, *limits, "--served-model-name", 'a"b\\') as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def impatient(model):
+    """Kept apart, because on a busy machine any client may be this slow."""
+    with Server(model, *TINY, "--client-timeout", 1, "--max-batch", 2) as server:
         yield server
 
 
@@ -102,8 +109,8 @@ def test_what_is_not_http(server, text):
         assert read_error(connection)[0] == 400
 
 
-def test_a_client_that_trickles_or_says_nothing_is_let_go(server):
-    with server.socket() as slow, server.socket() as silent:
+def test_a_client_that_trickles_or_says_nothing_is_let_go(impatient):
+    with impatient.socket() as slow, impatient.socket() as silent:
         for byte in raw_post(SHORT)[:15]:
             slow.sendall(bytes([byte]))
             time.sleep(0.1)
@@ -111,13 +118,13 @@ def test_a_client_that_trickles_or_says_nothing_is_let_go(server):
         assert silent.recv(1) == b""
 
 
-def test_a_client_that_stops_reading_is_let_go(server):
+def test_a_client_that_stops_reading_is_let_go(impatient):
     with socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        connection.connect(("127.0.0.1", server.port))
+        connection.connect(("127.0.0.1", impatient.port))
         connection.sendall(raw_post(ENDLESS | {"stream": True, "logprobs": 20, "n": 2}))
-        server.wait_for(num_requests_running=2)
-        server.wait_for(num_requests_running=0)
+        impatient.wait_for(num_requests_running=2)
+        impatient.wait_for(num_requests_running=0)
 
 
 def test_a_client_that_reads_late_loses_nothing(model):
@@ -153,10 +160,10 @@ def test_a_full_queue_refuses_and_leaving_frees_everything(server, stream):
     assert server.metrics()['request_success_total finished_reason="abort"'] == aborted + 3
 
 
-def test_a_wait_in_the_queue_is_not_the_clients_fault(server):
-    blocker = send(server.connect(), PLAIN, ENDLESS | {"n": 2})
-    server.wait_for(num_requests_running=2)
-    with contextlib.closing(send(server.connect(), PLAIN, SHORT)) as patient:
+def test_a_wait_in_the_queue_is_not_the_clients_fault(impatient):
+    blocker = send(impatient.connect(), PLAIN, ENDLESS | {"n": 2})
+    impatient.wait_for(num_requests_running=2)
+    with contextlib.closing(send(impatient.connect(), PLAIN, SHORT)) as patient:
         time.sleep(1.3)
         blocker.close()
         assert patient.getresponse().status == 200

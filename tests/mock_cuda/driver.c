@@ -169,8 +169,8 @@ CUresult cuEventSynchronize(CUevent event) { return 0; }
 CUresult cuModuleUnload(CUmodule module) { return destroy(module); }
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) { *function = module; return 0; }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) { return value <= shared_bytes() ? 0 : INVALID_VALUE; }
-CUresult cuProfilerStart(void) { return 0; }
-CUresult cuProfilerStop(void) { return 0; }
+CUresult cuProfilerStart(void) { mock_log("collect"); return 0; }
+CUresult cuProfilerStop(void) { mock_log("stop-collecting"); return 0; }
 
 size_t cublasLtGetVersion(void) { return 130000; }
 const char *cublasLtGetStatusString(cublasStatus_t status) { return "refused by the mock"; }

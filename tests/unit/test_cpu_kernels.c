@@ -137,13 +137,14 @@ static void blends_agree(void **state)
 {
     static const int32_t WIDTHS[] = {2, 24, 64, 96, 251, 256};
     enum { ROWS = 37 };
+    const mr_cpu_kernels *kernels = kernels_under_test(state);
     for (size_t i = 0; i < MR_COUNT(WIDTHS); i++) {
         uint64_t seed = i;
         int32_t width = WIDTHS[i];
         float *rows = random_floats(&seed, (size_t)ROWS * width);
         float *shares = random_floats(&seed, ROWS), *ours = random_floats(&seed, width);
         float *plain = mr_copy(ours, width * sizeof *ours);
-        kernels_under_test(state)->blend(ours, 0.3f, shares, rows, ROWS, width);
+        kernels->blend(ours, 0.3f, shares, rows, ROWS, width);
         mr_cpu_plain_kernels()->blend(plain, 0.3f, shares, rows, ROWS, width);
         assert_true(relative_error(ours, plain, width) < 1e-6);
         float *owned[] = {rows, shares, ours, plain};
