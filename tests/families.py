@@ -42,6 +42,9 @@ EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 
 LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 88}
 
 SETTINGS = {
+    "mistral": {"sliding_window": 21},
+    "qwen2": {},
+    "qwen3": {},
     "gemma2": GEMMA
     | {"query_pre_attn_scalar": 40, "attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA

@@ -1,4 +1,5 @@
-"""Quantised experts, against transformers on the weights that their own library decodes."""
+"""Quantised experts, and quantised families other than Llama, against transformers on the weights
+that their own library decodes."""
 
 import dataclasses
 import functools

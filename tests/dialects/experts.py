@@ -1,4 +1,5 @@
-"""Tiny models whose experts are quantised, in each way that such models are published.
+"""Tiny quantised models of the families beyond Llama, above all those with experts, in each way
+that they are published.
 
 A case is two folders: `stored`, which each format's library wrote, and `decoded`, a plain f32 model
 of the values that the library reads back, which is what transformers runs.
@@ -33,6 +34,7 @@ SIZES = {
 EXPERTS = {"moe_intermediate_size": 192}
 SHARED = EXPERTS | {"shared_expert_intermediate_size": 192}
 GEMMA = families.GEMMA4_EXPERTS | EXPERTS | {"intermediate_size": 64}
+DENSE = {"intermediate_size": 256}
 GPT_OSS = {"intermediate_size": 96}
 
 
@@ -109,6 +111,7 @@ MLX_WRITERS = {
     r"proj|embed_tokens|lm_head": writer("mlx", 4, 64),
 }
 MLX = {"bits": 4, "group_size": 64}, MLX_WRITERS, {"uint4-g64-offsets", "uint8-g64-offsets"}
+DENSE_MLX = *MLX[:2], {"uint4-g64-offsets"}
 
 # fmt: off
 EXPERT_CASES = {
@@ -153,6 +156,19 @@ EXPERT_CASES = {
                                 gptq(4, 64, sym=False, desc_act=True),
                                 {LAYERS: writer("gptqmodel", 4, 64, 1, order="own")},
                                 {"uint4-g64-zeros-permuted"}, unchanged),
+    # Dense families other than Llama, in the formats that they are mostly published in.
+    "mistral-gptq": Case("mistral", DENSE, *dense("gptq-v1", LAYERS), {"uint4-g128-zeros"}),
+    "qwen2-awq": Case("qwen2", DENSE, *dense("awq", LAYERS), {"uint4-g128-zeros"}),
+    "qwen3-dense-fp8-block": Case("qwen3", DENSE, *dense("fp8-block", LAYERS), {"e4m3-b128x128"}),
+    "qwen3-dense-nf4": Case("qwen3", DENSE, *dense("bnb-nf4-nested", LAYERS), {"table4-g64"}),
+    "qwen3-dense-mlx": Case("qwen3", DENSE, *DENSE_MLX, mlx_layout, unchanged),
+    "qwen3.5-dense-mixed": Case("qwen3_5", DENSE, modelopt("MIXED_PRECISION"),
+                                {r"mlp\.": writer("modelopt_nvfp4"),
+                                 r"_proj(_qkv|_z)?\.": writer("modelopt_fp8", "tensor")},
+                                {"e2m1-g16", "e4m3"}),
+    "qwen3.5-dense-mlx": Case("qwen3_5", DENSE, *DENSE_MLX, mlx_layout, mlx_names),
+    "gemma3-w4a16": Case("gemma3", DENSE, *dense("ct-w4a16", LAYERS), {"uint4-g128"}),
+    "gemma3-nf4": Case("gemma3", DENSE, *dense("bnb-nf4-nested", LAYERS), {"table4-g64"}),
 }
 # fmt: on
 
