@@ -46,6 +46,7 @@ class Meters {
 class Reply {
   content = "";
   reasoning = "";
+  note = "";
   meters = new Meters();
 
   constructor() {
@@ -56,8 +57,8 @@ class Reply {
     this.views = {
       reasoning: add(details, "p", "reasoning"),
       content: add(this.element, "p", "content"),
-      note: add(this.element, "p", "note"),
     };
+    this.footnote = add(this.element, "p", "note");
     this.meters.draw();
   }
 
@@ -78,7 +79,11 @@ class Reply {
     cancelAnimationFrame(this.frame);
     this.frame = null;
     const { scrollHeight, scrollTop, clientHeight } = ui.scroller;
-    for (const [part, view] of Object.entries(this.views)) view.textContent = this[part];
+    for (const [part, view] of Object.entries(this.views)) {
+      const added = this[part].slice(view.textContent.length);
+      if (added) view.append(added); // replacing the text would undo the reader's selection
+    }
+    this.footnote.textContent = this.note;
     this.meters.draw();
     if (scrollHeight - scrollTop - clientHeight < 40) scrollToEnd();
   }
