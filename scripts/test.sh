@@ -44,7 +44,7 @@ stage() { # NAME COMMAND...
     echo "== $1"
     local TIMEFORMAT="$1: %0R s, with %0U + %0S s of CPU" status
     set +e # `||` would turn -e off inside the command too
-    { time (set -e && "${@:2}") 2>&3; } 3>&2 2>>"$logs/times"
+    { time { (set -e && "${@:2}") 2>&3; }; } 3>&2 2>>"$logs/times"
     status=$?
     set -e
     ((status == 0)) || echo "failed: $1" >>"$logs/failed"
