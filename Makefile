@@ -30,11 +30,11 @@ package: all
 	cpack --config build/CPackConfig.cmake -B "$(PACKAGES)"
 
 test:
-	@scripts/install-packages.sh build python test
+	@scripts/install-packages.sh build python package test
 	@scripts/test.sh
 
 lint:
-	@scripts/install-packages.sh build python package test
+	@scripts/install-packages.sh build python test
 	@scripts/install-venv.sh
 	@scripts/lint.sh
 

@@ -12,7 +12,7 @@ import numpy as np
 import oracle
 import pytest
 from mock_hub import NAME, MockHub, etag_of
-from support import PROGRAM, attempt, millrace, refusal
+from support import PROGRAM, ROOT, attempt, millrace, refusal
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"
@@ -274,3 +274,19 @@ def test_nor_can_what_the_hub_says(hub, files, tmp_path):
     hub.publish(files | {INDEX: json.dumps({"weight_map": {"a": outside}}).encode(), outside: b"1"})
     assert "inside" in refusal("pull", NAME)
     assert not list(tmp_path.rglob("escaped*"))
+
+
+def test_python_reports_a_download_and_ctrl_c_ends_the_wait(hub, files):
+    script = f"""
+import millrace, os, signal, threading
+def stall(file, done, total):
+    if file.endswith("safetensors") and total:
+        print(file, total, flush=True)
+        os.kill(os.getpid(), signal.SIGINT)
+        threading.Event().wait()
+signal.signal(signal.SIGINT, signal.default_int_handler)
+millrace.Model({NAME!r}, on_progress=stall)"""
+    result = attempt("-c", script, program=sys.executable, env={"PYTHONPATH": str(ROOT / "python")})
+    file, total = result.stdout.decode().split()
+    assert int(total) == len(files[file])
+    assert result.stderr.endswith(b"KeyboardInterrupt\n")
