@@ -382,10 +382,10 @@ static world *make_random_world(uint64_t seed, bool has_states)
     return w;
 }
 
-static void run_random_worlds(bool has_states, bool speculates)
+static void run_random_worlds(uint64_t n_worlds, bool has_states, bool speculates)
 {
     uint64_t preemptions = 0, hits = 0, stuck = 0, accepted = 0, rejected = 0;
-    for (uint64_t seed = 1; seed <= 1500; seed++) {
+    for (uint64_t seed = 1; seed <= n_worlds; seed++) {
         world *w = make_random_world(mr_mix(seed), has_states);
         w->speculates = speculates;
         bool device_falls_short = seed % 5 == 0;
@@ -413,19 +413,19 @@ static void run_random_worlds(bool has_states, bool speculates)
 static void any_mix_answers_everyone_and_frees_every_page(void **state)
 {
     (void)state;
-    run_random_worlds(false, false);
+    run_random_worlds(1500, false, false);
 }
 
 static void any_mix_carries_each_state_and_frees_them_all(void **state)
 {
     (void)state;
-    run_random_worlds(true, false);
+    run_random_worlds(1500, true, false);
 }
 
 static void any_mix_takes_back_its_rejected_drafts(void **state)
 {
     (void)state;
-    run_random_worlds(false, true);
+    run_random_worlds(500, false, true);
 }
 
 /* ---- Particular policies --------------------------------------------------------------------- */

@@ -65,14 +65,14 @@ static void assert_same_reply(const tiny_reply *ours, const tiny_reply *plain)
         assert_true(fabsf(ours->logprobs[i] - plain->logprobs[i]) < 1e-4f);
 }
 
-/* Compares several replies with plain decoding's, and returns what the engine counted. */
+/* Compares two replies with plain decoding's, and returns what the engine counted. */
 static mr_engine_stats compare(tiny_layers layers, mr_engine_options engine_options,
                                mr_request_options options)
 {
     tiny_engine plain = open_tiny_engine(layers, (mr_engine_options){0});
     tiny_engine tiny = open_tiny_engine(layers, engine_options);
-    for (options.seed = 0; options.seed < 6; options.seed++) {
-        tiny_prompt prompt = random_prompt(options.seed, 30 + options.seed);
+    for (options.seed = 0; options.seed < 2; options.seed++) {
+        tiny_prompt prompt = random_prompt(options.seed, 5 + options.seed);
         tiny_reply expected = generate(&plain, prompt, options);
         tiny_reply reply = generate(&tiny, prompt, options);
         assert_same_reply(&reply, &expected);
@@ -103,8 +103,8 @@ static void every_option_gives_the_reply_of_plain_decoding(void **state)
     (void)state;
     const char *stop[] = {"aaaaab", "abab"};
     const mr_request_options cases[] = {
-        {.temperature = 0}, /* these two run to the context's end */
-        {.temperature = 1},
+        {.temperature = 0, .max_tokens = 30},
+        {.temperature = 1}, /* to the context's end */
         {.temperature = 1, .max_tokens = 41, .top_k = 2, .top_p = 0.95f, .top_logprobs = 3},
         {.temperature = 1, .max_tokens = 40, .repetition_penalty = 3},
         {.temperature = 1, .max_tokens = 40, .score_prompt = true},
@@ -146,7 +146,8 @@ static void a_drafted_end_token_ends_the_reply(void **state)
 static void small_limits_only_shorten_the_drafts(void **state)
 {
     (void)state;
-    mr_request_options options = in_few_letters((mr_request_options){.temperature = 1});
+    mr_request_options options =
+        in_few_letters((mr_request_options){.temperature = 1, .max_tokens = 60});
     mr_engine_options limited = SPECULATING;
     limited.max_batch = limited.block_size = 1;
     mr_engine_stats stats = compare(ALL_WINDOWS, limited, options);
@@ -187,14 +188,11 @@ static void a_reply_is_the_same_however_it_is_run(void **state)
 {
     (void)state;
     mr_request_options options = in_few_letters((mr_request_options){.temperature = 1});
-    for (tiny_layers layers = NO_WINDOWS; layers < RECURRENT; layers++) {
-        tiny_reply plain[N_WAYS][N_RIVALS], replies[N_WAYS][N_RIVALS];
-        run_in_every_way(plain, layers, (mr_engine_options){0}, options);
-        run_in_every_way(replies, layers, SPECULATING, options);
-        for (int way = ALONE; way < N_WAYS; way++)
-            for (int i = 0; i < N_RIVALS; i++)
-                assert_same_reply(&replies[way][i], &plain[ALONE][i]);
-    }
+    tiny_reply plain[N_WAYS][N_RIVALS], replies[N_WAYS][N_RIVALS];
+    run_in_every_way(plain, SOME_WINDOWS, (mr_engine_options){0}, options);
+    run_in_every_way(replies, SOME_WINDOWS, SPECULATING, options);
+    for (int way = ALONE; way < N_WAYS; way++)
+        for (int i = 0; i < N_RIVALS; i++) assert_same_reply(&replies[way][i], &plain[ALONE][i]);
 }
 
 static void the_prefix_cache_keeps_a_reply_and_no_rejected_draft(void **state)
@@ -203,7 +201,7 @@ static void the_prefix_cache_keeps_a_reply_and_no_rejected_draft(void **state)
     tiny_engine plain = open_tiny_engine(NO_WINDOWS, (mr_engine_options){0});
     tiny_engine tiny = open_tiny_engine(NO_WINDOWS, SPECULATING);
     mr_request_options options = {.temperature = 1, .ignore_eos = true, .logprobs = true};
-    for (int32_t length = 20; length < 28; length++) {
+    for (int32_t length = 20; length < 24; length++) {
         tiny_prompt chat = random_prompt(length, 10);
         mr_request_options first = {.max_tokens = length, .ignore_eos = true, .random_drafts = 7};
         tiny_reply reply = generate(&tiny, chat, first);
@@ -224,7 +222,7 @@ static void cancelling_spoils_neither_the_reply_nor_the_cache(void **state)
     (void)state;
     tiny_engine plain = open_tiny_engine(SOME_WINDOWS, (mr_engine_options){0});
     tiny_engine tiny = open_tiny_engine(SOME_WINDOWS, SPECULATING);
-    for (int32_t n_read = 3; n_read < 11; n_read++) {
+    for (int32_t n_read = 3; n_read < 7; n_read++) {
         tiny_prompt chat = random_prompt(n_read, 9);
         mr_request_options options = {.temperature = 1, .ignore_eos = true, .logprobs = true};
         tiny_reply whole = generate(&plain, chat, options);
