@@ -21,6 +21,8 @@ add_compile_options(-Wall -Wextra $<$<BOOL:${MILLRACE_TESTS}>:-Werror> -Wshadow 
 add_compile_options(-ffp-contract=off)
 if(MILLRACE_SANITIZE)
   add_compile_options(-O1 -g1) # far quicker to build, and reports still name their lines
+  # GCC guesses wrongly about instrumented code. The plain build keeps this warning.
+  add_compile_options($<$<C_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   add_compile_options(-fsanitize=${MILLRACE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${MILLRACE_SANITIZE})
 endif()
