@@ -32,7 +32,7 @@ SOURCES = [
     MISTRAL,
     GEMMA,
     HARMONY,
-    "",
+    "{# no tags #}",
     "[TOOL_CALLS] [",
     "<|tool_call|>",
     "<｜tool▁calls▁begin｜>",
