@@ -243,6 +243,14 @@ def test_inspect_leaves_out_other_models_and_other_builds(model, start, cache, t
     assert tuning(model, cache) == []
 
 
+def test_bench_times_a_whole_batch_though_the_engine_outruns_it(model, cache):
+    """On one core, steps that take no time often use up a context between two submissions."""
+    core = ("--cpu-list", min(os.sched_getaffinity(0)))
+    options = ("--batch", 3, "--repeats", 30, "--tuning", "off", "--cache-dir", cache)
+    command = (*core, PROGRAM, "bench", model, *STEPS, *options)
+    assert json.loads(millrace(*command, env=environment(), program="taskset"))["timed_steps"] == 3
+
+
 def test_a_profiler_is_given_one_range_and_only_if_asked(start):
     for options, ranges in ((), 0), (("--profile",), 1):
         events = start("--tuning", "off", *options)

@@ -8,6 +8,9 @@
 /* How far the engine may get with the first requests while we are still submitting the others. */
 enum { SPARE_STEPS = 1024 };
 
+/* Submitting takes less than a step, so an engine that got this far found our thread held up. */
+enum { STALL_STEPS = 8, MOST_ATTEMPTS = 10 };
+
 typedef struct trial {
     mr_engine *engine;
     cli_workload workload;
@@ -17,6 +20,7 @@ typedef struct trial {
     double *submitted_at;  /* [batch] */
     double *seen_at;       /* [1 + generate] when each token of the last request was read */
     int32_t n_seen;
+    bool stalled;      /* while submitting */
     double made_at[2]; /* when the engine made the first two */
 } trial;
 
@@ -47,6 +51,9 @@ static mr_status submit_all(trial *run, mr_error *err)
                                 run->prompts + (size_t)i * workload->prompt, workload->prompt,
                                 &options, err));
     }
+    mr_engine_stats stats = {.size = sizeof stats};
+    MR_TRY(mr_engine_read_stats(&stats, run->engine, err));
+    run->stalled = stats.steps - run->stats.steps >= STALL_STEPS;
     return MR_OK;
 }
 
@@ -108,8 +115,9 @@ static mr_status conclude(cli_timing *timing, trial *run, mr_error *err)
     return MR_OK;
 }
 
-mr_status cli_run_trial(cli_timing *timing, mr_engine *engine, const cli_workload *workload,
-                        uint64_t seed, bool mark, mr_error *err)
+static mr_status attempt_trial(cli_timing *timing, bool *stalled, mr_engine *engine,
+                               const cli_workload *workload, uint64_t seed, bool mark,
+                               mr_error *err)
 {
     trial run = {engine, *workload, .stats.size = sizeof run.stats};
     MR_TRY(mr_engine_read_stats(&run.stats, engine, err));
@@ -130,7 +138,22 @@ mr_status cli_run_trial(cli_timing *timing, mr_engine *engine, const cli_workloa
     if (status == MR_OK) status = conclude(timing, &run, err);
     for (int32_t i = 0; i < workload->batch; i++) mr_request_free(run.requests[i]);
     mr_arena_release(&arena);
+    *stalled = run.stalled;
     return status;
+}
+
+/* After a stall the first requests may use up their context before the last has begun. That says
+ * nothing of the workload, so it is tried again, with prompts that are not in the prefix cache. */
+mr_status cli_run_trial(cli_timing *timing, mr_engine *engine, const cli_workload *workload,
+                        uint64_t seed, bool mark, mr_error *err)
+{
+    for (uint64_t attempt = 0;; attempt++) {
+        bool stalled = false;
+        mr_status status =
+            attempt_trial(timing, &stalled, engine, workload, seed + (attempt << 32), mark, err);
+        bool cut = status == MR_OK ? timing->steps < workload->generate : status == MR_ERR_TOO_LONG;
+        if (!cut || !stalled || attempt + 1 == MOST_ATTEMPTS) return status;
+    }
 }
 
 /* ---- Checking drafts ------------------------------------------------------------------------- */
