@@ -33,6 +33,7 @@ class MockHub:
         self.stop_at = None  # the store never sends a file's bytes beyond this
         self.most_at_once = None  # the store hangs up after this many bytes of a reply
         self.before_body = lambda: None
+        self.before_hanging_up = lambda: None
         self.servers = {role: self._serve(role) for role in ("hub", "store")}
         self.url = f"http://127.0.0.1:{self.servers['hub'].server_port}"
         self.store_url = f"http://localhost:{self.servers['store'].server_port}"
@@ -78,7 +79,9 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body[:sent])
-            self.close_connection |= len(body[:sent]) < len(body)
+            if len(body[:sent]) < len(body):
+                self.server.hub.before_hanging_up()
+                self.close_connection = True
 
     def do_GET(self):
         hub, path = self.server.hub, urlsplit(self.path).path

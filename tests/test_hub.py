@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -160,6 +161,42 @@ def test_an_interrupted_download_loses_nothing(hub, files, cache, knows_ranges):
     assert [request.start for request in hub.requests if request.server == "store"] == [70_001, 0]
 
 
+def test_a_kill_in_the_middle_of_a_download(hub, files, cache):
+    killed = threading.Event()
+    hub.stop_at, hub.before_hanging_up = 70_001, lambda: killed.wait(60)
+    process = subprocess.Popen([PROGRAM, "pull", NAME], stderr=subprocess.DEVNULL)
+    partials = [partial_blob(cache, files, file) for file in SHARDS]
+    while process.poll() is None and not any(p.exists() and p.stat().st_size > 0 for p in partials):
+        killed.wait(0.01)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
+    killed.set()
+    assert "HF_HUB_OFFLINE" in refusal("bench", NAME, env={"HF_HUB_OFFLINE": "1"})
+
+    hub.stop_at = None
+    hub.requests.clear()
+    assert contents(pull()) == files
+    assert next(request.start for request in hub.requests if request.server == "store") > 0
+
+
+def test_a_read_only_cache_serves_what_it_holds(hub, files, cache):
+    def attempt_read_only(*arguments):
+        # Permissions hold for root only once it has given up the right to override them.
+        launcher = ("setpriv", "--bounding-set=-dac_override") if os.geteuid() == 0 else ()
+        program, *command = *launcher, PROGRAM, *arguments
+        return attempt(*command, program=program)
+
+    folder = pull()
+    shutil.rmtree(cache / "models--acme--tiny" / ".no_exist")  # so that it would like to write
+    hub.publish(files | {"generation_config.json": b"{ }"}, "other")
+    subprocess.run(["chmod", "-R", "a-w", cache], check=True)
+    assert attempt_read_only("bench", NAME, "--prompt", 4, "--generate", 2).returncode == 0
+    assert attempt_read_only("pull", NAME).stdout.decode() == f"{folder}\n"
+    message = attempt_read_only("pull", f"{NAME}@other").stderr.decode()
+    assert str(cache) in message and "Permission denied" in message
+    subprocess.run(["chmod", "-R", "u+w", cache], check=True)
+
+
 def test_a_connection_that_keeps_breaking(hub, files):
     hub.most_at_once = 200_003
     assert contents(pull()) == files
@@ -227,6 +264,14 @@ def test_a_token_opens_a_gated_model_and_stays_with_the_hub(hub, files, cache, s
     assert seen == {("hub", hub.token), ("store", None)}
 
 
+@pytest.mark.parametrize("store", ["127.0.0.1:{store}", "127.0.0.1:{hub}@localhost:{store}"])
+def test_a_token_does_not_go_to_an_address_that_only_begins_like_the_hubs(hub, files, store):
+    ports = {role: server.server_port for role, server in hub.servers.items()}
+    hub.store_url, hub.token = "http://" + store.format(**ports), "hf_made_up"
+    assert contents(pull(env={"HF_TOKEN": hub.token})) == files
+    assert hub.token not in {request.token for request in hub.requests if request.server == "store"}
+
+
 def test_offline_mode_and_the_cache_variable(hub, tmp_path):
     assert "HF_HUB_OFFLINE" in refusal("inspect", NAME, env={"HF_HUB_OFFLINE": "true"})
     assert hub.requests == []
@@ -273,6 +318,22 @@ def test_nor_can_what_the_hub_says(hub, files, tmp_path):
     outside = "../../../../escaped.safetensors"
     hub.publish(files | {INDEX: json.dumps({"weight_map": {"a": outside}}).encode(), outside: b"1"})
     assert "inside" in refusal("pull", NAME)
+    assert not list(tmp_path.rglob("escaped*"))
+
+
+@pytest.mark.parametrize("name", ["{root}/escaped", "a/../../../../../escaped", "x" * 201])
+def test_nor_can_the_weights_that_a_config_names(hub, files, tmp_path, name):
+    name = name.format(root=tmp_path) + ".safetensors"
+    config = json.loads(files["config.json"]) | {"transformers_weights": name}
+    hub.publish(files | {"config.json": json.dumps(config).encode(), name: b"1"})
+    assert "folder" in refusal("pull", NAME)
+    assert not list(tmp_path.rglob("escaped*"))
+
+
+def test_nor_can_a_commit(hub, files, tmp_path):
+    commit = "../../../escaped".ljust(40, "d")
+    hub.commits[commit], hub.refs["main"] = files, commit
+    assert "names no commit" in refusal("pull", NAME)
     assert not list(tmp_path.rglob("escaped*"))
 
 

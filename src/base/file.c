@@ -13,8 +13,11 @@
 #include "base/error.h"
 #include "base/memory.h"
 
-#define fail_system(err, verb, path)                                                               \
-    mr_fail((err), MR_ERR_IO, "cannot " verb " %s: %s", (path), strerror(errno))
+static mr_status fail_system(mr_error *err, const char *verb, const char *path)
+{
+    mr_status status = errno == ENOMEM ? MR_ERR_MEMORY : MR_ERR_IO;
+    return mr_fail(err, status, "cannot %s %s: %s", verb, path, strerror(errno));
+}
 
 mr_status mr_file_map(mr_file *file, const char *path, mr_error *err)
 {
@@ -36,6 +39,15 @@ mr_status mr_file_map(mr_file *file, const char *path, mr_error *err)
     else
         close(descriptor);
     return status;
+}
+
+mr_status mr_file_map_text(mr_file *file, const char *path, mr_error *err)
+{
+    MR_TRY(mr_file_map(file, path, err));
+    if (file->size <= (size_t)MR_MAX_TEXT_FILE_MIB << 20) return MR_OK;
+    mr_file_unmap(file);
+    return mr_fail(err, MR_ERR_FORMAT, "%s is larger than the limit of %d MiB", path,
+                   MR_MAX_TEXT_FILE_MIB);
 }
 
 void mr_file_unmap(mr_file *file)

@@ -11,6 +11,11 @@ typedef struct mr_file {
 } mr_file;
 
 mr_status mr_file_map(mr_file *file, const char *path, mr_error *err);
+
+/* For a model's JSON or template, which is parsed whole. */
+enum { MR_MAX_TEXT_FILE_MIB = 128 };
+mr_status mr_file_map_text(mr_file *file, const char *path, mr_error *err);
+
 void mr_file_unmap(mr_file *file);
 
 /* Reads a whole file or pipe into terminated memory, for mr_free(). */

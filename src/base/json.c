@@ -1,5 +1,6 @@
 #include "base/json.h"
 
+#include <errno.h>
 #include <string.h>
 
 #include "base/buffer.h"
@@ -8,6 +9,54 @@
 #include "base/memory.h"
 
 enum { SAFE_INTEGER_DIGITS = 18 };
+
+/* ---- Strict JSON ---- */
+
+static mr_status check_extent(const char *text, size_t length, const char *name, mr_error *err)
+{
+    int64_t depth = 0, n_values = 1; /* an empty array or object counts twice */
+    bool quoted = false;
+    for (size_t i = 0; i < length; i++) {
+        char byte = text[i];
+        quoted ^= byte == '"';
+        if (quoted) {
+            i += byte == '\\';
+            continue;
+        }
+        bool opens = byte == '[' || byte == '{';
+        depth += opens - (byte == ']' || byte == '}');
+        n_values += opens || byte == ',';
+        if (depth > MR_JSON_MAX_DEPTH)
+            return mr_fail(err, MR_ERR_ARGUMENT, "%s is nested more than %d deep", name,
+                           MR_JSON_MAX_DEPTH);
+    }
+    if (n_values <= MR_JSON_MAX_VALUES) return MR_OK;
+    return mr_fail(err, MR_ERR_ARGUMENT, "%s holds more than the limit of %d JSON values", name,
+                   MR_JSON_MAX_VALUES);
+}
+
+mr_status mr_json_decode(json_t **out, const char *text, size_t length, const char *name,
+                         size_t flags, mr_error *err)
+{
+    *out = NULL;
+    MR_TRY(check_extent(text, length, name, err));
+    json_error_t problem;
+    errno = 0; /* jansson itself calls a failed allocation a syntax error */
+    *out = json_loadb(length ? text : "", length, flags | JSON_ALLOW_NUL, &problem);
+    if (*out) return MR_OK;
+    if (errno == ENOMEM) return mr_fail_memory(err);
+    return mr_fail(err, MR_ERR_ARGUMENT, "%s is not valid JSON: line %d, column %d: %s", name,
+                   problem.line, problem.column, problem.text);
+}
+
+mr_status mr_json_argument(json_t **out, const char *text, const char *name, mr_error *err)
+{
+    *out = NULL;
+    if (!text) return mr_fail(err, MR_ERR_ARGUMENT, "%s is NULL", name);
+    return mr_json_decode(out, text, strlen(text), name, JSON_DECODE_ANY, err);
+}
+
+/* ---- Models' files ---- */
 
 static bool starts_with(const char *at, const char *end, const char *word)
 {
@@ -74,30 +123,27 @@ mr_status mr_json_parse(json_t **out, const char *text, size_t length, const cha
 {
     const char *end = text + length;
     if (starts_with(text, end, "\xEF\xBB\xBF")) text += 3;
-    json_error_t problem;
-    *out = json_loadb(text, end - text, flags | JSON_ALLOW_NUL, &problem);
-    if (!*out && text < end) { /* few files need mending, so it is not done first */
+    mr_status status = mr_json_decode(out, text, end - text, name, flags, err);
+    if (status == MR_ERR_ARGUMENT) { /* few files need mending, so it is not done first */
         mr_buffer mended = {0};
         mend(&mended, text, end);
-        bool failed = mended.failed;
-        if (!failed)
-            *out = json_loadb(mended.data, mended.length, flags | JSON_ALLOW_NUL, &problem);
+        status = mended.failed ? mr_fail_memory(err)
+                               : mr_json_decode(out, mended.data, mended.length, name, flags, err);
         mr_buffer_release(&mended);
-        if (failed) return mr_fail_memory(err);
     }
-    if (*out) return MR_OK;
+    if (status != MR_ERR_ARGUMENT) return status;
     if (starts_with(text, end, "version https://git-lfs"))
         return mr_fail(err, MR_ERR_FORMAT,
                        "%s is a Git LFS pointer, not the file; run `git lfs pull`", name);
-    return mr_fail(err, MR_ERR_FORMAT, "%s is not valid JSON: line %d: %s", name, problem.line,
-                   problem.text);
+    if (err) err->status = MR_ERR_FORMAT;
+    return MR_ERR_FORMAT;
 }
 
 mr_status mr_json_load(json_t **out, const char *path, mr_error *err)
 {
     *out = NULL;
     mr_file file;
-    MR_TRY(mr_file_map(&file, path, err));
+    MR_TRY(mr_file_map_text(&file, path, err));
     mr_status status = mr_json_parse(out, file.data, file.size, path, 0, err);
     mr_file_unmap(&file);
     if (status == MR_OK && !json_is_object(*out)) {
@@ -118,9 +164,24 @@ mr_status mr_json_load_optional(json_t **out, const char *folder, const char *na
     return status;
 }
 
+/* ---- Printing ---- */
+
+static int append_piece(const char *piece, size_t length, void *text)
+{
+    mr_buffer_append(text, piece, length);
+    return 0;
+}
+
+char *mr_json_print(const json_t *value, size_t flags)
+{
+    mr_buffer text = {0};
+    if (json_dump_callback(value, append_piece, &text, flags | JSON_ENCODE_ANY)) text.failed = true;
+    return mr_buffer_take(&text);
+}
+
 mr_status mr_json_finish(char **text, json_t *value, mr_error *err)
 {
-    *text = value ? json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(9)) : NULL;
+    *text = mr_json_print(value, JSON_REAL_PRECISION(9));
     json_decref(value);
     return *text ? MR_OK : mr_fail_memory(err);
 }

@@ -1,13 +1,24 @@
-/* JSON as model files hold it. Requests are parsed strictly, with jansson itself. */
+/* JSON through jansson, within limits, and with a want of memory told apart from bad syntax. */
 #pragma once
 
 #include <jansson.h>
 
 #include "millrace.h"
 
-/* Parses a document, and also takes what Python writes but jansson refuses: a byte-order mark,
+/* A value costs up to 240 bytes of memory, and whoever walks a document recurses. */
+enum { MR_JSON_MAX_DEPTH = 128, MR_JSON_MAX_VALUES = 1 << 22 };
+
+/* Parses strictly. Bad text gives MR_ERR_ARGUMENT. `name` is for messages. `flags` are jansson's,
+ * beside JSON_ALLOW_NUL. */
+mr_status mr_json_decode(json_t **out, const char *text, size_t length, const char *name,
+                         size_t flags, mr_error *err);
+
+/* The same for any value that a caller of the library gave as a string, or failed to give. */
+mr_status mr_json_argument(json_t **out, const char *text, const char *name, mr_error *err);
+
+/* Parses a model's file, and also takes what Python writes but jansson refuses: a byte-order mark,
  * Infinity (the largest double), NaN (null), integers beyond 64 bits (reals) and \u0000, which
- * becomes U+10FFFF in a key. `name` is for messages. `flags` are jansson's. */
+ * becomes U+10FFFF in a key. Bad text gives MR_ERR_FORMAT. */
 mr_status mr_json_parse(json_t **out, const char *text, size_t length, const char *name,
                         size_t flags, mr_error *err);
 
@@ -16,6 +27,9 @@ mr_status mr_json_load(json_t **out, const char *path, mr_error *err);
 
 /* The same for folder/name, where a missing file gives NULL and is no failure. */
 mr_status mr_json_load_optional(json_t **out, const char *folder, const char *name, mr_error *err);
+
+/* json_dumps() for any value, but giving NULL rather than damaged text when memory runs out. */
+char *mr_json_print(const json_t *value, size_t flags);
 
 /* Prints `value` for mr_free(), and releases it. NULL, a failed construction, is out of memory. */
 mr_status mr_json_finish(char **text, json_t *value, mr_error *err);

@@ -148,26 +148,33 @@ static mr_status read_module(mr_module *module, const mr_dialect_reader *reader)
     return mr_module_simplify(module);
 }
 
+static mr_status read_or_make(mr_module *module, const mr_dialect_reader *reader)
+{
+    if (module->source->tensors) {
+        MR_TRY(read_module(module, reader));
+        return mr_module_check_leftovers(module);
+    }
+    mr_storage storage = {.code = plain_code(module->source->plain_type)};
+    if (reader->imply) reader->imply(&storage, module);
+    return mr_weight_randomize(module->weight, &storage, module->source, module->err);
+}
+
 mr_status mr_weight_load(mr_weight *weight, const mr_weight_source *source, const char *module,
                          mr_weight_role role, int32_t rows, int32_t columns, mr_error *err)
 {
-    const mr_dialect_reader *reader = source->dialect->reader;
     *weight = (mr_weight){.rows = rows, .columns = columns};
     weight->name = mr_arena_copy(source->arena, module, strlen(module));
     if (!weight->name) return mr_fail_memory(err);
+    mr_error fault = {0};
     mr_module reading = {.name = module,
                          .role = role,
                          .settings = source->dialect->settings,
                          .source = source,
                          .weight = weight,
-                         .err = err};
-    if (source->tensors) {
-        MR_TRY(read_module(&reading, reader));
-        return mr_module_check_leftovers(&reading);
-    }
-    mr_storage storage = {.code = plain_code(source->plain_type)};
-    if (reader->imply) reader->imply(&storage, &reading);
-    return mr_weight_randomize(weight, &storage, source, err);
+                         .err = err,
+                         .pattern_fault = &fault};
+    mr_status status = read_or_make(&reading, source->dialect->reader);
+    return fault.status == MR_OK ? status : mr_fail_again(err, &fault);
 }
 
 /* Reads one scale for all heads, or one for each. */

@@ -27,18 +27,27 @@ static const struct text_file {
 
 /* ---- What the cache holds -------------------------------------------------------------------- */
 
-static bool has_text(const mr_repository *repository)
+/* Trouble with a cached file means only that it is not there, but for a want of memory. */
+static mr_status unless_memory(mr_status status, mr_error *err)
 {
-    json_t *listing = mr_cached_listing(repository);
-    bool whole = *repository->commit;
-    for (size_t i = 0; i < MR_COUNT(text_files) && whole; i++) {
+    return status == MR_ERR_MEMORY ? mr_fail_memory(err) : MR_OK;
+}
+
+static mr_status has_text(bool *whole, const mr_repository *repository, mr_error *err)
+{
+    json_t *tree;
+    MR_TRY(unless_memory(mr_json_load(&tree, mr_tree_path(repository).text, NULL), err));
+    const json_t *listing = json_object_get(tree, "files");
+    *whole = *repository->commit;
+    for (size_t i = 0; i < MR_COUNT(text_files) && *whole; i++) {
         const char *name = text_files[i].name;
-        bool expected = listing ? json_object_get(listing, name) != NULL : text_files[i].usual;
-        whole =
+        bool expected =
+            json_is_object(listing) ? json_object_get(listing, name) != NULL : text_files[i].usual;
+        *whole =
             !expected || mr_snapshot_has(repository, name) || mr_is_noted_absent(repository, name);
     }
-    json_decref(listing);
-    return whole;
+    json_decref(tree);
+    return MR_OK;
 }
 
 /* Picks the weights file or index from `listing`, or without one from the snapshot. */
@@ -48,9 +57,10 @@ static mr_status choose_entry(char **entry, const mr_repository *repository, jso
     mr_path folder = mr_snapshot_folder(repository);
     json_t *config = NULL, *names = json_incref(listing);
     const char *name = NULL;
-    mr_json_load_optional(&config, folder.text, "config.json",
-                          NULL); /* opening reports a bad one */
-    mr_status status = names ? MR_OK : mr_list_folder(&names, folder.text, err);
+    /* Opening reports a bad config. */
+    mr_status status =
+        unless_memory(mr_json_load_optional(&config, folder.text, "config.json", NULL), err);
+    if (status == MR_OK && !names) status = mr_list_folder(&names, folder.text, err);
     if (status == MR_OK) status = mr_shards_choose(&name, names, config, "it", err);
     *entry = status == MR_OK ? mr_copy_string(name) : NULL;
     json_decref(names);
@@ -58,18 +68,19 @@ static mr_status choose_entry(char **entry, const mr_repository *repository, jso
     return status == MR_OK && !*entry ? mr_fail_memory(err) : status;
 }
 
-static bool has_weights(const mr_repository *repository)
+static mr_status has_weights(bool *whole, const mr_repository *repository, mr_error *err)
 {
     mr_path folder = mr_snapshot_folder(repository);
     char *entry;
     json_t *shards = NULL;
-    bool whole = choose_entry(&entry, repository, NULL, NULL) == MR_OK &&
-                 mr_shards_list(&shards, folder.text, entry, NULL) == MR_OK;
+    mr_status status = choose_entry(&entry, repository, NULL, NULL);
+    if (status == MR_OK) status = mr_shards_list(&shards, folder.text, entry, NULL);
+    *whole = status == MR_OK;
     for (void *at = json_object_iter(shards); at; at = json_object_iter_next(shards, at))
-        whole &= mr_snapshot_has(repository, json_object_iter_key(at));
+        *whole &= mr_snapshot_has(repository, json_object_iter_key(at));
     json_decref(shards);
     mr_free(entry);
-    return whole;
+    return unless_memory(status, err);
 }
 
 /* ---- Fetching -------------------------------------------------------------------------------- */
@@ -148,9 +159,11 @@ static mr_status give_folder(char **folder, const mr_repository *repository, mr_
     return *folder ? MR_OK : mr_fail_memory(err);
 }
 
-static bool is_whole(const mr_repository *repository, const mr_model_options *options)
+static mr_status is_whole(bool *whole, const mr_repository *repository,
+                          const mr_model_options *options, mr_error *err)
 {
-    return has_text(repository) && (options->without_weights || has_weights(repository));
+    MR_TRY(has_text(whole, repository, err));
+    return *whole && !options->without_weights ? has_weights(whole, repository, err) : MR_OK;
 }
 
 mr_status mr_hub_fetch_text(char **folder, const char *name, const mr_model_options *options,
@@ -161,7 +174,9 @@ mr_status mr_hub_fetch_text(char **folder, const char *name, const mr_model_opti
     MR_TRY(mr_repository_find(&repository, name, err));
     bool cached = *repository.commit && (mr_snapshot_has(&repository, "config.json") ||
                                          mr_snapshot_has(&repository, "tokenizer.json"));
-    if (cached && is_whole(&repository, options)) return give_folder(folder, &repository, err);
+    bool whole = false;
+    if (cached) MR_TRY(is_whole(&whole, &repository, options, err));
+    if (whole) return give_folder(folder, &repository, err);
 
     /* Without the hub, part of a model may be all that the caller needs. */
     mr_status status = fetch(&repository, cached ? TEXT | IF_REACHABLE : TEXT, options, err);
@@ -176,7 +191,9 @@ mr_status mr_hub_fetch_weights(const char *folder, const char *name,
     MR_TRY(mr_repository_find(&repository, name, err));
     /* The folder's own commit, as another process may have moved the revision since. */
     mr_repository_set_commit(&repository, strrchr(folder, '/') + 1);
-    return has_weights(&repository) ? MR_OK : fetch(&repository, WEIGHTS, options, err);
+    bool whole;
+    MR_TRY(has_weights(&whole, &repository, err));
+    return whole ? MR_OK : fetch(&repository, WEIGHTS, options, err);
 }
 
 mr_status mr_hub_pull(char **folder, const char *name, const mr_model_options *options,
@@ -185,7 +202,9 @@ mr_status mr_hub_pull(char **folder, const char *name, const mr_model_options *o
     mr_repository repository;
     *folder = NULL;
     MR_TRY(mr_repository_find(&repository, name, err));
-    if (!mr_hub_is_offline() || !is_whole(&repository, options)) {
+    bool whole = false;
+    if (mr_hub_is_offline()) MR_TRY(is_whole(&whole, &repository, options, err));
+    if (!whole) {
         repository.commit[0] = '\0';
         MR_TRY(fetch(&repository, options->without_weights ? TEXT : TEXT | WEIGHTS, options, err));
     }

@@ -94,11 +94,13 @@ static bool read_shape(mr_tensor *tensor, uint64_t *bits, const json_t *shape, i
 /* Leaves the span's offset relative to the start of the data. */
 static mr_status read_entry(mr_tensor *tensor, json_t *entry, mr_error *err)
 {
-    const char *dtype_name;
-    json_t *shape;
-    json_int_t begin, end;
-    if (json_unpack(entry, "{s:s, s:o, s:[II!]}", "dtype", &dtype_name, "shape", &shape,
-                    "data_offsets", &begin, &end) != 0)
+    const char *dtype_name = json_string_value(json_object_get(entry, "dtype"));
+    const json_t *shape = json_object_get(entry, "shape"),
+                 *offsets = json_object_get(entry, "data_offsets");
+    const json_t *first = json_array_get(offsets, 0), *second = json_array_get(offsets, 1);
+    json_int_t begin = json_integer_value(first), end = json_integer_value(second);
+    if (!dtype_name || !shape || json_array_size(offsets) != 2 || !json_is_integer(first) ||
+        !json_is_integer(second))
         return mr_fail(err, MR_ERR_FORMAT, "%s needs a dtype, a shape and two data_offsets",
                        tensor->name);
     const struct dtype *dtype = find_dtype(dtype_name);

@@ -48,6 +48,17 @@ typedef struct profile {
     double *busiest; /* if not NULL, the routing is measured in place of the time */
 } profile;
 
+static mr_status refuse_size(const profile *job, mr_paging *paging, mr_error *err)
+{
+    bool stunted = false;
+    for (mr_pages *pool = paging->pools; pool < paging->pools + MR_MAX_POOLS; pool++) {
+        stunted |= pool->device_full;
+        pool->device_full = false;
+    }
+    return mr_fail(err, stunted ? MR_ERR_MEMORY : MR_ERR_TOO_LONG,
+                   "the cache does not hold %d sequences of %d tokens", job->batch, job->context);
+}
+
 /* Gives a sequence random tokens, and the pages that it would hold in the step. */
 static mr_status stage_sequence(profile *job, mr_engine *engine, int32_t index, mr_error *err)
 {
@@ -64,8 +75,7 @@ static mr_status stage_sequence(profile *job, mr_engine *engine, int32_t index, 
         job->step[index].pages[g] = sequence->tables[g].pages;
     }
     if (mr_paging_extend(paging, sequence, job->context) < job->context)
-        return mr_fail(err, MR_ERR_TOO_LONG, "the cache does not hold %d sequences of %d tokens",
-                       job->batch, job->context);
+        return refuse_size(job, paging, err);
     job->step[index].old_state = start > 0 ? sequence->state : MR_SPARE_STATE;
     job->step[index].new_state = sequence->state;
     return MR_OK;

@@ -11,9 +11,12 @@ static void record(mr_config config, mr_status status, const char *key, const ch
 {
     if (config.fault->status != MR_OK) return;
     const json_t *value = json_object_get(config.values, key);
-    char *text = value ? json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(9)) : NULL;
-    mr_error_set(config.fault, status, "%s is %.200s%s%s", key, text ? text : "missing", joint,
-                 detail);
+    char *text = mr_json_print(value, JSON_REAL_PRECISION(9));
+    if (value && !text)
+        (void)mr_fail_memory(config.fault);
+    else
+        mr_error_set(config.fault, status, "%s is %.200s%s%s", key, text ? text : "missing", joint,
+                     detail);
     mr_free(text);
 }
 

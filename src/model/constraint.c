@@ -51,16 +51,6 @@ static mr_status find_or_compile(mr_constraint **out, mr_model *model, const cha
     return status;
 }
 
-static mr_status parse(json_t **out, const char *text, const char *name, mr_error *err)
-{
-    if (!text) return mr_fail(err, MR_ERR_ARGUMENT, "the %s is NULL", name);
-    json_error_t problem;
-    *out = json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, &problem);
-    if (*out) return MR_OK;
-    return mr_fail(err, MR_ERR_ARGUMENT, "the %s is not valid JSON: line %d: %s", name,
-                   problem.line, problem.text);
-}
-
 static int32_t write_value(mr_schema_compiler *compiler, const void *schema)
 {
     return mr_schema_space(compiler, mr_schema_compile(compiler, schema, false, MR_RETURN));
@@ -71,7 +61,7 @@ mr_status mr_constraint_from_schema(mr_constraint **out, mr_model *model, const 
 {
     json_t *parsed;
     *out = NULL;
-    MR_TRY(parse(&parsed, schema, "schema", err));
+    MR_TRY(mr_json_argument(&parsed, schema, "the schema", err));
     mr_status status = find_or_compile(out, model, schema, write_value, parsed, err);
     json_decref(parsed);
     return status;
@@ -104,7 +94,7 @@ mr_status mr_constraint_from_chat(mr_constraint **out, mr_model *model, const ch
 {
     json_t *parsed;
     *out = NULL;
-    MR_TRY(parse(&parsed, chat, "conversation", err));
+    MR_TRY(mr_json_argument(&parsed, chat, "the conversation", err));
     mr_demands demands;
     mr_status status = mr_demands_read(&demands, parsed, err);
     if (status == MR_OK && demands.binding) status = enforce(out, model, parsed, &demands, err);

@@ -5,6 +5,8 @@
 
 #define END_KEY "eos_token_id" /* one id, or a list */
 
+enum { MAX_END_TOKENS = 1024 };
+
 static size_t count_end_tokens(const json_t *file)
 {
     const json_t *value = json_object_get(file, END_KEY);
@@ -14,7 +16,9 @@ static size_t count_end_tokens(const json_t *file)
 static void add_end_tokens(int32_t *tokens, int32_t *count, mr_config file, int32_t vocabulary)
 {
     const json_t *value = mr_config_get(file, END_KEY);
-    for (size_t i = 0; i < count_end_tokens(file.values); i++) {
+    if (json_array_size(value) > MAX_END_TOKENS)
+        mr_config_reject(file, END_KEY, "a list of at most 1024 ids");
+    for (size_t i = 0; i < count_end_tokens(file.values) && file.fault->status == MR_OK; i++) {
         const json_t *item = json_is_array(value) ? json_array_get(value, i) : value;
         if (!json_is_integer(item)) mr_config_reject(file, END_KEY, "a token id or a list of them");
         json_int_t id = json_integer_value(item);

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "model/rope.h"
 
-enum { MAX_EXPERTS = 4096, MAX_TAPS = 64 };
+enum { MAX_EXPERTS = 4096, MAX_EXPERTS_IN_ALL = 1 << 17, MAX_TAPS = 64 };
 
 typedef enum layer_type { FULL, WINDOWED, RECURRENT, N_TYPES } layer_type;
 
@@ -288,6 +288,9 @@ void mr_layers_read(mr_architecture *architecture, mr_config config, const mr_fa
         else
             layers[i].attention = read_attention(&read, type, i, last[type]);
         read_ffn(&layers[i], &read, i);
+        if (layers[i].experts.n_routed * n_layers > MAX_EXPERTS_IN_ALL)
+            mr_config_refuse(config, "num_hidden_layers",
+                             "layers times experts may be at most 131072");
         if (i >= n_layers - n_shared) share_kv(&layers[i], config, last[type]);
         last[type] = &layers[i].attention;
     }

@@ -29,6 +29,9 @@ void mr_loader_claim(mr_loader *load, mr_name opening)
 
 /* ---- Vectors --------------------------------------------------------------------------------- */
 
+/* With no file to bear them out, a few digits in a config could ask for any amount of memory. */
+enum { MAX_MADE_UP = 1 << 26 };
+
 static void fill_random(float *values, size_t count, float centre, mr_name full)
 {
     uint64_t seed = mr_hash(0, full.text, strlen(full.text));
@@ -81,6 +84,12 @@ mr_status mr_read_floats(float *values, mr_loader *load, mr_name full, int32_t r
         MR_TRY(find_floats(&tensor, &type, load, full, rows, columns));
         mr_widen(values, tensor->bytes.data, type, count);
     } else {
+        load->n_made_up += count;
+        if (load->n_made_up > MAX_MADE_UP)
+            return mr_fail(
+                load->err, MR_ERR_UNSUPPORTED,
+                "config.json calls for more than the limit of %d values in norms and biases",
+                MAX_MADE_UP);
         fill_random(values, count, centre, full);
     }
     load->weights->parameters += count;

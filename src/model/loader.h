@@ -19,6 +19,7 @@ typedef struct mr_loader {
     const char *prefix, *head; /* of every name but the head's; and the head's */
     float norm_offset;         /* what is added to a norm's stored weights */
     bool *used;                /* for each tensor */
+    size_t n_made_up;          /* values of vectors, for random weights */
     mr_model_weights *weights;
     mr_error *err;
 } mr_loader;

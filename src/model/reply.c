@@ -8,16 +8,11 @@ mr_status mr_reply_parser_create(mr_reply_parser **out, mr_model *model, const c
 {
     const mr_chat_template *chat_template;
     const mr_tokenizer *tokenizer;
+    json_t *conversation;
     *out = NULL;
-    if (!chat) return mr_fail(err, MR_ERR_ARGUMENT, "the conversation is NULL");
     MR_TRY(mr_model_chat_template(&chat_template, model, err));
     MR_TRY(mr_model_tokenizer(&tokenizer, model, err));
-
-    json_error_t problem;
-    json_t *conversation = json_loads(chat, JSON_ALLOW_NUL, &problem);
-    if (!conversation)
-        return mr_fail(err, MR_ERR_ARGUMENT, "the conversation is not valid JSON: line %d: %s",
-                       problem.line, problem.text);
+    MR_TRY(mr_json_argument(&conversation, chat, "the conversation", err));
     mr_reply_form form;
     mr_status status = mr_reply_form_detect(&form, chat_template, conversation, err);
     if (status == MR_OK)

@@ -137,16 +137,11 @@ mr_status mr_model_render_chat(char **prompt, size_t *length, mr_model *model, c
                                mr_error *err)
 {
     const mr_chat_template *chat_template;
+    json_t *conversation;
     *prompt = NULL;
     if (length) *length = 0;
-    if (!chat) return mr_fail(err, MR_ERR_ARGUMENT, "the conversation is NULL");
     MR_TRY(mr_model_chat_template(&chat_template, model, err));
-
-    json_error_t problem;
-    json_t *conversation = json_loads(chat, JSON_ALLOW_NUL, &problem);
-    if (!conversation)
-        return mr_fail(err, MR_ERR_ARGUMENT, "the conversation is not valid JSON: line %d: %s",
-                       problem.line, problem.text);
+    MR_TRY(mr_json_argument(&conversation, chat, "the conversation", err));
     mr_buffer rendered = {0};
     mr_status status = mr_chat_render(&rendered, chat_template, conversation, err);
     if (status == MR_OK) status = give_text(prompt, length, &rendered, err);

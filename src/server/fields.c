@@ -3,41 +3,18 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "base/memory.h"
-
-enum { MAX_NESTING = 128 };
-
-/* Templates and schemas recurse over what they are given, so its depth is bounded here. */
-static bool nests_too_deeply(const mr_buffer *body)
-{
-    int depth = 0;
-    bool quoted = false;
-    for (size_t i = 0; i < body->length && depth <= MAX_NESTING; i++) {
-        char byte = body->data[i];
-        if (byte == '"')
-            quoted = !quoted;
-        else if (quoted)
-            i += byte == '\\';
-        else
-            depth += (byte == '[' || byte == '{') - (byte == ']' || byte == '}');
-    }
-    return depth > MAX_NESTING;
-}
 
 json_t *api_parse_body(const mr_buffer *body, api_problem *problem)
 {
-    if (nests_too_deeply(body)) {
-        api_fail(problem, 400, NULL, "the body is nested more than %d deep", MAX_NESTING);
-        return NULL;
-    }
-    json_error_t fault;
-    json_t *value = json_loadb(body->data, body->length, JSON_ALLOW_NUL | JSON_DECODE_ANY, &fault);
+    json_t *value;
+    mr_error err;
+    mr_status status =
+        mr_json_decode(&value, body->data, body->length, "the body", JSON_DECODE_ANY, &err);
     if (json_is_object(value)) return value;
-    if (value)
+    if (api_check(problem, status, NULL, &err))
         api_fail(problem, 400, NULL, "the body must be a JSON object");
-    else
-        api_fail(problem, 400, NULL, "the body is not valid JSON: %s, at byte %d", fault.text,
-                 fault.position);
     json_decref(value);
     return NULL;
 }

@@ -53,7 +53,7 @@ static char *write_chat(api_fields fields, const char *effort)
     if (given) failed |= json_object_update(variables, given);
     failed |= json_object_set_new(chat, "chat_template_kwargs", variables);
 
-    char *text = failed ? NULL : json_dumps(chat, JSON_COMPACT);
+    char *text = failed ? NULL : mr_json_print(chat, JSON_COMPACT);
     json_decref(chat);
     if (!text) api_fail_memory(fields.problem);
     return text;

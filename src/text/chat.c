@@ -86,7 +86,7 @@ static json_t *gather_variables(json_t *tokens, const json_t *chat)
 /* Templates disagree about nulls and about the type of a call's arguments, and only running one
  * tells. The first attempt changes least, so whatever transformers renders, we render alike. */
 static mr_status render_variant(mr_buffer *prompt, const variant *chosen, json_t *variables,
-                                const json_t *given, mr_error *err)
+                                const json_t *given, size_t *steps, mr_error *err)
 {
     mr_status status = MR_ERR_ARGUMENT;
     for (int attempt = 0; attempt < 4 && status == MR_ERR_ARGUMENT; attempt++) {
@@ -97,11 +97,12 @@ static mr_status render_variant(mr_buffer *prompt, const variant *chosen, json_t
         MR_TRY(mr_messages_adapt(&messages, given, &style, err));
         bool tried = json_equal(messages, json_object_get(variables, "messages"));
         if (json_object_set_new(variables, "messages", messages)) return mr_fail_memory(err);
-        if (tried) continue;
+        if (tried || (attempt && *steps > MR_JINJA_MAX_STEPS)) continue;
         /* Few templates want text, so how the others fail on it would only mislead. */
         mr_error *report = style.text_arguments ? NULL : err;
-        mr_status outcome = mr_jinja_render(prompt, chosen->jinja, variables, report);
+        mr_status outcome = mr_jinja_render(prompt, chosen->jinja, variables, steps, report);
         if (outcome != MR_OK) mr_error_prefix(report, "chat template");
+        if (outcome == MR_ERR_MEMORY) return mr_fail_memory(err);
         if (outcome == MR_OK || !style.text_arguments) status = outcome;
     }
     return status;
@@ -116,8 +117,8 @@ mr_status mr_chat_render(mr_buffer *prompt, const mr_chat_template *chat_templat
         return mr_fail(err, MR_ERR_ARGUMENT, "the model's only chat template needs tools");
     json_t *variables = gather_variables(chat_template->tokens, chat);
     if (!variables) return mr_fail_memory(err);
-    mr_status status =
-        render_variant(prompt, chosen, variables, json_object_get(chat, "messages"), err);
+    mr_status status = render_variant(prompt, chosen, variables, json_object_get(chat, "messages"),
+                                      &(size_t){0}, err);
     json_decref(variables);
     return status;
 }
@@ -154,7 +155,8 @@ static bool shows_parts(const mr_buffer *prompt)
     return second && !memmem(first, second - first, "}, {", 4);
 }
 
-static mr_status probe_parts(variant *subject, unsigned role, json_t *tokens, mr_error *err)
+static mr_status probe_parts(variant *subject, unsigned role, json_t *tokens, size_t *steps,
+                             mr_error *err)
 {
     json_t *messages = make_probe(role);
     mr_status status = messages ? MR_OK : MR_ERR_MEMORY;
@@ -164,8 +166,8 @@ static mr_status probe_parts(variant *subject, unsigned role, json_t *tokens, mr
         trial.style.takes_parts = as_parts ? role : 0;
         mr_buffer prompt = {0};
         json_t *variables = gather_variables(tokens, NULL);
-        status =
-            variables ? render_variant(&prompt, &trial, variables, messages, NULL) : MR_ERR_MEMORY;
+        status = variables ? render_variant(&prompt, &trial, variables, messages, steps, NULL)
+                           : MR_ERR_MEMORY;
         shown[as_parts] = shows_parts(&prompt);
         json_decref(variables);
         mr_buffer_release(&prompt);
@@ -190,8 +192,9 @@ static mr_status load_variant(variant *out, const char *source, size_t length, j
     mr_status status = mr_jinja_compile(&out->jinja, source, length, err);
     if (status != MR_OK) mr_error_prefix(err, "chat template");
     out->style.knows_developer = strstr(source, "'developer'") || strstr(source, "\"developer\"");
+    size_t steps = 0;
     for (unsigned role = MR_ROLE_SYSTEM; role <= MR_ROLE_TOOL && status == MR_OK; role <<= 1)
-        status = probe_parts(out, role, tokens, err);
+        status = probe_parts(out, role, tokens, &steps, err);
     return status;
 }
 

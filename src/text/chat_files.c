@@ -8,22 +8,28 @@
 #include "base/memory.h"
 #include "base/utf8.h"
 
-static mr_status add_file(json_t *templates, const char *name, const char *folder, const char *file,
-                          mr_error *err)
+static mr_status add_source(json_t *templates, const char *name, const mr_file *file,
+                            const char *path, mr_error *err)
 {
-    char *path = mr_format("%s/%s", folder, file), *source = NULL;
+    static const char POINTER[] = "version https://git-lfs";
+    if (mr_utf8_valid_length(file->data, file->size) < file->size)
+        return mr_fail(err, MR_ERR_FORMAT, "%s is not UTF-8", path);
+    if (file->size >= strlen(POINTER) && mr_same_bytes(file->data, POINTER, strlen(POINTER)))
+        return mr_fail(err, MR_ERR_FORMAT,
+                       "%s is a Git LFS pointer, not the file; run `git lfs pull`", path);
+    bool failed = json_object_set_new(templates, name, json_stringn(file->data, file->size));
+    return failed ? mr_fail_memory(err) : MR_OK;
+}
+
+static mr_status add_file(json_t *templates, const char *name, const char *folder,
+                          const char *entry, mr_error *err)
+{
+    char *path = mr_format("%s/%s", folder, entry);
     if (!path) return mr_fail_memory(err);
-    size_t size = 0;
-    mr_status status = mr_is_file(path) ? mr_file_read(&source, &size, path, err) : MR_OK;
-    if (source && mr_utf8_valid_length(source, size) < size)
-        status = mr_fail(err, MR_ERR_FORMAT, "%s is not UTF-8", path);
-    else if (source &&
-             !strncmp(source, "version https://git-lfs", strlen("version https://git-lfs")))
-        status = mr_fail(err, MR_ERR_FORMAT,
-                         "%s is a Git LFS pointer, not the file; run `git lfs pull`", path);
-    else if (source && json_object_set_new(templates, name, json_stringn(source, size)))
-        status = mr_fail_memory(err);
-    mr_free(source);
+    mr_file file = {0};
+    mr_status status = mr_is_file(path) ? mr_file_map_text(&file, path, err) : MR_OK;
+    if (file.data) status = add_source(templates, name, &file, path, err);
+    mr_file_unmap(&file);
     mr_free(path);
     return status;
 }
@@ -38,9 +44,9 @@ static mr_status add_field(json_t *templates, const json_t *config, const char *
     if (!json_is_array(field))
         return json_object_set(templates, "default", field) ? mr_fail_memory(err) : MR_OK;
     for (size_t i = 0; i < json_array_size(field); i++) {
-        const char *name;
-        json_t *source;
-        if (json_unpack(json_array_get(field, i), "{s:s, s:o}", "name", &name, "template", &source))
+        const char *name = json_string_value(json_object_get(json_array_get(field, i), "name"));
+        json_t *source = json_object_get(json_array_get(field, i), "template");
+        if (!name || !source)
             return mr_fail(err, MR_ERR_FORMAT,
                            "%s: chat_template[%zu] should have a \"name\" and a \"template\"", file,
                            i);

@@ -79,11 +79,12 @@ static mr_status adapt_arguments(json_t *function, const mr_message_style *style
     if (!json_is_string(arguments))
         return mr_fail(err, MR_ERR_ARGUMENT, "arguments should be a JSON object");
 
-    json_error_t problem;
-    json_t *decoded = json_loadb(json_string_value(arguments), json_string_length(arguments),
-                                 JSON_DECODE_ANY | JSON_ALLOW_NUL, &problem);
-    if (!decoded)
-        return mr_fail(err, MR_ERR_ARGUMENT, "arguments should be a JSON object: %s", problem.text);
+    json_t *decoded;
+    mr_status status =
+        mr_json_decode(&decoded, json_string_value(arguments), json_string_length(arguments),
+                       "the text", JSON_DECODE_ANY, err);
+    if (status == MR_ERR_ARGUMENT) mr_error_prefix(err, "arguments should be a JSON object");
+    MR_TRY(status);
     bool is_object = json_is_object(decoded);
     if (is_object && !style->text_arguments) return put(function, "arguments", decoded, err);
     json_decref(decoded);
@@ -135,6 +136,15 @@ static mr_status adapt_message(json_t *message, const mr_message_style *style, m
     return put(message, "role", json_string("system"), err);
 }
 
+/* json_copy() leaves out the members for which it has no memory. */
+static json_t *copy_message(json_t *message)
+{
+    json_t *copy = json_copy(message);
+    if (json_object_size(copy) == json_object_size(message)) return copy;
+    json_decref(copy);
+    return NULL;
+}
+
 mr_status mr_messages_adapt(json_t **out, const json_t *messages, const mr_message_style *style,
                             mr_error *err)
 {
@@ -144,7 +154,7 @@ mr_status mr_messages_adapt(json_t **out, const json_t *messages, const mr_messa
                        "\"messages\" should be an array of at least one message");
     json_t *adapted = json_array();
     for (size_t i = 0; i < json_array_size(messages); i++) {
-        json_t *message = json_copy(json_array_get(messages, i));
+        json_t *message = copy_message(json_array_get(messages, i));
         mr_status status = json_array_append_new(adapted, message)
                                ? mr_fail_memory(err)
                                : adapt_message(message, style, err);

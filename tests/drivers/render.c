@@ -13,7 +13,7 @@ static mr_status render_jinja(mr_buffer *text, const json_t *job, mr_error *err)
     mr_status status =
         mr_jinja_compile(&jinja, json_string_value(source), json_string_length(source), err);
     if (status == MR_OK)
-        status = mr_jinja_render(text, jinja, json_object_get(job, "variables"), err);
+        status = mr_jinja_render(text, jinja, json_object_get(job, "variables"), &(size_t){0}, err);
     mr_jinja_free(jinja);
     return status;
 }

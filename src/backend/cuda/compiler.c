@@ -99,17 +99,19 @@ static void write_arch_option(char option[32], const mr_gpu *gpu)
         snprintf(option, 32, "-arch=sm_%d%s", gpu->arch, specific ? "a" : "");
 }
 
-static void take_output(mr_buffer *out, nvrtcProgram program,
-                        nvrtcResult (*get_size)(nvrtcProgram, size_t *),
-                        nvrtcResult (*get)(nvrtcProgram, char *))
+static nvrtcResult take_output(mr_buffer *out, nvrtcProgram program,
+                               nvrtcResult (*get_size)(nvrtcProgram, size_t *),
+                               nvrtcResult (*get)(nvrtcProgram, char *))
 {
     size_t size = 0;
-    char *bytes = get_size(program, &size) ? NULL : mr_alloc(size + 1, 1);
-    if (bytes && !get(program, bytes))
-        mr_buffer_append(out, bytes, size);
-    else
-        out->failed = true;
+    nvrtcResult result = get_size(program, &size);
+    if (result) return result;
+    char *bytes = mr_alloc(size + 1, 1);
+    out->failed |= !bytes;
+    if (bytes) result = get(program, bytes);
+    if (bytes && !result) mr_buffer_append(out, bytes, size);
     mr_free(bytes);
+    return result;
 }
 
 static mr_status compile(mr_buffer *image, mr_buffer *report, const mr_kernel *kernel,
@@ -135,11 +137,14 @@ static mr_status compile(mr_buffer *image, mr_buffer *report, const mr_kernel *k
         nvrtc->nvrtcCreateProgram(&program, kernel->recipe, "recipe", n_sources, texts, names);
     if (!result) {
         result = nvrtc->nvrtcCompileProgram(program, n_options, options);
-        take_output(report, program, nvrtc->nvrtcGetProgramLogSize, nvrtc->nvrtcGetProgramLog);
+        nvrtcResult logged =
+            take_output(report, program, nvrtc->nvrtcGetProgramLogSize, nvrtc->nvrtcGetProgramLog);
+        if (!result) result = logged;
         bool ptx = stops_at_ptx(kernel->gpu);
         if (!result)
-            take_output(image, program, ptx ? nvrtc->nvrtcGetPTXSize : nvrtc->nvrtcGetCUBINSize,
-                        ptx ? nvrtc->nvrtcGetPTX : nvrtc->nvrtcGetCUBIN);
+            result =
+                take_output(image, program, ptx ? nvrtc->nvrtcGetPTXSize : nvrtc->nvrtcGetCUBINSize,
+                            ptx ? nvrtc->nvrtcGetPTX : nvrtc->nvrtcGetCUBIN);
         nvrtc->nvrtcDestroyProgram(&program);
     }
     if (result)

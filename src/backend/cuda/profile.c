@@ -93,7 +93,7 @@ void mr_profile_save(mr_gpu *gpu)
     json_object_foreach(gpu->profile, key, entry) json_array_append(entries, entry);
     json_t *file = json_pack("{s:s, s:i, s:o, s:o}", "gpu", gpu->card.name, "arch", gpu->arch,
                              "kernels", name_kernels(), "entries", entries);
-    char *text = json_dumps(file, JSON_INDENT(1) | JSON_REAL_PRECISION(5)),
+    char *text = mr_json_print(file, JSON_INDENT(1) | JSON_REAL_PRECISION(5)),
          *path = profile_path(gpu);
     if (text && path && mr_make_folders(gpu->cache_dir, NULL) == MR_OK)
         mr_file_replace(path, text, strlen(text), NULL);

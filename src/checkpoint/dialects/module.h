@@ -15,6 +15,7 @@ typedef struct mr_module {
     const mr_weight_source *source;
     mr_weight *weight; /* has its name and size */
     mr_error *err;
+    mr_error *pattern_fault; /* why a pattern could not be tried on its name; this outranks `err` */
     const mr_tensor *taken[MR_MAX_MODULE_TENSORS];
     int n_taken;
 } mr_module;

@@ -61,7 +61,7 @@ bool mr_is_one_of(const char *word, const char *words)
 mr_status mr_refuse_setting(const json_t *settings, const char *key, const char *supported,
                             mr_error *err)
 {
-    char *value = json_dumps(json_object_get(settings, key), JSON_ENCODE_ANY);
+    char *value = mr_json_print(json_object_get(settings, key), 0);
     mr_error_set(err, MR_ERR_UNSUPPORTED, "%s %.200s is not supported (supported: %s)", key,
                  value ? value : "null", supported);
     mr_free(value);
@@ -117,27 +117,41 @@ static bool has_parts(const char *name, const char *parts)
 }
 
 /* A pattern that does not compile matches nothing. */
-static bool regex_matches(const char *name, const char *pattern)
+static bool regex_matches(const mr_module *module, const char *name, const char *pattern)
 {
-    int error;
+    enum { MAX_STEPS = 100000 };
+    if (module->pattern_fault->status != MR_OK) return false;
+    int problem;
     PCRE2_SIZE offset;
     pcre2_code *code = pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, PCRE2_ANCHORED,
-                                     &error, &offset, NULL);
-    pcre2_match_data *match = code ? pcre2_match_data_create(1, NULL) : NULL;
-    bool matches =
-        match && pcre2_match(code, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, match, NULL) >= 0;
+                                     &problem, &offset, NULL);
+    if (!code && problem != PCRE2_ERROR_HEAP_FAILED) return false;
+    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
+    pcre2_match_context *limits = pcre2_match_context_create(NULL);
+    int result = PCRE2_ERROR_NOMEMORY;
+    if (code && match && limits) {
+        pcre2_set_match_limit(limits, MAX_STEPS);
+        result = pcre2_match(code, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, match, limits);
+    }
+    pcre2_match_context_free(limits);
     pcre2_match_data_free(match);
     pcre2_code_free(code);
-    return matches;
+    if (result == PCRE2_ERROR_NOMEMORY) (void)mr_fail_memory(module->pattern_fault);
+    if (result == PCRE2_ERROR_MATCHLIMIT)
+        mr_error_set(module->pattern_fault, MR_ERR_UNSUPPORTED,
+                     "matching %s to the pattern \"%.200s\" takes more than the limit of %d steps",
+                     name, pattern, MAX_STEPS);
+    return result >= 0;
 }
 
-static bool name_matches(const char *name, const char *pattern, mr_pattern_kind kind)
+static bool name_matches(const mr_module *module, const char *name, const char *pattern,
+                         mr_pattern_kind kind)
 {
     switch (kind) {
     case MR_PATTERN_EXACT: return strcmp(name, pattern) == 0;
     case MR_PATTERN_PARTS: return has_parts(name, pattern);
     case MR_PATTERN_GLOB: return fnmatch(pattern, name, 0) == 0;
-    case MR_PATTERN_REGEX: return regex_matches(name, pattern);
+    case MR_PATTERN_REGEX: return regex_matches(module, name, pattern);
     }
     return false;
 }
@@ -146,10 +160,10 @@ bool mr_module_matches(const mr_module *module, const char *pattern, mr_pattern_
 {
     /* A pattern that says what a name is not would always find a prefix to agree with it. */
     if (kind == MR_PATTERN_REGEX && strstr(pattern, "(?!"))
-        return regex_matches(module->name, pattern);
+        return regex_matches(module, module->name, pattern);
     char name[MR_MAX_TENSOR_NAME];
     for (size_t i = 0; alias(name, module, i); i++)
-        if (name_matches(name, pattern, kind)) return true;
+        if (name_matches(module, name, pattern, kind)) return true;
     return false;
 }
 

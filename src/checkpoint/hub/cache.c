@@ -1,13 +1,13 @@
 #include "checkpoint/hub/cache.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "base/buffer.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/memory.h"
@@ -15,6 +15,17 @@
 
 #define BLANKS " \t\r\n"
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-"
+
+/* The cache's own folder and every name in it have a bounded length, so nothing is cut. */
+__attribute__((format(printf, 1, 2))) static mr_path make_path(const char *format, ...)
+{
+    mr_path path;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(path.text, sizeof path.text, format, arguments);
+    va_end(arguments);
+    return path;
+}
 
 /* ---- Settings -------------------------------------------------------------------------------- */
 
@@ -38,63 +49,52 @@ bool mr_hub_is_offline(void)
     return is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE");
 }
 
-static char *expand_tilde(const char *path)
+static mr_path expand_tilde(const char *path)
 {
     const char *home = mr_hub_setting("HOME");
     bool tilde = home && path[0] == '~' && (path[1] == '/' || !path[1]);
-    return tilde ? mr_format("%s%s", home, path + 1) : mr_copy_string(path);
+    return make_path("%s%s", tilde ? home : "", path + tilde);
 }
 
-/* The path in `variable`, or else `name` in the Hugging Face home; NULL if there is neither. */
-static char *find_place(const char *variable, const char *name)
+/* The path in `variable`, or else `name` in the Hugging Face home; empty if there is neither. */
+static mr_path find_place(const char *variable, const char *name)
 {
-    const char *given = mr_hub_setting(variable), *given_home = mr_hub_setting("HF_HOME");
+    const char *given = mr_hub_setting(variable), *own_home = mr_hub_setting("HF_HOME");
+    const char *caches = mr_hub_setting("XDG_CACHE_HOME"), *home = mr_hub_setting("HOME");
     if (given) return expand_tilde(given);
-    char *home = given_home ? expand_tilde(given_home) : mr_user_cache_folder("huggingface");
-    char *path = home ? mr_format("%s/%s", home, name) : NULL;
-    mr_free(home);
-    return path;
+    if (own_home) return make_path("%s/%s", expand_tilde(own_home).text, name);
+    if (caches) return make_path("%s/huggingface/%s", caches, name);
+    return home ? make_path("%s/.cache/huggingface/%s", home, name) : (mr_path){0};
 }
 
-static char *first_word(const char *text)
+static mr_word first_word(const char *text)
 {
+    mr_word word;
     text += strspn(text, BLANKS);
-    return *text ? mr_copy(text, strcspn(text, BLANKS)) : NULL;
-}
-
-static char *first_word_of_file(const char *path)
-{
-    char *text;
-    size_t size;
-    if (!path || mr_file_read(&text, &size, path, NULL) != MR_OK || !text) return NULL;
-    char *word = first_word(text);
-    mr_free(text);
+    snprintf(word.text, sizeof word.text, "%.*s", (int)strcspn(text, BLANKS), text);
     return word;
 }
 
-char *mr_hub_token(void)
+/* Empty if the file cannot be read. */
+static mr_word first_word_of_file(mr_path path)
 {
-    if (is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return NULL;
+    mr_word start = {0};
+    int descriptor = open(path.text, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return start;
+    bool got = read(descriptor, start.text, sizeof start.text - 1) > 0;
+    close(descriptor);
+    return first_word(got ? start.text : "");
+}
+
+mr_word mr_hub_token(void)
+{
+    if (is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return (mr_word){0};
     const char *given = mr_hub_setting("HF_TOKEN");
     if (!given) given = mr_hub_setting("HUGGING_FACE_HUB_TOKEN");
-    if (given) return first_word(given);
-    char *path = find_place("HF_TOKEN_PATH", "token"), *token = first_word_of_file(path);
-    mr_free(path);
-    return token;
+    return given ? first_word(given) : first_word_of_file(find_place("HF_TOKEN_PATH", "token"));
 }
 
 /* ---- Paths ----------------------------------------------------------------------------------- */
-
-/* Every part has a bounded length, so nothing is cut. */
-__attribute__((format(printf, 1, 2))) static mr_path make_path(const char *format, ...)
-{
-    mr_path path;
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(path.text, sizeof path.text, format, arguments);
-    va_end(arguments);
-    return path;
-}
 
 #define path_in(repository, format, ...)                                                           \
     make_path("%s/%s/" format, (repository)->cache, (repository)->folder, __VA_ARGS__)
@@ -112,6 +112,11 @@ mr_path mr_snapshot_path(const mr_repository *repository, const char *file)
 mr_path mr_blob_path(const mr_repository *repository, const char *hash, const char *ending)
 {
     return path_in(repository, "blobs/%s%s", hash, ending);
+}
+
+mr_path mr_tree_path(const mr_repository *repository)
+{
+    return path_in(repository, "trees/%s.json", repository->commit);
 }
 
 mr_path mr_lock_path(const mr_repository *repository, const char *hash)
@@ -171,11 +176,11 @@ static mr_status read_name(mr_repository *repository, const char *name, mr_error
 
 static mr_status find_cache(mr_repository *repository, mr_error *err)
 {
-    char *cache = find_place(
+    mr_path cache = find_place(
         mr_hub_setting("HF_HUB_CACHE") ? "HF_HUB_CACHE" : "HUGGINGFACE_HUB_CACHE", "hub");
-    bool usable = cache && strlen(cache) < sizeof repository->cache;
-    if (usable) memcpy(repository->cache, cache, strlen(cache) + 1);
-    mr_free(cache);
+    size_t length = strlen(cache.text);
+    bool usable = length > 0 && length < sizeof repository->cache;
+    if (usable) memcpy(repository->cache, cache.text, length + 1);
     if (usable) return MR_OK;
     return mr_fail(err, MR_ERR_IO,
                    "there is no usable place for downloads; set HF_HOME to a folder");
@@ -196,9 +201,7 @@ mr_status mr_repository_find(mr_repository *repository, const char *name, mr_err
     MR_TRY(find_cache(repository, err));
     if (mr_repository_set_commit(repository, repository->revision)) return MR_OK;
     mr_path ref = path_in(repository, "refs/%s", repository->revision);
-    char *commit = first_word_of_file(ref.text);
-    mr_repository_set_commit(repository, commit);
-    mr_free(commit);
+    mr_repository_set_commit(repository, first_word_of_file(ref).text);
     return MR_OK;
 }
 
@@ -206,6 +209,7 @@ mr_status mr_repository_save_commit(const mr_repository *repository, mr_error *e
 {
     if (strcmp(repository->revision, repository->commit) == 0) return MR_OK;
     mr_path ref = path_in(repository, "refs/%s", repository->revision);
+    if (strcmp(first_word_of_file(ref).text, repository->commit) == 0) return MR_OK;
     MR_TRY(mr_make_parent_folders(ref.text, err));
     return mr_file_replace(ref.text, repository->commit, MR_COMMIT_LENGTH, err);
 }
@@ -245,15 +249,4 @@ void mr_note_absent(const mr_repository *repository, const char *file)
     /* Without the note we would only ask again. */
     mr_path note = path_in(repository, ".no_exist/%s/%s", repository->commit, file);
     if (mr_make_parent_folders(note.text, NULL) == MR_OK) mr_file_replace(note.text, "", 0, NULL);
-}
-
-json_t *mr_cached_listing(const mr_repository *repository)
-{
-    json_t *tree;
-    mr_path path = path_in(repository, "trees/%s.json", repository->commit);
-    if (mr_json_load(&tree, path.text, NULL) != MR_OK) return NULL;
-    json_t *files = json_object_get(tree, "files");
-    files = json_is_object(files) ? json_incref(files) : NULL;
-    json_decref(tree);
-    return files;
 }

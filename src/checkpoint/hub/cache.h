@@ -4,8 +4,8 @@
  *   models--OWNER--MODEL/blobs/HASH               contents; HASH.incomplete while they arrive
  *   models--OWNER--MODEL/snapshots/COMMIT/FILE    a link to a blob
  *   models--OWNER--MODEL/.no_exist/COMMIT/FILE    says that the commit has no such file
- *   models--OWNER--MODEL/trees/COMMIT.json        the commit's files, if huggingface_hub listed
- * them .locks/models--OWNER--MODEL/HASH.lock         held while that blob is written */
+ *   models--OWNER--MODEL/trees/COMMIT.json        huggingface_hub's list of the commit's files
+ *   .locks/models--OWNER--MODEL/HASH.lock         held while that blob is written */
 #pragma once
 
 #include <limits.h>
@@ -40,6 +40,7 @@ mr_status mr_repository_save_commit(const mr_repository *repository, mr_error *e
 mr_path mr_snapshot_folder(const mr_repository *repository);
 mr_path mr_snapshot_path(const mr_repository *repository, const char *file);
 mr_path mr_blob_path(const mr_repository *repository, const char *hash, const char *ending);
+mr_path mr_tree_path(const mr_repository *repository);
 mr_path mr_lock_path(const mr_repository *repository, const char *hash);
 
 mr_status mr_make_parent_folders(const char *path, mr_error *err);
@@ -52,13 +53,14 @@ bool mr_snapshot_has(const mr_repository *repository, const char *file);
 bool mr_is_noted_absent(const mr_repository *repository, const char *file);
 void mr_note_absent(const mr_repository *repository, const char *file);
 
-/* The commit's files as the keys of an object, or NULL if they are not on record. */
-json_t *mr_cached_listing(const mr_repository *repository);
-
 /* An environment variable, or NULL if it is unset or empty. */
 const char *mr_hub_setting(const char *variable);
 
 bool mr_hub_is_offline(void);
 
-/* The user's access token, for mr_free(), or NULL. */
-char *mr_hub_token(void);
+typedef struct mr_word {
+    char text[8192];
+} mr_word;
+
+/* The user's access token; empty if there is none. */
+mr_word mr_hub_token(void);

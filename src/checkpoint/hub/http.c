@@ -206,12 +206,11 @@ static void configure(mr_http *http)
 
 static bool add_token(mr_http *http)
 {
-    char *token = mr_hub_token();
-    if (!token) return true;
-    char *header = mr_format("Authorization: Bearer %s", token);
+    mr_word token = mr_hub_token();
+    if (!*token.text) return true;
+    char *header = mr_format("Authorization: Bearer %s", token.text);
     if (header) http->authorization = curl_slist_append(NULL, header);
     mr_free(header);
-    mr_free(token);
     return http->authorization;
 }
 

@@ -85,7 +85,10 @@ static mr_status ask_for_listing(mr_remote *remote, mr_error *err)
     mr_status status =
         path.failed ? mr_fail_memory(err) : mr_http_get(&reply, remote->http, &request, err);
 
-    json_t *facts = body.length ? json_loadb(body.data, body.length, 0, NULL) : NULL;
+    json_t *facts = NULL;
+    if (status == MR_OK &&
+        mr_json_decode(&facts, body.data, body.length, "", 0, NULL) == MR_ERR_MEMORY)
+        status = mr_fail_memory(err);
     if (status == MR_OK) status = read_listing(remote, facts, err);
     json_decref(facts);
     mr_buffer_release(&path);

@@ -5,6 +5,8 @@
 #include "base/numbers.h"
 #include "text/constraint/keywords.h"
 
+enum { SCHEMA_STEPS = 64, NAME_STEPS = 8 }; /* to check the keywords of one, and to list one */
+
 int mr_type_of(const json_t *value)
 {
     if (json_is_null(value)) return MR_TYPE_NULL;
@@ -51,7 +53,7 @@ mr_conjunction mr_conjunction_empty(const mr_conjunction *like)
 static void add(mr_conjunction *all, const json_t *schema, int depth)
 {
     mr_grammar *grammar = all->grammar;
-    if (!schema || json_is_true(schema) || mr_grammar_failed(grammar)) return;
+    if (!schema || !mr_grammar_spend(grammar, 1) || json_is_true(schema)) return;
     if (json_is_false(schema)) {
         all->types = 0;
         return;
@@ -66,9 +68,12 @@ static void add(mr_conjunction *all, const json_t *schema, int depth)
                         "a \"$ref\" leads back to itself, or through more than %d others",
                         MR_MAX_CONJUNCTS);
     mr_keywords_check(grammar, schema);
-    if (mr_grammar_failed(grammar)) return;
+    const json_t *link = json_object_get(schema, "$ref");
+    size_t listed = json_array_size(json_object_get(schema, "required")) +
+                    json_array_size(json_object_get(schema, "type")) + json_string_length(link);
+    if (!mr_grammar_spend(grammar, SCHEMA_STEPS + listed)) return;
 
-    const char *reference = json_string_value(json_object_get(schema, "$ref"));
+    const char *reference = json_string_value(link);
     if (reference) add(all, mr_keywords_resolve(grammar, all->root, reference), depth + 1);
     const json_t *parts = json_object_get(schema, "allOf");
     for (size_t i = 0; i < json_array_size(parts); i++)
@@ -150,22 +155,24 @@ json_t *mr_conjunction_names(const mr_conjunction *all)
         json_array_foreach(json_object_get(all->schemas[i], "required"), index, value) failed |=
             json_object_set_new(names, json_string_value(value), json_true());
     }
+    mr_grammar_spend(all->grammar, NAME_STEPS * json_object_size(names));
     if (!failed) return names;
     json_decref(names);
     mr_grammar_fail_memory(all->grammar);
     return NULL;
 }
 
-static bool same_value(const json_t *a, const json_t *b)
+static bool same_value(mr_grammar *grammar, const json_t *a, const json_t *b)
 {
+    if (!mr_grammar_spend(grammar, 1 + json_array_size(a) + json_object_size(a))) return false;
     if (json_is_number(a) && json_is_number(b)) return mr_number_of(a) == mr_number_of(b);
     return json_equal(a, b);
 }
 
-static bool is_listed(const json_t *list, const json_t *value)
+static bool is_listed(mr_grammar *grammar, const json_t *list, const json_t *value)
 {
-    for (size_t i = 0; i < json_array_size(list); i++)
-        if (same_value(json_array_get(list, i), value)) return true;
+    for (size_t i = 0; i < json_array_size(list) && !mr_grammar_failed(grammar); i++)
+        if (same_value(grammar, json_array_get(list, i), value)) return true;
     return false;
 }
 
@@ -175,8 +182,8 @@ static bool allows_constant(const mr_conjunction *all, const json_t *value, cons
     for (int i = 0; i < all->count; i++) {
         const json_t *constant = json_object_get(all->schemas[i], "const");
         const json_t *list = json_object_get(all->schemas[i], "enum");
-        if (constant && !same_value(constant, value)) return false;
-        if (list && list != source && !is_listed(list, value)) return false;
+        if (constant && !same_value(all->grammar, constant, value)) return false;
+        if (list && list != source && !is_listed(all->grammar, list, value)) return false;
     }
     return all->types & mr_type_of(value);
 }
@@ -194,7 +201,7 @@ json_t *mr_conjunction_constants(const mr_conjunction *all)
 
     json_t *kept = json_array();
     if (!kept) mr_grammar_fail_memory(all->grammar);
-    for (size_t i = 0; i < count && !mr_grammar_failed(all->grammar); i++) {
+    for (size_t i = 0; i < count && mr_grammar_spend(all->grammar, all->count); i++) {
         json_t *value = constant ? (json_t *)constant : json_array_get(list, i);
         if (allows_constant(all, value, list) && json_array_append(kept, value))
             mr_grammar_fail_memory(all->grammar);

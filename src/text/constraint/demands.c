@@ -135,7 +135,7 @@ char *mr_demands_key(const mr_demands *demands)
 {
     const mr_reply_form *form = &demands->form;
     json_t *schemas = json_pack("[O?O]", demands->content, demands->tools);
-    char *text = json_dumps(schemas, JSON_COMPACT);
+    char *text = mr_json_print(schemas, JSON_COMPACT);
     char *key = text ? mr_format("reply %p %p %d %d %d %s", (const void *)form->calls,
                                  (const void *)form->reasoning, form->reasoning_state,
                                  demands->must_call, demands->single_call, text)

@@ -7,7 +7,7 @@
 #include "base/memory.h"
 #include "base/utf8.h"
 
-enum { MAX_NODES = 1 << 20 };
+enum { MAX_NODES = 1 << 20, MAX_STEPS = 1 << 26 };
 
 void mr_grammar_init(mr_grammar *grammar)
 {
@@ -33,6 +33,16 @@ int32_t mr_grammar_fail(mr_grammar *grammar, mr_status status, const char *forma
     message[mr_utf8_valid_length(message, strlen(message))] = '\0';
     grammar->failure.status = status;
     return MR_DEAD;
+}
+
+bool mr_grammar_spend(mr_grammar *grammar, size_t steps)
+{
+    grammar->steps += steps;
+    if (grammar->steps > MAX_STEPS)
+        mr_grammar_fail(grammar, MR_ERR_UNSUPPORTED,
+                        "the schema is too large: it takes more than %d steps to compile",
+                        MAX_STEPS);
+    return !mr_grammar_failed(grammar);
 }
 
 int32_t mr_grammar_add(mr_grammar *grammar, mr_node node)

@@ -35,7 +35,8 @@ typedef struct mr_grammar {
     size_t count, capacity;
     int32_t start;
     int32_t any_character; /* the rule for one character of a JSON string, or MR_DEAD */
-    mr_error failure;      /* the first */
+    size_t steps;
+    mr_error failure; /* the first */
 } mr_grammar;
 
 void mr_grammar_init(mr_grammar *grammar);
@@ -51,6 +52,10 @@ static inline bool mr_grammar_failed(const mr_grammar *grammar)
 {
     return grammar->failure.status != MR_OK;
 }
+
+/* Counts work that adds no node, in steps that each take about as long as comparing two values.
+ * Gives false once the grammar has failed, as it does beyond a limit. */
+bool mr_grammar_spend(mr_grammar *grammar, size_t steps);
 
 int32_t mr_grammar_add(mr_grammar *grammar, mr_node node);
 int32_t mr_grammar_either(mr_grammar *grammar, int32_t first, int32_t second);

@@ -44,6 +44,7 @@ static void invert(mr_ranges *ranges, mr_patterns *patterns)
 
 int32_t mr_set_create(mr_patterns *patterns, mr_ranges *ranges, bool complement)
 {
+    mr_grammar_spend(patterns->grammar, 16 * ranges->count); /* for the sorting */
     if (!complement) invert(ranges, patterns);
     mr_ranges_add(ranges, FIRST_SURROGATE, LAST_SURROGATE, patterns);
     invert(ranges, patterns);
@@ -74,6 +75,7 @@ static int32_t intersect_sets(mr_patterns *patterns, int32_t first, int32_t seco
     const mr_range *a = mr_set_ranges(&n_a, patterns, first),
                    *b = mr_set_ranges(&n_b, patterns, second);
     mr_ranges both = {0};
+    mr_grammar_spend(patterns->grammar, n_a + n_b);
     for (size_t i = 0, j = 0; i < n_a && j < n_b; a[i].high < b[j].high ? i++ : j++)
         mr_ranges_add(&both, MR_MAX(a[i].low, b[j].low), MR_MIN(a[i].high, b[j].high), patterns);
     int32_t set = -1;

@@ -61,6 +61,7 @@ int32_t mr_scalar_string(mr_schema_compiler *compiler, const mr_conjunction *all
         mr_buffer_printf(&key, " %d %zu ", i % 2, json_string_length(text));
         mr_buffer_append(&key, json_string_value(text), json_string_length(text));
     }
+    mr_grammar_spend(compiler->grammar, key.length / 16);
     int32_t *rule = recall(compiler, &key);
     if (rule && *rule < 0) *rule = write_string(compiler, all, -1);
     return rule ? *rule : MR_DEAD;

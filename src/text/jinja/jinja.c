@@ -22,6 +22,9 @@ static void compile(jinja_run *run, void *context)
 mr_status mr_jinja_compile(mr_jinja **out, const char *source, size_t length, mr_error *err)
 {
     *out = NULL;
+    if (length > (size_t)MR_JINJA_MAX_SOURCE_MIB << 20)
+        return mr_fail(err, MR_ERR_UNSUPPORTED, "line 1: it is longer than the limit of %d MiB",
+                       MR_JINJA_MAX_SOURCE_MIB);
     jinja_run run = {.line = 1, .err = err};
     compilation job = {.source = {source, length}};
     mr_status status = mr_jinja_guard(&run, compile, &job);
@@ -58,12 +61,14 @@ static void render(jinja_run *run, void *context)
 }
 
 mr_status mr_jinja_render(mr_buffer *out, const mr_jinja *jinja, const json_t *variables,
-                          mr_error *err)
+                          size_t *steps, mr_error *err)
 {
-    jinja_run run = {.line = 1, .err = err};
+    enum { BYTES_PER_STEP = 16 }; /* which take about as long to get and to fill */
+    jinja_run run = {.line = 1, .steps = *steps, .err = err};
     rendering job = {.statements = jinja->statements, .variables = variables};
     mr_status status = mr_jinja_guard(&run, render, &job);
     if (status == MR_OK) mr_buffer_append(out, job.output.data, job.output.length);
+    *steps = run.steps + run.bytes / BYTES_PER_STEP;
     mr_arena_release(&run.arena);
     return status == MR_OK && out->failed ? mr_fail_memory(err) : status;
 }

@@ -7,10 +7,14 @@
 #include "base/json.h"
 
 /* Templates come with downloaded models, so one rendering may use only so much. */
-#define MR_JINJA_MAX_DEPTH 1000      /* of nested syntax, calls and data together */
+#define MR_JINJA_MAX_SOURCE_MIB 1
+#define MR_JINJA_MAX_DEPTH 1000 /* of nested syntax, calls and data together */
+
+#ifndef MR_JINJA_MAX_STEPS           /* the fuzzers set these three lower */
 #define MR_JINJA_MAX_STEPS 100000000 /* nodes evaluated and items visited */
 #define MR_JINJA_MAX_TEXT_MIB 64     /* the output, and any other string */
 #define MR_JINJA_MAX_MEMORY_MIB 1024 /* all values, which live until the end */
+#endif
 
 typedef struct mr_jinja mr_jinja;
 
@@ -20,6 +24,7 @@ mr_status mr_jinja_compile(mr_jinja **out, const char *source, size_t length, mr
 void mr_jinja_free(mr_jinja *jinja);
 
 /* Appends the text, or nothing after a failure. `variables` is an object. What would raise an
- * exception in Python gives MR_ERR_ARGUMENT, as does passing a limit. */
+ * exception in Python gives MR_ERR_ARGUMENT, as does passing a limit. `*steps` goes on
+ * counting, memory included, so that several attempts at one text share one limit. */
 mr_status mr_jinja_render(mr_buffer *out, const mr_jinja *jinja, const json_t *variables,
-                          mr_error *err);
+                          size_t *steps, mr_error *err);

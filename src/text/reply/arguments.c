@@ -2,20 +2,21 @@
 
 #include "base/memory.h"
 
-enum { MAX_DEPTH = 200 };
+enum { MAX_SCHEMAS = 200 }; /* visited to find the type of one value */
 
 /* ---- JSON ------------------------------------------------------------------------------------ */
 
-/* Only the type of the result is used, so integers need not fit. */
-static json_t *decode(mr_substring text)
+json_t *mr_decode_json(mr_buffer *out, mr_substring text)
 {
-    return json_loadb(text.data, text.length,
-                      JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
+    json_t *value;
+    out->failed |= mr_json_decode(&value, text.data, text.length, "",
+                                  JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL, NULL) == MR_ERR_MEMORY;
+    return value;
 }
 
-static bool is_json(mr_substring text)
+static bool is_json(mr_buffer *out, mr_substring text)
 {
-    json_t *value = decode(text);
+    json_t *value = mr_decode_json(out, text);
     json_decref(value);
     return value;
 }
@@ -45,7 +46,7 @@ static bool skip_brackets(mr_cursor *in)
     }
 }
 
-bool mr_read_json(mr_substring *value, mr_cursor *in)
+bool mr_read_json(mr_substring *value, mr_buffer *out, mr_cursor *in)
 {
     cursor_skip_space(in);
     const char *start = in->at;
@@ -54,14 +55,14 @@ bool mr_read_json(mr_substring *value, mr_cursor *in)
                  : first == '{' || first == '[' ? skip_brackets(in)
                                                 : cursor_take_word(in, " ,]}<").length > 0;
     *value = (mr_substring){start, in->at - start};
-    return whole && is_json(*value);
+    return whole && is_json(out, *value);
 }
 
 bool mr_read_json_arguments(mr_buffer *out, mr_cursor *in)
 {
     mr_substring object;
     cursor_skip_space(in);
-    if (cursor_peek(in) != '{' || !mr_read_json(&object, in)) return false;
+    if (cursor_peek(in) != '{' || !mr_read_json(&object, out, in)) return false;
     mr_buffer_append(out, object.data, object.length);
     return true;
 }
@@ -103,14 +104,14 @@ static bool read_gemma_scalar(mr_buffer *out, mr_cursor *in, bool is_key)
         return cursor_take(in, MR_GEMMA_QUOTE);
     }
     if (cursor_peek(in) == '"') {
-        if (!mr_read_json(&text, in)) return false;
+        if (!mr_read_json(&text, out, in)) return false;
     } else if (is_key) {
         text = substring_trim(cursor_take_word(in, ":{}<"));
         write_string(out, text);
         return text.length;
     } else {
         text = in_json_spelling(cursor_take_word(in, " ,]}<"));
-        if (!is_json(text)) return false;
+        if (!is_json(out, text)) return false;
     }
     mr_buffer_append(out, text.data, text.length);
     return true;
@@ -120,7 +121,7 @@ static bool read_gemma_value(mr_buffer *out, mr_cursor *in, int depth)
 {
     bool is_object = cursor_expect(in, "{");
     if (!is_object && !cursor_take(in, "[")) return read_gemma_scalar(out, in, false);
-    if (depth == MAX_DEPTH) return false;
+    if (depth == MR_JSON_MAX_DEPTH) return false;
     const char *close = is_object ? "}" : "]";
     mr_buffer_append_byte(out, is_object ? '{' : '[');
     for (bool first = true; !cursor_expect(in, close); first = false) {
@@ -196,13 +197,13 @@ static unsigned schema_types(const json_t *root, const json_t *schema, int *budg
 /* Tags hold strings bare and all else as JSON, so only the schema can tell 8001 from "8001". */
 static void write_typed(mr_buffer *out, mr_substring text, const json_t *schema, mr_substring key)
 {
-    int budget = MAX_DEPTH;
+    int budget = MAX_SCHEMAS;
     const json_t *property =
         json_object_getn(json_object_get(schema, "properties"), key.data, key.length);
     unsigned types = schema_types(
         schema, property ? property : json_object_get(schema, "additionalProperties"), &budget);
     mr_substring literal = in_json_spelling(substring_trim(text));
-    json_t *value = types == type_bit(JSON_STRING) ? NULL : decode(literal);
+    json_t *value = types == type_bit(JSON_STRING) ? NULL : mr_decode_json(out, literal);
     if (value && !json_is_string(value) &&
         (types & type_bit(json_typeof(value)) || !(types & type_bit(JSON_STRING))))
         mr_buffer_append(out, literal.data, literal.length);

@@ -26,8 +26,7 @@ static void add_terminated(mr_buffer *calls, mr_substring text)
 static bool add_object_arguments(mr_buffer *calls, mr_substring text)
 {
     if (!text.length || substring_is(text, "null")) text = substring_of("{}");
-    json_t *string =
-        text.data[0] == '"' ? json_loadb(text.data, text.length, JSON_DECODE_ANY, NULL) : NULL;
+    json_t *string = text.data[0] == '"' ? mr_decode_json(calls, text) : NULL;
     if (string)
         text =
             substring_trim((mr_substring){json_string_value(string), json_string_length(string)});
@@ -44,20 +43,21 @@ static bool read_object(mr_call_reader *reader, mr_cursor *in, bool bare)
     if (!cursor_expect(in, "{")) return false;
     do {
         mr_substring key, *value = &ignored;
-        if (!mr_read_json(&key, in) || !cursor_expect(in, ":")) return false;
+        if (!mr_read_json(&key, &reader->calls, in) || !cursor_expect(in, ":")) return false;
         if (substring_is(key, "\"name\""))
             value = &name;
         else if (substring_is(key, "\"arguments\"") || substring_is(key, "\"parameters\""))
             value = &arguments;
         else if (!substring_is(key, "\"id\"") && !substring_is(key, "\"type\""))
             return false; /* to drop it would be to lose text */
-        if (!mr_read_json(value, in)) return false;
+        if (!mr_read_json(value, &reader->calls, in)) return false;
     } while (cursor_expect(in, ","));
     if (!cursor_take(in, "}")) return false;
 
-    json_t *decoded = json_loadb(name.data, name.length, JSON_DECODE_ANY, NULL);
+    json_t *decoded = mr_decode_json(&reader->calls, name);
     name = (mr_substring){json_string_value(decoded), json_string_length(decoded)};
-    bool valid = name.length && (!bare || (arguments.length && find_tool(reader->tools, name)));
+    bool valid = name.length && !memchr(name.data, 0, name.length) &&
+                 (!bare || (arguments.length && find_tool(reader->tools, name)));
     if (valid) add_terminated(&reader->calls, name);
     json_decref(decoded);
     return valid && add_object_arguments(&reader->calls, arguments);

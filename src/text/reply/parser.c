@@ -10,8 +10,8 @@
 #include "text/reply/parts.h"
 
 /* Beyond this much unread text, which can only be a long call, it is read again only when a byte
- * arrives that could end it. */
-enum { LONG_CALL_BYTES = 4096 };
+ * has arrived that could end it, and only so often that the whole takes linear time. */
+enum { LONG_CALL_BYTES = 4096, READINGS_PER_BYTE = 64 };
 
 typedef enum place {
     AT_START, /* no content since the start or the last marker: reasoning or a bare call may come */
@@ -32,6 +32,8 @@ struct mr_reply_parser {
     bool ended;
     mr_buffer raw;    /* the beginning of a character */
     mr_buffer unread; /* whole characters */
+    bool may_end;     /* a byte that could end a call has come since it was last read */
+    size_t credit;    /* bytes of a long call that may be read again */
     mr_parts parts;
 };
 
@@ -248,6 +250,18 @@ static bool could_end_call(mr_substring text)
            memchr(text.data, '>', text.length);
 }
 
+static bool is_worth_reading(mr_reply_parser *parser, mr_substring fresh)
+{
+    size_t length = parser->unread.length;
+    parser->credit += READINGS_PER_BYTE * fresh.length;
+    parser->may_end |= could_end_call(fresh);
+    if (parser->ended || length < LONG_CALL_BYTES + fresh.length) return length;
+    if (!parser->may_end || parser->credit < length) return false;
+    parser->credit -= length;
+    parser->may_end = false;
+    return true;
+}
+
 mr_status mr_reply_feed(mr_reply_parser *parser, mr_substring text, bool last, mr_error *err)
 {
     if (parser->ended)
@@ -260,9 +274,7 @@ mr_status mr_reply_feed(mr_reply_parser *parser, mr_substring text, bool last, m
         mr_utf8_append_repaired(&parser->unread, raw->data, whole);
         mr_buffer_drop_front(raw, whole);
     }
-    if (parser->unread.length &&
-        (last || parser->unread.length < LONG_CALL_BYTES + text.length || could_end_call(text)))
-        read_unread(parser);
+    if (is_worth_reading(parser, text)) read_unread(parser);
     if (last && parser->place != IN_REASONING && parser->place != AT_HEADER)
         mr_parts_finish(&parser->parts);
     bool failed = raw->failed || parser->unread.failed || parser->reader.calls.failed ||

@@ -4,6 +4,8 @@
 #include "base/numbers.h"
 #include "text/tokenizer/unicode.h"
 
+enum { MAX_TOKEN_BYTES = 1024 }; /* a search may read this far from each byte of a text */
+
 typedef struct mr_added_node {
     const mr_added_token *token; /* that ends here */
     uint32_t child, sibling;
@@ -34,7 +36,7 @@ static mr_status normalize_spelling(mr_added_token *token, mr_arena *arena,
                                     const mr_normalizer *normalizer, mr_error *err)
 {
     mr_buffer buffers[2] = {0};
-    mr_match_scratch scratch = {0};
+    mr_match_scratch scratch = {.job_bytes = token->spelling.length};
     mr_slice normal =
         mr_normalize(normalizer, buffers, &scratch, (mr_text_piece){.text = token->spelling}).text;
     token->spelling = (mr_slice){mr_arena_copy(arena, normal.data, normal.length), normal.length};
@@ -79,6 +81,10 @@ mr_status mr_added_tokens_load(mr_added_tokens *added, const json_t *list, const
             .rstrip = mr_stage_flag(json, "rstrip", false),
         };
         if (token->normalized) MR_TRY(normalize_spelling(token, &added->arena, normalizer, err));
+        if (token->spelling.length > MAX_TOKEN_BYTES)
+            return mr_fail(err, MR_ERR_UNSUPPORTED,
+                           "token %zu is longer than the limit of %d bytes", i + 1,
+                           MAX_TOKEN_BYTES);
         if (!mr_vocab_put(&added->by_content, content, token->id) ||
             !insert(token->normalized ? &added->normalized : &added->raw, token))
             return mr_fail_memory(err);
@@ -130,7 +136,9 @@ bool mr_added_search_next(mr_added_search *s)
             s->end -= mr_unicode_trailing_space(mr_slice_part(s->text, s->start, s->end));
         s->id = token->id;
         s->searched = at;
-        s->taken = at + (token->rstrip ? mr_unicode_leading_space(after) : 0);
+        s->taken = token->rstrip ? MR_MAX(at, s->taken) : at;
+        if (token->rstrip)
+            s->taken += mr_unicode_leading_space(mr_slice_part(s->text, s->taken, s->text.length));
         return true;
     }
     s->end = s->text.length;

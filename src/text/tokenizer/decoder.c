@@ -99,6 +99,7 @@ static mr_slice decode(builder *b, mr_token_text *token, mr_slice text, bool ope
         const step *s = &b->steps[i];
         mr_buffer *out = &b->buffers[i % 2];
         mr_buffer_truncate(out, 0);
+        if (!mr_match_afford(&b->scratch, text, s->text)) return mr_slice_of("");
         switch (s->kind) {
         case BYTE_LEVEL: /* added tokens need not be in the alphabet */
             if (!mr_byte_level_read(out, text)) mr_slice_append(out, text);
@@ -173,7 +174,8 @@ static mr_status build(builder *b, const json_t *settings, const mr_vocab *vocab
 mr_status mr_token_decoder_load(mr_token_decoder *decoder, const json_t *settings,
                                 const mr_vocab *vocab, const mr_added_tokens *added, mr_error *err)
 {
-    builder b = {.decoder = decoder};
+    builder b = {.decoder = decoder,
+                 .scratch.job_bytes = vocab->text.length + added->by_content.text.length};
     mr_status status = build(&b, settings, vocab, added, err);
     mr_status matching = mr_match_scratch_finish(&b.scratch, err);
     for (int i = 0; i < b.n_steps; i++) mr_matcher_release(&b.steps[i].matcher);

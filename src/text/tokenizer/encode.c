@@ -83,7 +83,7 @@ mr_status mr_tokenizer_encode(int32_t **ids, size_t *n_ids, const mr_tokenizer *
         return mr_fail(err, MR_ERR_ARGUMENT, "the text is not UTF-8: byte 0x%02X at offset %zu",
                        (uint8_t)text[valid], valid);
 
-    encoding e = {.tokenizer = tokenizer};
+    encoding e = {.tokenizer = tokenizer, .matching.job_bytes = length};
     e.cutter = (mr_word_cutter){
         .pre = &tokenizer->pre, .scratch = &e.matching, .on_word = encode_word, .context = &e};
     if (add_special) push_all(&e.out, &tokenizer->post.before);

@@ -1,11 +1,16 @@
 #include "text/tokenizer/matcher.h"
 
 #include "base/error.h"
+#include "base/numbers.h"
 #include "text/tokenizer/oniguruma.h"
 #include "text/tokenizer/stage.h"
 
+enum { FREE_STEPS = 1024, MAX_HEAP_KIB = 256 << 10 }; /* of one search */
+
 static mr_status fail_with(int problem, mr_status status, const char *what, mr_error *err)
 {
+    if (problem == PCRE2_ERROR_HEAP_FAILED || problem == PCRE2_ERROR_NOMEMORY)
+        return mr_fail_memory(err);
     PCRE2_UCHAR reason[128];
     pcre2_get_error_message(problem, reason, sizeof reason);
     return mr_fail(err, status, "%s: %s", what, (const char *)reason);
@@ -19,9 +24,6 @@ static mr_status compile(mr_matcher *matcher, mr_slice source, uint32_t options,
                                   &problem, &offset, NULL);
     if (!matcher->code) return fail_with(problem, MR_ERR_UNSUPPORTED, "cannot compile it", err);
     pcre2_jit_compile(matcher->code, PCRE2_JIT_COMPLETE); /* if this fails, it is interpreted */
-    matcher->limits = pcre2_match_context_create(NULL);
-    if (!matcher->limits) return mr_fail_memory(err);
-    pcre2_set_match_limit(matcher->limits, UINT32_MAX); /* the default fails on long runs */
     return MR_OK;
 }
 
@@ -54,23 +56,46 @@ mr_status mr_matcher_from_step(mr_matcher *matcher, const json_t *step, mr_error
 void mr_matcher_release(mr_matcher *matcher)
 {
     pcre2_code_free(matcher->code);
-    pcre2_match_context_free(matcher->limits);
 }
 
 mr_status mr_match_scratch_finish(mr_match_scratch *scratch, mr_error *err)
 {
     pcre2_match_data_free(scratch->data);
+    pcre2_match_context_free(scratch->limits);
     if (!scratch->problem) return MR_OK;
-    if (scratch->problem == PCRE2_ERROR_NOMEMORY) return mr_fail_memory(err);
+    if (scratch->problem == PCRE2_ERROR_MATCHLIMIT)
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "the tokenizer takes more than the limit of %d steps for each byte of text",
+                       MR_TOKENIZER_STEPS_PER_BYTE);
     return fail_with(scratch->problem, MR_ERR_UNSUPPORTED,
                      "a pattern of the tokenizer failed on this text", err);
 }
 
+static bool spend(mr_match_scratch *scratch, uint64_t steps)
+{
+    scratch->steps += steps;
+    if (scratch->steps > MR_TOKENIZER_BASE_STEPS + MR_TOKENIZER_STEPS_PER_BYTE * scratch->job_bytes)
+        scratch->problem = PCRE2_ERROR_MATCHLIMIT;
+    return !scratch->problem;
+}
+
+bool mr_match_afford(mr_match_scratch *scratch, mr_slice text, mr_slice inserted)
+{
+    return spend(scratch, (text.length + 1) * (inserted.length + 1));
+}
+
+/* PCRE2 does not say how many steps it took, so a long search finds out by raising its limit. */
 static int run(const mr_segments *s, size_t from, uint32_t options)
 {
-    /* The text was checked once; checking it at every match would be quadratic. */
-    return pcre2_match(s->matcher->code, (PCRE2_SPTR)s->text.data, s->text.length, from,
-                       options | PCRE2_NO_UTF_CHECK, s->scratch->data, s->matcher->limits);
+    mr_match_scratch *scratch = s->scratch;
+    pcre2_set_heap_limit(scratch->limits, MAX_HEAP_KIB);
+    for (uint64_t limit = FREE_STEPS;; limit *= 4) {
+        pcre2_set_match_limit(scratch->limits, MR_MIN(limit, UINT32_MAX));
+        /* The text was checked once; checking it at every match would be quadratic. */
+        int result = pcre2_match(s->matcher->code, (PCRE2_SPTR)s->text.data, s->text.length, from,
+                                 options | PCRE2_NO_UTF_CHECK, scratch->data, scratch->limits);
+        if (result != PCRE2_ERROR_MATCHLIMIT || !spend(scratch, limit)) return result;
+    }
 }
 
 /* The start and end of the first match at or after `from`, or NULL. */
@@ -78,7 +103,8 @@ static const PCRE2_SIZE *search(const mr_segments *s, size_t from)
 {
     mr_match_scratch *scratch = s->scratch;
     if (!scratch->data) scratch->data = pcre2_match_data_create(1, NULL);
-    int result = scratch->data ? run(s, from, 0) : PCRE2_ERROR_NOMEMORY;
+    if (!scratch->limits) scratch->limits = pcre2_match_context_create(NULL);
+    int result = scratch->data && scratch->limits ? run(s, from, 0) : PCRE2_ERROR_NOMEMORY;
     /* The interpreter backtracks on the heap, where compiled code has 32 KB of stack. */
     if (result == PCRE2_ERROR_JIT_STACKLIMIT) result = run(s, from, PCRE2_NO_JIT);
     if (result >= 0) return pcre2_get_ovector_pointer(scratch->data);

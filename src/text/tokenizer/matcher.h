@@ -11,7 +11,6 @@
 /* Threads may share one. It starts zeroed, and is released even after a failure. */
 typedef struct mr_matcher {
     pcre2_code *code;
-    pcre2_match_context *limits;
 } mr_matcher;
 
 mr_status mr_matcher_literal(mr_matcher *matcher, mr_slice text, mr_error *err);
@@ -19,12 +18,23 @@ mr_status mr_matcher_regex(mr_matcher *matcher, mr_slice oniguruma, mr_error *er
 mr_status mr_matcher_from_step(mr_matcher *matcher, const json_t *step, mr_error *err);
 void mr_matcher_release(mr_matcher *matcher);
 
-/* One thread's working memory, for any number of searches. It starts zeroed. A search that fails
- * ends early, and mr_match_scratch_finish() reports it. */
+/* A tokenizer comes with a download, and could backtrack or multiply its text without end. So a job
+ * has a budget of steps: one for each that a long search takes, and for each byte of a rewriting.
+ */
+enum { MR_TOKENIZER_BASE_STEPS = 1 << 22, MR_TOKENIZER_STEPS_PER_BYTE = 256 };
+
+/* One thread's working memory, for any number of searches. Set the first field, and zero the rest.
+ * A search that fails ends early, and mr_match_scratch_finish() reports it. */
 typedef struct mr_match_scratch {
+    size_t job_bytes;
+    uint64_t steps;
     pcre2_match_data *data;
+    pcre2_match_context *limits;
     int problem;
 } mr_match_scratch;
+
+/* Whether the budget allows rewriting `text`, with up to `inserted` at each place. */
+bool mr_match_afford(mr_match_scratch *scratch, mr_slice text, mr_slice inserted);
 
 mr_status mr_match_scratch_finish(mr_match_scratch *scratch, mr_error *err);
 

@@ -65,6 +65,8 @@ static mr_text_piece apply(mr_buffer *out, const mr_normalizer_step *step,
                            mr_match_scratch *scratch, mr_text_piece piece)
 {
     mr_buffer_truncate(out, 0);
+    if (!mr_match_afford(scratch, piece.text, step->content))
+        return (mr_text_piece){.text = {"", 0}};
     switch (step->kind) {
     case MR_NORM_FORM:
         mr_unicode_normalize(out, piece.text, step->compose, step->compatible);

@@ -4,11 +4,16 @@
 #include "base/memory.h"
 #include "text/tokenizer/stage.h"
 
+enum { MAX_IDS = 1024 }; /* on either side of a text */
+
 static mr_status push_id(mr_id_list *list, const json_t *id, const char *name, mr_error *err)
 {
     json_int_t value = json_is_integer(id) ? json_integer_value(id) : -1;
     if (value < 0 || value >= MR_ID_LIMIT)
         return mr_fail(err, MR_ERR_FORMAT, "\"%s\" has no valid id", name);
+    if (list->count == MAX_IDS)
+        return mr_fail(err, MR_ERR_UNSUPPORTED, "it adds more than the limit of %d tokens",
+                       MAX_IDS);
     mr_id_list_push(list, value);
     return list->failed ? mr_fail_memory(err) : MR_OK;
 }

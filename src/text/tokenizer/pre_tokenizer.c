@@ -150,8 +150,10 @@ static void run_from(mr_word_cutter *cutter, int index, mr_text_piece piece)
 {
     const mr_pre_tokenizer *pre = cutter->pre;
     if (!piece.text.length) return;
-    for (; index < pre->n_steps && pre->steps[index].kind != MR_PRE_SPLIT; index++)
+    for (; index < pre->n_steps && pre->steps[index].kind != MR_PRE_SPLIT; index++) {
+        if (!mr_match_afford(cutter->scratch, piece.text, pre->steps[index].mark)) return;
         piece.text = rewrite(&cutter->buffers[index], &pre->steps[index], piece);
+    }
     if (index < pre->n_steps)
         split(cutter, index, piece);
     else

@@ -40,7 +40,7 @@ mr_status mr_tokenizer_load(mr_tokenizer **out, const char *path, mr_error *err)
 {
     *out = NULL;
     mr_file file;
-    MR_TRY(mr_file_map(&file, path, err));
+    MR_TRY(mr_file_map_text(&file, path, err));
     mr_tokenizer *tokenizer = mr_alloc(1, sizeof *tokenizer);
     mr_status status = tokenizer ? parse(tokenizer, (mr_slice){file.data, file.size}, path, err)
                                  : mr_fail_memory(err);
