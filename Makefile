@@ -9,7 +9,7 @@ override export MODEL := $(value MODEL)
 override export PROMPT := $(value PROMPT)
 override export PREFIX := $(value PREFIX)
 
-.PHONY: all run install package test lint format gpu-check clean
+.PHONY: all run install package test fuzz lint format gpu-check clean
 .NOTPARALLEL:
 
 all:
@@ -32,6 +32,13 @@ package: all
 test:
 	@scripts/install-packages.sh build python package test
 	@scripts/test.sh
+
+fuzz:
+	@scripts/install-packages.sh build python test
+	@scripts/install-venv.sh
+	@scripts/fuzz.sh -max_total_time=600
+	@scripts/build.sh build -DMILLRACE_TESTS=ON
+	MILLRACE_TEST_EXHAUSTIVE=1 .venv/bin/python -m pytest -q -n auto tests/test_faults.py
 
 lint:
 	@scripts/install-packages.sh build python test

@@ -13,6 +13,11 @@ compiles() {
     cc -E -include stdio.h -x c /dev/null
 }
 
+links_a_fuzzer() {
+    echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' |
+        clang -fsanitize=fuzzer -x c - -o /dev/null
+}
+
 for group in "$@"; do
     case $group in
     build)
@@ -42,6 +47,7 @@ for group in "$@"; do
         need groff-base groff --version
         need libcmocka-dev pkg-config --exists cmocka
         need haproxy env PATH="$PATH:/usr/sbin" haproxy -v
+        links_a_fuzzer >/dev/null 2>&1 || missing+=(clang libclang-rt-dev)
         clang-tidy-14 --version >/dev/null 2>&1 || need clang-tidy clang-tidy --version
         ;;
     *)

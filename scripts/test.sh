@@ -72,6 +72,7 @@ start lint nice scripts/lint.sh
 stage "C tests" run_ctest build
 stage "C tests under ASan and UBSan" under_asan
 stage "C tests under TSan" sanitized build-tsan thread tests/unit/test_{engine,scheduler}*.c
+stage fuzzers scripts/fuzz.sh
 # A file stays with one worker, so that its fixtures are made once.
 stage "Python tests" .venv/bin/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 finish lint

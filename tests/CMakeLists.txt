@@ -22,6 +22,18 @@ foreach(source ${DRIVERS})
   target_link_libraries(${name} PRIVATE millrace_static)
 endforeach()
 
+# The programs of faults/ stand between the library and its allocators.
+add_library(scenarios OBJECT faults/inject.c faults/scenarios.c)
+target_link_libraries(scenarios PUBLIC millrace_static)
+set(WRAPPED mr_arena_alloc mr_arena_copy pthread_create mmap munmap
+            open mkostemp mkdir symlink rename fdatasync write pwrite)
+list(TRANSFORM WRAPPED PREPEND LINKER:--wrap=)
+target_link_options(scenarios PUBLIC -rdynamic ${WRAPPED})
+add_executable(fault_sweep faults/sweep.c)
+add_executable(scenario_cost faults/cost.c)
+target_link_libraries(fault_sweep PRIVATE scenarios)
+target_link_libraries(scenario_cost PRIVATE scenarios)
+
 # With this folder on LD_LIBRARY_PATH, the CUDA back end plans and compiles without a GPU.
 add_library(mock_cuda SHARED mock_cuda/driver.c)
 target_include_directories(mock_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -1,5 +1,6 @@
 """The template language, against Jinja2 in transformers' environment."""
 
+import json
 import random
 import struct
 import unicodedata
@@ -8,20 +9,7 @@ from pathlib import Path
 import pytest
 from chats import ARGUMENT, FORMAT, UNSUPPORTED, drive
 
-VARIABLES = {
-    "n": 3,
-    "s": "Grüße, wELT e 🌧",
-    "xs": [3, 1, 2],
-    "d": {"b": 1, "a": 2, "C": 0},
-    "pairs": [["a", 1], ["b", 2]],
-    "schema": {"items": 1, "update": 2},
-    "people": [
-        {"name": "cy", "age": 30, "pet": {"kind": "cat"}},
-        {"name": "Bo", "age": 4},
-        {"name": "al", "age": 30, "pet": {"kind": "Dog"}},
-    ],
-    "tree": [{"name": "a", "children": [{"name": "b", "children": []}]}, {"name": "c"}],
-}
+VARIABLES = json.loads(Path(__file__).with_name("jinja_variables.json").read_bytes())
 
 LINES = Path(__file__).with_name("jinja_cases.txt").read_text(encoding="utf-8").split("\n")
 CASES = {

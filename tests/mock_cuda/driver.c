@@ -53,6 +53,10 @@ static CUresult destroy(void *handle)
     return 0;
 }
 
+/* One for each hold on the context. */
+static void *retained[256];
+static _Atomic int n_retained;
+
 static void *pointer(CUdeviceptr address)
 {
     return (void *)(uintptr_t)address;
@@ -66,6 +70,7 @@ static CUdeviceptr map(size_t size)
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
 {
+    MAY_FAIL;
     *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR   ? arch() / 10
              : attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ? arch() % 10
              : attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT     ? 132
@@ -81,6 +86,7 @@ typedef struct header {
 
 CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
 {
+    MAY_FAIL;
     header *before = pointer(map(size + HEADER));
     before->size = size;
     *address = (uintptr_t)before + HEADER;
@@ -89,6 +95,7 @@ CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
 
 CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr address)
 {
+    MAY_FAIL;
     *size = ((header *)pointer(address - HEADER))->size;
     return 0;
 }
@@ -102,6 +109,7 @@ CUresult cuMemFree_v2(CUdeviceptr address)
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image)
 {
+    MAY_FAIL;
     if (strncmp(image, MOCK_IMAGE_START, strlen(MOCK_IMAGE_START)) == 0 &&
         !strstr(image, MOCK_IMAGE_END))
         return INVALID_VALUE;
@@ -112,6 +120,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
 CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **parameters,
                           void **extra)
 {
+    MAY_FAIL;
     int valid = c->gridDimX && c->gridDimY && c->gridDimZ && c->gridDimY < 65536 &&
                 c->gridDimZ < 65536 && c->blockDimX <= 1024 &&
                 (int)c->sharedMemBytes <= shared_bytes() && (!c->numAttrs || arch() >= 90);
@@ -121,6 +130,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **p
 /* Times drift down and jump back, so that some of the tuner's candidates win and some lose. */
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent stop)
 {
+    MAY_FAIL;
     static int count;
     mock_log("measure");
     *milliseconds = 2 - (float)(count++ % 61) / 61;
@@ -128,62 +138,62 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent stop)
 }
 
 /* clang-format off */
-CUresult cuInit(unsigned flags) { return 0; }
-CUresult cuDriverGetVersion(int *version) { *version = getenv("MOCK_CUDA_12") ? 12080 : 13000; return 0; }
+CUresult cuInit(unsigned flags) { MAY_FAIL; return 0; }
+CUresult cuDriverGetVersion(int *version) { MAY_FAIL; *version = getenv("MOCK_CUDA_12") ? 12080 : 13000; return 0; }
 CUresult cuGetErrorString(CUresult result, const char **text) { *text = "refused by the mock"; return 0; }
-CUresult cuDeviceGetCount(int *count) { *count = 1; return 0; }
-CUresult cuDeviceGet(CUdevice *device, int ordinal) { *device = ordinal; return 0; }
-CUresult cuDeviceGetName(char *name, int size, CUdevice device) { snprintf(name, size, "Mock"); return 0; }
-CUresult cuDeviceTotalMem_v2(size_t *size, CUdevice device) { *size = (size_t)40 << 30; return 0; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { *context = "context"; return 0; }
-CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) { return 0; }
-CUresult cuCtxSetCurrent(CUcontext context) { return 0; }
-CUresult cuMemGetInfo_v2(size_t *available, size_t *total) { *available = *total = (size_t)40 << 30; return 0; }
-CUresult cuMemHostAlloc(void **memory, size_t size, unsigned flags) { *memory = calloc(1, size); return 0; }
+CUresult cuDeviceGetCount(int *count) { MAY_FAIL; *count = 1; return 0; }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { MAY_FAIL; *device = ordinal; return 0; }
+CUresult cuDeviceGetName(char *name, int size, CUdevice device) { MAY_FAIL; snprintf(name, size, "Mock"); return 0; }
+CUresult cuDeviceTotalMem_v2(size_t *size, CUdevice device) { MAY_FAIL; *size = (size_t)40 << 30; return 0; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { MAY_FAIL; *context = "context"; return create(&retained[n_retained++]); }
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) { return destroy(retained[--n_retained]); }
+CUresult cuCtxSetCurrent(CUcontext context) { MAY_FAIL; return 0; }
+CUresult cuMemGetInfo_v2(size_t *available, size_t *total) { MAY_FAIL; *available = *total = (size_t)40 << 30; return 0; }
+CUresult cuMemHostAlloc(void **memory, size_t size, unsigned flags) { MAY_FAIL; *memory = calloc(1, size); return 0; }
 CUresult cuMemFreeHost(void *memory) { return destroy(memory); }
-CUresult cuMemGetAllocationGranularity(size_t *size, const CUmemAllocationProp *p, CUmemAllocationGranularity_flags f) { *size = 2 << 20; return 0; }
-CUresult cuMemAddressReserve(CUdeviceptr *base, size_t size, size_t alignment, CUdeviceptr hint, unsigned long long f) { *base = map(size); return 0; }
-CUresult cuMemAddressFree(CUdeviceptr base, size_t size) { return munmap(pointer(base), size); }
-CUresult cuMemCreate(CUmemGenericAllocationHandle *slab, size_t size, const CUmemAllocationProp *p, unsigned long long f) { *slab = 1; return 0; }
-CUresult cuMemRelease(CUmemGenericAllocationHandle slab) { return 0; }
-CUresult cuMemMap(CUdeviceptr at, size_t size, size_t offset, CUmemGenericAllocationHandle slab, unsigned long long f) { return (size | offset) % (2 << 20) ? INVALID_VALUE : 0; }
+CUresult cuMemGetAllocationGranularity(size_t *size, const CUmemAllocationProp *p, CUmemAllocationGranularity_flags f) { MAY_FAIL; *size = 2 << 20; return 0; }
+CUresult cuMemAddressReserve(CUdeviceptr *base, size_t size, size_t alignment, CUdeviceptr hint, unsigned long long f) { return cuMemAlloc_v2(base, size); }
+CUresult cuMemAddressFree(CUdeviceptr base, size_t size) { return cuMemFree_v2(base); }
+CUresult cuMemCreate(CUmemGenericAllocationHandle *slab, size_t size, const CUmemAllocationProp *p, unsigned long long f) { MAY_FAIL; return create((void **)slab); }
+CUresult cuMemRelease(CUmemGenericAllocationHandle slab) { return destroy(pointer(slab)); }
+CUresult cuMemMap(CUdeviceptr at, size_t size, size_t offset, CUmemGenericAllocationHandle slab, unsigned long long f) { MAY_FAIL; return (size | offset) % (2 << 20) ? INVALID_VALUE : 0; }
 CUresult cuMemUnmap(CUdeviceptr at, size_t size) { return 0; }
-CUresult cuMemSetAccess(CUdeviceptr at, size_t size, const CUmemAccessDesc *access, size_t count) { return 0; }
-CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t size, CUstream s) { memcpy(pointer(to), from, size); return 0; }
-CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t size, CUstream s) { memcpy(to, pointer(from), size); return 0; }
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t size, CUstream s) { memset(pointer(to), byte, size); return 0; }
-CUresult cuStreamCreate(CUstream *stream, unsigned flags) { return create(stream); }
+CUresult cuMemSetAccess(CUdeviceptr at, size_t size, const CUmemAccessDesc *access, size_t count) { MAY_FAIL; return 0; }
+CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t size, CUstream s) { MAY_FAIL; memcpy(pointer(to), from, size); return 0; }
+CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t size, CUstream s) { MAY_FAIL; memcpy(to, pointer(from), size); return 0; }
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t size, CUstream s) { MAY_FAIL; memset(pointer(to), byte, size); return 0; }
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) { MAY_FAIL; return create(stream); }
 CUresult cuStreamDestroy_v2(CUstream stream) { return destroy(stream); }
-CUresult cuStreamSynchronize(CUstream stream) { return 0; }
-CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) { return 0; }
-CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { return create(graph); }
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *ready, CUgraph graph, unsigned long long f) { return create(ready); }
-CUresult cuGraphUpload(CUgraphExec ready, CUstream stream) { return 0; }
-CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) { return fault(); }
+CUresult cuStreamSynchronize(CUstream stream) { MAY_FAIL; return 0; }
+CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) { MAY_FAIL; return 0; }
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { MAY_FAIL; return create(graph); }
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *ready, CUgraph graph, unsigned long long f) { MAY_FAIL; return create(ready); }
+CUresult cuGraphUpload(CUgraphExec ready, CUstream stream) { MAY_FAIL; return 0; }
+CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) { MAY_FAIL; return fault(); }
 CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }
 CUresult cuGraphExecDestroy(CUgraphExec ready) { return destroy(ready); }
-CUresult cuEventCreate(CUevent *event, unsigned flags) { return create(event); }
+CUresult cuEventCreate(CUevent *event, unsigned flags) { MAY_FAIL; return create(event); }
 CUresult cuEventDestroy_v2(CUevent event) { return destroy(event); }
-CUresult cuEventRecord(CUevent event, CUstream stream) { return 0; }
-CUresult cuEventSynchronize(CUevent event) { return 0; }
+CUresult cuEventRecord(CUevent event, CUstream stream) { MAY_FAIL; return 0; }
+CUresult cuEventSynchronize(CUevent event) { MAY_FAIL; return 0; }
 CUresult cuModuleUnload(CUmodule module) { return destroy(module); }
-CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) { *function = module; return 0; }
-CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) { return value <= shared_bytes() ? 0 : INVALID_VALUE; }
-CUresult cuProfilerStart(void) { mock_log("collect"); return 0; }
-CUresult cuProfilerStop(void) { mock_log("stop-collecting"); return 0; }
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) { MAY_FAIL; *function = module; return 0; }
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) { MAY_FAIL; return value <= shared_bytes() ? 0 : INVALID_VALUE; }
+CUresult cuProfilerStart(void) { MAY_FAIL; mock_log("collect"); return 0; }
+CUresult cuProfilerStop(void) { MAY_FAIL; mock_log("stop-collecting"); return 0; }
 
 size_t cublasLtGetVersion(void) { return 130000; }
 const char *cublasLtGetStatusString(cublasStatus_t status) { return "refused by the mock"; }
-cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) { return create(handle); }
+cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) { MAY_FAIL; return create(handle); }
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return destroy(handle); }
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *d, cublasComputeType_t compute, cudaDataType_t scale) { return create(d); }
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *d, cublasComputeType_t compute, cudaDataType_t scale) { MAY_FAIL; return create(d); }
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t d) { return destroy(d); }
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t d, cublasLtMatmulDescAttributes_t a, const void *value, size_t size) { return 0; }
-cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *layout, cudaDataType_t type, uint64_t rows, uint64_t columns, int64_t pitch) { return pitch < (int64_t)rows ? INVALID_VALUE : create(layout); }
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t d, cublasLtMatmulDescAttributes_t a, const void *value, size_t size) { MAY_FAIL; return 0; }
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *layout, cudaDataType_t type, uint64_t rows, uint64_t columns, int64_t pitch) { MAY_FAIL; return pitch < (int64_t)rows ? INVALID_VALUE : create(layout); }
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return destroy(layout); }
-cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t *p) { return create(p); }
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t *p) { MAY_FAIL; return create(p); }
 cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t p) { return destroy(p); }
-cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p, cublasLtMatmulPreferenceAttributes_t a, const void *value, size_t size) { return 0; }
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t d, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t out, cublasLtMatmulPreference_t p, int wanted, cublasLtMatmulHeuristicResult_t *results, int *count) { *count = 1; return 0; }
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t d, const void *alpha, const void *a, cublasLtMatrixLayout_t al, const void *b, cublasLtMatrixLayout_t bl, const void *beta, const void *c, cublasLtMatrixLayout_t cl, void *out, cublasLtMatrixLayout_t ol, const cublasLtMatmulAlgo_t *algo, void *workspace, size_t size, CUstream stream) { return a && b && out ? 0 : INVALID_VALUE; }
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p, cublasLtMatmulPreferenceAttributes_t a, const void *value, size_t size) { MAY_FAIL; return 0; }
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t d, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t out, cublasLtMatmulPreference_t p, int wanted, cublasLtMatmulHeuristicResult_t *results, int *count) { MAY_FAIL; *count = 1; return 0; }
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t d, const void *alpha, const void *a, cublasLtMatrixLayout_t al, const void *b, cublasLtMatrixLayout_t bl, const void *beta, const void *c, cublasLtMatrixLayout_t cl, void *out, cublasLtMatrixLayout_t ol, const cublasLtMatmulAlgo_t *algo, void *workspace, size_t size, CUstream stream) { MAY_FAIL; return a && b && out ? 0 : INVALID_VALUE; }
 /* clang-format on */

@@ -1,6 +1,7 @@
 /* What the mock driver and the mock NVRTC share. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -16,3 +17,10 @@ static inline void mock_log(const char *event)
     fprintf(file, "%s\n", event);
     fclose(file);
 }
+
+/* A program that defines this chooses which calls fail. Those that only release never do. */
+__attribute__((weak, visibility("default"))) bool mock_cuda_call_fails(void);
+
+#define MOCK_UNKNOWN_ERROR 999
+#define MAY_FAIL                                                                                   \
+    if (mock_cuda_call_fails && mock_cuda_call_fails()) return MOCK_UNKNOWN_ERROR

@@ -21,6 +21,7 @@ static const int ARCHS[] = {80, 86, 89, 90, 100, 120};
 
 nvrtcResult nvrtcVersion(int *major, int *minor)
 {
+    MAY_FAIL;
     const char *text = getenv("MOCK_NVRTC_VERSION");
     char *dot;
     *major = (int)strtol(text ? text : "13.0", &dot, 10);
@@ -31,12 +32,19 @@ nvrtcResult nvrtcVersion(int *major, int *minor)
 nvrtcResult nvrtcCreateProgram(nvrtcProgram *program, const char *source, const char *name,
                                int n_headers, const char *const *headers, const char *const *names)
 {
-    return asprintf((char **)program, MOCK_IMAGE_START "%s%*s", source, PADDING, MOCK_IMAGE_END) <
-           0;
+    MAY_FAIL;
+    size_t size = strlen(source) + PADDING;
+    char *image = *program = malloc(size);
+    if (!image) return MOCK_UNKNOWN_ERROR;
+    memset(image, ' ', size);
+    *stpcpy(stpcpy(image, MOCK_IMAGE_START), source) = ' ';
+    memcpy(image + size - sizeof MOCK_IMAGE_END, MOCK_IMAGE_END, sizeof MOCK_IMAGE_END);
+    return 0;
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int n_options, const char *const *options)
 {
+    MAY_FAIL;
     static atomic_int count;
     const char *last = getenv("MOCK_NVRTC_KILL_AT");
     if (last && ++count == strtol(last, NULL, 10)) raise(SIGKILL);
@@ -46,13 +54,13 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int n_options, const char 
 
 /* clang-format off */
 const char *nvrtcGetErrorString(nvrtcResult result) { return "refused by the mock"; }
-nvrtcResult nvrtcGetNumSupportedArchs(int *count) { *count = sizeof ARCHS / sizeof *ARCHS; return 0; }
-nvrtcResult nvrtcGetSupportedArchs(int *archs) { memcpy(archs, ARCHS, sizeof ARCHS); return 0; }
+nvrtcResult nvrtcGetNumSupportedArchs(int *count) { MAY_FAIL; *count = sizeof ARCHS / sizeof *ARCHS; return 0; }
+nvrtcResult nvrtcGetSupportedArchs(int *archs) { MAY_FAIL; memcpy(archs, ARCHS, sizeof ARCHS); return 0; }
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram *program) { free(*program); return 0; }
-nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t *size) { *size = 1; return 0; }
-nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char *log) { *log = '\0'; return 0; }
-nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t *size) { *size = strlen(program) + 1; return 0; }
-nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char *image) { memcpy(image, program, strlen(program) + 1); return 0; }
+nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t *size) { MAY_FAIL; *size = 1; return 0; }
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char *log) { MAY_FAIL; *log = '\0'; return 0; }
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t *size) { MAY_FAIL; *size = strlen(program) + 1; return 0; }
+nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char *image) { MAY_FAIL; memcpy(image, program, strlen(program) + 1); return 0; }
 nvrtcResult nvrtcGetPTXSize(nvrtcProgram program, size_t *size) { return nvrtcGetCUBINSize(program, size); }
 nvrtcResult nvrtcGetPTX(nvrtcProgram program, char *image) { return nvrtcGetCUBIN(program, image); }
 /* clang-format on */

@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# fuzz.sh [TARGET...] [-OPTION...]: runs libFuzzer on some parsers, or all. The options are
+# libFuzzer's. With none, each target gets the same short run from its seeds every time; with any,
+# it builds on its corpus in build-fuzz/corpus. An input that fails is kept in build-fuzz.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+declare -A runs=([safetensors]=10000 [config]=2000 [tokenizer]=1500 [template]=10000 [schema]=500
+    [request]=600 [reply]=10000) # a second or two each
+targets=() options=()
+for argument in "$@"; do
+    if [[ $argument == -* ]]; then options+=("$argument"); else targets+=("$argument"); fi
+done
+((${#targets[@]})) || targets=("${!runs[@]}")
+
+scripts/build.sh build millrace_static
+CC=clang cmake -S tests/fuzz -B build-fuzz -G Ninja >/dev/null
+cmake --build build-fuzz --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
+build=$PWD/build-fuzz
+cd tests/fuzz
+
+# A seed is a line, in which ⏎ is a newline and ␍ a carriage return.
+write_seeds() { # TARGET FOLDER
+    local lines=seeds/$1.txt number=0 line
+    [[ $1 != template ]] || lines=../jinja_cases.txt
+    while IFS= read -r line; do
+        line=${line#!} line=${line//⏎/$'\n'}
+        printf %s "${line//␍/$'\r'}" >"$2/seed-$((++number))"
+    done < <(grep -v '^\(#\|$\)' "$lines")
+}
+
+launch=(setarch "$(uname -m)" --addr-no-randomize) # as in test.sh
+"${launch[@]}" true 2>/dev/null || launch=()
+
+for target in "${targets[@]}"; do
+    corpus=$build/corpus/$target chosen=("${options[@]}")
+    if ((!${#options[@]})); then
+        corpus=$build/short/$target chosen=(-seed=1 -runs="${runs[$target]}" -reload=0 -verbosity=0)
+        rm -rf "$corpus"
+    fi
+    mkdir -p "$corpus"
+    write_seeds "$target" "$corpus"
+    echo "== Fuzzing the $target parser"
+    "${launch[@]}" "$build/$target" -max_len=4096 -timeout=25 -rss_limit_mb=2048 \
+        -artifact_prefix="$build/$target-" "${chosen[@]}" "$corpus" 2>&1 |
+        sed -u '/^###### Recommended/,/^###### End/d; /^INFO:/d'
+done

@@ -1,0 +1,91 @@
+/* The input's first byte picks a syntax, its second the kind of chat, and the rest is a reply. The
+ * parts must be the same whether it comes whole or in pieces, and arguments must be an object. */
+#include "base/numbers.h"
+#include "fuzz.h"
+#include "model/model.h"
+#include "text/reply/parser.h"
+
+/* Templates that show each syntax of calls, and among them each syntax of reasoning. */
+static const char *const EVIDENCE[] = {
+    "think>",
+    "<|channel|>",
+    "<|tool_call> <|channel>",
+    "<parameter= think>",
+    "<arg_key> think>",
+    "[ARGS] [THINK]",
+    "[TOOL_CALLS]",
+    "<|tool_call|>",
+    "<｜tool▁outputs▁begin｜> think>",
+    "<｜tool▁calls▁begin｜>",
+    "<|start_header_id|>ipython",
+};
+
+static const char CHAT[] =
+    "{\"messages\": [{\"role\": \"user\", \"content\": \"?\"}], \"tools\": [{\"function\": "
+    "{\"name\": \"f\", \"parameters\": {\"properties\": {\"s\": {\"type\": \"string\"}, "
+    "\"n\": {\"anyOf\": [{\"type\": [\"integer\"]}, {\"enum\": [null]}, {\"$ref\": \"#\"}]}}}}}]}";
+
+static json_t *chat;
+static mr_reply_form forms[MR_COUNT(EVIDENCE)];
+
+static void detect_forms(void)
+{
+    chat = json_loads(CHAT, 0, NULL);
+    for (size_t i = 0; i < MR_COUNT(EVIDENCE); i++) {
+        mr_chat_template *shown;
+        require(mr_chat_template_load(&shown, "model", EVIDENCE[i], NULL) == MR_OK);
+        require(mr_reply_form_detect(&forms[i], shown, chat, NULL) == MR_OK);
+        mr_chat_template_free(shown);
+    }
+}
+
+static void require_object(const char *text, size_t length)
+{
+    json_error_t problem;
+    json_t *value = json_loadb(text, length, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &problem);
+    require(json_is_object(value) || json_error_code(&problem) == json_error_null_byte_in_key);
+    json_decref(value);
+}
+
+/* The parts in a row, each run of one kind behind a byte that UTF-8 lacks. */
+static mr_buffer parse(const mr_reply_form *form, mr_substring reply, size_t piece)
+{
+    const mr_tokenizer *tokenizer;
+    mr_reply_parser *parser;
+    require(mr_model_tokenizer(&tokenizer, fuzz_model(), NULL) == MR_OK);
+    require(mr_reply_start(&parser, form, mr_chat_tools(chat), tokenizer, NULL) == MR_OK);
+    mr_buffer parts = {0};
+    mr_buffer_append_byte(&parts, '>');
+    mr_part_kind kind, previous = MR_PART_NONE;
+    for (size_t at = 0; at <= reply.length; at += piece) {
+        size_t length = MR_MIN(piece, reply.length - at);
+        require(mr_reply_parser_feed(parser, reply.data + at, length, length < piece, NULL) ==
+                MR_OK);
+        for (const char *text; (kind = mr_reply_parser_next(&text, &length, parser));) {
+            require(is_utf8(text, length));
+            if (kind == MR_PART_ARGUMENTS) require_object(text, length);
+            if (kind != previous) mr_buffer_append_byte(&parts, (char)(0xF8 + kind));
+            mr_buffer_append(&parts, text, length);
+            previous = kind;
+        }
+    }
+    mr_reply_parser_free(parser);
+    return parts;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    if (!chat) detect_forms();
+    if (size < 2) return 0;
+    mr_reply_form form = forms[(uint8_t)(data[0] - 'a') % MR_COUNT(forms)];
+    form.may_call = !(data[1] & 1);
+    form.json_content = data[1] & 2;
+    form.reasoning_state = form.reasoning && data[1] & 4 ? MR_REASONING_OPEN : MR_REASONING_NONE;
+
+    mr_substring reply = {(const char *)data + 2, size - 2};
+    mr_buffer whole = parse(&form, reply, size), pieces = parse(&form, reply, 1 + size % 3);
+    require(whole.length == pieces.length && mr_same_bytes(whole.data, pieces.data, whole.length));
+    mr_buffer_release(&whole);
+    mr_buffer_release(&pieces);
+    return 0;
+}

@@ -1,0 +1,108 @@
+/* The input is what a client sends, or a JSON object that is posted to its own "path". It goes over
+ * a private socket to the server, which runs on this thread in front of a real engine. No input may
+ * get a 500, and a whole request must get an answer. */
+#include <signal.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "fuzz.h"
+#include "server/connection.h"
+#include "server/service.h"
+
+static api_service service;
+static struct event_base *loop;
+static struct sockaddr_un address = {AF_UNIX};
+static socklen_t address_size = sizeof address;
+
+/* In place of the workers' threads and the log. */
+void api_workers_add(api_workers *workers, api_work *work)
+{
+    (void)workers;
+    work->run(work->user);
+}
+
+void request_log_write(request_log *log, const char *peer, const char *method, const char *path,
+                       int status, double seconds, const char *note)
+{
+    (void)log, (void)peer, (void)method, (void)path, (void)seconds, (void)note;
+    require(status != 500);
+}
+
+static void on_request(void *user, http_client *client)
+{
+    api_route(user, client);
+}
+
+static void start_server(void)
+{
+    static const char *const NAMES[] = {"model"}, *const ORIGINS[] = {"http://page"};
+    mr_engine_options options = {sizeof options, "cpu", .threads = 1, .random_weights = true};
+    mr_engine_stats stats = {sizeof stats};
+    mr_engine *engine;
+    require(mr_engine_create(&engine, fuzz_model(), &options, NULL) == MR_OK);
+    require(mr_engine_read_stats(&stats, engine, NULL) == MR_OK);
+    service = (api_service){
+        .options = {.names = NAMES, .n_names = 1, .origins = ORIGINS, .n_origins = 1},
+        .model = fuzz_model(),
+        .engine = engine,
+        .has_tokenizer = true,
+        .context = stats.context,
+        .vocabulary = stats.vocabulary,
+    };
+
+    /* Bound to no name, a socket gets a fresh one. */
+    int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    require(bind(listener, (struct sockaddr *)&address, sizeof address.sun_family) == 0);
+    require(getsockname(listener, (struct sockaddr *)&address, &address_size) == 0);
+    http_options http = {
+        .max_body = 1 << 16, .client_timeout = 60, .on_request = on_request, .user = &service};
+    signal(SIGPIPE, SIG_IGN);
+    loop = event_base_new();
+    require(api_alarms_create(&service.alarms, loop, NULL) == MR_OK);
+    require(http_server_create(&service.http, loop, listener, &http, NULL) == MR_OK);
+}
+
+static bool is_answering(void)
+{
+    for (size_t i = 0; i < service.http->n_descriptors; i++) {
+        const http_client *client = service.http->by_descriptor[i];
+        if (client && client->phase == HTTP_ANSWERING) return true;
+    }
+    return false;
+}
+
+/* Runs the server until it waits for the client, and gives the number of bytes that it sent. */
+static size_t exchange(const mr_buffer *request)
+{
+    int client = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    require(connect(client, (struct sockaddr *)&address, address_size) == 0);
+    require(write(client, request->data, request->length) == (ssize_t)request->length);
+    size_t received = 0;
+    char piece[1 << 16];
+    for (bool more = true; more;) {
+        event_base_loop(loop, is_answering() ? EVLOOP_ONCE : EVLOOP_NONBLOCK);
+        more = is_answering();
+        for (ssize_t got; (got = read(client, piece, sizeof piece)) > 0; more = true)
+            received += got;
+    }
+    close(client);
+    while (service.http->n_clients) event_base_loop(loop, EVLOOP_ONCE);
+    return received;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    if (!loop) start_server();
+    json_t *body = parse_object(data, size);
+    const char *path = json_string_value(json_object_get(body, "path"));
+    bool posted = path && !strpbrk(path, "\r\n");
+    mr_buffer request = {0};
+    if (posted)
+        mr_buffer_printf(&request, "POST %s HTTP/1.1\r\nContent-Length: %zu\r\n\r\n", path, size);
+    mr_buffer_append(&request, data, size);
+    require(exchange(&request) > 0 || !posted);
+    mr_buffer_release(&request);
+    json_decref(body);
+    return 0;
+}
