@@ -41,7 +41,7 @@ for target in "${targets[@]}"; do
     mkdir -p "$corpus"
     write_seeds "$target" "$corpus"
     echo "== Fuzzing the $target parser"
-    "${launch[@]}" "$build/$target" -max_len=4096 -timeout=25 -rss_limit_mb=2048 \
+    "${launch[@]}" "$build/$target" -max_len=4096 -timeout=25 -rss_limit_mb=2048 -print_funcs=0 \
         -artifact_prefix="$build/$target-" "${chosen[@]}" "$corpus" 2>&1 |
         sed -u '/^###### Recommended/,/^###### End/d; /^INFO:/d'
 done

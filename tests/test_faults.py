@@ -163,7 +163,7 @@ def test_constraining_a_chat(chat, sweep):
 
 @each("seed", seeds("reply"))
 def test_parsing_a_reply(seed, sweep):
-    chat = {"messages": [{"role": "user"}], "tools": [{"function": {"name": "f"}}]}
+    chat = {"messages": [{"role": "user", "content": "?"}], "tools": [{"function": {"name": "f"}}]}
     template, reply = EVIDENCE[ord(seed[0]) - ord("a")], seed[2:].replace("⏎", "\n")
     sweep("parse", template=template, chat=json.dumps(chat), reply=reply)
 

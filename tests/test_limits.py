@@ -4,9 +4,10 @@ import itertools
 import json
 import os
 import shutil
+import sys
 
 import pytest
-from support import BUILD, ROOT, millrace
+from support import BUILD, PROGRAM, ROOT, millrace
 
 CAPS = ("--as=1500000000", "--cpu=10")  # bytes of addresses, and seconds of processor time
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -90,6 +91,14 @@ CONFIGS = {
 def test_a_config(words, model, cost):
     edit(model / "config.json", **CONFIGS[words])
     assert words in cost("engine")["error"]
+
+
+def test_describing_a_very_wide_model_fills_none_of_its_vectors(model):
+    edit(model / "config.json", hidden_size=2**24, head_dim=16)  # three norms of 64 MiB
+    script = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); "
+    script += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    report = millrace("-c", script, PROGRAM, "inspect", model, program=sys.executable)
+    assert int(report.split()[-1]) < 64 << 10
 
 
 def sequence(key, step, count):

@@ -90,7 +90,7 @@ mr_status mr_read_floats(float *values, mr_loader *load, mr_name full, int32_t r
                 load->err, MR_ERR_UNSUPPORTED,
                 "config.json calls for more than the limit of %d values in norms and biases",
                 MAX_MADE_UP);
-        fill_random(values, count, centre, full);
+        if (!load->request->source.sizes_only) fill_random(values, count, centre, full);
     }
     load->weights->parameters += count;
     load->weights->bytes += count * mr_float_size(type);
@@ -111,7 +111,8 @@ mr_status mr_load_norm(const float **out, mr_loader *load, mr_name parent, const
     float *values;
     mr_name full = mr_make_name("%s%s.weight", parent.text, module);
     MR_TRY(mr_load_floats(&values, load, full, 1, count, 1 - load->norm_offset));
-    for (int32_t i = 0; i < count; i++) values[i] += load->norm_offset;
+    for (int32_t i = 0; i < count && !load->request->source.sizes_only; i++)
+        values[i] += load->norm_offset;
     *out = values;
     return MR_OK;
 }

@@ -4,9 +4,9 @@ project(millrace_fuzz LANGUAGES C)
 get_filename_component(ROOT ../.. ABSOLUTE)
 
 set(CMAKE_C_STANDARD 17)
-# Small limits on templates keep inputs quick, so that one which is slow has escaped the count.
+# Small limits keep inputs quick, so that one which is slow has escaped the count.
 add_compile_definitions(_GNU_SOURCE MR_JINJA_MAX_STEPS=100000 MR_JINJA_MAX_TEXT_MIB=1
-                        MR_JINJA_MAX_MEMORY_MIB=16)
+                        MR_JINJA_MAX_MEMORY_MIB=16 MR_GRAMMAR_MAX_NODES=32768)
 add_compile_options(-O1 -gline-tables-only -Wall -Wextra -Werror -Wno-missing-field-initializers
                     -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
 add_link_options(-fsanitize=fuzzer,address,undefined)

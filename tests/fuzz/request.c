@@ -8,6 +8,7 @@
 
 #include "fuzz.h"
 #include "server/connection.h"
+#include "server/page.h"
 #include "server/service.h"
 
 static api_service service;
@@ -15,7 +16,9 @@ static struct event_base *loop;
 static struct sockaddr_un address = {AF_UNIX};
 static socklen_t address_size = sizeof address;
 
-/* In place of the workers' threads and the log. */
+/* In place of the embedded page, the workers' threads and the log. */
+const api_page_file api_page_files[] = {{"index.html", "page"}, {"page.js", ""}, {0}};
+
 void api_workers_add(api_workers *workers, api_work *work)
 {
     (void)workers;

@@ -7,7 +7,10 @@
 #include "base/memory.h"
 #include "base/utf8.h"
 
-enum { MAX_NODES = 1 << 20, MAX_STEPS = 1 << 26 };
+#ifndef MR_GRAMMAR_MAX_NODES /* the fuzzers set it lower */
+#define MR_GRAMMAR_MAX_NODES (1 << 20)
+#endif
+enum { MAX_NODES = MR_GRAMMAR_MAX_NODES, MAX_STEPS = 64 * MAX_NODES };
 
 void mr_grammar_init(mr_grammar *grammar)
 {
