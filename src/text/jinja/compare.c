@@ -91,10 +91,8 @@ bool mr_py_less(jinja_run *run, py_value a, py_value b)
 bool mr_py_contains(jinja_run *run, py_value container, py_value item)
 {
     if (container.kind == PY_DICT) return mr_py_get(run, container.dict, item).kind != PY_ABSENT;
-    if (container.kind == PY_STRING) {
-        mr_jinja_spend(run, container.text.length / 64);
-        return mr_py_find(container.text, mr_py_as_text(run, item), 0) != PY_NOT_FOUND;
-    }
+    if (container.kind == PY_STRING)
+        return mr_py_find(run, container.text, mr_py_as_text(run, item), 0) != PY_NOT_FOUND;
     py_list items = mr_py_iterate(run, container);
     for (size_t i = 0; i < items.count; i++)
         if (mr_py_equal(run, items.items[i], item)) return true;

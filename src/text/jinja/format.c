@@ -109,7 +109,7 @@ static void write_real(py_writer *out, const field_spec *spec, double magnitude)
 static py_text group_thousands(jinja_run *run, py_text number, char separator)
 {
     py_writer out = {.run = run};
-    size_t whole = mr_py_skip(number, 0, PY_DECIMAL);
+    size_t whole = mr_py_skip(run, number, 0, PY_DECIMAL);
     for (size_t i = 0; i < number.length; i++) {
         if (i && i < whole && (whole - i) % 3 == 0) mr_py_write_code(&out, separator);
         mr_py_write(&out, py_span(number, i, i + 1));

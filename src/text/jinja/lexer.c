@@ -46,7 +46,7 @@ static bool accept(lexer *lex, const char *word)
 
 static void skip_space(lexer *lex)
 {
-    lex->at = mr_py_skip(lex->source, lex->at, PY_SPACE);
+    lex->at = mr_py_skip(lex->run, lex->source, lex->at, PY_SPACE);
 }
 
 /* ---- Literals -------------------------------------------------------------------------------- */
@@ -188,7 +188,7 @@ static void read_tag(lexer *lex, bool is_print)
         if (first == '"' || first == '\'' || digit_value(first) < 10) {
             py_value value = digit_value(first) < 10 ? read_number(lex) : read_string(lex);
             emit(lex, TOKEN_LITERAL, start, lex->at)->value = value;
-        } else if ((lex->at = mr_py_skip(lex->source, start, PY_WORD)) > start) {
+        } else if ((lex->at = mr_py_skip(lex->run, lex->source, start, PY_WORD)) > start) {
             emit(lex, TOKEN_NAME, start, lex->at);
         } else {
             read_symbol(lex, &brackets);
@@ -205,12 +205,12 @@ static void open_tag(lexer *lex, size_t start)
     bool is_print = peek(lex, 1) == '{';
     lex->at += 2;
     if (accept(lex, "-")) {
-        text = mr_py_strip(text, PY_RIGHT, NULL);
+        text = mr_py_strip(lex->run, text, PY_RIGHT, NULL);
     } else if (!accept(lex, "+") && !is_print) { /* lstrip_blocks */
         const char *newline = memrchr(text.data, '\n', text.length);
         size_t line_start = newline ? (size_t)(newline + 1 - text.data) : 0;
         bool begins_line = newline || !start || lex->source.data[start - 1] == '\n';
-        if (begins_line && mr_py_skip(text, line_start, PY_SPACE) == text.length)
+        if (begins_line && mr_py_skip(lex->run, text, line_start, PY_SPACE) == text.length)
             text.length = line_start;
     }
     if (text.length) emit(lex, TOKEN_TEXT, start, start + text.length);

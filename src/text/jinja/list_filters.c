@@ -10,10 +10,10 @@ static py_value follow(jinja_run *run, py_value item, py_value path, py_value fa
     if (!py_given(path)) return item;
     if (path.kind != PY_STRING) return mr_py_item(run, item, path);
     for (size_t start = 0, end; start <= path.text.length; start = end + 1) {
-        end = mr_py_find(path.text, py_text_of("."), start);
+        end = mr_py_find(run, path.text, py_text_of("."), start);
         if (end == PY_NOT_FOUND) end = path.text.length;
         py_text step = py_span(path.text, start, end);
-        bool is_index = step.length && mr_py_skip(step, 0, PY_DECIMAL) == step.length;
+        bool is_index = step.length && mr_py_skip(run, step, 0, PY_DECIMAL) == step.length;
         item = mr_py_item(run, item,
                           is_index ? py_int(strtoll(mr_py_terminate(run, step), NULL, 10))
                                    : py_string(step));
@@ -184,7 +184,7 @@ static py_value sort_key(jinja_run *run, py_value item, py_value paths, py_value
 {
     py_value key = mr_py_new_list(run, PY_TUPLE, 1);
     for (size_t comma; paths.kind == PY_STRING &&
-                       (comma = mr_py_find(paths.text, py_text_of(","), 0)) != PY_NOT_FOUND;) {
+                       (comma = mr_py_find(run, paths.text, py_text_of(","), 0)) != PY_NOT_FOUND;) {
         py_value part = follow(run, item, py_string(py_span(paths.text, 0, comma)), fallback);
         mr_py_push(run, key.list, fold(run, part, case_sensitive));
         paths.text = py_span(paths.text, comma + 1, paths.text.length);

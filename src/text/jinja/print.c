@@ -26,6 +26,7 @@ void mr_py_write_float(py_writer *out, double real)
     char text[32]; /* the fewest digits that read back as the same number */
     int decimals = 0;
     while (!reads_back(text, sizeof text, real, decimals)) decimals++;
+    mr_jinja_spend(out->run, 32 * decimals);
     int exponent = (int)strtol(strchr(text, 'e') + 1, NULL, 10);
     if (exponent < -4 || exponent >= 16)
         py_put(out, text);

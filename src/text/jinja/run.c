@@ -101,6 +101,7 @@ void mr_py_write_code(py_writer *out, int32_t code)
     if (!utf8proc_codepoint_valid(code))
         jinja_raise(out->run, "U+%04X is not a character", (unsigned)code);
     utf8proc_uint8_t bytes[4];
+    mr_jinja_spend(out->run, 1);
     mr_py_write(out, (py_text){(const char *)bytes, utf8proc_encode_char(code, bytes)});
 }
 
@@ -110,6 +111,7 @@ void mr_py_printf(py_writer *out, const char *format, ...)
     va_start(arguments, format);
     size_t length = vsnprintf(NULL, 0, format, arguments);
     va_end(arguments);
+    mr_jinja_spend(out->run, 16 + length / 4);
     reserve(out, length, 1);
     va_start(arguments, format);
     vsnprintf(out->data + out->length, length + 1, format, arguments);

@@ -11,8 +11,8 @@ static py_value strip(jinja_run *run, const jinja_call *call)
 {
     bool chosen = py_given(call->arg[0]);
     py_text characters = chosen ? mr_py_as_text(run, call->arg[0]) : py_text_of("");
-    return py_string_like(call->self,
-                          mr_py_strip(call->self.text, call->variant, chosen ? &characters : NULL));
+    return py_string_like(
+        call->self, mr_py_strip(run, call->self.text, call->variant, chosen ? &characters : NULL));
 }
 
 static py_value remove_affix(jinja_run *run, const jinja_call *call)
@@ -41,21 +41,22 @@ static py_value has_affix(jinja_run *run, const jinja_call *call)
         wanted.kind == PY_TUPLE ? *wanted.list : (py_list){.items = &wanted, .count = 1};
     for (size_t i = 0; i < choices.count; i++) {
         py_text affix = mr_py_as_text(run, choices.items[i]);
+        mr_jinja_spend(run, 1 + affix.length / 256);
         if (call->variant == PY_LEFT ? py_starts(text, affix) : py_ends(text, affix))
             return py_bool(true);
     }
     return py_bool(false);
 }
 
-static size_t find_from_side(py_text text, py_text part, py_side side)
+static size_t find_from_side(jinja_run *run, py_text text, py_text part, py_side side)
 {
-    return side == PY_LEFT ? mr_py_find(text, part, 0) : mr_py_find_last(text, part);
+    return side == PY_LEFT ? mr_py_find(run, text, part, 0) : mr_py_find_last(run, text, part);
 }
 
 static py_value find(jinja_run *run, const jinja_call *call)
 {
     py_text text = searched_part(run, call);
-    size_t at = find_from_side(text, mr_py_as_text(run, call->arg[0]), call->variant);
+    size_t at = find_from_side(run, text, mr_py_as_text(run, call->arg[0]), call->variant);
     if (at == PY_NOT_FOUND) return py_int(-1);
     return py_int((int64_t)mr_py_characters(
         py_span(call->self.text, 0, text.data + at - call->self.text.data)));
@@ -73,7 +74,7 @@ static py_value count(jinja_run *run, const jinja_call *call)
     py_text text = searched_part(run, call), part = mr_py_as_text(run, call->arg[0]);
     if (!part.length) return py_int((int64_t)mr_py_characters(text) + 1);
     int64_t found = 0;
-    for (size_t at = 0; (at = mr_py_find(text, part, at)) != PY_NOT_FOUND; at += part.length)
+    for (size_t at = 0; (at = mr_py_find(run, text, part, at)) != PY_NOT_FOUND; at += part.length)
         found++;
     return py_int(found);
 }
@@ -86,7 +87,7 @@ static py_value replace(jinja_run *run, const jinja_call *call)
     int64_t left = py_given(call->arg[2]) ? mr_py_as_integer(run, call->arg[2]) : -1;
     py_writer out = {.run = run};
     size_t copied = 0;
-    for (size_t at = 0; left && (at = mr_py_find(text, old, at)) != PY_NOT_FOUND;
+    for (size_t at = 0; left && (at = mr_py_find(run, text, old, at)) != PY_NOT_FOUND;
          left -= left > 0) {
         mr_py_write(&out, py_span(text, copied, at));
         mr_py_write(&out, new);
@@ -101,9 +102,10 @@ static py_value replace(jinja_run *run, const jinja_call *call)
 /* ---- Splitting and joining ------------------------------------------------------------------- */
 
 /* Takes one piece off that side of `*rest`, and the separator after it. False if there is none. */
-static bool cut_at_separator(py_text *piece, py_text *rest, py_text separator, py_side side)
+static bool cut_at_separator(jinja_run *run, py_text *piece, py_text *rest, py_text separator,
+                             py_side side)
 {
-    size_t at = find_from_side(*rest, separator, side);
+    size_t at = find_from_side(run, *rest, separator, side);
     if (at == PY_NOT_FOUND) return false;
     py_text before = py_span(*rest, 0, at),
             after = py_span(*rest, at + separator.length, rest->length);
@@ -112,17 +114,18 @@ static bool cut_at_separator(py_text *piece, py_text *rest, py_text separator, p
     return true;
 }
 
-static bool cut_at_space(py_text *piece, py_text *rest, py_side side)
+static bool cut_at_space(jinja_run *run, py_text *piece, py_text *rest, py_side side)
 {
     py_text text = *rest;
     bool left = side == PY_LEFT;
     for (size_t at = left ? 0 : text.length; left ? at < text.length : at > 0;) {
         size_t edge = at;
+        mr_jinja_spend(run, 1);
         if (!mr_py_in_class(left ? mr_py_next(text, &at) : mr_py_previous(text, &at), PY_SPACE))
             continue;
         py_text before = py_span(text, 0, edge), after = py_span(text, edge, text.length);
         *piece = left ? before : after;
-        *rest = mr_py_strip(left ? after : before, side, NULL);
+        *rest = mr_py_strip(run, left ? after : before, side, NULL);
         return true;
     }
     return false;
@@ -139,12 +142,13 @@ static py_value split(jinja_run *run, const jinja_call *call)
     py_side side = call->variant;
     bool on_space = !py_given(call->arg[0]);
     py_text separator = on_space ? py_text_of("") : read_separator(run, call->arg[0]);
-    py_text piece, rest = on_space ? mr_py_strip(call->self.text, side, NULL) : call->self.text;
+    py_text piece,
+        rest = on_space ? mr_py_strip(run, call->self.text, side, NULL) : call->self.text;
     py_value pieces = mr_py_new_list(run, PY_LIST, 0);
     for (int64_t left = mr_py_as_integer(run, py_or(call->arg[1], py_int(-1))); left;
          left -= left > 0) {
-        if (!(on_space ? cut_at_space(&piece, &rest, side)
-                       : cut_at_separator(&piece, &rest, separator, side)))
+        if (!(on_space ? cut_at_space(run, &piece, &rest, side)
+                       : cut_at_separator(run, &piece, &rest, separator, side)))
             break;
         mr_py_push(run, pieces.list, py_string_like(call->self, piece));
     }
@@ -156,7 +160,7 @@ static py_value split(jinja_run *run, const jinja_call *call)
 static py_value partition(jinja_run *run, const jinja_call *call)
 {
     py_text piece, rest = call->self.text, separator = read_separator(run, call->arg[0]);
-    if (!cut_at_separator(&piece, &rest, separator, call->variant)) {
+    if (!cut_at_separator(run, &piece, &rest, separator, call->variant)) {
         piece = rest;
         separator = rest = py_text_of("");
     }
@@ -170,6 +174,7 @@ py_value mr_py_split_lines(jinja_run *run, py_text text, bool keep_ends)
 {
     py_value lines = mr_py_new_list(run, PY_LIST, 0);
     size_t start = 0;
+    mr_jinja_spend(run, text.length);
     for (size_t at = 0; at < text.length;) {
         size_t end = at;
         int32_t code = mr_py_next(text, &at);
@@ -265,24 +270,23 @@ static py_value format_map(jinja_run *run, const jinja_call *call)
 
 static py_value is_all(jinja_run *run, const jinja_call *call)
 {
-    (void)run;
     py_text text = call->self.text;
     bool may_be_empty = call->variant == PY_ASCII || call->variant == PY_PRINTABLE;
     return py_bool((text.length || may_be_empty) &&
-                   mr_py_skip(text, 0, call->variant) == text.length);
+                   mr_py_skip(run, text, 0, call->variant) == text.length);
 }
 
 static py_value is_identifier(jinja_run *run, const jinja_call *call)
 {
-    (void)run;
     py_text text = call->self.text;
-    return py_bool(text.length && !mr_py_skip(text, 0, PY_NUMERIC) &&
-                   mr_py_skip(text, 0, PY_WORD) == text.length);
+    return py_bool(text.length && !mr_py_skip(run, text, 0, PY_NUMERIC) &&
+                   mr_py_skip(run, text, 0, PY_WORD) == text.length);
 }
 
 static py_value has_case(jinja_run *run, const jinja_call *call)
 {
     py_text text = call->self.text;
+    mr_jinja_spend(run, text.length);
     for (size_t at = 0; at < text.length;)
         if (mr_py_in_class(mr_py_next(text, &at), PY_CASED))
             return py_bool(py_same(text, mr_py_change_case(run, text, call->variant)));

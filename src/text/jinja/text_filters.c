@@ -104,7 +104,7 @@ static py_value truncate_text(jinja_run *run, const jinja_call *call)
     py_text text = mr_py_as_text(run, call->self);
     text.length = mr_py_offset(text, length - end_length);
     if (!mr_py_truth(call->arg[1])) {
-        size_t space = mr_py_find_last(text, py_text_of(" "));
+        size_t space = mr_py_find_last(run, text, py_text_of(" "));
         text.length = MR_MIN(text.length, space);
     }
     return mr_py_operate(run, PY_ADD, py_string_like(call->self, text), end);
@@ -130,9 +130,10 @@ static py_value word_count(jinja_run *run, const jinja_call *call)
 {
     py_text text = mr_py_str(run, call->self);
     int64_t count = 0;
+    mr_jinja_spend(run, text.length);
     for (size_t at = 0; at < text.length;) {
         if (!mr_py_in_class(mr_py_next(text, &at), PY_WORD)) continue;
-        at = mr_py_skip(text, at, PY_WORD);
+        at = mr_py_skip(run, text, at, PY_WORD);
         count++;
     }
     return py_int(count);

@@ -47,16 +47,20 @@ size_t mr_py_offset(py_text text, size_t index)
     return offset;
 }
 
-size_t mr_py_find(py_text text, py_text part, size_t from)
+size_t mr_py_find(jinja_run *run, py_text text, py_text part, size_t from)
 {
     const char *found = memmem(text.data + from, text.length - from, part.data, part.length);
-    return found ? (size_t)(found - text.data) : PY_NOT_FOUND;
+    size_t end = found ? (size_t)(found - text.data) : text.length;
+    mr_jinja_spend(run, 1 + (end - from + part.length) / 16);
+    return found ? end : PY_NOT_FOUND;
 }
 
-size_t mr_py_find_last(py_text text, py_text part)
+size_t mr_py_find_last(jinja_run *run, py_text text, py_text part)
 {
-    for (size_t end = text.length + 1; end-- > part.length;)
+    for (size_t end = text.length + 1; end-- > part.length;) {
+        mr_jinja_spend(run, 1 + part.length / 256);
         if (py_ends(py_span(text, 0, end), part)) return end - part.length;
+    }
     return PY_NOT_FOUND;
 }
 
@@ -104,29 +108,31 @@ bool mr_py_in_class(int32_t code, py_class class)
     return false;
 }
 
-size_t mr_py_skip(py_text text, size_t from, py_class class)
+size_t mr_py_skip(jinja_run *run, py_text text, size_t from, py_class class)
 {
-    for (size_t at = from; at < text.length && mr_py_in_class(mr_py_next(text, &at), class);)
-        from = at;
+    for (size_t at = from; at < text.length && mr_py_in_class(mr_py_next(text, &at), class);
+         from = at)
+        mr_jinja_spend(run, 1);
     return from;
 }
 
-static bool is_stripped(int32_t code, const py_text *characters)
+static bool is_stripped(jinja_run *run, int32_t code, const py_text *characters)
 {
+    mr_jinja_spend(run, characters ? 1 + characters->length / 2 : 1);
     if (!characters) return mr_py_in_class(code, PY_SPACE);
     for (size_t at = 0; at < characters->length;)
         if (mr_py_next(*characters, &at) == code) return true;
     return false;
 }
 
-py_text mr_py_strip(py_text text, py_side side, const py_text *characters)
+py_text mr_py_strip(jinja_run *run, py_text text, py_side side, const py_text *characters)
 {
     size_t from = 0, to = text.length;
     if (side & PY_LEFT)
-        for (size_t at = from; at < to && is_stripped(mr_py_next(text, &at), characters);)
+        for (size_t at = from; at < to && is_stripped(run, mr_py_next(text, &at), characters);)
             from = at;
     if (side & PY_RIGHT)
-        for (size_t at = to; at > from && is_stripped(mr_py_previous(text, &at), characters);)
+        for (size_t at = to; at > from && is_stripped(run, mr_py_previous(text, &at), characters);)
             to = at;
     return py_span(text, from, to);
 }

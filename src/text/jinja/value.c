@@ -50,7 +50,7 @@ py_value mr_py_new_dict(jinja_run *run, py_kind kind)
 static py_entry *find_entry(jinja_run *run, const py_dict *dict, py_value key)
 {
     if (key.kind == PY_LIST || key.kind == PY_DICT) mr_py_mismatch(run, key, "a hashable key");
-    mr_jinja_spend(run, dict->count / 8);
+    mr_jinja_spend(run, dict->count * (32 + (key.kind == PY_STRING ? key.text.length : 0)) / 256);
     for (size_t i = 0; i < dict->count; i++) {
         py_entry *entry = &dict->entries[i];
         if (key.kind == PY_STRING

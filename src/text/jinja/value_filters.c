@@ -53,7 +53,7 @@ static py_value to_json(jinja_run *run, const jinja_call *call)
 /* A number's text as C reads it: without spaces around it, or underscores between its digits. */
 static const char *bare_number(jinja_run *run, py_text text)
 {
-    text = mr_py_strip(text, PY_BOTH, NULL);
+    text = mr_py_strip(run, text, PY_BOTH, NULL);
     char *bare = mr_jinja_alloc(run, text.length + 1, 1), *end = bare;
     for (size_t i = 0; i < text.length; i++) {
         bool separates = text.data[i] == '_' && i && i + 1 < text.length &&

@@ -18,8 +18,8 @@ static py_value escape(jinja_run *run, const jinja_call *call)
 static py_text remove_between(jinja_run *run, py_text text, py_text open, py_text close)
 {
     py_writer out = {.run = run};
-    for (size_t start; (start = mr_py_find(text, open, 0)) != PY_NOT_FOUND;) {
-        size_t end = mr_py_find(text, close, start);
+    for (size_t start; (start = mr_py_find(run, text, open, 0)) != PY_NOT_FOUND;) {
+        size_t end = mr_py_find(run, text, close, start);
         if (end == PY_NOT_FOUND) break;
         mr_py_write(&out, py_span(text, 0, start));
         text = py_span(text, end + close.length, text.length);
@@ -50,10 +50,11 @@ static py_value strip_tags(jinja_run *run, const jinja_call *call)
 {
     py_text text =
         remove_between(run, mr_py_str(run, call->self), py_text_of("<!--"), py_text_of("-->"));
-    text = mr_py_strip(remove_between(run, text, py_text_of("<"), py_text_of(">")), PY_BOTH, NULL);
+    text = mr_py_strip(run, remove_between(run, text, py_text_of("<"), py_text_of(">")), PY_BOTH,
+                       NULL);
     py_writer out = {.run = run};
     for (size_t at = 0; at < text.length;) {
-        size_t after_space = mr_py_skip(text, at, PY_SPACE);
+        size_t after_space = mr_py_skip(run, text, at, PY_SPACE);
         if (after_space > at) py_put(&out, " ");
         at = after_space;
         if (text.data[at] == '&')
