@@ -56,6 +56,8 @@ target_link_libraries(millrace_objects PUBLIC PkgConfig::LIBRARY_DEPS Threads::T
 add_library(millrace SHARED)
 target_link_libraries(millrace PRIVATE millrace_objects)
 target_include_directories(millrace PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_options(millrace PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/symbols.map)
+set_target_properties(millrace PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/symbols.map)
 add_library(millrace::millrace ALIAS millrace)
 
 # The program and the tests link this, so they run from anywhere and can reach base/.

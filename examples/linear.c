@@ -59,7 +59,7 @@ int main(int argc, char **argv)
     check(mr_context_allocate(&input, context, sizeof x, &err), &err);
     check(mr_context_allocate(&output, context, sizeof y, &err), &err);
     check(mr_context_copy_in(context, input, x, sizeof x, &err), &err);
-    mr_arguments arguments = {
+    mr_operator_arguments arguments = {
         .size = sizeof arguments, .n_tokens = TOKENS, .input = input, .output = output};
     check(mr_operator_run(linear, &arguments, &err), &err);
     check(mr_context_copy_out(context, y, output, sizeof y, &err), &err);

@@ -8,7 +8,10 @@
  * Outputs come first in a signature, and are NULL or zero after a failure. `err` may be NULL.
  * A struct that begins with `size` takes sizeof itself there, and zero in any other field means
  * the default; a NULL options pointer means all defaults. Every _free function accepts NULL.
- * Text is UTF-8. The library never prints and never exits. */
+ * Text is UTF-8. The library never prints and never exits.
+ *
+ * A program built against one release works with every later one. They add only functions, values
+ * at the end of an enum, and fields at the end of a struct that begins with `size`. */
 #ifndef MILLRACE_H
 #define MILLRACE_H
 
@@ -97,14 +100,17 @@ MR_API mr_status mr_model_render_chat(char **prompt, size_t *length, mr_model *m
 
 typedef struct mr_engine mr_engine;
 
+/* How a GPU attends for one new token. */
 typedef enum mr_attention_form {
     MR_ATTENTION_AUTO,
-    MR_ATTENTION_DIRECT, /* one block reads a KV head's whole context */
+    MR_ATTENTION_DIRECT, /* one thread block reads a KV head's whole context */
     MR_ATTENTION_SPLIT,  /* several blocks share it, and their results are merged in order */
 } mr_attention_form;
 
+/* The cache's number format. MR_KV_AUTO never quantises. */
 typedef enum mr_kv_dtype { MR_KV_AUTO, MR_KV_FP8 } mr_kv_dtype;
 
+/* A format to which 16-bit weights are rounded as they load. */
 typedef enum mr_quantize {
     MR_QUANTIZE_NONE,
     MR_QUANTIZE_FP8,
@@ -119,11 +125,12 @@ typedef enum mr_activations {
     MR_ACTIVATIONS_CHECKPOINT, /* the checkpoint's scheme on any device */
 } mr_activations;
 
+/* The tuner times a GPU's candidate kernels, and stores its choices in `cache_dir`. */
 typedef enum mr_tuning {
-    MR_TUNING_STARTUP, /* measure what the profile lacks, within 5 s */
-    MR_TUNING_CACHED,  /* use the profile, measure nothing */
-    MR_TUNING_OFF,     /* use the defaults */
-    MR_TUNING_FULL,    /* measure what the profile lacks, however long it takes */
+    MR_TUNING_STARTUP, /* measure what is not stored, within 5 s */
+    MR_TUNING_CACHED,  /* use what is stored, and measure nothing */
+    MR_TUNING_OFF,     /* use the default kernels */
+    MR_TUNING_FULL,    /* measure what is not stored, however long it takes */
 } mr_tuning;
 
 typedef enum mr_speculate {
@@ -134,7 +141,6 @@ typedef enum mr_speculate {
 typedef struct mr_engine_options {
     size_t size;
     const char *device;    /* "auto" (the default), "cpu", "cuda" or "cuda:N" */
-    const char *cache_dir; /* compiled kernels and tuning; default $XDG_CACHE_HOME/millrace */
     uint64_t memory;       /* bytes for weights, buffers and cache together */
     float memory_share;    /* or that as a share of the device's memory */
     int32_t context;       /* most tokens in one sequence; default: the model's */
@@ -148,13 +154,14 @@ typedef struct mr_engine_options {
     int32_t attention_partition; /* MR_ATTENTION_SPLIT: tokens in a partition */
     int32_t attention_threshold; /* shortest context that is split; default partition + 1 */
     mr_kv_dtype kv_dtype;
-    mr_quantize quantize; /* applied on load to a 16-bit checkpoint */
+    mr_quantize quantize;
     mr_activations activations;
     mr_tuning tuning;
     mr_speculate speculate;
-    bool random_weights;  /* needs only the config */
-    bool preallocate;     /* take the whole cache and prepare every batch size at the start */
-    bool no_prefix_cache; /* compute every prompt in full */
+    bool random_weights;   /* needs only the config */
+    bool preallocate;      /* take the whole cache and prepare every batch size at the start */
+    bool no_prefix_cache;  /* compute every prompt in full */
+    const char *cache_dir; /* compiled kernels and tuning; default $XDG_CACHE_HOME/millrace */
 } mr_engine_options;
 
 /* Describes a model, as it would be run with `options`, in a JSON object (for mr_free). Needs only
@@ -162,7 +169,8 @@ typedef struct mr_engine_options {
 MR_API mr_status mr_model_describe(char **json, mr_model *model, const mr_engine_options *options,
                                    mr_error *err);
 
-/* Describes this machine (processor, driver, GPUs, libraries, caches) in a JSON object. */
+/* Describes this machine (processor, driver, GPUs, libraries, caches) in a JSON object (for
+ * mr_free). */
 MR_API mr_status mr_system_describe(char **json, const mr_engine_options *options, mr_error *err);
 
 /* Loads the weights. The model must outlive the engine, and the engine its requests and sessions.
@@ -173,20 +181,19 @@ MR_API void mr_engine_free(mr_engine *engine);
 
 typedef struct mr_engine_stats {
     size_t size;
+    /* Fixed: */
     const char *device; /* such as "NVIDIA H200"; lives as long as the engine */
     int32_t vocabulary; /* logits in a row */
-    int32_t context;
-    int32_t running, waiting;   /* requests */
-    double cache_use;           /* share of the cache's budget that sequences hold now */
-    uint64_t weight_bytes;      /* on the device */
-    uint64_t step_weight_bytes; /* of those, what one decode step reads */
-    uint64_t kv_bytes_per_token;
-    uint64_t steps, prompt_tokens, cached_tokens, generated_tokens, preemptions; /* since start */
-    int32_t max_batch, prefill_chunk; /* in effect; a batch is never larger than a chunk */
-    int32_t longest_sequence;         /* that the context and the cache allow */
-    uint64_t cache_bytes;             /* that the cache may grow to */
-    /* Since start: how often a request had drafts checked, their tokens, and those that held. */
-    uint64_t drafts, drafted_tokens, accepted_tokens;
+    int32_t context, max_batch, prefill_chunk; /* those options, as they took effect */
+    int32_t longest_sequence;                  /* that the context and the cache allow */
+    uint64_t weight_bytes;                     /* on the device */
+    uint64_t cache_bytes;                      /* that the cache may grow to */
+    /* Now: */
+    int32_t running, waiting; /* requests */
+    double cache_use;         /* the share of the cache that sequences hold */
+    /* Since the start: */
+    uint64_t steps, prompt_tokens, cached_tokens, generated_tokens, preemptions;
+    uint64_t drafts, drafted_tokens, accepted_tokens; /* checked; their tokens; those that held */
 } mr_engine_stats;
 
 /* Fills `stats`, whose size the caller sets. Fails, with the cause, once the device has failed. */
@@ -211,18 +218,18 @@ typedef struct mr_request_options {
     float temperature;  /* 0 is greedy */
     int32_t top_k;      /* filters apply in the order top_k, top_p, min_p; 0 turns one off */
     float top_p, min_p;
-    uint64_t seed;
+    uint64_t seed;            /* 0 is a seed like any other */
     float repetition_penalty; /* divides the logits of tokens in the prompt or the reply */
     float presence_penalty, frequency_penalty; /* subtract from those of tokens in the reply */
-    const mr_token_value *logit_bias;
+    const mr_token_value *logit_bias;          /* added to those tokens' logits */
     size_t n_logit_bias;
     const char *const *stop; /* strings that end the reply and stay out of it */
     size_t n_stop;
     const mr_constraint *constraint; /* the request keeps its own reference */
-    bool ignore_eos;
-    bool keep_special;    /* special tokens appear in the text; end tokens never do */
-    bool ids_only;        /* no text, so no tokenizer is needed */
-    bool logprobs;        /* report the model's own, before penalties and filters */
+    bool ignore_eos;                 /* go on after an end token */
+    bool keep_special;               /* special tokens appear in the text; end tokens never do */
+    bool ids_only;                   /* no text, so no tokenizer is needed */
+    bool logprobs;                   /* report the model's own, before penalties and filters */
     bool score_prompt;    /* first report each prompt token after the first, with logprobs */
     bool prompt_only;     /* generate nothing */
     bool no_speculation;  /* even on an engine that speculates */
@@ -236,7 +243,8 @@ typedef struct mr_request_options {
     void *user;
 } mr_request_options;
 
-/* Sets the sampling fields of `options` to the model's own, from generation_config.json. */
+/* Sets the sampling fields of `options`, whose size the caller sets, to the model's own from
+ * generation_config.json. */
 MR_API void mr_model_default_sampling(mr_request_options *options, const mr_model *model);
 
 typedef enum mr_event_kind {
@@ -262,8 +270,8 @@ typedef struct mr_event {
      * MR_EVENT_END brings whatever was held back. */
     const char *text;
     size_t length;
-    float logprob;
-    const mr_token_value *top; /* likeliest first */
+    float logprob;             /* if the request asked for logprobs */
+    const mr_token_value *top; /* its top_logprobs, likeliest first */
     int32_t n_top;
     mr_finish finish;      /* MR_EVENT_END */
     int32_t cached_tokens; /* of the prompt, found in the prefix cache */
@@ -350,7 +358,7 @@ MR_API mr_status mr_constraint_from_chat(mr_constraint **out, mr_model *model, c
                                          mr_error *err);
 MR_API void mr_constraint_free(mr_constraint *constraint);
 
-/* ---- Measuring ------------------------------------------------------------------------------- */
+/* ---- Measuring, as `millrace bench` does ----------------------------------------------------- */
 
 /* Measures how fast the engine's device can read its memory, in bytes a second. */
 MR_API mr_status mr_engine_measure_bandwidth(double *bytes_per_second, mr_engine *engine,
@@ -366,8 +374,8 @@ MR_API mr_status mr_engine_profile(char **json, mr_engine *engine, int32_t batch
                                    int32_t context, mr_error *err);
 
 /* Prefills `tokens` random tokens in one step, and gives the busiest expert's load over the mean,
- * in the layer where that is highest; 0 for a model without experts. The engine must be as idle as
- * for a profile. */
+ * in the layer where that is highest; 0 for a model without experts. The engine must have no
+ * requests or sessions. */
 MR_API mr_status mr_engine_measure_routing(double *busiest, mr_engine *engine, int32_t tokens,
                                            mr_error *err);
 

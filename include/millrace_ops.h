@@ -110,7 +110,8 @@ MR_API mr_status mr_matrix_create(mr_matrix **out, mr_context *context,
                                   const mr_matrix_options *options, mr_error *err);
 MR_API void mr_matrix_free(mr_matrix *matrix);
 
-/* A value x is stored as a code for x / s, where m is the largest magnitude in its group. */
+/* How activations are quantised. A value x is stored as a code for x / s, where m is the largest
+ * magnitude in its group. */
 typedef enum mr_quantizer {
     MR_QUANTIZER_NONE,
     MR_QUANTIZER_FP8_STATIC, /* E4M3; s is given, and not stored */
@@ -124,8 +125,8 @@ typedef enum mr_quantizer {
 typedef struct mr_matrix_info {
     size_t size;
     const char *format;     /* "bf16", "uint4-g128-zeros", ...; lives as long as the matrix */
-    uint64_t bytes;         /* of the weights and their scales */
     mr_quantizer quantizer; /* the checkpoint's for the inputs, if it has a stand-alone form */
+    uint64_t bytes;         /* of the weights and their scales */
 } mr_matrix_info;
 
 /* Fills `info`, whose size the caller sets. */
@@ -173,11 +174,11 @@ typedef struct mr_linear_options {
     int32_t max_tokens;        /* default 1 */
     mr_dtype dtype;            /* of the input and the output, unless: */
     bool f32_input, f32_output;
-    mr_rms_norm norm;
-    mr_gating gating; /* output = gate(the first part's) * the second part's */
-    bool accumulate;  /* adds to the output, which is f32 */
-    mr_activations activations;
+    mr_gating gating;  /* output = gate(the first part's) * the second part's */
+    bool accumulate;   /* adds to the output, which is f32 */
     bool prequantized; /* the input comes from mr_rows_prepare(), with parts[0] as its consumer */
+    mr_activations activations;
+    mr_rms_norm norm;
 } mr_linear_options;
 
 MR_API mr_status mr_linear_prepare(mr_operator **out, mr_context *context,
@@ -216,6 +217,7 @@ typedef struct mr_attention_options {
     int32_t input_stride;              /* elements from one row to the next; default packed */
     mr_dtype dtype;
     mr_kv_dtype kv_dtype;
+    bool fused; /* input rows are [queries, keys, values], and attention writes the cache */
     const float *key_scales, *value_scales; /* FP8: stored = value / scale[KV head]; default 1 */
     float scale;                            /* on the scores; default 1 / sqrt(head_size) */
     int32_t window;                         /* position p sees p - window + 1 to p; default all */
@@ -223,9 +225,8 @@ typedef struct mr_attention_options {
      * j + rope_width / 2 turn by position * rope_frequencies[j]. */
     mr_rms_norm query_norm, key_norm;
     int32_t rope_width;
-    const float *rope_frequencies;
     float rope_gain; /* on the cosine and the sine; default 1 */
-    bool fused;      /* input rows are [queries, keys, values], and attention writes the cache */
+    const float *rope_frequencies;
 } mr_attention_options;
 
 /* The size of one page; 0 if the options describe no cache. */
@@ -240,7 +241,7 @@ MR_API mr_status mr_attention_prepare(mr_operator **out, mr_context *context,
                                       const mr_attention_options *options, mr_error *err);
 
 /* Arrays are row-major, in device memory and aligned to 16 bytes. */
-typedef struct mr_arguments {
+typedef struct mr_operator_arguments {
     size_t size;
     int32_t n_tokens;          /* linear and rows */
     const mr_plan *plan;       /* cache write and attention */
@@ -251,10 +252,11 @@ typedef struct mr_arguments {
     const void *up;            /* gated rows; laid out like the input */
     const void *keys, *values; /* cache write */
     void *cache;               /* page 0 */
-} mr_arguments;
+} mr_operator_arguments;
 
 /* Checks the arguments and queues the work. */
-MR_API mr_status mr_operator_run(mr_operator *op, const mr_arguments *arguments, mr_error *err);
+MR_API mr_status mr_operator_run(mr_operator *op, const mr_operator_arguments *arguments,
+                                 mr_error *err);
 MR_API void mr_operator_free(mr_operator *op);
 
 #ifdef __cplusplus

@@ -43,6 +43,7 @@ for group in "$@"; do
         # Ubuntu has no such package, so there the page's tests skip.
         grep -qsx ID=debian /etc/os-release &&
             need chromium-headless-shell command -v chromium-headless-shell
+        need abigail-tools abidiff --version
         need git git --version
         need groff-base groff --version
         need libcmocka-dev pkg-config --exists cmocka

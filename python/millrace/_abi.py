@@ -104,7 +104,6 @@ EngineOptions = struct(
     "mr_engine_options",
     size=c_size_t,
     device=c_char_p,
-    cache_dir=c_char_p,
     memory=c_uint64,
     memory_share=c_float,
     context=c_int32,
@@ -125,6 +124,7 @@ EngineOptions = struct(
     random_weights=c_bool,
     preallocate=c_bool,
     no_prefix_cache=c_bool,
+    cache_dir=c_char_p,
 )
 EngineStats = struct(
     "mr_engine_stats",
@@ -132,21 +132,19 @@ EngineStats = struct(
     device=c_char_p,
     vocabulary=c_int32,
     context=c_int32,
+    max_batch=c_int32,
+    prefill_chunk=c_int32,
+    longest_sequence=c_int32,
+    weight_bytes=c_uint64,
+    cache_bytes=c_uint64,
     running=c_int32,
     waiting=c_int32,
     cache_use=c_double,
-    weight_bytes=c_uint64,
-    step_weight_bytes=c_uint64,
-    kv_bytes_per_token=c_uint64,
     steps=c_uint64,
     prompt_tokens=c_uint64,
     cached_tokens=c_uint64,
     generated_tokens=c_uint64,
     preemptions=c_uint64,
-    max_batch=c_int32,
-    prefill_chunk=c_int32,
-    longest_sequence=c_int32,
-    cache_bytes=c_uint64,
     drafts=c_uint64,
     drafted_tokens=c_uint64,
     accepted_tokens=c_uint64,
@@ -240,7 +238,7 @@ MatrixOptions = struct(
     quantize=Quantize,
 )
 MatrixInfo = struct(
-    "mr_matrix_info", size=c_size_t, format=c_char_p, bytes=c_uint64, quantizer=Quantizer
+    "mr_matrix_info", size=c_size_t, format=c_char_p, quantizer=Quantizer, bytes=c_uint64
 )
 PlanSequence = struct(
     "mr_plan_sequence", start=c_int32, n_tokens=c_int32, pages=POINTER(c_int32), n_pages=c_int32
@@ -254,11 +252,11 @@ LinearOptions = struct(
     dtype=Dtype,
     f32_input=c_bool,
     f32_output=c_bool,
-    norm=RmsNorm,
     gating=Gating,
     accumulate=c_bool,
-    activations=Activations,
     prequantized=c_bool,
+    activations=Activations,
+    norm=RmsNorm,
 )
 RowsOptions = struct(
     "mr_rows_options",
@@ -287,6 +285,7 @@ AttentionOptions = struct(
     input_stride=c_int32,
     dtype=Dtype,
     kv_dtype=KvDtype,
+    fused=c_bool,
     key_scales=POINTER(c_float),
     value_scales=POINTER(c_float),
     scale=c_float,
@@ -294,12 +293,11 @@ AttentionOptions = struct(
     query_norm=RmsNorm,
     key_norm=RmsNorm,
     rope_width=c_int32,
-    rope_frequencies=POINTER(c_float),
     rope_gain=c_float,
-    fused=c_bool,
+    rope_frequencies=POINTER(c_float),
 )
-Arguments = struct(
-    "mr_arguments",
+OperatorArguments = struct(
+    "mr_operator_arguments",
     size=c_size_t,
     n_tokens=c_int32,
     plan=c_void_p,

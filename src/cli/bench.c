@@ -1,5 +1,4 @@
-/* millrace bench: how fast a model prefills and decodes, and how near the memory's limit that is.
- */
+/* millrace bench: how fast a model prefills and decodes, against the memory's limit. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -45,9 +44,9 @@ static mr_status start_engine(benchmark *bench, mr_error *err)
             "--prompt %d and --generate %d are more than the %d tokens that the %s holds",
             workload->prompt, workload->generate, bench->stats.longest_sequence,
             bench->stats.longest_sequence < bench->stats.context ? "cache" : "context");
-    uint64_t needed = mr_engine_step_bytes(bench->engine, workload->batch,
-                                           workload->prompt + workload->generate) -
-                      bench->stats.step_weight_bytes;
+    int32_t length = workload->prompt + workload->generate;
+    uint64_t weights = mr_engine_step_bytes(bench->engine, 0, 0);
+    uint64_t needed = mr_engine_step_bytes(bench->engine, workload->batch, length) - weights;
     if (needed > bench->stats.cache_bytes)
         return mr_fail(err, MR_ERR_TOO_LONG,
                        "--batch %d needs %.1f MB of cache, and there are %.1f; use fewer sequences "

@@ -69,11 +69,11 @@ static mr_status set_up(attention_sweep *s, mr_error *err)
 static mr_status attend(void *user, int32_t copy, mr_error *err)
 {
     const attention_sweep *s = user;
-    mr_arguments arguments = {.size = sizeof arguments,
-                              .plan = s->current->plan,
-                              .input = s->queries,
-                              .output = s->output,
-                              .cache = (char *)s->pool + copy * s->copy_bytes};
+    mr_operator_arguments arguments = {.size = sizeof arguments,
+                                       .plan = s->current->plan,
+                                       .input = s->queries,
+                                       .output = s->output,
+                                       .cache = (char *)s->pool + copy * s->copy_bytes};
     return mr_operator_run(s->current->attention, &arguments, err);
 }
 

@@ -53,28 +53,28 @@ static mr_status prepare(fusion *f, mr_context *context, size_t index, mr_error 
     return mr_rows_prepare(&f->fused, context, &both, err);
 }
 
-static mr_arguments fused_arguments(const fusion_sweep *s, int32_t copy)
+static mr_operator_arguments fused_arguments(const fusion_sweep *s, int32_t copy)
 {
     const char *input = (const char *)s->inputs + (size_t)copy * 2 * ROWS_BYTES;
-    return (mr_arguments){.size = sizeof(mr_arguments),
-                          .n_tokens = s->n_rows,
-                          .input = input,
-                          .up = input + ROWS_BYTES,
-                          .output = s->codes,
-                          .output_scales = s->scales};
+    return (mr_operator_arguments){.size = sizeof(mr_operator_arguments),
+                                   .n_tokens = s->n_rows,
+                                   .input = input,
+                                   .up = input + ROWS_BYTES,
+                                   .output = s->codes,
+                                   .output_scales = s->scales};
 }
 
 static mr_status run_fused(void *user, int32_t copy, mr_error *err)
 {
     const fusion_sweep *s = user;
-    mr_arguments arguments = fused_arguments(s, copy);
+    mr_operator_arguments arguments = fused_arguments(s, copy);
     return mr_operator_run(s->current->fused, &arguments, err);
 }
 
 static mr_status run_separate(void *user, int32_t copy, mr_error *err)
 {
     const fusion_sweep *s = user;
-    mr_arguments first = fused_arguments(s, copy), second = first;
+    mr_operator_arguments first = fused_arguments(s, copy), second = first;
     second.input = first.output = s->between;
     MR_TRY(mr_operator_run(s->current->step, &first, err));
     return mr_operator_run(s->current->quantizer, &second, err);

@@ -34,7 +34,7 @@ typedef struct product {
     mr_operator *linears[CLI_MOST_COPIES];
     int32_t n_copies;
     uint64_t bytes; /* of one */
-    mr_arguments arguments;
+    mr_operator_arguments arguments;
 } product;
 
 static mr_status prepare_copies(product *p, const cli_sweep *sweep, shape of, size_t format,
@@ -99,10 +99,10 @@ static mr_status run_formats(cli_sweep *sweep, product *products, shape of, void
 
     for (size_t f = 0; f < MR_COUNT(formats); f++)
         for (size_t i = 0; i < n_counts; i++) {
-            products[f].arguments = (mr_arguments){.size = sizeof(mr_arguments),
-                                                   .n_tokens = token_counts[i],
-                                                   .input = *input,
-                                                   .output = *output};
+            products[f].arguments = (mr_operator_arguments){.size = sizeof(mr_operator_arguments),
+                                                            .n_tokens = token_counts[i],
+                                                            .input = *input,
+                                                            .output = *output};
             MR_TRY(measure(sweep, &products[f], of, f, err));
         }
     return MR_OK;

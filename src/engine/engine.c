@@ -167,11 +167,10 @@ static mr_engine_stats fixed_stats(const mr_engine *engine)
         .longest_sequence = engine->longest,
         .cache_bytes = program->state_bytes * engine->paging.pools[MR_STATE_POOL].limit,
     };
-    mr_program_weight_bytes(&stats.weight_bytes, &stats.step_weight_bytes, program);
-    for (int32_t g = 0; g < program->n_groups; g++) {
-        stats.kv_bytes_per_token += program->groups[g].page_bytes / program->block_size;
+    uint64_t per_step;
+    mr_program_weight_bytes(&stats.weight_bytes, &per_step, program);
+    for (int32_t g = 0; g < program->n_groups; g++)
         stats.cache_bytes += program->groups[g].page_bytes * engine->paging.pools[g].limit;
-    }
     return stats;
 }
 

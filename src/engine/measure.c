@@ -29,7 +29,9 @@ void mr_engine_mark_profiler(mr_engine *engine, bool collect)
 uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int32_t context)
 {
     const mr_program *program = engine->program;
-    uint64_t bytes = engine->stats.step_weight_bytes + batch * program->state_bytes;
+    uint64_t all_weights, step_weights;
+    mr_program_weight_bytes(&all_weights, &step_weights, program);
+    uint64_t bytes = step_weights + batch * program->state_bytes;
     for (int32_t g = 0; g < program->n_groups; g++) {
         const mr_cache_group *group = &program->groups[g];
         uint64_t seen = group->window ? MR_MIN(group->window, context) : context;

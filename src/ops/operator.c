@@ -95,8 +95,8 @@ static bool has_scales(const mr_input_format *format)
     return format->scheme != MR_INPUT_16BIT && format->scheme != MR_INPUT_E4M3_STATIC;
 }
 
-static mr_status read_operands(mr_operands *operands, const mr_op *op, const mr_arguments *given,
-                               mr_error *err)
+static mr_status read_operands(mr_operands *operands, const mr_op *op,
+                               const mr_operator_arguments *given, mr_error *err)
 {
     bool attention = op->kind == MR_OP_ATTENTION, rows = op->kind == MR_OP_ROWS;
     bool write_only = attention && !op->attention.n_heads;
@@ -157,8 +157,8 @@ static mr_status check_plan(const mr_operator *self, const mr_plan *plan, mr_err
     return MR_OK;
 }
 
-static mr_status read_batch(mr_batch *batch, const mr_operator *self, const mr_arguments *given,
-                            mr_error *err)
+static mr_status read_batch(mr_batch *batch, const mr_operator *self,
+                            const mr_operator_arguments *given, mr_error *err)
 {
     if (self->op.kind == MR_OP_ATTENTION) {
         MR_TRY(check_plan(self, given->plan, err));
@@ -171,9 +171,9 @@ static mr_status read_batch(mr_batch *batch, const mr_operator *self, const mr_a
                    batch->n_tokens, self->limits.tokens);
 }
 
-mr_status mr_operator_run(mr_operator *op, const mr_arguments *arguments, mr_error *err)
+mr_status mr_operator_run(mr_operator *op, const mr_operator_arguments *arguments, mr_error *err)
 {
-    mr_arguments given;
+    mr_operator_arguments given;
     mr_operands operands;
     mr_batch batch;
     mr_status status = mr_read_options(&given, sizeof given, arguments, err);

@@ -258,8 +258,8 @@ static mr_status prepare_operators(trial *t, mr_error *err)
 
 static mr_status run_operator(trial *t, size_t which, mr_error *err)
 {
-    mr_arguments arguments = {sizeof arguments, TOKENS,       t->plan,
-                              t->arrays[0],     t->arrays[1], .cache = t->arrays[2]};
+    mr_operator_arguments arguments = {sizeof arguments, TOKENS,       t->plan,
+                                       t->arrays[0],     t->arrays[1], .cache = t->arrays[2]};
     return mr_operator_run(t->operators[which], &arguments, err);
 }
 

@@ -182,7 +182,7 @@ mr_operator *make_attention(fixture *f, mr_attention_options options)
     return f->owned->op;
 }
 
-mr_status try_run(mr_operator *op, mr_arguments arguments, mr_error *err)
+mr_status try_run(mr_operator *op, mr_operator_arguments arguments, mr_error *err)
 {
     arguments.size = sizeof arguments;
     return mr_operator_run(op, &arguments, err);

@@ -44,8 +44,8 @@ mr_operator *make_linear(fixture *f, mr_linear_options options);
 mr_operator *make_rows(fixture *f, mr_rows_options options);
 mr_operator *make_cache_write(fixture *f, mr_attention_options options);
 mr_operator *make_attention(fixture *f, mr_attention_options options);
-mr_status try_run(mr_operator *op, mr_arguments arguments, mr_error *err);
-#define must_run(op, ...) assert_ok(try_run((op), (mr_arguments){__VA_ARGS__}, &err))
+mr_status try_run(mr_operator *op, mr_operator_arguments arguments, mr_error *err);
+#define must_run(op, ...) assert_ok(try_run((op), (mr_operator_arguments){__VA_ARGS__}, &err))
 
 /* Runs a linear on bf16 rows. */
 float *multiply(fixture *f, mr_operator *linear, float *input, int32_t n_tokens, int32_t columns,

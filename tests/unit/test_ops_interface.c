@@ -87,12 +87,12 @@ static void bad_steps_are_refused_on_the_host(void **state)
     mr_operator *write = make_cache_write(f, layer), *read = make_attention(f, layer);
     mr_plan *plan = make_plan(f, N_PAGES, BLOCK), *other = make_plan(f, N_PAGES, 0);
     char *memory = to_device(f, NULL, N_PAGES * mr_cache_page_bytes(&layer));
-    mr_arguments all = {.plan = plan,
-                        .input = memory,
-                        .output = to_device(f, NULL, sizeof(uint16_t) * 2 * QUERIES),
-                        .keys = memory,
-                        .values = memory,
-                        .cache = memory};
+    mr_operator_arguments all = {.plan = plan,
+                                 .input = memory,
+                                 .output = to_device(f, NULL, sizeof(uint16_t) * 2 * QUERIES),
+                                 .keys = memory,
+                                 .values = memory,
+                                 .cache = memory};
     assert_fails(try_run(read, all, &err), MR_ERR_ARGUMENT, "with a step set");
 
     const mr_plan_sequence twice[] = {{9, 1, table, 2}, {9, 1, table, 2}, {0, 1, table, 1}};
@@ -261,9 +261,9 @@ static void bad_descriptions_and_arguments_are_named(void **state)
 
     op = make_linear(f, (mr_linear_options){.parts = {wide}});
     char *memory = to_device(f, NULL, 1024);
-    assert_fails(try_run(op, (mr_arguments){.n_tokens = 1, .input = memory}, &err), MR_ERR_ARGUMENT,
-                 "linear: `output` is missing");
-    mr_arguments arguments = {.n_tokens = 1, .input = memory + 2, .output = memory + 512};
+    assert_fails(try_run(op, (mr_operator_arguments){.n_tokens = 1, .input = memory}, &err),
+                 MR_ERR_ARGUMENT, "linear: `output` is missing");
+    mr_operator_arguments arguments = {.n_tokens = 1, .input = memory + 2, .output = memory + 512};
     assert_fails(try_run(op, arguments, &err), MR_ERR_ARGUMENT, "`input` is not aligned");
     arguments.n_tokens = 2;
     assert_fails(try_run(op, arguments, &err), MR_ERR_ARGUMENT, "prepared for 1 to 1");
@@ -274,7 +274,7 @@ static void bad_descriptions_and_arguments_are_named(void **state)
 typedef struct timed {
     mr_context *context;
     mr_operator *op;
-    mr_arguments arguments;
+    mr_operator_arguments arguments;
 } timed;
 
 static mr_status run_once(void *user, mr_error *err)

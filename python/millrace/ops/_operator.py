@@ -79,4 +79,4 @@ class Operator:
     def _run(self, **arguments: Any) -> None:
         fields = {name: getattr(value, "address", value) for name, value in arguments.items()}
         with self._context._on_callers_stream():
-            call(lib.mr_operator_run, self._handle, byref(_abi.Arguments(**fields)))
+            call(lib.mr_operator_run, self._handle, byref(_abi.OperatorArguments(**fields)))
