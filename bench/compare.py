@@ -14,7 +14,17 @@ from pathlib import Path
 import targets
 from measure import HERE, Figures, Lab, Unmeasured
 
-GPU_SECTIONS = ["decode", "prefill", "attention", "quantized", "fusion", "experts", "start"]
+GPU_SECTIONS = [
+    "decode",
+    "prefill",
+    "attention",
+    "causal",
+    "quantized",
+    "fusion",
+    "experts",
+    "modes",
+    "start",
+]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -41,9 +51,11 @@ def choose_sections(lab: Lab, arguments: argparse.Namespace) -> dict[str, target
         "decode": targets.decode_section(lab),
         "prefill": targets.prefill_section(lab),
         "attention": targets.attention_section(lab),
+        "causal": targets.causal_section(lab),
         "quantized": targets.quantized_section(lab),
         "fusion": targets.fusion_section(lab),
         "experts": targets.experts_section(lab),
+        "modes": targets.modes_section(lab),
         "start": targets.start_section(lab, arguments.checkpoint),
         "cpu": targets.cpu_section(lab, arguments.cpu_model, arguments.threads),
     }

@@ -2,7 +2,8 @@
 
     ceiling                 the GPU's read bandwidth
     attention LENGTH...     FlashAttention-2 and cuDNN decoding 16 query and 8 KV heads of 256
-    decode MODEL CONTEXT    tuned PyTorch, on random weights of the shape in MODEL/config.json
+    causal TOKENS           the same two prefilling 32 query and 8 KV heads of 128
+    decode MODEL CONTEXT BATCH      tuned PyTorch, on random weights shaped as in MODEL/config.json
     prefill MODEL TOKENS    likewise
     transformers MODEL PROMPT STEPS THREADS     plain transformers decoding on the CPU
 
@@ -110,6 +111,19 @@ def attention(*lengths: str) -> Figures:
     return {length: microseconds(int(length)) for length in lengths}
 
 
+def causal(tokens: str) -> Figures:
+    """Microseconds by backend, on contiguous KV."""
+    query, keys, values = (random(1, heads, int(tokens), 128) for heads in (32, 8, 8))
+
+    def attend() -> None:
+        for _ in range(8):
+            F.scaled_dot_product_attention(query, keys, values, is_causal=True, enable_gqa=True)
+
+    with_each_attention(attend)
+    await_turn()
+    return with_each_attention(lambda: 1e6 * replay_seconds(attend) / 8)
+
+
 @torch.compile(dynamic=False)  # type: ignore[untyped-decorator]
 def before_attention(
     x: torch.Tensor, w: Weights, cos: torch.Tensor, sin: torch.Tensor, heads: int, kv_heads: int
@@ -129,7 +143,9 @@ def after_attention(x: torch.Tensor, mixed: torch.Tensor, w: Weights) -> torch.T
     return x + (F.silu(gate) * up) @ w["down"].T
 
 
-def make_step(config: Figures, n_layers: int, tokens: int, context: int) -> Callable[[], object]:
+def make_step(
+    config: Figures, n_layers: int, batch: int, tokens: int, context: int
+) -> Callable[[], object]:
     """The usual serving recipe: merged cuBLAS products, compiled glue and fused attention. It has
     no q/k norms, no pages and no work on the host, all of which is in its favour."""
     hidden, ffn, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
@@ -145,9 +161,9 @@ def make_step(config: Figures, n_layers: int, tokens: int, context: int) -> Call
         | {"norm1": random(hidden), "norm2": random(hidden)}
         for _ in range(n_layers)
     ]
-    caches = [random(2, 1, context, kv_heads, size) for _ in layers]
+    caches = [random(2, batch, context, kv_heads, size) for _ in layers]
     head = random(config["vocab_size"], hidden, scale=0.02)
-    ids = torch.randint(config["vocab_size"], (1, tokens), device=DEVICE)
+    ids = torch.randint(config["vocab_size"], (batch, tokens), device=DEVICE)
     cos, sin = random(1, tokens, 1, size, scale=0.5), random(1, tokens, 1, size, scale=0.5)
 
     def step() -> torch.Tensor:
@@ -163,21 +179,21 @@ def make_step(config: Figures, n_layers: int, tokens: int, context: int) -> Call
     return step
 
 
-def tuned_torch(model: str, tokens: int, context: int) -> Figures:
+def tuned_torch(model: str, batch: int, tokens: int, context: int) -> Figures:
     config = json.loads((Path(model) / "config.json").read_text())
-    with_each_attention(make_step(config, 2, tokens, context))
+    with_each_attention(make_step(config, 2, batch, tokens, context))
     await_turn()
-    step = make_step(config, config["num_hidden_layers"], tokens, context)
+    step = make_step(config, config["num_hidden_layers"], batch, tokens, context)
     seconds = with_each_attention(lambda: replay_seconds(step))
-    return {"tok_s": tokens / min(seconds.values()), "seconds": seconds}
+    return {"tok_s": batch * tokens / min(seconds.values()), "seconds": seconds}
 
 
-def decode(model: str, context: str) -> Figures:
-    return tuned_torch(model, 1, int(context))
+def decode(model: str, context: str, batch: str) -> Figures:
+    return tuned_torch(model, int(batch), 1, int(context))
 
 
 def prefill(model: str, tokens: str) -> Figures:
-    return tuned_torch(model, int(tokens), int(tokens))
+    return tuned_torch(model, 1, int(tokens), int(tokens))
 
 
 def transformers(model: str, prompt: str, steps: str, threads: str) -> Figures:
@@ -201,7 +217,7 @@ def transformers(model: str, prompt: str, steps: str, threads: str) -> Figures:
 
 
 CASES: dict[str, Callable[..., Figures]] = {
-    case.__name__: case for case in (ceiling, attention, decode, prefill, transformers)
+    case.__name__: case for case in (ceiling, attention, causal, decode, prefill, transformers)
 }
 
 if __name__ == "__main__":

@@ -199,7 +199,7 @@ async def measure_throughput(client: Client, batch: int, length: int) -> Result:
     seconds, tokens, prompts = (b - a for a, b in zip(before, after, strict=True))
     # The two rates are equal in a steady state.
     details = {"input_tok_s": prompts * length / seconds, "batch": batch, "seconds": seconds}
-    return Result("output tok/s, saturated", tokens / seconds, ">= 12,000 on an H200", details)
+    return Result("output tok/s, saturated", tokens / seconds, ">= 16,000 on an H200", details)
 
 
 def measure_latencies(arguments: argparse.Namespace, options: list[str]) -> Iterator[Result]:
@@ -209,6 +209,7 @@ def measure_latencies(arguments: argparse.Namespace, options: list[str]) -> Iter
         model = Path(scratch, arguments.model.name)
         model.mkdir()
         shutil.copy(arguments.model / "config.json", model)
+        (model / "generation_config.json").write_text('{"eos_token_id": 0}')  # a schema needs one
         write_tokenizer(model / "tokenizer.json", min(VOCABULARY, vocabulary_of(model)))
         baseline = bench_rate(arguments.program, model, options) if "stream" in sections else 0
         with serving(arguments.program, model, options) as client:

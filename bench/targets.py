@@ -15,7 +15,7 @@ from pathlib import Path
 from measure import CHAT, HERE, Figures, Lab, Peer, Unmeasured
 
 SMALL, MEDIUM, LARGE = (HERE / "models" / n for n in ("Llama-3.2-1B", "Qwen3-4B", "Llama-3.1-8B"))
-CONTEXT, STEPS, PROMPT = 512, 128, 2048
+CONTEXT, STEPS, PROMPT, CHUNK = 512, 128, 2048, 2048
 LENGTHS = (128, 256, 512, 576, 1024, 2048, 4096, 8192, 16384, 32768)
 CEILING: Peer = ("ceiling",)
 
@@ -50,21 +50,36 @@ def stored_as(lab: Lab, model: Path, form: str) -> list[object]:
     return [folder]
 
 
-def decode(lab: Lab, model: Path, form: str = "bf16", batch: int = 1) -> Figures:
-    workload = ["--prompt", CONTEXT - STEPS // 2, "--generate", STEPS, "--batch", batch]
-    repeats = ["--repeats", 1] if batch > 8 else []  # its prompts take most of the time
-    return lab.millrace(
-        "bench", *stored_as(lab, model, form), "--random-weights", *workload, *repeats
-    )
+def decode(
+    lab: Lab,
+    model: Path,
+    *options: object,
+    form: str = "bf16",
+    batch: int = 1,
+    context: int = CONTEXT,
+) -> Figures:
+    """The first sequences of a batch decode while the last prefill, which adds to their context."""
+    head_start = batch * context // CHUNK // 2
+    workload = [
+        "--prompt",
+        context - STEPS // 2 - head_start,
+        "--generate",
+        STEPS,
+        "--batch",
+        batch,
+    ]
+    repeats = ["--repeats", 1] if batch * context > 8 * CONTEXT else []  # prompts take the time
+    stored = stored_as(lab, model, form)
+    return lab.millrace("bench", *stored, "--random-weights", *workload, *repeats, *options)
 
 
-def prefill(lab: Lab, model: Path, form: str = "bf16") -> float:
-    workload = ["--random-weights", "--prompt", PROMPT, "--generate", 2]
+def prefill(lab: Lab, model: Path, *options: object, form: str = "bf16") -> float:
+    workload = ["--random-weights", "--prompt", PROMPT, "--generate", 2, *options]
     return float(lab.millrace("bench", *stored_as(lab, model, form), *workload)["prefill_tok_s"])
 
 
-def torch_decode(model: Path) -> Peer:
-    return ("decode", str(model), str(CONTEXT))
+def torch_decode(model: Path, context: int = CONTEXT, batch: int = 1) -> Peer:
+    return ("decode", str(model), str(context), str(batch))
 
 
 def torch_prefill(model: Path) -> Peer:
@@ -76,8 +91,8 @@ def ratio(ours: float, other: float, unit: str) -> Reading:
     return ours / other, f"{ours:,.{digits}f} against {other:,.{digits}f} {unit}"
 
 
-def share(lab: Lab, model: Path, form: str = "bf16") -> Reading:
-    ours = decode(lab, model, form)
+def share(lab: Lab, model: Path, form: str = "bf16", context: int = CONTEXT) -> Reading:
+    ours = decode(lab, model, form=form, context=context)
     ceiling, source = ours["read_ceiling_gb_s"], ", by our measure alone"
     with contextlib.suppress(Unmeasured):
         ceiling, source = max(ceiling, lab.peer(CEILING)["read_gb_s"]), ""
@@ -88,27 +103,69 @@ def share(lab: Lab, model: Path, form: str = "bf16") -> Reading:
 
 def step_ratio(lab: Lab, ours: tuple[str, int], other: tuple[str, int]) -> Reading:
     """Each is a format and a batch size."""
-    milliseconds = [decode(lab, LARGE, *case)["ms_per_step"] for case in (ours, other)]
+    milliseconds = [decode(lab, LARGE, form=f, batch=b)["ms_per_step"] for f, b in (ours, other)]
     return ratio(milliseconds[0], milliseconds[1], "ms")
 
 
 def decode_section(lab: Lab) -> Section:
-    def against_torch(model: Path) -> Reading:
-        theirs = lab.peer(torch_decode(model))["tok_s"]
-        return ratio(decode(lab, model)["decode_tok_s"], theirs, "tok/s")
+    def against_torch(model: Path, context: int = CONTEXT, batch: int = 1) -> Reading:
+        theirs = lab.peer(torch_decode(model, context, batch))["tok_s"]
+        return ratio(
+            decode(lab, model, batch=batch, context=context)["decode_tok_s"], theirs, "tok/s"
+        )
 
-    shares = {SMALL: 62, MEDIUM: 68, LARGE: 80}
-    targets = [
-        Target(f"{model.name}, share of the ceiling", partial(share, lab, model), "%", least)
-        for model, least in shares.items()
-    ]
-    targets += [
-        Target(f"{model.name}, against tuned PyTorch", partial(against_torch, model), "x", 1)
-        for model in shares
-    ]
+    shares, batched = {SMALL: 75, MEDIUM: 80, LARGE: 88}, (MEDIUM, LARGE)
+    long_context = partial(share, lab, LARGE, context=32768)
     batch_8 = partial(step_ratio, lab, ("bf16", 8), ("bf16", 1))
-    targets.append(Target(f"{LARGE.name}, a step at batch 8 against 1", batch_8, "x", at_most=1.2))
-    return Section("Decode, bf16", targets, [CEILING, *map(torch_decode, shares)])
+    targets = [
+        *(
+            Target(f"{m.name}, share of the ceiling", partial(share, lab, m), "%", least)
+            for m, least in shares.items()
+        ),
+        Target(f"{LARGE.name}, the same at 32,768 tokens", long_context, "%", 85),
+        *(
+            Target(f"{m.name}, against tuned PyTorch", partial(against_torch, m), "x", 1)
+            for m in shares
+        ),
+        *(
+            Target(
+                f"{m.name}, the same at batch 64, context 1,024",
+                partial(against_torch, m, 1024, 64),
+                "x",
+                1.1,
+            )
+            for m in batched
+        ),
+        Target(f"{LARGE.name}, a step at batch 8 against 1", batch_8, "x", at_most=1.2),
+    ]
+    peers = [CEILING, *map(torch_decode, shares), *(torch_decode(m, 1024, 64) for m in batched)]
+    return Section("Decode, bf16", targets, peers)
+
+
+def modes_section(lab: Lab) -> Section:
+    def speculative() -> Reading:
+        figures = decode(lab, LARGE, "--speculate", "ngram")
+        return ratio(figures["speculative_step_ms"], figures["ms_per_step"], "ms")
+
+    def fixed_decode(batch: int, context: int) -> Reading:
+        rates = [
+            decode(lab, LARGE, *options, batch=batch, context=context)["decode_tok_s"]
+            for options in both
+        ]
+        return ratio(rates[0], rates[1], "tok/s")
+
+    def fixed_prefill() -> Reading:
+        rates = [prefill(lab, LARGE, *options) for options in both]
+        return ratio(rates[0], rates[1], "tok/s")
+
+    both: list[list[str]] = [["--deterministic"], []]
+    targets = [
+        Target("a step that checks 4 drafts", speculative, "x", at_most=1.2),
+        Target("deterministic decode", partial(fixed_decode, 1, CONTEXT), "x", 0.85),
+        Target("the same at batch 64, context 1,024", partial(fixed_decode, 64, 1024), "x", 0.85),
+        Target(f"deterministic prefill of {PROMPT:,}", fixed_prefill, "x", 0.6),
+    ]
+    return Section(f"Speculation and determinism, against the default on {LARGE.name}", targets)
 
 
 def prefill_section(lab: Lab) -> Section:
@@ -116,7 +173,7 @@ def prefill_section(lab: Lab) -> Section:
         return ratio(prefill(lab, model), lab.peer(torch_prefill(model))["tok_s"], "tok/s")
 
     models = (MEDIUM, LARGE)
-    targets = [Target(model.name, partial(read, model), "x", 0.8) for model in models]
+    targets = [Target(model.name, partial(read, model), "x", 1) for model in models]
     title = f"Prefill of {PROMPT:,} tokens, bf16, against tuned PyTorch"
     return Section(title, targets, list(map(torch_prefill, models)))
 
@@ -133,6 +190,21 @@ def attention_section(lab: Lab) -> Section:
     targets = [Target(f"{n:,} tokens", partial(read, n), "x", at_most=1) for n in LENGTHS]
     title = "Paged decode attention, heads of 256: time against FlashAttention-2 or cuDNN"
     return Section(title, targets, [peer])
+
+
+def causal_section(lab: Lab) -> Section:
+    length = 8192
+    peer = ("causal", str(length))
+
+    def read() -> Reading:
+        """Ours includes RoPE and the cache write."""
+        workload = ["--prompt", length, "--prefill-chunk", length, "--generate", 1, "--repeats", 1]
+        rows = lab.millrace("bench", LARGE, "--random-weights", *workload, "--profile")["profile"]
+        ours = next(row for row in rows["prefill"] if row["operator"] == "attention")
+        return ratio(lab.peer(peer)["cudnn"], 1e6 * ours["seconds"] / ours["count"], "us")
+
+    target = Target(f"{length:,} tokens, cuDNN's time against ours", read, "x", 0.85)
+    return Section("Causal attention over pages, 32 heads of 128", [target], [peer])
 
 
 def gpu_bytes(figures: Figures, key: str) -> int:
@@ -158,7 +230,7 @@ def start_section(lab: Lab, checkpoint: Path | None) -> Section:
         ) / 1e9, f"{peak / 1e9:.2f} GB at most, {weights / 1e9:.2f} of weights"
 
     targets = [
-        Target("first token, warm caches", partial(seconds, "warm_s"), "s", at_most=2.3),
+        Target("first token, warm caches", partial(seconds, "warm_s"), "s", at_most=1.6),
         Target("first token, empty caches", partial(seconds, "empty_s"), "s", at_most=15),
         Target("GPU memory beyond the weights", memory, "GB", at_most=1.5),
     ]
@@ -180,18 +252,20 @@ def cpu_section(lab: Lab, model: str, threads: int) -> Section:
 
 def quantized_section(lab: Lab) -> Section:
     def against_int4(form: str) -> Reading:
-        rates = [decode(lab, LARGE, name)["decode_tok_s"] for name in (form, "int4")]
+        rates = [decode(lab, LARGE, form=name)["decode_tok_s"] for name in (form, "int4")]
         return ratio(rates[0], rates[1], "tok/s")
 
     def against_bf16(form: str) -> Reading:
-        return ratio(prefill(lab, LARGE, form), prefill(lab, LARGE), "tok/s")
+        return ratio(prefill(lab, LARGE, form=form), prefill(lab, LARGE), "tok/s")
 
     def stored_bytes(form: str) -> int:
         return int(lab.millrace("inspect", *stored_as(lab, LARGE, form))["weight_bytes"])
 
     def memory(form: str) -> Reading:
         """All that a run takes beyond what the bf16 run needs besides its weights."""
-        held = [gpu_bytes(decode(lab, LARGE, name), "steady_gpu_bytes") for name in (form, "bf16")]
+        held = [
+            gpu_bytes(decode(lab, LARGE, form=name), "steady_gpu_bytes") for name in (form, "bf16")
+        ]
         weights = held[0] - (held[1] - stored_bytes("bf16"))
         return ratio(weights / 1e9, stored_bytes(form) / 1e9, "GB")
 
@@ -199,8 +273,8 @@ def quantized_section(lab: Lab) -> Section:
     batch_8 = partial(step_ratio, lab, ("int4", 8), ("int4", 1))
     batch_64 = partial(step_ratio, lab, ("int4", 64), ("bf16", 64))
     targets = [
-        Target("decode, fp8, share of the ceiling", partial(share, lab, LARGE, "fp8"), "%", 72),
-        Target("decode, int4, share of the ceiling", partial(share, lab, LARGE, "int4"), "%", 50),
+        Target("decode, fp8, share of the ceiling", partial(share, lab, LARGE, "fp8"), "%", 80),
+        Target("decode, int4, share of the ceiling", partial(share, lab, LARGE, "int4"), "%", 63),
         *(Target(f"decode, {f} against int4", partial(against_int4, f), "x", 0.8) for f in others),
         Target("an int4 step at batch 8 against 1", batch_8, "x", at_most=1.3),
         Target("an int4 step at batch 64 against bf16", batch_64, "x", at_most=1),
@@ -232,8 +306,8 @@ def fusion_section(lab: Lab) -> Section:
 
 def experts_section(lab: Lab) -> Section:
     shares = {
-        "Qwen3-30B-A3B": 55,
-        "gpt-oss-20b": 45,
+        "Qwen3-30B-A3B": 62,
+        "gpt-oss-20b": 52,
         "Gemma-4-26B-A4B-NVFP4": 45,
         "Qwen3.5-35B-A3B": 45,
     }
