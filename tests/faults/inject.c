@@ -35,6 +35,13 @@ size_t __sanitizer_get_current_allocated_bytes(void);
 void *NEXT(malloc)(size_t size), *NEXT(calloc)(size_t count, size_t size);
 void *NEXT(realloc)(void *block, size_t size);
 
+/* Behind our malloc(), the leak checker no longer knows the loader's own blocks. The sweep counts.
+ */
+INTERPOSED const char *__asan_default_options(void)
+{
+    return "detect_leaks=0";
+}
+
 static _Atomic fault_kind armed;
 static size_t first_fault, last_fault;
 static atomic_size_t occasions, bytes_asked, mappings;
