@@ -172,6 +172,16 @@ def test_generating_under_a_schema(sweep):
     sweep("generate", device="cpu", schema=seeds("schema")[0])
 
 
+def test_generating_with_drafts(sweep):
+    sweep("generate", device="cpu", drafts=2)
+
+
+@pytest.mark.parametrize("quantize", [1, 2, 3, 4], ids=["fp8", "int4", "nvfp4", "nf4"])
+def test_quantising_on_load(quantize, sweep, tmp_path):
+    matrix = write_matrix(tmp_path / "tensors", MATRICES[0])
+    sweep("operators", device="cpu", quantize=quantize, **matrix)
+
+
 def test_describing_the_system(sweep):
     sweep("system")
 

@@ -39,6 +39,8 @@ static mr_engine_options engine_options(const trial *t)
                                .max_batch = MR_MAX(2, number_of(t, "batch")),
                                .threads = number_of(t, "threads"),
                                .quantize = number_of(t, "quantize"),
+                               .speculate =
+                                   number_of(t, "drafts") ? MR_SPECULATE_NGRAM : MR_SPECULATE_OFF,
                                .tuning = number_of(t, "tune") ? MR_TUNING_FULL : MR_TUNING_OFF,
                                .random_weights = !number_of(t, "weights")};
 }
@@ -158,7 +160,8 @@ static mr_status generate(trial *t, mr_error *err)
                                   .n_stop = 1,
                                   .constraint = t->constraint,
                                   .logprobs = true,
-                                  .top_logprobs = 2};
+                                  .top_logprobs = 2,
+                                  .random_drafts = number_of(t, "drafts")};
     size_t batch = MR_MAX(2, number_of(t, "batch")), length;
     for (size_t i = 0; i < batch; i++, options.score_prompt = i == 1) {
         MR_TRY(make_prompt(&length, t, i, err));
