@@ -44,6 +44,7 @@ for group in "$@"; do
         grep -qsx ID=debian /etc/os-release &&
             need chromium-headless-shell command -v chromium-headless-shell
         need abigail-tools abidiff --version
+        need curl curl --version
         need git git --version
         need groff-base groff --version
         need libcmocka-dev pkg-config --exists cmocka
