@@ -17,7 +17,7 @@
 static const struct text_file {
     const char *name;
     bool usual;
-} text_files[] = {
+} TEXT_FILES[] = {
     {"generation_config.json", false}, {"chat_template.jinja", false},
     {"chat_template.json", false},     {"special_tokens_map.json", false},
     {"hf_quant_config.json", false},   {"quantize_config.json", false},
@@ -39,10 +39,10 @@ static mr_status has_text(bool *whole, const mr_repository *repository, mr_error
     MR_TRY(unless_memory(mr_json_load(&tree, mr_tree_path(repository).text, NULL), err));
     const json_t *listing = json_object_get(tree, "files");
     *whole = *repository->commit;
-    for (size_t i = 0; i < MR_COUNT(text_files) && *whole; i++) {
-        const char *name = text_files[i].name;
+    for (size_t i = 0; i < MR_COUNT(TEXT_FILES) && *whole; i++) {
+        const char *name = TEXT_FILES[i].name;
         bool expected =
-            json_is_object(listing) ? json_object_get(listing, name) != NULL : text_files[i].usual;
+            json_is_object(listing) ? json_object_get(listing, name) != NULL : TEXT_FILES[i].usual;
         *whole =
             !expected || mr_snapshot_has(repository, name) || mr_is_noted_absent(repository, name);
     }
@@ -91,8 +91,8 @@ static mr_status fetch_text(mr_remote *remote, mr_error *err)
     for (void *at = json_object_iter(listing); at; at = json_object_iter_next(listing, at))
         if (fnmatch(NAMED_TEMPLATES, json_object_iter_key(at), FNM_PATHNAME) == 0)
             MR_TRY(mr_remote_fetch(remote, json_object_iter_key(at), true, err));
-    for (size_t i = 0; i < MR_COUNT(text_files); i++)
-        MR_TRY(mr_remote_fetch(remote, text_files[i].name, false, err));
+    for (size_t i = 0; i < MR_COUNT(TEXT_FILES); i++)
+        MR_TRY(mr_remote_fetch(remote, TEXT_FILES[i].name, false, err));
 
     const mr_repository *repository = remote->repository;
     if (mr_snapshot_has(repository, "config.json") || mr_snapshot_has(repository, "tokenizer.json"))

@@ -11,7 +11,7 @@
 static const struct dtype {
     const char *name;
     int bits;
-} dtypes[] = {
+} DTYPES[] = {
     {"BF16", 16},   {"F16", 16},    {"F32", 32},    {"F64", 64},        {"C64", 64},
     {"F8_E4M3", 8}, {"F8_E5M2", 8}, {"F8_E8M0", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8},
     {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"F4", 4},      {"BOOL", 8},        {"U8", 8},
@@ -21,8 +21,8 @@ static const struct dtype {
 
 static const struct dtype *find_dtype(const char *name)
 {
-    for (size_t i = 0; i < MR_COUNT(dtypes); i++)
-        if (strcmp(name, dtypes[i].name) == 0) return &dtypes[i];
+    for (size_t i = 0; i < MR_COUNT(DTYPES); i++)
+        if (strcmp(name, DTYPES[i].name) == 0) return &DTYPES[i];
     return NULL;
 }
 
@@ -43,17 +43,17 @@ static mr_status refuse_impostor(const mr_file *file, const char *path, mr_error
 {
     static const struct {
         const char *opening, *verdict;
-    } impostors[] = {
+    } IMPOSTORS[] = {
         {"version https://git-lfs", "a Git LFS pointer, not the weights; run `git lfs pull`"},
         {"<!DOCTYPE", "a web page, not the weights; download it again"},
         {"<!doctype", "a web page, not the weights; download it again"},
         {"GGUF", "a GGUF file; use the model's safetensors release"},
         {"PK\3\4", "a PyTorch archive; use the model's safetensors release"},
     };
-    for (size_t i = 0; i < MR_COUNT(impostors); i++) {
-        size_t length = strlen(impostors[i].opening);
-        if (file->size >= length && memcmp(file->data, impostors[i].opening, length) == 0)
-            return mr_fail(err, MR_ERR_FORMAT, "%s is %s", path, impostors[i].verdict);
+    for (size_t i = 0; i < MR_COUNT(IMPOSTORS); i++) {
+        size_t length = strlen(IMPOSTORS[i].opening);
+        if (file->size >= length && memcmp(file->data, IMPOSTORS[i].opening, length) == 0)
+            return mr_fail(err, MR_ERR_FORMAT, "%s is %s", path, IMPOSTORS[i].verdict);
     }
     return MR_OK;
 }

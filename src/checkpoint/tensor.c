@@ -40,12 +40,12 @@ mr_tensor_table mr_tensors_under(const mr_tensor_table *table, const char *openi
 
 bool mr_tensor_float_type(mr_float_type *type, const mr_tensor *tensor)
 {
-    static const char *const dtypes[] = {
+    static const char *const DTYPES[] = {
         [MR_F32] = "F32",      [MR_BF16] = "BF16",    [MR_F16] = "F16",
         [MR_E4M3] = "F8_E4M3", [MR_E5M2] = "F8_E5M2", [MR_E8M0] = "F8_E8M0",
     };
-    for (size_t i = 0; i < MR_COUNT(dtypes); i++) {
-        if (strcmp(tensor->dtype, dtypes[i]) != 0) continue;
+    for (size_t i = 0; i < MR_COUNT(DTYPES); i++) {
+        if (strcmp(tensor->dtype, DTYPES[i]) != 0) continue;
         *type = (mr_float_type)i;
         return true;
     }

@@ -12,18 +12,18 @@
 #include "model/model.h"
 
 /* What a request and a session's append have in common. */
-typedef struct mr_job {
+typedef struct mr_engine_job {
     mr_sequence sequence; /* first, so that the scheduler's pointers lead back here */
     bool is_session;
     bool cancelled;   /* under the engine's lock */
     mr_finish finish; /* how it ended, */
     mr_error error;   /* unless it failed */
-    struct mr_job *next;
-} mr_job;
+    struct mr_engine_job *next;
+} mr_engine_job;
 
-static inline mr_job *mr_job_of(mr_sequence *sequence)
+static inline mr_engine_job *mr_job_of(mr_sequence *sequence)
 {
-    return (mr_job *)sequence;
+    return (mr_engine_job *)sequence;
 }
 
 /* Work that needs the engine's thread, which does it with no step under way. */
@@ -52,7 +52,7 @@ struct mr_engine {
     pthread_mutex_t lock;
     pthread_cond_t called;   /* there is work for the engine's thread */
     pthread_cond_t answered; /* an errand or a session's append is done */
-    mr_job *arrivals, *last_arrival;
+    mr_engine_job *arrivals, *last_arrival;
     struct mr_errand_call *errands;
     bool any_cancelled, closing;
     int32_t n_requests; /* submitted, and not ended */
@@ -68,8 +68,8 @@ mr_status mr_loop_start(mr_engine *engine, mr_error *err);
 void mr_loop_stop(mr_engine *engine);
 
 /* After success the job belongs to the engine's thread, until it has ended. */
-mr_status mr_loop_submit(mr_engine *engine, mr_job *job, mr_error *err);
-void mr_loop_cancel(mr_engine *engine, mr_job *job);
+mr_status mr_loop_submit(mr_engine *engine, mr_engine_job *job, mr_error *err);
+void mr_loop_cancel(mr_engine *engine, mr_engine_job *job);
 
 /* Waits for the errand, and returns its outcome. */
 mr_status mr_loop_call(mr_engine *engine, mr_errand *errand, void *context, mr_error *err);

@@ -182,7 +182,7 @@ mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_dra
 
 void mr_request_end(mr_request *request, double now)
 {
-    mr_job *job = &request->job;
+    mr_engine_job *job = &request->job;
     if (!request->options.ids_only && job->error.status == MR_OK) {
         /* What the detokenizer still held can complete a stop string too. */
         mr_detokenizer_finish(&request->text, &request->detokenizer);

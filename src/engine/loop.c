@@ -28,7 +28,7 @@ static bool has_work(const mr_engine *engine)
 
 static void take_arrivals(mr_engine *engine)
 {
-    for (mr_job *job = engine->arrivals, *next; job; job = next) {
+    for (mr_engine_job *job = engine->arrivals, *next; job; job = next) {
         next = job->next;
         job->finish = MR_FINISH_NONE;
         job->error.status = MR_OK;
@@ -45,7 +45,7 @@ static void sweep(mr_engine *engine, mr_queue *queue)
 {
     for (mr_sequence *sequence = queue->first, *next; sequence; sequence = next) {
         next = sequence->next;
-        mr_job *job = mr_job_of(sequence);
+        mr_engine_job *job = mr_job_of(sequence);
         if (job->cancelled || engine->closing)
             job->finish = MR_FINISH_CANCELLED;
         else if (engine->fault.status != MR_OK)
@@ -62,7 +62,7 @@ static void update_stats(mr_engine *engine)
     const mr_steps *steps = engine->steps;
     stats->running = engine->scheduler.running.count;
     for (const mr_sequence *s = engine->scheduler.running.first; s; s = s->next)
-        stats->running -= ((const mr_job *)s)->is_session;
+        stats->running -= ((const mr_engine_job *)s)->is_session;
     stats->cache_use = mr_paging_use(&engine->paging);
     stats->preemptions = engine->scheduler.preemptions;
     stats->steps = steps->count;
@@ -78,8 +78,8 @@ static void update_stats(mr_engine *engine)
 static void announce_ended(mr_engine *engine)
 {
     update_stats(engine);
-    mr_job *requests = NULL;
-    for (mr_job *job = engine->steps->ended, *next; job; job = next) {
+    mr_engine_job *requests = NULL;
+    for (mr_engine_job *job = engine->steps->ended, *next; job; job = next) {
         next = job->next;
         if (job->is_session) {
             ((mr_session *)job)->answered = true;
@@ -95,7 +95,7 @@ static void announce_ended(mr_engine *engine)
 
     pthread_mutex_unlock(&engine->lock); /* on_ready is the caller's code */
     double now = mr_now();
-    for (mr_job *job = requests, *next; job; job = next) {
+    for (mr_engine_job *job = requests, *next; job; job = next) {
         next = job->next;
         mr_request_end((mr_request *)job, now);
     }
@@ -191,7 +191,7 @@ void mr_loop_stop(mr_engine *engine)
     mr_free(engine->steps);
 }
 
-mr_status mr_loop_submit(mr_engine *engine, mr_job *job, mr_error *err)
+mr_status mr_loop_submit(mr_engine *engine, mr_engine_job *job, mr_error *err)
 {
     mr_status status = MR_OK;
     pthread_mutex_lock(&engine->lock);
@@ -211,7 +211,7 @@ mr_status mr_loop_submit(mr_engine *engine, mr_job *job, mr_error *err)
     return status;
 }
 
-void mr_loop_cancel(mr_engine *engine, mr_job *job)
+void mr_loop_cancel(mr_engine *engine, mr_engine_job *job)
 {
     /* No signal: the thread does not sleep while it has a job. */
     pthread_mutex_lock(&engine->lock);

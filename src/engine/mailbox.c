@@ -28,14 +28,14 @@ void mr_mailbox_release(mr_mailbox *mailbox)
 
 bool mr_mailbox_post(mr_mailbox *mailbox, const mr_event *event)
 {
-    static const char zeros[alignof(mr_event)];
+    static const char ZEROS[alignof(mr_event)];
     pthread_mutex_lock(&mailbox->lock);
     mr_buffer *posted = &mailbox->posted;
     size_t start = posted->length;
     mr_buffer_append(posted, event, sizeof *event);
     mr_buffer_append(posted, event->top, event->n_top * sizeof *event->top);
     mr_buffer_append(posted, event->text, event->length);
-    mr_buffer_append(posted, zeros, start + packed_size(event) - posted->length);
+    mr_buffer_append(posted, ZEROS, start + packed_size(event) - posted->length);
     bool failed = posted->failed;
     if (failed) posted->length = start;
     pthread_mutex_unlock(&mailbox->lock);

@@ -11,7 +11,7 @@
 #include "text/constraint.h"
 
 struct mr_request {
-    mr_job job;
+    mr_engine_job job;
     mr_engine *engine;
     atomic_int owners; /* the caller, and the engine until the request has ended */
     mr_mailbox mailbox;

@@ -105,7 +105,7 @@ static bool preempt_for(mr_scheduler *scheduler, const mr_sequence *needy)
 /* With more sequences, those that do not draft would lose more than the others could gain. */
 enum { MOST_SEQUENCES_WITH_DRAFTS = 4 };
 
-static int32_t room_for_drafts(const mr_scheduler *scheduler, const mr_plan *plan)
+static int32_t room_for_drafts(const mr_scheduler *scheduler, const mr_step_plan *plan)
 {
     if (plan->n_tokens > plan->n_runs || plan->n_runs > MOST_SEQUENCES_WITH_DRAFTS) return 0;
     return MR_MIN(1 + MR_MOST_DRAFTS, scheduler->limits.logit_rows) - plan->n_runs;
@@ -126,7 +126,7 @@ void mr_run_set_drafts(mr_run *run, int32_t n_drafts)
     run->sequence->computed = run->sequence->next_logit = run->start + run->n_tokens;
 }
 
-static void add_drafts(mr_plan *plan, mr_scheduler *scheduler)
+static void add_drafts(mr_step_plan *plan, mr_scheduler *scheduler)
 {
     int32_t room = room_for_drafts(scheduler, plan), n_sharing = 0;
     if (room == 0) return;
@@ -148,7 +148,7 @@ static void add_drafts(mr_plan *plan, mr_scheduler *scheduler)
     plan->n_logits += plan->n_drafts;
 }
 
-bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_plan *plan)
+bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_step_plan *plan)
 {
     if (room_for_drafts(scheduler, plan) == 0) return plan->n_drafts > 0;
     for (int32_t i = 0; i < plan->n_runs; i++)
@@ -158,7 +158,7 @@ bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_plan *plan)
 
 /* ---- Planning -------------------------------------------------------------------------------- */
 
-static void add_run(mr_plan *plan, mr_sequence *sequence, int32_t n_tokens)
+static void add_run(mr_step_plan *plan, mr_sequence *sequence, int32_t n_tokens)
 {
     int32_t end = sequence->computed + n_tokens;
     mr_run run = {sequence,
@@ -180,7 +180,7 @@ static void add_run(mr_plan *plan, mr_sequence *sequence, int32_t n_tokens)
 
 /* Gives a running sequence what it can use of the step. Returns whether that was all it wanted, or
  * all but the end of its prompt, for which nobody need wait. */
-static bool serve(mr_plan *plan, mr_scheduler *scheduler, mr_sequence *sequence)
+static bool serve(mr_step_plan *plan, mr_scheduler *scheduler, mr_sequence *sequence)
 {
     mr_paging *paging = scheduler->paging;
     /* Logits that are queued already stand for a token that the host has not seen yet. */
@@ -205,14 +205,14 @@ static bool serve(mr_plan *plan, mr_scheduler *scheduler, mr_sequence *sequence)
     return n_tokens == wanted || (paging->has_states && n_tokens > 0 && sequence->computed == turn);
 }
 
-static bool has_space(const mr_plan *plan, const mr_scheduler *scheduler)
+static bool has_space(const mr_step_plan *plan, const mr_scheduler *scheduler)
 {
     return count_free_slots(scheduler) > 0 && plan->n_tokens < scheduler->limits.tokens &&
            plan->n_logits < scheduler->limits.logit_rows;
 }
 
 /* Whether this step computes the start of what `sequence` lacks, which it can then share. */
-static bool should_wait_to_share(const mr_plan *plan, const mr_paging *paging,
+static bool should_wait_to_share(const mr_step_plan *plan, const mr_paging *paging,
                                  mr_sequence *sequence)
 {
     for (int32_t i = plan->n_runs - 1; i >= 0 && plan->runs[i].n_tokens > 1; i--)
@@ -220,7 +220,7 @@ static bool should_wait_to_share(const mr_plan *plan, const mr_paging *paging,
     return false;
 }
 
-static void admit(mr_plan *plan, mr_scheduler *scheduler)
+static void admit(mr_step_plan *plan, mr_scheduler *scheduler)
 {
     mr_paging *paging = scheduler->paging;
     for (mr_sequence *sequence = scheduler->waiting.first, *next;
@@ -241,9 +241,9 @@ static void admit(mr_plan *plan, mr_scheduler *scheduler)
     }
 }
 
-void mr_scheduler_plan(mr_plan *plan, mr_scheduler *scheduler)
+void mr_scheduler_plan(mr_step_plan *plan, mr_scheduler *scheduler)
 {
-    *plan = (mr_plan){.runs = plan->runs};
+    *plan = (mr_step_plan){.runs = plan->runs};
     mr_paging *paging = scheduler->paging;
     if (scheduler->running.count == 0) /* another process may have freed memory since */
         for (int32_t p = 0; p < MR_MAX_POOLS; p++) paging->pools[p].device_full = false;

@@ -30,11 +30,11 @@ typedef struct mr_run {
     int32_t old_state, new_state;
 } mr_run;
 
-typedef struct mr_plan {
+typedef struct mr_step_plan {
     mr_run *runs; /* the caller's, with room for limits.sequences; single tokens come first */
     int32_t n_runs, n_tokens, n_logits, n_drafts;
     mr_sequence *stuck; /* it has the cache to itself, and still the device gives it no page */
-} mr_plan;
+} mr_step_plan;
 
 typedef struct mr_scheduler {
     mr_paging *paging;
@@ -62,11 +62,11 @@ void mr_scheduler_remove(mr_scheduler *scheduler, mr_sequence *sequence);
 /* Plans the next step, and counts it as queued. The caller may be one step behind: before it plans
  * again, it must have dealt with the step before this one, by appending each drawn token to its
  * sequence and by parking or removing each sequence that reached its goal. */
-void mr_scheduler_plan(mr_plan *plan, mr_scheduler *scheduler);
+void mr_scheduler_plan(mr_step_plan *plan, mr_scheduler *scheduler);
 
 /* Whether the caller must deal with this step, the last one planned, before it plans again: the
  * step checks drafts, or the next one is likely to, and drafts can only follow a known token. */
-bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_plan *plan);
+bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_step_plan *plan);
 
 /* Makes a decoding run, and what its sequence has computed, end after so many drafts. The caller
  * cuts a run to those that were accepted as soon as it has appended the run's tokens, lest a block

@@ -4,7 +4,8 @@
 #include "engine/engine.h"
 
 struct mr_session {
-    mr_job job; /* the scheduler may take its pages at any time, so the caller leaves it alone */
+    mr_engine_job
+        job; /* the scheduler may take its pages at any time, so the caller leaves it alone */
     mr_engine *engine;
     int32_t length; /* which an append changes only by succeeding */
 

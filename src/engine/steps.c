@@ -54,7 +54,7 @@ static void forget_run(mr_queued_step *step, const mr_sequence *sequence)
         if (step->plan.runs[i].sequence == sequence) step->plan.runs[i].sequence = NULL;
 }
 
-void mr_steps_end_job(mr_steps *steps, mr_job *job)
+void mr_steps_end_job(mr_steps *steps, mr_engine_job *job)
 {
     mr_scheduler *scheduler = &steps->engine->scheduler;
     mr_sequence *sequence = &job->sequence;
@@ -71,7 +71,7 @@ void mr_steps_end_job(mr_steps *steps, mr_job *job)
 }
 
 /* The device has less memory than the budget promised, as when another process has taken it. */
-static void end_stuck(mr_steps *steps, mr_job *job)
+static void end_stuck(mr_steps *steps, mr_engine_job *job)
 {
     if (!job->is_session && job->sequence.n_tokens > ((mr_request *)job)->n_prompt)
         job->finish = MR_FINISH_LENGTH;
@@ -93,7 +93,7 @@ static void note_start(mr_steps *steps, mr_request *request, const mr_run *run)
     steps->cached_tokens += run->start;
 }
 
-static mr_status forward(mr_steps *steps, const mr_plan *plan, mr_error *err)
+static mr_status forward(mr_steps *steps, const mr_step_plan *plan, mr_error *err)
 {
     for (int32_t i = 0; i < plan->n_runs; i++) {
         const mr_run *run = &plan->runs[i];
@@ -110,7 +110,7 @@ static mr_status forward(mr_steps *steps, const mr_plan *plan, mr_error *err)
         for (int32_t g = 0; g < MR_MAX_CACHE_GROUPS; g++)
             steps->sequences[i].pages[g] = sequence->tables[g].pages;
 
-        mr_job *job = mr_job_of(run->sequence);
+        mr_engine_job *job = mr_job_of(run->sequence);
         if (!job->is_session && !((mr_request *)job)->started)
             note_start(steps, (mr_request *)job, run);
     }
@@ -123,7 +123,7 @@ static mr_status sample(mr_steps *steps, mr_queued_step *step, mr_error *err)
     int32_t n_draws = 0;
     for (int32_t i = 0, row = 0; i < step->plan.n_runs; row += step->plan.runs[i++].n_logits) {
         const mr_run *run = &step->plan.runs[i];
-        mr_job *job = mr_job_of(run->sequence);
+        mr_engine_job *job = mr_job_of(run->sequence);
         step->n_draws[i] = 0;
         if (!job || run->n_logits == 0) continue;
         if (job->is_session)
@@ -147,7 +147,7 @@ static void settle_drafts(mr_steps *steps, mr_run *run, int32_t n_accepted)
 static void settle_run(mr_steps *steps, mr_run *run, const mr_drawn *drawn, int32_t n_draws,
                        double now)
 {
-    mr_job *job = mr_job_of(run->sequence);
+    mr_engine_job *job = mr_job_of(run->sequence);
     if (n_draws > 0) {
         int32_t n_before = job->sequence.n_tokens;
         mr_request_accept((mr_request *)job, run, drawn, n_draws, now, &job->error);
@@ -176,7 +176,7 @@ static mr_status collect(mr_steps *steps, mr_queued_step *step, mr_error *err)
 
 mr_status mr_steps_overlap(mr_steps *steps, bool drain, mr_error *err)
 {
-    mr_plan *plan = &steps->newer.plan;
+    mr_step_plan *plan = &steps->newer.plan;
     mr_scheduler *scheduler = &steps->engine->scheduler;
     drain |= mr_steps_pending(steps) && mr_scheduler_must_wait(scheduler, &steps->older.plan);
     if (!drain) mr_scheduler_plan(plan, scheduler);

@@ -7,7 +7,7 @@
 
 /* A step that has been queued. A run whose job has ended since has no sequence any more. */
 typedef struct mr_queued_step {
-    mr_plan plan;
+    mr_step_plan plan;
     int32_t *n_draws; /* of each run */
 } mr_queued_step;
 
@@ -19,7 +19,7 @@ typedef struct mr_steps {
     mr_draw *draws;
     mr_drawn *drawn;
 
-    mr_job *ended; /* out of the scheduler's hands, for the caller to announce */
+    mr_engine_job *ended; /* out of the scheduler's hands, for the caller to announce */
     uint64_t count, prompt_tokens, cached_tokens, generated_tokens;
     uint64_t drafts, drafted_tokens, accepted_tokens;
 } mr_steps;
@@ -41,4 +41,4 @@ mr_status mr_steps_overlap(mr_steps *steps, bool drain, mr_error *err);
 mr_status mr_steps_sample(mr_steps *steps, mr_error *err);
 
 /* Ends a job in any state, as its `finish` or `error` says. */
-void mr_steps_end_job(mr_steps *steps, mr_job *job);
+void mr_steps_end_job(mr_steps *steps, mr_engine_job *job);

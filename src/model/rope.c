@@ -132,7 +132,7 @@ static void scale_proportional(rope_work *work)
 static const struct rope_kind {
     const char *name;
     void (*scale)(rope_work *work); /* or NULL */
-} kinds[] = {
+} KINDS[] = {
     {"default", NULL},    {"linear", scale_linear},     {"llama3", scale_llama3},
     {"yarn", scale_yarn}, {"longrope", scale_longrope}, {"proportional", scale_proportional},
 };
@@ -143,11 +143,11 @@ static const struct rope_kind *find_kind(mr_config settings, uint32_t traits)
     const char *name = mr_config_string(settings, key, "default");
     if (traits & MR_YARN_MEANS_LONGROPE && (strcmp(name, "yarn") == 0 || strcmp(name, "su") == 0))
         name = "longrope";
-    for (size_t i = 0; i < MR_COUNT(kinds); i++)
-        if (strcmp(name, kinds[i].name) == 0) return &kinds[i];
+    for (size_t i = 0; i < MR_COUNT(KINDS); i++)
+        if (strcmp(name, KINDS[i].name) == 0) return &KINDS[i];
     mr_config_refuse(settings, key,
                      "RoPE may be default, linear, llama3, yarn, longrope or proportional");
-    return &kinds[0];
+    return &KINDS[0];
 }
 
 /* Most settings may stand in two places. This gives the one that counts. */

@@ -110,10 +110,10 @@ mr_status mr_context_use_stream(mr_context *context, void *stream, mr_error *err
 
 mr_status mr_dtype_type(mr_float_type *type, mr_dtype dtype, mr_error *err)
 {
-    static const mr_float_type types[] = {MR_BF16, MR_F16, MR_F32, MR_E4M3};
-    if ((unsigned)dtype >= MR_COUNT(types))
+    static const mr_float_type TYPES[] = {MR_BF16, MR_F16, MR_F32, MR_E4M3};
+    if ((unsigned)dtype >= MR_COUNT(TYPES))
         return mr_fail(err, MR_ERR_ARGUMENT, "there is no dtype %d", dtype);
-    *type = types[dtype];
+    *type = TYPES[dtype];
     return MR_OK;
 }
 

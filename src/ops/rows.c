@@ -1,7 +1,7 @@
 /* Describes the stand-alone norms, gates and quantisers from their public options. */
 #include "ops/ops.h"
 
-static const mr_input_scheme schemes[] = {
+static const mr_input_scheme SCHEMES[] = {
     [MR_QUANTIZER_NONE] = MR_INPUT_16BIT,
     [MR_QUANTIZER_FP8_STATIC] = MR_INPUT_E4M3_STATIC,
     [MR_QUANTIZER_FP8_TOKEN] = MR_INPUT_E4M3_TOKEN,
@@ -11,15 +11,15 @@ static const mr_input_scheme schemes[] = {
 
 mr_quantizer mr_scheme_quantizer(mr_input_scheme scheme)
 {
-    for (size_t i = 0; i < MR_COUNT(schemes); i++)
-        if (schemes[i] == scheme) return (mr_quantizer)i;
+    for (size_t i = 0; i < MR_COUNT(SCHEMES); i++)
+        if (SCHEMES[i] == scheme) return (mr_quantizer)i;
     return MR_QUANTIZER_NONE;
 }
 
 size_t mr_quantizer_scale_bytes(mr_quantizer quantizer, int32_t n_tokens, int32_t columns)
 {
-    if ((unsigned)quantizer >= MR_COUNT(schemes) || n_tokens < 1 || columns < 1) return 0;
-    return mr_row_scale_bytes(schemes[quantizer], n_tokens, columns);
+    if ((unsigned)quantizer >= MR_COUNT(SCHEMES) || n_tokens < 1 || columns < 1) return 0;
+    return mr_row_scale_bytes(SCHEMES[quantizer], n_tokens, columns);
 }
 
 static mr_status take_consumers_format(mr_input_format *format, const mr_rows_options *options,
@@ -40,11 +40,11 @@ static mr_status take_consumers_format(mr_input_format *format, const mr_rows_op
 static mr_status describe_quantizer(mr_input_format *format, const mr_rows_options *options,
                                     mr_error *err)
 {
-    if ((unsigned)options->quantizer >= MR_COUNT(schemes))
+    if ((unsigned)options->quantizer >= MR_COUNT(SCHEMES))
         return mr_fail(err, MR_ERR_ARGUMENT, "there is no quantizer %d", options->quantizer);
     if (!isfinite(options->scale) || options->scale < 0)
         return mr_fail(err, MR_ERR_ARGUMENT, "a quantizer's scale cannot be %g", options->scale);
-    *format = (mr_input_format){.scheme = schemes[options->quantizer],
+    *format = (mr_input_format){.scheme = SCHEMES[options->quantizer],
                                 .scale = options->scale > 0 ? options->scale : 1};
     if (options->consumer) MR_TRY(take_consumers_format(format, options, err));
     if (format->scheme == MR_INPUT_NVFP4 && options->columns % MR_NVFP4_BLOCK)

@@ -107,7 +107,7 @@ static int32_t run_request(cache *c, int32_t n_common, int32_t n_prompt, int32_t
     int32_t cached = length;
     while (sequence.computed < length) {
         mr_run run;
-        mr_plan plan = {.runs = &run};
+        mr_step_plan plan = {.runs = &run};
         mr_scheduler_plan(&plan, &c->scheduler);
         assert_int_equal(plan.n_runs, 1);
         cached = MR_MIN(cached, run.start);

@@ -25,7 +25,7 @@ typedef struct client {
 typedef struct queued_step {
     mr_run runs[MOST_BATCH];
     int32_t drawn[MOST_BATCH][1 + MR_MOST_DRAFTS];
-    mr_plan plan;
+    mr_step_plan plan;
 } queued_step;
 
 typedef struct world {
@@ -131,7 +131,7 @@ static void attend(const world *w, const mr_run *run)
 }
 
 /* All writes of a step come first, so that any which could race with a read spoils it. */
-static void carry_states(world *w, const mr_plan *plan)
+static void carry_states(world *w, const mr_step_plan *plan)
 {
     const mr_pages *pool = &w->paging.pools[MR_STATE_POOL];
     for (const mr_run *run = plan->runs; run < plan->runs + plan->n_runs; run++) {
@@ -155,7 +155,7 @@ static void carry_states(world *w, const mr_plan *plan)
 
 static void run_on_device(world *w, queued_step *step)
 {
-    const mr_plan *plan = &step->plan;
+    const mr_step_plan *plan = &step->plan;
     int32_t n_tokens = 0, n_logits = 0;
     uint32_t slots_used = 0;
     w->n_steps++;
@@ -476,7 +476,7 @@ static void prompts_that_arrive_together_are_computed_once(void **state)
 }
 
 /* Offers drafts for the first `n_drafting` of a decoding batch, and gives the next step's plan. */
-static mr_plan plan_with_drafts(int batch, int n_drafting, int32_t *shortest_run, bool *waited)
+static mr_step_plan plan_with_drafts(int batch, int n_drafting, int32_t *shortest_run, bool *waited)
 {
     world *w = make_world((mr_limits){.tokens = 32, .sequences = 6, .logit_rows = 32}, 4,
                           (int32_t[]){0}, 1, 100, 0, SIZE_MAX);
@@ -486,7 +486,7 @@ static mr_plan plan_with_drafts(int batch, int n_drafting, int32_t *shortest_run
     turn(w, false);
     *waited = w->n_waits > 0;
     if (*waited) turn(w, false);
-    mr_plan plan = w->steps[0].plan;
+    mr_step_plan plan = w->steps[0].plan;
     *shortest_run = INT32_MAX;
     for (int32_t i = 0; i < plan.n_runs; i++)
         *shortest_run = MR_MIN(*shortest_run, plan.runs[i].n_tokens);
@@ -504,7 +504,7 @@ static void drafts_share_a_small_step_and_only_they_make_the_host_wait(void **st
     for (size_t i = 0; i < MR_COUNT(cases); i++) {
         int32_t shortest_run;
         bool waited;
-        mr_plan plan =
+        mr_step_plan plan =
             plan_with_drafts(cases[i].batch, cases[i].n_drafting, &shortest_run, &waited);
         assert_int_equal(plan.n_drafts, cases[i].n_drafts);
         assert_int_equal(shortest_run, cases[i].shortest_run);

@@ -162,13 +162,13 @@ static void read_block(void *context, size_t index, int worker)
     (void)worker;
     const sweep *job = context;
     float y[SWEEP_ROWS];
-    job->kernels->multiply(&(mr_product){.y = y,
-                                         .w = job->values + index * SWEEP_BLOCK,
-                                         .type = MR_F32,
-                                         .x = job->values,
-                                         .n_tokens = 1,
-                                         .n_rows = SWEEP_ROWS,
-                                         .n_columns = SWEEP_COLUMNS});
+    job->kernels->multiply(&(mr_cpu_product){.y = y,
+                                             .w = job->values + index * SWEEP_BLOCK,
+                                             .type = MR_F32,
+                                             .x = job->values,
+                                             .n_tokens = 1,
+                                             .n_rows = SWEEP_ROWS,
+                                             .n_columns = SWEEP_COLUMNS});
 }
 
 static mr_status measure_bandwidth(double *bytes_per_second, mr_device *device, mr_error *err)

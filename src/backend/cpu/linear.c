@@ -81,14 +81,14 @@ static void multiply_part(float *y, float *expanded, const linear_job *job, int3
     const mr_cpu_kernels *kernels = job->cpu->kernels;
     const mr_weight *weight = job->op->linear.parts[part];
     size_t width = job->n_columns;
-    mr_product product = {.y = y,
-                          .y_stride = TILE_ROWS,
-                          .w = expanded,
-                          .type = MR_F32,
-                          .x = job->part_x[part] + at.first_token * width,
-                          .n_tokens = at.n_tokens,
-                          .n_rows = at.n_rows,
-                          .n_columns = job->n_columns};
+    mr_cpu_product product = {.y = y,
+                              .y_stride = TILE_ROWS,
+                              .w = expanded,
+                              .type = MR_F32,
+                              .x = job->part_x[part] + at.first_token * width,
+                              .n_tokens = at.n_tokens,
+                              .n_rows = at.n_rows,
+                              .n_columns = job->n_columns};
     if (is_plain(weight)) {
         product.w =
             (const char *)weight->elements.data + at.first_row * mr_weight_row_bytes(weight);

@@ -37,10 +37,10 @@ const char *mr_hub_setting(const char *variable)
 
 static bool is_on(const char *variable)
 {
-    static const char *const affirmations[] = {"1", "on", "yes", "true"};
+    static const char *const AFFIRMATIONS[] = {"1", "on", "yes", "true"};
     const char *value = mr_hub_setting(variable);
-    for (size_t i = 0; value && i < MR_COUNT(affirmations); i++)
-        if (strcasecmp(value, affirmations[i]) == 0) return true;
+    for (size_t i = 0; value && i < MR_COUNT(AFFIRMATIONS); i++)
+        if (strcasecmp(value, AFFIRMATIONS[i]) == 0) return true;
     return false;
 }
 

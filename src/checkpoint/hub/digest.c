@@ -8,7 +8,7 @@
 enum { BLOCK_BYTES = 64, LENGTH_BYTES = 8 };
 
 /* The fractions of the cube roots of the first 64 primes. */
-static const uint32_t round_constants[64] = {
+static const uint32_t ROUND_CONSTANTS[64] = {
     0x428A2F98, 0x71374491, 0xB5C0FBCF, 0xE9B5DBA5, 0x3956C25B, 0x59F111F1, 0x923F82A4, 0xAB1C5ED5,
     0xD807AA98, 0x12835B01, 0x243185BE, 0x550C7DC3, 0x72BE5D74, 0x80DEB1FE, 0x9BDC06A7, 0xC19BF174,
     0xE49B69C1, 0xEFBE4786, 0x0FC19DC6, 0x240CA1CC, 0x2DE92C6F, 0x4A7484AA, 0x5CB0A9DC, 0x76F988DA,
@@ -66,7 +66,7 @@ static void sha256_block(uint32_t state[8], const uint8_t *block)
 #pragma GCC unroll 8 /* which turns the shuffle below into a renaming */
     for (int i = 0; i < 64; i++) {
         uint32_t first = h + (rotate_right(e, 6) ^ rotate_right(e, 11) ^ rotate_right(e, 25)) +
-                         ((e & f) ^ (~e & g)) + round_constants[i] + w[i];
+                         ((e & f) ^ (~e & g)) + ROUND_CONSTANTS[i] + w[i];
         uint32_t second = (rotate_right(a, 2) ^ rotate_right(a, 13) ^ rotate_right(a, 22)) +
                           ((a & b) ^ (a & c) ^ (b & c));
         h = g, g = f, f = e, e = d + first, d = c, c = b, b = a, a = first + second;
