@@ -49,8 +49,8 @@ typedef struct mr_linear_op {
 /* Each token's own few feed-forward networks, from the f32 input x:
  *
  *   p = softmax(router router_norm(x) + router_bias), over the routed experts
- *   y = sum of w[e] (downs[e] h + down bias), h = gate(gates[e] norm(x) + bias, ups[e] norm(x) +
- * bias)
+ *   h = gate(gates[e] norm(x) + bias, ups[e] norm(x) + bias)
+ *   y = sum of w[e] (downs[e] h + bias)
  *
  * over the n_chosen experts of largest p, ties going to the lowest, in that order. w[e] is p[e],
  * over their sum if `renormalize`, times factors[e]. A shared expert comes after them, for every
@@ -158,8 +158,7 @@ typedef struct mr_attention_op {
     int32_t n_kv_heads, head_size;
     bool reads_only; /* there are no new keys or values: the cache already holds them */
     int32_t key_column, value_column; /* where they start in an input row; queries start at 0 */
-    /* Each query head is followed by as many gates, and its result is multiplied by their sigmoid.
-     */
+    /* Each query head is followed by as many gates, whose sigmoid multiplies its result. */
     bool gated;
     mr_norm query_norm, key_norm, value_norm;
     mr_rope rope;

@@ -10,7 +10,7 @@
 
 enum { SAFE_INTEGER_DIGITS = 18 };
 
-/* ---- Strict JSON ---- */
+/* ---- Strict JSON ----------------------------------------------------------------------------- */
 
 static mr_status check_extent(const char *text, size_t length, const char *name, mr_error *err)
 {
@@ -56,7 +56,7 @@ mr_status mr_json_argument(json_t **out, const char *text, const char *name, mr_
     return mr_json_decode(out, text, strlen(text), name, JSON_DECODE_ANY, err);
 }
 
-/* ---- Models' files ---- */
+/* ---- Models' files --------------------------------------------------------------------------- */
 
 static bool starts_with(const char *at, const char *end, const char *word)
 {
@@ -164,7 +164,7 @@ mr_status mr_json_load_optional(json_t **out, const char *folder, const char *na
     return status;
 }
 
-/* ---- Printing ---- */
+/* ---- Printing -------------------------------------------------------------------------------- */
 
 static int append_piece(const char *piece, size_t length, void *text)
 {

@@ -1,5 +1,4 @@
-/* Number formats. Narrowing rounds to nearest with ties to even; the 8- and 4-bit floats saturate.
- */
+/* Number formats. Narrowing rounds to nearest, ties to even; the 8- and 4-bit floats saturate. */
 #pragma once
 
 #include <stddef.h>

@@ -95,8 +95,8 @@ static bool read_shape(mr_tensor *tensor, uint64_t *bits, const json_t *shape, i
 static mr_status read_entry(mr_tensor *tensor, json_t *entry, mr_error *err)
 {
     const char *dtype_name = json_string_value(json_object_get(entry, "dtype"));
-    const json_t *shape = json_object_get(entry, "shape"),
-                 *offsets = json_object_get(entry, "data_offsets");
+    const json_t *shape = json_object_get(entry, "shape");
+    const json_t *offsets = json_object_get(entry, "data_offsets");
     const json_t *first = json_array_get(offsets, 0), *second = json_array_get(offsets, 1);
     json_int_t begin = json_integer_value(first), end = json_integer_value(second);
     if (!dtype_name || !shape || json_array_size(offsets) != 2 || !json_is_integer(first) ||

@@ -1,6 +1,5 @@
 /* Which of a model's files hold its weights. The choice is the same for a folder and for a hub
- * repository, so it is made from a list of names. Lists are JSON objects whose keys are the names.
- */
+ * repository, so it is made from a list of names. A list is the keys of a JSON object. */
 #pragma once
 
 #include "base/json.h"

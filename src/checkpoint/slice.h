@@ -4,8 +4,7 @@
 
 #include "checkpoint/dialect.h"
 
-/* Divides the rows into an upper and a lower half, or if `interleaved` into the even and the odd.
- */
+/* Divides the rows into an upper and a lower half, or if `interleaved` into even and odd. */
 mr_status mr_weight_split(mr_weight *first, mr_weight *second, const mr_weight *whole,
                           bool interleaved, const mr_weight_source *source, mr_error *err);
 

@@ -69,8 +69,7 @@ typedef struct mr_weight {
     /* Row-major, each row starting on a byte; of two 4-bit elements the first is the low nibble.
      * `data` is NULL in a random weight, which the back end fills with values of about
      * 1 / sqrt(columns) from a hash of the name. If it is quantised, the codes are uniformly random
-     * instead (FP8 ones between -1 and 1), and the arrays below are real and bring them to that
-     * size. */
+     * instead (FP8 ones between -1 and 1), and the arrays below bring them to that size. */
     mr_span elements;
     float table[16];
 

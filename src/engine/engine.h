@@ -1,8 +1,7 @@
 /* An engine, as its own files see it.
  *
  * One thread, the engine's, owns the device, the cache and the scheduler. Other threads hand it
- * jobs and errands under `lock`, and hear back through a request's mailbox or through `answered`.
- */
+ * jobs and errands under `lock`, and hear back through a request's mailbox or `answered`. */
 #pragma once
 
 #include <pthread.h>

@@ -14,8 +14,7 @@
 /* Starts a sequence that holds no pages from its longest cached prefix, and sets its marks. */
 void mr_prefix_adopt(mr_paging *paging, mr_sequence *sequence);
 
-/* Whether the first block that the cache lacks of `sequence` is one that `other` is about to add.
- */
+/* Whether `other` is about to add the first block of `sequence` that the cache lacks. */
 bool mr_prefix_is_computing(const mr_paging *paging, mr_sequence *other, mr_sequence *sequence);
 
 /* How many of its next `n_tokens` a step may take: a state can be saved only where a run ends. */

@@ -161,10 +161,10 @@ bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_step_plan *p
 static void add_run(mr_step_plan *plan, mr_sequence *sequence, int32_t n_tokens)
 {
     int32_t end = sequence->computed + n_tokens;
-    mr_run run = {sequence,
-                  sequence->computed,
-                  n_tokens,
-                  MR_MAX(0, end - sequence->next_logit),
+    mr_run run = {.sequence = sequence,
+                  .start = sequence->computed,
+                  .n_tokens = n_tokens,
+                  .n_logits = MR_MAX(0, end - sequence->next_logit),
                   .old_state = sequence->snapshot ? sequence->snapshot : sequence->state,
                   .new_state = sequence->state};
     sequence->computed = end;

@@ -100,10 +100,10 @@ static mr_status forward(mr_steps *steps, const mr_step_plan *plan, mr_error *er
         const mr_sequence *sequence = run->sequence;
         const int32_t *tokens =
             run->start < sequence->n_tokens ? sequence->tokens + run->start : NULL;
-        steps->sequences[i] = (mr_step_sequence){tokens,
-                                                 run->n_tokens,
-                                                 run->start,
-                                                 run->n_logits,
+        steps->sequences[i] = (mr_step_sequence){.tokens = tokens,
+                                                 .n_tokens = run->n_tokens,
+                                                 .start = run->start,
+                                                 .n_logits = run->n_logits,
                                                  .slot = sequence->slot,
                                                  .old_state = run->old_state,
                                                  .new_state = run->new_state};

@@ -13,8 +13,8 @@ typedef struct mr_queued_step {
 
 typedef struct mr_steps {
     mr_engine *engine;
-    mr_queued_step older,
-        newer; /* between turns, only the older has runs: it is sampled, not collected */
+    /* Between turns only the older has runs: it is sampled, but not collected. */
+    mr_queued_step older, newer;
     mr_step_sequence *sequences;
     mr_draw *draws;
     mr_drawn *drawn;

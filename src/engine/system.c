@@ -36,11 +36,9 @@ mr_status mr_system_describe(char **json, const mr_engine_options *options, mr_e
         json_pack("{s:o, s:s, s:i, s:I}", "name", processor_name(system.machine), "architecture",
                   system.machine, "cores", mr_core_count(), "memory",
                   (json_int_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-    return mr_json_finish(json,
-                          json_pack("{s:s, s:s++, s:o, s:s, s:o}", "version", mr_version(),
-                                    "system", system.sysname, " ", system.release, "cpu", processor,
-                                    "default_device",
-                                    mr_cuda_present(&(mr_error){0}) ? "cuda" : "cpu", "cuda",
-                                    mr_cuda_describe(&config)),
-                          err);
+    const char *device = mr_cuda_present(&(mr_error){0}) ? "cuda" : "cpu";
+    json_t *report = json_pack("{s:s, s:s++, s:o, s:s, s:o}", "version", mr_version(), "system",
+                               system.sysname, " ", system.release, "cpu", processor,
+                               "default_device", device, "cuda", mr_cuda_describe(&config));
+    return mr_json_finish(json, report, err);
 }

@@ -13,8 +13,7 @@ mr_status mr_model_chat_template(const mr_chat_template **out, mr_model *model, 
 typedef struct mr_model_facts {
     int32_t vocabulary;  /* logits in a row */
     int32_t max_context; /* positions that the model was made for */
-    /* Beyond this context, if it is the shorter, the model treats even early positions otherwise.
-     */
+    /* A longer context than this changes how the model treats even its early positions. */
     int32_t default_context;
     const int32_t *end_tokens; /* all that its config files name */
     int32_t n_end_tokens;

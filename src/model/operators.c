@@ -132,10 +132,10 @@ static mr_status add_attention(builder *build, int32_t index, const mr_mixer_wei
                                mr_error *err)
 {
     const mr_attention_shape *shape = &build->architecture->layers[index].attention;
-    int32_t queries = shape->n_heads * shape->head_size,
-            keys = shape->n_kv_heads * shape->head_size;
-    mr_value qkv = add_mixer_input(build, "qkv", weights),
-             mixed = activations(build, queries, MIXED);
+    int32_t queries = shape->n_heads * shape->head_size;
+    int32_t keys = shape->n_kv_heads * shape->head_size;
+    mr_value qkv = add_mixer_input(build, "qkv", weights);
+    mr_value mixed = activations(build, queries, MIXED);
     mr_attention_op *op = &add_op(build, MR_OP_ATTENTION, "attention", qkv, mixed)->attention;
     *op = (mr_attention_op){
         .n_heads = shape->n_heads,
@@ -251,8 +251,7 @@ static void add_layer_input(builder *build, int32_t index, const mr_layer_weight
     mr_op *sum = add_op(build, MR_OP_MERGE, "layer_input",
                         layer_inputs(build, PROJECTED_INPUTS, index), own);
     sum->second = layer_inputs(build, TABLE_INPUTS, index);
-    /* To divide the projection by the root of the width first is to multiply epsilon by the width.
-     */
+    /* Multiplying epsilon by the width stands for dividing the projection by its root first. */
     mr_norm norm = {build->built->weights.input_norm,
                     architecture->norm_epsilon * (float)architecture->width};
     sum->merge = (mr_merge_op){.input_norm = norm, .scale = (float)M_SQRT1_2, .replaces = true};

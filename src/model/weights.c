@@ -73,8 +73,8 @@ static mr_status load_attention(mr_mixer_weights *out, mr_loader *load, mr_name 
                                 const mr_attention_shape *shape, bool own_cache)
 {
     int32_t width = load->architecture->width;
-    int32_t queries = shape->n_heads * shape->head_size,
-            keys = shape->n_kv_heads * shape->head_size;
+    int32_t queries = shape->n_heads * shape->head_size;
+    int32_t keys = shape->n_kv_heads * shape->head_size;
     part in[MR_MAX_PARTS] = {{"self_attn.q_proj", shape->gated ? 2 * queries : queries}};
     if (load->architecture->fused_projections) {
         in[0] = (part){"self_attn.qkv_proj", queries + 2 * keys};

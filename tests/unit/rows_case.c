@@ -123,8 +123,7 @@ static void check_rows_at(trial *t, int32_t n_tokens)
     arrays input = {.values = random_rows(t, &op->input, n_tokens),
                     .value_bytes = mr_float_size(op->input.type) * n_tokens * op->input.width};
     if (spec->gated && !spec->side_by_side) input.up = random_rows(t, &op->input, n_tokens);
-    /* Nothing is rounded before the result, but exponentials and roots differ in their last bits.
-     */
+    /* Only the result is rounded, but exponentials and roots differ in their last bits. */
     compare_values(t, FIRST_STEP, "norm or gate", &input, n_tokens, 1e-5);
     if (!spec->consumer.rows) return;
 

@@ -221,8 +221,8 @@ INLINE void read_row_of_code(float *values, const mr_weight *weight, int32_t row
     enum { CELLS = 64 }; /* widened at a time */
     const uint8_t *bytes =
         (const uint8_t *)weight->elements.data + row * mr_weight_row_bytes(weight);
-    size_t width = weight->columns,
-           size = weight->group_rows ? (size_t)weight->group_columns : width;
+    size_t width = weight->columns;
+    size_t size = weight->group_rows ? (size_t)weight->group_columns : width;
     size_t n_cells = MR_DIVIDE_UP(width, size);
     size_t first_cell = weight->group_rows ? row / weight->group_rows * n_cells : 0;
     float factor = weight->row_factors ? weight->row_factors[row] : 1;

@@ -20,8 +20,7 @@ extern const mr_dialect_reader mr_awq_reader, mr_bitsandbytes_reader, mr_compres
     mr_fbgemm_reader, mr_fp8_reader, mr_gptq_reader, mr_mlx_reader, mr_modelopt_reader,
     mr_mxfp4_reader;
 
-/* ---- Formats that several dialects store alike ------------------------------------------------
- */
+/* ---- Formats that several dialects store alike ---------------------------------------------- */
 
 /* `.weight` as E4M3 or E5M2, without its scales. */
 mr_status mr_read_fp8_elements(mr_module *module);

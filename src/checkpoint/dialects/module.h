@@ -33,8 +33,7 @@ bool mr_checkpoint_mentions(const mr_module *module, const char *part);
 /* Takes a tensor that must be there, whatever it holds. */
 mr_status mr_module_require(const mr_tensor **out, mr_module *module, const char *suffix);
 
-/* Takes a matrix of this size; dimensions of 1 do not count. A NULL `dtype` means F32, BF16 or F16.
- */
+/* Takes a matrix of this size, ignoring dimensions of 1. A NULL `dtype` is F32, BF16 or F16. */
 mr_status mr_module_matrix(const mr_tensor **out, mr_module *module, const char *suffix,
                            const char *dtype, int64_t rows, int64_t columns);
 

@@ -71,8 +71,8 @@ static void gather_gptq_permuted(uint32_t words[BAND], const repack *job, size_t
                                  size_t first, size_t count)
 {
     const mr_weight *weight = job->weight;
-    uint32_t bits = weight->code == MR_CODE_UINT4 ? 4 : 8, fields = 32 / bits,
-             mask = (1u << bits) - 1;
+    uint32_t bits = weight->code == MR_CODE_UINT4 ? 4 : 8, fields = 32 / bits;
+    uint32_t mask = (1u << bits) - 1;
     uint32_t stored[BAND], built[BAND] = {0};
     memset(stored + count, 0, (BAND - count) * 4);
     for (size_t field = 0; field < MR_MIN(fields, weight->columns - index * fields); field++) {

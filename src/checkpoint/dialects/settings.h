@@ -28,8 +28,8 @@ mr_status mr_check_choice(const json_t *settings, const char *key, const char *c
 /* Refuses a group size that is present and neither positive nor -1. */
 mr_status mr_check_group_size(const json_t *settings, const char *key, mr_error *err);
 
-/* ---- Modules by name ------------------------------------------------------------------------- *
- * The text model of a multimodal checkpoint goes by several prefixes, and its config and its
+/* ---- Modules by name ---- */
+/* The text model of a multimodal checkpoint goes by several prefixes, and its config and its
  * tensors need not use the same one. So every match here tries them all. */
 
 typedef enum mr_pattern_kind {

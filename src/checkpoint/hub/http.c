@@ -186,11 +186,11 @@ void mr_http_escape(mr_buffer *path, const char *text, bool slashes)
 static void configure(mr_http *http)
 {
     CURL *curl = http->curl;
-    const char *bundle = mr_hub_setting("SSL_CERT_FILE"),
-               *patience = mr_hub_setting("HF_HUB_DOWNLOAD_TIMEOUT");
+    const char *bundle = mr_hub_setting("SSL_CERT_FILE");
     if (!bundle) bundle = mr_hub_setting("CURL_CA_BUNDLE");
     if (!bundle) bundle = mr_hub_setting("REQUESTS_CA_BUNDLE");
     if (bundle) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
+    const char *patience = mr_hub_setting("HF_HUB_DOWNLOAD_TIMEOUT");
     long seconds = patience ? strtol(patience, NULL, 10) : 0;
 
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "millrace/" MR_VERSION);

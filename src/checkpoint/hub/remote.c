@@ -158,8 +158,12 @@ static mr_status fetch_from(mr_remote *remote, const char *file, const char *pat
         return mr_fail(err, MR_ERR_IO, "the hub gives no usable ETag for %s; check HF_ENDPOINT",
                        file);
 
-    mr_download download = {remote->repository, file,       path,
-                            reply.etag,         reply.size, remote->options};
+    mr_download download = {.repository = remote->repository,
+                            .file = file,
+                            .path = path,
+                            .etag = reply.etag,
+                            .size = reply.size,
+                            .options = remote->options};
     mr_status status = mr_download_file(remote->http, &download, err);
     if (status != MR_OK && err)
         mr_error_set(err, status, "%s: %s; run the command again to resume", file, err->message);

@@ -16,6 +16,5 @@ mr_status mr_remote_open(mr_remote *remote, mr_repository *repository,
                          const mr_model_options *options, mr_error *err);
 void mr_remote_release(mr_remote *remote);
 
-/* Makes the snapshot's copy of a file whole. That the hub has none is a failure only if `needed`.
- */
+/* Makes the snapshot's copy of a file whole. The hub may lack one that is not `needed`. */
 mr_status mr_remote_fetch(mr_remote *remote, const char *file, bool needed, mr_error *err);
