@@ -40,13 +40,6 @@ void *mr_arena_alloc(mr_arena *arena, size_t count, size_t size);
 void *mr_arena_copy(mr_arena *arena, const void *data, size_t size); /* as mr_copy() */
 void mr_arena_release(mr_arena *arena);
 
-/* Copies a public struct that begins with its size, or NULL, into one of this version's size.
- * Fields that the caller's version lacks become zero. */
-mr_status mr_read_options(void *ours, size_t size, const void *theirs, mr_error *err);
-
-/* The reverse: fills as much of the caller's struct as both versions have. */
-mr_status mr_write_sized(void *theirs, const void *ours, size_t size, mr_error *err);
-
 static inline bool mr_same_bytes(const void *a, const void *b, size_t size)
 {
     return memcmp(a, b, size) == 0;

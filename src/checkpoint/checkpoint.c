@@ -1,7 +1,5 @@
 #include "checkpoint/checkpoint.h"
 
-#include <stdlib.h>
-
 #include "base/buffer.h"
 #include "base/error.h"
 #include "checkpoint/safetensors.h"
@@ -32,11 +30,6 @@ static mr_status add_shard(mr_checkpoint *checkpoint, const char *path, mr_error
     return MR_OK;
 }
 
-static int compare_names(const void *left, const void *right)
-{
-    return strcmp(((const mr_tensor *)left)->name, ((const mr_tensor *)right)->name);
-}
-
 static bool same_bytes(const mr_span *a, const mr_span *b)
 {
     return a->size == b->size && memcmp(a->data, b->data, a->size) == 0;
@@ -48,10 +41,10 @@ static mr_status make_table(mr_checkpoint *checkpoint, const char *folder, mr_er
     mr_tensor *tensors = checkpoint->tensors;
     if (checkpoint->n_tensors == 0)
         return mr_fail(err, MR_ERR_FORMAT, "the weights files of %s hold no tensors", folder);
-    qsort(tensors, checkpoint->n_tensors, sizeof *tensors, compare_names);
+    mr_tensors_sort(tensors, checkpoint->n_tensors);
     size_t count = 1;
     for (size_t i = 1; i < checkpoint->n_tensors; i++) {
-        if (compare_names(&tensors[count - 1], &tensors[i]) != 0)
+        if (strcmp(tensors[count - 1].name, tensors[i].name) != 0)
             tensors[count++] = tensors[i];
         else if (!same_bytes(&tensors[count - 1].bytes, &tensors[i].bytes))
             return mr_fail(err, MR_ERR_FORMAT,

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/names.h"
 #include "checkpoint/hub/remote.h"
 #include "checkpoint/shards.h"
 

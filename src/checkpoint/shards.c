@@ -7,22 +7,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-
-bool mr_ends_with(const char *text, const char *ending)
-{
-    size_t length = strlen(text), tail = strlen(ending);
-    return length >= tail && strcmp(text + length - tail, ending) == 0;
-}
-
-bool mr_is_inner_path(const char *name)
-{
-    for (const char *part = name;; part++) {
-        size_t length = strcspn(part, "/");
-        if (length == 0 || (length == 2 && part[0] == '.' && part[1] == '.')) return false;
-        part += length;
-        if (!*part) return true;
-    }
-}
+#include "base/names.h"
 
 mr_status mr_list_folder(json_t **names, const char *folder, mr_error *err)
 {

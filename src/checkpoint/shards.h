@@ -7,11 +7,6 @@
 #define MR_SINGLE_SHARD "model.safetensors"
 #define MR_SHARD_INDEX "model.safetensors.index.json"
 
-bool mr_ends_with(const char *text, const char *ending);
-
-/* Whether a name from a file or a server stays inside the folder that it is joined to. */
-bool mr_is_inner_path(const char *name);
-
 /* Lists what is directly in a folder. */
 mr_status mr_list_folder(json_t **names, const char *folder, mr_error *err);
 

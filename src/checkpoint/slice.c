@@ -1,7 +1,6 @@
 #include "checkpoint/slice.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "checkpoint/dialects/module.h"
 
@@ -132,11 +131,6 @@ static const char *module_spelling(const char *name, size_t stem, mr_arena *aren
     return mr_arena_copy(arena, spelt, strlen(spelt));
 }
 
-static int compare_tensors(const void *a, const void *b)
-{
-    return strcmp(((const mr_tensor *)a)->name, ((const mr_tensor *)b)->name);
-}
-
 /* A lone number, such as a scale, serves every member. */
 static bool is_shared(const mr_tensor *stack, int32_t count)
 {
@@ -172,7 +166,7 @@ mr_status mr_weight_load_stack(mr_weight *weights, int32_t count, const mr_weigh
         stacks[i].name = module_spelling(stack->name, strlen(module), source->arena);
         if (!stacks[i].name) return mr_fail_memory(err);
     }
-    qsort(stacks, found.count, sizeof *stacks, compare_tensors);
+    mr_tensors_sort(stacks, found.count);
 
     mr_tensor *members = stacks + found.count;
     mr_weight_source one = *source;

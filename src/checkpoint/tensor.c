@@ -1,13 +1,24 @@
+#include "checkpoint/tensor.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "checkpoint/checkpoint.h"
 
 static int compare_name(const void *name, const void *tensor)
 {
     return strcmp(name, ((const mr_tensor *)tensor)->name);
+}
+
+static int compare_tensors(const void *left, const void *right)
+{
+    return compare_name(((const mr_tensor *)left)->name, right);
+}
+
+void mr_tensors_sort(mr_tensor *tensors, size_t count)
+{
+    qsort(tensors, count, sizeof *tensors, compare_tensors);
 }
 
 const mr_tensor *mr_tensor_find(const mr_tensor_table *table, const char *name)
@@ -36,6 +47,30 @@ mr_tensor_table mr_tensors_under(const mr_tensor_table *table, const char *openi
     if (!table || table->count == 0) return (mr_tensor_table){0};
     size_t first = count_before(table, opening, false);
     return (mr_tensor_table){table->tensors + first, count_before(table, opening, true) - first};
+}
+
+int64_t mr_tensor_count(const mr_tensor *tensor)
+{
+    uint64_t count = 1;
+    for (int i = 0; i < tensor->rank; i++) count *= tensor->shape[i];
+    return count;
+}
+
+bool mr_tensor_is(const mr_tensor *tensor, const char *dtype)
+{
+    return tensor && strcmp(tensor->dtype, dtype) == 0;
+}
+
+bool mr_tensor_is_plain(const mr_tensor *tensor)
+{
+    return mr_tensor_is(tensor, "BF16") || mr_tensor_is(tensor, "F16") ||
+           mr_tensor_is(tensor, "F32");
+}
+
+mr_float_type mr_tensor_type(const mr_tensor *tensor)
+{
+    mr_float_type type;
+    return mr_tensor_float_type(&type, tensor) ? type : MR_E8M0;
 }
 
 bool mr_tensor_float_type(mr_float_type *type, const mr_tensor *tensor)

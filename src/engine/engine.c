@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/sized.h"
 
 enum {
     DEFAULT_BLOCK_SIZE = 16,

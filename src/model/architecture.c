@@ -1,6 +1,6 @@
 /* Reads what a config says of the whole model, as its family's row directs. */
 #include "base/error.h"
-#include "checkpoint/shards.h"
+#include "base/names.h"
 #include "model/layers.h"
 
 /* For these a null means "none". For other keys it asks for the default. */

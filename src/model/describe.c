@@ -3,6 +3,8 @@
 
 #include "backend/backend.h"
 #include "base/error.h"
+#include "base/names.h"
+#include "base/sized.h"
 #include "base/utf8.h"
 #include "checkpoint/shards.h"
 #include "model/handle.h"

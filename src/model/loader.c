@@ -3,7 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "checkpoint/shards.h"
+#include "base/names.h"
 
 mr_name mr_make_name(const char *format, ...)
 {
@@ -51,8 +51,8 @@ static bool has_shape(const mr_tensor *tensor, int64_t rows, int64_t columns)
            MR_MAX(shape[1], shape[2]) == columns;
 }
 
-static mr_status find_floats(const mr_tensor **out, mr_float_type *type, mr_loader *load,
-                             mr_name full, int32_t rows, int32_t columns)
+static mr_status find_floats(const mr_tensor **out, mr_loader *load, mr_name full, int32_t rows,
+                             int32_t columns)
 {
     const mr_tensor *tensor = *out = mr_tensor_find(load->tensors, full.text);
     if (!tensor)
@@ -61,9 +61,7 @@ static mr_status find_floats(const mr_tensor **out, mr_float_type *type, mr_load
                        "belong together",
                        full.text);
     load->used[tensor - load->tensors->tensors] = true;
-    if (has_shape(tensor, rows, columns) && mr_tensor_float_type(type, tensor) &&
-        mr_float_size(*type) >= 2)
-        return MR_OK;
+    if (has_shape(tensor, rows, columns) && mr_tensor_is_plain(tensor)) return MR_OK;
 
     char shape[128];
     mr_tensor_shape_text(shape, tensor);
@@ -81,7 +79,8 @@ mr_status mr_read_floats(float *values, mr_loader *load, mr_name full, int32_t r
     mr_float_type type = load->request->source.plain_type;
     if (load->tensors) {
         const mr_tensor *tensor;
-        MR_TRY(find_floats(&tensor, &type, load, full, rows, columns));
+        MR_TRY(find_floats(&tensor, load, full, rows, columns));
+        type = mr_tensor_type(tensor);
         mr_widen(values, tensor->bytes.data, type, count);
     } else {
         load->n_made_up += count;

@@ -1,6 +1,8 @@
 /* Opening a model: finding its folder, and reading what is small. */
 #include "base/error.h"
 #include "base/file.h"
+#include "base/names.h"
+#include "base/sized.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/shards.h"
 #include "model/handle.h"

@@ -1,6 +1,5 @@
 /* From a caller's raw tensors to a weight, by the loader that reads whole checkpoints. */
 #include <inttypes.h>
-#include <stdlib.h>
 
 #include "base/buffer.h"
 #include "checkpoint/dialect.h"
@@ -52,11 +51,6 @@ static mr_status take_tensor(mr_tensor *tensor, mr_matrix *matrix, const mr_raw_
     return status;
 }
 
-static int compare_names(const void *a, const void *b)
-{
-    return strcmp(((const mr_tensor *)a)->name, ((const mr_tensor *)b)->name);
-}
-
 static mr_status take_tensors(mr_tensor_table *table, mr_matrix *matrix,
                               const mr_matrix_options *options, mr_error *err)
 {
@@ -71,9 +65,9 @@ static mr_status take_tensors(mr_tensor_table *table, mr_matrix *matrix,
         if (strncmp(raw->name, options->module, prefix) == 0 && raw->name[prefix] == '.')
             MR_TRY(take_tensor(&tensors[count++], matrix, raw, err));
     }
-    qsort(tensors, count, sizeof *tensors, compare_names);
+    mr_tensors_sort(tensors, count);
     for (size_t i = 1; i < count; i++)
-        if (compare_names(&tensors[i - 1], &tensors[i]) == 0)
+        if (strcmp(tensors[i - 1].name, tensors[i].name) == 0)
             return mr_fail(err, MR_ERR_ARGUMENT, "tensor %s is given twice", tensors[i].name);
     *table = (mr_tensor_table){tensors, count};
     return MR_OK;
@@ -88,10 +82,8 @@ static mr_status load_bias(mr_matrix *matrix, const mr_tensor_table *table, cons
     mr_free(name);
     if (!tensor) return MR_OK;
 
-    mr_float_type type;
     int32_t rows = matrix->weight.rows;
-    if (!mr_tensor_float_type(&type, tensor) || type > MR_F16 || tensor->rank != 1 ||
-        tensor->shape[0] != rows) {
+    if (!mr_tensor_is_plain(tensor) || tensor->rank != 1 || tensor->shape[0] != rows) {
         char shape[128];
         mr_tensor_shape_text(shape, tensor);
         return mr_fail(err, MR_ERR_FORMAT, "tensor %s is %s %s; expected F32, BF16 or F16 [%d]",
@@ -99,7 +91,7 @@ static mr_status load_bias(mr_matrix *matrix, const mr_tensor_table *table, cons
     }
     float *bias = mr_arena_alloc(&matrix->arena, rows, sizeof *bias);
     if (!bias) return mr_fail_memory(err);
-    mr_widen(bias, tensor->bytes.data, type, rows);
+    mr_widen(bias, tensor->bytes.data, mr_tensor_type(tensor), rows);
     matrix->bias = bias;
     return MR_OK;
 }

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/sized.h"
 #include "millrace_ops.h"
 
 #define MR_DEFAULT_PAGE_TOKENS 16

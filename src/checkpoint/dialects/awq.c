@@ -1,5 +1,6 @@
 /* AWQ's GEMM layout, from AutoAWQ and GPTQModel. Its other layouts reuse the tensors' names. */
 #include "checkpoint/dialects/dialects.h"
+#include "checkpoint/dialects/patterns.h"
 #include "checkpoint/dialects/settings.h"
 
 static mr_status check(const json_t *settings, mr_error *err)

@@ -1,6 +1,7 @@
 /* bitsandbytes: NF4 and FP4, which are blocks over the flattened matrix, and LLM.int8. */
 #include "checkpoint/dialects/dialects.h"
 #include "checkpoint/dialects/groups.h"
+#include "checkpoint/dialects/patterns.h"
 #include "checkpoint/dialects/repack.h"
 #include "checkpoint/dialects/settings.h"
 

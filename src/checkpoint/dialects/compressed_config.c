@@ -1,5 +1,6 @@
 #include "checkpoint/dialects/compressed_config.h"
 
+#include "checkpoint/dialects/patterns.h"
 #include "checkpoint/dialects/settings.h"
 
 #define FORMATS                                                                                    \

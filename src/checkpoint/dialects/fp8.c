@@ -1,6 +1,7 @@
 /* quant_method "fp8", which AutoFP8, transformers, DeepSeek and GPTQModel each write in their own
  * way, and FBGEMM's "fbgemm_fp8". */
 #include "checkpoint/dialects/dialects.h"
+#include "checkpoint/dialects/patterns.h"
 #include "checkpoint/dialects/settings.h"
 
 mr_status mr_read_fp8_elements(mr_module *module)

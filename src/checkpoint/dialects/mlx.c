@@ -1,5 +1,6 @@
 /* MLX's affine format: value = code * scale + offset. Embeddings and heads are quantised too. */
 #include "checkpoint/dialects/dialects.h"
+#include "checkpoint/dialects/patterns.h"
 #include "checkpoint/dialects/repack.h"
 #include "checkpoint/dialects/settings.h"
 

@@ -1,5 +1,6 @@
 /* NVIDIA's Model Optimizer: FP8 and NVFP4, alone or mixed in one checkpoint. */
 #include "checkpoint/dialects/dialects.h"
+#include "checkpoint/dialects/patterns.h"
 #include "checkpoint/dialects/settings.h"
 
 #define ALGORITHMS "FP8, FP8_PER_CHANNEL_PER_TOKEN, FP8_PB_WO, NVFP4, W4A16_NVFP4"

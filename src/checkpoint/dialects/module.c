@@ -51,30 +51,6 @@ mr_status mr_module_require(const mr_tensor **out, mr_module *module, const char
     return mr_fail(module->err, MR_ERR_FORMAT, "tensor %s%s is missing", module->name, suffix);
 }
 
-int64_t mr_tensor_count(const mr_tensor *tensor)
-{
-    uint64_t count = 1;
-    for (int i = 0; i < tensor->rank; i++) count *= tensor->shape[i];
-    return count;
-}
-
-bool mr_tensor_is(const mr_tensor *tensor, const char *dtype)
-{
-    return tensor && strcmp(tensor->dtype, dtype) == 0;
-}
-
-bool mr_tensor_is_plain(const mr_tensor *tensor)
-{
-    return mr_tensor_is(tensor, "BF16") || mr_tensor_is(tensor, "F16") ||
-           mr_tensor_is(tensor, "F32");
-}
-
-mr_float_type mr_tensor_type(const mr_tensor *tensor)
-{
-    mr_float_type type;
-    return mr_tensor_float_type(&type, tensor) ? type : MR_E8M0;
-}
-
 mr_status mr_module_check_dtype(const mr_module *module, const mr_tensor *tensor, const char *dtype)
 {
     if (dtype ? mr_tensor_is(tensor, dtype) : mr_tensor_is_plain(tensor)) return MR_OK;

@@ -43,11 +43,6 @@ mr_status mr_module_check_dtype(const mr_module *module, const mr_tensor *tensor
 mr_status mr_module_check_shape(const mr_module *module, const mr_tensor *tensor, int64_t rows,
                                 int64_t columns);
 
-int64_t mr_tensor_count(const mr_tensor *tensor);
-bool mr_tensor_is(const mr_tensor *tensor, const char *dtype); /* false for NULL */
-bool mr_tensor_is_plain(const mr_tensor *tensor);              /* F32, BF16 or F16; likewise */
-mr_float_type mr_tensor_type(const mr_tensor *tensor);         /* of floats; U8 counts as E8M0 */
-
 /* Takes the weight's elements where they lie. */
 mr_status mr_module_elements(mr_module *module, const char *suffix, const char *dtype,
                              mr_code code);

@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "checkpoint/dialects/dialects.h"
+#include "checkpoint/dialects/patterns.h"
 #include "checkpoint/dialects/settings.h"
 
 enum { BLOCK = 32 };

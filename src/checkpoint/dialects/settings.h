@@ -1,7 +1,7 @@
-/* Reading a quantisation config: its values, and its lists of modules. */
+/* Reading and checking the values of a quantisation config. */
 #pragma once
 
-#include "checkpoint/dialects/module.h"
+#include "base/json.h"
 
 /* The value of `key`, or NULL if it is absent or null. */
 const json_t *mr_setting(const json_t *settings, const char *key);
@@ -27,23 +27,3 @@ mr_status mr_check_choice(const json_t *settings, const char *key, const char *c
 
 /* Refuses a group size that is present and neither positive nor -1. */
 mr_status mr_check_group_size(const json_t *settings, const char *key, mr_error *err);
-
-/* ---- Modules by name ---- */
-/* The text model of a multimodal checkpoint goes by several prefixes, and its config and its
- * tensors need not use the same one. So every match here tries them all. */
-
-typedef enum mr_pattern_kind {
-    MR_PATTERN_EXACT,
-    MR_PATTERN_PARTS, /* whole dotted parts, anywhere in the name */
-    MR_PATTERN_GLOB,  /* the shell's, where * crosses dots */
-    MR_PATTERN_REGEX, /* anchored at the start, as Python's re.match() */
-} mr_pattern_kind;
-
-bool mr_module_matches(const mr_module *module, const char *pattern, mr_pattern_kind kind);
-
-/* Whether the list under `key` names the module: by parts, or as a `wild` pattern if it is one. */
-bool mr_module_listed(const mr_module *module, const char *key, mr_pattern_kind wild);
-
-/* What an object keyed by module names holds for this one, or for all experts if it is part of
- * one; or NULL. */
-const json_t *mr_module_entry(const mr_module *module, const json_t *object);

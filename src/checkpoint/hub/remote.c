@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/names.h"
 #include "checkpoint/hub/download.h"
-#include "checkpoint/shards.h"
 
 enum { MAX_LISTING_BYTES = 64 << 20 };
 

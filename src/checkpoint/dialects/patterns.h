@@ -1,0 +1,23 @@
+/* Whether a quantisation config's lists and patterns name a module.
+ *
+ * The text model of a multimodal checkpoint goes by several prefixes, and its config and its
+ * tensors need not use the same one. So every match here tries them all. */
+#pragma once
+
+#include "checkpoint/dialects/module.h"
+
+typedef enum mr_pattern_kind {
+    MR_PATTERN_EXACT,
+    MR_PATTERN_PARTS, /* whole dotted parts, anywhere in the name */
+    MR_PATTERN_GLOB,  /* the shell's, where * crosses dots */
+    MR_PATTERN_REGEX, /* anchored at the start, as Python's re.match() */
+} mr_pattern_kind;
+
+bool mr_module_matches(const mr_module *module, const char *pattern, mr_pattern_kind kind);
+
+/* Whether the list under `key` names the module: by parts, or as a `wild` pattern if it is one. */
+bool mr_module_listed(const mr_module *module, const char *key, mr_pattern_kind wild);
+
+/* What an object keyed by module names holds for this one, or for all experts if it is part of
+ * one; or NULL. */
+const json_t *mr_module_entry(const mr_module *module, const json_t *object);
