@@ -112,8 +112,6 @@ typedef struct mr_rows_op {
     mr_input_format quantizer;
 } mr_rows_op;
 
-#define MR_NVFP4_BLOCK 16
-
 /* cuBLASLt's layout of block scales: tiles of 128 tokens by 4 blocks, of 512 bytes each. */
 static inline size_t mr_tiled_scale_bytes(size_t tokens, size_t blocks)
 {

@@ -13,7 +13,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 
-static mr_status fail_system(mr_error *err, const char *verb, const char *path)
+mr_status mr_fail_system(mr_error *err, const char *verb, const char *path)
 {
     mr_status status = errno == ENOMEM ? MR_ERR_MEMORY : MR_ERR_IO;
     return mr_fail(err, status, "cannot %s %s: %s", verb, path, strerror(errno));
@@ -23,7 +23,7 @@ mr_status mr_file_map(mr_file *file, const char *path, mr_error *err)
 {
     *file = (mr_file){0};
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0) return fail_system(err, "open", path);
+    if (descriptor < 0) return mr_fail_system(err, "open", path);
 
     mr_status status = MR_OK;
     struct stat facts;
@@ -32,7 +32,7 @@ mr_status mr_file_map(mr_file *file, const char *path, mr_error *err)
         status = mr_fail(err, MR_ERR_IO, "%s is not a regular file", path);
     else if (facts.st_size > 0)
         data = mmap(NULL, facts.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
-    if (data == MAP_FAILED) status = fail_system(err, "map", path);
+    if (data == MAP_FAILED) status = mr_fail_system(err, "map", path);
 
     if (status == MR_OK)
         *file = (mr_file){data, facts.st_size, descriptor};
@@ -62,7 +62,7 @@ mr_status mr_file_read(char **data, size_t *size, const char *path, mr_error *er
     *data = NULL;
     *size = 0;
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) return fail_system(err, "open", path);
+    if (descriptor < 0) return mr_fail_system(err, "open", path);
 
     mr_status status = MR_OK;
     mr_buffer buffer = {0};
@@ -70,7 +70,7 @@ mr_status mr_file_read(char **data, size_t *size, const char *path, mr_error *er
     for (ssize_t got = 1; got != 0 && status == MR_OK && !buffer.failed;) {
         got = read(descriptor, piece, sizeof piece);
         if (got >= 0) mr_buffer_append(&buffer, piece, got);
-        if (got < 0 && errno != EINTR) status = fail_system(err, "read", path);
+        if (got < 0 && errno != EINTR) status = mr_fail_system(err, "read", path);
     }
     close(descriptor);
     if (status == MR_OK && buffer.failed) status = mr_fail_memory(err);
@@ -103,7 +103,7 @@ mr_status mr_file_replace(const char *path, const void *data, size_t size, mr_er
 
     mr_status status = MR_OK;
     if (!written || rename(draft, path) != 0) {
-        status = fail_system(err, "write", path);
+        status = mr_fail_system(err, "write", path);
         if (descriptor >= 0) unlink(draft);
     }
     mr_free(draft);
@@ -131,7 +131,7 @@ mr_status mr_make_folders(const char *path, mr_error *err)
          slash = strchr(slash + 1, '/')) {
         *slash = '\0';
         if (!mr_is_folder(prefix) && mkdir(prefix, 0777) != 0 && !mr_is_folder(prefix))
-            status = fail_system(err, "make the folder", prefix);
+            status = mr_fail_system(err, "make the folder", prefix);
         *slash = '/';
     }
     mr_free(prefix);

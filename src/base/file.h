@@ -3,6 +3,9 @@
 
 #include "millrace.h"
 
+/* Reports errno as "cannot VERB PATH: ...". */
+mr_status mr_fail_system(mr_error *err, const char *verb, const char *path);
+
 /* A file mapped for reading. A zeroed one is closed. */
 typedef struct mr_file {
     const char *data; /* never NULL while open, even for an empty file */

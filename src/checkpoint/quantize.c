@@ -10,7 +10,7 @@
 #include "checkpoint/dialect.h"
 #include "checkpoint/random.h"
 
-enum { PIECE = 128, INT4_GROUP = 128, NF4_BLOCK = 64, NVFP4_BLOCK = 16, BAND = 16 /* rows */ };
+enum { PIECE = 128, INT4_GROUP = 128, NF4_BLOCK = 64, BAND = 16 /* rows */ };
 
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
 #define VECTORIZED __attribute__((target_clones("avx2", "default"), flatten))
@@ -154,11 +154,12 @@ static inline void encode_nf4(int32_t *restrict codes, const float *values, cons
 static inline void encode_nvfp4(int32_t *restrict codes, const float *values, const quantizer *job,
                                 size_t cell, float global)
 {
-    uint8_t code = to_e4m3(largest_magnitude(values, NVFP4_BLOCK) / divisor(MR_E2M1_MAX * global));
+    uint8_t code =
+        to_e4m3(largest_magnitude(values, MR_NVFP4_BLOCK) / divisor(MR_E2M1_MAX * global));
     job->scales[cell] = code;
     /* E4M3 is F16 with a smaller bias and fewer bits. */
     float scale = divisor(from_f16(code << 7) * 256 * global);
-    for (int i = 0; i < NVFP4_BLOCK; i++)
+    for (int i = 0; i < MR_NVFP4_BLOCK; i++)
         codes[i] = to_small_float(values[i] / scale, 4, 1, 1, MR_E2M1_MAX);
 }
 
@@ -247,7 +248,7 @@ static mr_storage storage_of(mr_quantize format, mr_code plain)
         return (mr_storage){MR_CODE_E4M3, .row_factors = true, .input = MR_INPUT_E4M3_TOKEN};
     case MR_QUANTIZE_INT4: return (mr_storage){MR_CODE_UINT4, 1, INT4_GROUP, type, .zeros = true};
     case MR_QUANTIZE_NVFP4:
-        return (mr_storage){MR_CODE_E2M1, 1, NVFP4_BLOCK, MR_E4M3, .row_factors = true};
+        return (mr_storage){MR_CODE_E2M1, 1, MR_NVFP4_BLOCK, MR_E4M3, .row_factors = true};
     default: return (mr_storage){MR_CODE_TABLE4, 1, NF4_BLOCK, .scale_type = type};
     }
 }

@@ -1,19 +1,18 @@
 #include "checkpoint/shards.h"
 
 #include <dirent.h>
-#include <errno.h>
 #include <fnmatch.h>
-#include <string.h>
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "base/names.h"
 
 mr_status mr_list_folder(json_t **names, const char *folder, mr_error *err)
 {
     *names = NULL;
     DIR *listing = opendir(folder);
-    if (!listing) return mr_fail(err, MR_ERR_IO, "cannot list %s: %s", folder, strerror(errno));
+    if (!listing) return mr_fail_system(err, "list", folder);
     json_t *found = json_object();
     bool failed = !found;
     for (struct dirent *item; !failed && (item = readdir(listing));)

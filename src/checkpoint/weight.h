@@ -22,6 +22,8 @@ typedef enum mr_code {
     MR_CODE_TABLE4, /* an index into `table` */
 } mr_code;
 
+#define MR_NVFP4_BLOCK 16 /* weights, or inputs, that share a scale */
+
 /* Bytes on the host, with no promise of alignment. If they are a range of a mapped file, reading
  * that file is the quicker way to copy many of them: it takes no page faults. */
 typedef struct mr_span {
@@ -92,6 +94,13 @@ static inline int mr_code_bits(mr_code code)
 static inline bool mr_code_is_quantized(mr_code code)
 {
     return mr_code_bits(code) <= 8;
+}
+
+/* For the codes up to MR_CODE_E5M2. */
+static inline mr_float_type mr_code_float_type(mr_code code)
+{
+    static const mr_float_type TYPES[] = {MR_F32, MR_BF16, MR_F16, MR_E4M3, MR_E5M2};
+    return TYPES[code];
 }
 
 /* The values of NF4's codes: quantiles of the normal distribution, scaled to end at -1 and 1. */

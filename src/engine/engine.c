@@ -230,8 +230,7 @@ mr_status mr_engine_read_stats(mr_engine_stats *stats, mr_engine *engine, mr_err
     pthread_mutex_lock(&engine->lock);
     engine->stats.waiting = engine->n_requests - engine->stats.running;
     mr_status status = mr_write_sized(stats, &engine->stats, sizeof engine->stats, err);
-    if (engine->fault.status != MR_OK)
-        status = mr_fail(err, engine->fault.status, "%s", engine->fault.message);
+    if (engine->fault.status != MR_OK) status = mr_fail_again(err, &engine->fault);
     pthread_mutex_unlock(&engine->lock);
     return status;
 }

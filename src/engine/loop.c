@@ -196,7 +196,7 @@ mr_status mr_loop_submit(mr_engine *engine, mr_engine_job *job, mr_error *err)
     mr_status status = MR_OK;
     pthread_mutex_lock(&engine->lock);
     if (engine->fault.status != MR_OK) {
-        status = mr_fail(err, engine->fault.status, "%s", engine->fault.message);
+        status = mr_fail_again(err, &engine->fault);
     } else if (!job->is_session && engine->n_requests >= engine->max_requests) {
         status = mr_fail(err, MR_ERR_BUSY, "the queue is full, with %d requests; try again shortly",
                          engine->n_requests);

@@ -19,8 +19,7 @@ static int32_t blocks_for(const mr_paging *paging, int64_t n_tokens)
 
 int32_t mr_paging_first_block(const mr_paging *paging, int32_t group, int32_t position)
 {
-    int32_t window = paging->groups[group].window;
-    return window > 0 && position >= window ? (position - window + 1) / paging->block_size : 0;
+    return mr_window_start(position, paging->groups[group].window) / paging->block_size;
 }
 
 /* ---- Capacity -------------------------------------------------------------------------------- */

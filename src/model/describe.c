@@ -77,7 +77,7 @@ static bool add_formats(json_t *formats, const mr_weight *weights, int32_t count
 
 static bool add_expert_formats(json_t *formats, const mr_experts_op *op)
 {
-    int32_t count = op->n_routed + (op->shared_router != NULL);
+    int32_t count = mr_count_experts(op);
     return add_formats(formats, op->router, 1) || add_formats(formats, op->shared_router, 1) ||
            add_formats(formats, op->gates, 2 * count) || add_formats(formats, op->downs, count);
 }

@@ -304,7 +304,8 @@ static mr_status allocate(bank *experts)
     }
     if (experts->shape->biased) {
         size_t width = experts->load->architecture->width;
-        experts->gate_up_bias = mr_arena_alloc(arena, count * 2 * experts->shape->width, 4);
+        experts->gate_up_bias =
+            mr_arena_alloc(arena, count * 2 * experts->shape->width, sizeof(float));
         experts->down_bias = mr_arena_alloc(arena, count * width, sizeof(float));
         failed |= !experts->gate_up_bias || !experts->down_bias;
     }
@@ -335,6 +336,5 @@ mr_status mr_load_experts(mr_ffn_weights *out, mr_loader *load, mr_name path, co
     load->weights->idle_bytes += each * (shape->n_routed - shape->n_chosen);
 
     if (shape->shared_width) MR_TRY(load_shared(out, &experts, path));
-    return give_experts(&out->experts, &experts, 0,
-                        shape->n_routed + (out->experts.shared_router != NULL));
+    return give_experts(&out->experts, &experts, 0, mr_count_experts(&out->experts));
 }

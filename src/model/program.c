@@ -12,7 +12,7 @@ enum { GPU_MOST_CHOICES = 32, GPU_EXPERT_STEP = 8 };
 /* The stored matrices know better than the config, which conversions often leave as it was. */
 static mr_float_type sixteen_bit_type(const mr_weight *embedding, mr_float_type declared)
 {
-    bool quantized = mr_code_bits(embedding->code) < 16;
+    bool quantized = mr_code_is_quantized(embedding->code);
     return (quantized ? declared == MR_F16 : embedding->code == MR_CODE_F16) ? MR_F16 : MR_BF16;
 }
 

@@ -89,7 +89,6 @@ mr_status mr_model_encode(int32_t **ids, size_t *n_ids, mr_model *model, const c
 /* Hands a finished text to the caller, who may not want its length. */
 static mr_status give_text(char **text, size_t *length, mr_buffer *buffer, mr_error *err)
 {
-    mr_buffer_append(buffer, "", 0); /* an empty text is still a string */
     size_t written = buffer->length;
     *text = mr_buffer_take(buffer);
     if (!*text) return mr_fail_memory(err);

@@ -200,7 +200,7 @@ static mr_status load_layer(mr_layer_weights *out, mr_loader *load, int32_t inde
         MR_TRY(
             mr_read_floats(&out->scalar, load, mr_make_name("%slayer_scalar", path.text), 1, 1, 1));
     /* A product of random scalars could drown the embedding, which tells the tokens apart. */
-    if (!architecture->layer_scalars || !load->tensors) out->scalar = 1;
+    if (!load->tensors) out->scalar = 1;
     return MR_OK;
 }
 
@@ -225,7 +225,7 @@ static void compare_piece(void *context, size_t index, int worker)
 
 static bool same_plain_matrix(const mr_weight *a, const mr_weight *b, mr_pool *pool)
 {
-    if (a->code != b->code || mr_code_bits(a->code) < 16) return false;
+    if (a->code != b->code || mr_code_is_quantized(a->code)) return false;
     comparison job = {a->elements.data, b->elements.data, a->elements.size, false};
     mr_pool_run(pool, MR_DIVIDE_UP(job.size, COMPARED_BYTES), compare_piece, &job);
     return !job.differs;

@@ -92,7 +92,7 @@ static void take_token(float *state, const delta_job *job, const delta_run *run,
     scale_to_length(k, height, 1);
     read_input(&a, job, run, position, op->a_column + head, 1);
     read_input(&b, job, run, position, op->b_column + head, 1);
-    float kept = expf(op->decay[head] * softplus(a + op->a_bias[head])), beta = 1 / (1 + expf(-b));
+    float kept = expf(op->decay[head] * softplus(a + op->a_bias[head])), beta = mr_sigmoid(b);
 
     memset(y, 0, width * sizeof *y);
     kernels->blend(y, 1, k, state, height, width);

@@ -69,15 +69,13 @@ static void make_x(void *context, size_t token, int worker)
 /* Whether a weight's elements are its values, in a type that the product reads in place. */
 static bool is_plain(const mr_weight *weight)
 {
-    return weight->code <= MR_CODE_F16 && !weight->scales && !weight->offsets &&
+    return !mr_code_is_quantized(weight->code) && !weight->scales && !weight->offsets &&
            !weight->row_factors;
 }
 
 /* `at` counts the rows of this part alone. */
 static void multiply_part(float *y, float *expanded, const linear_job *job, int32_t part, tile at)
 {
-    static const mr_float_type TYPES[] = {
-        [MR_CODE_F32] = MR_F32, [MR_CODE_BF16] = MR_BF16, [MR_CODE_F16] = MR_F16};
     const mr_cpu_kernels *kernels = job->cpu->kernels;
     const mr_weight *weight = job->op->linear.parts[part];
     size_t width = job->n_columns;
@@ -92,7 +90,7 @@ static void multiply_part(float *y, float *expanded, const linear_job *job, int3
     if (is_plain(weight)) {
         product.w =
             (const char *)weight->elements.data + at.first_row * mr_weight_row_bytes(weight);
-        product.type = TYPES[weight->code];
+        product.type = mr_code_float_type(weight->code);
         kernels->multiply(&product);
         return;
     }

@@ -6,11 +6,7 @@
 static float dot(const char *w, mr_float_type type, const float *x, int32_t count)
 {
     float sum = 0;
-    for (int32_t c = 0; c < count; c++) {
-        float weight;
-        mr_widen(&weight, w + c * mr_float_size(type), type, 1);
-        sum += weight * x[c];
-    }
+    for (int32_t c = 0; c < count; c++) sum += mr_float_at(w, type, c) * x[c];
     return sum;
 }
 

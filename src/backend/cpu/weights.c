@@ -52,8 +52,7 @@ void mr_cpu_fill_random(mr_cpu *cpu, void *to, mr_float_type type, size_t count,
 /* The bound on elements that gives values a deviation of about 1 / sqrt(columns). */
 static float element_bound(const mr_weight *weight)
 {
-    float scale = 1;
-    if (weight->scales) mr_widen(&scale, weight->scales, weight->scale_type, 1);
+    float scale = weight->scales ? mr_float_at(weight->scales, weight->scale_type, 0) : 1;
     if (weight->row_factors) scale *= weight->row_factors[0];
     float bound = sqrtf(3.0f / (float)weight->columns);
     return scale == 0 ? bound : bound / fabsf(scale);
@@ -63,15 +62,10 @@ static float element_bound(const mr_weight *weight)
 static void fill_elements(mr_cpu *cpu, uint8_t *elements, size_t size, const mr_weight *weight,
                           int32_t place)
 {
-    static const mr_float_type TYPES[] = {[MR_CODE_F32] = MR_F32,
-                                          [MR_CODE_BF16] = MR_BF16,
-                                          [MR_CODE_F16] = MR_F16,
-                                          [MR_CODE_E4M3] = MR_E4M3,
-                                          [MR_CODE_E5M2] = MR_E5M2};
     uint64_t seed =
         weight->name ? mr_hash(place, weight->name, strlen(weight->name)) : (uint64_t)place << 40;
-    if (weight->code < MR_COUNT(TYPES)) {
-        mr_float_type type = TYPES[weight->code];
+    if (weight->code <= MR_CODE_E5M2) {
+        mr_float_type type = mr_code_float_type(weight->code);
         mr_cpu_fill_random(cpu, elements, type, size / mr_float_size(type), element_bound(weight),
                            seed);
         return;

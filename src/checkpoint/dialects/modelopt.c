@@ -5,13 +5,13 @@
 
 #define ALGORITHMS "FP8, FP8_PER_CHANNEL_PER_TOKEN, FP8_PB_WO, NVFP4, W4A16_NVFP4"
 
-enum { NVFP4_BLOCK = 16, FP8_BLOCK = 128 };
+enum { FP8_BLOCK = 128 };
 
 mr_storage mr_nvfp4_storage(mr_input_scheme input)
 {
     return (mr_storage){.code = MR_CODE_E2M1,
                         .group_rows = 1,
-                        .group_columns = NVFP4_BLOCK,
+                        .group_columns = MR_NVFP4_BLOCK,
                         .scale_type = MR_E4M3,
                         .row_factors = true,
                         .input = input};
@@ -27,9 +27,9 @@ mr_status mr_read_nvfp4(mr_module *module, const char *suffix, const char *globa
 
     const mr_tensor *scales;
     MR_TRY(mr_module_matrix(&scales, module, ".weight_scale", "F8_E4M3", weight->rows,
-                            MR_DIVIDE_UP((int64_t)weight->columns, NVFP4_BLOCK)));
+                            MR_DIVIDE_UP((int64_t)weight->columns, MR_NVFP4_BLOCK)));
     weight->group_rows = 1;
-    weight->group_columns = NVFP4_BLOCK;
+    weight->group_columns = MR_NVFP4_BLOCK;
     weight->scale_type = MR_E4M3;
     weight->scales = scales->bytes.data;
     return MR_OK;

@@ -229,7 +229,7 @@ mr_status mr_snapshot_link(const mr_repository *repository, const char *file, co
     if (symlink(target.text, place.text) == 0) return MR_OK;
     /* A file system without links holds the files themselves. */
     if ((errno == EPERM || errno == ENOTSUP) && rename(blob.text, place.text) == 0) return MR_OK;
-    return mr_fail(err, MR_ERR_IO, "cannot write %s: %s", place.text, strerror(errno));
+    return mr_fail_system(err, "write", place.text);
 }
 
 bool mr_snapshot_has(const mr_repository *repository, const char *file)

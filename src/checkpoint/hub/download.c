@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "base/numbers.h"
 #include "checkpoint/hub/digest.h"
 
@@ -24,11 +25,6 @@ typedef struct transfer {
     uint64_t stored;
     mr_digest digest;
 } transfer;
-
-static mr_status fail_system(mr_error *err, const char *verb, const char *path)
-{
-    return mr_fail(err, MR_ERR_IO, "cannot %s %s: %s", verb, path, strerror(errno));
-}
 
 static void report(const mr_download *download, uint64_t done)
 {
@@ -85,7 +81,7 @@ static mr_status read_stored(transfer *job, mr_error *err)
         ssize_t got = pread(job->descriptor, piece, sizeof piece, (off_t)job->stored);
         if (got == 0) return MR_OK;
         if (got < 0 && errno == EINTR) continue;
-        if (got < 0) return fail_system(err, "read", job->path.text);
+        if (got < 0) return mr_fail_system(err, "read", job->path.text);
         mr_digest_add(&job->digest, piece, got);
         job->stored += got;
     }
@@ -101,7 +97,7 @@ static mr_status store(void *context, uint64_t offset, const char *data, size_t 
         const char *fresh = data + (job->stored - offset);
         ssize_t put = pwrite(job->descriptor, fresh, end - job->stored, (off_t)job->stored);
         if (put < 0 && errno == EINTR) continue;
-        if (put < 0) return fail_system(err, "write", job->path.text);
+        if (put < 0) return mr_fail_system(err, "write", job->path.text);
         mr_digest_add(&job->digest, fresh, put);
         job->stored += put;
     }
@@ -137,7 +133,7 @@ static mr_status receive_checked(transfer *job, mr_http *http, mr_error *err)
         if (job->stored <= (uint64_t)job->download->size && matches_hash(job)) return MR_OK;
 
         /* Damage may lie in what an earlier run left, so that earns one fresh start. */
-        if (ftruncate(job->descriptor, 0) != 0) return fail_system(err, "write", job->path.text);
+        if (ftruncate(job->descriptor, 0) != 0) return mr_fail_system(err, "write", job->path.text);
         if (!resumed)
             return mr_fail(err, MR_ERR_IO,
                            "what arrived does not have the hash that the hub gives");
@@ -151,12 +147,12 @@ static mr_status fetch_blob(mr_http *http, const mr_download *download, mr_error
     transfer job = {download, .path = mr_blob_path(download->repository, download->etag, PARTIAL)};
     MR_TRY(mr_make_parent_folders(blob.text, err));
     job.descriptor = open(job.path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    if (job.descriptor < 0) return fail_system(err, "write", job.path.text);
+    if (job.descriptor < 0) return mr_fail_system(err, "write", job.path.text);
 
     mr_status status = receive_checked(&job, http, err);
     if (status == MR_OK &&
         (fdatasync(job.descriptor) != 0 || rename(job.path.text, blob.text) != 0))
-        status = fail_system(err, "write", blob.text);
+        status = mr_fail_system(err, "write", blob.text);
     close(job.descriptor);
     return status;
 }
@@ -178,7 +174,7 @@ static mr_status take_lock(int *descriptor, const mr_download *download, mr_erro
     MR_TRY(mr_make_parent_folders(lock.text, err));
     for (;;) {
         *descriptor = open(lock.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-        if (*descriptor < 0) return fail_system(err, "write", lock.text);
+        if (*descriptor < 0) return mr_fail_system(err, "write", lock.text);
         /* Some network file systems have no locks. There the hash is the only guard. */
         bool taken = flock(*descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
         if (taken && is_still_there(*descriptor, lock.text)) return MR_OK;
