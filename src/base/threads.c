@@ -1,7 +1,7 @@
 #include "base/threads.h"
 
-#include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -49,6 +49,16 @@ int mr_core_count(void)
     }
     if (file) fclose(file);
     return (int)cores;
+}
+
+int mr_thread_start(pthread_t *thread, void *(*run)(void *context), void *context)
+{
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    int failure = pthread_create(thread, NULL, run, context);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return failure;
 }
 
 static void run_unclaimed(mr_pool *pool, int worker)
@@ -101,7 +111,7 @@ mr_status mr_pool_create(mr_pool **out, int n_threads, mr_error *err)
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->wake, NULL);
     for (; pool->n_workers < n_threads - 1; pool->n_workers++) {
-        if (pthread_create(&pool->workers[pool->n_workers], NULL, work, pool) == 0) continue;
+        if (mr_thread_start(&pool->workers[pool->n_workers], work, pool) == 0) continue;
         mr_pool_free(pool);
         *out = NULL;
         return mr_fail(err, MR_ERR_MEMORY, "cannot start %d threads; ask for fewer", n_threads);

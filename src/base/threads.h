@@ -1,5 +1,7 @@
-/* A pool of threads for loops whose rounds are independent, and the clock. */
+/* Threads, a pool of them for loops whose rounds are independent, and the clock. */
 #pragma once
+
+#include <pthread.h>
 
 #include "millrace.h"
 
@@ -8,6 +10,9 @@ double mr_now(void);
 
 /* The cores that this process may use, by its affinity and its cgroup's quota. */
 int mr_core_count(void);
+
+/* As pthread_create(), but with every signal blocked: those are for the program's own threads. */
+int mr_thread_start(pthread_t *thread, void *(*run)(void *context), void *context);
 
 typedef struct mr_pool mr_pool;
 

@@ -1,6 +1,5 @@
 /* The engine's thread: takes in what other threads bring, advances by a step, tells them what has
  * ended, and sleeps when there is nothing to do. */
-#include <signal.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -157,22 +156,12 @@ static void *run_engine(void *context)
 
 /* ---- From other threads ---------------------------------------------------------------------- */
 
-static int start_without_signals(mr_engine *engine)
-{
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    int failure = pthread_create(&engine->thread, NULL, run_engine, engine);
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    return failure;
-}
-
 mr_status mr_loop_start(mr_engine *engine, mr_error *err)
 {
     engine->steps = mr_alloc(1, sizeof *engine->steps);
     if (!engine->steps) return mr_fail_memory(err);
     MR_TRY(mr_steps_init(engine->steps, engine, err));
-    int failure = start_without_signals(engine);
+    int failure = mr_thread_start(&engine->thread, run_engine, engine);
     if (failure)
         return mr_fail(err, MR_ERR_MEMORY, "cannot start the engine's thread: %s",
                        strerror(failure));

@@ -1,6 +1,7 @@
 /* A model's text: encoding, decoding and chat. */
 #include "base/error.h"
 #include "base/file.h"
+#include "base/threads.h"
 #include "model/handle.h"
 
 static void load_tokenizer(mr_model_text *text)
@@ -35,7 +36,7 @@ mr_status mr_model_text_start(mr_model_text *text, const char *folder, const cha
     if (template_source && !source) return mr_fail_memory(err);
     *text = (mr_model_text){.folder = folder, .template_source = source};
     pthread_mutex_init(&text->lock, NULL);
-    text->running = pthread_create(&text->thread, NULL, load_text, text) == 0;
+    text->running = mr_thread_start(&text->thread, load_text, text) == 0;
     if (!text->running) load_text(text);
     return MR_OK;
 }

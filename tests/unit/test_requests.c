@@ -1,6 +1,8 @@
 /* What a request's options do to its reply. A session's logits say what that should be. */
 #include <math.h>
+#include <signal.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/json.h"
 #include "engine/stops.h"
@@ -292,6 +294,22 @@ static void a_request_with_no_token_left_fails_alone(void **state)
     assert_int_equal(read_reply(neighbour).n_tokens, 20);
 }
 
+/* A thread of ours that left the signal open would take it, and the process would die. */
+static void signals_wait_for_the_programs_own_threads(void **state)
+{
+    (void)state;
+    tiny_engine tiny = open_tiny_engine(NO_WINDOWS, (mr_engine_options){.threads = 3});
+    generate(&tiny, random_prompt(1, 60), (mr_request_options){.max_tokens = 20});
+    sigset_t wanted, previous;
+    sigemptyset(&wanted);
+    sigaddset(&wanted, SIGUSR1);
+    pthread_sigmask(SIG_BLOCK, &wanted, &previous);
+    kill(getpid(), SIGUSR1);
+    assert_int_equal(sigwaitinfo(&wanted, NULL), SIGUSR1);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    close_tiny_engine(&tiny);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -304,6 +322,7 @@ int main(void)
         cmocka_unit_test(only_what_may_become_a_stop_string_is_held_back),
         cmocka_unit_test(bad_requests_are_refused_by_name),
         cmocka_unit_test(a_request_with_no_token_left_fails_alone),
+        cmocka_unit_test(signals_wait_for_the_programs_own_threads),
     };
     return cmocka_run_group_tests(tests, open_engine, close_engine);
 }

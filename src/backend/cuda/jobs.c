@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "base/threads.h"
 
 typedef struct mr_queued_job {
     struct mr_queued_job *next;
@@ -57,7 +58,7 @@ static void *work(void *argument)
 mr_status mr_jobs_add(mr_jobs *jobs, mr_job *run, const void *payload, size_t size, mr_error *err)
 {
     if (jobs->n_threads < jobs->most_threads &&
-        pthread_create(&jobs->threads[jobs->n_threads], NULL, work, jobs) == 0)
+        mr_thread_start(&jobs->threads[jobs->n_threads], work, jobs) == 0)
         jobs->n_threads++;
     if (!jobs->n_threads) return mr_fail(err, MR_ERR_MEMORY, "cannot start a thread");
 
