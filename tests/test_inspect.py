@@ -85,6 +85,18 @@ def test_windows_and_stretched_contexts(lone_config):
     assert inspect(folder)["max_context"] == 131072
 
 
+def test_a_window_counts_if_a_later_layer_stretches_the_context_past_it(lone_config):
+    folder = lone_config(
+        model_type="gemma3_text",
+        num_hidden_layers=12,
+        max_position_embeddings=4096,
+        sliding_window=4096,
+        rope_scaling={"rope_type": "yarn", "factor": 4.0},
+    )
+    report = inspect(folder)
+    assert (report["max_context"], report["windowed_layers"]) == (16384, 10)
+
+
 def test_a_step_reads_only_the_chosen_experts():
     report = inspect(ROOT / "bench/models/Qwen3-30B-A3B")
     idle = 48 * (128 - 8) * 3 * 2048 * 768 + 151936 * 2048

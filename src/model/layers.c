@@ -164,7 +164,6 @@ static mr_attention_shape read_attention(const reader *read, layer_type type, in
         const mr_rope_request request = {read->family->traits, type == WINDOWED, read->context};
         mr_rope_read(&shape, read->architecture, config, &request, read->arena);
     }
-    if (shape.window >= read->architecture->max_context) shape.window = 0;
     return shape;
 }
 
@@ -294,5 +293,8 @@ void mr_layers_read(mr_architecture *architecture, mr_config config, const mr_fa
         if (i >= n_layers - n_shared) share_kv(&layers[i], config, last[type]);
         last[type] = &layers[i].attention;
     }
+    /* The context is known only now: any layer's RoPE may have stretched it. */
+    for (int32_t i = 0; i < n_layers; i++)
+        if (layers[i].attention.window >= architecture->max_context) layers[i].attention.window = 0;
     architecture->layers = layers;
 }
