@@ -77,6 +77,10 @@ def test_reasons(lone_config, changes, options, word):
     assert {"parameters", "weight_bytes", "kv_bytes_per_token"} <= report.keys()
 
 
+def test_options_that_an_engine_refuses_get_no_verdict(lone_config):
+    assert "block_size is 8192" in refusal("inspect", lone_config(), "--block-size", 8192)
+
+
 def test_windows_and_stretched_contexts(lone_config):
     assert inspect(lone_config(model_type="mistral"))["window"] == 4096
     assert inspect(lone_config(model_type="mistral", sliding_window=131072))["window"] == 0

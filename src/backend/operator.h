@@ -139,6 +139,8 @@ typedef struct mr_rope {
     float gain; /* on the cosine and the sine */
 } mr_rope;
 
+#define MR_DEFAULT_BLOCK_SIZE 16
+
 /* A layer's place in the pages of its cache group. Within a page it holds
  * [keys, values][n_kv_heads][block_size][head_size]. */
 typedef struct mr_cache_layout {

@@ -6,9 +6,9 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/sized.h"
+#include "model/options.h"
 
 enum {
-    DEFAULT_BLOCK_SIZE = 16,
     DEFAULT_BATCH = 8,
     GPU_SERVING_BATCH = 256,
     CPU_SERVING_BATCH = 32,
@@ -17,45 +17,12 @@ enum {
     GPU_CHUNK = 2048,
     CPU_CHUNK = 512,
     FEWEST_LOGIT_ROWS = 64,
-    LARGEST_BATCH = 1024,
-    LARGEST_BLOCK_SIZE = 4096,
-    LARGEST_COUNT = 1 << 30, /* so that two counts of tokens can be added */
 };
 
 /* What the prefix cache may add to an engine that was not told to take its whole budget. */
 #define MODEST_CACHE_BYTES ((size_t)1 << 30)
 
 /* ---- Options --------------------------------------------------------------------------------- */
-
-static mr_status check_options(const mr_engine_options *options, mr_error *err)
-{
-    const struct {
-        const char *name;
-        double value, high;
-    } numbers[] = {
-        {"memory_share", options->memory_share, 1},
-        {"context", options->context, INT32_MAX},
-        {"block_size", options->block_size, LARGEST_BLOCK_SIZE},
-        {"prefill_chunk", options->prefill_chunk, INT32_MAX},
-        {"max_batch", options->max_batch, LARGEST_BATCH},
-        {"max_queue", options->max_queue, LARGEST_COUNT},
-        {"threads", options->threads, 4096},
-        {"cuda_arch", options->cuda_arch, 999},
-        {"attention", options->attention, MR_ATTENTION_SPLIT},
-        {"attention_partition", options->attention_partition, INT32_MAX - 1},
-        {"attention_threshold", options->attention_threshold, INT32_MAX},
-        {"kv_dtype", options->kv_dtype, MR_KV_FP8},
-        {"quantize", options->quantize, MR_QUANTIZE_NF4},
-        {"activations", options->activations, MR_ACTIVATIONS_CHECKPOINT},
-        {"tuning", options->tuning, MR_TUNING_FULL},
-        {"speculate", options->speculate, MR_SPECULATE_NGRAM},
-    };
-    for (size_t i = 0; i < MR_COUNT(numbers); i++)
-        if (!(numbers[i].value >= 0 && numbers[i].value <= numbers[i].high))
-            return mr_fail(err, MR_ERR_ARGUMENT, "%s is %.10g, but must be from 0 to %.10g",
-                           numbers[i].name, numbers[i].value, numbers[i].high);
-    return MR_OK;
-}
 
 mr_device_config mr_device_config_from(const mr_engine_options *options)
 {
@@ -80,7 +47,7 @@ static mr_limits choose_limits(const mr_engine *engine, const mr_engine_options 
     int64_t chunk = options->prefill_chunk;
     if (!chunk) chunk = MR_MAX(engine->device->is_gpu ? GPU_CHUNK : CPU_CHUNK, 2 * batch);
 
-    mr_limits limits = {.context = MR_MIN(context, LARGEST_COUNT)};
+    mr_limits limits = {.context = context};
     limits.tokens = (int32_t)MR_MIN(chunk, (int64_t)limits.context * batch);
     limits.sequences = MR_MIN(batch, limits.tokens);
     limits.logit_rows = MR_MIN(MR_MAX(batch, FEWEST_LOGIT_ROWS), limits.tokens);
@@ -112,7 +79,7 @@ static mr_status load(mr_engine *engine, const mr_engine_options *options, mr_er
         .has_fp8 = engine->device->has_fp8,
         .random_weights = options->random_weights,
         .context = options->context,
-        .block_size = options->block_size ? options->block_size : DEFAULT_BLOCK_SIZE,
+        .block_size = options->block_size,
         .kv_dtype = options->kv_dtype,
         .quantize = options->quantize,
         .activations = options->activations,
@@ -180,8 +147,7 @@ mr_status mr_engine_create(mr_engine **out, mr_model *model, const mr_engine_opt
 {
     *out = NULL;
     mr_engine_options ours;
-    MR_TRY(mr_read_options(&ours, sizeof ours, options, err));
-    MR_TRY(check_options(&ours, err));
+    MR_TRY(mr_read_engine_options(&ours, options, err));
     if (!model) return mr_fail(err, MR_ERR_ARGUMENT, "the model is NULL");
 
     mr_engine *engine = mr_alloc(1, sizeof *engine);

@@ -6,9 +6,9 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/memory.h"
-#include "base/sized.h"
 #include "base/threads.h"
 #include "engine/engine.h"
+#include "model/options.h"
 
 /* The first "model name" of /proc/cpuinfo, which not every architecture has. */
 static json_t *processor_name(const char *fallback)
@@ -28,7 +28,7 @@ mr_status mr_system_describe(char **json, const mr_engine_options *options, mr_e
 {
     *json = NULL;
     mr_engine_options ours;
-    MR_TRY(mr_read_options(&ours, sizeof ours, options, err));
+    MR_TRY(mr_read_engine_options(&ours, options, err));
     mr_device_config config = mr_device_config_from(&ours);
     struct utsname system = {0};
     uname(&system);

@@ -85,7 +85,7 @@ static void read_architecture(mr_architecture *architecture, mr_config outer, mr
         .width = mr_config_integer(config, "hidden_size", MR_REQUIRED, 1, MR_MAX_WIDTH),
         .vocabulary = mr_config_integer(config, "vocab_size", MR_REQUIRED, 1, MR_MAX_WIDTH),
         .max_context =
-            mr_config_integer(config, "max_position_embeddings", MR_REQUIRED, 1, 1 << 30),
+            mr_config_integer(config, "max_position_embeddings", MR_REQUIRED, 1, MR_MAX_CONTEXT),
         .short_context = INT32_MAX,
         .norm_epsilon = (float)mr_config_number(config, "rms_norm_eps", 1e-6),
         .offset_norms = traits & MR_OFFSET_NORMS,

@@ -6,6 +6,8 @@
 #include "base/json.h"
 #include "base/memory.h"
 
+#define MR_MAX_CONTEXT (1 << 30) /* so that two counts of tokens can be added */
+
 typedef struct mr_attention_shape {
     int32_t n_heads, n_kv_heads, head_size; /* 0 in a layer that does not attend */
     int32_t window;                         /* 0 sees everything */

@@ -4,10 +4,10 @@
 #include "backend/backend.h"
 #include "base/error.h"
 #include "base/names.h"
-#include "base/sized.h"
 #include "base/utf8.h"
 #include "checkpoint/shards.h"
 #include "model/handle.h"
+#include "model/options.h"
 #include "model/program.h"
 
 /* ---- Figures --------------------------------------------------------------------------------- */
@@ -252,7 +252,7 @@ mr_status mr_model_describe(char **json, mr_model *model, const mr_engine_option
     *json = NULL;
     if (!model) return mr_fail(err, MR_ERR_ARGUMENT, "the model is NULL");
     if (!model->config) return mr_fail_again(err, &model->obstacle);
-    MR_TRY(mr_read_options(&ours, sizeof ours, options, err));
+    MR_TRY(mr_read_engine_options(&ours, options, err));
     MR_TRY(choose_options(&chosen, model, &ours, err));
 
     /* The keys that are always there, if only as null. */

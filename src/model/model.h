@@ -26,8 +26,7 @@ typedef struct mr_program_options {
     bool for_gpu; /* values and cache in the checkpoint's 16-bit type, rather than f32 */
     bool has_fp8; /* decides MR_ACTIVATIONS_AUTO */
     bool random_weights;
-    int32_t context; /* 0 for the default */
-    int32_t block_size;
+    int32_t context, block_size; /* 0 for the default */
     mr_kv_dtype kv_dtype;
     mr_quantize quantize;
     mr_activations activations;

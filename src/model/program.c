@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "model/handle.h"
 
-enum { DEFAULT_BLOCK_SIZE = 16, MAX_BLOCK_SIZE = 1 << 16 };
 enum { GPU_HEAD_STEP = 16, GPU_MAX_HEAD_SIZE = 512 }; /* tensor cores' tiles, and registers */
 enum { GPU_MOST_CHOICES = 32, GPU_EXPERT_STEP = 8 };
 
@@ -46,7 +45,7 @@ static mr_status lay_out(mr_model_program *built, const mr_architecture *archite
     built->cache_type = options->kv_dtype == MR_KV_FP8 ? MR_E4M3 : built->activation_type;
     built->program = (mr_program){
         .vocabulary = architecture->vocabulary,
-        .block_size = options->block_size ? options->block_size : DEFAULT_BLOCK_SIZE,
+        .block_size = options->block_size ? options->block_size : MR_DEFAULT_BLOCK_SIZE,
     };
     return mr_lay_out_operators(built, architecture, options, err);
 }
@@ -82,9 +81,6 @@ mr_status mr_model_program_build(mr_model_program **out, const mr_model *model,
 {
     *out = NULL;
     if (model->obstacle.status != MR_OK) return mr_fail_again(err, &model->obstacle);
-    if (options->block_size < 0 || options->block_size > MAX_BLOCK_SIZE)
-        return mr_fail(err, MR_ERR_ARGUMENT, "the block size is %d, but must be from 1 to %d",
-                       options->block_size, MAX_BLOCK_SIZE);
     if (options->for_gpu) MR_TRY(mr_check_gpu_shapes(&model->architecture, err));
     mr_model_program *built = mr_alloc(1, sizeof *built);
     if (!built) return mr_fail_memory(err);

@@ -94,7 +94,8 @@ static void scale_yarn(rope_work *work)
     }
     work->gain = yarn_gain(settings, factor);
     /* Qwen's instructions add yarn to a config and leave max_position_embeddings as it was. */
-    work->context = (int32_t)fmax(work->context, fmin(factor * work->original_context, 1 << 30));
+    work->context =
+        (int32_t)fmax(work->context, fmin(factor * work->original_context, MR_MAX_CONTEXT));
 }
 
 static void divide_by_list(float *frequencies, const rope_work *work, const char *key)

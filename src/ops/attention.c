@@ -18,7 +18,7 @@ static mr_status describe_pages(mr_cache_layout *cache, const mr_attention_optio
                        HEAD_GRAIN, LARGEST_HEAD, options->head_size);
     if ((unsigned)options->kv_dtype > MR_KV_FP8)
         return mr_fail(err, MR_ERR_ARGUMENT, "there is no kv_dtype %d", options->kv_dtype);
-    MR_TRY(mr_read_count(&cache->block_size, options->block_size, MR_DEFAULT_PAGE_TOKENS,
+    MR_TRY(mr_read_count(&cache->block_size, options->block_size, MR_DEFAULT_BLOCK_SIZE,
                          "block_size", err));
     MR_TRY(mr_dtype_type(&cache->type, options->dtype, err));
     if (options->kv_dtype == MR_KV_FP8) cache->type = MR_E4M3;

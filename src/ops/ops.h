@@ -9,8 +9,6 @@
 #include "base/sized.h"
 #include "millrace_ops.h"
 
-#define MR_DEFAULT_PAGE_TOKENS 16
-
 struct mr_context {
     mr_device *device;
     char *cache_dir;

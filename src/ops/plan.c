@@ -8,7 +8,7 @@ mr_status mr_plan_create(mr_plan **out, mr_context *context, int32_t n_pages, in
 {
     *out = NULL;
     if (n_pages < 1) return mr_fail(err, MR_ERR_ARGUMENT, "a cache cannot have %d pages", n_pages);
-    MR_TRY(mr_read_count(&block_size, block_size, MR_DEFAULT_PAGE_TOKENS, "block_size", err));
+    MR_TRY(mr_read_count(&block_size, block_size, MR_DEFAULT_BLOCK_SIZE, "block_size", err));
     *out = mr_alloc(1, sizeof **out);
     if (!*out) return mr_fail_memory(err);
     **out = (mr_plan){.context = context, .n_pages = n_pages, .block_size = block_size};

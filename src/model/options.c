@@ -1,0 +1,39 @@
+#include "model/options.h"
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/sized.h"
+
+enum { LARGEST_BLOCK_SIZE = 4096, LARGEST_BATCH = 1024, LARGEST_QUEUE = 1 << 30 };
+
+mr_status mr_read_engine_options(mr_engine_options *options, const mr_engine_options *given,
+                                 mr_error *err)
+{
+    MR_TRY(mr_read_options(options, sizeof *options, given, err));
+    const struct {
+        const char *name;
+        double value, high;
+    } numbers[] = {
+        {"memory_share", options->memory_share, 1},
+        {"context", options->context, INT32_MAX},
+        {"block_size", options->block_size, LARGEST_BLOCK_SIZE},
+        {"prefill_chunk", options->prefill_chunk, INT32_MAX},
+        {"max_batch", options->max_batch, LARGEST_BATCH},
+        {"max_queue", options->max_queue, LARGEST_QUEUE},
+        {"threads", options->threads, 4096},
+        {"cuda_arch", options->cuda_arch, 999},
+        {"attention", options->attention, MR_ATTENTION_SPLIT},
+        {"attention_partition", options->attention_partition, INT32_MAX - 1},
+        {"attention_threshold", options->attention_threshold, INT32_MAX},
+        {"kv_dtype", options->kv_dtype, MR_KV_FP8},
+        {"quantize", options->quantize, MR_QUANTIZE_NF4},
+        {"activations", options->activations, MR_ACTIVATIONS_CHECKPOINT},
+        {"tuning", options->tuning, MR_TUNING_FULL},
+        {"speculate", options->speculate, MR_SPECULATE_NGRAM},
+    };
+    for (size_t i = 0; i < MR_COUNT(numbers); i++)
+        if (!(numbers[i].value >= 0 && numbers[i].value <= numbers[i].high))
+            return mr_fail(err, MR_ERR_ARGUMENT, "%s is %.10g, but must be from 0 to %.10g",
+                           numbers[i].name, numbers[i].value, numbers[i].high);
+    return MR_OK;
+}
