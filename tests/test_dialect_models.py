@@ -1,9 +1,7 @@
 """Whole quantised models against transformers on the weights that their own library decodes."""
 
-import functools
 import json
 import os
-from pathlib import Path
 
 import numpy as np
 import oracle
@@ -26,16 +24,7 @@ def runs(wanted=lambda case: True):
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """Gives a case's folder: the saved one if there is one."""
-
-    @functools.cache
-    def find(name):
-        saved = os.environ.get("MILLRACE_TEST_FIXTURES")
-        if saved and Path(saved, name).is_dir():
-            return Path(saved, name)
-        return fixtures.build(tmp_path_factory.mktemp(name), CASES[name])
-
-    return find
+    return fixtures.finder(fixtures.build, CASES, tmp_path_factory)
 
 
 @pytest.fixture

@@ -2,17 +2,14 @@
 that their own library decodes."""
 
 import dataclasses
-import functools
 import json
-import os
-from pathlib import Path
 
 import families
 import numpy as np
 import oracle
 import pytest
 import routing
-from dialects import experts
+from dialects import experts, fixtures
 from dialects.cases import gptq, writer
 from dialects.experts import EXPERT_CASES
 from support import has_gpu, millrace
@@ -25,16 +22,7 @@ IDS = oracle.random_ids(30, experts.SIZES["vocab_size"])
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Gives a case's folder: the saved one if there is one."""
-
-    @functools.cache
-    def find(name):
-        saved = os.environ.get("MILLRACE_TEST_FIXTURES")
-        if saved and Path(saved, name).is_dir():
-            return Path(saved, name)
-        return experts.build(tmp_path_factory.mktemp(name), EXPERT_CASES[name])
-
-    return find
+    return fixtures.finder(experts.build, EXPERT_CASES, tmp_path_factory)
 
 
 def inspect(folder, *options):

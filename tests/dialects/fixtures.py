@@ -7,7 +7,9 @@ A machine without those libraries can test from a saved copy of the GPU's cases:
 """
 
 import copy
+import functools
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -128,6 +130,19 @@ def build(folder, case):
     kv_scales = scales and (scales[0], scales[-1])
     write_reference(folder, config, decoded, case.round_inputs, kv_scales)
     return folder
+
+
+def finder(make, cases, tmp_path_factory):
+    """Gives a function from a case's name to its folder: the saved one if there is one."""
+
+    @functools.cache
+    def find(name):
+        saved = os.environ.get("MILLRACE_TEST_FIXTURES")
+        if saved and Path(saved, name).is_dir():
+            return Path(saved, name)
+        return make(tmp_path_factory.mktemp(name), cases[name])
+
+    return find
 
 
 if __name__ == "__main__":
