@@ -161,6 +161,7 @@ typedef struct mr_engine_options {
     bool random_weights;   /* needs only the config */
     bool preallocate;      /* take the whole cache and prepare every batch size at the start */
     bool no_prefix_cache;  /* compute every prompt in full */
+    bool deterministic;    /* the same bits whatever the batch, chunks, cache or tuning */
     const char *cache_dir; /* compiled kernels and tuning; default $XDG_CACHE_HOME/millrace */
 } mr_engine_options;
 

@@ -34,6 +34,11 @@ start() { # NAME COMMAND...
     names+=("$1") pids+=($!)
 }
 
+# Only the files with GPU cases are collected, so what the others import need not be installed.
+mapfile -t files < <(grep -lE 'mark\.gpu|def .*\bdevice\b' tests/test_*.py)
+export MILLRACE_TEST_KERNELS=${XDG_CACHE_HOME:-$HOME/.cache}/millrace OMP_NUM_THREADS=2
+start pytest $python -m pytest -q -m gpu -n 8 "${files[@]}" "$@"
+
 for source in tests/unit/test_{gpu,ops}_*.c; do
     name=$(basename "$source" .c)
     start "$name" "$MILLRACE_BUILD/tests/$name"
@@ -44,13 +49,11 @@ status=0
 for i in "${!names[@]}"; do
     if wait "${pids[i]}"; then
         echo "ok      ${names[i]}"
-        grep -E '^\[  SKIPPED \] [^0-9]' "$logs/${names[i]}" | sort -u || true
+        grep -E '^\[  SKIPPED \] [^0-9]|^SKIPPED| passed' "$logs/${names[i]}" | sort -u || true
     else
         echo "FAILED  ${names[i]}"
         cat "$logs/${names[i]}"
         status=1
     fi
 done
-
-$python -m pytest -q -m gpu -n 8 "$@" || status=1
 exit $status

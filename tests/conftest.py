@@ -1,6 +1,7 @@
 """Fixtures for every Python test."""
 
 import os
+from pathlib import Path
 
 import pytest
 from support import BUILD, SHARED_DATA, SMOLLM2, has_gpu
@@ -39,5 +40,7 @@ def device(request):
 @pytest.fixture(scope="session")
 def kernel_cache(tmp_path_factory):
     """A --cache-dir for the whole run, so that all tests and workers compile each kernel once."""
+    if "MILLRACE_TEST_KERNELS" in os.environ:  # a folder that outlasts the run
+        return Path(os.environ["MILLRACE_TEST_KERNELS"])
     own = tmp_path_factory.getbasetemp()
     return (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels"

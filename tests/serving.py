@@ -13,7 +13,6 @@ import time
 from itertools import pairwise
 
 import numpy as np
-import openai
 from safetensors.numpy import save_file
 from support import PROGRAM
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -90,6 +89,8 @@ class Server(contextlib.AbstractContextManager):
 
 
 def openai_client(port, key=None):
+    import openai  # the GPU tests use this module too, on machines that lack it
+
     url = f"http://127.0.0.1:{port}/v1"
     http_client = openai.DefaultHttpxClient(trust_env=False)
     return openai.OpenAI(base_url=url, api_key=key or "-", max_retries=0, http_client=http_client)

@@ -154,6 +154,7 @@ def test_variants_compile_without_spills_or_known_faults(model, arch, tmp_path):
         assert f"for 'sm_{arch}{'a' * (arch >= 90)}'" in kernel.text, variant
         stored = sum(map(int, re.findall(r"(\d+) bytes spill stores", kernel.text)))
         assert "spill stores" in kernel.text
+        assert "wgmma.mma_async instructions are serialized" not in kernel.text, variant
         if stored and kernel.name in HOT:
             spills[variant] = stored
     assert not spills, "bytes of registers are spilled"

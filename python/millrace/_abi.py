@@ -124,6 +124,7 @@ EngineOptions = struct(
     random_weights=c_bool,
     preallocate=c_bool,
     no_prefix_cache=c_bool,
+    deterministic=c_bool,
     cache_dir=c_char_p,
 )
 EngineStats = struct(

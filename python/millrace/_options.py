@@ -37,6 +37,7 @@ class EngineOptions(DeviceOptions, total=False):
     random_weights: bool
     preallocate: bool
     no_prefix_cache: bool
+    deterministic: bool
 
 
 class RequestOptions(TypedDict, total=False):

@@ -13,6 +13,7 @@ typedef struct mr_device_config {
     mr_attention_form attention;
     int32_t attention_partition, attention_threshold;
     mr_tuning tuning;
+    bool deterministic; /* a token's results do not depend on the rest of its step */
 } mr_device_config;
 
 /* The largest step that something is prepared for. */
@@ -21,12 +22,16 @@ typedef struct mr_limits {
     int32_t context; /* tokens in a sequence */
 } mr_limits;
 
+/* The most tokens in a chained batch: what the streaming product takes. */
+#define MR_MOST_CHAINED 8
+
 /* A ragged batch. The arrays are in device memory, and stay unchanged while the step runs. Rows,
  * and a linear without logit_rows, read only n_tokens. */
 typedef struct mr_batch {
     int32_t n_tokens, n_sequences, n_logit_rows;
     int32_t n_single;           /* the first sequences, which have one token each */
     int32_t longest_run;        /* the most tokens that any sequence has here */
+    bool chained;               /* all are single, and some continue others, in the same pages */
     const int32_t *tokens;      /* [n_tokens] an id, or -1 - slot for the one that `slots` holds */
     const int32_t *positions;   /* [n_tokens] consecutive within a sequence */
     const int32_t *sequences;   /* [n_tokens] whose token it is */
@@ -53,6 +58,8 @@ static inline int32_t mr_batch_page(const mr_batch *batch, int32_t group, int32_
     return batch->pages[batch->first_page[group][sequence] + index];
 }
 
+typedef struct mr_prepared mr_prepared; /* an operator, ready to run */
+
 /* Device pointers, aligned to 16 bytes. */
 typedef struct mr_operands {
     const void *input;
@@ -62,10 +69,13 @@ typedef struct mr_operands {
     const void *up;            /* the second input; for gated rows, laid out like the first */
     const void *input_scales;  /* prequantized linear */
     void *output_scales;       /* quantised rows */
+    /* Optional: the next linear to run, whose weights may be fetched ahead. This also promises
+     * that, as within a step, no later operator writes a cache or state that an earlier one has
+     * written since the last copy_in(). */
+    const mr_prepared *next_linear;
 } mr_operands;
 
 typedef struct mr_device mr_device;
-typedef struct mr_prepared mr_prepared;   /* an operator, ready to run */
 typedef struct mr_sampler mr_sampler;     /* likewise for sampling */
 typedef struct mr_recording mr_recording; /* a series of runs that can be replayed */
 

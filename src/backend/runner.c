@@ -25,15 +25,30 @@ mr_operands mr_runner_operands(const mr_runner *runner, const mr_op *op)
     return operands;
 }
 
+static bool takes_part(const mr_op *op, const mr_batch *batch, const char *name)
+{
+    return (!name || strcmp(op->name, name) == 0) && (batch->n_logit_rows || !mr_is_head(op));
+}
+
+static const mr_prepared *linear_after(const mr_runner *runner, int32_t index,
+                                       const mr_batch *batch, const char *name)
+{
+    for (int32_t i = index + 1; i < runner->program->n_ops; i++) {
+        const mr_op *op = &runner->program->ops[i];
+        if (op->kind == MR_OP_LINEAR && takes_part(op, batch, name)) return runner->prepared[i];
+    }
+    return NULL;
+}
+
 mr_status mr_runner_run(mr_runner *runner, const mr_batch *counts, const char *name, mr_error *err)
 {
     mr_batch batch = mr_step_batch(&runner->step, counts, runner->block);
     batch.slots = runner->slots;
     for (int32_t i = 0; i < runner->program->n_ops; i++) {
         const mr_op *op = &runner->program->ops[i];
-        if (name && strcmp(op->name, name) != 0) continue;
-        if (mr_is_head(op) && batch.n_logit_rows == 0) continue;
+        if (!takes_part(op, &batch, name)) continue;
         mr_operands operands = mr_runner_operands(runner, op);
+        operands.next_linear = linear_after(runner, i, &batch, name);
         MR_TRY(runner->backend->run(runner->device, runner->prepared[i], &operands, &batch, err));
     }
     return MR_OK;
@@ -54,18 +69,24 @@ mr_status mr_runner_record(mr_recording **out, mr_runner *runner, const mr_batch
     return status;
 }
 
-static mr_status record_decode_step(mr_runner *runner, int32_t size_class, mr_error *err)
+static mr_status find_recording(mr_recording **out, mr_runner *runner, const mr_batch *counts,
+                                mr_error *err)
 {
-    if (runner->recordings[size_class]) return MR_OK;
-    mr_batch counts = mr_decode_counts(size_class);
-    return mr_runner_record(&runner->recordings[size_class], runner, &counts, NULL, err);
+    mr_recording **kept = counts->chained ? runner->chain_recordings : runner->recordings;
+    kept += counts->n_sequences;
+    if (!*kept) MR_TRY(mr_runner_record(kept, runner, counts, NULL, err));
+    *out = *kept;
+    return MR_OK;
 }
 
 mr_status mr_runner_warm(mr_runner *runner, mr_error *err)
 {
     if (!runner->step.pads) return MR_OK;
-    for (int32_t n = 1; mr_size_class(&runner->limits, n) >= n; n++)
-        MR_TRY(record_decode_step(runner, mr_size_class(&runner->limits, n), err));
+    for (int32_t n = 1; mr_size_class(&runner->limits, n) >= n; n++) {
+        mr_batch counts = mr_decode_counts(mr_size_class(&runner->limits, n));
+        mr_recording *recording;
+        MR_TRY(find_recording(&recording, runner, &counts, err));
+    }
     return MR_OK;
 }
 
@@ -80,11 +101,12 @@ mr_status mr_runner_send_step(mr_runner *runner, mr_error *err)
 
 static mr_status queue_step(mr_runner *runner, mr_error *err)
 {
-    int32_t size_class = runner->step.size_class;
+    const mr_batch *counts = &runner->step.counts;
     MR_TRY(mr_runner_send_step(runner, err));
-    if (!size_class) return mr_runner_run(runner, &runner->step.counts, NULL, err);
-    MR_TRY(record_decode_step(runner, size_class, err));
-    return runner->backend->replay(runner->device, runner->recordings[size_class], err);
+    if (!runner->step.size_class) return mr_runner_run(runner, counts, NULL, err);
+    mr_recording *recording;
+    MR_TRY(find_recording(&recording, runner, counts, err));
+    return runner->backend->replay(runner->device, recording, err);
 }
 
 static mr_status catch_up(mr_runner *runner, mr_error *err)

@@ -170,9 +170,10 @@ static mr_status prepare(mr_runner *runner, mr_error *err)
 {
     const mr_backend *backend = runner->backend;
     const mr_program *program = runner->program;
+    mr_limits limits = mr_limits_with_chains(runner->limits);
     for (int32_t i = 0; i < program->n_ops; i++)
-        MR_TRY(backend->prepare(&runner->prepared[i], runner->device, &program->ops[i],
-                                &runner->limits, err));
+        MR_TRY(
+            backend->prepare(&runner->prepared[i], runner->device, &program->ops[i], &limits, err));
     MR_TRY(backend->prepare_sampler(&runner->sampler, runner->device, program->vocabulary,
                                     runner->limits.logit_rows, err));
     return backend->finish_preparing(runner->device, err);
@@ -222,6 +223,9 @@ void mr_runner_free(mr_runner *runner)
 
     for (int32_t n = 0; runner->recordings && n <= runner->limits.sequences; n++)
         if (runner->recordings[n]) backend->free_recording(device, runner->recordings[n]);
+    for (int32_t n = 0; n <= MR_MOST_CHAINED; n++)
+        if (runner->chain_recordings[n])
+            backend->free_recording(device, runner->chain_recordings[n]);
     if (runner->sampler) backend->free_sampler(device, runner->sampler);
     for (int32_t i = 0; runner->prepared && i < runner->program->n_ops; i++)
         if (runner->prepared[i]) backend->free_prepared(device, runner->prepared[i]);

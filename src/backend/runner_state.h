@@ -15,6 +15,7 @@ struct mr_runner {
     mr_prepared **prepared; /* [n_ops] */
     mr_sampler *sampler;
     mr_recording **recordings; /* [limits.sequences + 1], by size class */
+    mr_recording *chain_recordings[MR_MOST_CHAINED + 1];
     mr_cache_memory cache[MR_MAX_POOLS];
 
     mr_step step;

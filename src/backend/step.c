@@ -57,10 +57,10 @@ mr_batch mr_step_batch(const mr_step *step, const mr_batch *counts, const int32_
 size_t mr_step_bytes(const mr_program *program, const mr_limits *limits)
 {
     mr_batch largest = {.n_tokens = limits->tokens,
-                        .n_sequences = limits->sequences,
+                        .n_sequences = mr_limits_with_chains(*limits).sequences,
                         .n_logit_rows = limits->logit_rows};
     size_t table = MR_DIVIDE_UP((size_t)limits->context, program->block_size);
-    size_t n_pages = table * limits->sequences * program->n_groups;
+    size_t n_pages = table * largest.n_sequences * program->n_groups;
     return (lay_out(&largest, program).pages + n_pages) * sizeof(int32_t);
 }
 
@@ -270,15 +270,46 @@ static mr_status pack_table(int32_t *first_page, int32_t *pages, int32_t *n_page
     return MR_OK;
 }
 
+/* Whether a step can run as a decode step with a sequence for each token, as when it checks drafts.
+ * That replays a recording, and splits long contexts as prefill does not. */
+static bool can_chain(const mr_step *step, const mr_batch *asked)
+{
+    return step->pads && !step->program->state_bytes && asked->n_tokens <= MR_MOST_CHAINED &&
+           asked->n_logit_rows == asked->n_tokens && asked->longest_run > 1;
+}
+
+static int32_t chain(mr_step_sequence links[MR_MOST_CHAINED], const mr_step_sequence *sequences,
+                     int32_t n_sequences)
+{
+    int32_t n = 0;
+    for (const mr_step_sequence *s = sequences; s < sequences + n_sequences; s++)
+        for (int32_t i = 0; i < s->n_tokens; i++, n++) {
+            links[n] = *s;
+            links[n].tokens = s->tokens ? s->tokens + i : NULL;
+            links[n].start += i;
+            links[n].n_tokens = links[n].n_logits = 1;
+        }
+    return n;
+}
+
 mr_status mr_step_pack(mr_step *step, const mr_step_sequence *sequences, int32_t n_sequences,
                        const mr_cache_memory *pools, mr_error *err)
 {
     step->n_words = step->n_logits = 0;
     mr_batch asked;
     MR_TRY(count(&asked, step, sequences, n_sequences, err));
-    bool decodes = asked.n_single == n_sequences && asked.n_logit_rows == n_sequences;
-    step->size_class = step->pads && decodes ? mr_size_class(&step->limits, n_sequences) : 0;
+    mr_step_sequence links[MR_MOST_CHAINED];
+    mr_limits limits = step->limits;
+    bool chained = can_chain(step, &asked);
+    if (chained) {
+        n_sequences = chain(links, sequences, n_sequences);
+        sequences = links;
+        limits.sequences = MR_MOST_CHAINED;
+    }
+    bool decodes = asked.n_tokens == n_sequences && asked.n_logit_rows == n_sequences;
+    step->size_class = step->pads && decodes ? mr_size_class(&limits, n_sequences) : 0;
     step->counts = step->size_class ? mr_decode_counts(step->size_class) : asked;
+    step->counts.chained = chained;
 
     layout at = lay_out(&step->counts, step->program);
     mr_batch batch = mr_step_batch(step, &step->counts, step->block);

@@ -10,7 +10,7 @@
 typedef struct mr_step {
     const mr_program *program;
     mr_limits limits;
-    bool pads; /* decode steps, to a size class */
+    bool pads; /* decode steps, to a size class; a few short runs become one, in a chain */
 
     int32_t *block;
     size_t n_words;     /* of the block in use */
@@ -19,6 +19,13 @@ typedef struct mr_step {
     int32_t size_class; /* the number of sequences in a padded step, and otherwise 0 */
     uint64_t *written;  /* a hash set of cache slots or of states */
 } mr_step;
+
+/* What operators must be ready for: a chain has a sequence for each of its tokens. */
+static inline mr_limits mr_limits_with_chains(mr_limits limits)
+{
+    limits.sequences = MR_MAX(limits.sequences, MR_MIN(limits.tokens, MR_MOST_CHAINED));
+    return limits;
+}
 
 /* The size of the block for the largest step. */
 size_t mr_step_bytes(const mr_program *program, const mr_limits *limits);

@@ -103,6 +103,8 @@ void cli_parse(const cli_syntax *syntax, int argc, char **argv)
          .choice = &given.speculate},
         {"--no-prefix-cache", NULL, "compute every prompt in full",
          .flag = &engine->no_prefix_cache},
+        {"--deterministic", NULL, "the same logits, bit for bit, whatever the load",
+         .flag = &engine->deterministic},
         {0},
     };
 

@@ -35,6 +35,7 @@ mr_device_config mr_device_config_from(const mr_engine_options *options)
         .attention_partition = options->attention_partition,
         .attention_threshold = options->attention_threshold,
         .tuning = options->tuning,
+        .deterministic = options->deterministic,
     };
 }
 
@@ -85,7 +86,7 @@ static mr_status load(mr_engine *engine, const mr_engine_options *options, mr_er
         .activations = options->activations,
     };
     MR_TRY(mr_program_build(&engine->program, engine->model, &program_options, err));
-    MR_TRY(mr_program_check_speculation(engine->program, options->speculate, err));
+    MR_TRY(mr_program_check_options(engine->program, options, err));
     engine->limits = choose_limits(engine, options);
     MR_TRY(mr_runner_create(&engine->runner, engine->device, engine->program, &engine->limits,
                             choose_memory(engine->device, options), err));

@@ -187,7 +187,7 @@ static mr_status check_limits(const mr_model_program *built, const mr_architectu
         return mr_fail(err, MR_ERR_TOO_LONG,
                        "a context of %d tokens is beyond the model's %d; ask for less",
                        options->context, architecture->max_context);
-    MR_TRY(mr_program_check_speculation(&built->program, options->speculate, err));
+    MR_TRY(mr_program_check_options(&built->program, options, err));
     uint64_t least = built->weights.bytes + built->program.state_bytes +
                      cache_bytes(&built->program, MR_MAX(options->context, 1));
     if (options->memory && least > options->memory)

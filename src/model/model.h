@@ -38,8 +38,9 @@ mr_status mr_program_build(mr_program **out, const mr_model *model,
                            const mr_program_options *options, mr_error *err);
 void mr_program_free(mr_program *program);
 
-mr_status mr_program_check_speculation(const mr_program *program, mr_speculate speculate,
-                                       mr_error *err);
+/* Refuses the options that cannot be honoured for this program. */
+mr_status mr_program_check_options(const mr_program *program, const mr_engine_options *options,
+                                   mr_error *err);
 
 /* The stored bytes of all weights, and of those that decoding one token reads. */
 void mr_program_weight_bytes(uint64_t *all, uint64_t *per_step, const mr_program *program);

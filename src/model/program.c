@@ -118,13 +118,21 @@ void mr_program_free(mr_program *program)
     mr_free(built);
 }
 
-mr_status mr_program_check_speculation(const mr_program *program, mr_speculate speculate,
-                                       mr_error *err)
+mr_status mr_program_check_options(const mr_program *program, const mr_engine_options *options,
+                                   mr_error *err)
 {
-    if (speculate == MR_SPECULATE_OFF || program->state_bytes == 0) return MR_OK;
-    return mr_fail(err, MR_ERR_UNSUPPORTED,
-                   "this model has recurrent state, which cannot take back a rejected draft; "
-                   "leave --speculate off");
+    if (program->state_bytes && options->speculate != MR_SPECULATE_OFF)
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "this model has recurrent state, which cannot take back a rejected draft; "
+                       "leave --speculate off");
+    if (program->state_bytes && options->deterministic)
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "this model has gated-delta layers, which round differently in prefill and "
+                       "in decode; leave --deterministic off");
+    if (options->deterministic && options->attention == MR_ATTENTION_SPLIT)
+        return mr_fail(err, MR_ERR_ARGUMENT,
+                       "--deterministic never splits a context; leave --attention at auto");
+    return MR_OK;
 }
 
 void mr_program_weight_bytes(uint64_t *all, uint64_t *per_step, const mr_program *program)

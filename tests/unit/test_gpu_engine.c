@@ -2,10 +2,8 @@
  * sample at so high a temperature that the noise alone picks the tokens; every run then sees the
  * same text, and the model's logprobs for it can be compared. */
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "backend/backend.h"
 #include "tiny_engine.h"
 
 /* Each of two runs rounds to bf16 some twenty times on the way to a logit (nine in each layer, and
@@ -16,19 +14,6 @@ enum { LARGEST_BATCH = 20 };
 
 static const mr_request_options BY_NOISE = {
     .max_tokens = 24, .temperature = 1e9f, .ignore_eos = true, .logprobs = true};
-
-static mr_engine_options tested_device(void)
-{
-    const char *name = getenv("MILLRACE_TEST_DEVICE"), *arch = getenv("MILLRACE_TEST_CUDA_ARCH");
-    if (!name || !*name) name = "cuda";
-    mr_error why;
-    if (strcmp(name, "cpu") != 0 && !mr_cuda_present(&why)) {
-        print_message("skipping: %s\n", why.message);
-        skip();
-    }
-    return (mr_engine_options){.device = name,
-                               .cuda_arch = arch ? (int32_t)strtol(arch, NULL, 10) : 0};
-}
 
 /* Against the spread of the logprobs, since their mean is mostly the size of the vocabulary. */
 static double difference(const tiny_reply *ours, const tiny_reply *reference)
@@ -106,10 +91,11 @@ static void logprobs_agree_at_every_batch_size(void **state)
     close_tiny_engine(&tiny);
 }
 
-static void compare_decoding_with_prefill(tiny_layers layers)
+static void decoding_agrees_with_prefill(void **state)
 {
+    (void)state;
     static float prefilled[100][TINY_VOCABULARY], decoded[100][TINY_VOCABULARY];
-    tiny_engine tiny = open_tiny_engine(layers, tested_device());
+    tiny_engine tiny = open_tiny_engine(SOME_WINDOWS, tested_device());
     tiny_prompt text = random_prompt(1, 100);
     mr_session *session;
     assert_ok(mr_session_create(&session, tiny.engine, &err));
@@ -123,11 +109,29 @@ static void compare_decoding_with_prefill(tiny_layers layers)
     close_tiny_engine(&tiny);
 }
 
-static void decoding_agrees_with_prefill(void **state)
+/* Both sessions run the same kernels on the same tokens, so nothing may differ. How a hybrid's
+ * decode compares with its prefill is for test_families.py, where transformers sets the tolerance.
+ */
+static void a_rewound_state_is_the_one_that_was_left(void **state)
 {
     (void)state;
-    compare_decoding_with_prefill(SOME_WINDOWS);
-    compare_decoding_with_prefill(RECURRENT);
+    float rewound[TINY_VOCABULARY], straight[TINY_VOCABULARY];
+    tiny_engine tiny = open_tiny_engine(RECURRENT, tested_device());
+    tiny_prompt text = random_prompt(1, 100);
+    mr_session *sessions[2];
+    for (int i = 0; i < 2; i++) {
+        assert_ok(mr_session_create(&sessions[i], tiny.engine, &err));
+        assert_ok(mr_session_append(NULL, 0, sessions[i], text.ids, 10, &err));
+    }
+    assert_ok(mr_session_append(NULL, 0, sessions[0], text.ids + 10, 90, &err));
+    assert_ok(mr_session_rewind(sessions[0], 10, &err));
+    for (int i = 10; i < 100; i++) {
+        assert_ok(mr_session_append(rewound, 1, sessions[0], &text.ids[i], 1, &err));
+        assert_ok(mr_session_append(straight, 1, sessions[1], &text.ids[i], 1, &err));
+        assert_true(relative_error(rewound, straight, TINY_VOCABULARY) == 0);
+    }
+    for (int i = 0; i < 2; i++) mr_session_free(sessions[i]);
+    close_tiny_engine(&tiny);
 }
 
 static void compare_drafting_with_decoding(const tiny_engine *tiny, int batch)
@@ -181,6 +185,7 @@ int main(void)
         cmocka_unit_test(logprobs_agree_however_a_request_is_run),
         cmocka_unit_test(logprobs_agree_at_every_batch_size),
         cmocka_unit_test(decoding_agrees_with_prefill),
+        cmocka_unit_test(a_rewound_state_is_the_one_that_was_left),
         cmocka_unit_test(checking_drafts_agrees_with_decoding),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

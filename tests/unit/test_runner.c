@@ -166,6 +166,23 @@ static void decode_steps_are_padded_and_replayed(void **state)
     assert_int_equal(f->recorder.n_runs, 0);
 }
 
+static void short_runs_are_chained_into_a_decode_step(void **state)
+{
+    static const int32_t CLASSES[MR_MOST_CHAINED + 1] = {0, 1, 2, 4, 4, 8, 8, 8, 8};
+    fixture *f = *state;
+    start(f, f->recorder.device);
+    int32_t done[2] = {0};
+    for (int round = 0; round < 28; round++) {
+        int32_t n_single = round % 2, length = 2 + round / 2 % (7 - n_single);
+        mr_step_sequence step[] = {part_of(f, 0, done[0], 1), part_of(f, 1, done[1], length)};
+        check_step(f, step + 1 - n_single, 1 + n_single);
+        done[0] += n_single, done[1] += length;
+        assert_int_equal(f->recorder.replayed_sequences, CLASSES[n_single + length]);
+    }
+    assert_int_equal(f->recorder.n_recordings, 3);
+    assert_int_equal(f->recorder.n_runs, 0);
+}
+
 static void size_classes_end_at_the_limit(void **state)
 {
     static const int32_t CLASSES[] = {1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 150};
@@ -404,6 +421,7 @@ int main(void)
         TEST(a_pool_of_nan_and_any_batching_change_no_bit),
         TEST(threads_change_no_bit),
         TEST(decode_steps_are_padded_and_replayed),
+        TEST(short_runs_are_chained_into_a_decode_step),
         TEST(size_classes_end_at_the_limit),
         TEST(a_failed_recording_is_ended_and_dropped),
         TEST(pages_before_a_window_are_neither_sent_nor_read),

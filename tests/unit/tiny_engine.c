@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "backend/backend.h"
 #include "base/buffer.h"
 #include "base/json.h"
 #include "base/memory.h"
@@ -50,13 +51,20 @@ static json_t *make_tokenizer(void)
 
 mr_model *open_tiny_model(tiny_layers layers)
 {
+    return open_changed_model(layers, "{}");
+}
+
+mr_model *open_changed_model(tiny_layers layers, const char *changes)
+{
+    json_t *config = make_config(layers);
+    assert_int_equal(json_object_update_new(config, json_loads(changes, 0, NULL)), 0);
     char folder[] = P_tmpdir "/millrace-tiny-XXXXXX";
     assert_non_null(mkdtemp(folder));
     struct {
         char *path;
         json_t *content;
     } files[] = {
-        {mr_format("%s/config.json", folder), make_config(layers)},
+        {mr_format("%s/config.json", folder), config},
         {mr_format("%s/tokenizer.json", folder), make_tokenizer()},
         {mr_format("%s/generation_config.json", folder),
          json_pack("{s:[i, i]}", "eos_token_id", TINY_END, TINY_OTHER_END)},
@@ -89,6 +97,19 @@ tiny_engine open_tiny_engine(tiny_layers layers, mr_engine_options options)
     if (!options.threads) options.threads = 1;
     assert_ok(mr_engine_create(&tiny.engine, tiny.model, &options, &err));
     return tiny;
+}
+
+mr_engine_options tested_device(void)
+{
+    const char *name = getenv("MILLRACE_TEST_DEVICE"), *arch = getenv("MILLRACE_TEST_CUDA_ARCH");
+    if (!name || !*name) name = "cuda";
+    mr_error why;
+    if (strcmp(name, "cpu") != 0 && !mr_cuda_present(&why)) {
+        print_message("skipping: %s\n", why.message);
+        skip();
+    }
+    return (mr_engine_options){.device = name,
+                               .cuda_arch = arch ? (int32_t)strtol(arch, NULL, 10) : 0};
 }
 
 void close_tiny_engine(tiny_engine *tiny)

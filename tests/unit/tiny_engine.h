@@ -23,7 +23,11 @@ typedef struct tiny_engine {
 /* The device is the CPU unless `options` names one. */
 tiny_engine open_tiny_engine(tiny_layers layers, mr_engine_options options);
 mr_model *open_tiny_model(tiny_layers layers);
+/* `changes` is a JSON object of keys to replace in its config. */
+mr_model *open_changed_model(tiny_layers layers, const char *changes);
 void close_tiny_engine(tiny_engine *tiny);
+/* The device that trial.h describes. Skips the test if it is absent. */
+mr_engine_options tested_device(void);
 mr_engine_stats stats_of(const tiny_engine *tiny);
 
 typedef struct tiny_prompt {

@@ -1,5 +1,4 @@
-/* The attention operator: one kernel for the sequences that decode, and two for those that prefill.
- */
+/* The attention operator: one kernel for sequences that decode, and two for those that prefill. */
 #include "backend/cuda/attention.h"
 
 #include <math.h>
@@ -10,24 +9,31 @@
 enum { WIDEST_SLICE = 256 };
 enum { MOST_SPLITS = 64, FEWEST_SPLITS = 4 };
 
+/* From so many blocks on, starting a spare one beside each costs more than it is likely to gain. */
+static size_t crowd(const mr_gpu *gpu)
+{
+    bool forced = gpu->config.attention == MR_ATTENTION_SPLIT;
+    return forced ? SIZE_MAX : 8 * (size_t)gpu->card.multiprocessors;
+}
+
 /* A step splits its contexts until every multiprocessor has a block. A large batch needs no splits
  * for that, but keeps a few for its longest sequences. */
 static mr_status decode(mr_gpu *gpu, const mr_attention *self, mr_attention_arguments a,
                         int32_t n_sequences, mr_error *err)
 {
     const mr_device_config *config = &gpu->config;
-    int32_t filling = gpu->card.multiprocessors / (self->plan->bundles * n_sequences);
+    int32_t blocks = self->plan->bundles * n_sequences,
+            filling = gpu->card.multiprocessors / blocks;
     a.filling = MR_MAX(1, MR_MIN(filling, MOST_SPLITS));
     a.least = self->plan->least;
-    int32_t splits = config->attention == MR_ATTENTION_DIRECT
+    int32_t splits = config->attention == MR_ATTENTION_DIRECT || (size_t)blocks >= crowd(gpu)
                          ? 1
                          : MR_MAX(a.filling, filling ? FEWEST_SPLITS : 2);
     if (config->attention == MR_ATTENTION_SPLIT) {
         a.partition = config->attention_partition;
         a.threshold = config->attention_threshold ? config->attention_threshold : a.partition + 1;
     }
-    a.partials = gpu->scratch[MR_SCRATCH_SUMS].memory;
-    a.tickets = gpu->scratch[MR_SCRATCH_TICKETS].memory;
+    a.mail = gpu->scratch[MR_SCRATCH_TICKETS].memory;
     return mr_launch(gpu, self->plan->decode, (mr_grid){self->plan->bundles, n_sequences, splits},
                      &a, err);
 }
@@ -41,27 +47,31 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     a.queries = operands->input, a.keys = operands->keys, a.values = operands->values;
     a.turned_queries = gpu->scratch[MR_SCRATCH_INPUT].memory;
     a.output = operands->output;
+    a.in_step = operands->next_linear != NULL;
     a.cache = (unsigned char *)operands->cache + op->cache.layer_offset;
     a.positions = batch->positions, a.sequences = batch->sequences,
     a.first_token = batch->first_token;
     a.first_page = batch->first_page[op->group], a.pages = batch->pages;
 
     /* Prefill goes first, since a sequence may decode from pages that another fills in this step.
-     */
-    a.first = op->n_heads ? batch->n_single : 0;
-    if (a.first < batch->n_tokens) {
+     * Without a kernel for decoding, it takes the single tokens too. */
+    int32_t n_decoded = self->plan->decode ? batch->n_single : 0;
+    a.written = batch->chained && !op->reads_only;
+    a.first = a.written ? 0 : n_decoded;
+    if (a.first < batch->n_tokens)
         MR_TRY(
             mr_launch(gpu, self->plan->write, (mr_grid){batch->n_tokens - a.first, 1, 1}, &a, err));
-        if (!op->n_heads) {
-            gpu->overlap_next = false; /* the next kernel might read these pages before its wait */
-            return MR_OK;
-        }
+    if (!op->n_heads) {
+        gpu->overlap_next = false; /* the next kernel might read these pages before its wait */
+        return MR_OK;
+    }
+    if (n_decoded < batch->n_tokens) {
         int32_t rows = batch->longest_run * (op->n_heads / op->n_kv_heads);
         mr_grid grid = {op->n_kv_heads * self->plan->slices,
                         MR_DIVIDE_UP(rows, self->plan->prefill_rows), batch->n_sequences - a.first};
         MR_TRY(mr_launch(gpu, self->plan->prefill, grid, &a, err));
     }
-    return a.first ? decode(gpu, self, a, a.first, err) : MR_OK;
+    return n_decoded ? decode(gpu, self, a, n_decoded, err) : MR_OK;
 }
 
 /* ---- Preparing ------------------------------------------------------------------------------- */
@@ -97,10 +107,10 @@ static mr_status request_decode(mr_attention_plan *plan, mr_gpu *gpu, const mr_o
     plan->bundles = a->n_kv_heads * MR_DIVIDE_UP(sharing, 8);
     plan->least = 16 * warps;
 
-    size_t blocks = (size_t)plan->bundles * limits->sequences;
-    size_t most_splits = MR_MAX(FEWEST_SPLITS * blocks, (size_t)gpu->card.multiprocessors);
-    mr_scratch_want(gpu, MR_SCRATCH_SUMS, most_splits * partials);
-    mr_scratch_want(gpu, MR_SCRATCH_TICKETS, blocks * sizeof(unsigned));
+    /* All but the last split of a sequence send a letter of 32 bytes for every 4 columns. */
+    size_t senders = MR_MAX(MR_MIN((size_t)plan->bundles * limits->sequences, crowd(gpu)),
+                            (size_t)FEWEST_SPLITS * gpu->card.multiprocessors);
+    mr_scratch_want(gpu, MR_SCRATCH_TICKETS, senders * heads * a->head_size * 8);
     mr_buffer defines = head_defines(op);
     mr_buffer_printf(&defines, "WARPS=%d SLOTS=%d ", warps, slots);
     return mr_kernel_request(&plan->decode, gpu, "attend_decode", &defines, warps,
@@ -116,11 +126,10 @@ static mr_buffer prefill_defines(const mr_attention_plan *plan, const mr_op *op,
     return defines;
 }
 
-/* wgmma exists on sm_90 alone, and only in a binary made for it. */
 static bool suits_hopper(const mr_gpu *gpu, int32_t head_size)
 {
     bool whole_panels = head_size == 64 || head_size % 128 == 0;
-    return gpu->arch == 90 && gpu->card.arch == 90 && whole_panels;
+    return mr_gpu_is_hopper(gpu) && whole_panels;
 }
 
 static mr_status request_hopper_prefill(mr_attention_plan *plan, mr_gpu *gpu, const mr_op *op,
@@ -161,7 +170,9 @@ static mr_status join_plan(mr_attention *self, mr_gpu *gpu, mr_error *err)
 {
     mr_attention_plan wanted = {.next = gpu->attention_plans};
     if (self->op.attention.n_heads) {
-        MR_TRY(request_decode(&wanted, gpu, &self->op, &self->limits, err));
+        /* The two kernels round differently, and only prefill's order is fixed by the positions. */
+        if (!gpu->config.deterministic)
+            MR_TRY(request_decode(&wanted, gpu, &self->op, &self->limits, err));
         MR_TRY(request_prefill(&wanted, gpu, &self->op, &self->limits, err));
     }
     mr_buffer defines = head_defines(&self->op);

@@ -1,5 +1,4 @@
-/* The delta operator: one kernel for the sequences that decode, and three for those that prefill.
- */
+/* The delta operator: one kernel for sequences that decode, and three for those that prefill. */
 #include "backend/cuda/compiler.h"
 #include "backend/cuda/memory.h"
 

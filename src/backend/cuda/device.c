@@ -97,7 +97,13 @@ static mr_status finish_preparing(mr_device *device, mr_error *err)
 {
     mr_gpu *gpu = mr_gpu_enter(device);
     MR_TRY(mr_gpu_settle(gpu, err));
-    return mr_tune(gpu, err);
+    /* Trials are recorded, which a caller's stream may not allow. They end before this returns. */
+    CUstream stream = gpu->stream;
+    gpu->stream = gpu->own_stream;
+    mr_status status = mr_tune(gpu, err);
+    if (status == MR_OK) status = wait_for_stream(device, err);
+    gpu->stream = stream;
+    return status;
 }
 
 static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands *operands,

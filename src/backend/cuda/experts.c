@@ -1,13 +1,11 @@
 /* The experts operator. After the router's linear, a few tokens stream just their own experts, in
- * two kernels; more are grouped by expert for the tiled product. The host never learns the routing.
- */
+ * two kernels; more are grouped by expert for the tiled product. The host never sees a routing. */
 #include "backend/cuda/memory.h"
 #include "backend/cuda/product.h"
 
 enum { STREAMED_TOKENS = 4, MOST_CHOICES = 32 };
 
-/* Uses of one expert in a tile: small for decode batches, where most experts have few, and large.
- */
+/* Uses of one expert in a tile: few for decode batches, where most experts have few, or many. */
 static const int32_t TILE_USES[] = {16, 64};
 
 /* One of the two products, for all experts. */
@@ -186,6 +184,7 @@ static mr_status prepare_side(side *s, const experts *self, mr_gpu *gpu, const m
 /* Rows too long to stream leave even one token to the tiles. */
 static mr_status prepare_streams(experts *self, mr_gpu *gpu, const mr_op *op, mr_error *err)
 {
+    if (gpu->config.deterministic) return MR_OK; /* streams add in another order than tiles */
     side *sides[] = {&self->up, &self->down};
     for (size_t i = 0; i < MR_COUNT(sides); i++)
         if (!mr_route_expert_stream(&sides[i]->stream, gpu, &sides[i]->shape, self->n_choices))

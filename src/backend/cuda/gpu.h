@@ -92,6 +92,12 @@ static inline mr_gpu *mr_gpu_enter(mr_device *device)
     return gpu;
 }
 
+/* wgmma exists on sm_90 alone, and only in a binary made for it. */
+static inline bool mr_gpu_is_hopper(const mr_gpu *gpu)
+{
+    return gpu->arch == 90 && gpu->card.arch == 90;
+}
+
 static inline CUdeviceptr mr_address(const void *pointer)
 {
     return (uintptr_t)pointer;

@@ -89,6 +89,7 @@ static mr_status prepare_product(mr_product *product, mr_gpu *gpu, const mr_op *
                            shape.matrix.rows * sizeof(float), err));
     shape.bias = l->bias != NULL;
     shape.capped = l->cap != 0;
+    shape.fixed_order = gpu->config.deterministic;
     product->cap = l->cap;
     shape.output_aligned = (shape.output_pitch | first_row | mr_product_outputs(&shape)) % 8 == 0;
     shape.input = (mr_input_step){
@@ -110,7 +111,7 @@ static mr_status prepare_product(mr_product *product, mr_gpu *gpu, const mr_op *
 static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
                      const mr_batch *batch, mr_error *err)
 {
-    const linear *self = (const linear *)prepared;
+    const linear *self = (const linear *)prepared, *next = (const linear *)operands->next_linear;
     char *output = self->gate ? gpu->scratch[MR_SCRATCH_PARTS].memory : operands->output;
     mr_product_operands each = {
         .x = operands->input,
@@ -122,6 +123,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     for (int32_t i = 0; i < self->n_products; i++) {
         const mr_product *product = &self->products[i];
         each.output = output + self->offsets[i];
+        if (next) each.next = i + 1 < self->n_products ? product[1].matrix : next->products->matrix;
         MR_TRY(mr_route_run(gpu, &product->plan->routes[mr_size_of(each.n_tokens)], product, &each,
                             err));
     }

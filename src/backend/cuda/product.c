@@ -15,7 +15,7 @@ static bool takes_codes(const mr_route *route)
 /* cuBLASLt can store or add sums that need nothing more. */
 static bool leaves_sums(const mr_route *route, const mr_product_shape *shape)
 {
-    if (route->kind < MR_ROUTE_BLAS) return route->splits > 1;
+    if (route->kind < MR_ROUTE_BLAS) return route->splits > 1 && !route->hopper;
     bool scaled = route->kind == MR_ROUTE_BLAS || route->kind == MR_ROUTE_BLAS_SCALED;
     return !scaled || shape->bias || shape->capped || shape->step == MR_OUTPUT_GATED ||
            !shape->output_aligned;
@@ -106,6 +106,9 @@ mr_status mr_route_prepare_as(mr_route *route, mr_gpu *gpu, const mr_product_sha
                      route->stages, route->blocks, route->fused);
     mr_buffer_printf(defines, "TOKEN_FACTORS=%d ", mr_scheme_scales_tokens(shape->input.scheme));
     if (route->kind == MR_ROUTE_STREAM) mr_input_step_define(defines, &shape->input);
+    if (route->kind == MR_ROUTE_TILED)
+        mr_buffer_printf(defines, "TILES=%d HOPPER=%d RESIDENT=%d ", route->tiles, route->hopper,
+                         route->shared_bytes <= gpu->paired_shared_bytes ? 2 : 1);
     MR_TRY(mr_kernel_request(&route->product, gpu, kernel, defines, route->warps,
                              route->shared_bytes, err));
     if (route->kind == MR_ROUTE_STREAM) mr_kernel_spread(route->product);
@@ -193,6 +196,33 @@ static mr_grid grid_of(const mr_route *route, const mr_product_shape *shape, int
     return (mr_grid){MR_DIVIDE_UP(mr_product_outputs(shape), route->warps), token_blocks, 1};
 }
 
+/* What a multiprocessor fetches into L2 for the next matrix as a kernel ends, and for its own while
+ * it takes in x. More than DRAM delivers in a microsecond would hold up the activations. */
+enum { AHEAD_BYTES = 32 << 10, OWN_BYTES = 24 << 10 };
+
+/* The pieces are evenly spread over the matrix, so that they are of use to all of its blocks. */
+static mr_ahead_arguments plan_ahead(const mr_gpu *gpu, const mr_matrix *matrix, size_t warps,
+                                     size_t skipped, size_t wanted)
+{
+    enum { LINE = 128 };
+    size_t stride = (size_t)matrix->format.rows * matrix->format.pitch / warps / LINE * LINE;
+    size_t multiprocessors = gpu->card.multiprocessors;
+    size_t begin = MR_MIN(skipped * multiprocessors / warps / LINE * LINE, stride);
+    size_t size = MR_MIN(wanted * multiprocessors / warps / LINE * LINE, stride - begin);
+    return (mr_ahead_arguments){matrix->arrays.elements + begin, stride, size};
+}
+
+/* Many blocks keep DRAM busy by themselves, and so does attention, which follows a plain store. */
+static void plan_fetches(mr_product_arguments *a, const mr_gpu *gpu, const mr_route *route,
+                         const mr_product *product, const mr_matrix *next, mr_grid grid)
+{
+    size_t blocks = (size_t)grid.x * grid.y * grid.z, warps = blocks * route->warps;
+    if (!next || blocks > 4 * (size_t)gpu->card.multiprocessors) return;
+    a->ahead = plan_ahead(gpu, next, warps, 0, AHEAD_BYTES);
+    if (product->plan->shape.step != MR_OUTPUT_STORE)
+        a->own = plan_ahead(gpu, product->matrix, warps, AHEAD_BYTES, OWN_BYTES);
+}
+
 mr_status mr_route_begin(mr_product_arguments *a, mr_gpu *gpu, const mr_route *route,
                          const mr_product *product, const mr_product_operands *operands,
                          mr_error *err)
@@ -224,9 +254,13 @@ mr_status mr_route_run(mr_gpu *gpu, const mr_route *route, const mr_product *pro
     const mr_product_shape *shape = &product->plan->shape;
     mr_product_arguments a;
     MR_TRY(mr_route_begin(&a, gpu, route, product, operands, err));
-    MR_TRY(route->product
-               ? mr_launch(gpu, route->product, grid_of(route, shape, a.n_tokens), &a, err)
-               : run_blas(gpu, route, shape, &a, err));
+    if (route->product) {
+        mr_grid grid = grid_of(route, shape, a.n_tokens);
+        plan_fetches(&a, gpu, route, product, operands->next, grid);
+        MR_TRY(mr_launch(gpu, route->product, grid, &a, err));
+    } else {
+        MR_TRY(run_blas(gpu, route, shape, &a, err));
+    }
     if (!route->output) return MR_OK;
     return mr_launch(gpu, route->output, mr_output_grid(shape, a.n_tokens), &a, err);
 }

@@ -30,7 +30,8 @@ typedef struct mr_product_shape {
     mr_gate gate;
     mr_float_type output_type;
     int32_t output_pitch;
-    bool bias, capped, unused;
+    bool bias, capped;
+    bool fixed_order;    /* a token's sums have the same bits by every route */
     bool output_aligned; /* its rows are whole runs of 8, aligned to 16 bytes */
 } mr_product_shape;
 
@@ -54,10 +55,12 @@ typedef struct mr_route {
     mr_route_kind kind;
     int32_t tokens;               /* in a block */
     int32_t warps, width, stages; /* a stage is `width` columns */
+    int32_t tiles;                /* of 16 rows, for each warp of a tiled product */
     int32_t blocks, splits;       /* along the rows, and along the columns */
     int32_t shared_bytes;
-    int32_t rank;                                 /* among cuBLASLt's suggestions */
-    bool fused;                                   /* the product runs the input step itself */
+    int32_t rank; /* among cuBLASLt's suggestions */
+    bool fused;   /* the product runs the input step itself */
+    bool hopper;  /* a tiled product uses wgmma, and adds up its own splits */
     mr_kernel *input, *expand, *product, *output; /* NULL where there is none */
 } mr_route;
 
@@ -115,6 +118,7 @@ typedef struct mr_product_operands {
     const int32_t *picked_rows;
     void *output;
     int32_t n_tokens;
+    const mr_matrix *next; /* as mr_operands.next_linear */
 } mr_product_operands;
 
 mr_status mr_route_run(mr_gpu *gpu, const mr_route *route, const mr_product *product,

@@ -68,7 +68,7 @@ static bool fit_stream(mr_route *route, const mr_product_shape *shape, int32_t m
             sums = 0;
     for (route->blocks = MR_MIN(wave, MR_DIVIDE_UP(outputs, 2));; route->blocks += wave) {
         int32_t tiles = MR_DIVIDE_UP(MR_DIVIDE_UP(outputs, route->blocks), tile_outputs(shape));
-        sums = (tiles + route->warps - 1) * route->tokens * 16 * (int32_t)sizeof(float);
+        sums = (tiles + route->warps - 1) * route->tokens * 16 * (int32_t)sizeof(float) + 2 * tiles;
         if (sums <= budget / 5 || tiles == 1) break;
     }
     int32_t steps = MR_DIVIDE_UP(MR_DIVIDE_UP(matrix->columns, route->width), route->splits);
@@ -83,7 +83,6 @@ static bool fit_stream(mr_route *route, const mr_product_shape *shape, int32_t m
 typedef struct stream_style {
     int32_t warps, row_bytes; /* of a slab */
     int32_t ring_bytes;
-    bool lean; /* once the columns have to be split, split them until the next kernel fits too */
 } stream_style;
 
 /* Leaves room for the next kernel if it can, and splits the columns only if it must. */
@@ -97,9 +96,7 @@ static bool plan_stream(mr_route *route, const mr_gpu *gpu, const mr_product_sha
                         .splits = 1,
                         .width = style.row_bytes * 8 / mr_code_bits(matrix->code)};
     while (!fit_stream(route, shape, multiprocessors, gpu->paired_shared_bytes, style.ring_bytes)) {
-        if ((route->splits == 1 || !style.lean) &&
-            fit_stream(route, shape, multiprocessors, gpu->shared_bytes, style.ring_bytes))
-            break;
+        if (fit_stream(route, shape, multiprocessors, gpu->shared_bytes, style.ring_bytes)) break;
         if (++route->splits > MR_DIVIDE_UP(matrix->columns, route->width)) return false;
     }
     bool ready =
@@ -116,18 +113,42 @@ static stream_style default_style(const mr_matrix_format *matrix)
 {
     bool wide =
         matrix->code != MR_CODE_TABLE4 && (matrix->pitch % 256 == 0 || matrix->pitch > 2048);
-    return (stream_style){8, wide ? 256 : 128, 80 << 10, true};
+    return (stream_style){8, wide ? 256 : 128, 80 << 10};
 }
 
+/* The x of several tokens leaves no room for another stream. But decode attention takes less than
+ * half of a multiprocessor, so short rings still let it start early, and spread out. */
+static bool plan_beside_attention(mr_route *route, const list *l)
+{
+    const mr_gpu *gpu = l->gpu;
+    stream_style usual = default_style(&l->shape->matrix), lean = {8, 128, 52 << 10};
+    int32_t n = gpu->card.multiprocessors, room = gpu->paired_shared_bytes + (10 << 10);
+    return gpu->arch >= 90 && plan_stream(route, gpu, l->shape, l->tokens, n, usual) &&
+           route->shared_bytes > room && plan_stream(route, gpu, l->shape, l->tokens, n, lean) &&
+           route->splits == 1 && route->shared_bytes <= room;
+}
+
+static int32_t ring_columns(const mr_route *route)
+{
+    return route->stages * route->width;
+}
+
+/* With 8 bits or more, the largest rings that leave room for the next kernel were the fastest in a
+ * whole step on an H200, by up to 3%. */
 static void add_streams(list *l)
 {
-    const stream_style styles[] = {
-        default_style(&l->shape->matrix), {8, 128, 96 << 10, true}, {8, 256, 112 << 10, false}};
-    mr_route route;
+    const mr_matrix_format *matrix = &l->shape->matrix;
+    const stream_style styles[] = {default_style(matrix), {8, 256, 100 << 10}, {8, 128, 100 << 10}};
+    mr_route route, *first = &l->routes[0];
+    if (plan_beside_attention(&route, l)) add(l, &route);
     for (size_t i = 0; i < MR_COUNT(styles); i++)
         if (plan_stream(&route, l->gpu, l->shape, l->tokens, l->gpu->card.multiprocessors,
                         styles[i]))
             add(l, &route);
+    for (mr_route *r = first + 1; r < first + l->count && mr_code_bits(matrix->code) >= 8; r++)
+        if (r->shared_bytes <= l->gpu->paired_shared_bytes && r->splits == 1 &&
+            ring_columns(r) > ring_columns(first))
+            route = *r, *r = *first, *first = route;
 }
 
 bool mr_route_expert_stream(mr_route *route, const mr_gpu *gpu, const mr_product_shape *shape,
@@ -145,53 +166,106 @@ static int32_t narrow_width(const mr_matrix_format *matrix)
     return mr_code_bits(matrix->code) == 16 ? 64 : 128;
 }
 
-/* `route` has its tokens, warps and width, and gains the rest but for its splits. */
-static bool plan_tiled(mr_route *route, const mr_product_shape *shape, int32_t budget)
+typedef struct tile_style {
+    int32_t warps, tiles, width;
+    int32_t blocks_each; /* the columns are split until a multiprocessor has about so many */
+    bool alone;          /* a block may take all the shared memory */
+    bool hopper;
+} tile_style;
+
+static bool plan_tiled(mr_route *route, const mr_product_shape *shape, int32_t tokens,
+                       tile_style style, int32_t budget)
 {
-    route->kind = MR_ROUTE_TILED;
-    route->blocks = MR_DIVIDE_UP(mr_product_outputs(shape), 2 * route->warps * tile_outputs(shape));
-    int32_t stage = slab_bytes(&shape->matrix, 32 * route->warps, route->width) +
-                    2 * route->tokens * route->width;
-    route->stages = MR_MIN(budget / stage, 6);
-    route->shared_bytes = route->stages * stage;
-    return route->stages >= 2;
+    bool hopper = style.hopper;
+    int32_t tiles = style.warps * style.tiles, x = 2 * tokens * style.width;
+    int32_t stage = slab_bytes(&shape->matrix, 16 * tiles, style.width) + x;
+    int32_t spare = hopper ? x : 0, sums = hopper ? tokens * (16 * tiles + 4) * 4 : 0;
+    *route = (mr_route){
+        .kind = MR_ROUTE_TILED,
+        .hopper = hopper,
+        .tokens = tokens,
+        .warps = style.warps,
+        .tiles = style.tiles,
+        .width = style.width,
+        .stages = MR_MIN((budget - spare) / stage, 6),
+        .blocks = MR_DIVIDE_UP(mr_product_outputs(shape), tiles * tile_outputs(shape)),
+        .splits = 1,
+    };
+    route->shared_bytes = MR_MAX(route->stages * stage + spare, sums);
+    return route->stages >= 2 && route->shared_bytes <= budget;
 }
 
-/* Splits the columns until there are about `blocks_each` blocks for each multiprocessor. */
-static void add_tiled(list *l, int32_t warps, int32_t width, int32_t blocks_each)
+static int32_t splits_for(const list *l, int32_t blocks, int32_t blocks_each)
 {
-    mr_route route = {.tokens = MR_MIN(MR_MAX(l->tokens, 8), 64), .warps = warps, .width = width};
-    if (!plan_tiled(&route, l->shape,
-                    blocks_each > 1 ? l->gpu->paired_shared_bytes : l->gpu->shared_bytes))
+    int32_t most = MR_MIN(l->shape->matrix.columns / 512, 8);
+    return MR_MAX(1, MR_MIN(blocks_each * l->gpu->card.multiprocessors / blocks, most));
+}
+
+/* A fixed order takes the splits that suit a few tokens in blocks of 128 rows, for any number. */
+static void add_tiled(list *l, tile_style style)
+{
+    int32_t tokens = MR_MIN(MR_MAX(l->tokens, 8), style.hopper ? 128 : 64);
+    mr_route route;
+    if (!plan_tiled(&route, l->shape, tokens, style,
+                    style.alone ? l->gpu->shared_bytes : l->gpu->paired_shared_bytes))
         return;
-    int32_t blocks = route.blocks * MR_DIVIDE_UP(l->tokens, route.tokens);
-    int32_t most_splits = MR_MIN(l->shape->matrix.columns / 512, 8);
     route.splits =
-        MR_MAX(1, MR_MIN(blocks_each * l->gpu->card.multiprocessors / blocks, most_splits));
-    snprintf(route.name, sizeof route.name, "tiled-%dx%dx%d/%d", 32 * warps, route.tokens, width,
-             route.splits);
+        l->shape->fixed_order
+            ? splits_for(l, MR_DIVIDE_UP(l->shape->matrix.rows, 128), 1)
+            : splits_for(l, route.blocks * MR_DIVIDE_UP(l->tokens, tokens), style.blocks_each);
+    snprintf(route.name, sizeof route.name, "%s-%dx%dx%dx%d/%d", style.hopper ? "wgmma" : "tiled",
+             style.warps, 16 * style.tiles, tokens, style.width, route.splits);
     add(l, &route);
 }
 
-/* At 4 bits a narrow stage takes only 64 bytes of each row, which DRAM serves poorly. */
-static void add_tiles(list *l)
+/* A warp takes two tiles; four took more registers than they saved in loads of x. At 4 bits a
+ * narrow stage takes only 64 bytes of each row, which DRAM serves poorly. */
+static void add_plain_tiles(list *l)
 {
     int32_t narrow = narrow_width(&l->shape->matrix);
     int32_t width = mr_code_bits(l->shape->matrix.code) == 4 ? 2 * narrow : narrow;
-    add_tiled(l, 4, width, 2);
-    add_tiled(l, 8, width, 1);
-    add_tiled(l, 4, narrow, 2);
-    add_tiled(l, 2, narrow, 2);
+    add_tiled(l, (tile_style){4, 2, width, .blocks_each = 2});
+    if (mr_gpu_is_hopper(l->gpu)) return;
+    add_tiled(l, (tile_style){8, 2, width, .blocks_each = 1, .alone = true});
+    add_tiled(l, (tile_style){4, 2, narrow, .blocks_each = 2});
+    add_tiled(l, (tile_style){2, 2, narrow, .blocks_each = 2});
+}
+
+/* The defaults are from whole steps of Llama-3.1-8B on an H200. Large clusters are placed unevenly,
+ * so only long rows repay a second block for each multiprocessor. */
+static void add_hopper_tiles(list *l)
+{
+    const mr_matrix_format *matrix = &l->shape->matrix;
+    int32_t width = narrow_width(matrix), each = matrix->columns >= 8192 ? 2 : 1;
+    if (l->shape->fixed_order && mr_matrix_is_plain(matrix))
+        add_tiled(l, (tile_style){4, l->tokens < 64 ? 1 : 2, width, 1, .hopper = true});
+    add_tiled(l, (tile_style){8, 1, width, each, .hopper = true});
+    add_tiled(l, (tile_style){l->tokens > 64 ? 8 : 4, l->tokens > 64 ? 2 : 1, width, 1,
+                              .alone = l->tokens > 64, .hopper = true});
+    if (l->tokens <= 64) add_tiled(l, (tile_style){4, 1, width, 2, .hopper = true});
+}
+
+/* For up to 16 tokens decoding is most of the work, and mma's own order makes that cheaper. Nothing
+ * promises that it rounds as wgmma does, so a fixed order keeps to one of them. */
+static void add_tiles(list *l)
+{
+    bool hopper = mr_gpu_is_hopper(l->gpu);
+    if (!hopper || (l->tokens <= 16 && !l->shape->fixed_order)) add_plain_tiles(l);
+    if (hopper) add_hopper_tiles(l);
 }
 
 bool mr_route_expert_tiles(mr_route *route, const mr_gpu *gpu, const mr_product_shape *shape,
                            int32_t uses)
 {
-    *route =
-        (mr_route){.tokens = uses, .warps = 4, .width = narrow_width(&shape->matrix), .splits = 1};
+    /* For a few uses the plain product is the quicker one, by 9% for gpt-oss on an H200. */
+    bool hopper = mr_gpu_is_hopper(gpu) && (uses > 16 || gpu->config.deterministic);
+    tile_style style = {.warps = hopper ? 8 : 4,
+                        .tiles = hopper ? 1 : 2,
+                        .width = narrow_width(&shape->matrix),
+                        .hopper = hopper};
     /* Two blocks for each multiprocessor, with their lists of uses. */
     return suits_tensor_cores(&shape->matrix) &&
-           plan_tiled(route, shape, gpu->paired_shared_bytes - 1024);
+           plan_tiled(route, shape, uses, style, gpu->paired_shared_bytes - 1024);
 }
 
 /* ---- cuBLASLt -------------------------------------------------------------------------------- */
@@ -215,7 +289,7 @@ static void add_fp8_blas(list *l)
         (scheme != MR_INPUT_E4M3_TOKEN && scheme != MR_INPUT_E4M3_STATIC))
         return;
     /* Scaling by rows came with CUDA 12.9. The library is still loading, but NVRTC came with it. */
-    if (l->gpu->arch == 90 && l->gpu->card.arch == 90 && l->gpu->nvrtc.library.version >= 12090)
+    if (mr_gpu_is_hopper(l->gpu) && l->gpu->nvrtc.library.version >= 12090)
         add_blas(l, MR_ROUTE_BLAS_SCALED, "cublaslt-fp8-scaled", 2);
     add_blas(l, MR_ROUTE_BLAS_FP8, "cublaslt-fp8", 2);
 }
@@ -240,6 +314,13 @@ int mr_routes_list(mr_route routes[MR_MOST_ROUTES], const mr_gpu *gpu,
     list l = {routes, 0, gpu, shape, 1 << size};
     bool ours = suits_tensor_cores(&shape->matrix), plain = mr_matrix_is_plain(&shape->matrix);
     mr_route portable = mr_route_portable();
+    if (shape->fixed_order) {
+        if (ours)
+            add_tiles(&l);
+        else
+            add(&l, &portable);
+        return l.count;
+    }
     if (l.tokens <= STREAM_TOKENS) {
         if (ours) add_streams(&l);
         add(&l, &portable);
@@ -249,10 +330,9 @@ int mr_routes_list(mr_route routes[MR_MOST_ROUTES], const mr_gpu *gpu,
     add_fp8_blas(&l);
     if (ours && !plain && l.tokens <= TILED_TOKENS) add_tiles(&l);
     add_blas(&l, MR_ROUTE_BLAS, "cublaslt", plain ? MR_BLAS_RANKS : 1);
-    if (ours && l.tokens <= (plain ? 32 : 4 * TILED_TOKENS))
-        add_tiled(&l, 4, narrow_width(&shape->matrix), 2);
-    add_nvfp4_blas(
-        &l); /* never the default: no such card has run it, so it has to pass the tuner */
+    if (ours && l.tokens <= (plain ? 1 : 4) * TILED_TOKENS) add_tiles(&l);
+    /* Never the default: no such card has run it, so it has to pass the tuner. */
+    add_nvfp4_blas(&l);
     if (l.tokens <= 64) add(&l, &portable);
     return l.count;
 }

@@ -127,7 +127,8 @@ mr_status mr_gpu_sample(mr_device *device, mr_sampler *sampler, const float *log
         a->slices = gpu->scratch[MR_SCRATCH_SUMS].memory;
         a->tickets = gpu->scratch[MR_SCRATCH_TICKETS].memory;
         int32_t slices = MR_MIN(MR_DIVIDE_UP(sampler->vocabulary, SLICE_LOGITS), MOST_SLICES);
-        slices = MR_MAX(1, MR_MIN(slices, gpu->card.multiprocessors / n_draws));
+        if (!gpu->config.deterministic) /* the slices decide the order of a softmax's sum */
+            slices = MR_MAX(1, MR_MIN(slices, gpu->card.multiprocessors / n_draws));
         MR_TRY(mr_launch(gpu, sampler->kernel, (mr_grid){slices, n_draws, 1}, a, err));
     }
     return MR_CU(gpu, err, cuEventRecord, sampler->done, gpu->stream);

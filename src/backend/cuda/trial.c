@@ -90,10 +90,14 @@ typedef struct product_runs {
 static mr_status run_products(mr_gpu *gpu, void *context, mr_error *err)
 {
     const product_runs *runs = context;
+    mr_product_operands operands = runs->operands;
     const mr_product *product = runs->plan->products;
-    for (int i = 0; i < runs->count;
-         i++, product = product->next ? product->next : runs->plan->products)
-        MR_TRY(mr_route_run(gpu, runs->route, product, &runs->operands, err));
+    for (int i = 0; i < runs->count; i++) {
+        const mr_product *next = product->next ? product->next : runs->plan->products;
+        operands.next = next->matrix;
+        MR_TRY(mr_route_run(gpu, runs->route, product, &operands, err));
+        product = next;
+    }
     return MR_OK;
 }
 

@@ -53,8 +53,7 @@ mr_status mr_plan_choose(mr_gpu *gpu, mr_plan *plan, mr_error *err)
 }
 
 /* Picks among candidates, the default first, and writes that into `entry` and the profile. A time
- * that is infinite belongs to one that failed or disagreed. `seconds` is NULL if none was measured.
- */
+ * that is infinite belongs to one that failed or disagreed. `seconds` is NULL if none ran. */
 static int decide(mr_gpu *gpu, json_t *entry, const char *const *names, const double *seconds,
                   int count)
 {
@@ -92,8 +91,7 @@ static json_t *product_entry(const mr_plan *plan, int size)
                      "columns", plan->shape.matrix.columns, "tokens", 1 << size);
 }
 
-/* Lists a size's candidates and asks for their kernels, with the portable one's to check them by.
- */
+/* Lists a size's candidates and asks for their kernels, and the portable one to check them by. */
 static mr_status prepare_candidates(mr_route routes[MR_MOST_ROUTES], int *count, mr_route *portable,
                                     mr_gpu *gpu, const mr_plan *plan, int size, mr_error *err)
 {
@@ -147,7 +145,7 @@ static mr_status tune_attention(bool *changed, mr_gpu *gpu, mr_attention_plan *p
 {
     enum { CONTEXT = 640, COUNT = 5 };
     const mr_attention_op *op = &plan->users->op.attention;
-    if (plan->tuned || !op->n_heads || gpu->config.attention != MR_ATTENTION_AUTO) return MR_OK;
+    if (plan->tuned || !plan->decode || gpu->config.attention != MR_ATTENTION_AUTO) return MR_OK;
     plan->tuned = true;
     int32_t shape[] = {op->n_heads,    op->n_kv_heads,       op->head_size,
                        op->cache.type, op->cache.block_size, op->window};
@@ -184,8 +182,7 @@ mr_status mr_tune(mr_gpu *gpu, mr_error *err)
 {
     mr_tuning mode = gpu->config.tuning;
     if (mode == MR_TUNING_OFF) return MR_OK;
-    /* A round that has begun cannot be cut short, so none begins in the last third of the budget.
-     */
+    /* A round that has begun cannot be cut short, so none begins in the budget's last third. */
     double deadline = mode == MR_TUNING_FULL ? INFINITY : mr_now() + STARTUP_SECONDS * 2 / 3;
     bool changed = false;
     mr_status status = MR_OK;

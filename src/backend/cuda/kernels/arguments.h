@@ -36,6 +36,12 @@ typedef struct mr_merge_arguments {
     float scale;
 } mr_merge_arguments;
 
+/* Weights to bring into L2: `size` bytes for each warp, `stride` apart. */
+typedef struct mr_ahead_arguments {
+    const unsigned char *base; /* NULL outside a model's step */
+    unsigned stride, size;
+} mr_ahead_arguments;
+
 /* For the three products and for the output kernel. */
 typedef struct mr_product_arguments {
     mr_matrix_arguments matrix;
@@ -46,6 +52,7 @@ typedef struct mr_product_arguments {
     float factor; /* the output kernel's, where there are no token factors */
     float cap;
     int n_tokens;
+    mr_ahead_arguments own, ahead; /* of this matrix, and of the next */
 } mr_product_arguments;
 
 typedef struct mr_choice {
@@ -97,8 +104,9 @@ typedef struct mr_attention_arguments {
     /* Decode only. A partition of 0 cuts a context evenly, into up to `filling` parts of about
      * `least` tokens or more. */
     int partition, threshold, least, filling;
-    float *partials;
-    unsigned *tickets;
+    int written; /* cache_write has stored the keys and values */
+    int in_step; /* of a model, so that the next kernel may start at once */
+    void *mail;  /* between the splits; zero between kernels */
 } mr_attention_arguments;
 
 #define MR_DELTA_CHUNK 64 /* tokens */

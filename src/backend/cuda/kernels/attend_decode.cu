@@ -4,22 +4,16 @@
  *          the wait, so a short context is in shared memory by the time that its query exists.
  * Block    (up to 8 query heads of one KV head, sequence, split). The grid is fixed, and a block
  *          works out from the sequence's length what is its to do, so one graph serves every
- * length. A short context is direct: split 0 does it all. A longer one is cut into partitions that
- *          the splits take in turn, and the last block to finish merges their results, in order.
+ *          length. A short context is direct: split 0 does it all. A longer one is cut into
+ *          partitions that the splits take in turn, and the last split merges the results in order.
  * Warp     Takes every WARPS-th tile of 16 tokens through a ring of its own. Tokens are on the
  *          16-row side of the mma and heads on the narrow one, for scores and for values alike.
  *          The new token is one more tile, made in shared memory, whose 16 rows are all one row.
  * Defines  Those of heads.cuh; WARPS; SLOTS, each of 16 keys or 16 values. */
-#include "heads.cuh"
+#include "partials.cuh"
 
-constexpr int BUNDLES = divide_up(SHARING, 8), BUNDLE_HEADS = SHARING < 8 ? SHARING : 8;
 constexpr int PITCH = CACHE_ROW | 16;  /* an odd number of chunks keeps ldmatrix off one bank */
 constexpr int STRIPS = HEAD_SIZE / 16; /* of 16 columns */
-
-/* Attention over some of the tokens: the answer is weighted / mass. */
-struct alignas(16) Partial {
-    float weighted[HEAD_SIZE], largest, mass;
-};
 
 struct Shared {
     union {
@@ -31,6 +25,12 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
 
+/* Whether the token's own key and value are in the cache already. */
+INLINE bool is_cached(const mr_attention_arguments &a)
+{
+    return READS_ONLY || a.written;
+}
+
 constexpr int LONG_TILES = 128; /* this much is worth a split even on a card that is full */
 
 /* The cached tokens [begin, end) of a sequence, and this block's tiles of them. */
@@ -39,7 +39,7 @@ struct Work {
 
     INLINE Work(const mr_attention_arguments &a, int position)
     {
-        begin = window_start(position), end = position + READS_ONLY;
+        begin = window_start(position), end = position + is_cached(a);
         int n_tiles = divide_up(end, 16) - begin / 16, grid = gridDim.z;
         int parts = max(min(divide_up(16 * n_tiles, a.least), a.filling), n_tiles / LONG_TILES);
         partition =
@@ -56,6 +56,25 @@ struct Work {
     }
 };
 
+/* The card widens FP8 to f16 in one instruction, and to bf16 in four. A query that f16 cannot hold
+ * would give NaN, but is over a hundred times the largest key that FP8 can. */
+constexpr Type OPERAND = FP8_CACHE ? F16 : ACTIVATION;
+
+/* Bytes 0 and 2, and bytes 1 and 3, as two pairs. */
+INLINE uint2 widen_by_turns(u32 codes)
+{
+#if __CUDA_ARCH__ >= 890
+    uint2 pairs;
+    asm("{\n\t.reg .b16 low, high;\n\tmov.b32 {low, high}, %2;\n\t"
+        "cvt.rn.f16x2.e4m3x2 %0, low;\n\tcvt.rn.f16x2.e4m3x2 %1, high;\n}"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(__byte_perm(codes, 0, 0x3120)));
+    return pairs;
+#else
+    return {pair_from_odd_bytes<F16, E4M3>(codes << 8), pair_from_odd_bytes<F16, E4M3>(codes)};
+#endif
+}
+
 /* Sixteen columns of a tile as an mma's first operand: keys as they lie, values transposed. FP8
  * bytes pair up with their next neighbour but one, which query_operand() and column_of() follow. */
 template <Role ROLE> INLINE uint4 cache_operand(const u8 *tile, int pitch, int strip)
@@ -67,12 +86,9 @@ template <Role ROLE> INLINE uint4 cache_operand(const u8 *tile, int pitch, int s
         return ROLE == KEY ? m : uint4{m.x, m.z, m.y, m.w};
     }
     uint2 m = load_two_matrices<ROLE == VALUE>(tile + lane % 16 * pitch + 16 * strip);
-    u32 even[] = {pair_from_odd_bytes<ACTIVATION, E4M3>(m.x << 8),
-                  pair_from_odd_bytes<ACTIVATION, E4M3>(m.y << 8)};
-    u32 odd[] = {pair_from_odd_bytes<ACTIVATION, E4M3>(m.x),
-                 pair_from_odd_bytes<ACTIVATION, E4M3>(m.y)};
-    return ROLE == KEY ? uint4{even[0], even[1], odd[0], odd[1]}
-                       : uint4{even[0], odd[0], even[1], odd[1]};
+    uint2 upper = widen_by_turns(m.x), lower = widen_by_turns(m.y);
+    return ROLE == KEY ? uint4{upper.x, lower.x, upper.y, lower.y}
+                       : uint4{upper.x, upper.y, lower.x, lower.y};
 }
 
 INLINE uint2 query_operand(const u16 *query, int strip)
@@ -80,8 +96,8 @@ INLINE uint2 query_operand(const u16 *query, int strip)
     auto pairs = reinterpret_cast<const u32 *>(query + 16 * strip);
     int t = threadIdx.x % 4;
     if (!FP8_CACHE) return {pairs[t], pairs[t + 4]};
-    return {__byte_perm(pairs[2 * t], pairs[2 * t + 1], 0x5410),
-            __byte_perm(pairs[2 * t], pairs[2 * t + 1], 0x7632)};
+    float2 front = unpair<ACTIVATION>(pairs[2 * t]), back = unpair<ACTIVATION>(pairs[2 * t + 1]);
+    return {pair<OPERAND>(front.x, back.x), pair<OPERAND>(front.y, back.y)};
 }
 
 /* A lane's operands stay in registers, unless the head is so large that its sums need them. */
@@ -130,8 +146,8 @@ struct Softmax {
         float chains[2][4] = {}, p[4];
 #pragma unroll
         for (int strip = 0; strip < STRIPS; strip++)
-            mma<ACTIVATION>(chains[strip % 2], cache_operand<KEY>(keys, pitch, strip),
-                            query[strip].x, query[strip].y);
+            mma<OPERAND>(chains[strip % 2], cache_operand<KEY>(keys, pitch, strip), query[strip].x,
+                         query[strip].y);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             int row = threadIdx.x % 32 / 4 + i / 2 * 8;
@@ -149,16 +165,16 @@ struct Softmax {
 #pragma unroll
             for (auto &sums : weighted) sums[head] *= fade, sums[head + 2] *= fade;
         }
-        return {transpose_matrix(pair<ACTIVATION>(p[0], p[1])),
-                transpose_matrix(pair<ACTIVATION>(p[2], p[3]))};
+        return {transpose_matrix(pair<OPERAND>(p[0], p[1])),
+                transpose_matrix(pair<OPERAND>(p[2], p[3]))};
     }
 
     INLINE void add(const u8 *values, int pitch, uint2 weights)
     {
 #pragma unroll
         for (int strip = 0; strip < STRIPS; strip++)
-            mma<ACTIVATION>(weighted[strip], cache_operand<VALUE>(values, pitch, strip), weights.x,
-                            weights.y);
+            mma<OPERAND>(weighted[strip], cache_operand<VALUE>(values, pitch, strip), weights.x,
+                         weights.y);
     }
 
     INLINE void write(Partial *partials) const
@@ -174,32 +190,6 @@ struct Softmax {
             for (int j = 0; j < 2 * STRIPS; j++)
                 partials[head].weighted[column_of(j / 2, j % 2)] = weighted[j / 2][i + j % 2 * 2];
         }
-    }
-};
-
-/* Four columns of a Partial. */
-struct Quad {
-    float4 weighted = {};
-    float largest = -1e30f, mass = 0;
-
-    INLINE void merge(const Quad &other)
-    {
-        float top = fmaxf(largest, other.largest);
-        float ours = fast_exp2(largest - top), theirs = fast_exp2(other.largest - top);
-        weighted = {weighted.x * ours + other.weighted.x * theirs,
-                    weighted.y * ours + other.weighted.y * theirs,
-                    weighted.z * ours + other.weighted.z * theirs,
-                    weighted.w * ours + other.weighted.w * theirs};
-        mass = mass * ours + other.mass * theirs;
-        largest = top;
-    }
-
-    INLINE void write_answer(u16 *to, float factor, uint2 gates) const
-    {
-        factor /= mass;
-        *reinterpret_cast<uint2 *>(to) = {
-            gated_pair({weighted.x * factor, weighted.y * factor}, gates.x),
-            gated_pair({weighted.z * factor, weighted.w * factor}, gates.y)};
     }
 };
 
@@ -238,48 +228,30 @@ INLINE void make_heads(Shared &shared, const mr_attention_arguments &a, const Bu
 INLINE void merge_and_write(const Shared &shared, const mr_attention_arguments &a,
                             const Bundle &bundle, int n_splits, float factor)
 {
-    constexpr int ACROSS = HEAD_SIZE / 4, AT_ONCE = 8;
     int team = blockIdx.y * gridDim.x + blockIdx.x;
-    auto splits = reinterpret_cast<Partial(*)[BUNDLE_HEADS]>(a.partials) + team * gridDim.z;
+    Letter *letters = static_cast<Letter *>(a.mail) + size_t(team) * (gridDim.z - 1) * LETTERS;
     u16 *output = a.output + (size_t(bundle.sequence) * HEADS + bundle.first) * HEAD_SIZE;
-    auto gates_for = [&](u32 i) {
-        return read_gates(a, bundle.sequence, bundle.first + i / ACROSS, i % ACROSS * 4);
-    };
+    bool is_last = blockIdx.z == n_splits - 1;
 
-    for (u32 i = threadIdx.x; i < bundle.count * ACROSS; i += 32 * WARPS) {
-        uint2 gates = n_splits == 1 ? gates_for(i) : uint2{};
-        Quad total;
+    for (u32 i = threadIdx.x; i < bundle.count * QUADS_ACROSS; i += 32 * WARPS) {
+        u32 head = i / QUADS_ACROSS, quad = i % QUADS_ACROSS;
+        uint2 gates =
+            is_last ? read_gates(a, bundle.sequence, bundle.first + head, 4 * quad) : uint2{};
+        Quad total, parts[WARPS];
 #pragma unroll
         for (int warp = 0; warp < WARPS; warp++) {
-            const Partial &p = shared.warps[warp].partials[i / ACROSS];
-            total.merge(
-                {reinterpret_cast<const float4 *>(p.weighted)[i % ACROSS], p.largest, p.mass});
+            const Partial &p = shared.warps[warp].partials[head];
+            parts[warp] = {reinterpret_cast<const float4 *>(p.weighted)[quad], p.largest, p.mass};
         }
-        if (n_splits == 1) {
-            total.write_answer(output + 4 * i, factor, gates);
+        total.merge(parts);
+        if (!is_last) {
+            letters[blockIdx.z * LETTERS + i].send(total);
             continue;
         }
-        Partial &p = splits[blockIdx.z][i / ACROSS];
-        reinterpret_cast<float4 *>(p.weighted)[i % ACROSS] = total.weighted;
-        if (i % ACROSS == 0) p.largest = total.largest, p.mass = total.mass;
-    }
-    if (n_splits == 1 || !arrives_last(a.tickets + team, n_splits)) return;
-
-    for (u32 i = threadIdx.x; i < bundle.count * ACROSS; i += 32 * WARPS) {
-        uint2 gates = gates_for(i);
-        Quad total;
-        for (int first = 0; first < n_splits; first += AT_ONCE) {
-            Quad quads[AT_ONCE];
-#pragma unroll
-            for (int j = 0; j < AT_ONCE; j++) {
-                const Partial &p = splits[first + j][i / ACROSS];
-                if (first + j < n_splits)
-                    quads[j] = {__ldcg(reinterpret_cast<const float4 *>(p.weighted) + i % ACROSS),
-                                __ldcg(&p.largest), __ldcg(&p.mass)};
-            }
-#pragma unroll
-            for (const Quad &quad : quads) total.merge(quad);
-        }
+        if (n_splits <= 5)
+            receive<4>(total, letters + i, n_splits - 1);
+        else
+            receive<8>(total, letters + i, n_splits - 1);
         total.write_answer(output + 4 * i, factor, gates);
     }
 }
@@ -290,25 +262,34 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     extern __shared__ __align__(128) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    if (a.in_step) admit_next();
     const Bundle bundle;
     const Cache cache(a, bundle.sequence, bundle.kv_head);
     int position = a.positions[bundle.sequence];
     const Work work(a, position);
     if (blockIdx.z >= work.n_splits) return;
-    bool has_fresh = !READS_ONLY && blockIdx.z == work.n_splits - 1;
+    bool has_fresh = !is_cached(a) && blockIdx.z == work.n_splits - 1;
 
-    /* The ring carries keys and values in turn. */
+    /* The ring carries keys and values in turn. The lanes look up the next 32 tiles together, or
+     * else every fetch would wait for its page's number. */
     auto ring = shared.warps[warp].ring;
-    int n_fetched = 0, slot = 0;
+    int n_fetched = 0, slot = 0, firsts, pages;
     auto refill = [&] {
-        int own = n_fetched / 2 * WARPS + warp;
-        if (own < work.n_own)
-            cache.fetch<32, true>(Pitched<PITCH>{ring[slot]}, Role(n_fetched % 2),
-                                  work.first_position(own), work.begin, work.end, lane);
+        int turn = n_fetched / 2, own = turn * WARPS + warp;
+        if (own < work.n_own) {
+            if (n_fetched % 64 == 0) {
+                firsts = work.first_position(min(own + lane * WARPS, work.n_own - 1));
+                pages = cache.page_of_tile(firsts, work.begin, work.end);
+            }
+            cache.fetch_from<32, true>(__shfl_sync(ALL_LANES, pages, turn),
+                                       Pitched<PITCH>{ring[slot]}, Role(n_fetched % 2),
+                                       __shfl_sync(ALL_LANES, firsts, turn), work.begin, work.end,
+                                       lane);
+        }
         commit_copies();
         n_fetched++, slot = slot + 1 < SLOTS ? slot + 1 : 0;
     };
-    if (READS_ONLY) wait_for_inputs(); /* the kernel before may have written this cache */
+    if (is_cached(a)) wait_for_inputs(); /* the kernel before may have written this cache */
 #pragma unroll 1
     for (int i = 0; i < SLOTS; i++) refill();
     Softmax softmax;
@@ -318,7 +299,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     float answer_factor = value_factor(a, bundle.kv_head);
     u8 *own_cache_row = has_fresh ? cache.row(Role(warp % 2), position) : nullptr;
     HeadConstants constants(a, position);
-    if (!READS_ONLY) wait_for_inputs();
+    if (!is_cached(a)) wait_for_inputs();
     make_heads(shared, a, bundle, constants, own_cache_row, has_fresh);
     __syncthreads();
 

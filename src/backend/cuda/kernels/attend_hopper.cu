@@ -3,7 +3,8 @@
  * Bound    The tensor cores, whose full speed only a warpgroup's products reach.
  * Block    Three warpgroups. One gathers tiles of keys and values from their pages into a ring,
  *          widening FP8 on the way. Two attend, each for 64 rows. They take turns at the tensor
- *          cores, so that the softmax of one hides under the products of the other.
+ *          cores, so that the softmax of one hides under the products of the other. With no more
+ *          rows than 64, as in deterministic decoding, the first works alone.
  * Ring     Holds keys 0, keys 1, values 0, keys 2, values 1, ...: a turn starts the scores of the
  *          next tile and then the values of the last, which run while those scores are weighed.
  * Defines  Those of prefill.cuh, with one of TILES and 128 QUERIES; SLOTS, at least 3. */
@@ -125,25 +126,31 @@ INLINE void gather(Shared &shared, const Cache &cache, const Rows &rows, const S
 
 /* ---- Attending ------------------------------------------------------------------------------- */
 
+INLINE int attending_threads(const Rows &rows)
+{
+    return rows.count > QUERIES / 2 ? ATTENDING : GROUP;
+}
+
 /* One of the two warpgroups. */
 struct Attender {
     Shared &shared;
-    int group;
+    int group, threads; /* of those that attend */
     Cursor cursor;
     Softmax softmax;
     uint4 weights[KEYS / 16];
 
-    INLINE Attender(Shared &shared, int group) : shared(shared), group(group)
+    INLINE Attender(Shared &shared, int group, int threads)
+        : shared(shared), group(group), threads(threads)
     {
     }
 
     INLINE void take_turn() const
     {
-        wait_at<ATTENDING>(1 + group);
+        wait_at(1 + group, threads);
     }
     INLINE void pass_turn() const
     {
-        arrive_at<ATTENDING>(2 - group);
+        if (threads == ATTENDING) arrive_at(2 - group, ATTENDING);
     }
 
     INLINE void wait_for_slot() const
@@ -215,7 +222,7 @@ INLINE void attend(Shared &shared, const mr_attention_arguments &a, const Rows &
     fetch_queries(queries, a, rows, top);
     commit_copies();
     const Scoring scoring(a, rows.kv_head);
-    Attender self(shared, warp / 4);
+    Attender self(shared, warp / 4, attending_threads(rows));
     Softmax &softmax = self.softmax;
     auto weigh = [&](int key) {
         softmax.cap(scoring);
@@ -269,16 +276,16 @@ extern "C" __global__ void __launch_bounds__(GROUP + ATTENDING, 1)
     extern __shared__ __align__(1024) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+    const Rows rows(a);
     if (threadIdx.x < SLOTS) {
         shared.filled[threadIdx.x].expect(GROUP);
-        shared.emptied[threadIdx.x].expect(ATTENDING / 32);
+        shared.emptied[threadIdx.x].expect(attending_threads(rows) / 32);
     }
-    const Rows rows(a);
     const Span span(rows);
     const Cache cache(a, rows.sequence, rows.kv_head);
     __syncthreads();
     wait_for_inputs();
-    if (rows.count <= 0) return;
+    if (rows.count <= 0 || 32 * warp >= GROUP + attending_threads(rows)) return;
 
     if (warp < GROUP / 32) {
         shrink_to_registers<GATHERING_REGISTERS>();

@@ -10,8 +10,7 @@
 constexpr bool FP8_CODE = CODE == CODE_E4M3 || CODE == CODE_E5M2;
 constexpr Type FP8_TYPE = CODE == CODE_E4M3 ? E4M3 : E5M2;
 
-/* Pairs hold elements this far apart: (0 1)(2 3).., (0 2)(1 3)(4 6)(5 7) or (0 4)(1 5)(2 6)(3 7).
- */
+/* How far apart a pair lies: (0 1)(2 3).., (0 2)(1 3)(4 6)(5 7) or (0 4)(1 5)(2 6)(3 7). */
 constexpr int PAIR_SPAN = CODE == PLAIN || CODE == TABLE4 ? 1 : 16 / BITS;
 
 INLINE u32 low_halves(u32 a, u32 b)
@@ -22,6 +21,11 @@ INLINE u32 low_halves(u32 a, u32 b)
 INLINE u32 high_halves(u32 a, u32 b)
 {
     return __byte_perm(a, b, 0x7632);
+}
+
+INLINE u32 word_of(uint4 v, int i)
+{
+    return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
 }
 
 INLINE uint4 to_code_order(uint4 v)
@@ -166,6 +170,22 @@ INLINE uint4 decode_scaled(Piece piece, const Cell &cell)
     return map_pairs(pairs, [&](u32 v) { return pair_fma<ACTIVATION>(v, scale, offset); });
 }
 
+/* The same for the two nibbles of one byte of UINT4, which is both byte 0 and byte 2 of `word`. The
+ * high one stays where it is, 16 times too big. bf16 has no room for that beside INTEGER_BASE, so
+ * there they stay subnormal, and come out 64 times too small until they are scaled. */
+INLINE u32 pair_from_nibbles(u32 word, const Cell &cell)
+{
+    constexpr u32 NIBBLES = 0x00F0000F;
+    u32 centred =
+        ACTIVATION == F16
+            ? pair_fma<F16>(mask_and_set(word, NIBBLES, INTEGER_PAIR), pair<F16>(1, 1 / 16.0f),
+                            pair<F16>(-INTEGER_BASE - cell.zero, -INTEGER_BASE / 16 - cell.zero))
+            : pair_fma<BF16>(word & NIBBLES, pair<BF16>(0x1p127f, 0x1p123f),
+                             twice(-cell.zero / 64));
+    return pair_fma<ACTIVATION>(centred, twice(cell.scale * (ACTIVATION == F16 ? 1 : 64)),
+                                twice(cell.offset));
+}
+
 /* A subnormal float's bits count in equal steps, and the tensor cores take subnormals at full
  * speed. So the bare bits of any code, once they lie where a float's would, are its element times
  * 2^-RAW_SHORTFALL: no arithmetic is needed. INT8 comes out 128 too high. */
@@ -195,8 +215,7 @@ INLINE uint4 decode_raw(Piece piece)
     if (BITS != 8) return decode(piece, 0);
 
     if (CODE == INT8) first ^= 0x80808080, last ^= 0x80808080;
-    /* Each byte goes to the low end of a half. FP8 extends its sign, so that one shift places both.
-     */
+    /* Each byte goes to the low end of a half. FP8 extends its sign, so one shift places both. */
     constexpr u32 FRONT = FP8_CODE ? 0x9180 : 0x4140, BACK = FP8_CODE ? 0xB3A2 : 0x4342;
     constexpr int SHIFT = 8 - EXPONENT_BITS<ACTIVATION> + EXPONENT_BITS<FP8_TYPE>;
     uint4 halves = {permute_bytes(first, 0, FRONT), permute_bytes(first, 0, BACK),

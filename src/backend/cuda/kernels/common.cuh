@@ -247,14 +247,36 @@ INLINE u64 mix(u64 bits)
 
 /* ---- Between kernels ------------------------------------------------------------------------- */
 
+/* Lets the next kernel start, as soon as there is room for it. */
+INLINE void admit_next()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 /* With programmatic dependent launch a kernel starts while the one before it runs. Until this call
- * it may read only what no kernel of the step writes, and may write nothing global. The next kernel
- * is let in only afterwards, so at most two are ever resident, and each finds the multiprocessors
- * evenly filled. */
+ * it may read only what no kernel of the step writes, and may write nothing global. Unless it has
+ * been admitted already, the next kernel starts only now, and so finds the last one complete. */
 INLINE void wait_for_inputs()
 {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+    admit_next();
+}
+
+/* Keeps DRAM busy while one kernel writes its results and the next one takes them in. */
+INLINE void read_ahead(const mr_ahead_arguments &ahead)
+{
+#if __CUDA_ARCH__ >= 900
+    u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    u64 warp = (block * blockDim.x + threadIdx.x) / 32;
+    if (ahead.size && threadIdx.x % 32 == 0)
+        asm volatile(
+            "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(ahead.base + warp * ahead.stride),
+            "r"(ahead.size)
+            : "memory");
 #endif
 }
 
@@ -328,8 +350,7 @@ template <int BYTES = 16> INLINE void copy_async(void *to, const void *from, boo
 }
 
 /* The same for data that is read once, which should not push activations and code out of L2. A
- * caller that takes only a NARROW piece of each row, and the next piece soon, has L2 fetch ahead.
- */
+ * caller that takes only a NARROW piece of each row, and the next soon, has L2 fetch ahead. */
 template <bool NARROW = false> INLINE void copy_async_once(void *to, const void *from, bool wanted)
 {
     /* With a cache hint, ptxas 13.0 makes an illegal instruction of a shared address that ends in

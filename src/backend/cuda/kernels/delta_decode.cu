@@ -49,8 +49,7 @@ struct Channel {
     }
 };
 
-/* Of the matrix's four columns with q and k, and of those with each other, before they are scaled.
- */
+/* Of the matrix's four columns with q and k, and of those with each other, before scaling. */
 struct Products {
     float with_q[4] = {}, with_k[4] = {}, qq = 0, kk = 0, qk = 0;
 

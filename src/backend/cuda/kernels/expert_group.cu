@@ -2,8 +2,8 @@
  * token * CHOICES + choice. The last block to finish cuts the groups into tiles.
  *
  * Order    Uses join their expert's list in any order. That changes no result, since a use's sums
- * do not depend on its place in a tile. Defines  Those of routing.cuh; TOKENS, the uses in a tile.
- */
+ *          do not depend on its place in a tile.
+ * Defines  Those of routing.cuh; TOKENS, the uses in a tile. */
 #include "routing.cuh"
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS;

@@ -1,8 +1,9 @@
 /* expert_stream: one of the two products of a token's chosen experts, for a few tokens.
  *
  * Block    (choice and run of outputs, token), as streaming.cuh describes, with TOKENS = 1. Each
- * works the routing out for itself, which saves a kernel. Gate and up must wait for the router
- *          before they can fetch anything; down finds its logits two kernels old, and need not.
+ *          works the routing out for itself, which saves a kernel. Gate and up must wait for the
+ *          router before they can fetch anything, but share its x, which is two kernels old. So
+ *          are the logits for down, which fetches before its wait.
  * Order    Down leaves each expert's weighted result in scratch, and the last block to finish a run
  *          of outputs adds them up in the order of the choices.
  * Defines  Those of streaming.cuh and routing.cuh; ADDS if the total joins the output. */
@@ -32,13 +33,17 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     int token = blockIdx.y, choice = blockIdx.x / BLOCKS, run = blockIdx.x % BLOCKS,
         use = token * CHOICES + choice;
     if (choice >= CHOICES) {
-        /* A spare block holds its multiprocessor until the next kernel is placed; see mr_launch().
-         */
+        /* A spare block holds its multiprocessor till the next kernel lands; see mr_launch(). */
         wait_for_inputs();
         return __nanosleep(2000);
     }
     Stream block(run, 0);
     NormWeight norm_weight(e.product.input);
+    constexpr bool OLD_X = !DOWN && FUSED;
+    if (OLD_X) {
+        __threadfence(); /* L1 may hold an older x still */
+        block.take_x(e.product, norm_weight, token);
+    }
     if (!DOWN) wait_for_inputs();
     mr_choice choices = choose_experts(e.routing, token);
     float weight = __shfl_sync(ALL_LANES, choices.weight, choice);
@@ -46,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     block.start(a);
     if (DOWN) wait_for_inputs();
 
-    block.take_x(a, norm_weight, DOWN ? use : token);
+    if (!OLD_X) block.take_x(a, norm_weight, DOWN ? use : token);
     block.multiply(a.matrix);
     block.each_output([&](int, int output, float sum, float up) {
         if (DOWN)

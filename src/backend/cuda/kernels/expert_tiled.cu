@@ -1,11 +1,16 @@
 /* expert_tiled: one of the two products of all experts, in one launch. See tiling.cuh.
  *
  * Block    (rows, tile of expert_group). The grid covers the most tiles that there could be. Gate
- * and up gather their tokens' rows of x; both products write the row of each use. Defines  Those of
- * tiling.cuh; USES_PER_ROW of x. */
+ *          and up gather their tokens' rows of x; both products write the row of each use.
+ * Defines  Those of tiled.cu; USES_PER_ROW of x. */
+#if HOPPER
+#include "tiling_hopper.cuh"
+#else
 #include "tiling.cuh"
+#endif
 
-extern "C" __global__ void __launch_bounds__(THREADS) expert_tiled(const mr_experts_arguments e)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    expert_tiled(const mr_experts_arguments e)
 {
     __shared__ int uses[TOKENS];
     wait_for_inputs();

@@ -47,10 +47,24 @@ struct Cache {
           pages(a.pages + a.first_page[sequence])
     {
     }
-    INLINE u8 *row(Role role, u32 position) const
+    INLINE int page(u32 position) const
+    {
+        return __ldg(pages + position / BLOCK_SIZE);
+    }
+    INLINE u8 *row(Role role, u32 position, u32 its_page) const
     {
         u32 within = (role * KV_HEADS * BLOCK_SIZE + position % BLOCK_SIZE) * CACHE_ROW;
-        return base + u32(__ldg(pages + position / BLOCK_SIZE)) * page_bytes + within;
+        return base + its_page * page_bytes + within;
+    }
+    INLINE u8 *row(Role role, u32 position) const
+    {
+        return row(role, position, page(position));
+    }
+
+    /* Of the 16 rows from `first`, if they share one and any of them is in [begin, end). */
+    INLINE int page_of_tile(int first, int begin, int end) const
+    {
+        return BLOCK_SIZE % 16 == 0 && first < end && first + 16 > begin ? page(first) : 0;
     }
 
     /* Starts copying TAKEN columns of the 16 rows from `first`, a multiple of 16, as one of THREADS
@@ -60,10 +74,17 @@ struct Cache {
     INLINE void fetch(Tile to, Role role, int first, int begin, int end, u32 thread,
                       u32 first_column = 0) const
     {
+        fetch_from<THREADS, ONCE, TAKEN>(page_of_tile(first, begin, end), to, role, first, begin,
+                                         end, thread, first_column);
+    }
+
+    template <int THREADS, bool ONCE, int TAKEN = HEAD_SIZE, class Tile>
+    INLINE void fetch_from(int tile_page, Tile to, Role role, int first, int begin, int end,
+                           u32 thread, u32 first_column = 0) const
+    {
         constexpr int BYTES = TAKEN * SIZE<CACHE_TYPE>;
         u32 skipped = first_column * SIZE<CACHE_TYPE>;
-        bool any = first < end && first + 16 > begin;
-        const u8 *tile = BLOCK_SIZE % 16 == 0 && any ? row(role, first) : base;
+        const u8 *tile = BLOCK_SIZE % 16 == 0 ? row(role, first, tile_page) : base;
         each_chunk<THREADS, BYTES>(thread, [&](int down, u32 byte, u32 i) {
             bool wanted = first + down >= begin && first + down < end;
             const u8 *from =

@@ -1,5 +1,5 @@
-/* The PTX of sm_90a that we use, under names: barriers in shared memory, and the products that a
- * warpgroup of four warps starts and later waits for. */
+/* The PTX of sm_90a that we use, under names: barriers in shared memory, clusters of blocks, and
+ * the products that a warpgroup of four warps starts and later waits for. */
 #pragma once
 
 #include "common.cuh"
@@ -39,15 +39,15 @@ struct Barrier {
     }
 };
 
-/* The block's numbered barriers, of which __syncthreads() is 0. THREADS counts both kinds. */
-template <int THREADS> INLINE void wait_at(int number)
+/* The block's numbered barriers, of which __syncthreads() is 0. `threads` counts both kinds. */
+INLINE void wait_at(int number, int threads)
 {
-    asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-template <int THREADS> INLINE void arrive_at(int number)
+INLINE void arrive_at(int number, int threads)
 {
-    asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
+    asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
 /* A warpgroup gives up registers, or waits for those that another has given up. */
@@ -61,12 +61,40 @@ template <int EACH> INLINE void grow_to_registers()
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(EACH));
 }
 
+/* ---- Clusters -------------------------------------------------------------------------------- */
+
+/* Waits for every thread of the cluster. Only with PUBLISH do they then see each other's stores. */
+template <bool PUBLISH> INLINE void meet_in_cluster()
+{
+    if (PUBLISH)
+        asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
+    else
+        asm volatile("barrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
+}
+
+/* The same place in the shared memory of the cluster's block `rank`. */
+template <class T> INLINE T *in_block(T *own, u32 rank)
+{
+    asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
+    return own;
+}
+
+/* Adds to global memory without waiting for the old values. */
+INLINE void add8(float *to, const float (&x)[8])
+{
+#pragma unroll
+    for (int i = 0; i < 8; i += 4)
+        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + i), "f"(x[i]),
+                     "f"(x[i + 1]), "f"(x[i + 2]), "f"(x[i + 3])
+                     : "memory");
+}
+
 /* ---- Operands -------------------------------------------------------------------------------- */
 
-/* ROWS rows of 16-bit elements, as the tensor cores read them: in panels of 64 columns, within
+/* HEIGHT rows of 16-bit elements, as the tensor cores read them: in panels of 64 columns, within
  * which a row's chunks of 16 bytes are numbered by XOR with the row. Aligned to 1,024 bytes. */
-template <int ROWS> struct Swizzled {
-    static constexpr u32 PANEL = ROWS * 128;
+template <int HEIGHT> struct Swizzled {
+    static constexpr u32 PANEL = HEIGHT * 128;
     u8 *base;
 
     INLINE u8 *at(u32 row, u32 byte) const
@@ -106,32 +134,35 @@ template <int N> INLINE void pin(uint4 (&a)[N])
 {
 #pragma unroll
     for (int i = 0; i < N; i++)
-        asm volatile("" : "+r"(a[i].x), "+r"(a[i].y), "+r"(a[i].z), "+r"(a[i].w)::"memory");
+        asm volatile("" : "+r"(a[i].x), "+r"(a[i].y), "+r"(a[i].z), "+r"(a[i].w));
 }
 
 INLINE void begin_products()
 {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    asm volatile("wgmma.fence.sync.aligned;");
 }
 
 INLINE void commit_products()
 {
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    asm volatile("wgmma.commit_group.sync.aligned;");
 }
 
 /* Until at most PENDING of the committed groups are still under way. */
 template <int PENDING> INLINE void wait_for_products()
 {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING));
 }
 
 // clang-format off
-#define NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_8 "%0, %1, %2, %3"
+#define NAMES_16 NAMES_8 ", %4, %5, %6, %7"
+#define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_64 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_128 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
                            ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define SUMS_8(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define SUMS_32(i) SUMS_8(i), SUMS_8(i + 1), SUMS_8(i + 2), SUMS_8(i + 3)
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 1)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
 #define WGMMA_OF(type, n, rest, ...)                                                               \
@@ -151,12 +182,16 @@ template <Type T, int N, bool ADD> INLINE void multiply_transposed(float (*c)[4]
     WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
 }
 
-/* c += a b, where `b` describes N columns of 16 rows. */
-template <Type T, int N> INLINE void multiply_add(float (*c)[4], uint4 a, u64 b)
+/* c += a b, where `b` describes N columns of 16 rows; or if TRANSPOSED, 16 columns of N rows. */
+template <Type T, int N, bool TRANSPOSED = false>
+INLINE void multiply_add(float (*c)[4], uint4 a, u64 b)
 {
-    static_assert(N == 64 || N == 128, "no such product is spelled out");
-    WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w),
-          "l"(b));
-    WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w),
-          "l"(b));
+    static_assert(N >= 8 && N <= 128 && !(N & N - 1), "no such product is spelled out");
+#define OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(!TRANSPOSED))
+    WGMMA(8, "{%4, %5, %6, %7}, %8, 1, 1, 1, %9", OPERANDS);
+    WGMMA(16, "{%8, %9, %10, %11}, %12, 1, 1, 1, %13", OPERANDS);
+    WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21", OPERANDS);
+    WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", OPERANDS);
+    WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", OPERANDS);
+#undef OPERANDS
 }

@@ -1,11 +1,8 @@
 /* output: the output step as a kernel of its own, after cuBLASLt or a product that was split.
  *
  * Defines  Those of output.cuh; SUM_TYPE.
- * Bound    Memory. A thread takes RUN adjacent outputs of one token: 8 where rows keep their
- *          alignment, and otherwise 1. Splits are added in order. */
+ * Bound    Memory. A thread takes a run of one token's outputs. Splits are added in order. */
 #include "output.cuh"
-
-constexpr int RUN = OUTPUT_ALIGNED ? 8 : 1;
 
 INLINE void add_splits(float (&total)[8], const mr_product_arguments &a, int token, int row)
 {
@@ -13,26 +10,26 @@ INLINE void add_splits(float (&total)[8], const mr_product_arguments &a, int tok
     for (int split = 0; split < SPLITS; split++) {
         size_t at = (size_t(split) * a.n_tokens + token) * ROWS + row;
         float sums[8];
-        load_run<SUM_TYPE, RUN>(sums, a.sums, at);
+        load_run<SUM_TYPE, OUTPUT_RUN>(sums, a.sums, at);
 #pragma unroll
-        for (int i = 0; i < RUN; i++) total[i] += sums[i];
+        for (int i = 0; i < OUTPUT_RUN; i++) total[i] += sums[i];
     }
 }
 
 extern "C" __global__ void __launch_bounds__(128) output(const mr_product_arguments a)
 {
-    int token = blockIdx.x, first = (blockIdx.y * 128 + threadIdx.x) * RUN;
+    int token = blockIdx.x, first = (blockIdx.y * 128 + threadIdx.x) * OUTPUT_RUN;
     wait_for_inputs();
     if (first >= OUTPUTS) return;
 
     size_t at = size_t(token) * OUTPUT_PITCH + first;
     float y[8] = {}, up[8] = {}, old[8] = {};
-    if (OUTPUT_STEP == ADD) load_run<F32, RUN>(old, a.output, at);
+    if (OUTPUT_STEP == ADD) load_run<F32, OUTPUT_RUN>(old, a.output, at);
     add_splits(y, a, token, first);
     if (OUTPUT_STEP == GATED) add_splits(up, a, token, OUTPUTS + first);
     float factor = TOKEN_FACTORS ? token_factor(a, token) : a.factor;
 #pragma unroll
-    for (int i = 0; i < RUN; i++)
+    for (int i = 0; i < OUTPUT_RUN; i++)
         y[i] = old[i] + finish(a, first + i, y[i] * factor, up[i] * factor);
-    store_run<OUTPUT_TYPE, RUN>(a.output, at, y);
+    store_run<OUTPUT_TYPE, OUTPUT_RUN>(a.output, at, y);
 }

@@ -1,8 +1,8 @@
 /* The output step of a linear: from a row's sum to its place in the output.
  *
  * Defines  ROWS, ROW_FACTORS, TOKEN_FACTORS, BIAS, CAPPED, OUTPUT_STEP, OUTPUT_GATE, OUTPUT_TYPE,
- * OUTPUT_PITCH (elements), OUTPUT_ALIGNED if its rows are whole, aligned runs of 8, and SPLITS: the
- * number of partial sums into which the columns are cut. */
+ *          OUTPUT_PITCH (elements), OUTPUT_ALIGNED if its rows are whole, aligned runs of 8, and
+ *          SPLITS: the number of partial sums into which the columns are cut. */
 #pragma once
 
 #include "common.cuh"
@@ -11,6 +11,9 @@ enum OutputStep { STORE, ADD, GATED };
 
 /* When gated, output i comes from rows i and OUTPUTS + i. */
 constexpr int OUTPUTS = OUTPUT_STEP == GATED ? ROWS / 2 : ROWS;
+
+/* The adjacent outputs that a thread can take together. */
+constexpr int OUTPUT_RUN = OUTPUT_ALIGNED ? 8 : 1;
 
 /* With TOKEN_FACTORS, x holds bare codes and the rows kernel left their scales. */
 INLINE float token_factor(const mr_product_arguments &a, int row_of_x)

@@ -2,8 +2,8 @@
  * products must agree with, and what runs a grid of scales too fine for them.
  *
  * Defines  Those of weights.cuh and output.cuh; WARPS, TOKENS; X_PITCH, a multiple of 8, with zeros
- * past COLUMNS. Tile     A warp makes one output for TOKENS tokens. Weights are decoded exactly, in
- * f32. */
+ *          past COLUMNS.
+ * Tile     A warp makes one output for TOKENS tokens. Weights are decoded exactly, in f32. */
 #include "output.cuh"
 #include "weights.cuh"
 

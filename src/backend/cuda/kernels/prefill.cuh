@@ -82,8 +82,7 @@ INLINE uint4 widen_codes(uint2 codes)
     return {two(codes.x, 0x1404), two(codes.x, 0x3424), two(codes.y, 0x1404), two(codes.y, 0x3424)};
 }
 
-/* A warp's running softmax, laid out as an mma's results. [tile][half] is row 16 tile + 8 half + g.
- */
+/* A warp's running softmax, as an mma leaves it. [tile][half] is row 16 tile + 8 half + g. */
 struct Softmax {
     float weighted[TILES][VALUE_COLUMNS / 8][4] = {}, scores[TILES][KEYS / 8][4];
     float largest[TILES][2], mass[TILES][2] = {}, fade[TILES][2];
@@ -127,15 +126,16 @@ struct Softmax {
             for (auto &s : scores[tile]) top = fmaxf(top, fmaxf(s[at], s[at + 1]));
             top = largest[tile][half] = reduce_lanes<1, 2>(top, Max{});
             /* A window may have hidden all so far. */
-            float shift = top == -INFINITY ? 0 : top * factor;
-            fade[tile][half] = fast_exp2(old * factor - shift);
+            float shift = top == -INFINITY ? 0 : __fmul_rn(top, factor);
+            /* Exactly 1 if the top stands, so that keys which a row cannot see change no bit. */
+            fade[tile][half] = fast_exp2(__fmul_rn(old, factor) - shift);
 #pragma unroll
             for (auto &s : scores[tile]) {
-                s[at] = fast_exp2(s[at] * factor - shift);
-                s[at + 1] = fast_exp2(s[at + 1] * factor - shift);
+                s[at] = fast_exp2(fmaf(s[at], factor, -shift));
+                s[at + 1] = fast_exp2(fmaf(s[at + 1], factor, -shift));
                 added += s[at] + s[at + 1];
             }
-            mass[tile][half] = mass[tile][half] * fade[tile][half] + added;
+            mass[tile][half] = fmaf(mass[tile][half], fade[tile][half], added);
         }
     }
 

@@ -73,8 +73,7 @@ struct Row {
         if (SCHEME) quantize(in, scratch);
     }
 
-    /* With TOKEN_FACTORS, scale[0] is left for the product's sums, and these are exact in 16 bits.
-     */
+    /* With TOKEN_FACTORS, scale[0] is left for the sums, and these are exact in 16 bits. */
     INLINE void values(float (&out)[8], int own) const
     {
 #pragma unroll

@@ -3,7 +3,8 @@
  * They work in units of 32 columns. Lane (g, t) takes columns 8t to 8t + 7 of a unit, from rows g
  * and g + 8 of a 16-row tile and from token g, and two mma instructions consume them. That is not
  * the order in which the instruction numbers its columns, but both operands agree on it, and so
- * row-major data needs no repacking. */
+ * row-major data needs no repacking. A warpgroup's product reads x for itself, though, so there a
+ * lane has to gather its piece in the natural order. */
 #pragma once
 
 #include "codes.cuh"
@@ -35,13 +36,21 @@ struct Outputs {
     }
 };
 
-template <int HEIGHT, int SPAN> struct alignas(16) Slab {
+enum Order { OWN_ORDER, NATURAL_ORDER };
+
+template <int HEIGHT, int SPAN, Order ORDER = OWN_ORDER> struct alignas(16) Slab {
     static constexpr int ROW_BYTES = SPAN * BITS / 8;
     /* A row's cells for these columns; a copy moves at least the 4 bytes around them. */
     static constexpr int OWN_CELL_BYTES = SPAN / CELL_COLUMNS * CELL_BYTES;
     static constexpr int RECORD = OWN_CELL_BYTES < 4 ? 4 : OWN_CELL_BYTES;
 
     u8 bytes[HEIGHT * (ROW_BYTES + (GROUP ? RECORD : 0))];
+
+    /* In the natural order eight rows are read together, whatever the code. */
+    static INLINE int place(int row, int byte)
+    {
+        return swizzled<ROW_BYTES, (ORDER == NATURAL_ORDER ? 4 : BITS)>(row, byte);
+    }
 
     /* Starts copying columns from step * SPAN on, as one of N threads. Each takes one place in
      * every few rows, whose addresses then differ by constants. */
@@ -57,7 +66,7 @@ template <int HEIGHT, int SPAN> struct alignas(16) Slab {
 #pragma unroll
         for (int down = 0; down < HEIGHT; down += DOWN)
             copy_async_once<(ROW_BYTES < 128)>(
-                bytes + swizzled<ROW_BYTES, BITS>(row + down % 8, byte) + down / 8 * 8 * ROW_BYTES,
+                bytes + place(row + down % 8, byte) + down / 8 * 8 * ROW_BYTES,
                 from + size_t(Outputs::row_offset(down)) * PITCH, Outputs::place(down) < room);
         if constexpr (GROUP != 0) fetch_cells<N>(matrix, outputs, step, thread);
     }
@@ -89,18 +98,69 @@ template <int HEIGHT, int SPAN> struct alignas(16) Slab {
     {
         u32 lane = threadIdx.x % 32;
         if constexpr (BITS == 4) {
-            uint4 m = load_matrices(
-                bytes + swizzled<ROW_BYTES, 4>(top + lane % 16, (unit + lane / 16) * 16));
+            uint4 m = load_matrices(bytes + place(top + lane % 16, (unit + lane / 16) * 16));
             pieces[0][0] = {{m.x}}, pieces[0][1] = {{m.y}}, pieces[1][0] = {{m.z}},
             pieces[1][1] = {{m.w}};
         } else {
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 int row = top + lane / 4 + i % 2 * 8, byte = ((unit + i / 2) * 4 + lane % 4) * BITS;
-                pieces[i / 2][i % 2] =
-                    *reinterpret_cast<const Piece *>(bytes + swizzled<ROW_BYTES, BITS>(row, byte));
+                pieces[i / 2][i % 2] = *reinterpret_cast<const Piece *>(bytes + place(row, byte));
             }
         }
+    }
+
+    /* All that rows g and g + 8 of a tile have in this slab. */
+    using Cells = Cell[2][divide_up(SPAN, CELL_COLUMNS)];
+
+    INLINE void read_cells(Cells &cells, int top, u32 step) const
+    {
+#pragma unroll
+        for (int i = 0; i < 2 * divide_up(SPAN, CELL_COLUMNS); i++)
+            cells[i % 2][i / 2] =
+                cell(top + threadIdx.x % 32 / 4 + i % 2 * 8, i / 2 * CELL_COLUMNS, step);
+    }
+
+    /* A unit of the tile at row `top`, in the natural order: the operands of two products. */
+    INLINE void decode_unit(uint4 (&operands)[2], const Cells &cells, int top, int unit) const
+    {
+        u32 lane = threadIdx.x % 32;
+        auto at = [&](int half, int column) {
+            return own_pair(top + lane / 4 + 8 * half, column, cells[half][column / CELL_COLUMNS]);
+        };
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            int column = 32 * unit + 16 * i;
+            if constexpr (BITS == 16)
+                operands[i] =
+                    load_matrices(bytes + place(top + lane % 16, 2 * column + lane / 16 * 16));
+            else
+                operands[i] = {at(0, column), at(1, column), at(0, column + 8), at(1, column + 8)};
+        }
+    }
+
+    /* Columns 2t and 2t + 1 of the 8 from `column`. A unit's four such pairs make a piece, which
+     * the compiler gathers once, and decodes once for each cell that it lies in. */
+    INLINE u32 own_pair(int row, int column, const Cell &own_cell) const
+    {
+        u32 t = threadIdx.x % 4, unit = column / 32, i = column / 8 % 4;
+        Piece piece;
+        if constexpr (BITS == 4) {
+            uint4 all = *reinterpret_cast<const uint4 *>(bytes + place(row, 16 * unit));
+            if (CODE == UINT4)
+                return pair_from_nibbles(permute_bytes(word_of(all, i), 0, 0x101 * t), own_cell);
+            u32 own = 0x40 + 0x11 * t;
+            piece.words[0] =
+                low_halves(permute_bytes(all.x, all.y, own), permute_bytes(all.z, all.w, own));
+        } else {
+#pragma unroll
+            for (int j = 0; j < 2; j++) {
+                auto words = reinterpret_cast<const u32 *>(bytes + place(row, 32 * unit + 16 * j));
+                piece.words[j] =
+                    permute_bytes(words[t / 2], words[2 + t / 2], 0x5410 + t % 2 * 0x2222);
+            }
+        }
+        return word_of(to_natural_order(decode_scaled(piece, own_cell)), i);
     }
 
     /* A column in the cell of this lane's piece of a unit. */
@@ -109,7 +169,7 @@ template <int HEIGHT, int SPAN> struct alignas(16) Slab {
         return 32 * unit + (CELL_COLUMNS < 32 ? threadIdx.x % 4 * 8 : 0);
     }
 
-    INLINE Cell cell(int row, u32 column, int step) const
+    INLINE Cell cell(int row, u32 column, u32 step) const
     {
         return Cell(bytes + HEIGHT * ROW_BYTES + row * RECORD + step * OWN_CELL_BYTES % 4, column);
     }

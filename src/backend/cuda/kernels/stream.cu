@@ -3,12 +3,17 @@
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) stream(const mr_product_arguments a)
 {
+    /* Admitted now, the next kernel takes the place of the last, and fills its rings in the gap
+     * between that and this one. Admitted after the wait, it would only compete with this one. */
+    if (a.ahead.base) admit_next();
     Stream block(blockIdx.x, blockIdx.y);
     block.start(a);
     NormWeight weight(a.input);
     wait_for_inputs();
+    read_ahead(a.own);
     block.take_x(a, weight, 0);
     block.multiply(a.matrix);
+    read_ahead(a.ahead);
     block.each_output([&](int token, int output, float sum, float up) {
         if (token < a.n_tokens) emit(a, blockIdx.y, token, output, sum, up);
     });

@@ -26,6 +26,7 @@ struct Shared {
     float sums[MOST_TILES + WARPS - 1][TOKENS][16]; /* warp w's part of tile i is at i + w */
     RowScratch scratch[TOKENS];
     float factors[TOKENS];
+    u16 adders[MOST_TILES]; /* a bit for each warp that has a part of the tile */
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
 
@@ -47,6 +48,16 @@ struct Share {
     INLINE int first_slab(int warp) const
     {
         return u32(n_tiles * n_steps * warp) / WARPS;
+    }
+    INLINE u32 adders(int tile) const
+    {
+        u32 warps = 0;
+#pragma unroll
+        for (int w = 0; w < WARPS; w++)
+            warps |=
+                (max(first_slab(w), tile * n_steps) < min(first_slab(w + 1), (tile + 1) * n_steps))
+                << w;
+        return warps;
     }
     INLINE Outputs outputs(int tile) const
     {
@@ -80,6 +91,7 @@ struct Stream {
 
     INLINE Stream(u32 run, u32 split) : share(run, split)
     {
+        shared.operands.start();
     }
 
     /* Reads only constants. */
@@ -88,7 +100,8 @@ struct Stream {
 #pragma unroll 1
         for (int slot = 0; slot < STAGES; slot++) fetch(slot, a.matrix);
         if (threadIdx.x < share.n_outputs) prefetch_terms(a, share.first_output + threadIdx.x);
-        shared.operands.start();
+        for (int tile = threadIdx.x; tile < share.n_tiles; tile += 32 * WARPS)
+            shared.adders[tile] = share.adders(tile);
     }
 
     /* Takes the block's tokens from row `first` of the input on. */
@@ -129,10 +142,10 @@ struct Stream {
             Outputs outputs = share.outputs(tile);
             if (row >= outputs.count) continue;
             float sum = 0, up = 0;
+            u32 adders = shared.adders[tile];
 #pragma unroll
             for (int w = 0; w < WARPS; w++) {
-                int begin = max(share.first_slab(w), tile * share.n_steps);
-                if (begin >= min(share.first_slab(w + 1), (tile + 1) * share.n_steps)) continue;
+                if (!(adders >> w & 1)) continue;
                 sum += shared.sums[tile + w][token][row];
                 if (OUTPUT_STEP == GATED) up += shared.sums[tile + w][token][row + 8];
             }

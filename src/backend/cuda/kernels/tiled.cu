@@ -1,9 +1,22 @@
 /* tiled: a linear for more tokens than streaming takes, but too few to pay for expanding the
  * matrix. See tiling.cuh. Blocks that share rows are neighbours, so that the later ones find them
- * in L2. */
+ * in L2.
+ *
+ * Defines  Those of tile.cuh; HOPPER; RESIDENT, the blocks that a multiprocessor should hold. */
+#if HOPPER
+#include "tiling_hopper.cuh"
+#else
 #include "tiling.cuh"
+#endif
 
-extern "C" __global__ void __launch_bounds__(THREADS) tiled(const mr_product_arguments a)
+#if HOPPER && SPLITS > 1
+#define CLUSTER __cluster_dims__(1, 1, SPLITS)
+#else
+#define CLUSTER
+#endif
+
+extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, RESIDENT)
+    tiled(const mr_product_arguments a)
 {
     int first = blockIdx.x * TOKENS, count = min(TOKENS, a.n_tokens - first);
     auto row_of = [=](int i) { return first + i; };
@@ -11,5 +24,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) tiled(const mr_product_arg
     block.start(a.matrix);
     wait_for_inputs();
     block.multiply(a, count, row_of);
+    read_ahead(a.ahead);
     block.write(a, blockIdx.z, count, row_of);
 }

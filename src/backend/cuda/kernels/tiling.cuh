@@ -2,38 +2,34 @@
  * does, decodes any code in registers, and sums in a fixed order.
  *
  * Bound    Memory up to about 32 tokens at 4 bits, and then the tensor cores.
- * Block    16 TILES WARPS rows by TOKENS tokens, and one of SPLITS runs of the columns. A warp
- * takes 16 TILES rows and all of the tokens, so that each weight is decoded once. Defines  Those of
- * weights.cuh and output.cuh; WARPS, TOKENS, STAGES, WIDTH; X_PITCH, a multiple of 8, with
- * zeros past COLUMNS. */
+ * Block    As tile.cuh describes. Splits leave their sums for the output kernel. */
 #pragma once
 
-#include "slab.cuh"
+#include "tile.cuh"
 
-constexpr int THREADS = 32 * WARPS, STEPS = divide_up(COLUMNS, WIDTH), X_BYTES = 2 * WIDTH;
-constexpr int TILES = 2; /* 4 took more registers than it saved in loads of x */
-constexpr int BLOCK_OUTPUTS = WARPS * TILES * TILE_OUTPUTS;
+constexpr int X_BYTES = 2 * WIDTH;
+
+struct Inputs {
+    u8 *base;
+
+    INLINE u8 *at(int token, int byte) const
+    {
+        return base + swizzled<X_BYTES, 16>(token, byte);
+    }
+};
 
 struct Stage {
-    Slab<16 * TILES * WARPS, WIDTH> weights;
+    Slab<BLOCK_ROWS, WIDTH> weights;
     alignas(16) u8 x[TOKENS * X_BYTES];
 };
 static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES, "the host's plan must cover this");
 
 extern __shared__ __align__(128) u8 memory[];
 
-struct Tiles {
+struct Tiles : Tile {
     Stage *ring = reinterpret_cast<Stage *>(memory);
-    const u32 top = threadIdx.x / 32 * 16 * TILES, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const Outputs outputs;
-    const int begin, end;
-    float sums[TILES][TOKENS / 8][4] = {};
 
-    INLINE Tiles(int row_block, int split)
-        : outputs{row_block * BLOCK_OUTPUTS, OUTPUTS - row_block * BLOCK_OUTPUTS},
-          begin(STEPS * split / SPLITS), end(STEPS * (split + 1) / SPLITS)
-    {
-    }
+    using Tile::Tile;
 
     /* Reads only constants. */
     INLINE void start(const mr_matrix_arguments &matrix)
@@ -45,25 +41,9 @@ struct Tiles {
     /* The block has `count` tokens, and its token i is row_of(i) of x. */
     template <class F> INLINE void multiply(const mr_product_arguments &a, int count, F row_of)
     {
-        constexpr int ACROSS = WIDTH / 8, DOWN = THREADS / ACROSS, PASSES = divide_up(TOKENS, DOWN);
-        const u16 *rows[PASSES];
-        int first = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 8;
-#pragma unroll
-        for (int pass = 0; pass < PASSES; pass++)
-            rows[pass] = static_cast<const u16 *>(a.input.x) + column +
-                         size_t(row_of(min(first + pass * DOWN, count - 1))) * X_PITCH;
-        auto fetch_x = [&](Stage &stage, int step) {
-#pragma unroll
-            for (int pass = 0; pass < PASSES; pass++)
-                if (TOKENS % DOWN == 0 || first + pass * DOWN < TOKENS)
-                    copy_async(stage.x + swizzled<X_BYTES, 16>(first + pass * DOWN, 2 * column),
-                               rows[pass] + step * WIDTH,
-                               first + pass * DOWN < count &&
-                                   (COLUMNS % WIDTH == 0 || step * WIDTH + column < COLUMNS));
-        };
-
+        const Tokens tokens(a, count, row_of);
         for (int i = 0; i < STAGES - 1; i++) {
-            if (begin + i < end) fetch_x(ring[i], begin + i);
+            if (begin + i < end) tokens.fetch(Inputs{ring[i].x}, begin + i);
             commit_copies();
         }
         for (int step = begin, slot = 0; step < end;
@@ -73,7 +53,7 @@ struct Tiles {
             Stage &spent = ring[slot ? slot - 1 : STAGES - 1];
             if (step + STAGES - 1 < end) {
                 spent.weights.fetch<THREADS>(a.matrix, outputs, step + STAGES - 1, threadIdx.x);
-                fetch_x(spent, step + STAGES - 1);
+                tokens.fetch(Inputs{spent.x}, step + STAGES - 1);
             }
             commit_copies();
             /* An expert's last tile is often far from full. */
@@ -82,13 +62,7 @@ struct Tiles {
             else
                 add<TOKENS>(ring[slot], step);
         }
-#pragma unroll
-        for (int j = 0; j < TOKENS / 4; j++) {
-            float factor = SCALED_SHORTFALL *
-                           token_factor(a, row_of(min(int(j / 2 * 8 + 2 * t + j % 2), count - 1)));
-#pragma unroll
-            for (auto &tile : sums) tile[j / 2][j % 2] *= factor, tile[j / 2][2 + j % 2] *= factor;
-        }
+        scale_sums(a, count, row_of);
     }
 
     /* Token i's results go to row_of(i) of the output. */
@@ -145,7 +119,7 @@ struct Tiles {
                 if (place >= outputs.count) continue;
 #pragma unroll
                 for (int j = 0; j < TOKENS / 4; j++)
-                    visit(j / 2 * 8 + 2 * t + j % 2, place, sums[tile][j / 2][2 * half + j % 2],
+                    visit(token_of(j), place, sums[tile][j / 2][2 * half + j % 2],
                           sums[tile][j / 2][2 + j % 2]);
             }
     }

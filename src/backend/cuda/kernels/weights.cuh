@@ -6,8 +6,8 @@
  * columns. Both kinds of row end in zeros.
  *
  * Defines  ROWS, COLUMNS, CODE, PITCH; GROUP (0 without cells; otherwise it divides 128),
- *          SCALE_TYPE, CELL_PITCH, ZEROS and OFFSETS (whether cells have them), ZERO (the zero
- * point where they do not); ROW_FACTORS; TABLE (the bits of 16 floats). */
+ *          SCALE_TYPE, CELL_PITCH, ZEROS and OFFSETS (whether cells have them), ZERO (the
+ *          zero point where they do not); ROW_FACTORS; TABLE (the bits of 16 floats). */
 #pragma once
 
 #include "common.cuh"
@@ -24,6 +24,7 @@ struct Cell {
     float scale = 1, zero = ZERO, offset = 0;
     u32 scale_code = 0;
 
+    Cell() = default;
     INLINE Cell(const u8 *cells, u32 column)
     {
         if (!GROUP) return;

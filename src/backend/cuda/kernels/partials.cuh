@@ -1,0 +1,136 @@
+/* The results of decode attention over parts of a context, and how they are merged: between the
+ * warps of a block, and between blocks. */
+#pragma once
+
+#include "heads.cuh"
+
+/* A block takes a bundle of the query heads that share a KV head. */
+constexpr int BUNDLES = divide_up(SHARING, 8), BUNDLE_HEADS = SHARING < 8 ? SHARING : 8;
+
+/* Attention over some of the tokens: the answer is weighted / mass. */
+struct alignas(16) Partial {
+    float weighted[HEAD_SIZE], largest, mass;
+};
+
+/* Four columns of a Partial. */
+struct Quad {
+    float4 weighted = {};
+    float largest = -1e30f, mass = 0;
+
+    /* The common top comes first, so that no term has to wait for another. */
+    template <int N> INLINE void merge(const Quad (&others)[N])
+    {
+        float top = largest;
+#pragma unroll
+        for (const Quad &other : others) top = fmaxf(top, other.largest);
+        Quad sum = {{}, top};
+        sum.add(*this);
+#pragma unroll
+        for (const Quad &other : others) sum.add(other);
+        *this = sum;
+    }
+
+    INLINE void add(const Quad &other)
+    {
+        float share = fast_exp2(other.largest - largest);
+        weighted.x += other.weighted.x * share, weighted.y += other.weighted.y * share;
+        weighted.z += other.weighted.z * share, weighted.w += other.weighted.w * share;
+        mass += other.mass * share;
+    }
+
+    INLINE void write_answer(u16 *to, float factor, uint2 gates) const
+    {
+        factor /= mass;
+        *reinterpret_cast<uint2 *>(to) = {
+            gated_pair({weighted.x * factor, weighted.y * factor}, gates.x),
+            gated_pair({weighted.z * factor, weighted.w * factor}, gates.y)};
+    }
+};
+
+/* A Quad on its way to the last split. No word of it is zero, so each shows that it has arrived,
+ * and the reader needs no ticket and no fence: that saves two of four trips to L2. The last split
+ * is also the last to start, so those that it waits for are running. */
+struct alignas(16) Letter {
+    uint4 weighted;
+    uint2 rest;
+
+    static INLINE u32 seal(float value)
+    {
+        return max(~__float_as_uint(value), 1u);
+    }
+    static INLINE float open(u32 word)
+    {
+        return __uint_as_float(~word);
+    }
+
+    INLINE void send(const Quad &q)
+    {
+        store({seal(q.weighted.x), seal(q.weighted.y), seal(q.weighted.z), seal(q.weighted.w)},
+              {seal(q.largest), seal(q.mass)});
+    }
+    INLINE void clear()
+    {
+        store({}, {});
+    }
+    INLINE Letter peek() const
+    {
+        Letter seen;
+        asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%6];\n\t"
+                     "ld.relaxed.gpu.global.v2.u32 {%4, %5}, [%6 + 16];"
+                     : "=&r"(seen.weighted.x), "=&r"(seen.weighted.y), "=&r"(seen.weighted.z),
+                       "=&r"(seen.weighted.w), "=r"(seen.rest.x), "=r"(seen.rest.y)
+                     : "l"(this)
+                     : "memory");
+        return seen;
+    }
+    INLINE u32 least_word() const
+    {
+        return min(min(min(weighted.x, weighted.y), min(weighted.z, weighted.w)),
+                   min(rest.x, rest.y));
+    }
+    INLINE Quad read() const
+    {
+        return {{open(weighted.x), open(weighted.y), open(weighted.z), open(weighted.w)},
+                open(rest.x),
+                open(rest.y)};
+    }
+
+  private:
+    INLINE void store(uint4 front, uint2 back)
+    {
+        asm volatile("st.relaxed.gpu.global.v4.u32 [%6], {%0, %1, %2, %3};\n\t"
+                     "st.relaxed.gpu.global.v2.u32 [%6 + 16], {%4, %5};" ::"r"(front.x),
+                     "r"(front.y), "r"(front.z), "r"(front.w), "r"(back.x), "r"(back.y), "l"(this)
+                     : "memory");
+    }
+};
+
+constexpr int QUADS_ACROSS = HEAD_SIZE / 4, LETTERS = BUNDLE_HEADS * QUADS_ACROSS; /* of a split */
+
+/* Merges one letter from each of the other splits. Spare places repeat the last: with a condition
+ * on each load, ptxas would wait for one before it started the next. */
+template <int AT_ONCE> INLINE void receive(Quad &total, Letter *letters, int n_senders)
+{
+#pragma unroll 1
+    for (int first = 0; first < n_senders; first += AT_ONCE) {
+        Letter seen[AT_ONCE];
+        for (u32 least = 0; !least;) {
+#pragma unroll
+            for (int j = 0; j < AT_ONCE; j++)
+                seen[j] = letters[min(first + j, n_senders - 1) * LETTERS].peek();
+            least = ~0u;
+#pragma unroll
+            for (const Letter &letter : seen) least = min(least, letter.least_word());
+        }
+        Quad quads[AT_ONCE];
+#pragma unroll
+        for (int j = 0; j < AT_ONCE; j++) {
+            quads[j] = seen[j].read();
+            if (first + j < n_senders)
+                letters[(first + j) * LETTERS].clear();
+            else
+                quads[j].largest = -INFINITY;
+        }
+        total.merge(quads);
+    }
+}

@@ -1,0 +1,151 @@
+/* tiling.cuh for sm_90a, with the same phases.
+ *
+ * Bound    At 16 bits, memory up to about 64 tokens. At 4 bits, the instructions that decode.
+ * Block    As tile.cuh describes. Weights take the side of a warpgroup's product that may come from
+ *          registers, so a warp decodes the next 32 columns while the tensor cores work on the
+ *          last. They read x where it lies, perhaps after a warp has gone on to the next stage, so
+ *          x has a slot more than the weights.
+ * Cluster  The SPLITS blocks that share the columns. Each leaves its sums in its shared memory, and
+ *          all add them up, in order. So no kernel has to follow.
+ * Defines  Those of tile.cuh; WARPS is a multiple of 4. */
+#pragma once
+
+#include "hopper.cuh"
+#include "tile.cuh"
+
+using Weights = Slab<BLOCK_ROWS, WIDTH, NATURAL_ORDER>;
+
+union Shared {
+    struct {
+        u8 x[STAGES + 1][TOKENS * WIDTH * 2];
+        Weights weights[STAGES];
+    };
+    float sums[TOKENS][BLOCK_ROWS + 4]; /* the 4 spread a warp's stores over all the banks */
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
+
+extern __shared__ __align__(1024) u8 memory[];
+
+struct Tiles : Tile {
+    Shared &shared = *reinterpret_cast<Shared *>(memory);
+
+    using Tile::Tile;
+
+    /* Reads only constants. */
+    INLINE void start(const mr_matrix_arguments &matrix)
+    {
+        for (int i = 0; i < STAGES - 1 && begin + i < end; i++)
+            shared.weights[i].fetch<THREADS>(matrix, outputs, begin + i, threadIdx.x);
+    }
+
+    /* The block has `count` tokens, and its token i is row_of(i) of x. */
+    template <class F> INLINE void multiply(const mr_product_arguments &a, int count, F row_of)
+    {
+        const Tokens tokens(a, count, row_of);
+        for (int i = 0; i < STAGES - 1; i++) {
+            if (begin + i < end) tokens.fetch(Swizzled<TOKENS>{shared.x[i]}, begin + i);
+            commit_copies();
+        }
+        pin_sums();
+#pragma unroll 1
+        for (int step = begin, slot = 0, x_slot = 0; step < end; step++) {
+            wait_for_copies<STAGES - 2>();
+            publish_stores();
+            __syncthreads();
+            if (step + STAGES - 1 < end) {
+                shared.weights[slot ? slot - 1 : STAGES - 1].fetch<THREADS>(
+                    a.matrix, outputs, step + STAGES - 1, threadIdx.x);
+                int spent = x_slot < 2 ? x_slot + STAGES - 1 : x_slot - 2;
+                tokens.fetch(Swizzled<TOKENS>{shared.x[spent]}, step + STAGES - 1);
+            }
+            commit_copies();
+            add(shared.weights[slot], Swizzled<TOKENS>{shared.x[x_slot]}, step);
+            slot = slot + 1 < STAGES ? slot + 1 : 0, x_slot = x_slot < STAGES ? x_slot + 1 : 0;
+        }
+        wait_for_products<0>();
+        pin_sums();
+        scale_sums(a, count, row_of);
+    }
+
+    /* Token i's results go to row_of(i) of the output. */
+    template <class F>
+    INLINE void write(const mr_product_arguments &a, int split, int count, F row_of)
+    {
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < TILES * TOKENS / 2; i++) {
+            int tile = i % TILES, half = i / TILES % 2, j = i / TILES / 2;
+            shared.sums[token_of(j)][top + 16 * tile + 8 * half + g] =
+                sums[tile][j / 2][2 * half + j % 2];
+        }
+        SPLITS > 1 ? meet_in_cluster<true>() : __syncthreads();
+
+        constexpr int ACROSS = BLOCK_OUTPUTS / OUTPUT_RUN;
+        for (u32 i = split * THREADS + threadIdx.x; i < count * ACROSS; i += SPLITS * THREADS) {
+            int token = i / ACROSS, place = i % ACROSS * OUTPUT_RUN;
+            if (place < outputs.count) write_run(a, token, row_of(token), place);
+        }
+        if (SPLITS > 1) meet_in_cluster<false>(); /* a block's memory goes when it ends */
+    }
+
+  private:
+    INLINE void pin_sums()
+    {
+#pragma unroll
+        for (auto &tile : sums) pin(tile);
+    }
+
+    INLINE void add(const Weights &weights, Swizzled<TOKENS> x, int step)
+    {
+        Weights::Cells cells[TILES];
+#pragma unroll
+        for (int i = 0; i < TILES; i++) weights.read_cells(cells[i], top + 16 * i, step);
+#pragma unroll
+        for (int unit = 0; unit < WIDTH / 32; unit++) {
+            uint4 w[TILES][2];
+#pragma unroll
+            for (int i = 0; i < TILES; i++) {
+                weights.decode_unit(w[i], cells[i], top + 16 * i, unit);
+                pin(w[i]);
+            }
+            begin_products();
+#pragma unroll
+            for (int i = 0; i < 2 * TILES; i++)
+                multiply_add<ACTIVATION, TOKENS, true>(sums[i % TILES], w[i % TILES][i / TILES],
+                                                       x.describe(0, 32 * unit + i / TILES * 16));
+            commit_products();
+            wait_for_products<1>();
+        }
+    }
+
+    INLINE void add_splits(float (&total)[8], int token, int row) const
+    {
+#pragma unroll
+        for (int split = 0; split < SPLITS; split++) {
+            float part[8];
+            const float *own = &shared.sums[token][row];
+            load_run<F32, OUTPUT_RUN>(part, SPLITS > 1 ? in_block(own, split) : own, 0);
+#pragma unroll
+            for (int i = 0; i < OUTPUT_RUN; i++) total[i] += part[i];
+        }
+    }
+
+    INLINE void write_run(const mr_product_arguments &a, int token, int output_row, int place) const
+    {
+        int row = OUTPUT_STEP == GATED ? place / 8 * 16 + place % 8 : place;
+        int first = outputs.first + place;
+        float y[8] = {}, up[8] = {};
+        add_splits(y, token, row);
+        if (OUTPUT_STEP == GATED) add_splits(up, token, row + 8);
+#pragma unroll
+        for (int i = 0; i < OUTPUT_RUN; i++) y[i] = finish(a, first + i, y[i], up[i]);
+
+        size_t at = size_t(output_row) * OUTPUT_PITCH + first;
+        if (OUTPUT_RUN == 1)
+            write_output(a, output_row, first, y[0]);
+        else if (OUTPUT_STEP == ADD)
+            add8(static_cast<float *>(a.output) + at, y);
+        else
+            store8<OUTPUT_TYPE>(a.output, at, y);
+    }
+};
