@@ -113,7 +113,9 @@ def read_record():
 
 def write_record(groups):
     layout = textwrap.TextWrapper(100, "    ", "    ", break_on_hyphens=False)
-    paragraphs = (f"{title}\n{layout.fill(' '.join(names))}\n" for title, names in groups.items())
+    paragraphs = (
+        f"{title}\n{layout.fill(' '.join(names))}\n" for title, names in groups.items() if names
+    )
     RECORD.write_text("\n".join(paragraphs))
 
 
