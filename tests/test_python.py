@@ -103,6 +103,13 @@ def test_seeds(reference):
     assert unseeded[0] != unseeded[1]
 
 
+def test_a_top_p_of_zero_leaves_the_likeliest_token(reference):
+    engine, prompt = Engine(reference.folder, device="cpu"), reference.ids[:4]
+    options = {"max_tokens": 12, "ignore_eos": True, "ids_only": True, "seed": 5}
+    greedy = engine.generate(prompt, temperature=0, **options).token_ids
+    assert engine.generate(prompt, temperature=2, top_p=0, **options).token_ids == greedy
+
+
 def test_a_trained_model_answers_as_the_program_does(smollm2):
     question, flags = "Name a river.", ("--temperature", 0, "--max-tokens", 8, "--device", "cpu")
     expected = json.loads(support.millrace("run", smollm2, question, "--json", *flags))

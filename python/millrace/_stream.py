@@ -31,6 +31,8 @@ def _settings(model: Handle, options: RequestOptions) -> _abi.Struct:
     fields["seed"] = secrets.randbits(64)
     fields |= {name: value for name, value in options.items() if value is not None}
     fields.pop("schema", None)
+    if options.get("top_p") == 0:
+        fields["top_k"] = 1  # to the library, 0 would mean no filter
 
     stop, bias = fields.get("stop", ()), fields.get("logit_bias", {})
     stop = array(c_char_p, [stop] if isinstance(stop, str) else stop, "a stop string")

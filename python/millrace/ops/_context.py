@@ -36,7 +36,7 @@ class Context:
         self._preparing = False
         self._gpu = None
         if lib.mr_context_is_gpu(self._handle):
-            self._gpu = int(options.get("device", "").partition(":")[2] or 0)
+            self._gpu = int((options.get("device") or "").partition(":")[2] or 0)
         self.device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
 
     def wait(self) -> None:
