@@ -6,6 +6,7 @@ import jsonschema
 import openai
 import pytest
 from serving import SCRIPTS, Server, strict_json, write_scripted_model
+from support import refusal
 
 BOS = 256
 CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
@@ -274,6 +275,15 @@ def test_forced_tools(server, seed):
         server, "<greet>", tools=TOOLS, tool_choice="required", seed=seed, logit_bias=no_thinking
     )
     assert calls and reason == "tool_calls"
+
+
+def test_a_template_file_is_read_as_tokenize_reads_it(tmp_path):
+    folder, template = write_scripted_model(tmp_path), tmp_path / "other.jinja"
+    template.write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}")
+    with Server(folder, "--template", template, "--threads", 1) as server:
+        assert bytes(server.post("/tokenize", messages=said("Hi"))["tokens"]) == b"Q:\nHi"
+    template.write_text("{{ messages[0].content }}", encoding="utf-16-le")
+    assert "zero byte" in refusal("serve", folder, "--template", template, "--port", 0)
 
 
 def test_what_is_forced_is_read_back_under_every_published_template(shared_data, tmp_path):

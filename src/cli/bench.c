@@ -32,8 +32,8 @@ typedef struct benchmark {
 static mr_status start_engine(benchmark *bench, mr_error *err)
 {
     const cli_workload *workload = &bench->workload;
-    mr_model_options model_options = {.without_weights = bench->options.random_weights};
-    MR_TRY(cli_open_model(&bench->model, bench->model_name, &model_options, err));
+    cli_source source = {bench->model_name, .without_weights = bench->options.random_weights};
+    MR_TRY(cli_open_model(&bench->model, source, err));
     bench->options.no_prefix_cache = true;
     MR_TRY(mr_engine_create(&bench->engine, bench->model, &bench->options, err));
     bench->stats.size = sizeof bench->stats;
@@ -104,9 +104,7 @@ static mr_status profile_step(json_t **out, benchmark *bench, int32_t batch, int
 {
     char *text;
     MR_TRY(mr_engine_profile(&text, bench->engine, batch, tokens, context, err));
-    mr_status status = mr_json_parse(out, text, strlen(text), "the profile", 0, err);
-    mr_free(text);
-    return status;
+    return cli_take_json(out, text, err);
 }
 
 static int32_t profiled_chunk(const benchmark *bench)

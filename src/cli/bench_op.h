@@ -1,5 +1,4 @@
-/* What the sweeps of `bench --op` share. Each adds rows of numbers, which become a table or JSON.
- */
+/* What the sweeps of `bench --op` share. Each adds rows of numbers, for a table or JSON. */
 #pragma once
 
 #include "base/error.h"

@@ -1,5 +1,4 @@
-/* One timed pass of `millrace bench`: a batch of requests, by the clock of the one who reads them.
- */
+/* One timed pass of `millrace bench`: a batch of requests, by their reader's clock. */
 #pragma once
 
 #include "millrace.h"

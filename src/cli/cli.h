@@ -76,9 +76,14 @@ _Noreturn void cli_usage_error(const char *command, const char *format, ...)
 
 /* ---- Models and outcomes --------------------------------------------------------------------- */
 
-/* mr_model_open(), with any download shown on standard error. `options` may be NULL. */
-mr_status cli_open_model(mr_model **out, const char *name, const mr_model_options *options,
-                         mr_error *err);
+typedef struct cli_source {
+    const char *name; /* a folder, or a hub name */
+    bool without_weights;
+    const char *template_path; /* or NULL for the model's own */
+} cli_source;
+
+/* mr_model_open(), with any download shown on standard error. */
+mr_status cli_open_model(mr_model **out, cli_source source, mr_error *err);
 
 /* An on_progress that writes to standard error. Its `user` is a zeroed cli_progress. */
 typedef struct cli_progress {
@@ -86,6 +91,9 @@ typedef struct cli_progress {
     uint64_t finished_file; /* a hash of the name of the last one reported as complete */
 } cli_progress;
 void cli_show_progress(void *user, const char *file, uint64_t done, uint64_t total);
+
+/* Parses what the library gave, and releases it. */
+mr_status cli_take_json(json_t **out, char *text, mr_error *err);
 
 /* mr_system_describe(), parsed. */
 mr_status cli_describe_system(json_t **out, const mr_engine_options *options, mr_error *err);

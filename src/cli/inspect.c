@@ -185,8 +185,7 @@ int cli_inspect(int argc, char **argv)
     mr_error err;
     mr_model *model;
     char *json = NULL;
-    const mr_model_options options = {.size = sizeof options, .without_weights = true};
-    mr_status status = cli_open_model(&model, name, &options, &err);
+    mr_status status = cli_open_model(&model, (cli_source){name, .without_weights = true}, &err);
     if (status == MR_OK) status = mr_model_describe(&json, model, &engine, &err);
     if (status == MR_OK && as_json) puts(json);
     if (status == MR_OK && !as_json) status = print_report(json, engine.tuning, &err);

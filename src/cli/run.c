@@ -92,7 +92,7 @@ static mr_status start(conversation *run, mr_error *err)
 
     cli_speaker *speaker = &run->speaker;
     double began = mr_now();
-    MR_TRY(cli_open_model(&speaker->model, run->model_name, NULL, err));
+    MR_TRY(cli_open_model(&speaker->model, (cli_source){.name = run->model_name}, err));
     MR_TRY(mr_engine_create(&speaker->engine, speaker->model, &run->options, err));
     run->load_seconds = mr_now() - began;
     speaker->options = choose_sampling(run);
@@ -105,8 +105,11 @@ static mr_status start(conversation *run, mr_error *err)
 static json_t *describe_reply(const conversation *run, const cli_reply *reply)
 {
     json_t *ids = json_array();
-    for (size_t i = 0; i < reply->n_ids; i++)
-        json_array_append_new(ids, json_integer(reply->ids[i]));
+    for (size_t i = 0; i < reply->n_ids; i++) {
+        if (json_array_append_new(ids, json_integer(reply->ids[i])) == 0) continue;
+        json_decref(ids);
+        return NULL;
+    }
     double decoding = reply->last_seconds - reply->first_seconds;
     mr_engine_stats stats = {.size = sizeof stats}; /* this reply is all that the engine has done */
     mr_engine_read_stats(&stats, run->speaker.engine, NULL);

@@ -75,9 +75,7 @@ static mr_status fit_context(scoring *job, mr_error *err)
     json_t *facts;
     const mr_engine_options from_config = {.size = sizeof from_config, .random_weights = true};
     MR_TRY(mr_model_describe(&text, job->model, &from_config, err));
-    mr_status status = mr_json_parse(&facts, text, strlen(text), "the description", 0, err);
-    mr_free(text);
-    if (status != MR_OK) return status;
+    MR_TRY(cli_take_json(&facts, text, err));
     json_int_t usual = json_integer_value(json_object_get(facts, "default_context"));
     json_int_t most = json_integer_value(json_object_get(facts, "max_context"));
     json_decref(facts);
@@ -92,7 +90,7 @@ static mr_status prepare(scoring *job, mr_error *err)
 {
     const char *path = cli_input_name(job->text_path ? job->text_path : job->ids_path);
     if (job->ids_path) MR_TRY(cli_read_ids(&job->ids, &job->n_ids, job->ids_path, err));
-    MR_TRY(cli_open_model(&job->model, job->model_name, NULL, err));
+    MR_TRY(cli_open_model(&job->model, (cli_source){.name = job->model_name}, err));
     if (job->text_path) MR_TRY(encode_text(job, err));
     if (job->n_ids < (job->logits_path ? 1 : 2))
         return mr_fail(err, MR_ERR_ARGUMENT, "%s has %zu token%s, but a perplexity needs two", path,

@@ -1,34 +1,21 @@
+/* millrace serve: the options of the server, and the model that it serves. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "base/error.h"
-#include "base/file.h"
 #include "cli/cli.h"
 #include "server/server.h"
 
 enum { DEFAULT_PORT = 8000, DEFAULT_BODY = 32 << 20, DEFAULT_TIMEOUT = 30 };
 
 typedef struct settings {
-    const char *model, *host, *template_path;
+    cli_source model;
+    const char *host;
     int32_t port;
     mr_engine_options engine;
     api_options api;
 } settings;
-
-static mr_status load(mr_model **model, mr_engine **engine, const settings *given, mr_error *err)
-{
-    char *template_source = NULL;
-    size_t size;
-    if (given->template_path)
-        MR_TRY(mr_file_read(&template_source, &size, given->template_path, err));
-    mr_model_options options = {.size = sizeof options,
-                                .without_weights = given->engine.random_weights,
-                                .chat_template = template_source};
-    mr_status status = cli_open_model(model, given->model, &options, err);
-    mr_free(template_source);
-    return status == MR_OK ? mr_engine_create(engine, *model, &given->engine, err) : status;
-}
 
 static mr_status serve(const settings *given, mr_error *err)
 {
@@ -38,9 +25,10 @@ static mr_status serve(const settings *given, mr_error *err)
         fprintf(stderr, "warning: anyone who can reach %s can use it; set --api-key\n",
                 listener.url);
 
-    mr_model *model = NULL;
+    mr_model *model;
     mr_engine *engine = NULL;
-    mr_status status = load(&model, &engine, given, err);
+    mr_status status = cli_open_model(&model, given->model, err);
+    if (status == MR_OK) status = mr_engine_create(&engine, model, &given->engine, err);
     if (status == MR_OK)
         status = api_serve(&listener, model, engine, &given->api, err);
     else
@@ -69,8 +57,8 @@ int cli_serve(int argc, char **argv)
          .list = &names},
         {"--allow-origin", "ORIGIN", "lets its web pages call; * for any; may be repeated",
          .list = &origins},
-        {"--template", "FILE", "replaces the model's chat template", .text = &given.template_path,
-         .alias = "--chat-template"},
+        {"--template", "FILE", "replaces the model's chat template",
+         .text = &given.model.template_path, .alias = "--chat-template"},
         {"--max-queue", "N", "most requests waiting beyond a full batch",
          .integer = &given.engine.max_queue, .min = 1},
         {"--max-body", "SIZE", "largest request; default 32M", .bytes = &given.api.max_body},
@@ -80,15 +68,16 @@ int cli_serve(int argc, char **argv)
          .flag = &given.engine.random_weights},
         {0},
     };
-    cli_parse(
-        &(cli_syntax){.summary =
-                          "Serves the OpenAI API over HTTP. --max-batch defaults to 256 (CPU: 32).",
-                      .operands = {{"MODEL", .text = &given.model}},
-                      .options = options,
-                      .engine = &given.engine},
-        argc, argv);
+    const cli_syntax syntax = {
+        .summary = "Serves the OpenAI API over HTTP. --max-batch defaults to 256 (CPU: 32).",
+        .operands = {{"MODEL", .text = &given.model.name}},
+        .options = options,
+        .engine = &given.engine,
+    };
+    cli_parse(&syntax, argc, argv);
     if (given.api.key && !*given.api.key) cli_usage_error(argv[0], "the API key is empty");
-    given.api.names = names.count ? names.items : &given.model;
+    given.model.without_weights = given.engine.random_weights;
+    given.api.names = names.count ? names.items : &given.model.name;
     given.api.n_names = names.count ? names.count : 1;
     given.api.origins = origins.items;
     given.api.n_origins = origins.count;

@@ -47,22 +47,9 @@ static mr_status render(mr_model *model, mr_error *err)
     return status;
 }
 
-static mr_status open_model(mr_model **out, const char *name, const char *template_path,
-                            mr_error *err)
-{
-    char *source = NULL;
-    size_t length;
-    if (template_path) MR_TRY(cli_read_text(&source, &length, template_path, err));
-    const mr_model_options options = {
-        .size = sizeof options, .without_weights = true, .chat_template = source};
-    mr_status status = cli_open_model(out, name, &options, err);
-    mr_free(source);
-    return status;
-}
-
 int cli_tokenize(int argc, char **argv)
 {
-    const char *name = NULL, *template_path = NULL;
+    cli_source source = {.without_weights = true};
     bool no_special = false, decoding = false, chat = false;
     const cli_option own[] = {
         {"--no-special", NULL, "add no tokens such as BOS; with --decode, drop special tokens",
@@ -70,21 +57,22 @@ int cli_tokenize(int argc, char **argv)
         {"--decode", NULL, "read a JSON array of ids, and print their text", .flag = &decoding},
         {"--chat", NULL, "read {messages, tools, chat_template_kwargs}, and print the prompt",
          .flag = &chat},
-        {"--template", "FILE", "a chat template in place of the model's", .text = &template_path},
+        {"--template", "FILE", "a chat template in place of the model's",
+         .text = &source.template_path},
         {0},
     };
     const cli_syntax syntax = {
         .summary = "Turns standard input into a JSON array of token ids. Needs no weights.",
-        .operands = {{.name = "MODEL", .text = &name}},
+        .operands = {{.name = "MODEL", .text = &source.name}},
         .options = own,
     };
     cli_parse(&syntax, argc, argv);
     if (decoding && chat) cli_usage_error(argv[0], "give either --decode or --chat");
-    if (template_path && !chat) cli_usage_error(argv[0], "--template needs --chat");
+    if (source.template_path && !chat) cli_usage_error(argv[0], "--template needs --chat");
 
     mr_error err;
-    mr_model *model = NULL;
-    mr_status status = open_model(&model, name, template_path, &err);
+    mr_model *model;
+    mr_status status = cli_open_model(&model, source, &err);
     if (status == MR_OK)
         status = chat       ? render(model, &err)
                  : decoding ? decode(model, !no_special, &err)

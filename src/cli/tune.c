@@ -52,8 +52,8 @@ int cli_tune(int argc, char **argv)
     mr_error err;
     mr_model *model;
     mr_engine *engine = NULL;
-    mr_model_options model_options = {.without_weights = options.random_weights};
-    mr_status status = cli_open_model(&model, name, &model_options, &err);
+    cli_source source = {name, .without_weights = options.random_weights};
+    mr_status status = cli_open_model(&model, source, &err);
     double start = mr_now();
     if (status == MR_OK) status = mr_engine_create(&engine, model, &options, &err);
     if (status == MR_OK) status = report(engine, &options, mr_now() - start, &err);

@@ -1,0 +1,49 @@
+/* Opening a model, with any download shown on standard error. */
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "base/threads.h"
+#include "cli/cli.h"
+#include "cli/input.h"
+
+void cli_show_progress(void *user, const char *file, uint64_t done, uint64_t total)
+{
+    cli_progress *progress = user;
+    /* A terminal gets one line that is rewritten; a log gets a new line now and then. */
+    bool terminal = isatty(STDERR_FILENO), finished = total > 0 && done >= total;
+    uint64_t name = mr_hash(0, file, strlen(file));
+    double now = mr_now();
+    if (finished ? name == progress->finished_file
+                 : now - progress->shown_at < (terminal ? 0.1 : 5))
+        return;
+    progress->shown_at = now;
+    if (finished) progress->finished_file = name;
+
+    fprintf(stderr, "%sdownloading %s: %.1f", terminal ? "\r\033[K" : "", file, done / 1e6);
+    if (total > 0)
+        fprintf(stderr, " of %.1f MB (%d%%)", total / 1e6, (int)(100.0 * done / total));
+    else
+        fputs(" MB", stderr);
+    if (finished || !terminal) fputc('\n', stderr);
+}
+
+mr_status cli_open_model(mr_model **out, cli_source source, mr_error *err)
+{
+    *out = NULL;
+    char *chat_template = NULL;
+    size_t length;
+    if (source.template_path)
+        MR_TRY(cli_read_text(&chat_template, &length, source.template_path, err));
+    const mr_model_options options = {.size = sizeof options,
+                                      .without_weights = source.without_weights,
+                                      .chat_template = chat_template,
+                                      .on_progress = cli_show_progress,
+                                      .user = &(cli_progress){0}};
+    mr_status status = mr_model_open(out, source.name, &options, err);
+    mr_free(chat_template);
+    return status;
+}
