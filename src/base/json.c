@@ -3,10 +3,10 @@
 #include <errno.h>
 #include <string.h>
 
-#include "base/buffer.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/utf8.h"
 
 enum { SAFE_INTEGER_DIGITS = 18 };
 
@@ -165,6 +165,28 @@ mr_status mr_json_load_optional(json_t **out, const char *folder, const char *na
 }
 
 /* ---- Printing -------------------------------------------------------------------------------- */
+
+void mr_json_append_string(mr_buffer *out, const char *text, size_t length)
+{
+    static const char SHORT[] = {
+        ['\n'] = 'n', ['\r'] = 'r', ['\t'] = 't', ['"'] = '"', ['\\'] = '\\'};
+    mr_buffer_append_byte(out, '"');
+    for (size_t at = 0, used; at < length; at += used) {
+        int32_t code;
+        used = mr_utf8_read(&code, text + at, length - at);
+        /* Some clients split a stream at anything that Unicode calls the end of a line. */
+        bool ends_line = code == 0x85 || code == 0x2028 || code == 0x2029;
+        if (code < 0)
+            mr_utf8_append(out, 0xFFFD);
+        else if (code <= '\\' && SHORT[code])
+            mr_buffer_append(out, (char[]){'\\', SHORT[code]}, 2);
+        else if (code < ' ' || ends_line)
+            mr_buffer_printf(out, "\\u%04x", code);
+        else
+            mr_buffer_append(out, text + at, used);
+    }
+    mr_buffer_append_byte(out, '"');
+}
 
 static int append_piece(const char *piece, size_t length, void *text)
 {

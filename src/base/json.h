@@ -3,6 +3,7 @@
 
 #include <jansson.h>
 
+#include "base/buffer.h"
 #include "millrace.h"
 
 /* A value costs up to 240 bytes of memory, and whoever walks a document recurses. */
@@ -27,6 +28,16 @@ mr_status mr_json_load(json_t **out, const char *path, mr_error *err);
 
 /* The same for folder/name, where a missing file gives NULL and is no failure. */
 mr_status mr_json_load_optional(json_t **out, const char *folder, const char *name, mr_error *err);
+
+/* A member of an object, or NULL if it is absent or null. */
+static inline json_t *mr_json_field(const json_t *object, const char *name)
+{
+    json_t *value = json_object_get(object, name);
+    return json_is_null(value) ? NULL : value;
+}
+
+/* Appends `text` as a JSON string. Broken characters become U+FFFD. */
+void mr_json_append_string(mr_buffer *out, const char *text, size_t length);
 
 /* json_dumps() for any value, but giving NULL rather than damaged text when memory runs out. */
 char *mr_json_print(const json_t *value, size_t flags);

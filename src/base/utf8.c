@@ -33,6 +33,13 @@ size_t mr_utf8_valid_length(const char *text, size_t length)
     return at;
 }
 
+size_t mr_utf8_count(const char *text, size_t length)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < length; i++) count += (text[i] & 0xC0) != 0x80;
+    return count;
+}
+
 size_t mr_utf8_unfinished(const char *text, size_t length)
 {
     for (size_t tail = 1; tail <= 3 && tail <= length; tail++) {

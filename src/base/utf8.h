@@ -16,6 +16,9 @@ size_t mr_utf8_read(int32_t *code, const char *text, size_t length);
 /* The offset of the first broken character, or `length` if there is none. */
 size_t mr_utf8_valid_length(const char *text, size_t length);
 
+/* The characters that begin in a text. */
+size_t mr_utf8_count(const char *text, size_t length);
+
 /* How many bytes at the end begin a character that is not complete: 0 to 3. */
 size_t mr_utf8_unfinished(const char *text, size_t length);
 

@@ -32,8 +32,7 @@ void mr_config_refuse(mr_config config, const char *key, const char *remedy)
 
 const json_t *mr_config_get(mr_config config, const char *key)
 {
-    const json_t *value = json_object_get(config.values, key);
-    return json_is_null(value) ? NULL : value;
+    return mr_json_field(config.values, key);
 }
 
 bool mr_config_flag(mr_config config, const char *key, bool fallback)

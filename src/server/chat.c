@@ -68,7 +68,7 @@ static void open_call(api_job *job, api_choice *choice, const char *name, size_t
     mr_buffer_append_byte(out, '{');
     if (name) {
         api_write_key(out, "name");
-        api_write_string(out, name, length);
+        mr_json_append_string(out, name, length);
     }
     choice->call_open = true;
 }

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "base/utf8.h"
 #include "server/prompt.h"
 #include "server/sampling.h"
 #include "server/write.h"
@@ -115,7 +116,7 @@ static void absorb(api_job *job, api_choice *choice, const mr_event *event)
     }
     if (job->logprobs && event->kind == MR_EVENT_TOKEN) {
         if (!choice->n_generated)
-            choice->logprobs.offset = api_count_characters(choice->text.data, choice->text.length);
+            choice->logprobs.offset = mr_utf8_count(choice->text.data, choice->text.length);
         api_logprobs_add_plain(&choice->logprobs, job->service->model, event);
     }
     mr_buffer_append(&choice->text, event->text, event->length);

@@ -114,9 +114,9 @@ void http_connection_log(http_client *client, int status)
     char *peer;
     ev_uint16_t port;
     evhttp_connection_get_peer(client->connection, &peer, &port);
-    request_log_write(&client->server->log, peer, client->request ? http_method(client) : "-",
-                      client->request ? http_path(client) : "-", status, mr_now() - client->started,
-                      client->note);
+    http_log_write(&client->server->log, peer, client->request ? http_method(client) : "-",
+                   client->request ? http_path(client) : "-", status, mr_now() - client->started,
+                   client->note);
 }
 
 static void drop_input(struct bufferevent *stream, void *user)

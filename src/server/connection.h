@@ -42,7 +42,7 @@ struct http_server {
     size_t n_descriptors, capacity;
     size_t n_clients, max_clients;
     uint64_t received; /* by all clients whose requests are not yet answered */
-    request_log log;
+    http_log log;
 };
 
 /* For evhttp_set_bevcb(), which is evhttp's only word of a new connection. */

@@ -21,8 +21,7 @@ json_t *api_parse_body(const mr_buffer *body, api_problem *problem)
 
 json_t *api_field(api_fields fields, const char *name)
 {
-    json_t *value = json_object_get(fields.object, name);
-    return json_is_null(value) ? NULL : value;
+    return mr_json_field(fields.object, name);
 }
 
 bool api_flag(api_fields fields, const char *name, bool fallback)

@@ -21,8 +21,8 @@ static void append_path(mr_buffer *line, const char *path)
     }
 }
 
-void request_log_write(request_log *log, const char *peer, const char *method, const char *path,
-                       int status, double seconds, const char *note)
+void http_log_write(http_log *log, const char *peer, const char *method, const char *path,
+                    int status, double seconds, const char *note)
 {
     char stamp[32];
     struct tm parts;

@@ -3,9 +3,9 @@
 
 #include <stddef.h>
 
-typedef struct request_log {
+typedef struct http_log {
     size_t dropped; /* lines that standard error had no room for */
-} request_log;
+} http_log;
 
-void request_log_write(request_log *log, const char *peer, const char *method, const char *path,
-                       int status, double seconds, const char *note);
+void http_log_write(http_log *log, const char *peer, const char *method, const char *path,
+                    int status, double seconds, const char *note);

@@ -38,7 +38,7 @@ static void write_token(mr_buffer *out, mr_model *model, int32_t token, bool exa
             mr_buffer_printf(out, "\\\\x%02x", (uint8_t)name.bytes[i]);
         mr_buffer_append_byte(out, '"');
     } else {
-        api_write_string(out, name.bytes, name.length);
+        mr_json_append_string(out, name.bytes, name.length);
     }
 }
 
@@ -105,13 +105,6 @@ static void write_alternatives(mr_buffer *out, mr_model *model, const mr_event *
     mr_buffer_append_byte(out, '}');
 }
 
-size_t api_count_characters(const char *text, size_t length)
-{
-    size_t count = 0;
-    for (size_t i = 0; i < length; i++) count += (text[i] & 0xC0) != 0x80;
-    return count;
-}
-
 void api_logprobs_add_plain(api_logprobs *logprobs, mr_model *model, const mr_event *event)
 {
     api_write_comma(&logprobs->tokens);
@@ -119,7 +112,7 @@ void api_logprobs_add_plain(api_logprobs *logprobs, mr_model *model, const mr_ev
     api_write_comma(&logprobs->offsets);
     mr_buffer_printf(&logprobs->offsets, "%zu", logprobs->offset);
     spelling name = spelling_of(model, event->token);
-    logprobs->offset += api_count_characters(name.bytes, name.length);
+    logprobs->offset += mr_utf8_count(name.bytes, name.length);
 
     api_write_comma(&logprobs->values);
     api_write_comma(&logprobs->alternatives);

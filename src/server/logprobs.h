@@ -19,5 +19,3 @@ void api_logprobs_flush_chat(mr_buffer *out, api_logprobs *logprobs);
 /* A token of kind MR_EVENT_NONE is the first of a prompt, and so has no probability. */
 void api_logprobs_add_plain(api_logprobs *logprobs, mr_model *model, const mr_event *event);
 void api_logprobs_flush_plain(mr_buffer *out, api_logprobs *logprobs);
-
-size_t api_count_characters(const char *text, size_t length);

@@ -34,7 +34,7 @@ static void detokenize(api_job *job, api_fields fields)
     mr_status status = mr_model_decode(&text, &length, job->service->model, ids, count, true, &err);
     if (api_check(&job->problem, status, "tokens", &err)) {
         mr_buffer_append_string(&job->output, "{\"prompt\":");
-        api_write_string(&job->output, text, length);
+        mr_json_append_string(&job->output, text, length);
         mr_buffer_append_byte(&job->output, '}');
     }
     mr_free(text);

@@ -4,11 +4,9 @@
 
 #include <stdint.h>
 
-#include "base/buffer.h"
+#include "base/json.h"
 
-/* In quotes. Broken characters become U+FFFD. */
-void api_write_string(mr_buffer *out, const char *text, size_t length);
-void api_write_text(mr_buffer *out, const char *text); /* NULL is null */
+void api_write_text(mr_buffer *out, const char *text); /* in quotes; NULL is null */
 
 /* A comma, unless nothing, or only an opening bracket, comes before. */
 void api_write_comma(mr_buffer *out);

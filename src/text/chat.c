@@ -19,16 +19,31 @@ struct mr_chat_template {
     json_t *tokens;
 };
 
-static bool is_given(const json_t *value)
-{
-    return value && !json_is_null(value);
-}
-
 json_t *mr_chat_tools(const json_t *chat)
 {
     const char *choice = json_string_value(json_object_get(chat, "tool_choice"));
-    json_t *tools = json_object_get(chat, "tools");
-    return is_given(tools) && !(choice && !strcmp(choice, "none")) ? tools : NULL;
+    return choice && !strcmp(choice, "none") ? NULL : mr_json_field(chat, "tools");
+}
+
+const json_t *mr_tool_function(const json_t *tool)
+{
+    const json_t *function = mr_json_field(tool, "function");
+    return function ? function : tool;
+}
+
+const char *mr_tool_name(const json_t *tool)
+{
+    return json_string_value(json_object_get(mr_tool_function(tool), "name"));
+}
+
+const json_t *mr_tools_find(const json_t *tools, mr_slice name)
+{
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *tool = json_array_get(tools, i);
+        if (mr_tool_name(tool) && mr_slice_is(name, mr_tool_name(tool)))
+            return mr_tool_function(tool);
+    }
+    return NULL;
 }
 
 static const variant *choose_variant(const mr_chat_template *chat_template, const json_t *chat)
@@ -49,17 +64,17 @@ static mr_status check_fields(const json_t *chat, mr_error *err)
 {
     if (!json_is_object(chat))
         return mr_fail(err, MR_ERR_ARGUMENT, "a chat should be a JSON object with \"messages\"");
-    const json_t *tools = json_object_get(chat, "tools");
-    if (is_given(tools) && !json_is_array(tools))
+    const json_t *tools = mr_json_field(chat, "tools");
+    if (tools && !json_is_array(tools))
         return mr_fail(err, MR_ERR_ARGUMENT, "\"tools\" should be an array");
     for (size_t i = 0; i < json_array_size(tools); i++)
         if (!json_is_object(json_array_get(tools, i)))
             return mr_fail(err, MR_ERR_ARGUMENT, "tools[%zu] should be an object", i);
-    const json_t *generate = json_object_get(chat, "add_generation_prompt");
-    if (is_given(generate) && !json_is_boolean(generate))
+    const json_t *generate = mr_json_field(chat, "add_generation_prompt");
+    if (generate && !json_is_boolean(generate))
         return mr_fail(err, MR_ERR_ARGUMENT, "\"add_generation_prompt\" should be true or false");
-    const json_t *extra = json_object_get(chat, "chat_template_kwargs");
-    if (is_given(extra) && !json_is_object(extra))
+    const json_t *extra = mr_json_field(chat, "chat_template_kwargs");
+    if (extra && !json_is_object(extra))
         return mr_fail(err, MR_ERR_ARGUMENT, "\"chat_template_kwargs\" should be an object");
     if (json_object_get(extra, "messages"))
         return mr_fail(err, MR_ERR_ARGUMENT,

@@ -37,8 +37,8 @@ static mr_status add_file(json_t *templates, const char *name, const char *folde
 /* A "chat_template" field holds one source, or several by name in an array or an object. */
 static mr_status add_field(json_t *templates, const json_t *config, const char *file, mr_error *err)
 {
-    json_t *field = json_object_get(config, "chat_template");
-    if (!field || json_is_null(field)) return MR_OK;
+    json_t *field = mr_json_field(config, "chat_template");
+    if (!field) return MR_OK;
     if (json_is_object(field))
         return json_object_update(templates, field) ? mr_fail_memory(err) : MR_OK;
     if (!json_is_array(field))

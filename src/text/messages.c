@@ -93,8 +93,8 @@ static mr_status adapt_arguments(json_t *function, const mr_message_style *style
 
 static mr_status adapt_calls(json_t *message, const mr_message_style *style, mr_error *err)
 {
-    const json_t *given = json_object_get(message, "tool_calls");
-    if (!given || json_is_null(given)) return MR_OK;
+    const json_t *given = mr_json_field(message, "tool_calls");
+    if (!given) return MR_OK;
     if (!json_is_array(given))
         return mr_fail(err, MR_ERR_ARGUMENT, "tool_calls should be an array");
     if (!json_array_size(given) && style->without_nulls)

@@ -21,9 +21,6 @@ mr_status mr_tokenizer_encode(int32_t **ids, size_t *n_ids, const mr_tokenizer *
 const char *mr_tokenizer_bytes(size_t *length, const mr_tokenizer *tokenizer, int32_t id);
 bool mr_tokenizer_is_special(const mr_tokenizer *tokenizer, int32_t id);
 
-/* The id of the added token, or else the vocabulary entry, with this spelling; or -1. */
-int32_t mr_tokenizer_find(const mr_tokenizer *tokenizer, const char *spelling);
-
 /* Turns ids into text one at a time, and never splits a character. Set the first three fields,
  * and zero the rest. */
 typedef struct mr_detokenizer {

@@ -48,12 +48,12 @@ static void require_object(const char *text, size_t length)
 }
 
 /* The parts in a row, each run of one kind behind a byte that UTF-8 lacks. */
-static mr_buffer parse(const mr_reply_form *form, mr_substring reply, size_t piece)
+static mr_buffer parse(const mr_reply_form *form, mr_slice reply, size_t piece)
 {
     const mr_tokenizer *tokenizer;
     mr_reply_parser *parser;
     require(mr_model_tokenizer(&tokenizer, fuzz_model(), NULL) == MR_OK);
-    require(mr_reply_start(&parser, form, mr_chat_tools(chat), tokenizer, NULL) == MR_OK);
+    require(mr_reply_parser_start(&parser, form, mr_chat_tools(chat), tokenizer, NULL) == MR_OK);
     mr_buffer parts = {0};
     mr_buffer_append_byte(&parts, '>');
     mr_part_kind kind, previous = MR_PART_NONE;
@@ -82,7 +82,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     form.json_content = data[1] & 2;
     form.reasoning_state = form.reasoning && data[1] & 4 ? MR_REASONING_OPEN : MR_REASONING_NONE;
 
-    mr_substring reply = {(const char *)data + 2, size - 2};
+    mr_slice reply = {(const char *)data + 2, size - 2};
     mr_buffer whole = parse(&form, reply, size), pieces = parse(&form, reply, 1 + size % 3);
     require(whole.length == pieces.length && mr_same_bytes(whole.data, pieces.data, whole.length));
     mr_buffer_release(&whole);

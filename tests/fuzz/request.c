@@ -25,8 +25,8 @@ void api_workers_add(api_workers *workers, api_work *work)
     work->run(work->user);
 }
 
-void request_log_write(request_log *log, const char *peer, const char *method, const char *path,
-                       int status, double seconds, const char *note)
+void http_log_write(http_log *log, const char *peer, const char *method, const char *path,
+                    int status, double seconds, const char *note)
 {
     (void)log, (void)peer, (void)method, (void)path, (void)seconds, (void)note;
     require(status != 500);

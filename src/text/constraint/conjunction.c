@@ -7,7 +7,7 @@
 
 enum { SCHEMA_STEPS = 64, NAME_STEPS = 8 }; /* to check the keywords of one, and to list one */
 
-int mr_type_of(const json_t *value)
+static int type_of(const json_t *value)
 {
     if (json_is_null(value)) return MR_TYPE_NULL;
     if (json_is_boolean(value)) return MR_TYPE_BOOLEAN;
@@ -45,7 +45,8 @@ static int types_named(mr_grammar *grammar, const json_t *type)
     return 0;
 }
 
-mr_conjunction mr_conjunction_empty(const mr_conjunction *like)
+/* What any value satisfies, in the same document as `like`. */
+static mr_conjunction anything(const mr_conjunction *like)
 {
     return (mr_conjunction){.grammar = like->grammar, .root = like->root, .types = MR_TYPE_ANY};
 }
@@ -105,7 +106,7 @@ const json_t *mr_conjunction_find(const mr_conjunction *all, const char *keyword
 
 mr_conjunction mr_conjunction_property(const mr_conjunction *all, const char *name)
 {
-    mr_conjunction part = mr_conjunction_empty(all);
+    mr_conjunction part = anything(all);
     for (int i = 0; i < all->count; i++) {
         const json_t *named = json_object_get(json_object_get(all->schemas[i], "properties"), name);
         add(&part, named ? named : json_object_get(all->schemas[i], "additionalProperties"), 0);
@@ -122,7 +123,7 @@ static const json_t *prefix_of(const json_t **rest, const json_t *schema)
 
 mr_conjunction mr_conjunction_item(const mr_conjunction *all, size_t index)
 {
-    mr_conjunction part = mr_conjunction_empty(all);
+    mr_conjunction part = anything(all);
     for (int i = 0; i < all->count; i++) {
         const json_t *rest, *prefix = prefix_of(&rest, all->schemas[i]);
         add(&part, index < json_array_size(prefix) ? json_array_get(prefix, index) : rest, 0);
@@ -147,13 +148,19 @@ json_t *mr_conjunction_names(const mr_conjunction *all)
     int failed = !names;
     for (int i = 0; i < all->count; i++) {
         const char *name;
-        json_object_foreach(json_object_get(all->schemas[i], "properties"), name, value) failed |=
-            json_object_set_new(names, name, json_false());
+        json_t *properties = json_object_get(all->schemas[i], "properties");
+        json_object_foreach(properties, name, value)
+        {
+            failed |= json_object_set_new(names, name, json_false());
+        }
     }
     for (int i = 0; i < all->count; i++) {
         size_t index;
-        json_array_foreach(json_object_get(all->schemas[i], "required"), index, value) failed |=
-            json_object_set_new(names, json_string_value(value), json_true());
+        json_t *required = json_object_get(all->schemas[i], "required");
+        json_array_foreach(required, index, value)
+        {
+            failed |= json_object_set_new(names, json_string_value(value), json_true());
+        }
     }
     mr_grammar_spend(all->grammar, NAME_STEPS * json_object_size(names));
     if (!failed) return names;
@@ -185,7 +192,7 @@ static bool allows_constant(const mr_conjunction *all, const json_t *value, cons
         if (constant && !same_value(all->grammar, constant, value)) return false;
         if (list && list != source && !is_listed(all->grammar, list, value)) return false;
     }
-    return all->types & mr_type_of(value);
+    return all->types & type_of(value);
 }
 
 json_t *mr_conjunction_constants(const mr_conjunction *all)

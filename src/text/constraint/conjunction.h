@@ -29,9 +29,6 @@ typedef struct mr_conjunction {
     const json_t *schemas[MR_MAX_CONJUNCTS]; /* last, so that a key can leave the unused out */
 } mr_conjunction;
 
-/* A conjunction that any value satisfies, in the same document as `like`. */
-mr_conjunction mr_conjunction_empty(const mr_conjunction *like);
-
 /* Checks a schema's own keywords, and adds it. NULL adds nothing. */
 void mr_conjunction_add(mr_conjunction *all, const json_t *schema);
 
@@ -58,5 +55,4 @@ mr_number_limits mr_conjunction_limits(const mr_conjunction *all);
 /* Whether it is plain that no value satisfies both. */
 bool mr_conjunction_disjoint(const mr_conjunction *a, const mr_conjunction *b);
 
-int mr_type_of(const json_t *value);
 long double mr_number_of(const json_t *number);

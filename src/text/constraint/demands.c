@@ -2,12 +2,6 @@
 
 #include <string.h>
 
-static json_t *given(const json_t *object, const char *name)
-{
-    json_t *value = json_object_get(object, name);
-    return json_is_null(value) ? NULL : value;
-}
-
 static bool is(const json_t *value, const char *text)
 {
     return json_is_string(value) && !strcmp(json_string_value(value), text);
@@ -15,7 +9,8 @@ static bool is(const json_t *value, const char *text)
 
 static mr_status read_format(mr_demands *out, const json_t *format, mr_error *err)
 {
-    const json_t *type = given(format, "type"), *details = given(format, "json_schema");
+    const json_t *type = mr_json_field(format, "type"),
+                 *details = mr_json_field(format, "json_schema");
     if (!format || is(type, "text")) return MR_OK;
     if (!is(type, "json_object") && !is(type, "json_schema"))
         return mr_fail(
@@ -25,27 +20,9 @@ static mr_status read_format(mr_demands *out, const json_t *format, mr_error *er
         return mr_fail(
             err, MR_ERR_ARGUMENT,
             "\"response_format\" lacks \"json_schema\", the object that holds the \"schema\"");
-    json_t *schema = given(is(type, "json_schema") ? details : format, "schema");
+    json_t *schema = mr_json_field(is(type, "json_schema") ? details : format, "schema");
     out->content = schema ? json_incref(schema) : json_pack("{ss}", "type", "object");
     return out->content ? MR_OK : mr_fail_memory(err);
-}
-
-/* A tool's description, which transformers also takes without OpenAI's wrapper. */
-static const json_t *function_of(const json_t *tool)
-{
-    return given(tool, "function") ? given(tool, "function") : tool;
-}
-
-static const char *name_of(const json_t *tool)
-{
-    return json_string_value(given(function_of(tool), "name"));
-}
-
-static const json_t *find_tool(const json_t *tools, const char *name)
-{
-    for (size_t i = 0; name && i < json_array_size(tools); i++)
-        if (!strcmp(name_of(json_array_get(tools, i)), name)) return json_array_get(tools, i);
-    return NULL;
 }
 
 static mr_status check_tools(const json_t *tools, mr_error *err)
@@ -54,11 +31,11 @@ static mr_status check_tools(const json_t *tools, mr_error *err)
     if (tools && (!json_is_array(tools) || json_array_size(tools) > MAX_TOOLS))
         return mr_fail(err, MR_ERR_ARGUMENT, "\"tools\" must be an array of at most %d", MAX_TOOLS);
     for (size_t i = 0; i < json_array_size(tools); i++) {
-        const json_t *tool = json_array_get(tools, i), *type = given(tool, "type");
+        const json_t *tool = json_array_get(tools, i), *type = mr_json_field(tool, "type");
         if (type && !is(type, "function"))
             return mr_fail(err, MR_ERR_UNSUPPORTED, "tools[%zu] must have the \"type\" function",
                            i);
-        if (!name_of(tool) || !*name_of(tool))
+        if (!mr_tool_name(tool) || !*mr_tool_name(tool))
             return mr_fail(err, MR_ERR_ARGUMENT, "tools[%zu] lacks a \"function\" with a \"name\"",
                            i);
     }
@@ -69,16 +46,16 @@ static mr_status check_tools(const json_t *tools, mr_error *err)
 static mr_status allow_tool(mr_demands *out, const json_t *tools, const json_t *mention,
                             mr_error *err)
 {
-    const char *name = name_of(mention);
-    const json_t *function = function_of(find_tool(tools, name));
+    const char *name = mr_tool_name(mention);
+    const json_t *function = name ? mr_tools_find(tools, mr_slice_of(name)) : NULL;
     if (!function)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "\"tool_choice\" names \"%.100s\", which is not in \"tools\"",
                        name ? name : "");
-    bool strict = json_is_true(given(function, "strict"));
+    bool strict = json_is_true(mr_json_field(function, "strict"));
     out->binding |= strict;
 
-    json_t *schema = given(function, "parameters");
+    json_t *schema = mr_json_field(function, "parameters");
     if (!strict && !out->must_call)
         schema = json_true();
     else
@@ -89,15 +66,15 @@ static mr_status allow_tool(mr_demands *out, const json_t *tools, const json_t *
 static mr_status read_choice(mr_demands *out, const json_t *tools, const json_t *choice,
                              mr_error *err)
 {
-    const json_t *allowed = tools, *mode = choice, *type = given(choice, "type");
+    const json_t *allowed = tools, *mode = choice, *type = mr_json_field(choice, "type");
     if (is(choice, "none")) return MR_OK;
     if (is(type, "function")) {
         out->must_call = out->single_call = true;
         return allow_tool(out, tools, choice, err);
     }
     if (is(type, "allowed_tools")) {
-        allowed = given(given(choice, "allowed_tools"), "tools");
-        mode = given(given(choice, "allowed_tools"), "mode");
+        allowed = mr_json_field(mr_json_field(choice, "allowed_tools"), "tools");
+        mode = mr_json_field(mr_json_field(choice, "allowed_tools"), "mode");
         out->binding = true;
     }
     out->must_call = is(mode, "required");
@@ -115,12 +92,12 @@ static mr_status read_choice(mr_demands *out, const json_t *tools, const json_t 
 mr_status mr_demands_read(mr_demands *out, const json_t *chat, mr_error *err)
 {
     *out = (mr_demands){.tools = json_object(),
-                        .single_call = json_is_false(given(chat, "parallel_tool_calls"))};
+                        .single_call = json_is_false(mr_json_field(chat, "parallel_tool_calls"))};
     if (!out->tools) return mr_fail_memory(err);
     if (!json_is_object(chat)) return mr_fail(err, MR_ERR_ARGUMENT, "a chat must be a JSON object");
-    MR_TRY(read_format(out, given(chat, "response_format"), err));
-    MR_TRY(check_tools(given(chat, "tools"), err));
-    MR_TRY(read_choice(out, given(chat, "tools"), given(chat, "tool_choice"), err));
+    MR_TRY(read_format(out, mr_json_field(chat, "response_format"), err));
+    MR_TRY(check_tools(mr_json_field(chat, "tools"), err));
+    MR_TRY(read_choice(out, mr_json_field(chat, "tools"), mr_json_field(chat, "tool_choice"), err));
     out->binding |= out->content || out->must_call;
     return MR_OK;
 }

@@ -23,8 +23,7 @@ typedef struct mr_ranges {
 /* Set `grammar` and zero the rest. */
 typedef struct mr_patterns {
     mr_grammar *grammar;
-    /* Each is sorted ranges that do not touch, without surrogates. Its value is spelling.c's rule.
-     */
+    /* Each is sorted ranges, apart and without surrogates. Its value is spelling.c's rule. */
     mr_interner sets;
     mr_interner categories; /* regex.c's sets for Unicode's, by name */
 } mr_patterns;

@@ -1,7 +1,6 @@
 /* JSON Schema to a grammar. All that the grammar accepts satisfies the schema. The reverse holds
  * for values written as a model would: properties in the schema's order, bounded white space and
- * digits, and no unnamed properties beside named ones unless "additionalProperties" invites them.
- */
+ * digits, and unnamed properties beside named ones only under "additionalProperties". */
 #pragma once
 
 #include <jansson.h>

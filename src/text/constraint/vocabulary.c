@@ -72,13 +72,13 @@ static void classify(mr_vocabulary *vocabulary)
         size_t length = 0;
         const char *bytes = mr_tokenizer_bytes(&length, vocabulary->tokenizer, token);
         int n_plain = count_plain(bytes, length);
-        token_class class = n_plain ? PLAIN : IRREGULAR;
+        token_class kind = n_plain ? PLAIN : IRREGULAR;
         if (!length || length > MAX_TOKEN_BYTES)
-            class = UNUSED;
+            kind = UNUSED;
         else if (mr_tokenizer_is_special(vocabulary->tokenizer, token))
-            class = SPECIAL;
-        vocabulary->classes[token] = class;
-        if (class == PLAIN) allow(vocabulary->plain_up_to + n_plain * vocabulary->n_words, token);
+            kind = SPECIAL;
+        vocabulary->classes[token] = kind;
+        if (kind == PLAIN) allow(vocabulary->plain_up_to + n_plain * vocabulary->n_words, token);
     }
     for (size_t i = 0; i < MAX_PLAIN_CHARACTERS * vocabulary->n_words; i++)
         vocabulary->plain_up_to[i + vocabulary->n_words] |= vocabulary->plain_up_to[i];
@@ -118,15 +118,15 @@ static bool build_tries(mr_vocabulary *vocabulary)
 {
     spelling *spellings = mr_alloc(vocabulary->n_logits, sizeof *spellings);
     bool built = spellings;
-    for (int class = 0; class < N_TRIES && built; class ++) {
+    for (int kind = 0; kind < N_TRIES && built; kind++) {
         size_t count = 0, length;
         for (int32_t token = 0; token < vocabulary->n_logits; token++) {
-            if (vocabulary->classes[token] != class) continue;
+            if (vocabulary->classes[token] != kind) continue;
             const char *bytes = mr_tokenizer_bytes(&length, vocabulary->tokenizer, token);
             spellings[count++] = (spelling){bytes, length, token};
         }
         qsort(spellings, count, sizeof *spellings, compare_spellings);
-        built = build_trie(&vocabulary->tries[class], spellings, count);
+        built = build_trie(&vocabulary->tries[kind], spellings, count);
     }
     mr_free(spellings);
     return built;
@@ -223,15 +223,15 @@ void mr_vocabulary_fill_mask(uint32_t *mask, const mr_vocabulary *vocabulary,
 int32_t mr_vocabulary_advance(const mr_vocabulary *vocabulary, mr_automaton *automaton,
                               int32_t state, int32_t token)
 {
-    token_class class =
+    token_class kind =
         token >= 0 && token < vocabulary->n_logits ? vocabulary->classes[token] : UNUSED;
-    if (class == UNUSED) return MR_STATE_REJECT;
-    if (class == END)
+    if (kind == UNUSED) return MR_STATE_REJECT;
+    if (kind == END)
         return mr_automaton_outlook(automaton, state).may_end ? state : MR_STATE_REJECT;
 
     size_t length;
     const char *bytes = mr_tokenizer_bytes(&length, vocabulary->tokenizer, token);
-    if (class == SPECIAL && !mr_automaton_outlook(automaton, state).marker[(uint8_t)bytes[0]])
+    if (kind == SPECIAL && !mr_automaton_outlook(automaton, state).marker[(uint8_t)bytes[0]])
         return MR_STATE_REJECT;
     for (size_t i = 0; i < length; i++) state = mr_automaton_step(automaton, state, bytes[i]);
     return state;

@@ -1,5 +1,4 @@
-/* Filters, tests, methods and global functions: tables of C functions with one calling convention.
- */
+/* Filters, tests, methods and global functions: tables of C functions, all called alike. */
 #pragma once
 
 #include "text/jinja/value.h"

@@ -75,8 +75,7 @@ static py_value evaluate_call(jinja_run *run, jinja_scope *scope, const jinja_no
     }
 }
 
-/* An unknown filter or test is an error only once it is reached, as it is under an `if` in Jinja.
- */
+/* An unknown filter or test is an error only once it is reached, as under an `if` in Jinja. */
 static py_value apply_builtin(jinja_run *run, jinja_scope *scope, const jinja_node *node,
                               py_value input)
 {

@@ -35,9 +35,7 @@ int32_t mr_py_previous(py_text text, size_t *offset)
 
 size_t mr_py_characters(py_text text)
 {
-    size_t count = 0;
-    for (size_t i = 0; i < text.length; i++) count += !is_continuation(text.data[i]);
-    return count;
+    return mr_utf8_count(text.data, text.length);
 }
 
 size_t mr_py_offset(py_text text, size_t index)

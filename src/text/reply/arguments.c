@@ -6,7 +6,7 @@ enum { MAX_SCHEMAS = 200 }; /* visited to find the type of one value */
 
 /* ---- JSON ------------------------------------------------------------------------------------ */
 
-json_t *mr_decode_json(mr_buffer *out, mr_substring text)
+json_t *mr_decode_json(mr_buffer *out, mr_slice text)
 {
     json_t *value;
     out->failed |= mr_json_decode(&value, text.data, text.length, "",
@@ -14,7 +14,7 @@ json_t *mr_decode_json(mr_buffer *out, mr_substring text)
     return value;
 }
 
-static bool is_json(mr_buffer *out, mr_substring text)
+static bool is_json(mr_buffer *out, mr_slice text)
 {
     json_t *value = mr_decode_json(out, text);
     json_decref(value);
@@ -46,7 +46,7 @@ static bool skip_brackets(mr_cursor *in)
     }
 }
 
-bool mr_read_json(mr_substring *value, mr_buffer *out, mr_cursor *in)
+bool mr_read_json(mr_slice *value, mr_buffer *out, mr_cursor *in)
 {
     cursor_skip_space(in);
     const char *start = in->at;
@@ -54,40 +54,25 @@ bool mr_read_json(mr_substring *value, mr_buffer *out, mr_cursor *in)
     bool whole = first == '"'                   ? skip_string(in)
                  : first == '{' || first == '[' ? skip_brackets(in)
                                                 : cursor_take_word(in, " ,]}<").length > 0;
-    *value = (mr_substring){start, in->at - start};
+    *value = (mr_slice){start, in->at - start};
     return whole && is_json(out, *value);
 }
 
 bool mr_read_json_arguments(mr_buffer *out, mr_cursor *in)
 {
-    mr_substring object;
+    mr_slice object;
     cursor_skip_space(in);
     if (cursor_peek(in) != '{' || !mr_read_json(&object, out, in)) return false;
-    mr_buffer_append(out, object.data, object.length);
+    mr_slice_append(out, object);
     return true;
 }
 
-static void write_string(mr_buffer *out, mr_substring text)
-{
-    mr_buffer_append_byte(out, '"');
-    for (size_t i = 0; i < text.length; i++) {
-        unsigned char byte = text.data[i];
-        if (byte == '"' || byte == '\\' || byte == '\n')
-            mr_buffer_printf(out, "\\%c", byte == '\n' ? 'n' : byte);
-        else if (byte < ' ')
-            mr_buffer_printf(out, "\\u%04x", byte);
-        else
-            mr_buffer_append_byte(out, (char)byte);
-    }
-    mr_buffer_append_byte(out, '"');
-}
-
 /* Templates print constants as Python does, so models have learned both spellings. */
-static mr_substring in_json_spelling(mr_substring word)
+static mr_slice in_json_spelling(mr_slice word)
 {
-    if (substring_is(word, "True")) return substring_of("true");
-    if (substring_is(word, "False")) return substring_of("false");
-    return substring_is(word, "None") ? substring_of("null") : word;
+    if (mr_slice_is(word, "True")) return mr_slice_of("true");
+    if (mr_slice_is(word, "False")) return mr_slice_of("false");
+    return mr_slice_is(word, "None") ? mr_slice_of("null") : word;
 }
 
 /* ---- Gemma 4 --------------------------------------------------------------------------------- */
@@ -95,25 +80,25 @@ static mr_substring in_json_spelling(mr_substring word)
 /* A string in Gemma's quotes or in JSON's, or else a bare key or constant. */
 static bool read_gemma_scalar(mr_buffer *out, mr_cursor *in, bool is_key)
 {
-    mr_substring text;
+    mr_slice text;
     cursor_skip_space(in);
     if (cursor_take(in, MR_GEMMA_QUOTE)) {
         const char *start = in->at;
         if (!cursor_seek(in, MR_GEMMA_QUOTE)) return false;
-        write_string(out, (mr_substring){start, in->at - start});
+        mr_json_append_string(out, start, in->at - start);
         return cursor_take(in, MR_GEMMA_QUOTE);
     }
     if (cursor_peek(in) == '"') {
         if (!mr_read_json(&text, out, in)) return false;
     } else if (is_key) {
-        text = substring_trim(cursor_take_word(in, ":{}<"));
-        write_string(out, text);
+        text = mr_slice_trim(cursor_take_word(in, ":{}<"));
+        mr_json_append_string(out, text.data, text.length);
         return text.length;
     } else {
         text = in_json_spelling(cursor_take_word(in, " ,]}<"));
         if (!is_json(out, text)) return false;
     }
-    mr_buffer_append(out, text.data, text.length);
+    mr_slice_append(out, text);
     return true;
 }
 
@@ -195,29 +180,29 @@ static unsigned schema_types(const json_t *root, const json_t *schema, int *budg
 }
 
 /* Tags hold strings bare and all else as JSON, so only the schema can tell 8001 from "8001". */
-static void write_typed(mr_buffer *out, mr_substring text, const json_t *schema, mr_substring key)
+static void write_typed(mr_buffer *out, mr_slice text, const json_t *schema, mr_slice key)
 {
     int budget = MAX_SCHEMAS;
     const json_t *property =
         json_object_getn(json_object_get(schema, "properties"), key.data, key.length);
     unsigned types = schema_types(
         schema, property ? property : json_object_get(schema, "additionalProperties"), &budget);
-    mr_substring literal = in_json_spelling(substring_trim(text));
+    mr_slice literal = in_json_spelling(mr_slice_trim(text));
     json_t *value = types == type_bit(JSON_STRING) ? NULL : mr_decode_json(out, literal);
     if (value && !json_is_string(value) &&
         (types & type_bit(json_typeof(value)) || !(types & type_bit(JSON_STRING))))
-        mr_buffer_append(out, literal.data, literal.length);
+        mr_slice_append(out, literal);
     else
-        write_string(out, text);
+        mr_json_append_string(out, text.data, text.length);
     json_decref(value);
 }
 
 /* A value may quote its own closing tag; the real one is followed by another tag of the call. */
-static bool read_tagged_value(mr_substring *value, mr_cursor *in, const mr_call_syntax *syntax)
+static bool read_tagged_value(mr_slice *value, mr_cursor *in, const mr_call_syntax *syntax)
 {
     if (syntax->padded_values) cursor_take(in, "\n");
     for (const char *start = in->at; cursor_seek(in, syntax->value_close);) {
-        *value = (mr_substring){start, in->at - start};
+        *value = (mr_slice){start, in->at - start};
         cursor_take(in, syntax->value_close);
         const char *after = in->at;
         if (!cursor_expect(in, syntax->key_open) && !cursor_take(in, syntax->arguments_close) &&
@@ -238,12 +223,12 @@ bool mr_read_tagged_arguments(mr_buffer *out, mr_cursor *in, const mr_call_synta
     if (cursor_peek(in) == '{') return mr_read_json_arguments(out, in);
     mr_buffer_append_byte(out, '{');
     for (bool first = true; cursor_expect(in, syntax->key_open); first = false) {
-        mr_substring key = substring_trim(cursor_take_word(in, "<>")), value;
+        mr_slice key = mr_slice_trim(cursor_take_word(in, "<>")), value;
         if (!cursor_expect(in, syntax->key_close) || !cursor_expect(in, syntax->value_open) ||
             !read_tagged_value(&value, in, syntax))
             return false;
         if (!first) mr_buffer_append_string(out, ", ");
-        write_string(out, key);
+        mr_json_append_string(out, key.data, key.length);
         mr_buffer_append_string(out, ": ");
         write_typed(out, value, schema, key);
     }

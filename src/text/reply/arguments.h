@@ -9,10 +9,10 @@
 
 /* NULL for text that is not JSON, or after marking `out` as failed for want of memory. Integers
  * come as reals, so that they need not fit. */
-json_t *mr_decode_json(mr_buffer *out, mr_substring text);
+json_t *mr_decode_json(mr_buffer *out, mr_slice text);
 
 /* Moves over one valid JSON value, after any whitespace, and gives its text. */
-bool mr_read_json(mr_substring *value, mr_buffer *out, mr_cursor *in);
+bool mr_read_json(mr_slice *value, mr_buffer *out, mr_cursor *in);
 
 /* Copies a JSON object as it was written, so that its numbers keep their digits. */
 bool mr_read_json_arguments(mr_buffer *out, mr_cursor *in);

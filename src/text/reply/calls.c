@@ -2,34 +2,21 @@
 
 #include "text/reply/arguments.h"
 
-static const json_t *find_tool(const json_t *tools, mr_substring name)
+static void add_terminated(mr_buffer *calls, mr_slice text)
 {
-    for (size_t i = 0; i < json_array_size(tools); i++) {
-        const json_t *tool = json_array_get(tools, i),
-                     *function = json_object_get(tool, "function");
-        if (!function) function = tool;
-        const char *its_name = json_string_value(json_object_get(function, "name"));
-        if (its_name && substring_is(name, its_name)) return function;
-    }
-    return NULL;
-}
-
-static void add_terminated(mr_buffer *calls, mr_substring text)
-{
-    mr_buffer_append(calls, text.data, text.length);
+    mr_slice_append(calls, text);
     mr_buffer_append_byte(calls, '\0');
 }
 
 /* ---- {"name": ..., "arguments": ...} --------------------------------------------------------- */
 
 /* Some models write the arguments as OpenAI's wire form has them, in a string. */
-static bool add_object_arguments(mr_buffer *calls, mr_substring text)
+static bool add_object_arguments(mr_buffer *calls, mr_slice text)
 {
-    if (!text.length || substring_is(text, "null")) text = substring_of("{}");
+    if (!text.length || mr_slice_is(text, "null")) text = mr_slice_of("{}");
     json_t *string = text.data[0] == '"' ? mr_decode_json(calls, text) : NULL;
     if (string)
-        text =
-            substring_trim((mr_substring){json_string_value(string), json_string_length(string)});
+        text = mr_slice_trim((mr_slice){json_string_value(string), json_string_length(string)});
     mr_cursor inside = {.at = text.data, .end = text.data + text.length};
     bool valid = mr_read_json_arguments(calls, &inside) && inside.at == inside.end;
     mr_buffer_append_byte(calls, '\0');
@@ -39,25 +26,25 @@ static bool add_object_arguments(mr_buffer *calls, mr_substring text)
 
 static bool read_object(mr_call_reader *reader, mr_cursor *in, bool bare)
 {
-    mr_substring name = {"", 0}, arguments = {"", 0}, ignored;
+    mr_slice name = {"", 0}, arguments = {"", 0}, ignored;
     if (!cursor_expect(in, "{")) return false;
     do {
-        mr_substring key, *value = &ignored;
+        mr_slice key, *value = &ignored;
         if (!mr_read_json(&key, &reader->calls, in) || !cursor_expect(in, ":")) return false;
-        if (substring_is(key, "\"name\""))
+        if (mr_slice_is(key, "\"name\""))
             value = &name;
-        else if (substring_is(key, "\"arguments\"") || substring_is(key, "\"parameters\""))
+        else if (mr_slice_is(key, "\"arguments\"") || mr_slice_is(key, "\"parameters\""))
             value = &arguments;
-        else if (!substring_is(key, "\"id\"") && !substring_is(key, "\"type\""))
+        else if (!mr_slice_is(key, "\"id\"") && !mr_slice_is(key, "\"type\""))
             return false; /* to drop it would be to lose text */
         if (!mr_read_json(value, &reader->calls, in)) return false;
     } while (cursor_expect(in, ","));
     if (!cursor_take(in, "}")) return false;
 
     json_t *decoded = mr_decode_json(&reader->calls, name);
-    name = (mr_substring){json_string_value(decoded), json_string_length(decoded)};
+    name = (mr_slice){json_string_value(decoded), json_string_length(decoded)};
     bool valid = name.length && !memchr(name.data, 0, name.length) &&
-                 (!bare || (arguments.length && find_tool(reader->tools, name)));
+                 (!bare || (arguments.length && mr_tools_find(reader->tools, name)));
     if (valid) add_terminated(&reader->calls, name);
     json_decref(decoded);
     return valid && add_object_arguments(&reader->calls, arguments);
@@ -79,12 +66,12 @@ static bool read_named(mr_call_reader *reader, mr_cursor *in)
     const mr_call_syntax *syntax = reader->syntax;
     if (!cursor_expect(in, syntax->name_open)) return false;
     cursor_skip_space(in);
-    mr_substring name = substring_trim(cursor_take_word(in, "<>[{\"`"));
+    mr_slice name = mr_slice_trim(cursor_take_word(in, "<>[{\"`"));
     if (cursor_take(in, syntax->id_open)) cursor_take_word(in, "[");
     if (!name.length || !cursor_expect(in, syntax->name_close)) return false;
     add_terminated(&reader->calls, name);
 
-    const json_t *schema = json_object_get(find_tool(reader->tools, name), "parameters");
+    const json_t *schema = json_object_get(mr_tools_find(reader->tools, name), "parameters");
     bool valid = syntax->style == MR_CALL_TAGS
                      ? mr_read_tagged_arguments(&reader->calls, in, syntax, schema)
                  : syntax->style == MR_CALL_GEMMA ? mr_read_gemma_arguments(&reader->calls, in)
@@ -102,7 +89,7 @@ bool mr_read_calls(mr_call_reader *reader, mr_cursor *in, bool bare)
         return false;
     if (cursor_expect(in, syntax->close)) return true;
     /* A reply that stops after the arguments has said all that matters. */
-    if (!cursor_ends_within(in, substring_of(syntax->close))) return false;
+    if (!cursor_ends_within(in, mr_slice_of(syntax->close))) return false;
     in->at = in->end;
     return true;
 }
@@ -131,12 +118,12 @@ bool mr_read_harmony_header(mr_harmony_header *header, mr_cursor *in)
     return true;
 }
 
-bool mr_read_harmony_call(mr_call_reader *reader, mr_cursor *in, mr_substring recipient)
+bool mr_read_harmony_call(mr_call_reader *reader, mr_cursor *in, mr_slice recipient)
 {
     mr_cursor name = {.at = recipient.data, .end = recipient.data + recipient.length};
-    if (!cursor_take(&name, "functions.") && !find_tool(reader->tools, recipient)) return false;
+    if (!cursor_take(&name, "functions.") && !mr_tools_find(reader->tools, recipient)) return false;
     mr_buffer_truncate(&reader->calls, 0);
-    add_terminated(&reader->calls, (mr_substring){name.at, name.end - name.at});
+    add_terminated(&reader->calls, (mr_slice){name.at, name.end - name.at});
     bool valid = name.at < name.end && mr_read_json_arguments(&reader->calls, in);
     mr_buffer_append_byte(&reader->calls, '\0');
     return valid;

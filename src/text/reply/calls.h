@@ -18,10 +18,10 @@ bool mr_read_calls(mr_call_reader *reader, mr_cursor *in, bool bare);
 /* The header of a harmony message, which ends with <|message|>. */
 typedef struct mr_harmony_header {
     bool is_reasoning;
-    mr_substring recipient;
+    mr_slice recipient;
 } mr_harmony_header;
 
 bool mr_read_harmony_header(mr_harmony_header *header, mr_cursor *in);
 
 /* Reads the body of a message to `recipient`, which must be a function. */
-bool mr_read_harmony_call(mr_call_reader *reader, mr_cursor *in, mr_substring recipient);
+bool mr_read_harmony_call(mr_call_reader *reader, mr_cursor *in, mr_slice recipient);

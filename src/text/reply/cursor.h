@@ -9,10 +9,7 @@
 #include <stdbool.h>
 #include <string.h>
 
-typedef struct mr_substring {
-    const char *data;
-    size_t length;
-} mr_substring;
+#include "text/slice.h"
 
 typedef struct mr_cursor {
     const char *at, *end;
@@ -32,13 +29,13 @@ static inline void cursor_skip_space(mr_cursor *in)
 }
 
 /* Whether the rest of the text is a beginning of `marker`, but not all of it. */
-static inline bool cursor_ends_within(const mr_cursor *in, mr_substring marker)
+static inline bool cursor_ends_within(const mr_cursor *in, mr_slice marker)
 {
     size_t left = in->end - in->at;
     return left < marker.length && !memcmp(in->at, marker.data, left);
 }
 
-static inline bool cursor_take_substring(mr_cursor *in, mr_substring marker)
+static inline bool cursor_take_slice(mr_cursor *in, mr_slice marker)
 {
     in->starved |= cursor_ends_within(in, marker);
     if ((size_t)(in->end - in->at) < marker.length ||
@@ -48,20 +45,10 @@ static inline bool cursor_take_substring(mr_cursor *in, mr_substring marker)
     return true;
 }
 
-static inline mr_substring substring_of(const char *string)
-{
-    return (mr_substring){string, strlen(string)};
-}
-
-static inline bool substring_is(mr_substring text, const char *word)
-{
-    return text.length == strlen(word) && !memcmp(text.data, word, text.length);
-}
-
 /* Moves over `marker` if it is next. NULL is never next. */
 static inline bool cursor_take(mr_cursor *in, const char *marker)
 {
-    return marker && cursor_take_substring(in, substring_of(marker));
+    return marker && cursor_take_slice(in, mr_slice_of(marker));
 }
 
 /* Moves over whitespace and then `marker`, which must be there unless it is NULL. */
@@ -82,16 +69,9 @@ static inline bool cursor_seek(mr_cursor *in, const char *marker)
 }
 
 /* Moves over printable bytes that are not among `stops`, and gives them. */
-static inline mr_substring cursor_take_word(mr_cursor *in, const char *stops)
+static inline mr_slice cursor_take_word(mr_cursor *in, const char *stops)
 {
     const char *start = in->at;
     while (cursor_peek(in) >= ' ' && !strchr(stops, *in->at)) in->at++;
-    return (mr_substring){start, in->at - start};
-}
-
-static inline mr_substring substring_trim(mr_substring text)
-{
-    while (text.length && isspace((unsigned char)text.data[0])) text.data++, text.length--;
-    while (text.length && isspace((unsigned char)text.data[text.length - 1])) text.length--;
-    return text;
+    return (mr_slice){start, in->at - start};
 }

@@ -23,7 +23,7 @@ typedef enum place {
 struct mr_reply_parser {
     mr_reply_form form;
     mr_call_reader reader;
-    mr_substring *specials; /* the spellings of the tokenizer's special tokens */
+    mr_slice *specials; /* the spellings of the tokenizer's special tokens */
     size_t n_specials;
     bool begins_marker[256]; /* the bytes at which plain text may end */
 
@@ -54,18 +54,18 @@ static bool is_harmony(const mr_reply_parser *parser)
 
 static void add_text(mr_reply_parser *parser, const char *from, const char *to)
 {
-    mr_substring text = {from, to - from};
+    mr_slice text = {from, to - from};
     mr_parts_add_text(&parser->parts,
                       parser->place == IN_REASONING ? MR_PART_REASONING : MR_PART_CONTENT, text);
-    if (parser->place == AT_START && substring_trim(text).length) parser->place = IN_CONTENT;
+    if (parser->place == AT_START && mr_slice_trim(text).length) parser->place = IN_CONTENT;
 }
 
 static void add_calls(mr_reply_parser *parser)
 {
     const mr_buffer *calls = &parser->reader.calls;
     for (size_t at = 0; at < calls->length && !calls->failed;) {
-        mr_substring name = substring_of(calls->data + at),
-                     arguments = substring_of(name.data + name.length + 1);
+        mr_slice name = mr_slice_of(calls->data + at),
+                 arguments = mr_slice_of(name.data + name.length + 1);
         mr_parts_add_call(&parser->parts, name, arguments);
         at += name.length + arguments.length + 2;
     }
@@ -111,7 +111,7 @@ static bool take_message_end(mr_reply_parser *parser, mr_cursor *in)
     }
     if (parser->place == IN_REASONING) mr_parts_break(&parser->parts);
     if (parser->place == IN_CONTENT && parser->parts.has_content) /* sets two messages apart */
-        mr_parts_add_text(&parser->parts, MR_PART_CONTENT, substring_of("\n"));
+        mr_parts_add_text(&parser->parts, MR_PART_CONTENT, mr_slice_of("\n"));
     parser->place = AT_HEADER;
     return true;
 }
@@ -123,7 +123,7 @@ static bool take_reasoning_marker(mr_reply_parser *parser, mr_cursor *in)
     /* A model may repeat the marker with which its prompt ended. */
     bool may_open =
         parser->place == AT_START || (parser->place == IN_REASONING && parser->parts.after_marker);
-    if (may_open && cursor_take_substring(in, substring_trim(substring_of(syntax->open))))
+    if (may_open && cursor_take_slice(in, mr_slice_trim(mr_slice_of(syntax->open))))
         parser->place = IN_REASONING;
     else if (parser->place == IN_REASONING && !must_wait(parser, in) &&
              cursor_take(in, syntax->close))
@@ -163,7 +163,7 @@ static bool take_calls(mr_reply_parser *parser, mr_cursor *in)
     return true;
 }
 
-static bool belongs_to_calls(const mr_call_syntax *syntax, mr_substring token)
+static bool belongs_to_calls(const mr_call_syntax *syntax, mr_slice token)
 {
     const char *markers[] = {
         syntax->close,
@@ -187,11 +187,11 @@ static bool belongs_to_calls(const mr_call_syntax *syntax, mr_substring token)
 static bool take_special(mr_reply_parser *parser, mr_cursor *in)
 {
     const char *start = in->at;
-    mr_substring longest = {start, 0};
+    mr_slice longest = {start, 0};
     for (size_t i = 0; i < parser->n_specials; i++) {
-        mr_substring token = parser->specials[i];
+        mr_slice token = parser->specials[i];
         if (token.data[0] == *start && token.length > longest.length &&
-            cursor_take_substring(in, token))
+            cursor_take_slice(in, token))
             longest = token;
         in->at = start;
     }
@@ -244,13 +244,13 @@ static void read_unread(mr_reply_parser *parser)
     mr_buffer_drop_front(&parser->unread, at - parser->unread.data);
 }
 
-static bool could_end_call(mr_substring text)
+static bool could_end_call(mr_slice text)
 {
     return memchr(text.data, '}', text.length) || memchr(text.data, ']', text.length) ||
            memchr(text.data, '>', text.length);
 }
 
-static bool is_worth_reading(mr_reply_parser *parser, mr_substring fresh)
+static bool is_worth_reading(mr_reply_parser *parser, mr_slice fresh)
 {
     size_t length = parser->unread.length;
     parser->credit += READINGS_PER_BYTE * fresh.length;
@@ -262,19 +262,23 @@ static bool is_worth_reading(mr_reply_parser *parser, mr_substring fresh)
     return true;
 }
 
-mr_status mr_reply_feed(mr_reply_parser *parser, mr_substring text, bool last, mr_error *err)
+mr_status mr_reply_parser_feed(mr_reply_parser *parser, const char *text, size_t length, bool last,
+                               mr_error *err)
 {
+    if (!parser) return mr_fail(err, MR_ERR_ARGUMENT, "the parser is NULL");
+    if (!text && length) return mr_fail(err, MR_ERR_ARGUMENT, "the text is NULL");
     if (parser->ended)
         return mr_fail(err, MR_ERR_ARGUMENT, "text was fed after the last of the reply");
     parser->ended = last;
     mr_buffer *raw = &parser->raw;
-    mr_buffer_append(raw, text.data, text.length);
+    mr_slice fresh = {text ? text : "", length};
+    mr_slice_append(raw, fresh);
     if (raw->length) {
         size_t whole = raw->length - (last ? 0 : mr_utf8_unfinished(raw->data, raw->length));
         mr_utf8_append_repaired(&parser->unread, raw->data, whole);
         mr_buffer_drop_front(raw, whole);
     }
-    if (is_worth_reading(parser, text)) read_unread(parser);
+    if (is_worth_reading(parser, fresh)) read_unread(parser);
     if (last && parser->place != IN_REASONING && parser->place != AT_HEADER)
         mr_parts_finish(&parser->parts);
     bool failed = raw->failed || parser->unread.failed || parser->reader.calls.failed ||
@@ -282,9 +286,13 @@ mr_status mr_reply_feed(mr_reply_parser *parser, mr_substring text, bool last, m
     return failed ? mr_fail_memory(err) : MR_OK;
 }
 
-mr_part_kind mr_reply_take(mr_substring *text, mr_reply_parser *parser)
+mr_part_kind mr_reply_parser_next(const char **text, size_t *length, mr_reply_parser *parser)
 {
-    return mr_parts_take(text, &parser->parts);
+    mr_slice part = mr_slice_of("");
+    mr_part_kind kind = parser ? mr_parts_take(&part, &parser->parts) : MR_PART_NONE;
+    *text = part.data;
+    if (length) *length = part.length;
+    return kind;
 }
 
 /* ---- Setting up ------------------------------------------------------------------------------ */
@@ -294,7 +302,7 @@ static bool collect_specials(mr_reply_parser *parser, const mr_tokenizer *tokeni
     size_t capacity = 0;
     for (int32_t id = 0, size = mr_tokenizer_size(tokenizer); id < size; id++) {
         if (!mr_tokenizer_is_special(tokenizer, id)) continue;
-        mr_substring token;
+        mr_slice token;
         token.data = mr_tokenizer_bytes(&token.length, tokenizer, id);
         if (!token.length) continue;
         if (!mr_reserve(&parser->specials, &capacity, parser->n_specials + 1)) return false;
@@ -304,13 +312,13 @@ static bool collect_specials(mr_reply_parser *parser, const mr_tokenizer *tokeni
     return true;
 }
 
-mr_status mr_reply_start(mr_reply_parser **out, const mr_reply_form *form, json_t *tools,
-                         const mr_tokenizer *tokenizer, mr_error *err)
+mr_status mr_reply_parser_start(mr_reply_parser **out, const mr_reply_form *form, json_t *tools,
+                                const mr_tokenizer *tokenizer, mr_error *err)
 {
     *out = NULL;
     mr_reply_parser *parser = mr_alloc(1, sizeof *parser);
     if (!parser || !collect_specials(parser, tokenizer)) {
-        mr_reply_release(parser);
+        mr_reply_parser_free(parser);
         return mr_fail_memory(err);
     }
     for (const char *first = "<[{;"; *first; first++) /* of every syntax's markers */
@@ -326,7 +334,7 @@ mr_status mr_reply_start(mr_reply_parser **out, const mr_reply_form *form, json_
     return MR_OK;
 }
 
-void mr_reply_release(mr_reply_parser *parser)
+void mr_reply_parser_free(mr_reply_parser *parser)
 {
     if (!parser) return;
     json_decref(parser->reader.tools);

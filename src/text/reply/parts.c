@@ -2,7 +2,7 @@
 
 #include "base/memory.h"
 
-static void push(mr_parts *parts, mr_part_kind kind, mr_substring text)
+static void push(mr_parts *parts, mr_part_kind kind, mr_slice text)
 {
     if (!text.length || mr_parts_failed(parts)) return;
     if (parts->taken == parts->count) {
@@ -15,13 +15,13 @@ static void push(mr_parts *parts, mr_part_kind kind, mr_substring text)
         mr_buffer_append_byte(&parts->text, '\0');
         parts->queue[parts->count++] = (mr_queued_part){kind, parts->text.length, 0};
     }
-    mr_buffer_append(&parts->text, text.data, text.length);
+    mr_slice_append(&parts->text, text);
     parts->queue[parts->count - 1].length += text.length;
 }
 
 static void release_space(mr_parts *parts, mr_part_kind kind)
 {
-    push(parts, kind, (mr_substring){parts->space.data, parts->space.length});
+    push(parts, kind, (mr_slice){parts->space.data, parts->space.length});
     mr_buffer_truncate(&parts->space, 0);
     parts->gap = 0;
 }
@@ -36,9 +36,9 @@ static void hold_space(mr_parts *parts, const char *from, const char *to)
     }
 }
 
-void mr_parts_add_text(mr_parts *parts, mr_part_kind kind, mr_substring text)
+void mr_parts_add_text(mr_parts *parts, mr_part_kind kind, mr_slice text)
 {
-    mr_substring core = substring_trim(text);
+    mr_slice core = mr_slice_trim(text);
     hold_space(parts, text.data, core.data);
     if (!core.length) return;
     release_space(parts, kind);
@@ -48,7 +48,7 @@ void mr_parts_add_text(mr_parts *parts, mr_part_kind kind, mr_substring text)
     hold_space(parts, core.data + core.length, text.data + text.length);
 }
 
-void mr_parts_add_call(mr_parts *parts, mr_substring name, mr_substring arguments)
+void mr_parts_add_call(mr_parts *parts, mr_slice name, mr_slice arguments)
 {
     if (parts->has_content && !parts->after_marker) parts->gap = parts->space.length;
     mr_buffer_truncate(&parts->space, parts->gap);
@@ -69,12 +69,12 @@ void mr_parts_finish(mr_parts *parts)
     if (!parts->after_marker) release_space(parts, MR_PART_CONTENT);
 }
 
-mr_part_kind mr_parts_take(mr_substring *text, mr_parts *parts)
+mr_part_kind mr_parts_take(mr_slice *text, mr_parts *parts)
 {
-    *text = substring_of("");
+    *text = mr_slice_of("");
     if (parts->taken == parts->count || mr_parts_failed(parts)) return MR_PART_NONE;
     const mr_queued_part *part = &parts->queue[parts->taken++];
-    *text = (mr_substring){parts->text.data + part->offset, part->length};
+    *text = (mr_slice){parts->text.data + part->offset, part->length};
     return part->kind;
 }
 

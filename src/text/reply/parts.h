@@ -6,7 +6,7 @@
 
 #include "base/buffer.h"
 #include "millrace.h"
-#include "text/reply/cursor.h"
+#include "text/slice.h"
 
 typedef struct mr_queued_part {
     mr_part_kind kind;
@@ -24,8 +24,8 @@ typedef struct mr_parts {
     bool has_content, failed;
 } mr_parts;
 
-void mr_parts_add_text(mr_parts *parts, mr_part_kind kind, mr_substring text);
-void mr_parts_add_call(mr_parts *parts, mr_substring name, mr_substring arguments);
+void mr_parts_add_text(mr_parts *parts, mr_part_kind kind, mr_slice text);
+void mr_parts_add_call(mr_parts *parts, mr_slice name, mr_slice arguments);
 
 /* Notes a marker: the held whitespace goes, and so do the empty lines that follow. */
 void mr_parts_break(mr_parts *parts);
@@ -33,7 +33,7 @@ void mr_parts_break(mr_parts *parts);
 /* Gives the content the whitespace at its end. */
 void mr_parts_finish(mr_parts *parts);
 
-mr_part_kind mr_parts_take(mr_substring *text, mr_parts *parts);
+mr_part_kind mr_parts_take(mr_slice *text, mr_parts *parts);
 
 /* Whether memory ran out. */
 bool mr_parts_failed(const mr_parts *parts);

@@ -9,9 +9,9 @@
 
 typedef struct step {
     enum { BYTE_LEVEL, BYTE_FALLBACK, REPLACE, METASPACE, WORD_SUFFIX, SPACE_BETWEEN } kind;
-    mr_matcher matcher; /* REPLACE */
-    mr_slice text; /* REPLACE's content; the mark that METASPACE or WORD_SUFFIX makes a space */
-    bool prepends; /* METASPACE */
+    mr_regex regex; /* REPLACE */
+    mr_slice text;  /* REPLACE's content; the mark that METASPACE or WORD_SUFFIX makes a space */
+    bool prepends;  /* METASPACE */
 } step;
 
 typedef struct builder {
@@ -60,7 +60,7 @@ static mr_status read_step(void *stage, const json_t *json, mr_error *err)
         b->decoder->byte_fallback = true;
     } else if (mr_stage_is(json, "Replace")) {
         *next = (step){.kind = REPLACE, .text = mr_stage_text(json, "content")};
-        return mr_matcher_from_step(&next->matcher, json, err);
+        return mr_regex_from_step(&next->regex, json, err);
     } else if (mr_stage_is(json, "Metaspace")) {
         mr_prepend prepend;
         next->kind = METASPACE;
@@ -111,7 +111,7 @@ static mr_slice decode(builder *b, mr_token_text *token, mr_slice text, bool ope
             }
             mr_buffer_append_byte(out, fallback_byte(text));
             return mr_slice_buffer(out); /* later steps work on characters, which this is not */
-        case REPLACE: mr_matcher_replace(out, &s->matcher, &b->scratch, text, s->text); break;
+        case REPLACE: mr_regex_replace(out, &s->regex, &b->scratch, text, s->text); break;
         case METASPACE:
             mr_slice_append_replacing(out, text, s->text,
                                       mr_slice_of(opening && s->prepends ? "" : " "));
@@ -178,7 +178,7 @@ mr_status mr_token_decoder_load(mr_token_decoder *decoder, const json_t *setting
                  .scratch.job_bytes = vocab->text.length + added->by_content.text.length};
     mr_status status = build(&b, settings, vocab, added, err);
     mr_status matching = mr_match_scratch_finish(&b.scratch, err);
-    for (int i = 0; i < b.n_steps; i++) mr_matcher_release(&b.steps[i].matcher);
+    for (int i = 0; i < b.n_steps; i++) mr_regex_release(&b.steps[i].regex);
     mr_buffer_release(&b.buffers[0]);
     mr_buffer_release(&b.buffers[1]);
     return matching != MR_OK ? matching : status;

@@ -24,11 +24,11 @@ static mr_status read_step(void *stage, const json_t *json, mr_error *err)
     } else if (mr_stage_is(json, "Replace")) {
         step->kind = MR_NORM_REPLACE;
         step->content = mr_stage_text(json, "content");
-        return mr_matcher_from_step(&step->matcher, json, err);
+        return mr_regex_from_step(&step->regex, json, err);
     } else if (mr_stage_is(json, "StripAccents")) {
         step->kind = MR_NORM_REPLACE;
         step->content = mr_slice_of("");
-        return mr_matcher_regex(&step->matcher, mr_slice_of("\\p{M}"), err);
+        return mr_regex_compile(&step->regex, mr_slice_of("\\p{M}"), err);
     } else {
         return mr_stage_refuse(err);
     }
@@ -42,7 +42,7 @@ mr_status mr_normalizer_load(mr_normalizer *normalizer, const json_t *settings, 
 
 void mr_normalizer_release(mr_normalizer *normalizer)
 {
-    for (int i = 0; i < normalizer->n_steps; i++) mr_matcher_release(&normalizer->steps[i].matcher);
+    for (int i = 0; i < normalizer->n_steps; i++) mr_regex_release(&normalizer->steps[i].regex);
 }
 
 static mr_text_piece strip(const mr_normalizer_step *step, mr_text_piece piece)
@@ -55,7 +55,7 @@ static mr_text_piece strip(const mr_normalizer_step *step, mr_text_piece piece)
 /* A replacement takes the position of the last character that it replaces. */
 static bool replaces_start(const mr_normalizer_step *step, mr_match_scratch *scratch, mr_slice text)
 {
-    mr_segments first = {.matcher = &step->matcher, .scratch = scratch, .text = text};
+    mr_segments first = {.regex = &step->regex, .scratch = scratch, .text = text};
     if (!mr_segments_next(&first) || !first.is_match || !first.end) return false;
     int32_t code;
     return !step->content.length || first.end > mr_utf8_read(&code, text.data, text.length);
@@ -78,7 +78,7 @@ static mr_text_piece apply(mr_buffer *out, const mr_normalizer_step *step,
         break;
     case MR_NORM_REPLACE:
         piece.is_first = piece.is_first && !replaces_start(step, scratch, piece.text);
-        mr_matcher_replace(out, &step->matcher, scratch, piece.text, step->content);
+        mr_regex_replace(out, &step->regex, scratch, piece.text, step->content);
         break;
     case MR_NORM_STRIP:
         piece = strip(step, piece);

@@ -1,7 +1,7 @@
 /* The "normalizer": rewrites the text between added tokens. */
 #pragma once
 
-#include "text/tokenizer/matcher.h"
+#include "text/tokenizer/regex.h"
 #include "text/tokenizer/stage.h"
 
 typedef struct mr_normalizer_step {
@@ -9,7 +9,7 @@ typedef struct mr_normalizer_step {
     bool compose, compatible; /* FORM */
     bool left, right;         /* STRIP */
     mr_slice content;         /* PREPEND, REPLACE */
-    mr_matcher matcher;       /* REPLACE */
+    mr_regex regex;           /* REPLACE */
 } mr_normalizer_step;
 
 /* It starts zeroed, and is released even after a failure. */

@@ -2,8 +2,7 @@
  *
  *   added tokens as written -> normaliser -> normalised added tokens -> pre-tokeniser -> BPE
  *
- * "truncation" and "padding" are for batches in training, and are ignored: a prompt is never cut.
- */
+ * "truncation" and "padding" are for training, and are ignored: a prompt is never cut. */
 #pragma once
 
 #include "text/tokenizer.h"

@@ -17,16 +17,16 @@ static mr_pre_step *add(mr_pre_tokenizer *pre, mr_pre_step step)
     return &pre->steps[pre->n_steps++];
 }
 
-static mr_matcher *add_split(mr_pre_tokenizer *pre, mr_split_behavior behavior, bool invert)
+static mr_regex *add_split(mr_pre_tokenizer *pre, mr_split_behavior behavior, bool invert)
 {
     mr_pre_step step = {.kind = MR_PRE_SPLIT, .behavior = behavior, .invert = invert};
-    return &add(pre, step)->matcher;
+    return &add(pre, step)->regex;
 }
 
-static mr_status split_at(mr_pre_tokenizer *pre, const char *regex, mr_split_behavior behavior,
+static mr_status split_at(mr_pre_tokenizer *pre, const char *source, mr_split_behavior behavior,
                           mr_error *err)
 {
-    return mr_matcher_regex(add_split(pre, behavior, false), mr_slice_of(regex), err);
+    return mr_regex_compile(add_split(pre, behavior, false), mr_slice_of(source), err);
 }
 
 static mr_status read_byte_level(mr_pre_tokenizer *pre, const json_t *json, mr_error *err)
@@ -49,7 +49,7 @@ static mr_status read_metaspace(mr_pre_tokenizer *pre, const json_t *json, mr_er
         add(pre, (mr_pre_step){.kind = MR_PRE_PREPEND, .mark = mark})->first_only =
             prepend == MR_PREPEND_FIRST;
     if (!mr_stage_flag(json, "split", true)) return MR_OK;
-    return mr_matcher_literal(add_split(pre, MR_SPLIT_MERGED_WITH_NEXT, false), mark, err);
+    return mr_regex_literal(add_split(pre, MR_SPLIT_MERGED_WITH_NEXT, false), mark, err);
 }
 
 static mr_status read_step(void *stage, const json_t *json, mr_error *err)
@@ -66,14 +66,14 @@ static mr_status read_step(void *stage, const json_t *json, mr_error *err)
     if (mr_stage_is(json, "WhitespaceSplit")) return split_at(pre, "\\s+", MR_SPLIT_REMOVED, err);
     if (mr_stage_is(json, "Split")) {
         bool invert = mr_stage_flag(json, "invert", false);
-        return mr_matcher_from_step(add_split(pre, behavior, invert), json, err);
+        return mr_regex_from_step(add_split(pre, behavior, invert), json, err);
     }
     if (mr_stage_is(json, "Digits")) {
         bool singly = mr_stage_flag(json, "individual_digits", false);
         return split_at(pre, singly ? "\\p{N}" : "\\p{N}+", MR_SPLIT_ISOLATED, err);
     }
     if (mr_stage_is(json, "Whitespace"))
-        return mr_matcher_regex(add_split(pre, MR_SPLIT_REMOVED, true),
+        return mr_regex_compile(add_split(pre, MR_SPLIT_REMOVED, true),
                                 mr_slice_of(WORDS_AND_SIGNS), err);
     if (mr_stage_is(json, "BertPreTokenizer")) {
         MR_TRY(split_at(pre, "\\s+", MR_SPLIT_REMOVED, err));
@@ -82,7 +82,7 @@ static mr_status read_step(void *stage, const json_t *json, mr_error *err)
     if (mr_stage_is(json, "CharDelimiterSplit")) {
         mr_slice delimiter;
         MR_TRY(mr_stage_require(&delimiter, json, "delimiter", err));
-        return mr_matcher_literal(add_split(pre, MR_SPLIT_REMOVED, false), delimiter, err);
+        return mr_regex_literal(add_split(pre, MR_SPLIT_REMOVED, false), delimiter, err);
     }
     return mr_stage_refuse(err);
 }
@@ -94,7 +94,7 @@ mr_status mr_pre_tokenizer_load(mr_pre_tokenizer *pre, const json_t *settings, m
 
 void mr_pre_tokenizer_release(mr_pre_tokenizer *pre)
 {
-    for (int i = 0; i < pre->n_steps; i++) mr_matcher_release(&pre->steps[i].matcher);
+    for (int i = 0; i < pre->n_steps; i++) mr_regex_release(&pre->steps[i].regex);
 }
 
 /* ---- Cutting ----
@@ -116,7 +116,7 @@ static bool joins(mr_split_behavior behavior, bool after_match, bool is_match)
 static void split(mr_word_cutter *cutter, int index, mr_text_piece piece)
 {
     const mr_pre_step *step = &cutter->pre->steps[index];
-    mr_segments s = {.matcher = &step->matcher, .scratch = cutter->scratch, .text = piece.text};
+    mr_segments s = {.regex = &step->regex, .scratch = cutter->scratch, .text = piece.text};
     size_t start = 0;
     bool after_match = false;
     while (mr_segments_next(&s)) {

@@ -20,7 +20,7 @@ typedef struct mr_pre_step {
         MR_PRE_MARK_SPACES, /* `mark` for each space */
         MR_PRE_SPELL_BYTES, /* in the byte-level alphabet */
     } kind;
-    mr_matcher matcher; /* SPLIT */
+    mr_regex regex; /* SPLIT */
     mr_split_behavior behavior;
     bool invert;
     mr_slice mark;

@@ -5,7 +5,7 @@
 #include <jansson.h>
 
 #include "millrace.h"
-#include "text/tokenizer/slice.h"
+#include "text/slice.h"
 
 typedef struct mr_tokenizer_file {
     json_t *settings;       /* the whole document, with null in place of these two: */

@@ -38,7 +38,7 @@ mr_status mr_stage_read(void *stage, mr_stage_reader *read, const json_t *settin
 
 bool mr_stage_is(const json_t *step, const char *type)
 {
-    return mr_slice_equal(mr_stage_text(step, "type"), mr_slice_of(type));
+    return mr_slice_is(mr_stage_text(step, "type"), type);
 }
 
 bool mr_stage_flag(const json_t *step, const char *key, bool fallback)
@@ -66,7 +66,7 @@ mr_status mr_stage_choice(int *out, const json_t *step, const char *key, const c
     if (!json_object_get(step, key)) return MR_OK;
     mr_slice given = mr_stage_text(step, key);
     for (*out = 0; *out < n_names; ++*out)
-        if (mr_slice_equal(given, mr_slice_of(names[*out]))) return MR_OK;
+        if (mr_slice_is(given, names[*out])) return MR_OK;
     return mr_fail(err, MR_ERR_UNSUPPORTED, "%s \"%s\" is not supported", key, given.data);
 }
 

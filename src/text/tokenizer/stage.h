@@ -5,7 +5,7 @@
 #include <jansson.h>
 
 #include "millrace.h"
-#include "text/tokenizer/slice.h"
+#include "text/slice.h"
 
 enum { MR_MAX_STAGE_STEPS = 32 }; /* published tokenizers have fewer than ten */
 

@@ -84,9 +84,3 @@ bool mr_tokenizer_is_special(const mr_tokenizer *tokenizer, int32_t id)
     const mr_token_text *token = mr_token_decoder_find(&tokenizer->decoder, id);
     return token && token->special;
 }
-
-int32_t mr_tokenizer_find(const mr_tokenizer *tokenizer, const char *spelling)
-{
-    int32_t id = mr_vocab_find(&tokenizer->added.by_content, mr_slice_of(spelling));
-    return id >= 0 ? id : mr_vocab_find(&tokenizer->bpe.vocab, mr_slice_of(spelling));
-}

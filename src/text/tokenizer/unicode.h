@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "text/tokenizer/slice.h"
+#include "text/slice.h"
 
 /* The bytes of white space at the start, or at the end, of a text. */
 size_t mr_unicode_leading_space(mr_slice text);

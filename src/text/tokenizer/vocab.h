@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "text/tokenizer/slice.h"
+#include "text/slice.h"
 
 /* Far above any real vocabulary, and low enough that a table by id is always affordable. */
 enum { MR_ID_LIMIT = 1 << 24 };

@@ -6,21 +6,20 @@
 #include <pcre2.h>
 
 #include "millrace.h"
-#include "text/tokenizer/slice.h"
+#include "text/slice.h"
 
 /* Threads may share one. It starts zeroed, and is released even after a failure. */
-typedef struct mr_matcher {
+typedef struct mr_regex {
     pcre2_code *code;
-} mr_matcher;
+} mr_regex;
 
-mr_status mr_matcher_literal(mr_matcher *matcher, mr_slice text, mr_error *err);
-mr_status mr_matcher_regex(mr_matcher *matcher, mr_slice oniguruma, mr_error *err);
-mr_status mr_matcher_from_step(mr_matcher *matcher, const json_t *step, mr_error *err);
-void mr_matcher_release(mr_matcher *matcher);
+mr_status mr_regex_literal(mr_regex *regex, mr_slice text, mr_error *err);
+mr_status mr_regex_compile(mr_regex *regex, mr_slice oniguruma, mr_error *err);
+mr_status mr_regex_from_step(mr_regex *regex, const json_t *step, mr_error *err);
+void mr_regex_release(mr_regex *regex);
 
 /* A tokenizer comes with a download, and could backtrack or multiply its text without end. So a job
- * has a budget of steps: one for each that a long search takes, and for each byte of a rewriting.
- */
+ * has a budget of steps: those that a long search takes, and one for each byte rewritten. */
 enum { MR_TOKENIZER_BASE_STEPS = 1 << 22, MR_TOKENIZER_STEPS_PER_BYTE = 256 };
 
 /* One thread's working memory, for any number of searches. Set the first field, and zero the rest.
@@ -40,7 +39,7 @@ mr_status mr_match_scratch_finish(mr_match_scratch *scratch, mr_error *err);
 
 /* Set the first three fields, and zero the rest. */
 typedef struct mr_segments {
-    const mr_matcher *matcher;
+    const mr_regex *regex;
     mr_match_scratch *scratch;
     mr_slice text;
     size_t start, end; /* the current segment; only a match can be empty */
@@ -52,5 +51,5 @@ typedef struct mr_segments {
 bool mr_segments_next(mr_segments *segments);
 
 /* Appends `text` with `content` in place of each match. */
-void mr_matcher_replace(mr_buffer *out, const mr_matcher *matcher, mr_match_scratch *scratch,
-                        mr_slice text, mr_slice content);
+void mr_regex_replace(mr_buffer *out, const mr_regex *regex, mr_match_scratch *scratch,
+                      mr_slice text, mr_slice content);

@@ -1,4 +1,4 @@
-#include "text/tokenizer/matcher.h"
+#include "text/tokenizer/regex.h"
 
 #include "base/error.h"
 #include "base/numbers.h"
@@ -16,46 +16,46 @@ static mr_status fail_with(int problem, mr_status status, const char *what, mr_e
     return mr_fail(err, status, "%s: %s", what, (const char *)reason);
 }
 
-static mr_status compile(mr_matcher *matcher, mr_slice source, uint32_t options, mr_error *err)
+static mr_status compile(mr_regex *regex, mr_slice source, uint32_t options, mr_error *err)
 {
     int problem;
     PCRE2_SIZE offset;
-    matcher->code = pcre2_compile((PCRE2_SPTR)source.data, source.length, options | PCRE2_UTF,
-                                  &problem, &offset, NULL);
-    if (!matcher->code) return fail_with(problem, MR_ERR_UNSUPPORTED, "cannot compile it", err);
-    pcre2_jit_compile(matcher->code, PCRE2_JIT_COMPLETE); /* if this fails, it is interpreted */
+    regex->code = pcre2_compile((PCRE2_SPTR)source.data, source.length, options | PCRE2_UTF,
+                                &problem, &offset, NULL);
+    if (!regex->code) return fail_with(problem, MR_ERR_UNSUPPORTED, "cannot compile it", err);
+    pcre2_jit_compile(regex->code, PCRE2_JIT_COMPLETE); /* if this fails, it is interpreted */
     return MR_OK;
 }
 
-mr_status mr_matcher_literal(mr_matcher *matcher, mr_slice text, mr_error *err)
+mr_status mr_regex_literal(mr_regex *regex, mr_slice text, mr_error *err)
 {
-    return compile(matcher, text, PCRE2_LITERAL, err);
+    return compile(regex, text, PCRE2_LITERAL, err);
 }
 
-mr_status mr_matcher_regex(mr_matcher *matcher, mr_slice oniguruma, mr_error *err)
+mr_status mr_regex_compile(mr_regex *regex, mr_slice oniguruma, mr_error *err)
 {
     mr_buffer source = {0};
     mr_status status = mr_oniguruma_translate(&source, oniguruma, err);
     if (status == MR_OK)
-        status = compile(matcher, mr_slice_buffer(&source), PCRE2_UCP | PCRE2_MULTILINE, err);
+        status = compile(regex, mr_slice_buffer(&source), PCRE2_UCP | PCRE2_MULTILINE, err);
     if (status != MR_OK) mr_error_prefix(err, "pattern");
     mr_buffer_release(&source);
     return status;
 }
 
-mr_status mr_matcher_from_step(mr_matcher *matcher, const json_t *step, mr_error *err)
+mr_status mr_regex_from_step(mr_regex *regex, const json_t *step, mr_error *err)
 {
     const json_t *pattern = json_object_get(step, "pattern");
     if (json_is_string(json_object_get(pattern, "String")))
-        return mr_matcher_literal(matcher, mr_stage_text(pattern, "String"), err);
+        return mr_regex_literal(regex, mr_stage_text(pattern, "String"), err);
     if (json_is_string(json_object_get(pattern, "Regex")))
-        return mr_matcher_regex(matcher, mr_stage_text(pattern, "Regex"), err);
+        return mr_regex_compile(regex, mr_stage_text(pattern, "Regex"), err);
     return mr_fail(err, MR_ERR_FORMAT, "\"pattern\" should hold a \"String\" or a \"Regex\"");
 }
 
-void mr_matcher_release(mr_matcher *matcher)
+void mr_regex_release(mr_regex *regex)
 {
-    pcre2_code_free(matcher->code);
+    pcre2_code_free(regex->code);
 }
 
 mr_status mr_match_scratch_finish(mr_match_scratch *scratch, mr_error *err)
@@ -92,7 +92,7 @@ static int run(const mr_segments *s, size_t from, uint32_t options)
     for (uint64_t limit = FREE_STEPS;; limit *= 4) {
         pcre2_set_match_limit(scratch->limits, MR_MIN(limit, UINT32_MAX));
         /* The text was checked once; checking it at every match would be quadratic. */
-        int result = pcre2_match(s->matcher->code, (PCRE2_SPTR)s->text.data, s->text.length, from,
+        int result = pcre2_match(s->regex->code, (PCRE2_SPTR)s->text.data, s->text.length, from,
                                  options | PCRE2_NO_UTF_CHECK, scratch->data, scratch->limits);
         if (result != PCRE2_ERROR_MATCHLIMIT || !spend(scratch, limit)) return result;
     }
@@ -140,10 +140,10 @@ bool mr_segments_next(mr_segments *s)
     return true;
 }
 
-void mr_matcher_replace(mr_buffer *out, const mr_matcher *matcher, mr_match_scratch *scratch,
-                        mr_slice text, mr_slice content)
+void mr_regex_replace(mr_buffer *out, const mr_regex *regex, mr_match_scratch *scratch,
+                      mr_slice text, mr_slice content)
 {
-    mr_segments s = {.matcher = matcher, .scratch = scratch, .text = text};
+    mr_segments s = {.regex = regex, .scratch = scratch, .text = text};
     while (mr_segments_next(&s))
         mr_slice_append(out, s.is_match ? content : mr_slice_part(text, s.start, s.end));
 }

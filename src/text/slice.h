@@ -1,6 +1,7 @@
 /* Bytes that belong to someone else. They may hold zeros, and need not be terminated. */
 #pragma once
 
+#include <ctype.h>
 #include <string.h>
 
 #include "base/buffer.h"
@@ -34,6 +35,19 @@ static inline bool mr_slice_starts(mr_slice slice, mr_slice prefix)
 static inline bool mr_slice_equal(mr_slice a, mr_slice b)
 {
     return a.length == b.length && mr_slice_starts(a, b);
+}
+
+static inline bool mr_slice_is(mr_slice slice, const char *word)
+{
+    return mr_slice_equal(slice, mr_slice_of(word));
+}
+
+/* Without the ASCII white space at its ends. */
+static inline mr_slice mr_slice_trim(mr_slice slice)
+{
+    while (slice.length && isspace((unsigned char)slice.data[0])) slice.data++, slice.length--;
+    while (slice.length && isspace((unsigned char)slice.data[slice.length - 1])) slice.length--;
+    return slice;
 }
 
 static inline void mr_slice_append(mr_buffer *out, mr_slice slice)
