@@ -122,7 +122,7 @@ def decode_section(lab: Lab) -> Section:
             Target(f"{m.name}, share of the ceiling", partial(share, lab, m), "%", least)
             for m, least in shares.items()
         ),
-        Target(f"{LARGE.name}, the same at 32,768 tokens", long_context, "%", 85),
+        Target(f"{LARGE.name} at 32,768 tokens, share", long_context, "%", 85),
         *(
             Target(f"{m.name}, against tuned PyTorch", partial(against_torch, m), "x", 1)
             for m in shares
@@ -273,8 +273,15 @@ def quantized_section(lab: Lab) -> Section:
     batch_8 = partial(step_ratio, lab, ("int4", 8), ("int4", 1))
     batch_64 = partial(step_ratio, lab, ("int4", 64), ("bf16", 64))
     targets = [
-        Target("decode, fp8, share of the ceiling", partial(share, lab, LARGE, "fp8"), "%", 80),
-        Target("decode, int4, share of the ceiling", partial(share, lab, LARGE, "int4"), "%", 63),
+        Target(
+            f"{LARGE.name} in FP8, share of the ceiling", partial(share, lab, LARGE, "fp8"), "%", 80
+        ),
+        Target(
+            f"{LARGE.name} in int4, share of the ceiling",
+            partial(share, lab, LARGE, "int4"),
+            "%",
+            63,
+        ),
         *(Target(f"decode, {f} against int4", partial(against_int4, f), "x", 0.8) for f in others),
         Target("an int4 step at batch 8 against 1", batch_8, "x", at_most=1.3),
         Target("an int4 step at batch 64 against bf16", batch_64, "x", at_most=1),

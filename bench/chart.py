@@ -1,0 +1,70 @@
+"""chart.py REPORT.json OUT.svg: draws the decode shares of a report that compare.py wrote."""
+
+import json
+import sys
+from html import escape
+from pathlib import Path
+
+from measure import Figures
+
+OURS, PEER, INK = "#1f6feb", "#9aa4b2", "#24292f"
+WIDTH, LEFT, SCALE, TOP = 760, 250, 4.0, 64  # pixels; SCALE is for one per cent
+
+Bar = tuple[str, float, str, str]  # label, share, note, colour
+
+
+def read_bars(report: Figures) -> list[Bar]:
+    lines = [line for part in report["sections"].values() for line in part if line["measured"]]
+    by_name = {line["name"]: line for line in lines}
+    bars: list[Bar] = []
+    for line in (line for line in lines if line["unit"] == "%"):
+        label, rate = line["name"].partition(", ")[0], line["detail"].partition(";")[0]
+        bars.append((label, line["measured"], rate, OURS))
+        if against := by_name.get(f"{label}, against tuned PyTorch"):
+            rate = against["detail"].partition("against ")[2]
+            bars.append(("tuned PyTorch", line["measured"] / against["measured"], rate, PEER))
+    return bars
+
+
+def text(x: float, y: float, words: str, style: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words)}</text>'
+
+
+def draw(bars: list[Bar], device: str) -> str:
+    title = f"Decode at batch 1 on an {device}, as a share of the read bandwidth"
+    shapes, y = [text(16, 28, title, 'font-size="15" font-weight="bold"')], TOP
+    for label, share, note, colour in bars:
+        y += 8 * (colour == OURS)
+        width = SCALE * share
+        shapes += [
+            text(LEFT - 10, y + 13, label, 'text-anchor="end"'),
+            f'<rect x="{LEFT}" y="{y}" width="{width:.1f}" height="17" fill="{colour}"/>',
+            text(LEFT + 6, y + 13, f"{share:.0f}%", 'fill="white" font-weight="bold"'),
+            text(LEFT + 100 * SCALE + 10, y + 13, note),
+        ]
+        y += 19
+    ceiling = LEFT + 100 * SCALE
+    shapes += [
+        f'<path d="M{ceiling:.0f} {TOP}V{y}" stroke="{INK}" stroke-dasharray="3"/>',
+        text(ceiling, TOP - 6, "ceiling", 'text-anchor="middle"'),
+    ]
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 16}" '
+        f'font-family="sans-serif" font-size="13" fill="{INK}">\n'
+        '<rect width="100%" height="100%" fill="white"/>\n' + "\n".join(shapes) + "\n</svg>\n"
+    )
+
+
+def main() -> None:
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    report = json.loads(Path(sys.argv[1]).read_text())
+    bars = read_bars(report)
+    if not bars:
+        sys.exit(f"{sys.argv[1]} has no share of the ceiling; run the decode section")
+    device = next(f["device"] for f in report["measurements"].values() if "device" in f)
+    Path(sys.argv[2]).write_text(draw(bars, device))
+
+
+if __name__ == "__main__":
+    main()
