@@ -136,7 +136,8 @@ static bool put_tuning(json_t *report, const mr_program *program, const mr_engin
     mr_device_config config = {.cache_dir = options->cache_dir,
                                .cuda_arch = options->cuda_arch,
                                .attention = options->attention,
-                               .tuning = options->tuning};
+                               .tuning = options->tuning,
+                               .deterministic = options->deterministic};
     return put(report, "tuning", mr_cuda_describe_tuning(&config, program, options->activations));
 }
 

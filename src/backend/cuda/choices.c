@@ -61,6 +61,8 @@ static bool is_of_attention(const json_t *entry, const query *q, const mr_attent
 
 static bool is_of(const json_t *entry, const query *q, const mr_op *op)
 {
+    if (json_is_true(json_object_get(entry, "deterministic")) != q->config->deterministic)
+        return false;
     if (op->kind == MR_OP_ATTENTION) return is_of_attention(entry, q, &op->attention);
     if (op->kind == MR_OP_EXPERTS) return is_of_router(entry, q, &op->experts);
     return op->kind == MR_OP_LINEAR && says(entry, "operator", op->name) &&

@@ -4,7 +4,7 @@
 
 typedef struct embed {
     mr_prepared base;
-    mr_matrix *table;
+    mr_gpu_matrix *table;
     mr_kernel *kernel;
     float scale;
 } embed;

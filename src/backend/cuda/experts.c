@@ -114,7 +114,7 @@ static mr_status prepare_router(experts *self, mr_gpu *gpu, const mr_op *op,
 }
 
 /* Each expert's matrix is its weight of `first` over its weight of `second`, if there is one. */
-static mr_status upload_experts(mr_matrix **out, mr_gpu *gpu, const mr_weight *first,
+static mr_status upload_experts(mr_gpu_matrix **out, mr_gpu *gpu, const mr_weight *first,
                                 const mr_weight *second, int32_t n_experts, mr_float_type type,
                                 mr_error *err)
 {

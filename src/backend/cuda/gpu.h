@@ -76,8 +76,8 @@ typedef struct mr_gpu {
     size_t n_outgrown, outgrown_capacity;
     int n_recordings;
 
-    struct mr_matrix *matrices;
-    struct mr_plan *plans;
+    struct mr_gpu_matrix *matrices;
+    struct mr_gpu_plan *plans;
     struct mr_attention_plan *attention_plans;
     json_t *profile; /* of tuning, once it has been read */
 } mr_gpu;

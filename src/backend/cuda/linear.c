@@ -17,14 +17,14 @@ typedef struct linear {
 static mr_status join_plan(mr_product *product, mr_gpu *gpu, const mr_product_shape *shape,
                            int32_t most_tokens, mr_error *err)
 {
-    mr_plan *plan = gpu->plans;
+    mr_gpu_plan *plan = gpu->plans;
     while (plan &&
            (plan->most_tokens != most_tokens || !mr_same_bytes(&plan->shape, shape, sizeof *shape)))
         plan = plan->next;
     if (!plan) {
         plan = mr_alloc(1, sizeof *plan);
         if (!plan) return mr_fail_memory(err);
-        *plan = (mr_plan){.next = gpu->plans, .shape = *shape, .most_tokens = most_tokens};
+        *plan = (mr_gpu_plan){.next = gpu->plans, .shape = *shape, .most_tokens = most_tokens};
         gpu->plans = plan;
     }
     product->plan = plan;
@@ -35,7 +35,7 @@ static mr_status join_plan(mr_product *product, mr_gpu *gpu, const mr_product_sh
 
 static void leave_plan(mr_gpu *gpu, mr_product *product)
 {
-    mr_plan *plan = product->plan;
+    mr_gpu_plan *plan = product->plan;
     if (!plan) return;
     MR_UNLINK(&plan->products, product);
     if (plan->products) return;

@@ -123,7 +123,7 @@ static mr_status write_cells(void *out, const mr_transfer *transfer, size_t firs
     return MR_OK;
 }
 
-static mr_status upload_part(mr_gpu *gpu, const mr_matrix *matrix, const mr_weight *part,
+static mr_status upload_part(mr_gpu *gpu, const mr_gpu_matrix *matrix, const mr_weight *part,
                              size_t first_row, mr_error *err)
 {
     const mr_matrix_format *format = &matrix->format;
@@ -148,7 +148,7 @@ static mr_status upload_part(mr_gpu *gpu, const mr_matrix *matrix, const mr_weig
     return mr_upload_start(gpu, &cells, err);
 }
 
-static mr_status upload_row_factors(mr_gpu *gpu, mr_matrix *matrix, mr_error *err)
+static mr_status upload_row_factors(mr_gpu *gpu, mr_gpu_matrix *matrix, mr_error *err)
 {
     float *factors = mr_alloc(matrix->n_rows, sizeof *factors), *next = factors;
     if (!factors) return mr_fail_memory(err);
@@ -161,7 +161,7 @@ static mr_status upload_row_factors(mr_gpu *gpu, mr_matrix *matrix, mr_error *er
     return status;
 }
 
-static mr_status upload(mr_gpu *gpu, mr_matrix *matrix, mr_error *err)
+static mr_status upload(mr_gpu *gpu, mr_gpu_matrix *matrix, mr_error *err)
 {
     const mr_matrix_format *format = &matrix->format;
     size_t rows = matrix->n_rows, element_bytes = MR_ROUND_UP(rows * format->pitch, 256);
@@ -176,7 +176,7 @@ static mr_status upload(mr_gpu *gpu, mr_matrix *matrix, mr_error *err)
                            format->columns * sizeof(int32_t), err);
 }
 
-mr_status mr_matrix_acquire(mr_matrix **out, mr_gpu *gpu, const mr_weight *const *parts,
+mr_status mr_matrix_acquire(mr_gpu_matrix **out, mr_gpu *gpu, const mr_weight *const *parts,
                             int32_t n_parts, int32_t n_experts, mr_float_type activation_type,
                             mr_error *err)
 {
@@ -187,10 +187,10 @@ mr_status mr_matrix_acquire(mr_matrix **out, mr_gpu *gpu, const mr_weight *const
         (*out)->n_users++;
         return MR_OK;
     }
-    mr_matrix *matrix = *out = mr_alloc(1, sizeof *matrix + n_parts * sizeof *parts);
+    mr_gpu_matrix *matrix = *out = mr_alloc(1, sizeof *matrix + n_parts * sizeof *parts);
     if (!matrix) return mr_fail_memory(err);
-    *matrix = (mr_matrix){gpu->matrices, .n_parts = n_parts, .n_users = 1,
-                          .format = format_of(parts[0], activation_type)};
+    *matrix = (mr_gpu_matrix){gpu->matrices, .n_parts = n_parts, .n_users = 1,
+                              .format = format_of(parts[0], activation_type)};
     gpu->matrices = matrix;
     /* cuBLASLt's FP8 product always takes a factor for each row. */
     matrix->format.row_factors =
@@ -204,7 +204,7 @@ mr_status mr_matrix_acquire(mr_matrix **out, mr_gpu *gpu, const mr_weight *const
     return upload(gpu, matrix, err);
 }
 
-void mr_matrix_release(mr_gpu *gpu, mr_matrix *matrix)
+void mr_matrix_release(mr_gpu *gpu, mr_gpu_matrix *matrix)
 {
     if (!matrix || --matrix->n_users) return;
     mr_gpu_release(&gpu->device, (void *)matrix->arrays.elements);
@@ -214,7 +214,7 @@ void mr_matrix_release(mr_gpu *gpu, mr_matrix *matrix)
     mr_free(matrix);
 }
 
-static mr_status fill_part(mr_gpu *gpu, const mr_matrix *matrix, const mr_weight *part,
+static mr_status fill_part(mr_gpu *gpu, const mr_gpu_matrix *matrix, const mr_weight *part,
                            size_t first_row, mr_error *err)
 {
     const mr_matrix_format *format = &matrix->format;
@@ -232,7 +232,7 @@ static mr_status fill_part(mr_gpu *gpu, const mr_matrix *matrix, const mr_weight
 
 mr_status mr_matrices_fill(mr_gpu *gpu, mr_error *err)
 {
-    for (mr_matrix *matrix = gpu->matrices; matrix && !matrix->filled; matrix = matrix->next) {
+    for (mr_gpu_matrix *matrix = gpu->matrices; matrix && !matrix->filled; matrix = matrix->next) {
         matrix->filled = true;
         for (int32_t i = 0, row = 0; i < matrix->n_parts; row += matrix->parts[i++]->rows)
             if (!matrix->parts[i]->elements.data)

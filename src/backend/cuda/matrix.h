@@ -16,8 +16,8 @@ typedef struct mr_matrix_format {
 } mr_matrix_format;
 
 /* The rows of one or more weights of the same storage. */
-typedef struct mr_matrix {
-    struct mr_matrix *next;
+typedef struct mr_gpu_matrix {
+    struct mr_gpu_matrix *next;
     int32_t n_parts, n_users;
     size_t n_rows; /* of all experts; the format's are those of one */
     bool filled;   /* random parts wait for their kernel */
@@ -25,7 +25,7 @@ typedef struct mr_matrix {
     mr_matrix_arguments arrays;
     const int32_t *permutation;
     const mr_weight *parts[];
-} mr_matrix;
+} mr_gpu_matrix;
 
 static inline bool mr_matrix_is_plain(const mr_matrix_format *format)
 {
@@ -45,10 +45,10 @@ bool mr_weights_agree(const mr_weight *a, const mr_weight *b, mr_float_type acti
 
 /* Starts the upload, unless the device already has these weights. The parts make up `n_experts`
  * equal matrices, one after another. */
-mr_status mr_matrix_acquire(mr_matrix **out, mr_gpu *gpu, const mr_weight *const *parts,
+mr_status mr_matrix_acquire(mr_gpu_matrix **out, mr_gpu *gpu, const mr_weight *const *parts,
                             int32_t n_parts, int32_t n_experts, mr_float_type activation_type,
                             mr_error *err);
-void mr_matrix_release(mr_gpu *gpu, mr_matrix *matrix);
+void mr_matrix_release(mr_gpu *gpu, mr_gpu_matrix *matrix);
 
 /* Fills the random weights that are new. */
 mr_status mr_matrices_fill(mr_gpu *gpu, mr_error *err);

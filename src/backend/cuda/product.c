@@ -201,7 +201,7 @@ static mr_grid grid_of(const mr_route *route, const mr_product_shape *shape, int
 enum { AHEAD_BYTES = 32 << 10, OWN_BYTES = 24 << 10 };
 
 /* The pieces are evenly spread over the matrix, so that they are of use to all of its blocks. */
-static mr_ahead_arguments plan_ahead(const mr_gpu *gpu, const mr_matrix *matrix, size_t warps,
+static mr_ahead_arguments plan_ahead(const mr_gpu *gpu, const mr_gpu_matrix *matrix, size_t warps,
                                      size_t skipped, size_t wanted)
 {
     enum { LINE = 128 };
@@ -214,7 +214,7 @@ static mr_ahead_arguments plan_ahead(const mr_gpu *gpu, const mr_matrix *matrix,
 
 /* Many blocks keep DRAM busy by themselves, and so does attention, which follows a plain store. */
 static void plan_fetches(mr_product_arguments *a, const mr_gpu *gpu, const mr_route *route,
-                         const mr_product *product, const mr_matrix *next, mr_grid grid)
+                         const mr_product *product, const mr_gpu_matrix *next, mr_grid grid)
 {
     size_t blocks = (size_t)grid.x * grid.y * grid.z, warps = blocks * route->warps;
     if (!next || blocks > 4 * (size_t)gpu->card.multiprocessors) return;

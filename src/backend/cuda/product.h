@@ -86,16 +86,16 @@ mr_status mr_route_prepare_as(mr_route *route, mr_gpu *gpu, const mr_product_sha
                               int32_t tokens, const char *kernel, mr_buffer *defines,
                               mr_error *err);
 
-typedef struct mr_plan {
-    struct mr_plan *next;
+typedef struct mr_gpu_plan {
+    struct mr_gpu_plan *next;
     mr_product_shape shape;
     int32_t most_tokens;
     mr_route routes[MR_SIZES];
     struct mr_product *products;
-} mr_plan;
+} mr_gpu_plan;
 
 /* The most tokens that a plan's route for `size` has to take. */
-static inline int32_t mr_plan_tokens(const mr_plan *plan, int size)
+static inline int32_t mr_plan_tokens(const mr_gpu_plan *plan, int size)
 {
     return size == MR_SIZES - 1 ? plan->most_tokens : MR_MIN(plan->most_tokens, 1 << size);
 }
@@ -103,8 +103,8 @@ static inline int32_t mr_plan_tokens(const mr_plan *plan, int size)
 typedef struct mr_product {
     struct mr_product *next; /* in its plan */
     const char *name;        /* its operator's */
-    mr_plan *plan;
-    mr_matrix *matrix;
+    mr_gpu_plan *plan;
+    mr_gpu_matrix *matrix;
     mr_input_arguments input; /* those that never change */
     const float *bias;
     float cap;
@@ -118,7 +118,7 @@ typedef struct mr_product_operands {
     const int32_t *picked_rows;
     void *output;
     int32_t n_tokens;
-    const mr_matrix *next; /* as mr_operands.next_linear */
+    const mr_gpu_matrix *next; /* as mr_operands.next_linear */
 } mr_product_operands;
 
 mr_status mr_route_run(mr_gpu *gpu, const mr_route *route, const mr_product *product,

@@ -80,7 +80,7 @@ static mr_status judge(double *seconds, bench *b, work *run, void *once, void *o
 /* ---- Products -------------------------------------------------------------------------------- */
 
 typedef struct product_runs {
-    const mr_plan *plan;
+    const mr_gpu_plan *plan;
     const mr_route *route;
     mr_product_operands operands;
     int count;
@@ -120,7 +120,7 @@ static mr_status make_operands(mr_product_operands *operands, bench *b, const mr
     return MR_OK;
 }
 
-static mr_status try_routes(double *seconds, bench *b, const mr_plan *plan, int32_t n_tokens,
+static mr_status try_routes(double *seconds, bench *b, const mr_gpu_plan *plan, int32_t n_tokens,
                             const mr_route *routes, int count, const mr_route *reference,
                             mr_error *err)
 {
@@ -143,7 +143,7 @@ static mr_status try_routes(double *seconds, bench *b, const mr_plan *plan, int3
     return MR_OK;
 }
 
-mr_status mr_trial_routes(double *seconds, mr_gpu *gpu, const mr_plan *plan, int32_t n_tokens,
+mr_status mr_trial_routes(double *seconds, mr_gpu *gpu, const mr_gpu_plan *plan, int32_t n_tokens,
                           const mr_route *routes, int count, const mr_route *reference,
                           mr_error *err)
 {

@@ -5,7 +5,7 @@
 #include "backend/cuda/attention.h"
 #include "backend/cuda/product.h"
 
-mr_status mr_trial_routes(double *seconds, mr_gpu *gpu, const mr_plan *plan, int32_t n_tokens,
+mr_status mr_trial_routes(double *seconds, mr_gpu *gpu, const mr_gpu_plan *plan, int32_t n_tokens,
                           const mr_route *routes, int count, const mr_route *reference,
                           mr_error *err);
 

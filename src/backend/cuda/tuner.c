@@ -16,7 +16,7 @@ static const int SIZES_IN_ORDER[MR_SIZES] = {0, 11, 3, 6, 1, 2, 4, 5, 7, 8, 9, 1
 
 typedef char entry_key[48];
 
-static bool serves(const mr_plan *plan, int size)
+static bool serves(const mr_gpu_plan *plan, int size)
 {
     return size <= mr_size_of(plan->most_tokens);
 }
@@ -33,12 +33,12 @@ static const char *stored_winner(mr_gpu *gpu, const void *shape, size_t shape_si
     return json_string_value(json_object_get(mr_profile_find(gpu, key), "winner"));
 }
 
-static bool lacks_entry(mr_gpu *gpu, const mr_plan *plan, int size)
+static bool lacks_entry(mr_gpu *gpu, const mr_gpu_plan *plan, int size)
 {
     return serves(plan, size) && !stored_winner(gpu, &plan->shape, sizeof plan->shape, 1 << size);
 }
 
-mr_status mr_plan_choose(mr_gpu *gpu, mr_plan *plan, mr_error *err)
+mr_status mr_plan_choose(mr_gpu *gpu, mr_gpu_plan *plan, mr_error *err)
 {
     for (int size = 0; serves(plan, size); size++) {
         mr_route routes[MR_MOST_ROUTES];
@@ -80,20 +80,21 @@ static int decide(mr_gpu *gpu, json_t *entry, const char *const *names, const do
 
 /* ---- Products -------------------------------------------------------------------------------- */
 
-static json_t *product_entry(const mr_plan *plan, int size)
+static json_t *product_entry(const mr_gpu_plan *plan, int size)
 {
     entry_key key;
     mr_profile_format format;
     write_key(key, &plan->shape, sizeof plan->shape, 1 << size);
     mr_profile_name_format(format, plan->products->matrix->parts[0], plan->shape.input.scheme);
-    return json_pack("{s:s, s:s?, s:s, s:i, s:i, s:i}", "key", key, "operator",
+    return json_pack("{s:s, s:s?, s:s, s:i, s:i, s:i, s:b}", "key", key, "operator",
                      plan->products->name, "format", format, "rows", plan->shape.matrix.rows,
-                     "columns", plan->shape.matrix.columns, "tokens", 1 << size);
+                     "columns", plan->shape.matrix.columns, "tokens", 1 << size, "deterministic",
+                     plan->shape.fixed_order);
 }
 
 /* Lists a size's candidates and asks for their kernels, and the portable one to check them by. */
 static mr_status prepare_candidates(mr_route routes[MR_MOST_ROUTES], int *count, mr_route *portable,
-                                    mr_gpu *gpu, const mr_plan *plan, int size, mr_error *err)
+                                    mr_gpu *gpu, const mr_gpu_plan *plan, int size, mr_error *err)
 {
     *count = mr_routes_list(routes, gpu, &plan->shape, size);
     *portable = mr_route_portable();
@@ -102,7 +103,7 @@ static mr_status prepare_candidates(mr_route routes[MR_MOST_ROUTES], int *count,
     return mr_route_prepare(portable, gpu, &plan->shape, mr_plan_tokens(plan, size), err);
 }
 
-static mr_status tune_product(mr_gpu *gpu, mr_plan *plan, int size, bool in_time, mr_error *err)
+static mr_status tune_product(mr_gpu *gpu, mr_gpu_plan *plan, int size, bool in_time, mr_error *err)
 {
     mr_route routes[MR_MOST_ROUTES] = {plan->routes[size]}, portable;
     const char *names[MR_MOST_ROUTES];
@@ -123,7 +124,7 @@ static mr_status tune_product(mr_gpu *gpu, mr_plan *plan, int size, bool in_time
 static mr_status tune_size(bool *changed, mr_gpu *gpu, int size, double deadline, mr_error *err)
 {
     bool compiled = mr_now() < deadline, any = false;
-    for (mr_plan *plan = gpu->plans; plan; plan = plan->next) {
+    for (mr_gpu_plan *plan = gpu->plans; plan; plan = plan->next) {
         mr_route routes[MR_MOST_ROUTES], portable;
         int count;
         if (!lacks_entry(gpu, plan, size)) continue;
@@ -131,7 +132,7 @@ static mr_status tune_size(bool *changed, mr_gpu *gpu, int size, double deadline
         if (compiled) MR_TRY(prepare_candidates(routes, &count, &portable, gpu, plan, size, err));
     }
     if (any) MR_TRY(mr_gpu_settle(gpu, err));
-    for (mr_plan *plan = gpu->plans; plan; plan = plan->next)
+    for (mr_gpu_plan *plan = gpu->plans; plan; plan = plan->next)
         if (lacks_entry(gpu, plan, size))
             MR_TRY(tune_product(gpu, plan, size, compiled && mr_now() < deadline, err));
     return MR_OK;
