@@ -129,4 +129,4 @@ def test_the_recorded_names_stand(tmp_path):
         assert ("millrace serve", "--max-num-seqs") in promised
         assert sorted(promised - {(title, n) for title in today for n in today[title]}) == []
     if renew:
-        write_record({title: names for title, names in today.items() if names})
+        write_record(today)
