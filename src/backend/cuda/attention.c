@@ -107,10 +107,10 @@ static mr_status request_decode(mr_attention_plan *plan, mr_gpu *gpu, const mr_o
     plan->bundles = a->n_kv_heads * MR_DIVIDE_UP(sharing, 8);
     plan->least = 16 * warps;
 
-    /* All but the last split of a sequence send a letter of 32 bytes for every 4 columns. */
+    /* All but the last split of a sequence send a letter of 24 bytes for every 4 columns. */
     size_t senders = MR_MAX(MR_MIN((size_t)plan->bundles * limits->sequences, crowd(gpu)),
                             (size_t)FEWEST_SPLITS * gpu->card.multiprocessors);
-    mr_scratch_want(gpu, MR_SCRATCH_TICKETS, senders * heads * a->head_size * 8);
+    mr_scratch_want(gpu, MR_SCRATCH_TICKETS, senders * heads * a->head_size * 6);
     mr_buffer defines = head_defines(op);
     mr_buffer_printf(&defines, "WARPS=%d SLOTS=%d ", warps, slots);
     return mr_kernel_request(&plan->decode, gpu, "attend_decode", &defines, warps,

@@ -52,8 +52,10 @@ static mr_status multiply(mr_gpu *gpu, const side *s, const mr_route *route, mr_
                           mr_product_operands operands, mr_grid grid, mr_error *err)
 {
     int32_t n_tokens = a.product.n_tokens;
+    mr_ahead_arguments ahead = a.product.ahead;
     MR_TRY(mr_route_begin(&a.product, gpu, route, &s->product, &operands, err));
     a.product.n_tokens = n_tokens;
+    a.product.ahead = ahead;
     return mr_launch(gpu, route->product, grid, &a, err);
 }
 
@@ -77,6 +79,8 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
         int32_t blocks = MR_MAX(self->up.stream.blocks, self->down.stream.blocks) * self->n_choices;
         mr_grid grid = {MR_MAX(blocks, gpu->card.multiprocessors), n_tokens, 1};
         MR_TRY(multiply(gpu, &self->up, &self->up.stream, a, up, grid, err));
+        a.product.ahead = mr_read_further(gpu, operands->next_linear,
+                                          (size_t)grid.x * grid.y * self->down.stream.warps);
         return multiply(gpu, &self->down, &self->down.stream, a, down, grid, err);
     }
 

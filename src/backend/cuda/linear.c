@@ -108,10 +108,16 @@ static mr_status prepare_product(mr_product *product, mr_gpu *gpu, const mr_op *
     return join_plan(product, gpu, &shape, most_tokens, err);
 }
 
+const mr_gpu_matrix *mr_linear_matrix(const mr_prepared *prepared)
+{
+    return ((const linear *)prepared)->products[0].matrix;
+}
+
 static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
                      const mr_batch *batch, mr_error *err)
 {
-    const linear *self = (const linear *)prepared, *next = (const linear *)operands->next_linear;
+    const linear *self = (const linear *)prepared;
+    const mr_prepared *next = operands->next_linear;
     char *output = self->gate ? gpu->scratch[MR_SCRATCH_PARTS].memory : operands->output;
     mr_product_operands each = {
         .x = operands->input,
@@ -123,7 +129,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     for (int32_t i = 0; i < self->n_products; i++) {
         const mr_product *product = &self->products[i];
         each.output = output + self->offsets[i];
-        if (next) each.next = i + 1 < self->n_products ? product[1].matrix : next->products->matrix;
+        if (next) each.next = i + 1 < self->n_products ? product[1].matrix : mr_linear_matrix(next);
         MR_TRY(mr_route_run(gpu, &product->plan->routes[mr_size_of(each.n_tokens)], product, &each,
                             err));
     }

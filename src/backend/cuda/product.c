@@ -218,9 +218,17 @@ static void plan_fetches(mr_product_arguments *a, const mr_gpu *gpu, const mr_ro
 {
     size_t blocks = (size_t)grid.x * grid.y * grid.z, warps = blocks * route->warps;
     if (!next || blocks > 4 * (size_t)gpu->card.multiprocessors) return;
-    a->ahead = plan_ahead(gpu, next, warps, 0, AHEAD_BYTES);
+    size_t wanted =
+        route->kind == MR_ROUTE_TILED ? 3 * AHEAD_BYTES / 2 : AHEAD_BYTES; /* a longer end */
+    a->ahead = plan_ahead(gpu, next, warps, 0, wanted);
     if (product->plan->shape.step != MR_OUTPUT_STORE)
         a->own = plan_ahead(gpu, product->matrix, warps, AHEAD_BYTES, OWN_BYTES);
+}
+
+mr_ahead_arguments mr_read_further(const mr_gpu *gpu, const mr_prepared *next_linear, size_t warps)
+{
+    if (!next_linear) return (mr_ahead_arguments){0};
+    return plan_ahead(gpu, mr_linear_matrix(next_linear), warps, AHEAD_BYTES, AHEAD_BYTES);
 }
 
 mr_status mr_route_begin(mr_product_arguments *a, mr_gpu *gpu, const mr_route *route,

@@ -129,6 +129,12 @@ mr_status mr_route_begin(mr_product_arguments *arguments, mr_gpu *gpu, const mr_
                          const mr_product *product, const mr_product_operands *operands,
                          mr_error *err);
 
+/* What a kernel of so many warps may fetch of a linear, beyond what the linear before that does. */
+mr_ahead_arguments mr_read_further(const mr_gpu *gpu, const mr_prepared *next_linear, size_t warps);
+
+/* The first that a linear reads. */
+const mr_gpu_matrix *mr_linear_matrix(const mr_prepared *prepared);
+
 /* The output step alone, on sums of `sum_type` that may still lack the factors of their rows and
  * tokens. */
 mr_status mr_output_kernel(mr_kernel **out, mr_gpu *gpu, const mr_product_shape *shape,

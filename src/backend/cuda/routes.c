@@ -108,7 +108,8 @@ static bool plan_stream(mr_route *route, const mr_gpu *gpu, const mr_product_sha
     return true;
 }
 
-/* Wider slabs spend fewer instructions on fetching, but short rows and a table leave no room. */
+/* Wider slabs spend fewer instructions on fetching, but short rows and a table leave no room. 16
+ * warps hid more of a table's look-ups when timed alone, and made a whole step 8% slower. */
 static stream_style default_style(const mr_matrix_format *matrix)
 {
     bool wide =
@@ -120,9 +121,10 @@ static stream_style default_style(const mr_matrix_format *matrix)
  * half of a multiprocessor, so short rings still let it start early, and spread out. */
 static bool plan_beside_attention(mr_route *route, const list *l)
 {
+    enum { SPARED_BYTES = 10496 }; /* by heads of 128 */
     const mr_gpu *gpu = l->gpu;
     stream_style usual = default_style(&l->shape->matrix), lean = {8, 128, 52 << 10};
-    int32_t n = gpu->card.multiprocessors, room = gpu->paired_shared_bytes + (10 << 10);
+    int32_t n = gpu->card.multiprocessors, room = gpu->paired_shared_bytes + SPARED_BYTES;
     return gpu->arch >= 90 && plan_stream(route, gpu, l->shape, l->tokens, n, usual) &&
            route->shared_bytes > room && plan_stream(route, gpu, l->shape, l->tokens, n, lean) &&
            route->splits == 1 && route->shared_bytes <= room;

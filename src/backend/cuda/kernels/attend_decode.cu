@@ -229,7 +229,7 @@ INLINE void merge_and_write(const Shared &shared, const mr_attention_arguments &
                             const Bundle &bundle, int n_splits, float factor)
 {
     int team = blockIdx.y * gridDim.x + blockIdx.x;
-    Letter *letters = static_cast<Letter *>(a.mail) + size_t(team) * (gridDim.z - 1) * LETTERS;
+    Mail *mail = static_cast<Mail *>(a.mail) + size_t(team) * (gridDim.z - 1);
     u16 *output = a.output + (size_t(bundle.sequence) * HEADS + bundle.first) * HEAD_SIZE;
     bool is_last = blockIdx.z == n_splits - 1;
 
@@ -245,13 +245,13 @@ INLINE void merge_and_write(const Shared &shared, const mr_attention_arguments &
         }
         total.merge(parts);
         if (!is_last) {
-            letters[blockIdx.z * LETTERS + i].send(total);
+            mail[blockIdx.z].put(i, Letter::of(total));
             continue;
         }
         if (n_splits <= 5)
-            receive<4>(total, letters + i, n_splits - 1);
+            receive<4>(total, mail, i, n_splits - 1);
         else
-            receive<8>(total, letters + i, n_splits - 1);
+            receive<8>(total, mail, i, n_splits - 1);
         total.write_answer(output + 4 * i, factor, gates);
     }
 }

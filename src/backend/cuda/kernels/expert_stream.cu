@@ -32,6 +32,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
 {
     int token = blockIdx.y, choice = blockIdx.x / BLOCKS, run = blockIdx.x % BLOCKS,
         use = token * CHOICES + choice;
+    if (e.product.ahead.base) admit_next(); /* as in stream.cu; only down is told what follows */
     if (choice >= CHOICES) {
         /* A spare block holds its multiprocessor till the next kernel lands; see mr_launch(). */
         wait_for_inputs();
@@ -53,6 +54,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
 
     if (!OLD_X) block.take_x(a, norm_weight, DOWN ? use : token);
     block.multiply(a.matrix);
+    read_ahead(e.product.ahead);
     block.each_output([&](int, int output, float sum, float up) {
         if (DOWN)
             static_cast<float *>(a.sums)[use * OUTPUTS + output] =

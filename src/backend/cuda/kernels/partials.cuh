@@ -50,38 +50,15 @@ struct Quad {
 /* A Quad on its way to the last split. No word of it is zero, so each shows that it has arrived,
  * and the reader needs no ticket and no fence: that saves two of four trips to L2. The last split
  * is also the last to start, so those that it waits for are running. */
-struct alignas(16) Letter {
+struct Letter {
     uint4 weighted;
     uint2 rest;
 
-    static INLINE u32 seal(float value)
+    static INLINE Letter of(const Quad &q)
     {
-        return max(~__float_as_uint(value), 1u);
-    }
-    static INLINE float open(u32 word)
-    {
-        return __uint_as_float(~word);
-    }
-
-    INLINE void send(const Quad &q)
-    {
-        store({seal(q.weighted.x), seal(q.weighted.y), seal(q.weighted.z), seal(q.weighted.w)},
-              {seal(q.largest), seal(q.mass)});
-    }
-    INLINE void clear()
-    {
-        store({}, {});
-    }
-    INLINE Letter peek() const
-    {
-        Letter seen;
-        asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%6];\n\t"
-                     "ld.relaxed.gpu.global.v2.u32 {%4, %5}, [%6 + 16];"
-                     : "=&r"(seen.weighted.x), "=&r"(seen.weighted.y), "=&r"(seen.weighted.z),
-                       "=&r"(seen.weighted.w), "=r"(seen.rest.x), "=r"(seen.rest.y)
-                     : "l"(this)
-                     : "memory");
-        return seen;
+        auto seal = [](float value) { return max(~__float_as_uint(value), 1u); };
+        return {{seal(q.weighted.x), seal(q.weighted.y), seal(q.weighted.z), seal(q.weighted.w)},
+                {seal(q.largest), seal(q.mass)}};
     }
     INLINE u32 least_word() const
     {
@@ -90,34 +67,51 @@ struct alignas(16) Letter {
     }
     INLINE Quad read() const
     {
+        auto open = [](u32 word) { return __uint_as_float(~word); };
         return {{open(weighted.x), open(weighted.y), open(weighted.z), open(weighted.w)},
                 open(rest.x),
                 open(rest.y)};
     }
+};
 
-  private:
-    INLINE void store(uint4 front, uint2 back)
+constexpr int QUADS_ACROSS = HEAD_SIZE / 4, LETTERS = BUNDLE_HEADS * QUADS_ACROSS;
+
+/* One split's letters, in two arrays so that a warp takes whole lines of each. */
+struct Mail {
+    uint4 weighted[LETTERS];
+    uint2 rest[LETTERS];
+
+    INLINE void put(u32 i, Letter l)
     {
         asm volatile("st.relaxed.gpu.global.v4.u32 [%6], {%0, %1, %2, %3};\n\t"
-                     "st.relaxed.gpu.global.v2.u32 [%6 + 16], {%4, %5};" ::"r"(front.x),
-                     "r"(front.y), "r"(front.z), "r"(front.w), "r"(back.x), "r"(back.y), "l"(this)
+                     "st.relaxed.gpu.global.v2.u32 [%7], {%4, %5};" ::"r"(l.weighted.x),
+                     "r"(l.weighted.y), "r"(l.weighted.z), "r"(l.weighted.w), "r"(l.rest.x),
+                     "r"(l.rest.y), "l"(weighted + i), "l"(rest + i)
                      : "memory");
+    }
+    INLINE Letter peek(u32 i) const
+    {
+        Letter l;
+        asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%6];\n\t"
+                     "ld.relaxed.gpu.global.v2.u32 {%4, %5}, [%7];"
+                     : "=&r"(l.weighted.x), "=&r"(l.weighted.y), "=&r"(l.weighted.z),
+                       "=&r"(l.weighted.w), "=r"(l.rest.x), "=r"(l.rest.y)
+                     : "l"(weighted + i), "l"(rest + i)
+                     : "memory");
+        return l;
     }
 };
 
-constexpr int QUADS_ACROSS = HEAD_SIZE / 4, LETTERS = BUNDLE_HEADS * QUADS_ACROSS; /* of a split */
-
-/* Merges one letter from each of the other splits. Spare places repeat the last: with a condition
- * on each load, ptxas would wait for one before it started the next. */
-template <int AT_ONCE> INLINE void receive(Quad &total, Letter *letters, int n_senders)
+/* Merges letter i of each other split, and clears it. Spare places repeat the last: with a
+ * condition on each load, ptxas would wait for one before it started the next. */
+template <int AT_ONCE> INLINE void receive(Quad &total, Mail *mail, u32 i, int n_senders)
 {
 #pragma unroll 1
     for (int first = 0; first < n_senders; first += AT_ONCE) {
         Letter seen[AT_ONCE];
         for (u32 least = 0; !least;) {
 #pragma unroll
-            for (int j = 0; j < AT_ONCE; j++)
-                seen[j] = letters[min(first + j, n_senders - 1) * LETTERS].peek();
+            for (int j = 0; j < AT_ONCE; j++) seen[j] = mail[min(first + j, n_senders - 1)].peek(i);
             least = ~0u;
 #pragma unroll
             for (const Letter &letter : seen) least = min(least, letter.least_word());
@@ -127,7 +121,7 @@ template <int AT_ONCE> INLINE void receive(Quad &total, Letter *letters, int n_s
         for (int j = 0; j < AT_ONCE; j++) {
             quads[j] = seen[j].read();
             if (first + j < n_senders)
-                letters[(first + j) * LETTERS].clear();
+                mail[first + j].put(i, {});
             else
                 quads[j].largest = -INFINITY;
         }

@@ -34,12 +34,19 @@ INLINE void write_e4m3(const mr_rows_arguments &a, const Row &row, int token, in
             row.scale[own];
 }
 
+/* Undoes from_e2m1(), which is quicker than rounding again. */
+INLINE u32 code_of(float exact)
+{
+    u32 bits = __float_as_uint(exact * 0x1p-126f);
+    return bits >> 28 | (bits >> 22 & 7);
+}
+
 INLINE void write_nvfp4(const mr_rows_arguments &a, const Row &row, int token, int own)
 {
     int column = piece_column(own);
     u32 codes = 0;
 #pragma unroll
-    for (int i = 0; i < 8; i++) codes |= to_e2m1(row.x[own][i]) << 4 * i;
+    for (int i = 0; i < 8; i++) codes |= code_of(row.x[own][i]) << 4 * i;
     static_cast<u32 *>(a.output)[(size_t(token) * COLUMNS + column) / 8] = codes;
     if (column % 16 == 0)
         static_cast<u8 *>(a.output_scales)[tiled_scale_offset(token, column / 16)] =
