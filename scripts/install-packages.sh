@@ -9,6 +9,10 @@ need() { # PACKAGE COMMAND...: the package is missing if the command fails
     "${@:2}" >/dev/null 2>&1 || missing+=("$1")
 }
 
+has_python_headers() {
+    [[ -f $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]]
+}
+
 compiles() {
     cc -E -include stdio.h -x c /dev/null
 }
@@ -47,6 +51,7 @@ for group in "$@"; do
         need curl curl --version
         need git git --version
         need groff-base groff --version
+        need python3-dev has_python_headers # one of the oracles has no wheel
         need libcmocka-dev pkg-config --exists cmocka
         need haproxy env PATH="$PATH:/usr/sbin" haproxy -v
         links_a_fuzzer >/dev/null 2>&1 || missing+=(clang libclang-rt-dev)
