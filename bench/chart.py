@@ -1,4 +1,7 @@
-"""chart.py REPORT.json OUT.svg: draws the decode shares of a report that compare.py wrote."""
+"""chart.py REPORT.json... OUT.svg: draws the decode shares in reports that compare.py wrote.
+
+Where several have measured a line, the last counts.
+"""
 
 import json
 import sys
@@ -13,11 +16,11 @@ WIDTH, LEFT, SCALE, TOP = 760, 250, 4.0, 64  # pixels; SCALE is for one per cent
 Bar = tuple[str, float, str, str]  # label, share, note, colour
 
 
-def read_bars(report: Figures) -> list[Bar]:
-    lines = [line for part in report["sections"].values() for line in part if line["measured"]]
-    by_name = {line["name"]: line for line in lines}
+def read_bars(reports: list[Figures]) -> list[Bar]:
+    sections = (part for report in reports for part in report["sections"].values())
+    by_name = {line["name"]: line for part in sections for line in part if line["measured"]}
     bars: list[Bar] = []
-    for line in (line for line in lines if line["unit"] == "%"):
+    for line in (line for line in by_name.values() if line["unit"] == "%"):
         label, rate = line["name"].partition(", ")[0], line["detail"].partition(";")[0]
         bars.append((label, line["measured"], rate, OURS))
         if against := by_name.get(f"{label}, against tuned PyTorch"):
@@ -56,14 +59,14 @@ def draw(bars: list[Bar], device: str) -> str:
 
 
 def main() -> None:
-    if len(sys.argv) != 3:
+    if len(sys.argv) < 3:
         sys.exit(__doc__)
-    report = json.loads(Path(sys.argv[1]).read_text())
-    bars = read_bars(report)
+    reports = [json.loads(Path(name).read_text()) for name in sys.argv[1:-1]]
+    bars = read_bars(reports)
     if not bars:
-        sys.exit(f"{sys.argv[1]} has no share of the ceiling; run the decode section")
-    device = next(f["device"] for f in report["measurements"].values() if "device" in f)
-    Path(sys.argv[2]).write_text(draw(bars, device))
+        sys.exit("there is no share of the ceiling to draw; run the decode section")
+    device = next(f["device"] for f in reports[0]["measurements"].values() if "device" in f)
+    Path(sys.argv[-1]).write_text(draw(bars, device))
 
 
 if __name__ == "__main__":

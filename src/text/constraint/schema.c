@@ -210,9 +210,9 @@ int32_t mr_schema_compile(mr_schema_compiler *compiler, const json_t *schema, bo
     int32_t start = mr_grammar_call(g, rule_for(compiler, all), next);
     while (compiler->n_written < compiler->rules.count && !mr_grammar_failed(g)) {
         mr_interned rule = compiler->rules.items[compiler->n_written++];
-        mr_conjunction todo = {0};
-        memcpy(&todo, rule.key, rule.size);
-        mr_grammar_link(g, rule.value, write_value(compiler, &todo, 0));
+        mr_conjunction pending = {0};
+        memcpy(&pending, rule.key, rule.size);
+        mr_grammar_link(g, rule.value, write_value(compiler, &pending, 0));
     }
     return start;
 }
