@@ -96,7 +96,10 @@ def test_pip(model, tmp_path):
     run(*git, "-C", ROOT, "--work-tree", ROOT, "add", "--all")
     run(*git, "-c", "user.name=-", "-c", "user.email=-", "--work-tree", ROOT, "commit", "-m-")
     pip, offline = (sys.executable, "-m", "pip"), ("--no-index", "--no-deps")
-    url, unoptimised = f"git+file://{tmp_path}/millrace.git", "-Ccmake.build-type=None"
+    url, unoptimised = (
+        f"git+file://{tmp_path}/millrace.git",
+        "--config-settings=cmake.build-type=None",
+    )
     run(*pip, "wheel", *offline, "--no-build-isolation", "--no-cache-dir", unoptimised, url)
 
     (wheel,) = tmp_path.glob("*.whl")
