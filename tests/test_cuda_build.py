@@ -24,10 +24,8 @@ PROBE = """
 #ifdef MR_USE_TOOLKIT
 #include <cublasLt.h>
 #include <cuda.h>
-#include <cudaProfilerTypedefs.h>
+#include <cudaProfiler.h>
 #include <nvrtc.h>
-extern __typeof__(*(PFN_cuProfilerStart_v4000)0) cuProfilerStart; /* wheels lack their header */
-extern __typeof__(*(PFN_cuProfilerStop_v4000)0) cuProfilerStop;
 #endif
 #include "api.h"
 
