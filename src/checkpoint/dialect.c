@@ -29,10 +29,10 @@ static mr_status find_settings(json_t **out, const char **method, const json_t *
         const json_t *settings;
         const char *method;
     } places[] = {
-        {mr_setting(config, "quantization_config"), NULL},
-        {mr_setting(mr_setting(config, "text_config"), "quantization_config"), NULL},
-        {mr_setting(config, "compression_config"), "compressed-tensors"},
-        {mr_setting(config, "quantization"), "mlx"},
+        {mr_json_field(config, "quantization_config"), NULL},
+        {mr_json_field(mr_json_field(config, "text_config"), "quantization_config"), NULL},
+        {mr_json_field(config, "compression_config"), "compressed-tensors"},
+        {mr_json_field(config, "quantization"), "mlx"},
     };
     static const struct {
         const char *name, *method;
@@ -61,12 +61,12 @@ static const char *method_of(const json_t *settings, const char *implied)
     const char *method =
         mr_setting_text(settings, "quant_method", mr_setting_text(settings, "method", implied));
     if (method) return strncasecmp(method, "modelopt", 8) == 0 ? "modelopt" : method;
-    if (mr_setting(settings, "load_in_4bit") || mr_setting(settings, "load_in_8bit"))
+    if (mr_json_field(settings, "load_in_4bit") || mr_json_field(settings, "load_in_8bit"))
         return "bitsandbytes";
-    if (mr_setting(settings, "quant_algo") || mr_setting(settings, "quantization"))
+    if (mr_json_field(settings, "quant_algo") || mr_json_field(settings, "quantization"))
         return "modelopt";
-    if (mr_setting(settings, "desc_act")) return "gptq";
-    return mr_setting(settings, "bits") && mr_setting(settings, "group_size") ? "mlx" : "";
+    if (mr_json_field(settings, "desc_act")) return "gptq";
+    return mr_json_field(settings, "bits") && mr_json_field(settings, "group_size") ? "mlx" : "";
 }
 
 static mr_status choose_reader(mr_dialect *dialect, const char *implied, mr_error *err)

@@ -21,7 +21,7 @@ static mr_status check(const json_t *settings, mr_error *err)
 static void imply(mr_storage *storage, const mr_module *module)
 {
     /* A list replaces the default, which is to leave out the head. */
-    bool skipped = mr_setting(module->settings, "llm_int8_skip_modules")
+    bool skipped = mr_json_field(module->settings, "llm_int8_skip_modules")
                        ? mr_module_listed(module, "llm_int8_skip_modules", MR_PATTERN_REGEX)
                        : module->role == MR_ROLE_HEAD;
     if (skipped || module->role == MR_ROLE_EMBEDDING) return;
@@ -102,8 +102,8 @@ static mr_status read_state(block_scales *blocks, const json_t *state, mr_error 
     MR_TRY(mr_check_choice(state, "quant_type", "nf4, fp4", err));
     MR_TRY(read_block_size(&blocks->block, state, "blocksize", err));
 
-    const json_t *offset = mr_setting(state, "nested_offset");
-    if (!offset && !mr_setting(state, "nested_blocksize")) return MR_OK;
+    const json_t *offset = mr_json_field(state, "nested_offset");
+    if (!offset && !mr_json_field(state, "nested_blocksize")) return MR_OK;
     if (!json_is_number(offset)) return mr_fail(err, MR_ERR_FORMAT, "nested_offset is missing");
     blocks->nested_offset = json_number_value(offset);
     return read_block_size(&blocks->nested_block, state, "nested_blocksize", err);

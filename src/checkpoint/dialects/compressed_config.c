@@ -111,8 +111,8 @@ static mr_status read_group(mr_compressed_scheme *scheme, const char *name, cons
         }
         return mr_fail(err, MR_ERR_UNSUPPORTED, "this preset is not supported");
     }
-    const json_t *weights = mr_setting(group, "weights");
-    const json_t *inputs = mr_setting(group, "input_activations");
+    const json_t *weights = mr_json_field(group, "weights");
+    const json_t *inputs = mr_json_field(group, "input_activations");
     MR_TRY(mr_check_choice(group, "format", FORMATS, err));
     if (weights) MR_TRY(read_weights(scheme, weights, err));
     return weights && inputs ? read_inputs(scheme, inputs, err) : MR_OK;
@@ -121,8 +121,8 @@ static mr_status read_group(mr_compressed_scheme *scheme, const char *name, cons
 mr_status mr_compressed_check(const json_t *settings, mr_error *err)
 {
     MR_TRY(mr_check_choice(settings, "format", FORMATS, err));
-    MR_TRY(mr_check_choice(mr_setting(settings, "sparsity_config"), "format", "dense", err));
-    if (json_object_size(mr_setting(settings, "transform_config")))
+    MR_TRY(mr_check_choice(mr_json_field(settings, "sparsity_config"), "format", "dense", err));
+    if (json_object_size(mr_json_field(settings, "transform_config")))
         return mr_fail(
             err, MR_ERR_UNSUPPORTED,
             "transform_config is not supported: its rotations may be needed at run time");
@@ -167,7 +167,7 @@ mr_compressed_scheme mr_compressed_scheme_of(const mr_module *module)
     json_t *group;
     json_object_foreach(json_object_get(module->settings, "config_groups"), name, group)
     {
-        const json_t *targets = json_is_object(group) ? mr_setting(group, "targets") : group;
+        const json_t *targets = json_is_object(group) ? mr_json_field(group, "targets") : group;
         closeness found = targets ? closeness_of(module, targets) : BY_CLASS;
         if (found <= best) continue;
         best = found;
@@ -178,5 +178,5 @@ mr_compressed_scheme mr_compressed_scheme_of(const mr_module *module)
 
 bool mr_compressed_ignores(const mr_module *module)
 {
-    return closeness_of(module, mr_setting(module->settings, "ignore")) != UNNAMED;
+    return closeness_of(module, mr_json_field(module->settings, "ignore")) != UNNAMED;
 }

@@ -39,7 +39,7 @@ static mr_status check(const json_t *settings, mr_error *err)
     MR_TRY(mr_check_choice(settings, "weight_scale_method", "tensor, row, block, none", err));
     MR_TRY(mr_check_choice(settings, "weight_scale_semantics", "inverse", err));
     int32_t rows, columns;
-    bool needs_block = mr_setting(settings, "weight_block_size") ||
+    bool needs_block = mr_json_field(settings, "weight_block_size") ||
                        mr_is_one_of(mr_setting_text(settings, "weight_scale_method", ""), "block");
     if (needs_block && !mr_setting_block(&rows, &columns, settings, "weight_block_size"))
         return mr_refuse_setting(settings, "weight_block_size", "two positive integers", err);
@@ -54,7 +54,7 @@ static bool has_method(const json_t *settings, const char *methods)
 static mr_input_scheme input_scheme(const json_t *settings, bool scaled)
 {
     /* GPTQModel, which alone states the semantics, quantises only weights. */
-    bool weight_only = !scaled || mr_setting(settings, "weight_scale_semantics");
+    bool weight_only = !scaled || mr_json_field(settings, "weight_scale_semantics");
     const char *scheme =
         mr_setting_text(settings, "activation_scheme", weight_only ? "none" : "dynamic");
     int32_t rows, columns;
@@ -90,7 +90,7 @@ static mr_status read_scales(mr_module *module)
 {
     static const char *const NAMES[] = {".weight_scale", ".weight_scale_inv", ".scale", NULL};
     const json_t *settings = module->settings;
-    bool inverse = mr_setting(settings, "weight_scale_semantics");
+    bool inverse = mr_json_field(settings, "weight_scale_semantics");
     int32_t rows = MR_WHOLE, columns = MR_WHOLE;
     bool blocks = !has_method(settings, "tensor, row") &&
                   mr_setting_block(&rows, &columns, settings, "weight_block_size");
@@ -113,7 +113,7 @@ static mr_status read_module(mr_module *module)
     static const char *const INPUT_SCALES[] = {".input_scale", ".activation_scale", NULL};
     const json_t *settings = module->settings;
     bool promised =
-        has_method(settings, "tensor, row, block") || mr_setting(settings, "weight_block_size");
+        has_method(settings, "tensor, row, block") || mr_json_field(settings, "weight_block_size");
     bool scaled = !has_method(settings, "none") && (promised || !is_plain_cast(module));
     MR_TRY(mr_read_fp8_elements(module));
     if (scaled) MR_TRY(read_scales(module));
@@ -136,7 +136,7 @@ const mr_dialect_reader mr_fp8_reader = {
 
 static float fbgemm_bound(const json_t *settings)
 {
-    const json_t *bound = mr_setting(settings, "activation_scale_ub");
+    const json_t *bound = mr_json_field(settings, "activation_scale_ub");
     return bound ? json_number_value(bound) : 1200;
 }
 

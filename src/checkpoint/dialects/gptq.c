@@ -21,7 +21,7 @@ static const json_t *find_override(bool *skipped, const mr_module *module)
 
 static const char *format_key(const json_t *settings)
 {
-    return mr_setting(settings, "checkpoint_format") ? "checkpoint_format" : "format";
+    return mr_json_field(settings, "checkpoint_format") ? "checkpoint_format" : "format";
 }
 
 typedef struct gptq_scheme {
@@ -67,7 +67,7 @@ static mr_status check(const json_t *settings, mr_error *err)
 /* transformers can list what is quantised, as lists of names within a layer. */
 static bool is_chosen(const mr_module *module)
 {
-    const json_t *lists = mr_setting(module->settings, "modules_in_block_to_quantize");
+    const json_t *lists = mr_json_field(module->settings, "modules_in_block_to_quantize");
     for (size_t i = 0; i < json_array_size(lists); i++) {
         const json_t *list = json_array_get(lists, i);
         for (size_t j = 0; j < json_array_size(list); j++) {

@@ -66,7 +66,7 @@ static const char *algorithm_of(const mr_module *module)
 {
     const json_t *settings = module->settings;
     if (mr_is_one_of(mr_setting_text(settings, "quant_algo", ""), "MIXED_PRECISION"))
-        settings = mr_module_entry(module, mr_setting(settings, "quantized_layers"));
+        settings = mr_module_entry(module, mr_json_field(settings, "quantized_layers"));
     return mr_setting_text(settings, "quant_algo", "");
 }
 

@@ -89,7 +89,7 @@ bool mr_module_matches(const mr_module *module, const char *pattern, mr_pattern_
 
 bool mr_module_listed(const mr_module *module, const char *key, mr_pattern_kind wild)
 {
-    const json_t *list = mr_setting(module->settings, key);
+    const json_t *list = mr_json_field(module->settings, key);
     for (size_t i = 0; i < json_array_size(list); i++) {
         const char *entry = json_string_value(json_array_get(list, i));
         if (!entry) continue;

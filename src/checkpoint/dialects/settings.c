@@ -6,15 +6,9 @@
 #include "base/error.h"
 #include "base/memory.h"
 
-const json_t *mr_setting(const json_t *settings, const char *key)
-{
-    const json_t *value = json_object_get(settings, key);
-    return json_is_null(value) ? NULL : value;
-}
-
 const char *mr_setting_text(const json_t *settings, const char *key, const char *absent)
 {
-    const json_t *value = mr_setting(settings, key);
+    const json_t *value = mr_json_field(settings, key);
     return !value ? absent : json_is_string(value) ? json_string_value(value) : "";
 }
 
@@ -26,19 +20,19 @@ static int32_t small_integer(const json_t *value)
 
 int32_t mr_setting_integer(const json_t *settings, const char *key, int32_t absent)
 {
-    const json_t *value = mr_setting(settings, key);
+    const json_t *value = mr_json_field(settings, key);
     return value ? small_integer(value) : absent;
 }
 
 bool mr_setting_flag(const json_t *settings, const char *key, bool absent)
 {
-    const json_t *value = mr_setting(settings, key);
+    const json_t *value = mr_json_field(settings, key);
     return value ? json_is_true(value) : absent;
 }
 
 bool mr_setting_block(int32_t *rows, int32_t *columns, const json_t *settings, const char *key)
 {
-    const json_t *pair = mr_setting(settings, key);
+    const json_t *pair = mr_json_field(settings, key);
     int32_t first = small_integer(json_array_get(pair, 0));
     int32_t second = small_integer(json_array_get(pair, 1));
     if (json_array_size(pair) != 2 || first <= 0 || second <= 0) return false;
@@ -70,7 +64,7 @@ mr_status mr_refuse_setting(const json_t *settings, const char *key, const char 
 mr_status mr_check_choice(const json_t *settings, const char *key, const char *choices,
                           mr_error *err)
 {
-    const json_t *value = mr_setting(settings, key);
+    const json_t *value = mr_json_field(settings, key);
     char number[16];
     snprintf(number, sizeof number, "%d", small_integer(value));
     /* Numbers and words never share a list, and "4" is not 4. */

@@ -3,9 +3,6 @@
 
 #include "base/json.h"
 
-/* The value of `key`, or NULL if it is absent or null. */
-const json_t *mr_setting(const json_t *settings, const char *key);
-
 /* `absent` stands for a missing or null value. One of the wrong type gives "" or 0. */
 const char *mr_setting_text(const json_t *settings, const char *key, const char *absent);
 int32_t mr_setting_integer(const json_t *settings, const char *key, int32_t absent);
