@@ -2,6 +2,7 @@
 
 import json
 import sys
+from xml.etree import ElementTree
 
 import pytest
 from support import BUILD, PROGRAM, ROOT, attempt, millrace, refusal
@@ -75,6 +76,28 @@ def test_comparison_goes_on_after_a_section_fails(tmp_path):
     for line in sections["fusion"]:
         assert line["verdict"] == ("met" if line["measured"] >= 1.3 else "not met")
         assert line["name"] in result.stdout.decode()
+
+
+def test_the_chart_shows_the_last_report_and_keeps_names_as_text(tmp_path):
+    def report(name, share):
+        lines = [
+            {"name": "<A>, share", "unit": "%", "measured": share, "detail": "9 tok/s; 1 of 2"},
+            {
+                "name": "<A>, against tuned PyTorch",
+                "unit": "x",
+                "measured": 2,
+                "detail": "against 4",
+            },
+            {"name": "B, share", "unit": "%", "measured": None, "detail": "failed"},
+        ]
+        content = {"sections": {"decode": lines}, "measurements": {"bench": {"device": "X"}}}
+        (tmp_path / name).write_text(json.dumps(content))
+        return tmp_path / name
+
+    chart, script = tmp_path / "chart.svg", ROOT / "bench" / "chart.py"
+    millrace(script, report("old", 10), report("new", 80), chart, program=sys.executable)
+    texts = [element.text for element in ElementTree.parse(chart).iter() if element.text]
+    assert texts[2:-1] == ["<A>", "80%", "9 tok/s", "tuned PyTorch", "40%", "4"]
 
 
 def test_linear_example(device):

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "model/handle.h"
 
-enum { GPU_HEAD_STEP = 16, GPU_MAX_HEAD_SIZE = 512 }; /* tensor cores' tiles, and registers */
+enum { GPU_HEAD_STEP = 16, GPU_HEAD_SLICE = 256 }; /* tensor cores' tiles, and registers */
 enum { GPU_MOST_CHOICES = 32, GPU_EXPERT_STEP = 8 };
 
 /* The stored matrices know better than the config, which conversions often leave as it was. */
@@ -53,11 +53,11 @@ static mr_status lay_out(mr_model_program *built, const mr_architecture *archite
 static mr_status check_gpu_layer(const mr_layer *layer, int32_t width, mr_error *err)
 {
     int32_t size = layer->attention.head_size;
-    if (size % GPU_HEAD_STEP != 0 || size > GPU_MAX_HEAD_SIZE)
+    if (size % GPU_HEAD_STEP != 0 || (size > GPU_HEAD_SLICE && size != 2 * GPU_HEAD_SLICE))
         return mr_fail(err, MR_ERR_UNSUPPORTED,
                        "the model's head size is %d, but on a GPU it must be a multiple of %d up "
-                       "to %d; use --device cpu",
-                       size, GPU_HEAD_STEP, GPU_MAX_HEAD_SIZE);
+                       "to %d, or %d; use --device cpu",
+                       size, GPU_HEAD_STEP, GPU_HEAD_SLICE, 2 * GPU_HEAD_SLICE);
     if (layer->delta.taps) MR_TRY(mr_cuda_check_delta(&layer->delta, err));
     int32_t choices = layer->experts.n_chosen + (layer->experts.shared_width > 0);
     if (choices > GPU_MOST_CHOICES || (choices && width % GPU_EXPERT_STEP != 0))
