@@ -4,7 +4,7 @@ ARCHS = (80, 89, 90, 100, 120)
 
 # A spill in these would slow every step.
 HOT = {
-    *("stream", "tiled", "expert_stream", "expert_tiled"),
+    *("stream", "tiled", "panels", "expert_stream", "expert_tiled"),
     *("attend_decode", "attend_prefill", "attend_hopper", "delta_decode", "delta_scan"),
 }
 
@@ -21,6 +21,7 @@ NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"
 MODELS = {
     "bf16": ("Llama-3.1-8B", None, {}, DEFAULTS),
     "int4": ("Llama-3.1-8B", None, {}, f"{DEFAULTS} --quantize int4 --kv-dtype fp8"),
+    "fp8": ("Llama-3.1-8B", None, {}, f"{DEFAULTS} --quantize fp8"),
     "nf4": ("Qwen3-4B", None, {}, f"{DEFAULTS} --quantize nf4"),
     "fp8-blocks": ("Qwen3-4B", FP8_BLOCKS, {}, DEFAULTS),
     "e5m2": ("Llama-3.2-1B", E5M2, {"head_dim": 96}, f"{DEFAULTS} --activations 16bit"),
@@ -39,7 +40,9 @@ HOPPER, NOT_HOPPER, BLACKWELL = (90,), (80, 89, 100, 120), (100, 120)
 VARIANTS = {
     "bf16": [
         ("stream", "CODE=PLAIN TOKENS=1 OUTPUT_STEP=GATED"),
-        ("stream", "CODE=PLAIN TOKENS=8 OUTPUT_STEP=ADD"),
+        ("stream", "CODE=PLAIN TOKENS=8 OUTPUT_STEP=ADD", NOT_HOPPER),
+        ("panels", "TOKENS=8 OUTPUT_STEP=ADD SPLITS=2", HOPPER),
+        ("panels", "TOKENS=128 OUTPUT_STEP=GATED", HOPPER),
         ("attend_decode", "HEAD_SIZE=128"),
         ("attend_prefill", "HEAD_SIZE=128", NOT_HOPPER),
         ("attend_hopper", "HEAD_SIZE=128", HOPPER),
@@ -61,6 +64,10 @@ VARIANTS = {
         ("attend_prefill", "CACHE_TYPE=E4M3", NOT_HOPPER),
         ("attend_hopper", "CACHE_TYPE=E4M3", HOPPER),
     ],
+    "fp8": [
+        ("stream", "CODE=CODE_E4M3 TOKENS=1 OUTPUT_STEP=GATED"),
+        ("panels", "CODE=CODE_E4M3 TOKENS=128 OUTPUT_STEP=GATED", HOPPER),
+    ],
     "nf4": [("stream", "CODE=TABLE4 TOKENS=1"), ("tiled", "CODE=TABLE4 TOKENS=64")],
     "fp8-blocks": [
         ("stream", "CODE=CODE_E4M3 TOKENS=1"),
@@ -79,7 +86,7 @@ VARIANTS = {
     "nvfp4": [
         ("stream", "CODE=E2M1 TOKENS=1 OUTPUT_STEP=GATED"),
         ("tiled", "CODE=E2M1 TOKENS=16"),
-        ("tiled", "CODE=PLAIN"),
+        ("tiled", "CODE=PLAIN", NOT_HOPPER),
         ("portable", "CODE=E2M1"),
         ("rows", "SCHEME=NVFP4"),
         ("tile_scales", "", BLACKWELL),

@@ -127,6 +127,18 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **p
     return valid ? fault() : INVALID_VALUE;
 }
 
+CUresult cuTensorMapEncodeTiled(CUtensorMap *tensor, CUtensorMapDataType type, uint32_t rank,
+                                void *base, const uint64_t *sizes, const uint64_t *strides,
+                                const uint32_t *box, const uint32_t *steps, CUtensorMapInterleave i,
+                                CUtensorMapSwizzle s, CUtensorMapL2promotion p,
+                                CUtensorMapFloatOOBfill f)
+{
+    MAY_FAIL;
+    int valid = arch() >= 90 && (uintptr_t)tensor % 64 == 0 &&
+                ((uintptr_t)base | strides[0]) % 16 == 0 && sizes[1] && box[1] && box[1] <= 256;
+    return valid ? 0 : INVALID_VALUE;
+}
+
 /* Times drift down and jump back, so that some of the tuner's candidates win and some lose. */
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent stop)
 {

@@ -5,7 +5,7 @@
 #include "step.h"
 
 enum { MOST_TOKENS = 300 };
-static const int32_t token_counts[] = {1, 2, 3, 7, 8, 9, 16, 17, 64, MOST_TOKENS};
+static const int32_t token_counts[] = {1, 2, 3, 7, 8, 9, 16, 17, 64, 100, MOST_TOKENS};
 
 typedef struct operator_state {
     mr_op op;

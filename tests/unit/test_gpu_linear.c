@@ -28,6 +28,8 @@ static const linear_spec products[] = {
     {"bf16_logits_odd_rows", 192, .parts = {BF16(1003)}, .norm = true, .bias = true,
      .logit_rows = true},
     {"bf16_4096_square", 4096, .parts = {BF16(4096)}, .norm = true, .most_tokens = 17},
+    {"bf16_gated_and_split", 2112, .parts = {BF16(264), BF16(264)}, .norm = true, .bias = true, SILU},
+    {"bf16_gated_27008_rows", 192, .parts = {BF16(13504), BF16(13504)}, SILU, .most_tokens = 100},
     {"bf16_96_rows_10944_columns", 10944, .parts = {BF16(96)}, ADD},
     {"bf16_14336_columns", 14336, .parts = {BF16(200)}, ADD},
     {"bf16_norm_of_8192_columns", 8192, .parts = {BF16(96)}, .norm = true},

@@ -23,6 +23,11 @@
     X(CU_MEM_LOCATION_TYPE_DEVICE, 1) \
     X(CU_MEM_ACCESS_FLAGS_PROT_READWRITE, 3) \
     X(CU_MEM_ALLOC_GRANULARITY_MINIMUM, 0) \
+    X(CU_TENSOR_MAP_DATA_TYPE_UINT16, 1) \
+    X(CU_TENSOR_MAP_INTERLEAVE_NONE, 0) \
+    X(CU_TENSOR_MAP_SWIZZLE_128B, 3) \
+    X(CU_TENSOR_MAP_L2_PROMOTION_NONE, 0) \
+    X(CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, 0) \
     X(CUDA_R_32F, 0) \
     X(CUDA_R_16F, 2) \
     X(CUDA_R_16BF, 14) \
@@ -91,6 +96,7 @@
     X(CUresult, cuModuleUnload, (CUmodule)) \
     X(CUresult, cuModuleGetFunction, (CUfunction *, CUmodule, const char *)) \
     X(CUresult, cuFuncSetAttribute, (CUfunction, CUfunction_attribute, int)) \
+    X(CUresult, cuTensorMapEncodeTiled, (CUtensorMap *, CUtensorMapDataType, uint32_t, void *, const uint64_t *, const uint64_t *, const uint32_t *, const uint32_t *, CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill)) \
     X(CUresult, cuLaunchKernelEx, (const CUlaunchConfig *, CUfunction, void **, void **)) \
     X(CUresult, cuProfilerStart, (void)) \
     X(CUresult, cuProfilerStop, (void))
@@ -135,8 +141,10 @@ enum { MR_CUDA_CONSTANTS(MR_ENUMERATE) };
 
 /* Enumerations. */
 typedef unsigned CUresult, CUdevice_attribute, CUfunction_attribute, CUstreamCaptureMode,
-    CUmemAllocationGranularity_flags, nvrtcResult, cublasStatus_t, cublasComputeType_t,
-    cudaDataType_t, cublasLtMatmulDescAttributes_t, cublasLtMatmulPreferenceAttributes_t;
+    CUmemAllocationGranularity_flags, CUtensorMapDataType, CUtensorMapInterleave,
+    CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill, nvrtcResult,
+    cublasStatus_t, cublasComputeType_t, cudaDataType_t, cublasLtMatmulDescAttributes_t,
+    cublasLtMatmulPreferenceAttributes_t;
 
 /* Handles. */
 typedef void *CUcontext, *CUstream, *CUevent, *CUmodule, *CUfunction, *CUgraph, *CUgraphExec,
@@ -175,6 +183,10 @@ typedef struct {
     CUlaunchAttribute *attrs;
     unsigned numAttrs;
 } CUlaunchConfig;
+
+typedef struct {
+    _Alignas(128) uint64_t opaque[16];
+} CUtensorMap;
 
 typedef struct {
     uint64_t data[8];

@@ -38,6 +38,16 @@ static mr_status decode(mr_gpu *gpu, const mr_attention *self, mr_attention_argu
                      &a, err);
 }
 
+static mr_status write_cache(mr_gpu *gpu, const mr_attention *self, const mr_attention_arguments *a,
+                             int32_t n_tokens, mr_error *err)
+{
+    enum { HEADS_AT_ONCE = 16 };
+    const mr_attention_op *op = &self->op.attention;
+    int32_t rounds = MR_DIVIDE_UP(op->n_heads + 2 * op->n_kv_heads, HEADS_AT_ONCE);
+    int32_t shares = n_tokens <= gpu->card.multiprocessors ? rounds : 1;
+    return mr_launch(gpu, self->plan->write, (mr_grid){n_tokens, shares, 1}, a, err);
+}
+
 static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
                      const mr_batch *batch, mr_error *err)
 {
@@ -59,8 +69,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     a.written = batch->chained && !op->reads_only;
     a.first = a.written ? 0 : n_decoded;
     if (a.first < batch->n_tokens)
-        MR_TRY(
-            mr_launch(gpu, self->plan->write, (mr_grid){batch->n_tokens - a.first, 1, 1}, &a, err));
+        MR_TRY(write_cache(gpu, self, &a, batch->n_tokens - a.first, err));
     if (!op->n_heads) {
         gpu->overlap_next = false; /* the next kernel might read these pages before its wait */
         return MR_OK;

@@ -154,12 +154,18 @@ static mr_status compile(mr_buffer *image, mr_buffer *report, const mr_kernel *k
     return image->failed || report->failed ? mr_fail_memory(err) : MR_OK;
 }
 
-/* Just over half of a multiprocessor's shared memory, where kernels can overlap; or else 0. */
-static int lone_shared_bytes(const mr_gpu *gpu)
+int mr_lone_shared_bytes(const mr_gpu *gpu)
 {
     return gpu->arch >= 90 && gpu->paired_shared_bytes < gpu->shared_bytes / 2
                ? gpu->paired_shared_bytes + 2048
                : 0;
+}
+
+/* A cluster lies within one of the card's groups of multiprocessors, and larger ones leave
+ * some over: an H200 has room for 30 clusters of four, not 33. */
+int mr_lone_clusters(const mr_gpu *gpu, int size)
+{
+    return MR_MAX(1, gpu->card.multiprocessors * (size > 2 ? 7 : 8) / 8 / size);
 }
 
 static mr_status load(mr_kernel *kernel, const mr_buffer *image, mr_error *err)
@@ -170,7 +176,7 @@ static mr_status load(mr_kernel *kernel, const mr_buffer *image, mr_error *err)
     MR_TRY(MR_CU(gpu, err, cuModuleGetFunction, &kernel->function, kernel->module, kernel->name));
     MR_TRY(MR_CU(gpu, err, cuFuncSetAttribute, kernel->function,
                  CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                 MR_MAX(kernel->shared_bytes, lone_shared_bytes(gpu))));
+                 MR_MAX(kernel->shared_bytes, mr_lone_shared_bytes(gpu))));
     /* Kernels can share a multiprocessor only if they divide L1 and shared memory alike. */
     MR_TRY(MR_CU(gpu, err, cuFuncSetAttribute, kernel->function,
                  CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100));
@@ -271,7 +277,7 @@ mr_status mr_launch(mr_gpu *gpu, const mr_kernel *kernel, mr_grid grid, const vo
      * Blocks that ask for over half of the shared memory cannot pair up. */
     int shared_bytes = kernel->shared_bytes;
     if (kernel->spread && !gpu->evenly_filled)
-        shared_bytes = MR_MAX(shared_bytes, lone_shared_bytes(gpu));
+        shared_bytes = MR_MAX(shared_bytes, mr_lone_shared_bytes(gpu));
     gpu->evenly_filled = kernel->spread && (int)(grid.x * grid.y) == gpu->card.multiprocessors;
 
     CUlaunchConfig config = {.gridDimX = grid.x,

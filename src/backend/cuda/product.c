@@ -3,6 +3,7 @@
 
 #include "backend/cuda/blas.h"
 #include "backend/cuda/memory.h"
+#include "backend/cuda/panels.h"
 
 /* Only a vocabulary's worth of rows is larger, and is expanded a part at a time. */
 #define MOST_EXPANDED_BYTES ((size_t)256 << 20)
@@ -54,8 +55,9 @@ mr_status mr_output_kernel(mr_kernel **out, mr_gpu *gpu, const mr_product_shape 
 {
     mr_buffer defines = {0};
     define_output(&defines, shape, splits);
-    mr_buffer_printf(&defines, "ROWS=%d ROW_FACTORS=%d TOKEN_FACTORS=%d SUM_TYPE=%s ",
-                     shape->matrix.rows, row_factors, token_factors, mr_type_define(type));
+    mr_buffer_printf(&defines, "ROWS=%d COLUMNS=%d ROW_FACTORS=%d TOKEN_FACTORS=%d SUM_TYPE=%s ",
+                     shape->matrix.rows, shape->matrix.columns, row_factors, token_factors,
+                     mr_type_define(type));
     return mr_kernel_request(out, gpu, "output", &defines, 4, 0, err);
 }
 
@@ -70,7 +72,9 @@ static mr_status prepare_input(mr_route *route, mr_gpu *gpu, const mr_product_sh
     if (route->kind == MR_ROUTE_BLAS_NVFP4)
         mr_scratch_want(gpu, MR_SCRATCH_FACTORS,
                         mr_tiled_scale_bytes(tokens, pitch / MR_NVFP4_BLOCK));
-    mr_row_form form = takes_codes(route)             ? MR_ROW_CODES
+    bool codes =
+        takes_codes(route) || (route->kind == MR_ROUTE_PANELS && mr_both_sides_are_fp8(shape));
+    mr_row_form form = codes                          ? MR_ROW_CODES
                        : route->kind == MR_ROUTE_BLAS ? MR_ROW_VALUES
                                                       : MR_ROW_FACTORED;
     return mr_rows_kernel(&route->input, gpu, &shape->input, form, shape->input.activation_type,
@@ -106,8 +110,11 @@ mr_status mr_route_prepare_as(mr_route *route, mr_gpu *gpu, const mr_product_sha
                      route->stages, route->blocks, route->fused);
     mr_buffer_printf(defines, "TOKEN_FACTORS=%d ", mr_scheme_scales_tokens(shape->input.scheme));
     if (route->kind == MR_ROUTE_STREAM) mr_input_step_define(defines, &shape->input);
+    if (route->kind == MR_ROUTE_PANELS) mr_buffer_printf(defines, "BLOCK_ROWS=%d ", route->height);
     if (route->kind == MR_ROUTE_TILED)
-        mr_buffer_printf(defines, "TILES=%d HOPPER=%d RESIDENT=%d ", route->tiles, route->hopper,
+        mr_buffer_printf(defines, "TILES=%d HOPPER=%d ", route->tiles, route->hopper);
+    if (route->kind == MR_ROUTE_TILED || route->kind == MR_ROUTE_PANELS)
+        mr_buffer_printf(defines, "RESIDENT=%d ",
                          route->shared_bytes <= gpu->paired_shared_bytes ? 2 : 1);
     MR_TRY(mr_kernel_request(&route->product, gpu, kernel, defines, route->warps,
                              route->shared_bytes, err));
@@ -118,8 +125,10 @@ mr_status mr_route_prepare_as(mr_route *route, mr_gpu *gpu, const mr_product_sha
 mr_status mr_route_prepare(mr_route *route, mr_gpu *gpu, const mr_product_shape *shape,
                            int32_t tokens, mr_error *err)
 {
-    static const char *const KERNELS[] = {
-        [MR_ROUTE_PORTABLE] = "portable", [MR_ROUTE_STREAM] = "stream", [MR_ROUTE_TILED] = "tiled"};
+    static const char *const KERNELS[] = {[MR_ROUTE_PORTABLE] = "portable",
+                                          [MR_ROUTE_STREAM] = "stream",
+                                          [MR_ROUTE_TILED] = "tiled",
+                                          [MR_ROUTE_PANELS] = "panels"};
     if (route->kind < MR_ROUTE_BLAS) {
         MR_TRY(mr_route_prepare_as(route, gpu, shape, tokens, KERNELS[route->kind], &(mr_buffer){0},
                                    err));
@@ -192,13 +201,14 @@ static mr_grid grid_of(const mr_route *route, const mr_product_shape *shape, int
 {
     unsigned token_blocks = MR_DIVIDE_UP(n_tokens, route->tokens);
     if (route->kind == MR_ROUTE_STREAM) return (mr_grid){route->blocks, route->splits, 1};
-    if (route->kind == MR_ROUTE_TILED) return (mr_grid){token_blocks, route->blocks, route->splits};
+    if (route->kind != MR_ROUTE_PORTABLE)
+        return (mr_grid){token_blocks, route->blocks, route->splits};
     return (mr_grid){MR_DIVIDE_UP(mr_product_outputs(shape), route->warps), token_blocks, 1};
 }
 
-/* What a multiprocessor fetches into L2 for the next matrix as a kernel ends, and for its own while
- * it takes in x. More than DRAM delivers in a microsecond would hold up the activations. */
-enum { AHEAD_BYTES = 32 << 10, OWN_BYTES = 24 << 10 };
+/* What a multiprocessor fetches into L2 for the next matrix as a kernel ends. More than DRAM
+ * delivers in a microsecond would hold up the activations. */
+enum { AHEAD_BYTES = 32 << 10 };
 
 /* The pieces are evenly spread over the matrix, so that they are of use to all of its blocks. */
 static mr_ahead_arguments plan_ahead(const mr_gpu *gpu, const mr_gpu_matrix *matrix, size_t warps,
@@ -212,17 +222,14 @@ static mr_ahead_arguments plan_ahead(const mr_gpu *gpu, const mr_gpu_matrix *mat
     return (mr_ahead_arguments){matrix->arrays.elements + begin, stride, size};
 }
 
-/* Many blocks keep DRAM busy by themselves, and so does attention, which follows a plain store. */
-static void plan_fetches(mr_product_arguments *a, const mr_gpu *gpu, const mr_route *route,
-                         const mr_product *product, const mr_gpu_matrix *next, mr_grid grid)
+/* Many blocks keep DRAM busy by themselves. A tiled product takes longer to end than a stream. */
+static mr_ahead_arguments plan_next(const mr_gpu *gpu, const mr_route *route,
+                                    const mr_gpu_matrix *next, mr_grid grid)
 {
-    size_t blocks = (size_t)grid.x * grid.y * grid.z, warps = blocks * route->warps;
-    if (!next || blocks > 4 * (size_t)gpu->card.multiprocessors) return;
-    size_t wanted =
-        route->kind == MR_ROUTE_TILED ? 3 * AHEAD_BYTES / 2 : AHEAD_BYTES; /* a longer end */
-    a->ahead = plan_ahead(gpu, next, warps, 0, wanted);
-    if (product->plan->shape.step != MR_OUTPUT_STORE)
-        a->own = plan_ahead(gpu, product->matrix, warps, AHEAD_BYTES, OWN_BYTES);
+    size_t blocks = (size_t)grid.x * grid.y * grid.z;
+    if (!next || blocks > 4 * (size_t)gpu->card.multiprocessors) return (mr_ahead_arguments){0};
+    return plan_ahead(gpu, next, blocks * route->warps, 0,
+                      route->kind == MR_ROUTE_STREAM ? AHEAD_BYTES : 3 * AHEAD_BYTES / 2);
 }
 
 mr_ahead_arguments mr_read_further(const mr_gpu *gpu, const mr_prepared *next_linear, size_t warps)
@@ -249,8 +256,11 @@ mr_status mr_route_begin(mr_product_arguments *a, mr_gpu *gpu, const mr_route *r
     a->input.scales = operands->x_scales;
     a->input.picked_rows = operands->picked_rows;
     if (!route->input) return MR_OK;
+    /* Blocks that could pair up would do so, on the first multiprocessors to fall free. */
+    bool alone = route->shared_bytes > gpu->paired_shared_bytes;
     mr_rows_arguments rows = {a->input, gpu->scratch[MR_SCRATCH_INPUT].memory,
-                              gpu->scratch[MR_SCRATCH_FACTORS].memory, a->n_tokens};
+                              gpu->scratch[MR_SCRATCH_FACTORS].memory, a->n_tokens,
+                              .admits_early = alone && operands->next};
     a->input.x = rows.output;
     a->input.scales = rows.output_scales;
     return mr_rows_launch(gpu, route->input, route->kind == MR_ROUTE_BLAS_NVFP4, &rows, err);
@@ -264,8 +274,9 @@ mr_status mr_route_run(mr_gpu *gpu, const mr_route *route, const mr_product *pro
     MR_TRY(mr_route_begin(&a, gpu, route, product, operands, err));
     if (route->product) {
         mr_grid grid = grid_of(route, shape, a.n_tokens);
-        plan_fetches(&a, gpu, route, product, operands->next, grid);
-        MR_TRY(mr_launch(gpu, route->product, grid, &a, err));
+        a.ahead = plan_next(gpu, route, operands->next, grid);
+        MR_TRY(route->kind == MR_ROUTE_PANELS ? mr_panels_launch(gpu, route, shape, grid, &a, err)
+                                              : mr_launch(gpu, route->product, grid, &a, err));
     } else {
         MR_TRY(run_blas(gpu, route, shape, &a, err));
     }

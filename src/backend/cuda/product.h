@@ -40,10 +40,20 @@ static inline int32_t mr_product_outputs(const mr_product_shape *shape)
     return shape->step == MR_OUTPUT_GATED ? shape->matrix.rows / 2 : shape->matrix.rows;
 }
 
+/* Tensor cores multiply narrow weights only by narrow inputs, each with one scale for its row. */
+static inline bool mr_both_sides_are_fp8(const mr_product_shape *shape)
+{
+    mr_code code = shape->matrix.code;
+    mr_input_scheme scheme = shape->input.scheme;
+    return (code == MR_CODE_E4M3 || code == MR_CODE_E5M2) && !shape->matrix.group &&
+           (scheme == MR_INPUT_E4M3_TOKEN || scheme == MR_INPUT_E4M3_STATIC);
+}
+
 typedef enum mr_route_kind {
     MR_ROUTE_PORTABLE,
     MR_ROUTE_STREAM,
     MR_ROUTE_TILED,
+    MR_ROUTE_PANELS,
     MR_ROUTE_BLAS,        /* in 16 bits, after expanding the weights if need be */
     MR_ROUTE_BLAS_FP8,    /* the output step applies the factors */
     MR_ROUTE_BLAS_SCALED, /* FP8 too, but the library applies them */
@@ -51,16 +61,17 @@ typedef enum mr_route_kind {
 } mr_route_kind;
 
 typedef struct mr_route {
-    char name[32];
+    char name[64];
     mr_route_kind kind;
     int32_t tokens;               /* in a block */
     int32_t warps, width, stages; /* a stage is `width` columns */
     int32_t tiles;                /* of 16 rows, for each warp of a tiled product */
+    int32_t height;               /* the rows of a block of panels */
     int32_t blocks, splits;       /* along the rows, and along the columns */
     int32_t shared_bytes;
     int32_t rank; /* among cuBLASLt's suggestions */
     bool fused;   /* the product runs the input step itself */
-    bool hopper;  /* a tiled product uses wgmma, and adds up its own splits */
+    bool hopper;  /* the product uses wgmma, and adds up its own splits */
     mr_kernel *input, *expand, *product, *output; /* NULL where there is none */
 } mr_route;
 

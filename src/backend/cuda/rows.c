@@ -100,7 +100,8 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
 {
     const rows *self = (const rows *)prepared;
     void *scales = self->scheme == MR_INPUT_E4M3_STATIC ? NULL : operands->output_scales;
-    mr_rows_arguments arguments = {self->constants, operands->output, scales, batch->n_tokens};
+    mr_rows_arguments arguments = {self->constants, operands->output, scales,
+                                   .n_tokens = batch->n_tokens};
     arguments.input.x = operands->input;
     arguments.input.up = operands->up;
     return mr_rows_launch(gpu, self->kernel, self->scheme == MR_INPUT_NVFP4, &arguments, err);

@@ -1,6 +1,10 @@
 /* What each kernel is given at run time. Both the host and the kernels include this. */
 #pragma once
 
+#ifndef __cplusplus
+#include <stdalign.h>
+#endif
+
 /* A matrix as weights.cuh describes it. */
 typedef struct mr_matrix_arguments {
     const unsigned char *elements, *cells;
@@ -22,6 +26,7 @@ typedef struct mr_rows_arguments {
     mr_input_arguments input;
     void *output, *output_scales;
     int n_tokens;
+    int admits_early; /* the product that follows may start to fetch its weights */
 } mr_rows_arguments;
 
 typedef struct mr_norm_arguments {
@@ -42,7 +47,7 @@ typedef struct mr_ahead_arguments {
     unsigned stride, size;
 } mr_ahead_arguments;
 
-/* For the three products and for the output kernel. */
+/* For our products and for the output kernel. */
 typedef struct mr_product_arguments {
     mr_matrix_arguments matrix;
     mr_input_arguments input;
@@ -52,8 +57,18 @@ typedef struct mr_product_arguments {
     float factor; /* the output kernel's, where there are no token factors */
     float cap;
     int n_tokens;
-    mr_ahead_arguments own, ahead; /* of this matrix, and of the next */
+    mr_ahead_arguments ahead; /* of the next matrix */
 } mr_product_arguments;
+
+/* A CUtensorMap. */
+typedef struct mr_tensor_map {
+    alignas(128) unsigned long long opaque[16];
+} mr_tensor_map;
+
+typedef struct mr_panel_arguments {
+    mr_tensor_map weights, x;
+    mr_product_arguments product;
+} mr_panel_arguments;
 
 typedef struct mr_choice {
     int expert;

@@ -21,16 +21,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
 
-/* A place in the ring, and how often that has been passed. */
-struct Cursor {
-    u32 slot = 0, parity = 0;
-
-    INLINE void advance()
-    {
-        if (++slot == SLOTS) slot = 0, parity ^= 1;
-    }
-};
-
 /* ---- Gathering ------------------------------------------------------------------------------- */
 
 /* A team takes 16 rows at a time, so that few threads look up each page. */
@@ -94,7 +84,7 @@ INLINE void gather(Shared &shared, const Cache &cache, const Rows &rows, const S
     int count = 2 * divide_up(span.end - span.first, KEYS);
     auto role_of = [&](int n) { return n == 0 || (n % 2 && n < count - 1) ? KEY : VALUE; };
     auto is_slice = [&](int n) { return SLICES > 1 && role_of(n) == VALUE; };
-    Cursor cursor;
+    RingCursor<SLOTS> cursor;
     /* FP8 takes a round more, since a tile is widened while the next is on its way. */
     for (int n = 0, last_slot = 0; n < count + FP8_CACHE; n++) {
         if (n < count) {
@@ -135,7 +125,7 @@ INLINE int attending_threads(const Rows &rows)
 struct Attender {
     Shared &shared;
     int group, threads; /* of those that attend */
-    Cursor cursor;
+    RingCursor<SLOTS> cursor;
     Softmax softmax;
     uint4 weights[KEYS / 16];
 

@@ -1,7 +1,8 @@
-/* cache_write: attention's input step for the tokens of a prefill, a block for each. Keys and
- * values go to the cache, and queries to turned_queries.
+/* cache_write: attention's input step for the tokens of a prefill. Keys and values go to the cache,
+ * and queries to turned_queries.
  *
- * Bound    Memory. A warp reads four heads before it works on any, to keep loads in flight. */
+ * Bound    Memory. A warp reads four heads before it works on any, to keep loads in flight.
+ * Block    (token, share of its heads). A few tokens wait only for latency, and so are shared. */
 #include "heads.cuh"
 
 constexpr int WARPS = 4, AT_ONCE = 4;
@@ -20,10 +21,13 @@ INLINE int head_of(int item)
 extern "C" __global__ void __launch_bounds__(32 * WARPS) cache_write(const mr_attention_arguments a)
 {
     int token = a.first + blockIdx.x, position = a.positions[token], sequence = a.sequences[token];
+    if (a.in_step) admit_next();
+    int page = READS_ONLY ? 0 : Cache(a, sequence, 0).page(position);
     HeadConstants constants(a, position);
     wait_for_inputs();
 
-    for (int first = threadIdx.x / 32 * AT_ONCE; first < ITEMS; first += WARPS * AT_ONCE) {
+    int warp = blockIdx.y * WARPS + threadIdx.x / 32;
+    for (int first = warp * AT_ONCE; first < ITEMS; first += gridDim.y * WARPS * AT_ONCE) {
         Head heads[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
@@ -37,7 +41,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) cache_write(const mr_at
             if (role == QUERY)
                 heads[i].write(a.turned_queries + (size_t(token) * HEADS + head) * HEAD_SIZE);
             else
-                heads[i].write_cached(Cache(a, sequence, head).row(role, position), a, role, head);
+                heads[i].write_cached(Cache(a, sequence, head).row(role, position, page), a, role,
+                                      head);
         }
     }
 }

@@ -190,15 +190,27 @@ INLINE u32 to_e4m3x2(float low, float high)
 #endif
 }
 
-INLINE float2 from_e4m3x2(u32 codes)
+/* The codes in the low half, as a pair of f16. */
+INLINE u32 e4m3x2_to_f16(u32 codes)
 {
 #if __CUDA_ARCH__ >= 890
     u32 both;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(both) : "h"(u16(codes)));
-    return unpair<F16>(both);
+    return both;
 #else
-    return {widen<E4M3>(codes & 0xFF), widen<E4M3>(codes >> 8)};
+    return pair_from_odd_bytes<F16, E4M3>(__byte_perm(codes, 0, 0x1404));
 #endif
+}
+
+INLINE uint4 e4m3x8_to_f16(uint2 codes)
+{
+    return {e4m3x2_to_f16(codes.x), e4m3x2_to_f16(codes.x >> 16), e4m3x2_to_f16(codes.y),
+            e4m3x2_to_f16(codes.y >> 16)};
+}
+
+INLINE float2 from_e4m3x2(u32 codes)
+{
+    return unpair<F16>(e4m3x2_to_f16(codes));
 }
 
 INLINE float fast_exp2(float x)

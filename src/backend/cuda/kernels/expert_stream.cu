@@ -53,14 +53,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     if (DOWN) wait_for_inputs();
 
     if (!OLD_X) block.take_x(a, norm_weight, DOWN ? use : token);
-    block.multiply(a.matrix);
-    read_ahead(e.product.ahead);
-    block.each_output([&](int, int output, float sum, float up) {
+    block.multiply(a.matrix, e.product.ahead);
+    block.each_output(a, [&](int, int output, const Terms &terms, float sum, float up) {
         if (DOWN)
             static_cast<float *>(a.sums)[use * OUTPUTS + output] =
-                weight * finish(a, output, sum, up);
+                weight * finish(a, terms, sum, up);
         else
-            write_output(a, use, output, finish(a, output, sum, up));
+            write_output(a, use, output, finish(a, terms, sum, up));
     });
     if (DOWN && arrives_last(e.tickets + token * BLOCKS + run, CHOICES))
         add_choices(e, block.share, token);

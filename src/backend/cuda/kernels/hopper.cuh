@@ -21,6 +21,14 @@ struct Barrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
                      : "memory");
     }
+    /* The phase then also waits for so many bytes of copy_box(). */
+    INLINE void arrive_expecting(u32 bytes)
+    {
+        asm volatile(
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+            "r"(bytes)
+            : "memory");
+    }
     /* Counts as this thread's arrival once its copies so far have landed. */
     INLINE void arrive_after_copies()
     {
@@ -36,6 +44,16 @@ struct Barrier {
                      "@!ended bra again;\n}" ::"r"(shared_address(this)),
                      "r"(parity)
                      : "memory");
+    }
+};
+
+/* A place in a ring with a barrier for each slot, and how often that has been passed. */
+template <int N_SLOTS> struct RingCursor {
+    u32 slot = 0, parity = 0;
+
+    INLINE void advance()
+    {
+        if (++slot == N_SLOTS) slot = 0, parity ^= 1;
     }
 };
 
@@ -80,26 +98,25 @@ template <class T> INLINE T *in_block(T *own, u32 rank)
 }
 
 /* Adds to global memory without waiting for the old values. */
-INLINE void add8(float *to, const float (&x)[8])
+INLINE void add4(float *to, const float (&x)[4])
 {
-#pragma unroll
-    for (int i = 0; i < 8; i += 4)
-        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + i), "f"(x[i]),
-                     "f"(x[i + 1]), "f"(x[i + 2]), "f"(x[i + 3])
-                     : "memory");
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]),
+                 "f"(x[2]), "f"(x[3])
+                 : "memory");
 }
 
 /* ---- Operands -------------------------------------------------------------------------------- */
 
 /* HEIGHT rows of 16-bit elements, as the tensor cores read them: in panels of 64 columns, within
- * which a row's chunks of 16 bytes are numbered by XOR with the row. Aligned to 1,024 bytes. */
-template <int HEIGHT> struct Swizzled {
-    static constexpr u32 PANEL = HEIGHT * 128;
+ * which a row's chunks of 16 bytes are numbered by XOR with the row. Aligned to 1,024 bytes.
+ * Panels lie PANEL bytes apart, and their runs of 8 rows OCTET. */
+template <int HEIGHT, u32 PANEL = HEIGHT * 128, u32 OCTET = 1024> struct Swizzled {
     u8 *base;
 
     INLINE u8 *at(u32 row, u32 byte) const
     {
-        return base + (byte / 128 * PANEL + row * 128 + (byte % 128 ^ row % 8 * 16));
+        return base + (byte / 128 * PANEL + row * 128 + row / 8 * (OCTET - 1024) +
+                       (byte % 128 ^ row % 8 * 16));
     }
 
     /* The matrix that starts at a row which is a multiple of 8. In units of 16 bytes: its address,
@@ -107,10 +124,37 @@ template <int HEIGHT> struct Swizzled {
     INLINE u64 describe(u32 row, u32 column) const
     {
         u32 start = shared_address(base) / 16 % (1 << 14) + (PANEL / 16 << 16);
-        u32 offset = column / 64 * PANEL + row * 128 + column % 64 * 2;
-        return u64(1024 / 16 | 1 << 30) << 32 | (start + offset / 16);
+        u32 offset = column / 64 * PANEL + row / 8 * OCTET + column % 64 * 2;
+        return u64(OCTET / 16 | 1 << 30) << 32 | (start + offset / 16);
     }
 };
+
+/* Has the copy engine bring a map's box. What lies outside the tensor reads as zero. */
+INLINE void copy_box(void *to, const mr_tensor_map &map, int2 at, Barrier &landed)
+{
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(shared_address(&landed))
+                 : "memory");
+}
+
+/* The same in four dimensions, for data that should be the first to leave L2. */
+INLINE void copy_box_once(void *to, const mr_tensor_map &map, int4 at, Barrier &landed)
+{
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&landed)),
+        "l"(policy)
+        : "memory");
+}
+
+INLINE void prefetch_map(const mr_tensor_map &map)
+{
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 /* Lets products read what this thread has stored in shared memory. A barrier must follow. */
 INLINE void publish_stores()
@@ -165,21 +209,28 @@ template <int PENDING> INLINE void wait_for_products()
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
-#define WGMMA_OF(type, n, rest, ...)                                                               \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                   \
+#define WGMMA_OF(depth, type, n, rest, ...)                                                        \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n depth ".f32." type "." type                \
                  " {" NAMES_##n "}, " rest ";" : SUMS_##n(0) : __VA_ARGS__)
 #define WGMMA(n, ...)                                                                              \
-    if constexpr (N == n && T == BF16) WGMMA_OF("bf16", n, __VA_ARGS__);                           \
-    if constexpr (N == n && T == F16) WGMMA_OF("f16", n, __VA_ARGS__)
+    if constexpr (N == n && T == BF16) WGMMA_OF("k16", "bf16", n, __VA_ARGS__);                    \
+    if constexpr (N == n && T == F16) WGMMA_OF("k16", "f16", n, __VA_ARGS__)
 // clang-format on
 
-/* c = a b^T, or with ADD c += a b^T, where `a` and `b` describe 16 columns of their rows. */
+/* c = a b^T, or with ADD c += a b^T, where `a` and `b` describe 32 bytes of their rows. */
 template <Type T, int N, bool ADD> INLINE void multiply_transposed(float (*c)[4], u64 a, u64 b)
 {
-    static_assert(N == 32 || N == 64 || N == 128, "no such product is spelled out");
-    WGMMA(32, "%16, %17, %18, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
-    WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
-    WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
+    static_assert(N >= 8 && N <= 128 && !(N & N - 1), "no such product is spelled out");
+#define DESCRIBED(n, names)                                                                        \
+    WGMMA(n, names ", 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));                                 \
+    if constexpr (N == n && T == E4M3)                                                             \
+    WGMMA_OF("k32", "e4m3", n, names ", 1, 1", "l"(a), "l"(b), "n"(int(ADD)))
+    DESCRIBED(8, "%4, %5, %6");
+    DESCRIBED(16, "%8, %9, %10");
+    DESCRIBED(32, "%16, %17, %18");
+    DESCRIBED(64, "%32, %33, %34");
+    DESCRIBED(128, "%64, %65, %66");
+#undef DESCRIBED
 }
 
 /* c += a b, where `b` describes N columns of 16 rows; or if TRANSPOSED, 16 columns of N rows. */

@@ -30,6 +30,6 @@ extern "C" __global__ void __launch_bounds__(128) output(const mr_product_argume
     float factor = TOKEN_FACTORS ? token_factor(a, token) : a.factor;
 #pragma unroll
     for (int i = 0; i < OUTPUT_RUN; i++)
-        y[i] = old[i] + finish(a, first + i, y[i] * factor, up[i] * factor);
+        y[i] = old[i] + finish(a, {a, first + i}, y[i] * factor, up[i] * factor);
     store_run<OUTPUT_TYPE, OUTPUT_RUN>(a.output, at, y);
 }

@@ -38,6 +38,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) portable(const mr_produ
     for (int j = 0; j < TOKENS; j++) {
         if (threadIdx.x % 32 != j || first_token + j >= a.n_tokens) continue;
         float factor = token_factor(a, first_token + j);
-        emit(a, 0, first_token + j, output, sums[j] * factor, up[j] * factor);
+        emit(a, 0, first_token + j, output, {a, output}, sums[j] * factor, up[j] * factor);
     }
 }

@@ -54,7 +54,10 @@ struct RowScratch {
     float squares[WARPS], largest[WARPS];
 };
 
-/* The row's values are x * scale; under a scheme, x is exactly a code. */
+constexpr bool E4M3_SCHEME = SCHEME >= E4M3_STATIC && SCHEME <= E4M3_GROUP;
+
+/* The row's values are x * scale. Under a scheme x is exactly a code, but that E4M3's are left for
+ * e4m3_codes() to round. */
 struct Row {
     float x[OWN_PIECES][8], scale[OWN_PIECES];
     u8 block_scale[OWN_PIECES]; /* NVFP4's, in E4M3 */
@@ -68,17 +71,27 @@ struct Row {
         }
         read(in, in.picked_rows ? in.picked_rows[token] : token);
         if (NORM) normalize(weight, in.epsilon, scratch);
-        if (NORM || INPUT_GATE || INPUT_TYPE != ACTIVATION)
-            each([](float &value, int, int) { value = round_to<ACTIVATION>(value); });
+        if (NORM || INPUT_GATE || INPUT_TYPE != ACTIVATION) round();
         if (SCHEME) quantize(in, scratch);
+    }
+
+    INLINE uint2 e4m3_codes(int own) const
+    {
+        const float *v = x[own];
+        return {to_e4m3x2(v[0], v[1]) | to_e4m3x2(v[2], v[3]) << 16,
+                to_e4m3x2(v[4], v[5]) | to_e4m3x2(v[6], v[7]) << 16};
     }
 
     /* With TOKEN_FACTORS, scale[0] is left for the sums, and these are exact in 16 bits. */
     INLINE void values(float (&out)[8], int own) const
     {
+        float factor = SCHEME && !TOKEN_FACTORS ? scale[own] : 1;
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            out[i] = SCHEME && !TOKEN_FACTORS ? x[own][i] * scale[own] : x[own][i];
+        for (int i = 0; i < 8; i += 2) {
+            float2 two = {x[own][i], x[own][i + 1]};
+            if (E4M3_SCHEME) two = from_e4m3x2(to_e4m3x2(two.x, two.y));
+            out[i] = two.x * factor, out[i + 1] = two.y * factor;
+        }
     }
 
   private:
@@ -88,6 +101,17 @@ struct Row {
         for (int p = 0; p < OWN_PIECES; p++)
 #pragma unroll
             for (int i = 0; i < 8; i++) visit(x[p][i], p, i);
+    }
+
+    /* Two at a time, which halves the conversions. */
+    INLINE void round()
+    {
+#pragma unroll
+        for (int i = 0; i < 8 * OWN_PIECES; i += 2) {
+            float *two = &x[i / 8][i % 8];
+            float2 rounded = unpair<ACTIVATION>(pair<ACTIVATION>(two[0], two[1]));
+            two[0] = rounded.x, two[1] = rounded.y;
+        }
     }
 
     INLINE void read(const mr_input_arguments &in, int source)
@@ -165,20 +189,17 @@ struct Row {
         choose_scales(in, scratch);
 #pragma unroll
         for (int p = 0; p < OWN_PIECES; p++) {
-            float s = scale[p], inverse = s > 0 ? __frcp_rn(s) : 0;
+            bool positive = SCHEME == E4M3_TOKEN || SCHEME == E4M3_GROUP || scale[p] > 0;
+            float s = scale[p], inverse = __frcp_rn(s);
 #pragma unroll
             for (float &value : x[p]) {
-                /* One Newton step rounds as a division would, in a third of the instructions. */
+                /* One Newton step rounds as a division would, in a third of the instructions. In
+                 * this form it also keeps the sign of a zero. */
                 float guess = value * inverse;
-                value = s > 0 ? copysignf(fmaf(fmaf(-guess, s, value), inverse, guess), value) : 0;
+                value = positive ? fmaf(-fmaf(guess, s, -value), inverse, guess) : 0;
                 if (SCHEME == NVFP4) value = from_e2m1(to_e2m1(value));
                 if (SCHEME == INT8_STATIC || SCHEME == INT8_TOKEN)
                     value = fminf(fmaxf(rintf(value) + in.zero, -128), 127) - in.zero;
-            }
-#pragma unroll
-            for (int i = 0; i < 8 && SCHEME <= E4M3_GROUP; i += 2) {
-                float2 rounded = from_e4m3x2(to_e4m3x2(x[p][i], x[p][i + 1]));
-                x[p][i] = rounded.x, x[p][i + 1] = rounded.y;
             }
         }
     }

@@ -19,15 +19,13 @@ INLINE void write_values(const mr_rows_arguments &a, const Row &row, int token, 
 
 INLINE void write_e4m3(const mr_rows_arguments &a, const Row &row, int token, int own)
 {
-    const float *x = row.x[own];
     int column = piece_column(own);
     u8 *to = static_cast<u8 *>(a.output) + size_t(token) * OUTPUT_PITCH + column;
-    u32 low = to_e4m3x2(x[0], x[1]) | to_e4m3x2(x[2], x[3]) << 16;
-    u32 high = to_e4m3x2(x[4], x[5]) | to_e4m3x2(x[6], x[7]) << 16;
-    if (OUTPUT_PITCH % 8 == 0) *reinterpret_cast<uint2 *>(to) = {low, high};
+    uint2 codes = row.e4m3_codes(own);
+    if (OUTPUT_PITCH % 8 == 0) *reinterpret_cast<uint2 *>(to) = codes;
 #pragma unroll
     for (int i = 0; i < 8 && OUTPUT_PITCH % 8; i++)
-        if (column + i < OUTPUT_PITCH) to[i] = (i < 4 ? low : high) >> i % 4 * 8;
+        if (column + i < OUTPUT_PITCH) to[i] = (i < 4 ? codes.x : codes.y) >> i % 4 * 8;
 
     if (SCHEME == E4M3_GROUP && column % 128 == 0)
         static_cast<float *>(a.output_scales)[token * divide_up(COLUMNS, 128) + column / 128] =
@@ -76,6 +74,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) rows(const mr_rows_argu
 {
     __shared__ RowScratch scratch;
     int token = blockIdx.x;
+    if (a.admits_early) admit_next();
     NormWeight weight(a.input);
     wait_for_inputs();
     if (CODES && SCHEME == NVFP4) pad_nvfp4_scales(a, token);

@@ -10,11 +10,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) stream(const mr_prod
     block.start(a);
     NormWeight weight(a.input);
     wait_for_inputs();
-    read_ahead(a.own);
     block.take_x(a, weight, 0);
-    block.multiply(a.matrix);
-    read_ahead(a.ahead);
-    block.each_output([&](int token, int output, float sum, float up) {
-        if (token < a.n_tokens) emit(a, blockIdx.y, token, output, sum, up);
+    block.multiply(a.matrix, a.ahead);
+    block.each_output(a, [&](int token, int output, const Terms &terms, float sum, float up) {
+        if (token < a.n_tokens) emit(a, blockIdx.y, token, output, terms, sum, up);
     });
 }

@@ -15,7 +15,6 @@
  *          run the input step here, or else x is ready, with rows X_PITCH apart. */
 #pragma once
 
-#include "row.cuh"
 #include "streaming_sums.cuh"
 
 constexpr int MOST_TILES = divide_up(divide_up(OUTPUTS, BLOCKS), TILE_OUTPUTS);
@@ -83,11 +82,26 @@ struct Cursor {
     }
 };
 
+/* The block's results, numbered tile after tile. */
+struct Result {
+    int row, token, tile, output;
+    bool exists;
+
+    INLINE Result(const Share &share, u32 i)
+        : row(i % TILE_OUTPUTS), token(i / TILE_OUTPUTS % TOKENS), tile(i / TILE_OUTPUTS / TOKENS),
+          output(share.outputs(tile).first + row), exists(row < share.outputs(tile).count)
+    {
+    }
+};
+
 struct Stream {
     Shared &shared = *reinterpret_cast<Shared *>(memory);
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     const Share share;
     Cursor next = {share, warp};
+    /* Few threads have a second result. The first is made ready, since the next kernel waits. */
+    const Result first_result = {share, threadIdx.x};
+    Terms first_terms;
 
     INLINE Stream(u32 run, u32 split) : share(run, split)
     {
@@ -99,7 +113,7 @@ struct Stream {
     {
 #pragma unroll 1
         for (int slot = 0; slot < STAGES; slot++) fetch(slot, a.matrix);
-        if (threadIdx.x < share.n_outputs) prefetch_terms(a, share.first_output + threadIdx.x);
+        if (first_result.exists) first_terms = {a, first_result.output};
         for (int tile = threadIdx.x; tile < share.n_tiles; tile += 32 * WARPS)
             shared.adders[tile] = share.adders(tile);
     }
@@ -115,7 +129,7 @@ struct Stream {
         __syncthreads();
     }
 
-    INLINE void multiply(const mr_matrix_arguments &matrix)
+    INLINE void multiply(const mr_matrix_arguments &matrix, const mr_ahead_arguments &ahead)
     {
         Sums sums;
         Cursor now = {share, warp};
@@ -130,31 +144,38 @@ struct Stream {
             now.advance(share);
             if (now.step == 0 || now.left == 0) sums.set_aside(shared.sums[tile + warp]);
         }
+        read_ahead(ahead);
         __syncthreads();
     }
 
-    /* Shares the block's results among its threads, as visit(token, output, sum, up). */
-    template <class F> INLINE void each_output(F visit) const
+    /* Shares the block's results among its threads, as visit(token, output, terms, sum, up). */
+    template <class F> INLINE void each_output(const mr_product_arguments &a, F visit) const
     {
-        for (u32 i = threadIdx.x; i < share.n_tiles * TOKENS * TILE_OUTPUTS; i += 32 * WARPS) {
-            int row = i % TILE_OUTPUTS, token = i / TILE_OUTPUTS % TOKENS,
-                tile = i / TILE_OUTPUTS / TOKENS;
-            Outputs outputs = share.outputs(tile);
-            if (row >= outputs.count) continue;
-            float sum = 0, up = 0;
-            u32 adders = shared.adders[tile];
-#pragma unroll
-            for (int w = 0; w < WARPS; w++) {
-                if (!(adders >> w & 1)) continue;
-                sum += shared.sums[tile + w][token][row];
-                if (OUTPUT_STEP == GATED) up += shared.sums[tile + w][token][row + 8];
-            }
-            float factor = TOKEN_FACTORS ? shared.factors[token] : 1;
-            visit(token, outputs.first + row, sum * factor, up * factor);
+        if (first_result.exists) add_up(first_result, first_terms, visit);
+#pragma unroll 4
+        for (int round = 1; round < divide_up(MOST_TILES * TOKENS * TILE_OUTPUTS, 32 * WARPS);
+             round++) {
+            const Result result(share, round * 32 * WARPS + threadIdx.x);
+            if (result.exists) add_up(result, {a, result.output}, visit);
         }
     }
 
   private:
+    template <class F> INLINE void add_up(const Result &result, const Terms &terms, F visit) const
+    {
+        float sum = 0, up = 0;
+        u32 adders = shared.adders[result.tile];
+#pragma unroll
+        for (int w = 0; w < WARPS; w++) {
+            const float *part = &shared.sums[result.tile + w][result.token][result.row];
+            bool added = adders >> w & 1;
+            float own = part[0], own_up = OUTPUT_STEP == GATED ? part[8] : 0;
+            sum += added ? own : 0, up += added ? own_up : 0;
+        }
+        float factor = TOKEN_FACTORS ? shared.factors[result.token] : 1;
+        visit(result.token, result.output, terms, sum * factor, up * factor);
+    }
+
     INLINE void fetch(int slot, const mr_matrix_arguments &matrix)
     {
         if (next.left > 0)
@@ -162,6 +183,22 @@ struct Stream {
                                                share.first_step + next.step, threadIdx.x % 32);
         commit_copies();
         next.advance(share);
+    }
+
+    static INLINE uint4 operand_of(const Row &row, int own)
+    {
+        if (WIDENED) return e4m3x8_to_f16(row.e4m3_codes(own));
+        float values[8];
+        row.values(values, own);
+        return pairs_of<ACTIVATION>(values);
+    }
+
+    static INLINE uint4 operand_of(uint4 piece)
+    {
+        if (OPERAND == ACTIVATION) return piece;
+        return map_pairs(piece, [](u32 both) {
+            return pair<OPERAND>(unpair<ACTIVATION>(both).x, unpair<ACTIVATION>(both).y);
+        });
     }
 
     INLINE void compute_x(const mr_product_arguments &a, const NormWeight &weight, int first)
@@ -172,41 +209,60 @@ struct Stream {
             if (TOKEN_FACTORS && threadIdx.x == 0) shared.factors[token] = row.scale[0];
 #pragma unroll
             for (int own = 0; own < divide_up(X_PIECES, 32 * WARPS); own++) {
-                float values[8] = {};
-                if (own < OWN_PIECES) row.values(values, own);
                 int piece = piece_column(own) / 8;
-                shared.operands.put(token, piece, pairs_of<ACTIVATION>(values), piece < X_PIECES);
+                uint4 values = own < OWN_PIECES ? operand_of(row, own) : uint4{};
+                float sum = SHIFTED ? sum_of_group(values) : 0;
+                if (piece < X_PIECES) shared.operands.put(token, piece, values, sum);
             }
         }
     }
 
+    /* A stretch is 16 pieces of one token. In each round a warp takes eight, and it reworks them
+     * while those of later rounds are on their way. */
     INLINE void copy_x(const mr_product_arguments &a, int first)
     {
+        constexpr int ROUNDS = divide_up(TOKENS * divide_up(X_PIECES, 16), 8 * WARPS);
         auto x = static_cast<const uint4 *>(a.input.x) + first * (X_PITCH / 8);
-        for (u32 i = threadIdx.x; i < TOKENS * X_PIECES; i += 32 * WARPS) {
-            int token = i / X_PIECES, piece = share.first_step * (WIDTH / 8) + i % X_PIECES;
-            copy_async(&shared.operands.x[token][i % X_PIECES], x + token * (X_PITCH / 8) + piece,
-                       token < a.n_tokens && piece < ROW_PIECES);
+        u32 lane = threadIdx.x % 32;
+#pragma unroll 1
+        for (int round = 0; round < ROUNDS; round++) {
+#pragma unroll
+            for (int i = 0; i < 8; i += 2) {
+                u32 stretch = (round * WARPS + warp) * 8 + i + lane / 16;
+                int token = stretch % TOKENS, own = stretch / TOKENS * 16 + lane % 16;
+                int piece = share.first_step * (WIDTH / 8) + own;
+                if (own < X_PIECES)
+                    copy_async(&shared.operands.x[token][own], x + token * (X_PITCH / 8) + piece,
+                               token < a.n_tokens && piece < ROW_PIECES);
+            }
+            commit_copies();
         }
         if (TOKEN_FACTORS && threadIdx.x < TOKENS)
             shared.factors[threadIdx.x] =
                 token_factor(a, first + min(int(threadIdx.x), a.n_tokens - 1));
-        commit_copies();
-        wait_for_copies<0>();
-        /* Several loads at a time, since the compiler cannot move one above a store. */
-        constexpr int PASSES = divide_up(TOKENS * X_PIECES, 32 * WARPS),
-                      AT_ONCE = PASSES < 8 ? PASSES : 8;
+        if (CODE == PLAIN) return wait_for_copies<0>();
 #pragma unroll 1
-        for (int done = 0; CODE != PLAIN && done < PASSES; done += AT_ONCE) {
-            uint4 pieces[AT_ONCE] = {};
+        for (int round = 0; round < ROUNDS; round++) {
+            wait_for_copies<ROUNDS - 1>();
+            commit_copies(); /* none, so that the same wait serves the next round */
+            __syncwarp();
+            rework((round * WARPS + warp) * 8 + lane / 4);
+        }
+    }
+
+    /* Four lanes share a stretch. */
+    INLINE void rework(u32 stretch)
+    {
+        int token = stretch % TOKENS, first = stretch / TOKENS * 16 + threadIdx.x % 4;
+        uint4 pieces[4] = {};
 #pragma unroll
-            for (int j = 0; j < 2 * AT_ONCE; j++) {
-                u32 i = (done + j % AT_ONCE) * 32 * WARPS + threadIdx.x, token = i / X_PIECES;
-                if (j < AT_ONCE && token < TOKENS)
-                    pieces[j] = shared.operands.x[token][i % X_PIECES];
-                if (j >= AT_ONCE)
-                    shared.operands.put(token, i % X_PIECES, pieces[j % AT_ONCE], token < TOKENS);
-            }
+        for (int unit = 0; unit < 4; unit++)
+            if (first < X_PIECES)
+                pieces[unit] = operand_of(shared.operands.x[token][first + 4 * unit]);
+#pragma unroll
+        for (int unit = 0; unit < 4; unit++) {
+            float sum = SHIFTED ? sum_of_group(pieces, unit) : 0;
+            if (first < X_PIECES) shared.operands.put(token, first + 4 * unit, pieces[unit], sum);
         }
     }
 };

@@ -9,6 +9,7 @@
  * Only groups too narrow even for that have their weights scaled. */
 #pragma once
 
+#include "row.cuh"
 #include "slab.cuh"
 
 using Stage = Slab<16, WIDTH>;
@@ -22,9 +23,16 @@ constexpr bool SHIFTED = RAW && (ZEROS || OFFSETS || ZERO || CODE == INT8);
 constexpr bool BY_RUNS = RAW && (GROUP || SHIFTED);
 constexpr bool LOOKUP = RAW && CODE == TABLE4;
 
+/* From sm_89 on, one instruction widens two E4M3 to f16, where raw bf16 takes three. But f16 is
+ * sure to hold x only if that is bare codes too. */
+constexpr bool WIDENED =
+    __CUDA_ARCH__ >= 890 && CODE == CODE_E4M3 && !GROUP && !SHIFTED && E4M3_SCHEME && TOKEN_FACTORS;
+constexpr Type OPERAND = WIDENED ? F16 : ACTIVATION;
+constexpr int SHORTFALL = WIDENED ? 0 : RAW_SHORTFALL;
+
 /* x is raised by this power of two, or else raw bf16 codes would give sums too small for f32. */
-constexpr int X_RAISE = RAW && RAW_SHORTFALL > 80 ? 80 : 0;
-constexpr float SUM_GAIN = RAW ? u64(1) << (RAW_SHORTFALL - X_RAISE) : SCALED_SHORTFALL;
+constexpr int X_RAISE = RAW && SHORTFALL > 80 ? 80 : 0;
+constexpr float SUM_GAIN = RAW ? u64(1) << (SHORTFALL - X_RAISE) : SCALED_SHORTFALL;
 
 /* Consecutive lanes hold consecutive pieces. Four of them are two rows of an mma's operand. */
 INLINE float sum_of_group(uint4 piece)
@@ -37,6 +45,18 @@ INLINE float sum_of_group(uint4 piece)
     for (u32 both : {piece.x, piece.y, piece.z, piece.w})
         sums[0] += unpair<ACTIVATION>(both).x + unpair<ACTIVATION>(both).y;
     return reduce_lanes<1, CELL_COLUMNS / 16>(sums[0], Sum{});
+}
+
+/* Four lanes hold a piece of each unit of 128 columns. This is the group that begins at `unit`. */
+INLINE float sum_of_group(const uint4 (&pieces)[4], int unit)
+{
+    if (CELL_COLUMNS < 32) return sum_of_group(pieces[unit]);
+    float sums[4] = {};
+#pragma unroll
+    for (int i = 0; i < CELL_COLUMNS / 32 && 32 * unit % CELL_COLUMNS == 0; i++)
+        mma<ACTIVATION>(sums, pieces[unit + i], PAIR_POWER<ACTIVATION, 0>,
+                        PAIR_POWER<ACTIVATION, 0>);
+    return sums[0] + sums[2];
 }
 
 /* The other side of the product, in shared memory. */
@@ -58,28 +78,25 @@ struct Operands {
         }
     }
 
-    /* A whole warp calls this, with consecutive pieces. */
-    INLINE void put(int token, u32 piece, uint4 values, bool wanted)
+    /* `sum` matters only for the first piece of a group. */
+    INLINE void put(int token, u32 piece, uint4 values, float sum)
     {
-        if (SHIFTED) {
-            float sum = sum_of_group(values);
-            if (wanted && 8 * piece % CELL_COLUMNS == 0)
-                x_sums[token][8 * piece / CELL_COLUMNS] = sum / SUM_GAIN;
-        }
+        if (SHIFTED && 8 * piece % CELL_COLUMNS == 0)
+            x_sums[token][8 * piece / CELL_COLUMNS] = sum / SUM_GAIN;
         if (X_RAISE)
             values = map_pairs(
                 values, [](u32 v) { return pair_multiply<BF16>(v, PAIR_POWER<BF16, X_RAISE>); });
-        if (wanted) x[token][piece] = RAW ? to_raw_order(values) : to_code_order(values);
+        x[token][piece] = RAW ? to_raw_order(values) : to_code_order(values);
     }
 
     INLINE uint4 look_up(u32 word) const
     {
         u32 own = shared_address(pairs) + threadIdx.x % 32 * 4;
         return map_pairs({0, 1, 2, 3}, [&](u32 byte) {
-            u32 both; /* written out, since the compiler takes two instructions for the address */
-            asm volatile("mad.lo.u32 %0, %1, 128, %2;\n\tld.shared.u32 %0, [%0];"
+            u32 both; /* a dot product picks the byte, scales it and adds it in one instruction */
+            asm volatile("ld.shared.u32 %0, [%1];"
                          : "=r"(both)
-                         : "r"(__byte_perm(word, 0, 0x4440 + byte)), "r"(own));
+                         : "r"(__dp4a(word, 128u << 8 * byte, own)));
             return both;
         });
     }
@@ -102,15 +119,16 @@ struct Sums {
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 Piece piece = pieces[unit % 2][half];
-                w[half] = LOOKUP ? operands.look_up(piece.words[0])
-                          : RAW  ? decode_raw(piece)
-                                 : decode_scaled(piece, stage.cell(g + 8 * half,
-                                                                   Stage::own_column(unit), step));
+                w[half] = LOOKUP    ? operands.look_up(piece.words[0])
+                          : WIDENED ? e4m3x8_to_f16({piece.words[0], piece.words[BITS / 4 - 1]})
+                          : RAW     ? decode_raw(piece)
+                                    : decode_scaled(piece, stage.cell(g + 8 * half,
+                                                                      Stage::own_column(unit), step));
             }
             bool in_slot = Stage::own_column(unit) / CELL_COLUMNS % SLOTS == g / TOKENS % SLOTS;
             uint4 inputs = *(in_slot ? x + 4 * unit : &operands.x[0][X_PIECES]);
-            mma<ACTIVATION>(front, {w[0].x, w[1].x, w[0].y, w[1].y}, inputs.x, inputs.y);
-            mma<ACTIVATION>(back, {w[0].z, w[1].z, w[0].w, w[1].w}, inputs.z, inputs.w);
+            mma<OPERAND>(front, {w[0].x, w[1].x, w[0].y, w[1].y}, inputs.x, inputs.y);
+            mma<OPERAND>(back, {w[0].z, w[1].z, w[0].w, w[1].w}, inputs.z, inputs.w);
             if (BY_RUNS && 32 * (unit + 1) % RUN == 0)
                 scale_run(stage, operands, 32 * (unit + 1) - RUN, own_step, step);
         }

@@ -26,7 +26,7 @@ struct Tile {
     }
     static INLINE int first_step(int split)
     {
-        return min(divide_up(COLUMNS, 256) * split / SPLITS * (256 / WIDTH), STEPS);
+        return divide_up(first_column_of_split(split), WIDTH);
     }
 
     /* Of this lane's sums [j / 2][j % 2] and [j / 2][2 + j % 2]. */

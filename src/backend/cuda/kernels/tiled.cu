@@ -7,11 +7,6 @@
 #include "tiling_hopper.cuh"
 #else
 #include "tiling.cuh"
-#endif
-
-#if HOPPER && SPLITS > 1
-#define CLUSTER __cluster_dims__(1, 1, SPLITS)
-#else
 #define CLUSTER
 #endif
 

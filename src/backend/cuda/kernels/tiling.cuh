@@ -72,7 +72,9 @@ struct Tiles : Tile {
         if (SPLITS == 1 && OUTPUT_TYPE != F32 && OUTPUT_ALIGNED)
             return write_in_lines(a, count, row_of);
         each_sum([&](int token, int place, float sum, float up) {
-            if (token < count) emit(a, split, row_of(token), outputs.first + place, sum, up);
+            if (token < count)
+                emit(a, split, row_of(token), outputs.first + place, {a, outputs.first + place},
+                     sum, up);
         });
     }
 
@@ -134,7 +136,7 @@ struct Tiles : Tile {
         __syncthreads();
         each_sum([&](int token, int place, float sum, float up) {
             store<ACTIVATION>(results, token * LINE + place,
-                              finish(a, outputs.first + place, sum, up));
+                              finish(a, {a, outputs.first + place}, sum, up));
         });
         __syncthreads();
         for (u32 i = threadIdx.x; i < count * ACROSS; i += THREADS) {

@@ -5,12 +5,10 @@
  *          registers, so a warp decodes the next 32 columns while the tensor cores work on the
  *          last. They read x where it lies, perhaps after a warp has gone on to the next stage, so
  *          x has a slot more than the weights.
- * Cluster  The SPLITS blocks that share the columns. Each leaves its sums in its shared memory, and
- *          all add them up, in order. So no kernel has to follow.
- * Defines  Those of tile.cuh; WARPS is a multiple of 4. */
+ * Defines  Those of tile.cuh and block_sums.cuh; WARPS is a multiple of 4. */
 #pragma once
 
-#include "hopper.cuh"
+#include "block_sums.cuh"
 #include "tile.cuh"
 
 using Weights = Slab<BLOCK_ROWS, WIDTH, NATURAL_ORDER>;
@@ -20,7 +18,7 @@ union Shared {
         u8 x[STAGES + 1][TOKENS * WIDTH * 2];
         Weights weights[STAGES];
     };
-    float sums[TOKENS][BLOCK_ROWS + 4]; /* the 4 spread a warp's stores over all the banks */
+    BlockSums<BLOCK_ROWS, 8> results;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
 
@@ -73,19 +71,8 @@ struct Tiles : Tile {
     {
         __syncthreads();
 #pragma unroll
-        for (int i = 0; i < TILES * TOKENS / 2; i++) {
-            int tile = i % TILES, half = i / TILES % 2, j = i / TILES / 2;
-            shared.sums[token_of(j)][top + 16 * tile + 8 * half + g] =
-                sums[tile][j / 2][2 * half + j % 2];
-        }
-        SPLITS > 1 ? meet_in_cluster<true>() : __syncthreads();
-
-        constexpr int ACROSS = BLOCK_OUTPUTS / OUTPUT_RUN;
-        for (u32 i = split * THREADS + threadIdx.x; i < count * ACROSS; i += SPLITS * THREADS) {
-            int token = i / ACROSS, place = i % ACROSS * OUTPUT_RUN;
-            if (place < outputs.count) write_run(a, token, row_of(token), place);
-        }
-        if (SPLITS > 1) meet_in_cluster<false>(); /* a block's memory goes when it ends */
+        for (int i = 0; i < TILES; i++) shared.results.put(top + 16 * i, sums[i]);
+        shared.results.write<THREADS>(a, outputs.first, split, count, row_of);
     }
 
   private:
@@ -116,36 +103,5 @@ struct Tiles : Tile {
             commit_products();
             wait_for_products<1>();
         }
-    }
-
-    INLINE void add_splits(float (&total)[8], int token, int row) const
-    {
-#pragma unroll
-        for (int split = 0; split < SPLITS; split++) {
-            float part[8];
-            const float *own = &shared.sums[token][row];
-            load_run<F32, OUTPUT_RUN>(part, SPLITS > 1 ? in_block(own, split) : own, 0);
-#pragma unroll
-            for (int i = 0; i < OUTPUT_RUN; i++) total[i] += part[i];
-        }
-    }
-
-    INLINE void write_run(const mr_product_arguments &a, int token, int output_row, int place) const
-    {
-        int row = OUTPUT_STEP == GATED ? place / 8 * 16 + place % 8 : place;
-        int first = outputs.first + place;
-        float y[8] = {}, up[8] = {};
-        add_splits(y, token, row);
-        if (OUTPUT_STEP == GATED) add_splits(up, token, row + 8);
-#pragma unroll
-        for (int i = 0; i < OUTPUT_RUN; i++) y[i] = finish(a, first + i, y[i], up[i]);
-
-        size_t at = size_t(output_row) * OUTPUT_PITCH + first;
-        if (OUTPUT_RUN == 1)
-            write_output(a, output_row, first, y[0]);
-        else if (OUTPUT_STEP == ADD)
-            add8(static_cast<float *>(a.output) + at, y);
-        else
-            store8<OUTPUT_TYPE>(a.output, at, y);
     }
 };

@@ -1,0 +1,32 @@
+/* What the files that plan routes share. */
+#pragma once
+
+#include "backend/cuda/product.h"
+
+enum {
+    MR_FUSED_TOKENS = 2,   /* every block repeats the input step; for more, a kernel is quicker */
+    MR_TILED_TOKENS = 128, /* beyond, expanding the weights for cuBLASLt pays */
+};
+
+/* The routes found so far for a shape and a number of tokens. */
+typedef struct mr_route_list {
+    mr_route *routes;
+    int count;
+    const mr_gpu *gpu;
+    const mr_product_shape *shape;
+    int32_t tokens;
+} mr_route_list;
+
+/* Unless the list is full, or has one of that name. */
+void mr_add_route(mr_route_list *l, const mr_route *route);
+
+/* Each adds its best guess first. */
+void mr_add_streams(mr_route_list *l);
+void mr_add_tiles(mr_route_list *l);
+
+/* Whether streams and tiles can decode it. */
+bool mr_suits_tensor_cores(const mr_matrix_format *matrix);
+
+/* sizeof(Slab<rows, width>) and TILE_OUTPUTS of kernels/slab.cuh. */
+int32_t mr_slab_bytes(const mr_matrix_format *matrix, int32_t rows, int32_t width);
+int32_t mr_tile_outputs(const mr_product_shape *shape);
