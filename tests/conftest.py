@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support import BUILD, SHARED_DATA, SMOLLM2, has_gpu
+from support import BUILD, SHARED_DATA, SMOLLM2, fetch_smollm2, has_gpu
 
 os.environ["MILLRACE_LIBRARY"] = str(BUILD / "libmillrace.so")  # for the Python package
 # torch's threads spin while they wait, which on shared cores makes tiny models many times slower.
@@ -14,10 +14,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 @pytest.fixture(scope="session")
 def smollm2():
     """The folder of a real trained model, downloaded once into the Hugging Face cache."""
-    from huggingface_hub import snapshot_download
-
     try:
-        return snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"])
+        return fetch_smollm2()
     except OSError as error:
         pytest.skip(f"{SMOLLM2} cannot be had: {error}")
 

@@ -18,7 +18,7 @@ import model_cut
 import nvfp4_gemma
 import oracle
 import torch
-from support import ROOT, SMOLLM2, millrace
+from support import ROOT, fetch_smollm2, millrace
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoTokenizer
 
@@ -181,10 +181,7 @@ def main():
     options += ["--device", given.device]
 
     if given.action == "cut":
-        from huggingface_hub import snapshot_download
-
-        source = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"])
-        print(f"{model_cut.cut(source, given.folder):,} bytes")
+        print(f"{model_cut.cut(fetch_smollm2(), given.folder):,} bytes")
     elif given.action == "trained":
         check_trained(given.folder, given.device, options)
     elif given.action == "experts":

@@ -12,6 +12,16 @@ SHARED_DATA = Path(os.environ.get("MILLRACE_TEST_DATA", ROOT.parent / "shared" /
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def fetch_smollm2():
+    """Its folder in the Hugging Face cache. Asks by name, as some mirrors list no folders."""
+    from huggingface_hub import hf_hub_download
+
+    stems = ("config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map")
+    names = [*(f"{stem}.json" for stem in stems), "model.safetensors"]
+    (folder,) = {Path(hf_hub_download(SMOLLM2, name)).parent for name in names}
+    return str(folder)
+
+
 def attempt(*arguments, stdin=b"", env=None, program=PROGRAM):
     """Runs the program, whatever comes of it. Its output stays in bytes."""
     return subprocess.run(

@@ -36,7 +36,14 @@ def prefix(tmp_path_factory):
 
 
 @pytest.fixture
-def desk(tmp_path, monkeypatch):
+def real_model(page, request):
+    """Only for a page that shows what is printed."""
+    if "console" in dict(examples(page)):
+        return request.getfixturevalue("smollm2")
+
+
+@pytest.fixture
+def desk(real_model, tmp_path, monkeypatch):  # which goes offline, so the download comes first
     """What a reader has at hand. Models are folders with a tiny one, which greets any chat."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -58,9 +65,9 @@ def desk(tmp_path, monkeypatch):
 class Reader(contextlib.ExitStack):
     """Has a method for each kind of example."""
 
-    def __init__(self, prefix, request):
+    def __init__(self, prefix, real_model):
         super().__init__()
-        self.request, self.names, self.port = request, {}, None
+        self.real_model, self.names, self.port = real_model, {}, None
         (library,) = prefix.rglob("libmillrace.so.0")
         self.env = os.environ | {
             "PATH": f"{prefix}/bin:{os.environ['PATH']}:/usr/sbin",
@@ -91,8 +98,7 @@ class Reader(contextlib.ExitStack):
         return result.stdout
 
     def console(self, session):
-        """It shows what is printed, so it gets the real model."""
-        real = shlex.quote(self.request.getfixturevalue("smollm2"))
+        real = shlex.quote(self.real_model)
         for command, printed in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", session, re.M):
             assert self.sh(command.replace(SMOLLM2, real)) == printed
 
@@ -115,8 +121,8 @@ class Reader(contextlib.ExitStack):
 
 
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
-def test_the_examples_run(page, prefix, desk, request):
-    with Reader(prefix, request) as reader:
+def test_the_examples_run(page, prefix, desk, real_model):
+    with Reader(prefix, real_model) as reader:
         for kind, text in examples(page):
             assert kind, f"say which language this is, or 'text':\n{text}"
             getattr(reader, kind)(text)
