@@ -1,6 +1,7 @@
 """The Python package: generating, logits, threads, Ctrl-C and lifetimes."""
 
 import gc
+import itertools
 import json
 import os
 import pickle
@@ -239,6 +240,37 @@ def test_ctrl_c_cancels(scripted, work, n_steps):
     wait_until_idle(scripted)
     assert caught.traceback  # its frames still hold the requests, so they were not merely dropped
     assert scripted.stats()["steps"] < n_steps
+
+
+@pytest.mark.parametrize(
+    "work",
+    [lambda engine: engine.generate(FOREVER), lambda engine: engine.generate_batch([FOREVER] * 9)],
+    ids=["one", "batch"],
+)
+def test_ctrl_c_cancels_wherever_it_lands(scripted, work):
+    """Python sees a signal as a function starts, or after a call of C. Each is tried in turn."""
+    places_to_pass, last_place = 0, None
+
+    def interrupt(frame, event, _):
+        nonlocal places_to_pass, last_place
+        name = frame.f_code.co_name
+        seen = event in ("call", "c_return") or (event, name) == ("return", "call")
+        if seen and frame.f_globals.get("__package__") == "millrace" and name != "_release":
+            places_to_pass, last_place = places_to_pass - 1, name
+            if places_to_pass < 0 or name == "_read":
+                raise KeyboardInterrupt
+
+    for place in itertools.count():
+        places_to_pass = place
+        with pytest.raises(KeyboardInterrupt) as caught:
+            sys.setprofile(interrupt)
+            work(scripted)
+        wait_until_idle(scripted)
+        assert caught.traceback
+        if last_place == "_read":
+            break
+    assert place > 20
+    assert scripted.stats()["generated_tokens"] < 150_000
 
 
 def test_dropping_a_stream_cancels_it(scripted):

@@ -55,8 +55,11 @@ class Engine(Owner):
         return Stream(self._handle, self.model, prompt, options)
 
     def generate(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Reply:
-        with self.stream(prompt, **options) as stream:
+        stream = self.stream(prompt, **options)
+        try:  # `with` would leave the request running if Ctrl-C fell in __enter__()
             return stream.result()
+        finally:
+            stream.close()
 
     def chat(self, messages: str | Sequence[Json], **options: Unpack[RequestOptions]) -> Reply:
         """Answers the messages, or a user's single one. For tools, give generate() a Chat."""
@@ -95,7 +98,8 @@ class Engine(Owner):
             except Error as error:
                 if error.status != "busy" or not queued:
                     raise
-            queued.popleft().result()
+            queued[0].result()
+            queued.popleft()
 
     def session(self) -> Session:
         stats = self.stats()

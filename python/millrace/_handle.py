@@ -23,8 +23,13 @@ class Handle:
         self._as_parameter_ = self.pointer = c_void_p()
         # The finalizer holds `needs`, so the order is right even within a cycle of garbage. At
         # exit nothing is freed, since daemon threads may still be inside the library.
-        weakref.finalize(self, _release, free, self.pointer, os.getpid(), needs).atexit = False
-        call(create, byref(self.pointer), *arguments)
+        release = weakref.finalize(self, _release, free, self.pointer, os.getpid(), needs)
+        release.atexit = False
+        try:
+            call(create, byref(self.pointer), *arguments)
+        except BaseException:  # Ctrl-C may follow a success, and its traceback would keep `self`
+            release()
+            raise
 
 
 Self = TypeVar("Self", bound="Owner")
