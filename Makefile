@@ -23,6 +23,7 @@ run: all
 
 install: all
 	cmake --install build --strip --prefix "$$PREFIX"
+	@chown --reference=build build/install_manifest.txt 2>/dev/null || true
 	@if [ -z "$$DESTDIR" ] && [ "$$(id -u)" = 0 ]; then /sbin/ldconfig || true; fi
 
 package: all

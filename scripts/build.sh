@@ -3,6 +3,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+# Under `sudo make install`, files of root's would stand in the way of the user's next build.
+if ((EUID == 0)) && [[ ! -O . && $(stat -c %U .) == "${SUDO_USER:-}" ]]; then
+    exec runuser -u "$SUDO_USER" -- scripts/build.sh "$@"
+fi
+
 folder=$1
 settings=() targets=()
 for argument in "${@:2}"; do

@@ -1,10 +1,14 @@
 """The scripts behind `make` that make decisions of their own."""
 
+import os
 import runpy
+import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
-from support import ROOT, attempt, refusal
+from support import ROOT, attempt, millrace, refusal
 
 SCRIPTS = ROOT / "scripts"
 
@@ -36,6 +40,26 @@ def test_wheels_are_no_newer_than_the_driver():
     assert wheels_for("11.8") == []
     assert wheels_for("12.4") == ["nvidia-cuda-nvrtc-cu12<12.5", "nvidia-cublas-cu12<12.5"]
     assert wheels_for("13.0")[0] == wheels_for("14.1")[0] == "nvidia-cuda-nvrtc==13.0.*"
+
+
+def test_configuring_again_changes_no_command(tmp_path):
+    def configure():
+        millrace("-S", ROOT, "-B", tmp_path, "-G", "Ninja", program="cmake")
+        return (tmp_path / "compile_commands.json").read_text()
+
+    assert configure() == configure()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_sudo_builds_as_the_owner_of_the_checkout():
+    with tempfile.TemporaryDirectory() as folder:  # only root may enter pytest's own
+        checkout = Path(folder)
+        shutil.copytree(SCRIPTS, checkout / "scripts")
+        (checkout / "CMakeLists.txt").write_text("project(empty NONE)")
+        shutil.chown(checkout, "nobody")
+        sudo = {"SUDO_USER": "nobody", "PATH": os.environ["PATH"] + ":/usr/sbin"}
+        millrace("build", program=checkout / "scripts/build.sh", env=sudo)
+        assert {path.owner() for path in (checkout / "build").rglob("*")} == {"nobody"}
 
 
 def test_gpu_check_does_not_pass_without_a_gpu(tmp_path):
