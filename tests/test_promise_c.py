@@ -34,7 +34,9 @@ def describe(headers, folder):
         stdin="".join(f"{function[0]} {{}}\n" for function in functions(headers)),
     )
     portable = "architecture", "corpus-path", "comp-dir-path", "elf-needed", "show-locs"
-    return run("abidw", *(f"--no-{part}" for part in portable), "--type-id-style", "hash", library)
+    xml = run("abidw", *(f"--no-{part}" for part in portable), "--type-id-style", "hash", library)
+    # Newer versions give each type a hash, which remove_growth() would leave stale.
+    return re.sub(r" hash='[^']*'", "", xml)
 
 
 def sized_structs(xml):
