@@ -1,14 +1,12 @@
 #include "base/json.h"
 
-#include <errno.h>
 #include <string.h>
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/json_reader.h"
 #include "base/memory.h"
 #include "base/utf8.h"
-
-enum { SAFE_INTEGER_DIGITS = 18 };
 
 /* ---- Strict JSON ----------------------------------------------------------------------------- */
 
@@ -40,13 +38,17 @@ mr_status mr_json_decode(json_t **out, const char *text, size_t length, const ch
 {
     *out = NULL;
     MR_TRY(check_extent(text, length, name, err));
-    json_error_t problem;
-    errno = 0; /* jansson itself calls a failed allocation a syntax error */
-    *out = json_loadb(length ? text : "", length, flags | JSON_ALLOW_NUL, &problem);
+    mr_json_fault fault;
+    *out = mr_json_read(length ? text : "", length, flags, &fault);
     if (*out) return MR_OK;
-    if (errno == ENOMEM) return mr_fail_memory(err);
-    return mr_fail(err, MR_ERR_ARGUMENT, "%s is not valid JSON: line %d, column %d: %s", name,
-                   problem.line, problem.column, problem.text);
+    if (!fault.what) return mr_fail_memory(err);
+    size_t line = 1, column = 1;
+    for (size_t i = 0; i < fault.offset; i++) {
+        line += text[i] == '\n';
+        column = text[i] == '\n' ? 1 : column + mr_utf8_count(text + i, 1);
+    }
+    return mr_fail(err, MR_ERR_ARGUMENT, "%s is not valid JSON: line %zu, column %zu: %s", name,
+                   line, column, fault.what);
 }
 
 mr_status mr_json_argument(json_t **out, const char *text, const char *name, mr_error *err)
@@ -58,81 +60,13 @@ mr_status mr_json_argument(json_t **out, const char *text, const char *name, mr_
 
 /* ---- Models' files --------------------------------------------------------------------------- */
 
-static bool starts_with(const char *at, const char *end, const char *word)
-{
-    size_t length = strlen(word);
-    return (size_t)(end - at) >= length && memcmp(at, word, length) == 0;
-}
-
-static bool is_one_of(char byte, const char *set)
-{
-    return byte && strchr(set, byte);
-}
-
-static const char *mend_string(mr_buffer *out, const char *at, const char *end)
-{
-    const char *close = at + 1;
-    while (close < end && *close != '"') close += *close == '\\' && close + 1 < end ? 2 : 1;
-    const char *stop = close < end ? close + 1 : end, *next = stop;
-    while (next < end && is_one_of(*next, " \t\r\n")) next++;
-    bool is_key = next < end && *next == ':';
-
-    while (at < stop) {
-        bool nul = is_key && starts_with(at, stop, "\\u0000");
-        size_t width = nul ? 6 : *at == '\\' && at + 1 < stop ? 2 : 1;
-        mr_buffer_append(out, nul ? "\xF4\x8F\xBF\xBF" : at, nul ? 4 : width);
-        at += width;
-    }
-    return stop;
-}
-
-static const char *mend_number(mr_buffer *out, const char *at, const char *end)
-{
-    const char *digits = at;
-    while (digits < end && is_one_of(*digits, "0123456789")) digits++;
-    const char *stop = digits;
-    while (stop < end && is_one_of(*stop, "0123456789.eE+-")) stop++;
-    mr_buffer_append(out, at, stop - at);
-    bool fits = digits - at <= SAFE_INTEGER_DIGITS || (digits - at == SAFE_INTEGER_DIGITS + 1 &&
-                                                       memcmp(at, "9223372036854775807", 19) <= 0);
-    if (stop == digits && !fits) mr_buffer_append_string(out, ".0");
-    return stop;
-}
-
-static void mend(mr_buffer *out, const char *at, const char *end)
-{
-    while (at < end) {
-        if (*at == '"') {
-            at = mend_string(out, at, end);
-        } else if (is_one_of(*at, "0123456789")) {
-            at = mend_number(out, at, end);
-        } else if (starts_with(at, end, "Infinity")) {
-            mr_buffer_append_string(out, "1.7976931348623157e308");
-            at += strlen("Infinity");
-        } else if (starts_with(at, end, "NaN")) {
-            mr_buffer_append_string(out, "null");
-            at += strlen("NaN");
-        } else {
-            mr_buffer_append_byte(out, *at++);
-        }
-    }
-}
-
 mr_status mr_json_parse(json_t **out, const char *text, size_t length, const char *name,
                         size_t flags, mr_error *err)
 {
-    const char *end = text + length;
-    if (starts_with(text, end, "\xEF\xBB\xBF")) text += 3;
-    mr_status status = mr_json_decode(out, text, end - text, name, flags, err);
-    if (status == MR_ERR_ARGUMENT) { /* few files need mending, so it is not done first */
-        mr_buffer mended = {0};
-        mend(&mended, text, end);
-        status = mended.failed ? mr_fail_memory(err)
-                               : mr_json_decode(out, mended.data, mended.length, name, flags, err);
-        mr_buffer_release(&mended);
-    }
+    static const char POINTER[] = "version https://git-lfs";
+    mr_status status = mr_json_decode(out, text, length, name, flags | MR_JSON_LIKE_PYTHON, err);
     if (status != MR_ERR_ARGUMENT) return status;
-    if (starts_with(text, end, "version https://git-lfs"))
+    if (length >= strlen(POINTER) && mr_same_bytes(text, POINTER, strlen(POINTER)))
         return mr_fail(err, MR_ERR_FORMAT,
                        "%s is a Git LFS pointer, not the file; run `git lfs pull`", name);
     if (err) err->status = MR_ERR_FORMAT;

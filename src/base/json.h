@@ -1,4 +1,4 @@
-/* JSON through jansson, within limits, and with a want of memory told apart from bad syntax. */
+/* JSON as jansson's values, within limits, and with a want of memory told apart from bad syntax. */
 #pragma once
 
 #include <jansson.h>
@@ -9,15 +9,15 @@
 /* A value costs up to 240 bytes of memory, and whoever walks a document recurses. */
 enum { MR_JSON_MAX_DEPTH = 128, MR_JSON_MAX_VALUES = 1 << 22 };
 
-/* Parses strictly. Bad text gives MR_ERR_ARGUMENT. `name` is for messages. `flags` are jansson's,
- * beside JSON_ALLOW_NUL. */
+/* Parses strictly. Bad text gives MR_ERR_ARGUMENT. `name` is for messages. `flags` are those of
+ * mr_json_read(). A string may hold \u0000. */
 mr_status mr_json_decode(json_t **out, const char *text, size_t length, const char *name,
                          size_t flags, mr_error *err);
 
 /* The same for any value that a caller of the library gave as a string, or failed to give. */
 mr_status mr_json_argument(json_t **out, const char *text, const char *name, mr_error *err);
 
-/* Parses a model's file, and also takes what Python writes but jansson refuses: a byte-order mark,
+/* Parses a model's file, and also takes what Python writes but JSON lacks: a byte-order mark,
  * Infinity (the largest double), NaN (null), integers beyond 64 bits (reals) and \u0000, which
  * becomes U+10FFFF in a key. Bad text gives MR_ERR_FORMAT. */
 mr_status mr_json_parse(json_t **out, const char *text, size_t length, const char *name,

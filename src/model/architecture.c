@@ -1,5 +1,6 @@
 /* Reads what a config says of the whole model, as its family's row directs. */
 #include "base/error.h"
+#include "base/json.h"
 #include "base/names.h"
 #include "model/layers.h"
 
@@ -13,7 +14,8 @@ static bool is_nullable(const char *key)
 /* The text model's settings over the family's defaults; NULL if memory runs out. */
 static json_t *with_defaults(const json_t *own, const mr_family *family)
 {
-    json_t *merged = json_loads(family->defaults, 0, NULL), *value;
+    json_t *merged, *value;
+    if (mr_json_argument(&merged, family->defaults, "", NULL) != MR_OK) return NULL;
     const char *key;
     json_object_foreach((json_t *)own, key, value)
     {

@@ -146,7 +146,10 @@ void api_refuse_unsupported(api_fields fields)
         const char *name = UNSUPPORTED[i].name;
         json_t *value = api_field(fields, name);
         if (!value) continue;
-        json_t *neutral = json_loads(UNSUPPORTED[i].neutral, JSON_DECODE_ANY, NULL);
+        json_t *neutral = NULL;
+        if (UNSUPPORTED[i].neutral &&
+            mr_json_argument(&neutral, UNSUPPORTED[i].neutral, name, NULL))
+            api_fail_memory(fields.problem);
         bool harmless = json_is_number(value) && json_is_number(neutral)
                             ? json_number_value(value) == json_number_value(neutral)
                             : json_equal(value, neutral);

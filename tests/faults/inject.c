@@ -5,7 +5,6 @@
 #include <errno.h>
 #include <execinfo.h>
 #include <fcntl.h>
-#include <jansson.h>
 #include <link.h>
 #include <malloc.h>
 #include <pthread.h>
@@ -124,14 +123,9 @@ static struct {
 } code[8]; /* whose allocations may fail */
 static size_t n_code;
 
-/* jansson's lexer does not notice when its buffer fails to grow, and runs off the end of it. */
-enum { TELLING_SIZE = 1 << 12 };
-static const void *lexer_growth;
-static bool seeking_lexer;
-
 static EARLY bool refuses(const void *caller, size_t size)
 {
-    for (size_t i = 0; i < n_code && caller != lexer_growth; i++) {
+    for (size_t i = 0; i < n_code; i++) {
         if ((uintptr_t)caller - code[i].start >= code[i].size) continue;
         bytes_asked += size;
         return fails(FAULT_MEMORY);
@@ -141,7 +135,6 @@ static EARLY bool refuses(const void *caller, size_t size)
 
 INTERPOSED void *malloc(size_t size)
 {
-    if (seeking_lexer && size == TELLING_SIZE) lexer_growth = __builtin_return_address(0);
     return refuses(__builtin_return_address(0), size) ? NULL : NEXT(malloc)(size);
 }
 
@@ -173,10 +166,6 @@ static int note_code(struct dl_phdr_info *object, size_t size, void *unused)
 
 void faults_init(void)
 {
-    char digits[TELLING_SIZE / 2 + 100];
-    seeking_lexer = true;
-    json_decref(json_loadb(memset(digits, '1', sizeof digits), sizeof digits, 0, NULL));
-    seeking_lexer = false;
     backtrace(stack, 1); /* the first call loads a library */
     dl_iterate_phdr(note_code, NULL);
 }

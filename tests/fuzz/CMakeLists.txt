@@ -25,7 +25,7 @@ list(REMOVE_ITEM PARSERS ${SERVER})
 add_library(parsers OBJECT ${PARSERS} fuzz.c mutate.c)
 target_link_libraries(parsers PUBLIC ${ROOT}/build/libmillrace_static.a PkgConfig::DEPS m)
 
-foreach(name safetensors config tokenizer template schema request reply)
+foreach(name json safetensors config tokenizer template schema request reply)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} PRIVATE parsers)
 endforeach()

@@ -1,5 +1,5 @@
-/* Changing the bytes of JSON mostly gives a syntax error, which tests only jansson. So three times
- * in four, an input that is a JSON object has one of its values changed instead. */
+/* Changing the bytes of JSON mostly gives a syntax error, which tests only its reader. So three
+ * times in four, an input that is a JSON object has one of its values changed instead. */
 #include "base/numbers.h"
 #include "fuzz.h"
 

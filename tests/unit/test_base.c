@@ -62,6 +62,26 @@ static void json_takes_what_python_writes(void **state)
     assert_fails(mr_json_parse(&json, "{\n,", 3, "x.json", 0, &err), MR_ERR_FORMAT, "line 2");
 }
 
+static void bad_json_is_told_with_its_place(void **state)
+{
+    (void)state;
+    const char *cases[][2] = {
+        {"", "line 1, column 1: the text ends too soon"},
+        {"[1,\n \"\u00E9\" 2]", "line 2, column 6: expected ',' or ']'"},
+        {"{\"a\": NaN}", "column 7: expected a value"},
+        {"{'a': 1}", "column 2: expected a key in double quotes"},
+        {"\"a\xFF\"", "column 3: a string is not UTF-8"},
+        {"\"\\ud800\"", "column 2: a string holds a control character or a bad escape"},
+        {"{\"\\u0000\": 1}", "a key holds \\u0000"},
+        {"9223372036854775808", "a number is too large"},
+        {"1e999", "a number is too large"},
+        {"{} {}", "column 4: more follows the value"},
+    };
+    json_t *json;
+    for (size_t i = 0; i < MR_COUNT(cases); i++)
+        assert_fails(mr_json_argument(&json, cases[i][0], "x", &err), MR_ERR_ARGUMENT, cases[i][1]);
+}
+
 static void options_of_other_versions_are_read(void **state)
 {
     (void)state;
@@ -105,6 +125,7 @@ int main(void)
         cmocka_unit_test(small_floats_round_to_nearest_even),
         cmocka_unit_test(broken_characters_become_one_replacement_each),
         cmocka_unit_test(json_takes_what_python_writes),
+        cmocka_unit_test(bad_json_is_told_with_its_place),
         cmocka_unit_test(options_of_other_versions_are_read),
         cmocka_unit_test(a_pool_runs_each_task_once),
     };

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/utf8.h"
+#include "base/json_reader.h"
 
 static void advance(mr_slice *json, size_t count)
 {
@@ -40,52 +40,20 @@ bool mr_scan_number(int32_t *out, mr_slice *json, int32_t limit)
     return true;
 }
 
-/* The UTF-16 unit of a \uXXXX, or -1. */
-static int32_t scan_unit(mr_slice *json)
-{
-    if (json->length < 6 || !mr_slice_starts(*json, mr_slice_of("\\u"))) return -1;
-    int32_t unit = 0;
-    for (size_t i = 2; i < 6; i++) {
-        uint8_t digit = json->data[i];
-        if (!isxdigit(digit)) return -1;
-        unit = unit << 4 | (isdigit(digit) ? digit - '0' : (digit | 0x20) - 'a' + 10);
-    }
-    advance(json, 6);
-    return unit;
-}
-
-static bool scan_escape(mr_buffer *out, mr_slice *json)
-{
-    static const char LETTERS[] = "\"\\/bfnrt", MEANINGS[] = "\"\\/\b\f\n\r\t";
-    const char *letter =
-        json->length > 1 ? memchr(LETTERS, json->data[1], sizeof LETTERS - 1) : NULL;
-    if (letter) {
-        mr_buffer_append_byte(out, MEANINGS[letter - LETTERS]);
-        advance(json, 2);
-        return true;
-    }
-    int32_t code = scan_unit(json);
-    if (code >= 0xD800 && code < 0xE000) {
-        int32_t low = scan_unit(json);
-        if (code >= 0xDC00 || low < 0xDC00 || low >= 0xE000) return false;
-        code = 0x10000 + ((code - 0xD800) << 10) + (low - 0xDC00);
-    }
-    if (code >= 0) mr_utf8_append(out, code);
-    return code >= 0;
-}
-
 bool mr_scan_string(mr_buffer *out, mr_slice *json)
 {
     if (!mr_scan_byte(json, '"')) return false;
-    do {
+    for (;;) {
         size_t plain = 0;
         while (plain < json->length && json->data[plain] != '"' && json->data[plain] != '\\')
             plain++;
         mr_buffer_append(out, json->data, plain);
         advance(json, plain);
         if (mr_scan_byte(json, '"')) return true;
-    } while (scan_escape(out, json));
-    return false;
+        size_t escape = mr_json_unescape(out, json->data, json->length);
+        if (!escape) return false;
+        advance(json, escape);
+    }
 }
 
 /* Takes what comes before the next ':' or ',' or closing bracket of this level: a key or a value.
