@@ -38,7 +38,8 @@ pkg_check_modules(PROGRAM_DEPS REQUIRED IMPORTED_TARGET libevent libedit)
 file(GLOB_RECURSE LIBRARY_SOURCES CONFIGURE_DEPENDS
   src/base/*.c src/checkpoint/*.c src/backend/*.c src/text/*.c src/model/*.c src/engine/*.c
   src/ops/*.c)
-file(GLOB PROGRAM_SOURCES CONFIGURE_DEPENDS src/cli/*.c src/server/*.c)
+file(GLOB SERVER_SOURCES CONFIGURE_DEPENDS src/server/*.c)
+file(GLOB PROGRAM_SOURCES CONFIGURE_DEPENDS src/cli/*.c)
 
 function(embed output folder header type name)
   file(GLOB sources CONFIGURE_DEPENDS src/${folder}/*)
@@ -67,8 +68,11 @@ add_library(millrace::millrace ALIAS millrace)
 add_library(millrace_static STATIC)
 target_link_libraries(millrace_static PUBLIC millrace_objects)
 
-add_executable(millrace_program ${PROGRAM_SOURCES} page_files.c)
-target_link_libraries(millrace_program PRIVATE millrace_static PkgConfig::PROGRAM_DEPS)
+add_library(millrace_server STATIC ${SERVER_SOURCES} page_files.c)
+target_link_libraries(millrace_server PUBLIC millrace_static PkgConfig::PROGRAM_DEPS)
+
+add_executable(millrace_program ${PROGRAM_SOURCES})
+target_link_libraries(millrace_program PRIVATE millrace_server)
 set_target_properties(millrace_program PROPERTIES OUTPUT_NAME millrace)
 
 if(SKBUILD) # pip is building a wheel, which can hold no symbolic links

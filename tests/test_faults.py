@@ -16,6 +16,7 @@ import pytest
 from mock_hub import NAME, MockHub
 from mocked_gpu import environment
 from safetensors.numpy import save_file
+from serving import write_scripted_model
 from support import BUILD, ROOT, attempt
 
 FUZZ = ROOT / "tests" / "fuzz"
@@ -184,6 +185,47 @@ def test_quantising_on_load(quantize, sweep, tmp_path):
 
 def test_describing_the_system(sweep):
     sweep("system")
+
+
+# ---- The server ----------------------------------------------------------------------------------
+
+
+def chat(cue, **fields):
+    return "/v1/chat/completions", {"messages": [{"role": "user", "content": cue}], **fields}
+
+
+TOOLS = [{"type": "function", "function": {"name": name}} for name in ("now", "add")]
+STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+SCORED = {"prompt": ["<emoji>", [1, 2]], "echo": True, "logprobs": 1, "return_token_ids": True}
+REQUESTS = {  # a path, a body, and the status and a piece of the usual answer
+    "reasoning": (*chat("<reason>", logprobs=True, best_of=1), 200, "Forty-two"),
+    "streamed reasoning": (*chat("<reason>", logprobs=True, **STREAM), 200, "-two"),
+    "calls": (*chat("<calls>", tools=TOOLS), 200, '"name":"add"'),
+    "streamed calls": (*chat("<calls>", tools=TOOLS, **STREAM), 200, '"name":"add"'),
+    "completions": ("/v1/completions", SCORED | {"n": 2}, 200, '"index":3'),
+    "streamed completion": ("/v1/completions", SCORED | STREAM | {"prompt": "<emoji>"}, 200, " so"),
+    "format": (
+        "/v1/completions",
+        {"prompt": "a", "response_format": {"type": "json_object"}},
+        200,
+        "{",
+    ),
+    "tokenize": ("/tokenize", {"prompt": "ab"}, 200, "97,98]"),
+    "detokenize": ("/detokenize", {"tokens": [97, 98]}, 200, '"ab"'),
+    "refused": (*chat("<greet>", reasoning_effort="low"), 400, "has no effect"),
+    "too large": ("/tokenize", {"prompt": "a" * 5000}, 413, "larger than the limit"),
+    "models": ("/v1/models", None, 200, "max_model_len"),
+    "metrics": ("/metrics", None, 200, "vllm:num_requests_running"),
+    "page": ("/", None, 200, "Content-Security-Policy"),
+}
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_serving(name, sweep, tmp_path):
+    path, body, status, holds = REQUESTS[name]
+    request = {"path": path, "body": body and json.dumps(body | {"temperature": 0})}
+    engine = {"model": write_scripted_model(tmp_path), "weights": 1, "device": "cpu", "uncached": 1}
+    sweep("serve", status=status, holds=holds, **engine, **request)
 
 
 # ---- Host memory and CUDA calls ------------------------------------------------------------------

@@ -3,10 +3,13 @@
 import contextlib
 import http.client
 import json
+import re
+import resource
 import signal
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import openai
 import pytest
@@ -303,3 +306,23 @@ def test_a_second_signal_does_not_wait(model):
         server.drain()
     connection.close()
     assert "second signal" in server.log()
+
+
+@pytest.mark.parametrize("spare_mib", [4, 40, 70])
+def test_a_request_that_memory_cannot_hold(spare_mib, model):
+    """More memory lets the body get further: into libevent, out of it, and into the parser."""
+    with Server(model, *TINY) as server:
+        usual = server.post(PLAIN, **SHORT)["choices"]
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        cap = (int(re.search(r"VmData:\s*(\d+)", status)[1]) << 10) + (spare_mib << 20)
+        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
+        with server.socket() as connection:
+            connection.sendall(raw_post(SHORT | {"user": "a" * (30 << 20)}))
+            assert read_error(connection)[0] == 503
+
+        def recovered():
+            with contextlib.suppress(ConnectionError):
+                return server.fetch("/health").status == 200
+
+        eventually(recovered)
+        assert server.post(PLAIN, **SHORT)["choices"] == usual

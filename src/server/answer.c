@@ -123,12 +123,21 @@ static bool has_news(const api_choice *choice)
            choice->arguments.length || choice->token_ids.length || choice->logprobs.values.length;
 }
 
+/* A buffer that failed while empty looks like one with nothing to say. */
+static bool lost_any(const api_choice *choice)
+{
+    return choice->text.failed || choice->reasoning.failed || choice->calls.failed ||
+           choice->arguments.failed || choice->token_ids.failed || choice->logprobs.values.failed;
+}
+
 void api_answer_absorb(api_job *job, api_choice *choice, const mr_event *event)
 {
     choice->n_cached = event->cached_tokens;
     job->endpoint->absorb(job, choice, event);
-    if (event->kind == MR_EVENT_PROMPT) return; /* an echo goes out in one piece */
     if (event->kind == MR_EVENT_TOKEN) count_token(job, choice, event);
+    if (lost_any(choice)) api_fail_memory(&job->problem);
+    if (job->problem.status) return;
+    if (event->kind == MR_EVENT_PROMPT) return; /* an echo goes out in one piece */
     if (has_news(choice)) api_answer_chunk(job, choice);
     if (event->kind != MR_EVENT_END) return;
     finish(job, choice, event);
@@ -150,8 +159,7 @@ static void end_stream(api_job *job)
         mr_buffer_append_string(out, "}\n\n");
     }
     mr_buffer_append_string(out, "data: [DONE]\n\n");
-    http_stream_write(job->client, out);
-    http_stream_end(job->client);
+    http_stream_end(job->client, out);
 }
 
 static void send_whole(api_job *job)

@@ -11,6 +11,7 @@
 #include "base/numbers.h"
 #include "base/threads.h"
 #include "server/problem.h"
+#include "server/reserve.h"
 
 static const double IDLE_SECONDS = 120;     /* longer than load balancers keep theirs */
 static const double DRAINING_SECONDS = 0.5; /* for a request that was already on its way */
@@ -64,7 +65,8 @@ static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *chan
     if (client->phase != HTTP_RECEIVING) return;
     client->received += change->n_added;
     server->received += change->n_added;
-    if (server->received > MAX_RECEIVED + server->options.max_body) refuse_soon(client, 503);
+    if (server->received > MAX_RECEIVED + server->options.max_body || !http_reserve_refill())
+        refuse_soon(client, 503);
 }
 
 /* What is written before a request reaches us is "100 Continue", or evhttp's own refusal. */
@@ -119,6 +121,11 @@ void http_connection_log(http_client *client, int status)
                    client->note);
 }
 
+void http_connection_break(http_client *client)
+{
+    event_active(client->timer, EV_TIMEOUT, 0);
+}
+
 static void drop_input(struct bufferevent *stream, void *user)
 {
     (void)user;
@@ -165,15 +172,15 @@ static void refuse(http_client *client, int status)
     api_problem problem = explain(&client->server->options, status);
     mr_buffer body = {0};
     api_problem_write(&body, &problem);
+    const char *text = body.failed ? API_NO_MEMORY : body.data;
     struct evbuffer *output = bufferevent_get_output(client->stream);
     evbuffer_unfreeze(output, true);
     evbuffer_drain(output, SIZE_MAX);
     evbuffer_freeze(output, true);
     evbuffer_add_printf(output,
                         "HTTP/1.1 %d Refused\r\nContent-Type: application/json\r\n"
-                        "Content-Length: %zu\r\nConnection: close\r\n\r\n",
-                        status, body.length);
-    evbuffer_add(output, body.data, body.length);
+                        "Content-Length: %zu\r\nConnection: close\r\n\r\n%s",
+                        body.failed ? 503 : status, strlen(text), text);
     mr_buffer_release(&body);
     bufferevent_enable(client->stream, EV_READ | EV_WRITE);
 }
@@ -216,19 +223,26 @@ static bool make_room(http_server *server, size_t descriptor)
     return true;
 }
 
+/* evhttp gives it to its stream's callbacks. NULL if evhttp gave up. */
+static struct evhttp_connection *connection_of(struct bufferevent *stream)
+{
+    void *connection;
+    bufferevent_getcb(stream, NULL, NULL, NULL, &connection);
+    return connection;
+}
+
 static void set_up(http_client *client)
 {
     http_server *server = client->server;
-    void *connection; /* which evhttp gives to its stream's callbacks; NULL if it gave up */
-    bufferevent_getcb(client->stream, NULL, NULL, NULL, &connection);
+    struct evhttp_connection *connection = connection_of(client->stream);
     int descriptor = bufferevent_getfd(client->stream);
-    if (!connection || !make_room(server, descriptor) ||
-        !evbuffer_add_cb(bufferevent_get_input(client->stream), on_input, client) ||
-        !evbuffer_add_cb(bufferevent_get_output(client->stream), on_output, client)) {
+    if (!connection || !make_room(server, descriptor)) {
         if (connection) evhttp_connection_free(connection);
         release(client);
         return;
     }
+    evbuffer_add_cb(bufferevent_get_input(client->stream), on_input, client);
+    evbuffer_add_cb(bufferevent_get_output(client->stream), on_output, client);
     client->connection = connection;
     client->started = mr_now();
     server->by_descriptor[descriptor] = client;
@@ -256,18 +270,25 @@ static void on_timer(evutil_socket_t unused, short what, void *user)
         evhttp_connection_free(client->connection);
 }
 
+static void turn_away(evutil_socket_t unused, short what, void *stream)
+{
+    (void)unused, (void)what;
+    if (connection_of(stream)) evhttp_connection_free(connection_of(stream));
+    bufferevent_decref(stream);
+}
+
 struct bufferevent *http_connection_accept(struct event_base *loop, void *server)
 {
-    http_client *client = mr_alloc(1, sizeof *client);
-    struct bufferevent *stream = client ? bufferevent_socket_new(loop, -1, 0) : NULL;
-    struct event *timer = stream ? evtimer_new(loop, on_timer, client) : NULL;
-    if (!timer) { /* evhttp carries on alone, and its first request is turned away */
-        mr_free(client);
+    struct bufferevent *stream = bufferevent_socket_new(loop, -1, 0);
+    bufferevent_incref(stream);
+    http_client *client = http_reserve_refill() ? mr_alloc(1, sizeof *client) : NULL;
+    if (!client) {
+        event_base_once(loop, -1, EV_TIMEOUT, turn_away, stream, NULL);
         return stream;
     }
-    *client = (http_client){.server = server, .stream = stream, .timer = timer};
+    *client = (http_client){
+        .server = server, .stream = stream, .timer = evtimer_new(loop, on_timer, client)};
     client->server->n_clients++;
-    bufferevent_incref(stream);
-    event_active(timer, EV_TIMEOUT, 0);
+    event_active(client->timer, EV_TIMEOUT, 0);
     return stream;
 }

@@ -55,5 +55,8 @@ void http_connection_end_answer(struct evhttp_request *request, void *user);
 /* Restarts the wait for a request, which is short once the server drains. */
 void http_connection_rest(http_client *client);
 
+/* Closes in the middle of an answer, as soon as the present callback has returned. */
+void http_connection_break(http_client *client);
+
 /* Writes the line for the request at hand. */
 void http_connection_log(http_client *client, int status);

@@ -11,12 +11,14 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "server/connection.h"
+#include "server/problem.h"
 
 enum {
     MAX_HEADER_BYTES = 64 << 10,
     MAX_CLIENTS = 16384,
     SPARE_DESCRIPTORS = 128, /* for the engine, and for turning clients away */
     BACKLOG = 4096,
+    MAX_COPIED_BYTES = 64 << 10,
 };
 
 static void on_request(struct evhttp_request *request, void *user)
@@ -24,12 +26,7 @@ static void on_request(struct evhttp_request *request, void *user)
     http_server *server = user;
     size_t descriptor = bufferevent_getfd(
         evhttp_connection_get_bufferevent(evhttp_request_get_connection(request)));
-    http_client *client =
-        descriptor < server->n_descriptors ? server->by_descriptor[descriptor] : NULL;
-    if (!client) {
-        evhttp_send_error(request, 503, NULL);
-        return;
-    }
+    http_client *client = server->by_descriptor[descriptor];
     client->request = request;
     client->watcher = (http_watcher){0};
     http_connection_begin_answer(client);
@@ -61,9 +58,8 @@ static mr_status start(http_server *server, int descriptor, mr_error *err)
     server->max_clients = raise_descriptor_limit();
     server->evhttp = evhttp_new(server->loop);
     server->scratch = evbuffer_new();
-    if (server->evhttp && server->scratch)
-        server->socket = evhttp_accept_socket_with_handle(server->evhttp, descriptor);
-    if (!server->socket) return mr_fail_memory(err);
+    server->socket = evhttp_accept_socket_with_handle(server->evhttp, descriptor);
+    if (!server->socket) return mr_fail(err, MR_ERR_IO, "cannot accept connections");
 
     evconnlistener_set_error_cb(evhttp_bound_socket_get_listener(server->socket), pause_accepting);
     evhttp_set_allowed_methods(server->evhttp, UINT16_MAX); /* the routes decide */
@@ -113,8 +109,7 @@ void http_server_drain(http_server *server)
 {
     /* Closing the socket resets the connections that wait in its backlog, so accept those first. */
     event_base_active_by_fd(server->loop, evhttp_bound_socket_get_fd(server->socket), EV_READ);
-    if (event_base_once(server->loop, -1, EV_TIMEOUT, stop_listening, server, NULL) != 0)
-        stop_listening(-1, 0, server);
+    event_base_once(server->loop, -1, EV_TIMEOUT, stop_listening, server, NULL);
 }
 
 const char *http_method(const http_client *client)
@@ -189,13 +184,37 @@ static struct evhttp_request *conclude(http_client *client, int status)
     return request;
 }
 
+static void release_sent(const void *data, size_t length, void *unused)
+{
+    (void)length, (void)unused;
+    mr_free((void *)data);
+}
+
+/* Empties `text`. A long one is handed over, as a copy could be more than the reserve covers. */
+static void move_into(struct evbuffer *output, mr_buffer *text)
+{
+    if (text->length > MAX_COPIED_BYTES) {
+        evbuffer_add_reference(output, text->data, text->length, release_sent, NULL);
+        *text = (mr_buffer){0};
+    } else if (text->length) {
+        evbuffer_add(output, text->data, text->length);
+        mr_buffer_truncate(text, 0);
+    }
+}
+
 void http_respond(http_client *client, int status, const char *type, mr_buffer *body)
 {
     struct evbuffer *output = evhttp_request_get_output_buffer(client->request);
-    bool has_body = body->length && strcmp(http_method(client), "HEAD") != 0;
-    if (body->failed || (has_body && evbuffer_add(output, body->data, body->length) != 0))
-        status = 500;
+    if (body->failed) {
+        status = 503;
+        type = NULL;
+        evbuffer_add(output, API_NO_MEMORY, strlen(API_NO_MEMORY));
+    } else {
+        move_into(output, body);
+    }
     mr_buffer_release(body);
+    if (!strcmp(http_method(client), "HEAD")) evbuffer_drain(output, SIZE_MAX);
+    if (status == 503) http_set_header(client, "Retry-After", "1");
     set_common_headers(client, type ? type : "application/json");
     evhttp_send_reply(conclude(client, status), status, NULL, NULL);
 }
@@ -223,13 +242,18 @@ static void on_flushed(struct evhttp_connection *connection, void *user)
 void http_stream_write(http_client *client, mr_buffer *piece)
 {
     if (!piece->length) return;
-    evbuffer_add(client->server->scratch, piece->data, piece->length);
-    mr_buffer_truncate(piece, 0);
+    move_into(client->server->scratch, piece);
     evhttp_send_reply_chunk_with_cb(client->request, client->server->scratch, on_flushed, client);
 }
 
-void http_stream_end(http_client *client)
+void http_stream_end(http_client *client, mr_buffer *last)
 {
+    if (last->failed) {
+        client->watcher = (http_watcher){0};
+        http_connection_break(client);
+        return;
+    }
+    http_stream_write(client, last);
     evhttp_send_reply_end(conclude(client, 200));
 }
 

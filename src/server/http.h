@@ -47,13 +47,13 @@ void http_note(http_client *client, const char *format, ...) __attribute__((form
 
 void http_set_header(http_client *client, const char *name, const char *value);
 
-/* A whole answer; it releases `body`. `type` NULL is JSON. */
+/* A whole answer; it releases `body`. `type` NULL is JSON. A body that failed makes it a 503. */
 void http_respond(http_client *client, int status, const char *type, mr_buffer *body);
 
 /* Or one in pieces, as server-sent events. */
 void http_stream_begin(http_client *client);
 void http_stream_write(http_client *client, mr_buffer *piece); /* and empties it */
-void http_stream_end(http_client *client);
+void http_stream_end(http_client *client, mr_buffer *last);    /* if it failed, breaks off */
 
 /* Bytes that the client has yet to take. The writer must bound them. */
 size_t http_unsent(const http_client *client);

@@ -13,7 +13,6 @@ void api_refuse(http_client *client, const api_problem *problem)
 {
     mr_buffer body = {0};
     api_problem_write(&body, problem);
-    if (problem->status == 503) http_set_header(client, "Retry-After", "1");
     http_respond(client, problem->status, NULL, &body);
 }
 

@@ -5,6 +5,11 @@
 
 #include "server/write.h"
 
+#define NO_MEMORY "the server is out of memory; try again"
+
+const char API_NO_MEMORY[] = "{\"error\":{\"message\":\"" NO_MEMORY
+                             "\",\"type\":\"server_error\",\"param\":null,\"code\":null}}";
+
 bool api_fail(api_problem *problem, int status, const char *param, const char *format, ...)
 {
     if (problem->status) return false;
@@ -19,7 +24,7 @@ bool api_fail(api_problem *problem, int status, const char *param, const char *f
 
 bool api_fail_memory(api_problem *problem)
 {
-    return api_fail(problem, 503, NULL, "the server is out of memory; try again");
+    return api_fail(problem, 503, NULL, NO_MEMORY);
 }
 
 bool api_check(api_problem *problem, mr_status status, const char *param, const mr_error *err)

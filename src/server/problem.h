@@ -19,3 +19,6 @@ bool api_check(api_problem *problem, mr_status status, const char *param, const 
 bool api_fail_memory(api_problem *problem);
 
 void api_problem_write(mr_buffer *out, const api_problem *problem);
+
+/* What that writes for api_fail_memory(), for when there is no memory to write it in. */
+extern const char API_NO_MEMORY[];

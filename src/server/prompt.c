@@ -65,7 +65,9 @@ static bool check_effort(api_job *job, api_fields fields, const char *effort, co
     if (!effort || !strcmp(effort, "none")) return true;
     char *chat = write_chat(fields, "none"), *other = NULL;
     size_t length;
-    if (chat) mr_model_render_chat(&other, &length, job->service->model, chat, NULL);
+    if (chat &&
+        mr_model_render_chat(&other, &length, job->service->model, chat, NULL) == MR_ERR_MEMORY)
+        api_fail_memory(&job->problem);
     if (other && !strcmp(other, prompt))
         api_fail(
             &job->problem, 400, "reasoning_effort",

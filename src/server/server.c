@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "server/reserve.h"
 #include "server/service.h"
 
 typedef struct server {
@@ -57,6 +58,7 @@ static mr_status prepare(server *self, mr_error *err)
 {
     static const int SIGNALS[] = {SIGTERM, SIGINT};
     signal(SIGPIPE, SIG_IGN);
+    if (!http_reserve_install()) return mr_fail_memory(err);
     self->loop = event_base_new();
     if (!self->loop) return mr_fail(err, MR_ERR_IO, "cannot create an event loop");
     for (int i = 0; i < 2; i++) {
@@ -78,6 +80,7 @@ static void release(server *self)
     for (int i = 0; i < 2; i++)
         if (self->signals[i]) event_free(self->signals[i]);
     if (self->loop) event_base_free(self->loop);
+    http_reserve_release();
 }
 
 mr_status api_serve(const http_listener *listener, mr_model *model, mr_engine *engine,

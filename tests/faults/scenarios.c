@@ -6,16 +6,6 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 
-static const char *text_of(const trial *t, const char *key)
-{
-    return json_string_value(json_object_get(t->settings, key));
-}
-
-static int32_t number_of(const trial *t, const char *key)
-{
-    return (int32_t)json_integer_value(json_object_get(t->settings, key));
-}
-
 static void note(trial *t, const void *result, size_t size)
 {
     t->digest = mr_hash(t->digest, result, size);
@@ -38,6 +28,7 @@ static mr_engine_options engine_options(const trial *t)
                                .prefill_chunk = MR_MAX(16, number_of(t, "batch")),
                                .max_batch = MR_MAX(2, number_of(t, "batch")),
                                .threads = number_of(t, "threads"),
+                               .no_prefix_cache = number_of(t, "uncached"),
                                .quantize = number_of(t, "quantize"),
                                .speculate =
                                    number_of(t, "drafts") ? MR_SPECULATE_NGRAM : MR_SPECULATE_OFF,
@@ -315,6 +306,7 @@ const scenario *find_scenario(const json_t *settings)
         {"generate", ON_ENGINE, generate},
         {"session", ON_ENGINE, use_session},
         {"measure", ON_ENGINE, measure},
+        {"serve", ON_ENGINE, serve},
     };
     const char *name = json_string_value(json_object_get(settings, "scenario"));
     for (size_t i = 0; name && i < MR_COUNT(SCENARIOS); i++)

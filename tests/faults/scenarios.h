@@ -1,4 +1,4 @@
-/* Uses of the public interface, to be tried under faults. */
+/* Uses of the public interface, and the server, to be tried under faults. */
 #pragma once
 
 #include <jansson.h>
@@ -29,6 +29,16 @@ typedef struct trial {
     void *arrays[3];
 } trial;
 
+static inline const char *text_of(const trial *t, const char *key)
+{
+    return json_string_value(json_object_get(t->settings, key));
+}
+
+static inline int32_t number_of(const trial *t, const char *key)
+{
+    return (int32_t)json_integer_value(json_object_get(t->settings, key));
+}
+
 /* What is made before the faults begin, and must still work after them. */
 typedef enum ground { ON_NOTHING, ON_MODEL, ON_ENGINE } ground;
 
@@ -37,6 +47,8 @@ typedef struct scenario {
     ground ground;
     mr_status (*run)(trial *t, mr_error *err);
 } scenario;
+
+mr_status serve(trial *t, mr_error *err); /* in serve.c */
 
 const scenario *find_scenario(const json_t *settings); /* by its "scenario"; or NULL */
 mr_status lay_ground(trial *t, ground wanted, mr_error *err);
