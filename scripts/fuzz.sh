@@ -19,7 +19,8 @@ cmake --build build-fuzz --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
 build=$PWD/build-fuzz
 cd tests/fuzz
 
-# A seed is a line, in which ⏎ is a newline and ␍ a carriage return.
+# A seed is a line, in which ⏎ is a newline and ␍ a carriage return. A line that starts with # is a
+# comment, and a ! before a seed marks it as one to be refused.
 write_seeds() { # TARGET FOLDER
     local lines=seeds/$1.txt number=0 line
     [[ $1 != template ]] || lines=../jinja_cases.txt

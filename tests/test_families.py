@@ -190,6 +190,12 @@ def test_longrope_goes_beyond_its_first_context_only_if_asked(longrope):
         ("gemma2", {"final_logit_softcapping": 0}, "final_logit_softcapping"),
         ("phi3", {"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor"),
         ("phi3", {"partial_rotary_factor": 0.33}, "partial_rotary_factor"),
+        ("phi3", {"partial_rotary_factor": 1e30}, "partial_rotary_factor"),
+        (
+            "gemma4",
+            {"rope_scaling": {"type": "proportional", "partial_rotary_factor": 1e30}},
+            "partial_rotary_factor is 1e30",
+        ),
         ("mixtral", {"num_experts_per_tok": 7}, "num_experts_per_tok is 7"),
         ("qwen3_moe", {"mlp_only_layers": ["0"]}, "mlp_only_layers"),
         ("gpt_oss", {"swiglu_limit": 9}, "swiglu_limit"),

@@ -31,7 +31,9 @@ EXACT_HEAP = ":".join(f"glibc.{tunable}" for tunable in TUNABLES)
 
 
 def seeds(target):
-    return (FUZZ / "seeds" / f"{target}.txt").read_text().splitlines()[1:]
+    """Without those marked as refused: a sweep needs an input that works until the fault."""
+    lines = (FUZZ / "seeds" / f"{target}.txt").read_text().splitlines()
+    return [line for line in lines if line and not line.startswith(("#", "!"))]
 
 
 def each(name, values):

@@ -13,7 +13,7 @@ typedef struct rope_work {
     int32_t original_context; /* before the scaling */
     int32_t context;
     int32_t width;
-    double share;       /* partial_rotary_factor */
+    double share;       /* partial_rotary_factor, at most 1 */
     float *frequencies; /* [width / 2], unscaled at first; then room for as many again */
     bool has_long;      /* that room holds the frequencies for more than the original context */
     float gain;
@@ -194,13 +194,14 @@ static void read_width(rope_work *work, mr_config config, bool may_be_partial, b
 {
     const char *key = "partial_rotary_factor";
     mr_config place = holder(work->settings, config, key);
-    work->share = mr_config_positive(place, key, 1);
-    if (work->share == 1 || (proportional && work->share < 1)) return;
+    double share = mr_config_positive(place, key, 1);
+    work->share = fmin(share, 1);
+    if (share == 1 || (proportional && share < 1)) return;
 
-    int32_t width = (int32_t)(work->width * fmin(work->share, 1));
+    int32_t width = (int32_t)(work->width * work->share);
     if (!may_be_partial && !proportional)
         mr_config_refuse(place, key, "this family turns whole heads");
-    else if (work->share > 1 || width < 2 || width % 2 != 0)
+    else if (share > 1 || width < 2 || width % 2 != 0)
         mr_config_reject(place, key, "a share of the head that comes to an even size");
     else
         work->width = width;
