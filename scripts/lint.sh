@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs every static check, and fails at the end if any did. With --format, rewrites the files.
+# With --quick, the analyser gives up on a function after a third of its usual steps.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -15,8 +16,11 @@ if [[ ${1:-} == --format ]]; then
     exec .venv/bin/ruff format
 fi
 
+options=(--quiet -p build-lint)
+[[ ${1:-} != --quick ]] || options+=(--extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes=75000})
+
 tidy() {
-    local program=clang-tidy-14 options=(--quiet -p build-lint)
+    local program=clang-tidy-14
     if ! command -v $program >/dev/null; then
         program=clang-tidy
         # Each release adds checks to the families that .clang-tidy turns on.

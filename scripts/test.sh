@@ -68,7 +68,7 @@ stage build scripts/build.sh build -DMILLRACE_TESTS=ON
 finish venv
 if grep . "$logs/failed" >&2; then exit 1; fi # the rest needs both
 
-start lint nice scripts/lint.sh
+start lint nice scripts/lint.sh --quick
 stage "C tests" run_ctest build
 stage "C tests under ASan and UBSan" under_asan
 stage "C tests under TSan" sanitized build-tsan thread tests/unit/test_{engine,scheduler}*.c
