@@ -187,7 +187,7 @@ def test_the_oldest_and_newest_nvrtc_compile_every_kernel(major, arch, tmp_path)
         if variants:
             compile_variants(model, variants, arch, nvrtc, tmp_path / model)
         done |= {name for name, _ in variants}
-    absent = {"attend_hopper", "panels"} if arch != 90 else set()
+    absent = {"attention_hopper", "gemm_tma"} if arch != 90 else set()
     absent |= {"tile_scales"} if arch < 100 else set()
     assert done == {path.stem for path in (CUDA / "kernels").glob("*.cu")} - absent
 
@@ -222,6 +222,6 @@ def test_the_variants_cover_every_kernel_and_code():
     assert {name for name, *_ in variants} == kernels >= HOT
 
     codes = re.search(r"enum Code \{(.*?)\}", (CUDA / "kernels" / "weights.cuh").read_text())[1]
-    for product in "stream", "tiled":
+    for product in "gemv", "gemm_tiled":
         named = " ".join(defines for name, defines, *_ in variants if name == product)
         assert set(re.findall(r"\bCODE=(\w+)", named)) == set(re.findall(r"\w+", codes))

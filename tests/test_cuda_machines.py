@@ -136,7 +136,7 @@ def test_auto_takes_the_first_usable_card(cards, default, run):
 def test_auto_passes_over_a_card_that_does_not_start(run):
     report, launches = run(arch="90,86", MOCK_CUDA_BUSY=0)
     assert report["device"] == "Mock"
-    assert "panels" not in words(launches)
+    assert "gemm_tma" not in words(launches)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_graphs_have_dependent_launches_only_from_cuda_12_3(driver, in_graphs, r
     _, launches = run("--device", "cuda", MOCK_CUDA_VERSION=driver, MOCK_NVRTC_VERSION="12.2")
     assert any(line.startswith("stream graph") for line in launches)
     assert any("graph pdl" in line for line in launches) == in_graphs
-    assert "attend_hopper pdl" in launches
+    assert "attention_hopper pdl" in launches
 
 
 @pytest.mark.parametrize(
@@ -238,15 +238,15 @@ INT4, FP8 = ("--quantize", "int4"), ("--quantize", "fp8")
 
 # What fails, a config and options that use it, and what it gives way to.
 FALLBACKS = [
-    ("panels", DENSE, ("--batch", 16), "cublaslt"),
-    ("panels", DENSE, ("--deterministic",), "tiled"),
-    ("wgmma", DENSE, (*INT4, "--batch", 32), "tiled"),
-    ("tiled", DENSE, (*INT4, "--deterministic"), "portable"),
-    ("stream", DENSE, (), "portable"),
-    ("attend_hopper", DENSE, (), "attend_prefill"),
-    ("attend_decode", DENSE, (), "attend_hopper"),
-    ("expert_stream", MOE, (), "expert_tiled"),
-    ("wgmma", MOE, (), "expert_tiled"),
+    ("gemm_tma", DENSE, ("--batch", 16), "cublaslt"),
+    ("gemm_tma", DENSE, ("--deterministic",), "gemm_tiled"),
+    ("wgmma", DENSE, (*INT4, "--batch", 32), "gemm_tiled"),
+    ("gemm_tiled", DENSE, (*INT4, "--deterministic"), "gemm_portable"),
+    ("gemv", DENSE, (), "gemm_portable"),
+    ("attention_hopper", DENSE, (), "attention_prefill"),
+    ("attention_decode", DENSE, (), "attention_hopper"),
+    ("moe_gemv", MOE, (), "moe_gemm"),
+    ("wgmma", MOE, (), "moe_gemm"),
 ]
 
 
@@ -303,13 +303,13 @@ def test_a_kernel_that_has_no_substitute_is_an_error(bench):
         ({"MOCK_CUBLASLT_VERSION": 120800}, "cublaslt-fp8"),
         ({"MOCK_CUBLASLT_REFUSES": "scales"}, "cublaslt-fp8"),
         ({"MOCK_CUBLASLT_REFUSES": "fp8"}, "cublaslt"),
-        ({"MOCK_CUBLASLT_REFUSES": "all"}, "tiled"),
-        ({"MOCK_CUBLASLT_REFUSES": "start"}, "tiled"),
+        ({"MOCK_CUBLASLT_REFUSES": "all"}, "gemm_tiled"),
+        ({"MOCK_CUBLASLT_REFUSES": "start"}, "gemm_tiled"),
     ],
 )
 def test_prefill_takes_the_best_that_cublaslt_accepts(machine, gemm, run):
     report, launches = run(*FP8, **machine)
-    assert words(launches) & {"cublaslt-scaled", "cublaslt-fp8", "cublaslt", "tiled"} == {gemm}
+    assert words(launches) & {"cublaslt-scaled", "cublaslt-fp8", "cublaslt", "gemm_tiled"} == {gemm}
     assert ("kernel_fallback" in report) == (gemm != "cublaslt-scaled")
 
 
@@ -389,13 +389,13 @@ def test_the_self_test_fails_on_a_card_that_computes_nothing(tmp_path):
     assert (result.returncode, report["device"], report["passed"]) == (1, "Mock", False)
     assert not any(case["passed"] for case in report["cases"])
     assert all(case["error"] >= 1 for case in report["cases"])
-    gemms = {"stream", "panels", "tiled", "wgmma", "cublaslt", "cublaslt-scaled"}
-    others = {"attend_decode", "attend_hopper", "expert_stream", "expert_tiled", "sample"}
+    gemms = {"gemv", "gemm_tma", "gemm_tiled", "wgmma", "cublaslt", "cublaslt-scaled"}
+    others = {"attention_decode", "attention_hopper", "moe_gemv", "moe_gemm", "sample"}
     assert gemms | others | {"graph", "pdl"} <= words(log.read_text().splitlines())
 
 
 def test_the_self_test_names_the_kernels_that_fail(tmp_path):
-    result = self_test(tmp_path, MOCK_NVRTC_REFUSES="delta_solve.cu,panels.cu")
+    result = self_test(tmp_path, MOCK_NVRTC_REFUSES="delta_solve.cu,gemm_tma.cu")
     text = result.stdout.decode()
     assert result.returncode == 1
     assert re.search("FAILED +gated delta; .* cannot compile the kernel delta_solve", text)

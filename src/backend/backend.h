@@ -23,7 +23,7 @@ typedef struct mr_limits {
 } mr_limits;
 
 /* The most tokens in a chained batch: what the streaming product takes. */
-#define MR_MOST_CHAINED 8
+#define MR_MAX_VERIFIED_TOKENS 8
 
 /* A ragged batch. The arrays are in device memory, and stay unchanged while the step runs. Rows,
  * and a linear without logit_rows, read only n_tokens. */
@@ -31,7 +31,7 @@ typedef struct mr_batch {
     int32_t n_tokens, n_sequences, n_logit_rows;
     int32_t n_single;           /* the first sequences, which have one token each */
     int32_t longest_run;        /* the most tokens that any sequence has here */
-    bool chained;               /* all are single, and some continue others, in the same pages */
+    bool verifies_drafts;       /* all are single, and some continue others, in the same pages */
     const int32_t *tokens;      /* [n_tokens] an id, or -1 - slot for the one that `slots` holds */
     const int32_t *positions;   /* [n_tokens] consecutive within a sequence */
     const int32_t *sequences;   /* [n_tokens] whose token it is */
@@ -76,8 +76,8 @@ typedef struct mr_operands {
 } mr_operands;
 
 typedef struct mr_device mr_device;
-typedef struct mr_sampler mr_sampler;     /* likewise for sampling */
-typedef struct mr_recording mr_recording; /* a series of runs that can be replayed */
+typedef struct mr_sampler mr_sampler; /* likewise for sampling */
+typedef struct mr_graph mr_graph;     /* a series of runs that can be replayed */
 
 /* Addresses for memory that grows in place. A zeroed region is empty. */
 typedef struct mr_region {
@@ -122,19 +122,20 @@ typedef struct mr_backend {
     /* Sampling. Each sample(), even of no draws, is followed by one collect() before the next,
      * and that waits for no more than the work queued up to the sample(). */
     mr_status (*prepare_sampler)(mr_sampler **out, mr_device *device, int32_t vocabulary,
-                                 int32_t max_draws, mr_error *err);
+                                 int32_t max_samples, mr_error *err);
     mr_status (*sample)(mr_device *device, mr_sampler *sampler, const float *logits, int32_t *slots,
-                        const mr_draw *draws, int32_t n_draws, mr_error *err);
-    mr_status (*collect)(mr_drawn *drawn, mr_device *device, mr_sampler *sampler, mr_error *err);
+                        const mr_sample *samples, int32_t n_samples, mr_error *err);
+    mr_status (*collect)(mr_sample_result *drawn, mr_device *device, mr_sampler *sampler,
+                         mr_error *err);
     void (*free_sampler)(mr_device *device, mr_sampler *sampler);
 
     /* Optional, all or none. Between begin and end, run() is noted and not done. A replay reads
      * the arrays of the batch anew, and keeps its counts and pointers. end is due even after a
      * failed run(). */
-    mr_status (*begin_recording)(mr_device *device, mr_error *err);
-    mr_status (*end_recording)(mr_recording **out, mr_device *device, mr_error *err);
-    mr_status (*replay)(mr_device *device, mr_recording *recording, mr_error *err);
-    void (*free_recording)(mr_device *device, mr_recording *recording);
+    mr_status (*begin_capture)(mr_device *device, mr_error *err);
+    mr_status (*end_capture)(mr_graph **out, mr_device *device, mr_error *err);
+    mr_status (*replay)(mr_device *device, mr_graph *graph, mr_error *err);
+    void (*free_graph)(mr_device *device, mr_graph *graph);
 
     /* Waiting and measuring. stop_timer waits, and gives the device's time since start_timer. */
     mr_status (*wait)(mr_device *device, mr_error *err);

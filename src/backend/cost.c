@@ -13,7 +13,7 @@ static size_t held(const mr_weight *weights, int32_t count, bool on_gpu)
     return bytes;
 }
 
-static size_t held_by_experts(const mr_experts_op *op, bool on_gpu)
+static size_t held_by_experts(const mr_moe_op *op, bool on_gpu)
 {
     int32_t count = mr_count_experts(op);
     return held(op->router, 1, on_gpu) + held(op->shared_router, 1, on_gpu) +
@@ -42,7 +42,7 @@ size_t mr_program_matrix_bytes(const mr_program *program, bool on_gpu)
     size_t bytes = 0;
     for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++) {
         if (op->kind == MR_OP_EMBED) bytes += held_if_new(program, op, op->embed.table, on_gpu);
-        if (op->kind == MR_OP_EXPERTS) bytes += held_by_experts(&op->experts, on_gpu);
+        if (op->kind == MR_OP_MOE) bytes += held_by_experts(&op->moe, on_gpu);
         for (int32_t p = 0; op->kind == MR_OP_LINEAR && p < op->linear.n_parts; p++)
             bytes += held_if_new(program, op, op->linear.parts[p], on_gpu);
     }
@@ -58,19 +58,19 @@ static size_t read_once(const mr_weight *weight, bool on_gpu)
 }
 
 /* Tokens that each take k of E experts reach E (1 - (1 - k / E)^tokens) of them. */
-static size_t read_by_experts(const mr_experts_op *op, int32_t n_tokens, bool on_gpu)
+static size_t read_by_experts(const mr_moe_op *op, int32_t n_tokens, bool on_gpu)
 {
     size_t one =
         read_once(op->gates, on_gpu) + read_once(op->ups, on_gpu) + read_once(op->downs, on_gpu);
     size_t bytes = op->shared_router ? read_once(op->shared_router, on_gpu) + one : 0;
     if (op->n_routed == 0) return bytes;
-    double reached = 1 - pow(1 - (double)op->n_chosen / op->n_routed, n_tokens);
+    double reached = 1 - pow(1 - (double)op->top_k / op->n_routed, n_tokens);
     return bytes + read_once(op->router, on_gpu) + llround(reached * op->n_routed * (double)one);
 }
 
 size_t mr_op_matrix_reads(const mr_op *op, int32_t n_tokens, bool on_gpu)
 {
-    if (op->kind == MR_OP_EXPERTS) return read_by_experts(&op->experts, n_tokens, on_gpu);
+    if (op->kind == MR_OP_MOE) return read_by_experts(&op->moe, n_tokens, on_gpu);
     size_t bytes = 0;
     for (int32_t p = 0; op->kind == MR_OP_LINEAR && p < op->linear.n_parts; p++)
         bytes += read_once(op->linear.parts[p], on_gpu);

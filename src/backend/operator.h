@@ -7,10 +7,10 @@
 #define MR_MAX_PARTS 4
 
 /* y = x / sqrt(mean(x * x) + epsilon) * weight, over a row or a head. */
-typedef struct mr_norm {
+typedef struct mr_rmsnorm {
     const float *weight; /* NULL: there is no norm */
     float epsilon;
-} mr_norm;
+} mr_rmsnorm;
 
 /* output[token] = table[id] * scale, in f32. */
 typedef struct mr_embed_op {
@@ -18,31 +18,31 @@ typedef struct mr_embed_op {
     float scale;
 } mr_embed_op;
 
-typedef enum mr_output_step {
-    MR_OUTPUT_STORE, /* output = y */
-    MR_OUTPUT_ADD,   /* output += y; the output is the f32 residual stream */
-    MR_OUTPUT_GATED, /* output = gate(y of the first part) * y of the second */
-} mr_output_step;
+typedef enum mr_epilogue {
+    MR_EPILOGUE_STORE, /* output = y */
+    MR_EPILOGUE_ADD,   /* output += y; the output is the f32 residual stream */
+    MR_EPILOGUE_GLU,   /* output = gate(y of the first part) * y of the second */
+} mr_epilogue;
 
-typedef enum mr_gate {
-    MR_GATE_SILU,
-    MR_GATE_GELU_TANH,
-    MR_GATE_CLAMPED, /* g sigmoid(1.702 g) (u + 1), with g = min(gate, 7) and u = up within +-7 */
-} mr_gate;
+typedef enum mr_glu {
+    MR_GLU_SILU,
+    MR_GLU_GELU_TANH,
+    MR_GLU_CLAMPED, /* g sigmoid(1.702 g) (u + 1), with g = min(gate, 7) and u = up within +-7 */
+} mr_glu;
 
 /* y = W norm(x) + bias, where W is the rows of the parts, one part after another. */
 typedef struct mr_linear_op {
     const mr_weight *parts[MR_MAX_PARTS]; /* the same weight in two operators is stored once */
     int32_t n_parts;
     const float *bias; /* for all rows, or NULL */
-    mr_norm norm;
+    mr_rmsnorm norm;
     bool logit_rows;     /* row i of the output comes from input row batch->logit_rows[i] */
     bool quantize_input; /* as each part's `input` says, after rounding x to the activation type */
     /* The input is the codes and scales that an mr_rows_op wrote with parts[0]->input, which all
      * parts share, and the result is that of quantize_input. Excludes the three options above. */
     bool prequantized;
-    mr_output_step step;
-    mr_gate gate;
+    mr_epilogue epilogue;
+    mr_glu glu;
     float cap; /* if not 0, y becomes cap * tanh(y / cap); only where it is stored */
 } mr_linear_op;
 
@@ -52,13 +52,13 @@ typedef struct mr_linear_op {
  *   h = gate(gates[e] norm(x) + bias, ups[e] norm(x) + bias)
  *   y = sum of w[e] (downs[e] h + bias)
  *
- * over the n_chosen experts of largest p, ties going to the lowest, in that order. w[e] is p[e],
+ * over the top_k experts of largest p, ties going to the lowest, in that order. w[e] is p[e],
  * over their sum if `renormalize`, times factors[e]. A shared expert comes after them, for every
  * token, with w = sigmoid(shared_router router_norm(x)). Both norms' results and h are rounded to
  * the activation type. All gates and ups have one shape and storage, and so have all downs. */
-typedef struct mr_experts_op {
-    int32_t n_routed, n_chosen; /* both 0 if there is only the shared expert */
-    mr_norm router_norm, norm;
+typedef struct mr_moe_op {
+    int32_t n_routed, top_k; /* both 0 if there is only the shared expert */
+    mr_rmsnorm router_norm, norm;
     const mr_weight *router;            /* n_routed rows */
     const mr_weight *shared_router;     /* one row, or NULL if no expert is shared */
     const float *router_bias, *factors; /* [n_routed], or NULL */
@@ -67,26 +67,26 @@ typedef struct mr_experts_op {
     const float *gate_up_bias;            /* [expert][gate, up][width], or NULL */
     const float *down_bias;               /* [expert][output.width], or NULL */
     mr_input_format input, hidden_input;  /* quantisers of norm(x) and of h, for all experts */
-    mr_gate gate;
-    mr_output_step step; /* stores or adds, in f32; the output may be the input */
-} mr_experts_op;
+    mr_glu glu;
+    mr_epilogue epilogue; /* stores or adds, in f32; the output may be the input */
+} mr_moe_op;
 
 /* Both count the shared expert. */
-static inline int32_t mr_count_experts(const mr_experts_op *op)
+static inline int32_t mr_count_experts(const mr_moe_op *op)
 {
     return op->n_routed + (op->shared_router != NULL);
 }
 
-static inline int32_t mr_experts_per_token(const mr_experts_op *op)
+static inline int32_t mr_experts_per_token(const mr_moe_op *op)
 {
-    return op->n_chosen + (op->shared_router != NULL);
+    return op->top_k + (op->shared_router != NULL);
 }
 
 /* Joins branches to the residual stream, all in f32, over output.width columns:
  *
  *   output = (output + sum_norm(input_norm(input) + second_norm(second))) * scale */
 typedef struct mr_merge_op {
-    mr_norm input_norm, second_norm, sum_norm;
+    mr_rmsnorm input_norm, second_norm, sum_norm;
     float scale;
     bool replaces; /* the old output counts as zero */
 } mr_merge_op;
@@ -106,9 +106,9 @@ typedef struct mr_merge_op {
  * Every run writes all mr_tiled_scale_bytes() of NVFP4's scales, with zeros as padding, and a block
  * whose scale is zero has zero codes. The integer schemes have no stand-alone form. */
 typedef struct mr_rows_op {
-    mr_norm norm;
+    mr_rmsnorm norm;
     bool gated; /* excludes the norm */
-    mr_gate gate;
+    mr_glu glu;
     mr_input_format quantizer;
 } mr_rows_op;
 
@@ -160,7 +160,7 @@ typedef struct mr_attention_op {
     int32_t key_column, value_column; /* where they start in an input row; queries start at 0 */
     /* Each query head is followed by as many gates, whose sigmoid multiplies its result. */
     bool gated;
-    mr_norm query_norm, key_norm, value_norm;
+    mr_rmsnorm query_norm, key_norm, value_norm;
     mr_rope rope;
     float scale;        /* on the scores */
     float cap;          /* if not 0, a scaled score s becomes cap * tanh(s / cap) */
@@ -189,7 +189,7 @@ typedef struct mr_delta_op {
     int32_t z_column, a_column, b_column; /* where they start in an input row */
     const float *convolution;             /* [channels][taps]; the last tap is the token's own */
     const float *decay, *a_bias;          /* [n_value_heads]; the decay is negative */
-    mr_norm norm;                         /* over a value head */
+    mr_rmsnorm norm;                      /* over a value head */
     size_t state_bytes;                   /* from one sequence's state to the next */
     size_t state_offset;                  /* of this layer's mr_delta_state_bytes() in it */
 } mr_delta_op;
@@ -220,7 +220,7 @@ typedef enum mr_op_kind {
     MR_OP_ATTENTION,
     MR_OP_ROWS,
     MR_OP_MERGE,
-    MR_OP_EXPERTS,
+    MR_OP_MOE,
     MR_OP_DELTA,
 } mr_op_kind;
 
@@ -245,7 +245,7 @@ typedef struct mr_op {
         mr_attention_op attention;
         mr_rows_op rows;
         mr_merge_op merge;
-        mr_experts_op experts;
+        mr_moe_op moe;
         mr_delta_op delta;
     };
 } mr_op;

@@ -54,27 +54,27 @@ mr_status mr_runner_run(mr_runner *runner, const mr_batch *counts, const char *n
     return MR_OK;
 }
 
-mr_status mr_runner_record(mr_recording **out, mr_runner *runner, const mr_batch *counts,
-                           const char *name, mr_error *err)
+mr_status mr_runner_capture(mr_graph **out, mr_runner *runner, const mr_batch *counts,
+                            const char *name, mr_error *err)
 {
     *out = NULL;
-    MR_TRY(runner->backend->begin_recording(runner->device, err));
+    MR_TRY(runner->backend->begin_capture(runner->device, err));
     mr_status status = mr_runner_run(runner, counts, name, err);
-    if (status == MR_OK) return runner->backend->end_recording(out, runner->device, err);
+    if (status == MR_OK) return runner->backend->end_capture(out, runner->device, err);
 
-    mr_recording *partial = NULL;
+    mr_graph *partial = NULL;
     mr_error consequence;
-    if (runner->backend->end_recording(&partial, runner->device, &consequence) == MR_OK)
-        runner->backend->free_recording(runner->device, partial);
+    if (runner->backend->end_capture(&partial, runner->device, &consequence) == MR_OK)
+        runner->backend->free_graph(runner->device, partial);
     return status;
 }
 
-static mr_status find_recording(mr_recording **out, mr_runner *runner, const mr_batch *counts,
-                                mr_error *err)
+static mr_status find_graph(mr_graph **out, mr_runner *runner, const mr_batch *counts,
+                            mr_error *err)
 {
-    mr_recording **kept = counts->chained ? runner->chain_recordings : runner->recordings;
+    mr_graph **kept = counts->verifies_drafts ? runner->draft_graphs : runner->graphs;
     kept += counts->n_sequences;
-    if (!*kept) MR_TRY(mr_runner_record(kept, runner, counts, NULL, err));
+    if (!*kept) MR_TRY(mr_runner_capture(kept, runner, counts, NULL, err));
     *out = *kept;
     return MR_OK;
 }
@@ -82,10 +82,10 @@ static mr_status find_recording(mr_recording **out, mr_runner *runner, const mr_
 mr_status mr_runner_warm(mr_runner *runner, mr_error *err)
 {
     if (!runner->step.pads) return MR_OK;
-    for (int32_t n = 1; mr_size_class(&runner->limits, n) >= n; n++) {
-        mr_batch counts = mr_decode_counts(mr_size_class(&runner->limits, n));
-        mr_recording *recording;
-        MR_TRY(find_recording(&recording, runner, &counts, err));
+    for (int32_t n = 1; mr_batch_bucket(&runner->limits, n) >= n; n++) {
+        mr_batch counts = mr_decode_counts(mr_batch_bucket(&runner->limits, n));
+        mr_graph *graph;
+        MR_TRY(find_graph(&graph, runner, &counts, err));
     }
     return MR_OK;
 }
@@ -103,10 +103,10 @@ static mr_status queue_step(mr_runner *runner, mr_error *err)
 {
     const mr_batch *counts = &runner->step.counts;
     MR_TRY(mr_runner_send_step(runner, err));
-    if (!runner->step.size_class) return mr_runner_run(runner, counts, NULL, err);
-    mr_recording *recording;
-    MR_TRY(find_recording(&recording, runner, counts, err));
-    return runner->backend->replay(runner->device, recording, err);
+    if (!runner->step.bucket) return mr_runner_run(runner, counts, NULL, err);
+    mr_graph *graph;
+    MR_TRY(find_graph(&graph, runner, counts, err));
+    return runner->backend->replay(runner->device, graph, err);
 }
 
 static mr_status catch_up(mr_runner *runner, mr_error *err)
@@ -146,32 +146,33 @@ static mr_status check_index(int32_t index, int32_t least, int32_t end, const ch
                    end - 1);
 }
 
-static mr_status check_draw(const mr_runner *runner, const mr_draw *draw, mr_error *err)
+static mr_status check_draw(const mr_runner *runner, const mr_sample *draw, mr_error *err)
 {
     int32_t vocabulary = runner->program->vocabulary;
     MR_TRY(check_index(draw->row, 0, runner->step.n_logits, "a draw's row of logits", err));
     MR_TRY(check_index(draw->slot, -1, runner->limits.sequences, "a draw's slot", err));
     MR_TRY(check_index(draw->forced, -1, vocabulary, "a forced token", err));
     MR_TRY(check_index(draw->n_top, 0, MR_MAX_TOP_LOGPROBS + 1, "the number of logprobs", err));
-    for (int32_t i = 0; i < draw->n_edits; i++)
-        MR_TRY(check_index(draw->edits[i].token, 0, vocabulary, "a biased token", err));
+    for (int32_t i = 0; i < draw->n_adjustments; i++)
+        MR_TRY(check_index(draw->adjustments[i].token, 0, vocabulary, "a biased token", err));
     return MR_OK;
 }
 
-mr_status mr_runner_sample(mr_runner *runner, const mr_draw *draws, int32_t n_draws, mr_error *err)
+mr_status mr_runner_sample(mr_runner *runner, const mr_sample *samples, int32_t n_samples,
+                           mr_error *err)
 {
     if (runner->uncollected)
         return mr_fail(err, MR_ERR_ARGUMENT, "the last draws have not been collected");
-    MR_TRY(check_index(n_draws, 0, runner->limits.logit_rows + 1, "the number of draws", err));
-    for (int32_t i = 0; i < n_draws; i++) MR_TRY(check_draw(runner, &draws[i], err));
+    MR_TRY(check_index(n_samples, 0, runner->limits.logit_rows + 1, "the number of draws", err));
+    for (int32_t i = 0; i < n_samples; i++) MR_TRY(check_draw(runner, &samples[i], err));
     MR_TRY(catch_up(runner, err));
     MR_TRY(runner->backend->sample(runner->device, runner->sampler, logits_on_device(runner),
-                                   runner->slots, draws, n_draws, err));
+                                   runner->slots, samples, n_samples, err));
     runner->uncollected = true;
     return MR_OK;
 }
 
-mr_status mr_runner_collect(mr_drawn *drawn, mr_runner *runner, mr_error *err)
+mr_status mr_runner_collect(mr_sample_result *drawn, mr_runner *runner, mr_error *err)
 {
     if (!runner->uncollected) return mr_fail(err, MR_ERR_ARGUMENT, "there are no draws to collect");
     runner->uncollected = false;

@@ -54,10 +54,11 @@ mr_status mr_runner_forward(mr_runner *runner, const mr_step_sequence *sequences
                             int32_t n_sequences, mr_error *err);
 
 /* Queues draws, perhaps none, from the last forward pass. They are copied. */
-mr_status mr_runner_sample(mr_runner *runner, const mr_draw *draws, int32_t n_draws, mr_error *err);
+mr_status mr_runner_sample(mr_runner *runner, const mr_sample *samples, int32_t n_samples,
+                           mr_error *err);
 
 /* Waits for the last mr_runner_sample(), and gives a result for each draw. */
-mr_status mr_runner_collect(mr_drawn *drawn, mr_runner *runner, mr_error *err);
+mr_status mr_runner_collect(mr_sample_result *drawn, mr_runner *runner, mr_error *err);
 
 /* Waits for the last forward pass, and copies rows of its logits. */
 mr_status mr_runner_read_logits(float *logits, mr_runner *runner, int32_t first_row, int32_t n_rows,

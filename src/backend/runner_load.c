@@ -124,9 +124,9 @@ static mr_status allocate_on_host(mr_runner *runner, mr_error *err)
 {
     runner->buffers = mr_alloc(runner->program->n_buffers, sizeof *runner->buffers);
     runner->prepared = mr_alloc(runner->program->n_ops, sizeof *runner->prepared);
-    runner->recordings = mr_alloc((size_t)runner->limits.sequences + 1, sizeof *runner->recordings);
-    if (!runner->buffers || !runner->prepared || !runner->recordings) return mr_fail_memory(err);
-    bool records = runner->backend->begin_recording != NULL;
+    runner->graphs = mr_alloc((size_t)runner->limits.sequences + 1, sizeof *runner->graphs);
+    if (!runner->buffers || !runner->prepared || !runner->graphs) return mr_fail_memory(err);
+    bool records = runner->backend->begin_capture != NULL;
     return mr_step_init(&runner->step, runner->program, &runner->limits, records, err);
 }
 
@@ -149,7 +149,7 @@ static mr_status prepare(mr_runner *runner, mr_error *err)
 {
     const mr_backend *backend = runner->backend;
     const mr_program *program = runner->program;
-    mr_limits limits = mr_limits_with_chains(runner->limits);
+    mr_limits limits = mr_limits_with_drafts(runner->limits);
     for (int32_t i = 0; i < program->n_ops; i++)
         MR_TRY(
             backend->prepare(&runner->prepared[i], runner->device, &program->ops[i], &limits, err));
@@ -200,11 +200,10 @@ void mr_runner_free(mr_runner *runner)
     mr_error ignored; /* memory is given back even by a device that has failed */
     backend->wait(device, &ignored);
 
-    for (int32_t n = 0; runner->recordings && n <= runner->limits.sequences; n++)
-        if (runner->recordings[n]) backend->free_recording(device, runner->recordings[n]);
-    for (int32_t n = 0; n <= MR_MOST_CHAINED; n++)
-        if (runner->chain_recordings[n])
-            backend->free_recording(device, runner->chain_recordings[n]);
+    for (int32_t n = 0; runner->graphs && n <= runner->limits.sequences; n++)
+        if (runner->graphs[n]) backend->free_graph(device, runner->graphs[n]);
+    for (int32_t n = 0; n <= MR_MAX_VERIFIED_TOKENS; n++)
+        if (runner->draft_graphs[n]) backend->free_graph(device, runner->draft_graphs[n]);
     if (runner->sampler) backend->free_sampler(device, runner->sampler);
     for (int32_t i = 0; runner->prepared && i < runner->program->n_ops; i++)
         if (runner->prepared[i]) backend->free_prepared(device, runner->prepared[i]);
@@ -215,7 +214,7 @@ void mr_runner_free(mr_runner *runner)
     mr_cache_release(runner->cache, device);
 
     mr_step_release(&runner->step);
-    mr_free(runner->recordings);
+    mr_free(runner->graphs);
     mr_free(runner->prepared);
     mr_free(runner->buffers);
     mr_free(runner);

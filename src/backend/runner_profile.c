@@ -88,20 +88,20 @@ static mr_status fill_inputs(mr_runner *runner, const mr_op *op, mr_error *err)
     if (op->kind != MR_OP_EMBED) MR_TRY(fill_value(runner, &op->input, err));
     if (op->second.width) MR_TRY(fill_value(runner, &op->second, err));
     bool adds = op->kind == MR_OP_MERGE ||
-                (op->kind == MR_OP_LINEAR && op->linear.step == MR_OUTPUT_ADD) ||
-                (op->kind == MR_OP_EXPERTS && op->experts.step == MR_OUTPUT_ADD);
+                (op->kind == MR_OP_LINEAR && op->linear.epilogue == MR_EPILOGUE_ADD) ||
+                (op->kind == MR_OP_MOE && op->moe.epilogue == MR_EPILOGUE_ADD);
     return adds ? fill_value(runner, &op->output, err) : MR_OK;
 }
 
 /* ---- Timing ---------------------------------------------------------------------------------- */
 
 static mr_status time_repeats(double *seconds_each, mr_runner *runner, const char *name,
-                              mr_recording *recording, int repeats, mr_error *err)
+                              mr_graph *graph, int repeats, mr_error *err)
 {
     MR_TRY(runner->backend->start_timer(runner->device, err));
     for (int i = 0; i < repeats; i++)
-        MR_TRY(recording ? runner->backend->replay(runner->device, recording, err)
-                         : mr_runner_run(runner, &runner->step.counts, name, err));
+        MR_TRY(graph ? runner->backend->replay(runner->device, graph, err)
+                     : mr_runner_run(runner, &runner->step.counts, name, err));
     MR_TRY(runner->backend->stop_timer(seconds_each, runner->device, err));
     *seconds_each /= repeats;
     return MR_OK;
@@ -109,16 +109,16 @@ static mr_status time_repeats(double *seconds_each, mr_runner *runner, const cha
 
 static mr_status time_name(double *seconds, mr_runner *runner, const char *name, mr_error *err)
 {
-    mr_recording *recording = NULL;
-    if (runner->step.size_class)
-        MR_TRY(mr_runner_record(&recording, runner, &runner->step.counts, name, err));
+    mr_graph *graph = NULL;
+    if (runner->step.bucket)
+        MR_TRY(mr_runner_capture(&graph, runner, &runner->step.counts, name, err));
     /* The first run warms up, and says how many fit the time. */
-    mr_status status = time_repeats(seconds, runner, name, recording, 1, err);
+    mr_status status = time_repeats(seconds, runner, name, graph, 1, err);
     if (status == MR_OK) {
         int repeats = (int)fmin(1 + TIMED_SECONDS / *seconds, MOST_REPEATS);
-        status = time_repeats(seconds, runner, name, recording, repeats, err);
+        status = time_repeats(seconds, runner, name, graph, repeats, err);
     }
-    if (recording) runner->backend->free_recording(runner->device, recording);
+    if (graph) runner->backend->free_graph(runner->device, graph);
     return status;
 }
 

@@ -17,13 +17,13 @@ typedef struct census {
 
 static bool routes(const mr_op *op)
 {
-    return op->kind == MR_OP_EXPERTS && op->experts.n_routed > 0;
+    return op->kind == MR_OP_MOE && op->moe.n_routed > 0;
 }
 
 /* With the shared expert's row too, which lets a device use the matrix that it has. */
 static mr_op router_of(const mr_op *op)
 {
-    const mr_experts_op *experts = &op->experts;
+    const mr_moe_op *experts = &op->moe;
     return (mr_op){.kind = MR_OP_LINEAR,
                    .name = "router",
                    .activation_type = op->activation_type,
@@ -70,7 +70,7 @@ static void release(census *job)
 }
 
 /* The busiest expert's tokens over the mean. Uses up the scores. */
-static double imbalance(const census *job, const mr_experts_op *op, int32_t n_tokens)
+static double imbalance(const census *job, const mr_moe_op *op, int32_t n_tokens)
 {
     int32_t most = 0;
     memset(job->loads, 0, op->n_routed * sizeof *job->loads);
@@ -78,7 +78,7 @@ static double imbalance(const census *job, const mr_experts_op *op, int32_t n_to
         float *scores = job->scores + (size_t)token * mr_count_experts(op);
         for (int32_t e = 0; op->router_bias && e < op->n_routed; e++)
             scores[e] += op->router_bias[e];
-        for (int32_t k = 0; k < op->n_chosen; k++) {
+        for (int32_t k = 0; k < op->top_k; k++) {
             int32_t best = 0;
             for (int32_t e = 1; e < op->n_routed; e++)
                 if (scores[e] > scores[best]) best = e;
@@ -87,7 +87,7 @@ static double imbalance(const census *job, const mr_experts_op *op, int32_t n_to
             most = MR_MAX(most, job->loads[best]);
         }
     }
-    return (double)most * op->n_routed / ((double)n_tokens * op->n_chosen);
+    return (double)most * op->n_routed / ((double)n_tokens * op->top_k);
 }
 
 static mr_status count(double *busiest, const census *job, mr_error *err)
@@ -104,7 +104,7 @@ static mr_status count(double *busiest, const census *job, mr_error *err)
             size_t size = (size_t)batch.n_tokens * job->ops[i].output.width * sizeof(float);
             MR_TRY(backend->run(runner->device, job->routers[i], &own, &batch, err));
             MR_TRY(backend->copy_out(runner->device, job->scores, job->device_scores, size, err));
-            *busiest = fmax(*busiest, imbalance(job, &op->experts, batch.n_tokens));
+            *busiest = fmax(*busiest, imbalance(job, &op->moe, batch.n_tokens));
         }
         MR_TRY(backend->run(runner->device, runner->prepared[i], &operands, &batch, err));
     }
@@ -117,7 +117,7 @@ mr_status mr_runner_measure_routing(double *busiest, mr_runner *runner,
     const mr_program *program = runner->program;
     int32_t most_experts = 0;
     for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++)
-        if (routes(op)) most_experts = MR_MAX(most_experts, mr_count_experts(&op->experts));
+        if (routes(op)) most_experts = MR_MAX(most_experts, mr_count_experts(&op->moe));
     *busiest = 0;
     if (most_experts == 0) return MR_OK;
 

@@ -14,8 +14,8 @@ struct mr_runner {
     void *block, *slots;    /* the copy of step.block; mr_batch.slots */
     mr_prepared **prepared; /* [n_ops] */
     mr_sampler *sampler;
-    mr_recording **recordings; /* [limits.sequences + 1], by size class */
-    mr_recording *chain_recordings[MR_MOST_CHAINED + 1];
+    mr_graph **graphs; /* [limits.sequences + 1], by size class */
+    mr_graph *draft_graphs[MR_MAX_VERIFIED_TOKENS + 1];
     mr_cache_memory cache[MR_MAX_POOLS];
 
     mr_step step;
@@ -38,5 +38,5 @@ mr_status mr_runner_send_step(mr_runner *runner, mr_error *err);
 
 /* These queue, or record, the operators of this name, or with NULL all of them. */
 mr_status mr_runner_run(mr_runner *runner, const mr_batch *counts, const char *name, mr_error *err);
-mr_status mr_runner_record(mr_recording **out, mr_runner *runner, const mr_batch *counts,
-                           const char *name, mr_error *err);
+mr_status mr_runner_capture(mr_graph **out, mr_runner *runner, const mr_batch *counts,
+                            const char *name, mr_error *err);

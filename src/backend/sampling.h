@@ -18,12 +18,12 @@
 #include "millrace.h"
 
 /* logit = (logit > 0 ? logit / divisor : logit * divisor) + addend */
-typedef struct mr_logit_edit {
+typedef struct mr_logit_adjustment {
     int32_t token;
     float divisor, addend;
-} mr_logit_edit;
+} mr_logit_adjustment;
 
-typedef struct mr_draw {
+typedef struct mr_sample {
     int32_t row;    /* among the step's rows of logits */
     int32_t slot;   /* where the device keeps the token for the next step, or -1 */
     int32_t forced; /* a token to report instead of choosing one, or -1 */
@@ -32,20 +32,20 @@ typedef struct mr_draw {
     float top_p, min_p; /* 1 and 0 for all */
     bool logprobs;
     int32_t n_top; /* at most MR_MAX_TOP_LOGPROBS */
-    int32_t n_edits;
-    const mr_logit_edit *edits; /* at most one for a token */
-    const uint32_t *mask;       /* bit t % 32 of word t / 32 allows token t; NULL allows all */
-    uint64_t noise;             /* a hash of the request's seed and the token's position */
-} mr_draw;
+    int32_t n_adjustments;
+    const mr_logit_adjustment *adjustments; /* at most one for a token */
+    const uint32_t *mask; /* bit t % 32 of word t / 32 allows token t; NULL allows all */
+    uint64_t noise;       /* a hash of the request's seed and the token's position */
+} mr_sample;
 
-#define MR_DRAW_NOT_FINITE (-1)
-#define MR_DRAW_NO_CANDIDATE (-2)
+#define MR_SAMPLE_NOT_FINITE (-1)
+#define MR_SAMPLE_NO_CANDIDATE (-2)
 
-typedef struct mr_drawn {
+typedef struct mr_sample_result {
     int32_t token; /* or one of the failures above, when the slot gets token 0 */
     float logprob;
     mr_token_value top[MR_MAX_TOP_LOGPROBS]; /* likeliest first, then lowest id */
-} mr_drawn;
+} mr_sample_result;
 
 static inline float mr_gumbel(uint64_t noise, int32_t token)
 {

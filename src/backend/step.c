@@ -57,14 +57,14 @@ mr_batch mr_step_batch(const mr_step *step, const mr_batch *counts, const int32_
 size_t mr_step_bytes(const mr_program *program, const mr_limits *limits)
 {
     mr_batch largest = {.n_tokens = limits->tokens,
-                        .n_sequences = mr_limits_with_chains(*limits).sequences,
+                        .n_sequences = mr_limits_with_drafts(*limits).sequences,
                         .n_logit_rows = limits->logit_rows};
     size_t table = MR_DIVIDE_UP((size_t)limits->context, program->block_size);
     size_t n_pages = table * largest.n_sequences * program->n_groups;
     return (lay_out(&largest, program).pages + n_pages) * sizeof(int32_t);
 }
 
-int32_t mr_size_class(const mr_limits *limits, int32_t n_sequences)
+int32_t mr_batch_bucket(const mr_limits *limits, int32_t n_sequences)
 {
     int32_t size = 1;
     while (size < n_sequences) size += size < 8 ? size : size < 32 ? 8 : size < 64 ? 16 : 32;
@@ -274,12 +274,12 @@ static mr_status pack_table(int32_t *first_page, int32_t *pages, int32_t *n_page
  * That replays a recording, and splits long contexts as prefill does not. */
 static bool can_chain(const mr_step *step, const mr_batch *asked)
 {
-    return step->pads && !step->program->state_bytes && asked->n_tokens <= MR_MOST_CHAINED &&
+    return step->pads && !step->program->state_bytes && asked->n_tokens <= MR_MAX_VERIFIED_TOKENS &&
            asked->n_logit_rows == asked->n_tokens && asked->longest_run > 1;
 }
 
-static int32_t chain(mr_step_sequence links[MR_MOST_CHAINED], const mr_step_sequence *sequences,
-                     int32_t n_sequences)
+static int32_t chain(mr_step_sequence links[MR_MAX_VERIFIED_TOKENS],
+                     const mr_step_sequence *sequences, int32_t n_sequences)
 {
     int32_t n = 0;
     for (const mr_step_sequence *s = sequences; s < sequences + n_sequences; s++)
@@ -298,18 +298,18 @@ mr_status mr_step_pack(mr_step *step, const mr_step_sequence *sequences, int32_t
     step->n_words = step->n_logits = 0;
     mr_batch asked;
     MR_TRY(count(&asked, step, sequences, n_sequences, err));
-    mr_step_sequence links[MR_MOST_CHAINED];
+    mr_step_sequence links[MR_MAX_VERIFIED_TOKENS];
     mr_limits limits = step->limits;
-    bool chained = can_chain(step, &asked);
-    if (chained) {
+    bool verifies_drafts = can_chain(step, &asked);
+    if (verifies_drafts) {
         n_sequences = chain(links, sequences, n_sequences);
         sequences = links;
-        limits.sequences = MR_MOST_CHAINED;
+        limits.sequences = MR_MAX_VERIFIED_TOKENS;
     }
     bool decodes = asked.n_tokens == n_sequences && asked.n_logit_rows == n_sequences;
-    step->size_class = step->pads && decodes ? mr_size_class(&limits, n_sequences) : 0;
-    step->counts = step->size_class ? mr_decode_counts(step->size_class) : asked;
-    step->counts.chained = chained;
+    step->bucket = step->pads && decodes ? mr_batch_bucket(&limits, n_sequences) : 0;
+    step->counts = step->bucket ? mr_decode_counts(step->bucket) : asked;
+    step->counts.verifies_drafts = verifies_drafts;
 
     layout at = lay_out(&step->counts, step->program);
     mr_batch batch = mr_step_batch(step, &step->counts, step->block);

@@ -13,17 +13,17 @@ typedef struct mr_step {
     bool pads; /* decode steps, to a size class; a few short runs become one, in a chain */
 
     int32_t *block;
-    size_t n_words;     /* of the block in use */
-    mr_batch counts;    /* padding included; the pointers are NULL */
-    int32_t n_logits;   /* rows that the caller asked for */
-    int32_t size_class; /* the number of sequences in a padded step, and otherwise 0 */
-    uint64_t *written;  /* a hash set of cache slots or of states */
+    size_t n_words;    /* of the block in use */
+    mr_batch counts;   /* padding included; the pointers are NULL */
+    int32_t n_logits;  /* rows that the caller asked for */
+    int32_t bucket;    /* the number of sequences in a padded step, and otherwise 0 */
+    uint64_t *written; /* a hash set of cache slots or of states */
 } mr_step;
 
 /* What operators must be ready for: a chain has a sequence for each of its tokens. */
-static inline mr_limits mr_limits_with_chains(mr_limits limits)
+static inline mr_limits mr_limits_with_drafts(mr_limits limits)
 {
-    limits.sequences = MR_MAX(limits.sequences, MR_MIN(limits.tokens, MR_MOST_CHAINED));
+    limits.sequences = MR_MAX(limits.sequences, MR_MIN(limits.tokens, MR_MAX_VERIFIED_TOKENS));
     return limits;
 }
 
@@ -42,7 +42,7 @@ mr_status mr_step_pack(mr_step *step, const mr_step_sequence *sequences, int32_t
 mr_batch mr_step_batch(const mr_step *step, const mr_batch *counts, const int32_t *block);
 
 /* The size to which a decode step is padded; less than n_sequences if the limits allow none. */
-int32_t mr_size_class(const mr_limits *limits, int32_t n_sequences);
+int32_t mr_batch_bucket(const mr_limits *limits, int32_t n_sequences);
 
 static inline mr_batch mr_decode_counts(int32_t n)
 {

@@ -10,100 +10,105 @@ typedef struct mr_token_record {
     bool in_prompt, held_off;
 } mr_token_record;
 
-static int32_t *find_place(const mr_edits *edits, int32_t token)
+static int32_t *find_place(const mr_adjustments *adjustments, int32_t token)
 {
     for (uint64_t probe = mr_mix(token);; probe++) {
-        int32_t *place = &edits->places[probe & (2 * (uint64_t)edits->capacity - 1)];
-        if (*place == 0 || edits->edits[*place - 1].token == token) return place;
+        int32_t *place = &adjustments->places[probe & (2 * (uint64_t)adjustments->capacity - 1)];
+        if (*place == 0 || adjustments->adjustments[*place - 1].token == token) return place;
     }
 }
 
-static bool double_capacity(mr_edits *edits)
+static bool double_capacity(mr_adjustments *adjustments)
 {
-    size_t n_edits = edits->capacity, n_records = n_edits, capacity = MR_MAX(2 * n_edits, 64);
+    size_t n_adjustments = adjustments->capacity, n_records = n_adjustments,
+           capacity = MR_MAX(2 * n_adjustments, 64);
     int32_t *places = mr_alloc(2 * capacity, sizeof *places);
-    if (!places || !mr_reserve(&edits->edits, &n_edits, capacity) ||
-        !mr_reserve(&edits->records, &n_records, capacity)) {
+    if (!places || !mr_reserve(&adjustments->adjustments, &n_adjustments, capacity) ||
+        !mr_reserve(&adjustments->records, &n_records, capacity)) {
         mr_free(places);
         return false;
     }
-    mr_free(edits->places);
-    edits->places = places;
-    edits->capacity = (int32_t)capacity;
-    for (int32_t i = 0; i < edits->count; i++) *find_place(edits, edits->edits[i].token) = i + 1;
+    mr_free(adjustments->places);
+    adjustments->places = places;
+    adjustments->capacity = (int32_t)capacity;
+    for (int32_t i = 0; i < adjustments->count; i++)
+        *find_place(adjustments, adjustments->adjustments[i].token) = i + 1;
     return true;
 }
 
 /* The token's record, which is blank if it is new; or NULL. */
-static mr_token_record *find_record(mr_edits *edits, int32_t token)
+static mr_token_record *find_record(mr_adjustments *adjustments, int32_t token)
 {
-    if (edits->count == edits->capacity && !double_capacity(edits)) return NULL;
-    int32_t *place = find_place(edits, token);
+    if (adjustments->count == adjustments->capacity && !double_capacity(adjustments)) return NULL;
+    int32_t *place = find_place(adjustments, token);
     if (*place == 0) {
-        edits->edits[edits->count].token = token;
-        edits->records[edits->count] = (mr_token_record){0};
-        *place = ++edits->count;
+        adjustments->adjustments[adjustments->count].token = token;
+        adjustments->records[adjustments->count] = (mr_token_record){0};
+        *place = ++adjustments->count;
     }
-    return &edits->records[*place - 1];
+    return &adjustments->records[*place - 1];
 }
 
-static void update_edit(mr_edits *edits, const mr_token_record *record)
+static void update_edit(mr_adjustments *adjustments, const mr_token_record *record)
 {
-    mr_logit_edit *edit = &edits->edits[record - edits->records];
-    edit->divisor = record->in_prompt || record->generated ? edits->repetition : 1;
-    edit->addend = record->bias;
-    if (record->generated) edit->addend -= edits->presence + edits->frequency * record->generated;
-    if (record->held_off) edit->addend -= HELD_OFF_PENALTY;
+    mr_logit_adjustment *adjustment = &adjustments->adjustments[record - adjustments->records];
+    adjustment->divisor = record->in_prompt || record->generated ? adjustments->repetition : 1;
+    adjustment->addend = record->bias;
+    if (record->generated)
+        adjustment->addend -= adjustments->presence + adjustments->frequency * record->generated;
+    if (record->held_off) adjustment->addend -= HELD_OFF_PENALTY;
 }
 
-bool mr_edits_init(mr_edits *edits, const mr_request_options *options, const int32_t *prompt,
-                   int32_t n_prompt)
+bool mr_adjustments_init(mr_adjustments *adjustments, const mr_request_options *options,
+                         const int32_t *prompt, int32_t n_prompt)
 {
-    *edits = (mr_edits){
+    *adjustments = (mr_adjustments){
         .repetition = options->repetition_penalty != 0 ? options->repetition_penalty : 1,
         .presence = options->presence_penalty,
         .frequency = options->frequency_penalty,
     };
     for (size_t i = 0; i < options->n_logit_bias; i++) {
-        mr_token_record *record = find_record(edits, options->logit_bias[i].token);
+        mr_token_record *record = find_record(adjustments, options->logit_bias[i].token);
         if (!record) return false;
         record->bias += options->logit_bias[i].value;
-        update_edit(edits, record);
+        update_edit(adjustments, record);
     }
-    for (int32_t i = 0; i < n_prompt && edits->repetition != 1; i++) {
-        mr_token_record *record = find_record(edits, prompt[i]);
+    for (int32_t i = 0; i < n_prompt && adjustments->repetition != 1; i++) {
+        mr_token_record *record = find_record(adjustments, prompt[i]);
         if (!record) return false;
         record->in_prompt = true;
-        update_edit(edits, record);
+        update_edit(adjustments, record);
     }
     return true;
 }
 
-bool mr_edits_count_generated(mr_edits *edits, int32_t token)
+bool mr_adjustments_count_generated(mr_adjustments *adjustments, int32_t token)
 {
-    if (edits->repetition == 1 && edits->presence == 0 && edits->frequency == 0) return true;
-    mr_token_record *record = find_record(edits, token);
+    if (adjustments->repetition == 1 && adjustments->presence == 0 && adjustments->frequency == 0)
+        return true;
+    mr_token_record *record = find_record(adjustments, token);
     if (!record) return false;
     record->generated++;
-    update_edit(edits, record);
+    update_edit(adjustments, record);
     return true;
 }
 
-bool mr_edits_hold_off(mr_edits *edits, const int32_t *tokens, int32_t n_tokens, bool held_off)
+bool mr_adjustments_hold_off(mr_adjustments *adjustments, const int32_t *tokens, int32_t n_tokens,
+                             bool held_off)
 {
     for (int32_t i = 0; i < n_tokens; i++) {
-        mr_token_record *record = find_record(edits, tokens[i]);
+        mr_token_record *record = find_record(adjustments, tokens[i]);
         if (!record) return false;
         record->held_off = held_off;
-        update_edit(edits, record);
+        update_edit(adjustments, record);
     }
     return true;
 }
 
-void mr_edits_release(mr_edits *edits)
+void mr_adjustments_release(mr_adjustments *adjustments)
 {
-    mr_free(edits->edits);
-    mr_free(edits->records);
-    mr_free(edits->places);
-    *edits = (mr_edits){0};
+    mr_free(adjustments->adjustments);
+    mr_free(adjustments->records);
+    mr_free(adjustments->places);
+    *adjustments = (mr_adjustments){0};
 }

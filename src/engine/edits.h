@@ -4,22 +4,23 @@
 
 #include "backend/sampling.h"
 
-typedef struct mr_edits {
-    mr_logit_edit *edits;
+typedef struct mr_adjustments {
+    mr_logit_adjustment *adjustments;
     int32_t count;
 
     float repetition, presence, frequency;
     struct mr_token_record *records; /* beside each edit, what it is made from */
     int32_t capacity;                /* of both: a power of two */
     int32_t *places;                 /* [2 * capacity] a hash table of 1 + the place of an edit */
-} mr_edits;
+} mr_adjustments;
 
 /* These return false when memory runs out. */
-bool mr_edits_init(mr_edits *edits, const mr_request_options *options, const int32_t *prompt,
-                   int32_t n_prompt);
-bool mr_edits_count_generated(mr_edits *edits, int32_t token);
+bool mr_adjustments_init(mr_adjustments *adjustments, const mr_request_options *options,
+                         const int32_t *prompt, int32_t n_prompt);
+bool mr_adjustments_count_generated(mr_adjustments *adjustments, int32_t token);
 
 /* A token that is held off is chosen only if a mask allows no other. */
-bool mr_edits_hold_off(mr_edits *edits, const int32_t *tokens, int32_t n_tokens, bool held_off);
+bool mr_adjustments_hold_off(mr_adjustments *adjustments, const int32_t *tokens, int32_t n_tokens,
+                             bool held_off);
 
-void mr_edits_release(mr_edits *edits);
+void mr_adjustments_release(mr_adjustments *adjustments);

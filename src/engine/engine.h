@@ -27,7 +27,7 @@ static inline mr_engine_job *mr_job_of(mr_sequence *sequence)
 }
 
 /* Work that needs the engine's thread, which does it with no step under way. */
-typedef mr_status mr_errand(mr_engine *engine, void *context, mr_error *err);
+typedef mr_status mr_engine_function(mr_engine *engine, void *context, mr_error *err);
 
 struct mr_engine {
     /* These do not change once it is created. */
@@ -54,7 +54,7 @@ struct mr_engine {
     pthread_cond_t called;   /* there is work for the engine's thread */
     pthread_cond_t answered; /* an errand or a session's append is done */
     mr_engine_job *arrivals, *last_arrival;
-    struct mr_errand_call *errands;
+    struct mr_engine_call *calls;
     mr_masks masks;
     bool any_cancelled, closing;
     int32_t n_requests; /* submitted, and not ended */
@@ -74,7 +74,8 @@ mr_status mr_loop_submit(mr_engine *engine, mr_engine_job *job, mr_error *err);
 void mr_loop_cancel(mr_engine *engine, mr_engine_job *job);
 
 /* Waits for the errand, and returns its outcome. */
-mr_status mr_loop_call(mr_engine *engine, mr_errand *errand, void *context, mr_error *err);
+mr_status mr_loop_call(mr_engine *engine, mr_engine_function *function, void *context,
+                       mr_error *err);
 
 /* ---- engine.c -------------------------------------------------------------------------------- */
 

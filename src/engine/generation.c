@@ -13,7 +13,7 @@ static int32_t first_predicted(const mr_run *run)
 
 /* ---- Drawing --------------------------------------------------------------------------------- */
 
-static void describe_choice(mr_draw *draw, const mr_request *request, int32_t position)
+static void describe_choice(mr_sample *draw, const mr_request *request, int32_t position)
 {
     const mr_request_options *options = &request->options;
     draw->temperature = options->temperature < LOWEST_TEMPERATURE ? 0 : options->temperature;
@@ -22,20 +22,20 @@ static void describe_choice(mr_draw *draw, const mr_request *request, int32_t po
     draw->min_p = options->min_p;
     /* Seed and position alone decide the noise, so batching and pre-emption cannot change it. */
     draw->noise = mr_mix(mr_mix(options->seed) + (uint64_t)position);
-    draw->edits = request->edits.edits;
-    draw->n_edits = request->edits.count;
+    draw->adjustments = request->adjustments.adjustments;
+    draw->n_adjustments = request->adjustments.count;
     draw->mask = request->mask_task.mask;
 }
 
-int32_t mr_request_draw(mr_draw *draws, const mr_request *request, const mr_run *run,
-                        int32_t first_row)
+int32_t mr_request_sample(mr_sample *samples, const mr_request *request, const mr_run *run,
+                          int32_t first_row)
 {
     const mr_request_options *options = &request->options;
     int32_t count = 0;
     for (int32_t position = first_predicted(run); count < run->n_logits; position++, count++) {
         bool in_prompt = position < request->n_prompt;
         if (!in_prompt && options->prompt_only) break;
-        draws[count] = (mr_draw){
+        samples[count] = (mr_sample){
             .row = first_row + count,
             .slot = in_prompt || run->n_drafts > 0 ? -1 : request->job.sequence.slot,
             .forced = in_prompt ? request->job.sequence.tokens[position] : -1,
@@ -43,7 +43,7 @@ int32_t mr_request_draw(mr_draw *draws, const mr_request *request, const mr_run 
             .logprobs = in_prompt || options->logprobs || options->top_logprobs > 0,
             .n_top = MR_MIN(options->top_logprobs, request->engine->facts.vocabulary),
         };
-        if (!in_prompt) describe_choice(&draws[count], request, position);
+        if (!in_prompt) describe_choice(&samples[count], request, position);
     }
     return count;
 }
@@ -100,12 +100,13 @@ static mr_status append_token(mr_request *request, int32_t token, mr_error *err)
     /* Drafts follow it, or the next token, which is given a page before the host sees it. */
     int32_t length = sequence->n_tokens + 1 + MR_MOST_DRAFTS;
     if (!mr_sequence_reserve(sequence, &request->engine->paging, length) ||
-        !mr_edits_count_generated(&request->edits, token))
+        !mr_adjustments_count_generated(&request->adjustments, token))
         return mr_fail_memory(err);
     sequence->tokens[sequence->n_tokens++] = token;
     mr_drafter_follow(&request->drafter, sequence->tokens, sequence->n_tokens);
     if (sequence->n_tokens - request->n_prompt == options->min_tokens && !options->ignore_eos &&
-        !mr_edits_hold_off(&request->edits, facts->end_tokens, facts->n_end_tokens, false))
+        !mr_adjustments_hold_off(&request->adjustments, facts->end_tokens, facts->n_end_tokens,
+                                 false))
         return mr_fail_memory(err);
 
     bool ends = is_end_token(facts, token);
@@ -136,9 +137,9 @@ static mr_event make_event(const mr_request *request, mr_event_kind kind, double
     };
 }
 
-static mr_status check_drawn(const mr_drawn *drawn, int32_t position, mr_error *err)
+static mr_status check_drawn(const mr_sample_result *drawn, int32_t position, mr_error *err)
 {
-    if (drawn->token == MR_DRAW_NOT_FINITE)
+    if (drawn->token == MR_SAMPLE_NOT_FINITE)
         return mr_fail(err, MR_ERR_NUMERIC,
                        "the logits after token %d are not finite; the weights may be damaged",
                        position - 1);
@@ -148,12 +149,12 @@ static mr_status check_drawn(const mr_drawn *drawn, int32_t position, mr_error *
     return MR_OK;
 }
 
-mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_drawn *drawn,
-                            int32_t n_draws, double now, mr_error *err)
+mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_sample_result *drawn,
+                            int32_t n_samples, double now, mr_error *err)
 {
     const mr_request_options *options = &request->options;
     bool on_course = true;
-    for (int32_t i = 0; i < n_draws && on_course && request->job.finish == MR_FINISH_NONE; i++) {
+    for (int32_t i = 0; i < n_samples && on_course && request->job.finish == MR_FINISH_NONE; i++) {
         int32_t position = first_predicted(run) + i;
         bool in_prompt = position < request->n_prompt;
         /* Each row is drawn as plain decoding would draw it, if the drafts before it were right. */
@@ -168,7 +169,7 @@ mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_dra
             event.top = drawn[i].top;
             event.n_top = MR_MIN(options->top_logprobs, request->engine->facts.vocabulary);
         }
-        if (!mr_mailbox_post(&request->mailbox, &event)) return mr_fail_memory(err);
+        if (!mr_event_queue_post(&request->event_queue, &event)) return mr_fail_memory(err);
         mr_buffer_truncate(&request->reply.text, 0);
     }
     if (request->job.sequence.n_tokens > request->n_prompt) draft(request);
@@ -185,6 +186,6 @@ void mr_request_end(mr_request *request, double now)
     }
     mr_event event = make_event(request, MR_EVENT_END, now);
     event.finish = job->finish;
-    mr_mailbox_close(&request->mailbox, &event, &job->error);
+    mr_event_queue_close(&request->event_queue, &event, &job->error);
     mr_request_drop(request);
 }

@@ -8,20 +8,20 @@
 #include "engine/session.h"
 #include "engine/steps.h"
 
-typedef struct mr_errand_call {
-    mr_errand *errand;
+typedef struct mr_engine_call {
+    mr_engine_function *function;
     void *context;
     mr_error *err;
     mr_status status;
     bool done;
-    struct mr_errand_call *next;
-} mr_errand_call;
+    struct mr_engine_call *next;
+} mr_engine_call;
 
 /* ---- With the lock held ---------------------------------------------------------------------- */
 
 static bool is_called(const mr_engine *engine)
 {
-    return engine->arrivals || engine->errands || engine->any_cancelled;
+    return engine->arrivals || engine->calls || engine->any_cancelled;
 }
 
 static bool has_work(const mr_engine *engine)
@@ -109,16 +109,16 @@ static void announce_ended(mr_engine *engine)
     pthread_mutex_lock(&engine->lock);
 }
 
-static void run_errands(mr_engine *engine)
+static void run_calls(mr_engine *engine)
 {
-    mr_errand_call *calls = engine->errands;
-    engine->errands = NULL;
+    mr_engine_call *calls = engine->calls;
+    engine->calls = NULL;
     pthread_mutex_unlock(&engine->lock);
-    for (mr_errand_call *call = calls; call; call = call->next)
-        call->status = call->errand(engine, call->context, call->err);
+    for (mr_engine_call *call = calls; call; call = call->next)
+        call->status = call->function(engine, call->context, call->err);
     pthread_mutex_lock(&engine->lock);
     update_stats(engine);
-    for (mr_errand_call *call = calls; call; call = call->next) call->done = true;
+    for (mr_engine_call *call = calls; call; call = call->next) call->done = true;
     pthread_cond_broadcast(&engine->answered);
 }
 
@@ -152,7 +152,7 @@ static void exchange_masks(mr_engine *engine)
 static void advance(mr_engine *engine)
 {
     mr_error error;
-    bool drain = engine->errands && mr_steps_pending(engine->steps);
+    bool drain = engine->calls && mr_steps_pending(engine->steps);
     pthread_mutex_unlock(&engine->lock);
     mr_status status = mr_steps_overlap(engine->steps, drain, &error);
     pthread_mutex_lock(&engine->lock);
@@ -184,7 +184,7 @@ static void *run_engine(void *context)
             sweep(engine, &engine->scheduler.queues.waiting);
             announce_ended(engine);
         }
-        if (engine->errands && !mr_steps_pending(engine->steps)) run_errands(engine);
+        if (engine->calls && !mr_steps_pending(engine->steps)) run_calls(engine);
         advance(engine);
     }
     pthread_mutex_unlock(&engine->lock);
@@ -249,12 +249,13 @@ void mr_loop_cancel(mr_engine *engine, mr_engine_job *job)
     pthread_mutex_unlock(&engine->lock);
 }
 
-mr_status mr_loop_call(mr_engine *engine, mr_errand *errand, void *context, mr_error *err)
+mr_status mr_loop_call(mr_engine *engine, mr_engine_function *function, void *context,
+                       mr_error *err)
 {
     MR_TRY(mr_engine_check_process(engine->process, err));
     pthread_mutex_lock(&engine->lock);
-    mr_errand_call call = {errand, context, err, .next = engine->errands};
-    engine->errands = &call;
+    mr_engine_call call = {function, context, err, .next = engine->calls};
+    engine->calls = &call;
     pthread_cond_signal(&engine->called);
     while (!call.done) pthread_cond_wait(&engine->answered, &engine->lock);
     pthread_mutex_unlock(&engine->lock);

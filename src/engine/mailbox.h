@@ -9,7 +9,7 @@
 #include "base/buffer.h"
 #include "millrace.h"
 
-typedef struct mr_mailbox {
+typedef struct mr_event_queue {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     mr_buffer posted;
@@ -22,23 +22,24 @@ typedef struct mr_mailbox {
     /* The reader's alone. */
     mr_buffer taken;
     size_t read;
-} mr_mailbox;
+} mr_event_queue;
 
-void mr_mailbox_init(mr_mailbox *mailbox, void (*on_ready)(void *user), void *user);
-void mr_mailbox_release(mr_mailbox *mailbox);
+void mr_event_queue_init(mr_event_queue *event_queue, void (*on_ready)(void *user), void *user);
+void mr_event_queue_release(mr_event_queue *event_queue);
 
 /* Copies an event, without waking the reader. Returns false when memory runs out. */
-bool mr_mailbox_post(mr_mailbox *mailbox, const mr_event *event);
-void mr_mailbox_wake(mr_mailbox *mailbox);
+bool mr_event_queue_post(mr_event_queue *event_queue, const mr_event *event);
+void mr_event_queue_wake(mr_event_queue *event_queue);
 
 /* Ends the stream with `error` if that holds a failure, or else with `last`, whose text must live
  * as long as the mailbox. It needs no memory, and wakes the reader. */
-void mr_mailbox_close(mr_mailbox *mailbox, const mr_event *last, const mr_error *error);
+void mr_event_queue_close(mr_event_queue *event_queue, const mr_event *last, const mr_error *error);
 
 /* As mr_request_next(). */
-mr_status mr_mailbox_take(mr_event *event, mr_mailbox *mailbox, bool wait, mr_error *err);
+mr_status mr_event_queue_take(mr_event *event, mr_event_queue *event_queue, bool wait,
+                              mr_error *err);
 
-bool mr_mailbox_is_closed(mr_mailbox *mailbox);
+bool mr_event_queue_is_closed(mr_event_queue *event_queue);
 
 /* Once this has returned, on_ready is not running and is never called again. */
-void mr_mailbox_silence(mr_mailbox *mailbox);
+void mr_event_queue_silence(mr_event_queue *event_queue);

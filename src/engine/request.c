@@ -118,9 +118,9 @@ static mr_status set_up(mr_request *request, const int32_t *prompt, mr_error *er
     const mr_request_options *options = &request->options;
     bool holds_off = options->min_tokens > 0 && !options->ignore_eos;
     if (!set_up_sequence(request, prompt) ||
-        !mr_edits_init(&request->edits, options, prompt, request->n_prompt) ||
-        (holds_off &&
-         !mr_edits_hold_off(&request->edits, facts->end_tokens, facts->n_end_tokens, true)))
+        !mr_adjustments_init(&request->adjustments, options, prompt, request->n_prompt) ||
+        (holds_off && !mr_adjustments_hold_off(&request->adjustments, facts->end_tokens,
+                                               facts->n_end_tokens, true)))
         return mr_fail_memory(err);
     if (can_speculate(request->engine, options) &&
         !mr_drafter_init(&request->drafter, prompt, request->n_prompt, request->job.sequence.goal))
@@ -138,9 +138,9 @@ static void destroy(mr_request *request)
     mr_matcher_free(request->matcher);
     mr_sequence_release(&request->job.sequence);
     mr_drafter_release(&request->drafter);
-    mr_edits_release(&request->edits);
+    mr_adjustments_release(&request->adjustments);
     mr_reply_text_release(&request->reply);
-    mr_mailbox_release(&request->mailbox);
+    mr_event_queue_release(&request->event_queue);
     mr_free(request);
 }
 
@@ -162,7 +162,7 @@ mr_status mr_engine_submit(mr_request **out, mr_engine *engine, const int32_t *p
     request->n_prompt = (int32_t)n_prompt;
     request->submitted_at = now;
     atomic_init(&request->owners, 2);
-    mr_mailbox_init(&request->mailbox, ours.on_ready, ours.user);
+    mr_event_queue_init(&request->event_queue, ours.on_ready, ours.user);
 
     mr_status status = set_up(request, prompt, err);
     if (status == MR_OK) status = mr_loop_submit(engine, &request->job, err);
@@ -181,13 +181,14 @@ mr_status mr_request_next(mr_event *event, mr_request *request, bool wait, mr_er
     mr_event ours = {.text = ""};
     MR_TRY(mr_write_sized(event, &ours, sizeof ours, err));
     MR_TRY(mr_engine_check_process(request->process, err));
-    MR_TRY(mr_mailbox_take(&ours, &request->mailbox, wait, err));
+    MR_TRY(mr_event_queue_take(&ours, &request->event_queue, wait, err));
     return mr_write_sized(event, &ours, sizeof ours, err);
 }
 
 void mr_request_cancel(mr_request *request)
 {
-    if (request && request->process == mr_fork_depth() && !mr_mailbox_is_closed(&request->mailbox))
+    if (request && request->process == mr_fork_depth() &&
+        !mr_event_queue_is_closed(&request->event_queue))
         mr_loop_cancel(request->engine, &request->job);
 }
 
@@ -199,7 +200,7 @@ void mr_request_drop(mr_request *request)
 void mr_request_free(mr_request *request)
 {
     if (!request || request->process != mr_fork_depth()) return;
-    mr_mailbox_silence(&request->mailbox);
+    mr_event_queue_silence(&request->event_queue);
     mr_request_cancel(request);
     mr_request_drop(request);
 }

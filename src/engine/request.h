@@ -15,11 +15,11 @@ struct mr_request {
     mr_engine *engine;
     atomic_int owners; /* the caller, the engine until it has ended, and a mask's task */
     unsigned process;  /* the engine's */
-    mr_mailbox mailbox;
+    mr_event_queue event_queue;
 
     mr_request_options options; /* its pointers are not to be followed */
     int32_t n_prompt;
-    mr_edits edits;
+    mr_adjustments adjustments;
     mr_drafter drafter;
     mr_matcher *matcher; /* or NULL */
     mr_mask_task mask_task;
@@ -32,13 +32,13 @@ struct mr_request {
 
 /* Describes the draws for a run whose logits begin at `first_row`. Returns how many: at most
  * one for each row. The token before them must have been accepted, and any mask be ready. */
-int32_t mr_request_draw(mr_draw *draws, const mr_request *request, const mr_run *run,
-                        int32_t first_row);
+int32_t mr_request_sample(mr_sample *samples, const mr_request *request, const mr_run *run,
+                          int32_t first_row);
 
 /* Takes in the results of those draws, as far as the run's drafts were right, posts their events
  * and drafts anew. Sets job.finish if a token stops the reply. */
-mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_drawn *drawn,
-                            int32_t n_draws, double now, mr_error *err);
+mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_sample_result *drawn,
+                            int32_t n_samples, double now, mr_error *err);
 
 /* Posts the end, as job.finish and job.error have it, and gives up the engine's share. */
 void mr_request_end(mr_request *request, double now);

@@ -8,14 +8,14 @@
 static bool init_step(mr_queued_step *step, const mr_limits *limits)
 {
     step->plan.runs = mr_alloc(limits->sequences, sizeof *step->plan.runs);
-    step->n_draws = mr_alloc(limits->sequences, sizeof *step->n_draws);
-    return step->plan.runs && step->n_draws;
+    step->n_samples = mr_alloc(limits->sequences, sizeof *step->n_samples);
+    return step->plan.runs && step->n_samples;
 }
 
 static void release_step(mr_queued_step *step)
 {
     mr_free(step->plan.runs);
-    mr_free(step->n_draws);
+    mr_free(step->n_samples);
 }
 
 mr_status mr_steps_init(mr_steps *steps, mr_engine *engine, mr_error *err)
@@ -24,11 +24,11 @@ mr_status mr_steps_init(mr_steps *steps, mr_engine *engine, mr_error *err)
     *steps = (mr_steps){
         .engine = engine,
         .sequences = mr_alloc(limits->sequences, sizeof *steps->sequences),
-        .draws = mr_alloc(limits->logit_rows, sizeof *steps->draws),
+        .samples = mr_alloc(limits->logit_rows, sizeof *steps->samples),
         .drawn = mr_alloc(limits->logit_rows, sizeof *steps->drawn),
         .unmasked = mr_alloc(limits->sequences, sizeof(mr_request *)),
     };
-    bool allocated = steps->sequences && steps->draws && steps->drawn && steps->unmasked &&
+    bool allocated = steps->sequences && steps->samples && steps->drawn && steps->unmasked &&
                      init_step(&steps->older, limits) && init_step(&steps->newer, limits);
     return allocated ? MR_OK : mr_fail_memory(err);
 }
@@ -38,7 +38,7 @@ void mr_steps_release(mr_steps *steps)
     release_step(&steps->older);
     release_step(&steps->newer);
     mr_free(steps->sequences);
-    mr_free(steps->draws);
+    mr_free(steps->samples);
     mr_free(steps->drawn);
     mr_free((void *)steps->unmasked);
 }
@@ -122,11 +122,11 @@ static mr_status forward(mr_steps *steps, const mr_step_plan *plan, mr_error *er
 
 static mr_status sample(mr_steps *steps, mr_queued_step *step, mr_error *err)
 {
-    int32_t n_draws = 0;
+    int32_t n_samples = 0;
     for (int32_t i = 0, row = 0; i < step->plan.n_runs; row += step->plan.runs[i++].n_logits) {
         mr_run *run = &step->plan.runs[i];
         mr_engine_job *job = mr_job_of(run->sequence);
-        step->n_draws[i] = 0;
+        step->n_samples[i] = 0;
         if (!job || run->n_logits == 0) continue;
         if (job->is_session) {
             MR_TRY(mr_session_read_logits((mr_session *)job, row, run->n_logits, err));
@@ -134,11 +134,12 @@ static mr_status sample(mr_steps *steps, mr_queued_step *step, mr_error *err)
             mr_scheduler_retract(&steps->engine->scheduler, run);
             run->sequence = NULL;
         } else {
-            step->n_draws[i] = mr_request_draw(steps->draws + n_draws, (mr_request *)job, run, row);
+            step->n_samples[i] =
+                mr_request_sample(steps->samples + n_samples, (mr_request *)job, run, row);
         }
-        n_draws += step->n_draws[i];
+        n_samples += step->n_samples[i];
     }
-    return mr_runner_sample(steps->engine->runner, steps->draws, n_draws, err);
+    return mr_runner_sample(steps->engine->runner, steps->samples, n_samples, err);
 }
 
 static void settle_drafts(mr_steps *steps, mr_run *run, int32_t n_accepted)
@@ -149,13 +150,13 @@ static void settle_drafts(mr_steps *steps, mr_run *run, int32_t n_accepted)
     mr_run_set_drafts(run, n_accepted);
 }
 
-static void settle_run(mr_steps *steps, mr_run *run, const mr_drawn *drawn, int32_t n_draws,
-                       double now)
+static void settle_run(mr_steps *steps, mr_run *run, const mr_sample_result *drawn,
+                       int32_t n_samples, double now)
 {
     mr_engine_job *job = mr_job_of(run->sequence);
     int32_t n_before = job->sequence.n_tokens;
-    if (n_draws > 0) {
-        mr_request_accept((mr_request *)job, run, drawn, n_draws, now, &job->error);
+    if (n_samples > 0) {
+        mr_request_accept((mr_request *)job, run, drawn, n_samples, now, &job->error);
         int32_t n_new = job->sequence.n_tokens - n_before;
         steps->generated_tokens += n_new;
         if (run->n_drafts > 0) settle_drafts(steps, run, MR_MAX(n_new - 1, 0));
@@ -164,11 +165,11 @@ static void settle_run(mr_steps *steps, mr_run *run, const mr_drawn *drawn, int3
         job->finish = MR_FINISH_LENGTH;
     if (job->finish != MR_FINISH_NONE || job->error.status != MR_OK) {
         mr_steps_end_job(steps, job);
-    } else if (n_draws > 0) {
+    } else if (n_samples > 0) {
         mr_request *request = (mr_request *)job;
         if (request->matcher && job->sequence.n_tokens > n_before)
             steps->unmasked[steps->n_unmasked++] = request;
-        mr_mailbox_wake(&request->mailbox);
+        mr_event_queue_wake(&request->event_queue);
     }
 }
 
@@ -181,10 +182,10 @@ static mr_status collect(mr_steps *steps, mr_queued_step *step, mr_error *err)
     const mr_step_plan *next = &steps->newer.plan;
     mr_throttle_observe(&steps->engine->scheduler.throttle, &step->plan.load,
                         next->n_runs > 0 ? &next->load : &(mr_step_load){0}, steps->seconds);
-    const mr_drawn *drawn = steps->drawn;
-    for (int32_t i = 0; i < step->plan.n_runs; drawn += step->n_draws[i++])
+    const mr_sample_result *drawn = steps->drawn;
+    for (int32_t i = 0; i < step->plan.n_runs; drawn += step->n_samples[i++])
         if (step->plan.runs[i].sequence)
-            settle_run(steps, &step->plan.runs[i], drawn, step->n_draws[i], now);
+            settle_run(steps, &step->plan.runs[i], drawn, step->n_samples[i], now);
     return MR_OK;
 }
 

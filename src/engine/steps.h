@@ -8,7 +8,7 @@
 /* A step that has been queued. A run whose job has ended since has no sequence any more. */
 typedef struct mr_queued_step {
     mr_step_plan plan;
-    int32_t *n_draws; /* of each run */
+    int32_t *n_samples; /* of each run */
     double queued_at;
 } mr_queued_step;
 
@@ -17,8 +17,8 @@ typedef struct mr_steps {
     /* Between turns only the older has runs: it is sampled, but not collected. */
     mr_queued_step older, newer;
     mr_step_sequence *sequences;
-    mr_draw *draws;
-    mr_drawn *drawn;
+    mr_sample *samples;
+    mr_sample_result *drawn;
 
     double collected_at, seconds; /* of the last step that was collected */
     bool stalled;                 /* the last plan had nothing to run */

@@ -31,12 +31,12 @@ typedef struct mr_expert_names {
     bool interleaved;
 } mr_expert_names;
 
-typedef struct mr_experts_shape {
-    int32_t n_routed, n_chosen, width; /* 0 in a dense layer */
-    int32_t shared_width;              /* 0 if no expert is shared */
+typedef struct mr_moe_shape {
+    int32_t n_routed, top_k, width; /* 0 in a dense layer */
+    int32_t shared_width;           /* 0 if no expert is shared */
     bool renormalize, biased;
     const mr_expert_names *names;
-} mr_experts_shape;
+} mr_moe_shape;
 
 /* x += mixer(norm(x)), by attention or the gated delta rule; then x += ffn(norm(x)), by a dense
  * network, by experts, or by both side by side. In that last case the experts, their router and
@@ -46,8 +46,8 @@ typedef struct mr_layer {
     mr_delta_op delta; /* only its sizes, which are 0 in a layer that attends */
     int32_t ffn_width; /* of the dense network, or 0 */
     bool ffn_bias;
-    mr_experts_shape experts;
-    mr_gate gate;
+    mr_moe_shape experts;
+    mr_glu glu;
 } mr_layer;
 
 typedef struct mr_architecture {

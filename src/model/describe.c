@@ -28,7 +28,7 @@ static bool add_to(json_t *totals, const char *key, uint64_t amount)
 static bool put_shape(json_t *report, const mr_architecture *architecture)
 {
     mr_attention_shape heads = {0};
-    mr_experts_shape experts = {0};
+    mr_moe_shape experts = {0};
     int32_t ffn_width = 0, window = 0, n_windowed = 0, n_recurrent = 0;
     for (int32_t i = 0; i < architecture->n_layers; i++) {
         const mr_layer *layer = &architecture->layers[i];
@@ -47,7 +47,7 @@ static bool put_shape(json_t *report, const mr_architecture *architecture)
         {"hidden_size", architecture->width},
         {"ffn_size", ffn_width},
         {"experts", experts.n_routed},
-        {"experts_per_token", experts.n_chosen},
+        {"experts_per_token", experts.top_k},
         {"expert_size", experts.width},
         {"heads", heads.n_heads},
         {"kv_heads", heads.n_kv_heads},
@@ -75,7 +75,7 @@ static bool add_formats(json_t *formats, const mr_weight *weights, int32_t count
     return add_to(formats, name, count * mr_weight_bytes(weights));
 }
 
-static bool add_expert_formats(json_t *formats, const mr_experts_op *op)
+static bool add_expert_formats(json_t *formats, const mr_moe_op *op)
 {
     int32_t count = mr_count_experts(op);
     return add_formats(formats, op->router, 1) || add_formats(formats, op->shared_router, 1) ||
@@ -90,7 +90,7 @@ static bool put_formats(json_t *report, const mr_model_program *built)
     for (int32_t i = 0; i < built->program.n_ops; i++) {
         const mr_op *op = &built->program.ops[i];
         if (op->kind == MR_OP_EMBED) failed |= add_formats(formats, op->embed.table, 1);
-        if (op->kind == MR_OP_EXPERTS) failed |= add_expert_formats(formats, &op->experts);
+        if (op->kind == MR_OP_MOE) failed |= add_expert_formats(formats, &op->moe);
         for (int32_t j = 0; op->kind == MR_OP_LINEAR && j < op->linear.n_parts; j++)
             if (op->linear.parts[j] != built->weights.embedding)
                 failed |= add_formats(formats, op->linear.parts[j], 1);
@@ -231,7 +231,7 @@ static mr_status examine(json_t *report, const mr_model *model, const mr_checkpo
 static mr_status judge(json_t *report, const mr_model *model, const mr_engine_options *options,
                        const mr_program_options *chosen, mr_error *err)
 {
-    if (model->obstacle.status != MR_OK) return mr_fail_again(err, &model->obstacle);
+    if (model->load_error.status != MR_OK) return mr_fail_again(err, &model->load_error);
     mr_checkpoint *opened = NULL;
     if (!model->checkpoint && !options->random_weights)
         MR_TRY(open_stored_weights(&opened, model, err));
@@ -268,7 +268,7 @@ mr_status mr_model_describe(char **json, mr_model *model, const mr_engine_option
     mr_program_options chosen;
     *json = NULL;
     if (!model) return mr_fail(err, MR_ERR_ARGUMENT, "the model is NULL");
-    if (!model->config) return mr_fail_again(err, &model->obstacle);
+    if (!model->config) return mr_fail_again(err, &model->load_error);
     MR_TRY(mr_read_engine_options(&ours, options, err));
     MR_TRY(choose_options(&chosen, &ours, err));
 
@@ -277,17 +277,17 @@ mr_status mr_model_describe(char **json, mr_model *model, const mr_engine_option
     json_t *report =
         json_pack("{s:b, s:n, s:s?, s:n, s:n, s:n, s:n}", "supported", true, "reason", "family",
                   family, "parameters", "weight_bytes", "kv_bytes_per_token", "tuning");
-    mr_error obstacle = {0};
-    mr_status verdict = report ? judge(report, model, &ours, &chosen, &obstacle) : MR_ERR_MEMORY;
+    mr_error load_error = {0};
+    mr_status verdict = report ? judge(report, model, &ours, &chosen, &load_error) : MR_ERR_MEMORY;
     bool failed = verdict == MR_ERR_MEMORY;
     if (!failed) {
-        mr_status text_verdict = judge_text(report, model, verdict == MR_OK ? &obstacle : NULL);
+        mr_status text_verdict = judge_text(report, model, verdict == MR_OK ? &load_error : NULL);
         failed = text_verdict == MR_ERR_MEMORY;
         if (verdict == MR_OK) verdict = text_verdict;
     }
     if (!failed && verdict != MR_OK)
         failed = put(report, "supported", json_false()) ||
-                 put(report, "reason", message_text(obstacle.message));
+                 put(report, "reason", message_text(load_error.message));
     if (!failed) return mr_json_finish(json, report, err);
     json_decref(report);
     return mr_fail_memory(err);

@@ -11,9 +11,9 @@ static const char *const PARTS[N_PARTS] = {"gate_proj", "up_proj", "down_proj"};
 
 typedef struct bank {
     mr_loader *load;
-    const mr_experts_shape *shape;
+    const mr_moe_shape *shape;
     mr_weight *parts[N_PARTS];       /* each has room for a shared expert after the routed ones */
-    float *gate_up_bias, *down_bias; /* as in mr_experts_op */
+    float *gate_up_bias, *down_bias; /* as in mr_moe_op */
 } bank;
 
 static int32_t rows_of(const bank *experts, int part, int32_t inner)
@@ -223,7 +223,7 @@ static mr_status unify(mr_input_format *input, mr_weight *const *parts, int n_pa
     return MR_OK;
 }
 
-static mr_status give_experts(mr_experts_op *op, const bank *experts, size_t first, size_t count)
+static mr_status give_experts(mr_moe_op *op, const bank *experts, size_t first, size_t count)
 {
     mr_weight *parts[N_PARTS];
     for (int part = 0; part < N_PARTS; part++) parts[part] = experts->parts[part] + first;
@@ -245,7 +245,7 @@ static mr_status load_router(const mr_weight **out, mr_loader *load, mr_name mod
 }
 
 /* Beside a dense network, the experts and their router each norm the input in their own way. */
-static mr_status load_own_norms(mr_experts_op *op, mr_loader *load, mr_name path)
+static mr_status load_own_norms(mr_moe_op *op, mr_loader *load, mr_name path)
 {
     int32_t width = load->architecture->width;
     float *scale, *factors;
@@ -259,8 +259,7 @@ static mr_status load_own_norms(mr_experts_op *op, mr_loader *load, mr_name path
     return MR_OK;
 }
 
-static mr_status load_routing(mr_experts_op *op, mr_loader *load, mr_name path,
-                              const mr_layer *layer)
+static mr_status load_routing(mr_moe_op *op, mr_loader *load, mr_name path, const mr_layer *layer)
 {
     mr_name module = mr_make_name("%s%s", path.text, layer->experts.names->router);
     MR_TRY(load_router(&op->router, load, module, op->n_routed));
@@ -288,7 +287,7 @@ static mr_status load_shared(mr_ffn_weights *out, bank *experts, mr_name path)
         alike &= are_alike(weight, experts->parts[part]);
     }
     if (!alike) {
-        out->shared = (mr_experts_op){.norm = out->experts.norm, .router_norm = out->experts.norm};
+        out->shared = (mr_moe_op){.norm = out->experts.norm, .router_norm = out->experts.norm};
         MR_TRY(give_experts(&out->shared, experts, last, 1));
     }
     return load_router(alike ? &out->experts.shared_router : &out->shared.shared_router, load,
@@ -314,19 +313,19 @@ static mr_status allocate(bank *experts)
     return failed ? mr_fail_memory(experts->load->err) : MR_OK;
 }
 
-mr_status mr_load_experts(mr_ffn_weights *out, mr_loader *load, mr_name path, const mr_layer *layer)
+mr_status mr_load_moe(mr_ffn_weights *out, mr_loader *load, mr_name path, const mr_layer *layer)
 {
-    const mr_experts_shape *shape = &layer->experts;
+    const mr_moe_shape *shape = &layer->experts;
     bank experts = {.load = load, .shape = shape};
     MR_TRY(allocate(&experts));
-    mr_norm norm = {out->norm, load->architecture->norm_epsilon};
-    out->experts = (mr_experts_op){.n_routed = shape->n_routed,
-                                   .n_chosen = shape->n_chosen,
-                                   .router_norm = norm,
-                                   .norm = norm,
-                                   .renormalize = shape->renormalize,
-                                   .gate_up_bias = experts.gate_up_bias,
-                                   .down_bias = experts.down_bias};
+    mr_rmsnorm norm = {out->norm, load->architecture->norm_epsilon};
+    out->experts = (mr_moe_op){.n_routed = shape->n_routed,
+                               .top_k = shape->top_k,
+                               .router_norm = norm,
+                               .norm = norm,
+                               .renormalize = shape->renormalize,
+                               .gate_up_bias = experts.gate_up_bias,
+                               .down_bias = experts.down_bias};
     MR_TRY(load_routing(&out->experts, load, path, layer));
 
     uint64_t before = load->weights->bytes;
@@ -335,7 +334,7 @@ mr_status mr_load_experts(mr_ffn_weights *out, mr_loader *load, mr_name path, co
         for (int part = 0; part < N_PARTS; part++)
             MR_TRY(mr_finish_matrix(&experts.parts[part][e], load, MR_ROLE_LAYER));
     uint64_t each = (load->weights->bytes - before) / shape->n_routed;
-    load->weights->idle_bytes += each * (shape->n_routed - shape->n_chosen);
+    load->weights->idle_bytes += each * (shape->n_routed - shape->top_k);
 
     if (shape->shared_width) MR_TRY(load_shared(out, &experts, path));
     return give_experts(&out->experts, &experts, 0, mr_count_experts(&out->experts));

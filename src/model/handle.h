@@ -36,7 +36,7 @@ struct mr_model {
     mr_constraint_cache constraints;
 
     /* Why the model cannot run. What follows is complete only while the status is MR_OK. */
-    mr_error obstacle;
+    mr_error load_error;
     mr_architecture architecture;
     mr_generation generation;
     mr_dialect *dialect;

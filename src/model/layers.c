@@ -195,13 +195,13 @@ static void share_kv(mr_layer *layer, mr_config config, const mr_attention_shape
 
 /* ---- Feed-forward networks ------------------------------------------------------------------- */
 
-static mr_gate read_gate(const reader *read)
+static mr_glu read_gate(const reader *read)
 {
     mr_config config = read->config;
     if (has(read, MR_CLAMPED_GATE)) {
         if (mr_config_number(config, "swiglu_limit", 7) != 7)
             mr_config_refuse(config, "swiglu_limit", "the gate is clamped at 7");
-        return MR_GATE_CLAMPED;
+        return MR_GLU_CLAMPED;
     }
     bool other_key = has(read, MR_HIDDEN_ACTIVATION);
     const char *key = other_key ? "hidden_activation" : "hidden_act";
@@ -211,7 +211,7 @@ static mr_gate read_gate(const reader *read)
         mr_config_refuse(config, key, "it may be silu or gelu_pytorch_tanh");
     if (gelu && read->family->pattern == MR_MOSTLY_RECURRENT)
         mr_config_refuse(config, key, "the gated delta rule's convolution ends in silu");
-    return gelu ? MR_GATE_GELU_TANH : MR_GATE_SILU;
+    return gelu ? MR_GLU_GELU_TANH : MR_GLU_SILU;
 }
 
 static bool has_experts(const reader *read, int32_t index)
@@ -232,11 +232,11 @@ static bool has_experts(const reader *read, int32_t index)
     return (index + 1) % mr_config_integer(config, "decoder_sparse_step", 1, 1, INT32_MAX) == 0;
 }
 
-static mr_experts_shape read_experts(mr_config config, const mr_expert_rules *rules)
+static mr_moe_shape read_experts(mr_config config, const mr_expert_rules *rules)
 {
     bool local =
         !mr_config_get(config, "num_experts") && mr_config_get(config, "num_local_experts");
-    mr_experts_shape shape = {
+    mr_moe_shape shape = {
         .n_routed = mr_config_integer(config, local ? "num_local_experts" : "num_experts",
                                       MR_REQUIRED, 1, MAX_EXPERTS),
         .width = mr_config_integer(config, rules->width_key, MR_REQUIRED, 1, MR_MAX_WIDTH),
@@ -245,7 +245,7 @@ static mr_experts_shape read_experts(mr_config config, const mr_expert_rules *ru
         .biased = rules->biased,
         .names = &rules->names,
     };
-    shape.n_chosen = mr_config_integer(config, rules->chosen_key, MR_REQUIRED, 1, shape.n_routed);
+    shape.top_k = mr_config_integer(config, rules->chosen_key, MR_REQUIRED, 1, shape.n_routed);
     if (rules->shared_width_key)
         shape.shared_width =
             mr_config_integer(config, rules->shared_width_key, MR_REQUIRED, 1, MR_MAX_WIDTH);
@@ -255,7 +255,7 @@ static mr_experts_shape read_experts(mr_config config, const mr_expert_rules *ru
 static void read_ffn(mr_layer *layer, const reader *read, int32_t index)
 {
     const mr_expert_rules *rules = read->family->experts;
-    layer->gate = read_gate(read);
+    layer->glu = read_gate(read);
     if (has_experts(read, index)) {
         layer->experts = read_experts(read->config, rules);
         if (rules->place != MR_EXPERTS_BESIDE_DENSE) return;

@@ -58,5 +58,4 @@ mr_status mr_load_matrix(mr_weight *weight, mr_loader *load, mr_name module, mr_
 mr_status mr_rename_matrix(mr_weight *weight, mr_loader *load, mr_name name);
 
 /* Reads a layer's experts and their router, in whichever way they are stored. */
-mr_status mr_load_experts(mr_ffn_weights *out, mr_loader *load, mr_name path,
-                          const mr_layer *layer);
+mr_status mr_load_moe(mr_ffn_weights *out, mr_loader *load, mr_name path, const mr_layer *layer);

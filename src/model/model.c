@@ -74,7 +74,7 @@ static mr_status open_model(mr_model *model, const char *name, const mr_model_op
     /* The text of a model that cannot run is still of use, but its weights are not. */
     mr_error fault = {0};
     mr_status status = read_configs(model, &fault);
-    if (status != MR_OK) model->obstacle = fault;
+    if (status != MR_OK) model->load_error = fault;
     if (status == MR_ERR_MEMORY || (!model->config && !options->without_weights))
         return mr_fail_again(err, &fault);
     MR_TRY(mr_model_text_start(&model->text, model->folder, options->chat_template,
@@ -149,7 +149,7 @@ mr_status mr_model_pull(char **folder, const char *name, const mr_model_options 
 mr_status mr_model_read_sizes(mr_model_facts *facts, const mr_model *model, mr_error *err)
 {
     *facts = (mr_model_facts){0};
-    if (model->obstacle.status != MR_OK) return mr_fail_again(err, &model->obstacle);
+    if (model->load_error.status != MR_OK) return mr_fail_again(err, &model->load_error);
     *facts = (mr_model_facts){
         .vocabulary = model->architecture.vocabulary,
         .max_context = model->architecture.max_context,

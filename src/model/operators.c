@@ -47,9 +47,9 @@ static mr_value activations(const builder *build, int32_t width, int32_t buffer)
     return (mr_value){width, build->built->activation_type, buffer, 0};
 }
 
-static mr_norm norm_of(const builder *build, const float *weight)
+static mr_rmsnorm norm_of(const builder *build, const float *weight)
 {
-    return (mr_norm){weight, build->architecture->norm_epsilon};
+    return (mr_rmsnorm){weight, build->architecture->norm_epsilon};
 }
 
 static bool is_quantized(const builder *build, const mr_input_format *input)
@@ -58,14 +58,14 @@ static bool is_quantized(const builder *build, const mr_input_format *input)
 }
 
 static mr_linear_op *add_linear(builder *build, const char *name, const mr_projection *projection,
-                                const float *norm, mr_output_step step, mr_value input,
+                                const float *norm, mr_epilogue epilogue, mr_value input,
                                 mr_value output)
 {
     mr_linear_op *linear = &add_op(build, MR_OP_LINEAR, name, input, output)->linear;
     *linear = (mr_linear_op){.n_parts = projection->n_parts,
                              .bias = projection->bias,
                              .norm = norm_of(build, norm),
-                             .step = step};
+                             .epilogue = epilogue};
     for (int32_t i = 0; i < projection->n_parts; i++) {
         linear->parts[i] = &projection->parts[i];
         linear->quantize_input |= is_quantized(build, &projection->parts[i].input);
@@ -85,8 +85,8 @@ static mr_op *add_merge(builder *build, const char *name, const float *norm)
 static void add_result(builder *build, const char *name, const char *merge_name,
                        const mr_projection *projection, const float *output_norm, mr_value input)
 {
-    add_linear(build, name, projection, NULL, output_norm ? MR_OUTPUT_STORE : MR_OUTPUT_ADD, input,
-               output_norm ? build->branch : build->residual);
+    add_linear(build, name, projection, NULL, output_norm ? MR_EPILOGUE_STORE : MR_EPILOGUE_ADD,
+               input, output_norm ? build->branch : build->residual);
     if (output_norm) add_merge(build, merge_name, output_norm);
 }
 
@@ -96,7 +96,7 @@ static mr_value add_mixer_input(builder *build, const char *name, const mr_mixer
 {
     mr_value projected = activations(build, 0, PROJECTED);
     for (int32_t i = 0; i < weights->in.n_parts; i++) projected.width += weights->in.parts[i].rows;
-    add_linear(build, name, &weights->in, weights->norm, MR_OUTPUT_STORE, build->residual,
+    add_linear(build, name, &weights->in, weights->norm, MR_EPILOGUE_STORE, build->residual,
                projected);
     return projected;
 }
@@ -194,13 +194,13 @@ static void add_delta(builder *build, const mr_delta_op *shape, const mr_mixer_w
 
 /* ---- Feed-forward networks ------------------------------------------------------------------- */
 
-static void add_experts(builder *build, const char *name, const mr_experts_op *loaded, mr_gate gate,
+static void add_experts(builder *build, const char *name, const mr_moe_op *loaded, mr_glu glu,
                         mr_value output)
 {
-    mr_experts_op *op = &add_op(build, MR_OP_EXPERTS, name, build->residual, output)->experts;
+    mr_moe_op *op = &add_op(build, MR_OP_MOE, name, build->residual, output)->moe;
     *op = *loaded;
-    op->gate = gate;
-    op->step = output.buffer == RESIDUAL ? MR_OUTPUT_ADD : MR_OUTPUT_STORE;
+    op->glu = glu;
+    op->epilogue = output.buffer == RESIDUAL ? MR_EPILOGUE_ADD : MR_EPILOGUE_STORE;
     if (!is_quantized(build, &op->input)) op->input = (mr_input_format){0};
     if (!is_quantized(build, &op->hidden_input)) op->hidden_input = (mr_input_format){0};
 }
@@ -210,22 +210,21 @@ static void add_ffn(builder *build, const mr_layer *layer, const mr_ffn_weights 
     if (!layer->ffn_width) {
         /* The shared expert goes first, while the residual stream is still its input. */
         bool apart = weights->shared.shared_router != NULL;
-        if (apart)
-            add_experts(build, "shared_expert", &weights->shared, layer->gate, build->branch);
-        add_experts(build, "experts", &weights->experts, layer->gate, build->residual);
+        if (apart) add_experts(build, "shared_expert", &weights->shared, layer->glu, build->branch);
+        add_experts(build, "experts", &weights->experts, layer->glu, build->residual);
         if (apart) add_merge(build, "ffn_merge", NULL);
         return;
     }
     mr_value gated = activations(build, layer->ffn_width, GATED);
     mr_linear_op *gate_up = add_linear(build, "gate_up", &weights->gate_up, weights->norm,
-                                       MR_OUTPUT_GATED, build->residual, gated);
-    gate_up->gate = layer->gate;
+                                       MR_EPILOGUE_GLU, build->residual, gated);
+    gate_up->glu = layer->glu;
     if (!layer->experts.n_routed) {
         add_result(build, "down", "ffn_merge", &weights->down, weights->output_norm, gated);
         return;
     }
-    add_linear(build, "down", &weights->down, NULL, MR_OUTPUT_STORE, gated, build->branch);
-    add_experts(build, "experts", &weights->experts, layer->gate, build->second_branch);
+    add_linear(build, "down", &weights->down, NULL, MR_EPILOGUE_STORE, gated, build->branch);
+    add_experts(build, "experts", &weights->experts, layer->glu, build->second_branch);
     mr_op *both = add_merge(build, "ffn_merge", weights->dense_output_norm);
     both->second = build->second_branch;
     both->merge.second_norm = norm_of(build, weights->experts_output_norm);
@@ -252,15 +251,15 @@ static void add_layer_input(builder *build, int32_t index, const mr_layer_weight
                         layer_inputs(build, PROJECTED_INPUTS, index), own);
     sum->second = layer_inputs(build, TABLE_INPUTS, index);
     /* Multiplying epsilon by the width stands for dividing the projection by its root first. */
-    mr_norm norm = {build->built->weights.input_norm,
-                    architecture->norm_epsilon * (float)architecture->width};
+    mr_rmsnorm norm = {build->built->weights.input_norm,
+                       architecture->norm_epsilon * (float)architecture->width};
     sum->merge = (mr_merge_op){.input_norm = norm, .scale = (float)M_SQRT1_2, .replaces = true};
 
-    add_linear(build, "input_gate", &weights->input_gate, NULL, MR_OUTPUT_STORE, build->residual,
+    add_linear(build, "input_gate", &weights->input_gate, NULL, MR_EPILOGUE_STORE, build->residual,
                gate);
     mr_op *product = add_op(build, MR_OP_ROWS, "input_gated", gate, gated);
     product->second = own;
-    product->rows = (mr_rows_op){.gated = true, .gate = architecture->layers[index].gate};
+    product->rows = (mr_rows_op){.gated = true, .glu = architecture->layers[index].glu};
     add_result(build, "input_out", "input_merge", &weights->input_projection,
                weights->input_output_norm, gated);
 }
@@ -295,7 +294,7 @@ static void add_embeddings(builder *build)
     if (!each) return;
     add_op(build, MR_OP_EMBED, "embed_inputs", (mr_value){0}, layer_inputs(build, TABLE_INPUTS, 0))
         ->embed = (mr_embed_op){&weights->input_table, rounded_root(build, each)};
-    add_linear(build, "project_inputs", &weights->input_projection, NULL, MR_OUTPUT_STORE,
+    add_linear(build, "project_inputs", &weights->input_projection, NULL, MR_EPILOGUE_STORE,
                build->residual, layer_inputs(build, PROJECTED_INPUTS, 0));
 }
 

@@ -63,7 +63,7 @@ mr_status mr_model_program_build(mr_model_program **out, const mr_model *model,
                                  const mr_program_options *options, mr_error *err)
 {
     *out = NULL;
-    if (model->obstacle.status != MR_OK) return mr_fail_again(err, &model->obstacle);
+    if (model->load_error.status != MR_OK) return mr_fail_again(err, &model->load_error);
     MR_TRY(mr_dialect_check_activations(model->dialect, options->activations, err));
     mr_model_program *built = mr_alloc(1, sizeof *built);
     if (!built) return mr_fail_memory(err);
@@ -82,7 +82,7 @@ mr_status mr_program_build(mr_program **out, const mr_model *model,
                            const mr_program_options *options, mr_error *err)
 {
     *out = NULL;
-    if (model->obstacle.status != MR_OK) return mr_fail_again(err, &model->obstacle);
+    if (model->load_error.status != MR_OK) return mr_fail_again(err, &model->load_error);
     if (!options->random_weights && !model->checkpoint)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "the model was opened without its weights, so it can only run random ones");

@@ -186,7 +186,7 @@ static mr_status load_layer(mr_layer_weights *out, mr_loader *load, int32_t inde
                                                      layer->attention.kv_layer == index)
                                     : load_delta(&out->mixer, load, path, &layer->delta));
     if (layer->ffn_width) MR_TRY(load_dense(&out->ffn, load, path, layer));
-    if (layer->experts.n_routed) MR_TRY(mr_load_experts(&out->ffn, load, path, layer));
+    if (layer->experts.n_routed) MR_TRY(mr_load_moe(&out->ffn, load, path, layer));
 
     int32_t width = architecture->width, own = architecture->layer_input_width;
     if (own) {

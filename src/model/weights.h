@@ -28,7 +28,7 @@ typedef struct mr_ffn_weights {
     mr_projection gate_up, down;
     /* Operators that are complete but for their gate and step. `shared` is used, and has a router,
      * only if the shared expert is too unlike the routed ones to be among them. */
-    mr_experts_op experts, shared;
+    mr_moe_op experts, shared;
     const float *dense_output_norm, *experts_output_norm; /* where the two run side by side */
 } mr_ffn_weights;
 

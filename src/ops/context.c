@@ -171,7 +171,7 @@ typedef struct timed_work {
     mr_context *context;
     mr_status (*work)(void *user, mr_error *err);
     void *user;
-    mr_recording *recording; /* NULL on a device that keeps none */
+    mr_graph *graph; /* NULL on a device that keeps none */
 } timed_work;
 
 static mr_status call_work(const timed_work *timed, mr_error *err)
@@ -185,10 +185,10 @@ static mr_status call_work(const timed_work *timed, mr_error *err)
 static mr_status record(timed_work *timed, mr_error *err)
 {
     mr_device *device = timed->context->device;
-    MR_TRY(device->backend->begin_recording(device, err));
+    MR_TRY(device->backend->begin_capture(device, err));
     mr_status status = call_work(timed, err);
     mr_status ended =
-        device->backend->end_recording(&timed->recording, device, status == MR_OK ? err : NULL);
+        device->backend->end_capture(&timed->graph, device, status == MR_OK ? err : NULL);
     return status == MR_OK ? ended : status;
 }
 
@@ -197,10 +197,9 @@ static mr_status time_once(double *seconds, const timed_work *timed, mr_error *e
     mr_device *device = timed->context->device;
     const mr_backend *backend = device->backend;
     /* A replay ahead of the timer keeps the device busy while the host launches the timed one. */
-    if (timed->recording) MR_TRY(backend->replay(device, timed->recording, err));
+    if (timed->graph) MR_TRY(backend->replay(device, timed->graph, err));
     MR_TRY(backend->start_timer(device, err));
-    MR_TRY(timed->recording ? backend->replay(device, timed->recording, err)
-                            : call_work(timed, err));
+    MR_TRY(timed->graph ? backend->replay(device, timed->graph, err) : call_work(timed, err));
     return backend->stop_timer(seconds, device, err);
 }
 
@@ -223,14 +222,14 @@ mr_status mr_context_time(double *seconds, mr_context *context,
     const mr_backend *backend = context->device->backend;
     timed_work timed = {.context = context, .work = work, .user = user};
     mr_status status = call_work(&timed, err); /* to warm up */
-    if (status == MR_OK && backend->begin_recording) status = record(&timed, err);
+    if (status == MR_OK && backend->begin_capture) status = record(&timed, err);
     for (int32_t i = 0; status == MR_OK && i < repeats; i++)
         status = time_once(&times[i], &timed, err);
     if (status == MR_OK) {
         qsort(times, repeats, sizeof *times, compare_seconds);
         *seconds = times[repeats / 2];
     }
-    if (timed.recording) backend->free_recording(context->device, timed.recording);
+    if (timed.graph) backend->free_graph(context->device, timed.graph);
     mr_free(times);
     return status;
 }

@@ -74,15 +74,15 @@ static mr_status describe_output(mr_op *op, const mr_linear_options *options, mr
 {
     mr_linear_op *linear = &op->linear;
     if (options->f32_output || options->accumulate) op->output.type = MR_F32;
-    linear->step = options->accumulate ? MR_OUTPUT_ADD : MR_OUTPUT_STORE;
+    linear->epilogue = options->accumulate ? MR_EPILOGUE_ADD : MR_EPILOGUE_STORE;
     if (options->gating == MR_GATING_NONE) return MR_OK;
     if (options->accumulate || linear->n_parts != 2 ||
         linear->parts[0]->rows != linear->parts[1]->rows)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "a gated linear takes two parts with as many rows, and cannot accumulate");
-    linear->step = MR_OUTPUT_GATED;
+    linear->epilogue = MR_EPILOGUE_GLU;
     op->output.width /= 2;
-    return mr_describe_gate(&linear->gate, options->gating, err);
+    return mr_describe_gate(&linear->glu, options->gating, err);
 }
 
 static mr_status describe(mr_operator *self, const void *given, mr_error *err)

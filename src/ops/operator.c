@@ -31,8 +31,8 @@ mr_status mr_describe_floats(const float **out, mr_operator *self, const float *
     return *out ? MR_OK : mr_fail_memory(err);
 }
 
-mr_status mr_describe_norm(mr_norm *out, mr_operator *self, const mr_rms_norm *norm, int32_t width,
-                           mr_error *err)
+mr_status mr_describe_norm(mr_rmsnorm *out, mr_operator *self, const mr_rms_norm *norm,
+                           int32_t width, mr_error *err)
 {
     if (!norm->weight) return MR_OK;
     if (!isfinite(norm->epsilon) || norm->epsilon < 0)
@@ -41,11 +41,11 @@ mr_status mr_describe_norm(mr_norm *out, mr_operator *self, const mr_rms_norm *n
     return mr_describe_floats(&out->weight, self, norm->weight, width, err);
 }
 
-mr_status mr_describe_gate(mr_gate *out, mr_gating gating, mr_error *err)
+mr_status mr_describe_gate(mr_glu *out, mr_gating gating, mr_error *err)
 {
     if ((unsigned)gating > MR_GATING_GELU_TANH)
         return mr_fail(err, MR_ERR_ARGUMENT, "there is no gating %d", gating);
-    *out = gating == MR_GATING_GELU_TANH ? MR_GATE_GELU_TANH : MR_GATE_SILU;
+    *out = gating == MR_GATING_GELU_TANH ? MR_GLU_GELU_TANH : MR_GLU_SILU;
     return MR_OK;
 }
 

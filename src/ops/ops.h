@@ -72,9 +72,9 @@ mr_status mr_operator_prepare(mr_operator **out, mr_context *context, mr_describ
 mr_status mr_describe_types(mr_operator *self, mr_dtype dtype, mr_error *err);
 mr_status mr_describe_floats(const float **out, mr_operator *self, const float *values,
                              int32_t count, mr_error *err);
-mr_status mr_describe_norm(mr_norm *out, mr_operator *self, const mr_rms_norm *norm, int32_t width,
-                           mr_error *err);
-mr_status mr_describe_gate(mr_gate *out, mr_gating gating, mr_error *err);
+mr_status mr_describe_norm(mr_rmsnorm *out, mr_operator *self, const mr_rms_norm *norm,
+                           int32_t width, mr_error *err);
+mr_status mr_describe_gate(mr_glu *out, mr_gating gating, mr_error *err);
 
 /* Gives `value`, or `fallback` if that is 0, having checked that it lies in 1 to 2^24. */
 mr_status mr_read_count(int32_t *out, int32_t value, int32_t fallback, const char *name,

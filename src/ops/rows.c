@@ -73,7 +73,7 @@ static mr_status describe(mr_operator *self, const void *given, mr_error *err)
                        op->input.width, options.columns);
     if (options.gating && options.norm.weight)
         return mr_fail(err, MR_ERR_ARGUMENT, "rows take a norm or a gate, not both");
-    MR_TRY(mr_describe_gate(&op->rows.gate, options.gating, err));
+    MR_TRY(mr_describe_gate(&op->rows.glu, options.gating, err));
     MR_TRY(mr_describe_norm(&op->rows.norm, self, &options.norm, options.columns, err));
     return describe_quantizer(&op->rows.quantizer, &options, err);
 }

@@ -22,7 +22,7 @@ typedef struct driver {
     mr_model_facts facts;
     const mr_tokenizer *tokenizer;
     mr_constraint *constraint;
-    uint64_t draws;
+    uint64_t samples;
     double mask_seconds;
     size_t n_masks;
     mr_error err;
@@ -79,7 +79,7 @@ static void audit(driver *d, const uint32_t *mask, const int32_t *tokens, size_t
 /* Any allowed token; but now and then one that closes something, so that replies end. */
 static int32_t draw(driver *d, const uint32_t *mask, size_t step)
 {
-    bool closing = mr_mix(d->draws++) % 100 < 15 + step / 2;
+    bool closing = mr_mix(d->samples++) % 100 < 15 + step / 2;
     int32_t best = -1;
     uint64_t best_score = 0;
     for (int32_t token = 0; token < d->facts.vocabulary; token++) {
@@ -87,7 +87,7 @@ static int32_t draw(driver *d, const uint32_t *mask, size_t step)
         size_t length;
         const char *bytes = mr_tokenizer_bytes(&length, d->tokenizer, token);
         bool closes = is_end(d, token) || (length && strchr("\"]}<", bytes[0]));
-        uint64_t score = mr_mix(d->draws++) >> 1 | (uint64_t)(closing && closes) << 63;
+        uint64_t score = mr_mix(d->samples++) >> 1 | (uint64_t)(closing && closes) << 63;
         if (score < best_score) continue;
         best = token;
         best_score = score;
@@ -147,7 +147,7 @@ static json_t *answer(driver *d, const json_t *job)
 
     json_t *replies = json_array(), *accepted = json_array(), *text;
     size_t index;
-    d->draws = d->n_masks = d->mask_seconds = 0;
+    d->samples = d->n_masks = d->mask_seconds = 0;
     for (json_int_t i = json_integer_value(json_object_get(job, "walks")); i > 0; i--)
         json_array_append_new(replies, walk(d, json_is_true(json_object_get(job, "audit"))));
     json_array_foreach(json_object_get(job, "texts"), index, text)

@@ -249,7 +249,7 @@ static void log_launch(const CUlaunchConfig *c, const char *recipe, const void *
     if (!name) return;
     name += strlen("#include \"");
     const mr_attention_arguments *attention = arguments;
-    bool splits = strstr(name, "attend_decode") && c->gridDimZ > 1;
+    bool splits = strstr(name, "attention_decode") && c->gridDimZ > 1;
     char line[128];
     snprintf(line, sizeof line, "%.*s%s%s%s%s", (int)strcspn(name, "."), name,
              strstr(recipe, "HOPPER 1") ? " wgmma" : "", capturing ? " graph" : "",

@@ -65,11 +65,11 @@ mr_op describe_attention(trial *t, const attention_spec *spec)
         .cache = describe_cache(t, spec, narrow),
     };
     if (spec->norms) {
-        attention.query_norm = (mr_norm){random_floats(t, spec->head_size, 1, 0.2f), 0.05f};
-        attention.key_norm = (mr_norm){random_floats(t, spec->head_size, 1, 0.2f), 0.05f};
+        attention.query_norm = (mr_rmsnorm){random_floats(t, spec->head_size, 1, 0.2f), 0.05f};
+        attention.key_norm = (mr_rmsnorm){random_floats(t, spec->head_size, 1, 0.2f), 0.05f};
     }
     if (spec->value_norm)
-        attention.value_norm = (mr_norm){random_floats(t, spec->head_size, 1, 0.2f), 0.1f};
+        attention.value_norm = (mr_rmsnorm){random_floats(t, spec->head_size, 1, 0.2f), 0.1f};
     /* Some outweigh a thousand keys, so that counting one twice shows in a long context too. */
     if (spec->sinks) attention.sinks = random_floats(t, spec->n_heads, 4, 3);
     return (mr_op){.kind = MR_OP_ATTENTION,

@@ -26,7 +26,7 @@ static const mr_weight *random_experts(trial *t, weight_spec format, int32_t cou
     return weights;
 }
 
-static void describe_routing(trial *t, mr_experts_op *op, const experts_spec *spec)
+static void describe_routing(trial *t, mr_moe_op *op, const experts_spec *spec)
 {
     weight_spec router = {.rows = 1, .code = spec->f16 ? MR_CODE_F16 : MR_CODE_BF16};
     if (spec->shared) op->shared_router = random_weight(t, &router, spec->columns);
@@ -36,30 +36,29 @@ static void describe_routing(trial *t, mr_experts_op *op, const experts_spec *sp
     if (spec->factors) op->factors = random_floats(t, spec->n_routed, 1, 0.25f);
     op->router_norm = op->norm;
     if (spec->own_router_norm)
-        op->router_norm = (mr_norm){random_floats(t, spec->columns, 1, 0.3f), 0.03f};
+        op->router_norm = (mr_rmsnorm){random_floats(t, spec->columns, 1, 0.3f), 0.03f};
 }
 
-static mr_experts_op describe_experts(trial *t, const experts_spec *spec)
+static mr_moe_op describe_experts(trial *t, const experts_spec *spec)
 {
     size_t count = spec->n_routed + spec->shared;
     int32_t width = spec->format.rows;
-    mr_experts_op op = {.n_routed = spec->n_routed,
-                        .n_chosen = spec->n_chosen,
-                        .norm = {random_floats(t, spec->columns, 1, 0.3f), 0.01f},
-                        .renormalize = !spec->raw_weights,
-                        .input = spec->format.input,
-                        .hidden_input = spec->format.input,
-                        .gate = spec->gate,
-                        .step = spec->stores ? MR_OUTPUT_STORE : MR_OUTPUT_ADD};
+    mr_moe_op op = {.n_routed = spec->n_routed,
+                    .top_k = spec->top_k,
+                    .norm = {random_floats(t, spec->columns, 1, 0.3f), 0.01f},
+                    .renormalize = !spec->raw_weights,
+                    .input = spec->format.input,
+                    .hidden_input = spec->format.input,
+                    .glu = spec->glu,
+                    .epilogue = spec->stores ? MR_EPILOGUE_STORE : MR_EPILOGUE_ADD};
     describe_routing(t, &op, spec);
     op.gates = random_experts(t, spec->format, (int32_t)count, width, spec->columns);
     op.ups = random_experts(t, spec->format, (int32_t)count, width, spec->columns);
     op.downs = random_experts(t, spec->format, (int32_t)count, spec->columns, width);
     if (!spec->biases) return op;
     /* Large enough to reach the clamps. */
-    op.gate_up_bias = random_floats(t, count * 2 * width, 0, spec->gate == MR_GATE_CLAMPED ? 5 : 1);
-    op.down_bias =
-        random_floats(t, count * spec->columns, 0, spec->gate == MR_GATE_CLAMPED ? 5 : 1);
+    op.gate_up_bias = random_floats(t, count * 2 * width, 0, spec->glu == MR_GLU_CLAMPED ? 5 : 1);
+    op.down_bias = random_floats(t, count * spec->columns, 0, spec->glu == MR_GLU_CLAMPED ? 5 : 1);
     return op;
 }
 
@@ -67,15 +66,15 @@ void prepare_experts(trial *t)
 {
     const experts_spec *spec = t->spec;
     experts_state *state = t->state = host_array(t, 1, sizeof *state);
-    state->op = (mr_op){.kind = MR_OP_EXPERTS,
+    state->op = (mr_op){.kind = MR_OP_MOE,
                         .name = t->name,
                         .activation_type = spec->f16 ? MR_F16 : MR_BF16,
                         .input = {spec->columns, MR_F32},
                         .output = {spec->columns, MR_F32, !spec->in_place},
-                        .experts = describe_experts(t, spec)};
+                        .moe = describe_experts(t, spec)};
     state->router = host_array(t, (size_t)spec->n_routed * spec->columns, sizeof(float));
     for (int32_t e = 0; e < spec->n_routed; e++)
-        mr_weight_read_row(state->router + (size_t)e * spec->columns, state->op.experts.router, e);
+        mr_weight_read_row(state->router + (size_t)e * spec->columns, state->op.moe.router, e);
     for (int i = 0; i < t->n_sides; i++)
         state->prepared[i] = prepare_op(&t->sides[i], &state->op, &limits);
 }
@@ -86,7 +85,7 @@ void prepare_experts(trial *t)
  * rounding might prefer it: that moves a score, whose deviation is 1, by about 0.002. */
 static bool routes_clearly(bool *chosen, float *x, const float *input, const experts_state *state)
 {
-    const mr_experts_op *op = &state->op.experts;
+    const mr_moe_op *op = &state->op.moe;
     size_t columns = state->op.input.width;
     mr_apply_norm(memcpy(x, input, columns * sizeof *x), (int32_t)columns, &op->router_norm);
     float scores[MOST_EXPERTS], last = INFINITY;
@@ -100,7 +99,7 @@ static bool routes_clearly(bool *chosen, float *x, const float *input, const exp
         for (int32_t e = 0; e < op->n_routed; e++)
             if (!chosen[e] && (best < 0 || scores[e] > scores[best])) best = e;
         if (best < 0) return true;
-        if (k == op->n_chosen) return last - scores[best] > 0.03f;
+        if (k == op->top_k) return last - scores[best] > 0.03f;
         chosen[best] = true, last = scores[best];
     }
 }
@@ -138,7 +137,7 @@ static const float *random_input(trial *t, int32_t n_tokens, bool crowded)
 static tolerance experts_tolerance(const mr_op *op)
 {
     double rounding = roundoff(op->activation_type), noise = 3.5 * rounding;
-    if (op->experts.hidden_input.scheme != MR_INPUT_16BIT)
+    if (op->moe.hidden_input.scheme != MR_INPUT_16BIT)
         noise = 2 * sqrt(rounding * 1.4 * roundoff(MR_E4M3));
     return (tolerance){MR_F32, noise};
 }

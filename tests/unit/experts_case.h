@@ -6,14 +6,14 @@
 
 typedef struct experts_spec {
     const char *name;
-    int32_t columns, n_routed, n_chosen;
+    int32_t columns, n_routed, top_k;
     weight_spec format; /* its rows are an expert's width; its scheme is for both products */
     bool shared, biases, factors, raw_weights; /* the last leaves out the renormalising */
     bool own_router_norm;
     bool f16;    /* activations; otherwise bf16 */
     bool stores; /* otherwise it adds */
     bool in_place;
-    mr_gate gate;
+    mr_glu glu;
 } experts_spec;
 
 void prepare_experts(trial *t);

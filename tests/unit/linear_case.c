@@ -29,24 +29,24 @@ static operator_state *prepare_product(trial *t, const linear_spec *spec, mr_lin
 {
     int32_t rows = 0;
     for (int i = 0; i < linear.n_parts; i++) rows += linear.parts[i]->rows;
-    float spread = spec->gate == MR_GATE_CLAMPED ? 5 : 0.5f; /* enough to reach the clamps */
+    float spread = spec->glu == MR_GLU_CLAMPED ? 5 : 0.5f; /* enough to reach the clamps */
     if (spec->bias) linear.bias = random_floats(t, rows, 0, spread);
     /* An epsilon large enough to be missed. */
-    if (spec->norm) linear.norm = (mr_norm){random_floats(t, spec->columns, 1, 0.3f), 0.01f};
+    if (spec->norm) linear.norm = (mr_rmsnorm){random_floats(t, spec->columns, 1, 0.3f), 0.01f};
     linear.logit_rows = spec->logit_rows;
     linear.quantize_input = spec->quantize_input;
-    linear.step = spec->step;
-    linear.gate = spec->gate;
+    linear.epilogue = spec->epilogue;
+    linear.glu = spec->glu;
     linear.cap = spec->cap;
 
     mr_float_type narrow = spec->f16 ? MR_F16 : MR_BF16;
-    bool wide_output = spec->step == MR_OUTPUT_ADD || spec->logit_rows;
+    bool wide_output = spec->epilogue == MR_EPILOGUE_ADD || spec->logit_rows;
     mr_op op = {
         .kind = MR_OP_LINEAR,
         .name = t->name,
         .activation_type = narrow,
         .input = {spec->columns, spec->norm != spec->other_input ? MR_F32 : narrow},
-        .output = {spec->step == MR_OUTPUT_GATED ? rows / 2 : rows,
+        .output = {spec->epilogue == MR_EPILOGUE_GLU ? rows / 2 : rows,
                    wide_output != spec->other_output ? MR_F32 : narrow, 1},
         .linear = linear,
     };
@@ -66,7 +66,7 @@ void prepare_linear(trial *t)
  * turn that into a whole step of its own. */
 static bool norm_is_near_a_tie(const float *row, const mr_op *op)
 {
-    const mr_norm *norm = &op->linear.norm;
+    const mr_rmsnorm *norm = &op->linear.norm;
     double squares = 0;
     for (int32_t i = 0; i < op->input.width; i++) squares += row[i] * row[i];
     double factor = 1 / sqrt(squares / op->input.width + norm->epsilon);
@@ -110,7 +110,7 @@ static void *random_input(trial *t, const linear_spec *spec, const mr_op *op, in
  * make 0.84. A gate multiplies two such results, and its slope adds to that. */
 static tolerance linear_tolerance(const mr_op *op)
 {
-    double roundings = op->linear.step == MR_OUTPUT_GATED ? 3 : 1.5;
+    double roundings = op->linear.epilogue == MR_EPILOGUE_GLU ? 3 : 1.5;
     return (tolerance){op->output.type, roundings * roundoff(op->activation_type)};
 }
 
@@ -144,7 +144,8 @@ static void check_product_at(trial *t, const linear_spec *spec, const operator_s
     size_t count = (size_t)n_rows * op->output.width;
     size_t input_bytes = (size_t)st.batch.n_tokens * spec->columns * mr_float_size(op->input.type);
     const void *input = random_input(t, spec, op, st.batch.n_tokens);
-    const float *residual = spec->step == MR_OUTPUT_ADD ? random_floats(t, count, 0, 0.5f) : NULL;
+    const float *residual =
+        spec->epilogue == MR_EPILOGUE_ADD ? random_floats(t, count, 0, 0.5f) : NULL;
     char what[32];
     snprintf(what, sizeof what, "%d tokens", n_rows);
 

@@ -10,8 +10,8 @@ typedef struct linear_spec {
     weight_spec parts[MR_MAX_PARTS];
     bool f16; /* activations; otherwise bf16 */
     bool norm, bias, logit_rows, quantize_input;
-    mr_output_step step;
-    mr_gate gate;
+    mr_epilogue epilogue;
+    mr_glu glu;
     float cap;
     /* As in a model, the input is f32 before a norm, and the output is f32 if it is the residual
      * stream or logits. These choose the other type. */

@@ -11,11 +11,11 @@ typedef struct merge_state {
 } merge_state;
 
 /* Each has its own epsilon, large enough to be missed. */
-static mr_norm random_norm(trial *t, bool wanted, int32_t columns)
+static mr_rmsnorm random_norm(trial *t, bool wanted, int32_t columns)
 {
-    if (!wanted) return (mr_norm){0};
+    if (!wanted) return (mr_rmsnorm){0};
     const float *weight = random_floats(t, columns, 1, 0.3f);
-    return (mr_norm){weight, random_between(t, 0.01f, 0.1f)};
+    return (mr_rmsnorm){weight, random_between(t, 0.01f, 0.1f)};
 }
 
 void prepare_merge(trial *t)

@@ -10,7 +10,7 @@ typedef struct stage {
     mr_prepared *prepared[N_OPS];
     mr_operands operands[N_OPS];
     mr_batch batch;
-    mr_recording *recording;
+    mr_graph *graph;
 } stage;
 
 typedef struct replay_state {
@@ -38,7 +38,7 @@ void prepare_replay(trial *t)
     ops[OUT] = (mr_op){MR_OP_LINEAR, "out", MR_BF16, .input = attention.output, .output = residual};
     ops[OUT].linear = (mr_linear_op){.parts = {bf16_weight(t, HIDDEN, attention.output.width)},
                                      .n_parts = 1,
-                                     .step = MR_OUTPUT_ADD};
+                                     .epilogue = MR_EPILOGUE_ADD};
     for (int i = 0; i < t->n_sides; i++)
         for (int k = 0; k < N_OPS; k++)
             state->stages[i].prepared[k] = prepare_op(&t->sides[i], &ops[k], &attention_limits);
@@ -68,10 +68,10 @@ static void set_stage(side *s, stage *g, const mr_op *attention, const step *lar
         .cache = put(s, NULL, largest->n_pages * attention->attention.cache.page_bytes)};
     g->operands[OUT] = (mr_operands){.input = mixed, .output = residual};
 
-    if (!s->device->backend->begin_recording) return;
-    ON(s, begin_recording(s->device, &err));
+    if (!s->device->backend->begin_capture) return;
+    ON(s, begin_capture(s->device, &err));
     run_ops(s, g);
-    ON(s, end_recording(&g->recording, s->device, &err));
+    ON(s, end_capture(&g->graph, s->device, &err));
 }
 
 static void overwrite(side *s, const int32_t *array, const int32_t *values, int32_t count)
@@ -87,8 +87,8 @@ static const float *play(side *s, stage *g, const step *st, const uint8_t *pool,
     overwrite(s, g->batch.pages, host->pages, st->n_entries);
     overwrite(s, g->batch.slots, host->slots, MAX_RUNS);
     ON(s, copy_in(s->device, g->operands[ATTENTION].cache, pool, pool_bytes, &err));
-    if (g->recording)
-        ON(s, replay(s->device, g->recording, &err));
+    if (g->graph)
+        ON(s, replay(s->device, g->graph, &err));
     else
         run_ops(s, g);
     return fetch_floats(s, g->operands[OUT].output, (size_t)host->n_tokens * HIDDEN, MR_F32,
@@ -134,7 +134,6 @@ void check_replay(trial *t)
     }
     for (int i = 0; i < t->n_sides; i++) {
         mr_device *device = t->sides[i].device;
-        if (state->stages[i].recording)
-            device->backend->free_recording(device, state->stages[i].recording);
+        if (state->stages[i].graph) device->backend->free_graph(device, state->stages[i].graph);
     }
 }

@@ -23,11 +23,10 @@ void prepare_rows(trial *t)
                       0, 0};
     mr_value row = {spec->columns, narrow, 1, 0};
 
-    ops[FIRST_STEP] =
-        (mr_op){MR_OP_ROWS, t->name, narrow,
-                input,      row,     .rows = {.gated = spec->gated, .gate = spec->gate}};
+    ops[FIRST_STEP] = (mr_op){
+        MR_OP_ROWS, t->name, narrow, input, row, .rows = {.gated = spec->gated, .glu = spec->glu}};
     if (spec->norm)
-        ops[FIRST_STEP].rows.norm = (mr_norm){random_floats(t, spec->columns, 1, 0.3f), 0.01f};
+        ops[FIRST_STEP].rows.norm = (mr_rmsnorm){random_floats(t, spec->columns, 1, 0.3f), 0.01f};
     if (spec->consumer.rows) {
         ops[FUSED] = ops[FIRST_STEP];
         ops[FUSED].rows.quantizer = spec->consumer.input;

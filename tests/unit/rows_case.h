@@ -9,7 +9,7 @@ typedef struct rows_spec {
     const char *name;
     int32_t columns;
     bool norm, gated;
-    mr_gate gate;
+    mr_glu glu;
     bool side_by_side; /* gate and up are the halves of one row */
     bool f16, f32_input;
     weight_spec consumer;

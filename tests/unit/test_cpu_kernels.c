@@ -38,10 +38,9 @@ static void check_product(const mr_cpu_kernels *kernels, mr_float_type type, int
     float *x = random_floats(&seed, (size_t)n_tokens * n_columns);
     float ours[MOST_TOKENS][STRIDE], plain[MOST_TOKENS][STRIDE];
     memset(ours, 0xFF, sizeof ours);
-    kernels->multiply(
-        &(mr_cpu_product){*ours, STRIDE, w + 1, type, x, n_tokens, n_rows, n_columns});
+    kernels->multiply(&(mr_cpu_gemm){*ours, STRIDE, w + 1, type, x, n_tokens, n_rows, n_columns});
     mr_cpu_plain_kernels()->multiply(
-        &(mr_cpu_product){*plain, STRIDE, w + 1, type, x, n_tokens, n_rows, n_columns});
+        &(mr_cpu_gemm){*plain, STRIDE, w + 1, type, x, n_tokens, n_rows, n_columns});
 
     for (int32_t t = 0; t < MOST_TOKENS; t++) {
         for (int32_t r = 0; r < STRIDE; r++) {
@@ -52,9 +51,8 @@ static void check_product(const mr_cpu_kernels *kernels, mr_float_type type, int
             /* n roundings of sums near sqrt(n) add up, as a random walk, to about n * 2^-24. */
             assert_true(fabsf(ours[t][r] - plain[t][r]) <= 8 * 0x1p-24f * (float)n_columns);
             float alone;
-            kernels->multiply(&(mr_cpu_product){&alone, 1,
-                                                w + 1 + r * n_columns * mr_float_size(type), type,
-                                                x + t * n_columns, 1, 1, n_columns});
+            kernels->multiply(&(mr_cpu_gemm){&alone, 1, w + 1 + r * n_columns * mr_float_size(type),
+                                             type, x + t * n_columns, 1, 1, n_columns});
             assert_int_equal(mr_f32_bits(alone), mr_f32_bits(ours[t][r]));
         }
     }

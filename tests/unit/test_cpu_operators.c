@@ -123,8 +123,8 @@ static void parts_differ_in_format_order_and_scheme(void **state)
                            bias,
                            .logit_rows = true,
                            .quantize_input = true,
-                           .step = MR_OUTPUT_GATED,
-                           .gate = MR_GATE_GELU_TANH}};
+                           .epilogue = MR_EPILOGUE_GLU,
+                           .glu = MR_GLU_GELU_TANH}};
     run_once(&op, &(mr_operands){.input = input, .output = ours},
              &(mr_batch){.n_tokens = TOKENS, .n_logit_rows = TOKENS, .logit_rows = rows});
 
@@ -142,7 +142,7 @@ static void parts_differ_in_format_order_and_scheme(void **state)
 
 /* ---- Experts and merges ---------------------------------------------------------------------- */
 
-static void define_norm(float *y, const float *x, const mr_norm *norm)
+static void define_norm(float *y, const float *x, const mr_rmsnorm *norm)
 {
     double squares = 0;
     for (int c = 0; c < COLUMNS; c++) squares += (double)x[c] * x[c];
@@ -151,9 +151,9 @@ static void define_norm(float *y, const float *x, const mr_norm *norm)
 }
 
 /* More tokens than the CPU takes at a time. The experts are square. */
-enum { ROUTED = 5, CHOSEN = 3, EXPERTS = ROUTED + 1, MANY_TOKENS = 520 };
+enum { ROUTED = 5, TOP_K = 3, EXPERTS = ROUTED + 1, MANY_TOKENS = 520 };
 
-static void add_expert(float *y, const float *x, const mr_experts_op *op, size_t e, double weight)
+static void add_expert(float *y, const float *x, const mr_moe_op *op, size_t e, double weight)
 {
     float h[COLUMNS];
     const float *bias = op->gate_up_bias + e * 2 * COLUMNS;
@@ -166,7 +166,7 @@ static void add_expert(float *y, const float *x, const mr_experts_op *op, size_t
         y[r] += weight * (dot_with_row(h, &op->downs[e], r) + op->down_bias[e * COLUMNS + r]);
 }
 
-static void define_experts(float *y, const float *input, const mr_experts_op *op)
+static void define_experts(float *y, const float *input, const mr_moe_op *op)
 {
     float for_router[COLUMNS], x[COLUMNS];
     define_norm(for_router, input, &op->router_norm);
@@ -179,10 +179,10 @@ static void define_experts(float *y, const float *input, const mr_experts_op *op
         int rank = 0;
         for (int other = 0; other < ROUTED; other++)
             rank += p[other] > p[e] || (p[other] == p[e] && other < e);
-        chosen[e] = rank < CHOSEN;
+        chosen[e] = rank < TOP_K;
         if (chosen[e] || !op->renormalize) total += p[e];
     }
-    for (int c = 0; c < COLUMNS; c++) y[c] = op->step == MR_OUTPUT_ADD ? input[c] : 0;
+    for (int c = 0; c < COLUMNS; c++) y[c] = op->epilogue == MR_EPILOGUE_ADD ? input[c] : 0;
     for (int e = 0; e < ROUTED; e++)
         if (chosen[e]) add_expert(y, x, op, e, p[e] / total * op->factors[e]);
     add_expert(y, x, op, ROUTED, 1 / (1 + exp(-dot_with_row(for_router, op->shared_router, 0))));
@@ -193,7 +193,7 @@ static mr_weight f32_weight(const float *elements, int32_t rows)
     return (mr_weight){.rows = rows, .columns = COLUMNS, .elements.data = elements};
 }
 
-static void check_experts(bool renormalize, mr_output_step step)
+static void check_experts(bool renormalize, mr_epilogue epilogue)
 {
     static float elements[3][EXPERTS][COLUMNS * COLUMNS], routers[EXPERTS][COLUMNS];
     static float input[MANY_TOKENS][COLUMNS], ours[MANY_TOKENS][COLUMNS];
@@ -211,34 +211,34 @@ static void check_experts(bool renormalize, mr_output_step step)
     for (int i = 0; i < 3 * EXPERTS; i++)
         weights[i % 3][i / 3] = f32_weight(elements[i % 3][i / 3], COLUMNS);
     mr_weight router = f32_weight(*routers, ROUTED), shared = f32_weight(routers[ROUTED], 1);
-    mr_op op = {MR_OP_EXPERTS,
+    mr_op op = {MR_OP_MOE,
                 "experts",
                 MR_F32,
                 {COLUMNS, MR_F32, 0, 0},
                 {COLUMNS, MR_F32, 0, 0},
-                .experts = {ROUTED,
-                            CHOSEN,
-                            {norms[0], 0.1f},
-                            {norms[1], 0.2f},
-                            &router,
-                            &shared,
-                            router_bias,
-                            factors,
-                            renormalize,
-                            weights[0],
-                            weights[1],
-                            weights[2],
-                            (const float *)biases,
-                            biases[2],
-                            .gate = MR_GATE_CLAMPED,
-                            .step = step}};
+                .moe = {ROUTED,
+                        TOP_K,
+                        {norms[0], 0.1f},
+                        {norms[1], 0.2f},
+                        &router,
+                        &shared,
+                        router_bias,
+                        factors,
+                        renormalize,
+                        weights[0],
+                        weights[1],
+                        weights[2],
+                        (const float *)biases,
+                        biases[2],
+                        .glu = MR_GLU_CLAMPED,
+                        .epilogue = epilogue}};
     memcpy(ours, input, sizeof ours);
     run_once(&op, &(mr_operands){.input = ours, .output = ours},
              &(mr_batch){.n_tokens = MANY_TOKENS});
 
     for (int t = 0; t < MANY_TOKENS; t += 37) {
         float expected[COLUMNS], alone[COLUMNS];
-        define_experts(expected, input[t], &op.experts);
+        define_experts(expected, input[t], &op.moe);
         assert_true(relative_error(ours[t], expected, COLUMNS) < 5e-6);
         memcpy(alone, input[t], sizeof alone);
         run_once(&op, &(mr_operands){.input = alone, .output = alone}, &(mr_batch){.n_tokens = 1});
@@ -249,8 +249,8 @@ static void check_experts(bool renormalize, mr_output_step step)
 static void experts_follow_the_definition_whatever_the_batch(void **state)
 {
     (void)state;
-    check_experts(true, MR_OUTPUT_ADD);
-    check_experts(false, MR_OUTPUT_STORE);
+    check_experts(true, MR_EPILOGUE_ADD);
+    check_experts(false, MR_EPILOGUE_STORE);
 }
 
 static void a_merge_norms_each_branch_and_their_sum(void **state)
@@ -292,7 +292,7 @@ static void define_head(float *head, const mr_op *op, int32_t index, int32_t pos
 {
     const mr_attention_op *a = &op->attention;
     bool is_query = index < HEADS, is_value = index >= HEADS + KV_HEADS;
-    const mr_norm *norm = is_query ? &a->query_norm : is_value ? &a->value_norm : &a->key_norm;
+    const mr_rmsnorm *norm = is_query ? &a->query_norm : is_value ? &a->value_norm : &a->key_norm;
     if (norm->weight) {
         double squares = 0, x[SIZE];
         for (int i = 0; i < SIZE; i++) squares += (double)head[i] * head[i];
@@ -357,7 +357,7 @@ static void check_attention(mr_float_type type, mr_float_type cache_type, bool o
                                         scales + 1}}};
     if (options) {
         op.attention.gated = true, op.attention.cap = 3, op.attention.sinks = sinks;
-        op.attention.value_norm = (mr_norm){norms[2], 0.3f};
+        op.attention.value_norm = (mr_rmsnorm){norms[2], 0.3f};
     }
     const char *keys = (const char *)input + mr_float_size(type) * 2 * HEADS * SIZE;
     run_once(&op,

@@ -7,27 +7,27 @@
 
 enum { LARGE = 150001 };
 
-static mr_draw plain_draw(float temperature)
+static mr_sample plain_draw(float temperature)
 {
-    return (mr_draw){.slot = -1, .forced = -1, .temperature = temperature, .top_p = 1};
+    return (mr_sample){.slot = -1, .forced = -1, .temperature = temperature, .top_p = 1};
 }
 
-static void sample(mr_drawn *drawn, int32_t *slots, const float *logits, int32_t vocabulary,
-                   const mr_draw *draws, int32_t n_draws)
+static void sample(mr_sample_result *drawn, int32_t *slots, const float *logits, int32_t vocabulary,
+                   const mr_sample *samples, int32_t n_samples)
 {
     mr_device *cpu;
     mr_sampler *sampler;
     assert_ok(mr_cpu_open(&cpu, &(mr_device_config){.threads = 2}, &err));
-    assert_ok(cpu->backend->prepare_sampler(&sampler, cpu, vocabulary, n_draws, &err));
-    assert_ok(cpu->backend->sample(cpu, sampler, logits, slots, draws, n_draws, &err));
+    assert_ok(cpu->backend->prepare_sampler(&sampler, cpu, vocabulary, n_samples, &err));
+    assert_ok(cpu->backend->sample(cpu, sampler, logits, slots, samples, n_samples, &err));
     assert_ok(cpu->backend->collect(drawn, cpu, sampler, &err));
     cpu->backend->free_sampler(cpu, sampler);
     cpu->backend->close(cpu);
 }
 
-static int32_t sample_one(const float *logits, int32_t vocabulary, mr_draw draw)
+static int32_t sample_one(const float *logits, int32_t vocabulary, mr_sample draw)
 {
-    mr_drawn drawn;
+    mr_sample_result drawn;
     sample(&drawn, NULL, logits, vocabulary, &draw, 1);
     return drawn.token;
 }
@@ -38,28 +38,28 @@ enum { SMALL = 6 };
 static const float SHARES[SMALL] = {0.1f, 0.4f, 0.05f, 0.25f, 0.1f, 0.1f};
 
 /* `weights` are proportional to the expected frequencies. */
-static void check_frequencies(mr_draw draw, const float weights[SMALL])
+static void check_frequencies(mr_sample draw, const float weights[SMALL])
 {
     enum { N = 10000 };
     float logits[SMALL], total = 0;
     for (int t = 0; t < SMALL; t++) logits[t] = logf(SHARES[t]) + 7, total += weights[t];
-    mr_draw *draws = mr_alloc(N, sizeof *draws);
-    mr_drawn *drawn = mr_alloc(N, sizeof *drawn);
-    for (int i = 0; i < N; i++) draws[i] = draw, draws[i].noise = mr_mix(i);
-    sample(drawn, NULL, logits, SMALL, draws, N);
+    mr_sample *samples = mr_alloc(N, sizeof *samples);
+    mr_sample_result *drawn = mr_alloc(N, sizeof *drawn);
+    for (int i = 0; i < N; i++) samples[i] = draw, samples[i].noise = mr_mix(i);
+    sample(drawn, NULL, logits, SMALL, samples, N);
 
     for (int t = 0; t < SMALL; t++) {
         double p = weights[t] / total, count = 0;
         for (int i = 0; i < N; i++) count += drawn[i].token == t;
         assert_true(fabs(count - N * p) <= 4 * sqrt(N * p * (1 - p))); /* standard deviations */
     }
-    mr_free(draws);
+    mr_free(samples);
     mr_free(drawn);
 }
 
-static mr_draw filtered(int32_t top_k, float top_p, float min_p)
+static mr_sample filtered(int32_t top_k, float top_p, float min_p)
 {
-    mr_draw draw = plain_draw(1);
+    mr_sample draw = plain_draw(1);
     draw.top_k = top_k, draw.top_p = top_p, draw.min_p = min_p;
     return draw;
 }
@@ -85,7 +85,7 @@ static int by_falling_value(const void *a, const void *b)
                                 : x->token - y->token;
 }
 
-static int32_t draw_by_sorting(const mr_token_value *sorted, const mr_draw *draw)
+static int32_t draw_by_sorting(const mr_token_value *sorted, const mr_sample *draw)
 {
     int32_t n = draw->top_k ? draw->top_k : LARGE, winner = -1;
     double total = 0, before = 0;
@@ -115,20 +115,21 @@ static void a_large_vocabulary_gives_what_sorting_gives(void **state)
     }
     qsort(sorted, LARGE, sizeof *sorted, by_falling_value);
 
-    mr_draw draws[N];
+    mr_sample samples[N];
     for (int i = 0; i < N; i++) {
-        draws[i] = filtered((int[]){0, 3, 5000}[i % 3], (float[]){1, 0.02f, 0.5f, 0.95f}[i % 4], 0);
-        draws[i].temperature = i < N / 2 ? 0.7f : 1.6f;
-        draws[i].noise = mr_mix(i);
-        draws[i].logprobs = true;
-        draws[i].n_top = i % (MR_MAX_TOP_LOGPROBS + 1);
+        samples[i] =
+            filtered((int[]){0, 3, 5000}[i % 3], (float[]){1, 0.02f, 0.5f, 0.95f}[i % 4], 0);
+        samples[i].temperature = i < N / 2 ? 0.7f : 1.6f;
+        samples[i].noise = mr_mix(i);
+        samples[i].logprobs = true;
+        samples[i].n_top = i % (MR_MAX_TOP_LOGPROBS + 1);
     }
-    mr_drawn drawn[N];
-    sample(drawn, NULL, logits, LARGE, draws, N);
+    mr_sample_result drawn[N];
+    sample(drawn, NULL, logits, LARGE, samples, N);
     for (int i = 0; i < N; i++) {
-        assert_int_equal(drawn[i].token, draw_by_sorting(sorted, &draws[i]));
+        assert_int_equal(drawn[i].token, draw_by_sorting(sorted, &samples[i]));
         assert_true(fabs(drawn[i].logprob - (logits[drawn[i].token] - log(total))) < 1e-5);
-        for (int32_t j = 0; j < draws[i].n_top; j++) {
+        for (int32_t j = 0; j < samples[i].n_top; j++) {
             assert_int_equal(drawn[i].top[j].token, sorted[j].token);
             assert_true(fabs(drawn[i].top[j].value - (sorted[j].value - log(total))) < 1e-5);
         }
@@ -143,14 +144,14 @@ static void tiny_settings_approach_greedy_choice(void **state)
 {
     (void)state;
     const float logits[] = {-80, 29.9f, 30, -INFINITY, 1};
-    mr_draw draws[] = {plain_draw(0),         plain_draw(1e-4f), plain_draw(1e-45f),
-                       filtered(0, 1e-4f, 0), filtered(0, 0, 0), filtered(1, 1, 0),
-                       filtered(0, 1, 1)};
+    mr_sample samples[] = {plain_draw(0),         plain_draw(1e-4f), plain_draw(1e-45f),
+                           filtered(0, 1e-4f, 0), filtered(0, 0, 0), filtered(1, 1, 0),
+                           filtered(0, 1, 1)};
     for (int round = 0; round < 20; round++) {
-        mr_drawn drawn[MR_COUNT(draws)];
-        for (size_t i = 0; i < MR_COUNT(draws); i++) draws[i].noise = mr_mix(round);
-        sample(drawn, NULL, logits, MR_COUNT(logits), draws, MR_COUNT(draws));
-        for (size_t i = 0; i < MR_COUNT(draws); i++) assert_int_equal(drawn[i].token, 2);
+        mr_sample_result drawn[MR_COUNT(samples)];
+        for (size_t i = 0; i < MR_COUNT(samples); i++) samples[i].noise = mr_mix(round);
+        sample(drawn, NULL, logits, MR_COUNT(logits), samples, MR_COUNT(samples));
+        for (size_t i = 0; i < MR_COUNT(samples); i++) assert_int_equal(drawn[i].token, 2);
     }
     assert_int_equal(sample_one((float[]){1, 3, 3}, 3, plain_draw(0)), 1);
 }
@@ -159,16 +160,16 @@ static void edits_and_masks_touch_only_their_own_draw(void **state)
 {
     (void)state;
     const float logits[] = {4, 3, -1, -1.5f};
-    const mr_logit_edit halve = {0, 2, 0}, triple = {2, 3, 0}, lift = {3, 1, 6};
+    const mr_logit_adjustment halve = {0, 2, 0}, triple = {2, 3, 0}, lift = {3, 1, 6};
     const uint32_t last_two = 0xC;
-    mr_draw draws[5];
-    for (int i = 0; i < 5; i++) draws[i] = plain_draw(0), draws[i].logprobs = true;
-    draws[0].edits = &halve, draws[0].n_edits = 1;
-    draws[2].edits = &lift, draws[2].n_edits = 1;
-    draws[3].edits = &triple, draws[3].n_edits = 1, draws[3].mask = &last_two;
-    draws[4].mask = &last_two;
-    mr_drawn drawn[5];
-    sample(drawn, NULL, logits, 4, draws, 5);
+    mr_sample samples[5];
+    for (int i = 0; i < 5; i++) samples[i] = plain_draw(0), samples[i].logprobs = true;
+    samples[0].adjustments = &halve, samples[0].n_adjustments = 1;
+    samples[2].adjustments = &lift, samples[2].n_adjustments = 1;
+    samples[3].adjustments = &triple, samples[3].n_adjustments = 1, samples[3].mask = &last_two;
+    samples[4].mask = &last_two;
+    mr_sample_result drawn[5];
+    sample(drawn, NULL, logits, 4, samples, 5);
     for (int i = 0; i < 5; i++) {
         assert_int_equal(drawn[i].token, ((int[]){1, 0, 3, 3, 2}[i]));
         /* Logprobs are the model's own. */
@@ -181,9 +182,9 @@ static void a_single_candidate_still_has_alternatives(void **state)
 {
     (void)state;
     const float logits[] = {0, 2, -INFINITY, 2, 5, 1};
-    mr_draw draw = filtered(1, 1, 0);
+    mr_sample draw = filtered(1, 1, 0);
     draw.logprobs = true, draw.n_top = 5;
-    mr_drawn drawn;
+    mr_sample_result drawn;
     sample(&drawn, NULL, logits, 6, &draw, 1);
     for (int i = 0; i < 5; i++) {
         assert_int_equal(drawn.top[i].token, ((int[]){4, 1, 3, 5, 0}[i]));
@@ -197,15 +198,15 @@ static void failed_draws_say_why_and_leave_token_0(void **state)
     const float logits[][3] = {
         {1, NAN, 2}, {1, 2, INFINITY}, {-INFINITY, -INFINITY, -INFINITY}, {1, 2, 3}, {1, 2, 3}};
     const uint32_t nothing = 0;
-    mr_draw draws[5];
-    for (int i = 0; i < 5; i++) draws[i] = plain_draw(1), draws[i].row = draws[i].slot = i;
-    draws[3].mask = &nothing;
-    draws[4].forced = 1;
-    mr_drawn drawn[5];
+    mr_sample samples[5];
+    for (int i = 0; i < 5; i++) samples[i] = plain_draw(1), samples[i].row = samples[i].slot = i;
+    samples[3].mask = &nothing;
+    samples[4].forced = 1;
+    mr_sample_result drawn[5];
     int32_t slots[] = {9, 9, 9, 9, 9, 9};
-    sample(drawn, slots, (const float *)logits, 3, draws, 5);
-    const int32_t tokens[] = {MR_DRAW_NOT_FINITE, MR_DRAW_NOT_FINITE, MR_DRAW_NO_CANDIDATE,
-                              MR_DRAW_NO_CANDIDATE, 1};
+    sample(drawn, slots, (const float *)logits, 3, samples, 5);
+    const int32_t tokens[] = {MR_SAMPLE_NOT_FINITE, MR_SAMPLE_NOT_FINITE, MR_SAMPLE_NO_CANDIDATE,
+                              MR_SAMPLE_NO_CANDIDATE, 1};
     for (int i = 0; i < 5; i++) assert_int_equal(drawn[i].token, tokens[i]);
     assert_memory_equal(slots, ((int32_t[]){0, 0, 0, 0, 1, 9}), sizeof slots);
 }

@@ -19,7 +19,7 @@ typedef struct delta_state {
     mr_op op;
     struct stage {
         mr_prepared *prepared;
-        mr_recording *recording;
+        mr_graph *graph;
         mr_operands operands;
         mr_batch batch;
     } stages[MAX_SIDES];
@@ -63,7 +63,7 @@ static void prepare_delta(trial *t)
     /* Near a head's usual mean square, so that both count, and so that the norm cannot magnify
      * the rounding errors of a head whose terms happen to cancel. */
     float epsilon = 1.6f / (float)(op.key_size * op.key_size);
-    op.norm = (mr_norm){random_floats(t, op.value_size, 1, 0.3f), epsilon};
+    op.norm = (mr_rmsnorm){random_floats(t, op.value_size, 1, 0.3f), epsilon};
     float *decay = host_array(t, heads, sizeof *decay);
     for (int32_t h = 0; h < heads; h++) {
         float typical = spec->decay ? spec->decay : powf(10, 4.0f * h / (heads - 1) - 3);
@@ -146,7 +146,7 @@ static delta_step make_delta_step(trial *t, const step_spec *spec, const mr_op *
 /* New memory, unless a recording is tied to the old. */
 static void *place(side *s, const struct stage *g, const void *old, const void *data, size_t size)
 {
-    if (!g->recording) return put(s, data, size);
+    if (!g->graph) return put(s, data, size);
     if (!data) data = memset(host_array(s->trial, size, 1), POISON, size);
     ON(s, copy_in(s->device, (void *)old, data, size, &err));
     return (void *)old;
@@ -166,13 +166,13 @@ static void play(side *s, struct stage *g, const delta_step *st)
     g->operands.cache = place(s, g, g->operands.cache, st->states, st->states_bytes);
 
     bool records = ((const delta_spec *)s->trial->spec)->recorded;
-    if (records && s->device->backend->begin_recording && !g->recording) {
-        ON(s, begin_recording(s->device, &err));
+    if (records && s->device->backend->begin_capture && !g->graph) {
+        ON(s, begin_capture(s->device, &err));
         ON(s, run(s->device, g->prepared, &g->operands, &g->batch, &err));
-        ON(s, end_recording(&g->recording, s->device, &err));
+        ON(s, end_capture(&g->graph, s->device, &err));
     }
-    if (g->recording)
-        ON(s, replay(s->device, g->recording, &err));
+    if (g->graph)
+        ON(s, replay(s->device, g->graph, &err));
     else
         ON(s, run(s->device, g->prepared, &g->operands, &g->batch, &err));
 }
@@ -252,8 +252,8 @@ static void check_delta(trial *t)
         compare_states(&t->sides[TESTED], &st, op, states[TESTED], states[REFERENCE]);
     }
     mr_device *device = t->sides[TESTED].device;
-    if (state->stages[TESTED].recording)
-        device->backend->free_recording(device, state->stages[TESTED].recording);
+    if (state->stages[TESTED].graph)
+        device->backend->free_graph(device, state->stages[TESTED].graph);
 }
 
 /* ---- The cases ------------------------------------------------------------------------------- */

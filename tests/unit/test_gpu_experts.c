@@ -3,8 +3,8 @@
 #include "merge_case.h"
 
 // clang-format off
-#define GELU .gate = MR_GATE_GELU_TANH
-#define CLAMPED .gate = MR_GATE_CLAMPED
+#define GELU .glu = MR_GLU_GELU_TANH
+#define CLAMPED .glu = MR_GLU_CLAMPED
 
 /* Columns, routed experts, chosen experts, and then the format with an expert's width. */
 static const experts_spec mixtures[] = {

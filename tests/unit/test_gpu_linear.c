@@ -5,9 +5,9 @@
 #define BF16(n) {.rows = (n), .code = MR_CODE_BF16}
 #define F16(n) {.rows = (n), .code = MR_CODE_F16}
 #define F32(n) {.rows = (n), .code = MR_CODE_F32}
-#define ADD .step = MR_OUTPUT_ADD
-#define SILU .step = MR_OUTPUT_GATED, .gate = MR_GATE_SILU
-#define GELU .step = MR_OUTPUT_GATED, .gate = MR_GATE_GELU_TANH
+#define ADD .epilogue = MR_EPILOGUE_ADD
+#define SILU .epilogue = MR_EPILOGUE_GLU, .glu = MR_GLU_SILU
+#define GELU .epilogue = MR_EPILOGUE_GLU, .glu = MR_GLU_GELU_TANH
 
 static const linear_spec products[] = {
     {"bf16_plain", 512, .parts = {BF16(256)}},
@@ -19,7 +19,7 @@ static const linear_spec products[] = {
     {"bf16_silu", 576, .parts = {BF16(1536), BF16(1536)}, .norm = true, SILU},
     {"bf16_gelu_bias", 256, .parts = {BF16(320), BF16(320)}, .norm = true, .bias = true, GELU},
     {"bf16_clamped_gate", 256, .parts = {BF16(200), BF16(200)}, .norm = true, .bias = true,
-     .step = MR_OUTPUT_GATED, .gate = MR_GATE_CLAMPED},
+     .epilogue = MR_EPILOGUE_GLU, .glu = MR_GLU_CLAMPED},
     {"bf16_capped_logits", 256, .parts = {BF16(1003)}, .norm = true, .logit_rows = true, .cap = 1.5f},
     {"bf16_capped_after_bias", 512, .parts = {BF16(256)}, .bias = true, .cap = 3},
     {"bf16_logits", 576, .parts = {BF16(2000)}, .norm = true, .logit_rows = true},

@@ -3,9 +3,9 @@
 #include "rows_case.h"
 
 // clang-format off
-#define ADD .step = MR_OUTPUT_ADD
-#define SILU .step = MR_OUTPUT_GATED, .gate = MR_GATE_SILU
-#define GELU .step = MR_OUTPUT_GATED, .gate = MR_GATE_GELU_TANH
+#define ADD .epilogue = MR_EPILOGUE_ADD
+#define SILU .epilogue = MR_EPILOGUE_GLU, .glu = MR_GLU_SILU
+#define GELU .epilogue = MR_EPILOGUE_GLU, .glu = MR_GLU_GELU_TANH
 
 static const linear_spec weights_only[] = {
     {"e4m3_tensor_qkv", 512, .parts = {FP8_TENSOR(256), FP8_TENSOR(64), FP8_TENSOR(64)},
@@ -46,7 +46,7 @@ static const linear_spec weights_only[] = {
     {"nvfp4_add_10944_columns", 10944, .parts = {NVFP4(96)}, ADD},
     {"nvfp4_f16_odd_rows", 208, .parts = {NVFP4(101)}, .f16 = true, .bias = true},
     {"mxfp4_clamped_gate", 288, .parts = {MXFP4(96), MXFP4(96)}, .norm = true, .bias = true,
-     .step = MR_OUTPUT_GATED, .gate = MR_GATE_CLAMPED},
+     .epilogue = MR_EPILOGUE_GLU, .glu = MR_GLU_CLAMPED},
     {"mxfp4", 2880, .parts = {MXFP4(96)}, .norm = true, .bias = true},
     {"nvfp4_huge_input", 512, .parts = {NVFP4(128)}, .huge_input = true},
     {"mxfp4_huge_input", 512, .parts = {MXFP4(128)}, .huge_input = true},
@@ -105,12 +105,12 @@ static const rows_spec rows[] = {
     {"rows_norm_100_columns", 100, .norm = true},
     {"rows_norm_f32_input_f16", 4096, .norm = true, .f32_input = true, .f16 = true},
     {"rows_silu_side_by_side", 1536, .gated = true, .side_by_side = true},
-    {"rows_clamped_gate", 704, .gated = true, .gate = MR_GATE_CLAMPED},
-    {"rows_gelu_odd_columns", 173, .gated = true, .gate = MR_GATE_GELU_TANH},
+    {"rows_clamped_gate", 704, .gated = true, .glu = MR_GLU_CLAMPED},
+    {"rows_gelu_odd_columns", 173, .gated = true, .glu = MR_GLU_GELU_TANH},
     {"rows_norm_nvfp4", 2816, .norm = true, .consumer = NVFP4(96, INPUT(NVFP4, .scale = 0.25f))},
     {"rows_silu_nvfp4_short_tile", 208, .gated = true,
      .consumer = NVFP4(64, INPUT(NVFP4, .scale = 0.0013f))},
-    {"rows_gelu_nvfp4_f16", 128, .gated = true, .gate = MR_GATE_GELU_TANH, .f16 = true,
+    {"rows_gelu_nvfp4_f16", 128, .gated = true, .glu = MR_GLU_GELU_TANH, .f16 = true,
      .consumer = NVFP4(64, INPUT(NVFP4, .scale = 0.01f))},
     {"rows_norm_e4m3_static", 896, .norm = true, .consumer = FP8_TENSOR(96, STATIC_FP8(0.007f))},
     {"rows_silu_e4m3_token", 14336, .gated = true, .side_by_side = true,

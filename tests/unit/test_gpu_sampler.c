@@ -1,7 +1,7 @@
 /* The sampler, which must choose the CPU's tokens. */
 #include "trial.h"
 
-enum { N_ROWS = 5, N_DRAWS = 24, N_EDITS = 30, UNTOUCHED = -7 };
+enum { N_ROWS = 5, N_SAMPLES = 24, N_ADJUSTMENTS = 30, UNTOUCHED = -7 };
 
 typedef enum logits_kind {
     PEAKED,  /* like a model's */
@@ -19,7 +19,7 @@ typedef struct draw_spec {
     float top_p, min_p; /* 0 for all */
     bool logprobs;
     int32_t n_top;
-    bool edits, forced;
+    bool adjustments, forced;
     mask_kind mask;
 } draw_spec;
 
@@ -53,8 +53,8 @@ static const sampler_spec cases[] = {
     {"min_p", FLAT, .draw = {1, .min_p = 0.2f}},
     {"min_p_1", TIED, .draw = {1, .min_p = 1}},
     {"all_filters", FLAT, .draw = {0.7f, .top_k = 20, .top_p = 0.6f, .min_p = 0.1f}},
-    {"edits_greedy", PEAKED, .draw = {0, .edits = true}},
-    {"edits_filtered", PEAKED, .draw = {1, .top_k = 10, .top_p = 0.9f, .edits = true}},
+    {"edits_greedy", PEAKED, .draw = {0, .adjustments = true}},
+    {"edits_filtered", PEAKED, .draw = {1, .top_k = 10, .top_p = 0.9f, .adjustments = true}},
     {"mask_greedy", PEAKED, .draw = {0, .mask = HALF}},
     {"mask_filtered", FLAT, .draw = {1, .top_k = 5, .top_p = 0.9f, .mask = HALF}},
     {"mask_of_one_token", PEAKED, .draw = {0.01f, .top_p = 0.5f, .mask = ONE_TOKEN}},
@@ -65,7 +65,7 @@ static const sampler_spec cases[] = {
     {"logprobs_ties", TIED, .draw = {0, .logprobs = true, .n_top = 12}},
     {"logprobs_with_holes", HOLED, .draw = {1, .logprobs = true, .n_top = MR_MAX_TOP_LOGPROBS}},
     {"logprobs_before_edits", PEAKED,
-     .draw = {0.8f, .top_k = 1, .logprobs = true, .n_top = 5, .edits = true, .mask = HALF}},
+     .draw = {0.8f, .top_k = 1, .logprobs = true, .n_top = 5, .adjustments = true, .mask = HALF}},
     {"forced", PEAKED, .draw = {1, .logprobs = true, .n_top = 2, .forced = true}},
     {"not_finite_greedy", SPOILED, .draw = {.temperature = 0}},
     {"not_finite_sampled", SPOILED, .draw = {1, .top_k = 5, .top_p = 0.9f, .mask = HALF}},
@@ -83,7 +83,7 @@ typedef struct samplers {
 typedef struct draw_round {
     int32_t vocabulary;
     const float *logits;
-    mr_draw draws[N_DRAWS];
+    mr_sample samples[N_SAMPLES];
     const samplers *samplers;
     const float *device_logits[MAX_SIDES];
 } draw_round;
@@ -93,7 +93,7 @@ static void prepare(trial *t)
     samplers *all = t->state = host_array(t, MR_COUNT(vocabularies), sizeof *all);
     for (size_t v = 0; v < MR_COUNT(vocabularies); v++)
         for (int i = 0; i < t->n_sides; i++)
-            all[v].of[i] = prepare_sampler(&t->sides[i], vocabularies[v], N_DRAWS);
+            all[v].of[i] = prepare_sampler(&t->sides[i], vocabularies[v], N_SAMPLES);
 }
 
 static float *random_logits(trial *t, logits_kind kind, size_t vocabulary)
@@ -114,17 +114,17 @@ static float *random_logits(trial *t, logits_kind kind, size_t vocabulary)
 }
 
 /* They fall on the likeliest token and on others, and are large enough to change the winner. */
-static const mr_logit_edit *random_edits(trial *t, const float *row, int32_t vocabulary)
+static const mr_logit_adjustment *random_edits(trial *t, const float *row, int32_t vocabulary)
 {
     int32_t best = 0;
     for (int32_t i = 0; i < vocabulary; i++)
         if (row[i] > row[best]) best = i;
-    mr_logit_edit *edits = host_array(t, N_EDITS, sizeof *edits);
-    for (int32_t i = 0; i < N_EDITS; i++)
-        edits[i] = (mr_logit_edit){(best + i * 7 * (vocabulary / 50)) % vocabulary,
-                                   random_between(t, 0.6f, 2),
-                                   i == 3 ? -INFINITY : random_between(t, -8, 14)};
-    return edits;
+    mr_logit_adjustment *adjustments = host_array(t, N_ADJUSTMENTS, sizeof *adjustments);
+    for (int32_t i = 0; i < N_ADJUSTMENTS; i++)
+        adjustments[i] = (mr_logit_adjustment){(best + i * 7 * (vocabulary / 50)) % vocabulary,
+                                               random_between(t, 0.6f, 2),
+                                               i == 3 ? -INFINITY : random_between(t, -8, 14)};
+    return adjustments;
 }
 
 /* The bits past the vocabulary are set, and must be ignored. */
@@ -139,13 +139,13 @@ static const uint32_t *random_mask(trial *t, mask_kind kind, int32_t vocabulary)
     return mask;
 }
 
-static mr_draw make_draw(trial *t, const draw_round *r, const draw_spec *spec, int32_t index)
+static mr_sample make_draw(trial *t, const draw_round *r, const draw_spec *spec, int32_t index)
 {
     int32_t row = index * 3 % N_ROWS;
     const float *logits = r->logits + (size_t)row * r->vocabulary;
-    return (mr_draw){
+    return (mr_sample){
         .row = row,
-        .slot = index % 6 == 5 ? -1 : N_DRAWS - 1 - index,
+        .slot = index % 6 == 5 ? -1 : N_SAMPLES - 1 - index,
         .forced = spec->forced ? (int32_t)random_below(&t->seed, r->vocabulary) : -1,
         .temperature = spec->temperature,
         .top_k = spec->top_k,
@@ -154,56 +154,57 @@ static mr_draw make_draw(trial *t, const draw_round *r, const draw_spec *spec, i
         .noise = mr_mix(t->seed + index),
         .logprobs = spec->logprobs,
         .n_top = spec->n_top,
-        .edits = spec->edits ? random_edits(t, logits, r->vocabulary) : NULL,
-        .n_edits = spec->edits ? N_EDITS : 0,
+        .adjustments = spec->adjustments ? random_edits(t, logits, r->vocabulary) : NULL,
+        .n_adjustments = spec->adjustments ? N_ADJUSTMENTS : 0,
         .mask = spec->mask ? random_mask(t, spec->mask, r->vocabulary) : NULL,
     };
 }
 
 /* Also checks the slots against what was drawn. */
-static const mr_drawn *sample(trial *t, int place, const draw_round *r, const mr_draw *draws,
-                              int32_t n_draws)
+static const mr_sample_result *sample(trial *t, int place, const draw_round *r,
+                                      const mr_sample *samples, int32_t n_samples)
 {
     side *s = &t->sides[place];
     mr_sampler *sampler = r->samplers->of[place];
-    mr_drawn *drawn = host_array(t, n_draws, sizeof *drawn);
-    int32_t expected[N_DRAWS];
-    for (int i = 0; i < N_DRAWS; i++) expected[i] = UNTOUCHED;
+    mr_sample_result *drawn = host_array(t, n_samples, sizeof *drawn);
+    int32_t expected[N_SAMPLES];
+    for (int i = 0; i < N_SAMPLES; i++) expected[i] = UNTOUCHED;
     int32_t *slots = put(s, expected, sizeof expected);
-    ON(s, sample(s->device, sampler, r->device_logits[place], slots, draws, n_draws, &err));
+    ON(s, sample(s->device, sampler, r->device_logits[place], slots, samples, n_samples, &err));
     ON(s, collect(drawn, s->device, sampler, &err));
-    for (int32_t i = 0; i < n_draws; i++)
-        if (draws[i].slot >= 0) expected[draws[i].slot] = MR_MAX(drawn[i].token, 0);
+    for (int32_t i = 0; i < n_samples; i++)
+        if (samples[i].slot >= 0) expected[samples[i].slot] = MR_MAX(drawn[i].token, 0);
     compare_bytes(s, "slots", fetch(s, slots, sizeof expected, "slots"), expected, sizeof expected);
     return drawn;
 }
 
-static double noisy_score(const draw_round *r, const mr_draw *draw, int32_t token)
+static double noisy_score(const draw_round *r, const mr_sample *draw, int32_t token)
 {
     float logit = r->logits[(size_t)draw->row * r->vocabulary + token];
-    for (const mr_logit_edit *edit = draw->edits; edit && edit < draw->edits + draw->n_edits;
-         edit++)
-        if (edit->token == token)
-            logit = (logit > 0 ? logit / edit->divisor : logit * edit->divisor) + edit->addend;
+    for (const mr_logit_adjustment *adjustment = draw->adjustments;
+         adjustment && adjustment < draw->adjustments + draw->n_adjustments; adjustment++)
+        if (adjustment->token == token)
+            logit = (logit > 0 ? logit / adjustment->divisor : logit * adjustment->divisor) +
+                    adjustment->addend;
     return (double)logit / draw->temperature + mr_gumbel(draw->noise, token);
 }
 
 /* Logarithms and sums differ in their last bits. That explains another token only if the two scores
  * all but tie, or if the CPU chooses it too when a filter's edge moves by as little. */
-static bool is_near_tie(trial *t, const draw_round *r, const mr_draw *draw, int32_t ours,
+static bool is_near_tie(trial *t, const draw_round *r, const mr_sample *draw, int32_t ours,
                         int32_t reference)
 {
     if (draw->temperature == 0 || draw->forced >= 0) return false;
     if (ours < 0 || ours >= r->vocabulary || reference < 0) return false;
     if (fabs(noisy_score(r, draw, ours) - noisy_score(r, draw, reference)) < 1e-5) return true;
-    mr_draw moved[2] = {*draw, *draw};
+    mr_sample moved[2] = {*draw, *draw};
     for (int i = 0; i < 2; i++) {
         float factor = i ? 1 + 1e-5f : 1 - 1e-5f;
         moved[i].slot = -1;
         if (draw->top_p < 1) moved[i].top_p *= factor;
         if (draw->min_p < 1) moved[i].min_p *= factor;
     }
-    const mr_drawn *drawn = sample(t, REFERENCE, r, moved, 2);
+    const mr_sample_result *drawn = sample(t, REFERENCE, r, moved, 2);
     return drawn[0].token == ours || drawn[1].token == ours;
 }
 
@@ -213,10 +214,10 @@ static bool logprobs_agree(float ours, float reference)
     return ours == reference || fabsf(ours - reference) <= 1e-4f;
 }
 
-static void compare_draw(trial *t, const draw_round *r, int32_t index, const mr_drawn *ours,
-                         const mr_drawn *reference)
+static void compare_draw(trial *t, const draw_round *r, int32_t index, const mr_sample_result *ours,
+                         const mr_sample_result *reference)
 {
-    const mr_draw *draw = &r->draws[index];
+    const mr_sample *draw = &r->samples[index];
     if (ours->token != reference->token) {
         if (!is_near_tie(t, r, draw, ours->token, reference->token))
             complain(t, "vocabulary %d, draw %d of row %d: token %d, not %d", r->vocabulary, index,
@@ -241,24 +242,24 @@ static void check_round(trial *t, int32_t vocabulary, const samplers *prepared)
     const sampler_spec *spec = t->spec;
     size_t logit_bytes = sizeof(float) * N_ROWS * vocabulary;
     draw_round r = {vocabulary, random_logits(t, spec->logits, vocabulary), .samplers = prepared};
-    for (int32_t i = 0; i < N_DRAWS; i++) {
+    for (int32_t i = 0; i < N_SAMPLES; i++) {
         const sampler_spec *from = spec->varied ? &cases[i * 3 % (MR_COUNT(cases) - 2)] : spec;
-        r.draws[i] = make_draw(t, &r, &from->draw, i);
+        r.samples[i] = make_draw(t, &r, &from->draw, i);
     }
     for (int i = 0; i < t->n_sides; i++)
         r.device_logits[i] = put(&t->sides[i], r.logits, logit_bytes);
 
-    const mr_drawn *expected = sample(t, REFERENCE, &r, r.draws, N_DRAWS);
-    const mr_drawn *ours = sample(t, TESTED, &r, r.draws, N_DRAWS);
+    const mr_sample_result *expected = sample(t, REFERENCE, &r, r.samples, N_SAMPLES);
+    const mr_sample_result *ours = sample(t, TESTED, &r, r.samples, N_SAMPLES);
     int earlier = t->n_complaints;
-    for (int32_t i = 0; i < N_DRAWS && t->n_complaints < earlier + 4; i++)
+    for (int32_t i = 0; i < N_SAMPLES && t->n_complaints < earlier + 4; i++)
         compare_draw(t, &r, i, &ours[i], &expected[i]);
 
     sample(t, TESTED, &r, NULL, 0);
-    int32_t alone = sample(t, TESTED, &r, &r.draws[N_DRAWS - 2], 1)->token;
-    if (alone != ours[N_DRAWS - 2].token)
+    int32_t alone = sample(t, TESTED, &r, &r.samples[N_SAMPLES - 2], 1)->token;
+    if (alone != ours[N_SAMPLES - 2].token)
         complain(t, "vocabulary %d: a draw gives %d alone and %d in a batch", vocabulary, alone,
-                 ours[N_DRAWS - 2].token);
+                 ours[N_SAMPLES - 2].token);
     side *tested = &t->sides[TESTED];
     compare_bytes(tested, "the logits afterwards",
                   fetch(tested, r.device_logits[TESTED], logit_bytes, "logits"), r.logits,

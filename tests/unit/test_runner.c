@@ -86,7 +86,7 @@ static int tear_down(void **state)
 {
     fixture *f = *state;
     stop(f);
-    assert_int_equal(f->recorder.n_recordings, 0);
+    assert_int_equal(f->recorder.n_graphs, 0);
     f->plain.table.close(f->plain.device);
     f->recorder.table.close(f->recorder.device);
     mr_free(f);
@@ -161,14 +161,14 @@ static void decode_steps_are_padded_and_replayed(void **state)
         assert_int_equal(f->recorder.replayed_sequences, CLASSES[n]);
         assert_int_equal(f->recorder.n_copies, copies + 1);
     }
-    assert_int_equal(f->recorder.n_recordings, 5);
+    assert_int_equal(f->recorder.n_graphs, 5);
     assert_int_equal(f->recorder.n_replays, 70);
     assert_int_equal(f->recorder.n_runs, 0);
 }
 
 static void short_runs_are_chained_into_a_decode_step(void **state)
 {
-    static const int32_t CLASSES[MR_MOST_CHAINED + 1] = {0, 1, 2, 4, 4, 8, 8, 8, 8};
+    static const int32_t CLASSES[MR_MAX_VERIFIED_TOKENS + 1] = {0, 1, 2, 4, 4, 8, 8, 8, 8};
     fixture *f = *state;
     start(f, f->recorder.device);
     int32_t done[2] = {0};
@@ -179,24 +179,24 @@ static void short_runs_are_chained_into_a_decode_step(void **state)
         done[0] += n_single, done[1] += length;
         assert_int_equal(f->recorder.replayed_sequences, CLASSES[n_single + length]);
     }
-    assert_int_equal(f->recorder.n_recordings, 3);
+    assert_int_equal(f->recorder.n_graphs, 3);
     assert_int_equal(f->recorder.n_runs, 0);
 }
 
-static void size_classes_end_at_the_limit(void **state)
+static void batch_buckets_end_at_the_limit(void **state)
 {
     static const int32_t CLASSES[] = {1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 150};
     mr_limits limits = {.tokens = 512, .sequences = 150, .logit_rows = 512};
     for (int32_t n = 1, i = 0; n <= limits.sequences; i += n++ == CLASSES[i])
-        assert_int_equal(mr_size_class(&limits, n), CLASSES[i]);
+        assert_int_equal(mr_batch_bucket(&limits, n), CLASSES[i]);
 
     fixture *f = *state;
     start(f, f->recorder.device);
     assert_ok(mr_runner_warm(f->runner, &err));
-    assert_int_equal(f->recorder.n_recordings, 5);
+    assert_int_equal(f->recorder.n_graphs, 5);
 }
 
-static void a_failed_recording_is_ended_and_dropped(void **state)
+static void a_failed_capture_is_ended_and_dropped(void **state)
 {
     fixture *f = *state;
     start(f, f->recorder.device);
@@ -205,7 +205,7 @@ static void a_failed_recording_is_ended_and_dropped(void **state)
     assert_fails(mr_runner_forward(f->runner, &one, 1, &err), MR_ERR_DEVICE, "a kernel failed");
     f->recorder.runs_fail = false;
     check_step(f, &one, 1);
-    assert_int_equal(f->recorder.n_recordings, 1);
+    assert_int_equal(f->recorder.n_graphs, 1);
 }
 
 static void pages_before_a_window_are_neither_sent_nor_read(void **state)
@@ -229,12 +229,12 @@ static void a_drawn_token_feeds_a_step_queued_before_it_is_known(void **state)
     fixture *f = *state;
     start(f, f->plain.device);
     mr_step_sequence prompt = part_of(f, 3, 0, 9), next = part_of(f, 3, 9, 1);
-    mr_draw draw = {.row = 8, .slot = 3, .forced = f->texts[3][9]};
+    mr_sample draw = {.row = 8, .slot = 3, .forced = f->texts[3][9]};
     next.tokens = NULL;
     assert_ok(mr_runner_forward(f->runner, &prompt, 1, &err));
     assert_ok(mr_runner_sample(f->runner, &draw, 1, &err));
     assert_ok(mr_runner_forward(f->runner, &next, 1, &err));
-    mr_drawn drawn;
+    mr_sample_result drawn;
     assert_ok(mr_runner_collect(&drawn, f->runner, &err));
     assert_int_equal(drawn.token, draw.forced);
     assert_int_equal(f->plain.n_runs, N_OPS); /* the second step was put off, */
@@ -339,9 +339,9 @@ static void bad_steps_and_draws_are_refused(void **state)
     logits_row logits;
     assert_fails(mr_runner_read_logits(logits, f->runner, 2, 1, &err), MR_ERR_ARGUMENT,
                  "of 2 rows");
-    assert_fails(mr_runner_sample(f->runner, &(mr_draw){.row = 2}, 1, &err), MR_ERR_ARGUMENT,
+    assert_fails(mr_runner_sample(f->runner, &(mr_sample){.row = 2}, 1, &err), MR_ERR_ARGUMENT,
                  "row");
-    mr_draw biased = {.edits = &(mr_logit_edit){.token = -1}, .n_edits = 1};
+    mr_sample biased = {.adjustments = &(mr_logit_adjustment){.token = -1}, .n_adjustments = 1};
     assert_fails(mr_runner_sample(f->runner, &biased, 1, &err), MR_ERR_ARGUMENT, "biased token");
     assert_fails(mr_runner_collect(NULL, f->runner, &err), MR_ERR_ARGUMENT, "no draws");
 }
@@ -422,8 +422,8 @@ int main(void)
         TEST(threads_change_no_bit),
         TEST(decode_steps_are_padded_and_replayed),
         TEST(short_runs_are_chained_into_a_decode_step),
-        TEST(size_classes_end_at_the_limit),
-        TEST(a_failed_recording_is_ended_and_dropped),
+        TEST(batch_buckets_end_at_the_limit),
+        TEST(a_failed_capture_is_ended_and_dropped),
         TEST(pages_before_a_window_are_neither_sent_nor_read),
         TEST(a_drawn_token_feeds_a_step_queued_before_it_is_known),
         TEST(the_profile_counts_what_a_step_reads),

@@ -5,11 +5,11 @@
 
 enum { MOST_STOPS = 4, LONGEST_STOP = 9, REPLY_BYTES = 80 };
 
-static uint64_t draws;
+static uint64_t samples;
 
 static size_t below(size_t limit)
 {
-    return mr_mix(draws++) % limit;
+    return mr_mix(samples++) % limit;
 }
 
 /* Mostly one letter, so that strings overlap themselves and each other. */

@@ -29,10 +29,10 @@ static mr_op *add_op(toy_program *toy, mr_op_kind kind, const char *name, mr_val
 }
 
 static void add_linear(toy_program *toy, const char *name, mr_value input, mr_value output,
-                       mr_output_step step, const int32_t rows[MR_MAX_PARTS])
+                       mr_epilogue epilogue, const int32_t rows[MR_MAX_PARTS])
 {
-    mr_linear_op linear = {.step = step};
-    if (step != MR_OUTPUT_ADD) linear.norm = (mr_norm){toy->norm, 1e-5f};
+    mr_linear_op linear = {.epilogue = epilogue};
+    if (epilogue != MR_EPILOGUE_ADD) linear.norm = (mr_rmsnorm){toy->norm, 1e-5f};
     for (; linear.n_parts < MR_MAX_PARTS && rows[linear.n_parts]; linear.n_parts++)
         linear.parts[linear.n_parts] = add_weight(toy, rows[linear.n_parts], input.width);
     add_op(toy, MR_OP_LINEAR, name, input, output)->linear = linear;
@@ -42,7 +42,7 @@ static void add_layer(toy_program *toy, int32_t layer)
 {
     int32_t window = layer ? TOY_WINDOW : 0;
     toy->program.groups[toy->program.n_groups++] = (mr_cache_group){TOY_PAGE_BYTES, window};
-    add_linear(toy, "qkv", STREAM, QKV, MR_OUTPUT_STORE,
+    add_linear(toy, "qkv", STREAM, QKV, MR_EPILOGUE_STORE,
                (int32_t[MR_MAX_PARTS]){QUERIES, KEYS, KEYS});
     add_op(toy, MR_OP_ATTENTION, "attention", QKV, ATTENDED)->attention =
         (mr_attention_op){.n_heads = TOY_HEADS,
@@ -55,10 +55,10 @@ static void add_layer(toy_program *toy, int32_t layer)
                           .window = window,
                           .group = layer,
                           .cache = {MR_F32, TOY_BLOCK_SIZE, TOY_PAGE_BYTES, .layer_offset = 0}};
-    add_linear(toy, "out", ATTENDED, STREAM, MR_OUTPUT_ADD, (int32_t[MR_MAX_PARTS]){TOY_WIDTH});
-    add_linear(toy, "gate_up", STREAM, GATED, MR_OUTPUT_GATED,
+    add_linear(toy, "out", ATTENDED, STREAM, MR_EPILOGUE_ADD, (int32_t[MR_MAX_PARTS]){TOY_WIDTH});
+    add_linear(toy, "gate_up", STREAM, GATED, MR_EPILOGUE_GLU,
                (int32_t[MR_MAX_PARTS]){HIDDEN, HIDDEN});
-    add_linear(toy, "down", GATED, STREAM, MR_OUTPUT_ADD, (int32_t[MR_MAX_PARTS]){TOY_WIDTH});
+    add_linear(toy, "down", GATED, STREAM, MR_EPILOGUE_ADD, (int32_t[MR_MAX_PARTS]){TOY_WIDTH});
 }
 
 void build_toy_program(toy_program *toy)

@@ -72,7 +72,7 @@ void *narrowed(trial *t, const float *values, size_t count, mr_float_type type);
 float *widened(trial *t, const void *values, size_t count, mr_float_type type);
 
 mr_prepared *prepare_op(side *s, const mr_op *op, const mr_limits *limits);
-mr_sampler *prepare_sampler(side *s, int32_t vocabulary, int32_t max_draws);
+mr_sampler *prepare_sampler(side *s, int32_t vocabulary, int32_t max_samples);
 
 /* Device memory between guards of poison. It holds `data`, or poison if that is NULL. */
 void *put(side *s, const void *data, size_t size);

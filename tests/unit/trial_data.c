@@ -90,10 +90,10 @@ mr_prepared *prepare_op(side *s, const mr_op *op, const mr_limits *limits)
     return h->prepared;
 }
 
-mr_sampler *prepare_sampler(side *s, int32_t vocabulary, int32_t max_draws)
+mr_sampler *prepare_sampler(side *s, int32_t vocabulary, int32_t max_samples)
 {
     holding *h = hold(s);
-    s->device->backend->prepare_sampler(&h->sampler, s->device, vocabulary, max_draws,
+    s->device->backend->prepare_sampler(&h->sampler, s->device, vocabulary, max_samples,
                                         first_refusal(s));
     return h->sampler;
 }

@@ -64,7 +64,7 @@ static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands
 {
     watched_device *self = watcher(device);
     if (self->runs_fail) return mr_fail(err, MR_ERR_DEVICE, "a kernel failed");
-    notes *noted = (notes *)self->recording;
+    notes *noted = (notes *)self->graph;
     if (!noted) {
         self->n_runs++;
         return self->cpu->run(device, prepared, operands, batch, err);
@@ -74,26 +74,26 @@ static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands
     return MR_OK;
 }
 
-static mr_status begin_recording(mr_device *device, mr_error *err)
+static mr_status begin_capture(mr_device *device, mr_error *err)
 {
-    assert_null(watcher(device)->recording);
-    watcher(device)->recording = mr_alloc(1, sizeof(notes));
-    return watcher(device)->recording ? MR_OK : mr_fail_memory(err);
+    assert_null(watcher(device)->graph);
+    watcher(device)->graph = mr_alloc(1, sizeof(notes));
+    return watcher(device)->graph ? MR_OK : mr_fail_memory(err);
 }
 
-static mr_status end_recording(mr_recording **out, mr_device *device, mr_error *err)
+static mr_status end_capture(mr_graph **out, mr_device *device, mr_error *err)
 {
     (void)err;
-    *out = watcher(device)->recording;
-    watcher(device)->recording = NULL;
-    watcher(device)->n_recordings++;
+    *out = watcher(device)->graph;
+    watcher(device)->graph = NULL;
+    watcher(device)->n_graphs++;
     return MR_OK;
 }
 
-static mr_status replay(mr_device *device, mr_recording *recording, mr_error *err)
+static mr_status replay(mr_device *device, mr_graph *graph, mr_error *err)
 {
     watched_device *self = watcher(device);
-    const notes *noted = (notes *)recording;
+    const notes *noted = (notes *)graph;
     self->n_replays++;
     self->replayed_sequences = noted->runs[0].batch.n_sequences;
     for (const noted_run *r = noted->runs; r < noted->runs + noted->n_runs; r++)
@@ -101,10 +101,10 @@ static mr_status replay(mr_device *device, mr_recording *recording, mr_error *er
     return MR_OK;
 }
 
-static void free_recording(mr_device *device, mr_recording *recording)
+static void free_graph(mr_device *device, mr_graph *graph)
 {
-    watcher(device)->n_recordings--;
-    mr_free(recording);
+    watcher(device)->n_graphs--;
+    mr_free(graph);
 }
 
 void open_watched_device(watched_device *watched, bool records)
@@ -123,8 +123,8 @@ void open_watched_device(watched_device *watched, bool records)
     watched->table.run = run;
     if (!records) return;
     watched->device->is_gpu = true;
-    watched->table.begin_recording = begin_recording;
-    watched->table.end_recording = end_recording;
+    watched->table.begin_capture = begin_capture;
+    watched->table.end_capture = end_capture;
     watched->table.replay = replay;
-    watched->table.free_recording = free_recording;
+    watched->table.free_graph = free_graph;
 }

@@ -8,14 +8,14 @@ typedef struct watched_device {
     mr_backend table; /* first, so that device->backend leads here */
     const mr_backend *cpu;
     mr_device *device;
-    mr_recording *recording; /* being made */
+    mr_graph *graph; /* being made */
 
     /* Settings, where 0 leaves things alone. */
     size_t available;   /* what memory_use() reports */
     size_t region_room; /* bytes that a region can grow to */
     bool runs_fail;
 
-    int n_prepared, n_runs, n_recordings, n_replays, n_copies;
+    int n_prepared, n_runs, n_graphs, n_replays, n_copies;
     int32_t replayed_sequences;
     size_t copied_bytes; /* by the last copy_in() */
 } watched_device;

@@ -93,7 +93,7 @@ static void find_turns(float *turns, const mr_rope *rope, int32_t position)
     }
 }
 
-static void norm_and_turn(float *head, const mr_op *op, const mr_norm *norm, const float *turns)
+static void norm_and_turn(float *head, const mr_op *op, const mr_rmsnorm *norm, const float *turns)
 {
     mr_apply_norm(head, op->attention.head_size, norm);
     for (int32_t j = 0, half = op->attention.rope.width / 2; j < half; j++) {
@@ -180,14 +180,14 @@ static void attend_to_tile(const attention_job *job, const query_run *run, int32
 {
     const mr_attention_op *op = &job->op->attention;
     job->cpu->kernels->multiply(
-        &(mr_cpu_product){.y = run->scores,
-                          .y_stride = TILE_POSITIONS,
-                          .w = run->keys,
-                          .type = MR_F32,
-                          .x = query_of(job, run->first_head + head, run->first_token),
-                          .n_tokens = run->n_tokens,
-                          .n_rows = end - first,
-                          .n_columns = op->head_size});
+        &(mr_cpu_gemm){.y = run->scores,
+                       .y_stride = TILE_POSITIONS,
+                       .w = run->keys,
+                       .type = MR_F32,
+                       .x = query_of(job, run->first_head + head, run->first_token),
+                       .n_tokens = run->n_tokens,
+                       .n_rows = end - first,
+                       .n_columns = op->head_size});
     for (int32_t t = 0; t < run->n_tokens; t++) {
         int32_t position = run->first_position + t;
         int32_t from = MR_MAX(mr_window_start(position, op->window), first) - first;

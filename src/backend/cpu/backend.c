@@ -56,9 +56,9 @@ static int32_t find_weights(weight_field fields[MOST_WEIGHT_FIELDS], mr_op *op)
     if (op->kind == MR_OP_EMBED) fields[n++] = (weight_field){&op->embed.table, 1};
     for (int32_t p = 0; op->kind == MR_OP_LINEAR && p < op->linear.n_parts; p++)
         fields[n++] = (weight_field){&op->linear.parts[p], 1};
-    if (op->kind != MR_OP_EXPERTS) return n;
+    if (op->kind != MR_OP_MOE) return n;
 
-    mr_experts_op *experts = &op->experts;
+    mr_moe_op *experts = &op->moe;
     if (experts->n_routed) fields[n++] = (weight_field){&experts->router, 1};
     if (experts->shared_router) fields[n++] = (weight_field){&experts->shared_router, 1};
     fields[n++] = (weight_field){&experts->gates, mr_count_experts(experts)};
@@ -74,7 +74,7 @@ static mr_cpu_scratch_size scratch_for(const mr_op *op, const mr_limits *limits)
     if (op->kind == MR_OP_ROWS) return mr_cpu_rows_scratch(op);
     if (op->kind == MR_OP_MERGE) return mr_cpu_merge_scratch(op);
     if (op->kind == MR_OP_DELTA) return mr_cpu_delta_scratch(op);
-    if (op->kind == MR_OP_EXPERTS) return mr_cpu_experts_scratch(op, limits);
+    if (op->kind == MR_OP_MOE) return mr_cpu_moe_scratch(op, limits);
     return mr_cpu_attention_scratch(op, limits);
 }
 
@@ -127,7 +127,7 @@ static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands
     case MR_OP_LINEAR: mr_cpu_linear(mr_as_cpu(device), op, operands, batch); break;
     case MR_OP_ROWS: mr_cpu_rows(mr_as_cpu(device), op, operands, batch); break;
     case MR_OP_MERGE: mr_cpu_merge(mr_as_cpu(device), op, operands, batch); break;
-    case MR_OP_EXPERTS: mr_cpu_experts(mr_as_cpu(device), op, operands, batch); break;
+    case MR_OP_MOE: mr_cpu_moe(mr_as_cpu(device), op, operands, batch); break;
     case MR_OP_ATTENTION: mr_cpu_attention(mr_as_cpu(device), op, operands, batch); break;
     case MR_OP_DELTA: mr_cpu_delta(mr_as_cpu(device), op, operands, batch); break;
     }
@@ -163,13 +163,13 @@ static void read_block(void *context, size_t index, int worker)
     (void)worker;
     const sweep *job = context;
     float y[SWEEP_ROWS];
-    job->kernels->multiply(&(mr_cpu_product){.y = y,
-                                             .w = job->values + index * SWEEP_BLOCK,
-                                             .type = MR_F32,
-                                             .x = job->values,
-                                             .n_tokens = 1,
-                                             .n_rows = SWEEP_ROWS,
-                                             .n_columns = SWEEP_COLUMNS});
+    job->kernels->multiply(&(mr_cpu_gemm){.y = y,
+                                          .w = job->values + index * SWEEP_BLOCK,
+                                          .type = MR_F32,
+                                          .x = job->values,
+                                          .n_tokens = 1,
+                                          .n_rows = SWEEP_ROWS,
+                                          .n_columns = SWEEP_COLUMNS});
 }
 
 static mr_status measure_bandwidth(double *bytes_per_second, mr_device *device, mr_error *err)

@@ -67,10 +67,10 @@ mr_cpu_scratch_size mr_cpu_attention_scratch(const mr_op *op, const mr_limits *l
 mr_cpu_scratch_size mr_cpu_rows_scratch(const mr_op *op);
 mr_cpu_scratch_size mr_cpu_merge_scratch(const mr_op *op);
 mr_cpu_scratch_size mr_cpu_delta_scratch(const mr_op *op);
-mr_cpu_scratch_size mr_cpu_experts_scratch(const mr_op *op, const mr_limits *limits);
+mr_cpu_scratch_size mr_cpu_moe_scratch(const mr_op *op, const mr_limits *limits);
 
 /* For any linear operator in which so many parts quantise or permute their inputs. */
-mr_cpu_scratch_size mr_cpu_product_scratch(size_t n_tokens, size_t width, size_t n_own_copies);
+mr_cpu_scratch_size mr_cpu_gemm_scratch(size_t n_tokens, size_t width, size_t n_own_copies);
 
 void mr_cpu_embed(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
 void mr_cpu_linear(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
@@ -80,8 +80,7 @@ void mr_cpu_attention(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
 void mr_cpu_rows(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
 void mr_cpu_merge(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
 void mr_cpu_delta(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
-void mr_cpu_experts(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
-                    const mr_batch *batch);
+void mr_cpu_moe(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
 
 /* The q * s of a token whose codes and scales mr_cpu_rows() wrote. */
 void mr_cpu_read_quantized_row(float *x, const mr_operands *operands, size_t token, int32_t width,
@@ -90,8 +89,9 @@ void mr_cpu_read_quantized_row(float *x, const mr_operands *operands, size_t tok
 /* ---- sampler.c: entries of mr_backend -------------------------------------------------------- */
 
 mr_status mr_cpu_prepare_sampler(mr_sampler **out, mr_device *device, int32_t vocabulary,
-                                 int32_t max_draws, mr_error *err);
+                                 int32_t max_samples, mr_error *err);
 mr_status mr_cpu_sample(mr_device *device, mr_sampler *sampler, const float *logits, int32_t *slots,
-                        const mr_draw *draws, int32_t n_draws, mr_error *err);
-mr_status mr_cpu_collect(mr_drawn *drawn, mr_device *device, mr_sampler *sampler, mr_error *err);
+                        const mr_sample *samples, int32_t n_samples, mr_error *err);
+mr_status mr_cpu_collect(mr_sample_result *drawn, mr_device *device, mr_sampler *sampler,
+                         mr_error *err);
 void mr_cpu_free_sampler(mr_device *device, mr_sampler *sampler);

@@ -61,7 +61,7 @@ static void convolve(float *y, float *x, const delta_job *job, const delta_run *
         read_input(x, job, run, position - (taps - 1) + tap, channel, count);
         for (int32_t c = 0; c < count; c++) y[c] += weights[c * taps + tap] * x[c];
     }
-    for (int32_t c = 0; c < count; c++) y[c] = mr_apply_gate(MR_GATE_SILU, y[c], 1);
+    for (int32_t c = 0; c < count; c++) y[c] = mr_apply_glu(MR_GLU_SILU, y[c], 1);
 }
 
 static void scale_to_length(float *x, int32_t count, float length)
@@ -104,7 +104,7 @@ static void take_token(float *state, const delta_job *job, const delta_run *run,
 
     mr_apply_norm(y, width, &op->norm);
     read_input(x, job, run, position, op->z_column + head * width, width);
-    for (int32_t c = 0; c < width; c++) y[c] = mr_apply_gate(MR_GATE_SILU, x[c], y[c]);
+    for (int32_t c = 0; c < width; c++) y[c] = mr_apply_glu(MR_GLU_SILU, x[c], y[c]);
     mr_write_values(job->operands->output, &job->op->output,
                     run->first_token + position - run->start, (size_t)head * width, y, width);
 }

@@ -55,7 +55,7 @@ static mr_weight expert_weight(mr_cpu *cpu, const mr_weight *held, int32_t exper
 /* Takes the first n_tokens rows of job->x through an expert. */
 static void run_expert(const experts_job *job, float *y, int32_t expert, int32_t n_tokens)
 {
-    const mr_experts_op *op = &job->op->experts;
+    const mr_moe_op *op = &job->op->moe;
     mr_weight gate = expert_weight(job->cpu, op->gates, expert, &op->input);
     mr_weight up = expert_weight(job->cpu, op->ups, expert, &op->input);
     mr_weight down = expert_weight(job->cpu, op->downs, expert, &op->hidden_input);
@@ -63,8 +63,8 @@ static void run_expert(const experts_job *job, float *y, int32_t expert, int32_t
                           .n_parts = 2,
                           .norm = op->norm,
                           .quantize_input = true,
-                          .step = MR_OUTPUT_GATED,
-                          .gate = op->gate};
+                          .epilogue = MR_EPILOGUE_GLU,
+                          .glu = op->glu};
     mr_linear_op second = {.parts = {&down}, .n_parts = 1, .quantize_input = true};
     if (op->gate_up_bias) first.bias = op->gate_up_bias + (size_t)expert * 2 * gate.rows;
     if (op->down_bias) second.bias = op->down_bias + (size_t)expert * down.rows;
@@ -77,7 +77,7 @@ static void run_expert(const experts_job *job, float *y, int32_t expert, int32_t
 
 static void gather(const experts_job *job, int32_t row, int32_t token)
 {
-    size_t width = job->op->experts.gates->columns;
+    size_t width = job->op->moe.gates->columns;
     mr_read_values(job->x + row * width, job->operands->input, &job->op->input,
                    job->first_token + token, 0, width);
 }
@@ -86,7 +86,7 @@ static void gather(const experts_job *job, int32_t row, int32_t token)
 
 static void score_experts(const experts_job *job)
 {
-    const mr_experts_op *op = &job->op->experts;
+    const mr_moe_op *op = &job->op->moe;
     mr_linear_op routers = {.norm = op->router_norm};
     if (op->n_routed) routers.parts[routers.n_parts++] = op->router;
     if (op->shared_router) routers.parts[routers.n_parts++] = op->shared_router;
@@ -108,16 +108,16 @@ static int32_t best_remaining(const float *scores, int32_t n_routed, const choic
     return best;
 }
 
-static void choose_routed(choice *choices, float *scores, const mr_experts_op *op)
+static void choose_routed(choice *choices, float *scores, const mr_moe_op *op)
 {
     for (int32_t e = 0; op->router_bias && e < op->n_routed; e++) scores[e] += op->router_bias[e];
-    for (int32_t k = 0; k < op->n_chosen; k++)
+    for (int32_t k = 0; k < op->top_k; k++)
         choices[k].expert = best_remaining(scores, op->n_routed, choices, k);
 
     float largest = scores[choices[0].expert], total = 0;
-    for (int32_t i = 0; i < (op->renormalize ? op->n_chosen : op->n_routed); i++)
+    for (int32_t i = 0; i < (op->renormalize ? op->top_k : op->n_routed); i++)
         total += expf(scores[op->renormalize ? choices[i].expert : i] - largest);
-    for (int32_t k = 0; k < op->n_chosen; k++) {
+    for (int32_t k = 0; k < op->top_k; k++) {
         int32_t e = choices[k].expert;
         choices[k].weight = expf(scores[e] - largest) / total * (op->factors ? op->factors[e] : 1);
     }
@@ -127,12 +127,12 @@ static void choose(void *context, size_t token, int worker)
 {
     (void)worker;
     const experts_job *job = context;
-    const mr_experts_op *op = &job->op->experts;
+    const mr_moe_op *op = &job->op->moe;
     float *scores = job->scores + token * job->n_experts;
     choice *choices = job->choices + token * job->n_choices;
     if (op->n_routed) choose_routed(choices, scores, op);
     if (op->shared_router)
-        choices[op->n_chosen] =
+        choices[op->top_k] =
             (choice){.expert = op->n_routed, .weight = mr_sigmoid(scores[op->n_routed])};
 }
 
@@ -165,7 +165,7 @@ static void add_up(void *context, size_t token, int worker)
         const float *result = job->results + chosen->row * width;
         for (size_t c = 0; c < width; c++) sum[c] += chosen->weight * result[c];
     }
-    if (job->op->experts.step == MR_OUTPUT_ADD) {
+    if (job->op->moe.epilogue == MR_EPILOGUE_ADD) {
         mr_read_values(before, job->operands->output, output, row, 0, width);
         for (size_t c = 0; c < width; c++) sum[c] += before[c];
     }
@@ -177,9 +177,8 @@ static void add_up(void *context, size_t token, int worker)
 /* What any of the linear operators needs; our own arrays come after it. */
 static mr_cpu_scratch_size linear_scratch(const mr_op *op, int32_t n_tokens)
 {
-    const mr_experts_op *experts = &op->experts;
-    return mr_cpu_product_scratch(n_tokens, MR_MAX(experts->gates->columns, experts->gates->rows),
-                                  2);
+    const mr_moe_op *experts = &op->moe;
+    return mr_cpu_gemm_scratch(n_tokens, MR_MAX(experts->gates->columns, experts->gates->rows), 2);
 }
 
 /* Where the arrays of experts_job start in the shared scratch, in floats. */
@@ -189,7 +188,7 @@ typedef struct scratch_plan {
 
 static scratch_plan plan_scratch(const mr_op *op, int32_t n_tokens)
 {
-    const mr_experts_op *experts = &op->experts;
+    const mr_moe_op *experts = &op->moe;
     size_t n = n_tokens, n_choices = n * mr_experts_per_token(experts);
     scratch_plan plan = {.results = linear_scratch(op, n_tokens).shared};
     plan.x = plan.results + n_choices * op->output.width;
@@ -200,7 +199,7 @@ static scratch_plan plan_scratch(const mr_op *op, int32_t n_tokens)
     return plan;
 }
 
-mr_cpu_scratch_size mr_cpu_experts_scratch(const mr_op *op, const mr_limits *limits)
+mr_cpu_scratch_size mr_cpu_moe_scratch(const mr_op *op, const mr_limits *limits)
 {
     int32_t n_tokens = MR_MIN(limits->tokens, SLAB_TOKENS);
     size_t for_products = linear_scratch(op, n_tokens).per_worker;
@@ -208,15 +207,14 @@ mr_cpu_scratch_size mr_cpu_experts_scratch(const mr_op *op, const mr_limits *lim
                                  .per_worker = MR_MAX(for_products, 2 * (size_t)op->output.width)};
 }
 
-void mr_cpu_experts(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
-                    const mr_batch *batch)
+void mr_cpu_moe(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch)
 {
     scratch_plan plan = plan_scratch(op, MR_MIN(batch->n_tokens, SLAB_TOKENS));
     experts_job job = {.cpu = cpu,
                        .op = op,
                        .operands = operands,
-                       .n_experts = mr_count_experts(&op->experts),
-                       .n_choices = mr_experts_per_token(&op->experts),
+                       .n_experts = mr_count_experts(&op->moe),
+                       .n_choices = mr_experts_per_token(&op->moe),
                        .scores = cpu->scratch + plan.scores,
                        .choices = (choice *)(cpu->scratch + plan.choices),
                        .x = cpu->scratch + plan.x,

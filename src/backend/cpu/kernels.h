@@ -5,18 +5,18 @@
 #include "checkpoint/weight.h"
 
 /* y[t][r] = the sum over c of w[r][c] * x[t][c]. The rows of w and of x have no gaps. */
-typedef struct mr_cpu_product {
+typedef struct mr_cpu_gemm {
     float *y;
     size_t y_stride;
     const void *w;      /* perhaps unaligned */
     mr_float_type type; /* of w: f32, bf16 or f16 */
     const float *x;
     int32_t n_tokens, n_rows, n_columns;
-} mr_cpu_product;
+} mr_cpu_gemm;
 
 typedef struct mr_cpu_kernels {
     const char *name;
-    void (*multiply)(const mr_cpu_product *product);
+    void (*multiply)(const mr_cpu_gemm *product);
     /* As mr_weight_read_row(), but in the order of the stored columns. */
     void (*read_stored_row)(float *values, const mr_weight *weight, int32_t row);
     /* Sets `*largest` to the largest of itself and the values, replaces each value v with

@@ -79,14 +79,14 @@ static void multiply_part(float *y, float *expanded, const linear_job *job, int3
     const mr_cpu_kernels *kernels = job->cpu->kernels;
     const mr_weight *weight = job->op->linear.parts[part];
     size_t width = job->n_columns;
-    mr_cpu_product product = {.y = y,
-                              .y_stride = TILE_ROWS,
-                              .w = expanded,
-                              .type = MR_F32,
-                              .x = job->part_x[part] + at.first_token * width,
-                              .n_tokens = at.n_tokens,
-                              .n_rows = at.n_rows,
-                              .n_columns = job->n_columns};
+    mr_cpu_gemm product = {.y = y,
+                           .y_stride = TILE_ROWS,
+                           .w = expanded,
+                           .type = MR_F32,
+                           .x = job->part_x[part] + at.first_token * width,
+                           .n_tokens = at.n_tokens,
+                           .n_rows = at.n_rows,
+                           .n_columns = job->n_columns};
     if (is_plain(weight)) {
         product.w =
             (const char *)weight->elements.data + at.first_row * mr_weight_row_bytes(weight);
@@ -133,7 +133,7 @@ static void compute_tile(void *context, size_t index, int worker)
 
     tile_scratch *scratch = (tile_scratch *)mr_cpu_worker_scratch(job->cpu, worker);
     multiply(scratch->y, scratch->rows, job, at);
-    if (linear->step == MR_OUTPUT_GATED) {
+    if (linear->epilogue == MR_EPILOGUE_GLU) {
         tile second = at;
         second.first_row += job->n_outputs;
         multiply(scratch->up, scratch->rows, job, second);
@@ -142,10 +142,10 @@ static void compute_tile(void *context, size_t index, int worker)
     for (int32_t t = 0; t < at.n_tokens; t++) {
         float *y = scratch->y[t];
         size_t token = at.first_token + t;
-        if (linear->step == MR_OUTPUT_GATED) {
+        if (linear->epilogue == MR_EPILOGUE_GLU) {
             for (int32_t r = 0; r < at.n_rows; r++)
-                y[r] = mr_apply_gate(linear->gate, y[r], scratch->up[t][r]);
-        } else if (linear->step == MR_OUTPUT_ADD) {
+                y[r] = mr_apply_glu(linear->glu, y[r], scratch->up[t][r]);
+        } else if (linear->epilogue == MR_EPILOGUE_ADD) {
             float before[TILE_ROWS];
             mr_read_values(before, job->operands->output, &job->op->output, token, at.first_row,
                            at.n_rows);
@@ -157,7 +157,7 @@ static void compute_tile(void *context, size_t index, int worker)
     }
 }
 
-mr_cpu_scratch_size mr_cpu_product_scratch(size_t n_tokens, size_t width, size_t n_own_copies)
+mr_cpu_scratch_size mr_cpu_gemm_scratch(size_t n_tokens, size_t width, size_t n_own_copies)
 {
     return (mr_cpu_scratch_size){.shared = (1 + n_own_copies) * n_tokens * width,
                                  .per_worker =
@@ -169,8 +169,8 @@ mr_cpu_scratch_size mr_cpu_linear_scratch(const mr_op *op, const mr_limits *limi
     const mr_linear_op *linear = &op->linear;
     size_t n_copies = 0;
     for (int32_t p = 0; p < linear->n_parts; p++) n_copies += needs_own_x(linear, linear->parts[p]);
-    return mr_cpu_product_scratch(linear->logit_rows ? limits->logit_rows : limits->tokens,
-                                  linear->parts[0]->columns, n_copies);
+    return mr_cpu_gemm_scratch(linear->logit_rows ? limits->logit_rows : limits->tokens,
+                               linear->parts[0]->columns, n_copies);
 }
 
 void mr_cpu_linear(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch)
@@ -188,7 +188,7 @@ void mr_cpu_linear(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, co
         job.part_x[p] = needs_own_x(linear, linear->parts[p]) ? job.x + n_copies++ * x_size : job.x;
         job.n_outputs += linear->parts[p]->rows;
     }
-    if (linear->step == MR_OUTPUT_GATED) job.n_outputs /= 2;
+    if (linear->epilogue == MR_EPILOGUE_GLU) job.n_outputs /= 2;
 
     size_t n_tiles =
         (size_t)MR_DIVIDE_UP(job.n_tokens, TILE_TOKENS) * MR_DIVIDE_UP(job.n_outputs, TILE_ROWS);

@@ -10,7 +10,7 @@ static float dot(const char *w, mr_float_type type, const float *x, int32_t coun
     return sum;
 }
 
-static void multiply(const mr_cpu_product *p)
+static void multiply(const mr_cpu_gemm *p)
 {
     size_t width = p->n_columns, row_bytes = width * mr_float_size(p->type);
     for (int32_t t = 0; t < p->n_tokens; t++)

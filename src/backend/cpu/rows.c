@@ -65,7 +65,7 @@ static void compute_row(void *context, size_t token, int worker)
     mr_apply_norm(x, width, &op->rows.norm);
     if (op->rows.gated) {
         mr_read_values(other, job->operands->up, &op->input, token, 0, width);
-        for (int32_t c = 0; c < width; c++) x[c] = mr_apply_gate(op->rows.gate, x[c], other[c]);
+        for (int32_t c = 0; c < width; c++) x[c] = mr_apply_glu(op->rows.glu, x[c], other[c]);
     }
     mr_round_values(x, width, op->activation_type);
     if (op->rows.quantizer.scheme == MR_INPUT_16BIT)

@@ -7,12 +7,12 @@
 
 typedef struct cpu_sampler {
     mr_cpu *cpu;
-    int32_t vocabulary, max_draws;
+    int32_t vocabulary, max_samples;
     /* The last call's. */
     const float *logits;
-    const mr_draw *draws;
-    int32_t n_draws;
-    mr_drawn drawn[];
+    const mr_sample *samples;
+    int32_t n_samples;
+    mr_sample_result drawn[];
 } cpu_sampler;
 
 /* The tokens still in the running, in order of id. */
@@ -52,7 +52,8 @@ static void find_top(mr_token_value *top, int32_t n_top, const float *logits, in
     }
 }
 
-static void report_logprobs(mr_drawn *drawn, const float *logits, int32_t count, int32_t n_top)
+static void report_logprobs(mr_sample_result *drawn, const float *logits, int32_t count,
+                            int32_t n_top)
 {
     float largest = logits[find_largest(logits, count)];
     double total = 0;
@@ -97,7 +98,7 @@ static float find_threshold(const candidates *left, double target)
     return settled < mr_f32_bits(INFINITY) ? -mr_f32_from_bits(settled) : -INFINITY;
 }
 
-static void apply_filters(candidates *left, const mr_draw *draw)
+static void apply_filters(candidates *left, const mr_sample *draw)
 {
     if (draw->top_k > 0 && draw->top_k < left->count) {
         for (int32_t i = 0; i < left->count; i++) left->weights[i] = 1;
@@ -116,13 +117,13 @@ static void apply_filters(candidates *left, const mr_draw *draw)
 
 /* ---- Drawing --------------------------------------------------------------------------------- */
 
-static void edit_and_mask(float *logits, int32_t count, const mr_draw *draw)
+static void edit_and_mask(float *logits, int32_t count, const mr_sample *draw)
 {
-    for (int32_t i = 0; i < draw->n_edits; i++) {
-        const mr_logit_edit *edit = &draw->edits[i];
-        float logit = logits[edit->token];
-        logit = logit > 0 ? logit / edit->divisor : logit * edit->divisor;
-        logits[edit->token] = logit + edit->addend;
+    for (int32_t i = 0; i < draw->n_adjustments; i++) {
+        const mr_logit_adjustment *adjustment = &draw->adjustments[i];
+        float logit = logits[adjustment->token];
+        logit = logit > 0 ? logit / adjustment->divisor : logit * adjustment->divisor;
+        logits[adjustment->token] = logit + adjustment->addend;
     }
     for (int32_t token = 0; draw->mask && token < count; token++)
         if (!(draw->mask[token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
@@ -130,7 +131,7 @@ static void edit_and_mask(float *logits, int32_t count, const mr_draw *draw)
 
 static int32_t race(const candidates *left, uint64_t noise)
 {
-    int32_t winner = MR_DRAW_NO_CANDIDATE;
+    int32_t winner = MR_SAMPLE_NO_CANDIDATE;
     float best = -INFINITY;
     for (int32_t i = 0; i < left->count; i++) {
         if (left->z[i] + LARGEST_GUMBEL < best) continue;
@@ -142,19 +143,19 @@ static int32_t race(const candidates *left, uint64_t noise)
     return winner;
 }
 
-static int32_t choose(const float *logits, int32_t count, const mr_draw *draw, float *scratch)
+static int32_t choose(const float *logits, int32_t count, const mr_sample *draw, float *scratch)
 {
-    float *edited = memcpy(scratch, logits, count * sizeof *logits);
-    edit_and_mask(edited, count, draw);
-    int32_t best = find_largest(edited, count);
-    if (best < 0) return MR_DRAW_NO_CANDIDATE;
-    if (draw->temperature == 0 || edited[best] == INFINITY) return best;
+    float *adjusted = memcpy(scratch, logits, count * sizeof *logits);
+    edit_and_mask(adjusted, count, draw);
+    int32_t best = find_largest(adjusted, count);
+    if (best < 0) return MR_SAMPLE_NO_CANDIDATE;
+    if (draw->temperature == 0 || adjusted[best] == INFINITY) return best;
 
     candidates left = {
-        .z = edited, .weights = scratch + count, .tokens = (int32_t *)(scratch + 2 * count)};
-    float largest = edited[best];
+        .z = adjusted, .weights = scratch + count, .tokens = (int32_t *)(scratch + 2 * count)};
+    float largest = adjusted[best];
     for (int32_t token = 0; token < count; token++) {
-        float z = (edited[token] - largest) / draw->temperature;
+        float z = (adjusted[token] - largest) / draw->temperature;
         left.tokens[left.count] = token;
         left.z[left.count] = z;
         left.count += z > -INFINITY;
@@ -166,17 +167,17 @@ static int32_t choose(const float *logits, int32_t count, const mr_draw *draw, f
 static void draw_one(void *context, size_t index, int worker)
 {
     cpu_sampler *self = context;
-    const mr_draw *draw = &self->draws[index];
+    const mr_sample *draw = &self->samples[index];
     int32_t count = self->vocabulary;
     const float *logits = self->logits + (size_t)draw->row * count;
-    mr_drawn *drawn = &self->drawn[index];
-    *drawn = (mr_drawn){.token = draw->forced};
+    mr_sample_result *drawn = &self->drawn[index];
+    *drawn = (mr_sample_result){.token = draw->forced};
     if (!is_sound(logits, count))
-        drawn->token = MR_DRAW_NOT_FINITE;
+        drawn->token = MR_SAMPLE_NOT_FINITE;
     else if (draw->forced < 0)
         drawn->token = choose(logits, count, draw, mr_cpu_worker_scratch(self->cpu, worker));
     else if (find_largest(logits, count) < 0)
-        drawn->token = MR_DRAW_NO_CANDIDATE;
+        drawn->token = MR_SAMPLE_NO_CANDIDATE;
     if (drawn->token >= 0 && (draw->logprobs || draw->n_top))
         report_logprobs(drawn, logits, count, draw->n_top);
 }
@@ -184,40 +185,41 @@ static void draw_one(void *context, size_t index, int worker)
 /* ---- The back end's entries ------------------------------------------------------------------ */
 
 mr_status mr_cpu_prepare_sampler(mr_sampler **out, mr_device *device, int32_t vocabulary,
-                                 int32_t max_draws, mr_error *err)
+                                 int32_t max_samples, mr_error *err)
 {
     *out = NULL;
     mr_cpu *cpu = mr_as_cpu(device);
     mr_cpu_scratch_size size = {.per_worker = 3 * (size_t)vocabulary}; /* for candidates */
     MR_TRY(mr_cpu_need_scratch(cpu, size, err));
-    cpu_sampler *self = mr_alloc(1, sizeof *self + max_draws * sizeof *self->drawn);
+    cpu_sampler *self = mr_alloc(1, sizeof *self + max_samples * sizeof *self->drawn);
     if (!self) return mr_fail_memory(err);
-    *self = (cpu_sampler){.cpu = cpu, .vocabulary = vocabulary, .max_draws = max_draws};
+    *self = (cpu_sampler){.cpu = cpu, .vocabulary = vocabulary, .max_samples = max_samples};
     *out = (mr_sampler *)self;
     return MR_OK;
 }
 
 mr_status mr_cpu_sample(mr_device *device, mr_sampler *sampler, const float *logits, int32_t *slots,
-                        const mr_draw *draws, int32_t n_draws, mr_error *err)
+                        const mr_sample *samples, int32_t n_samples, mr_error *err)
 {
     cpu_sampler *self = (cpu_sampler *)sampler;
-    if (n_draws > self->max_draws)
+    if (n_samples > self->max_samples)
         return mr_fail(err, MR_ERR_ARGUMENT, "%d draws exceed the %d that were prepared for",
-                       n_draws, self->max_draws);
+                       n_samples, self->max_samples);
     self->logits = logits;
-    self->draws = draws;
-    self->n_draws = n_draws;
-    mr_pool_run(mr_as_cpu(device)->pool, n_draws, draw_one, self);
-    for (int32_t i = 0; i < n_draws; i++)
-        if (draws[i].slot >= 0) slots[draws[i].slot] = MR_MAX(self->drawn[i].token, 0);
+    self->samples = samples;
+    self->n_samples = n_samples;
+    mr_pool_run(mr_as_cpu(device)->pool, n_samples, draw_one, self);
+    for (int32_t i = 0; i < n_samples; i++)
+        if (samples[i].slot >= 0) slots[samples[i].slot] = MR_MAX(self->drawn[i].token, 0);
     return MR_OK;
 }
 
-mr_status mr_cpu_collect(mr_drawn *drawn, mr_device *device, mr_sampler *sampler, mr_error *err)
+mr_status mr_cpu_collect(mr_sample_result *drawn, mr_device *device, mr_sampler *sampler,
+                         mr_error *err)
 {
     (void)device, (void)err;
     const cpu_sampler *self = (cpu_sampler *)sampler;
-    for (int32_t i = 0; i < self->n_draws; i++) drawn[i] = self->drawn[i];
+    for (int32_t i = 0; i < self->n_samples; i++) drawn[i] = self->drawn[i];
     return MR_OK;
 }
 

@@ -100,7 +100,7 @@ INLINE floats decode_few(const uint8_t *bytes, mr_code code, const float table[1
 
 /* BLOCK_ROWS rows by n_tokens tokens. Every sum has a vector to itself and takes the columns in one
  * order, whatever the shape of its block: that is why batching changes no bit. */
-INLINE void multiply_block(const mr_cpu_product *p, mr_code code, int32_t row, int32_t token,
+INLINE void multiply_block(const mr_cpu_gemm *p, mr_code code, int32_t row, int32_t token,
                            int n_tokens)
 {
     size_t width = p->n_columns, whole = width - width % LANES, size = mr_code_bits(code) / 8;
@@ -147,7 +147,7 @@ INLINE void multiply_block(const mr_cpu_product *p, mr_code code, int32_t row, i
     }
 }
 
-INLINE void multiply_code(const mr_cpu_product *p, mr_code code)
+INLINE void multiply_code(const mr_cpu_gemm *p, mr_code code)
 {
     for (int32_t row = 0; row < p->n_rows; row += BLOCK_ROWS) {
         int32_t t = 0;
@@ -158,9 +158,9 @@ INLINE void multiply_code(const mr_cpu_product *p, mr_code code)
     }
 }
 
-TARGET static void multiply(const mr_cpu_product *product)
+TARGET static void multiply(const mr_cpu_gemm *product)
 {
-    const mr_cpu_product p = *product; /* a copy, which stores to y cannot touch */
+    const mr_cpu_gemm p = *product; /* a copy, which stores to y cannot touch */
     switch (p.type) {
     case MR_BF16: multiply_code(&p, MR_CODE_BF16); break;
     case MR_F16: multiply_code(&p, MR_CODE_F16); break;

@@ -1,6 +1,6 @@
 #include "backend/cpu/values.h"
 
-void mr_apply_norm(float *x, int32_t count, const mr_norm *norm)
+void mr_apply_norm(float *x, int32_t count, const mr_rmsnorm *norm)
 {
     if (!norm->weight) return;
     double squares = 0; /* one long f32 sum would be less exact than the GPU's tree of them */
@@ -15,10 +15,10 @@ static float clamp(float x, float least, float most)
     return x < least ? least : x > most ? most : x;
 }
 
-float mr_apply_gate(mr_gate gate, float x, float up)
+float mr_apply_glu(mr_glu glu, float x, float up)
 {
-    if (gate == MR_GATE_SILU) return x / (1 + expf(-x)) * up;
-    if (gate == MR_GATE_CLAMPED) {
+    if (glu == MR_GLU_SILU) return x / (1 + expf(-x)) * up;
+    if (glu == MR_GLU_CLAMPED) {
         float g = clamp(x, -INFINITY, 7);
         return g * mr_sigmoid(1.702f * g) * (clamp(up, -7, 7) + 1);
     }

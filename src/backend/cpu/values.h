@@ -20,8 +20,8 @@ static inline void mr_write_values(void *array, const mr_value *value, size_t ro
     mr_narrow((char *)array + offset, value->type, from, count);
 }
 
-void mr_apply_norm(float *x, int32_t count, const mr_norm *norm);
-float mr_apply_gate(mr_gate gate, float x, float up);
+void mr_apply_norm(float *x, int32_t count, const mr_rmsnorm *norm);
+float mr_apply_glu(mr_glu glu, float x, float up);
 
 /* x becomes cap * tanh(x / cap), unless the cap is 0. */
 void mr_apply_cap(float *x, int32_t count, float cap);

@@ -13,7 +13,7 @@ enum { MOST_SPLITS = 64, FEWEST_SPLITS = 4 };
 static size_t crowd(const mr_gpu *gpu)
 {
     bool forced = gpu->config.attention == MR_ATTENTION_SPLIT;
-    return forced ? SIZE_MAX : 8 * (size_t)gpu->card.multiprocessors;
+    return forced ? SIZE_MAX : 8 * (size_t)gpu->card.n_sms;
 }
 
 /* A step splits its contexts until every multiprocessor has a block. A large batch needs no splits
@@ -22,8 +22,7 @@ static mr_status decode(mr_gpu *gpu, const mr_attention *self, mr_attention_argu
                         int32_t n_sequences, mr_error *err)
 {
     const mr_device_config *config = &gpu->config;
-    int32_t blocks = self->plan->bundles * n_sequences,
-            filling = gpu->card.multiprocessors / blocks;
+    int32_t blocks = self->plan->bundles * n_sequences, filling = gpu->card.n_sms / blocks;
     a.filling = MR_MAX(1, MR_MIN(filling, MOST_SPLITS));
     a.least = self->plan->least;
     int32_t splits = config->attention == MR_ATTENTION_DIRECT || (size_t)blocks >= crowd(gpu)
@@ -36,8 +35,8 @@ static mr_status decode(mr_gpu *gpu, const mr_attention *self, mr_attention_argu
     /* Up to `blocks` blocks poll. While those are fewer than the SMs, one SM is always left for
      * the blocks that they wait for, in whatever order the card starts them. The count is that of a
      * MIG instance, but under MPS other processes may hold any of them. */
-    a.polls = blocks < gpu->card.multiprocessors && !gpu->card.under_mps;
-    a.mail = gpu->scratch[MR_SCRATCH_TICKETS].memory;
+    a.polls = blocks < gpu->card.n_sms && !gpu->card.under_mps;
+    a.mail = gpu->scratch[MR_SCRATCH_COUNTERS].memory;
     return mr_launch(gpu, self->plan->decode, (mr_grid){self->plan->bundles, n_sequences, splits},
                      &a, err);
 }
@@ -48,7 +47,7 @@ static mr_status write_cache(mr_gpu *gpu, const mr_attention *self, const mr_att
     enum { HEADS_AT_ONCE = 16 };
     const mr_attention_op *op = &self->op.attention;
     int32_t rounds = MR_DIVIDE_UP(op->n_heads + 2 * op->n_kv_heads, HEADS_AT_ONCE);
-    int32_t shares = n_tokens <= gpu->card.multiprocessors ? rounds : 1;
+    int32_t shares = n_tokens <= gpu->card.n_sms ? rounds : 1;
     return mr_launch(gpu, self->plan->write, (mr_grid){n_tokens, shares, 1}, a, err);
 }
 
@@ -59,7 +58,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     const mr_attention_op *op = &self->op.attention;
     mr_attention_arguments a = self->constants;
     a.queries = operands->input, a.keys = operands->keys, a.values = operands->values;
-    a.turned_queries = gpu->scratch[MR_SCRATCH_INPUT].memory;
+    a.rotated_queries = gpu->scratch[MR_SCRATCH_INPUT].memory;
     a.output = operands->output;
     a.in_step = operands->next_linear != NULL;
     a.cache = (unsigned char *)operands->cache + op->cache.layer_offset;
@@ -70,12 +69,12 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     /* Prefill goes first, since a sequence may decode from pages that another fills in this step.
      * Without a kernel for decoding, it takes the single tokens too. */
     int32_t n_decoded = self->plan->decode ? batch->n_single : 0;
-    a.written = batch->chained && !op->reads_only;
+    a.written = batch->verifies_drafts && !op->reads_only;
     a.first = a.written ? 0 : n_decoded;
     if (a.first < batch->n_tokens)
         MR_TRY(write_cache(gpu, self, &a, batch->n_tokens - a.first, err));
     if (!op->n_heads) {
-        gpu->overlap_next = false; /* the next kernel might read these pages before its wait */
+        gpu->pdl_next = false; /* the next kernel might read these pages before its wait */
         return MR_OK;
     }
     if (n_decoded < batch->n_tokens) {
@@ -122,12 +121,12 @@ static mr_status request_decode(mr_attention_plan *plan, mr_gpu *gpu, const mr_o
 
     /* Each block has a partial result of 24 bytes for every 4 columns, and at most one counter. */
     size_t blocks = MR_MAX(2 * MR_MIN((size_t)plan->bundles * limits->sequences, crowd(gpu)),
-                           (size_t)FEWEST_SPLITS * gpu->card.multiprocessors);
-    mr_scratch_want(gpu, MR_SCRATCH_TICKETS,
+                           (size_t)FEWEST_SPLITS * gpu->card.n_sms);
+    mr_scratch_want(gpu, MR_SCRATCH_COUNTERS,
                     blocks * ((size_t)heads * a->head_size * 6 + sizeof(unsigned)));
     mr_buffer defines = head_defines(op);
     mr_buffer_printf(&defines, "WARPS=%d SLOTS=%d ", warps, slots);
-    MR_TRY(mr_kernel_request(&plan->decode, gpu, "attend_decode", &defines, warps,
+    MR_TRY(mr_kernel_request(&plan->decode, gpu, "attention_decode", &defines, warps,
                              fixed + warps * MR_MAX(slots * slot, partials), err));
     mr_kernel_make_optional(plan->decode, 1);
     return MR_OK;
@@ -158,7 +157,7 @@ static mr_status request_hopper_prefill(mr_attention_plan *plan, mr_gpu *gpu, co
     int32_t slots = MR_MIN((gpu->shared_bytes - queries) / slot, MOST_SLOTS);
     mr_buffer defines = prefill_defines(plan, op, 1, keys);
     mr_buffer_printf(&defines, "SLOTS=%d ", slots);
-    MR_TRY(mr_kernel_request(&plan->prefill, gpu, "attend_hopper", &defines, WARPS,
+    MR_TRY(mr_kernel_request(&plan->prefill, gpu, "attention_hopper", &defines, WARPS,
                              queries + slots * slot, err));
     mr_kernel_make_optional(plan->prefill, 1);
     return MR_OK;
@@ -177,7 +176,7 @@ static mr_status request_portable_prefill(mr_attention_plan *plan, mr_gpu *gpu, 
     int32_t bytes = (plan->prefill_rows + keys) * (2 * a->head_size + 16) +
                     keys * (2 * a->head_size / plan->slices + 16) + codes;
     mr_buffer defines = prefill_defines(plan, op, tiles, keys);
-    return mr_kernel_request(&plan->prefill, gpu, "attend_prefill", &defines, 4, bytes, err);
+    return mr_kernel_request(&plan->prefill, gpu, "attention_prefill", &defines, 4, bytes, err);
 }
 
 static mr_status request_prefill(mr_attention_plan *plan, mr_gpu *gpu, const mr_op *op,
@@ -262,8 +261,8 @@ mr_status mr_gpu_check_attention(const mr_op *op, mr_error *err)
     return MR_OK;
 }
 
-static mr_status upload_norm(mr_norm_arguments *out, mr_gpu *gpu, const mr_norm *norm, size_t bytes,
-                             mr_error *err)
+static mr_status upload_norm(mr_rmsnorm_arguments *out, mr_gpu *gpu, const mr_rmsnorm *norm,
+                             size_t bytes, mr_error *err)
 {
     out->epsilon = norm->epsilon;
     return mr_gpu_constant(&out->weight, gpu, norm->weight, bytes, err);

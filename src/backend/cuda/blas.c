@@ -30,7 +30,7 @@ static cudaDataType_t data_type(mr_float_type type)
     } while (0)
 
 static cublasStatus_t describe_scaling(const mr_cublaslt *lt, cublasLtMatmulDesc_t operation,
-                                       const mr_blas_product *p)
+                                       const mr_blas_gemm *p)
 {
     if (p->scaling == MR_BLAS_UNSCALED) return 0;
     int32_t mode = p->scaling == MR_BLAS_OUTER ? CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F
@@ -47,7 +47,7 @@ static cublasStatus_t describe_scaling(const mr_cublaslt *lt, cublasLtMatmulDesc
 
 static cublasStatus_t describe_preference(const mr_cublaslt *lt,
                                           cublasLtMatmulPreference_t preference,
-                                          const mr_blas_product *p, uint64_t workspace)
+                                          const mr_blas_gemm *p, uint64_t workspace)
 {
     /* Partial sums are added in f32, never in the output's type. */
     uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
@@ -67,7 +67,7 @@ static cublasStatus_t describe_preference(const mr_cublaslt *lt,
     return 0;
 }
 
-static cublasStatus_t describe(descriptors *d, const mr_cublaslt *lt, const mr_blas_product *p,
+static cublasStatus_t describe(descriptors *d, const mr_cublaslt *lt, const mr_blas_gemm *p,
                                size_t workspace)
 {
     bool fp4 = p->scaling == MR_BLAS_NVFP4;
@@ -94,7 +94,7 @@ typedef struct launch {
 } launch;
 
 /* The library remembers its suggestions for each shape, so asking every time costs little. */
-static mr_status multiply(const mr_gpu *gpu, const mr_blas_product *p, launch how, mr_error *err)
+static mr_status multiply(const mr_gpu *gpu, const mr_blas_gemm *p, launch how, mr_error *err)
 {
     const mr_cublaslt *lt = &gpu->cublaslt;
     if (!gpu->blas) return mr_fail(err, MR_ERR_DEVICE, "%s", gpu->blas_failure.message);
@@ -127,12 +127,12 @@ static mr_status multiply(const mr_gpu *gpu, const mr_blas_product *p, launch ho
                    result ? lt->cublasLtGetStatusString(result) : "it has no kernel for that");
 }
 
-mr_status mr_blas_check(const mr_gpu *gpu, const mr_blas_product *product, mr_error *err)
+mr_status mr_blas_check(const mr_gpu *gpu, const mr_blas_gemm *product, mr_error *err)
 {
     return multiply(gpu, product, (launch){.workspace_bytes = WORKSPACE_BYTES, .dry = true}, err);
 }
 
-mr_status mr_blas_multiply(mr_gpu *gpu, const mr_blas_product *product, mr_error *err)
+mr_status mr_blas_multiply(mr_gpu *gpu, const mr_blas_gemm *product, mr_error *err)
 {
     launch how = {gpu->scratch[MR_SCRATCH_BLAS].memory, WORKSPACE_BYTES, .stream = gpu->stream};
     return multiply(gpu, product, how, err);
@@ -145,8 +145,8 @@ static void warm_up(mr_gpu *gpu)
     CUdeviceptr memory;
     if (gpu->driver.cuMemAlloc_v2(&memory, 2 * BYTES)) return;
     char *bytes = (char *)(uintptr_t)memory;
-    mr_blas_product product = {bytes,   bytes, bytes + BYTES, MR_BF16, MR_BF16,
-                               MR_BF16, SIDE,  SIDE,          SIDE,    .y_pitch = SIDE};
+    mr_blas_gemm product = {bytes,   bytes, bytes + BYTES, MR_BF16, MR_BF16,
+                            MR_BF16, SIDE,  SIDE,          SIDE,    .y_pitch = SIDE};
     multiply(gpu, &product, (launch){0}, NULL);
     gpu->driver.cuMemFree_v2(memory);
 }

@@ -12,7 +12,7 @@ typedef enum mr_blas_scaling {
 } mr_blas_scaling;
 
 /* y[tokens][rows] = or += x[tokens][columns] w[rows][columns]^T */
-typedef struct mr_blas_product {
+typedef struct mr_blas_gemm {
     const void *w, *x;
     void *y;
     mr_float_type w_type, x_type, y_type;
@@ -21,7 +21,7 @@ typedef struct mr_blas_product {
     mr_blas_scaling scaling;
     const void *w_scales, *x_scales;
     int32_t rank; /* which of the library's suggestions to take, or its last */
-} mr_blas_product;
+} mr_blas_gemm;
 
 /* Opens the library in the background, since that takes as long as uploading 4 GB. If it is
  * missing, every product is refused. */
@@ -29,5 +29,5 @@ mr_status mr_blas_request(mr_gpu *gpu, mr_error *err);
 void mr_blas_close(mr_gpu *gpu);
 
 /* Asks whether the library is there and has a kernel for the product, and runs nothing. */
-mr_status mr_blas_check(const mr_gpu *gpu, const mr_blas_product *product, mr_error *err);
-mr_status mr_blas_multiply(mr_gpu *gpu, const mr_blas_product *product, mr_error *err);
+mr_status mr_blas_check(const mr_gpu *gpu, const mr_blas_gemm *product, mr_error *err);
+mr_status mr_blas_multiply(mr_gpu *gpu, const mr_blas_gemm *product, mr_error *err);

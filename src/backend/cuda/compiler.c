@@ -179,7 +179,7 @@ int mr_lone_shared_bytes(const mr_gpu *gpu)
  * some over: an H200 has room for 30 clusters of four, not 33. */
 int mr_lone_clusters(const mr_gpu *gpu, int size)
 {
-    return MR_MAX(1, gpu->card.multiprocessors * (size > 2 ? 7 : 8) / 8 / size);
+    return MR_MAX(1, gpu->card.n_sms * (size > 2 ? 7 : 8) / 8 / size);
 }
 
 static mr_status load(mr_kernel *kernel, const mr_buffer *image, mr_error *err)
@@ -361,16 +361,16 @@ mr_status mr_launch(mr_gpu *gpu, const mr_kernel *kernel, mr_grid grid, const vo
     CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                  .value.programmaticStreamSerializationAllowed = 1};
     CUlaunchConfig config = launch_config(kernel, grid, gpu->stream);
-    config.attrs = &overlap, config.numAttrs = gpu->overlap_next;
-    gpu->overlap_next = gpu->arch >= 90 &&
-                        (!gpu->capturing || gpu->driver.library.version >= FIRST_GRAPH_PDL_DRIVER);
+    config.attrs = &overlap, config.numAttrs = gpu->pdl_next;
+    gpu->pdl_next = gpu->arch >= 90 &&
+                    (!gpu->capturing || gpu->driver.library.version >= FIRST_GRAPH_PDL_DRIVER);
 
     /* After a kernel that leaves multiprocessors idle, two blocks could land on one of them, and
      * the imbalance would pass from kernel to kernel; that cost 15% of a decode step on an H200.
      * Blocks that ask for over half of the shared memory cannot pair up. */
     if (kernel->spread && !gpu->evenly_filled)
         config.sharedMemBytes = MR_MAX(kernel->shared_bytes, mr_lone_shared_bytes(gpu));
-    gpu->evenly_filled = kernel->spread && (int)(grid.x * grid.y) == gpu->card.multiprocessors;
+    gpu->evenly_filled = kernel->spread && (int)(grid.x * grid.y) == gpu->card.n_sms;
 
     void *parameters[] = {(void *)arguments};
     CUresult result = gpu->driver.cuLaunchKernelEx(&config, kernel->function, parameters, NULL);

@@ -68,7 +68,7 @@ static const struct {
     [MR_OP_ATTENTION] = {mr_gpu_prepare_attention, mr_gpu_check_attention},
     [MR_OP_ROWS] = {mr_gpu_prepare_rows, NULL},
     [MR_OP_MERGE] = {mr_gpu_prepare_merge, mr_gpu_check_merge},
-    [MR_OP_EXPERTS] = {mr_gpu_prepare_experts, mr_gpu_check_experts},
+    [MR_OP_MOE] = {mr_gpu_prepare_moe, mr_gpu_check_moe},
     [MR_OP_DELTA] = {mr_gpu_prepare_delta, mr_gpu_check_delta},
 };
 
@@ -109,8 +109,8 @@ mr_status mr_gpu_settle(mr_gpu *gpu, mr_error *err)
 /* A fallback may be optional too. Each round rules a kernel out for good, so this ends. */
 static mr_status settle_with_fallbacks(mr_gpu *gpu, mr_error *err)
 {
-    static mr_gpu_fallback *const FALLBACKS[] = {
-        mr_gpu_fall_back_linear, mr_gpu_fall_back_attention, mr_gpu_fall_back_experts};
+    static mr_gpu_fallback *const FALLBACKS[] = {mr_gpu_fall_back_linear,
+                                                 mr_gpu_fall_back_attention, mr_gpu_fall_back_moe};
     for (bool changed = true; changed;) {
         changed = false;
         MR_TRY(mr_gpu_settle(gpu, err));
@@ -151,7 +151,7 @@ static mr_status use_stream(mr_device *device, void *stream, mr_error *err)
     if (!stream) stream = gpu->own_stream;
     if (stream != gpu->stream) MR_TRY(wait_for_stream(device, err)); /* they would share scratch */
     gpu->stream = stream;
-    gpu->overlap_next = false;
+    gpu->pdl_next = false;
     return MR_OK;
 }
 
@@ -175,10 +175,10 @@ static const mr_backend BACKEND = {
     .sample = mr_gpu_sample,
     .collect = mr_gpu_collect,
     .free_sampler = mr_gpu_free_sampler,
-    .begin_recording = mr_gpu_begin_recording,
-    .end_recording = mr_gpu_end_recording,
+    .begin_capture = mr_gpu_begin_capture,
+    .end_capture = mr_gpu_end_capture,
     .replay = mr_gpu_replay,
-    .free_recording = mr_gpu_free_recording,
+    .free_graph = mr_gpu_free_graph,
     .wait = wait_for_stream,
     .start_timer = mr_gpu_start_timer,
     .stop_timer = mr_gpu_stop_timer,

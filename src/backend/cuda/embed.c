@@ -13,7 +13,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
                      const mr_batch *batch, mr_error *err)
 {
     const embed *self = (const embed *)prepared;
-    mr_expand_arguments arguments = {
+    mr_dequantize_arguments arguments = {
         .matrix = self->table->arrays,
         .tokens = batch->tokens,
         .slots = batch->slots,
@@ -42,5 +42,5 @@ mr_status mr_gpu_prepare_embed(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     mr_buffer defines = {0};
     mr_matrix_define(&defines, &self->table->format);
     mr_buffer_printf(&defines, "EMBED=1 OUTPUT_PITCH=%d ", self->table->format.columns);
-    return mr_kernel_request(&self->kernel, gpu, "expand", &defines, 8, 0, err);
+    return mr_kernel_request(&self->kernel, gpu, "dequantize", &defines, 8, 0, err);
 }

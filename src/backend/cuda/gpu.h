@@ -11,13 +11,13 @@
 
 /* Operators run one after another, so they share their temporary memory. */
 typedef enum mr_scratch {
-    MR_SCRATCH_INPUT,    /* x after the input step, or turned queries */
-    MR_SCRATCH_FACTORS,  /* the scales of a quantised x */
-    MR_SCRATCH_EXPANDED, /* quantised weights in 16 bits */
-    MR_SCRATCH_SUMS,     /* what a later kernel or block finishes */
-    MR_SCRATCH_ROUTING,  /* which experts each token uses */
-    MR_SCRATCH_PARTS,    /* between a gate and its linear, or the experts' products */
-    MR_SCRATCH_TICKETS,  /* zero between kernels */
+    MR_SCRATCH_INPUT,       /* x after the input step, or turned queries */
+    MR_SCRATCH_FACTORS,     /* the scales of a quantised x */
+    MR_SCRATCH_DEQUANTIZED, /* quantised weights in 16 bits */
+    MR_SCRATCH_SUMS,        /* what a later kernel or block finishes */
+    MR_SCRATCH_ROUTING,     /* which experts each token uses */
+    MR_SCRATCH_PARTS,       /* between a gate and its linear, or the experts' products */
+    MR_SCRATCH_COUNTERS,    /* zero between kernels */
     MR_SCRATCH_BLAS,
     MR_SCRATCH_COUNT,
 } mr_scratch;
@@ -46,7 +46,7 @@ typedef struct mr_gpu {
     int arch;
     int shared_bytes;        /* the most for a block */
     int paired_shared_bytes; /* the most that leaves room for a block of the next kernel */
-    bool overlap_next;       /* the next kernel may start before the last has ended */
+    bool pdl_next;           /* the next kernel may start before the last has ended */
     bool capturing;          /* launches go into a CUDA graph */
     bool evenly_filled;      /* the last kernel has one paired block on every multiprocessor */
 
@@ -76,12 +76,12 @@ typedef struct mr_gpu {
     } scratch[MR_SCRATCH_COUNT];
     void **outgrown; /* scratch that a recording may still use */
     size_t n_outgrown, outgrown_capacity;
-    int n_recordings;
+    int n_graphs;
 
     struct mr_gpu_matrix *matrices;
-    struct mr_gpu_plan *plans;
+    struct mr_gemm_plan *plans;
     struct mr_attention_plan *attention_plans;
-    struct mr_gpu_experts *experts;
+    struct mr_gpu_moe *moes;
     json_t *profile; /* of tuning, once it has been read */
 } mr_gpu;
 
@@ -124,18 +124,18 @@ struct mr_prepared {
 /* The parts of mr_cuda_check_op(). A preparer is given only operators that pass. */
 typedef mr_status mr_gpu_checker(const mr_op *op, mr_error *err);
 mr_gpu_checker mr_gpu_check_linear, mr_gpu_check_attention, mr_gpu_check_delta, mr_gpu_check_merge,
-    mr_gpu_check_experts;
+    mr_gpu_check_moe;
 
 /* Each sets `*out` as soon as there is something to release, even if it then fails. */
 typedef mr_status mr_gpu_preparer(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
                                   const mr_limits *limits, mr_error *err);
 mr_gpu_preparer mr_gpu_prepare_embed, mr_gpu_prepare_linear, mr_gpu_prepare_attention,
-    mr_gpu_prepare_delta, mr_gpu_prepare_rows, mr_gpu_prepare_merge, mr_gpu_prepare_experts;
+    mr_gpu_prepare_delta, mr_gpu_prepare_rows, mr_gpu_prepare_merge, mr_gpu_prepare_moe;
 
 /* Each replaces the optional kernels that have failed with the next best, and sets `*changed` if
  * that leaves the device to settle again. The reason goes to mr_gpu_note_fallback(). */
 typedef mr_status mr_gpu_fallback(bool *changed, mr_gpu *gpu, mr_error *err);
-mr_gpu_fallback mr_gpu_fall_back_linear, mr_gpu_fall_back_attention, mr_gpu_fall_back_experts;
+mr_gpu_fallback mr_gpu_fall_back_linear, mr_gpu_fall_back_attention, mr_gpu_fall_back_moe;
 
 static inline void mr_gpu_note_fallback(mr_gpu *gpu, const mr_error *why)
 {

@@ -246,7 +246,7 @@ mr_status mr_card_query(mr_card *card, const mr_driver *driver, int ordinal, mr_
     } wanted[] = {
         {&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR},
         {&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR},
-        {&card->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT},
+        {&card->n_sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT},
         {&card->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN},
         {&card->integrated, CU_DEVICE_ATTRIBUTE_INTEGRATED},
         {&card->has_vmm, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED},

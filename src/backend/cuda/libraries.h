@@ -51,7 +51,7 @@ typedef struct mr_card {
     char name[128];
     size_t memory;
     int arch; /* 90 for sm_90 */
-    int multiprocessors;
+    int n_sms;
     int shared_bytes; /* the most that a block may have */
     int integrated;   /* its memory is the host's */
     int has_vmm;      /* virtual memory management, which some vGPUs lack */

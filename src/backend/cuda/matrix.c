@@ -11,7 +11,7 @@ static int32_t cell_fields(const mr_matrix_format *format)
     return format->zeros && format->offsets ? 4 : 1 + format->zeros + format->offsets;
 }
 
-int32_t mr_cell_bytes(const mr_matrix_format *format)
+int32_t mr_scale_group_bytes(const mr_matrix_format *format)
 {
     return cell_fields(format) * (int32_t)mr_float_size(format->scale_type);
 }
@@ -40,7 +40,7 @@ mr_matrix_format mr_matrix_format_of(const mr_weight *weight, mr_float_type acti
                      (mr_float_size(weight->scale_type) > 1 || cell_fields(&format) == 1);
     format.scale_type = holds_all ? weight->scale_type : MR_F32;
     format.cell_pitch = MR_ROUND_UP(
-        MR_DIVIDE_UP(mr_padded_columns(&format), format.group) * mr_cell_bytes(&format), 16);
+        MR_DIVIDE_UP(mr_padded_columns(&format), format.group) * mr_scale_group_bytes(&format), 16);
     return format;
 }
 
@@ -108,7 +108,7 @@ static mr_status write_cells(void *out, const mr_transfer *transfer, size_t firs
 {
     const mr_weight *weight = transfer->source;
     const mr_matrix_format *format = transfer->layout;
-    size_t across = mr_weight_grid_columns(weight), cell_bytes = mr_cell_bytes(format);
+    size_t across = mr_weight_grid_columns(weight), cell_bytes = mr_scale_group_bytes(format);
     /* The rows of the grid that these rows of the matrix lie in. */
     size_t top = first / weight->group_rows, end = (first + count - 1) / weight->group_rows + 1;
     size_t row_bytes = across * mr_float_size(weight->scale_type);

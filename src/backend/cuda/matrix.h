@@ -41,7 +41,7 @@ static inline int32_t mr_padded_columns(const mr_matrix_format *format)
 /* How the device holds a weight, but for `rows` and `row_factors`, which are its matrix's. */
 mr_matrix_format mr_matrix_format_of(const mr_weight *weight, mr_float_type activation_type);
 
-int32_t mr_cell_bytes(const mr_matrix_format *format);
+int32_t mr_scale_group_bytes(const mr_matrix_format *format);
 
 /* Whether two weights can be rows of one matrix. */
 bool mr_weights_agree(const mr_weight *a, const mr_weight *b, mr_float_type activation_type);

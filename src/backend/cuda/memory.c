@@ -159,7 +159,7 @@ static mr_status copy_staged(mr_gpu *gpu, void *to, const void *from, size_t siz
     MR_TRY(mr_staging_acquire(gpu, staging, err));
     memcpy(staging->bytes, from, size);
 
-    gpu->overlap_next = false;
+    gpu->pdl_next = false;
     if (size <= KERNEL_BYTES && (size | mr_address(to)) % 4 == 0 &&
         mr_kernel_ready(gpu->copy_words)) {
         mr_memory_arguments arguments = {.to = to, .from = staging->bytes, .count = size / 4};
@@ -169,7 +169,7 @@ static mr_status copy_staged(mr_gpu *gpu, void *to, const void *from, size_t siz
         MR_TRY(MR_CU(gpu, err, cuMemcpyHtoDAsync_v2, mr_address(to), staging->bytes, size,
                      gpu->stream));
     }
-    gpu->overlap_next = false; /* kernels read a step's description before they wait */
+    gpu->pdl_next = false; /* kernels read a step's description before they wait */
     return MR_CU(gpu, err, cuEventRecord, staging->sent, gpu->stream);
 }
 
@@ -192,7 +192,7 @@ mr_status mr_gpu_copy_out(mr_device *device, void *to, const void *from, size_t 
 
 mr_status mr_gpu_clear(mr_gpu *gpu, void *memory, size_t size, mr_error *err)
 {
-    gpu->overlap_next = false;
+    gpu->pdl_next = false;
     return MR_CU(gpu, err, cuMemsetD8Async, mr_address(memory), 0, size, gpu->stream);
 }
 
@@ -202,10 +202,9 @@ mr_status mr_gpu_fill(mr_gpu *gpu, void *to, int type, size_t count, float scale
     if (!mr_kernel_ready(gpu->fill_random)) MR_TRY(mr_compiler_finish(gpu, err));
     mr_memory_arguments arguments = {
         .to = to, .count = count, .seed = mr_mix(seed), .type = type, .scale = scale};
-    gpu->overlap_next = false; /* it does not wait, and what it writes may be read early */
-    MR_TRY(mr_launch(gpu, gpu->fill_random, (mr_grid){8 * gpu->card.multiprocessors, 1, 1},
-                     &arguments, err));
-    gpu->overlap_next = false;
+    gpu->pdl_next = false; /* it does not wait, and what it writes may be read early */
+    MR_TRY(mr_launch(gpu, gpu->fill_random, (mr_grid){8 * gpu->card.n_sms, 1, 1}, &arguments, err));
+    gpu->pdl_next = false;
     return MR_OK;
 }
 
@@ -234,13 +233,13 @@ mr_status mr_scratch_allocate(mr_gpu *gpu, mr_error *err)
             return mr_fail_memory(err);
         void *memory;
         MR_TRY(mr_gpu_allocate(&memory, &gpu->device, wanted, err));
-        if (gpu->n_recordings)
+        if (gpu->n_graphs)
             gpu->outgrown[gpu->n_outgrown++] = gpu->scratch[i].memory;
         else
             mr_gpu_release(&gpu->device, gpu->scratch[i].memory);
         gpu->scratch[i].memory = memory;
         gpu->scratch[i].size = wanted;
-        if (i == MR_SCRATCH_TICKETS) MR_TRY(mr_gpu_clear(gpu, memory, wanted, err));
+        if (i == MR_SCRATCH_COUNTERS) MR_TRY(mr_gpu_clear(gpu, memory, wanted, err));
     }
     return MR_OK;
 }

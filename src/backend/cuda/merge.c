@@ -41,7 +41,7 @@ mr_status mr_gpu_prepare_merge(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     *out = &self->base;
 
     int32_t columns = op->output.width;
-    const mr_norm norms[] = {op->merge.input_norm, op->merge.second_norm, op->merge.sum_norm};
+    const mr_rmsnorm norms[] = {op->merge.input_norm, op->merge.second_norm, op->merge.sum_norm};
     for (size_t i = 0; i < MR_COUNT(norms); i++) {
         self->constants.norms[i].epsilon = norms[i].epsilon;
         MR_TRY(mr_gpu_constant(&self->constants.norms[i].weight, gpu, norms[i].weight,

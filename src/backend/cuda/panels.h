@@ -3,8 +3,8 @@
 
 #include "backend/cuda/routes.h"
 
-bool mr_panels_suit(const mr_route_list *l);
-void mr_add_panels(mr_route_list *l);
+bool mr_tma_gemm_suits(const mr_gemm_config_list *l);
+void mr_add_tma_configs(mr_gemm_config_list *l);
 
-mr_status mr_panels_launch(mr_gpu *gpu, const mr_route *route, const mr_product_shape *shape,
-                           mr_grid grid, const mr_product_arguments *arguments, mr_error *err);
+mr_status mr_tma_gemm_launch(mr_gpu *gpu, const mr_gemm_config *route, const mr_gemm_shape *shape,
+                             mr_grid grid, const mr_gemm_arguments *arguments, mr_error *err);

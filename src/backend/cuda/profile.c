@@ -45,7 +45,7 @@ bool mr_profile_is_current(const json_t *file)
 static char *profile_path(const mr_gpu *gpu)
 {
     if (!gpu->cache_dir) return NULL;
-    int32_t setting[] = {gpu->arch, gpu->card.multiprocessors, gpu->driver.library.version,
+    int32_t setting[] = {gpu->arch, gpu->card.n_sms, gpu->driver.library.version,
                          gpu->nvrtc.library.version};
     uint64_t hash = mr_hash(mr_hash(gpu->sources_hash, gpu->card.name, strlen(gpu->card.name)),
                             setting, sizeof setting);

@@ -9,26 +9,26 @@ enum {
 };
 
 /* The routes found so far for a shape and a number of tokens. */
-typedef struct mr_route_list {
-    mr_route *routes;
+typedef struct mr_gemm_config_list {
+    mr_gemm_config *routes;
     int count;
     const mr_gpu *gpu;
-    const mr_product_shape *shape;
+    const mr_gemm_shape *shape;
     int32_t tokens;
     unsigned ruled_out;
     bool hopper; /* wgmma and TMA may be used */
-} mr_route_list;
+} mr_gemm_config_list;
 
 /* Unless it is ruled out, or the list is full or has one of that name. */
-void mr_add_route(mr_route_list *l, const mr_route *route);
+void mr_add_gemm_config(mr_gemm_config_list *l, const mr_gemm_config *route);
 
 /* Each adds its best guess first. */
-void mr_add_streams(mr_route_list *l);
-void mr_add_tiles(mr_route_list *l);
+void mr_add_gemv_configs(mr_gemm_config_list *l);
+void mr_add_tiled_configs(mr_gemm_config_list *l);
 
 /* Whether streams and tiles can decode it. */
 bool mr_suits_tensor_cores(const mr_matrix_format *matrix);
 
 /* sizeof(Slab<rows, width>) and TILE_OUTPUTS of kernels/slab.cuh. */
-int32_t mr_slab_bytes(const mr_matrix_format *matrix, int32_t rows, int32_t width);
-int32_t mr_tile_outputs(const mr_product_shape *shape);
+int32_t mr_weight_tile_bytes(const mr_matrix_format *matrix, int32_t rows, int32_t width);
+int32_t mr_tile_outputs(const mr_gemm_shape *shape);

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/memory.h"
 
-bool mr_input_step_is_idle(const mr_input_step *step)
+bool mr_prologue_is_idle(const mr_prologue *step)
 {
     return step->type == step->activation_type && step->scheme == MR_INPUT_16BIT && !step->gated &&
            !step->norm && !step->permuted && !step->picked;
@@ -13,14 +13,14 @@ bool mr_scheme_scales_tokens(mr_input_scheme scheme)
     return scheme != MR_INPUT_16BIT && scheme != MR_INPUT_E4M3_GROUP && scheme != MR_INPUT_NVFP4;
 }
 
-const char *mr_gate_define(bool gated, mr_gate gate)
+const char *mr_glu_define(bool gated, mr_glu glu)
 {
     static const char *const GATES[] = {
-        [MR_GATE_SILU] = "SILU", [MR_GATE_GELU_TANH] = "GELU_TANH", [MR_GATE_CLAMPED] = "CLAMPED"};
-    return gated ? GATES[gate] : "NO_GATE";
+        [MR_GLU_SILU] = "SILU", [MR_GLU_GELU_TANH] = "GELU_TANH", [MR_GLU_CLAMPED] = "CLAMPED"};
+    return gated ? GATES[glu] : "NO_GATE";
 }
 
-void mr_input_step_define(mr_buffer *defines, const mr_input_step *step)
+void mr_prologue_define(mr_buffer *defines, const mr_prologue *step)
 {
     static const char *const SCHEMES[] = {
         [MR_INPUT_16BIT] = "UNQUANTIZED",
@@ -34,17 +34,17 @@ void mr_input_step_define(mr_buffer *defines, const mr_input_step *step)
     bool dynamic = step->scheme == MR_INPUT_E4M3_TOKEN || step->scheme == MR_INPUT_E4M3_GROUP;
     mr_buffer_printf(defines, "INPUT_TYPE=%s INPUT_PITCH=%d NORM=%d INPUT_GATE=%s PERMUTED=%d ",
                      mr_type_define(step->prequantized ? step->activation_type : step->type),
-                     step->pitch, step->norm, mr_gate_define(step->gated, step->gate),
+                     step->pitch, step->norm, mr_glu_define(step->gated, step->glu),
                      step->permuted);
     mr_buffer_printf(defines, "SCHEME=%s POWER_OF_TWO=%d PREQUANTIZED=%d ", SCHEMES[step->scheme],
                      dynamic && step->power_of_two, step->prequantized);
 }
 
-mr_status mr_input_constants(mr_input_arguments *out, mr_gpu *gpu, const mr_norm *norm,
-                             const mr_input_format *quantizer, int32_t columns,
-                             const int32_t *permutation, mr_error *err)
+mr_status mr_prologue_constants(mr_prologue_arguments *out, mr_gpu *gpu, const mr_rmsnorm *norm,
+                                const mr_input_format *quantizer, int32_t columns,
+                                const int32_t *permutation, mr_error *err)
 {
-    *out = (mr_input_arguments){
+    *out = (mr_prologue_arguments){
         .epsilon = norm->epsilon,
         .scale = quantizer->scale,
         .bound = quantizer->scheme == MR_INPUT_E4M3_TOKEN ? quantizer->bound : 0,
@@ -61,13 +61,13 @@ mr_status mr_input_constants(mr_input_arguments *out, mr_gpu *gpu, const mr_norm
     return status;
 }
 
-mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_input_step *step, mr_row_form form,
+mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_prologue *step, mr_row_form form,
                          mr_float_type type, int32_t pitch, mr_error *err)
 {
     /* Eight warps, as in the streaming product, until a thread would hold over 32 values. */
     int warps = MR_MIN(MR_MAX(8, MR_DIVIDE_UP(step->columns, 32 * 32)), 32);
     mr_buffer defines = {0};
-    mr_input_step_define(&defines, step);
+    mr_prologue_define(&defines, step);
     bool codes = form == MR_ROW_CODES;
     mr_buffer_printf(&defines, "TOKEN_FACTORS=%d ",
                      form != MR_ROW_VALUES && mr_scheme_scales_tokens(step->scheme));
@@ -92,7 +92,7 @@ typedef struct rows {
     mr_prepared base;
     mr_kernel *kernel;
     mr_input_scheme scheme;
-    mr_input_arguments constants;
+    mr_prologue_arguments constants;
 } rows;
 
 static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
@@ -122,19 +122,19 @@ mr_status mr_gpu_prepare_rows(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     *self = (rows){{run, release}, .scheme = quantizer->scheme};
     *out = &self->base;
 
-    mr_input_step step = {
+    mr_prologue step = {
         .columns = op->output.width,
         .pitch = op->input.width,
         .type = op->input.type,
         .activation_type = op->activation_type,
         .scheme = quantizer->scheme,
-        .gate = op->rows.gate,
+        .glu = op->rows.glu,
         .gated = op->rows.gated,
         .norm = op->rows.norm.weight != NULL,
         .power_of_two = quantizer->power_of_two,
     };
-    MR_TRY(mr_input_constants(&self->constants, gpu, &op->rows.norm, quantizer, step.columns, NULL,
-                              err));
+    MR_TRY(mr_prologue_constants(&self->constants, gpu, &op->rows.norm, quantizer, step.columns,
+                                 NULL, err));
     return mr_rows_kernel(&self->kernel, gpu, &step,
                           step.scheme == MR_INPUT_16BIT ? MR_ROW_VALUES : MR_ROW_CODES,
                           op->output.type, step.columns, err);

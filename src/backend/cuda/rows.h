@@ -4,28 +4,28 @@
 #include "backend/cuda/compiler.h"
 
 /* What a kernel needs to know when it is compiled. It has no padding, so memcmp compares it. */
-typedef struct mr_input_step {
+typedef struct mr_prologue {
     int32_t columns, pitch; /* elements */
     mr_float_type type, activation_type;
     mr_input_scheme scheme;
-    mr_gate gate;
+    mr_glu glu;
     bool gated, norm, permuted, picked, power_of_two, prequantized, unused[2];
-} mr_input_step;
+} mr_prologue;
 
 /* Whether the step would leave x as it is. */
-bool mr_input_step_is_idle(const mr_input_step *step);
+bool mr_prologue_is_idle(const mr_prologue *step);
 
 /* Whether one scale serves a token's whole row. */
 bool mr_scheme_scales_tokens(mr_input_scheme scheme);
 
 /* All but ACTIVATION, COLUMNS and TOKEN_FACTORS, which a product defines anyway. */
-void mr_input_step_define(mr_buffer *defines, const mr_input_step *step);
-const char *mr_gate_define(bool gated, mr_gate gate);
+void mr_prologue_define(mr_buffer *defines, const mr_prologue *step);
+const char *mr_glu_define(bool gated, mr_glu glu);
 
 /* The arguments that never change. Uploads the norm's weight, in the order of `permutation`. */
-mr_status mr_input_constants(mr_input_arguments *out, mr_gpu *gpu, const mr_norm *norm,
-                             const mr_input_format *quantizer, int32_t columns,
-                             const int32_t *permutation, mr_error *err);
+mr_status mr_prologue_constants(mr_prologue_arguments *out, mr_gpu *gpu, const mr_rmsnorm *norm,
+                                const mr_input_format *quantizer, int32_t columns,
+                                const int32_t *permutation, mr_error *err);
 
 typedef enum mr_row_form {
     MR_ROW_VALUES,
@@ -34,7 +34,7 @@ typedef enum mr_row_form {
 } mr_row_form;
 
 /* `type` is that of the values. */
-mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_input_step *step, mr_row_form form,
+mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_prologue *step, mr_row_form form,
                          mr_float_type type, int32_t pitch, mr_error *err);
 mr_status mr_rows_launch(mr_gpu *gpu, const mr_kernel *kernel, bool nvfp4_codes,
                          const mr_rows_arguments *arguments, mr_error *err);

@@ -3,45 +3,45 @@
 #include "backend/cuda/compiler.h"
 #include "backend/cuda/memory.h"
 
-mr_status mr_gpu_begin_recording(mr_device *device, mr_error *err)
+mr_status mr_gpu_begin_capture(mr_device *device, mr_error *err)
 {
     mr_gpu *gpu = mr_gpu_enter(device);
-    gpu->overlap_next = false;
+    gpu->pdl_next = false;
     MR_TRY(MR_CU(gpu, err, cuStreamBeginCapture_v2, gpu->stream, CU_STREAM_CAPTURE_MODE_RELAXED));
     gpu->capturing = true;
     return MR_OK;
 }
 
-mr_status mr_gpu_end_recording(mr_recording **out, mr_device *device, mr_error *err)
+mr_status mr_gpu_end_capture(mr_graph **out, mr_device *device, mr_error *err)
 {
     mr_gpu *gpu = mr_gpu_enter(device);
     CUgraph graph;
     CUgraphExec ready;
     *out = NULL;
-    gpu->overlap_next = gpu->capturing = false;
+    gpu->pdl_next = gpu->capturing = false;
     MR_TRY(MR_CU(gpu, err, cuStreamEndCapture, gpu->stream, &graph));
     mr_status status = MR_CU(gpu, err, cuGraphInstantiateWithFlags, &ready, graph, 0);
     gpu->driver.cuGraphDestroy(graph);
     if (status != MR_OK) return status;
     gpu->driver.cuGraphUpload(ready, gpu->stream); /* or else the first replay does it */
-    gpu->n_recordings++;
+    gpu->n_graphs++;
     *out = ready;
     return MR_OK;
 }
 
-mr_status mr_gpu_replay(mr_device *device, mr_recording *recording, mr_error *err)
+mr_status mr_gpu_replay(mr_device *device, mr_graph *graph, mr_error *err)
 {
     mr_gpu *gpu = mr_gpu_enter(device);
-    gpu->overlap_next = false;
-    return MR_CU(gpu, err, cuGraphLaunch, recording, gpu->stream);
+    gpu->pdl_next = false;
+    return MR_CU(gpu, err, cuGraphLaunch, graph, gpu->stream);
 }
 
-void mr_gpu_free_recording(mr_device *device, mr_recording *recording)
+void mr_gpu_free_graph(mr_device *device, mr_graph *graph)
 {
-    if (!recording) return;
+    if (!graph) return;
     mr_gpu *gpu = mr_gpu_enter(device);
-    gpu->driver.cuGraphExecDestroy(recording);
-    gpu->n_recordings--;
+    gpu->driver.cuGraphExecDestroy(graph);
+    gpu->n_graphs--;
 }
 
 mr_status mr_gpu_start_timer(mr_device *device, mr_error *err)
@@ -61,17 +61,16 @@ mr_status mr_gpu_stop_timer(double *seconds, mr_device *device, mr_error *err)
     return MR_OK;
 }
 
-static mr_status time_replays(double *seconds, mr_device *device, mr_recording *recording,
-                              mr_error *err)
+static mr_status time_replays(double *seconds, mr_device *device, mr_graph *graph, mr_error *err)
 {
     enum { TRIES = 3 };
     *seconds = INFINITY;
     for (int i = 0; i < TRIES; i++) {
         double taken;
         /* The first keeps the card busy while the second is launched, so that is not timed. */
-        MR_TRY(mr_gpu_replay(device, recording, err));
+        MR_TRY(mr_gpu_replay(device, graph, err));
         MR_TRY(mr_gpu_start_timer(device, err));
-        MR_TRY(mr_gpu_replay(device, recording, err));
+        MR_TRY(mr_gpu_replay(device, graph, err));
         MR_TRY(mr_gpu_stop_timer(&taken, device, err));
         *seconds = MR_MIN(*seconds, taken);
     }
@@ -82,13 +81,13 @@ mr_status mr_gpu_time(double *seconds, mr_gpu *gpu,
                       mr_status (*queue)(mr_gpu *, void *, mr_error *), void *context,
                       mr_error *err)
 {
-    mr_recording *recording;
-    MR_TRY(mr_gpu_begin_recording(&gpu->device, err));
+    mr_graph *graph;
+    MR_TRY(mr_gpu_begin_capture(&gpu->device, err));
     mr_status status = queue(gpu, context, err);
-    mr_status ended = mr_gpu_end_recording(&recording, &gpu->device, status == MR_OK ? err : NULL);
+    mr_status ended = mr_gpu_end_capture(&graph, &gpu->device, status == MR_OK ? err : NULL);
     if (status == MR_OK) status = ended;
-    if (status == MR_OK) status = time_replays(seconds, &gpu->device, recording, err);
-    mr_gpu_free_recording(&gpu->device, recording);
+    if (status == MR_OK) status = time_replays(seconds, &gpu->device, graph, err);
+    mr_gpu_free_graph(&gpu->device, graph);
     return status;
 }
 

@@ -3,10 +3,10 @@
 
 #include "backend/cuda/gpu.h"
 
-mr_status mr_gpu_begin_recording(mr_device *device, mr_error *err);
-mr_status mr_gpu_end_recording(mr_recording **out, mr_device *device, mr_error *err);
-mr_status mr_gpu_replay(mr_device *device, mr_recording *recording, mr_error *err);
-void mr_gpu_free_recording(mr_device *device, mr_recording *recording);
+mr_status mr_gpu_begin_capture(mr_device *device, mr_error *err);
+mr_status mr_gpu_end_capture(mr_graph **out, mr_device *device, mr_error *err);
+mr_status mr_gpu_replay(mr_device *device, mr_graph *graph, mr_error *err);
+void mr_gpu_free_graph(mr_device *device, mr_graph *graph);
 
 mr_status mr_gpu_start_timer(mr_device *device, mr_error *err);
 mr_status mr_gpu_stop_timer(double *seconds, mr_device *device, mr_error *err);

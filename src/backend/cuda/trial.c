@@ -80,9 +80,9 @@ static mr_status judge(double *seconds, bench *b, work *run, void *once, void *o
 /* ---- Products -------------------------------------------------------------------------------- */
 
 typedef struct product_runs {
-    const mr_gpu_plan *plan;
-    const mr_route *route;
-    mr_product_operands operands;
+    const mr_gemm_plan *plan;
+    const mr_gemm_config *route;
+    mr_gemm_operands operands;
     int count;
 } product_runs;
 
@@ -90,22 +90,22 @@ typedef struct product_runs {
 static mr_status run_products(mr_gpu *gpu, void *context, mr_error *err)
 {
     const product_runs *runs = context;
-    mr_product_operands operands = runs->operands;
-    const mr_product *product = runs->plan->products;
+    mr_gemm_operands operands = runs->operands;
+    const mr_gemm *product = runs->plan->products;
     for (int i = 0; i < runs->count; i++) {
-        const mr_product *next = product->next ? product->next : runs->plan->products;
+        const mr_gemm *next = product->next ? product->next : runs->plan->products;
         operands.next = next->matrix;
-        MR_TRY(mr_route_run(gpu, runs->route, product, &operands, err));
+        MR_TRY(mr_gemm_run(gpu, runs->route, product, &operands, err));
         product = next;
     }
     return MR_OK;
 }
 
-static mr_status make_operands(mr_product_operands *operands, bench *b, const mr_product *product,
+static mr_status make_operands(mr_gemm_operands *operands, bench *b, const mr_gemm *product,
                                size_t tokens, mr_error *err)
 {
-    const mr_product_shape *shape = &product->plan->shape;
-    const mr_input_step *input = &shape->input;
+    const mr_gemm_shape *shape = &product->plan->shape;
+    const mr_prologue *input = &shape->input;
     bool nvfp4 = input->scheme == MR_INPUT_NVFP4;
     int type = !input->prequantized ? (int)input->type : nvfp4 ? MR_RANDOM_BYTES : MR_E4M3;
     MR_TRY(add_array(&operands->x, b, type, tokens * input->pitch, 1, err));
@@ -120,9 +120,9 @@ static mr_status make_operands(mr_product_operands *operands, bench *b, const mr
     return MR_OK;
 }
 
-static mr_status try_routes(double *seconds, bench *b, const mr_gpu_plan *plan, int32_t n_tokens,
-                            const mr_route *routes, int count, const mr_route *reference,
-                            mr_error *err)
+static mr_status try_routes(double *seconds, bench *b, const mr_gemm_plan *plan, int32_t n_tokens,
+                            const mr_gemm_config *routes, int count,
+                            const mr_gemm_config *reference, mr_error *err)
 {
     product_runs once = {plan, reference, .count = 1};
     MR_TRY(make_operands(&once.operands, b, plan->products, n_tokens, err));
@@ -135,7 +135,7 @@ static mr_status try_routes(double *seconds, bench *b, const mr_gpu_plan *plan, 
     for (int i = 0; i < count; i++) {
         once.route = &routes[i];
         product_runs often = once;
-        bool slow = n_tokens > 256 || (routes[i].kind == MR_ROUTE_PORTABLE && n_tokens > 8);
+        bool slow = n_tokens > 256 || (routes[i].kind == MR_GEMM_PORTABLE && n_tokens > 8);
         often.count = slow ? 2 : (int)MR_MAX(cold_runs, 4);
         MR_TRY(judge(&seconds[i], b, run_products, &once, &often, err));
         seconds[i] /= often.count;
@@ -143,9 +143,9 @@ static mr_status try_routes(double *seconds, bench *b, const mr_gpu_plan *plan, 
     return MR_OK;
 }
 
-mr_status mr_trial_routes(double *seconds, mr_gpu *gpu, const mr_gpu_plan *plan, int32_t n_tokens,
-                          const mr_route *routes, int count, const mr_route *reference,
-                          mr_error *err)
+mr_status mr_trial_gemm_configs(double *seconds, mr_gpu *gpu, const mr_gemm_plan *plan,
+                                int32_t n_tokens, const mr_gemm_config *routes, int count,
+                                const mr_gemm_config *reference, mr_error *err)
 {
     bench b = {.gpu = gpu};
     mr_status status = try_routes(seconds, &b, plan, n_tokens, routes, count, reference, err);

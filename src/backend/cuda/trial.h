@@ -5,9 +5,9 @@
 #include "backend/cuda/attention.h"
 #include "backend/cuda/product.h"
 
-mr_status mr_trial_routes(double *seconds, mr_gpu *gpu, const mr_gpu_plan *plan, int32_t n_tokens,
-                          const mr_route *routes, int count, const mr_route *reference,
-                          mr_error *err);
+mr_status mr_trial_gemm_configs(double *seconds, mr_gpu *gpu, const mr_gemm_plan *plan,
+                                int32_t n_tokens, const mr_gemm_config *routes, int count,
+                                const mr_gemm_config *reference, mr_error *err);
 
 /* One sequence decodes at `context`, with each of `partitions` as its plan's least. The reference
  * is the last of them. */

@@ -12,13 +12,13 @@
 #define MARGIN 0.97 /* less than this is noise, and the default has been tested more */
 
 /* Decode matters most, then the prefill of long prompts. */
-static const int SIZES_IN_ORDER[MR_SIZES] = {0, 11, 3, 6, 1, 2, 4, 5, 7, 8, 9, 10};
+static const int SIZES_IN_ORDER[MR_GEMM_BUCKETS] = {0, 11, 3, 6, 1, 2, 4, 5, 7, 8, 9, 10};
 
 typedef char entry_key[48];
 
-static bool serves(const mr_gpu_plan *plan, int size)
+static bool serves(const mr_gemm_plan *plan, int size)
 {
-    return size <= mr_size_of(plan->most_tokens);
+    return size <= mr_gemm_bucket(plan->most_tokens);
 }
 
 static void write_key(entry_key key, const void *shape, size_t shape_size, int32_t tokens)
@@ -34,22 +34,22 @@ static const char *stored_winner(mr_gpu *gpu, const void *shape, size_t shape_si
 }
 
 /* A winner found without cuBLASLt would stay after that has been installed. */
-static bool lacks_entry(mr_gpu *gpu, const mr_gpu_plan *plan, int size)
+static bool lacks_entry(mr_gpu *gpu, const mr_gemm_plan *plan, int size)
 {
     return serves(plan, size) && gpu->blas_failure.status == MR_OK &&
            !stored_winner(gpu, &plan->shape, sizeof plan->shape, 1 << size);
 }
 
-mr_status mr_plan_choose(mr_gpu *gpu, mr_gpu_plan *plan, mr_error *err)
+mr_status mr_gemm_plan_choose(mr_gpu *gpu, mr_gemm_plan *plan, mr_error *err)
 {
     for (int size = 0; serves(plan, size); size++) {
-        mr_route routes[MR_MOST_ROUTES];
-        int chosen = mr_routes_list(routes, gpu, &plan->shape, size, plan->ruled_out) - 1;
+        mr_gemm_config routes[MR_MAX_GEMM_CONFIGS];
+        int chosen = mr_list_gemm_configs(routes, gpu, &plan->shape, size, plan->ruled_out) - 1;
         const char *winner = stored_winner(gpu, &plan->shape, sizeof plan->shape, 1 << size);
         while (chosen && !(winner && strcmp(routes[chosen].name, winner) == 0)) chosen--;
         plan->routes[size] = routes[chosen];
-        MR_TRY(mr_route_prepare(&plan->routes[size], gpu, &plan->shape, mr_plan_tokens(plan, size),
-                                err));
+        MR_TRY(mr_gemm_prepare(&plan->routes[size], gpu, &plan->shape,
+                               mr_gemm_plan_tokens(plan, size), err));
     }
     return MR_OK;
 }
@@ -82,7 +82,7 @@ static int decide(mr_gpu *gpu, json_t *entry, const char *const *names, const do
 
 /* ---- Products -------------------------------------------------------------------------------- */
 
-static json_t *product_entry(const mr_gpu_plan *plan, int size)
+static json_t *product_entry(const mr_gemm_plan *plan, int size)
 {
     entry_key key;
     mr_profile_format format;
@@ -95,28 +95,31 @@ static json_t *product_entry(const mr_gpu_plan *plan, int size)
 }
 
 /* Lists a size's candidates and asks for their kernels, and the portable one to check them by. */
-static mr_status prepare_candidates(mr_route routes[MR_MOST_ROUTES], int *count, mr_route *portable,
-                                    mr_gpu *gpu, const mr_gpu_plan *plan, int size, mr_error *err)
+static mr_status prepare_candidates(mr_gemm_config routes[MR_MAX_GEMM_CONFIGS], int *count,
+                                    mr_gemm_config *portable, mr_gpu *gpu, const mr_gemm_plan *plan,
+                                    int size, mr_error *err)
 {
-    *count = mr_routes_list(routes, gpu, &plan->shape, size, plan->ruled_out);
-    *portable = mr_route_portable();
+    *count = mr_list_gemm_configs(routes, gpu, &plan->shape, size, plan->ruled_out);
+    *portable = mr_portable_config();
     for (int i = 0; i < *count; i++)
-        MR_TRY(mr_route_prepare(&routes[i], gpu, &plan->shape, mr_plan_tokens(plan, size), err));
-    return mr_route_prepare(portable, gpu, &plan->shape, mr_plan_tokens(plan, size), err);
+        MR_TRY(
+            mr_gemm_prepare(&routes[i], gpu, &plan->shape, mr_gemm_plan_tokens(plan, size), err));
+    return mr_gemm_prepare(portable, gpu, &plan->shape, mr_gemm_plan_tokens(plan, size), err);
 }
 
-static mr_status tune_product(mr_gpu *gpu, mr_gpu_plan *plan, int size, bool in_time, mr_error *err)
+static mr_status tune_product(mr_gpu *gpu, mr_gemm_plan *plan, int size, bool in_time,
+                              mr_error *err)
 {
-    mr_route routes[MR_MOST_ROUTES] = {plan->routes[size]}, portable;
-    const char *names[MR_MOST_ROUTES];
-    double seconds[MR_MOST_ROUTES];
+    mr_gemm_config routes[MR_MAX_GEMM_CONFIGS] = {plan->routes[size]}, portable;
+    const char *names[MR_MAX_GEMM_CONFIGS];
+    double seconds[MR_MAX_GEMM_CONFIGS];
     int count = 1;
     if (in_time) {
         MR_TRY(prepare_candidates(routes, &count, &portable, gpu, plan, size, err));
-        MR_TRY(mr_trial_routes(seconds, gpu, plan, mr_plan_tokens(plan, size), routes, count,
-                               &portable, err));
+        MR_TRY(mr_trial_gemm_configs(seconds, gpu, plan, mr_gemm_plan_tokens(plan, size), routes,
+                                     count, &portable, err));
     }
-    for (int i = 0; i < MR_MOST_ROUTES; i++) names[i] = routes[i].name;
+    for (int i = 0; i < MR_MAX_GEMM_CONFIGS; i++) names[i] = routes[i].name;
     plan->routes[size] =
         routes[decide(gpu, product_entry(plan, size), names, in_time ? seconds : NULL, count)];
     return MR_OK;
@@ -126,15 +129,15 @@ static mr_status tune_product(mr_gpu *gpu, mr_gpu_plan *plan, int size, bool in_
 static mr_status tune_size(bool *changed, mr_gpu *gpu, int size, double deadline, mr_error *err)
 {
     bool compiled = mr_now() < deadline, any = false;
-    for (mr_gpu_plan *plan = gpu->plans; plan; plan = plan->next) {
-        mr_route routes[MR_MOST_ROUTES], portable;
+    for (mr_gemm_plan *plan = gpu->plans; plan; plan = plan->next) {
+        mr_gemm_config routes[MR_MAX_GEMM_CONFIGS], portable;
         int count;
         if (!lacks_entry(gpu, plan, size)) continue;
         *changed = any = true;
         if (compiled) MR_TRY(prepare_candidates(routes, &count, &portable, gpu, plan, size, err));
     }
     if (any) MR_TRY(mr_gpu_settle(gpu, err));
-    for (mr_gpu_plan *plan = gpu->plans; plan; plan = plan->next)
+    for (mr_gemm_plan *plan = gpu->plans; plan; plan = plan->next)
         if (lacks_entry(gpu, plan, size))
             MR_TRY(tune_product(gpu, plan, size, compiled && mr_now() < deadline, err));
     return MR_OK;
@@ -191,7 +194,7 @@ mr_status mr_tune(mr_gpu *gpu, mr_error *err)
     mr_status status = MR_OK;
     for (mr_attention_plan *plan = gpu->attention_plans; plan && status == MR_OK; plan = plan->next)
         status = tune_attention(&changed, gpu, plan, deadline, err);
-    for (int i = 0; i < MR_SIZES && status == MR_OK && mode != MR_TUNING_CACHED; i++)
+    for (int i = 0; i < MR_GEMM_BUCKETS && status == MR_OK && mode != MR_TUNING_CACHED; i++)
         status = tune_size(&changed, gpu, SIZES_IN_ORDER[i], deadline, err);
     if (changed) mr_profile_save(gpu);
     /* A card too full for the trials can still run the defaults. */

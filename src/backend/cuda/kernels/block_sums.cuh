@@ -28,19 +28,19 @@ template <int N_ROWS, int RUN> struct BlockSums {
 
     /* Every thread of the cluster calls this. Token i's results go to row_of(i) of the output. */
     template <int N_THREADS, class F>
-    INLINE void write(const mr_product_arguments &a, int first_output, int split, int count,
+    INLINE void write(const mr_gemm_arguments &a, int first_output, int split, int count,
                       F row_of) const
     {
         SPLITS > 1 ? meet_in_cluster<true>() : __syncthreads();
-        constexpr int ACROSS = N_ROWS / (OUTPUT_STEP == GATED ? 2 : 1) / AT_ONCE;
+        constexpr int ACROSS = N_ROWS / (EPILOGUE == GATED ? 2 : 1) / AT_ONCE;
 #pragma unroll 2
         for (u32 i = (threadIdx.x / 32 * SPLITS + split) * 32 + threadIdx.x % 32;
              i < count * ACROSS; i += SPLITS * N_THREADS) {
             u32 token = i / ACROSS, place = i % ACROSS * AT_ONCE;
-            int row = OUTPUT_STEP == GATED ? place / RUN * 2 * RUN + place % RUN : place;
+            int row = EPILOGUE == GATED ? place / RUN * 2 * RUN + place % RUN : place;
             if (first_output + place < OUTPUTS)
                 write_run(a, row_of(token), first_output + place, add_splits(token, row),
-                          OUTPUT_STEP == GATED ? add_splits(token, row + RUN) : Run{});
+                          EPILOGUE == GATED ? add_splits(token, row + RUN) : Run{});
         }
         /* A block's memory goes when it ends. */
         if (SPLITS > 1) meet_in_cluster<false>();
@@ -66,7 +66,7 @@ template <int N_ROWS, int RUN> struct BlockSums {
         return total;
     }
 
-    static INLINE void write_run(const mr_product_arguments &a, int output_row, int first, Run sum,
+    static INLINE void write_run(const mr_gemm_arguments &a, int output_row, int first, Run sum,
                                  Run up)
     {
         float y[4];
@@ -77,7 +77,7 @@ template <int N_ROWS, int RUN> struct BlockSums {
         size_t at = size_t(output_row) * OUTPUT_PITCH + first;
         if (AT_ONCE == 1)
             write_output(a, output_row, first, y[0]);
-        else if (OUTPUT_STEP == ADD)
+        else if (EPILOGUE == ADD)
             add4(static_cast<float *>(a.output) + at, y);
         else if (OUTPUT_TYPE == F32)
             static_cast<float4 *>(a.output)[at / 4] = {y[0], y[1], y[2], y[3]};

@@ -1,5 +1,5 @@
 /* cache_write: attention's input step for the tokens of a prefill. Keys and values go to the cache,
- * and queries to turned_queries.
+ * and queries to rotated_queries.
  *
  * Bound    Memory. A warp reads four heads before it works on any, to keep loads in flight.
  * Block    (token, share of its heads). A few tokens wait only for latency, and so are shared. */
@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) cache_write(const mr_at
             int head = head_of(first + i);
             heads[i].norm_and_turn(a, role, constants);
             if (role == QUERY)
-                heads[i].write(a.turned_queries + (size_t(token) * HEADS + head) * HEAD_SIZE);
+                heads[i].write(a.rotated_queries + (size_t(token) * HEADS + head) * HEAD_SIZE);
             else
                 heads[i].write_cached(Cache(a, sequence, head).row(role, position, page), a, role,
                                       head);

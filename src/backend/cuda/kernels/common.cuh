@@ -279,7 +279,7 @@ INLINE void wait_for_inputs()
 }
 
 /* Keeps DRAM busy while one kernel writes its results and the next one takes them in. */
-INLINE void read_ahead(const mr_ahead_arguments &ahead)
+INLINE void read_ahead(const mr_prefetch_arguments &ahead)
 {
 #if __CUDA_ARCH__ >= 900
     u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
@@ -294,14 +294,14 @@ INLINE void read_ahead(const mr_ahead_arguments &ahead)
 
 /* True in the one block, of `n_blocks` that share `ticket`, that gets here last. It then sees what
  * the others wrote, if it reads past L1. The ticket is left at zero for the next launch. */
-INLINE bool arrives_last(u32 *ticket, u32 n_blocks)
+INLINE bool arrives_last(u32 *counter, u32 n_blocks)
 {
     __syncthreads();
     u32 before = 0;
     if (threadIdx.x == 0)
         asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
                      : "=r"(before)
-                     : "l"(ticket), "r"(n_blocks - 1)
+                     : "l"(counter), "r"(n_blocks - 1)
                      : "memory");
     return __syncthreads_or(threadIdx.x == 0 && before == n_blocks - 1);
 }

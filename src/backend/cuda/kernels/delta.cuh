@@ -6,7 +6,7 @@
 
 #include "common.cuh"
 
-constexpr int SHARING = VALUE_HEADS / KEY_HEADS;
+constexpr int GQA_GROUP = VALUE_HEADS / KEY_HEADS;
 constexpr int K_COLUMN = KEY_HEADS * KEY_SIZE, V_COLUMN = 2 * K_COLUMN;
 constexpr int OUTPUT_PITCH = VALUE_HEADS * VALUE_SIZE, CHANNELS = V_COLUMN + OUTPUT_PITCH;
 constexpr float LENGTH_EPSILON = 1e-6f;

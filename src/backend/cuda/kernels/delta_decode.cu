@@ -21,9 +21,10 @@ struct Channel {
     INLINE void load_history(const mr_delta_arguments &a, const Run &run, int head, int own)
     {
         bool is_value = own >= 2 * KEY_SIZE;
-        column = is_value ? V_COLUMN + head * VALUE_SIZE + own - 2 * KEY_SIZE
-                          : own / KEY_SIZE * K_COLUMN + head / SHARING * KEY_SIZE + own % KEY_SIZE;
-        keeps_history = is_value || head % SHARING == 0;
+        column = is_value
+                     ? V_COLUMN + head * VALUE_SIZE + own - 2 * KEY_SIZE
+                     : own / KEY_SIZE * K_COLUMN + head / GQA_GROUP * KEY_SIZE + own % KEY_SIZE;
+        keeps_history = is_value || head % GQA_GROUP == 0;
 #pragma unroll
         for (int tap = 0; tap < TAPS; tap++) {
             weights[tap] = a.convolution[column * TAPS + tap];

@@ -149,7 +149,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) delta_solve(const mr_de
     for (int is_key = 0; is_key < 2; is_key++) {
         Keys &near = is_key ? shared.k : shared.q,
              &far = is_key ? chunk.factors.k : chunk.factors.q;
-        convolve<KEY_SIZE, true>(a, run, is_key * K_COLUMN + head / SHARING * KEY_SIZE,
+        convolve<KEY_SIZE, true>(a, run, is_key * K_COLUMN + head / GQA_GROUP * KEY_SIZE,
                                  [&](int token, int channel, uint4 pairs) {
                                      store_pairs(&near[token][channel], pairs);
                                      store_pairs(&far[token][channel], pairs);

@@ -8,7 +8,7 @@
 
 #include "common.cuh"
 
-constexpr int SHARING = HEADS / KV_HEADS; /* query heads for each KV head */
+constexpr int GQA_GROUP = HEADS / KV_HEADS; /* query heads for each KV head */
 constexpr bool FP8_CACHE = CACHE_TYPE == E4M3;
 constexpr int CACHE_ROW = HEAD_SIZE * SIZE<CACHE_TYPE>; /* bytes */
 
@@ -169,7 +169,7 @@ struct HeadConstants {
 #pragma unroll
             for (int i = 0; i < 2; i++) {
                 int at = holds(quad) ? element_of(quad, i) : 0;
-                auto weights = [at](const mr_norm_arguments &norm) {
+                auto weights = [at](const mr_rmsnorm_arguments &norm) {
                     return *reinterpret_cast<const float2 *>(norm.weight + at);
                 };
                 if (QUERY_NORM) query_norm[quad][i] = weights(a.query_norm);

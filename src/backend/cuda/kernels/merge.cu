@@ -55,7 +55,7 @@ template <bool PRESENT> struct Norm {
     Share weight;
     float epsilon;
 
-    INLINE explicit Norm(const mr_norm_arguments &norm) : epsilon(norm.epsilon)
+    INLINE explicit Norm(const mr_rmsnorm_arguments &norm) : epsilon(norm.epsilon)
     {
         if (PRESENT) weight.read<F32, COLUMNS>(norm.weight, 0);
     }

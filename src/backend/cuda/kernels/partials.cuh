@@ -5,7 +5,7 @@
 #include "heads.cuh"
 
 /* A block takes a bundle of the query heads that share a KV head. */
-constexpr int BUNDLES = divide_up(SHARING, 8), BUNDLE_HEADS = SHARING < 8 ? SHARING : 8;
+constexpr int BUNDLES = divide_up(GQA_GROUP, 8), BUNDLE_HEADS = GQA_GROUP < 8 ? GQA_GROUP : 8;
 
 /* Attention over some of the tokens: the answer is weighted / mass. */
 struct alignas(16) Partial {

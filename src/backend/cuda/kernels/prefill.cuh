@@ -25,19 +25,19 @@ struct Rows {
         first_token = a.first_token[sequence];
         start = a.positions[first_token];
         first = (gridDim.y - 1 - blockIdx.y) * QUERIES;
-        count = min(QUERIES, (a.first_token[sequence + 1] - first_token) * SHARING - first);
+        count = min(QUERIES, (a.first_token[sequence + 1] - first_token) * GQA_GROUP - first);
     }
     INLINE int position(int row) const
     {
-        return start + (first + min(row, count - 1)) / SHARING;
+        return start + (first + min(row, count - 1)) / GQA_GROUP;
     }
     INLINE int token(int row) const
     {
-        return first_token + (first + row) / SHARING;
+        return first_token + (first + row) / GQA_GROUP;
     }
     INLINE int head(int row) const
     {
-        return kv_head * SHARING + (first + row) % SHARING;
+        return kv_head * GQA_GROUP + (first + row) % GQA_GROUP;
     }
     /* In an array of [tokens][HEADS][HEAD_SIZE]. */
     INLINE size_t offset(int row) const
@@ -68,7 +68,7 @@ INLINE void fetch_queries(Tile tile, const mr_attention_arguments &a, const Rows
     constexpr int ACROSS = HEAD_SIZE / 8;
     for (u32 i = threadIdx.x % 32; i < 16 * TILES * ACROSS; i += 32) {
         int row = top + i / ACROSS, column = i % ACROSS * 8;
-        copy_async(tile.at(row, 2 * column), a.turned_queries + rows.offset(row) + column,
+        copy_async(tile.at(row, 2 * column), a.rotated_queries + rows.offset(row) + column,
                    row < rows.count);
     }
 }

@@ -1,12 +1,12 @@
-/* From a token's router logits to its experts and their weights, as mr_experts_op defines them.
+/* From a token's router logits to its experts and their weights, as mr_moe_op defines them.
  * A warp does it in registers, cheaply enough for every block that needs the answer to do it again.
  *
- * Defines  ROUTED, CHOSEN, SHARED_EXPERT, RENORMALIZE. */
+ * Defines  ROUTED, TOP_K, SHARED_EXPERT, RENORMALIZE. */
 #pragma once
 
 #include "common.cuh"
 
-constexpr int N_EXPERTS = ROUTED + SHARED_EXPERT, CHOICES = CHOSEN + SHARED_EXPERT;
+constexpr int N_EXPERTS = ROUTED + SHARED_EXPERT, CHOICES = TOP_K + SHARED_EXPERT;
 static_assert(CHOICES <= 32, "a lane holds a choice");
 
 /* Lane i gets choice i. The logits come from L2, as a kernel may read them before its wait. */
@@ -25,7 +25,7 @@ INLINE mr_choice choose_experts(const mr_routing_arguments &r, int token)
 
     mr_choice choice = {ROUTED, -INFINITY};
 #pragma unroll
-    for (int place = 0; place < CHOSEN; place++) {
+    for (int place = 0; place < TOP_K; place++) {
         u32 best = 0, first = ~0u;
 #pragma unroll
         for (u32 key : keys) best = max(best, key);
@@ -43,7 +43,7 @@ INLINE mr_choice choose_experts(const mr_routing_arguments &r, int token)
 #pragma unroll
     for (float logit : own) total += __expf(logit - largest);
     choice.weight /= reduce_lanes(RENORMALIZE ? choice.weight : total, Sum{});
-    if (r.factors && lane < CHOSEN) choice.weight *= r.factors[choice.expert];
-    if (lane == CHOSEN) choice.weight = 1 / (1 + __expf(-shared_logit));
+    if (r.factors && lane < TOP_K) choice.weight *= r.factors[choice.expert];
+    if (lane == TOP_K) choice.weight = 1 / (1 + __expf(-shared_logit));
     return choice;
 }

@@ -42,7 +42,7 @@ INLINE void load_piece(float (&x)[8], const void *array, size_t row, int column,
 struct NormWeight {
     float w[OWN_PIECES][8];
 
-    INLINE explicit NormWeight(const mr_input_arguments &in)
+    INLINE explicit NormWeight(const mr_prologue_arguments &in)
     {
 #pragma unroll
         for (int p = 0; p < OWN_PIECES; p++)
@@ -62,7 +62,7 @@ struct Row {
     float x[OWN_PIECES][8], scale[OWN_PIECES];
     u8 block_scale[OWN_PIECES]; /* NVFP4's, in E4M3 */
 
-    INLINE Row(const mr_input_arguments &in, const NormWeight &weight, int token,
+    INLINE Row(const mr_prologue_arguments &in, const NormWeight &weight, int token,
                RowScratch &scratch)
     {
         if (PREQUANTIZED) {
@@ -114,7 +114,7 @@ struct Row {
         }
     }
 
-    INLINE void read(const mr_input_arguments &in, int source)
+    INLINE void read(const mr_prologue_arguments &in, int source)
     {
         size_t row = size_t(source) * INPUT_PITCH;
         float up[OWN_PIECES][8];
@@ -128,7 +128,7 @@ struct Row {
             each([&](float &value, int p, int i) { value = gated<INPUT_GATE>(value, up[p][i]); });
     }
 
-    INLINE void read_codes(const mr_input_arguments &in, int token)
+    INLINE void read_codes(const mr_prologue_arguments &in, int token)
     {
         each([&](float &value, int p, int i) {
             size_t at = size_t(token) * COLUMNS + piece_column(p) + i;
@@ -159,7 +159,7 @@ struct Row {
         each([&](float &value, int p, int i) { value = value * factor * weight.w[p][i]; });
     }
 
-    INLINE void choose_scales(const mr_input_arguments &in, RowScratch &scratch)
+    INLINE void choose_scales(const mr_prologue_arguments &in, RowScratch &scratch)
     {
         float largest[OWN_PIECES] = {}, of_row = 0;
         each([&](float value, int p, int) { largest[p] = fmaxf(largest[p], fabsf(value)); });
@@ -184,7 +184,7 @@ struct Row {
         }
     }
 
-    INLINE void quantize(const mr_input_arguments &in, RowScratch &scratch)
+    INLINE void quantize(const mr_prologue_arguments &in, RowScratch &scratch)
     {
         choose_scales(in, scratch);
 #pragma unroll

@@ -18,7 +18,7 @@ struct Entry {
 
 struct Shared {
     u64 scratch[WARPS];
-    mr_sample_draw draw;
+    mr_sampler_input draw;
     Entry list[LIST];
     int n_listed;
     u32 plain[WORDS]; /* tokens that are allowed and not edited */
@@ -59,20 +59,21 @@ INLINE float gumbel(u64 noise, int token)
 struct Logits {
     const float *row;
     int begin, end;
-    bool edited;
+    bool adjusted;
 
     INLINE Logits(const float *row, int begin, int end, bool with_edits)
         : row(row), begin(begin), end(end),
-          edited(with_edits && (shared.draw.mask || shared.draw.n_edits))
+          adjusted(with_edits && (shared.draw.mask || shared.draw.n_adjustments))
     {
-        if (!edited) return;
-        const mr_sample_draw &draw = shared.draw;
+        if (!adjusted) return;
+        const mr_sampler_input &draw = shared.draw;
         __syncthreads();
         for (int word = begin / 32 + threadIdx.x; 32 * word < end; word += THREADS)
             shared.plain[word] = draw.mask ? draw.mask[word] : ~0u;
         __syncthreads();
-        for (int i = threadIdx.x; i < draw.n_edits; i += THREADS)
-            atomicAnd(&shared.plain[draw.edits[i].token / 32], ~(1u << draw.edits[i].token % 32));
+        for (int i = threadIdx.x; i < draw.n_adjustments; i += THREADS)
+            atomicAnd(&shared.plain[draw.adjustments[i].token / 32],
+                      ~(1u << draw.adjustments[i].token % 32));
         __syncthreads();
     }
 
@@ -89,18 +90,20 @@ struct Logits {
             for (int i = 0; i < AT_ONCE; i++) {
                 u32 token = first + i * THREADS;
                 if (logits[i] != -INFINITY &&
-                    (!edited || shared.plain[token / 32] >> token % 32 & 1))
+                    (!adjusted || shared.plain[token / 32] >> token % 32 & 1))
                     visit(token, logits[i]);
             }
         }
-        const mr_sample_draw &draw = shared.draw;
-        for (int i = threadIdx.x; edited && i < draw.n_edits; i += THREADS) {
-            mr_sample_edit edit = draw.edits[i];
-            if (edit.token < begin || edit.token >= end) continue;
-            if (draw.mask && !(draw.mask[edit.token / 32] >> edit.token % 32 & 1)) continue;
-            float logit = row[edit.token];
-            logit = __fadd_rn(logit > 0 ? logit / edit.divisor : logit * edit.divisor, edit.addend);
-            if (logit > -INFINITY) visit(edit.token, fminf(logit, 0x1.fffffep127f));
+        const mr_sampler_input &draw = shared.draw;
+        for (int i = threadIdx.x; adjusted && i < draw.n_adjustments; i += THREADS) {
+            mr_sampler_adjustment adjustment = draw.adjustments[i];
+            if (adjustment.token < begin || adjustment.token >= end) continue;
+            if (draw.mask && !(draw.mask[adjustment.token / 32] >> adjustment.token % 32 & 1))
+                continue;
+            float logit = row[adjustment.token];
+            logit = __fadd_rn(logit > 0 ? logit / adjustment.divisor : logit * adjustment.divisor,
+                              adjustment.addend);
+            if (logit > -INFINITY) visit(adjustment.token, fminf(logit, 0x1.fffffep127f));
         }
     }
 };
@@ -169,14 +172,14 @@ INLINE u64 one(float)
     return 1;
 }
 
-INLINE bool has_filters(const mr_sample_draw &draw)
+INLINE bool has_filters(const mr_sampler_input &draw)
 {
     return draw.temperature > 0 && (draw.top_k > 0 || draw.top_p < 1 || draw.min_p > 0);
 }
 
 INLINE int draw_filtered(const Logits &logits, float largest)
 {
-    const mr_sample_draw &draw = shared.draw;
+    const mr_sampler_input &draw = shared.draw;
     float sharpness = fminf(LOG2_E / draw.temperature, 0x1p127f);
     auto mass = [=](float logit) { return u64(fast_exp2(fmaf(logit - largest, sharpness, 40))); };
     auto needed = [&](u64 total) { return max(u64(ceil(total * double(draw.top_p))), 1ull); };
@@ -208,7 +211,7 @@ INLINE int draw_filtered(const Logits &logits, float largest)
     return token_of(reduce(best, Max{}));
 }
 
-INLINE void report_top(mr_sample_result &result, const Logits &logits, float largest,
+INLINE void report_top(mr_sampler_result &result, const Logits &logits, float largest,
                        float log_mass)
 {
     Peaks peaks = {-INFINITY};
@@ -229,12 +232,12 @@ INLINE void report_top(mr_sample_result &result, const Logits &logits, float lar
     }
 }
 
-INLINE mr_sample_slice summarize(const float *row)
+INLINE mr_sampler_slice summarize(const float *row)
 {
-    const mr_sample_draw &draw = shared.draw;
+    const mr_sampler_input &draw = shared.draw;
     int width = divide_up(WORDS, gridDim.x) * 32;
     int begin = blockIdx.x * width, end = min(begin + width, VOCABULARY);
-    mr_sample_slice slice = {};
+    mr_sampler_slice slice = {};
     u64 best = 0;
     auto rank_logit = [&](int token, float logit) { best = max(best, rank_of(logit, token)); };
 
@@ -249,7 +252,7 @@ INLINE mr_sample_slice summarize(const float *row)
     }
 
     Logits logits(row, begin, end, true);
-    if (logits.edited) {
+    if (logits.adjusted) {
         best = 0;
         logits.each(rank_logit);
         best = reduce(best, Max{});
@@ -267,23 +270,23 @@ INLINE mr_sample_slice summarize(const float *row)
     return slice;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) sample(const mr_sample_arguments a)
+extern "C" __global__ void __launch_bounds__(THREADS) sample(const mr_sampler_arguments a)
 {
-    if (threadIdx.x < sizeof(mr_sample_draw) / 4)
+    if (threadIdx.x < sizeof(mr_sampler_input) / 4)
         reinterpret_cast<u32 *>(&shared.draw)[threadIdx.x] =
-            reinterpret_cast<const u32 *>(a.draws + blockIdx.y)[threadIdx.x];
+            reinterpret_cast<const u32 *>(a.samples + blockIdx.y)[threadIdx.x];
     __syncthreads();
     wait_for_inputs();
-    const mr_sample_draw &draw = shared.draw;
+    const mr_sampler_input &draw = shared.draw;
     const float *row = a.logits + size_t(draw.row) * VOCABULARY;
-    mr_sample_slice *slices = a.slices + blockIdx.y * gridDim.x, slice = summarize(row);
+    mr_sampler_slice *slices = a.slices + blockIdx.y * gridDim.x, slice = summarize(row);
     if (threadIdx.x == 0) slices[blockIdx.x] = slice;
-    if (!arrives_last(a.tickets + blockIdx.y, gridDim.x)) return;
+    if (!arrives_last(a.counters + blockIdx.y, gridDim.x)) return;
 
     /* Every warp merges the slices, of which there are at most 32. */
     slice = {-INFINITY, 0, -INFINITY, 0, NO_CANDIDATE};
     if (threadIdx.x % 32 < gridDim.x) {
-        const mr_sample_slice *own = slices + threadIdx.x % 32;
+        const mr_sampler_slice *own = slices + threadIdx.x % 32;
         slice = {__ldcg(&own->raw_largest), __ldcg(&own->raw_mass), __ldcg(&own->largest),
                  __ldcg(&own->score), __ldcg(&own->token)};
     }
@@ -302,7 +305,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const mr_sample_arg
     else if (token >= 0 && has_filters(draw))
         token = draw_filtered(Logits(row, 0, VOCABULARY, true), largest);
 
-    mr_sample_result &result = a.results[blockIdx.y];
+    mr_sampler_result &result = a.results[blockIdx.y];
     if (token >= 0 && draw.logprobs && draw.n_top)
         report_top(result, Logits(row, 0, VOCABULARY, false), raw_largest, log_mass);
     if (threadIdx.x > 0) return;

@@ -19,7 +19,7 @@ template <int ROW_BYTES, int ELEMENT_BITS> INLINE int swizzled(int row, int byte
 }
 
 /* A tile's 16 rows make 16 outputs, or 8 from gate rows 0 to 7 and up rows 8 to 15. */
-constexpr int TILE_OUTPUTS = OUTPUT_STEP == GATED ? 8 : 16;
+constexpr int TILE_OUTPUTS = EPILOGUE == GATED ? 8 : 16;
 
 /* The outputs that a slab's rows make. Rows for outputs past `count` are read as zeros. */
 struct Outputs {
@@ -27,12 +27,12 @@ struct Outputs {
 
     static INLINE int place(u32 slab_row)
     {
-        return OUTPUT_STEP == GATED ? slab_row / 16 * 8 + slab_row % 8 : slab_row;
+        return EPILOGUE == GATED ? slab_row / 16 * 8 + slab_row % 8 : slab_row;
     }
     /* From the matrix's row `first`. */
     static INLINE u32 row_offset(u32 slab_row)
     {
-        return place(slab_row) + (OUTPUT_STEP == GATED && slab_row & 8 ? OUTPUTS : 0);
+        return place(slab_row) + (EPILOGUE == GATED && slab_row & 8 ? OUTPUTS : 0);
     }
 };
 
@@ -176,7 +176,7 @@ template <int HEIGHT, int SPAN, Order ORDER = OWN_ORDER> struct alignas(16) Slab
 };
 
 /* The arguments of a product with one expert's matrix; they lie one after another. */
-INLINE mr_product_arguments of_expert(mr_product_arguments a, size_t expert)
+INLINE mr_gemm_arguments of_expert(mr_gemm_arguments a, size_t expert)
 {
     a.matrix.elements += expert * ROWS * PITCH;
     a.matrix.cells += expert * ROWS * CELL_PITCH;

@@ -109,7 +109,7 @@ struct Stream {
     }
 
     /* Reads only constants. */
-    INLINE void start(const mr_product_arguments &a)
+    INLINE void start(const mr_gemm_arguments &a)
     {
 #pragma unroll 1
         for (int slot = 0; slot < STAGES; slot++) fetch(slot, a.matrix);
@@ -119,7 +119,7 @@ struct Stream {
     }
 
     /* Takes the block's tokens from row `first` of the input on. */
-    INLINE void take_x(const mr_product_arguments &a, const NormWeight &weight, int first)
+    INLINE void take_x(const mr_gemm_arguments &a, const NormWeight &weight, int first)
     {
         static_assert(!FUSED || SPLITS == 1, "the input step needs the whole row");
         if (FUSED)
@@ -129,7 +129,7 @@ struct Stream {
         __syncthreads();
     }
 
-    INLINE void multiply(const mr_matrix_arguments &matrix, const mr_ahead_arguments &ahead)
+    INLINE void multiply(const mr_matrix_arguments &matrix, const mr_prefetch_arguments &ahead)
     {
         Sums sums;
         Cursor now = {share, warp};
@@ -149,7 +149,7 @@ struct Stream {
     }
 
     /* Shares the block's results among its threads, as visit(token, output, terms, sum, up). */
-    template <class F> INLINE void each_output(const mr_product_arguments &a, F visit) const
+    template <class F> INLINE void each_output(const mr_gemm_arguments &a, F visit) const
     {
         if (first_result.exists) add_up(first_result, first_terms, visit);
 #pragma unroll 4
@@ -169,7 +169,7 @@ struct Stream {
         for (int w = 0; w < WARPS; w++) {
             const float *part = &shared.sums[result.tile + w][result.token][result.row];
             bool added = adders >> w & 1;
-            float own = part[0], own_up = OUTPUT_STEP == GATED ? part[8] : 0;
+            float own = part[0], own_up = EPILOGUE == GATED ? part[8] : 0;
             sum += added ? own : 0, up += added ? own_up : 0;
         }
         float factor = TOKEN_FACTORS ? shared.factors[result.token] : 1;
@@ -201,7 +201,7 @@ struct Stream {
         });
     }
 
-    INLINE void compute_x(const mr_product_arguments &a, const NormWeight &weight, int first)
+    INLINE void compute_x(const mr_gemm_arguments &a, const NormWeight &weight, int first)
     {
 #pragma unroll 1
         for (int token = 0; token < TOKENS; token++) {
@@ -219,7 +219,7 @@ struct Stream {
 
     /* A stretch is 16 pieces of one token. In each round a warp takes eight, and it reworks them
      * while those of later rounds are on their way. */
-    INLINE void copy_x(const mr_product_arguments &a, int first)
+    INLINE void copy_x(const mr_gemm_arguments &a, int first)
     {
         constexpr int ROUNDS = divide_up(TOKENS * divide_up(X_PIECES, 16), 8 * WARPS);
         auto x = static_cast<const uint4 *>(a.input.x) + first * (X_PITCH / 8);

@@ -35,7 +35,7 @@ struct Tile {
         return j / 2 * 8 + 2 * t + j % 2;
     }
 
-    template <class F> INLINE void scale_sums(const mr_product_arguments &a, int count, F row_of)
+    template <class F> INLINE void scale_sums(const mr_gemm_arguments &a, int count, F row_of)
     {
 #pragma unroll
         for (int j = 0; j < TOKENS / 4; j++) {
@@ -53,8 +53,7 @@ struct Tokens {
     const int first = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 8, count;
     const u16 *rows[PASSES];
 
-    template <class F>
-    INLINE Tokens(const mr_product_arguments &a, int count, F row_of) : count(count)
+    template <class F> INLINE Tokens(const mr_gemm_arguments &a, int count, F row_of) : count(count)
     {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++)

@@ -4,7 +4,7 @@
  * Defines  Those of weights.cuh. COLUMNS is a multiple of 64. */
 #include "weights.cuh"
 
-extern "C" __global__ void __launch_bounds__(256) tile_scales(const mr_expand_arguments a)
+extern "C" __global__ void __launch_bounds__(256) tile_scales(const mr_dequantize_arguments a)
 {
     constexpr int WORDS = 128 * (COLUMNS / 64);
     wait_for_inputs();

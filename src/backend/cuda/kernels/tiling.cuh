@@ -39,7 +39,7 @@ struct Tiles : Tile {
     }
 
     /* The block has `count` tokens, and its token i is row_of(i) of x. */
-    template <class F> INLINE void multiply(const mr_product_arguments &a, int count, F row_of)
+    template <class F> INLINE void multiply(const mr_gemm_arguments &a, int count, F row_of)
     {
         const Tokens tokens(a, count, row_of);
         for (int i = 0; i < STAGES - 1; i++) {
@@ -66,8 +66,7 @@ struct Tiles : Tile {
     }
 
     /* Token i's results go to row_of(i) of the output. */
-    template <class F>
-    INLINE void write(const mr_product_arguments &a, int split, int count, F row_of)
+    template <class F> INLINE void write(const mr_gemm_arguments &a, int split, int count, F row_of)
     {
         if (SPLITS == 1 && OUTPUT_TYPE != F32 && OUTPUT_ALIGNED)
             return write_in_lines(a, count, row_of);
@@ -116,7 +115,7 @@ struct Tiles : Tile {
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
-            for (int half = 0; half < (OUTPUT_STEP == GATED ? 1 : 2); half++) {
+            for (int half = 0; half < (EPILOGUE == GATED ? 1 : 2); half++) {
                 int place = outputs.place(top + 16 * tile + 8 * half + g);
                 if (place >= outputs.count) continue;
 #pragma unroll
@@ -127,8 +126,7 @@ struct Tiles : Tile {
     }
 
     /* A lane's results run down a column of the output, so they are turned in shared memory. */
-    template <class F>
-    INLINE void write_in_lines(const mr_product_arguments &a, int count, F row_of)
+    template <class F> INLINE void write_in_lines(const mr_gemm_arguments &a, int count, F row_of)
     {
         constexpr int LINE = BLOCK_OUTPUTS + 8, ACROSS = BLOCK_OUTPUTS / 8;
         static_assert(2 * TOKENS * LINE <= SHARED_BYTES, "the ring's memory must hold the results");

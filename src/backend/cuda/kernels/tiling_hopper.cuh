@@ -39,7 +39,7 @@ struct Tiles : Tile {
     }
 
     /* The block has `count` tokens, and its token i is row_of(i) of x. */
-    template <class F> INLINE void multiply(const mr_product_arguments &a, int count, F row_of)
+    template <class F> INLINE void multiply(const mr_gemm_arguments &a, int count, F row_of)
     {
         const Tokens tokens(a, count, row_of);
         for (int i = 0; i < STAGES - 1; i++) {
@@ -68,8 +68,7 @@ struct Tiles : Tile {
     }
 
     /* Token i's results go to row_of(i) of the output. */
-    template <class F>
-    INLINE void write(const mr_product_arguments &a, int split, int count, F row_of)
+    template <class F> INLINE void write(const mr_gemm_arguments &a, int split, int count, F row_of)
     {
         __syncthreads();
 #pragma unroll

@@ -1,10 +1,10 @@
-/* output: the output step as a kernel of its own, after cuBLASLt or a product that was split.
+/* epilogue: the output step as a kernel of its own, after cuBLASLt or a product that was split.
  *
  * Defines  Those of output.cuh; SUM_TYPE.
  * Bound    Memory. A thread takes a run of one token's outputs. Splits are added in order. */
 #include "output.cuh"
 
-INLINE void add_splits(float (&total)[8], const mr_product_arguments &a, int token, int row)
+INLINE void add_splits(float (&total)[8], const mr_gemm_arguments &a, int token, int row)
 {
 #pragma unroll
     for (int split = 0; split < SPLITS; split++) {
@@ -16,7 +16,7 @@ INLINE void add_splits(float (&total)[8], const mr_product_arguments &a, int tok
     }
 }
 
-extern "C" __global__ void __launch_bounds__(128) output(const mr_product_arguments a)
+extern "C" __global__ void __launch_bounds__(128) epilogue(const mr_gemm_arguments a)
 {
     int token = blockIdx.x, first = (blockIdx.y * 128 + threadIdx.x) * OUTPUT_RUN;
     wait_for_inputs();
@@ -24,9 +24,9 @@ extern "C" __global__ void __launch_bounds__(128) output(const mr_product_argume
 
     size_t at = size_t(token) * OUTPUT_PITCH + first;
     float y[8] = {}, up[8] = {}, old[8] = {};
-    if (OUTPUT_STEP == ADD) load_run<F32, OUTPUT_RUN>(old, a.output, at);
+    if (EPILOGUE == ADD) load_run<F32, OUTPUT_RUN>(old, a.output, at);
     add_splits(y, a, token, first);
-    if (OUTPUT_STEP == GATED) add_splits(up, a, token, OUTPUTS + first);
+    if (EPILOGUE == GATED) add_splits(up, a, token, OUTPUTS + first);
     float factor = TOKEN_FACTORS ? token_factor(a, token) : a.factor;
 #pragma unroll
     for (int i = 0; i < OUTPUT_RUN; i++)

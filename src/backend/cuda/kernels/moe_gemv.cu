@@ -1,4 +1,4 @@
-/* expert_stream: one of the two products of a token's chosen experts, for a few tokens.
+/* moe_gemv: one of the two products of a token's chosen experts, for a few tokens.
  *
  * Block    (choice and run of outputs, token), as streaming.cuh describes, with TOKENS = 1. Each
  *          works the routing out for itself, which saves a kernel. Gate and up must wait for the
@@ -10,9 +10,9 @@
 #include "routing.cuh"
 #include "streaming.cuh"
 
-constexpr bool DOWN = OUTPUT_STEP != GATED;
+constexpr bool DOWN = EPILOGUE != GATED;
 
-INLINE void add_choices(const mr_experts_arguments &e, const Share &share, int token)
+INLINE void add_choices(const mr_moe_arguments &e, const Share &share, int token)
 {
     for (int i = threadIdx.x; i < share.n_outputs; i += 32 * WARPS) {
         int output = share.first_output + i;
@@ -27,8 +27,7 @@ INLINE void add_choices(const mr_experts_arguments &e, const Share &share, int t
     }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
-    expert_stream(const mr_experts_arguments e)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) moe_gemv(const mr_moe_arguments e)
 {
     int token = blockIdx.y, choice = blockIdx.x / BLOCKS, run = blockIdx.x % BLOCKS,
         use = token * CHOICES + choice;
@@ -48,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     if (!DOWN) wait_for_inputs();
     mr_choice choices = choose_experts(e.routing, token);
     float weight = __shfl_sync(ALL_LANES, choices.weight, choice);
-    mr_product_arguments a = of_expert(e.product, __shfl_sync(ALL_LANES, choices.expert, choice));
+    mr_gemm_arguments a = of_expert(e.product, __shfl_sync(ALL_LANES, choices.expert, choice));
     block.start(a);
     if (DOWN) wait_for_inputs();
 
@@ -61,6 +60,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
         else
             write_output(a, use, output, finish(a, terms, sum, up));
     });
-    if (DOWN && arrives_last(e.tickets + token * BLOCKS + run, CHOICES))
+    if (DOWN && arrives_last(e.counters + token * BLOCKS + run, CHOICES))
         add_choices(e, block.share, token);
 }

@@ -1,4 +1,4 @@
-/* tiled: a linear for more tokens than streaming takes, but too few to pay for expanding the
+/* gemm_tiled: a linear for more tokens than streaming takes, but too few to pay for expanding the
  * matrix. See tiling.cuh. Blocks that share rows are neighbours, so that the later ones find them
  * in L2.
  *
@@ -11,7 +11,7 @@
 #endif
 
 extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, RESIDENT)
-    tiled(const mr_product_arguments a)
+    gemm_tiled(const mr_gemm_arguments a)
 {
     int first = blockIdx.x * TOKENS, count = min(TOKENS, a.n_tokens - first);
     auto row_of = [=](int i) { return first + i; };

@@ -1,7 +1,7 @@
-/* stream: a linear for 1 to 8 tokens, with its input and output steps. See streaming.cuh. */
+/* gemv: a linear for 1 to 8 tokens, with its input and output steps. See streaming.cuh. */
 #include "streaming.cuh"
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) stream(const mr_product_arguments a)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) gemv(const mr_gemm_arguments a)
 {
     /* Admitted now, the next kernel takes the place of the last, and fills its rings in the gap
      * between that and this one. Admitted after the wait, it would only compete with this one. */

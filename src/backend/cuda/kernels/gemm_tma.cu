@@ -1,5 +1,5 @@
-/* panels: a linear on sm_90a whose weights need no decoding: they have 16 bits, or both they and x
- * are E4M3. The copy engine brings both sides, and the tensor cores read them where they land.
+/* gemm_tma: a linear on sm_90a whose weights need no decoding: they have 16 bits, or both they and
+ * x are E4M3. The copy engine brings both sides, and the tensor cores read them where they land.
  *
  * Bound    Memory, up to about 128 tokens. The host makes the blocks just tall enough to be one
  *          wave, each with a multiprocessor to itself, so that its ring covers the gap between two
@@ -19,7 +19,7 @@ constexpr Type ELEMENT = CODE == PLAIN ? ACTIVATION : E4M3;
 /* The tensor maps and Swizzled count in 16 bits, and so a pair of E4M3 is one column to them. */
 constexpr int PACKED = 2 / SIZE<ELEMENT>, SPAN = WIDTH / PACKED;
 
-constexpr int MULTIPLYING = WARPS - 1, PARTS = OUTPUT_STEP == GATED ? 2 : 1;
+constexpr int MULTIPLYING = WARPS - 1, PARTS = EPILOGUE == GATED ? 2 : 1;
 constexpr int BLOCK_OUTPUTS = BLOCK_ROWS / PARTS;
 
 /* Weights lie octet by octet, each with all of its panels; x lies panel by panel. */
@@ -40,7 +40,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
 
-INLINE void copy(Shared &shared, const mr_panel_arguments &a, int begin, int end)
+INLINE void copy(Shared &shared, const mr_tma_gemm_arguments &a, int begin, int end)
 {
     int n_steps = divide_up(end - begin, SPAN);
     auto fetch_weights = [&](int slot, int step) {
@@ -118,7 +118,7 @@ INLINE void multiply(Shared &shared, int warp, int begin, int end)
 }
 
 extern "C" __global__ void CLUSTER __launch_bounds__(32 * WARPS, RESIDENT)
-    panels(const __grid_constant__ mr_panel_arguments a)
+    gemm_tma(const __grid_constant__ mr_tma_gemm_arguments a)
 {
     extern __shared__ __align__(1024) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);

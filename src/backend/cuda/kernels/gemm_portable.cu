@@ -1,5 +1,5 @@
-/* portable: the product in its plainest form, for any format, shape and card. It is what the other
- * products must agree with, and what runs a grid of scales too fine for them.
+/* gemm_portable: the product in its plainest form, for any format, shape and card. It is what the
+ * other products must agree with, and what runs a grid of scales too fine for them.
  *
  * Defines  Those of weights.cuh and output.cuh; WARPS, TOKENS; X_PITCH, a multiple of 8, with zeros
  *          past COLUMNS.
@@ -7,7 +7,7 @@
 #include "output.cuh"
 #include "weights.cuh"
 
-INLINE void dot(float (&sums)[TOKENS], const mr_product_arguments &a, int row, int first_token)
+INLINE void dot(float (&sums)[TOKENS], const mr_gemm_arguments &a, int row, int first_token)
 {
 #pragma unroll 2
     for (int column = threadIdx.x % 32 * 8; column < COLUMNS; column += 32 * 8) {
@@ -25,7 +25,7 @@ INLINE void dot(float (&sums)[TOKENS], const mr_product_arguments &a, int row, i
     for (float &sum : sums) sum = reduce_lanes(sum, Sum{});
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) portable(const mr_product_arguments a)
+extern "C" __global__ void __launch_bounds__(32 * WARPS) gemm_portable(const mr_gemm_arguments a)
 {
     int output = blockIdx.x * WARPS + threadIdx.x / 32, first_token = blockIdx.y * TOKENS;
     wait_for_inputs();
@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) portable(const mr_produ
 
     float sums[TOKENS] = {}, up[TOKENS] = {};
     dot(sums, a, output, first_token);
-    if (OUTPUT_STEP == GATED) dot(up, a, OUTPUTS + output, first_token);
+    if (EPILOGUE == GATED) dot(up, a, OUTPUTS + output, first_token);
 #pragma unroll
     for (int j = 0; j < TOKENS; j++) {
         if (threadIdx.x % 32 != j || first_token + j >= a.n_tokens) continue;

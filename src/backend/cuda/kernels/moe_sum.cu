@@ -1,4 +1,4 @@
-/* expert_sum: adds up each token's results from its experts, weighted, in the order of its choices.
+/* moe_sum: adds up each token's results from its experts, weighted, in the order of its choices.
  *
  * Bound    Memory. A thread takes 8 columns where rows keep their alignment, and otherwise 1.
  * Defines  ACTIVATION, CHOICES, COLUMNS, ADDS. */
@@ -6,7 +6,7 @@
 
 constexpr int RUN = COLUMNS % 8 ? 1 : 8;
 
-extern "C" __global__ void __launch_bounds__(128) expert_sum(const mr_experts_arguments e)
+extern "C" __global__ void __launch_bounds__(128) moe_sum(const mr_moe_arguments e)
 {
     size_t token = blockIdx.x, column = (blockIdx.y * 128 + threadIdx.x) * RUN;
     wait_for_inputs();

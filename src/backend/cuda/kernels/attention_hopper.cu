@@ -1,4 +1,4 @@
-/* attend_hopper: attend_prefill for sm_90a, as in FlashAttention-3.
+/* attention_hopper: attention_prefill for sm_90a, as in FlashAttention-3.
  *
  * Bound    The tensor cores, whose full speed only a warpgroup's products reach.
  * Block    Three warpgroups. One gathers tiles of keys and values from their pages into a ring,
@@ -261,7 +261,7 @@ INLINE void attend(Shared &shared, const mr_attention_arguments &a, const Rows &
 }
 
 extern "C" __global__ void __launch_bounds__(GROUP + ATTENDING, 1)
-    attend_hopper(const mr_attention_arguments a)
+    attention_hopper(const mr_attention_arguments a)
 {
     extern __shared__ __align__(1024) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);

@@ -1,4 +1,4 @@
-/* attend_decode: attention for sequences of one new token, with its input step.
+/* attention_decode: attention for sequences of one new token, with its input step.
  *
  * Bound    Memory at long contexts, latency at short ones. Old keys and values are fetched before
  *          the wait, so a short context is in shared memory by the time that its query exists.
@@ -196,8 +196,8 @@ struct Softmax {
 /* The heads of this block. */
 struct Bundle {
     int sequence = blockIdx.y, kv_head = blockIdx.x / BUNDLES;
-    int first = kv_head * SHARING + blockIdx.x % BUNDLES * 8;
-    int count = BUNDLES == 1 ? SHARING : min(8, (kv_head + 1) * SHARING - first);
+    int first = kv_head * GQA_GROUP + blockIdx.x % BUNDLES * 8;
+    int count = BUNDLES == 1 ? GQA_GROUP : min(8, (kv_head + 1) * GQA_GROUP - first);
 };
 
 /* The input step. Item 0 is the key, 1 the value, and the rest are queries. */
@@ -272,7 +272,7 @@ INLINE void merge_and_write(const Shared &shared, const mr_attention_arguments &
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
-    attend_decode(const mr_attention_arguments a)
+    attention_decode(const mr_attention_arguments a)
 {
     extern __shared__ __align__(128) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);

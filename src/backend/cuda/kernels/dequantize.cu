@@ -1,11 +1,11 @@
-/* expand: rows of a matrix, decoded exactly and rounded once. With EMBED they are the tokens' rows,
- * in f32 and in the order of the inputs; otherwise a range of rows, in 16 bits, for cuBLASLt.
+/* dequantize: rows of a matrix, decoded exactly and rounded once. With EMBED they are the tokens'
+ * rows, in f32 and in the order of the inputs; otherwise a range of rows, in 16 bits, for cuBLASLt.
  *
  * Defines  Those of weights.cuh; EMBED; OUTPUT_PITCH.
  * Bound    Memory. A block takes a row, and a thread 8 columns at a time. */
 #include "weights.cuh"
 
-extern "C" __global__ void __launch_bounds__(256) expand(const mr_expand_arguments a)
+extern "C" __global__ void __launch_bounds__(256) dequantize(const mr_dequantize_arguments a)
 {
     wait_for_inputs();
     int row = EMBED ? a.tokens[blockIdx.x] : a.first_row + blockIdx.x;

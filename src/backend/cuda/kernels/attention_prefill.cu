@@ -1,4 +1,4 @@
-/* attend_prefill: causal attention over pages for runs of new tokens, as in FlashAttention-2.
+/* attention_prefill: causal attention over pages for runs of new tokens, as in FlashAttention-2.
  *
  * Bound    The tensor cores. Keys arrive while values are multiplied, and values while keys are.
  * Defines  Those of prefill.cuh, which also says how the work is divided. */
@@ -97,7 +97,7 @@ INLINE void add_values(Softmax &softmax, const u8 *values)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    attend_prefill(const mr_attention_arguments a)
+    attention_prefill(const mr_attention_arguments a)
 {
     extern __shared__ __align__(128) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);

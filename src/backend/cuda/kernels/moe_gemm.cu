@@ -1,6 +1,6 @@
-/* expert_tiled: one of the two products of all experts, in one launch. See tiling.cuh.
+/* moe_gemm: one of the two products of all experts, in one launch. See tiling.cuh.
  *
- * Block    (rows, tile of expert_group). The grid covers the most tiles that there could be. Gate
+ * Block    (rows, tile of moe_group). The grid covers the most tiles that there could be. Gate
  *          and up gather their tokens' rows of x; both products write the row of each use.
  * Defines  Those of tiled.cu; USES_PER_ROW of x. */
 #if HOPPER
@@ -9,14 +9,13 @@
 #include "tiling.cuh"
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    expert_tiled(const mr_experts_arguments e)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) moe_gemm(const mr_moe_arguments e)
 {
     __shared__ int uses[TOKENS];
     wait_for_inputs();
     if (blockIdx.y >= *e.n_tiles) return;
     mr_expert_tile tile = e.tiles[blockIdx.y];
-    mr_product_arguments a = of_expert(e.product, tile.expert);
+    mr_gemm_arguments a = of_expert(e.product, tile.expert);
 
     Tiles block(blockIdx.x, 0);
     block.start(a.matrix);

@@ -1,4 +1,4 @@
-/* expert_group: routes many tokens, a warp each, and groups their uses by expert. A use is
+/* moe_group: routes many tokens, a warp each, and groups their uses by expert. A use is
  * token * CHOICES + choice. The last block to finish cuts the groups into tiles.
  *
  * Order    Uses join their expert's list in any order. That changes no result, since a use's sums
@@ -8,11 +8,11 @@
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS;
 
-INLINE void cut_tiles(const mr_experts_arguments &e)
+INLINE void cut_tiles(const mr_moe_arguments &e)
 {
     __shared__ int counts[N_EXPERTS];
     for (int i = threadIdx.x; i < N_EXPERTS; i += THREADS)
-        counts[i] = atomicExch(e.tickets + 1 + i, 0);
+        counts[i] = atomicExch(e.counters + 1 + i, 0);
     __syncthreads();
     for (int expert = threadIdx.x; expert < N_EXPERTS; expert += THREADS) {
         int tile = 0;
@@ -26,17 +26,17 @@ INLINE void cut_tiles(const mr_experts_arguments &e)
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) expert_group(const mr_experts_arguments e)
+extern "C" __global__ void __launch_bounds__(THREADS) moe_group(const mr_moe_arguments e)
 {
     int token = blockIdx.x * WARPS + threadIdx.x / 32, lane = threadIdx.x % 32;
     wait_for_inputs();
     if (token < e.product.n_tokens) {
         mr_choice choice = choose_experts(e.routing, token);
         if (lane < CHOICES) {
-            int use = token * CHOICES + lane, place = atomicAdd(e.tickets + 1 + choice.expert, 1);
+            int use = token * CHOICES + lane, place = atomicAdd(e.counters + 1 + choice.expert, 1);
             e.uses[choice.expert * e.product.n_tokens + place] = use;
             e.weights[use] = choice.weight;
         }
     }
-    if (arrives_last(e.tickets, gridDim.x)) cut_tiles(e);
+    if (arrives_last(e.counters, gridDim.x)) cut_tiles(e);
 }
