@@ -36,22 +36,24 @@ pkg_check_modules(LIBRARY_DEPS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libut
 pkg_check_modules(PROGRAM_DEPS REQUIRED IMPORTED_TARGET libevent libedit)
 
 file(GLOB_RECURSE LIBRARY_SOURCES CONFIGURE_DEPENDS
-  src/base/*.c src/checkpoint/*.c src/backend/*.c src/text/*.c src/model/*.c src/engine/*.c
-  src/ops/*.c)
-file(GLOB SERVER_SOURCES CONFIGURE_DEPENDS src/server/*.c)
+  src/base/*.c src/checkpoint/*.c src/program/*.c src/backend/*.c src/runner/*.c src/text/*.c
+  src/model/*.c src/engine/*.c src/ops/*.c)
+file(GLOB_RECURSE SERVER_SOURCES CONFIGURE_DEPENDS src/server/*.c)
 file(GLOB PROGRAM_SOURCES CONFIGURE_DEPENDS src/cli/*.c)
 
-function(embed output folder header type name)
-  file(GLOB sources CONFIGURE_DEPENDS src/${folder}/*)
+function(embed output header type name base) # and the patterns of the files
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
   add_custom_command(OUTPUT ${output}
     COMMAND ${CMAKE_COMMAND} -DOUTPUT=${output} "-DSOURCES=${sources}" -DHEADER=${header}
-            -DTYPE=${type} -DNAME=${name} -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+            -DTYPE=${type} -DNAME=${name} -DBASE=${PROJECT_SOURCE_DIR}/${base}
+            -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
     DEPENDS ${sources} cmake/embed.cmake VERBATIM)
 endfunction()
 
 # Kernels are compiled on the user's machine, so their sources go into the library.
-embed(kernel_sources.c backend/cuda/kernels backend/cuda/sources.h mr_kernel_source mr_kernel_sources)
-embed(page_files.c server/page server/page.h api_page_file api_page_files)
+embed(kernel_sources.c backend/cuda/runtime/sources.h mr_kernel_source mr_kernel_sources src
+  src/backend/cuda/*.cu src/backend/cuda/*.cuh src/backend/cuda/arguments.h)
+embed(page_files.c server/page.h api_page_file api_page_files src/server/page src/server/page/*)
 
 add_library(millrace_objects OBJECT ${LIBRARY_SOURCES} kernel_sources.c)
 target_include_directories(millrace_objects PUBLIC include src)

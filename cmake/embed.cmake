@@ -1,8 +1,8 @@
-# Writes OUTPUT, a C file with the array that HEADER declares: TYPE NAME[], which holds the name and
-# text of each of SOURCES.
+# Writes OUTPUT, a C file with the array that HEADER declares: TYPE NAME[], which holds the text of
+# each of SOURCES, and its path from BASE.
 set(text "#include \"${HEADER}\"\n\nconst ${TYPE} ${NAME}[] = {\n")
 foreach(source ${SOURCES})
-  get_filename_component(name ${source} NAME)
+  file(RELATIVE_PATH name ${BASE} ${source})
   file(READ ${source} bytes HEX)
   string(REGEX REPLACE "(..)" "\\\\x\\1" bytes "${bytes}")
   string(APPEND text "    {\"${name}\", \"${bytes}\"},\n")

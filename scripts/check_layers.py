@@ -7,7 +7,16 @@ from pathlib import Path
 
 # From the top down. The faces use the library as any program would, through its public headers.
 FACES = ("cli", "server")
-LIBRARY = [("engine", "ops"), ("model",), ("text",), ("backend",), ("checkpoint",), ("base",)]
+LIBRARY = [
+    ("engine", "ops"),
+    ("model",),
+    ("text",),
+    ("runner",),
+    ("backend",),
+    ("program",),
+    ("checkpoint",),
+    ("base",),
+]
 FOLDERS = {*FACES, *(folder for layer in LIBRARY for folder in layer)}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')

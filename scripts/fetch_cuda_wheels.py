@@ -8,7 +8,7 @@ import tempfile
 import venv
 from pathlib import Path
 
-OLDEST_MINOR = 2  # of CUDA 12, as in src/backend/cuda/libraries.c
+OLDEST_MINOR = 2  # of CUDA 12, as in src/backend/cuda/runtime/libraries.c
 
 
 def wheels_for(driver_version: str) -> list[str]:

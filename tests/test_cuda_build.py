@@ -79,7 +79,7 @@ def probe(tmp_path):
 
 
 def test_our_declarations_are_the_toolkits(probe):
-    header = (CUDA / "api.h").read_text()
+    header = (CUDA / "runtime/api.h").read_text()
     assert probe(header, theirs=False) == probe(header, theirs=True)
 
 
@@ -93,7 +93,7 @@ def test_our_declarations_are_the_toolkits(probe):
     ],
 )
 def test_a_wrong_declaration_would_show(right, wrong, probe):
-    header = (CUDA / "api.h").read_text().replace(right, wrong)
+    header = (CUDA / "runtime/api.h").read_text().replace(right, wrong)
     ours = probe(header, theirs=False)
     with pytest.raises(AssertionError):
         assert ours == probe(header, theirs=True)
@@ -189,7 +189,7 @@ def test_the_oldest_and_newest_nvrtc_compile_every_kernel(major, arch, tmp_path)
         done |= {name for name, _ in variants}
     absent = {"attention_hopper", "gemm_tma"} if arch != 90 else set()
     absent |= {"tile_scales"} if arch < 100 else set()
-    assert done == {path.stem for path in (CUDA / "kernels").glob("*.cu")} - absent
+    assert done == {path.stem for path in CUDA.rglob("*.cu")} - absent
 
 
 def disassemble(kernel, folder):
@@ -218,10 +218,10 @@ def test_the_miscompiled_copy_is_recognised(instruction, faulty):
 
 def test_the_variants_cover_every_kernel_and_code():
     variants = [variant for listed in VARIANTS.values() for variant in listed]
-    kernels = {path.stem for path in (CUDA / "kernels").glob("*.cu")}
+    kernels = {path.stem for path in CUDA.rglob("*.cu")}
     assert {name for name, *_ in variants} == kernels >= HOT
 
-    codes = re.search(r"enum Code \{(.*?)\}", (CUDA / "kernels" / "weights.cuh").read_text())[1]
+    codes = re.search(r"enum Code \{(.*?)\}", (CUDA / "weights/weights.cuh").read_text())[1]
     for product in "gemv", "gemm_tiled":
         named = " ".join(defines for name, defines, *_ in variants if name == product)
         assert set(re.findall(r"\bCODE=(\w+)", named)) == set(re.findall(r"\w+", codes))

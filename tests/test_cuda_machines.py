@@ -109,13 +109,13 @@ def test_ptx_is_not_given_to_a_driver_older_than_its_compiler(bench, run):
 def test_nvrtc_gets_every_source_however_many(tmp_path):
     env = environment(MOCK_NVRTC_HEADERS=tmp_path / "headers")
     millrace(tmp_path, env=env, program=BUILD / "tests" / "many_kernel_sources")
-    assert set((tmp_path / "headers").read_text().split()) == {f"{i:03}.cuh" for i in range(200)}
+    assert set((tmp_path / "headers").read_text().split()) > {f"{i:03}.cuh" for i in range(200)}
 
 
 def test_every_place_names_the_same_wheels():
     extras = re.findall(r"^cuda\w* = (\[.*\])", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
     cuda13, cuda12 = map(json.loads, extras)
-    hints = (ROOT / "src/backend/cuda/libraries.c").read_text()
+    hints = (ROOT / "src/backend/cuda/runtime/libraries.c").read_text()
     for wheels in cuda13, cuda12:
         assert " ".join(f"'{wheel}'" for wheel in wheels) in hints
     assert " ".join(f"'{wheel}'" for wheel in cuda13) in (ROOT / "docs/install.md").read_text()
@@ -258,7 +258,7 @@ def test_an_optional_kernel_that_fails_gives_way(how, failing, config, options, 
     usual, before = run(*options, config=config)
     assert "kernel_fallback" not in usual
     assert failing in words(before)
-    pattern = "HOPPER 1" if failing == "wgmma" else f'"{failing}.cu'
+    pattern = "HOPPER 1" if failing == "wgmma" else f"/{failing}.cu"
     report, after = run(*options, config=config, **{how: pattern})
     assert "refused by the mock" in report["kernel_fallback"]
     assert failing not in words(after)
@@ -399,7 +399,7 @@ def test_the_self_test_names_the_kernels_that_fail(tmp_path):
     text = result.stdout.decode()
     assert result.returncode == 1
     assert re.search("FAILED +gated delta; .* cannot compile the kernel delta_solve", text)
-    assert re.search("a slower kernel stood in, because .* cannot compile the kernel panels", text)
+    assert re.search("a slower kernel stood in, because .* cannot compile the kernel gemm_tma", text)
 
 
 def test_the_self_test_without_a_usable_gpu_is_no_pass(tmp_path):

@@ -2,9 +2,9 @@
  * same thread. Work is queued and runs in order; a fault may be reported by a later call. */
 #pragma once
 
-#include "backend/operator.h"
 #include "backend/sampling.h"
 #include "base/json.h"
+#include "program/op.h"
 
 typedef struct mr_device_config {
     const char *name;      /* "auto", "cpu", "cuda" or "cuda:N"; NULL is "auto" */

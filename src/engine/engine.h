@@ -6,10 +6,10 @@
 
 #include <pthread.h>
 
-#include "backend/runner.h"
 #include "engine/masks.h"
 #include "engine/scheduler.h"
 #include "model/model.h"
+#include "runner/runner.h"
 
 /* What a request and a session's append have in common. */
 typedef struct mr_engine_job {

@@ -1,8 +1,8 @@
 /* Measuring an engine's device and its operators. */
-#include "backend/cost.h"
 #include "base/error.h"
 #include "base/memory.h"
 #include "engine/engine.h"
+#include "program/cost.h"
 
 static mr_status measure_bandwidth(mr_engine *engine, void *bytes_per_second, mr_error *err)
 {

@@ -5,8 +5,8 @@
  * it is queued, and shared as soon as the step that fills it is. */
 #pragma once
 
-#include "backend/operator.h"
 #include "engine/pages.h"
+#include "program/op.h"
 
 /* Lengths from which later requests are likely to go on. */
 enum {

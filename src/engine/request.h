@@ -3,10 +3,10 @@
 
 #include <stdatomic.h>
 
+#include "engine/adjustments.h"
 #include "engine/drafter.h"
-#include "engine/edits.h"
 #include "engine/engine.h"
-#include "engine/mailbox.h"
+#include "engine/event_queue.h"
 #include "engine/reply_text.h"
 #include "text/constraint.h"
 

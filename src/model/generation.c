@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
-#include "model/config.h"
+#include "model/families/config.h"
 
 #define OWN_FILE "generation_config.json"
 #define END_KEY "eos_token_id"

@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 
 #include "checkpoint/dialect.h"
-#include "model/architecture.h"
+#include "model/families/architecture.h"
 #include "model/generation.h"
 #include "model/model.h"
 #include "text/constraint/cache.h"

@@ -1,7 +1,7 @@
 /* What the rest of the library needs from an mr_model. */
 #pragma once
 
-#include "backend/operator.h"
+#include "program/op.h"
 #include "text/chat.h"
 #include "text/tokenizer.h"
 

@@ -2,9 +2,9 @@
 #include "model/program.h"
 
 #include "backend/backend.h"
-#include "backend/cost.h"
 #include "base/error.h"
 #include "model/handle.h"
+#include "program/cost.h"
 
 /* The stored matrices know better than the config, which conversions often leave as it was. */
 static mr_float_type sixteen_bit_type(const mr_weight *embedding, mr_float_type declared)

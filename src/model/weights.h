@@ -3,7 +3,7 @@
 #pragma once
 
 #include "checkpoint/dialect.h"
-#include "model/architecture.h"
+#include "model/families/architecture.h"
 
 /* Matrices that read the same input, and so make one product. */
 typedef struct mr_projection {

@@ -12,8 +12,9 @@ typedef struct mr_matcher mr_matcher;
 mr_status mr_matcher_create(mr_matcher **out, const mr_constraint *constraint, mr_error *err);
 void mr_matcher_free(mr_matcher *matcher);
 
-/* Gives the tokens that may come next: a bit for each of the model's logits, as mr_sample.mask, valid
- * until the next call on this matcher. End tokens are allowed only where the reply may end. */
+/* Gives the tokens that may come next: a bit for each of the model's logits, as mr_sample.mask,
+ * valid until the next call on this matcher. End tokens are allowed only where the reply may end.
+ */
 mr_status mr_matcher_mask(const uint32_t **mask, mr_matcher *matcher, mr_error *err);
 
 /* Moves past a token that the mask allowed. */

@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "backend/backend.h"
-#include "backend/cuda/sources.h"
+#include "backend/cuda/runtime/sources.h"
 
 /* clang-format off */
 #define ONE(name) {name ".cuh", ""}
@@ -12,7 +12,8 @@
                       TEN(name "5"), TEN(name "6"), TEN(name "7"), TEN(name "8"), TEN(name "9")
 /* clang-format on */
 
-const mr_kernel_source mr_kernel_sources[] = {HUNDRED("0"), HUNDRED("1"), {0}};
+const mr_kernel_source mr_kernel_sources[] = {
+    HUNDRED("0"), HUNDRED("1"), {"/copy_words.cu", ""}, {"/fill_random.cu", ""}, {0}};
 
 int main(int argc, char **argv)
 {

@@ -21,8 +21,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "backend/cuda/api.h"
-#include "backend/cuda/kernels/arguments.h"
+#include "backend/cuda/attention/arguments.h"
+#include "backend/cuda/runtime/api.h"
 #include "mock.h"
 
 #pragma GCC visibility push(default)
@@ -247,7 +247,7 @@ static void log_launch(const CUlaunchConfig *c, const char *recipe, const void *
 {
     const char *name = strstr(recipe, "#include \"");
     if (!name) return;
-    name += strlen("#include \"");
+    name = strrchr(name, '/') + 1;
     const mr_attention_arguments *attention = arguments;
     bool splits = strstr(name, "attention_decode") && c->gridDimZ > 1;
     char line[128];

@@ -11,7 +11,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "backend/cuda/api.h"
+#include "backend/cuda/runtime/api.h"
 #include "mock.h"
 
 #pragma GCC visibility push(default)

@@ -1,8 +1,8 @@
 /* What real models' caches hold and map, on a device that only counts. */
-#include "backend/cache.h"
 #include "base/memory.h"
 #include "check.h"
 #include "engine/scheduler.h"
+#include "runner/cache.h"
 
 #define GIB ((size_t)1 << 30)
 

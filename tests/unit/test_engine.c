@@ -3,9 +3,9 @@
 #include <string.h>
 #include <time.h>
 
-#include "backend/runner_state.h" /* this and engine.h only to break the device */
 #include "base/error.h"
 #include "engine/engine.h"
+#include "runner/state.h" /* this and engine.h only to break the device */
 #include "tiny_engine.h"
 
 static const mr_request_options SAMPLED = {

@@ -1,7 +1,7 @@
 /* The runner, on the CPU and on a CPU that records like a GPU. */
-#include "backend/step.h"
 #include "base/memory.h"
 #include "check.h"
+#include "runner/step.h"
 #include "toy_program.h"
 #include "watched_device.h"
 

@@ -2,7 +2,7 @@
  * second has a window and a cache group of its own. */
 #pragma once
 
-#include "backend/operator.h"
+#include "program/op.h"
 
 enum {
     TOY_VOCABULARY = 101,

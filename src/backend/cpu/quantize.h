@@ -1,7 +1,7 @@
 /* The reference quantisers of a product's inputs, one row at a time: see mr_input_scheme. */
 #pragma once
 
-#include "backend/operator.h"
+#include "program/op.h"
 
 /* How many of a row's `count` inputs share a scale. The last group may be short. */
 int32_t mr_input_group_size(const mr_input_format *format, int32_t count);

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "backend/operator.h"
+#include "program/op.h"
 
 /* Read and write `count` elements of an array of `value`s, from [row][column] on. */
 static inline void mr_read_values(float *to, const void *array, const mr_value *value, size_t row,

@@ -1,12 +1,12 @@
 /* Opening a GPU, and the table of its functions. */
 #include <stdio.h>
 
-#include "backend/cuda/blas.h"
-#include "backend/cuda/memory.h"
-#include "backend/cuda/sampler.h"
-#include "backend/cuda/timing.h"
-#include "backend/cuda/tuner.h"
-#include "backend/cuda/upload.h"
+#include "backend/cuda/gemm/blas.h"
+#include "backend/cuda/runtime/memory.h"
+#include "backend/cuda/runtime/timing.h"
+#include "backend/cuda/runtime/upload.h"
+#include "backend/cuda/sampling/sampler.h"
+#include "backend/cuda/tuning/tuner.h"
 #include "base/file.h"
 #include "base/threads.h"
 

@@ -1,0 +1,48 @@
+/* cache_write: attention's input step for the tokens of a prefill. Keys and values go to the cache,
+ * and queries to rotated_queries.
+ *
+ * Bound    Memory. A warp reads four heads before it works on any, to keep loads in flight.
+ * Block    (token, share of its heads). A few tokens wait only for latency, and so are shared. */
+#include "backend/cuda/attention/heads.cuh"
+
+constexpr int WARPS = 4, AT_ONCE = 4;
+constexpr int ITEMS = HEADS + (READS_ONLY ? 0 : 2 * KV_HEADS); /* queries, keys, then values */
+
+INLINE Role role_of(int item)
+{
+    return item < HEADS ? QUERY : item < HEADS + KV_HEADS ? KEY : VALUE;
+}
+
+INLINE int head_of(int item)
+{
+    return item < HEADS ? item : (item - HEADS) % KV_HEADS;
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) cache_write(const mr_attention_arguments a)
+{
+    int token = a.first + blockIdx.x, position = a.positions[token], sequence = a.sequences[token];
+    if (a.in_step) admit_next();
+    int page = READS_ONLY ? 0 : Cache(a, sequence, 0).page(position);
+    HeadConstants constants(a, position);
+    wait_for_inputs();
+
+    int warp = blockIdx.y * WARPS + threadIdx.x / 32;
+    for (int first = warp * AT_ONCE; first < ITEMS; first += gridDim.y * WARPS * AT_ONCE) {
+        Head heads[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (first + i < ITEMS) heads[i].read(a, role_of(first + i), token, head_of(first + i));
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            if (first + i >= ITEMS) break;
+            Role role = role_of(first + i);
+            int head = head_of(first + i);
+            heads[i].norm_and_turn(a, role, constants);
+            if (role == QUERY)
+                heads[i].write(a.rotated_queries + (size_t(token) * HEADS + head) * HEAD_SIZE);
+            else
+                heads[i].write_cached(Cache(a, sequence, head).row(role, position, page), a, role,
+                                      head);
+        }
+    }
+}

@@ -1,0 +1,43 @@
+/* gemm_portable: the product in its plainest form, for any format, shape and card. It is what the
+ * other products must agree with, and what runs a grid of scales too fine for them.
+ *
+ * Defines  Those of weights.cuh and output.cuh; WARPS, TOKENS; X_PITCH, a multiple of 8, with zeros
+ *          past COLUMNS.
+ * Tile     A warp makes one output for TOKENS tokens. Weights are decoded exactly, in f32. */
+#include "backend/cuda/gemm/epilogue.cuh"
+#include "backend/cuda/weights/weights.cuh"
+
+INLINE void dot(float (&sums)[TOKENS], const mr_gemm_arguments &a, int row, int first_token)
+{
+#pragma unroll 2
+    for (int column = threadIdx.x % 32 * 8; column < COLUMNS; column += 32 * 8) {
+        float w[8], x[8];
+        read_weights(w, a.matrix, row, column);
+#pragma unroll
+        for (int j = 0; j < TOKENS; j++) {
+            if (first_token + j >= a.n_tokens) break;
+            load8<ACTIVATION>(x, a.input.x, size_t(first_token + j) * X_PITCH + column);
+#pragma unroll
+            for (int i = 0; i < 8; i++) sums[j] = fmaf(w[i], x[i], sums[j]);
+        }
+    }
+#pragma unroll
+    for (float &sum : sums) sum = reduce_lanes(sum, Sum{});
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) gemm_portable(const mr_gemm_arguments a)
+{
+    int output = blockIdx.x * WARPS + threadIdx.x / 32, first_token = blockIdx.y * TOKENS;
+    wait_for_inputs();
+    if (output >= OUTPUTS) return;
+
+    float sums[TOKENS] = {}, up[TOKENS] = {};
+    dot(sums, a, output, first_token);
+    if (EPILOGUE == GATED) dot(up, a, OUTPUTS + output, first_token);
+#pragma unroll
+    for (int j = 0; j < TOKENS; j++) {
+        if (threadIdx.x % 32 != j || first_token + j >= a.n_tokens) continue;
+        float factor = token_factor(a, first_token + j);
+        emit(a, 0, first_token + j, output, {a, output}, sums[j] * factor, up[j] * factor);
+    }
+}

@@ -1,0 +1,151 @@
+/* gemm_tma: a linear on sm_90a whose weights need no decoding: they have 16 bits, or both they and
+ * x are E4M3. The copy engine brings both sides, and the tensor cores read them where they land.
+ *
+ * Bound    Memory, up to about 128 tokens. The host makes the blocks just tall enough to be one
+ *          wave, each with a multiprocessor to itself, so that its ring covers the gap between two
+ *          kernels.
+ * Block    BLOCK_ROWS rows by TOKENS tokens, and one of SPLITS runs of the columns. When gated,
+ *          half of the rows are gate rows, and the up rows follow.
+ * Warp     One thread of the last warp copies. The others are warpgroups, each with a tile of 64
+ *          rows. The last tile may reach past BLOCK_ROWS, into whatever lies there, and those sums
+ *          are dropped.
+ * Order    As in tile.cuh, at 16 bits.
+ * Defines  Those of weights.cuh and block_sums.cuh; BLOCK_ROWS, a multiple of 16; WARPS; STAGES,
+ *          each of WIDTH columns; RESIDENT, the blocks that a multiprocessor should hold. */
+#include "backend/cuda/gemm/split_k.cuh"
+#include "backend/cuda/weights/weights.cuh"
+
+constexpr Type ELEMENT = CODE == PLAIN ? ACTIVATION : E4M3;
+/* The tensor maps and Swizzled count in 16 bits, and so a pair of E4M3 is one column to them. */
+constexpr int PACKED = 2 / SIZE<ELEMENT>, SPAN = WIDTH / PACKED;
+
+constexpr int MULTIPLYING = WARPS - 1, PARTS = EPILOGUE == GATED ? 2 : 1;
+constexpr int BLOCK_OUTPUTS = BLOCK_ROWS / PARTS;
+
+/* Weights lie octet by octet, each with all of its panels; x lies panel by panel. */
+struct Stage {
+    u8 weights[PARTS][BLOCK_OUTPUTS * 2 * SPAN], x[SPAN / 64][TOKENS * 128];
+};
+
+constexpr int OVERHANG = 16 * MULTIPLYING - BLOCK_ROWS - TOKENS; /* rows past a stage */
+
+struct Shared {
+    union {
+        Stage ring[STAGES];
+        u8 ring_and_overhang[STAGES * sizeof(Stage) + (OVERHANG > 0 ? OVERHANG * 2 * SPAN : 16)];
+        BlockSums<BLOCK_ROWS, BLOCK_OUTPUTS> results;
+    };
+    Barrier filled[STAGES], emptied[STAGES];
+    float factors[TOKENS];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
+
+INLINE void copy(Shared &shared, const mr_tma_gemm_arguments &a, int begin, int end)
+{
+    int n_steps = divide_up(end - begin, SPAN);
+    auto fetch_weights = [&](int slot, int step) {
+        shared.filled[slot].arrive_expecting(sizeof(Stage));
+#pragma unroll
+        for (int part = 0; part < PARTS; part++) {
+            int row = part * OUTPUTS + blockIdx.y * BLOCK_OUTPUTS;
+            copy_box_once(shared.ring[slot].weights[part], a.weights,
+                          {0, 0, (begin + step * SPAN) / 64, row / 8}, shared.filled[slot]);
+        }
+    };
+    for (int step = 0; step < min(n_steps, STAGES); step++) fetch_weights(step, step);
+    prefetch_map(a.x);
+    wait_for_inputs();
+    RingCursor<STAGES> cursor;
+    for (int step = 0; step < n_steps; step++, cursor.advance()) {
+        if (step >= STAGES) {
+            shared.emptied[cursor.slot].wait(cursor.parity ^ 1);
+            fetch_weights(cursor.slot, step);
+        }
+#pragma unroll
+        for (int panel = 0; panel < SPAN / 64; panel++)
+            copy_box(shared.ring[cursor.slot].x[panel], a.x,
+                     {begin + step * SPAN + 64 * panel, int(blockIdx.x) * TOKENS},
+                     shared.filled[cursor.slot]);
+    }
+}
+
+/* For N tokens from `first`. */
+template <bool ADD, int N>
+INLINE void multiply_stage(float (&sums)[N / 8][4], Stage &stage, int tile, int first)
+{
+    const Swizzled<8, 1024, 16 * SPAN> weights{stage.weights[0] + tile * 64 * 2 * SPAN};
+    const Swizzled<TOKENS> x{stage.x[0]};
+    pin(sums);
+    begin_products();
+    multiply_transposed<ELEMENT, N, ADD>(sums, weights.describe(0, 0), x.describe(first, 0));
+#pragma unroll
+    for (int k = 16; k < SPAN; k += 16)
+        multiply_transposed<ELEMENT, N, true>(sums, weights.describe(0, k), x.describe(first, k));
+    commit_products();
+    wait_for_products<0>();
+    pin(sums);
+}
+
+/* The tensor cores keep only some 14 bits of a sum of E4M3, so each stage's is added here. */
+INLINE void add_stage(float (&sums)[TOKENS / 8][4], Stage &stage, int tile)
+{
+    if constexpr (ELEMENT != E4M3) return multiply_stage<true, TOKENS>(sums, stage, tile, 0);
+    constexpr int AT_ONCE = TOKENS <= 64 ? TOKENS : WARPS > 16 ? 32 : 64; /* as registers allow */
+    float part[AT_ONCE / 8][4];
+#pragma unroll
+    for (int first = 0; first < TOKENS; first += AT_ONCE) {
+        multiply_stage<false, AT_ONCE>(part, stage, tile, first);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE / 2; i++) sums[first / 8 + i / 4][i % 4] += part[i / 4][i % 4];
+    }
+}
+
+INLINE void multiply(Shared &shared, int warp, int begin, int end)
+{
+    float sums[TOKENS / 8][4] = {};
+    RingCursor<STAGES> cursor;
+#pragma unroll 1
+    for (int column = begin; column < end; column += SPAN, cursor.advance()) {
+        shared.filled[cursor.slot].wait(cursor.parity);
+        add_stage(sums, shared.ring[cursor.slot], warp / 4);
+        if (threadIdx.x % 32 == 0) shared.emptied[cursor.slot].arrive();
+    }
+    wait_at(1, 32 * MULTIPLYING); /* the results take the ring's place */
+#pragma unroll
+    for (int i = 0; TOKEN_FACTORS && i < TOKENS / 2; i++)
+        sums[i / 4][i % 4] *= shared.factors[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
+    if (16 * warp < BLOCK_ROWS) shared.results.put(16 * warp, sums);
+}
+
+extern "C" __global__ void CLUSTER __launch_bounds__(32 * WARPS, RESIDENT)
+    gemm_tma(const __grid_constant__ mr_tma_gemm_arguments a)
+{
+    extern __shared__ __align__(1024) u8 memory[];
+    Shared &shared = *reinterpret_cast<Shared *>(memory);
+    if (a.product.ahead.base) admit_next(); /* as in stream.cu */
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+    int begin = first_column_of_split(blockIdx.z) / PACKED;
+    int end = first_column_of_split(blockIdx.z + 1) / PACKED;
+    if (threadIdx.x < STAGES) {
+        shared.filled[threadIdx.x].expect(1);
+        shared.emptied[threadIdx.x].expect(MULTIPLYING);
+        publish_stores();
+    }
+    __syncthreads();
+    int first = blockIdx.x * TOKENS, count = min(TOKENS, a.product.n_tokens - first);
+    int first_output = blockIdx.y * BLOCK_OUTPUTS;
+    if (warp < MULTIPLYING) {
+        if (threadIdx.x < BLOCK_OUTPUTS) prefetch_terms(a.product, first_output + threadIdx.x);
+        wait_for_inputs();
+        if (TOKEN_FACTORS && threadIdx.x < TOKENS)
+            shared.factors[threadIdx.x] =
+                token_factor(a.product, first + min(int(threadIdx.x), count - 1));
+        multiply(shared, warp, begin, end);
+    } else {
+        if (threadIdx.x % 32 == 0) copy(shared, a, begin, end);
+        __syncwarp();
+    }
+    read_ahead(a.product.ahead);
+    shared.results.write<32 * WARPS>(a.product, first_output, blockIdx.z, count,
+                                     [=](int i) { return first + i; });
+}

@@ -1,0 +1,18 @@
+/* gemv: a linear for 1 to 8 tokens, with its input and output steps. See streaming.cuh. */
+#include "backend/cuda/gemm/gemv.cuh"
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) gemv(const mr_gemm_arguments a)
+{
+    /* Admitted now, the next kernel takes the place of the last, and fills its rings in the gap
+     * between that and this one. Admitted after the wait, it would only compete with this one. */
+    if (a.ahead.base) admit_next();
+    Stream block(blockIdx.x, blockIdx.y);
+    block.start(a);
+    NormWeight weight(a.input);
+    wait_for_inputs();
+    block.take_x(a, weight, 0);
+    block.multiply(a.matrix, a.ahead);
+    block.each_output(a, [&](int token, int output, const Terms &terms, float sum, float up) {
+        if (token < a.n_tokens) emit(a, blockIdx.y, token, output, terms, sum, up);
+    });
+}

@@ -1,0 +1,88 @@
+/* How the products of sm_90a end. The SPLITS blocks that share the columns are a cluster. Each
+ * leaves its sums in its shared memory, and all add them up, in order. So no kernel has to follow.
+ *
+ * Defines  Those of output.cuh; TOKENS. */
+#pragma once
+
+#include "backend/cuda/gemm/epilogue.cuh"
+#include "backend/cuda/runtime/hopper.cuh"
+
+#if SPLITS > 1
+#define CLUSTER __cluster_dims__(1, 1, SPLITS)
+#else
+#define CLUSTER
+#endif
+
+/* Of N_ROWS rows. When gated, gate rows and up rows take turns in runs of RUN. */
+template <int N_ROWS, int RUN> struct BlockSums {
+    float sums[TOKENS][N_ROWS + 4]; /* the 4 spread a warp's stores over all the banks */
+
+    /* A warp's results for the 16 rows from `top`. */
+    INLINE void put(int top, const float (&tile)[TOKENS / 8][4])
+    {
+        u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+#pragma unroll
+        for (int i = 0; i < TOKENS / 2; i++)
+            sums[i / 4 * 8 + 2 * t + i % 2][top + i / 2 % 2 * 8 + g] = tile[i / 4][i % 4];
+    }
+
+    /* Every thread of the cluster calls this. Token i's results go to row_of(i) of the output. */
+    template <int N_THREADS, class F>
+    INLINE void write(const mr_gemm_arguments &a, int first_output, int split, int count,
+                      F row_of) const
+    {
+        SPLITS > 1 ? meet_in_cluster<true>() : __syncthreads();
+        constexpr int ACROSS = N_ROWS / (EPILOGUE == GATED ? 2 : 1) / AT_ONCE;
+#pragma unroll 2
+        for (u32 i = (threadIdx.x / 32 * SPLITS + split) * 32 + threadIdx.x % 32;
+             i < count * ACROSS; i += SPLITS * N_THREADS) {
+            u32 token = i / ACROSS, place = i % ACROSS * AT_ONCE;
+            int row = EPILOGUE == GATED ? place / RUN * 2 * RUN + place % RUN : place;
+            if (first_output + place < OUTPUTS)
+                write_run(a, row_of(token), first_output + place, add_splits(token, row),
+                          EPILOGUE == GATED ? add_splits(token, row + RUN) : Run{});
+        }
+        /* A block's memory goes when it ends. */
+        if (SPLITS > 1) meet_in_cluster<false>();
+    }
+
+  private:
+    /* With four, a warp takes whole lines of the other blocks' memory. */
+    static constexpr int AT_ONCE = OUTPUT_ALIGNED ? 4 : 1;
+    struct alignas(4 * AT_ONCE) Run {
+        float values[AT_ONCE];
+    };
+
+    INLINE Run add_splits(int token, int row) const
+    {
+        auto own = reinterpret_cast<const Run *>(&sums[token][row]);
+        Run total = {};
+#pragma unroll
+        for (int split = 0; split < SPLITS; split++) {
+            Run part = SPLITS > 1 ? *in_block(own, split) : *own;
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) total.values[i] += part.values[i];
+        }
+        return total;
+    }
+
+    static INLINE void write_run(const mr_gemm_arguments &a, int output_row, int first, Run sum,
+                                 Run up)
+    {
+        float y[4];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            y[i] = finish(a, {a, first + i}, sum.values[i], up.values[i]);
+
+        size_t at = size_t(output_row) * OUTPUT_PITCH + first;
+        if (AT_ONCE == 1)
+            write_output(a, output_row, first, y[0]);
+        else if (EPILOGUE == ADD)
+            add4(static_cast<float *>(a.output) + at, y);
+        else if (OUTPUT_TYPE == F32)
+            static_cast<float4 *>(a.output)[at / 4] = {y[0], y[1], y[2], y[3]};
+        else
+            static_cast<uint2 *>(a.output)[at / 4] = {pair<OUTPUT_TYPE>(y[0], y[1]),
+                                                      pair<OUTPUT_TYPE>(y[2], y[3])};
+    }
+};

@@ -1,0 +1,73 @@
+/* What both forms of the tiled product share: a block's part of the work, and its way to x.
+ *
+ * Block    16 TILES WARPS rows by TOKENS tokens, and one of SPLITS runs of the columns. A warp
+ *          takes 16 TILES rows and all of the tokens, so that each weight is decoded once.
+ * Order    A sum runs through its split's columns from left to right, and the splits are cut in the
+ *          same places at any WIDTH. So its bits depend on SPLITS and on no other choice of tile.
+ * Defines  Those of weights.cuh and output.cuh; WARPS, TILES, TOKENS, STAGES, WIDTH (which divides
+ *          256); X_PITCH, a multiple of 8, with zeros past COLUMNS. */
+#pragma once
+
+#include "backend/cuda/gemm/weight_tile.cuh"
+
+constexpr int THREADS = 32 * WARPS, STEPS = divide_up(COLUMNS, WIDTH);
+constexpr int BLOCK_ROWS = 16 * TILES * WARPS, BLOCK_OUTPUTS = WARPS * TILES * TILE_OUTPUTS;
+
+struct Tile {
+    const u32 top = threadIdx.x / 32 * 16 * TILES, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    const Outputs outputs;
+    const int begin, end; /* steps */
+    float sums[TILES][TOKENS / 8][4] = {};
+
+    INLINE Tile(int row_block, int split)
+        : outputs{row_block * BLOCK_OUTPUTS, OUTPUTS - row_block * BLOCK_OUTPUTS},
+          begin(first_step(split)), end(first_step(split + 1))
+    {
+    }
+    static INLINE int first_step(int split)
+    {
+        return divide_up(first_column_of_split(split), WIDTH);
+    }
+
+    /* Of this lane's sums [j / 2][j % 2] and [j / 2][2 + j % 2]. */
+    INLINE int token_of(int j) const
+    {
+        return j / 2 * 8 + 2 * t + j % 2;
+    }
+
+    template <class F> INLINE void scale_sums(const mr_gemm_arguments &a, int count, F row_of)
+    {
+#pragma unroll
+        for (int j = 0; j < TOKENS / 4; j++) {
+            float factor = SCALED_SHORTFALL * token_factor(a, row_of(min(token_of(j), count - 1)));
+#pragma unroll
+            for (auto &tile : sums) tile[j / 2][j % 2] *= factor, tile[j / 2][2 + j % 2] *= factor;
+        }
+    }
+};
+
+/* This thread's share of copying x: 8 columns of each step, in every DOWN-th token. */
+struct Tokens {
+    static constexpr int ACROSS = WIDTH / 8, DOWN = THREADS / ACROSS;
+    static constexpr int PASSES = divide_up(TOKENS, DOWN);
+    const int first = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 8, count;
+    const u16 *rows[PASSES];
+
+    template <class F> INLINE Tokens(const mr_gemm_arguments &a, int count, F row_of) : count(count)
+    {
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++)
+            rows[pass] = static_cast<const u16 *>(a.input.x) + column +
+                         size_t(row_of(min(first + pass * DOWN, count - 1))) * X_PITCH;
+    }
+
+    template <class Slot> INLINE void fetch(Slot to, u32 step) const
+    {
+        bool present = COLUMNS % WIDTH == 0 || step * WIDTH + column < COLUMNS;
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++)
+            if (TOKENS % DOWN == 0 || first + pass * DOWN < TOKENS)
+                copy_async(to.at(first + pass * DOWN, 2 * column), rows[pass] + step * WIDTH,
+                           present && first + pass * DOWN < count);
+    }
+};

@@ -1,0 +1,149 @@
+/* The tiled product, as phases that a kernel puts together. It takes more tokens than streaming
+ * does, decodes any code in registers, and sums in a fixed order.
+ *
+ * Bound    Memory up to about 32 tokens at 4 bits, and then the tensor cores.
+ * Block    As tile.cuh describes. Splits leave their sums for the output kernel. */
+#pragma once
+
+#include "backend/cuda/gemm/tile.cuh"
+
+constexpr int X_BYTES = 2 * WIDTH;
+
+struct Inputs {
+    u8 *base;
+
+    INLINE u8 *at(int token, int byte) const
+    {
+        return base + swizzled<X_BYTES, 16>(token, byte);
+    }
+};
+
+struct Stage {
+    Slab<BLOCK_ROWS, WIDTH> weights;
+    alignas(16) u8 x[TOKENS * X_BYTES];
+};
+static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES, "the host's plan must cover this");
+
+extern __shared__ __align__(128) u8 memory[];
+
+struct Tiles : Tile {
+    Stage *ring = reinterpret_cast<Stage *>(memory);
+
+    using Tile::Tile;
+
+    /* Reads only constants. */
+    INLINE void start(const mr_matrix_arguments &matrix)
+    {
+        for (int i = 0; i < STAGES - 1 && begin + i < end; i++)
+            ring[i].weights.fetch<THREADS>(matrix, outputs, begin + i, threadIdx.x);
+    }
+
+    /* The block has `count` tokens, and its token i is row_of(i) of x. */
+    template <class F> INLINE void multiply(const mr_gemm_arguments &a, int count, F row_of)
+    {
+        const Tokens tokens(a, count, row_of);
+        for (int i = 0; i < STAGES - 1; i++) {
+            if (begin + i < end) tokens.fetch(Inputs{ring[i].x}, begin + i);
+            commit_copies();
+        }
+        for (int step = begin, slot = 0; step < end;
+             step++, slot = slot + 1 < STAGES ? slot + 1 : 0) {
+            wait_for_copies<STAGES - 2>();
+            __syncthreads();
+            Stage &spent = ring[slot ? slot - 1 : STAGES - 1];
+            if (step + STAGES - 1 < end) {
+                spent.weights.fetch<THREADS>(a.matrix, outputs, step + STAGES - 1, threadIdx.x);
+                tokens.fetch(Inputs{spent.x}, step + STAGES - 1);
+            }
+            commit_copies();
+            /* An expert's last tile is often far from full. */
+            if (TOKENS > 32 && count <= TOKENS / 2)
+                add<TOKENS / 2>(ring[slot], step);
+            else
+                add<TOKENS>(ring[slot], step);
+        }
+        scale_sums(a, count, row_of);
+    }
+
+    /* Token i's results go to row_of(i) of the output. */
+    template <class F> INLINE void write(const mr_gemm_arguments &a, int split, int count, F row_of)
+    {
+        if (SPLITS == 1 && OUTPUT_TYPE != F32 && OUTPUT_ALIGNED)
+            return write_in_lines(a, count, row_of);
+        each_sum([&](int token, int place, float sum, float up) {
+            if (token < count)
+                emit(a, split, row_of(token), outputs.first + place, {a, outputs.first + place},
+                     sum, up);
+        });
+    }
+
+  private:
+    template <int N> INLINE void add(const Stage &stage, int step)
+    {
+        Piece pieces[TILES][2][2];
+#pragma unroll
+        for (int unit = 0; unit < WIDTH / 32; unit++) {
+            uint4 w[TILES][2];
+#pragma unroll
+            for (int i = 0; i < 2 * TILES; i++) {
+                if (unit % 2 == 0 && i % 2 == 0)
+                    stage.weights.read(pieces[i / 2], top + 8 * i, unit);
+                Cell cell =
+                    stage.weights.cell(top + 8 * i + g, stage.weights.own_column(unit), step);
+                w[i / 2][i % 2] =
+                    to_natural_order(decode_scaled(pieces[i / 2][unit % 2][i % 2], cell));
+            }
+#pragma unroll
+            for (int j = 0; j < N / 8; j++) {
+                uint4 x = *reinterpret_cast<const uint4 *>(
+                    stage.x + swizzled<X_BYTES, 16>(8 * j + g, 64 * unit + 16 * t));
+#pragma unroll
+                for (int i = 0; i < TILES; i++)
+                    mma<ACTIVATION>(sums[i][j], {w[i][0].x, w[i][1].x, w[i][0].y, w[i][1].y}, x.x,
+                                    x.y);
+#pragma unroll
+                for (int i = 0; i < TILES; i++)
+                    mma<ACTIVATION>(sums[i][j], {w[i][0].z, w[i][1].z, w[i][0].w, w[i][1].w}, x.z,
+                                    x.w);
+            }
+        }
+    }
+
+    /* visit(token, place among the block's outputs, sum, up) */
+    template <class F> INLINE void each_sum(F visit) const
+    {
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++)
+#pragma unroll
+            for (int half = 0; half < (EPILOGUE == GATED ? 1 : 2); half++) {
+                int place = outputs.place(top + 16 * tile + 8 * half + g);
+                if (place >= outputs.count) continue;
+#pragma unroll
+                for (int j = 0; j < TOKENS / 4; j++)
+                    visit(token_of(j), place, sums[tile][j / 2][2 * half + j % 2],
+                          sums[tile][j / 2][2 + j % 2]);
+            }
+    }
+
+    /* A lane's results run down a column of the output, so they are turned in shared memory. */
+    template <class F> INLINE void write_in_lines(const mr_gemm_arguments &a, int count, F row_of)
+    {
+        constexpr int LINE = BLOCK_OUTPUTS + 8, ACROSS = BLOCK_OUTPUTS / 8;
+        static_assert(2 * TOKENS * LINE <= SHARED_BYTES, "the ring's memory must hold the results");
+        u16 *results = reinterpret_cast<u16 *>(memory);
+        __syncthreads();
+        each_sum([&](int token, int place, float sum, float up) {
+            store<ACTIVATION>(results, token * LINE + place,
+                              finish(a, {a, outputs.first + place}, sum, up));
+        });
+        __syncthreads();
+        for (u32 i = threadIdx.x; i < count * ACROSS; i += THREADS) {
+            int token = i / ACROSS, place = i % ACROSS * 8;
+            u16 *to = static_cast<u16 *>(a.output) + size_t(row_of(token)) * OUTPUT_PITCH +
+                      outputs.first + place;
+            if (place < outputs.count)
+                *reinterpret_cast<uint4 *>(to) =
+                    *reinterpret_cast<const uint4 *>(results + token * LINE + place);
+        }
+    }
+};

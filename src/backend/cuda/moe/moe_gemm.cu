@@ -1,0 +1,28 @@
+/* moe_gemm: one of the two products of all experts, in one launch. See tiling.cuh.
+ *
+ * Block    (rows, tile of moe_group). The grid covers the most tiles that there could be. Gate
+ *          and up gather their tokens' rows of x; both products write the row of each use.
+ * Defines  Those of tiled.cu; USES_PER_ROW of x. */
+#if HOPPER
+#include "backend/cuda/gemm/tiled_wgmma.cuh"
+#else
+#include "backend/cuda/gemm/tiled_mma.cuh"
+#include "backend/cuda/moe/arguments.h"
+#endif
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) moe_gemm(const mr_moe_arguments e)
+{
+    __shared__ int uses[TOKENS];
+    wait_for_inputs();
+    if (blockIdx.y >= *e.n_tiles) return;
+    mr_expert_tile tile = e.tiles[blockIdx.y];
+    mr_gemm_arguments a = of_expert(e.product, tile.expert);
+
+    Tiles block(blockIdx.x, 0);
+    block.start(a.matrix);
+    for (int i = threadIdx.x; i < TOKENS; i += THREADS)
+        uses[i] = i < tile.count ? e.uses[tile.first + i] : 0;
+    __syncthreads();
+    block.multiply(a, tile.count, [&](int i) { return u32(uses[i]) / USES_PER_ROW; });
+    block.write(a, 0, tile.count, [&](int i) { return uses[i]; });
+}

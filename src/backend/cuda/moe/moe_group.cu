@@ -1,0 +1,42 @@
+/* moe_group: routes many tokens, a warp each, and groups their uses by expert. A use is
+ * token * CHOICES + choice. The last block to finish cuts the groups into tiles.
+ *
+ * Order    Uses join their expert's list in any order. That changes no result, since a use's sums
+ *          do not depend on its place in a tile.
+ * Defines  Those of routing.cuh; TOKENS, the uses in a tile. */
+#include "backend/cuda/moe/routing.cuh"
+
+constexpr int WARPS = 8, THREADS = 32 * WARPS;
+
+INLINE void cut_tiles(const mr_moe_arguments &e)
+{
+    __shared__ int counts[N_EXPERTS];
+    for (int i = threadIdx.x; i < N_EXPERTS; i += THREADS)
+        counts[i] = atomicExch(e.counters + 1 + i, 0);
+    __syncthreads();
+    for (int expert = threadIdx.x; expert < N_EXPERTS; expert += THREADS) {
+        int tile = 0;
+#pragma unroll 8
+        for (int before = 0; before < expert; before++)
+            tile += u32(counts[before] + TOKENS - 1) / TOKENS;
+        for (int first = 0; first < counts[expert]; first += TOKENS)
+            e.tiles[tile++] = {expert, expert * e.product.n_tokens + first,
+                               min(TOKENS, counts[expert] - first)};
+        if (expert == N_EXPERTS - 1) *e.n_tiles = tile;
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) moe_group(const mr_moe_arguments e)
+{
+    int token = blockIdx.x * WARPS + threadIdx.x / 32, lane = threadIdx.x % 32;
+    wait_for_inputs();
+    if (token < e.product.n_tokens) {
+        mr_choice choice = choose_experts(e.routing, token);
+        if (lane < CHOICES) {
+            int use = token * CHOICES + lane, place = atomicAdd(e.counters + 1 + choice.expert, 1);
+            e.uses[choice.expert * e.product.n_tokens + place] = use;
+            e.weights[use] = choice.weight;
+        }
+    }
+    if (arrives_last(e.counters, gridDim.x)) cut_tiles(e);
+}

@@ -1,0 +1,16 @@
+/* The arguments of this folder's kernels. Both the host and the kernels include this. */
+#pragma once
+
+#define MR_DELTA_CHUNK 64 /* tokens */
+
+typedef struct mr_delta_arguments {
+    const unsigned short *input;
+    unsigned short *output;
+    unsigned char *states; /* this layer's part of state 0 */
+    unsigned long long state_bytes;
+    const int *positions, *first_token, *old_states, *new_states;
+    const float *convolution, *decay, *a_bias, *norm;
+    float epsilon;
+    int first;    /* the first token or sequence that this launch takes */
+    void *chunks; /* between the prefill kernels */
+} mr_delta_arguments;

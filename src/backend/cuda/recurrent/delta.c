@@ -1,0 +1,152 @@
+/* The delta operator: one kernel for sequences that decode, and three for those that prefill. */
+#include "backend/cuda/recurrent/arguments.h"
+#include "backend/cuda/runtime/compiler.h"
+#include "backend/cuda/runtime/memory.h"
+
+enum {
+    CHUNK = MR_DELTA_CHUNK,
+    SMALLEST_HEAD = 16,
+    LARGEST_HEAD = 128, /* a strip of a larger state would not fit a warp's registers */
+    MOST_TAPS = 4,
+    /* Each run may end in a chunk that is nearly empty, yet takes its full room in scratch. */
+    RUNS_AT_ONCE = 16,
+    SOLVE_WARPS = 4,
+    NORM_WARPS = 8,
+    STRIP_BYTES = CHUNK * 16 * 2,
+};
+
+typedef struct gpu_delta {
+    mr_prepared base;
+    mr_delta_op op;
+    mr_kernel *decode, *solve, *scan, *norm;
+    int32_t scan_warps;
+    mr_delta_arguments constants;
+} gpu_delta;
+
+static mr_status prefill(mr_gpu *gpu, const gpu_delta *self, mr_delta_arguments a,
+                         const mr_batch *batch, mr_error *err)
+{
+    int32_t heads = self->op.n_value_heads, size = self->op.value_size;
+    a.chunks = gpu->scratch[MR_SCRATCH_SUMS].memory;
+    for (a.first = batch->n_single; a.first < batch->n_sequences; a.first += RUNS_AT_ONCE) {
+        int32_t runs = MR_MIN(batch->n_sequences - a.first, RUNS_AT_ONCE);
+        mr_grid chunks = {heads, MR_DIVIDE_UP(batch->longest_run, CHUNK), runs};
+        mr_grid strips = {size / 16 / self->scan_warps, heads, runs};
+        MR_TRY(mr_launch(gpu, self->solve, chunks, &a, err));
+        MR_TRY(mr_launch(gpu, self->scan, strips, &a, err));
+    }
+    a.first = batch->n_single;
+    mr_grid rows = {batch->n_tokens - a.first, MR_DIVIDE_UP(heads * size, 256 * NORM_WARPS), 1};
+    return mr_launch(gpu, self->norm, rows, &a, err);
+}
+
+static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
+                     const mr_batch *batch, mr_error *err)
+{
+    const gpu_delta *self = (const gpu_delta *)prepared;
+    mr_delta_arguments a = self->constants;
+    a.input = operands->input, a.output = operands->output;
+    a.states = (unsigned char *)operands->cache + self->op.state_offset;
+    a.positions = batch->positions, a.first_token = batch->first_token;
+    a.old_states = batch->old_states, a.new_states = batch->new_states;
+    mr_grid heads = {self->op.n_value_heads, batch->n_single, 1};
+    if (batch->n_single > 0) MR_TRY(mr_launch(gpu, self->decode, heads, &a, err));
+    return batch->n_single < batch->n_sequences ? prefill(gpu, self, a, batch, err) : MR_OK;
+}
+
+/* ---- Preparing ------------------------------------------------------------------------------- */
+
+static mr_buffer shape_defines(const mr_op *op)
+{
+    const mr_delta_op *d = &op->delta;
+    mr_buffer defines = {0};
+    mr_buffer_printf(&defines,
+                     "ACTIVATION=%s KEY_HEADS=%d VALUE_HEADS=%d KEY_SIZE=%d VALUE_SIZE=%d TAPS=%d ",
+                     mr_type_define(op->activation_type), d->n_key_heads, d->n_value_heads,
+                     d->key_size, d->value_size, d->taps);
+    mr_buffer_printf(&defines, "INPUT_PITCH=%d Z_COLUMN=%d A_COLUMN=%d B_COLUMN=%d ",
+                     op->input.width, d->z_column, d->a_column, d->b_column);
+    return defines;
+}
+
+/* The sizes are those of delta_chunk.cuh and delta_solve.cu, which check them. */
+static mr_status request_prefill(gpu_delta *self, mr_gpu *gpu, const mr_op *op,
+                                 const mr_limits *limits, mr_error *err)
+{
+    const mr_delta_op *d = &op->delta;
+    int32_t keys = CHUNK * (d->key_size + 8) * 2, lower = CHUNK * (CHUNK + 16), column = CHUNK * 4;
+    int32_t factors = 2 * (keys + lower + column), strips = d->value_size / 16;
+    int32_t chunk_bytes = factors + strips * STRIP_BYTES;
+    size_t n_chunks = limits->tokens / CHUNK + MR_MIN(limits->sequences, RUNS_AT_ONCE);
+    mr_scratch_want(gpu, MR_SCRATCH_SUMS, n_chunks * d->n_value_heads * chunk_bytes);
+
+    mr_buffer defines = shape_defines(op);
+    mr_buffer_printf(&defines, "CHUNK_BYTES=%d ", chunk_bytes);
+    MR_TRY(mr_kernel_request(&self->solve, gpu, "delta_solve", &defines, SOLVE_WARPS,
+                             2 * keys + (CHUNK + 6) * column, err));
+
+    /* A warp for each of a multiprocessor's tensor cores, if two stages of that fit. */
+    int32_t warps = MR_MIN(strips, 4);
+    while (warps > 1 && 2 * (factors + warps * STRIP_BYTES) > gpu->shared_bytes) warps /= 2;
+    int32_t stage = factors + warps * STRIP_BYTES, stages = 3 * stage <= gpu->shared_bytes ? 3 : 2;
+    self->scan_warps = warps;
+    defines = shape_defines(op);
+    mr_buffer_printf(&defines, "CHUNK_BYTES=%d WARPS=%d STAGES=%d ", chunk_bytes, warps, stages);
+    MR_TRY(mr_kernel_request(&self->scan, gpu, "delta_scan", &defines, warps, stages * stage, err));
+
+    defines = shape_defines(op);
+    mr_buffer_printf(&defines, "WARPS=%d ", NORM_WARPS);
+    return mr_kernel_request(&self->norm, gpu, "delta_norm", &defines, NORM_WARPS, 0, err);
+}
+
+static void release(mr_gpu *gpu, mr_prepared *prepared)
+{
+    const mr_delta_arguments *a = &((gpu_delta *)prepared)->constants;
+    const float *arrays[] = {a->convolution, a->decay, a->a_bias, a->norm};
+    for (size_t i = 0; i < MR_COUNT(arrays); i++) mr_gpu_release(&gpu->device, (void *)arrays[i]);
+}
+
+static bool is_supported_size(int32_t size)
+{
+    return size >= SMALLEST_HEAD && size <= LARGEST_HEAD && (size & (size - 1)) == 0;
+}
+
+mr_status mr_gpu_check_delta(const mr_op *op, mr_error *err)
+{
+    const mr_delta_op *d = &op->delta;
+    if (!is_supported_size(d->key_size) || !is_supported_size(d->value_size) || d->taps > MOST_TAPS)
+        return mr_fail(
+            err, MR_ERR_UNSUPPORTED,
+            "the model's gated-delta heads are %d by %d with %d taps, but on a GPU each size "
+            "must be 16, 32, 64 or 128, with at most %d taps; use --device cpu",
+            d->key_size, d->value_size, d->taps, MOST_TAPS);
+    if (op->input.type != op->activation_type || op->output.type != op->activation_type ||
+        op->output.width != d->n_value_heads * d->value_size || !d->norm.weight)
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "on the GPU, the delta rule takes one 16-bit type throughout, a norm, and "
+                       "an output that is as wide as its values");
+    return MR_OK;
+}
+
+mr_status mr_gpu_prepare_delta(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
+                               const mr_limits *limits, mr_error *err)
+{
+    gpu_delta *self = mr_alloc(1, sizeof *self);
+    if (!self) return mr_fail_memory(err);
+    const mr_delta_op *d = &op->delta;
+    *self = (gpu_delta){{run, release}, .op = *d};
+    *out = &self->base;
+
+    mr_delta_arguments *a = &self->constants;
+    a->state_bytes = d->state_bytes, a->epsilon = d->norm.epsilon;
+    size_t weights = (size_t)mr_delta_channels(d) * d->taps, heads = d->n_value_heads;
+    MR_TRY(mr_gpu_constant(&a->convolution, gpu, d->convolution, weights * sizeof(float), err));
+    MR_TRY(mr_gpu_constant(&a->decay, gpu, d->decay, heads * sizeof(float), err));
+    MR_TRY(mr_gpu_constant(&a->a_bias, gpu, d->a_bias, heads * sizeof(float), err));
+    MR_TRY(mr_gpu_constant(&a->norm, gpu, d->norm.weight, d->value_size * sizeof(float), err));
+
+    mr_buffer defines = shape_defines(op);
+    MR_TRY(mr_kernel_request(&self->decode, gpu, "delta_decode", &defines, d->value_size / 16, 0,
+                             err));
+    return request_prefill(self, gpu, op, limits, err);
+}

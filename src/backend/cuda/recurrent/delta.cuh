@@ -1,0 +1,80 @@
+/* What the kernels of the gated delta rule share: where things lie in an input row and in a state.
+ *
+ * Defines  ACTIVATION; KEY_HEADS, VALUE_HEADS, KEY_SIZE, VALUE_SIZE, TAPS; INPUT_PITCH, and
+ *          Z_COLUMN, A_COLUMN and B_COLUMN within it. */
+#pragma once
+
+#include "backend/cuda/recurrent/arguments.h"
+#include "backend/cuda/runtime/common.cuh"
+
+constexpr int GQA_GROUP = VALUE_HEADS / KEY_HEADS;
+constexpr int K_COLUMN = KEY_HEADS * KEY_SIZE, V_COLUMN = 2 * K_COLUMN;
+constexpr int OUTPUT_PITCH = VALUE_HEADS * VALUE_SIZE, CHANNELS = V_COLUMN + OUTPUT_PITCH;
+constexpr float LENGTH_EPSILON = 1e-6f;
+
+/* A sequence's part in the step. */
+struct Run {
+    int first_token, count, start;
+    const float *from; /* null for zeros */
+    float *to;         /* perhaps the same */
+
+    INLINE Run(const mr_delta_arguments &a, int sequence, int token, int n_tokens)
+        : first_token(token), count(n_tokens), start(a.positions[token])
+    {
+        int old = a.old_states[sequence];
+        from = old ? reinterpret_cast<const float *>(a.states + old * a.state_bytes) : nullptr;
+        to = reinterpret_cast<float *>(a.states + a.new_states[sequence] * a.state_bytes);
+    }
+
+    INLINE Run(const mr_delta_arguments &a, int sequence)
+        : Run(a, sequence, a.first_token[sequence],
+              a.first_token[sequence + 1] - a.first_token[sequence])
+    {
+    }
+
+    /* These take the number of a token within the run, which is negative for an earlier one. */
+    INLINE size_t input(int token) const
+    {
+        return size_t(first_token + token) * INPUT_PITCH;
+    }
+    INLINE int history(int token) const /* mr_delta_history() of the host */
+    {
+        return KEY_SIZE * OUTPUT_PITCH + u32(start + token + TAPS) % TAPS * CHANNELS;
+    }
+};
+
+/* In a state. */
+INLINE int matrix_element(int head, int key, int column)
+{
+    return (head * KEY_SIZE + key) * VALUE_SIZE + column;
+}
+
+INLINE void load_inputs(float (&x)[8], const mr_delta_arguments &a, size_t index)
+{
+    if constexpr ((INPUT_PITCH | Z_COLUMN) % 8 == 0) return load8<ACTIVATION>(x, a.input, index);
+#pragma unroll
+    for (int i = 0; i < 8; i++) x[i] = load<ACTIVATION>(a.input, index + i);
+}
+
+/* How much of a state one token keeps, as a power of two, and how strongly it writes. */
+struct Strengths {
+    float log_kept = 0, beta = 0;
+};
+
+struct HeadConstants {
+    int head;
+    float decay, bias;
+
+    INLINE HeadConstants(const mr_delta_arguments &a, int value_head)
+        : head(value_head), decay(LOG2_E * a.decay[head]), bias(a.a_bias[head])
+    {
+    }
+
+    INLINE Strengths strengths(const mr_delta_arguments &a, size_t row) const
+    {
+        float x = load<ACTIVATION>(a.input, row + A_COLUMN + head) + bias;
+        float b = load<ACTIVATION>(a.input, row + B_COLUMN + head);
+        float softplus = fmaxf(x, 0) + log1pf(fast_exp2(-LOG2_E * fabsf(x)));
+        return {decay * softplus, __fdividef(1, 1 + fast_exp2(-LOG2_E * b))};
+    }
+};

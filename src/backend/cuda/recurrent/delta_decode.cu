@@ -1,0 +1,133 @@
+/* delta_decode: the whole delta operator for sequences of one token.
+ *
+ * Bound    Latency for a few sequences; for many, reading and writing each state once.
+ * Block    (value head, sequence). The head's matrix, the history and all constants are in
+ *          registers before the wait, so only the token's own inputs are loaded after it.
+ * Warp     Owns 16 columns of the matrix, which are independent: lane (g, t) has four of them, in
+ *          every eighth row. One pass gives S^T k and S^T q, and the output follows from those as
+ *          kept S^T q + (k . q) u, without reading the new matrix.
+ * Defines  Those of delta.cuh. */
+#include "backend/cuda/recurrent/delta.cuh"
+
+constexpr int WARPS = VALUE_SIZE / 16, THREADS = 32 * WARPS, ROWS = KEY_SIZE / 8;
+constexpr int OWN_CHANNELS = 2 * KEY_SIZE + VALUE_SIZE, PASSES = divide_up(OWN_CHANNELS, THREADS);
+
+/* One channel of the head's q | k | v. */
+struct Channel {
+    int column;
+    bool keeps_history; /* of the heads that share a channel, only the first does */
+    float weights[TAPS], x[TAPS];
+
+    INLINE void load_history(const mr_delta_arguments &a, const Run &run, int head, int own)
+    {
+        bool is_value = own >= 2 * KEY_SIZE;
+        column = is_value
+                     ? V_COLUMN + head * VALUE_SIZE + own - 2 * KEY_SIZE
+                     : own / KEY_SIZE * K_COLUMN + head / GQA_GROUP * KEY_SIZE + own % KEY_SIZE;
+        keeps_history = is_value || head % GQA_GROUP == 0;
+#pragma unroll
+        for (int tap = 0; tap < TAPS; tap++) {
+            weights[tap] = a.convolution[column * TAPS + tap];
+            bool earlier = tap < TAPS - 1 && run.from;
+            x[tap] = earlier ? run.from[run.history(tap + 1 - TAPS) + column] : 0;
+        }
+    }
+
+    INLINE float convolve() const
+    {
+        float sum = 0;
+#pragma unroll
+        for (int tap = 0; tap < TAPS; tap++) sum += weights[tap] * x[tap];
+        return gate<SILU>(sum);
+    }
+
+    INLINE void store_history(const Run &run) const
+    {
+#pragma unroll
+        for (int tap = 1; tap < TAPS; tap++)
+            if (keeps_history && (tap == TAPS - 1 || run.to != run.from))
+                run.to[run.history(tap + 1 - TAPS) + column] = x[tap];
+    }
+};
+
+/* Of the matrix's four columns with q and k, and of those with each other, before scaling. */
+struct Products {
+    float with_q[4] = {}, with_k[4] = {}, qq = 0, kk = 0, qk = 0;
+
+    INLINE void add_row(const float (&row)[4], float q, float k)
+    {
+#pragma unroll
+        for (int c = 0; c < 4; c++) with_q[c] += row[c] * q, with_k[c] += row[c] * k;
+        qq += q * q, kk += k * k, qk += q * k;
+    }
+
+    INLINE void add_lanes()
+    {
+        auto total = [](float &x) { x = reduce_lanes<4>(x, Sum()); };
+#pragma unroll
+        for (int c = 0; c < 4; c++) total(with_q[c]), total(with_k[c]);
+        total(qq), total(kk), total(qk);
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_decode(const mr_delta_arguments a)
+{
+    __shared__ float convolved[OWN_CHANNELS], scratch[WARPS];
+    const float *q = convolved, *k = q + KEY_SIZE, *v = k + KEY_SIZE;
+    int head = blockIdx.x, g = threadIdx.x % 32 / 4;
+    int first_column = threadIdx.x / 32 * 16 + threadIdx.x % 4 * 4;
+    Run run(a, blockIdx.y, blockIdx.y, 1);
+
+    float matrix[ROWS][4];
+#pragma unroll
+    for (int i = 0; i < ROWS; i++) {
+        int at = matrix_element(head, 8 * i + g, first_column);
+        float4 row = run.from ? *reinterpret_cast<const float4 *>(run.from + at) : float4{};
+        matrix[i][0] = row.x, matrix[i][1] = row.y, matrix[i][2] = row.z, matrix[i][3] = row.w;
+    }
+    /* Threads that the last pass does not need repeat the last channel. */
+    auto own_channel = [](int pass) { return min(pass * THREADS + threadIdx.x, OWN_CHANNELS - 1); };
+    Channel channels[PASSES];
+#pragma unroll
+    for (int pass = 0; pass < PASSES; pass++)
+        channels[pass].load_history(a, run, head, own_channel(pass));
+    HeadConstants constants(a, head);
+    int column = first_column + g % 4; /* whose output is this thread's, if g < 4 */
+    float weight = a.norm[column];
+    wait_for_inputs();
+
+#pragma unroll
+    for (Channel &channel : channels)
+        channel.x[TAPS - 1] = load<ACTIVATION>(a.input, run.input(0) + channel.column);
+    float z = load<ACTIVATION>(a.input, run.input(0) + Z_COLUMN + head * VALUE_SIZE + column);
+    Strengths strengths = constants.strengths(a, run.input(0));
+#pragma unroll
+    for (int pass = 0; pass < PASSES; pass++) {
+        if (pass * THREADS + threadIdx.x >= OWN_CHANNELS) break;
+        convolved[own_channel(pass)] = channels[pass].convolve();
+        channels[pass].store_history(run);
+    }
+    __syncthreads();
+
+    Products sums;
+#pragma unroll
+    for (int i = 0; i < ROWS; i++) sums.add_row(matrix[i], q[8 * i + g], k[8 * i + g]);
+    sums.add_lanes();
+    float kept = fast_exp2(strengths.log_kept), k_scale = rsqrtf(sums.kk + LENGTH_EPSILON);
+    float q_scale = rsqrtf((sums.qq + LENGTH_EPSILON) * KEY_SIZE), u[4], y = 0;
+#pragma unroll
+    for (int c = 0; c < 4; c++) {
+        u[c] = k_scale * strengths.beta * (v[first_column + c] - kept * k_scale * sums.with_k[c]);
+        if (c == g) y = q_scale * (kept * sums.with_q[c] + sums.qk * u[c]);
+    }
+#pragma unroll
+    for (int i = 0; i < ROWS; i++) {
+        auto updated = [&](int c) { return kept * matrix[i][c] + k[8 * i + g] * u[c]; };
+        *reinterpret_cast<float4 *>(run.to + matrix_element(head, 8 * i + g, first_column)) = {
+            updated(0), updated(1), updated(2), updated(3)};
+    }
+
+    y *= rsqrtf(reduce_block<WARPS>(y * y, Sum(), scratch) / VALUE_SIZE + a.epsilon);
+    size_t at = size_t(run.first_token) * OUTPUT_PITCH + head * VALUE_SIZE + column;
+    if (g < 4) store<ACTIVATION>(a.output, at, y * weight * gate<SILU>(z));
+}

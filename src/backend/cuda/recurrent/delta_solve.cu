@@ -1,0 +1,172 @@
+/* delta_solve: all that a chunk needs but the state. See delta_chunk.cuh.
+ *
+ * Bound    Memory and the convolution's arithmetic, about equally.
+ * Block    (value head, chunk, sequence).
+ * Defines  Those of delta.cuh; CHUNK_BYTES. */
+#include "backend/cuda/recurrent/delta_chunk.cuh"
+
+constexpr int WARPS = 4, THREADS = 32 * WARPS;
+
+struct Shared {
+    alignas(16) Keys q, k;
+    alignas(16) float below[CHUNK][CHUNK + 4]; /* what is added to I, and then inverted */
+    float log_kept[CHUNK], beta[CHUNK];        /* G is in powers of two */
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
+
+/* A thread takes eight channels through a few consecutive tokens, so that it reads each input
+ * little more than once. `emit` gets the token within the chunk, the channel within the head, and
+ * the results. */
+template <int SIZE, bool UNIT_LENGTH, class Emit>
+INLINE void convolve(const mr_delta_arguments &a, const Run &run, int head_column, Emit emit)
+{
+    constexpr int LANES = SIZE / 8, TOKENS = CHUNK * LANES / THREADS;
+    int channel = threadIdx.x % LANES * 8, column = head_column + channel;
+    int first = threadIdx.x / LANES * TOKENS, in_run = blockIdx.y * CHUNK + first;
+
+    float weights[TAPS][8], x[TOKENS + TAPS - 1][8] = {};
+#pragma unroll
+    for (int i = 0; i < TAPS; i++) load8<F32>(weights[i], a.convolution, column * TAPS + 8 * i);
+#pragma unroll
+    for (int i = 0; i < TOKENS + TAPS - 1; i++) {
+        int token = in_run + i - (TAPS - 1);
+        if (i >= TAPS - 1 || token >= 0)
+            load_inputs(x[i], a, run.input(min(token, run.count - 1)) + column);
+        else if (run.from)
+            load8<F32>(x[i], run.from, run.history(token) + column);
+    }
+#pragma unroll
+    for (int i = 0; i < TOKENS; i++) {
+        float y[8] = {}, squares = 0;
+#pragma unroll
+        for (int c = 0; c < 8; c++) {
+#pragma unroll
+            for (int tap = 0, w = c * TAPS; tap < TAPS; tap++, w++)
+                y[c] += weights[w / 8][w % 8] * x[i + tap][c];
+            y[c] = in_run + i < run.count ? gate<SILU>(y[c]) : 0;
+            squares += y[c] * y[c];
+        }
+        if (UNIT_LENGTH) {
+            float scale = rsqrtf(reduce_lanes<1, LANES / 2>(squares, Sum()) + LENGTH_EPSILON);
+#pragma unroll
+            for (float &value : y) value *= scale;
+        }
+        emit(first + i, channel, pairs_of<ACTIVATION>(y));
+    }
+}
+
+INLINE void store_pairs(u16 *to, uint4 pairs)
+{
+    *reinterpret_cast<uint4 *>(to) = pairs;
+}
+
+/* By one warp, with two tokens to a lane. */
+INLINE void sum_decays(Shared &shared, ChunkFactors &out, const mr_delta_arguments &a,
+                       const Run &run, int head)
+{
+    HeadConstants constants(a, head);
+    int lane = threadIdx.x, first = blockIdx.y * CHUNK + 2 * lane;
+    Strengths tokens[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        if (first + i < run.count) tokens[i] = constants.strengths(a, run.input(first + i));
+
+    float sum = tokens[0].log_kept + tokens[1].log_kept;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        float earlier = __shfl_up_sync(ALL_LANES, sum, distance);
+        if (lane >= distance) sum += earlier;
+    }
+    float last = __shfl_sync(ALL_LANES, sum, 31), before = __shfl_up_sync(ALL_LANES, sum, 1);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        float log_kept = i ? sum : (lane ? before : 0) + tokens[0].log_kept;
+        shared.log_kept[2 * lane + i] = log_kept;
+        shared.beta[2 * lane + i] = tokens[i].beta;
+        out.kept_before[2 * lane + i] = fast_exp2(log_kept);
+        out.kept_after[2 * lane + i] = fast_exp2(last - log_kept);
+    }
+}
+
+/* Tile (i, j) of P and of shared.below. */
+INLINE void compare_tokens(Shared &shared, Lower &p, int i, int j)
+{
+    Sums with_q, with_k;
+#pragma unroll
+    for (int strip = 0; strip < KEY_TILES; strip++) {
+        uint4 keys = load_tile(shared.k, j, strip);
+        with_q.add_product(load_tile(shared.q, i, strip), keys);
+        with_k.add_product(load_tile(shared.k, i, strip), keys);
+    }
+#pragma unroll
+    for (int e = 0; e < 8; e++) {
+        int row = 16 * i + Sums::row(e), column = 16 * j + Sums::column(e);
+        float kept = column <= row ? fast_exp2(shared.log_kept[row] - shared.log_kept[column]) : 0;
+        shared.below[row][column] = shared.beta[row] * with_k[e] * kept;
+        with_q[e] *= kept;
+        if (e % 2) *reinterpret_cast<u32 *>(p.at(row, column - 1)) = with_q.pair_at(e - 1);
+    }
+}
+
+/* Solves t (I + below) = the row of I, by substitution in f32. Every lane reads the same element of
+ * `below` at a time, and keeps its whole row in registers. */
+INLINE void invert_row(Lower &out, const Shared &shared, int row)
+{
+    float t[CHUNK];
+#pragma unroll
+    for (int j = 0; j < CHUNK; j++) t[j] = j == row;
+#pragma unroll
+    for (int i = CHUNK - 1; i > 0; i--)
+#pragma unroll
+        for (int j = 0; j < i; j += 4) {
+            float4 four = *reinterpret_cast<const float4 *>(&shared.below[i][j]);
+            float below[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+            for (int c = 0; c < 4; c++)
+                if (j + c < i) t[j + c] -= t[i] * below[c];
+        }
+#pragma unroll
+    for (int j = 0; j < CHUNK; j += 8) {
+        float scaled[8];
+#pragma unroll
+        for (int c = 0; c < 8; c++) scaled[c] = t[j + c] * shared.beta[j + c];
+        if (j / 16 <= row / 16) store_pairs(out.at(row, j), pairs_of<ACTIVATION>(scaled));
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 3) delta_solve(const mr_delta_arguments a)
+{
+    extern __shared__ __align__(16) u8 memory[];
+    Shared &shared = *reinterpret_cast<Shared *>(memory);
+    int head = blockIdx.x, warp = threadIdx.x / 32;
+    Run run(a, a.first + blockIdx.z);
+    if (blockIdx.y * CHUNK >= run.count) return;
+    Chunk &chunk = first_chunk(a, run, head)[blockIdx.y * VALUE_HEADS];
+    wait_for_inputs();
+
+    if (warp == 0) sum_decays(shared, chunk.factors, a, run, head);
+#pragma unroll 1
+    for (int is_key = 0; is_key < 2; is_key++) {
+        Keys &near = is_key ? shared.k : shared.q,
+             &far = is_key ? chunk.factors.k : chunk.factors.q;
+        convolve<KEY_SIZE, true>(a, run, is_key * K_COLUMN + head / GQA_GROUP * KEY_SIZE,
+                                 [&](int token, int channel, uint4 pairs) {
+                                     store_pairs(&near[token][channel], pairs);
+                                     store_pairs(&far[token][channel], pairs);
+                                 });
+    }
+    convolve<VALUE_SIZE, false>(a, run, V_COLUMN + head * VALUE_SIZE,
+                                [&](int token, int channel, uint4 pairs) {
+                                    store_pairs(&chunk.v[channel / 16][token][channel % 16], pairs);
+                                });
+    __syncthreads();
+
+#pragma unroll 1
+    for (int tile = warp; tile < LOWER_TILES; tile += WARPS) {
+        int i = 0, j = tile;
+        while (j > i) j -= ++i;
+        compare_tokens(shared, chunk.factors.p, i, j);
+    }
+    __syncthreads();
+    if (threadIdx.x < CHUNK) invert_row(chunk.factors.t, shared, threadIdx.x);
+}

@@ -1,0 +1,97 @@
+/* merge: mr_merge_op, with a block for each token.
+ *
+ * Bound    Latency when decoding: the norms' weights are fetched before the wait, and all three
+ *          rows at once after it.
+ * Defines  COLUMNS, WARPS; INPUT_TYPE and INPUT_PITCH; SECOND_TYPE and SECOND_PITCH, which is 0 if
+ *          there is no second branch; INPUT_NORM, SECOND_NORM, SUM_NORM; REPLACES. */
+#include "backend/cuda/rows/arguments.h"
+#include "backend/cuda/runtime/common.cuh"
+
+constexpr int PIECES = divide_up(COLUMNS, 8 * 32 * WARPS);
+
+/* A thread's share of a row, in pieces of 8 adjacent values. Columns past the end are zero. */
+struct Share {
+    float x[PIECES][8] = {};
+
+    static INLINE int column(int piece)
+    {
+        return 8 * (threadIdx.x + piece * 32 * WARPS);
+    }
+
+    template <class F> INLINE void each(F visit)
+    {
+#pragma unroll
+        for (int i = 0; i < 8 * PIECES; i++) visit(x[i / 8][i % 8], i / 8, i % 8);
+    }
+
+    template <Type T, int PITCH> INLINE void read(const void *array, size_t row)
+    {
+        if (COLUMNS % 8 || PITCH % 8)
+            return each([&](float &value, int p, int i) {
+                if (column(p) + i < COLUMNS) value = load<T>(array, row * PITCH + column(p) + i);
+            });
+#pragma unroll
+        for (int p = 0; p < PIECES; p++)
+            if (column(p) < COLUMNS) load8<T>(x[p], array, row * PITCH + column(p));
+    }
+
+    INLINE void write(float *row)
+    {
+        if (COLUMNS % 8)
+            return each([&](float value, int p, int i) {
+                if (column(p) + i < COLUMNS) row[column(p) + i] = value;
+            });
+#pragma unroll
+        for (int p = 0; p < PIECES; p++)
+            if (column(p) < COLUMNS) store8<F32>(row, column(p), x[p]);
+    }
+
+    INLINE void add(const Share &other)
+    {
+        each([&](float &value, int p, int i) { value += other.x[p][i]; });
+    }
+};
+
+template <bool PRESENT> struct Norm {
+    Share weight;
+    float epsilon;
+
+    INLINE explicit Norm(const mr_rmsnorm_arguments &norm) : epsilon(norm.epsilon)
+    {
+        if (PRESENT) weight.read<F32, COLUMNS>(norm.weight, 0);
+    }
+
+    INLINE void apply(Share &row, float *scratch) const
+    {
+        if (!PRESENT) return;
+        float squares = 0;
+        row.each([&](float value, int, int) { squares = fmaf(value, value, squares); });
+        squares = reduce_block<WARPS>(squares, Sum{}, scratch);
+        float factor = rsqrtf(fmaf(squares, 1.0f / COLUMNS, epsilon));
+        row.each([&](float &value, int p, int i) { value = value * factor * weight.x[p][i]; });
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) merge(const mr_merge_arguments a)
+{
+    __shared__ float scratch[3][WARPS];
+    const Norm<INPUT_NORM> input_norm(a.norms[0]);
+    const Norm<SECOND_NORM> second_norm(a.norms[1]);
+    const Norm<SUM_NORM> sum_norm(a.norms[2]);
+    wait_for_inputs();
+
+    Share sum, second, before;
+    sum.read<INPUT_TYPE, INPUT_PITCH>(a.input, blockIdx.x);
+    if (SECOND_PITCH) second.read<SECOND_TYPE, SECOND_PITCH>(a.second, blockIdx.x);
+    if (!REPLACES) before.read<F32, COLUMNS>(a.output, blockIdx.x);
+
+    input_norm.apply(sum, scratch[0]);
+    if (SECOND_PITCH) {
+        second_norm.apply(second, scratch[1]);
+        sum.add(second);
+    }
+    sum_norm.apply(sum, scratch[2]);
+    if (!REPLACES) sum.add(before);
+    sum.each([&](float &value, int, int) { value *= a.scale; });
+    sum.write(a.output + size_t(blockIdx.x) * COLUMNS);
+}

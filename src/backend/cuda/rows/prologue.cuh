@@ -1,0 +1,207 @@
+/* The input step: a block holds one token's row in registers, and norms, gates and quantises it.
+ * The rows kernel and the streaming product share this, which is why fusing changes no bit.
+ *
+ * Defines  WARPS, COLUMNS; INPUT_TYPE and INPUT_PITCH of the source; NORM; INPUT_GATE; PERMUTED
+ *          (the norm's weight already is); SCHEME and POWER_OF_TWO, as in mr_input_format;
+ *          PREQUANTIZED if the source is the scheme's codes; TOKEN_FACTORS. */
+#pragma once
+
+#include "backend/cuda/rows/arguments.h"
+#include "backend/cuda/runtime/common.cuh"
+
+enum Scheme { UNQUANTIZED, E4M3_STATIC, E4M3_TOKEN, E4M3_GROUP, INT8_STATIC, INT8_TOKEN, NVFP4 };
+
+/* A piece is 8 adjacent values. Thread i holds pieces i, i + 32 WARPS, ... */
+constexpr int ROW_PIECES = divide_up(COLUMNS, 8), OWN_PIECES = divide_up(ROW_PIECES, 32 * WARPS);
+
+INLINE int piece_column(int own)
+{
+    return 8 * (threadIdx.x + own * 32 * WARPS);
+}
+
+/* mr_tiled_scale_offset() of the host. */
+INLINE int tiled_scale_offset(int token, int block)
+{
+    int tile = token / 128 * divide_up(COLUMNS / 16, 4) + block / 4;
+    return tile * 512 + token % 32 * 16 + token % 128 / 32 * 4 + block % 4;
+}
+
+/* Columns past the end read as zero. */
+template <Type T, bool GATHER>
+INLINE void load_piece(float (&x)[8], const void *array, size_t row, int column, const int *order)
+{
+    if (!GATHER && COLUMNS % 8 == 0 && INPUT_PITCH % 8 == 0 && column < COLUMNS)
+        return load8<T>(x, array, row + column);
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        bool present = (COLUMNS % 8 ? column + i : column) < COLUMNS;
+        x[i] = present ? load<T>(array, row + (GATHER ? order[column + i] : column + i)) : 0;
+    }
+}
+
+/* Constant, so it can be fetched before wait_for_inputs(). */
+struct NormWeight {
+    float w[OWN_PIECES][8];
+
+    INLINE explicit NormWeight(const mr_prologue_arguments &in)
+    {
+#pragma unroll
+        for (int p = 0; p < OWN_PIECES; p++)
+            if (NORM) load_piece<F32, false>(w[p], in.norm_weight, 0, piece_column(p), nullptr);
+    }
+};
+
+struct RowScratch {
+    float squares[WARPS], largest[WARPS];
+};
+
+constexpr bool E4M3_SCHEME = SCHEME >= E4M3_STATIC && SCHEME <= E4M3_GROUP;
+
+/* The row's values are x * scale. Under a scheme x is exactly a code, but that E4M3's are left for
+ * e4m3_codes() to round. */
+struct Row {
+    float x[OWN_PIECES][8], scale[OWN_PIECES];
+    u8 block_scale[OWN_PIECES]; /* NVFP4's, in E4M3 */
+
+    INLINE Row(const mr_prologue_arguments &in, const NormWeight &weight, int token,
+               RowScratch &scratch)
+    {
+        if (PREQUANTIZED) {
+            read_codes(in, token);
+            return;
+        }
+        read(in, in.picked_rows ? in.picked_rows[token] : token);
+        if (NORM) normalize(weight, in.epsilon, scratch);
+        if (NORM || INPUT_GATE || INPUT_TYPE != ACTIVATION) round();
+        if (SCHEME) quantize(in, scratch);
+    }
+
+    INLINE uint2 e4m3_codes(int own) const
+    {
+        const float *v = x[own];
+        return {to_e4m3x2(v[0], v[1]) | to_e4m3x2(v[2], v[3]) << 16,
+                to_e4m3x2(v[4], v[5]) | to_e4m3x2(v[6], v[7]) << 16};
+    }
+
+    /* With TOKEN_FACTORS, scale[0] is left for the sums, and these are exact in 16 bits. */
+    INLINE void values(float (&out)[8], int own) const
+    {
+        float factor = SCHEME && !TOKEN_FACTORS ? scale[own] : 1;
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) {
+            float2 two = {x[own][i], x[own][i + 1]};
+            if (E4M3_SCHEME) two = from_e4m3x2(to_e4m3x2(two.x, two.y));
+            out[i] = two.x * factor, out[i + 1] = two.y * factor;
+        }
+    }
+
+  private:
+    template <class F> INLINE void each(F visit)
+    {
+#pragma unroll
+        for (int p = 0; p < OWN_PIECES; p++)
+#pragma unroll
+            for (int i = 0; i < 8; i++) visit(x[p][i], p, i);
+    }
+
+    /* Two at a time, which halves the conversions. */
+    INLINE void round()
+    {
+#pragma unroll
+        for (int i = 0; i < 8 * OWN_PIECES; i += 2) {
+            float *two = &x[i / 8][i % 8];
+            float2 rounded = unpair<ACTIVATION>(pair<ACTIVATION>(two[0], two[1]));
+            two[0] = rounded.x, two[1] = rounded.y;
+        }
+    }
+
+    INLINE void read(const mr_prologue_arguments &in, int source)
+    {
+        size_t row = size_t(source) * INPUT_PITCH;
+        float up[OWN_PIECES][8];
+#pragma unroll
+        for (int p = 0; p < OWN_PIECES; p++) {
+            load_piece<INPUT_TYPE, PERMUTED>(x[p], in.x, row, piece_column(p), in.permutation);
+            if (INPUT_GATE)
+                load_piece<INPUT_TYPE, false>(up[p], in.up, row, piece_column(p), nullptr);
+        }
+        if (INPUT_GATE)
+            each([&](float &value, int p, int i) { value = gated<INPUT_GATE>(value, up[p][i]); });
+    }
+
+    INLINE void read_codes(const mr_prologue_arguments &in, int token)
+    {
+        each([&](float &value, int p, int i) {
+            size_t at = size_t(token) * COLUMNS + piece_column(p) + i;
+            const u8 *codes = static_cast<const u8 *>(in.x);
+            value = piece_column(p) + i >= COLUMNS ? 0
+                    : SCHEME == NVFP4              ? from_e2m1(codes[at / 2] >> at % 2 * 4)
+                                                   : widen<E4M3>(codes[at]);
+        });
+#pragma unroll
+        for (int p = 0; p < OWN_PIECES; p++) {
+            int column = min(piece_column(p), COLUMNS - 1);
+            scale[p] =
+                SCHEME == E4M3_TOKEN ? load<F32>(in.scales, token)
+                : SCHEME == E4M3_GROUP
+                    ? load<F32>(in.scales, token * divide_up(COLUMNS, 128) + column / 128)
+                : SCHEME == NVFP4
+                    ? load<E4M3>(in.scales, tiled_scale_offset(token, column / 16)) * in.scale
+                    : in.scale;
+        }
+    }
+
+    INLINE void normalize(const NormWeight &weight, float epsilon, RowScratch &scratch)
+    {
+        float squares = 0;
+        each([&](float value, int, int) { squares = fmaf(value, value, squares); });
+        squares = reduce_block<WARPS>(squares, Sum{}, scratch.squares);
+        float factor = rsqrtf(fmaf(squares, 1.0f / COLUMNS, epsilon));
+        each([&](float &value, int p, int i) { value = value * factor * weight.w[p][i]; });
+    }
+
+    INLINE void choose_scales(const mr_prologue_arguments &in, RowScratch &scratch)
+    {
+        float largest[OWN_PIECES] = {}, of_row = 0;
+        each([&](float value, int p, int) { largest[p] = fmaxf(largest[p], fabsf(value)); });
+        if (SCHEME == E4M3_TOKEN || SCHEME == INT8_TOKEN) {
+#pragma unroll
+            for (float own : largest) of_row = fmaxf(of_row, own);
+            of_row = reduce_block<WARPS>(of_row, Max{}, scratch.largest);
+            if (in.bound > 0) of_row = fminf(of_row, in.bound);
+        }
+#pragma unroll
+        for (int p = 0; p < OWN_PIECES; p++) {
+            float s = in.scale;
+            if (SCHEME == INT8_TOKEN) s = of_row / 127;
+            if (SCHEME == E4M3_TOKEN) s = fmaxf(of_row / 448, 1.0f / (448 * 512));
+            if (SCHEME == E4M3_GROUP) s = fmaxf(reduce_lanes<1, 8>(largest[p], Max{}), 1e-4f) / 448;
+            if (SCHEME == NVFP4) {
+                block_scale[p] = to_e4m3x2(reduce_lanes<1, 1>(largest[p], Max{}) / 6 / s, 0);
+                s *= widen<E4M3>(block_scale[p]);
+            }
+            if (POWER_OF_TWO) s = __uint_as_float((__float_as_uint(s) + 0x7FFFFF) & 0x7F800000);
+            scale[p] = s;
+        }
+    }
+
+    INLINE void quantize(const mr_prologue_arguments &in, RowScratch &scratch)
+    {
+        choose_scales(in, scratch);
+#pragma unroll
+        for (int p = 0; p < OWN_PIECES; p++) {
+            bool positive = SCHEME == E4M3_TOKEN || SCHEME == E4M3_GROUP || scale[p] > 0;
+            float s = scale[p], inverse = __frcp_rn(s);
+#pragma unroll
+            for (float &value : x[p]) {
+                /* One Newton step rounds as a division would, in a third of the instructions. In
+                 * this form it also keeps the sign of a zero. */
+                float guess = value * inverse;
+                value = positive ? fmaf(-fmaf(guess, s, -value), inverse, guess) : 0;
+                if (SCHEME == NVFP4) value = from_e2m1(to_e2m1(value));
+                if (SCHEME == INT8_STATIC || SCHEME == INT8_TOKEN)
+                    value = fminf(fmaxf(rintf(value) + in.zero, -128), 127) - in.zero;
+            }
+        }
+    }
+};

@@ -1,0 +1,141 @@
+#include "backend/cuda/rows/rows.h"
+
+#include "backend/cuda/runtime/memory.h"
+
+bool mr_prologue_is_idle(const mr_prologue *step)
+{
+    return step->type == step->activation_type && step->scheme == MR_INPUT_16BIT && !step->gated &&
+           !step->norm && !step->permuted && !step->picked;
+}
+
+bool mr_scheme_scales_tokens(mr_input_scheme scheme)
+{
+    return scheme != MR_INPUT_16BIT && scheme != MR_INPUT_E4M3_GROUP && scheme != MR_INPUT_NVFP4;
+}
+
+const char *mr_glu_define(bool gated, mr_glu glu)
+{
+    static const char *const GATES[] = {
+        [MR_GLU_SILU] = "SILU", [MR_GLU_GELU_TANH] = "GELU_TANH", [MR_GLU_CLAMPED] = "CLAMPED"};
+    return gated ? GATES[glu] : "NO_GATE";
+}
+
+void mr_prologue_define(mr_buffer *defines, const mr_prologue *step)
+{
+    static const char *const SCHEMES[] = {
+        [MR_INPUT_16BIT] = "UNQUANTIZED",
+        [MR_INPUT_E4M3_STATIC] = "E4M3_STATIC",
+        [MR_INPUT_E4M3_TOKEN] = "E4M3_TOKEN",
+        [MR_INPUT_E4M3_GROUP] = "E4M3_GROUP",
+        [MR_INPUT_INT8_STATIC] = "INT8_STATIC",
+        [MR_INPUT_INT8_TOKEN] = "INT8_TOKEN",
+        [MR_INPUT_NVFP4] = "NVFP4",
+    };
+    bool dynamic = step->scheme == MR_INPUT_E4M3_TOKEN || step->scheme == MR_INPUT_E4M3_GROUP;
+    mr_buffer_printf(defines, "INPUT_TYPE=%s INPUT_PITCH=%d NORM=%d INPUT_GATE=%s PERMUTED=%d ",
+                     mr_type_define(step->prequantized ? step->activation_type : step->type),
+                     step->pitch, step->norm, mr_glu_define(step->gated, step->glu),
+                     step->permuted);
+    mr_buffer_printf(defines, "SCHEME=%s POWER_OF_TWO=%d PREQUANTIZED=%d ", SCHEMES[step->scheme],
+                     dynamic && step->power_of_two, step->prequantized);
+}
+
+mr_status mr_prologue_constants(mr_prologue_arguments *out, mr_gpu *gpu, const mr_rmsnorm *norm,
+                                const mr_input_format *quantizer, int32_t columns,
+                                const int32_t *permutation, mr_error *err)
+{
+    *out = (mr_prologue_arguments){
+        .epsilon = norm->epsilon,
+        .scale = quantizer->scale,
+        .bound = quantizer->scheme == MR_INPUT_E4M3_TOKEN ? quantizer->bound : 0,
+        .zero = quantizer->scheme == MR_INPUT_INT8_STATIC ? (float)quantizer->zero : 0,
+    };
+    if (!norm->weight) return MR_OK;
+    float *ordered = mr_alloc(columns, sizeof *ordered);
+    if (!ordered) return mr_fail_memory(err);
+    for (int32_t i = 0; i < columns; i++)
+        ordered[i] = norm->weight[permutation ? permutation[i] : i];
+    mr_status status =
+        mr_gpu_constant(&out->norm_weight, gpu, ordered, columns * sizeof *ordered, err);
+    mr_free(ordered);
+    return status;
+}
+
+mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_prologue *step, mr_row_form form,
+                         mr_float_type type, int32_t pitch, mr_error *err)
+{
+    /* Eight warps, as in the streaming product, until a thread would hold over 32 values. */
+    int warps = MR_MIN(MR_MAX(8, MR_DIVIDE_UP(step->columns, 32 * 32)), 32);
+    mr_buffer defines = {0};
+    mr_prologue_define(&defines, step);
+    bool codes = form == MR_ROW_CODES;
+    mr_buffer_printf(&defines, "TOKEN_FACTORS=%d ",
+                     form != MR_ROW_VALUES && mr_scheme_scales_tokens(step->scheme));
+    mr_buffer_printf(&defines,
+                     "ACTIVATION=%s COLUMNS=%d WARPS=%d CODES=%d OUTPUT_TYPE=%s OUTPUT_PITCH=%d ",
+                     mr_type_define(step->activation_type), step->columns, warps, codes,
+                     mr_type_define(codes ? MR_F32 : type), pitch);
+    return mr_kernel_request(out, gpu, "rows", &defines, warps, 0, err);
+}
+
+mr_status mr_rows_launch(mr_gpu *gpu, const mr_kernel *kernel, bool nvfp4_codes,
+                         const mr_rows_arguments *arguments, mr_error *err)
+{
+    enum { PADDING_BLOCKS = 16 };
+    int padding = nvfp4_codes && arguments->n_tokens % 128 ? PADDING_BLOCKS : 0;
+    return mr_launch(gpu, kernel, (mr_grid){arguments->n_tokens + padding, 1, 1}, arguments, err);
+}
+
+/* ---- The operator ---------------------------------------------------------------------------- */
+
+typedef struct rows {
+    mr_prepared base;
+    mr_kernel *kernel;
+    mr_input_scheme scheme;
+    mr_prologue_arguments constants;
+} rows;
+
+static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
+                     const mr_batch *batch, mr_error *err)
+{
+    const rows *self = (const rows *)prepared;
+    void *scales = self->scheme == MR_INPUT_E4M3_STATIC ? NULL : operands->output_scales;
+    mr_rows_arguments arguments = {self->constants, operands->output, scales,
+                                   .n_tokens = batch->n_tokens};
+    arguments.input.x = operands->input;
+    arguments.input.up = operands->up;
+    return mr_rows_launch(gpu, self->kernel, self->scheme == MR_INPUT_NVFP4, &arguments, err);
+}
+
+static void release(mr_gpu *gpu, mr_prepared *prepared)
+{
+    mr_gpu_release(&gpu->device, (void *)((rows *)prepared)->constants.norm_weight);
+}
+
+mr_status mr_gpu_prepare_rows(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
+                              const mr_limits *limits, mr_error *err)
+{
+    (void)limits;
+    const mr_input_format *quantizer = &op->rows.quantizer;
+    rows *self = mr_alloc(1, sizeof *self);
+    if (!self) return mr_fail_memory(err);
+    *self = (rows){{run, release}, .scheme = quantizer->scheme};
+    *out = &self->base;
+
+    mr_prologue step = {
+        .columns = op->output.width,
+        .pitch = op->input.width,
+        .type = op->input.type,
+        .activation_type = op->activation_type,
+        .scheme = quantizer->scheme,
+        .glu = op->rows.glu,
+        .gated = op->rows.gated,
+        .norm = op->rows.norm.weight != NULL,
+        .power_of_two = quantizer->power_of_two,
+    };
+    MR_TRY(mr_prologue_constants(&self->constants, gpu, &op->rows.norm, quantizer, step.columns,
+                                 NULL, err));
+    return mr_rows_kernel(&self->kernel, gpu, &step,
+                          step.scheme == MR_INPUT_16BIT ? MR_ROW_VALUES : MR_ROW_CODES,
+                          op->output.type, step.columns, err);
+}

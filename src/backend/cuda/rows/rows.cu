@@ -1,0 +1,93 @@
+/* rows: the input step of row.cuh as a kernel of its own, a block for each token.
+ *
+ * Defines  Those of row.cuh. OUTPUT_PITCH is in elements, and at most COLUMNS rounded up to 32;
+ *          what lies past COLUMNS becomes zero. With CODES the output is the scheme's codes and
+ *          scales, as mr_rows_op lays them out; otherwise it is values, of OUTPUT_TYPE.
+ * Bound    Memory for many tokens, and the latency of one load and one store for few. */
+#include "backend/cuda/rows/prologue.cuh"
+
+INLINE void write_values(const mr_rows_arguments &a, const Row &row, int token, int own)
+{
+    float values[8];
+    row.values(values, own);
+    size_t at = size_t(token) * OUTPUT_PITCH + piece_column(own);
+    if (OUTPUT_PITCH % 8 == 0) return store8<OUTPUT_TYPE>(a.output, at, values);
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        if (piece_column(own) + i < OUTPUT_PITCH) store<OUTPUT_TYPE>(a.output, at + i, values[i]);
+}
+
+INLINE void write_e4m3(const mr_rows_arguments &a, const Row &row, int token, int own)
+{
+    int column = piece_column(own);
+    u8 *to = static_cast<u8 *>(a.output) + size_t(token) * OUTPUT_PITCH + column;
+    uint2 codes = row.e4m3_codes(own);
+    if (OUTPUT_PITCH % 8 == 0) *reinterpret_cast<uint2 *>(to) = codes;
+#pragma unroll
+    for (int i = 0; i < 8 && OUTPUT_PITCH % 8; i++)
+        if (column + i < OUTPUT_PITCH) to[i] = (i < 4 ? codes.x : codes.y) >> i % 4 * 8;
+
+    if (SCHEME == E4M3_GROUP && column % 128 == 0)
+        static_cast<float *>(a.output_scales)[token * divide_up(COLUMNS, 128) + column / 128] =
+            row.scale[own];
+}
+
+/* Undoes from_e2m1(), which is quicker than rounding again. */
+INLINE u32 code_of(float exact)
+{
+    u32 bits = __float_as_uint(exact * 0x1p-126f);
+    return bits >> 28 | (bits >> 22 & 7);
+}
+
+INLINE void write_nvfp4(const mr_rows_arguments &a, const Row &row, int token, int own)
+{
+    int column = piece_column(own);
+    u32 codes = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++) codes |= code_of(row.x[own][i]) << 4 * i;
+    static_cast<u32 *>(a.output)[(size_t(token) * COLUMNS + column) / 8] = codes;
+    if (column % 16 == 0)
+        static_cast<u8 *>(a.output_scales)[tiled_scale_offset(token, column / 16)] =
+            row.block_scale[own];
+}
+
+/* The tiles of scales are padded to 4 blocks and 128 tokens. Blocks past the last token are there
+ * to clear those rows, a word of four scales at a time. */
+INLINE void pad_nvfp4_scales(const mr_rows_arguments &a, int token)
+{
+    constexpr int BLOCKS = COLUMNS / 16, WORDS = divide_up(BLOCKS, 4);
+    u8 *scales = static_cast<u8 *>(a.output_scales);
+    if (token < a.n_tokens) {
+        if (BLOCKS + threadIdx.x < 4 * WORDS)
+            scales[tiled_scale_offset(token, BLOCKS + threadIdx.x)] = 0;
+        return;
+    }
+    int n_padding = -a.n_tokens & 127, stride = (gridDim.x - a.n_tokens) * blockDim.x;
+    for (int i = (token - a.n_tokens) * blockDim.x + threadIdx.x; i < 128 * WORDS; i += stride) {
+        int in_tile = i % 4 * 32 + i / 4 % 32, padded = a.n_tokens / 128 * 128 + in_tile;
+        if (in_tile >= 128 - n_padding)
+            *reinterpret_cast<u32 *>(scales + tiled_scale_offset(padded, i / 128 * 4)) = 0;
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) rows(const mr_rows_arguments a)
+{
+    __shared__ RowScratch scratch;
+    int token = blockIdx.x;
+    if (a.admits_early) admit_next();
+    NormWeight weight(a.input);
+    wait_for_inputs();
+    if (CODES && SCHEME == NVFP4) pad_nvfp4_scales(a, token);
+    if (token >= a.n_tokens) return;
+
+    Row row(a.input, weight, token, scratch);
+    if (TOKEN_FACTORS && threadIdx.x == 0 && a.output_scales)
+        static_cast<float *>(a.output_scales)[token] = row.scale[0];
+#pragma unroll
+    for (int own = 0; own < OWN_PIECES; own++) {
+        if (piece_column(own) >= OUTPUT_PITCH) break;
+        if (!CODES) write_values(a, row, token, own);
+        if (CODES && SCHEME != NVFP4) write_e4m3(a, row, token, own);
+        if (CODES && SCHEME == NVFP4) write_nvfp4(a, row, token, own);
+    }
+}

@@ -1,0 +1,248 @@
+/* The PTX of sm_90a that we use, under names: barriers in shared memory, clusters of blocks, and
+ * the products that a warpgroup of four warps starts and later waits for. */
+#pragma once
+
+#include "backend/cuda/runtime/common.cuh"
+
+/* ---- Barriers -------------------------------------------------------------------------------- */
+
+/* Goes through phases, each of which ends with its last arrival. */
+struct Barrier {
+    u64 state;
+
+    INLINE void expect(int arrivals)
+    {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(arrivals)
+                     : "memory");
+    }
+    INLINE void arrive()
+    {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
+                     : "memory");
+    }
+    /* The phase then also waits for so many bytes of copy_box(). */
+    INLINE void arrive_expecting(u32 bytes)
+    {
+        asm volatile(
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+            "r"(bytes)
+            : "memory");
+    }
+    /* Counts as this thread's arrival once its copies so far have landed. */
+    INLINE void arrive_after_copies()
+    {
+        asm volatile(
+            "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+            : "memory");
+    }
+    /* For the end of the phase with this parity. To a new barrier, an odd one has just ended. */
+    INLINE void wait(u32 parity)
+    {
+        asm volatile("{\n\t.reg .pred ended;\n"
+                     "again:\n\tmbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n\t"
+                     "@!ended bra again;\n}" ::"r"(shared_address(this)),
+                     "r"(parity)
+                     : "memory");
+    }
+};
+
+/* A place in a ring with a barrier for each slot, and how often that has been passed. */
+template <int N_SLOTS> struct RingCursor {
+    u32 slot = 0, parity = 0;
+
+    INLINE void advance()
+    {
+        if (++slot == N_SLOTS) slot = 0, parity ^= 1;
+    }
+};
+
+/* The block's numbered barriers, of which __syncthreads() is 0. `threads` counts both kinds. */
+INLINE void wait_at(int number, int threads)
+{
+    asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+INLINE void arrive_at(int number, int threads)
+{
+    asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+/* A warpgroup gives up registers, or waits for those that another has given up. */
+template <int EACH> INLINE void shrink_to_registers()
+{
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(EACH));
+}
+
+template <int EACH> INLINE void grow_to_registers()
+{
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(EACH));
+}
+
+/* ---- Clusters -------------------------------------------------------------------------------- */
+
+/* Waits for every thread of the cluster. Only with PUBLISH do they then see each other's stores. */
+template <bool PUBLISH> INLINE void meet_in_cluster()
+{
+    if (PUBLISH)
+        asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
+    else
+        asm volatile("barrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
+}
+
+/* The same place in the shared memory of the cluster's block `rank`. */
+template <class T> INLINE T *in_block(T *own, u32 rank)
+{
+    asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
+    return own;
+}
+
+/* Adds to global memory without waiting for the old values. */
+INLINE void add4(float *to, const float (&x)[4])
+{
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]),
+                 "f"(x[2]), "f"(x[3])
+                 : "memory");
+}
+
+/* ---- Operands -------------------------------------------------------------------------------- */
+
+/* HEIGHT rows of 16-bit elements, as the tensor cores read them: in panels of 64 columns, within
+ * which a row's chunks of 16 bytes are numbered by XOR with the row. Aligned to 1,024 bytes.
+ * Panels lie PANEL bytes apart, and their runs of 8 rows OCTET. */
+template <int HEIGHT, u32 PANEL = HEIGHT * 128, u32 OCTET = 1024> struct Swizzled {
+    u8 *base;
+
+    INLINE u8 *at(u32 row, u32 byte) const
+    {
+        return base + (byte / 128 * PANEL + row * 128 + row / 8 * (OCTET - 1024) +
+                       (byte % 128 ^ row % 8 * 16));
+    }
+
+    /* The matrix that starts at a row which is a multiple of 8. In units of 16 bytes: its address,
+     * the step to the next panel, the step to the next 8 rows; and then the kind of swizzle. */
+    INLINE u64 describe(u32 row, u32 column) const
+    {
+        u32 start = shared_address(base) / 16 % (1 << 14) + (PANEL / 16 << 16);
+        u32 offset = column / 64 * PANEL + row / 8 * OCTET + column % 64 * 2;
+        return u64(OCTET / 16 | 1 << 30) << 32 | (start + offset / 16);
+    }
+};
+
+/* Has the copy engine bring a map's box. What lies outside the tensor reads as zero. */
+INLINE void copy_box(void *to, const mr_tensor_map &map, int2 at, Barrier &landed)
+{
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(shared_address(&landed))
+                 : "memory");
+}
+
+/* The same in four dimensions, for data that should be the first to leave L2. */
+INLINE void copy_box_once(void *to, const mr_tensor_map &map, int4 at, Barrier &landed)
+{
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&landed)),
+        "l"(policy)
+        : "memory");
+}
+
+INLINE void prefetch_map(const mr_tensor_map &map)
+{
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+/* Lets products read what this thread has stored in shared memory. A barrier must follow. */
+INLINE void publish_stores()
+{
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* ---- Products -------------------------------------------------------------------------------- *
+ * c[64 x N] takes a[64 x 16] b[16 x N]. Each warp has 16 of the rows, and holds its part of c, and
+ * of an `a` in registers, as for N / 8 of mma(). Its registers are the tensor cores' from
+ * begin_products() until wait_for_products(). */
+
+/* Keeps the compiler from moving work on these registers across the calls below. */
+template <int N> INLINE void pin(float (&c)[N][4])
+{
+#pragma unroll
+    for (int i = 0; i < 4 * N; i++) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
+}
+
+template <int N> INLINE void pin(uint4 (&a)[N])
+{
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        asm volatile("" : "+r"(a[i].x), "+r"(a[i].y), "+r"(a[i].z), "+r"(a[i].w));
+}
+
+INLINE void begin_products()
+{
+    asm volatile("wgmma.fence.sync.aligned;");
+}
+
+INLINE void commit_products()
+{
+    asm volatile("wgmma.commit_group.sync.aligned;");
+}
+
+/* Until at most PENDING of the committed groups are still under way. */
+template <int PENDING> INLINE void wait_for_products()
+{
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING));
+}
+
+// clang-format off
+#define NAMES_8 "%0, %1, %2, %3"
+#define NAMES_16 NAMES_8 ", %4, %5, %6, %7"
+#define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_64 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_128 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+                           ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SUMS_8(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 1)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
+#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
+#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
+#define WGMMA_OF(depth, type, n, rest, ...)                                                        \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n depth ".f32." type "." type                \
+                 " {" NAMES_##n "}, " rest ";" : SUMS_##n(0) : __VA_ARGS__)
+#define WGMMA(n, ...)                                                                              \
+    if constexpr (N == n && T == BF16) WGMMA_OF("k16", "bf16", n, __VA_ARGS__);                    \
+    if constexpr (N == n && T == F16) WGMMA_OF("k16", "f16", n, __VA_ARGS__)
+// clang-format on
+
+/* c = a b^T, or with ADD c += a b^T, where `a` and `b` describe 32 bytes of their rows. */
+template <Type T, int N, bool ADD> INLINE void multiply_transposed(float (*c)[4], u64 a, u64 b)
+{
+    static_assert(N >= 8 && N <= 128 && !(N & N - 1), "no such product is spelled out");
+#define DESCRIBED(n, names)                                                                        \
+    WGMMA(n, names ", 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));                                 \
+    if constexpr (N == n && T == E4M3)                                                             \
+    WGMMA_OF("k32", "e4m3", n, names ", 1, 1", "l"(a), "l"(b), "n"(int(ADD)))
+    DESCRIBED(8, "%4, %5, %6");
+    DESCRIBED(16, "%8, %9, %10");
+    DESCRIBED(32, "%16, %17, %18");
+    DESCRIBED(64, "%32, %33, %34");
+    DESCRIBED(128, "%64, %65, %66");
+#undef DESCRIBED
+}
+
+/* c += a b, where `b` describes N columns of 16 rows; or if TRANSPOSED, 16 columns of N rows. */
+template <Type T, int N, bool TRANSPOSED = false>
+INLINE void multiply_add(float (*c)[4], uint4 a, u64 b)
+{
+    static_assert(N >= 8 && N <= 128 && !(N & N - 1), "no such product is spelled out");
+#define OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(!TRANSPOSED))
+    WGMMA(8, "{%4, %5, %6, %7}, %8, 1, 1, 1, %9", OPERANDS);
+    WGMMA(16, "{%8, %9, %10, %11}, %12, 1, 1, 1, %13", OPERANDS);
+    WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21", OPERANDS);
+    WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", OPERANDS);
+    WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", OPERANDS);
+#undef OPERANDS
+}

@@ -1,0 +1,25 @@
+/* Large copies to the device. Several threads each fill one pinned buffer while their other is
+ * sent: one thread reads a cached file at 2 GB/s, and the bus takes 50. */
+#pragma once
+
+#include "backend/cuda/runtime/gpu.h"
+
+typedef struct mr_transfer mr_transfer;
+
+/* Writes rows [first, first + count) of a transfer, as they are to lie on the device. `scratch` is
+ * for viewing up to two spans. */
+typedef mr_status mr_row_writer(void *out, const mr_transfer *transfer, size_t first, size_t count,
+                                mr_buffer scratch[2], mr_error *err);
+
+struct mr_transfer {
+    char *to;
+    size_t n_rows, row_bytes;
+    mr_row_writer *write_rows; /* NULL copies `span` as it is */
+    mr_span span;
+    const void *source, *layout; /* for the writer; they outlive the transfer */
+};
+
+mr_status mr_upload_start(mr_gpu *gpu, const mr_transfer *transfer, mr_error *err);
+
+/* Waits for every transfer, and gives the pinned memory back. */
+mr_status mr_upload_finish(mr_gpu *gpu, mr_error *err);

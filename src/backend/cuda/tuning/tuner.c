@@ -1,0 +1,202 @@
+#include "backend/cuda/tuning/tuner.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "backend/cuda/attention/attention.h"
+#include "backend/cuda/runtime/profile.h"
+#include "backend/cuda/tuning/trial.h"
+#include "base/threads.h"
+
+#define STARTUP_SECONDS 5.0
+#define MARGIN 0.97 /* less than this is noise, and the default has been tested more */
+
+/* Decode matters most, then the prefill of long prompts. */
+static const int SIZES_IN_ORDER[MR_GEMM_BUCKETS] = {0, 11, 3, 6, 1, 2, 4, 5, 7, 8, 9, 10};
+
+typedef char entry_key[48];
+
+static bool serves(const mr_gemm_plan *plan, int size)
+{
+    return size <= mr_gemm_bucket(plan->most_tokens);
+}
+
+static void write_key(entry_key key, const void *shape, size_t shape_size, int32_t tokens)
+{
+    snprintf(key, sizeof(entry_key), "%016" PRIx64 "-%d", mr_hash(0, shape, shape_size), tokens);
+}
+
+static const char *stored_winner(mr_gpu *gpu, const void *shape, size_t shape_size, int32_t tokens)
+{
+    entry_key key;
+    write_key(key, shape, shape_size, tokens);
+    return json_string_value(json_object_get(mr_profile_find(gpu, key), "winner"));
+}
+
+/* A winner found without cuBLASLt would stay after that has been installed. */
+static bool lacks_entry(mr_gpu *gpu, const mr_gemm_plan *plan, int size)
+{
+    return serves(plan, size) && gpu->blas_failure.status == MR_OK &&
+           !stored_winner(gpu, &plan->shape, sizeof plan->shape, 1 << size);
+}
+
+mr_status mr_gemm_plan_choose(mr_gpu *gpu, mr_gemm_plan *plan, mr_error *err)
+{
+    for (int size = 0; serves(plan, size); size++) {
+        mr_gemm_config routes[MR_MAX_GEMM_CONFIGS];
+        int chosen = mr_list_gemm_configs(routes, gpu, &plan->shape, size, plan->ruled_out) - 1;
+        const char *winner = stored_winner(gpu, &plan->shape, sizeof plan->shape, 1 << size);
+        while (chosen && !(winner && strcmp(routes[chosen].name, winner) == 0)) chosen--;
+        plan->routes[size] = routes[chosen];
+        MR_TRY(mr_gemm_prepare(&plan->routes[size], gpu, &plan->shape,
+                               mr_gemm_plan_tokens(plan, size), err));
+    }
+    return MR_OK;
+}
+
+/* Picks among candidates, the default first, and writes that into `entry` and the profile. A time
+ * that is infinite belongs to one that failed or disagreed. `seconds` is NULL if none ran. */
+static int decide(mr_gpu *gpu, json_t *entry, const char *const *names, const double *seconds,
+                  int count)
+{
+    int best = 0;
+    json_t *times = json_object(), *rejected = json_array();
+    for (int i = 0; seconds && i < count; i++) {
+        if (isinf(seconds[i]))
+            json_array_append_new(rejected, json_string(names[i]));
+        else
+            json_object_set_new(times, names[i], json_real(seconds[i] * 1e6));
+        if (seconds[i] < seconds[best] && seconds[i] < MARGIN * seconds[0]) best = i;
+    }
+    const char *reason = !seconds ? MR_OUT_OF_TIME
+                         : best   ? "the fastest, and ahead of the default by 3% or more"
+                                  : "the default: nothing was 3% faster";
+    json_t *verdict = json_pack("{s:s, s:s, s:o, s:o}", "winner", names[best], "reason", reason,
+                                "times_us", times, "rejected", rejected);
+    if (json_object_update_new(entry, verdict) == 0)
+        mr_profile_put(gpu, entry);
+    else
+        json_decref(entry);
+    return best;
+}
+
+/* ---- Products -------------------------------------------------------------------------------- */
+
+static json_t *product_entry(const mr_gemm_plan *plan, int size)
+{
+    entry_key key;
+    mr_profile_format format;
+    write_key(key, &plan->shape, sizeof plan->shape, 1 << size);
+    mr_profile_name_format(format, plan->products->matrix->parts[0], plan->shape.input.scheme);
+    return json_pack("{s:s, s:s?, s:s, s:i, s:i, s:i, s:b}", "key", key, "operator",
+                     plan->products->name, "format", format, "rows", plan->shape.matrix.rows,
+                     "columns", plan->shape.matrix.columns, "tokens", 1 << size, "deterministic",
+                     plan->shape.fixed_order);
+}
+
+/* Lists a size's candidates and asks for their kernels, and the portable one to check them by. */
+static mr_status prepare_candidates(mr_gemm_config routes[MR_MAX_GEMM_CONFIGS], int *count,
+                                    mr_gemm_config *portable, mr_gpu *gpu, const mr_gemm_plan *plan,
+                                    int size, mr_error *err)
+{
+    *count = mr_list_gemm_configs(routes, gpu, &plan->shape, size, plan->ruled_out);
+    *portable = mr_portable_config();
+    for (int i = 0; i < *count; i++)
+        MR_TRY(
+            mr_gemm_prepare(&routes[i], gpu, &plan->shape, mr_gemm_plan_tokens(plan, size), err));
+    return mr_gemm_prepare(portable, gpu, &plan->shape, mr_gemm_plan_tokens(plan, size), err);
+}
+
+static mr_status tune_product(mr_gpu *gpu, mr_gemm_plan *plan, int size, bool in_time,
+                              mr_error *err)
+{
+    mr_gemm_config routes[MR_MAX_GEMM_CONFIGS] = {plan->routes[size]}, portable;
+    const char *names[MR_MAX_GEMM_CONFIGS];
+    double seconds[MR_MAX_GEMM_CONFIGS];
+    int count = 1;
+    if (in_time) {
+        MR_TRY(prepare_candidates(routes, &count, &portable, gpu, plan, size, err));
+        MR_TRY(mr_trial_gemm_configs(seconds, gpu, plan, mr_gemm_plan_tokens(plan, size), routes,
+                                     count, &portable, err));
+    }
+    for (int i = 0; i < MR_MAX_GEMM_CONFIGS; i++) names[i] = routes[i].name;
+    plan->routes[size] =
+        routes[decide(gpu, product_entry(plan, size), names, in_time ? seconds : NULL, count)];
+    return MR_OK;
+}
+
+/* The kernels of all plans compile side by side, and are then found ready by tune_product(). */
+static mr_status tune_size(bool *changed, mr_gpu *gpu, int size, double deadline, mr_error *err)
+{
+    bool compiled = mr_now() < deadline, any = false;
+    for (mr_gemm_plan *plan = gpu->plans; plan; plan = plan->next) {
+        mr_gemm_config routes[MR_MAX_GEMM_CONFIGS], portable;
+        int count;
+        if (!lacks_entry(gpu, plan, size)) continue;
+        *changed = any = true;
+        if (compiled) MR_TRY(prepare_candidates(routes, &count, &portable, gpu, plan, size, err));
+    }
+    if (any) MR_TRY(mr_gpu_settle(gpu, err));
+    for (mr_gemm_plan *plan = gpu->plans; plan; plan = plan->next)
+        if (lacks_entry(gpu, plan, size))
+            MR_TRY(tune_product(gpu, plan, size, compiled && mr_now() < deadline, err));
+    return MR_OK;
+}
+
+/* ---- Attention ------------------------------------------------------------------------------- */
+
+/* Chooses the fewest tokens that are worth a split, at a context where that decides the time. */
+static mr_status tune_attention(bool *changed, mr_gpu *gpu, mr_attention_plan *plan,
+                                double deadline, mr_error *err)
+{
+    enum { CONTEXT = 640, COUNT = 5 };
+    const mr_attention_op *op = &plan->users->op.attention;
+    if (plan->tuned || !plan->decode || gpu->config.attention != MR_ATTENTION_AUTO) return MR_OK;
+    plan->tuned = true;
+    int32_t shape[] = {op->n_heads,    op->n_kv_heads,       op->head_size,
+                       op->cache.type, op->cache.block_size, op->window};
+    const char *winner = stored_winner(gpu, shape, sizeof shape, CONTEXT);
+
+    int32_t partitions[COUNT] = {plan->least, plan->least / 2, plan->least * 3 / 2, 2 * plan->least,
+                                 CONTEXT};
+    char spellings[COUNT][32];
+    const char *names[COUNT];
+    for (int i = 0; i < COUNT; i++) {
+        snprintf(spellings[i], sizeof spellings[i], "partition-%d", partitions[i]);
+        names[i] = spellings[i];
+        if (winner && strcmp(winner, names[i]) == 0) plan->least = partitions[i];
+    }
+    if (winner || gpu->config.tuning == MR_TUNING_CACHED) return MR_OK;
+
+    double seconds[COUNT];
+    bool in_time = mr_now() < deadline;
+    if (in_time)
+        MR_TRY(mr_trial_partitions(seconds, gpu, plan->users, CONTEXT, partitions, COUNT, err));
+    entry_key key;
+    write_key(key, shape, sizeof shape, CONTEXT);
+    json_t *entry =
+        json_pack("{s:s, s:s, s:s, s:i, s:i, s:i, s:i, s:i, s:i}", "key", key, "operator",
+                  "attention", "format", mr_float_name(op->cache.type), "heads", op->n_heads,
+                  "kv_heads", op->n_kv_heads, "head_size", op->head_size, "window", op->window,
+                  "block_size", op->cache.block_size, "context", CONTEXT);
+    plan->least = partitions[decide(gpu, entry, names, in_time ? seconds : NULL, COUNT)];
+    *changed = true;
+    return MR_OK;
+}
+
+mr_status mr_tune(mr_gpu *gpu, mr_error *err)
+{
+    mr_tuning mode = gpu->config.tuning;
+    if (mode == MR_TUNING_OFF) return MR_OK;
+    /* A round that has begun cannot be cut short, so none begins in the budget's last third. */
+    double deadline = mode == MR_TUNING_FULL ? INFINITY : mr_now() + STARTUP_SECONDS * 2 / 3;
+    bool changed = false;
+    mr_status status = MR_OK;
+    for (mr_attention_plan *plan = gpu->attention_plans; plan && status == MR_OK; plan = plan->next)
+        status = tune_attention(&changed, gpu, plan, deadline, err);
+    for (int i = 0; i < MR_GEMM_BUCKETS && status == MR_OK && mode != MR_TUNING_CACHED; i++)
+        status = tune_size(&changed, gpu, SIZES_IN_ORDER[i], deadline, err);
+    if (changed) mr_profile_save(gpu);
+    /* A card too full for the trials can still run the defaults. */
+    return status == MR_ERR_MEMORY ? MR_OK : status;
+}

@@ -1,0 +1,225 @@
+/* The quick way to read a matrix: from a piece of 8 codes to four pairs for the tensor cores.
+ * A new code needs a case here and one in element() of weights.cuh, and then all products have it.
+ *
+ * Masks pull apart elements that lie 16 bits from each other, so the pairs come out in an order of
+ * the code's own. A product does not mind, as long as x is in that order too. */
+#pragma once
+
+#include "backend/cuda/weights/weights.cuh"
+
+constexpr bool FP8_CODE = CODE == CODE_E4M3 || CODE == CODE_E5M2;
+constexpr Type FP8_TYPE = CODE == CODE_E4M3 ? E4M3 : E5M2;
+
+/* How far apart a pair lies: (0 1)(2 3).., (0 2)(1 3)(4 6)(5 7) or (0 4)(1 5)(2 6)(3 7). */
+constexpr int PAIR_SPAN = CODE == PLAIN || CODE == TABLE4 ? 1 : 16 / BITS;
+
+INLINE u32 low_halves(u32 a, u32 b)
+{
+    return __byte_perm(a, b, 0x5410);
+}
+
+INLINE u32 high_halves(u32 a, u32 b)
+{
+    return __byte_perm(a, b, 0x7632);
+}
+
+INLINE u32 word_of(uint4 v, int i)
+{
+    return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
+}
+
+INLINE uint4 to_code_order(uint4 v)
+{
+    if (PAIR_SPAN == 1) return v;
+    if (PAIR_SPAN == 2)
+        return {low_halves(v.x, v.y), high_halves(v.x, v.y), low_halves(v.z, v.w),
+                high_halves(v.z, v.w)};
+    return {low_halves(v.x, v.z), high_halves(v.x, v.z), low_halves(v.y, v.w),
+            high_halves(v.y, v.w)};
+}
+
+INLINE uint4 to_natural_order(uint4 v)
+{
+    if (PAIR_SPAN < 4) return to_code_order(v);
+    return {low_halves(v.x, v.y), low_halves(v.z, v.w), high_halves(v.x, v.y),
+            high_halves(v.z, v.w)};
+}
+
+/* (word & mask) | bits in one instruction, which the compiler does not find with two constants. */
+INLINE u32 mask_and_set(u32 word, u32 mask, u32 bits)
+{
+    asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
+    return word;
+}
+
+/* The float whose mantissa counts in ones: setting its low bits to n gives INTEGER_BASE + n. */
+constexpr int INTEGER_BITS = 15 - EXPONENT_BITS<ACTIVATION>;
+constexpr float INTEGER_BASE = 1 << INTEGER_BITS;
+constexpr u32 INTEGER_PAIR = PAIR_POWER<ACTIVATION, INTEGER_BITS>;
+
+INLINE u32 twice(float value)
+{
+    return pair<ACTIVATION>(value, value);
+}
+
+/* Bytes 0 and 2. bf16 has room for 7 bits, so there the top bit chooses what is subtracted. */
+INLINE u32 pair_from_integer_bytes(u32 word, float zero)
+{
+    if (ACTIVATION == F16) {
+        u32 biased =
+            mask_and_set(CODE == INT8 ? word ^ 0x80808080 : word, 0x00FF00FF, INTEGER_PAIR);
+        return pair_subtract<F16>(biased, twice(INTEGER_BASE + (CODE == INT8 ? 128 : zero)));
+    }
+    u32 centred =
+        pair_subtract<BF16>(mask_and_set(word, 0x007F007F, INTEGER_PAIR),
+                            mask_and_set(CODE == INT8 ? word : ~word, 0x00800080, INTEGER_PAIR));
+    bool shifted = CODE == UINT8 && (ZEROS || ZERO != 128);
+    return shifted ? pair_subtract<BF16>(centred, twice(zero - 128)) : centred;
+}
+
+/* Nibbles N and N + 4, too small by 2^E2M1_SHORTFALL. One multiplication makes two copies of each:
+ * one with its sign on the pair's sign, and one with its other bits around the exponent's end. */
+constexpr int E2M1_SHORTFALL = EXPONENT_BIAS<ACTIVATION> - 1;
+
+template <int N> INLINE u32 pair_from_e2m1(u32 word)
+{
+    constexpr int AT = INTEGER_BITS - 1, SKEW = N % 2 * 4;
+    u32 nibbles = (N < 2 ? word : word >> 8) & 0x000F000F << SKEW;
+    if (ACTIVATION == F16) /* the copies would overlap in one bit */
+        return (nibbles << (12 - SKEW) & 0x80008000) | (nibbles << (AT - SKEW) & 0x00070007 << AT);
+    return nibbles * ((1 << 12 | 1 << AT) >> SKEW) & (0x80008000 | 0x00070007 << AT);
+}
+
+INLINE u32 permute_bytes(u32 a, u32 b, u32 selectors)
+{
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selectors));
+    return a;
+}
+
+/* The table is held as a plane of low bytes and one of high bytes. A permute looks four elements
+ * up among 8 entries; another chooses between the halves of the table. */
+INLINE uint2 pairs_from_table(u32 indices, u32 halves)
+{
+    constexpr u32 PLANES[] = {TABLE_PLANES};
+    u32 low = permute_bytes(permute_bytes(PLANES[0], PLANES[1], indices),
+                            permute_bytes(PLANES[2], PLANES[3], indices), halves);
+    u32 high = permute_bytes(permute_bytes(PLANES[4], PLANES[5], indices),
+                             permute_bytes(PLANES[6], PLANES[7], indices), halves);
+    return {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
+}
+
+template <class F> INLINE uint4 map_pairs(uint4 v, F change)
+{
+    return {change(v.x), change(v.y), change(v.z), change(v.w)};
+}
+
+INLINE uint4 small_e2m1_pairs(u32 word)
+{
+    return {pair_from_e2m1<0>(word), pair_from_e2m1<1>(word), pair_from_e2m1<2>(word),
+            pair_from_e2m1<3>(word)};
+}
+
+INLINE uint4 e2m1_pairs_times(u32 word, u32 factor)
+{
+    return map_pairs(small_e2m1_pairs(word),
+                     [&](u32 v) { return pair_multiply<ACTIVATION>(v, factor); });
+}
+
+/* element - zero, in the code's order. Exact, but for a table's rounding to 16 bits. */
+INLINE uint4 decode(Piece piece, float zero)
+{
+    u32 first = piece.words[0], last = piece.words[BITS / 4 - 1];
+    if constexpr (CODE == PLAIN) return reinterpret_cast<const uint4 &>(piece);
+    if (FP8_CODE)
+        return map_pairs({first << 8, first, last << 8, last}, [](u32 word) {
+            return pair_from_odd_bytes < ACTIVATION, CODE == CODE_E4M3 ? E4M3 : E5M2 > (word);
+        });
+    if (CODE == INT8 || CODE == UINT8)
+        return map_pairs({first, first >> 8, last, last >> 8},
+                         [&](u32 word) { return pair_from_integer_bytes(word, zero); });
+    if (CODE == UINT4)
+        return map_pairs({first, first >> 4, first >> 8, first >> 12}, [&](u32 word) {
+            return pair_subtract<ACTIVATION>(mask_and_set(word, 0x000F000F, INTEGER_PAIR),
+                                             twice(INTEGER_BASE + zero));
+        });
+    if (CODE == E2M1) return e2m1_pairs_times(first, PAIR_POWER<ACTIVATION, E2M1_SHORTFALL>);
+
+    u32 indices = first & 0x77777777, halves = mask_and_set(first >> 1, 0x44444444, 0x32103210);
+    uint2 front = pairs_from_table(indices, halves);
+    uint2 back = pairs_from_table(__umulhi(indices, 1 << 16), __umulhi(halves, 1 << 16));
+    return {front.x, front.y, back.x, back.y};
+}
+
+/* NVFP4 folds its scale into the multiplication that E2M1 needs anyway. The product is exact, but
+ * 448 * 2^E2M1_SHORTFALL would overflow, so a factor of 2^7 is left for the sums. */
+constexpr bool FOLDED_SCALE = CODE == E2M1 && GROUP && SCALE_TYPE == E4M3 && !OFFSETS;
+constexpr float SCALED_SHORTFALL = FOLDED_SCALE ? 128 : 1;
+
+/* The whole value over SCALED_SHORTFALL, rounded to 16 bits, in the code's order. */
+INLINE uint4 decode_scaled(Piece piece, const Cell &cell)
+{
+    if (FOLDED_SCALE) {
+        u32 scale = pair_from_odd_bytes<ACTIVATION, E4M3>(cell.scale_code * 0x01000100);
+        return e2m1_pairs_times(
+            piece.words[0],
+            pair_multiply<ACTIVATION>(scale, PAIR_POWER<ACTIVATION, E2M1_SHORTFALL - 7>));
+    }
+    uint4 pairs = decode(piece, cell.zero);
+    if (!GROUP) return pairs;
+    u32 scale = twice(cell.scale), offset = twice(cell.offset);
+    return map_pairs(pairs, [&](u32 v) { return pair_fma<ACTIVATION>(v, scale, offset); });
+}
+
+/* The same for the two nibbles of one byte of UINT4, which is both byte 0 and byte 2 of `word`. The
+ * high one stays where it is, 16 times too big. bf16 has no room for that beside INTEGER_BASE, so
+ * there they stay subnormal, and come out 64 times too small until they are scaled. */
+INLINE u32 pair_from_nibbles(u32 word, const Cell &cell)
+{
+    constexpr u32 NIBBLES = 0x00F0000F;
+    u32 centred =
+        ACTIVATION == F16
+            ? pair_fma<F16>(mask_and_set(word, NIBBLES, INTEGER_PAIR), pair<F16>(1, 1 / 16.0f),
+                            pair<F16>(-INTEGER_BASE - cell.zero, -INTEGER_BASE / 16 - cell.zero))
+            : pair_fma<BF16>(word & NIBBLES, pair<BF16>(0x1p127f, 0x1p123f),
+                             twice(-cell.zero / 64));
+    return pair_fma<ACTIVATION>(centred, twice(cell.scale * (ACTIVATION == F16 ? 1 : 64)),
+                                twice(cell.offset));
+}
+
+/* A subnormal float's bits count in equal steps, and the tensor cores take subnormals at full
+ * speed. So the bare bits of any code, once they lie where a float's would, are its element times
+ * 2^-RAW_SHORTFALL: no arithmetic is needed. INT8 comes out 128 too high. */
+constexpr int RAW_SHORTFALL = CODE == PLAIN || CODE == TABLE4 ? 0
+                              : FP8_CODE     ? EXPONENT_BIAS<ACTIVATION> - EXPONENT_BIAS<FP8_TYPE>
+                              : CODE == E2M1 ? E2M1_SHORTFALL
+                                             : EXPONENT_BIAS<ACTIVATION> - 1 + INTEGER_BITS;
+
+/* UINT4 leaves its odd nibbles unshifted. They make the back two pairs, which are this much too
+ * big. */
+constexpr float RAW_BACK_EXCESS = CODE == UINT4 ? 16 : 1;
+
+INLINE uint4 to_raw_order(uint4 v)
+{
+    if (BITS == 8) return v;
+    v = to_code_order(v);
+    return CODE == UINT4 ? uint4{v.x, v.z, v.y, v.w} : v;
+}
+
+INLINE uint4 decode_raw(Piece piece)
+{
+    u32 first = piece.words[0], last = piece.words[BITS / 4 - 1];
+    if (CODE == UINT4)
+        return {first & 0x000F000F, first >> 8 & 0x000F000F, first & 0x00F000F0,
+                first >> 8 & 0x00F000F0};
+    if (CODE == E2M1) return small_e2m1_pairs(first);
+    if (BITS != 8) return decode(piece, 0);
+
+    if (CODE == INT8) first ^= 0x80808080, last ^= 0x80808080;
+    /* Each byte goes to the low end of a half. FP8 extends its sign, so one shift places both. */
+    constexpr u32 FRONT = FP8_CODE ? 0x9180 : 0x4140, BACK = FP8_CODE ? 0xB3A2 : 0x4342;
+    constexpr int SHIFT = 8 - EXPONENT_BITS<ACTIVATION> + EXPONENT_BITS<FP8_TYPE>;
+    uint4 halves = {permute_bytes(first, 0, FRONT), permute_bytes(first, 0, BACK),
+                    permute_bytes(last, 0, FRONT), permute_bytes(last, 0, BACK)};
+    if (!FP8_CODE) return halves;
+    return map_pairs(halves, [](u32 v) { return v << SHIFT & (0x80008000 | 0x007F007F << SHIFT); });
+}

@@ -1,0 +1,32 @@
+/* dequantize: rows of a matrix, decoded exactly and rounded once. With EMBED they are the tokens'
+ * rows, in f32 and in the order of the inputs; otherwise a range of rows, in 16 bits, for cuBLASLt.
+ *
+ * Defines  Those of weights.cuh; EMBED; OUTPUT_PITCH.
+ * Bound    Memory. A block takes a row, and a thread 8 columns at a time. */
+#include "backend/cuda/weights/weights.cuh"
+
+extern "C" __global__ void __launch_bounds__(256) dequantize(const mr_dequantize_arguments a)
+{
+    wait_for_inputs();
+    int row = EMBED ? a.tokens[blockIdx.x] : a.first_row + blockIdx.x;
+    if (row < 0) row = a.slots[-1 - row];
+    float factor = row_factor(a.matrix, row) * a.scale;
+    size_t start = size_t(blockIdx.x) * OUTPUT_PITCH;
+
+#pragma unroll 4
+    for (int column = threadIdx.x * 8; column < OUTPUT_PITCH; column += 256 * 8) {
+        float w[8];
+        read_weights(w, a.matrix, row, column);
+#pragma unroll
+        for (float &value : w) value *= factor;
+        if (!EMBED || (COLUMNS % 8 == 0 && !a.permutation)) {
+            store8<EMBED ? F32 : ACTIVATION>(a.output, start + column, w);
+            continue;
+        }
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            if (column + i < COLUMNS)
+                store<F32>(a.output,
+                           start + (a.permutation ? a.permutation[column + i] : column + i), w[i]);
+    }
+}

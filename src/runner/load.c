@@ -1,0 +1,221 @@
+/* Puts a program on a device: plans its memory, uploads it, and gives what is left to the cache. */
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "program/cost.h"
+#include "runner/state.h"
+
+/* ---- Sizes ----------------------------------------------------------------------------------- */
+
+static size_t weight_bytes(const mr_runner *runner)
+{
+    return mr_program_matrix_bytes(runner->program, runner->device->is_gpu);
+}
+
+/* Room for the largest output that a buffer takes. Every input is some operator's output. */
+static size_t buffer_bytes(const mr_runner *runner, int32_t buffer)
+{
+    size_t bytes = 0;
+    for (int32_t i = 0; i < runner->program->n_ops; i++) {
+        const mr_op *op = &runner->program->ops[i];
+        if (op->output.buffer != buffer) continue;
+        size_t rows = mr_is_head(op) ? runner->limits.logit_rows : runner->limits.tokens;
+        bytes = MR_MAX(bytes, rows * op->output.width * mr_float_size(op->output.type));
+    }
+    return bytes;
+}
+
+static size_t slot_bytes(const mr_runner *runner)
+{
+    return runner->limits.sequences * sizeof(int32_t);
+}
+
+static size_t all_buffer_bytes(const mr_runner *runner)
+{
+    size_t bytes = mr_step_bytes(runner->program, &runner->limits) + slot_bytes(runner);
+    for (int32_t b = 0; b < runner->program->n_buffers; b++) bytes += buffer_bytes(runner, b);
+    return bytes;
+}
+
+/* ---- The budget ------------------------------------------------------------------------------ */
+
+typedef struct size_text {
+    char text[32];
+} size_text;
+
+static size_text in_words(size_t bytes)
+{
+    static const char *const UNITS[] = {"KiB", "MiB", "GiB"};
+    size_t unit = 0;
+    double amount = (double)bytes / 1024;
+    for (; amount >= 1024 && unit + 1 < MR_COUNT(UNITS); unit++) amount /= 1024;
+    size_text size;
+    snprintf(size.text, sizeof size.text, "%.1f %s", amount, UNITS[unit]);
+    return size;
+}
+
+/* Whether `held` bytes of weights and buffers, and the smallest cache, fit in what the device has
+ * for us and under the cap. */
+static mr_status check_fit(const mr_runner *runner, size_t held, size_t room, size_t cap,
+                           mr_error *err)
+{
+    size_t needed = held + mr_cache_least_budget(runner->program);
+    bool capped = cap && cap <= room;
+    if (needed <= (capped ? cap : room)) return MR_OK;
+
+    size_t weights = MR_MIN(weight_bytes(runner), held);
+    const char *remedy = weights < (capped ? cap : room) ? "lower --prefill-chunk and --context"
+                                                         : "use --quantize or a smaller model";
+    if (capped)
+        mr_error_set(err, MR_ERR_MEMORY, "the memory limit is %s; raise --memory, or %s",
+                     in_words(cap).text, remedy);
+    else
+        mr_error_set(err, MR_ERR_MEMORY, "%s has %s free; free some memory, or %s",
+                     runner->device->name, in_words(room).text, remedy);
+    mr_error_prefix(err, "too little memory for %s of weights and %s of buffers and cache",
+                    in_words(weights).text, in_words(needed - weights).text);
+    return MR_ERR_MEMORY;
+}
+
+static mr_status check_fit_before_upload(const mr_runner *runner, size_t cap, mr_error *err)
+{
+    size_t available, held;
+    MR_TRY(runner->backend->memory_use(&available, &held, runner->device, err));
+    size_t planned = weight_bytes(runner) + all_buffer_bytes(runner);
+    return check_fit(runner, held + planned, held + available, cap, err);
+}
+
+static mr_status reserve_cache(mr_runner *runner, size_t cap, mr_error *err)
+{
+    size_t available, held;
+    MR_TRY(runner->backend->memory_use(&available, &held, runner->device, err));
+    MR_TRY(check_fit(runner, held, held + available, cap, err));
+    /* Recordings, libraries and other programs need some memory later; on the host, much more. */
+    size_t budget = available - available / (runner->device->has_own_memory || cap ? 16 : 4);
+    if (cap) budget = MR_MIN(budget, cap - held);
+    budget = MR_MAX(budget, mr_cache_least_budget(runner->program));
+    return mr_cache_reserve(runner->cache, runner->device, runner->program, &runner->limits, budget,
+                            err);
+}
+
+size_t mr_runner_cache_budget(const mr_runner *runner)
+{
+    size_t bytes = 0;
+    for (int32_t p = 0; p < MR_MAX_POOLS; p++)
+        bytes += runner->cache[p].n_allowed * runner->cache[p].page_bytes;
+    return bytes;
+}
+
+int32_t mr_runner_cache_pages(const mr_runner *runner, int32_t pool)
+{
+    return runner->cache[pool].n_allowed;
+}
+
+int32_t mr_runner_grow_cache(mr_runner *runner, int32_t pool, int32_t wanted)
+{
+    mr_cache_grow(&runner->cache[pool], runner->device, wanted);
+    return runner->cache[pool].n_usable;
+}
+
+/* ---- Loading --------------------------------------------------------------------------------- */
+
+static mr_status allocate_on_host(mr_runner *runner, mr_error *err)
+{
+    runner->buffers = mr_alloc(runner->program->n_buffers, sizeof *runner->buffers);
+    runner->prepared = mr_alloc(runner->program->n_ops, sizeof *runner->prepared);
+    runner->graphs = mr_alloc((size_t)runner->limits.sequences + 1, sizeof *runner->graphs);
+    if (!runner->buffers || !runner->prepared || !runner->graphs) return mr_fail_memory(err);
+    bool records = runner->backend->begin_capture != NULL;
+    return mr_step_init(&runner->step, runner->program, &runner->limits, records, err);
+}
+
+static mr_status allocate_on_device(mr_runner *runner, mr_error *err)
+{
+    const mr_backend *backend = runner->backend;
+    mr_device *device = runner->device;
+    for (int32_t b = 0; b < runner->program->n_buffers; b++) {
+        size_t bytes = buffer_bytes(runner, b);
+        if (bytes) MR_TRY(backend->allocate(&runner->buffers[b], device, bytes, err));
+    }
+    size_t step_bytes = mr_step_bytes(runner->program, &runner->limits);
+    MR_TRY(backend->allocate(&runner->block, device, step_bytes, err));
+    MR_TRY(backend->allocate(&runner->slots, device, slot_bytes(runner), err));
+    /* The step's block is still all zeros, and has more than a word for each sequence. */
+    return backend->copy_in(device, runner->slots, runner->step.block, slot_bytes(runner), err);
+}
+
+static mr_status prepare(mr_runner *runner, mr_error *err)
+{
+    const mr_backend *backend = runner->backend;
+    const mr_program *program = runner->program;
+    mr_limits limits = mr_limits_with_drafts(runner->limits);
+    for (int32_t i = 0; i < program->n_ops; i++)
+        MR_TRY(
+            backend->prepare(&runner->prepared[i], runner->device, &program->ops[i], &limits, err));
+    MR_TRY(backend->prepare_sampler(&runner->sampler, runner->device, program->vocabulary,
+                                    runner->limits.logit_rows, err));
+    return backend->finish_preparing(runner->device, err);
+}
+
+static mr_status load(mr_runner *runner, size_t cap, mr_error *err)
+{
+    const mr_limits *limits = &runner->limits;
+    if (limits->tokens < 1 || limits->sequences < 1 || limits->logit_rows < 1 ||
+        limits->context < 1)
+        return mr_fail(err, MR_ERR_ARGUMENT, "every limit of a step must be at least 1");
+    if (mr_step_bytes(runner->program, limits) / sizeof(int32_t) > INT32_MAX)
+        return mr_fail(err, MR_ERR_MEMORY,
+                       "the page tables of %d sequences of %d tokens are too large; lower the "
+                       "context or the batch",
+                       limits->sequences, limits->context);
+    MR_TRY(check_fit_before_upload(runner, cap, err));
+    MR_TRY(allocate_on_host(runner, err));
+    MR_TRY(allocate_on_device(runner, err));
+    MR_TRY(prepare(runner, err));
+    return reserve_cache(runner, cap, err);
+}
+
+mr_status mr_runner_create(mr_runner **out, mr_device *device, const mr_program *program,
+                           const mr_limits *limits, size_t memory, mr_error *err)
+{
+    *out = NULL;
+    mr_runner *runner = mr_alloc(1, sizeof *runner);
+    if (!runner) return mr_fail_memory(err);
+    *runner = (mr_runner){
+        .device = device, .backend = device->backend, .program = program, .limits = *limits};
+    mr_status status = load(runner, memory, err);
+    if (status == MR_OK)
+        *out = runner;
+    else
+        mr_runner_free(runner);
+    return status;
+}
+
+void mr_runner_free(mr_runner *runner)
+{
+    if (!runner) return;
+    const mr_backend *backend = runner->backend;
+    mr_device *device = runner->device;
+    mr_error ignored; /* memory is given back even by a device that has failed */
+    backend->wait(device, &ignored);
+
+    for (int32_t n = 0; runner->graphs && n <= runner->limits.sequences; n++)
+        if (runner->graphs[n]) backend->free_graph(device, runner->graphs[n]);
+    for (int32_t n = 0; n <= MR_MAX_VERIFIED_TOKENS; n++)
+        if (runner->draft_graphs[n]) backend->free_graph(device, runner->draft_graphs[n]);
+    if (runner->sampler) backend->free_sampler(device, runner->sampler);
+    for (int32_t i = 0; runner->prepared && i < runner->program->n_ops; i++)
+        if (runner->prepared[i]) backend->free_prepared(device, runner->prepared[i]);
+    for (int32_t b = 0; runner->buffers && b < runner->program->n_buffers; b++)
+        if (runner->buffers[b]) backend->release(device, runner->buffers[b]);
+    if (runner->block) backend->release(device, runner->block);
+    if (runner->slots) backend->release(device, runner->slots);
+    mr_cache_release(runner->cache, device);
+
+    mr_step_release(&runner->step);
+    mr_free(runner->graphs);
+    mr_free(runner->prepared);
+    mr_free(runner->buffers);
+    mr_free(runner);
+}

@@ -1,0 +1,175 @@
+/* Times a step's operators by name. Those of one name run in a row, one from each layer, so each
+ * finds its weights or its cache as cold as in a real step. */
+#include "base/error.h"
+#include "program/cost.h"
+#include "runner/state.h"
+
+#define TIMED_SECONDS 0.05 /* for each name */
+#define MOST_REPEATS 200
+
+/* ---- What a step reads ----------------------------------------------------------------------- */
+
+static int32_t last_position(const mr_batch *batch, int32_t sequence)
+{
+    return batch->positions[batch->first_token[sequence + 1] - 1];
+}
+
+static int32_t first_seen(const mr_batch *batch, int32_t sequence, int32_t window)
+{
+    return mr_window_start(batch->positions[batch->first_token[sequence]], window);
+}
+
+static size_t bytes_read(const mr_op *op, const mr_batch *batch, bool on_gpu)
+{
+    size_t bytes = 0;
+    switch (op->kind) {
+    case MR_OP_EMBED: return batch->n_tokens * mr_weight_row_bytes(op->embed.table);
+    case MR_OP_DELTA: return batch->n_sequences * mr_delta_state_bytes(&op->delta);
+    default: return mr_op_matrix_reads(op, batch->n_tokens, on_gpu);
+    case MR_OP_ATTENTION: {
+        const mr_attention_op *attention = &op->attention;
+        size_t token_bytes =
+            2 * mr_float_size(attention->cache.type) * attention->n_kv_heads * attention->head_size;
+        for (int32_t s = 0; s < batch->n_sequences; s++)
+            bytes += token_bytes *
+                     (last_position(batch, s) + 1 - first_seen(batch, s, attention->window));
+        break;
+    }
+    }
+    return bytes;
+}
+
+/* ---- Random data, since a device can be quicker on zeros and slower on NaN ------------------- */
+
+static mr_float_type cache_type(const mr_program *program, int32_t group)
+{
+    for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++)
+        if (op->kind == MR_OP_ATTENTION && op->attention.group == group)
+            return op->attention.cache.type;
+    return MR_F32;
+}
+
+static mr_status fill_pages(mr_runner *runner, const mr_batch *batch, int32_t group, mr_error *err)
+{
+    const mr_program *program = runner->program;
+    const mr_cache_memory *cache = &runner->cache[group];
+    mr_float_type type = cache_type(program, group);
+    for (int32_t s = 0; s < batch->n_sequences; s++) {
+        int32_t i = first_seen(batch, s, program->groups[group].window) / program->block_size;
+        for (; i <= last_position(batch, s) / program->block_size; i++) {
+            int32_t page = mr_batch_page(batch, group, s, i);
+            MR_TRY(runner->backend->fill_random(
+                runner->device, cache->region.base + page * cache->page_bytes, type,
+                cache->page_bytes / mr_float_size(type), page, err));
+        }
+    }
+    return MR_OK;
+}
+
+static mr_status fill_states(mr_runner *runner, const mr_batch *batch, mr_error *err)
+{
+    const mr_cache_memory *states = &runner->cache[MR_STATE_POOL];
+    for (int32_t s = 0; states->page_bytes && s < batch->n_sequences; s++)
+        MR_TRY(runner->backend->fill_random(
+            runner->device, states->region.base + batch->old_states[s] * states->page_bytes, MR_F32,
+            states->page_bytes / sizeof(float), s, err));
+    return MR_OK;
+}
+
+static mr_status fill_value(mr_runner *runner, const mr_value *value, mr_error *err)
+{
+    size_t count = (size_t)runner->step.counts.n_tokens * value->width;
+    return runner->backend->fill_random(runner->device, runner->buffers[value->buffer], value->type,
+                                        count, value->buffer, err);
+}
+
+static mr_status fill_inputs(mr_runner *runner, const mr_op *op, mr_error *err)
+{
+    if (op->kind != MR_OP_EMBED) MR_TRY(fill_value(runner, &op->input, err));
+    if (op->second.width) MR_TRY(fill_value(runner, &op->second, err));
+    bool adds = op->kind == MR_OP_MERGE ||
+                (op->kind == MR_OP_LINEAR && op->linear.epilogue == MR_EPILOGUE_ADD) ||
+                (op->kind == MR_OP_MOE && op->moe.epilogue == MR_EPILOGUE_ADD);
+    return adds ? fill_value(runner, &op->output, err) : MR_OK;
+}
+
+/* ---- Timing ---------------------------------------------------------------------------------- */
+
+static mr_status time_repeats(double *seconds_each, mr_runner *runner, const char *name,
+                              mr_graph *graph, int repeats, mr_error *err)
+{
+    MR_TRY(runner->backend->start_timer(runner->device, err));
+    for (int i = 0; i < repeats; i++)
+        MR_TRY(graph ? runner->backend->replay(runner->device, graph, err)
+                     : mr_runner_run(runner, &runner->step.counts, name, err));
+    MR_TRY(runner->backend->stop_timer(seconds_each, runner->device, err));
+    *seconds_each /= repeats;
+    return MR_OK;
+}
+
+static mr_status time_name(double *seconds, mr_runner *runner, const char *name, mr_error *err)
+{
+    mr_graph *graph = NULL;
+    if (runner->step.bucket)
+        MR_TRY(mr_runner_capture(&graph, runner, &runner->step.counts, name, err));
+    /* The first run warms up, and says how many fit the time. */
+    mr_status status = time_repeats(seconds, runner, name, graph, 1, err);
+    if (status == MR_OK) {
+        int repeats = (int)fmin(1 + TIMED_SECONDS / *seconds, MOST_REPEATS);
+        status = time_repeats(seconds, runner, name, graph, repeats, err);
+    }
+    if (graph) runner->backend->free_graph(runner->device, graph);
+    return status;
+}
+
+static bool is_first_of_name(const mr_program *program, const mr_op *op)
+{
+    const mr_op *first = program->ops;
+    while (strcmp(first->name, op->name) != 0) first++;
+    return first == op;
+}
+
+static mr_status add_row(json_t *rows, mr_runner *runner, const mr_op *first, const mr_batch *batch,
+                         mr_error *err)
+{
+    int count = 0;
+    size_t bytes = 0;
+    for (const mr_op *op = first; op < runner->program->ops + runner->program->n_ops; op++) {
+        if (strcmp(op->name, first->name) != 0) continue;
+        MR_TRY(fill_inputs(runner, op, err));
+        bytes += bytes_read(op, batch, runner->device->is_gpu);
+        count++;
+    }
+    double seconds;
+    MR_TRY(time_name(&seconds, runner, first->name, err));
+    json_t *row = json_pack("{ss si sf sI}", "operator", first->name, "count", count, "seconds",
+                            seconds, "bytes", (json_int_t)bytes);
+    return json_array_append_new(rows, row) == 0 ? MR_OK : mr_fail_memory(err);
+}
+
+static mr_status add_rows(json_t *rows, mr_runner *runner, mr_error *err)
+{
+    const mr_program *program = runner->program;
+    mr_batch batch = mr_step_batch(&runner->step, &runner->step.counts, runner->step.block);
+    for (int32_t g = 0; g < program->n_groups; g++) MR_TRY(fill_pages(runner, &batch, g, err));
+    MR_TRY(fill_states(runner, &batch, err));
+    for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++)
+        if (is_first_of_name(program, op) && (batch.n_logit_rows || !mr_is_head(op)))
+            MR_TRY(add_row(rows, runner, op, &batch, err));
+    return MR_OK;
+}
+
+mr_status mr_runner_profile(json_t **out, mr_runner *runner, const mr_step_sequence *sequences,
+                            int32_t n_sequences, mr_error *err)
+{
+    *out = NULL;
+    MR_TRY(mr_runner_pack(runner, sequences, n_sequences, err));
+    MR_TRY(mr_runner_send_step(runner, err));
+    json_t *rows = json_array();
+    mr_status status = rows ? add_rows(rows, runner, err) : mr_fail_memory(err);
+    if (status == MR_OK)
+        *out = rows;
+    else
+        json_decref(rows);
+    return status;
+}
