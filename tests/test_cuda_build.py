@@ -101,7 +101,7 @@ def test_a_wrong_declaration_would_show(right, wrong, probe):
 
 # ---- The kernels ---------------------------------------------------------------------------------
 
-# See copy_async_once(). A descriptor takes an even pair of uniform registers.
+# See cp_async_evict_first(). A descriptor takes an even pair of uniform registers.
 MISCOMPILED_COPY = re.compile(r"LDGSTS[^;]*(?:desc\[UR\d*[13579]\]|\[R\d+\+UR0[]+])[^;]*;")
 
 

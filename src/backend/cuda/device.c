@@ -96,7 +96,7 @@ static mr_status prepare(mr_prepared **out, mr_device *device, const mr_op *op,
     return status;
 }
 
-mr_status mr_gpu_settle(mr_gpu *gpu, mr_error *err)
+mr_status mr_gpu_finish_pending(mr_gpu *gpu, mr_error *err)
 {
     mr_jobs_wait(&gpu->compiles);
     MR_TRY(mr_upload_finish(gpu, err));
@@ -113,7 +113,7 @@ static mr_status settle_with_fallbacks(mr_gpu *gpu, mr_error *err)
                                                  mr_gpu_fall_back_attention, mr_gpu_fall_back_moe};
     for (bool changed = true; changed;) {
         changed = false;
-        MR_TRY(mr_gpu_settle(gpu, err));
+        MR_TRY(mr_gpu_finish_pending(gpu, err));
         for (size_t i = 0; i < MR_COUNT(FALLBACKS) && !changed; i++)
             MR_TRY(FALLBACKS[i](&changed, gpu, err));
     }

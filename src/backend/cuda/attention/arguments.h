@@ -16,7 +16,7 @@ typedef struct mr_attention_arguments {
     int first; /* the first token or sequence that this launch takes */
     /* Decode only. A partition of 0 cuts a context evenly, into up to `filling` parts of about
      * `least` tokens or more. */
-    int partition, threshold, least, filling;
+    int partition, threshold, min_split_tokens, filling;
     int written; /* cache_write has stored the keys and values */
     int in_step; /* of a model, so that the next kernel may start at once */
     int polls;   /* the last split may wait for the others; see merge_and_write() */

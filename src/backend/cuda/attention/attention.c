@@ -24,7 +24,7 @@ static mr_status decode(mr_gpu *gpu, const mr_attention *self, mr_attention_argu
     const mr_device_config *config = &gpu->config;
     int32_t blocks = self->plan->bundles * n_sequences, filling = gpu->card.n_sms / blocks;
     a.filling = MR_MAX(1, MR_MIN(filling, MOST_SPLITS));
-    a.least = self->plan->least;
+    a.min_split_tokens = self->plan->min_split_tokens;
     int32_t splits = config->attention == MR_ATTENTION_DIRECT || (size_t)blocks >= crowd(gpu)
                          ? 1
                          : MR_MAX(a.filling, filling ? FEWEST_SPLITS : 2);
@@ -115,9 +115,9 @@ static mr_status request_decode(mr_attention_plan *plan, mr_gpu *gpu, const mr_o
     int32_t fixed = heads * (a->head_size + 8) * 2 + 2 * row;
     /* A larger head takes more registers than two blocks of 8 warps could have. */
     int32_t warps = a->head_size <= 128 ? 8 : 4;
-    int32_t slots = MR_MIN((gpu->paired_shared_bytes - fixed) / (warps * slot), 6);
+    int32_t slots = MR_MIN((gpu->half_sm_shared_bytes - fixed) / (warps * slot), 6);
     plan->bundles = a->n_kv_heads * MR_DIVIDE_UP(sharing, 8);
-    plan->least = 16 * warps;
+    plan->min_split_tokens = 16 * warps;
 
     /* Each block has a partial result of 24 bytes for every 4 columns, and at most one counter. */
     size_t blocks = MR_MAX(2 * MR_MIN((size_t)plan->bundles * limits->sequences, crowd(gpu)),

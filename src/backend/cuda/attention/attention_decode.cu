@@ -41,7 +41,8 @@ struct Work {
     {
         begin = window_start(position), end = position + is_cached(a);
         int n_tiles = divide_up(end, 16) - begin / 16, grid = gridDim.z;
-        int parts = max(min(divide_up(16 * n_tiles, a.least), a.filling), n_tiles / LONG_TILES);
+        int parts =
+            max(min(divide_up(16 * n_tiles, a.min_split_tokens), a.filling), n_tiles / LONG_TILES);
         partition =
             a.partition ? divide_up(a.partition, 16) : divide_up(n_tiles, max(1, min(parts, grid)));
         if (position + 1 - begin < a.threshold || !n_tiles) partition = max(n_tiles, 1);
@@ -82,10 +83,10 @@ template <Role ROLE> INLINE uint4 cache_operand(const u8 *tile, int pitch, int s
     int lane = threadIdx.x % 32;
     if (!FP8_CACHE) {
         uint4 m =
-            load_matrices<ROLE == VALUE>(tile + lane % 16 * pitch + 32 * strip + lane / 16 * 16);
+            ldmatrix_x4<ROLE == VALUE>(tile + lane % 16 * pitch + 32 * strip + lane / 16 * 16);
         return ROLE == KEY ? m : uint4{m.x, m.z, m.y, m.w};
     }
-    uint2 m = load_two_matrices<ROLE == VALUE>(tile + lane % 16 * pitch + 16 * strip);
+    uint2 m = ldmatrix_x2<ROLE == VALUE>(tile + lane % 16 * pitch + 16 * strip);
     uint2 upper = widen_by_turns(m.x), lower = widen_by_turns(m.y);
     return ROLE == KEY ? uint4{upper.x, lower.x, upper.y, lower.y}
                        : uint4{upper.x, upper.y, lower.x, lower.y};
@@ -157,7 +158,7 @@ struct Softmax {
 #pragma unroll
         for (int head = 0; head < 2; head++) {
             float top =
-                fmaxf(largest[head], reduce_lanes<4, 16>(fmaxf(p[head], p[head + 2]), Max{}));
+                fmaxf(largest[head], warp_reduce<4, 16>(fmaxf(p[head], p[head + 2]), Max{}));
             float fade = fast_exp2(largest[head] - top);
             largest[head] = top;
             p[head] = fast_exp2(p[head] - top), p[head + 2] = fast_exp2(p[head + 2] - top);
@@ -165,8 +166,8 @@ struct Softmax {
 #pragma unroll
             for (auto &sums : weighted) sums[head] *= fade, sums[head + 2] *= fade;
         }
-        return {transpose_matrix(pair<OPERAND>(p[0], p[1])),
-                transpose_matrix(pair<OPERAND>(p[2], p[3]))};
+        return {movmatrix_trans(pair<OPERAND>(p[0], p[1])),
+                movmatrix_trans(pair<OPERAND>(p[2], p[3]))};
     }
 
     INLINE void add(const u8 *values, int pitch, uint2 weights)
@@ -182,7 +183,7 @@ struct Softmax {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             int head = threadIdx.x % 4 * 2 + i;
-            float total = reduce_lanes<4, 16>(mass[i], Sum{});
+            float total = warp_reduce<4, 16>(mass[i], Sum{});
             if (head >= BUNDLE_HEADS) continue;
             if (threadIdx.x % 32 < 4)
                 partials[head].largest = largest[i], partials[head].mass = total;
@@ -260,7 +261,7 @@ INLINE void merge_and_write(const Shared &shared, const mr_attention_arguments &
     if (polls) return;
 
     auto counters = reinterpret_cast<u32 *>(all_mail + gridDim.x * gridDim.y * gridDim.z);
-    if (!arrives_last(counters + team, n_splits)) return;
+    if (!is_last_block(counters + team, n_splits)) return;
     for (u32 i = threadIdx.x; i < bundle.count * QUADS_ACROSS; i += 32 * WARPS) {
         u32 head = i / QUADS_ACROSS, quad = i % QUADS_ACROSS;
         uint2 gates = read_gates(a, bundle.sequence, bundle.first + head, 4 * quad);
@@ -277,7 +278,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     extern __shared__ __align__(128) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-    if (a.in_step) admit_next();
+    if (a.in_step) pdl_launch_dependents();
     const Bundle bundle;
     const Cache cache(a, bundle.sequence, bundle.kv_head);
     int position = a.positions[bundle.sequence];
@@ -301,10 +302,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
                                        __shfl_sync(ALL_LANES, firsts, turn), work.begin, work.end,
                                        lane);
         }
-        commit_copies();
+        cp_async_commit();
         n_fetched++, slot = slot + 1 < SLOTS ? slot + 1 : 0;
     };
-    if (is_cached(a)) wait_for_inputs(); /* the kernel before may have written this cache */
+    if (is_cached(a)) pdl_wait(); /* the kernel before may have written this cache */
 #pragma unroll 1
     for (int i = 0; i < SLOTS; i++) refill();
     Softmax softmax;
@@ -314,7 +315,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     float answer_factor = value_factor(a, bundle.kv_head);
     u8 *own_cache_row = has_fresh ? cache.row(Role(warp % 2), position) : nullptr;
     HeadConstants constants(a, position);
-    if (!is_cached(a)) wait_for_inputs();
+    if (!is_cached(a)) pdl_wait();
     make_heads(shared, a, bundle, constants, own_cache_row, has_fresh);
     __syncthreads();
 
@@ -322,13 +323,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     for (int own = warp; own < work.n_own + has_fresh; own += WARPS) {
         bool fresh = own == work.n_own;
         int first = work.first_position(own), pitch = fresh ? 0 : PITCH;
-        wait_for_copies<SLOTS - 1>();
+        cp_async_wait<SLOTS - 1>();
         __syncwarp();
         uint2 weights = softmax.weigh(fresh ? shared.fresh[KEY] : ring[slot], pitch, query, scoring,
                                       fresh ? 0 : work.begin - first, fresh ? 1 : work.end - first);
         __syncwarp();
         refill();
-        wait_for_copies<SLOTS - 1>();
+        cp_async_wait<SLOTS - 1>();
         __syncwarp();
         softmax.add(fresh ? shared.fresh[VALUE] : ring[slot], pitch, weights);
         __syncwarp();

@@ -17,7 +17,7 @@ constexpr int GATHERING_REGISTERS = 72, ATTENDING_REGISTERS = 216;
 
 struct Shared {
     u8 queries[QUERIES * HEAD_SIZE * 2], ring[SLOTS][KEYS * HEAD_SIZE * 2];
-    Barrier filled[SLOTS], emptied[SLOTS];
+    MBarrier filled[SLOTS], emptied[SLOTS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
 
@@ -84,7 +84,7 @@ INLINE void gather(Shared &shared, const Cache &cache, const Rows &rows, const S
     int count = 2 * divide_up(span.end - span.first, KEYS);
     auto role_of = [&](int n) { return n == 0 || (n % 2 && n < count - 1) ? KEY : VALUE; };
     auto is_slice = [&](int n) { return SLICES > 1 && role_of(n) == VALUE; };
-    RingCursor<SLOTS> cursor;
+    PipelineState<SLOTS> cursor;
     /* FP8 takes a round more, since a tile is widened while the next is on its way. */
     for (int n = 0, last_slot = 0; n < count + FP8_CACHE; n++) {
         if (n < count) {
@@ -96,22 +96,22 @@ INLINE void gather(Shared &shared, const Cache &cache, const Rows &rows, const S
                 fetch<VALUE_COLUMNS>(slot, cache, span, role, key, rows.first_column);
             else
                 fetch<HEAD_SIZE>(slot, cache, span, role, key, 0);
-            if (!FP8_CACHE) shared.filled[cursor.slot].arrive_after_copies();
+            if (!FP8_CACHE) shared.filled[cursor.slot].cp_async_arrive();
         }
-        commit_copies();
+        cp_async_commit();
         if (FP8_CACHE && n > 0) {
-            wait_for_copies<1>();
+            cp_async_wait<1>();
             if (is_slice(n - 1))
                 widen_slot<VALUE_COLUMNS>(shared.ring[last_slot]);
             else
                 widen_slot<HEAD_SIZE>(shared.ring[last_slot]);
-            publish_stores();
+            fence_proxy_async();
             shared.filled[last_slot].arrive();
         }
         last_slot = cursor.slot;
         cursor.advance();
     }
-    wait_for_copies<0>();
+    cp_async_wait<0>();
 }
 
 /* ---- Attending ------------------------------------------------------------------------------- */
@@ -125,7 +125,7 @@ INLINE int attending_threads(const Rows &rows)
 struct Attender {
     Shared &shared;
     int group, threads; /* of those that attend */
-    RingCursor<SLOTS> cursor;
+    PipelineState<SLOTS> cursor;
     Softmax softmax;
     uint4 weights[KEYS / 16];
 
@@ -136,11 +136,11 @@ struct Attender {
 
     INLINE void take_turn() const
     {
-        wait_at(1 + group, threads);
+        named_barrier_sync(1 + group, threads);
     }
     INLINE void pass_turn() const
     {
-        if (threads == ATTENDING) arrive_at(2 - group, ATTENDING);
+        if (threads == ATTENDING) named_barrier_arrive(2 - group, ATTENDING);
     }
 
     INLINE void wait_for_slot() const
@@ -157,8 +157,8 @@ struct Attender {
     /* Waits for the products that read a slot, which PENDING groups follow, and gives it back. */
     template <int PENDING, int N> INLINE void collect(float (&results)[N][4], u32 slot)
     {
-        wait_for_products<PENDING>();
-        pin(results);
+        wgmma_wait<PENDING>();
+        wgmma_fence_operands(results);
         if (threadIdx.x % 32 == 0) shared.emptied[slot].arrive();
     }
 
@@ -168,29 +168,29 @@ struct Attender {
         asm volatile("" : "+r"(group));
         const Swizzled<QUERIES> queries{shared.queries + 64 * 128 * group};
         const Swizzled<KEYS> keys{shared.ring[slot]};
-        pin(softmax.scores[0]);
-        begin_products();
-        multiply_transposed<ACTIVATION, KEYS, false>(softmax.scores[0], queries.describe(0, 0),
-                                                     keys.describe(0, 0));
+        wgmma_fence_operands(softmax.scores[0]);
+        wgmma_fence();
+        wgmma_ss<ACTIVATION, KEYS, false>(softmax.scores[0], queries.descriptor(0, 0),
+                                          keys.descriptor(0, 0));
 #pragma unroll
         for (int column = 16; column < HEAD_SIZE; column += 16)
-            multiply_transposed<ACTIVATION, KEYS, true>(
-                softmax.scores[0], queries.describe(0, column), keys.describe(0, column));
-        commit_products();
+            wgmma_ss<ACTIVATION, KEYS, true>(softmax.scores[0], queries.descriptor(0, column),
+                                             keys.descriptor(0, column));
+        wgmma_commit();
     }
 
     INLINE void start_values(u32 slot)
     {
         constexpr int AT_ONCE = VALUE_COLUMNS < 128 ? VALUE_COLUMNS : 128;
         const Swizzled<KEYS> values{shared.ring[slot]};
-        begin_products();
+        wgmma_fence();
 #pragma unroll
         for (int key = 0; key < KEYS; key += 16)
 #pragma unroll
             for (int column = 0; column < VALUE_COLUMNS; column += AT_ONCE)
-                multiply_add<ACTIVATION, AT_ONCE>(softmax.weighted[0] + column / 8,
-                                                  weights[key / 16], values.describe(key, column));
-        commit_products();
+                wgmma_rs<ACTIVATION, AT_ONCE>(softmax.weighted[0] + column / 8, weights[key / 16],
+                                              values.descriptor(key, column));
+        wgmma_commit();
     }
 
     /* Only while no product is under way. */
@@ -199,8 +199,8 @@ struct Attender {
         softmax.fade_sums();
 #pragma unroll
         for (int strip = 0; strip < KEYS / 16; strip++) weights[strip] = softmax.weights(0, strip);
-        pin(softmax.weighted[0]);
-        pin(weights);
+        wgmma_fence_operands(softmax.weighted[0]);
+        wgmma_fence_operands(weights);
     }
 };
 
@@ -210,7 +210,7 @@ INLINE void attend(Shared &shared, const mr_attention_arguments &a, const Rows &
     const Swizzled<QUERIES> queries{shared.queries};
     int top = 16 * warp;
     fetch_queries(queries, a, rows, top);
-    commit_copies();
+    cp_async_commit();
     const Scoring scoring(a, rows.kv_head);
     Attender self(shared, warp / 4, attending_threads(rows));
     Softmax &softmax = self.softmax;
@@ -218,11 +218,11 @@ INLINE void attend(Shared &shared, const mr_attention_arguments &a, const Rows &
         softmax.cap(scoring);
         if (span.needs_mask(key)) softmax.mask(rows, top, key);
         softmax.weigh(scoring.factor);
-        pin(softmax.scores[0]);
+        wgmma_fence_operands(softmax.scores[0]);
     };
     if (self.group == 1) self.pass_turn();
-    wait_for_copies<0>();
-    publish_stores(); /* taking a turn is the barrier */
+    cp_async_wait<0>();
+    fence_proxy_async(); /* taking a turn is the barrier */
 
     self.wait_for_slot();
     u32 keys = self.take_slot();
@@ -268,20 +268,20 @@ extern "C" __global__ void __launch_bounds__(GROUP + ATTENDING, 1)
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     const Rows rows(a);
     if (threadIdx.x < SLOTS) {
-        shared.filled[threadIdx.x].expect(GROUP);
-        shared.emptied[threadIdx.x].expect(attending_threads(rows) / 32);
+        shared.filled[threadIdx.x].init(GROUP);
+        shared.emptied[threadIdx.x].init(attending_threads(rows) / 32);
     }
     const Span span(rows);
     const Cache cache(a, rows.sequence, rows.kv_head);
     __syncthreads();
-    wait_for_inputs();
+    pdl_wait();
     if (rows.count <= 0 || 32 * warp >= GROUP + attending_threads(rows)) return;
 
     if (warp < GROUP / 32) {
-        shrink_to_registers<GATHERING_REGISTERS>();
+        setmaxnreg_dec<GATHERING_REGISTERS>();
         gather(shared, cache, rows, span);
     } else {
-        grow_to_registers<ATTENDING_REGISTERS>();
+        setmaxnreg_inc<ATTENDING_REGISTERS>();
         attend(shared, a, rows, span, warp - GROUP / 32);
     }
 }

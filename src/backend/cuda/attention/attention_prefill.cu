@@ -30,14 +30,14 @@ INLINE void fetch(Shared &shared, const Cache &cache, const Rows &rows, const Sp
         cache.fetch<THREADS, false, WIDTH<ROLE>>(Pitched<TO_PITCH>{to + row * TO_PITCH}, ROLE,
                                                  first + row, span.begin, span.end, threadIdx.x,
                                                  ROLE == VALUE ? rows.first_column : 0);
-    commit_copies();
+    cp_async_commit();
 }
 
 /* Waits for the last fetch, and widens it if it is FP8. */
 template <Role ROLE> INLINE void receive(Shared &shared)
 {
     constexpr int ACROSS = WIDTH<ROLE> / 8;
-    wait_for_copies<0>();
+    cp_async_wait<0>();
     __syncthreads();
     if (!FP8_CACHE) return;
 #pragma unroll
@@ -61,12 +61,12 @@ INLINE void score(float (&scores)[TILES][KEYS / 8][4], const u8 *queries, const 
         uint4 q[TILES];
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++)
-            q[tile] = load_matrices(queries + 16 * tile * PITCH<QUERY> + own + 32 * strip);
+            q[tile] = ldmatrix_x4(queries + 16 * tile * PITCH<QUERY> + own + 32 * strip);
 #pragma unroll
         for (int j = 0; j < KEYS / 8; j += 2) {
             /* Matrices in the order (keys, columns): (0, 0), (0, 8), (8, 0), (8, 8). */
             int row = 8 * j + lane / 16 * 8 + lane % 8;
-            uint4 k = load_matrices(keys + row * PITCH<KEY> + 32 * strip + lane / 8 % 2 * 16);
+            uint4 k = ldmatrix_x4(keys + row * PITCH<KEY> + 32 * strip + lane / 8 % 2 * 16);
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++) {
                 mma<ACTIVATION>(scores[tile][j], q[tile], k.x, k.y);
@@ -86,7 +86,7 @@ INLINE void add_values(Softmax &softmax, const u8 *values)
         for (int tile = 0; tile < TILES; tile++) p[tile] = softmax.weights(tile, j);
 #pragma unroll
         for (int strip = 0; strip < VALUE_COLUMNS / 16; strip++) {
-            uint4 v = load_matrices<true>(values + 16 * j * PITCH<VALUE> + own + 32 * strip);
+            uint4 v = ldmatrix_x4<true>(values + 16 * j * PITCH<VALUE> + own + 32 * strip);
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++) {
                 mma<ACTIVATION>(softmax.weighted[tile][2 * strip], p[tile], v.x, v.y);
@@ -105,7 +105,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     int top = threadIdx.x / 32 * 16 * TILES;
     const Rows rows(a);
     const Cache cache(a, rows.sequence, rows.kv_head);
-    wait_for_inputs();
+    pdl_wait();
     if (rows.count <= 0) return;
 
     fetch_queries(queries, a, rows, top);

@@ -21,10 +21,10 @@ INLINE int head_of(int item)
 extern "C" __global__ void __launch_bounds__(32 * WARPS) cache_write(const mr_attention_arguments a)
 {
     int token = a.first + blockIdx.x, position = a.positions[token], sequence = a.sequences[token];
-    if (a.in_step) admit_next();
+    if (a.in_step) pdl_launch_dependents();
     int page = READS_ONLY ? 0 : Cache(a, sequence, 0).page(position);
     HeadConstants constants(a, position);
-    wait_for_inputs();
+    pdl_wait();
 
     int warp = blockIdx.y * WARPS + threadIdx.x / 32;
     for (int first = warp * AT_ONCE; first < ITEMS; first += gridDim.y * WARPS * AT_ONCE) {

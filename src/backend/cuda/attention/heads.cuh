@@ -92,9 +92,9 @@ struct Cache {
                 skipped + (BLOCK_SIZE % 16 && wanted ? row(role, first + down) + byte
                                                      : tile + 16 * i + down * (CACHE_ROW - BYTES));
             if (ONCE)
-                copy_async_once(to.at(down, byte), from, wanted);
+                cp_async_evict_first(to.at(down, byte), from, wanted);
             else
-                copy_async(to.at(down, byte), from, wanted);
+                cp_async(to.at(down, byte), from, wanted);
         });
     }
 };
@@ -218,7 +218,7 @@ struct Head {
             float epsilon = role == QUERY ? a.query_norm.epsilon
                             : is_value    ? a.value_norm.epsilon
                                           : a.key_norm.epsilon;
-            float factor = rsqrtf(reduce_lanes(squares, Sum{}) / HEAD_SIZE + epsilon);
+            float factor = rsqrtf(warp_reduce(squares, Sum{}) / HEAD_SIZE + epsilon);
 #pragma unroll
             for (int i = 0; i < 2 * QUADS; i++) {
                 float2 w = role == QUERY ? constants.query_norm[i / 2][i % 2]

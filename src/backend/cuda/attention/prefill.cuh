@@ -68,8 +68,8 @@ INLINE void fetch_queries(Tile tile, const mr_attention_arguments &a, const Rows
     constexpr int ACROSS = HEAD_SIZE / 8;
     for (u32 i = threadIdx.x % 32; i < 16 * TILES * ACROSS; i += 32) {
         int row = top + i / ACROSS, column = i % ACROSS * 8;
-        copy_async(tile.at(row, 2 * column), a.rotated_queries + rows.offset(row) + column,
-                   row < rows.count);
+        cp_async(tile.at(row, 2 * column), a.rotated_queries + rows.offset(row) + column,
+                 row < rows.count);
     }
 }
 
@@ -124,7 +124,7 @@ struct Softmax {
             float old = largest[tile][half], top = old, added = 0;
 #pragma unroll
             for (auto &s : scores[tile]) top = fmaxf(top, fmaxf(s[at], s[at + 1]));
-            top = largest[tile][half] = reduce_lanes<1, 2>(top, Max{});
+            top = largest[tile][half] = warp_reduce<1, 2>(top, Max{});
             /* A window may have hidden all so far. */
             float shift = top == -INFINITY ? 0 : __fmul_rn(top, factor);
             /* Exactly 1 if the top stands, so that keys which a row cannot see change no bit. */
@@ -164,7 +164,7 @@ struct Softmax {
 #pragma unroll
         for (int i = 0; i < 2 * TILES; i++) {
             int row = top + 8 * i + threadIdx.x % 32 / 4;
-            float total = reduce_lanes<1, 2>(mass[i / 2][i % 2], Sum{});
+            float total = warp_reduce<1, 2>(mass[i / 2][i % 2], Sum{});
             if (SINKS)
                 total +=
                     fast_exp2(a.sinks[rows.head(row)] * LOG2_E - largest[i / 2][i % 2] * factor);

@@ -10,7 +10,7 @@ INLINE void add_splits(float (&total)[8], const mr_gemm_arguments &a, int token,
     for (int split = 0; split < SPLITS; split++) {
         size_t at = (size_t(split) * a.n_tokens + token) * ROWS + row;
         float sums[8];
-        load_run<SUM_TYPE, OUTPUT_RUN>(sums, a.sums, at);
+        load_vector<SUM_TYPE, OUTPUT_RUN>(sums, a.sums, at);
 #pragma unroll
         for (int i = 0; i < OUTPUT_RUN; i++) total[i] += sums[i];
     }
@@ -19,17 +19,17 @@ INLINE void add_splits(float (&total)[8], const mr_gemm_arguments &a, int token,
 extern "C" __global__ void __launch_bounds__(128) epilogue(const mr_gemm_arguments a)
 {
     int token = blockIdx.x, first = (blockIdx.y * 128 + threadIdx.x) * OUTPUT_RUN;
-    wait_for_inputs();
+    pdl_wait();
     if (first >= OUTPUTS) return;
 
     size_t at = size_t(token) * OUTPUT_PITCH + first;
     float y[8] = {}, up[8] = {}, old[8] = {};
-    if (EPILOGUE == ADD) load_run<F32, OUTPUT_RUN>(old, a.output, at);
+    if (EPILOGUE == ADD) load_vector<F32, OUTPUT_RUN>(old, a.output, at);
     add_splits(y, a, token, first);
     if (EPILOGUE == GATED) add_splits(up, a, token, OUTPUTS + first);
     float factor = TOKEN_FACTORS ? token_factor(a, token) : a.factor;
 #pragma unroll
     for (int i = 0; i < OUTPUT_RUN; i++)
         y[i] = old[i] + finish(a, {a, first + i}, y[i] * factor, up[i] * factor);
-    store_run<OUTPUT_TYPE, OUTPUT_RUN>(a.output, at, y);
+    store_vector<OUTPUT_TYPE, OUTPUT_RUN>(a.output, at, y);
 }

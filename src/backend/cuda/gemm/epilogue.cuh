@@ -52,7 +52,7 @@ struct Terms {
 INLINE float finish(const mr_gemm_arguments &a, const Terms &terms, float sum, float up)
 {
     float y = terms.apply(0, sum);
-    if (EPILOGUE == GATED) return gated<OUTPUT_GATE>(y, terms.apply(1, up));
+    if (EPILOGUE == GATED) return glu<OUTPUT_GATE>(y, terms.apply(1, up));
     return CAPPED ? a.cap * tanhf(y / a.cap) : y;
 }
 
@@ -60,8 +60,8 @@ INLINE float finish(const mr_gemm_arguments &a, const Terms &terms, float sum, f
 INLINE void prefetch_terms(const mr_gemm_arguments &a, int output)
 {
     for (int row = output; row < ROWS; row += OUTPUTS) {
-        if (ROW_FACTORS) prefetch(a.matrix.row_factors + row);
-        if (BIAS) prefetch(a.bias + row);
+        if (ROW_FACTORS) prefetch_l2(a.matrix.row_factors + row);
+        if (BIAS) prefetch_l2(a.bias + row);
     }
 }
 

@@ -68,9 +68,9 @@ static mr_status prepare_input(mr_gemm_config *route, mr_gpu *gpu, const mr_gemm
     if (route->fused || (mr_prologue_is_idle(&shape->input) && shape->input.pitch == pitch))
         return MR_OK;
     mr_scratch_want(gpu, MR_SCRATCH_INPUT, tokens * pitch * 2);
-    mr_scratch_want(gpu, MR_SCRATCH_FACTORS, tokens * sizeof(float));
+    mr_scratch_want(gpu, MR_SCRATCH_INPUT_SCALES, tokens * sizeof(float));
     if (route->kind == MR_GEMM_BLAS_NVFP4)
-        mr_scratch_want(gpu, MR_SCRATCH_FACTORS,
+        mr_scratch_want(gpu, MR_SCRATCH_INPUT_SCALES,
                         mr_tiled_scale_bytes(tokens, pitch / MR_NVFP4_BLOCK));
     bool codes = takes_codes(route) || (route->kind == MR_GEMM_TMA && mr_both_sides_are_fp8(shape));
     mr_row_form form = codes                         ? MR_ROW_CODES
@@ -114,10 +114,10 @@ mr_status mr_gemm_prepare_as(mr_gemm_config *route, mr_gpu *gpu, const mr_gemm_s
         mr_buffer_printf(defines, "TILES=%d HOPPER=%d ", route->tiles, route->hopper);
     if (route->kind == MR_GEMM_TILED || route->kind == MR_GEMM_TMA)
         mr_buffer_printf(defines, "RESIDENT=%d ",
-                         route->shared_bytes <= gpu->paired_shared_bytes ? 2 : 1);
+                         route->shared_bytes <= gpu->half_sm_shared_bytes ? 2 : 1);
     MR_TRY(mr_kernel_request(&route->product, gpu, kernel, defines, route->warps,
                              route->shared_bytes, err));
-    if (route->kind == MR_GEMM_GEMV) mr_kernel_spread(route->product);
+    if (route->kind == MR_GEMM_GEMV) mr_kernel_set_one_block_per_sm(route->product);
     return prepare_input(route, gpu, shape, tokens, err);
 }
 
@@ -179,7 +179,7 @@ static mr_blas_gemm describe_blas(const mr_gpu *gpu, const mr_gemm_config *route
         .tokens = a->n_tokens,
         .y_pitch = route->output ? matrix->rows : shape->output_pitch,
         .add = !route->output && shape->epilogue == MR_EPILOGUE_ADD,
-        .x_scales = gpu->scratch[MR_SCRATCH_FACTORS].memory,
+        .x_scales = gpu->scratch[MR_SCRATCH_INPUT_SCALES].memory,
         .rank = route->rank,
     };
     if (route->kind == MR_GEMM_BLAS_SCALED)
@@ -281,9 +281,9 @@ mr_status mr_gemm_begin(mr_gemm_arguments *a, mr_gpu *gpu, const mr_gemm_config 
     a->input.picked_rows = operands->picked_rows;
     if (!route->input) return MR_OK;
     /* Blocks that could pair up would do so, on the first multiprocessors to fall free. */
-    bool alone = route->shared_bytes > gpu->paired_shared_bytes;
+    bool alone = route->shared_bytes > gpu->half_sm_shared_bytes;
     mr_rows_arguments rows = {a->input, gpu->scratch[MR_SCRATCH_INPUT].memory,
-                              gpu->scratch[MR_SCRATCH_FACTORS].memory, a->n_tokens,
+                              gpu->scratch[MR_SCRATCH_INPUT_SCALES].memory, a->n_tokens,
                               .admits_early = alone && operands->next};
     a->input.x = rows.output;
     a->input.scales = rows.output_scales;

@@ -22,13 +22,13 @@ INLINE void dot(float (&sums)[TOKENS], const mr_gemm_arguments &a, int row, int 
         }
     }
 #pragma unroll
-    for (float &sum : sums) sum = reduce_lanes(sum, Sum{});
+    for (float &sum : sums) sum = warp_reduce(sum, Sum{});
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) gemm_portable(const mr_gemm_arguments a)
 {
     int output = blockIdx.x * WARPS + threadIdx.x / 32, first_token = blockIdx.y * TOKENS;
-    wait_for_inputs();
+    pdl_wait();
     if (output >= OUTPUTS) return;
 
     float sums[TOKENS] = {}, up[TOKENS] = {};

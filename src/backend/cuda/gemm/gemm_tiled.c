@@ -57,7 +57,7 @@ static void add_tiled(mr_gemm_config_list *l, tile_style style)
     int32_t tokens = MR_MIN(MR_MAX(l->tokens, 8), style.hopper ? 128 : 64);
     mr_gemm_config route;
     if (!plan_tiled(&route, l->shape, tokens, style,
-                    style.alone ? l->gpu->shared_bytes : l->gpu->paired_shared_bytes))
+                    style.alone ? l->gpu->shared_bytes : l->gpu->half_sm_shared_bytes))
         return;
     route.splits =
         l->shape->fixed_order
@@ -82,7 +82,7 @@ static void add_plain_tiles(mr_gemm_config_list *l)
 /* As for panels: a multiprocessor for each block, and room for the attention after a store. */
 static bool plan_lone_tiles(mr_gemm_config *route, const mr_gemm_config_list *l, int32_t warps)
 {
-    int32_t lone = mr_lone_shared_bytes(l->gpu), all = l->gpu->shared_bytes;
+    int32_t lone = mr_exclusive_shared_bytes(l->gpu), all = l->gpu->shared_bytes;
     int32_t narrow = narrow_width(&l->shape->matrix);
     const int32_t widths[] = {narrow, 2 * narrow, narrow}, budgets[] = {lone, all, all};
     for (size_t i = l->shape->epilogue != MR_EPILOGUE_STORE; i < MR_COUNT(widths); i++) {
@@ -101,7 +101,7 @@ static void add_one_wave(mr_gemm_config_list *l)
     for (int32_t splits = 1; splits <= 4 && splits <= l->shape->matrix.columns / 512; splits++)
         for (int32_t warps = 8; warps <= 16; warps += 4)
             if (warps * best.splits < best.warps * splits && plan_lone_tiles(&route, l, warps) &&
-                route.blocks <= mr_lone_clusters(l->gpu, splits))
+                route.blocks <= mr_max_active_clusters(l->gpu, splits))
                 best = route, best.splits = splits;
     if (best.splits) add_named_tiles(l, &best);
 }
@@ -132,7 +132,7 @@ void mr_moe_tiled_config(mr_gemm_config *route, const mr_gpu *gpu, const mr_gemm
                          int32_t uses, bool may_use_wgmma)
 {
     int32_t width = narrow_width(&shape->matrix);
-    int32_t budget = gpu->paired_shared_bytes - 1024; /* two blocks, with their lists of uses */
+    int32_t budget = gpu->half_sm_shared_bytes - 1024; /* two blocks, with their lists of uses */
     /* For a few uses the plain product is the quicker one, by 9% for gpt-oss on an H200. */
     if (may_use_wgmma && (uses > 16 || gpu->config.deterministic) &&
         plan_tiled(route, shape, uses, (tile_style){8, 1, width, .hopper = true}, budget))

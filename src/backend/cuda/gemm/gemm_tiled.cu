@@ -17,8 +17,8 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, RESIDENT)
     auto row_of = [=](int i) { return first + i; };
     Tiles block(blockIdx.y, blockIdx.z);
     block.start(a.matrix);
-    wait_for_inputs();
+    pdl_wait();
     block.multiply(a, count, row_of);
-    read_ahead(a.ahead);
+    prefetch_l2_bulk(a.ahead);
     block.write(a, blockIdx.z, count, row_of);
 }

@@ -15,7 +15,7 @@ static int32_t element_bytes(const mr_gemm_shape *shape)
 
 static int32_t rows_for_one_wave(const mr_gemm_config_list *l, int32_t splits)
 {
-    int32_t rows = MR_DIVIDE_UP(l->shape->matrix.rows, mr_lone_clusters(l->gpu, splits));
+    int32_t rows = MR_DIVIDE_UP(l->shape->matrix.rows, mr_max_active_clusters(l->gpu, splits));
     return MR_ROUND_UP(rows, 2 * OCTET);
 }
 
@@ -50,7 +50,7 @@ static bool fit_ring(mr_gemm_config *route, const mr_gemm_shape *shape, int32_t 
  * store comes attention, which gains more from the rest than the ring would. */
 static bool fit_alone(mr_gemm_config *route, const mr_gpu *gpu, const mr_gemm_shape *shape)
 {
-    int32_t lone = mr_lone_shared_bytes(gpu);
+    int32_t lone = mr_exclusive_shared_bytes(gpu);
     bool fits = (shape->epilogue == MR_EPILOGUE_STORE && fit_ring(route, shape, 1, lone)) ||
                 fit_ring(route, shape, 2, gpu->shared_bytes) ||
                 fit_ring(route, shape, 1, gpu->shared_bytes);
@@ -73,7 +73,7 @@ static void add_panels(mr_gemm_config_list *l, int32_t splits)
         .splits = splits,
     };
     bool fits = one_wave ? fit_alone(&route, l->gpu, l->shape)
-                         : fit_ring(&route, l->shape, 1, l->gpu->paired_shared_bytes);
+                         : fit_ring(&route, l->shape, 1, l->gpu->half_sm_shared_bytes);
     snprintf(route.name, sizeof route.name, "panels-%dx%dx%d/%d", rows, route.tokens, route.width,
              splits);
     if (fits) mr_add_gemm_config(l, &route);

@@ -35,7 +35,7 @@ struct Shared {
         u8 ring_and_overhang[STAGES * sizeof(Stage) + (OVERHANG > 0 ? OVERHANG * 2 * SPAN : 16)];
         BlockSums<BLOCK_ROWS, BLOCK_OUTPUTS> results;
     };
-    Barrier filled[STAGES], emptied[STAGES];
+    MBarrier filled[STAGES], emptied[STAGES];
     float factors[TOKENS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
@@ -44,18 +44,19 @@ INLINE void copy(Shared &shared, const mr_tma_gemm_arguments &a, int begin, int 
 {
     int n_steps = divide_up(end - begin, SPAN);
     auto fetch_weights = [&](int slot, int step) {
-        shared.filled[slot].arrive_expecting(sizeof(Stage));
+        shared.filled[slot].arrive_expect_tx(sizeof(Stage));
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
             int row = part * OUTPUTS + blockIdx.y * BLOCK_OUTPUTS;
-            copy_box_once(shared.ring[slot].weights[part], a.weights,
-                          {0, 0, (begin + step * SPAN) / 64, row / 8}, shared.filled[slot]);
+            tma_load_4d_evict_first(shared.ring[slot].weights[part], a.weights,
+                                    {0, 0, (begin + step * SPAN) / 64, row / 8},
+                                    shared.filled[slot]);
         }
     };
     for (int step = 0; step < min(n_steps, STAGES); step++) fetch_weights(step, step);
-    prefetch_map(a.x);
-    wait_for_inputs();
-    RingCursor<STAGES> cursor;
+    prefetch_tensor_map(a.x);
+    pdl_wait();
+    PipelineState<STAGES> cursor;
     for (int step = 0; step < n_steps; step++, cursor.advance()) {
         if (step >= STAGES) {
             shared.emptied[cursor.slot].wait(cursor.parity ^ 1);
@@ -63,9 +64,9 @@ INLINE void copy(Shared &shared, const mr_tma_gemm_arguments &a, int begin, int 
         }
 #pragma unroll
         for (int panel = 0; panel < SPAN / 64; panel++)
-            copy_box(shared.ring[cursor.slot].x[panel], a.x,
-                     {begin + step * SPAN + 64 * panel, int(blockIdx.x) * TOKENS},
-                     shared.filled[cursor.slot]);
+            tma_load_2d(shared.ring[cursor.slot].x[panel], a.x,
+                        {begin + step * SPAN + 64 * panel, int(blockIdx.x) * TOKENS},
+                        shared.filled[cursor.slot]);
     }
 }
 
@@ -75,15 +76,15 @@ INLINE void multiply_stage(float (&sums)[N / 8][4], Stage &stage, int tile, int 
 {
     const Swizzled<8, 1024, 16 * SPAN> weights{stage.weights[0] + tile * 64 * 2 * SPAN};
     const Swizzled<TOKENS> x{stage.x[0]};
-    pin(sums);
-    begin_products();
-    multiply_transposed<ELEMENT, N, ADD>(sums, weights.describe(0, 0), x.describe(first, 0));
+    wgmma_fence_operands(sums);
+    wgmma_fence();
+    wgmma_ss<ELEMENT, N, ADD>(sums, weights.descriptor(0, 0), x.descriptor(first, 0));
 #pragma unroll
     for (int k = 16; k < SPAN; k += 16)
-        multiply_transposed<ELEMENT, N, true>(sums, weights.describe(0, k), x.describe(first, k));
-    commit_products();
-    wait_for_products<0>();
-    pin(sums);
+        wgmma_ss<ELEMENT, N, true>(sums, weights.descriptor(0, k), x.descriptor(first, k));
+    wgmma_commit();
+    wgmma_wait<0>();
+    wgmma_fence_operands(sums);
 }
 
 /* The tensor cores keep only some 14 bits of a sum of E4M3, so each stage's is added here. */
@@ -103,14 +104,14 @@ INLINE void add_stage(float (&sums)[TOKENS / 8][4], Stage &stage, int tile)
 INLINE void multiply(Shared &shared, int warp, int begin, int end)
 {
     float sums[TOKENS / 8][4] = {};
-    RingCursor<STAGES> cursor;
+    PipelineState<STAGES> cursor;
 #pragma unroll 1
     for (int column = begin; column < end; column += SPAN, cursor.advance()) {
         shared.filled[cursor.slot].wait(cursor.parity);
         add_stage(sums, shared.ring[cursor.slot], warp / 4);
         if (threadIdx.x % 32 == 0) shared.emptied[cursor.slot].arrive();
     }
-    wait_at(1, 32 * MULTIPLYING); /* the results take the ring's place */
+    named_barrier_sync(1, 32 * MULTIPLYING); /* the results take the ring's place */
 #pragma unroll
     for (int i = 0; TOKEN_FACTORS && i < TOKENS / 2; i++)
         sums[i / 4][i % 4] *= shared.factors[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
@@ -122,21 +123,21 @@ extern "C" __global__ void CLUSTER __launch_bounds__(32 * WARPS, RESIDENT)
 {
     extern __shared__ __align__(1024) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
-    if (a.product.ahead.base) admit_next(); /* as in stream.cu */
+    if (a.product.ahead.base) pdl_launch_dependents(); /* as in stream.cu */
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     int begin = first_column_of_split(blockIdx.z) / PACKED;
     int end = first_column_of_split(blockIdx.z + 1) / PACKED;
     if (threadIdx.x < STAGES) {
-        shared.filled[threadIdx.x].expect(1);
-        shared.emptied[threadIdx.x].expect(MULTIPLYING);
-        publish_stores();
+        shared.filled[threadIdx.x].init(1);
+        shared.emptied[threadIdx.x].init(MULTIPLYING);
+        fence_proxy_async();
     }
     __syncthreads();
     int first = blockIdx.x * TOKENS, count = min(TOKENS, a.product.n_tokens - first);
     int first_output = blockIdx.y * BLOCK_OUTPUTS;
     if (warp < MULTIPLYING) {
         if (threadIdx.x < BLOCK_OUTPUTS) prefetch_terms(a.product, first_output + threadIdx.x);
-        wait_for_inputs();
+        pdl_wait();
         if (TOKEN_FACTORS && threadIdx.x < TOKENS)
             shared.factors[threadIdx.x] =
                 token_factor(a.product, first + min(int(threadIdx.x), count - 1));
@@ -145,7 +146,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(32 * WARPS, RESIDENT)
         if (threadIdx.x % 32 == 0) copy(shared, a, begin, end);
         __syncwarp();
     }
-    read_ahead(a.product.ahead);
+    prefetch_l2_bulk(a.product.ahead);
     shared.results.write<32 * WARPS>(a.product, first_output, blockIdx.z, count,
                                      [=](int i) { return first + i; });
 }

@@ -50,7 +50,7 @@ static bool plan_stream(mr_gemm_config *route, const mr_gpu *gpu, const mr_gemm_
                               .warps = style.warps,
                               .splits = 1,
                               .width = style.row_bytes * 8 / mr_code_bits(matrix->code)};
-    while (!fit_stream(route, shape, n_sms, gpu->paired_shared_bytes, style.ring_bytes)) {
+    while (!fit_stream(route, shape, n_sms, gpu->half_sm_shared_bytes, style.ring_bytes)) {
         if (fit_stream(route, shape, n_sms, gpu->shared_bytes, style.ring_bytes)) break;
         if (++route->splits > MR_DIVIDE_UP(matrix->columns, route->width)) return false;
     }
@@ -78,7 +78,7 @@ static bool plan_beside_attention(mr_gemm_config *route, const mr_gemm_config_li
     enum { SPARED_BYTES = 10496 }; /* by heads of 128 */
     const mr_gpu *gpu = l->gpu;
     stream_style usual = default_style(&l->shape->matrix), lean = {8, 128, 52 << 10};
-    int32_t n = gpu->card.n_sms, room = gpu->paired_shared_bytes + SPARED_BYTES;
+    int32_t n = gpu->card.n_sms, room = gpu->half_sm_shared_bytes + SPARED_BYTES;
     return gpu->arch >= 90 && plan_stream(route, gpu, l->shape, l->tokens, n, usual) &&
            route->shared_bytes > room && plan_stream(route, gpu, l->shape, l->tokens, n, lean) &&
            route->splits == 1 && route->shared_bytes <= room;
@@ -102,7 +102,7 @@ void mr_add_gemv_configs(mr_gemm_config_list *l)
             mr_add_gemm_config(l, &route);
     for (mr_gemm_config *r = first + 1; r < l->routes + l->count && mr_code_bits(matrix->code) >= 8;
          r++)
-        if (r->shared_bytes <= l->gpu->paired_shared_bytes && r->splits == 1 &&
+        if (r->shared_bytes <= l->gpu->half_sm_shared_bytes && r->splits == 1 &&
             ring_columns(r) > ring_columns(first))
             route = *r, *r = *first, *first = route;
 }

@@ -134,7 +134,7 @@ struct Stream {
         Sums sums;
         Cursor now = {share, warp};
         for (int slot = 0; now.left > 0; slot = slot + 1 < STAGES ? slot + 1 : 0) {
-            wait_for_copies<STAGES - 1>();
+            cp_async_wait<STAGES - 1>();
             __syncwarp();
             sums.add(shared.rings[warp][slot], shared.operands, now.step,
                      share.first_step + now.step);
@@ -144,7 +144,7 @@ struct Stream {
             now.advance(share);
             if (now.step == 0 || now.left == 0) sums.set_aside(shared.sums[tile + warp]);
         }
-        read_ahead(ahead);
+        prefetch_l2_bulk(ahead);
         __syncthreads();
     }
 
@@ -181,7 +181,7 @@ struct Stream {
         if (next.left > 0)
             shared.rings[warp][slot].fetch<32>(matrix, share.outputs(next.tile),
                                                share.first_step + next.step, threadIdx.x % 32);
-        commit_copies();
+        cp_async_commit();
         next.advance(share);
     }
 
@@ -232,19 +232,19 @@ struct Stream {
                 int token = stretch % TOKENS, own = stretch / TOKENS * 16 + lane % 16;
                 int piece = share.first_step * (WIDTH / 8) + own;
                 if (own < X_PIECES)
-                    copy_async(&shared.operands.x[token][own], x + token * (X_PITCH / 8) + piece,
-                               token < a.n_tokens && piece < ROW_PIECES);
+                    cp_async(&shared.operands.x[token][own], x + token * (X_PITCH / 8) + piece,
+                             token < a.n_tokens && piece < ROW_PIECES);
             }
-            commit_copies();
+            cp_async_commit();
         }
         if (TOKEN_FACTORS && threadIdx.x < TOKENS)
             shared.factors[threadIdx.x] =
                 token_factor(a, first + min(int(threadIdx.x), a.n_tokens - 1));
-        if (CODE == PLAIN) return wait_for_copies<0>();
+        if (CODE == PLAIN) return cp_async_wait<0>();
 #pragma unroll 1
         for (int round = 0; round < ROUNDS; round++) {
-            wait_for_copies<ROUNDS - 1>();
-            commit_copies(); /* none, so that the same wait serves the next round */
+            cp_async_wait<ROUNDS - 1>();
+            cp_async_commit(); /* none, so that the same wait serves the next round */
             __syncwarp();
             rework((round * WARPS + warp) * 8 + lane / 4);
         }

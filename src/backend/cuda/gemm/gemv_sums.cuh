@@ -40,11 +40,11 @@ INLINE float sum_of_group(uint4 piece)
     float sums[4] = {};
     if (CELL_COLUMNS >= 32) {
         mma<ACTIVATION>(sums, piece, PAIR_POWER<ACTIVATION, 0>, PAIR_POWER<ACTIVATION, 0>);
-        return reduce_lanes<4, CELL_COLUMNS / 16>(sums[0] + sums[2], Sum{});
+        return warp_reduce<4, CELL_COLUMNS / 16>(sums[0] + sums[2], Sum{});
     }
     for (u32 both : {piece.x, piece.y, piece.z, piece.w})
         sums[0] += unpair<ACTIVATION>(both).x + unpair<ACTIVATION>(both).y;
-    return reduce_lanes<1, CELL_COLUMNS / 16>(sums[0], Sum{});
+    return warp_reduce<1, CELL_COLUMNS / 16>(sums[0], Sum{});
 }
 
 /* Four lanes hold a piece of each unit of 128 columns. This is the group that begins at `unit`. */
@@ -143,7 +143,7 @@ struct Sums {
         if (TOKENS == 1 && SLOTS > 1) sums[0] += sums[1], sums[2] += sums[3];
 #pragma unroll
         for (int i = 0; i < 4; i += TOKENS == 1 ? 2 : 1) {
-            float sum = reduce_lanes<(TOKENS + 1) / 2, SLOTS * TOKENS / 4>(sums[i], Sum{});
+            float sum = warp_reduce<(TOKENS + 1) / 2, SLOTS * TOKENS / 4>(sums[i], Sum{});
             if (2 * t + i % 2 < TOKENS) to[2 * t + i % 2][g + i / 2 * 8] = sum * SUM_GAIN;
         }
     }

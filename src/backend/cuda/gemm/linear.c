@@ -142,7 +142,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
 {
     const linear *self = (const linear *)prepared;
     const mr_prepared *next = operands->next_linear;
-    char *output = self->gate ? gpu->scratch[MR_SCRATCH_PARTS].memory : operands->output;
+    char *output = self->gate ? gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory : operands->output;
     mr_gemm_operands each = {
         .x = operands->input,
         .x_scales = operands->input_scales,
@@ -210,7 +210,7 @@ mr_status mr_gpu_prepare_linear(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
         MR_TRY(
             mr_epilogue_kernel(&self->gate, gpu, &self->gate_shape, 1, MR_F32, false, false, err));
         shape = (mr_gemm_shape){.output_type = MR_F32, .output_pitch = 2 * op->output.width};
-        mr_scratch_want(gpu, MR_SCRATCH_PARTS,
+        mr_scratch_want(gpu, MR_SCRATCH_INTERMEDIATE,
                         (size_t)most_tokens * shape.output_pitch * sizeof(float));
     }
     for (int32_t first = 0, row = 0, count; first < l->n_parts; first += count) {

@@ -31,7 +31,7 @@ template <int N_ROWS, int RUN> struct BlockSums {
     INLINE void write(const mr_gemm_arguments &a, int first_output, int split, int count,
                       F row_of) const
     {
-        SPLITS > 1 ? meet_in_cluster<true>() : __syncthreads();
+        SPLITS > 1 ? cluster_sync<true>() : __syncthreads();
         constexpr int ACROSS = N_ROWS / (EPILOGUE == GATED ? 2 : 1) / AT_ONCE;
 #pragma unroll 2
         for (u32 i = (threadIdx.x / 32 * SPLITS + split) * 32 + threadIdx.x % 32;
@@ -43,7 +43,7 @@ template <int N_ROWS, int RUN> struct BlockSums {
                           EPILOGUE == GATED ? add_splits(token, row + RUN) : Run{});
         }
         /* A block's memory goes when it ends. */
-        if (SPLITS > 1) meet_in_cluster<false>();
+        if (SPLITS > 1) cluster_sync<false>();
     }
 
   private:
@@ -59,7 +59,7 @@ template <int N_ROWS, int RUN> struct BlockSums {
         Run total = {};
 #pragma unroll
         for (int split = 0; split < SPLITS; split++) {
-            Run part = SPLITS > 1 ? *in_block(own, split) : *own;
+            Run part = SPLITS > 1 ? *map_shared_rank(own, split) : *own;
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) total.values[i] += part.values[i];
         }
@@ -78,7 +78,7 @@ template <int N_ROWS, int RUN> struct BlockSums {
         if (AT_ONCE == 1)
             write_output(a, output_row, first, y[0]);
         else if (EPILOGUE == ADD)
-            add4(static_cast<float *>(a.output) + at, y);
+            red_add_v4(static_cast<float *>(a.output) + at, y);
         else if (OUTPUT_TYPE == F32)
             static_cast<float4 *>(a.output)[at / 4] = {y[0], y[1], y[2], y[3]};
         else

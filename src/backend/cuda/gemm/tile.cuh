@@ -67,7 +67,7 @@ struct Tokens {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++)
             if (TOKENS % DOWN == 0 || first + pass * DOWN < TOKENS)
-                copy_async(to.at(first + pass * DOWN, 2 * column), rows[pass] + step * WIDTH,
-                           present && first + pass * DOWN < count);
+                cp_async(to.at(first + pass * DOWN, 2 * column), rows[pass] + step * WIDTH,
+                         present && first + pass * DOWN < count);
     }
 };

@@ -44,18 +44,18 @@ struct Tiles : Tile {
         const Tokens tokens(a, count, row_of);
         for (int i = 0; i < STAGES - 1; i++) {
             if (begin + i < end) tokens.fetch(Inputs{ring[i].x}, begin + i);
-            commit_copies();
+            cp_async_commit();
         }
         for (int step = begin, slot = 0; step < end;
              step++, slot = slot + 1 < STAGES ? slot + 1 : 0) {
-            wait_for_copies<STAGES - 2>();
+            cp_async_wait<STAGES - 2>();
             __syncthreads();
             Stage &spent = ring[slot ? slot - 1 : STAGES - 1];
             if (step + STAGES - 1 < end) {
                 spent.weights.fetch<THREADS>(a.matrix, outputs, step + STAGES - 1, threadIdx.x);
                 tokens.fetch(Inputs{spent.x}, step + STAGES - 1);
             }
-            commit_copies();
+            cp_async_commit();
             /* An expert's last tile is often far from full. */
             if (TOKENS > 32 && count <= TOKENS / 2)
                 add<TOKENS / 2>(ring[slot], step);

@@ -44,13 +44,13 @@ struct Tiles : Tile {
         const Tokens tokens(a, count, row_of);
         for (int i = 0; i < STAGES - 1; i++) {
             if (begin + i < end) tokens.fetch(Swizzled<TOKENS>{shared.ring.x[i]}, begin + i);
-            commit_copies();
+            cp_async_commit();
         }
         pin_sums();
 #pragma unroll 1
         for (int step = begin, slot = 0, x_slot = 0; step < end; step++) {
-            wait_for_copies<STAGES - 2>();
-            publish_stores();
+            cp_async_wait<STAGES - 2>();
+            fence_proxy_async();
             __syncthreads();
             if (step + STAGES - 1 < end) {
                 shared.ring.weights[slot ? slot - 1 : STAGES - 1].fetch<THREADS>(
@@ -58,11 +58,11 @@ struct Tiles : Tile {
                 int spent = x_slot < 2 ? x_slot + STAGES - 1 : x_slot - 2;
                 tokens.fetch(Swizzled<TOKENS>{shared.ring.x[spent]}, step + STAGES - 1);
             }
-            commit_copies();
+            cp_async_commit();
             add(shared.ring.weights[slot], Swizzled<TOKENS>{shared.ring.x[x_slot]}, step);
             slot = slot + 1 < STAGES ? slot + 1 : 0, x_slot = x_slot < STAGES ? x_slot + 1 : 0;
         }
-        wait_for_products<0>();
+        wgmma_wait<0>();
         pin_sums();
         scale_sums(a, count, row_of);
     }
@@ -80,7 +80,7 @@ struct Tiles : Tile {
     INLINE void pin_sums()
     {
 #pragma unroll
-        for (auto &tile : sums) pin(tile);
+        for (auto &tile : sums) wgmma_fence_operands(tile);
     }
 
     INLINE void add(const Weights &weights, Swizzled<TOKENS> x, int step)
@@ -94,15 +94,15 @@ struct Tiles : Tile {
 #pragma unroll
             for (int i = 0; i < TILES; i++) {
                 weights.decode_unit(w[i], cells[i], top + 16 * i, unit);
-                pin(w[i]);
+                wgmma_fence_operands(w[i]);
             }
-            begin_products();
+            wgmma_fence();
 #pragma unroll
             for (int i = 0; i < 2 * TILES; i++)
-                multiply_add<ACTIVATION, TOKENS, true>(sums[i % TILES], w[i % TILES][i / TILES],
-                                                       x.describe(0, 32 * unit + i / TILES * 16));
-            commit_products();
-            wait_for_products<1>();
+                wgmma_rs<ACTIVATION, TOKENS, true>(sums[i % TILES], w[i % TILES][i / TILES],
+                                                   x.descriptor(0, 32 * unit + i / TILES * 16));
+            wgmma_commit();
+            wgmma_wait<1>();
         }
     }
 };

@@ -65,7 +65,7 @@ template <int HEIGHT, int SPAN, Order ORDER = OWN_ORDER> struct alignas(16) Slab
             PITCH % ROW_BYTES == 0 || offset < PITCH ? outputs.count - Outputs::place(row) : 0;
 #pragma unroll
         for (int down = 0; down < HEIGHT; down += DOWN)
-            copy_async_once<(ROW_BYTES < 128)>(
+            cp_async_evict_first<(ROW_BYTES < 128)>(
                 bytes + place(row + down % 8, byte) + down / 8 * 8 * ROW_BYTES,
                 from + size_t(Outputs::row_offset(down)) * PITCH, Outputs::place(down) < room);
         if constexpr (GROUP != 0) fetch_cells<N>(matrix, outputs, step, thread);
@@ -84,12 +84,12 @@ template <int HEIGHT, int SPAN, Order ORDER = OWN_ORDER> struct alignas(16) Slab
             u32 i = pass * N + thread, row = i / GRAINS,
                 offset = (step * OWN_CELL_BYTES & ~3) + i % GRAINS * GRAIN;
             if (HEIGHT * GRAINS % N == 0 || row < HEIGHT)
-                copy_async<GRAIN>(
-                    bytes + HEIGHT * ROW_BYTES + i * GRAIN,
-                    matrix.cells + size_t(outputs.first + Outputs::row_offset(row)) * CELL_PITCH +
-                        offset,
-                    (PITCH % ROW_BYTES == 0 || offset < CELL_PITCH) &&
-                        Outputs::place(row) < outputs.count);
+                cp_async<GRAIN>(bytes + HEIGHT * ROW_BYTES + i * GRAIN,
+                                matrix.cells +
+                                    size_t(outputs.first + Outputs::row_offset(row)) * CELL_PITCH +
+                                    offset,
+                                (PITCH % ROW_BYTES == 0 || offset < CELL_PITCH) &&
+                                    Outputs::place(row) < outputs.count);
         }
     }
 
@@ -98,7 +98,7 @@ template <int HEIGHT, int SPAN, Order ORDER = OWN_ORDER> struct alignas(16) Slab
     {
         u32 lane = threadIdx.x % 32;
         if constexpr (BITS == 4) {
-            uint4 m = load_matrices(bytes + place(top + lane % 16, (unit + lane / 16) * 16));
+            uint4 m = ldmatrix_x4(bytes + place(top + lane % 16, (unit + lane / 16) * 16));
             pieces[0][0] = {{m.x}}, pieces[0][1] = {{m.y}}, pieces[1][0] = {{m.z}},
             pieces[1][1] = {{m.w}};
         } else {
@@ -133,7 +133,7 @@ template <int HEIGHT, int SPAN, Order ORDER = OWN_ORDER> struct alignas(16) Slab
             int column = 32 * unit + 16 * i;
             if constexpr (BITS == 16)
                 operands[i] =
-                    load_matrices(bytes + place(top + lane % 16, 2 * column + lane / 16 * 16));
+                    ldmatrix_x4(bytes + place(top + lane % 16, 2 * column + lane / 16 * 16));
             else
                 operands[i] = {at(0, column), at(1, column), at(0, column + 8), at(1, column + 8)};
         }

@@ -67,7 +67,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
 {
     const experts *self = (const experts *)prepared;
     int32_t n_tokens = batch->n_tokens, n_uses = n_tokens * self->n_choices;
-    void *hidden = gpu->scratch[MR_SCRATCH_PARTS].memory,
+    void *hidden = gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory,
          *results = gpu->scratch[MR_SCRATCH_SUMS].memory;
     mr_moe_arguments a = {
         .product = {.sums = results, .output = operands->output, .n_tokens = n_tokens},
@@ -230,7 +230,7 @@ static mr_status prepare_grouping(experts *self, mr_gpu *gpu, const mr_op *op, m
 {
     size_t uses = (size_t)self->most_tokens * self->n_choices;
     mr_scratch_want(gpu, MR_SCRATCH_ROUTING, lay_out_routing(&(mr_moe_arguments){0}, self, 0));
-    mr_scratch_want(gpu, MR_SCRATCH_PARTS, uses * op->moe.gates->rows * 2);
+    mr_scratch_want(gpu, MR_SCRATCH_INTERMEDIATE, uses * op->moe.gates->rows * 2);
     mr_scratch_want(gpu, MR_SCRATCH_SUMS, uses * op->output.width * 2);
     mr_scratch_want(gpu, MR_SCRATCH_COUNTERS, (1 + (size_t)self->n_experts) * sizeof(unsigned));
     for (size_t i = 0; i < MR_COUNT(TILE_USES); i++) {

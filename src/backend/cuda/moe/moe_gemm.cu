@@ -13,7 +13,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) moe_gemm(const mr_moe_arguments e)
 {
     __shared__ int uses[TOKENS];
-    wait_for_inputs();
+    pdl_wait();
     if (blockIdx.y >= *e.n_tiles) return;
     mr_expert_tile tile = e.tiles[blockIdx.y];
     mr_gemm_arguments a = of_expert(e.product, tile.expert);

@@ -31,10 +31,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) moe_gemv(const mr_mo
 {
     int token = blockIdx.y, choice = blockIdx.x / BLOCKS, run = blockIdx.x % BLOCKS,
         use = token * CHOICES + choice;
-    if (e.product.ahead.base) admit_next(); /* as in stream.cu; only down is told what follows */
+    if (e.product.ahead.base)
+        pdl_launch_dependents(); /* as in stream.cu; only down is told what follows */
     if (choice >= CHOICES) {
         /* A spare block holds its multiprocessor till the next kernel lands; see mr_launch(). */
-        wait_for_inputs();
+        pdl_wait();
         return __nanosleep(2000);
     }
     Stream block(run, 0);
@@ -44,12 +45,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) moe_gemv(const mr_mo
         __threadfence(); /* L1 may hold an older x still */
         block.take_x(e.product, norm_weight, token);
     }
-    if (!DOWN) wait_for_inputs();
+    if (!DOWN) pdl_wait();
     mr_choice choices = choose_experts(e.routing, token);
     float weight = __shfl_sync(ALL_LANES, choices.weight, choice);
     mr_gemm_arguments a = of_expert(e.product, __shfl_sync(ALL_LANES, choices.expert, choice));
     block.start(a);
-    if (DOWN) wait_for_inputs();
+    if (DOWN) pdl_wait();
 
     if (!OLD_X) block.take_x(a, norm_weight, DOWN ? use : token);
     block.multiply(a.matrix, e.product.ahead);
@@ -60,6 +61,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) moe_gemv(const mr_mo
         else
             write_output(a, use, output, finish(a, terms, sum, up));
     });
-    if (DOWN && arrives_last(e.counters + token * BLOCKS + run, CHOICES))
+    if (DOWN && is_last_block(e.counters + token * BLOCKS + run, CHOICES))
         add_choices(e, block.share, token);
 }

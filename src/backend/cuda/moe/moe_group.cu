@@ -29,7 +29,7 @@ INLINE void cut_tiles(const mr_moe_arguments &e)
 extern "C" __global__ void __launch_bounds__(THREADS) moe_group(const mr_moe_arguments e)
 {
     int token = blockIdx.x * WARPS + threadIdx.x / 32, lane = threadIdx.x % 32;
-    wait_for_inputs();
+    pdl_wait();
     if (token < e.product.n_tokens) {
         mr_choice choice = choose_experts(e.routing, token);
         if (lane < CHOICES) {
@@ -38,5 +38,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_group(const mr_moe_arg
             e.weights[use] = choice.weight;
         }
     }
-    if (arrives_last(e.counters, gridDim.x)) cut_tiles(e);
+    if (is_last_block(e.counters, gridDim.x)) cut_tiles(e);
 }

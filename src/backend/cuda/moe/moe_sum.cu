@@ -10,20 +10,20 @@ constexpr int RUN = COLUMNS % 8 ? 1 : 8;
 extern "C" __global__ void __launch_bounds__(128) moe_sum(const mr_moe_arguments e)
 {
     size_t token = blockIdx.x, column = (blockIdx.y * 128 + threadIdx.x) * RUN;
-    wait_for_inputs();
+    pdl_wait();
     if (column >= COLUMNS) return;
 
     float total[8] = {}, old[8] = {};
-    if (ADDS) load_run<F32, RUN>(old, e.product.output, token * COLUMNS + column);
+    if (ADDS) load_vector<F32, RUN>(old, e.product.output, token * COLUMNS + column);
 #pragma unroll
     for (int choice = 0; choice < CHOICES; choice++) {
         float result[8], weight = e.weights[token * CHOICES + choice];
-        load_run<ACTIVATION, RUN>(result, e.product.sums,
-                                  (token * CHOICES + choice) * COLUMNS + column);
+        load_vector<ACTIVATION, RUN>(result, e.product.sums,
+                                     (token * CHOICES + choice) * COLUMNS + column);
 #pragma unroll
         for (int i = 0; i < RUN; i++) total[i] = fmaf(weight, result[i], total[i]);
     }
 #pragma unroll
     for (int i = 0; i < RUN; i++) total[i] += old[i];
-    store_run<F32, RUN>(e.product.output, token * COLUMNS + column, total);
+    store_vector<F32, RUN>(e.product.output, token * COLUMNS + column, total);
 }

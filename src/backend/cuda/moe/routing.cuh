@@ -43,7 +43,7 @@ INLINE mr_choice choose_experts(const mr_routing_arguments &r, int token)
     choice.weight = __expf(choice.weight - largest);
 #pragma unroll
     for (float logit : own) total += __expf(logit - largest);
-    choice.weight /= reduce_lanes(RENORMALIZE ? choice.weight : total, Sum{});
+    choice.weight /= warp_reduce(RENORMALIZE ? choice.weight : total, Sum{});
     if (r.factors && lane < TOP_K) choice.weight *= r.factors[choice.expert];
     if (lane == TOP_K) choice.weight = 1 / (1 + __expf(-shared_logit));
     return choice;

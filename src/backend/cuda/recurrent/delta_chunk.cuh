@@ -62,7 +62,7 @@ template <bool TRANSPOSED = false, int ROWS, int PITCH>
 INLINE uint4 load_tile(const u16 (&matrix)[ROWS][PITCH], int i, int j)
 {
     int lane = threadIdx.x % 32;
-    uint4 m = load_matrices<TRANSPOSED>(&matrix[16 * i + lane % 16][16 * j + lane / 16 * 8]);
+    uint4 m = ldmatrix_x4<TRANSPOSED>(&matrix[16 * i + lane % 16][16 * j + lane / 16 * 8]);
     return TRANSPOSED ? uint4{m.x, m.z, m.y, m.w} : m;
 }
 
@@ -78,7 +78,7 @@ struct Lower {
     INLINE uint4 load_tile(int i, int j) const
     {
         int lane = threadIdx.x % 32;
-        return load_matrices(tiles[i * (i + 1) / 2 + j][lane / 16][lane % 16]);
+        return ldmatrix_x4(tiles[i * (i + 1) / 2 + j][lane / 16][lane % 16]);
     }
 };
 

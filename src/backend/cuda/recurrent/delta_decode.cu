@@ -38,7 +38,7 @@ struct Channel {
         float sum = 0;
 #pragma unroll
         for (int tap = 0; tap < TAPS; tap++) sum += weights[tap] * x[tap];
-        return gate<SILU>(sum);
+        return activate<SILU>(sum);
     }
 
     INLINE void store_history(const Run &run) const
@@ -63,7 +63,7 @@ struct Products {
 
     INLINE void add_lanes()
     {
-        auto total = [](float &x) { x = reduce_lanes<4>(x, Sum()); };
+        auto total = [](float &x) { x = warp_reduce<4>(x, Sum()); };
 #pragma unroll
         for (int c = 0; c < 4; c++) total(with_q[c]), total(with_k[c]);
         total(qq), total(kk), total(qk);
@@ -94,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_decode(const mr_d
     HeadConstants constants(a, head);
     int column = first_column + g % 4; /* whose output is this thread's, if g < 4 */
     float weight = a.norm[column];
-    wait_for_inputs();
+    pdl_wait();
 
 #pragma unroll
     for (Channel &channel : channels)
@@ -127,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_decode(const mr_d
             updated(0), updated(1), updated(2), updated(3)};
     }
 
-    y *= rsqrtf(reduce_block<WARPS>(y * y, Sum(), scratch) / VALUE_SIZE + a.epsilon);
+    y *= rsqrtf(block_reduce<WARPS>(y * y, Sum(), scratch) / VALUE_SIZE + a.epsilon);
     size_t at = size_t(run.first_token) * OUTPUT_PITCH + head * VALUE_SIZE + column;
-    if (g < 4) store<ACTIVATION>(a.output, at, y * weight * gate<SILU>(z));
+    if (g < 4) store<ACTIVATION>(a.output, at, y * weight * activate<SILU>(z));
 }

@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) delta_norm(const mr_del
     bool active = column < OUTPUT_PITCH; /* the others stay for the shuffles */
     float weights[8], y[8] = {}, z[8] = {}, squares = 0;
     load8<F32>(weights, a.norm, column % VALUE_SIZE);
-    wait_for_inputs();
+    pdl_wait();
 
     if (active) {
         load8<ACTIVATION>(y, a.output, token * OUTPUT_PITCH + column);
@@ -21,10 +21,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) delta_norm(const mr_del
     }
 #pragma unroll
     for (float value : y) squares += value * value;
-    squares = reduce_lanes<1, VALUE_SIZE / 16>(squares, Sum());
+    squares = warp_reduce<1, VALUE_SIZE / 16>(squares, Sum());
     /* The scan left out q's factor of 1 / sqrt(KEY_SIZE), which matters only against epsilon. */
     float scale = rsqrtf(squares / VALUE_SIZE + a.epsilon * KEY_SIZE);
 #pragma unroll
-    for (int i = 0; i < 8; i++) y[i] *= scale * weights[i] * gate<SILU>(z[i]);
+    for (int i = 0; i < 8; i++) y[i] *= scale * weights[i] * activate<SILU>(z[i]);
     if (active) store8<ACTIVATION>(a.output, token * OUTPUT_PITCH + column, y);
 }

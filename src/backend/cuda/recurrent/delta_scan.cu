@@ -22,7 +22,7 @@ template <class T> INLINE void copy_whole(T &to, const void *from)
     for (int pass = 0; pass < divide_up(sizeof(T), 16 * THREADS); pass++) {
         u32 at = 16 * (pass * THREADS + threadIdx.x);
         if (at < sizeof(T))
-            copy_async(reinterpret_cast<u8 *>(&to) + at, static_cast<const u8 *>(from) + at);
+            cp_async(reinterpret_cast<u8 *>(&to) + at, static_cast<const u8 *>(from) + at);
     }
 }
 
@@ -129,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const mr_delta_
             copy_whole(stages[c % STAGES].factors, &chunk.factors);
             copy_whole(stages[c % STAGES].v, &chunk.v[blockIdx.x * WARPS]);
         }
-        commit_copies();
+        cp_async_commit();
     };
     auto element = [&](int e) {
         return matrix_element(head, e / 8 * 16 + Sums::column(e % 8), column + Sums::row(e % 8));
@@ -139,14 +139,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const mr_delta_
 #pragma unroll
     for (int e = 0; e < 8 * KEY_TILES; e++)
         scan.state[e / 8][e % 8] = run.from ? run.from[element(e)] : 0;
-    wait_for_inputs();
+    pdl_wait();
 #pragma unroll 1
     for (int c = 0; c < STAGES - 1; c++) fetch(c);
     store_history(a, run);
 
 #pragma unroll 1
     for (int c = 0; c * CHUNK < run.count; c++) {
-        wait_for_copies<STAGES - 2>();
+        cp_async_wait<STAGES - 2>();
         __syncthreads(); /* this chunk has arrived, and all warps have finished with the last */
         fetch(c + STAGES - 1);
         const Stage &stage = stages[c % STAGES];

@@ -43,11 +43,11 @@ INLINE void convolve(const mr_delta_arguments &a, const Run &run, int head_colum
 #pragma unroll
             for (int tap = 0, w = c * TAPS; tap < TAPS; tap++, w++)
                 y[c] += weights[w / 8][w % 8] * x[i + tap][c];
-            y[c] = in_run + i < run.count ? gate<SILU>(y[c]) : 0;
+            y[c] = in_run + i < run.count ? activate<SILU>(y[c]) : 0;
             squares += y[c] * y[c];
         }
         if (UNIT_LENGTH) {
-            float scale = rsqrtf(reduce_lanes<1, LANES / 2>(squares, Sum()) + LENGTH_EPSILON);
+            float scale = rsqrtf(warp_reduce<1, LANES / 2>(squares, Sum()) + LENGTH_EPSILON);
 #pragma unroll
             for (float &value : y) value *= scale;
         }
@@ -142,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) delta_solve(const mr_de
     Run run(a, a.first + blockIdx.z);
     if (blockIdx.y * CHUNK >= run.count) return;
     Chunk &chunk = first_chunk(a, run, head)[blockIdx.y * VALUE_HEADS];
-    wait_for_inputs();
+    pdl_wait();
 
     if (warp == 0) sum_decays(shared, chunk.factors, a, run, head);
 #pragma unroll 1

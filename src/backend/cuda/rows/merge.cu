@@ -66,7 +66,7 @@ template <bool PRESENT> struct Norm {
         if (!PRESENT) return;
         float squares = 0;
         row.each([&](float value, int, int) { squares = fmaf(value, value, squares); });
-        squares = reduce_block<WARPS>(squares, Sum{}, scratch);
+        squares = block_reduce<WARPS>(squares, Sum{}, scratch);
         float factor = rsqrtf(fmaf(squares, 1.0f / COLUMNS, epsilon));
         row.each([&](float &value, int p, int i) { value = value * factor * weight.x[p][i]; });
     }
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) merge(const mr_merge_ar
     const Norm<INPUT_NORM> input_norm(a.norms[0]);
     const Norm<SECOND_NORM> second_norm(a.norms[1]);
     const Norm<SUM_NORM> sum_norm(a.norms[2]);
-    wait_for_inputs();
+    pdl_wait();
 
     Share sum, second, before;
     sum.read<INPUT_TYPE, INPUT_PITCH>(a.input, blockIdx.x);

@@ -39,7 +39,7 @@ INLINE void load_piece(float (&x)[8], const void *array, size_t row, int column,
     }
 }
 
-/* Constant, so it can be fetched before wait_for_inputs(). */
+/* Constant, so it can be fetched before pdl_wait(). */
 struct NormWeight {
     float w[OWN_PIECES][8];
 
@@ -126,7 +126,7 @@ struct Row {
                 load_piece<INPUT_TYPE, false>(up[p], in.up, row, piece_column(p), nullptr);
         }
         if (INPUT_GATE)
-            each([&](float &value, int p, int i) { value = gated<INPUT_GATE>(value, up[p][i]); });
+            each([&](float &value, int p, int i) { value = glu<INPUT_GATE>(value, up[p][i]); });
     }
 
     INLINE void read_codes(const mr_prologue_arguments &in, int token)
@@ -155,7 +155,7 @@ struct Row {
     {
         float squares = 0;
         each([&](float value, int, int) { squares = fmaf(value, value, squares); });
-        squares = reduce_block<WARPS>(squares, Sum{}, scratch.squares);
+        squares = block_reduce<WARPS>(squares, Sum{}, scratch.squares);
         float factor = rsqrtf(fmaf(squares, 1.0f / COLUMNS, epsilon));
         each([&](float &value, int p, int i) { value = value * factor * weight.w[p][i]; });
     }
@@ -167,7 +167,7 @@ struct Row {
         if (SCHEME == E4M3_TOKEN || SCHEME == INT8_TOKEN) {
 #pragma unroll
             for (float own : largest) of_row = fmaxf(of_row, own);
-            of_row = reduce_block<WARPS>(of_row, Max{}, scratch.largest);
+            of_row = block_reduce<WARPS>(of_row, Max{}, scratch.largest);
             if (in.bound > 0) of_row = fminf(of_row, in.bound);
         }
 #pragma unroll
@@ -175,9 +175,9 @@ struct Row {
             float s = in.scale;
             if (SCHEME == INT8_TOKEN) s = of_row / 127;
             if (SCHEME == E4M3_TOKEN) s = fmaxf(of_row / 448, 1.0f / (448 * 512));
-            if (SCHEME == E4M3_GROUP) s = fmaxf(reduce_lanes<1, 8>(largest[p], Max{}), 1e-4f) / 448;
+            if (SCHEME == E4M3_GROUP) s = fmaxf(warp_reduce<1, 8>(largest[p], Max{}), 1e-4f) / 448;
             if (SCHEME == NVFP4) {
-                block_scale[p] = to_e4m3x2(reduce_lanes<1, 1>(largest[p], Max{}) / 6 / s, 0);
+                block_scale[p] = to_e4m3x2(warp_reduce<1, 1>(largest[p], Max{}) / 6 / s, 0);
                 s *= widen<E4M3>(block_scale[p]);
             }
             if (POWER_OF_TWO) s = __uint_as_float((__float_as_uint(s) + 0x7FFFFF) & 0x7F800000);

@@ -74,9 +74,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) rows(const mr_rows_argu
 {
     __shared__ RowScratch scratch;
     int token = blockIdx.x;
-    if (a.admits_early) admit_next();
+    if (a.admits_early) pdl_launch_dependents();
     NormWeight weight(a.input);
-    wait_for_inputs();
+    pdl_wait();
     if (CODES && SCHEME == NVFP4) pad_nvfp4_scales(a, token);
     if (token >= a.n_tokens) return;
 

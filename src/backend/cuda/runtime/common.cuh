@@ -143,13 +143,13 @@ template <Type T> INLINE void store8(void *array, size_t index, const float (&x)
 }
 
 /* N is 8, or 1 where there is no alignment to count on. */
-template <Type T, int N> INLINE void load_run(float (&x)[8], const void *array, size_t index)
+template <Type T, int N> INLINE void load_vector(float (&x)[8], const void *array, size_t index)
 {
     if (N == 8) return load8<T>(x, array, index);
     x[0] = load<T>(array, index);
 }
 
-template <Type T, int N> INLINE void store_run(void *array, size_t index, const float (&x)[8])
+template <Type T, int N> INLINE void store_vector(void *array, size_t index, const float (&x)[8])
 {
     if (N == 8) return store8<T>(array, index, x);
     store<T>(array, index, x[0]);
@@ -219,10 +219,10 @@ INLINE float fast_exp2(float x)
     return x;
 }
 
-enum Gate { NO_GATE, SILU, GELU_TANH, CLAMPED };
+enum Glu { NO_GATE, SILU, GELU_TANH, CLAMPED };
 
 /* Each is x * sigmoid(something) * up, since 1 + tanh(u) = 2 sigmoid(2 u). */
-template <Gate G> INLINE float gated(float x, float up)
+template <Glu G> INLINE float glu(float x, float up)
 {
     if (G == CLAMPED) x = x > 7 ? 7 : x, up = (up > 7 ? 7 : up < -7 ? -7 : up) + 1; /* NaN stays */
     float inner = G == SILU      ? x
@@ -231,9 +231,9 @@ template <Gate G> INLINE float gated(float x, float up)
     return __fdividef(x, 1 + fast_exp2(-LOG2_E * inner)) * up;
 }
 
-template <Gate G> INLINE float gate(float x)
+template <Glu G> INLINE float activate(float x)
 {
-    return gated<G>(x, 1);
+    return glu<G>(x, 1);
 }
 
 /* Integers in the order of the floats. */
@@ -260,7 +260,7 @@ INLINE u64 mix(u64 bits)
 /* ---- Between kernels ------------------------------------------------------------------------- */
 
 /* Lets the next kernel start, as soon as there is room for it. */
-INLINE void admit_next()
+INLINE void pdl_launch_dependents()
 {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
@@ -270,16 +270,16 @@ INLINE void admit_next()
 /* With programmatic dependent launch a kernel starts while the one before it runs. Until this call
  * it may read only what no kernel of the step writes, and may write nothing global. Unless it has
  * been admitted already, the next kernel starts only now, and so finds the last one complete. */
-INLINE void wait_for_inputs()
+INLINE void pdl_wait()
 {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-    admit_next();
+    pdl_launch_dependents();
 }
 
 /* Keeps DRAM busy while one kernel writes its results and the next one takes them in. */
-INLINE void read_ahead(const mr_prefetch_arguments &ahead)
+INLINE void prefetch_l2_bulk(const mr_prefetch_arguments &ahead)
 {
 #if __CUDA_ARCH__ >= 900
     u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
@@ -294,7 +294,7 @@ INLINE void read_ahead(const mr_prefetch_arguments &ahead)
 
 /* True in the one block, of `n_blocks` that share `ticket`, that gets here last. It then sees what
  * the others wrote, if it reads past L1. The ticket is left at zero for the next launch. */
-INLINE bool arrives_last(u32 *counter, u32 n_blocks)
+INLINE bool is_last_block(u32 *counter, u32 n_blocks)
 {
     __syncthreads();
     u32 before = 0;
@@ -323,7 +323,7 @@ struct Max {
 };
 
 /* Over the lanes that differ in the bits from FIRST up to LAST; all of them get the result. */
-template <int FIRST = 1, int LAST = 16, class T, class Op> INLINE T reduce_lanes(T value, Op op)
+template <int FIRST = 1, int LAST = 16, class T, class Op> INLINE T warp_reduce(T value, Op op)
 {
 #pragma unroll
     for (int bit = FIRST; bit <= LAST; bit *= 2)
@@ -332,9 +332,9 @@ template <int FIRST = 1, int LAST = 16, class T, class Op> INLINE T reduce_lanes
 }
 
 /* In a fixed order. `scratch` may be used again after the next barrier. */
-template <int N_WARPS, class T, class Op> INLINE T reduce_block(T value, Op op, T *scratch)
+template <int N_WARPS, class T, class Op> INLINE T block_reduce(T value, Op op, T *scratch)
 {
-    value = reduce_lanes(value, op);
+    value = warp_reduce(value, op);
     if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = value;
     __syncthreads();
     value = scratch[0];
@@ -349,7 +349,7 @@ INLINE u32 shared_address(const void *pointer)
 }
 
 /* Starts a copy to shared memory. If not `wanted`, it reads nothing and writes zeros. */
-template <int BYTES = 16> INLINE void copy_async(void *to, const void *from, bool wanted = true)
+template <int BYTES = 16> INLINE void cp_async(void *to, const void *from, bool wanted = true)
 {
     if constexpr (BYTES == 16)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
@@ -363,7 +363,8 @@ template <int BYTES = 16> INLINE void copy_async(void *to, const void *from, boo
 
 /* The same for data that is read once, which should not push activations and code out of L2. A
  * caller that takes only a NARROW piece of each row, and the next soon, has L2 fetch ahead. */
-template <bool NARROW = false> INLINE void copy_async_once(void *to, const void *from, bool wanted)
+template <bool NARROW = false>
+INLINE void cp_async_evict_first(void *to, const void *from, bool wanted)
 {
     /* With a cache hint, ptxas 13.0 makes an illegal instruction of a shared address that ends in
      * adding a warp-uniform offset. So the address ends in a zero that it cannot see through. */
@@ -382,18 +383,18 @@ template <bool NARROW = false> INLINE void copy_async_once(void *to, const void 
             : "memory");
 }
 
-INLINE void commit_copies()
+INLINE void cp_async_commit()
 {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 /* Until at most PENDING of this thread's committed groups are still under way. */
-template <int PENDING> INLINE void wait_for_copies()
+template <int PENDING> INLINE void cp_async_wait()
 {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-INLINE void prefetch(const void *address)
+INLINE void prefetch_l2(const void *address)
 {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -420,7 +421,7 @@ template <Type T> INLINE void mma(float (&c)[4], uint4 a, u32 b0, u32 b1)
 
 /* Four 8 x 8 matrices of 16-bit elements, where lane i points at row i % 8 of matrix i / 8. A lane
  * gets the pair at (g, 2t) of each, or of its transpose. */
-template <bool TRANSPOSED = false> INLINE uint4 load_matrices(const void *row)
+template <bool TRANSPOSED = false> INLINE uint4 ldmatrix_x4(const void *row)
 {
     uint4 m;
 #define LOAD(how)                                                                                  \
@@ -436,7 +437,7 @@ template <bool TRANSPOSED = false> INLINE uint4 load_matrices(const void *row)
     return m;
 }
 
-template <bool TRANSPOSED> INLINE uint2 load_two_matrices(const void *row)
+template <bool TRANSPOSED> INLINE uint2 ldmatrix_x2(const void *row)
 {
     uint2 m;
 #define LOAD(how)                                                                                  \
@@ -452,7 +453,7 @@ template <bool TRANSPOSED> INLINE uint2 load_two_matrices(const void *row)
     return m;
 }
 
-INLINE u32 transpose_matrix(u32 pairs)
+INLINE u32 movmatrix_trans(u32 pairs)
 {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pairs));
     return pairs;

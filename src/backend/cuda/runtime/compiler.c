@@ -83,9 +83,9 @@ mr_status mr_compiler_open(mr_gpu *gpu, mr_error *err)
     if (wanted < card->arch) gpu->shared_bytes = MR_MIN(card->shared_bytes, PORTABLE_SHARED_BYTES);
     /* Each block costs 1 KB more than it asks for, and a partner may take just over half. */
     int half = (gpu->shared_bytes + 1024) / 2 - 2048;
-    gpu->paired_shared_bytes = gpu->arch >= 90 && half >= PORTABLE_SHARED_BYTES
-                                   ? half
-                                   : MR_MIN(gpu->shared_bytes, PORTABLE_SHARED_BYTES);
+    gpu->half_sm_shared_bytes = gpu->arch >= 90 && half >= PORTABLE_SHARED_BYTES
+                                    ? half
+                                    : MR_MIN(gpu->shared_bytes, PORTABLE_SHARED_BYTES);
     gpu->device.has_fp8 = gpu->arch >= MR_FIRST_FP8_ARCH;
     gpu->sources_hash = mr_kernel_sources_hash();
     return MR_OK;
@@ -169,16 +169,16 @@ static mr_status compile(mr_buffer *image, mr_buffer *report, const mr_kernel *k
     return image->failed || report->failed ? mr_fail_memory(err) : MR_OK;
 }
 
-int mr_lone_shared_bytes(const mr_gpu *gpu)
+int mr_exclusive_shared_bytes(const mr_gpu *gpu)
 {
-    return gpu->arch >= 90 && gpu->paired_shared_bytes < gpu->shared_bytes / 2
-               ? gpu->paired_shared_bytes + 2048
+    return gpu->arch >= 90 && gpu->half_sm_shared_bytes < gpu->shared_bytes / 2
+               ? gpu->half_sm_shared_bytes + 2048
                : 0;
 }
 
 /* A cluster lies within one of the card's groups of multiprocessors, and larger ones leave
  * some over: an H200 has room for 30 clusters of four, not 33. */
-int mr_lone_clusters(const mr_gpu *gpu, int size)
+int mr_max_active_clusters(const mr_gpu *gpu, int size)
 {
     return MR_MAX(1, gpu->card.n_sms * (size > 2 ? 7 : 8) / 8 / size);
 }
@@ -191,7 +191,7 @@ static mr_status load(mr_kernel *kernel, const mr_buffer *image, mr_error *err)
     MR_TRY(MR_CU(gpu, err, cuModuleGetFunction, &kernel->function, kernel->module, kernel->name));
     MR_TRY(MR_CU(gpu, err, cuFuncSetAttribute, kernel->function,
                  CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                 MR_MAX(kernel->shared_bytes, mr_lone_shared_bytes(gpu))));
+                 MR_MAX(kernel->shared_bytes, mr_exclusive_shared_bytes(gpu))));
     /* Kernels can share a multiprocessor only if they divide L1 and shared memory alike. */
     MR_TRY(MR_CU(gpu, err, cuFuncSetAttribute, kernel->function,
                  CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100));
@@ -282,7 +282,7 @@ mr_status mr_kernel_request(mr_kernel **out, mr_gpu *gpu, const char *name, mr_b
     return mr_jobs_add(&gpu->compiles, build, &kernel, sizeof kernel, err);
 }
 
-void mr_kernel_spread(mr_kernel *kernel)
+void mr_kernel_set_one_block_per_sm(mr_kernel *kernel)
 {
     kernel->spread = true;
 }
@@ -379,7 +379,7 @@ mr_status mr_launch(mr_gpu *gpu, const mr_kernel *kernel, mr_grid grid, const vo
      * the imbalance would pass from kernel to kernel; that cost 15% of a decode step on an H200.
      * Blocks that ask for over half of the shared memory cannot pair up. */
     if (kernel->spread && !gpu->evenly_filled)
-        config.sharedMemBytes = MR_MAX(kernel->shared_bytes, mr_lone_shared_bytes(gpu));
+        config.sharedMemBytes = MR_MAX(kernel->shared_bytes, mr_exclusive_shared_bytes(gpu));
     gpu->evenly_filled = kernel->spread && (int)(grid.x * grid.y) == gpu->card.n_sms;
 
     void *parameters[] = {(void *)arguments};

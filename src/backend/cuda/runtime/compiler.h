@@ -17,11 +17,11 @@ void mr_compiler_close(mr_gpu *gpu);
 mr_status mr_kernel_request(mr_kernel **out, mr_gpu *gpu, const char *name, mr_buffer *defines,
                             int warps, int shared_bytes, mr_error *err);
 /* Just over half of a multiprocessor's shared memory, where kernels can overlap; or else 0. */
-int mr_lone_shared_bytes(const mr_gpu *gpu);
+int mr_exclusive_shared_bytes(const mr_gpu *gpu);
 /* How many clusters of `size` such blocks can be counted on to run at once. */
-int mr_lone_clusters(const mr_gpu *gpu, int size);
+int mr_max_active_clusters(const mr_gpu *gpu, int size);
 /* Says that the kernel wants one block on each multiprocessor, and never two. */
-void mr_kernel_spread(mr_kernel *kernel);
+void mr_kernel_set_one_block_per_sm(mr_kernel *kernel);
 bool mr_kernel_ready(const mr_kernel *kernel);
 
 /* Says that the kernel has a fallback, so that its failure to compile, load or launch is no error.

@@ -11,13 +11,13 @@
 
 /* Operators run one after another, so they share their temporary memory. */
 typedef enum mr_scratch {
-    MR_SCRATCH_INPUT,       /* x after the input step, or turned queries */
-    MR_SCRATCH_FACTORS,     /* the scales of a quantised x */
-    MR_SCRATCH_DEQUANTIZED, /* quantised weights in 16 bits */
-    MR_SCRATCH_SUMS,        /* what a later kernel or block finishes */
-    MR_SCRATCH_ROUTING,     /* which experts each token uses */
-    MR_SCRATCH_PARTS,       /* between a gate and its linear, or the experts' products */
-    MR_SCRATCH_COUNTERS,    /* zero between kernels */
+    MR_SCRATCH_INPUT,        /* x after the input step, or turned queries */
+    MR_SCRATCH_INPUT_SCALES, /* the scales of a quantised x */
+    MR_SCRATCH_DEQUANTIZED,  /* quantised weights in 16 bits */
+    MR_SCRATCH_SUMS,         /* what a later kernel or block finishes */
+    MR_SCRATCH_ROUTING,      /* which experts each token uses */
+    MR_SCRATCH_INTERMEDIATE, /* between a gate and its linear, or the experts' products */
+    MR_SCRATCH_COUNTERS,     /* zero between kernels */
     MR_SCRATCH_BLAS,
     MR_SCRATCH_COUNT,
 } mr_scratch;
@@ -44,11 +44,11 @@ typedef struct mr_gpu {
 
     /* What the kernels are built for, which --cuda-arch may set below the card's. */
     int arch;
-    int shared_bytes;        /* the most for a block */
-    int paired_shared_bytes; /* the most that leaves room for a block of the next kernel */
-    bool pdl_next;           /* the next kernel may start before the last has ended */
-    bool capturing;          /* launches go into a CUDA graph */
-    bool evenly_filled;      /* the last kernel has one paired block on every multiprocessor */
+    int shared_bytes;         /* the most for a block */
+    int half_sm_shared_bytes; /* the most that leaves room for a block of the next kernel */
+    bool pdl_next;            /* the next kernel may start before the last has ended */
+    bool capturing;           /* launches go into a CUDA graph */
+    bool evenly_filled;       /* the last kernel has one paired block on every multiprocessor */
 
     mr_nvrtc nvrtc;
     uint64_t sources_hash;
@@ -143,7 +143,7 @@ static inline void mr_gpu_note_fallback(mr_gpu *gpu, const mr_error *why)
 }
 
 /* Waits for uploads and compiles, and allocates the scratch that was asked for. */
-mr_status mr_gpu_settle(mr_gpu *gpu, mr_error *err);
+mr_status mr_gpu_finish_pending(mr_gpu *gpu, mr_error *err);
 
 /* The folder for compiled kernels and tuning, for mr_free(); NULL if there is none. */
 char *mr_gpu_cache_dir(const mr_device_config *config);

@@ -7,10 +7,10 @@
 /* ---- Barriers -------------------------------------------------------------------------------- */
 
 /* Goes through phases, each of which ends with its last arrival. */
-struct Barrier {
+struct MBarrier {
     u64 state;
 
-    INLINE void expect(int arrivals)
+    INLINE void init(int arrivals)
     {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
                      "r"(arrivals)
@@ -21,8 +21,8 @@ struct Barrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
                      : "memory");
     }
-    /* The phase then also waits for so many bytes of copy_box(). */
-    INLINE void arrive_expecting(u32 bytes)
+    /* The phase then also waits for so many bytes of tma_load_2d(). */
+    INLINE void arrive_expect_tx(u32 bytes)
     {
         asm volatile(
             "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
@@ -30,7 +30,7 @@ struct Barrier {
             : "memory");
     }
     /* Counts as this thread's arrival once its copies so far have landed. */
-    INLINE void arrive_after_copies()
+    INLINE void cp_async_arrive()
     {
         asm volatile(
             "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
@@ -48,7 +48,7 @@ struct Barrier {
 };
 
 /* A place in a ring with a barrier for each slot, and how often that has been passed. */
-template <int N_SLOTS> struct RingCursor {
+template <int N_SLOTS> struct PipelineState {
     u32 slot = 0, parity = 0;
 
     INLINE void advance()
@@ -58,23 +58,23 @@ template <int N_SLOTS> struct RingCursor {
 };
 
 /* The block's numbered barriers, of which __syncthreads() is 0. `threads` counts both kinds. */
-INLINE void wait_at(int number, int threads)
+INLINE void named_barrier_sync(int number, int threads)
 {
     asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-INLINE void arrive_at(int number, int threads)
+INLINE void named_barrier_arrive(int number, int threads)
 {
     asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
 /* A warpgroup gives up registers, or waits for those that another has given up. */
-template <int EACH> INLINE void shrink_to_registers()
+template <int EACH> INLINE void setmaxnreg_dec()
 {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(EACH));
 }
 
-template <int EACH> INLINE void grow_to_registers()
+template <int EACH> INLINE void setmaxnreg_inc()
 {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(EACH));
 }
@@ -82,7 +82,7 @@ template <int EACH> INLINE void grow_to_registers()
 /* ---- Clusters -------------------------------------------------------------------------------- */
 
 /* Waits for every thread of the cluster. Only with PUBLISH do they then see each other's stores. */
-template <bool PUBLISH> INLINE void meet_in_cluster()
+template <bool PUBLISH> INLINE void cluster_sync()
 {
     if (PUBLISH)
         asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
@@ -91,14 +91,14 @@ template <bool PUBLISH> INLINE void meet_in_cluster()
 }
 
 /* The same place in the shared memory of the cluster's block `rank`. */
-template <class T> INLINE T *in_block(T *own, u32 rank)
+template <class T> INLINE T *map_shared_rank(T *own, u32 rank)
 {
     asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
     return own;
 }
 
 /* Adds to global memory without waiting for the old values. */
-INLINE void add4(float *to, const float (&x)[4])
+INLINE void red_add_v4(float *to, const float (&x)[4])
 {
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]),
                  "f"(x[2]), "f"(x[3])
@@ -121,7 +121,7 @@ template <int HEIGHT, u32 PANEL = HEIGHT * 128, u32 OCTET = 1024> struct Swizzle
 
     /* The matrix that starts at a row which is a multiple of 8. In units of 16 bytes: its address,
      * the step to the next panel, the step to the next 8 rows; and then the kind of swizzle. */
-    INLINE u64 describe(u32 row, u32 column) const
+    INLINE u64 descriptor(u32 row, u32 column) const
     {
         u32 start = shared_address(base) / 16 % (1 << 14) + (PANEL / 16 << 16);
         u32 offset = column / 64 * PANEL + row / 8 * OCTET + column % 64 * 2;
@@ -130,7 +130,7 @@ template <int HEIGHT, u32 PANEL = HEIGHT * 128, u32 OCTET = 1024> struct Swizzle
 };
 
 /* Has the copy engine bring a map's box. What lies outside the tensor reads as zero. */
-INLINE void copy_box(void *to, const mr_tensor_map &map, int2 at, Barrier &landed)
+INLINE void tma_load_2d(void *to, const mr_tensor_map &map, int2 at, MBarrier &landed)
 {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
@@ -139,7 +139,7 @@ INLINE void copy_box(void *to, const mr_tensor_map &map, int2 at, Barrier &lande
 }
 
 /* The same in four dimensions, for data that should be the first to leave L2. */
-INLINE void copy_box_once(void *to, const mr_tensor_map &map, int4 at, Barrier &landed)
+INLINE void tma_load_4d_evict_first(void *to, const mr_tensor_map &map, int4 at, MBarrier &landed)
 {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -151,13 +151,13 @@ INLINE void copy_box_once(void *to, const mr_tensor_map &map, int4 at, Barrier &
         : "memory");
 }
 
-INLINE void prefetch_map(const mr_tensor_map &map)
+INLINE void prefetch_tensor_map(const mr_tensor_map &map)
 {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 /* Lets products read what this thread has stored in shared memory. A barrier must follow. */
-INLINE void publish_stores()
+INLINE void fence_proxy_async()
 {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -165,34 +165,34 @@ INLINE void publish_stores()
 /* ---- Products -------------------------------------------------------------------------------- *
  * c[64 x N] takes a[64 x 16] b[16 x N]. Each warp has 16 of the rows, and holds its part of c, and
  * of an `a` in registers, as for N / 8 of mma(). Its registers are the tensor cores' from
- * begin_products() until wait_for_products(). */
+ * wgmma_fence() until wgmma_wait(). */
 
 /* Keeps the compiler from moving work on these registers across the calls below. */
-template <int N> INLINE void pin(float (&c)[N][4])
+template <int N> INLINE void wgmma_fence_operands(float (&c)[N][4])
 {
 #pragma unroll
     for (int i = 0; i < 4 * N; i++) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
 }
 
-template <int N> INLINE void pin(uint4 (&a)[N])
+template <int N> INLINE void wgmma_fence_operands(uint4 (&a)[N])
 {
 #pragma unroll
     for (int i = 0; i < N; i++)
         asm volatile("" : "+r"(a[i].x), "+r"(a[i].y), "+r"(a[i].z), "+r"(a[i].w));
 }
 
-INLINE void begin_products()
+INLINE void wgmma_fence()
 {
     asm volatile("wgmma.fence.sync.aligned;");
 }
 
-INLINE void commit_products()
+INLINE void wgmma_commit()
 {
     asm volatile("wgmma.commit_group.sync.aligned;");
 }
 
 /* Until at most PENDING of the committed groups are still under way. */
-template <int PENDING> INLINE void wait_for_products()
+template <int PENDING> INLINE void wgmma_wait()
 {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING));
 }
@@ -218,7 +218,7 @@ template <int PENDING> INLINE void wait_for_products()
 // clang-format on
 
 /* c = a b^T, or with ADD c += a b^T, where `a` and `b` describe 32 bytes of their rows. */
-template <Type T, int N, bool ADD> INLINE void multiply_transposed(float (*c)[4], u64 a, u64 b)
+template <Type T, int N, bool ADD> INLINE void wgmma_ss(float (*c)[4], u64 a, u64 b)
 {
     static_assert(N >= 8 && N <= 128 && !(N & N - 1), "no such product is spelled out");
 #define DESCRIBED(n, names)                                                                        \
@@ -235,7 +235,7 @@ template <Type T, int N, bool ADD> INLINE void multiply_transposed(float (*c)[4]
 
 /* c += a b, where `b` describes N columns of 16 rows; or if TRANSPOSED, 16 columns of N rows. */
 template <Type T, int N, bool TRANSPOSED = false>
-INLINE void multiply_add(float (*c)[4], uint4 a, u64 b)
+INLINE void wgmma_rs(float (*c)[4], uint4 a, u64 b)
 {
     static_assert(N >= 8 && N <= 128 && !(N & N - 1), "no such product is spelled out");
 #define OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(!TRANSPOSED))

@@ -112,7 +112,7 @@ mr_status mr_gpu_measure_bandwidth(double *bytes_per_second, mr_device *device, 
     reading r;
     size_t available, held;
     MR_TRY(mr_kernel_request(&r.kernel, gpu, "read_all", &(mr_buffer){0}, 16, 0, err));
-    MR_TRY(mr_gpu_settle(gpu, err));
+    MR_TRY(mr_gpu_finish_pending(gpu, err));
     MR_TRY(mr_gpu_memory_use(&available, &held, device, err));
     r.size = MR_ROUND_UP(MR_MIN(available / 2 + 1, (size_t)8 << 30), READ_BLOCK_BYTES);
     MR_TRY(mr_gpu_allocate(&r.memory, device, r.size, err));

@@ -33,10 +33,10 @@ template <class T, class Op> INLINE T reduce(T value, Op op)
 {
     __syncthreads();
     T *scratch = reinterpret_cast<T *>(shared.scratch);
-    value = reduce_lanes(value, op);
+    value = warp_reduce(value, op);
     if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = value;
     __syncthreads();
-    return reduce_lanes(scratch[threadIdx.x % 32], op);
+    return warp_reduce(scratch[threadIdx.x % 32], op);
 }
 
 /* Larger for a higher score, and then for a lower token. Zero stands for none. */
@@ -277,12 +277,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const mr_sampler_ar
         reinterpret_cast<u32 *>(&shared.draw)[threadIdx.x] =
             reinterpret_cast<const u32 *>(a.samples + blockIdx.y)[threadIdx.x];
     __syncthreads();
-    wait_for_inputs();
+    pdl_wait();
     const mr_sampler_input &draw = shared.draw;
     const float *row = a.logits + size_t(draw.row) * VOCABULARY;
     mr_sampler_slice *slices = a.slices + blockIdx.y * gridDim.x, slice = summarize(row);
     if (threadIdx.x == 0) slices[blockIdx.x] = slice;
-    if (!arrives_last(a.counters + blockIdx.y, gridDim.x)) return;
+    if (!is_last_block(a.counters + blockIdx.y, gridDim.x)) return;
 
     /* Every warp merges the slices, of which there are at most 32. */
     slice = {-INFINITY, 0, -INFINITY, 0, NO_CANDIDATE};
@@ -291,13 +291,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const mr_sampler_ar
         slice = {__ldcg(&own->raw_largest), __ldcg(&own->raw_mass), __ldcg(&own->largest),
                  __ldcg(&own->score), __ldcg(&own->token)};
     }
-    float raw_largest = reduce_lanes(slice.raw_largest, Max{}),
-          largest = reduce_lanes(slice.largest, Max{});
+    float raw_largest = warp_reduce(slice.raw_largest, Max{}),
+          largest = warp_reduce(slice.largest, Max{});
     float log_mass =
-        logf(reduce_lanes(slice.raw_mass * expf(slice.raw_largest - raw_largest), Sum{}));
+        logf(warp_reduce(slice.raw_mass * expf(slice.raw_largest - raw_largest), Sum{}));
     if (draw.temperature > 0) slice.score += (slice.largest - largest) / draw.temperature;
     int token =
-        token_of(reduce_lanes(slice.token < 0 ? 0 : rank_of(slice.score, slice.token), Max{}));
+        token_of(warp_reduce(slice.token < 0 ? 0 : rank_of(slice.score, slice.token), Max{}));
 
     if (raw_largest == INFINITY)
         token = NOT_FINITE;

@@ -212,12 +212,12 @@ static mr_status try_partitions(double *seconds, bench *b, const mr_attention *a
     attention_runs once = {*attention, .count = 1};
     once.attention.plan = &plan;
     MR_TRY(make_sequence(&once, b, context, err));
-    plan.least = partitions[count - 1];
+    plan.min_split_tokens = partitions[count - 1];
     MR_TRY(result_of(b->expected, b, run_attention, &once, err));
     attention_runs often = once;
     often.count = MOST_RUNS;
     for (int i = 0; i < count; i++) {
-        plan.least = partitions[i];
+        plan.min_split_tokens = partitions[i];
         MR_TRY(judge(&seconds[i], b, run_attention, &once, &often, err));
         seconds[i] /= often.count;
     }

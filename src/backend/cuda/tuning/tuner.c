@@ -136,7 +136,7 @@ static mr_status tune_size(bool *changed, mr_gpu *gpu, int size, double deadline
         *changed = any = true;
         if (compiled) MR_TRY(prepare_candidates(routes, &count, &portable, gpu, plan, size, err));
     }
-    if (any) MR_TRY(mr_gpu_settle(gpu, err));
+    if (any) MR_TRY(mr_gpu_finish_pending(gpu, err));
     for (mr_gemm_plan *plan = gpu->plans; plan; plan = plan->next)
         if (lacks_entry(gpu, plan, size))
             MR_TRY(tune_product(gpu, plan, size, compiled && mr_now() < deadline, err));
@@ -157,14 +157,15 @@ static mr_status tune_attention(bool *changed, mr_gpu *gpu, mr_attention_plan *p
                        op->cache.type, op->cache.block_size, op->window};
     const char *winner = stored_winner(gpu, shape, sizeof shape, CONTEXT);
 
-    int32_t partitions[COUNT] = {plan->least, plan->least / 2, plan->least * 3 / 2, 2 * plan->least,
+    int32_t partitions[COUNT] = {plan->min_split_tokens, plan->min_split_tokens / 2,
+                                 plan->min_split_tokens * 3 / 2, 2 * plan->min_split_tokens,
                                  CONTEXT};
     char spellings[COUNT][32];
     const char *names[COUNT];
     for (int i = 0; i < COUNT; i++) {
         snprintf(spellings[i], sizeof spellings[i], "partition-%d", partitions[i]);
         names[i] = spellings[i];
-        if (winner && strcmp(winner, names[i]) == 0) plan->least = partitions[i];
+        if (winner && strcmp(winner, names[i]) == 0) plan->min_split_tokens = partitions[i];
     }
     if (winner || gpu->config.tuning == MR_TUNING_CACHED) return MR_OK;
 
@@ -179,7 +180,7 @@ static mr_status tune_attention(bool *changed, mr_gpu *gpu, mr_attention_plan *p
                   "attention", "format", mr_float_name(op->cache.type), "heads", op->n_heads,
                   "kv_heads", op->n_kv_heads, "head_size", op->head_size, "window", op->window,
                   "block_size", op->cache.block_size, "context", CONTEXT);
-    plan->least = partitions[decide(gpu, entry, names, in_time ? seconds : NULL, COUNT)];
+    plan->min_split_tokens = partitions[decide(gpu, entry, names, in_time ? seconds : NULL, COUNT)];
     *changed = true;
     return MR_OK;
 }

@@ -7,7 +7,7 @@
 
 extern "C" __global__ void __launch_bounds__(256) dequantize(const mr_dequantize_arguments a)
 {
-    wait_for_inputs();
+    pdl_wait();
     int row = EMBED ? a.tokens[blockIdx.x] : a.first_row + blockIdx.x;
     if (row < 0) row = a.slots[-1 - row];
     float factor = row_factor(a.matrix, row) * a.scale;

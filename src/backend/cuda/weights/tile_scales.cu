@@ -7,7 +7,7 @@
 extern "C" __global__ void __launch_bounds__(256) tile_scales(const mr_dequantize_arguments a)
 {
     constexpr int WORDS = 128 * (COLUMNS / 64);
-    wait_for_inputs();
+    pdl_wait();
     for (int i = threadIdx.x; i < WORDS; i += 256) {
         int row = 128 * blockIdx.x + i % 4 * 32 + i / 4 % 32;
         auto scales = reinterpret_cast<const u32 *>(a.matrix.cells + size_t(row) * CELL_PITCH);
