@@ -7,7 +7,6 @@
 #include "backend/cuda/runtime/upload.h"
 #include "backend/cuda/sampling/sampler.h"
 #include "backend/cuda/tuning/tuner.h"
-#include "base/file.h"
 #include "base/threads.h"
 
 static mr_status wait_for_stream(mr_device *device, mr_error *err)
@@ -96,18 +95,8 @@ static mr_status prepare(mr_prepared **out, mr_device *device, const mr_op *op,
     return status;
 }
 
-mr_status mr_gpu_finish_pending(mr_gpu *gpu, mr_error *err)
-{
-    mr_jobs_wait(&gpu->compiles);
-    MR_TRY(mr_upload_finish(gpu, err));
-    MR_TRY(mr_compiler_finish(gpu, err));
-    MR_TRY(mr_scratch_allocate(gpu, err));
-    MR_TRY(mr_matrices_fill(gpu, err));
-    return wait_for_stream(&gpu->device, err);
-}
-
 /* A fallback may be optional too. Each round rules a kernel out for good, so this ends. */
-static mr_status settle_with_fallbacks(mr_gpu *gpu, mr_error *err)
+static mr_status finish_with_fallbacks(mr_gpu *gpu, mr_error *err)
 {
     static mr_gpu_fallback *const FALLBACKS[] = {mr_gpu_fall_back_linear,
                                                  mr_gpu_fall_back_attention, mr_gpu_fall_back_moe};
@@ -123,7 +112,9 @@ static mr_status settle_with_fallbacks(mr_gpu *gpu, mr_error *err)
 static mr_status finish_preparing(mr_device *device, mr_error *err)
 {
     mr_gpu *gpu = mr_gpu_enter(device);
-    MR_TRY(settle_with_fallbacks(gpu, err));
+    MR_TRY(finish_with_fallbacks(gpu, err));
+    MR_TRY(mr_matrices_fill(gpu, err));
+    MR_TRY(wait_for_stream(device, err));
     /* Trials are recorded, which a caller's stream may not allow. They end before this returns. */
     CUstream stream = gpu->stream;
     gpu->stream = gpu->own_stream;
@@ -210,11 +201,6 @@ static mr_status open_card(mr_gpu *gpu, int ordinal, mr_error *err)
         MR_TRY(MR_CU(gpu, err, cuEventCreate, &gpu->timer[i], 0));
     MR_TRY(mr_kernel_request(&gpu->copy_words, gpu, "copy_words", &(mr_buffer){0}, 8, 0, err));
     return mr_kernel_request(&gpu->fill_random, gpu, "fill_random", &(mr_buffer){0}, 8, 0, err);
-}
-
-char *mr_gpu_cache_dir(const mr_device_config *config)
-{
-    return config->cache_dir ? mr_copy_string(config->cache_dir) : mr_user_cache_folder("millrace");
 }
 
 mr_status mr_cuda_open(mr_device **out, int ordinal, const mr_device_config *config, mr_error *err)
