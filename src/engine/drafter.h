@@ -23,8 +23,8 @@ bool mr_drafter_init(mr_drafter *drafter, const int32_t *prompt, int32_t n_promp
 void mr_drafter_release(mr_drafter *drafter);
 
 /* Takes in the last of `tokens`, which is new. */
-void mr_drafter_follow(mr_drafter *drafter, const int32_t *tokens, int32_t n_tokens);
+void mr_drafter_observe(mr_drafter *drafter, const int32_t *tokens, int32_t n_tokens);
 
 /* Writes up to `most` drafts after the tokens, and returns how many. */
 int32_t mr_drafter_propose(const mr_drafter *drafter, int32_t *tokens, int32_t n_tokens,
-                           int32_t most);
+                           int32_t limit);

@@ -18,9 +18,9 @@ enum {
     GPU_CHUNK = 2048,
     CPU_CHUNK = 512,
     /* Up to about so many tokens, a step is bound by reading the weights. */
-    GPU_LEAST_CHUNK = 128,
-    CPU_LEAST_CHUNK = 2,
-    FEWEST_LOGIT_ROWS = 64,
+    GPU_MIN_CHUNK = 128,
+    CPU_MIN_CHUNK = 2,
+    MIN_LOGIT_ROWS = 64,
 };
 
 /* What the prefix cache may add to an engine that was not told to take its whole budget. */
@@ -55,7 +55,7 @@ static mr_limits choose_limits(const mr_engine *engine, const mr_engine_options 
     mr_limits limits = {.context = context};
     limits.tokens = (int32_t)MR_MIN(chunk, (int64_t)limits.context * batch);
     limits.sequences = MR_MIN(batch, limits.tokens);
-    limits.logit_rows = MR_MIN(MR_MAX(batch, FEWEST_LOGIT_ROWS), limits.tokens);
+    limits.logit_rows = MR_MIN(MR_MAX(batch, MIN_LOGIT_ROWS), limits.tokens);
     return limits;
 }
 
@@ -127,7 +127,7 @@ static mr_status set_up_cache(mr_engine *engine, const mr_engine_options *option
     /* The host's memory is not ours to fill unless we were given a figure. */
     bool whole = options->preallocate &&
                  (engine->device->is_gpu || choose_memory(engine->device, options) > 0);
-    mr_paging_config config = {
+    mr_kv_cache_config config = {
         .keep = whole ? SIZE_MAX : MODEST_CACHE_BYTES,
         .map = map_pages,
         .user = engine->runner,
@@ -138,15 +138,14 @@ static mr_status set_up_cache(mr_engine *engine, const mr_engine_options *option
     }
     if (getrandom(&config.salt, sizeof config.salt, GRND_NONBLOCK) < 0)
         config.salt = (uintptr_t)engine;
-    mr_paging_init(&engine->paging, engine->program, &config);
+    mr_kv_cache_init(&engine->cache, engine->program, &config);
 
-    engine->longest = mr_paging_longest(&engine->paging, engine->limits.context);
+    engine->longest = mr_kv_cache_longest(&engine->cache, engine->limits.context);
     if (engine->longest == 0)
         return mr_fail(err, MR_ERR_MEMORY,
                        "the weights and buffers leave no memory for the cache; raise --memory");
-    int32_t least_chunk = engine->device->is_gpu ? GPU_LEAST_CHUNK : CPU_LEAST_CHUNK;
-    return mr_scheduler_init(&engine->scheduler, &engine->paging, &engine->limits, least_chunk,
-                             err);
+    int32_t min_chunk = engine->device->is_gpu ? GPU_MIN_CHUNK : CPU_MIN_CHUNK;
+    return mr_scheduler_init(&engine->scheduler, &engine->cache, &engine->limits, min_chunk, err);
 }
 
 static mr_engine_stats fixed_stats(const mr_engine *engine)
@@ -160,7 +159,7 @@ static mr_engine_stats fixed_stats(const mr_engine *engine)
         .max_batch = engine->limits.sequences,
         .prefill_chunk = engine->limits.tokens,
         .longest_sequence = engine->longest,
-        .cache_bytes = program->state_bytes * engine->paging.pools[MR_STATE_POOL].limit,
+        .cache_bytes = program->state_bytes * engine->cache.pools[MR_STATE_POOL].limit,
         .cpu_reason = engine->device->no_gpu.status ? engine->device->no_gpu.message : NULL,
         .kernel_fallback =
             engine->device->fallback.status ? engine->device->fallback.message : NULL,
@@ -169,7 +168,7 @@ static mr_engine_stats fixed_stats(const mr_engine *engine)
     uint64_t per_step;
     mr_program_weight_bytes(&stats.weight_bytes, &per_step, program);
     for (int32_t g = 0; g < program->n_groups; g++)
-        stats.cache_bytes += program->groups[g].page_bytes * engine->paging.pools[g].limit;
+        stats.cache_bytes += program->groups[g].page_bytes * engine->cache.pools[g].limit;
     return stats;
 }
 
@@ -188,9 +187,9 @@ mr_status mr_engine_create(mr_engine **out, mr_model *model, const mr_engine_opt
     engine->prefix_cache = !ours.no_prefix_cache;
     engine->speculates = ours.speculate != MR_SPECULATE_OFF;
     pthread_mutex_init(&engine->lock, NULL);
-    mr_timed_cond_init(&engine->called);
+    mr_timed_cond_init(&engine->work_ready);
     pthread_cond_init(&engine->masks.changed, NULL);
-    pthread_cond_init(&engine->answered, NULL);
+    pthread_cond_init(&engine->work_done, NULL);
 
     mr_status status = load(engine, &ours, err);
     if (status == MR_OK) status = set_up_cache(engine, &ours, err);
@@ -214,12 +213,12 @@ void mr_engine_free(mr_engine *engine)
     mr_loop_stop(engine);
     mr_masks_stop(engine);
     mr_scheduler_release(&engine->scheduler);
-    mr_paging_release(&engine->paging);
+    mr_kv_cache_release(&engine->cache);
     mr_runner_free(engine->runner);
     if (engine->device) engine->device->backend->close(engine->device);
     mr_program_free(engine->program);
-    pthread_cond_destroy(&engine->answered);
-    pthread_cond_destroy(&engine->called);
+    pthread_cond_destroy(&engine->work_done);
+    pthread_cond_destroy(&engine->work_ready);
     pthread_cond_destroy(&engine->masks.changed);
     pthread_mutex_destroy(&engine->lock);
     mr_free(engine);

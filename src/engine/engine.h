@@ -46,13 +46,13 @@ struct mr_engine {
     pthread_t thread;
     bool has_thread;
     struct mr_steps *steps;
-    mr_paging paging;
+    mr_kv_cache cache;
     mr_scheduler scheduler;
 
     /* Under the lock. */
     pthread_mutex_t lock;
-    pthread_cond_t called;   /* there is work for the engine's thread */
-    pthread_cond_t answered; /* an errand or a session's append is done */
+    pthread_cond_t work_ready; /* there is work for the engine's thread */
+    pthread_cond_t work_done;  /* an errand or a session's append is done */
     mr_engine_job *arrivals, *last_arrival;
     struct mr_engine_call *calls;
     mr_masks masks;

@@ -24,22 +24,21 @@ typedef struct mr_event_queue {
     size_t read;
 } mr_event_queue;
 
-void mr_event_queue_init(mr_event_queue *event_queue, void (*on_ready)(void *user), void *user);
-void mr_event_queue_release(mr_event_queue *event_queue);
+void mr_event_queue_init(mr_event_queue *queue, void (*on_ready)(void *user), void *user);
+void mr_event_queue_release(mr_event_queue *queue);
 
 /* Copies an event, without waking the reader. Returns false when memory runs out. */
-bool mr_event_queue_post(mr_event_queue *event_queue, const mr_event *event);
-void mr_event_queue_wake(mr_event_queue *event_queue);
+bool mr_event_queue_post(mr_event_queue *queue, const mr_event *event);
+void mr_event_queue_wake(mr_event_queue *queue);
 
 /* Ends the stream with `error` if that holds a failure, or else with `last`, whose text must live
  * as long as the mailbox. It needs no memory, and wakes the reader. */
-void mr_event_queue_close(mr_event_queue *event_queue, const mr_event *last, const mr_error *error);
+void mr_event_queue_close(mr_event_queue *queue, const mr_event *last, const mr_error *error);
 
 /* As mr_request_next(). */
-mr_status mr_event_queue_take(mr_event *event, mr_event_queue *event_queue, bool wait,
-                              mr_error *err);
+mr_status mr_event_queue_take(mr_event *event, mr_event_queue *queue, bool wait, mr_error *err);
 
-bool mr_event_queue_is_closed(mr_event_queue *event_queue);
+bool mr_event_queue_is_closed(mr_event_queue *queue);
 
 /* Once this has returned, on_ready is not running and is never called again. */
-void mr_event_queue_silence(mr_event_queue *event_queue);
+void mr_event_queue_clear_callback(mr_event_queue *queue);

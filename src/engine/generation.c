@@ -3,7 +3,7 @@
 #include "engine/request.h"
 
 /* Below this a draw is greedy in all but name, and dividing by it could overflow. */
-#define LOWEST_TEMPERATURE 1e-7f
+#define MIN_TEMPERATURE 1e-7f
 
 /* The position of the token that a run's first row of logits predicts. */
 static int32_t first_predicted(const mr_run *run)
@@ -13,18 +13,18 @@ static int32_t first_predicted(const mr_run *run)
 
 /* ---- Drawing --------------------------------------------------------------------------------- */
 
-static void describe_choice(mr_sample *draw, const mr_request *request, int32_t position)
+static void set_sampling_params(mr_sample *sample, const mr_request *request, int32_t position)
 {
     const mr_request_options *options = &request->options;
-    draw->temperature = options->temperature < LOWEST_TEMPERATURE ? 0 : options->temperature;
-    draw->top_k = options->top_k < request->engine->facts.vocabulary ? options->top_k : 0;
-    draw->top_p = options->top_p > 0 ? options->top_p : 1;
-    draw->min_p = options->min_p;
+    sample->temperature = options->temperature < MIN_TEMPERATURE ? 0 : options->temperature;
+    sample->top_k = options->top_k < request->engine->facts.vocabulary ? options->top_k : 0;
+    sample->top_p = options->top_p > 0 ? options->top_p : 1;
+    sample->min_p = options->min_p;
     /* Seed and position alone decide the noise, so batching and pre-emption cannot change it. */
-    draw->noise = mr_mix(mr_mix(options->seed) + (uint64_t)position);
-    draw->adjustments = request->adjustments.adjustments;
-    draw->n_adjustments = request->adjustments.count;
-    draw->mask = request->mask_task.mask;
+    sample->noise = mr_mix(mr_mix(options->seed) + (uint64_t)position);
+    sample->adjustments = request->adjustments.entries;
+    sample->n_adjustments = request->adjustments.count;
+    sample->mask = request->mask_task.mask;
 }
 
 int32_t mr_request_sample(mr_sample *samples, const mr_request *request, const mr_run *run,
@@ -43,7 +43,7 @@ int32_t mr_request_sample(mr_sample *samples, const mr_request *request, const m
             .logprobs = in_prompt || options->logprobs || options->top_logprobs > 0,
             .n_top = MR_MIN(options->top_logprobs, request->engine->facts.vocabulary),
         };
-        if (!in_prompt) describe_choice(&samples[count], request, position);
+        if (!in_prompt) set_sampling_params(&samples[count], request, position);
     }
     return count;
 }
@@ -52,11 +52,11 @@ int32_t mr_request_sample(mr_sample *samples, const mr_request *request, const m
 
 /* A run's rows are all drawn with the same edits, so it must stop short of where min_tokens changes
  * them. A repetition penalty does not, since a draft is a token that has been seen already. */
-static int32_t most_drafts(const mr_request *request)
+static int32_t max_drafts(const mr_request *request)
 {
     int32_t n_generated = request->job.sequence.n_tokens - request->n_prompt;
-    int32_t held_off = request->options.min_tokens - n_generated;
-    return held_off > 0 ? MR_MIN(held_off - 1, MR_MOST_DRAFTS) : MR_MOST_DRAFTS;
+    int32_t n_suppressed = request->options.min_tokens - n_generated;
+    return n_suppressed > 0 ? MR_MIN(n_suppressed - 1, MR_MAX_DRAFTS) : MR_MAX_DRAFTS;
 }
 
 static int32_t draft_at_random(mr_request *request, int32_t count)
@@ -71,10 +71,10 @@ static int32_t draft_at_random(mr_request *request, int32_t count)
 static void draft(mr_request *request)
 {
     mr_sequence *sequence = &request->job.sequence;
-    int32_t most = most_drafts(request), n_random = request->options.random_drafts;
-    sequence->n_drafts = n_random > 0 ? draft_at_random(request, MR_MIN(n_random, most))
+    int32_t limit = max_drafts(request), n_random = request->options.random_drafts;
+    sequence->n_drafts = n_random > 0 ? draft_at_random(request, MR_MIN(n_random, limit))
                                       : mr_drafter_propose(&request->drafter, sequence->tokens,
-                                                           sequence->n_tokens, most);
+                                                           sequence->n_tokens, limit);
 }
 
 /* ---- Accepting ------------------------------------------------------------------------------- */
@@ -98,14 +98,14 @@ static mr_status append_token(mr_request *request, int32_t token, mr_error *err)
     const mr_request_options *options = &request->options;
     mr_sequence *sequence = &request->job.sequence;
     /* Drafts follow it, or the next token, which is given a page before the host sees it. */
-    int32_t length = sequence->n_tokens + 1 + MR_MOST_DRAFTS;
-    if (!mr_sequence_reserve(sequence, &request->engine->paging, length) ||
+    int32_t length = sequence->n_tokens + 1 + MR_MAX_DRAFTS;
+    if (!mr_sequence_reserve(sequence, &request->engine->cache, length) ||
         !mr_adjustments_count_generated(&request->adjustments, token))
         return mr_fail_memory(err);
     sequence->tokens[sequence->n_tokens++] = token;
-    mr_drafter_follow(&request->drafter, sequence->tokens, sequence->n_tokens);
+    mr_drafter_observe(&request->drafter, sequence->tokens, sequence->n_tokens);
     if (sequence->n_tokens - request->n_prompt == options->min_tokens && !options->ignore_eos &&
-        !mr_adjustments_hold_off(&request->adjustments, facts->end_tokens, facts->n_end_tokens,
+        !mr_adjustments_suppress(&request->adjustments, facts->end_tokens, facts->n_end_tokens,
                                  false))
         return mr_fail_memory(err);
 
@@ -137,36 +137,38 @@ static mr_event make_event(const mr_request *request, mr_event_kind kind, double
     };
 }
 
-static mr_status check_drawn(const mr_sample_result *drawn, int32_t position, mr_error *err)
+static mr_status check_result(const mr_sample_result *results, int32_t position, mr_error *err)
 {
-    if (drawn->token == MR_SAMPLE_NOT_FINITE)
+    if (results->token == MR_SAMPLE_NOT_FINITE)
         return mr_fail(err, MR_ERR_NUMERIC,
                        "the logits after token %d are not finite; the weights may be damaged",
                        position - 1);
-    if (drawn->token < 0)
+    if (results->token < 0)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "logit_bias and the constraint allow no token at position %d", position);
     return MR_OK;
 }
 
-mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_sample_result *drawn,
+mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_sample_result *results,
                             int32_t n_samples, double now, mr_error *err)
 {
     const mr_request_options *options = &request->options;
-    bool on_course = true;
-    for (int32_t i = 0; i < n_samples && on_course && request->job.finish == MR_FINISH_NONE; i++) {
+    bool drafts_match = true;
+    for (int32_t i = 0; i < n_samples && drafts_match && request->job.finish == MR_FINISH_NONE;
+         i++) {
         int32_t position = first_predicted(run) + i;
         bool in_prompt = position < request->n_prompt;
         /* Each row is drawn as plain decoding would draw it, if the drafts before it were right. */
-        if (i < run->n_drafts) on_course = drawn[i].token == request->job.sequence.tokens[position];
-        MR_TRY(check_drawn(&drawn[i], position, err));
-        if (!in_prompt) MR_TRY(append_token(request, drawn[i].token, err));
+        if (i < run->n_drafts)
+            drafts_match = results[i].token == request->job.sequence.tokens[position];
+        MR_TRY(check_result(&results[i], position, err));
+        if (!in_prompt) MR_TRY(append_token(request, results[i].token, err));
 
         mr_event event = make_event(request, in_prompt ? MR_EVENT_PROMPT : MR_EVENT_TOKEN, now);
-        event.token = drawn[i].token;
+        event.token = results[i].token;
         if (in_prompt || options->logprobs || options->top_logprobs > 0) {
-            event.logprob = drawn[i].logprob;
-            event.top = drawn[i].top;
+            event.logprob = results[i].logprob;
+            event.top = results[i].top;
             event.n_top = MR_MIN(options->top_logprobs, request->engine->facts.vocabulary);
         }
         if (!mr_event_queue_post(&request->event_queue, &event)) return mr_fail_memory(err);
@@ -187,5 +189,5 @@ void mr_request_end(mr_request *request, double now)
     mr_event event = make_event(request, MR_EVENT_END, now);
     event.finish = job->finish;
     mr_event_queue_close(&request->event_queue, &event, &job->error);
-    mr_request_drop(request);
+    mr_request_unref(request);
 }

@@ -19,15 +19,15 @@ typedef struct mr_engine_call {
 
 /* ---- With the lock held ---------------------------------------------------------------------- */
 
-static bool is_called(const mr_engine *engine)
+static bool has_input(const mr_engine *engine)
 {
     return engine->arrivals || engine->calls || engine->any_cancelled;
 }
 
 static bool has_work(const mr_engine *engine)
 {
-    if (is_called(engine) || engine->masks.done || mr_steps_pending(engine->steps)) return true;
-    bool waits_for_masks = engine->steps->stalled && engine->masks.n_out > 0;
+    if (has_input(engine) || engine->masks.done || mr_steps_pending(engine->steps)) return true;
+    bool waits_for_masks = engine->steps->stalled && engine->masks.n_in_flight > 0;
     return engine->scheduler.queues.n_clients > 0 && !waits_for_masks;
 }
 
@@ -47,7 +47,7 @@ static void take_arrivals(mr_engine *engine)
 }
 
 /* Ends the jobs of a queue that are cancelled or that can never run. */
-static void sweep(mr_engine *engine, mr_queue *queue)
+static void abort_jobs(mr_engine *engine, mr_queue *queue)
 {
     for (mr_sequence *sequence = queue->first, *next; sequence; sequence = next) {
         next = sequence->next;
@@ -69,7 +69,7 @@ static void update_stats(mr_engine *engine)
     stats->running = engine->scheduler.queues.running.count;
     for (const mr_sequence *s = engine->scheduler.queues.running.first; s; s = s->next)
         stats->running -= ((const mr_engine_job *)s)->is_session;
-    stats->cache_use = mr_paging_use(&engine->paging);
+    stats->cache_use = mr_kv_cache_use(&engine->cache);
     stats->preemptions = engine->scheduler.preemptions;
     stats->steps = steps->count;
     stats->prompt_tokens = steps->prompt_tokens;
@@ -88,8 +88,8 @@ static void announce_ended(mr_engine *engine)
     for (mr_engine_job *job = engine->steps->ended, *next; job; job = next) {
         next = job->next;
         if (job->is_session) {
-            ((mr_session *)job)->answered = true;
-            pthread_cond_broadcast(&engine->answered);
+            ((mr_session *)job)->done = true;
+            pthread_cond_broadcast(&engine->work_done);
         } else {
             engine->n_requests--;
             ((mr_request *)job)->mask_task.abandoned = true;
@@ -119,7 +119,7 @@ static void run_calls(mr_engine *engine)
     pthread_mutex_lock(&engine->lock);
     update_stats(engine);
     for (mr_engine_call *call = calls; call; call = call->next) call->done = true;
-    pthread_cond_broadcast(&engine->answered);
+    pthread_cond_broadcast(&engine->work_done);
 }
 
 /* The masks that follow the step just collected are needed for the draws of the next, whose forward
@@ -128,21 +128,21 @@ static void run_calls(mr_engine *engine)
 static void exchange_masks(mr_engine *engine)
 {
     mr_steps *steps = engine->steps;
-    if (steps->n_unmasked == 0) return;
+    if (steps->n_need_masks == 0) return;
     bool alone = engine->scheduler.queues.n_clients == 1;
     /* A GPU computes meanwhile, and a CPU does not. */
-    double patience = steps->seconds / (engine->device->is_gpu ? 2 : 4);
-    for (int32_t i = 0; i < steps->n_unmasked; i++) {
-        mr_request *request = steps->unmasked[i];
-        mr_masks_post(engine, request, alone || request->mask_task.seconds < patience);
+    double timeout = steps->seconds / (engine->device->is_gpu ? 2 : 4);
+    for (int32_t i = 0; i < steps->n_need_masks; i++) {
+        mr_request *request = steps->need_masks[i];
+        mr_masks_post(engine, request, alone || request->mask_task.seconds < timeout);
     }
-    steps->n_unmasked = 0;
+    steps->n_need_masks = 0;
 
-    double deadline = mr_now() + patience;
+    double deadline = mr_now() + timeout;
     while (engine->masks.n_awaited > 0) {
-        if (alone && !is_called(engine))
-            pthread_cond_wait(&engine->called, &engine->lock);
-        else if (!mr_timed_cond_wait(&engine->called, &engine->lock, deadline))
+        if (alone && !has_input(engine))
+            pthread_cond_wait(&engine->work_ready, &engine->lock);
+        else if (!mr_timed_cond_wait(&engine->work_ready, &engine->lock, deadline))
             break;
     }
     mr_masks_end_round(engine);
@@ -172,16 +172,16 @@ static void *run_engine(void *context)
     mr_engine *engine = context;
     pthread_mutex_lock(&engine->lock);
     for (;;) {
-        while (!has_work(engine) && !(engine->closing && engine->masks.n_out == 0))
-            pthread_cond_wait(&engine->called, &engine->lock);
+        while (!has_work(engine) && !(engine->closing && engine->masks.n_in_flight == 0))
+            pthread_cond_wait(&engine->work_ready, &engine->lock);
         if (!has_work(engine)) break;
 
         mr_masks_take(engine);
         take_arrivals(engine);
         if (engine->any_cancelled || engine->closing || engine->fault.status != MR_OK) {
             engine->any_cancelled = false;
-            sweep(engine, &engine->scheduler.queues.running);
-            sweep(engine, &engine->scheduler.queues.waiting);
+            abort_jobs(engine, &engine->scheduler.queues.running);
+            abort_jobs(engine, &engine->scheduler.queues.waiting);
             announce_ended(engine);
         }
         if (engine->calls && !mr_steps_pending(engine->steps)) run_calls(engine);
@@ -211,7 +211,7 @@ void mr_loop_stop(mr_engine *engine)
     pthread_mutex_lock(&engine->lock);
     engine->closing = engine->any_cancelled = true;
     pthread_mutex_unlock(&engine->lock);
-    pthread_cond_signal(&engine->called);
+    pthread_cond_signal(&engine->work_ready);
     if (engine->has_thread) pthread_join(engine->thread, NULL);
     if (engine->steps) mr_steps_release(engine->steps);
     mr_free(engine->steps);
@@ -237,7 +237,7 @@ mr_status mr_loop_submit(mr_engine *engine, mr_engine_job *job, mr_error *err)
         engine->last_arrival = job;
     }
     pthread_mutex_unlock(&engine->lock);
-    pthread_cond_signal(&engine->called);
+    pthread_cond_signal(&engine->work_ready);
     return status;
 }
 
@@ -245,7 +245,7 @@ void mr_loop_cancel(mr_engine *engine, mr_engine_job *job)
 {
     pthread_mutex_lock(&engine->lock);
     job->cancelled = engine->any_cancelled = true;
-    pthread_cond_signal(&engine->called);
+    pthread_cond_signal(&engine->work_ready);
     pthread_mutex_unlock(&engine->lock);
 }
 
@@ -256,8 +256,8 @@ mr_status mr_loop_call(mr_engine *engine, mr_engine_function *function, void *co
     pthread_mutex_lock(&engine->lock);
     mr_engine_call call = {function, context, err, .next = engine->calls};
     engine->calls = &call;
-    pthread_cond_signal(&engine->called);
-    while (!call.done) pthread_cond_wait(&engine->answered, &engine->lock);
+    pthread_cond_signal(&engine->work_ready);
+    while (!call.done) pthread_cond_wait(&engine->work_done, &engine->lock);
     pthread_mutex_unlock(&engine->lock);
     return call.status;
 }

@@ -58,7 +58,7 @@ static void *work(void *context)
         task->next = masks->done;
         masks->done = request;
         if (task->awaited_in != masks->round || --masks->n_awaited == 0)
-            pthread_cond_signal(&engine->called);
+            pthread_cond_signal(&engine->work_ready);
     }
     pthread_mutex_unlock(&engine->lock);
     return NULL;
@@ -68,7 +68,7 @@ mr_status mr_masks_start(mr_engine *engine, mr_error *err)
 {
     mr_masks *masks = &engine->masks;
     if (masks->n_workers > 0) return MR_OK;
-    int wanted = MR_MIN(MR_MAX(mr_core_count() / 2, 2), MR_MOST_MASK_THREADS), failure = 0;
+    int wanted = MR_MIN(MR_MAX(mr_core_count() / 2, 2), MR_MAX_MASK_THREADS), failure = 0;
     while (masks->n_workers < wanted && !failure) {
         struct mr_mask_worker *worker = &masks->workers[masks->n_workers];
         worker->engine = engine;
@@ -93,13 +93,13 @@ void mr_masks_stop(mr_engine *engine)
 void mr_masks_post(mr_engine *engine, mr_request *request, bool awaited)
 {
     mr_masks *masks = &engine->masks;
-    atomic_fetch_add(&request->owners, 1);
+    atomic_fetch_add(&request->ref_count, 1);
     request->job.sequence.paused = true;
     request->mask_task.awaited_in = masks->round - !awaited;
     request->mask_task.next = NULL;
     *(masks->posted ? &masks->last_posted->mask_task.next : &masks->posted) = request;
     masks->last_posted = request;
-    masks->n_out++;
+    masks->n_in_flight++;
     masks->n_awaited += awaited;
     pthread_cond_signal(&masks->changed);
 }
@@ -117,13 +117,13 @@ void mr_masks_take(mr_engine *engine)
         const mr_mask_task *task = &request->mask_task;
         mr_engine_job *job = &request->job;
         next = task->next;
-        masks->n_out--;
+        masks->n_in_flight--;
         job->sequence.paused = false;
         if (task->error.status != MR_OK && job->sequence.queue) {
             job->error = task->error;
             mr_steps_end_job(engine->steps, job);
         }
-        mr_request_drop(request);
+        mr_request_unref(request);
     }
     masks->done = NULL;
 }

@@ -8,7 +8,7 @@
 
 #include "millrace.h"
 
-enum { MR_MOST_MASK_THREADS = 8 };
+enum { MR_MAX_MASK_THREADS = 8 };
 
 /* A request's next mask. */
 typedef struct mr_mask_task {
@@ -23,8 +23,8 @@ typedef struct mr_mask_task {
 
 typedef struct mr_masks {
     mr_request *posted, *last_posted, *done;
-    int32_t n_out;     /* posted, and not taken back */
-    int32_t n_awaited; /* in this round, and not done */
+    int32_t n_in_flight; /* posted, and not taken back */
+    int32_t n_awaited;   /* in this round, and not done */
     uint64_t round;
     pthread_cond_t changed;
     bool closing;
@@ -33,7 +33,7 @@ typedef struct mr_masks {
         mr_engine *engine;
         pthread_t thread;
         uint64_t group; /* of the request that it has, or 0 */
-    } workers[MR_MOST_MASK_THREADS];
+    } workers[MR_MAX_MASK_THREADS];
 } mr_masks;
 
 /* Starts the threads, unless they run already. */

@@ -55,34 +55,34 @@ typedef struct profile {
     double *busiest; /* if not NULL, the routing is measured in place of the time */
 } profile;
 
-static mr_status refuse_size(const profile *job, mr_paging *paging, mr_error *err)
+static mr_status refuse_size(const profile *job, mr_kv_cache *cache, mr_error *err)
 {
-    bool stunted = false;
-    for (mr_pages *pool = paging->pools; pool < paging->pools + MR_MAX_POOLS; pool++) {
-        stunted |= pool->device_full;
+    bool device_full = false;
+    for (mr_pages *pool = cache->pools; pool < cache->pools + MR_MAX_POOLS; pool++) {
+        device_full |= pool->device_full;
         pool->device_full = false;
     }
-    return mr_fail(err, stunted ? MR_ERR_MEMORY : MR_ERR_TOO_LONG,
+    return mr_fail(err, device_full ? MR_ERR_MEMORY : MR_ERR_TOO_LONG,
                    "the cache does not hold %d sequences of %d tokens", job->batch, job->context);
 }
 
 /* Gives a sequence random tokens, and the pages that it would hold in the step. */
 static mr_status stage_sequence(profile *job, mr_engine *engine, int32_t index, mr_error *err)
 {
-    mr_paging *paging = &engine->paging;
+    mr_kv_cache *cache = &engine->cache;
     mr_sequence *sequence = &job->sequences[index];
     int32_t start = job->context - job->tokens;
-    if (!mr_sequence_reserve(sequence, paging, job->context)) return mr_fail_memory(err);
+    if (!mr_sequence_reserve(sequence, cache, job->context)) return mr_fail_memory(err);
     for (int32_t i = 0; i < job->tokens; i++)
         sequence->tokens[i] = (int32_t)(mr_mix(mr_mix(index) + i) % engine->facts.vocabulary);
     job->step[index] = (mr_step_sequence){sequence->tokens, job->tokens, start, 1, .slot = index};
-    for (int32_t g = 0; g < paging->n_groups; g++) {
+    for (int32_t g = 0; g < cache->n_groups; g++) {
         sequence->tables[g].first = sequence->tables[g].end =
-            mr_paging_first_block(paging, g, start);
+            mr_kv_cache_first_block(cache, g, start);
         job->step[index].pages[g] = sequence->tables[g].pages;
     }
-    if (mr_paging_extend(paging, sequence, job->context) < job->context)
-        return refuse_size(job, paging, err);
+    if (mr_paging_extend(cache, sequence, job->context) < job->context)
+        return refuse_size(job, cache, err);
     job->step[index].old_state = start > 0 ? sequence->state : MR_SPARE_STATE;
     job->step[index].new_state = sequence->state;
     return MR_OK;
@@ -103,7 +103,7 @@ static mr_status run_profile(mr_engine *engine, void *context, mr_error *err)
     else if (status == MR_OK)
         status = mr_runner_profile(&job->result, engine->runner, job->step, job->batch, err);
     for (int32_t i = 0; i < job->batch; i++) {
-        mr_paging_truncate(&engine->paging, &job->sequences[i], 0);
+        mr_paging_truncate(&engine->cache, &job->sequences[i], 0);
         mr_sequence_release(&job->sequences[i]);
     }
     return status;

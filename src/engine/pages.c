@@ -18,7 +18,7 @@ void mr_pages_release(mr_pages *pool)
 
 int32_t mr_pages_available(const mr_pages *pool)
 {
-    return (pool->device_full ? pool->n_made : pool->limit) - pool->n_held;
+    return (pool->device_full ? pool->n_made : pool->limit) - pool->n_in_use;
 }
 
 /* ---- Finding pages by content ---------------------------------------------------------------- */
@@ -40,7 +40,7 @@ static void enter_bucket(mr_pages *pool, int32_t page)
     *bucket = page;
 }
 
-static void unpublish(mr_pages *pool, int32_t page)
+static void leave_bucket(mr_pages *pool, int32_t page)
 {
     int32_t *link = bucket_of(pool, pool->pages[page].hash);
     while (*link != page) link = &pool->pages[*link].next;
@@ -59,19 +59,19 @@ int32_t mr_pages_find(const mr_pages *pool, uint64_t hash, const int32_t *tokens
     return page;
 }
 
-void mr_pages_forget(mr_pages *pool, int32_t page)
+void mr_pages_unpublish(mr_pages *pool, int32_t page)
 {
     if (page == MR_NO_PAGE) return;
-    mr_pages_hold(pool, page);
-    unpublish(pool, page);
-    mr_pages_drop(pool, page);
+    mr_pages_ref(pool, page);
+    leave_bucket(pool, page);
+    mr_pages_unref(pool, page);
 }
 
 void mr_pages_publish(mr_pages *pool, int32_t page, uint64_t hash, const int32_t *tokens)
 {
     /* Of two copies the newer stays, since the pages that follow it are newer too. */
-    mr_pages_forget(pool, mr_pages_find(pool, hash, tokens));
-    assert(pool->pages[page].holders > 0 && !pool->pages[page].published);
+    mr_pages_unpublish(pool, mr_pages_find(pool, hash, tokens));
+    assert(pool->pages[page].ref_count > 0 && !pool->pages[page].published);
     pool->pages[page].hash = hash;
     pool->pages[page].published = true;
     memcpy(tokens_of(pool, page), tokens, pool->block_size * sizeof *tokens);
@@ -80,7 +80,7 @@ void mr_pages_publish(mr_pages *pool, int32_t page, uint64_t hash, const int32_t
 
 /* ---- Holding --------------------------------------------------------------------------------- */
 
-static void leave_ring(mr_pages *pool, int32_t page)
+static void leave_lru(mr_pages *pool, int32_t page)
 {
     const mr_page *entry = &pool->pages[page];
     pool->pages[entry->older].newer = entry->newer;
@@ -88,7 +88,7 @@ static void leave_ring(mr_pages *pool, int32_t page)
     pool->n_cached--;
 }
 
-static void join_ring(mr_pages *pool, int32_t page, bool demoted)
+static void join_lru(mr_pages *pool, int32_t page, bool demoted)
 {
     mr_page *entry = &pool->pages[page];
     entry->demoted = demoted;
@@ -98,21 +98,21 @@ static void join_ring(mr_pages *pool, int32_t page, bool demoted)
     pool->n_cached++;
 }
 
-void mr_pages_hold(mr_pages *pool, int32_t page)
+void mr_pages_ref(mr_pages *pool, int32_t page)
 {
-    if (pool->pages[page].holders++ > 0) return;
-    pool->n_held++;
-    if (pool->pages[page].published) leave_ring(pool, page);
+    if (pool->pages[page].ref_count++ > 0) return;
+    pool->n_in_use++;
+    if (pool->pages[page].published) leave_lru(pool, page);
 }
 
-void mr_pages_drop(mr_pages *pool, int32_t page)
+void mr_pages_unref(mr_pages *pool, int32_t page)
 {
     mr_page *entry = &pool->pages[page];
-    assert(page != MR_NO_PAGE && entry->holders > 0);
-    if (--entry->holders > 0) return;
-    pool->n_held--;
+    assert(page != MR_NO_PAGE && entry->ref_count > 0);
+    if (--entry->ref_count > 0) return;
+    pool->n_in_use--;
     if (entry->published) {
-        join_ring(pool, page, false);
+        join_lru(pool, page, false);
     } else {
         entry->next = pool->first_free;
         pool->first_free = page;
@@ -121,9 +121,9 @@ void mr_pages_drop(mr_pages *pool, int32_t page)
 
 void mr_pages_demote(mr_pages *pool, int32_t page)
 {
-    if (pool->pages[page].holders > 0 || !pool->pages[page].published) return;
-    leave_ring(pool, page);
-    join_ring(pool, page, true);
+    if (pool->pages[page].ref_count > 0 || !pool->pages[page].published) return;
+    leave_lru(pool, page);
+    join_lru(pool, page, true);
 }
 
 /* ---- Taking ---------------------------------------------------------------------------------- */
@@ -167,13 +167,13 @@ static bool should_grow(const mr_pages *pool)
 
 static void evict(mr_pages *pool, int32_t page)
 {
-    unpublish(pool, page);
+    leave_bucket(pool, page);
     if (!pool->snapshots) return;
-    mr_pages_forget(pool->snapshots,
-                    mr_pages_find(pool->snapshots, pool->pages[page].hash, tokens_of(pool, page)));
+    mr_pages_unpublish(pool->snapshots, mr_pages_find(pool->snapshots, pool->pages[page].hash,
+                                                      tokens_of(pool, page)));
 }
 
-int32_t mr_pages_take(mr_pages *pool)
+int32_t mr_pages_alloc(mr_pages *pool)
 {
     int32_t page = pool->first_free;
     if (page != MR_NO_PAGE)
@@ -183,7 +183,7 @@ int32_t mr_pages_take(mr_pages *pool)
     if (page == MR_NO_PAGE && pool->n_cached > 0) page = pool->pages[MR_NO_PAGE].newer;
     if (page == MR_NO_PAGE) return MR_NO_PAGE;
 
-    mr_pages_hold(pool, page);
+    mr_pages_ref(pool, page);
     if (pool->pages[page].published) evict(pool, page);
     return page;
 }

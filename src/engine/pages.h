@@ -16,7 +16,7 @@ typedef int32_t mr_map_pages(void *user, int32_t pool, int32_t wanted);
 typedef struct mr_page {
     uint64_t hash; /* of all tokens up to the end of this page */
     bool published, demoted;
-    int32_t holders;
+    int32_t ref_count;
     int32_t next;         /* in its hash bucket if published, else in the free list */
     int32_t older, newer; /* among the cached pages: a ring through page 0 */
 } mr_page;
@@ -33,7 +33,7 @@ typedef struct mr_pages {
     int32_t n_made; /* pages 1 to n_made have been used */
     int32_t n_mapped;
     bool device_full; /* mapping fell short; clear this to try again */
-    int32_t n_held, n_cached, first_free;
+    int32_t n_in_use, n_cached, first_free;
     int32_t capacity; /* of the three arrays: a power of two */
     mr_page *pages;
     int32_t *tokens; /* [capacity][block_size] */
@@ -46,9 +46,9 @@ void mr_pages_release(mr_pages *pool);
 int32_t mr_pages_available(const mr_pages *pool);
 
 /* A page to write into, perhaps the least recently used cached one; or MR_NO_PAGE. */
-int32_t mr_pages_take(mr_pages *pool);
-void mr_pages_hold(mr_pages *pool, int32_t page);
-void mr_pages_drop(mr_pages *pool, int32_t page);
+int32_t mr_pages_alloc(mr_pages *pool);
+void mr_pages_ref(mr_pages *pool, int32_t page);
+void mr_pages_unref(mr_pages *pool, int32_t page);
 
 /* If the page is cached, it becomes the first to be reused, and before any more are mapped. */
 void mr_pages_demote(mr_pages *pool, int32_t page);
@@ -58,4 +58,4 @@ void mr_pages_publish(mr_pages *pool, int32_t page, uint64_t hash, const int32_t
 int32_t mr_pages_find(const mr_pages *pool, uint64_t hash, const int32_t *tokens);
 
 /* Undoes that, for a published page or MR_NO_PAGE. Whoever holds it keeps it. */
-void mr_pages_forget(mr_pages *pool, int32_t page);
+void mr_pages_unpublish(mr_pages *pool, int32_t page);

@@ -6,34 +6,34 @@
 
 /* ---- Finding --------------------------------------------------------------------------------- */
 
-static const int32_t *block_tokens(const mr_paging *paging, const mr_sequence *sequence,
+static const int32_t *block_tokens(const mr_kv_cache *cache, const mr_sequence *sequence,
                                    int32_t block)
 {
-    return sequence->tokens + (size_t)block * paging->block_size;
+    return sequence->tokens + (size_t)block * cache->block_size;
 }
 
-static uint64_t block_hash(const mr_paging *paging, mr_sequence *sequence, int32_t block)
+static uint64_t block_hash(const mr_kv_cache *cache, mr_sequence *sequence, int32_t block)
 {
     for (int32_t b = sequence->n_hashed; b <= block; b = ++sequence->n_hashed)
         sequence->hashes[b] =
-            mr_hash(b > 0 ? sequence->hashes[b - 1] : paging->salt ^ sequence->salt,
-                    block_tokens(paging, sequence, b), paging->block_size * sizeof(int32_t));
+            mr_hash(b > 0 ? sequence->hashes[b - 1] : cache->salt ^ sequence->salt,
+                    block_tokens(cache, sequence, b), cache->block_size * sizeof(int32_t));
     return sequence->hashes[block];
 }
 
 /* A group's page of a block, or the snapshot of the state after it. */
-static int32_t find_block(const mr_paging *paging, int32_t pool, mr_sequence *sequence,
+static int32_t find_block(const mr_kv_cache *cache, int32_t pool, mr_sequence *sequence,
                           int32_t block)
 {
-    return mr_pages_find(&paging->pools[pool], block_hash(paging, sequence, block),
-                         block_tokens(paging, sequence, block));
+    return mr_pages_find(&cache->pools[pool], block_hash(cache, sequence, block),
+                         block_tokens(cache, sequence, block));
 }
 
 /* Logits are not cached, so a position that needs them must run; and so must some position. */
-static int32_t adoptable_blocks(const mr_paging *paging, const mr_sequence *sequence)
+static int32_t reusable_blocks(const mr_kv_cache *cache, const mr_sequence *sequence)
 {
-    if (!sequence->shared) return 0;
-    return MR_MIN(sequence->next_logit, sequence->n_tokens - 1) / paging->block_size;
+    if (!sequence->prefix_caching) return 0;
+    return MR_MIN(sequence->next_logit, sequence->n_tokens - 1) / cache->block_size;
 }
 
 typedef struct match {
@@ -43,23 +43,23 @@ typedef struct match {
 
 /* A prefix is usable if every group still has the blocks that its next position attends to, and
  * any state was saved there. So a long prefix may be usable where a shorter one is not. */
-static match match_prefix(const mr_paging *paging, mr_sequence *sequence)
+static match match_prefix(const mr_kv_cache *cache, mr_sequence *sequence)
 {
     match found = {0};
     int32_t unbroken_from[MR_MAX_CACHE_GROUPS] = {0};
-    for (int32_t end = 1; end <= adoptable_blocks(paging, sequence); end++) {
+    for (int32_t end = 1; end <= reusable_blocks(cache, sequence); end++) {
         bool seen = false;
-        bool usable = !paging->has_states ||
-                      find_block(paging, MR_STATE_POOL, sequence, end - 1) != MR_NO_PAGE;
-        for (int32_t g = 0; g < paging->n_groups; g++) {
-            if (find_block(paging, g, sequence, end - 1) != MR_NO_PAGE)
+        bool usable =
+            !cache->has_states || find_block(cache, MR_STATE_POOL, sequence, end - 1) != MR_NO_PAGE;
+        for (int32_t g = 0; g < cache->n_groups; g++) {
+            if (find_block(cache, g, sequence, end - 1) != MR_NO_PAGE)
                 seen = true;
-            else if (paging->groups[g].window > 0)
+            else if (cache->groups[g].window > 0)
                 unbroken_from[g] = end;
             else
                 return found;
             usable &=
-                unbroken_from[g] <= mr_paging_first_block(paging, g, end * paging->block_size);
+                unbroken_from[g] <= mr_kv_cache_first_block(cache, g, end * cache->block_size);
         }
         if (seen) found.seen = end;
         if (usable) found.usable = end;
@@ -67,96 +67,96 @@ static match match_prefix(const mr_paging *paging, mr_sequence *sequence)
     return found;
 }
 
-int32_t mr_prefix_cached_tokens(const mr_paging *paging, mr_sequence *sequence)
+int32_t mr_prefix_cached_tokens(const mr_kv_cache *cache, mr_sequence *sequence)
 {
-    return match_prefix(paging, sequence).usable * paging->block_size;
+    return match_prefix(cache, sequence).usable * cache->block_size;
 }
 
 /* ---- Adopting -------------------------------------------------------------------------------- */
 
-static void set_marks(const mr_paging *paging, mr_sequence *sequence, match found)
+static void set_marks(const mr_kv_cache *cache, mr_sequence *sequence, match found)
 {
-    int32_t turn = MR_MAX(sequence->n_tokens - MR_REWRITTEN_TOKENS, 0) / paging->block_size;
+    int32_t prompt_end = MR_MAX(sequence->n_tokens - MR_REWRITTEN_TOKENS, 0) / cache->block_size;
     /* A smaller gap is only the end of the earlier prompt, which follows its own mark. */
-    bool forks = (found.seen - found.usable - 1) * paging->block_size > MR_REWRITTEN_TOKENS;
-    sequence->marks[MR_MARK_ADOPTED] = found.usable;
-    sequence->marks[MR_MARK_FORK] = forks ? MR_MIN(found.seen, turn) : 0;
-    sequence->marks[MR_MARK_TURN] = turn;
+    bool branches = (found.seen - found.usable - 1) * cache->block_size > MR_REWRITTEN_TOKENS;
+    sequence->marks[MR_MARK_CACHE_HIT] = found.usable;
+    sequence->marks[MR_MARK_BRANCH] = branches ? MR_MIN(found.seen, prompt_end) : 0;
+    sequence->marks[MR_MARK_PROMPT_END] = prompt_end;
 }
 
-static int32_t hold_block(mr_paging *paging, int32_t pool, mr_sequence *sequence, int32_t block)
+static int32_t ref_block(mr_kv_cache *cache, int32_t pool, mr_sequence *sequence, int32_t block)
 {
-    int32_t page = find_block(paging, pool, sequence, block);
-    mr_pages_hold(&paging->pools[pool], page);
+    int32_t page = find_block(cache, pool, sequence, block);
+    mr_pages_ref(&cache->pools[pool], page);
     return page;
 }
 
-void mr_prefix_adopt(mr_paging *paging, mr_sequence *sequence)
+void mr_prefix_reuse(mr_kv_cache *cache, mr_sequence *sequence)
 {
-    if (!sequence->shared) return;
+    if (!sequence->prefix_caching) return;
     assert(sequence->computed == 0);
-    match found = match_prefix(paging, sequence);
-    set_marks(paging, sequence, found);
+    match found = match_prefix(cache, sequence);
+    set_marks(cache, sequence, found);
     if (found.usable == 0) return;
 
-    sequence->computed = found.usable * paging->block_size;
+    sequence->computed = found.usable * cache->block_size;
     sequence->n_published = found.usable;
-    for (int32_t g = 0; g < paging->n_groups; g++) {
+    for (int32_t g = 0; g < cache->n_groups; g++) {
         struct mr_page_table *table = &sequence->tables[g];
-        table->first = mr_paging_first_block(paging, g, sequence->computed);
+        table->first = mr_kv_cache_first_block(cache, g, sequence->computed);
         table->end = found.usable;
         for (int32_t b = table->first; b < table->end; b++)
-            table->pages[b] = hold_block(paging, g, sequence, b);
+            table->pages[b] = ref_block(cache, g, sequence, b);
     }
-    if (paging->has_states)
-        sequence->state = hold_block(paging, MR_STATE_POOL, sequence, found.usable - 1);
+    if (cache->has_states)
+        sequence->state = ref_block(cache, MR_STATE_POOL, sequence, found.usable - 1);
 }
 
-bool mr_prefix_is_computing(const mr_paging *paging, mr_sequence *other, mr_sequence *sequence)
+bool mr_prefix_is_computing(const mr_kv_cache *cache, mr_sequence *other, mr_sequence *sequence)
 {
-    int32_t block = MR_MAX(sequence->n_published, sequence->marks[MR_MARK_FORK]);
-    return block < adoptable_blocks(paging, sequence) && other->shared &&
-           block >= other->n_published && block < other->n_tokens / paging->block_size &&
-           block_hash(paging, other, block) == block_hash(paging, sequence, block);
+    int32_t block = MR_MAX(sequence->n_published, sequence->marks[MR_MARK_BRANCH]);
+    return block < reusable_blocks(cache, sequence) && other->prefix_caching &&
+           block >= other->n_published && block < other->n_tokens / cache->block_size &&
+           block_hash(cache, other, block) == block_hash(cache, sequence, block);
 }
 
 /* ---- A snapshot of one's own ----------------------------------------------------------------- */
 
 /* It is cached like any other, so that it yields to need, but under a hash of no tokens. */
-static uint64_t own_hash(const mr_paging *paging, const mr_sequence *sequence)
+static uint64_t own_hash(const mr_kv_cache *cache, const mr_sequence *sequence)
 {
-    return mr_mix(paging->salt ^ (uintptr_t)sequence);
+    return mr_mix(cache->salt ^ (uintptr_t)sequence);
 }
 
-static int32_t find_saved(const mr_paging *paging, const mr_sequence *sequence)
+static int32_t find_saved(const mr_kv_cache *cache, const mr_sequence *sequence)
 {
     if (sequence->saved == MR_NO_PAGE) return MR_NO_PAGE;
-    const mr_page *page = &paging->pools[MR_STATE_POOL].pages[sequence->saved];
-    return page->published && page->hash == own_hash(paging, sequence) ? sequence->saved
-                                                                       : MR_NO_PAGE;
+    const mr_page *page = &cache->pools[MR_STATE_POOL].pages[sequence->saved];
+    return page->published && page->hash == own_hash(cache, sequence) ? sequence->saved
+                                                                      : MR_NO_PAGE;
 }
 
-void mr_prefix_forget_saved(mr_paging *paging, mr_sequence *sequence)
+void mr_prefix_discard_saved(mr_kv_cache *cache, mr_sequence *sequence)
 {
-    mr_pages_forget(&paging->pools[MR_STATE_POOL], find_saved(paging, sequence));
+    mr_pages_unpublish(&cache->pools[MR_STATE_POOL], find_saved(cache, sequence));
     sequence->saved = MR_NO_PAGE;
 }
 
-static void save_state(mr_paging *paging, mr_sequence *sequence)
+static void save_state(mr_kv_cache *cache, mr_sequence *sequence)
 {
     if (sequence->state == MR_NO_PAGE || sequence->computed != sequence->save_at) return;
-    mr_prefix_forget_saved(paging, sequence);
-    mr_pages_publish(&paging->pools[MR_STATE_POOL], sequence->state, own_hash(paging, sequence),
+    mr_prefix_discard_saved(cache, sequence);
+    mr_pages_publish(&cache->pools[MR_STATE_POOL], sequence->state, own_hash(cache, sequence),
                      sequence->tokens);
     sequence->saved = sequence->state;
     sequence->saved_length = sequence->computed;
 }
 
-int32_t mr_prefix_restore(mr_paging *paging, mr_sequence *sequence, int32_t length)
+int32_t mr_prefix_restore(mr_kv_cache *cache, mr_sequence *sequence, int32_t length)
 {
-    if (find_saved(paging, sequence) == MR_NO_PAGE || sequence->saved_length > length) return 0;
-    mr_pages_hold(&paging->pools[MR_STATE_POOL], sequence->saved);
-    mr_pages_drop(&paging->pools[MR_STATE_POOL], sequence->state);
+    if (find_saved(cache, sequence) == MR_NO_PAGE || sequence->saved_length > length) return 0;
+    mr_pages_ref(&cache->pools[MR_STATE_POOL], sequence->saved);
+    mr_pages_unref(&cache->pools[MR_STATE_POOL], sequence->state);
     sequence->state = sequence->saved;
     return sequence->saved_length;
 }
@@ -168,58 +168,59 @@ static int32_t stop_at(const mr_sequence *sequence, int32_t length, int32_t n_to
     return length > sequence->computed ? MR_MIN(n_tokens, length - sequence->computed) : n_tokens;
 }
 
-int32_t mr_prefix_limit_run(const mr_paging *paging, const mr_sequence *sequence, int32_t n_tokens)
+int32_t mr_prefix_limit_run(const mr_kv_cache *cache, const mr_sequence *sequence, int32_t n_tokens)
 {
-    if (!paging->has_states) return n_tokens;
+    if (!cache->has_states) return n_tokens;
     for (int m = 0; m < MR_MARKS; m++)
-        n_tokens = stop_at(sequence, sequence->marks[m] * paging->block_size, n_tokens);
+        n_tokens = stop_at(sequence, sequence->marks[m] * cache->block_size, n_tokens);
     return stop_at(sequence, sequence->save_at, n_tokens);
 }
 
-static void publish_block(mr_paging *paging, int32_t pool, int32_t page, mr_sequence *sequence,
+static void publish_block(mr_kv_cache *cache, int32_t pool, int32_t page, mr_sequence *sequence,
                           int32_t block)
 {
-    mr_pages_publish(&paging->pools[pool], page, block_hash(paging, sequence, block),
-                     block_tokens(paging, sequence, block));
+    mr_pages_publish(&cache->pools[pool], page, block_hash(cache, sequence, block),
+                     block_tokens(cache, sequence, block));
 }
 
 /* A snapshot costs no copy: the next run reads this state and writes another. Between marks each
  * replaces the last, so a reply leaves one near its end, wherever that turns out to be. */
-static void publish_state(mr_paging *paging, mr_sequence *sequence, int32_t n_blocks)
+static void publish_state(mr_kv_cache *cache, mr_sequence *sequence, int32_t n_blocks)
 {
-    if (find_block(paging, MR_STATE_POOL, sequence, n_blocks - 1) != MR_NO_PAGE) return;
-    if (sequence->passing > 0)
-        mr_pages_forget(&paging->pools[MR_STATE_POOL],
-                        find_block(paging, MR_STATE_POOL, sequence, sequence->passing - 1));
-    publish_block(paging, MR_STATE_POOL, sequence->state, sequence, n_blocks - 1);
-    sequence->passing = n_blocks;
+    if (find_block(cache, MR_STATE_POOL, sequence, n_blocks - 1) != MR_NO_PAGE) return;
+    if (sequence->temporary_snapshot > 0)
+        mr_pages_unpublish(
+            &cache->pools[MR_STATE_POOL],
+            find_block(cache, MR_STATE_POOL, sequence, sequence->temporary_snapshot - 1));
+    publish_block(cache, MR_STATE_POOL, sequence->state, sequence, n_blocks - 1);
+    sequence->temporary_snapshot = n_blocks;
     for (int m = 0; m < MR_MARKS; m++)
-        if (sequence->marks[m] == n_blocks) sequence->passing = 0;
+        if (sequence->marks[m] == n_blocks) sequence->temporary_snapshot = 0;
 }
 
-void mr_prefix_publish(mr_paging *paging, mr_sequence *sequence)
+void mr_prefix_publish(mr_kv_cache *cache, mr_sequence *sequence)
 {
-    if (!sequence->shared) {
-        save_state(paging, sequence);
+    if (!sequence->prefix_caching) {
+        save_state(cache, sequence);
         return;
     }
-    int32_t complete = MR_MIN(sequence->computed, sequence->n_tokens) / paging->block_size;
+    int32_t complete = MR_MIN(sequence->computed, sequence->n_tokens) / cache->block_size;
     for (int32_t b = sequence->n_published; b < complete; b = ++sequence->n_published)
-        for (int32_t g = 0; g < paging->n_groups; g++)
+        for (int32_t g = 0; g < cache->n_groups; g++)
             if (sequence->tables[g].pages[b] != MR_NO_PAGE)
-                publish_block(paging, g, sequence->tables[g].pages[b], sequence, b);
-    if (sequence->state != MR_NO_PAGE && sequence->computed == complete * paging->block_size)
-        publish_state(paging, sequence, complete);
+                publish_block(cache, g, sequence->tables[g].pages[b], sequence, b);
+    if (sequence->state != MR_NO_PAGE && sequence->computed == complete * cache->block_size)
+        publish_state(cache, sequence, complete);
 }
 
-bool mr_prefix_values_block(const mr_paging *paging, const mr_sequence *sequence, int32_t group,
-                            int32_t block)
+bool mr_prefix_is_worth_keeping(const mr_kv_cache *cache, const mr_sequence *sequence,
+                                int32_t group, int32_t block)
 {
     for (int m = 0; m < MR_MARKS; m++) {
         int32_t mark = sequence->marks[m];
         if (block < mark &&
-            block >= mr_paging_first_block(paging, group, mark * paging->block_size))
+            block >= mr_kv_cache_first_block(cache, group, mark * cache->block_size))
             return true;
     }
-    return block >= sequence->marks[MR_MARK_TURN];
+    return block >= sequence->marks[MR_MARK_PROMPT_END];
 }

@@ -19,7 +19,7 @@ enum {
 
 static bool is_candidate(const mr_scheduler *scheduler, const mr_sequence *sequence)
 {
-    return sequence->considered_in != scheduler->n_plans && mr_tokens_wanted(sequence) > 0;
+    return sequence->considered_in != scheduler->n_plans && mr_pending_tokens(sequence) > 0;
 }
 
 static bool is_waiting(const mr_scheduler *scheduler, const mr_sequence *sequence)
@@ -27,7 +27,7 @@ static bool is_waiting(const mr_scheduler *scheduler, const mr_sequence *sequenc
     return sequence->queue == &scheduler->queues.waiting;
 }
 
-static bool comes_before(const mr_client *one, const mr_client *other)
+static bool has_priority(const mr_client *one, const mr_client *other)
 {
     return one->n_running != other->n_running ? one->n_running < other->n_running
                                               : one->waits_since < other->waits_since;
@@ -38,7 +38,7 @@ mr_sequence *mr_next_waiting(const mr_scheduler *scheduler)
     mr_sequence *next = NULL;
     for (mr_sequence *s = scheduler->queues.waiting.first; s; s = s->next) {
         if (!is_candidate(scheduler, s)) continue;
-        if (!next || comes_before(s->client, next->client)) next = s;
+        if (!next || has_priority(s->client, next->client)) next = s;
         bool unbeatable =
             next->client->n_running == 0 && next->client->waits_since <= next->arrival;
         if (unbeatable || scheduler->queues.n_clients == 1) break;
@@ -55,16 +55,16 @@ static mr_sequence *next_running(const mr_scheduler *scheduler)
 
 static int32_t tokens_left(const mr_scheduler *scheduler, mr_sequence *sequence)
 {
-    if (!is_waiting(scheduler, sequence)) return mr_tokens_wanted(sequence);
+    if (!is_waiting(scheduler, sequence)) return mr_pending_tokens(sequence);
     if (sequence->uncached == 0)
         sequence->uncached =
-            mr_tokens_wanted(sequence) - mr_prefix_cached_tokens(scheduler->paging, sequence);
+            mr_pending_tokens(sequence) - mr_prefix_cached_tokens(scheduler->cache, sequence);
     return sequence->uncached;
 }
 
 /* A sequence that lacks pages may be passed only while it would have to wait anyway: until the
  * sequences that came before it have ended. */
-static bool may_pass(const mr_scheduler *scheduler, const mr_sequence *next)
+static bool may_overtake(const mr_scheduler *scheduler, const mr_sequence *next)
 {
     if (!next->lacked_pages) return true;
     for (const mr_sequence *s = scheduler->queues.running.first; s; s = s->next)
@@ -91,120 +91,120 @@ static mr_sequence *find_shortest(const mr_scheduler *scheduler, mr_sequence *fi
     return shortest;
 }
 
-typedef struct line {
+typedef struct candidates {
     mr_sequence *first, *shortest; /* either may be NULL */
-} line;
+} candidates;
 
-static line look_at_line(const mr_planner *planner, bool wants_shortest)
+static candidates find_candidates(const mr_planner *planner, bool wants_shortest)
 {
     const mr_scheduler *scheduler = planner->scheduler;
     int32_t n_slots = planner->may_admit ? mr_queues_free_slots(&scheduler->queues) : 0;
     mr_sequence *next = n_slots > 0 ? mr_next_waiting(scheduler) : NULL;
-    line found = {.first = next_running(scheduler)};
+    candidates found = {.first = next_running(scheduler)};
     if (!found.first && next && !scheduler->short_of_pages) {
         found.first = next;
         n_slots--; /* that one is not for others to take */
     }
     if (wants_shortest)
-        found.shortest =
-            find_shortest(scheduler, found.first, next && n_slots > 0 && may_pass(scheduler, next));
+        found.shortest = find_shortest(scheduler, found.first,
+                                       next && n_slots > 0 && may_overtake(scheduler, next));
     return found;
 }
 
 /* ---- Admitting ------------------------------------------------------------------------------- */
 
 /* Whether this step computes the start of what `sequence` lacks, which it can then share. */
-static bool should_wait_to_share(const mr_step_plan *plan, const mr_paging *paging,
+static bool should_wait_to_share(const mr_step_plan *plan, const mr_kv_cache *cache,
                                  mr_sequence *sequence)
 {
     for (int32_t i = plan->n_runs - 1; i >= 0 && plan->runs[i].n_tokens > 1; i--)
-        if (mr_prefix_is_computing(paging, plan->runs[i].sequence, sequence)) return true;
+        if (mr_prefix_is_computing(cache, plan->runs[i].sequence, sequence)) return true;
     return false;
 }
 
 static bool admit(mr_planner *planner, mr_sequence *sequence)
 {
     mr_scheduler *scheduler = planner->scheduler;
-    mr_paging *paging = scheduler->paging;
-    mr_paging_advance(paging, sequence); /* a parked one kept its last run, for a rewind */
-    mr_prefix_adopt(paging, sequence);
+    mr_kv_cache *cache = scheduler->cache;
+    mr_paging_advance(cache, sequence); /* a parked one kept its last run, for a rewind */
+    mr_prefix_reuse(cache, sequence);
     /* A page to spare for each of the others keeps it from being pre-empted at once. */
     int32_t others = scheduler->queues.running.count;
     sequence->lacked_pages =
-        others > 0 && !mr_paging_has_room(paging, sequence, scheduler->limits.tokens, others);
-    if (sequence->lacked_pages || should_wait_to_share(planner->plan, paging, sequence)) {
-        if (sequence->shared) mr_paging_truncate(paging, sequence, 0);
+        others > 0 && !mr_paging_has_room(cache, sequence, scheduler->limits.tokens, others);
+    if (sequence->lacked_pages || should_wait_to_share(planner->plan, cache, sequence)) {
+        if (sequence->prefix_caching) mr_paging_truncate(cache, sequence, 0);
         return false;
     }
-    sequence->uncached = mr_tokens_wanted(sequence);
+    sequence->uncached = mr_pending_tokens(sequence);
     mr_queues_admit(&scheduler->queues, sequence);
     return true;
 }
 
 /* ---- Sharing out the tokens ------------------------------------------------------------------ */
 
-typedef struct budget {
+typedef struct token_budget {
     int32_t all;
     int32_t out_of_turn; /* the part of it for prompts that are not first in line */
     int32_t for_short;   /* beyond it, for short prompts */
-} budget;
+} token_budget;
 
-static bool is_short(const mr_scheduler *scheduler, mr_sequence *sequence, const budget *left)
+static bool is_short(const mr_scheduler *scheduler, mr_sequence *sequence, const token_budget *left)
 {
     int32_t n_others = sequence->client->n_running - !is_waiting(scheduler, sequence);
     return n_others == 0 && tokens_left(scheduler, sequence) <= left->for_short &&
            sequence->uncached <= SHORT_PROMPT;
 }
 
-static int32_t allowance_of(const mr_sequence *sequence, line in, const budget *left)
+static int32_t budget_of(const mr_sequence *sequence, candidates next, const token_budget *left)
 {
-    return sequence == in.first ? left->all : MR_MIN(left->all, left->out_of_turn);
+    return sequence == next.first ? left->all : MR_MIN(left->all, left->out_of_turn);
 }
 
 /* Chooses a prompt, and the most tokens that it may have. */
-static mr_sequence *choose(int32_t *most, const mr_scheduler *scheduler, line in,
-                           const budget *left)
+static mr_sequence *choose(int32_t *limit, const mr_scheduler *scheduler, candidates next,
+                           const token_budget *left)
 {
-    if (in.shortest) {
-        *most = allowance_of(in.shortest, in, left);
-        if (is_short(scheduler, in.shortest, left)) *most = MR_MAX(*most, left->for_short);
-        if (*most > 0) return in.shortest;
+    if (next.shortest) {
+        *limit = budget_of(next.shortest, next, left);
+        if (is_short(scheduler, next.shortest, left)) *limit = MR_MAX(*limit, left->for_short);
+        if (*limit > 0) return next.shortest;
     }
-    *most = left->all;
-    return *most > 0 ? in.first : NULL;
+    *limit = left->all;
+    return *limit > 0 ? next.first : NULL;
 }
 
-void mr_plan_prompts(mr_planner *planner, int32_t allowance)
+void mr_plan_prompts(mr_planner *planner, int32_t budget)
 {
     mr_scheduler *scheduler = planner->scheduler;
     const mr_limits *limits = &scheduler->limits;
     mr_step_plan *plan = planner->plan;
     int32_t room = limits->tokens - plan->n_tokens;
-    budget left = {allowance, MR_MIN(allowance, room) / 2, MR_MIN(SHORT_PROMPT, room / 2)};
+    token_budget left = {budget, MR_MIN(budget, room) / 2, MR_MIN(SHORT_PROMPT, room / 2)};
     bool wants_shortest = scheduler->queues.n_clients > 1;
 
     /* The count bounds the time that a long queue of prompts with a common start can take. */
-    for (int32_t turns = 2 * limits->sequences;
-         turns > 0 && plan->n_tokens < limits->tokens && plan->n_logits < limits->logit_rows;
-         turns--) {
-        line in = look_at_line(planner, wants_shortest);
-        int32_t most;
-        mr_sequence *sequence = choose(&most, scheduler, in, &left);
+    for (int32_t attempts = 2 * limits->sequences;
+         attempts > 0 && plan->n_tokens < limits->tokens && plan->n_logits < limits->logit_rows;
+         attempts--) {
+        candidates next = find_candidates(planner, wants_shortest);
+        int32_t limit;
+        mr_sequence *sequence = choose(&limit, scheduler, next, &left);
         if (!sequence) return;
         sequence->considered_in = scheduler->n_plans;
         if (is_waiting(scheduler, sequence)) {
             left.all -= sequence->n_tokens / LOOKUPS_PER_TOKEN;
             if (!admit(planner, sequence)) {
-                scheduler->short_of_pages |= sequence == in.first && sequence->lacked_pages;
+                scheduler->short_of_pages |= sequence == next.first && sequence->lacked_pages;
                 wants_shortest = false;
                 continue;
             }
         }
-        int32_t n_tokens = mr_plan_run(planner, sequence, most);
-        int32_t n_charged = MR_MIN(n_tokens, MR_MAX(allowance_of(sequence, in, &left), 0));
+        int32_t n_tokens = mr_plan_run(planner, sequence, limit);
+        int32_t n_charged = MR_MIN(n_tokens, MR_MAX(budget_of(sequence, next, &left), 0));
         plan->load.n_exempt += n_tokens - n_charged;
         left.all -= n_charged;
         left.for_short -= n_tokens;
-        if (sequence != in.first) left.out_of_turn -= n_charged;
+        if (sequence != next.first) left.out_of_turn -= n_charged;
     }
 }

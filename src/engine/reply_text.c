@@ -45,9 +45,9 @@ static void drop_hidden(mr_reply_text *reply)
     mr_buffer_drop_front(hidden, n_passed);
 }
 
-static bool filter(mr_reply_text *reply, bool armed, bool last)
+static bool filter(mr_reply_text *reply, bool may_stop, bool last)
 {
-    bool stopped = mr_stops_filter(&reply->text, &reply->stops, armed && !reply->in_value);
+    bool stopped = mr_stops_filter(&reply->text, &reply->stops, may_stop && !reply->in_value);
     /* No match may begin in a value either. */
     if (last || reply->in_value) mr_stops_flush(&reply->text, &reply->stops);
     drop_hidden(reply);
@@ -55,7 +55,7 @@ static bool filter(mr_reply_text *reply, bool armed, bool last)
     return stopped;
 }
 
-bool mr_reply_text_push(mr_reply_text *reply, int32_t token, bool silent, bool armed)
+bool mr_reply_text_push(mr_reply_text *reply, int32_t token, bool silent, bool may_stop)
 {
     mr_detokenizer *detokenizer = &reply->detokenizer;
     if (!silent) mr_detokenizer_push(&reply->text, detokenizer, token);
@@ -70,13 +70,13 @@ bool mr_reply_text_push(mr_reply_text *reply, int32_t token, bool silent, bool a
             mr_buffer_append(&reply->text, spelling, length);
         note_bytes(reply, start, true);
     }
-    return filter(reply, armed, false);
+    return filter(reply, may_stop, false);
 }
 
-bool mr_reply_text_finish(mr_reply_text *reply, bool armed)
+bool mr_reply_text_finish(mr_reply_text *reply, bool may_stop)
 {
     mr_detokenizer_finish(&reply->text, &reply->detokenizer);
     if (reply->stops.count == 0) return false;
     note_bytes(reply, 0, false);
-    return filter(reply, armed, true);
+    return filter(reply, may_stop, true);
 }

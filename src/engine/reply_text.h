@@ -23,5 +23,5 @@ void mr_reply_text_release(mr_reply_text *reply);
 /* These two set `text`, and return whether a stop string is complete, which counts only if `armed`.
  * A `silent` token has no text. Such a token, or a special one that is not kept, still matches a
  * stop string that spells it. */
-bool mr_reply_text_push(mr_reply_text *reply, int32_t token, bool silent, bool armed);
-bool mr_reply_text_finish(mr_reply_text *reply, bool armed);
+bool mr_reply_text_push(mr_reply_text *reply, int32_t token, bool silent, bool may_stop);
+bool mr_reply_text_finish(mr_reply_text *reply, bool may_stop);

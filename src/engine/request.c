@@ -27,7 +27,7 @@ static mr_status check_numbers(const mr_request_options *options, mr_error *err)
         {"presence_penalty", options->presence_penalty, -1e9, 1e9},
         {"frequency_penalty", options->frequency_penalty, -1e9, 1e9},
         {"top_logprobs", options->top_logprobs, 0, MR_MAX_TOP_LOGPROBS},
-        {"random_drafts", options->random_drafts, 0, MR_MOST_DRAFTS},
+        {"random_drafts", options->random_drafts, 0, MR_MAX_DRAFTS},
     };
     for (size_t i = 0; i < MR_COUNT(numbers); i++)
         if (!(numbers[i].value >= numbers[i].low && numbers[i].value <= numbers[i].high))
@@ -94,15 +94,15 @@ static bool set_up_sequence(mr_request *request, const int32_t *prompt)
     const mr_request_options *options = &request->options;
     mr_sequence *sequence = &request->job.sequence;
     int32_t n_prompt = request->n_prompt;
-    if (!mr_sequence_reserve(sequence, &engine->paging, n_prompt + 1)) return false;
+    if (!mr_sequence_reserve(sequence, &engine->cache, n_prompt + 1)) return false;
     memcpy(sequence->tokens, prompt, n_prompt * sizeof *prompt);
     sequence->n_tokens = n_prompt;
-    sequence->shared = engine->prefix_cache;
+    sequence->prefix_caching = engine->prefix_cache;
     if (options->cache_salt)
         sequence->salt =
-            mr_hash(engine->paging.salt, options->cache_salt, strlen(options->cache_salt));
+            mr_hash(engine->cache.salt, options->cache_salt, strlen(options->cache_salt));
     sequence->group = options->group;
-    sequence->may_retract = options->constraint != NULL;
+    sequence->may_undo = options->constraint != NULL;
 
     /* The reply's last token is never run, so it needs a place in the context but no page. */
     int32_t room = MR_MIN(engine->limits.context - 1, engine->longest) - (n_prompt - 1);
@@ -116,11 +116,11 @@ static mr_status set_up(mr_request *request, const int32_t *prompt, mr_error *er
 {
     const mr_model_facts *facts = &request->engine->facts;
     const mr_request_options *options = &request->options;
-    bool holds_off = options->min_tokens > 0 && !options->ignore_eos;
+    bool suppresses_eos = options->min_tokens > 0 && !options->ignore_eos;
     if (!set_up_sequence(request, prompt) ||
         !mr_adjustments_init(&request->adjustments, options, prompt, request->n_prompt) ||
-        (holds_off && !mr_adjustments_hold_off(&request->adjustments, facts->end_tokens,
-                                               facts->n_end_tokens, true)))
+        (suppresses_eos && !mr_adjustments_suppress(&request->adjustments, facts->end_tokens,
+                                                    facts->n_end_tokens, true)))
         return mr_fail_memory(err);
     if (can_speculate(request->engine, options) &&
         !mr_drafter_init(&request->drafter, prompt, request->n_prompt, request->job.sequence.goal))
@@ -161,7 +161,7 @@ mr_status mr_engine_submit(mr_request **out, mr_engine *engine, const int32_t *p
     request->options = ours;
     request->n_prompt = (int32_t)n_prompt;
     request->submitted_at = now;
-    atomic_init(&request->owners, 2);
+    atomic_init(&request->ref_count, 2);
     mr_event_queue_init(&request->event_queue, ours.on_ready, ours.user);
 
     mr_status status = set_up(request, prompt, err);
@@ -192,15 +192,15 @@ void mr_request_cancel(mr_request *request)
         mr_loop_cancel(request->engine, &request->job);
 }
 
-void mr_request_drop(mr_request *request)
+void mr_request_unref(mr_request *request)
 {
-    if (atomic_fetch_sub(&request->owners, 1) == 1) destroy(request);
+    if (atomic_fetch_sub(&request->ref_count, 1) == 1) destroy(request);
 }
 
 void mr_request_free(mr_request *request)
 {
     if (!request || request->process != mr_fork_depth()) return;
-    mr_event_queue_silence(&request->event_queue);
+    mr_event_queue_clear_callback(&request->event_queue);
     mr_request_cancel(request);
-    mr_request_drop(request);
+    mr_request_unref(request);
 }

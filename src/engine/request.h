@@ -13,8 +13,8 @@
 struct mr_request {
     mr_engine_job job;
     mr_engine *engine;
-    atomic_int owners; /* the caller, the engine until it has ended, and a mask's task */
-    unsigned process;  /* the engine's */
+    atomic_int ref_count; /* the caller, the engine until it has ended, and a mask's task */
+    unsigned process;     /* the engine's */
     mr_event_queue event_queue;
 
     mr_request_options options; /* its pointers are not to be followed */
@@ -37,11 +37,11 @@ int32_t mr_request_sample(mr_sample *samples, const mr_request *request, const m
 
 /* Takes in the results of those draws, as far as the run's drafts were right, posts their events
  * and drafts anew. Sets job.finish if a token stops the reply. */
-mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_sample_result *drawn,
+mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_sample_result *results,
                             int32_t n_samples, double now, mr_error *err);
 
 /* Posts the end, as job.finish and job.error have it, and gives up the engine's share. */
 void mr_request_end(mr_request *request, double now);
 
 /* Gives up one owner's share. */
-void mr_request_drop(mr_request *request);
+void mr_request_unref(mr_request *request);

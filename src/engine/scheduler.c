@@ -4,11 +4,10 @@
 #include "engine/planner.h"
 #include "engine/prefix.h"
 
-mr_status mr_scheduler_init(mr_scheduler *scheduler, mr_paging *paging, const mr_limits *limits,
-                            int32_t least_chunk, mr_error *err)
+mr_status mr_scheduler_init(mr_scheduler *scheduler, mr_kv_cache *cache, const mr_limits *limits,
+                            int32_t min_chunk, mr_error *err)
 {
-    *scheduler =
-        (mr_scheduler){.paging = paging, .limits = *limits, .throttle.least_chunk = least_chunk};
+    *scheduler = (mr_scheduler){.cache = cache, .limits = *limits, .throttle.min_chunk = min_chunk};
     return mr_queues_init(&scheduler->queues, limits->sequences) ? MR_OK : mr_fail_memory(err);
 }
 
@@ -26,14 +25,14 @@ mr_status mr_scheduler_add(mr_scheduler *scheduler, mr_sequence *sequence, mr_er
 
 void mr_scheduler_park(mr_scheduler *scheduler, mr_sequence *sequence, int32_t length)
 {
-    mr_paging_truncate(scheduler->paging, sequence, length);
+    mr_paging_truncate(scheduler->cache, sequence, length);
     mr_queues_park(&scheduler->queues, sequence);
     scheduler->short_of_pages = false;
 }
 
 void mr_scheduler_remove(mr_scheduler *scheduler, mr_sequence *sequence)
 {
-    mr_paging_truncate(scheduler->paging, sequence, 0);
+    mr_paging_truncate(scheduler->cache, sequence, 0);
     mr_queues_remove(&scheduler->queues, sequence);
     scheduler->short_of_pages = false;
 }
@@ -43,7 +42,7 @@ void mr_scheduler_remove(mr_scheduler *scheduler, mr_sequence *sequence)
 static void preempt(mr_scheduler *scheduler, mr_sequence *victim)
 {
     if (victim->queue == &scheduler->queues.running) mr_queues_preempt(&scheduler->queues, victim);
-    mr_paging_truncate(scheduler->paging, victim, 0);
+    mr_paging_truncate(scheduler->cache, victim, 0);
     victim->uncached = 0;
     victim->considered_in = scheduler->n_plans; /* it may still await a token */
     scheduler->preemptions++;
@@ -59,11 +58,11 @@ static mr_sequence *first_with_pages(const mr_queue *queue)
 
 /* Takes the pages of the last running sequence. Those that are not running lose theirs only to the
  * only one that is, since otherwise waiting will do. */
-static bool preempt_for(mr_scheduler *scheduler, const mr_sequence *needy)
+static bool preempt_for(mr_scheduler *scheduler, const mr_sequence *sequence)
 {
     const mr_queues *queues = &scheduler->queues;
     mr_sequence *victim = queues->running.last;
-    if (victim == needy) {
+    if (victim == sequence) {
         if (queues->running.count > 1) return false;
         victim = first_with_pages(&queues->parked);
         if (!victim) victim = first_with_pages(&queues->waiting);
@@ -85,22 +84,22 @@ static void yield_to_waiting(mr_scheduler *scheduler)
     if (mr_queues_free_slots(queues) == 0 || next->lacked_pages) preempt(scheduler, last);
 }
 
-void mr_scheduler_retract(mr_scheduler *scheduler, const mr_run *run)
+void mr_scheduler_undo_run(mr_scheduler *scheduler, const mr_run *run)
 {
     mr_sequence *sequence = run->sequence;
     sequence->next_logit -= run->n_logits;
-    if (!mr_paging_undo_run(scheduler->paging, sequence, run->start)) preempt(scheduler, sequence);
+    if (!mr_paging_undo_run(scheduler->cache, sequence, run->start)) preempt(scheduler, sequence);
 }
 
 /* ---- Drafts ---------------------------------------------------------------------------------- */
 
 /* With more sequences, those that do not draft would lose more than the others could gain. */
-enum { MOST_SEQUENCES_WITH_DRAFTS = 4 };
+enum { MAX_SEQUENCES_WITH_DRAFTS = 4 };
 
 static int32_t room_for_drafts(const mr_scheduler *scheduler, const mr_step_plan *plan)
 {
-    if (plan->n_tokens > plan->n_runs || plan->n_runs > MOST_SEQUENCES_WITH_DRAFTS) return 0;
-    return MR_MIN(1 + MR_MOST_DRAFTS, scheduler->limits.logit_rows) - plan->n_runs;
+    if (plan->n_tokens > plan->n_runs || plan->n_runs > MAX_SEQUENCES_WITH_DRAFTS) return 0;
+    return MR_MIN(1 + MR_MAX_DRAFTS, scheduler->limits.logit_rows) - plan->n_runs;
 }
 
 /* The drafts that could go on from a run of one token, which must be the last that is known. */
@@ -129,7 +128,7 @@ static void add_drafts(mr_step_plan *plan, mr_scheduler *scheduler)
         if (drafts_after(&run) == 0) continue;
         int32_t share = (room - plan->n_drafts) / n_sharing--;
         int32_t n_drafts =
-            mr_paging_extend(scheduler->paging, run.sequence, MR_MIN(drafts_after(&run), share));
+            mr_paging_extend(scheduler->cache, run.sequence, MR_MIN(drafts_after(&run), share));
         if (n_drafts == 0) continue;
         mr_run_set_drafts(&run, n_drafts);
         plan->runs[i] = plan->runs[--n_single];
@@ -170,20 +169,20 @@ static void add_run(mr_step_plan *plan, mr_sequence *sequence, int32_t n_tokens)
     plan->n_logits += run.n_logits;
 }
 
-int32_t mr_plan_run(mr_planner *planner, mr_sequence *sequence, int32_t most)
+int32_t mr_plan_run(mr_planner *planner, mr_sequence *sequence, int32_t limit)
 {
     mr_scheduler *scheduler = planner->scheduler;
     mr_step_plan *plan = planner->plan;
     int32_t tokens_left = scheduler->limits.tokens - plan->n_tokens;
     int32_t rows_left = scheduler->limits.logit_rows - plan->n_logits;
     int32_t allowed = MR_MIN(tokens_left, sequence->next_logit - sequence->computed + rows_left);
-    allowed = MR_MIN(allowed, MR_MIN(most, mr_tokens_wanted(sequence)));
+    allowed = MR_MIN(allowed, MR_MIN(limit, mr_pending_tokens(sequence)));
     if (allowed == 0) return 0;
 
-    allowed = mr_prefix_limit_run(scheduler->paging, sequence, allowed);
+    allowed = mr_prefix_limit_run(scheduler->cache, sequence, allowed);
     int32_t n_tokens;
     do {
-        n_tokens = mr_paging_extend(scheduler->paging, sequence, allowed);
+        n_tokens = mr_paging_extend(scheduler->cache, sequence, allowed);
         planner->may_admit &= n_tokens == allowed;
     } while (n_tokens == 0 && preempt_for(scheduler, sequence));
 
@@ -208,8 +207,8 @@ static int32_t count_demands(const mr_queues *queues)
     for (mr_sequence *sequence = queues->running.first; sequence; sequence = sequence->next) {
         mr_client *client = sequence->client;
         if (sequence->rank == 0) client->n_decoding = client->n_prefilling = client->n_served = 0;
-        client->n_decoding += mr_tokens_wanted(sequence) == 1;
-        client->n_prefilling += mr_tokens_wanted(sequence) > 1;
+        client->n_decoding += mr_pending_tokens(sequence) == 1;
+        client->n_prefilling += mr_pending_tokens(sequence) > 1;
     }
     int32_t share = INT32_MAX;
     for (mr_sequence *s = queues->running.first; s && s->rank == 0; s = s->next)
@@ -234,16 +233,16 @@ static int32_t count_heavy(const mr_queues *queues, int32_t share)
 
 /* Returns the extra tokens that it used. Heavy clients have a share of the base only against each
  * other. */
-static int32_t plan_decoding(mr_planner *planner, int32_t share, int32_t allowance)
+static int32_t plan_decoding(mr_planner *planner, int32_t share, int32_t budget)
 {
     mr_step_load *load = &planner->plan->load;
     int32_t n_extra = 0;
     for (mr_sequence *s = planner->scheduler->queues.running.first; s; s = s->next) {
-        if (mr_tokens_wanted(s) != 1) continue;
+        if (mr_pending_tokens(s) != 1) continue;
         s->considered_in = planner->scheduler->n_plans;
         if (s->client->n_served++ < share && (load->n_heavy > 1 || !is_heavy(s->client, share)))
             load->n_base += mr_plan_run(planner, s, 1);
-        else if (n_extra < allowance)
+        else if (n_extra < budget)
             n_extra += mr_plan_run(planner, s, 1);
     }
     return n_extra;
@@ -253,22 +252,22 @@ void mr_scheduler_plan(mr_step_plan *plan, mr_scheduler *scheduler)
 {
     *plan = (mr_step_plan){.runs = plan->runs};
     mr_planner planner = {scheduler, plan, .may_admit = true};
-    mr_paging *paging = scheduler->paging;
+    mr_kv_cache *cache = scheduler->cache;
     mr_queues *queues = &scheduler->queues;
     scheduler->n_plans++;
     if (queues->running.count == 0) /* another process may have freed memory since */
-        for (int32_t p = 0; p < MR_MAX_POOLS; p++) paging->pools[p].device_full = false;
+        for (int32_t p = 0; p < MR_MAX_POOLS; p++) cache->pools[p].device_full = false;
     for (mr_sequence *sequence = queues->running.first; sequence; sequence = sequence->next)
-        if (mr_paging_advance(paging, sequence)) scheduler->short_of_pages = false;
+        if (mr_paging_advance(cache, sequence)) scheduler->short_of_pages = false;
     mr_queues_rank(queues);
     yield_to_waiting(scheduler);
 
     mr_step_load *load = &plan->load;
     int32_t share = count_demands(queues);
     load->n_heavy = count_heavy(queues, share);
-    int32_t allowance = mr_throttle_allowance(&scheduler->throttle, load->n_heavy);
-    int32_t for_prompts = allowance - plan_decoding(&planner, share, allowance);
-    if (allowance > 0) for_prompts = MR_MAX(for_prompts, scheduler->throttle.least_chunk);
+    int32_t budget = mr_throttle_budget(&scheduler->throttle, load->n_heavy);
+    int32_t for_prompts = budget - plan_decoding(&planner, share, budget);
+    if (budget > 0) for_prompts = MR_MAX(for_prompts, scheduler->throttle.min_chunk);
     if (plan->n_runs == 0 && load->n_heavy > 0) {
         /* The light clients lack pages, so there is nobody to protect. */
         load->n_heavy = 0;

@@ -16,7 +16,7 @@
 
 /* A step with drafts has at most one token more than this, all told: up to eight tokens, a step
  * costs little more than reading the weights. */
-#define MR_MOST_DRAFTS 7
+#define MR_MAX_DRAFTS 7
 
 /* A sequence's part in a step. Its token is on the device alone if start == sequence->n_tokens. */
 typedef struct mr_run {
@@ -35,7 +35,7 @@ typedef struct mr_step_plan {
 } mr_step_plan;
 
 typedef struct mr_scheduler {
-    mr_paging *paging;
+    mr_kv_cache *cache;
     mr_limits limits; /* sequences <= logit_rows <= tokens */
     mr_queues queues;
     mr_throttle throttle;
@@ -43,8 +43,8 @@ typedef struct mr_scheduler {
     uint64_t n_plans, preemptions;
 } mr_scheduler;
 
-mr_status mr_scheduler_init(mr_scheduler *scheduler, mr_paging *paging, const mr_limits *limits,
-                            int32_t least_chunk, mr_error *err);
+mr_status mr_scheduler_init(mr_scheduler *scheduler, mr_kv_cache *cache, const mr_limits *limits,
+                            int32_t min_chunk, mr_error *err);
 void mr_scheduler_release(mr_scheduler *scheduler);
 
 /* Queues a new or a parked sequence, whose goal is no more than mr_paging_longest(). */
@@ -62,7 +62,7 @@ void mr_scheduler_remove(mr_scheduler *scheduler, mr_sequence *sequence);
 void mr_scheduler_plan(mr_step_plan *plan, mr_scheduler *scheduler);
 
 /* Takes back a run of the last plan, from whose logits nothing will be drawn. */
-void mr_scheduler_retract(mr_scheduler *scheduler, const mr_run *run);
+void mr_scheduler_undo_run(mr_scheduler *scheduler, const mr_run *run);
 
 /* Whether the caller must deal with this step, the last one planned, before it plans again: the
  * step checks drafts, or the next one is likely to, and drafts can only follow a known token. */

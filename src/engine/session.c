@@ -72,10 +72,10 @@ static mr_status check_finite(const float *logits, int32_t n_rows, int32_t vocab
 static mr_status run_job(mr_session *session, mr_error *err)
 {
     mr_engine *engine = session->engine;
-    session->answered = false;
+    session->done = false;
     MR_TRY(mr_loop_submit(engine, &session->job, err));
     pthread_mutex_lock(&engine->lock);
-    while (!session->answered) pthread_cond_wait(&engine->answered, &engine->lock);
+    while (!session->done) pthread_cond_wait(&engine->work_done, &engine->lock);
     pthread_mutex_unlock(&engine->lock);
     if (err && session->job.error.status != MR_OK) *err = session->job.error;
     return session->job.error.status;
@@ -112,8 +112,7 @@ mr_status mr_session_begin(mr_session *session, mr_error *err)
 {
     mr_sequence *sequence = &session->job.sequence;
     int32_t length = session->length + session->n_appended;
-    if (!mr_sequence_reserve(sequence, &session->engine->paging, length))
-        return mr_fail_memory(err);
+    if (!mr_sequence_reserve(sequence, &session->engine->cache, length)) return mr_fail_memory(err);
     memcpy(sequence->tokens + session->length, session->appended,
            session->n_appended * sizeof *sequence->tokens);
     sequence->n_tokens = sequence->goal = length;

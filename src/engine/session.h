@@ -13,7 +13,7 @@ struct mr_session {
     const int32_t *appended;
     float *logits; /* where the next row goes */
     int32_t n_appended, n_logits;
-    bool answered; /* under the engine's lock */
+    bool done; /* under the engine's lock */
 };
 
 /* Sets the sequence up for the append. */

@@ -25,10 +25,10 @@ mr_status mr_steps_init(mr_steps *steps, mr_engine *engine, mr_error *err)
         .engine = engine,
         .sequences = mr_alloc(limits->sequences, sizeof *steps->sequences),
         .samples = mr_alloc(limits->logit_rows, sizeof *steps->samples),
-        .drawn = mr_alloc(limits->logit_rows, sizeof *steps->drawn),
-        .unmasked = mr_alloc(limits->sequences, sizeof(mr_request *)),
+        .results = mr_alloc(limits->logit_rows, sizeof *steps->results),
+        .need_masks = mr_alloc(limits->sequences, sizeof(mr_request *)),
     };
-    bool allocated = steps->sequences && steps->samples && steps->drawn && steps->unmasked &&
+    bool allocated = steps->sequences && steps->samples && steps->results && steps->need_masks &&
                      init_step(&steps->older, limits) && init_step(&steps->newer, limits);
     return allocated ? MR_OK : mr_fail_memory(err);
 }
@@ -39,8 +39,8 @@ void mr_steps_release(mr_steps *steps)
     release_step(&steps->newer);
     mr_free(steps->sequences);
     mr_free(steps->samples);
-    mr_free(steps->drawn);
-    mr_free((void *)steps->unmasked);
+    mr_free(steps->results);
+    mr_free((void *)steps->need_masks);
 }
 
 bool mr_steps_pending(const mr_steps *steps)
@@ -131,7 +131,7 @@ static mr_status sample(mr_steps *steps, mr_queued_step *step, mr_error *err)
         if (job->is_session) {
             MR_TRY(mr_session_read_logits((mr_session *)job, row, run->n_logits, err));
         } else if (job->sequence.paused) { /* its mask is late */
-            mr_scheduler_retract(&steps->engine->scheduler, run);
+            mr_scheduler_undo_run(&steps->engine->scheduler, run);
             run->sequence = NULL;
         } else {
             step->n_samples[i] =
@@ -142,7 +142,7 @@ static mr_status sample(mr_steps *steps, mr_queued_step *step, mr_error *err)
     return mr_runner_sample(steps->engine->runner, steps->samples, n_samples, err);
 }
 
-static void settle_drafts(mr_steps *steps, mr_run *run, int32_t n_accepted)
+static void count_drafts(mr_steps *steps, mr_run *run, int32_t n_accepted)
 {
     steps->drafts++;
     steps->drafted_tokens += run->n_drafts;
@@ -150,16 +150,16 @@ static void settle_drafts(mr_steps *steps, mr_run *run, int32_t n_accepted)
     mr_run_set_drafts(run, n_accepted);
 }
 
-static void settle_run(mr_steps *steps, mr_run *run, const mr_sample_result *drawn,
-                       int32_t n_samples, double now)
+static void process_run(mr_steps *steps, mr_run *run, const mr_sample_result *results,
+                        int32_t n_samples, double now)
 {
     mr_engine_job *job = mr_job_of(run->sequence);
     int32_t n_before = job->sequence.n_tokens;
     if (n_samples > 0) {
-        mr_request_accept((mr_request *)job, run, drawn, n_samples, now, &job->error);
+        mr_request_accept((mr_request *)job, run, results, n_samples, now, &job->error);
         int32_t n_new = job->sequence.n_tokens - n_before;
         steps->generated_tokens += n_new;
-        if (run->n_drafts > 0) settle_drafts(steps, run, MR_MAX(n_new - 1, 0));
+        if (run->n_drafts > 0) count_drafts(steps, run, MR_MAX(n_new - 1, 0));
     }
     if (job->finish == MR_FINISH_NONE && run->start + run->n_tokens == job->sequence.goal)
         job->finish = MR_FINISH_LENGTH;
@@ -168,24 +168,24 @@ static void settle_run(mr_steps *steps, mr_run *run, const mr_sample_result *dra
     } else if (n_samples > 0) {
         mr_request *request = (mr_request *)job;
         if (request->matcher && job->sequence.n_tokens > n_before)
-            steps->unmasked[steps->n_unmasked++] = request;
+            steps->need_masks[steps->n_need_masks++] = request;
         mr_event_queue_wake(&request->event_queue);
     }
 }
 
 static mr_status collect(mr_steps *steps, mr_queued_step *step, mr_error *err)
 {
-    MR_TRY(mr_runner_collect(steps->drawn, steps->engine->runner, err));
+    MR_TRY(mr_runner_collect(steps->results, steps->engine->runner, err));
     double now = mr_now();
     steps->seconds = now - MR_MAX(steps->collected_at, step->queued_at);
     steps->collected_at = now;
     const mr_step_plan *next = &steps->newer.plan;
     mr_throttle_observe(&steps->engine->scheduler.throttle, &step->plan.load,
                         next->n_runs > 0 ? &next->load : &(mr_step_load){0}, steps->seconds);
-    const mr_sample_result *drawn = steps->drawn;
-    for (int32_t i = 0; i < step->plan.n_runs; drawn += step->n_samples[i++])
+    const mr_sample_result *results = steps->results;
+    for (int32_t i = 0; i < step->plan.n_runs; results += step->n_samples[i++])
         if (step->plan.runs[i].sequence)
-            settle_run(steps, &step->plan.runs[i], drawn, step->n_samples[i], now);
+            process_run(steps, &step->plan.runs[i], results, step->n_samples[i], now);
     return MR_OK;
 }
 

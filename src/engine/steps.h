@@ -18,13 +18,13 @@ typedef struct mr_steps {
     mr_queued_step older, newer;
     mr_step_sequence *sequences;
     mr_sample *samples;
-    mr_sample_result *drawn;
+    mr_sample_result *results;
 
     double collected_at, seconds; /* of the last step that was collected */
     bool stalled;                 /* the last plan had nothing to run */
 
-    mr_request **unmasked; /* constrained ones that have a new token, for the caller to post */
-    int32_t n_unmasked;
+    mr_request **need_masks; /* constrained ones that have a new token, for the caller to post */
+    int32_t n_need_masks;
     mr_engine_job *ended; /* out of the scheduler's hands, for the caller to announce */
     uint64_t count, prompt_tokens, cached_tokens, generated_tokens;
     uint64_t drafts, drafted_tokens, accepted_tokens;

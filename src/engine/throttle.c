@@ -5,25 +5,25 @@
 
 /* The time that a heavy client may add, as a share of the base's. The limit stays below 1 because
  * the client also costs the host some time that no step shows. The aim leaves room for noise. */
-#define AIM 0.6
+#define TARGET 0.6
 #define LIMIT 0.8
 
 enum {
-    MOST_BASE_AGE = 32,
+    MAX_BASE_AGE = 32,
     /* Short prompts are never held back. If every step has some, such a step is the base. */
-    MOST_STALE = 6,
+    MAX_STALE = 6,
     /* In base steps, so that one stall of the host does not stop prompts for long. */
-    MOST_DEBT = 64,
-    MOST_TOKENS = 1 << 30,
+    MAX_DEBT = 64,
+    MAX_TOKENS = 1 << 30,
 };
 
-int32_t mr_throttle_allowance(const mr_throttle *throttle, int32_t n_heavy)
+int32_t mr_throttle_budget(const mr_throttle *throttle, int32_t n_heavy)
 {
-    if (n_heavy == 0) return MOST_TOKENS;
+    if (n_heavy == 0) return MAX_TOKENS;
     if (throttle->debt > 0 || throttle->n_stale > 0) return 0;
-    if (throttle->token_seconds == 0) return throttle->least_chunk;
-    double tokens = AIM * n_heavy * throttle->base_seconds / throttle->token_seconds;
-    return (int32_t)fmin(fmax(tokens, 1), MOST_TOKENS);
+    if (throttle->token_seconds == 0) return throttle->min_chunk;
+    double tokens = TARGET * n_heavy * throttle->base_seconds / throttle->token_seconds;
+    return (int32_t)fmin(fmax(tokens, 1), MAX_TOKENS);
 }
 
 /* A moving average that no single measure moves by more than half. */
@@ -49,10 +49,11 @@ static void observe_extra(mr_throttle *throttle, const mr_step_load *load, doubl
 {
     double base = throttle->base_seconds;
     /* A few tokens that fitted say little about the cost of many. */
-    double predicted = load->n_extra * throttle->token_seconds, aim = AIM * load->n_heavy * base;
+    double predicted = load->n_extra * throttle->token_seconds,
+           target = TARGET * load->n_heavy * base;
     if (throttle->token_seconds == 0)
-        throttle->token_seconds = fmax(seconds - base, aim / 2) / load->n_extra;
-    else if (2 * predicted > aim || seconds - base > aim)
+        throttle->token_seconds = fmax(seconds - base, target / 2) / load->n_extra;
+    else if (2 * predicted > target || seconds - base > target)
         throttle->token_seconds = blend(throttle->token_seconds, (seconds - base) / load->n_extra);
 }
 
@@ -65,13 +66,13 @@ void mr_throttle_observe(mr_throttle *throttle, const mr_step_load *load, const 
                          double seconds)
 {
     bool is_plain = load->n_extra == 0 && next->n_extra == 0;
-    if (load->n_base > 0 && (is_plain || throttle->n_stale >= MOST_STALE))
+    if (load->n_base > 0 && (is_plain || throttle->n_stale >= MAX_STALE))
         observe_base(throttle, load->n_base, seconds);
     else
-        throttle->base_age += throttle->base_age <= MOST_BASE_AGE;
+        throttle->base_age += throttle->base_age <= MAX_BASE_AGE;
 
     bool known = knows_base(throttle, load->n_base);
-    bool is_stale = load->n_heavy > 0 && (!known || throttle->base_age > MOST_BASE_AGE);
+    bool is_stale = load->n_heavy > 0 && (!known || throttle->base_age > MAX_BASE_AGE);
     throttle->n_stale = is_stale ? throttle->n_stale + 1 : 0;
     if (load->n_heavy == 0) throttle->debt = 0;
     if (load->n_heavy == 0 || !known) return;
@@ -80,5 +81,5 @@ void mr_throttle_observe(mr_throttle *throttle, const mr_step_load *load, const 
     double added = (seconds - base) * charged_share(load->n_extra > 0 ? load : next);
     if (load->n_extra > load->n_exempt) observe_extra(throttle, load, seconds);
     throttle->debt += added - LIMIT * load->n_heavy * base;
-    throttle->debt = fmin(fmax(throttle->debt, -base), MOST_DEBT * base);
+    throttle->debt = fmin(fmax(throttle->debt, -base), MAX_DEBT * base);
 }

@@ -19,7 +19,7 @@ typedef struct mr_step_load {
 
 /* Set the first field, and zero the rest. */
 typedef struct mr_throttle {
-    int32_t least_chunk; /* a shorter run of a prompt would cost about as much */
+    int32_t min_chunk; /* a shorter run of a prompt would cost about as much */
 
     double base_seconds; /* of a step with `base_tokens` and no extra ones, */
     int32_t base_tokens;
@@ -30,7 +30,7 @@ typedef struct mr_throttle {
 } mr_throttle;
 
 /* The extra tokens that the next step may have. */
-int32_t mr_throttle_allowance(const mr_throttle *throttle, int32_t n_heavy);
+int32_t mr_throttle_budget(const mr_throttle *throttle, int32_t n_heavy);
 
 /* Learns from a step that took `seconds`. `next` is the load of the step that was queued behind it:
  * launching a prompt's kernels can outlast a decode step, which then only seems to be slow. */

@@ -15,7 +15,7 @@ world *make_world(mr_limits limits, int32_t block_size, const int32_t *windows, 
     assert_non_null(w);
     mr_program program = {
         .block_size = block_size, .n_groups = n_groups, .state_bytes = n_states > 0};
-    mr_paging_config config = {.keep = keep, .map = map_pages, .user = w};
+    mr_kv_cache_config config = {.keep = keep, .map = map_pages, .user = w};
     for (int32_t g = 0; g < n_groups; g++) {
         program.groups[g] = (mr_cache_group){1, windows[g]};
         config.n_pages[g] = n_pages + 1;
@@ -23,8 +23,8 @@ world *make_world(mr_limits limits, int32_t block_size, const int32_t *windows, 
     config.n_pages[MR_STATE_POOL] = n_states + 1;
     w->limits = limits;
     w->device_pages = MOST_PAGES;
-    mr_paging_init(&w->paging, &program, &config);
-    assert_ok(mr_scheduler_init(&w->scheduler, &w->paging, &limits, limits.tokens, &err));
+    mr_kv_cache_init(&w->cache, &program, &config);
+    assert_ok(mr_scheduler_init(&w->scheduler, &w->cache, &limits, limits.tokens, &err));
     for (int i = 0; i < 2; i++) w->steps[i].plan.runs = w->steps[i].runs;
     return w;
 }
@@ -45,18 +45,18 @@ static void write_run(world *w, const mr_run *run)
 {
     client *c = (client *)run->sequence;
     const mr_sequence *s = run->sequence;
-    int32_t block_size = w->paging.block_size;
+    int32_t block_size = w->cache.block_size;
     if (c->first_start < 0) c->first_start = run->start;
     for (int32_t p = run->start; p < run->start + run->n_tokens; p++) {
         bool on_host = p < s->n_tokens + run->n_drafts;
         if (!on_host) assert_true(p == s->n_tokens && run->n_tokens == 1);
         int32_t token = on_host ? s->tokens[p] : w->slots[s->slot];
         c->history[p] = mr_mix((p ? c->history[p - 1] : 0) + token);
-        for (int32_t g = 0; g < w->paging.n_groups; g++) {
+        for (int32_t g = 0; g < w->cache.n_groups; g++) {
             int32_t page = s->tables[g].pages[p / block_size];
-            assert_in_range(page, 1, w->paging.pools[g].n_mapped - 1);
-            const mr_page *entry = &w->paging.pools[g].pages[page];
-            assert_true(entry->holders == 1 && !entry->published);
+            assert_in_range(page, 1, w->cache.pools[g].n_mapped - 1);
+            const mr_page *entry = &w->cache.pools[g].pages[page];
+            assert_true(entry->ref_count == 1 && !entry->published);
             w->memory[g][page][p % block_size].value = c->history[p];
             w->memory[g][page][p % block_size].step = w->n_steps;
             w->memory[g][page][p % block_size].writer = c;
@@ -67,9 +67,9 @@ static void write_run(world *w, const mr_run *run)
 static void attend(const world *w, const mr_run *run)
 {
     const client *c = (const client *)run->sequence;
-    int32_t block_size = w->paging.block_size;
-    for (int32_t g = 0; g < w->paging.n_groups; g++) {
-        int32_t window = w->paging.groups[g].window;
+    int32_t block_size = w->cache.block_size;
+    for (int32_t g = 0; g < w->cache.n_groups; g++) {
+        int32_t window = w->cache.groups[g].window;
         int32_t first = window ? MR_MAX(0, run->start - window + 1) : 0;
         for (int32_t p = first; p < run->start + run->n_tokens; p++) {
             int32_t page = run->sequence->tables[g].pages[p / block_size], slot = p % block_size;
@@ -85,11 +85,11 @@ static void attend(const world *w, const mr_run *run)
 /* All writes of a step come first, so that any which could race with a read spoils it. */
 static void carry_states(world *w, const mr_step_plan *plan)
 {
-    const mr_pages *pool = &w->paging.pools[MR_STATE_POOL];
+    const mr_pages *pool = &w->cache.pools[MR_STATE_POOL];
     for (const mr_run *run = plan->runs; run < plan->runs + plan->n_runs; run++) {
         const uint64_t *history = ((const client *)run->sequence)->history;
         assert_in_range(run->new_state, 1, pool->n_mapped - 1);
-        assert_true(pool->pages[run->new_state].holders == 1);
+        assert_true(pool->pages[run->new_state].ref_count == 1);
         assert_false(pool->pages[run->new_state].published);
         assert_true(w->states[run->new_state].step < w->n_steps);
         if (run->start > 0 && run->old_state == run->new_state)
@@ -124,17 +124,17 @@ static void run_on_device(world *w, queued_step *step)
         write_run(w, run);
     }
     assert_true(n_tokens <= w->limits.tokens && n_logits <= w->limits.logit_rows);
-    if (plan->n_drafts > 0) assert_in_range(n_tokens, 2, 1 + MR_MOST_DRAFTS);
-    if (w->paging.has_states) carry_states(w, plan);
+    if (plan->n_drafts > 0) assert_in_range(n_tokens, 2, 1 + MR_MAX_DRAFTS);
+    if (w->cache.has_states) carry_states(w, plan);
     for (int32_t i = 0; i < plan->n_runs; i++) {
         const mr_run *run = &plan->runs[i];
         attend(w, run);
         const uint64_t *history = ((client *)run->sequence)->history;
         int32_t last_known = run->start + run->n_tokens - 1 - run->n_drafts;
         for (int32_t d = 0; d <= run->n_drafts; d++)
-            step->drawn[i][d] = token_after(history[last_known + d]);
+            step->results[i][d] = token_after(history[last_known + d]);
         if (run->n_logits > 0 && run->n_drafts == 0)
-            w->slots[run->sequence->slot] = step->drawn[i][0];
+            w->slots[run->sequence->slot] = step->results[i][0];
     }
 }
 
@@ -162,10 +162,10 @@ void start_job(world *w, client *c, int32_t goal, int32_t next_logit)
 
 void submit(world *w, client *c, uint64_t family, int32_t n_prompt, int32_t n_reply, bool scores)
 {
-    assert_true(mr_sequence_reserve(&c->sequence, &w->paging, CONTEXT + 1 + MR_MOST_DRAFTS));
+    assert_true(mr_sequence_reserve(&c->sequence, &w->cache, CONTEXT + 1 + MR_MAX_DRAFTS));
     fill_tokens(c, 0, n_prompt, family);
     c->n_prompt = n_prompt;
-    c->sequence.shared = true;
+    c->sequence.prefix_caching = true;
     start_job(w, c, n_prompt - 1 + n_reply, scores ? 0 : n_prompt - 1);
 }
 
@@ -188,18 +188,18 @@ static void draft(world *w, client *c)
 {
     mr_sequence *s = &c->sequence;
     uint64_t history = mr_mix(c->history[s->n_tokens - 2] + s->tokens[s->n_tokens - 1]);
-    s->n_drafts = between(w, 0, 2) ? between(w, 1, MR_MOST_DRAFTS) : 0;
+    s->n_drafts = between(w, 0, 2) ? between(w, 1, MR_MAX_DRAFTS) : 0;
     for (int32_t p = s->n_tokens; p < s->n_tokens + s->n_drafts; p++) {
         s->tokens[p] = (token_after(history) + (between(w, 0, 3) == 0)) % 3;
         history = mr_mix(history + s->tokens[p]);
     }
 }
 
-static void accept_drafts(world *w, mr_run *run, const int32_t *drawn)
+static void accept_drafts(world *w, mr_run *run, const int32_t *results)
 {
     mr_sequence *s = run->sequence;
     int32_t n = 0, stop_at = ((client *)s)->stop_at;
-    for (; n < run->n_drafts && s->tokens[s->n_tokens] == drawn[n] && s->n_tokens + 1 != stop_at;
+    for (; n < run->n_drafts && s->tokens[s->n_tokens] == results[n] && s->n_tokens + 1 != stop_at;
          n++)
         s->n_tokens++;
     w->n_accepted += n;
@@ -207,20 +207,20 @@ static void accept_drafts(world *w, mr_run *run, const int32_t *drawn)
     mr_run_set_drafts(run, n);
 }
 
-static void settle(world *w, mr_run *run, const int32_t *drawn, int64_t step)
+static void settle(world *w, mr_run *run, const int32_t *results, int64_t step)
 {
     client *c = (client *)run->sequence;
     mr_sequence *s = &c->sequence;
-    if (run->n_drafts > 0) accept_drafts(w, run, drawn);
+    if (run->n_drafts > 0) accept_drafts(w, run, results);
     int32_t end = run->start + run->n_tokens;
     /* Every row that was asked for comes once and in order, whatever was pre-empted or cached. */
     if (run->n_logits > 0) assert_int_equal(end - run->n_logits, c->rows_from + c->n_rows);
     c->n_rows += run->n_logits;
     if (!c->is_session && run->n_logits > 0 && end >= c->n_prompt) {
         assert_int_equal(end, s->n_tokens);
-        s->tokens[s->n_tokens++] = drawn[run->n_drafts];
-        if (w->speculates && !s->may_retract) draft(w, c);
-        s->paused = w->masks_are_late && s->may_retract && between(w, 0, 3) == 0;
+        s->tokens[s->n_tokens++] = results[run->n_drafts];
+        if (w->speculates && !s->may_undo) draft(w, c);
+        s->paused = w->masks_are_late && s->may_undo && between(w, 0, 3) == 0;
         if (end == c->n_prompt)
             c->first_token_in = step;
         else
@@ -249,17 +249,17 @@ static void collect(world *w, queued_step *step)
     w->clock += seconds;
     if (w->token_cost > 0) mr_throttle_observe(&w->scheduler.throttle, &plan->load, next, seconds);
     for (int32_t i = 0; i < plan->n_runs; i++)
-        if (step->runs[i].sequence) settle(w, &step->runs[i], step->drawn[i], step->number);
+        if (step->runs[i].sequence) settle(w, &step->runs[i], step->results[i], step->number);
 }
 
-/* Retracts the runs of paused sequences, and resumes some. Returns whether any was paused. */
+/* Undoes the runs of paused sequences, and resumes some. Returns whether any was paused. */
 static bool exchange_masks(world *w, queued_step *step)
 {
     for (mr_run *run = step->runs; run < step->runs + step->plan.n_runs; run++) {
         if (!run->sequence || !run->sequence->paused || run->n_logits == 0) continue;
-        mr_scheduler_retract(&w->scheduler, run);
+        mr_scheduler_undo_run(&w->scheduler, run);
         run->sequence = NULL;
-        w->n_retracted++;
+        w->n_undone++;
     }
     bool any = false;
     for (client *c = w->clients; c < w->clients + N_CLIENTS; c++) {
@@ -308,15 +308,15 @@ void end_world(world *w)
         mr_sequence_release(&c->sequence);
     }
     /* Every page and state is free: all can be taken again, each once. */
-    for (mr_pages *pool = w->paging.pools; pool < w->paging.pools + MR_MAX_POOLS; pool++) {
-        assert_int_equal(pool->n_held, 0);
+    for (mr_pages *pool = w->cache.pools; pool < w->cache.pools + MR_MAX_POOLS; pool++) {
+        assert_int_equal(pool->n_in_use, 0);
         int32_t n_taken = 0;
-        for (int32_t page; (page = mr_pages_take(pool)) != MR_NO_PAGE; n_taken++)
-            assert_int_equal(pool->pages[page].holders, 1);
+        for (int32_t page; (page = mr_pages_alloc(pool)) != MR_NO_PAGE; n_taken++)
+            assert_int_equal(pool->pages[page].ref_count, 1);
         assert_int_equal(n_taken, MR_MIN(pool->limit, w->device_pages - 1));
         assert_int_equal(pool->n_cached, 0);
     }
     mr_scheduler_release(&w->scheduler);
-    mr_paging_release(&w->paging);
+    mr_kv_cache_release(&w->cache);
     mr_free(w);
 }

@@ -26,7 +26,7 @@ typedef struct client {
 
 typedef struct queued_step {
     mr_run runs[MOST_BATCH];
-    int32_t drawn[MOST_BATCH][1 + MR_MOST_DRAFTS];
+    int32_t results[MOST_BATCH][1 + MR_MAX_DRAFTS];
     mr_step_plan plan;
     int64_t number;
 } queued_step;
@@ -34,7 +34,7 @@ typedef struct queued_step {
 typedef struct world {
     uint64_t random;
     mr_limits limits;
-    mr_paging paging;
+    mr_kv_cache cache;
     mr_scheduler scheduler;
     int32_t device_pages; /* which may be fewer than were promised */
     struct {
@@ -49,12 +49,12 @@ typedef struct world {
     int32_t slots[MOST_BATCH];
     queued_step steps[2];
     bool speculates;
-    bool masks_are_late; /* now and then, for sequences that may_retract */
+    bool masks_are_late; /* now and then, for sequences that may_undo */
     /* A step takes 1, and so much for each token. The throttle is told, unless this is 0. */
     double token_cost, prompt_cost; /* the second is added if it has any run of a prompt */
     double launch_cost; /* the least that a step seems to take if the next has extra tokens */
     double clock;
-    int64_t n_steps, n_stuck, n_waits, n_accepted, n_rejected, n_retracted;
+    int64_t n_steps, n_stuck, n_waits, n_accepted, n_rejected, n_undone;
     client clients[N_CLIENTS];
 } world;
 

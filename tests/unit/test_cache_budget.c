@@ -45,7 +45,7 @@ static mr_status grow_region(mr_region *region, mr_device *device, size_t size, 
 typedef struct cache {
     mr_device device;
     mr_cache_memory pools[MR_MAX_POOLS];
-    mr_paging paging;
+    mr_kv_cache cache;
     mr_scheduler scheduler;
     size_t most_held; /* bytes */
 } cache;
@@ -63,21 +63,21 @@ static void open_cache(cache *c, const mr_program *program, size_t budget)
                                        .grow_region = grow_region};
     *c = (cache){.device = {.backend = &COUNTER}};
     assert_ok(mr_cache_reserve(c->pools, &c->device, program, &LIMITS, budget, &err));
-    mr_paging_config config = {.keep = GIB, .map = map_pages, .user = c};
+    mr_kv_cache_config config = {.keep = GIB, .map = map_pages, .user = c};
     size_t shares = 0;
     for (int32_t p = 0; p < MR_MAX_POOLS; p++) {
         config.n_pages[p] = c->pools[p].n_allowed;
         shares += c->pools[p].n_allowed * c->pools[p].page_bytes;
     }
     assert_true(shares <= budget);
-    mr_paging_init(&c->paging, program, &config);
-    assert_ok(mr_scheduler_init(&c->scheduler, &c->paging, &LIMITS, LIMITS.tokens, &err));
+    mr_kv_cache_init(&c->cache, program, &config);
+    assert_ok(mr_scheduler_init(&c->scheduler, &c->cache, &LIMITS, LIMITS.tokens, &err));
 }
 
 static void close_cache(cache *c)
 {
     mr_scheduler_release(&c->scheduler);
-    mr_paging_release(&c->paging);
+    mr_kv_cache_release(&c->cache);
 }
 
 static size_t bytes_mapped(const cache *c)
@@ -91,7 +91,7 @@ static void note_held(cache *c)
 {
     size_t held = 0;
     for (int32_t p = 0; p < MR_MAX_POOLS; p++)
-        held += c->paging.pools[p].n_held * c->pools[p].page_bytes;
+        held += c->cache.pools[p].n_in_use * c->pools[p].page_bytes;
     c->most_held = MR_MAX(c->most_held, held);
 }
 
@@ -99,8 +99,8 @@ static void note_held(cache *c)
  * its own. Returns how many came from the cache. */
 static int32_t run_request(cache *c, int32_t n_common, int32_t n_prompt, int32_t length)
 {
-    mr_sequence sequence = {.shared = true, .goal = length, .next_logit = n_prompt - 1};
-    assert_true(mr_sequence_reserve(&sequence, &c->paging, length + 1));
+    mr_sequence sequence = {.prefix_caching = true, .goal = length, .next_logit = n_prompt - 1};
+    assert_true(mr_sequence_reserve(&sequence, &c->cache, length + 1));
     for (int32_t p = 0; p <= length; p++) sequence.tokens[p] = p < n_common ? p : -length;
     sequence.n_tokens = n_prompt;
     assert_ok(mr_scheduler_add(&c->scheduler, &sequence, &err));
@@ -153,10 +153,10 @@ static void a_window_leaves_the_budget_to_the_full_layers(void **state)
     for (size_t budget = 2 * GIB; budget <= 128 * GIB; budget *= 2) {
         cache c;
         open_cache(&c, &GEMMA_4_26B, budget);
-        const mr_pages *pools = c.paging.pools;
+        const mr_pages *pools = c.cache.pools;
         print_message("%zu GiB: %d full and %d windowed tokens\n", budget / GIB,
                       pools[FULL].limit * BLOCK_SIZE, pools[WINDOWED].limit * BLOCK_SIZE);
-        assert_true(mr_paging_longest(&c.paging, LIMITS.context) >= LONG);
+        assert_true(mr_kv_cache_longest(&c.cache, LIMITS.context) >= LONG);
         assert_true(pools[WINDOWED].limit * BLOCK_SIZE >= 1024 + LIMITS.tokens);
         /* From 8 GiB, a whole batch of prompts of 16,384 tokens. */
         if (budget >= 8 * GIB) {
@@ -173,14 +173,14 @@ static void states_share_the_budget_and_are_mapped_on_need(void **state)
     (void)state;
     cache c;
     open_cache(&c, &QWEN_3_5_35B, mr_cache_least_budget(&QWEN_3_5_35B));
-    assert_int_equal(mr_paging_longest(&c.paging, LONG), BLOCK_SIZE);
+    assert_int_equal(mr_kv_cache_longest(&c.cache, LONG), BLOCK_SIZE);
     close_cache(&c);
 
     open_cache(&c, &QWEN_3_5_35B, 2 * GIB);
-    assert_true(c.paging.pools[MR_STATE_POOL].limit >= LIMITS.sequences);
-    assert_int_equal(mr_paging_longest(&c.paging, LONG), LONG);
+    assert_true(c.cache.pools[MR_STATE_POOL].limit >= LIMITS.sequences);
+    assert_int_equal(mr_kv_cache_longest(&c.cache, LONG), LONG);
     assert_int_equal(run_request(&c, 5000, 5000, 5500), 0);
-    assert_int_equal(c.paging.pools[MR_STATE_POOL].n_made, 3);
+    assert_int_equal(c.cache.pools[MR_STATE_POOL].n_made, 3);
     assert_true(c.pools[MR_STATE_POOL].region.mapped < 6 * QWEN_3_5_35B.state_bytes);
     assert_int_equal(run_request(&c, 5000, 5000, 5001), 4992);
     close_cache(&c);

@@ -385,10 +385,10 @@ static void many_threads_share_an_engine(void **state)
 
 /* ---- A device that goes wrong ---------------------------------------------------------------- */
 
-static mr_status collect_fault(mr_sample_result *drawn, mr_device *device, mr_sampler *sampler,
+static mr_status collect_fault(mr_sample_result *results, mr_device *device, mr_sampler *sampler,
                                mr_error *err)
 {
-    (void)drawn, (void)device, (void)sampler;
+    (void)results, (void)device, (void)sampler;
     return mr_fail(err, MR_ERR_DEVICE, "an illegal address");
 }
 

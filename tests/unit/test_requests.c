@@ -165,7 +165,7 @@ static void a_constraint_masks_every_token(void **state)
 
 /* ---- Ending ---------------------------------------------------------------------------------- */
 
-static void any_end_token_ends_a_reply_unless_held_off(void **state)
+static void any_end_token_ends_a_reply_unless_suppressed(void **state)
 {
     for (int32_t end = TINY_END; end <= TINY_OTHER_END; end++) {
         mr_request_options options = {.max_tokens = 9, .keep_special = true};
@@ -384,7 +384,7 @@ int main(void)
         cmocka_unit_test(seeds_decide_a_sampled_reply),
         cmocka_unit_test(logprobs_are_the_models_own),
         cmocka_unit_test(a_constraint_masks_every_token),
-        cmocka_unit_test(any_end_token_ends_a_reply_unless_held_off),
+        cmocka_unit_test(any_end_token_ends_a_reply_unless_suppressed),
         cmocka_unit_test(a_stop_string_ends_a_reply_and_stays_out_of_it),
         cmocka_unit_test(only_what_may_become_a_stop_string_is_held_back),
         cmocka_unit_test(bad_requests_are_refused_by_name),

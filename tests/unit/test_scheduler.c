@@ -10,7 +10,7 @@ static void append_to_session(world *w, client *c, int32_t longest)
     int32_t length = c->sequence.n_tokens;
     if (length == longest || between(w, 0, 2) == 0)
         length = between(w, 0, MR_MIN(length, longest - 1));
-    assert_true(mr_sequence_reserve(&c->sequence, &w->paging, CONTEXT));
+    assert_true(mr_sequence_reserve(&c->sequence, &w->cache, CONTEXT));
     mr_scheduler_park(&w->scheduler, &c->sequence, length);
     int32_t goal = between(w, length + 1, MR_MIN(length + 30, longest));
     fill_tokens(c, length, goal, between(w, 0, 1000));
@@ -21,14 +21,14 @@ static void append_to_session(world *w, client *c, int32_t longest)
 
 static void act(world *w, client *c)
 {
-    int32_t longest = mr_paging_longest(&w->paging, CONTEXT);
+    int32_t longest = mr_kv_cache_longest(&w->cache, CONTEXT);
     if (c->state == PARKED || (c->state == UNBORN && between(w, 0, 7) == 0)) {
         append_to_session(w, c, longest);
     } else if (c->state == UNBORN) {
         int32_t n_prompt = between(w, 1, longest), n_reply = between(w, 1, longest - n_prompt + 1);
         c->stop_at = between(w, 0, 2) ? 0 : n_prompt + between(w, 1, n_reply);
         c->sequence.group = between(w, 0, 3);
-        c->sequence.may_retract = between(w, 0, 2) == 0;
+        c->sequence.may_undo = between(w, 0, 2) == 0;
         submit(w, c, between(w, 0, 2), n_prompt, n_reply, between(w, 0, 7) == 0);
     } else if (c->state == ACTIVE && between(w, 0, 9) == 0) {
         answer(w, c); /* cancelled */
@@ -55,17 +55,17 @@ static world *make_random_world(uint64_t seed, bool has_states)
 
 static void run_random_worlds(uint64_t n_worlds, bool has_states, bool speculates)
 {
-    uint64_t preemptions = 0, hits = 0, stuck = 0, accepted = 0, rejected = 0, retracted = 0;
+    uint64_t preemptions = 0, hits = 0, stuck = 0, accepted = 0, rejected = 0, undone = 0;
     for (uint64_t seed = 1; seed <= n_worlds; seed++) {
         world *w = make_random_world(mr_mix(seed), has_states);
         w->speculates = speculates;
         w->masks_are_late = true;
         if (seed % 2) {
             w->token_cost = between(w, 1, 100) / 100.0;
-            w->scheduler.throttle.least_chunk = between(w, 1, 4);
+            w->scheduler.throttle.min_chunk = between(w, 1, 4);
         }
         bool device_falls_short = seed % 5 == 0;
-        if (device_falls_short) w->device_pages = between(w, 1, w->paging.pools[0].limit + 1);
+        if (device_falls_short) w->device_pages = between(w, 1, w->cache.pools[0].limit + 1);
         for (int round = 0; round < 200; round++) {
             for (int32_t n = between(w, -2, 2); n > 0; n--)
                 act(w, &w->clients[between(w, 0, N_CLIENTS - 1)]);
@@ -77,14 +77,14 @@ static void run_random_worlds(uint64_t n_worlds, bool has_states, bool speculate
         stuck += w->n_stuck;
         accepted += w->n_accepted;
         rejected += w->n_rejected;
-        retracted += w->n_retracted;
+        undone += w->n_undone;
         if (!speculates) assert_int_equal(w->n_waits, 0);
         for (int i = 0; i < N_CLIENTS; i++)
             hits += !w->clients[i].is_session && w->clients[i].first_start > 0;
         end_world(w);
     }
     /* Every path was taken. */
-    assert_true(preemptions > 1000 && hits > 1000 && stuck > 100 && retracted > 1000);
+    assert_true(preemptions > 1000 && hits > 1000 && stuck > 100 && undone > 1000);
     assert_int_equal(accepted > 1000 && rejected > 1000, speculates);
 }
 
@@ -160,7 +160,7 @@ static mr_step_plan plan_with_drafts(int batch, int n_drafting, int32_t *shortes
                           (int32_t[]){0}, 1, 100, 0, SIZE_MAX);
     for (int i = 0; i < batch; i++) submit(w, &w->clients[i], i, 3, 30, false);
     for (int i = 0; i < 3; i++) turn(w, false);
-    for (int i = 0; i < n_drafting; i++) w->clients[i].sequence.n_drafts = MR_MOST_DRAFTS;
+    for (int i = 0; i < n_drafting; i++) w->clients[i].sequence.n_drafts = MR_MAX_DRAFTS;
     turn(w, false);
     *waited = w->n_waits > 0;
     if (*waited) turn(w, false);
@@ -207,7 +207,7 @@ static void a_window_needs_only_the_end_of_a_cached_prefix(void **state)
 {
     (void)state;
     world *w = make_plain_world(9, 4, SIZE_MAX);
-    assert_int_equal(mr_paging_longest(&w->paging, CONTEXT), CONTEXT);
+    assert_int_equal(mr_kv_cache_longest(&w->cache, CONTEXT), CONTEXT);
     assert_int_equal(cached_tokens(w, 0, 0, 81), 0);
     assert_int_equal(cached_tokens(w, 1, 0, 90), 80);
     assert_int_equal(cached_tokens(w, 2, 0, 40), 0);
@@ -219,7 +219,7 @@ static void a_modest_cache_is_reused_rather_than_grown(void **state)
     (void)state;
     world *w = make_plain_world(0, 500, 12);
     for (int i = 0; i < N_CLIENTS; i++) cached_tokens(w, i, i, 17);
-    assert_in_range(w->paging.pools[0].n_made, 12, 12 + 5);
+    assert_in_range(w->cache.pools[0].n_made, 12, 12 + 5);
     end_world(w);
 }
 
@@ -227,12 +227,12 @@ static void equal_hashes_of_different_tokens_are_no_hit(void **state)
 {
     (void)state;
     world *w = make_plain_world(0, 10, SIZE_MAX);
-    mr_pages *pool = &w->paging.pools[0];
-    int32_t page = mr_pages_take(pool);
+    mr_pages *pool = &w->cache.pools[0];
+    int32_t page = mr_pages_alloc(pool);
     mr_pages_publish(pool, page, 7, (int32_t[]){1, 2, 3, 4});
     assert_int_equal(mr_pages_find(pool, 7, (int32_t[]){1, 2, 3, 4}), page);
     assert_int_equal(mr_pages_find(pool, 7, (int32_t[]){1, 2, 3, 5}), MR_NO_PAGE);
-    mr_pages_drop(pool, page);
+    mr_pages_unref(pool, page);
     end_world(w);
 }
 
@@ -266,7 +266,7 @@ static void a_next_turn_reuses_the_last_however_it_was_rewritten(void **state)
     world *w = make_hybrid_world(100, 20);
     submit(w, &w->clients[0], 0, PROMPT, REPLY, false);
     run_until_idle(w);
-    assert_int_equal(w->paging.pools[MR_STATE_POOL].n_cached, 2);
+    assert_int_equal(w->cache.pools[MR_STATE_POOL].n_cached, 2);
     assert_int_equal(cached_after(w, 1, 0, PROMPT + REPLY - 1, 90), 60);
     assert_int_equal(cached_after(w, 2, 0, PROMPT + 3, 90), 32);
     assert_int_equal(cached_after(w, 3, 0, PROMPT - MR_REWRITTEN_TOKENS, 90), 32);
@@ -307,7 +307,7 @@ static void snapshots_are_bounded_and_go_with_their_pages(void **state)
 
     w = make_hybrid_world(5, 20);
     for (int i = 0; i < 5; i++) cached_tokens(w, i, i, 17);
-    assert_int_equal(w->paging.pools[MR_STATE_POOL].n_cached, 1);
+    assert_int_equal(w->cache.pools[MR_STATE_POOL].n_cached, 1);
     end_world(w);
 }
 
@@ -315,7 +315,7 @@ static void snapshots_are_bounded_and_go_with_their_pages(void **state)
 static int32_t recomputed_from(world *w, int32_t length, int32_t goal)
 {
     client *c = &w->clients[0];
-    assert_true(mr_sequence_reserve(&c->sequence, &w->paging, CONTEXT));
+    assert_true(mr_sequence_reserve(&c->sequence, &w->cache, CONTEXT));
     mr_scheduler_park(&w->scheduler, &c->sequence, length);
     fill_tokens(c, length, goal, goal);
     c->is_session = true;
@@ -335,7 +335,7 @@ static void a_rewind_recomputes_from_the_last_append(void **state)
     assert_int_equal(recomputed_from(w, 35, 43), 30);
     assert_int_equal(recomputed_from(w, 37, 44), 35);
     assert_int_equal(recomputed_from(w, 36, 45), 0);
-    assert_int_equal(w->paging.pools[MR_STATE_POOL].n_made, 2);
+    assert_int_equal(w->cache.pools[MR_STATE_POOL].n_made, 2);
     end_world(w);
 }
 

@@ -23,7 +23,7 @@ static void take_turns(world *w, int count)
     for (int i = 0; i < count; i++) turn(w, false);
 }
 
-/* The steps that are queued from a request's arrival up to the one that draws its first token. */
+/* The steps that are queued from a request's arrival up to the one that samples its first token. */
 static int64_t steps_to_first_token(world *w, client *c, uint64_t family, int32_t n_prompt)
 {
     int64_t arrival = w->n_steps;
@@ -141,7 +141,7 @@ static pace pace_beside(bool choices, double token_cost, double prompt_cost, dou
     w->token_cost = token_cost;
     w->prompt_cost = prompt_cost;
     w->launch_cost = launch_cost;
-    w->scheduler.throttle.least_chunk = 2;
+    w->scheduler.throttle.min_chunk = 2;
     client *light = &w->clients[0];
     submit(w, light, 0, 1, WARM + TOKENS, false);
     take_turns(w, WARM + 1);
@@ -194,7 +194,7 @@ static void short_prompts_do_not_starve_a_throttled_one(void **state)
     mr_limits limits = {.tokens = 64, .sequences = MOST_BATCH, .logit_rows = MOST_BATCH};
     world *w = make_world(limits, 4, (int32_t[]){0}, 1, 500, 0, 0);
     w->token_cost = 1;
-    w->scheduler.throttle.least_chunk = 2;
+    w->scheduler.throttle.min_chunk = 2;
     client *light = &w->clients[0], *heavy = &w->clients[1];
     submit(w, light, 0, 1, 95, false);
     take_turns(w, 5);
@@ -213,7 +213,7 @@ static void a_client_alone_is_not_throttled(void **state)
     (void)state;
     world *w = make_small_world(SLOTS, 500);
     w->token_cost = 1;
-    w->scheduler.throttle.least_chunk = 2;
+    w->scheduler.throttle.min_chunk = 2;
     submit_choices(w, 0, 1, 1, 90);
     take_turns(w, 5);
     w->clients[1].sequence.group = GROUP;
@@ -227,7 +227,7 @@ static void a_short_prompt_is_not_throttled(void **state)
     mr_limits limits = {.tokens = 64, .sequences = SLOTS, .logit_rows = SLOTS};
     world *w = make_world(limits, 4, (int32_t[]){0}, 1, 500, 0, SIZE_MAX);
     w->token_cost = 1;
-    w->scheduler.throttle.least_chunk = 2;
+    w->scheduler.throttle.min_chunk = 2;
     submit(w, &w->clients[0], 0, 1, 90, false);
     take_turns(w, 5);
     submit(w, &w->clients[1], 1, 90, 1, false);

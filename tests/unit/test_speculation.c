@@ -13,14 +13,14 @@ static void assert_drafts(const char *prompt, const char *reply, const char *cou
                           const char *last)
 {
     int32_t tokens[128], n_tokens = 0;
-    char seen[64] = "", drafts[MR_MOST_DRAFTS + 1];
+    char seen[64] = "", drafts[MR_MAX_DRAFTS + 1];
     for (; prompt[n_tokens]; n_tokens++) tokens[n_tokens] = (unsigned char)prompt[n_tokens];
     mr_drafter drafter;
     assert_true(mr_drafter_init(&drafter, tokens, n_tokens, 4096));
     for (size_t i = 0; reply[i]; i++) {
         tokens[n_tokens++] = (unsigned char)reply[i];
-        mr_drafter_follow(&drafter, tokens, n_tokens);
-        int32_t count = mr_drafter_propose(&drafter, tokens, n_tokens, MR_MOST_DRAFTS);
+        mr_drafter_observe(&drafter, tokens, n_tokens);
+        int32_t count = mr_drafter_propose(&drafter, tokens, n_tokens, MR_MAX_DRAFTS);
         seen[i] = (char)('0' + count);
         for (int32_t d = 0; d < count; d++) drafts[d] = (char)tokens[n_tokens + d];
         drafts[count] = '\0';
