@@ -7,7 +7,7 @@
 #include <pthread.h>
 
 #include "engine/masks.h"
-#include "engine/scheduler.h"
+#include "engine/scheduler/scheduler.h"
 #include "model/model.h"
 #include "runner/runner.h"
 

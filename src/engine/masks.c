@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/threads.h"
-#include "engine/request.h"
+#include "engine/request/request.h"
 #include "engine/steps.h"
 
 /* A group has one worker at a time, which leaves the others to other clients. */

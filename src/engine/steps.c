@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/threads.h"
-#include "engine/request.h"
+#include "engine/request/request.h"
 #include "engine/session.h"
 
 static bool init_step(mr_queued_step *step, const mr_limits *limits)

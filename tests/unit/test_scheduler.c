@@ -1,6 +1,6 @@
 /* The scheduler and its pages: any mix of work, the prefix cache, drafts and snapshots. */
 #include "base/memory.h"
-#include "engine/prefix.h"
+#include "engine/cache/prefix.h"
 #include "scheduler_world.h"
 
 /* ---- Any mix --------------------------------------------------------------------------------- */

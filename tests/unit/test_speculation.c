@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "base/memory.h"
-#include "engine/drafter.h"
-#include "engine/scheduler.h"
+#include "engine/scheduler/scheduler.h"
+#include "engine/speculation/drafter.h"
 #include "tiny_engine.h"
 
 /* ---- The drafter ----------------------------------------------------------------------------- */

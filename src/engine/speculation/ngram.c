@@ -1,4 +1,4 @@
-#include "engine/drafter.h"
+#include "engine/speculation/drafter.h"
 
 #include "base/memory.h"
 #include "base/numbers.h"

@@ -1,4 +1,4 @@
-#include "engine/throttle.h"
+#include "engine/scheduler/throttle.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,11 +1,11 @@
-#include "engine/paging.h"
+#include "engine/cache/paging.h"
 
 #include <assert.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "engine/prefix.h"
+#include "engine/cache/prefix.h"
 
 enum {
     MAX_PAGES = 1 << 29,

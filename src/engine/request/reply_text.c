@@ -1,4 +1,4 @@
-#include "engine/reply_text.h"
+#include "engine/request/reply_text.h"
 
 #include "base/error.h"
 #include "model/model.h"

@@ -1,8 +1,8 @@
-#include "engine/scheduler.h"
+#include "engine/scheduler/scheduler.h"
 
 #include "base/error.h"
-#include "engine/planner.h"
-#include "engine/prefix.h"
+#include "engine/cache/prefix.h"
+#include "engine/scheduler/planner.h"
 
 mr_status mr_scheduler_init(mr_scheduler *scheduler, mr_kv_cache *cache, const mr_limits *limits,
                             int32_t min_chunk, mr_error *err)

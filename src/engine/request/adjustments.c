@@ -1,4 +1,4 @@
-#include "engine/adjustments.h"
+#include "engine/request/adjustments.h"
 
 #include "base/memory.h"
 

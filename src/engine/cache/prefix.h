@@ -5,7 +5,7 @@
  * for every length would cost too much, so each sequence marks a few that are likely to recur. */
 #pragma once
 
-#include "engine/paging.h"
+#include "engine/cache/paging.h"
 
 /* A chat template may rewrite so many of a prompt's last tokens in the next turn, as when it opened
  * the reply with a tag for thinking that the history leaves out. */

@@ -1,7 +1,7 @@
 /* The scheduler's queues, and the clients whose sequences are in them. */
 #pragma once
 
-#include "engine/paging.h"
+#include "engine/cache/paging.h"
 
 typedef struct mr_queue {
     mr_sequence *first, *last;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/numbers.h"
-#include "engine/scheduler.h"
+#include "engine/scheduler/scheduler.h"
 
 typedef struct mr_planner {
     mr_scheduler *scheduler;

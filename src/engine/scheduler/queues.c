@@ -1,4 +1,4 @@
-#include "engine/queues.h"
+#include "engine/scheduler/queues.h"
 
 #include "base/memory.h"
 

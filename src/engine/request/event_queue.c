@@ -1,4 +1,4 @@
-#include "engine/event_queue.h"
+#include "engine/request/event_queue.h"
 
 #include <stdalign.h>
 

@@ -1,5 +1,5 @@
 /* The caller's side of a request: checking it, submitting it, reading it and letting it go. */
-#include "engine/request.h"
+#include "engine/request/request.h"
 
 #include <string.h>
 

@@ -3,11 +3,11 @@
 
 #include <stdatomic.h>
 
-#include "engine/adjustments.h"
-#include "engine/drafter.h"
 #include "engine/engine.h"
-#include "engine/event_queue.h"
-#include "engine/reply_text.h"
+#include "engine/request/adjustments.h"
+#include "engine/request/event_queue.h"
+#include "engine/request/reply_text.h"
+#include "engine/speculation/drafter.h"
 #include "text/constraint.h"
 
 struct mr_request {

@@ -11,8 +11,8 @@
 #pragma once
 
 #include "backend/backend.h"
-#include "engine/queues.h"
-#include "engine/throttle.h"
+#include "engine/scheduler/queues.h"
+#include "engine/scheduler/throttle.h"
 
 /* A step with drafts has at most one token more than this, all told: up to eight tokens, a step
  * costs little more than reading the weights. */

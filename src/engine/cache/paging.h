@@ -5,7 +5,7 @@
  * it is queued, and shared as soon as the step that fills it is. */
 #pragma once
 
-#include "engine/pages.h"
+#include "engine/cache/pages.h"
 #include "program/op.h"
 
 /* Lengths from which later requests are likely to go on. */

@@ -1,6 +1,6 @@
 /* The engine's side of a request: what to draw, and what each drawn token means for the reply. */
 #include "base/error.h"
-#include "engine/request.h"
+#include "engine/request/request.h"
 
 /* Below this a draw is greedy in all but name, and dividing by it could overflow. */
 #define MIN_TEMPERATURE 1e-7f

@@ -4,8 +4,8 @@
  * running sequences, in round robin. But up to half of the tokens go to the shortest prompts,
  * so that a long one holds nobody up, and is never held up for ever itself. Equal prompts thus run
  * one after another, which gives the earliest first tokens. */
-#include "engine/planner.h"
-#include "engine/prefix.h"
+#include "engine/cache/prefix.h"
+#include "engine/scheduler/planner.h"
 
 enum {
     /* A client's only prompt is not throttled if it has at most so many uncached tokens. */

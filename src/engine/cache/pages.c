@@ -1,4 +1,4 @@
-#include "engine/pages.h"
+#include "engine/cache/pages.h"
 
 #include <assert.h>
 #include <string.h>
