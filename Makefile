@@ -39,7 +39,7 @@ fuzz:
 	@scripts/install-venv.sh
 	@scripts/fuzz.sh -max_total_time=600
 	@scripts/build.sh build -DMILLRACE_TESTS=ON
-	MILLRACE_TEST_EXHAUSTIVE=1 .venv/bin/python -m pytest -q -n auto tests/test_faults.py
+	MILLRACE_TEST_EXHAUSTIVE=1 .venv/bin/python -m pytest -q -n auto tests/faults/test_faults.py
 
 lint:
 	@scripts/install-packages.sh build python test

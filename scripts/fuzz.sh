@@ -23,7 +23,7 @@ cd tests/fuzz
 # comment, and a ! before a seed marks it as one to be refused.
 write_seeds() { # TARGET FOLDER
     local lines=seeds/$1.txt number=0 line
-    [[ $1 != template ]] || lines=../jinja_cases.txt
+    [[ $1 != template ]] || lines=../text/jinja/jinja_cases.txt
     while IFS= read -r line; do
         line=${line#!} line=${line//⏎/$'\n'}
         printf %s "${line//␍/$'\r'}" >"$2/seed-$((++number))"

@@ -3,7 +3,7 @@
 # nothing: $MILLRACE_BUILD (default build) holds a build with tests, and Python has torch, pytest
 # and pytest-xdist. Arguments go to pytest.
 set -euo pipefail
-shopt -s nullglob
+shopt -s nullglob globstar
 export MILLRACE_BUILD=${MILLRACE_BUILD:+$(realpath -m "$MILLRACE_BUILD")}
 cd "$(dirname "$0")/.."
 : "${MILLRACE_BUILD:=$PWD/build}"
@@ -35,11 +35,11 @@ start() { # NAME COMMAND...
 }
 
 # Only the files with GPU cases are collected, so what the others import need not be installed.
-mapfile -t files < <(grep -lE 'mark\.gpu|def .*\bdevice\b' tests/test_*.py)
+mapfile -t files < <(grep -lE 'mark\.gpu|def .*\bdevice\b' tests/**/test_*.py)
 export MILLRACE_TEST_KERNELS=${XDG_CACHE_HOME:-$HOME/.cache}/millrace OMP_NUM_THREADS=2
 start pytest $python -m pytest -q -m gpu -n 8 "${files[@]}" "$@"
 
-for source in tests/unit/test_{gpu,ops}_*.c; do
+for source in tests/**/test_{gpu,ops}_*.c; do
     name=$(basename "$source" .c)
     start "$name" "$MILLRACE_BUILD/tests/$name"
     start "$name on sm_80" env MILLRACE_TEST_CUDA_ARCH=80 "$MILLRACE_BUILD/tests/$name"

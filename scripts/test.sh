@@ -2,7 +2,7 @@
 # Runs every stage of `make test`, and fails at the end if any did. The stages follow each other
 # while lint runs beside them at a lower priority, on whatever they leave idle.
 set -euo pipefail
-shopt -s nullglob
+shopt -s nullglob globstar
 cd "$(dirname "$0")/.."
 
 # Huge pages for malloc() save compilers and clang-tidy some 10% of their time.
@@ -31,7 +31,7 @@ sanitized() { # FOLDER SANITIZERS SOURCE...
 under_asan() {
     # CUDA's driver maps memory in the range that AddressSanitizer otherwise guards.
     ASAN_OPTIONS=protect_shadow_gap=0${ASAN_OPTIONS:+:$ASAN_OPTIONS} \
-        sanitized build-asan address,undefined tests/unit/test_*.c
+        sanitized build-asan address,undefined tests/**/test_*.c
     scripts/build.sh build-asan millrace_program # for the Python tests
 }
 
@@ -71,7 +71,7 @@ if grep . "$logs/failed" >&2; then exit 1; fi # the rest needs both
 start lint nice scripts/lint.sh --quick
 stage "C tests" run_ctest build
 stage "C tests under ASan and UBSan" under_asan
-stage "C tests under TSan" sanitized build-tsan thread tests/unit/test_{engine,scheduler}*.c
+stage "C tests under TSan" sanitized build-tsan thread tests/engine/**/test_{engine,scheduler}*.c
 stage fuzzers scripts/fuzz.sh
 # A file stays with one worker, so that its fixtures are made once.
 stage "Python tests" .venv/bin/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile

@@ -1,12 +1,18 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
-# unit/test_*.c are cmocka programs, and the other files of unit/ are what they share.
-file(GLOB SUPPORT_SOURCES CONFIGURE_DEPENDS unit/*.c)
-list(FILTER SUPPORT_SOURCES EXCLUDE REGEX "/test_[^/]*$")
-add_library(test_support STATIC ${SUPPORT_SOURCES})
+# In any folder, test_*.c are cmocka programs, drivers/*.c are programs through which the Python
+# tests reach what the command line does not, and the other C files are fixtures.
+file(GLOB_RECURSE UNIT_TESTS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS test_*.c)
+file(GLOB_RECURSE FIXTURES RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.c)
+list(FILTER FIXTURES EXCLUDE REGEX "/test_|^(faults|fuzz|support/mock_cuda)/")
+set(DRIVERS ${FIXTURES})
+list(FILTER DRIVERS INCLUDE REGEX "/drivers/")
+list(REMOVE_ITEM FIXTURES ${DRIVERS})
+
+add_library(test_support STATIC ${FIXTURES})
+target_include_directories(test_support PUBLIC support support/operators)
 target_link_libraries(test_support PUBLIC millrace_static PkgConfig::CMOCKA)
 
-file(GLOB UNIT_TESTS CONFIGURE_DEPENDS unit/test_*.c)
 foreach(source ${UNIT_TESTS})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
@@ -15,8 +21,6 @@ foreach(source ${UNIT_TESTS})
 endforeach()
 target_link_libraries(test_workers PRIVATE millrace_server)
 
-# drivers/ holds programs through which the Python tests reach what the command line does not.
-file(GLOB DRIVERS CONFIGURE_DEPENDS drivers/*.c)
 foreach(source ${DRIVERS})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
@@ -36,7 +40,7 @@ target_link_libraries(fault_sweep PRIVATE scenarios)
 target_link_libraries(scenario_cost PRIVATE scenarios)
 
 # With this folder on LD_LIBRARY_PATH, the CUDA back end plans and compiles without a GPU.
-add_library(mock_cuda SHARED mock_cuda/driver.c)
+add_library(mock_cuda SHARED support/mock_cuda/driver.c)
 target_include_directories(mock_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
 set_target_properties(mock_cuda PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY mock_cuda)
@@ -45,7 +49,7 @@ add_custom_command(TARGET mock_cuda POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1 mock_cuda/libcublasLt.so.12)
 
 # With this one too, it only plans.
-add_library(mock_nvrtc SHARED mock_cuda/nvrtc.c)
+add_library(mock_nvrtc SHARED support/mock_cuda/nvrtc.c)
 target_include_directories(mock_nvrtc PRIVATE ${PROJECT_SOURCE_DIR}/src)
 set_target_properties(mock_nvrtc PROPERTIES
   OUTPUT_NAME nvrtc SOVERSION 13 LIBRARY_OUTPUT_DIRECTORY mock_nvrtc)

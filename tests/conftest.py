@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 import pytest
-from chats import TOKENS, make_chats
 from support import BUILD, SHARED_DATA, SMOLLM2, fetch_smollm2, has_gpu
+from support.chats import TOKENS, make_chats
 
 os.environ["MILLRACE_LIBRARY"] = str(BUILD / "libmillrace.so")  # for the Python package
 # torch's threads spin while they wait, which on shared cores makes tiny models many times slower.

@@ -14,11 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import model_cut
-import nvfp4_gemma
-import oracle
 import torch
-from support import ROOT, fetch_smollm2, millrace
+from support import ROOT, fetch_smollm2, millrace, model_cut, nvfp4_gemma, oracle
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoTokenizer
 

@@ -38,5 +38,5 @@ typedef struct holdings {
 } holdings;
 
 /* The mocks' handles are on the heap too. This is exact only under the settings of glibc that
- * tests/test_faults.py makes, or under AddressSanitizer. */
+ * tests/faults/test_faults.py makes, or under AddressSanitizer. */
 holdings count_holdings(void);

@@ -1,4 +1,4 @@
-/* The input is a Jinja template. It is rendered with the variables of tests/jinja_cases.txt. */
+/* The input is a Jinja template. It is rendered with the variables of jinja_cases.txt. */
 #include "fuzz.h"
 #include "text/jinja/jinja.h"
 
@@ -26,7 +26,8 @@ static void check_marks(const mr_marked_text *marked, bool rare_is_foreign)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static json_t *variables;
-    if (!variables) require(mr_json_load(&variables, "../jinja_variables.json", NULL) == MR_OK);
+    if (!variables)
+        require(mr_json_load(&variables, "../text/jinja/jinja_variables.json", NULL) == MR_OK);
 
     mr_jinja *jinja;
     mr_error err;

@@ -1,0 +1,293 @@
+"""All of a chat reaches the prompt or is refused by name; so does a wish about reasoning."""
+
+import itertools
+import json
+import re
+
+import pytest
+from support.chats import ARGUMENT, TEMPLATES, parts, reference, say, template, tool
+
+TOOLS = [
+    tool("@forecast@", "@weather@", {"@town@": {"type": "string", "description": "@where@"}}),
+    tool("@clock@", "@time@", {}),
+]
+ASK, AGAIN = say("user", "@ask@"), say("user", "@again@")
+ANSWER = say("assistant", "@answer@")
+
+
+def call(n, arguments=None):
+    function = {"name": f"@call{n}@", "arguments": arguments or json.dumps({"town": f"@town{n}@"})}
+    return {"id": f"call0000{n}", "type": "function", "function": function}
+
+
+def calling(*calls, content=None, **fields):
+    return say("assistant", content, tool_calls=list(calls), **fields)
+
+
+def result(n, content=None):
+    return say("tool", content or f"@result{n}@", tool_call_id=f"call0000{n}")
+
+
+def loop(n, **fields):
+    return [calling(call(n), **fields), result(n)]
+
+
+SYSTEM = say("system", "@system@")
+# What a client sends back of our own replies. Every template takes the first kind.
+PLAIN_HISTORIES = [
+    [ASK],
+    [SYSTEM, ASK, ANSWER, AGAIN],
+    [SYSTEM, say("developer", "@developer@"), ASK],
+    [say("developer", parts("@one@", "@two@")), say("user", parts("@three@", "@four@"))],
+    [ASK, say("assistant", parts("@one@", "@two@")), AGAIN],
+    [ASK, say("assistant", ""), AGAIN],
+    [ASK, say("assistant", None, reasoning_content="earlier", reasoning="earlier"), AGAIN],
+    [ASK, say("assistant", "earlier</think>@answer@", refusal=None, tool_calls=[]), AGAIN],
+    [say("user", "@ask@", name="@ann@"), ANSWER, say("user", "@again@", name="@bob@")],
+]
+# And every template that takes tools takes these.
+TOOL_HISTORIES = [
+    [ASK, *loop(1)],
+    [SYSTEM, ASK, *loop(1), *loop(2)],
+    [ASK, *loop(1, content="@first@"), *loop(2, content="@second@")],
+    [
+        SYSTEM,
+        ASK,
+        *loop(1, content="@first@"),
+        *loop(2),
+        ANSWER,
+        AGAIN,
+        *loop(3, content="@third@"),
+    ],
+    *([ASK, *loop(1, **{key: "@why@"})] for key in ("reasoning_content", "reasoning", "thinking")),
+    [ASK, *loop(1, content="@first@", reasoning="@why@"), *loop(2, reasoning_content="@then@")],
+    [ASK, *loop(1, content="@first@", reasoning="earlier"), ANSWER, AGAIN],
+    [ASK, calling(call(1), call(2), call(3), reasoning="@why@"), result(3), result(1), result(2)],
+    [ASK, calling(call(1, '{"town": "@cut@')), result(1)],
+    [ASK, calling(call(1)), {"role": "tool", "tool_call_id": "call00001"}],
+    [ASK, calling(call(1)), result(1, parts("@one@", "@two@"))],
+    [ASK, calling(call(1)), result(1, {"content": "@one@", "more": ["@two@"]})],
+]
+CALLS_APART = [ASK, calling(call(1)), calling(call(2)), result(1), result(2)]
+ROLES = ["system", "developer", "user", "assistant", "tool", "function", "ipython", "User", ""]
+OTHER_CHATS = [
+    *([say(role, "@odd@"), ASK] for role in ROLES),
+    *([ASK, say(role, "@odd@")] for role in ROLES),
+    *([ASK, ANSWER, say(role, "@odd@"), AGAIN] for role in ROLES),
+    [say("system", "@system@ /system_override"), ASK],
+    CALLS_APART,
+    [ASK, calling(call(1)), AGAIN],
+]
+
+
+def texts(chat):
+    return set(re.findall(r"@\w+@", json.dumps(chat)))
+
+
+def is_whole(prompt, chat):
+    """Whether transformers' prompt has all of the chat, and nothing in it needed translating."""
+    return (
+        prompt
+        and texts(chat) <= texts(prompt)
+        and not re.search(r"""type['"]: ['"]text""", prompt)  # parts, printed as they came
+        and not re.search('"developer"|"earlier"', json.dumps(chat))
+        and chat["messages"] != CALLS_APART
+    )
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_every_text_reaches_the_prompt_or_is_refused_by_name(name, render):
+    source = template(name)
+    histories = PLAIN_HISTORIES + TOOL_HISTORIES + OTHER_CHATS
+    chats = [{"messages": m, "tools": t} for t in (None, TOOLS) for m in histories]
+    takes_tools = "@clock@" in (reference(source, {"messages": [ASK], "tools": TOOLS}) or "")
+    for chat, ours in zip(chats, render(source, *chats), strict=True):
+        if is_whole(theirs := reference(source, chat), chat):
+            assert ours == {"text": theirs}, chat
+        if "text" in ours:
+            assert texts(ours) == texts(chat), chat
+            continue
+        assert ours["status"] == ARGUMENT
+        named = re.match(r"(tools|messages)\[(\d+)\]: ", ours["error"])
+        assert named and int(named[2]) < len(chat[named[1]]), (ours, chat)
+        if takes_tools or not chat["tools"]:
+            assert chat["messages"] not in PLAIN_HISTORIES, (ours, chat)
+        if takes_tools:
+            assert chat["messages"] not in TOOL_HISTORIES, (ours, chat)
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "words"),
+    [
+        ("everything", [ASK, say("User", "x")], 'messages[1]: .* content of this "User" message'),
+        ("everything", [ASK, ANSWER, say("function", "")], 'messages[2]: .* "function" message'),
+        ("always_thinking", [ASK, *loop(1)], "messages[1]: .* leaves out the tool_calls"),
+        ("channels", [ASK, ANSWER, SYSTEM, AGAIN], 'messages[2]: .* "system" message'),
+        ("alternating", [ASK, ANSWER] * 9 + [ASK] * 4, "messages[19]: .* must alternate"),
+        ("Qwen2.5-Instruct", [ASK, say("User", "x")], 'messages[1]: .* "User" message'),
+        ("Phi-3.5-mini-instruct", [ASK, ANSWER, result(1)], 'messages[2]: .* "tool" message'),
+        ("gemma-3-it", [ASK, ANSWER, ASK, ASK], "messages[3]: .* must alternate"),
+    ],
+)
+def test_a_refusal_names_the_message(render, name, messages, words):
+    [ours] = render(template(name), {"messages": messages})
+    assert re.match(words.replace("[", r"\["), ours["error"])
+
+
+@pytest.mark.parametrize(
+    "name", ["roles_as_tokens", "gemma-3-it", "phi-4", "Phi-4-mini-instruct", "DeepSeek-R1"]
+)
+def test_a_template_without_tools_refuses_them_unless_none_is_chosen(render, name):
+    chat = {"messages": [ASK], "tools": TOOLS}
+    refused, *taken = render(
+        template(name), chat, chat | {"tool_choice": "none"}, chat | {"tools": []}
+    )
+    assert refused["error"].startswith("tools[0]: ")
+    assert taken == [{"text": reference(template(name), {"messages": [ASK]})}] * 2
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_parameter_named_like_a_keyword_is_shown_or_refused(render, name):
+    keywords = ["description", "type", "properties", "required", "nullable", "items", "return"]
+    schemas = [{word: {"type": "string", "description": "@where@"}} for word in keywords]
+    chats = [{"messages": [ASK], "tools": [tool("f", "F", schema)]} for schema in schemas]
+    for chat, ours in zip(chats, render(template(name), *chats), strict=True):
+        theirs = reference(template(name), chat)
+        if theirs and "@where@" in theirs:
+            assert ours == {"text": theirs}
+        else:
+            assert re.match(r"tools(\[0\])?: ", ours["error"])
+
+
+def test_a_template_must_show_a_tools_description_and_parameters(render):
+    source = "{{ messages }}{% for t in tools or [] %}{{ t.function.name }}X{% endfor %}"
+    chat = {"messages": [ASK], "tools": TOOLS}
+    assert render(source, chat)[0]["error"].startswith("tools[0]: ")
+    [ours] = render(source.replace("X", "{{ t.function.description }}"), chat)
+    assert ours["error"] == 'tools[0]: the model\'s chat template leaves out the parameter "@town@"'
+    chat["tools"] = [tool("f", "", {"town": {"type": "string"}})]
+    [ours] = render(source.replace("X", "{{ t.function.parameters.properties | list }}"), chat)
+    assert ours["text"].endswith("f['town']")
+
+
+def test_tools_that_a_variable_replaces_are_refused(render):
+    chat = {"messages": [ASK], "tools": TOOLS, "chat_template_kwargs": {"tools": TOOLS[:1]}}
+    assert render(template("everything"), chat)[0]["error"].startswith("tools[0]: ")
+
+
+@pytest.mark.parametrize("name", ["channels", "gpt-oss"])
+def test_each_result_stands_under_its_own_function(render, name):
+    def without_ids(message):
+        return json.loads(re.sub(r"call0000\d", "same", json.dumps(message)))
+
+    both = calling(call(1), call(2), reasoning_content="@why@")
+    histories = [
+        [ASK, both, result(1), result(2)],
+        [ASK, both, result(2), result(1)],
+        [ASK, calling(call(1), reasoning="@why@"), calling(call(2)), result(1), result(2)],
+        [ASK, *map(without_ids, (both, result(1), result(2)))],
+    ]
+    expected = reference(
+        template(name),
+        {"messages": [ASK, *loop(1, content="", thinking="@why@"), *loop(2, content="")]},
+    )
+    assert "analysis<|message|>@why@" in expected
+    assert re.search(r"functions.@call2@ to=assistant\S*@result2@", expected)
+    ours = render(template(name), *({"messages": messages} for messages in histories))
+    assert ours == [{"text": expected}] * len(histories)
+
+
+@pytest.mark.parametrize("name", ["everything", "Qwen3.5-0.8B", "Qwen3.8", "gemma-4-31B-it"])
+def test_reasoning_is_taken_under_any_of_its_names(render, name):
+    def chat(key):
+        earlier = say("assistant", "@answer@", **{key: "@earlier@"})
+        return {"messages": [ASK, earlier, AGAIN, *loop(1, **{key: "@why@"})]}
+
+    expected = reference(template(name), chat("reasoning_content"))
+    assert "@why@" in expected
+    assert render(template(name), chat("reasoning"), chat("thinking")) == [{"text": expected}] * 2
+
+
+def test_calls_that_a_template_skips_are_written_as_the_model_writes_them(render):
+    turn = calling(call(1, '{"share":0.1}'), content="Wait.")
+    [ours] = render(template("roles_as_tokens"), {"messages": [ASK, turn, result(1)]})
+    written = '<tool_call>\n{"name": "@call1@", "arguments": {"share": 0.1}}\n</tool_call>'
+    assert f"<|assistant|>Wait.\n{written}</s><|tool|>@result1@" in ours["text"]
+
+
+# ---- Wishes about reasoning
+
+
+def wishing(**variables):
+    return {"messages": [ASK], "chat_template_kwargs": variables}
+
+
+NO = [{"enable_thinking": False}, {"reasoning_effort": "none"}, {"thinking": False}]
+
+
+@pytest.mark.parametrize("name", ["always_thinking", "channels", "DeepSeek-R1", "gpt-oss"])
+def test_reasoning_that_cannot_be_turned_off_is_refused(render, name):
+    by_switch, by_effort = render(template(name), wishing(**NO[0]), wishing(**NO[1]))
+    assert by_switch["error"].startswith("enable_thinking false is not supported")
+    assert by_effort["error"].startswith('reasoning_effort "none" is not supported')
+
+
+@pytest.mark.parametrize(
+    ("name", "switch"),
+    [
+        *itertools.product(
+            ["everything", "Qwen3", "Qwen3.6", "GLM-4.5", "SmolLM3-3B", "gemma-4-E2B-it"],
+            ["enable_thinking"],
+        ),
+        ("DeepSeek-V3.1", "thinking"),
+        ("granite-3.3-2b-instruct", "thinking"),
+    ],
+)
+def test_a_switch_is_set_under_any_of_its_names(render, name, switch):
+    source = template(name)
+    on, off = (reference(source, wishing(**{switch: state})) for state in (True, False))
+    assert on != off
+    assert render(source, *(wishing(**no) for no in NO)) == [{"text": off}] * 3
+    yes = wishing(enable_thinking=True), wishing(reasoning_effort="high"), wishing(thinking=True)
+    assert render(source, *yes) == [{"text": on}] * 3
+
+
+@pytest.mark.parametrize(
+    "name", ["roles_as_tokens", "Qwen3-Instruct-2507", "Llama-3.2-1B-Instruct"]
+)
+def test_a_model_that_never_reasons_takes_no_for_an_answer(render, name):
+    expected = {"text": reference(template(name), wishing())}
+    assert render(template(name), *(wishing(**no) for no in NO)) == [expected] * 3
+
+
+@pytest.mark.parametrize("name", ["everything", "channels", "always_thinking"])
+def test_a_wish_may_stand_beside_the_messages(render, name):
+    wishes = [*NO[:2], {"reasoning_effort": "low"}, {"enable_thinking": True}]
+    beside = render(template(name), *({"messages": [ASK]} | wish for wish in wishes))
+    assert beside == render(template(name), *(wishing(**wish) for wish in wishes))
+    [refused] = render(template(name), wishing(enable_thinking=True) | NO[0])
+    assert refused["error"].startswith("enable_thinking contradicts")
+
+
+def test_a_model_that_never_reasons_refuses_a_level_of_effort(render):
+    source = template("roles_as_tokens")
+    low, none = render(source, *(wishing() | {"reasoning_effort": e} for e in ("low", "none")))
+    assert low["error"].startswith("reasoning_effort is not supported")
+    assert none == {"text": reference(source, wishing())}
+
+
+def test_reasoning_that_is_left_to_the_model_is_closed(render):
+    source = "{{ messages[0].content.split('</think>')[-1] }}:"
+    assert render(source, wishing(**NO[1])) == [{"text": "@ask@:<think>\n\n</think>\n\n"}]
+
+
+def test_a_template_that_knows_no_effort_gets_it(render):
+    source = "[THINK]{{ messages[0].content }} {{ 'quick' if reasoning_effort == 'none' }}"
+    assert render(source, wishing(**NO[0])) == [{"text": "[THINK]@ask@ quick"}]
+
+
+def test_a_level_of_effort_must_have_an_effect_on_a_model_that_reasons(render):
+    [obeyed] = render(template("channels"), wishing(reasoning_effort="low"))
+    assert "Effort: low" in obeyed["text"]
+    [refused] = render(template("always_thinking"), wishing(reasoning_effort="low"))
+    assert refused["error"].startswith("reasoning_effort is not supported")
