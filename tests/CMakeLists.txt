@@ -19,7 +19,6 @@ foreach(source ${UNIT_TESTS})
   target_link_libraries(${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
-target_link_libraries(test_workers PRIVATE millrace_server)
 
 foreach(source ${DRIVERS})
   get_filename_component(name ${source} NAME_WE)

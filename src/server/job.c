@@ -98,9 +98,10 @@ static void check_model(api_job *job, api_fields fields)
              name);
 }
 
-static void prepare(void *user)
+static mr_status prepare(void *payload, int worker, mr_error *err)
 {
-    api_job *job = user;
+    (void)worker, (void)err;
+    api_job *job = *(api_job **)payload;
     api_fields fields = {.problem = &job->problem};
     if (api_job_goes_on(job)) fields.object = api_parse_body(&job->body, &job->problem);
     mr_buffer_release(&job->body);
@@ -109,6 +110,7 @@ static void prepare(void *user)
     if (api_job_goes_on(job)) job->endpoint->prepare(job, fields);
     json_decref(fields.object);
     api_alarm_ring(&job->prepared);
+    return MR_OK;
 }
 
 /* ---- On the event loop ----------------------------------------------------------------------- */
@@ -193,23 +195,15 @@ static void on_prepared(void *user)
     }
 }
 
-void api_job_start(api_service *service, http_client *client, const api_endpoint *endpoint)
+static bool enqueue(api_service *service, http_client *client, const api_endpoint *endpoint,
+                    mr_buffer body)
 {
-    mr_buffer body = http_take_body(client);
-    api_job *job =
-        body.failed || service->n_preparing == MAX_PREPARING ? NULL : mr_alloc(1, sizeof *job);
-    if (!job) {
-        api_problem problem = {0};
-        api_fail(&problem, 503, NULL, "the server holds as many requests as it can; try again");
-        http_refuse(client, &problem);
-        mr_buffer_release(&body);
-        return;
-    }
+    api_job *job = mr_alloc(1, sizeof *job);
+    if (!job) return false;
     *job = (api_job){
         .service = service,
         .endpoint = endpoint,
         .client = client,
-        .work = {.run = prepare, .user = job, .bytes = body.length},
         .prepared = {service->alarms, on_prepared, .user = job},
         .ready = {service->alarms, advance, .user = job},
         .arrived_at = mr_now(),
@@ -217,7 +211,23 @@ void api_job_start(api_service *service, http_client *client, const api_endpoint
     };
     if (getrandom(&job->entropy, sizeof job->entropy, 0) < 0)
         job->entropy = mr_mix(job->arrived_at * 1e9);
+    if (mr_work_queue_add(&service->workers, prepare, &job, sizeof(api_job *), body.length, NULL)) {
+        mr_free(job);
+        return false;
+    }
     http_watch(client, (http_watcher){on_gone, advance, job});
     service->n_preparing++;
-    api_workers_add(service->workers, &job->work);
+    return true;
+}
+
+void api_job_start(api_service *service, http_client *client, const api_endpoint *endpoint)
+{
+    mr_buffer body = http_take_body(client);
+    if (!body.failed && service->n_preparing < MAX_PREPARING &&
+        enqueue(service, client, endpoint, body))
+        return;
+    api_problem problem = {0};
+    api_fail(&problem, 503, NULL, "the server holds as many requests as it can; try again");
+    http_refuse(client, &problem);
+    mr_buffer_release(&body);
 }

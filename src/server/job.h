@@ -59,7 +59,6 @@ struct api_job {
     const api_endpoint *endpoint;
     http_client *client;
     atomic_bool abandoned; /* the client has gone */
-    api_work work;
     api_alarm prepared, ready;
     bool running; /* no longer with a worker */
     double arrived_at, submitted_at;

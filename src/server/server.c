@@ -8,6 +8,8 @@
 #include "base/error.h"
 #include "server/service.h"
 
+enum { MAX_PREPARING_BYTES = 64 << 20 }; /* of the bodies that workers are parsing at once */
+
 typedef struct server {
     api_service service; /* first, so that one pointer serves the routes and on_drained() */
     struct event_base *loop;
@@ -66,8 +68,7 @@ static mr_status prepare(server *self, mr_error *err)
         if (!self->signals[i] || event_add(self->signals[i], NULL) != 0) return mr_fail_memory(err);
     }
     MR_TRY(learn_model(&self->service, err));
-    MR_TRY(api_alarms_create(&self->service.alarms, self->loop, err));
-    return api_workers_create(&self->service.workers, err);
+    return api_alarms_create(&self->service.alarms, self->loop, err);
 }
 
 /* Neither a worker nor a step of the engine can be interrupted. */
@@ -81,8 +82,8 @@ static bool has_work_under_way(const api_service *service)
 static void release(server *self)
 {
     api_service *service = &self->service;
-    http_server_free(service->http);    /* which abandons every job */
-    api_workers_free(service->workers); /* those still with a worker come back by an alarm */
+    http_server_free(service->http);          /* which abandons every job */
+    mr_work_queue_release(&service->workers); /* those still with a worker come back by an alarm */
     if (service->alarms) api_alarms_run(service->alarms);
     api_alarms_free(service->alarms);
     for (int i = 0; i < 2; i++)
@@ -103,6 +104,7 @@ mr_status api_serve(const http_listener *listener, mr_model *model, mr_engine *e
         .on_drained = on_drained,
         .user = &self,
     };
+    mr_work_queue_init(&self.service.workers, MR_MAX_WORKERS, MAX_PREPARING_BYTES);
     mr_status status = prepare(&self, err);
     if (status == MR_OK)
         status =

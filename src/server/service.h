@@ -1,11 +1,11 @@
 /* What the parts of the server share. Workers read only the first group. */
 #pragma once
 
+#include "base/work_queue.h"
 #include "server/alarms.h"
 #include "server/http.h"
 #include "server/metrics.h"
 #include "server/server.h"
-#include "server/workers.h"
 
 typedef struct api_service {
     api_options options;
@@ -18,7 +18,7 @@ typedef struct api_service {
 
     http_listener listener;
     http_server *http;
-    api_workers *workers;
+    mr_work_queue workers;
     api_alarms *alarms;
     api_metrics metrics;
     size_t n_preparing; /* jobs with the workers */

@@ -19,10 +19,11 @@ static socklen_t address_size = sizeof address;
 /* In place of the embedded page, the workers' threads and the log. */
 const api_page_file api_page_files[] = {{"index.html", "page"}, {"page.js", ""}, {0}};
 
-void api_workers_add(api_workers *workers, api_work *work)
+mr_status run_at_once(mr_work_queue *queue, mr_work_function *run, const void *payload, size_t size,
+                      size_t bytes, mr_error *err)
 {
-    (void)workers;
-    work->run(work->user);
+    (void)queue, (void)size, (void)bytes;
+    return run((void *)payload, 0, err);
 }
 
 void http_log_write(http_log *log, const http_log_entry *entry)

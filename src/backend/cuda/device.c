@@ -18,7 +18,7 @@ static mr_status wait_for_stream(mr_device *device, mr_error *err)
 static void close_device(mr_device *device)
 {
     mr_gpu *gpu = (mr_gpu *)device;
-    mr_jobs_wait(&gpu->compiles);
+    mr_work_queue_wait(&gpu->compiles);
     if (gpu->context) {
         wait_for_stream(device, NULL);
         mr_upload_finish(gpu, NULL);
@@ -32,8 +32,8 @@ static void close_device(mr_device *device)
         mr_compiler_close(gpu);
         gpu->driver.cuDevicePrimaryCtxRelease_v2(gpu->card.handle);
     }
-    mr_jobs_release(&gpu->compiles);
-    mr_jobs_release(&gpu->uploads);
+    mr_work_queue_release(&gpu->compiles);
+    mr_work_queue_release(&gpu->uploads);
     json_decref(gpu->profile);
     mr_free(gpu->cache_dir);
     mr_free(gpu);
@@ -212,8 +212,9 @@ mr_status mr_cuda_open(mr_device **out, int ordinal, const mr_device_config *con
     gpu->config = *config;
     gpu->config.name = gpu->config.cache_dir = NULL;
     gpu->cache_dir = mr_gpu_cache_dir(config);
-    mr_jobs_init(&gpu->compiles, mr_core_count());
-    mr_jobs_init(&gpu->uploads, MR_MAX(2, mr_core_count() - 2));
+    mr_work_queue_init(&gpu->compiles, MR_MIN(mr_core_count(), MR_MAX_LOADER_THREADS), 0);
+    mr_work_queue_init(&gpu->uploads, MR_MIN(MR_MAX(2, mr_core_count() - 2), MR_MAX_LOADER_THREADS),
+                       0);
 
     mr_status status = open_card(gpu, ordinal, err);
     if (status == MR_OK)

@@ -177,7 +177,7 @@ mr_status mr_blas_request(mr_gpu *gpu, mr_error *err)
     if (gpu->blas_requested) return MR_OK;
     gpu->blas_requested = true;
     mr_device *device = &gpu->device;
-    return mr_jobs_add(&gpu->compiles, open_library, &device, sizeof device, err);
+    return mr_work_queue_add(&gpu->compiles, open_library, &device, sizeof device, 0, err);
 }
 
 void mr_blas_close(mr_gpu *gpu)

@@ -279,7 +279,7 @@ mr_status mr_kernel_request(mr_kernel **out, mr_gpu *gpu, const char *name, mr_b
     }
     *kernel = (mr_kernel){gpu->kernels, gpu, name, recipe, warps, .shared_bytes = shared_bytes};
     *out = gpu->kernels = kernel;
-    return mr_jobs_add(&gpu->compiles, build, &kernel, sizeof kernel, err);
+    return mr_work_queue_add(&gpu->compiles, build, &kernel, sizeof kernel, 0, err);
 }
 
 void mr_kernel_set_one_block_per_sm(mr_kernel *kernel)
@@ -350,7 +350,7 @@ static mr_status try_launch(mr_kernel *kernel, mr_error *err)
 
 mr_status mr_compiler_finish(mr_gpu *gpu, mr_error *err)
 {
-    MR_TRY(mr_jobs_finish(&gpu->compiles, err));
+    MR_TRY(mr_work_queue_finish(&gpu->compiles, err));
     for (mr_kernel *kernel = gpu->kernels; kernel; kernel = kernel->next) {
         if (kernel->checked) continue;
         kernel->checked = true;

@@ -7,7 +7,7 @@
 
 mr_status mr_gpu_finish_pending(mr_gpu *gpu, mr_error *err)
 {
-    mr_jobs_wait(&gpu->compiles);
+    mr_work_queue_wait(&gpu->compiles);
     MR_TRY(mr_upload_finish(gpu, err));
     MR_TRY(mr_compiler_finish(gpu, err));
     MR_TRY(mr_scratch_allocate(gpu, err));

@@ -3,10 +3,12 @@
 
 #include "backend/backend.h"
 #include "backend/cuda/runtime/arguments.h"
-#include "backend/cuda/runtime/jobs.h"
 #include "backend/cuda/runtime/libraries.h"
 #include "base/buffer.h"
 #include "base/error.h"
+#include "base/work_queue.h"
+
+#define MR_MAX_LOADER_THREADS 16 /* for compiles, and as many for uploads */
 #include "base/memory.h"
 
 /* Operators run one after another, so they share their temporary memory. */
@@ -52,7 +54,7 @@ typedef struct mr_gpu {
 
     mr_nvrtc nvrtc;
     uint64_t sources_hash;
-    mr_jobs compiles;
+    mr_work_queue compiles;
     mr_kernel *kernels, *copy_words, *fill_random;
 
     mr_cublaslt cublaslt;
@@ -60,12 +62,12 @@ typedef struct mr_gpu {
     bool blas_requested;
     mr_error blas_failure; /* why it has not */
 
-    mr_jobs uploads;
+    mr_work_queue uploads;
     struct mr_upload_lane {
         CUstream stream;
         mr_staging staging[2];
         int turn;
-    } lanes[MR_MAX_JOB_THREADS];
+    } lanes[MR_MAX_LOADER_THREADS];
     mr_staging step_staging[3];
     int step_turn;
 

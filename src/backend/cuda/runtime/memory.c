@@ -19,7 +19,7 @@ void mr_gpu_release(mr_device *device, void *memory)
 {
     if (!memory) return;
     mr_gpu *gpu = mr_gpu_enter(device);
-    mr_jobs_wait(&gpu->uploads);
+    mr_work_queue_wait(&gpu->uploads);
     gpu->driver.cuStreamSynchronize(gpu->stream);
     size_t size = 0;
     gpu->driver.cuMemGetAddressRange_v2(NULL, &size, mr_address(memory));

@@ -47,14 +47,14 @@ mr_status mr_upload_start(mr_gpu *gpu, const mr_transfer *transfer, mr_error *er
                        transfer->row_bytes);
     for (size_t first = 0; first < transfer->n_rows; first += rows_at_once) {
         piece job = {gpu, *transfer, first, MR_MIN(rows_at_once, transfer->n_rows - first)};
-        MR_TRY(mr_jobs_add(&gpu->uploads, send_piece, &job, sizeof job, err));
+        MR_TRY(mr_work_queue_add(&gpu->uploads, send_piece, &job, sizeof job, 0, err));
     }
     return MR_OK;
 }
 
 mr_status mr_upload_finish(mr_gpu *gpu, mr_error *err)
 {
-    mr_status status = mr_jobs_finish(&gpu->uploads, err);
+    mr_status status = mr_work_queue_finish(&gpu->uploads, err);
     for (struct mr_upload_lane *lane = gpu->lanes; lane < gpu->lanes + MR_COUNT(gpu->lanes);
          lane++) {
         if (!lane->stream) continue;
