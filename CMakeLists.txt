@@ -32,7 +32,8 @@ find_package(PkgConfig REQUIRED)
 # From its cache, CMake spells -isystem flags otherwise, and so a second make would rebuild all.
 unset(LIBRARY_DEPS_FOUND CACHE)
 unset(PROGRAM_DEPS_FOUND CACHE)
-pkg_check_modules(LIBRARY_DEPS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libcurl)
+pkg_check_modules(LIBRARY_DEPS REQUIRED IMPORTED_TARGET
+  jansson libpcre2-8 libutf8proc libcurl libcrypto)
 pkg_check_modules(PROGRAM_DEPS REQUIRED IMPORTED_TARGET libevent libedit)
 
 file(GLOB_RECURSE LIBRARY_SOURCES CONFIGURE_DEPENDS

@@ -33,6 +33,7 @@ for group in "$@"; do
         need libpcre2-dev pkg-config --exists libpcre2-8
         need libutf8proc-dev pkg-config --exists libutf8proc
         need libcurl4-openssl-dev pkg-config --exists libcurl
+        need libssl-dev pkg-config --exists libcrypto
         need libevent-dev pkg-config --exists libevent
         need libedit-dev pkg-config --exists libedit
         need ca-certificates ls /etc/ssl/certs/ca-*.crt

@@ -13,7 +13,8 @@ add_link_options(-fsanitize=fuzzer,address,undefined)
 include_directories(${ROOT}/include ${ROOT}/src)
 
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libcurl libevent)
+pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET
+                  jansson libpcre2-8 libutf8proc libcurl libcrypto libevent)
 
 # Only what reads input is instrumented. The rest comes from the ordinary build.
 file(GLOB_RECURSE PARSERS CONFIGURE_DEPENDS ${ROOT}/src/base/*.c ${ROOT}/src/checkpoint/*.c

@@ -85,7 +85,7 @@ def test_make_package(model, tmp_path):
     run("dpkg-deb", "--extract", deb, "root")
     check_prefix(tmp_path / "root/usr", model)
     depends = run("dpkg-deb", "--field", deb, "Depends")
-    for library in "curl", "edit", "event", "jansson", "pcre2", "utf8proc":
+    for library in "curl", "edit", "event", "jansson", "pcre2", "ssl", "utf8proc":
         assert f"lib{library}" in depends
 
 

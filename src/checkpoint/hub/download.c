@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <openssl/evp.h>
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -11,7 +12,6 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/numbers.h"
-#include "checkpoint/hub/digest.h"
 
 #define PARTIAL ".incomplete"
 
@@ -23,7 +23,7 @@ typedef struct transfer {
     mr_path path;
     int descriptor;
     uint64_t stored;
-    mr_digest digest;
+    EVP_MD_CTX *digest;
 } transfer;
 
 static void report(const mr_download *download, uint64_t done)
@@ -51,21 +51,30 @@ static bool has_git_hash(const mr_download *download)
     return etag_is_hex(download, 40) && download->size >= 0;
 }
 
-static mr_digest start_digest(const mr_download *download)
+/* An ETag is the SHA-256 of an LFS file, or else Git's blob id: the SHA-1 of a header and then the
+ * file. Only this step of a hash allocates or looks up the algorithm, so only it can fail. */
+static mr_status start_digest(transfer *job, mr_error *err)
 {
-    if (!has_git_hash(download)) return mr_digest_start(MR_DIGEST_SHA256);
+    bool is_git = has_git_hash(job->download);
+    if (!job->digest) job->digest = EVP_MD_CTX_new();
+    if (!job->digest) return mr_fail_memory(err);
+    if (!EVP_DigestInit_ex(job->digest, is_git ? EVP_sha1() : EVP_sha256(), NULL))
+        return mr_fail(err, MR_ERR_UNSUPPORTED, "OpenSSL cannot compute %s, which checks the file",
+                       is_git ? "SHA-1" : "SHA-256");
     char header[32];
-    int length = snprintf(header, sizeof header, "blob %" PRId64, download->size);
-    mr_digest digest = mr_digest_start(MR_DIGEST_SHA1);
-    mr_digest_add(&digest, header, length + 1);
-    return digest;
+    int length = snprintf(header, sizeof header, "blob %" PRId64, job->download->size);
+    if (is_git) EVP_DigestUpdate(job->digest, header, length + 1);
+    return MR_OK;
 }
 
 static bool matches_hash(transfer *job)
 {
     if (!has_git_hash(job->download) && !etag_is_hex(job->download, 64)) return true;
-    char hex[65];
-    mr_digest_finish(hex, &job->digest);
+    uint8_t hash[EVP_MAX_MD_SIZE];
+    unsigned size = 0;
+    EVP_DigestFinal_ex(job->digest, hash, &size);
+    char hex[2 * sizeof hash + 1] = "";
+    for (size_t i = 0; i < size; i++) snprintf(hex + 2 * i, 3, "%02x", hash[i]);
     return strcmp(hex, job->download->etag) == 0;
 }
 
@@ -75,14 +84,14 @@ static bool matches_hash(transfer *job)
 static mr_status read_stored(transfer *job, mr_error *err)
 {
     char piece[64 << 10];
-    job->digest = start_digest(job->download);
+    MR_TRY(start_digest(job, err));
     job->stored = 0;
     for (;;) {
         ssize_t got = pread(job->descriptor, piece, sizeof piece, (off_t)job->stored);
         if (got == 0) return MR_OK;
         if (got < 0 && errno == EINTR) continue;
         if (got < 0) return mr_fail_system(err, "read", job->path.text);
-        mr_digest_add(&job->digest, piece, got);
+        EVP_DigestUpdate(job->digest, piece, got);
         job->stored += got;
     }
 }
@@ -98,7 +107,7 @@ static mr_status store(void *context, uint64_t offset, const char *data, size_t 
         ssize_t put = pwrite(job->descriptor, fresh, end - job->stored, (off_t)job->stored);
         if (put < 0 && errno == EINTR) continue;
         if (put < 0) return mr_fail_system(err, "write", job->path.text);
-        mr_digest_add(&job->digest, fresh, put);
+        EVP_DigestUpdate(job->digest, fresh, put);
         job->stored += put;
     }
     report(job->download, job->stored);
@@ -153,6 +162,7 @@ static mr_status fetch_blob(mr_http *http, const mr_download *download, mr_error
     if (status == MR_OK &&
         (fdatasync(job.descriptor) != 0 || rename(job.path.text, blob.text) != 0))
         status = mr_fail_system(err, "write", blob.text);
+    EVP_MD_CTX_free(job.digest);
     close(job.descriptor);
     return status;
 }
