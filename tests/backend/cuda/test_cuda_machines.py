@@ -211,7 +211,7 @@ def test_a_step_reads_the_experts_that_its_batch_reaches(run):
 @pytest.mark.parametrize("driver, in_graphs", [(12020, False), (12030, True)])
 def test_graphs_have_dependent_launches_only_from_cuda_12_3(driver, in_graphs, run):
     _, launches = run("--device", "cuda", MOCK_CUDA_VERSION=driver, MOCK_NVRTC_VERSION="12.2")
-    assert any(line.startswith("stream graph") for line in launches)
+    assert any(line.startswith("gemv graph") for line in launches)
     assert any("graph pdl" in line for line in launches) == in_graphs
     assert "attention_hopper pdl" in launches
 
@@ -280,7 +280,7 @@ def test_the_tuner_drops_a_candidate_that_does_not_compile(bench, tmp_path):
     bench()
     command = ("tune", tmp_path, "--random-weights", "--max-batch", 1, "--prefill-chunk", 1)
     millrace(
-        *command, "--cache-dir", tmp_path, *INT4, env=environment(MOCK_NVRTC_REFUSES="WIDTH 256")
+        *command, "--cache-dir", tmp_path, *INT4, env=environment(MOCK_NVRTC_REFUSES="TILE_K 256")
     )
     (profile,) = tmp_path.glob("tuning-*")
     entries = json.loads(profile.read_text())["entries"]

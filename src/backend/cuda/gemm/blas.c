@@ -104,17 +104,17 @@ static mr_status multiply(const mr_gpu *gpu, const mr_blas_gemm *p, launch how, 
                        MR_MAJOR_MINOR(lt->library.version),
                        MR_MAJOR_MINOR(FIRST_VERSION[p->scaling]));
     descriptors d = {0};
-    cublasLtMatmulHeuristicResult_t suggestions[MR_BLAS_RANKS];
+    cublasLtMatmulHeuristicResult_t found[MR_BLAS_HEURISTICS];
     int count = 0;
     float alpha = 1, beta = p->add;
     cublasStatus_t result = describe(&d, lt, p, how.workspace_bytes);
     if (!result)
         result = lt->cublasLtMatmulAlgoGetHeuristic(gpu->blas, d.operation, d.w, d.x, d.y, d.y,
-                                                    d.preference, p->rank + 1, suggestions, &count);
+                                                    d.preference, p->heuristic + 1, found, &count);
     if (!result && count && !how.dry)
         result = lt->cublasLtMatmul(gpu->blas, d.operation, &alpha, p->w, d.w, p->x, d.x, &beta,
-                                    p->y, d.y, p->y, d.y, &suggestions[count - 1].algo,
-                                    how.workspace, how.workspace_bytes, how.stream);
+                                    p->y, d.y, p->y, d.y, &found[count - 1].algo, how.workspace,
+                                    how.workspace_bytes, how.stream);
     if (d.preference) lt->cublasLtMatmulPreferenceDestroy(d.preference);
     if (d.y) lt->cublasLtMatrixLayoutDestroy(d.y);
     if (d.x) lt->cublasLtMatrixLayoutDestroy(d.x);
@@ -127,15 +127,15 @@ static mr_status multiply(const mr_gpu *gpu, const mr_blas_gemm *p, launch how, 
                    result ? lt->cublasLtGetStatusString(result) : "it has no kernel for that");
 }
 
-mr_status mr_blas_check(const mr_gpu *gpu, const mr_blas_gemm *product, mr_error *err)
+mr_status mr_blas_check(const mr_gpu *gpu, const mr_blas_gemm *gemm, mr_error *err)
 {
-    return multiply(gpu, product, (launch){.workspace_bytes = WORKSPACE_BYTES, .dry = true}, err);
+    return multiply(gpu, gemm, (launch){.workspace_bytes = WORKSPACE_BYTES, .dry = true}, err);
 }
 
-mr_status mr_blas_multiply(mr_gpu *gpu, const mr_blas_gemm *product, mr_error *err)
+mr_status mr_blas_multiply(mr_gpu *gpu, const mr_blas_gemm *gemm, mr_error *err)
 {
     launch how = {gpu->scratch[MR_SCRATCH_BLAS].memory, WORKSPACE_BYTES, .stream = gpu->stream};
-    return multiply(gpu, product, how, err);
+    return multiply(gpu, gemm, how, err);
 }
 
 /* Much of the library's start-up is put off until its first product, so one is done here. */
@@ -145,9 +145,9 @@ static void warm_up(mr_gpu *gpu)
     CUdeviceptr memory;
     if (gpu->driver.cuMemAlloc_v2(&memory, 2 * BYTES)) return;
     char *bytes = (char *)(uintptr_t)memory;
-    mr_blas_gemm product = {bytes,   bytes, bytes + BYTES, MR_BF16, MR_BF16,
-                            MR_BF16, SIDE,  SIDE,          SIDE,    .y_pitch = SIDE};
-    multiply(gpu, &product, (launch){0}, NULL);
+    mr_blas_gemm gemm = {bytes,   bytes, bytes + BYTES, MR_BF16, MR_BF16,
+                         MR_BF16, SIDE,  SIDE,          SIDE,    .y_pitch = SIDE};
+    multiply(gpu, &gemm, (launch){0}, NULL);
     gpu->driver.cuMemFree_v2(memory);
 }
 

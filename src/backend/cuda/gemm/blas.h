@@ -3,7 +3,7 @@
 
 #include "backend/cuda/runtime/gpu.h"
 
-#define MR_BLAS_RANKS 4
+#define MR_BLAS_HEURISTICS 4
 
 typedef enum mr_blas_scaling {
     MR_BLAS_UNSCALED,
@@ -20,7 +20,7 @@ typedef struct mr_blas_gemm {
     bool add;
     mr_blas_scaling scaling;
     const void *w_scales, *x_scales;
-    int32_t rank; /* which of the library's suggestions to take, or its last */
+    int32_t heuristic; /* which of the library's suggestions to take, or its last */
 } mr_blas_gemm;
 
 /* Opens the library in the background, since that takes as long as uploading 4 GB. If it is
@@ -29,5 +29,5 @@ mr_status mr_blas_request(mr_gpu *gpu, mr_error *err);
 void mr_blas_close(mr_gpu *gpu);
 
 /* Asks whether the library is there and has a kernel for the product, and runs nothing. */
-mr_status mr_blas_check(const mr_gpu *gpu, const mr_blas_gemm *product, mr_error *err);
-mr_status mr_blas_multiply(mr_gpu *gpu, const mr_blas_gemm *product, mr_error *err);
+mr_status mr_blas_check(const mr_gpu *gpu, const mr_blas_gemm *gemm, mr_error *err);
+mr_status mr_blas_multiply(mr_gpu *gpu, const mr_blas_gemm *gemm, mr_error *err);

@@ -6,21 +6,21 @@
 #include "backend/cuda/gemm/blas.h"
 #include "backend/cuda/gemm/gemm_tma.h"
 
-enum { STREAM_TOKENS = 8 };
+enum { GEMV_TOKENS = 8 };
 
-void mr_add_gemm_config(mr_gemm_config_list *l, const mr_gemm_config *route)
+void mr_add_gemm_config(mr_gemm_config_list *l, const mr_gemm_config *config)
 {
-    if (l->ruled_out & mr_gemm_config_bit(route)) return;
+    if (l->ruled_out & mr_gemm_config_bit(config)) return;
     for (int i = 0; i < l->count; i++)
-        if (strcmp(l->routes[i].name, route->name) == 0) return;
-    if (l->count < MR_MAX_GEMM_CONFIGS) l->routes[l->count++] = *route;
+        if (strcmp(l->configs[i].name, config->name) == 0) return;
+    if (l->count < MR_MAX_GEMM_CONFIGS) l->configs[l->count++] = *config;
 }
 
-int32_t mr_weight_tile_bytes(const mr_matrix_format *matrix, int32_t rows, int32_t width)
+int32_t mr_weight_tile_bytes(const mr_matrix_format *matrix, int32_t rows, int32_t tile_k)
 {
-    int32_t cells =
-        matrix->group ? MR_MAX(4, width / matrix->group * mr_scale_group_bytes(matrix)) : 0;
-    return rows * (width * mr_code_bits(matrix->code) / 8 + cells);
+    int32_t scale_bytes =
+        matrix->group ? MR_MAX(4, tile_k / matrix->group * mr_scale_group_bytes(matrix)) : 0;
+    return rows * (tile_k * mr_code_bits(matrix->code) / 8 + scale_bytes);
 }
 
 /* A lane decodes 8 columns with one cell. */
@@ -36,12 +36,13 @@ int32_t mr_tile_outputs(const mr_gemm_shape *shape)
     return shape->epilogue == MR_EPILOGUE_GLU ? 8 : 16;
 }
 
-static void add_blas(mr_gemm_config_list *l, mr_gemm_kind kind, const char *name, int32_t ranks)
+static void add_blas(mr_gemm_config_list *l, mr_gemm_kind kind, const char *name,
+                     int32_t n_heuristics)
 {
-    for (int32_t rank = 0; rank < ranks; rank++) {
-        mr_gemm_config route = {.kind = kind, .splits = 1, .rank = rank};
-        snprintf(route.name, sizeof route.name, rank ? "%s-%d" : "%s", name, rank + 1);
-        mr_add_gemm_config(l, &route);
+    for (int32_t heuristic = 0; heuristic < n_heuristics; heuristic++) {
+        mr_gemm_config config = {.kind = kind, .split_k = 1, .heuristic = heuristic};
+        snprintf(config.name, sizeof config.name, heuristic ? "%s-%d" : "%s", name, heuristic + 1);
+        mr_add_gemm_config(l, &config);
     }
 }
 
@@ -59,7 +60,7 @@ static void add_fp8_blas(mr_gemm_config_list *l)
 static void add_nvfp4_blas(mr_gemm_config_list *l)
 {
     const mr_matrix_format *matrix = &l->shape->matrix;
-    if (l->gpu->arch >= 100 && l->shape->input.scheme == MR_INPUT_NVFP4 &&
+    if (l->gpu->arch >= 100 && l->shape->prologue.scheme == MR_INPUT_NVFP4 &&
         matrix->code == MR_CODE_E2M1 && matrix->group == MR_NVFP4_BLOCK &&
         matrix->scale_type == MR_E4M3 && matrix->rows % 16 == 0 && matrix->columns % 64 == 0)
         add_blas(l, MR_GEMM_BLAS_NVFP4, "cublaslt-nvfp4", 1);
@@ -67,45 +68,45 @@ static void add_nvfp4_blas(mr_gemm_config_list *l)
 
 mr_gemm_config mr_portable_config(void)
 {
-    return (mr_gemm_config){"portable", MR_GEMM_PORTABLE, .tokens = 4, .warps = 4, .splits = 1};
+    return (mr_gemm_config){"portable", MR_GEMM_PORTABLE, .tokens = 4, .warps = 4, .split_k = 1};
 }
 
-static void add_routes(mr_gemm_config_list *l)
+static void add_configs(mr_gemm_config_list *l)
 {
     const mr_matrix_format *matrix = &l->shape->matrix;
-    bool ours = mr_suits_tensor_cores(matrix), plain = mr_matrix_is_plain(matrix);
-    bool panels = mr_tma_gemm_suits(l);
+    bool tensor_cores = mr_suits_tensor_cores(matrix), plain = mr_matrix_is_plain(matrix);
+    bool tma = mr_tma_gemm_suits(l);
     mr_gemm_config portable = mr_portable_config();
-    if (l->shape->fixed_order) {
-        if (panels) mr_add_tma_configs(l);
+    if (l->shape->deterministic) {
+        if (tma) mr_add_tma_configs(l);
         return;
     }
     /* Once the input step is a kernel anyway, panels beat streams. */
-    if (panels && l->tokens > MR_FUSED_TOKENS) mr_add_tma_configs(l);
-    if (l->tokens <= STREAM_TOKENS) {
-        if (ours) mr_add_gemv_configs(l);
+    if (tma && l->tokens > MR_MAX_FUSED_TOKENS) mr_add_tma_configs(l);
+    if (l->tokens <= GEMV_TOKENS) {
+        if (tensor_cores) mr_add_gemv_configs(l);
         mr_add_gemm_config(l, &portable);
         if (plain) add_blas(l, MR_GEMM_BLAS, "cublaslt", 1);
         return;
     }
     add_fp8_blas(l);
-    bool tiles = ours && !panels;
-    if (tiles && !plain && l->tokens <= MR_TILED_TOKENS) mr_add_tiled_configs(l);
-    add_blas(l, MR_GEMM_BLAS, "cublaslt", plain ? MR_BLAS_RANKS : 1);
-    if (tiles && l->tokens <= (plain ? 1 : 4) * MR_TILED_TOKENS) mr_add_tiled_configs(l);
+    bool tiled = tensor_cores && !tma;
+    if (tiled && !plain && l->tokens <= MR_TILED_TOKENS) mr_add_tiled_configs(l);
+    add_blas(l, MR_GEMM_BLAS, "cublaslt", plain ? MR_BLAS_HEURISTICS : 1);
+    if (tiled && l->tokens <= (plain ? 1 : 4) * MR_TILED_TOKENS) mr_add_tiled_configs(l);
     /* Never the default: no such card has run it, so it has to pass the tuner. */
     if (l->count) add_nvfp4_blas(l);
     if (l->tokens <= 64) mr_add_gemm_config(l, &portable);
 }
 
-int mr_list_gemm_configs(mr_gemm_config routes[MR_MAX_GEMM_CONFIGS], const mr_gpu *gpu,
-                         const mr_gemm_shape *shape, int size, unsigned ruled_out)
+int mr_list_gemm_configs(mr_gemm_config configs[MR_MAX_GEMM_CONFIGS], const mr_gpu *gpu,
+                         const mr_gemm_shape *shape, int bucket, unsigned ruled_out)
 {
     bool hopper = mr_gpu_is_hopper(gpu) &&
                   !(ruled_out & mr_gemm_config_bit(&(mr_gemm_config){.hopper = true}));
-    mr_gemm_config_list l = {routes, 0, gpu, shape, 1 << size, ruled_out, hopper};
+    mr_gemm_config_list l = {configs, 0, gpu, shape, 1 << bucket, ruled_out, hopper};
     mr_gemm_config portable = mr_portable_config();
-    add_routes(&l);
+    add_configs(&l);
     /* These two take any number of tokens, in a fixed order. */
     if (!l.count && mr_suits_tensor_cores(&shape->matrix)) mr_add_tiled_configs(&l);
     if (!l.count) mr_add_gemm_config(&l, &portable);

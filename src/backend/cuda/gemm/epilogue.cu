@@ -4,32 +4,32 @@
  * Bound    Memory. A thread takes a run of one token's outputs. Splits are added in order. */
 #include "backend/cuda/gemm/epilogue.cuh"
 
-INLINE void add_splits(float (&total)[8], const mr_gemm_arguments &a, int token, int row)
+INLINE void reduce_split_k(float (&total)[8], const mr_gemm_arguments &a, int token, int row)
 {
 #pragma unroll
-    for (int split = 0; split < SPLITS; split++) {
+    for (int split = 0; split < SPLIT_K; split++) {
         size_t at = (size_t(split) * a.n_tokens + token) * ROWS + row;
         float sums[8];
-        load_vector<SUM_TYPE, OUTPUT_RUN>(sums, a.sums, at);
+        load_vector<SUM_TYPE, OUTPUT_VECTOR>(sums, a.sums, at);
 #pragma unroll
-        for (int i = 0; i < OUTPUT_RUN; i++) total[i] += sums[i];
+        for (int i = 0; i < OUTPUT_VECTOR; i++) total[i] += sums[i];
     }
 }
 
 extern "C" __global__ void __launch_bounds__(128) epilogue(const mr_gemm_arguments a)
 {
-    int token = blockIdx.x, first = (blockIdx.y * 128 + threadIdx.x) * OUTPUT_RUN;
+    int token = blockIdx.x, first = (blockIdx.y * 128 + threadIdx.x) * OUTPUT_VECTOR;
     pdl_wait();
     if (first >= OUTPUTS) return;
 
     size_t at = size_t(token) * OUTPUT_PITCH + first;
     float y[8] = {}, up[8] = {}, old[8] = {};
-    if (EPILOGUE == ADD) load_vector<F32, OUTPUT_RUN>(old, a.output, at);
-    add_splits(y, a, token, first);
-    if (EPILOGUE == GATED) add_splits(up, a, token, OUTPUTS + first);
-    float factor = TOKEN_FACTORS ? token_factor(a, token) : a.factor;
+    if (EPILOGUE == ADD) load_vector<F32, OUTPUT_VECTOR>(old, a.output, at);
+    reduce_split_k(y, a, token, first);
+    if (EPILOGUE == GLU) reduce_split_k(up, a, token, OUTPUTS + first);
+    float factor = TOKEN_SCALES ? token_scale(a, token) : a.factor;
 #pragma unroll
-    for (int i = 0; i < OUTPUT_RUN; i++)
-        y[i] = old[i] + finish(a, {a, first + i}, y[i] * factor, up[i] * factor);
-    store_vector<OUTPUT_TYPE, OUTPUT_RUN>(a.output, at, y);
+    for (int i = 0; i < OUTPUT_VECTOR; i++)
+        y[i] = old[i] + apply_epilogue(a, {a, first + i}, y[i] * factor, up[i] * factor);
+    store_vector<OUTPUT_TYPE, OUTPUT_VECTOR>(a.output, at, y);
 }

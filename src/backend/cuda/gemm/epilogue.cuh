@@ -8,32 +8,32 @@
 #include "backend/cuda/gemm/arguments.h"
 #include "backend/cuda/runtime/common.cuh"
 
-enum Epilogue { STORE, ADD, GATED };
+enum Epilogue { STORE, ADD, GLU };
 
 /* When gated, output i comes from rows i and OUTPUTS + i. */
-constexpr int OUTPUTS = EPILOGUE == GATED ? ROWS / 2 : ROWS;
+constexpr int OUTPUTS = EPILOGUE == GLU ? ROWS / 2 : ROWS;
 
 /* The adjacent outputs that a thread can take together. */
-constexpr int OUTPUT_RUN = OUTPUT_ALIGNED ? 8 : 1;
+constexpr int OUTPUT_VECTOR = OUTPUT_ALIGNED ? 8 : 1;
 
 /* Where the tiled products cut the columns, whatever their own width. */
 INLINE int first_column_of_split(int split)
 {
-    return min(divide_up(COLUMNS, 256) * split / SPLITS * 256, COLUMNS);
+    return min(divide_up(COLUMNS, 256) * split / SPLIT_K * 256, COLUMNS);
 }
 
 /* With TOKEN_FACTORS, x holds bare codes and the rows kernel left their scales. */
-INLINE float token_factor(const mr_gemm_arguments &a, int row_of_x)
+INLINE float token_scale(const mr_gemm_arguments &a, int row_of_x)
 {
-    return TOKEN_FACTORS ? load<F32>(a.input.scales, row_of_x) : 1;
+    return TOKEN_SCALES ? load<F32>(a.prologue.scales, row_of_x) : 1;
 }
 
 /* The constants of one output: of its row, and when gated of its up row too. */
-struct Terms {
+struct EpilogueTerms {
     float factor[2] = {1, 1}, bias[2] = {};
 
-    Terms() = default;
-    INLINE Terms(const mr_gemm_arguments &a, int output)
+    EpilogueTerms() = default;
+    INLINE EpilogueTerms(const mr_gemm_arguments &a, int output)
     {
 #pragma unroll
         for (int i = 0; i < ROWS / OUTPUTS; i++) {
@@ -49,10 +49,11 @@ struct Terms {
 };
 
 /* `up` matters only when gated. */
-INLINE float finish(const mr_gemm_arguments &a, const Terms &terms, float sum, float up)
+INLINE float apply_epilogue(const mr_gemm_arguments &a, const EpilogueTerms &terms, float sum,
+                            float up)
 {
     float y = terms.apply(0, sum);
-    if (EPILOGUE == GATED) return glu<OUTPUT_GATE>(y, terms.apply(1, up));
+    if (EPILOGUE == GLU) return glu<OUTPUT_GLU>(y, terms.apply(1, up));
     return CAPPED ? a.cap * tanhf(y / a.cap) : y;
 }
 
@@ -76,11 +77,11 @@ INLINE void write_output(const mr_gemm_arguments &a, int token, int output, floa
 }
 
 /* How a product of ours ends. One of several splits leaves its sums for the output kernel. */
-INLINE void emit(const mr_gemm_arguments &a, int split, int token, int output, const Terms &terms,
-                 float sum, float up)
+INLINE void write_result(const mr_gemm_arguments &a, int split, int token, int output,
+                         const EpilogueTerms &terms, float sum, float up)
 {
-    if (SPLITS == 1) return write_output(a, token, output, finish(a, terms, sum, up));
+    if (SPLIT_K == 1) return write_output(a, token, output, apply_epilogue(a, terms, sum, up));
     float *sums = static_cast<float *>(a.sums) + (size_t(split) * a.n_tokens + token) * ROWS;
     sums[output] = sum;
-    if (EPILOGUE == GATED) sums[OUTPUTS + output] = up;
+    if (EPILOGUE == GLU) sums[OUTPUTS + output] = up;
 }

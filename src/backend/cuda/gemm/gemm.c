@@ -6,151 +6,155 @@
 #include "backend/cuda/runtime/memory.h"
 
 /* Only a vocabulary's worth of rows is larger, and is expanded a part at a time. */
-#define MOST_EXPANDED_BYTES ((size_t)256 << 20)
+#define MAX_DEQUANTIZED_BYTES ((size_t)256 << 20)
 
-static bool takes_codes(const mr_gemm_config *route)
+static bool is_quantized_blas(const mr_gemm_config *config)
 {
-    return route->kind > MR_GEMM_BLAS;
+    return config->kind > MR_GEMM_BLAS;
 }
 
 /* cuBLASLt can store or add sums that need nothing more. */
-static bool leaves_sums(const mr_gemm_config *route, const mr_gemm_shape *shape)
+static bool needs_epilogue_kernel(const mr_gemm_config *config, const mr_gemm_shape *shape)
 {
-    if (route->kind < MR_GEMM_BLAS) return route->splits > 1 && !route->hopper;
-    bool scaled = route->kind == MR_GEMM_BLAS || route->kind == MR_GEMM_BLAS_SCALED;
+    if (config->kind < MR_GEMM_BLAS) return config->split_k > 1 && !config->hopper;
+    bool scaled = config->kind == MR_GEMM_BLAS || config->kind == MR_GEMM_BLAS_SCALED;
     return !scaled || shape->bias || shape->capped || shape->epilogue == MR_EPILOGUE_GLU ||
            !shape->output_aligned;
 }
 
-static mr_float_type sum_type(const mr_gemm_config *route, const mr_gemm_shape *shape)
+static mr_float_type sum_type(const mr_gemm_config *config, const mr_gemm_shape *shape)
 {
-    bool unscaled = route->kind == MR_GEMM_BLAS_FP8 || route->kind == MR_GEMM_BLAS_NVFP4;
-    if (route->kind < MR_GEMM_BLAS || (unscaled && shape->output_type == MR_F16)) return MR_F32;
+    bool unscaled = config->kind == MR_GEMM_BLAS_FP8 || config->kind == MR_GEMM_BLAS_NVFP4;
+    if (config->kind < MR_GEMM_BLAS || (unscaled && shape->output_type == MR_F16)) return MR_F32;
     return shape->output_type;
 }
 
-static int32_t rows_expanded_at_once(const mr_matrix_format *matrix)
+static int32_t rows_per_chunk(const mr_matrix_format *matrix)
 {
-    size_t fitting = MOST_EXPANDED_BYTES / (2 * (size_t)mr_padded_columns(matrix)) / 128 * 128;
+    size_t fitting = MAX_DEQUANTIZED_BYTES / (2 * (size_t)mr_padded_columns(matrix)) / 128 * 128;
     return (int32_t)MR_MIN((size_t)matrix->rows, fitting);
 }
 
 /* ---- Preparing ------------------------------------------------------------------------------- */
 
-static void define_output(mr_buffer *defines, const mr_gemm_shape *shape, int32_t splits)
+static void define_epilogue(mr_buffer *defines, const mr_gemm_shape *shape, int32_t split_k)
 {
-    static const char *const STEPS[] = {
-        [MR_EPILOGUE_STORE] = "STORE", [MR_EPILOGUE_ADD] = "ADD", [MR_EPILOGUE_GLU] = "GATED"};
-    mr_buffer_printf(defines, "BIAS=%d CAPPED=%d EPILOGUE=%s OUTPUT_GATE=%s ", shape->bias,
-                     shape->capped, STEPS[shape->epilogue],
+    static const char *const EPILOGUES[] = {
+        [MR_EPILOGUE_STORE] = "STORE", [MR_EPILOGUE_ADD] = "ADD", [MR_EPILOGUE_GLU] = "GLU"};
+    mr_buffer_printf(defines, "BIAS=%d CAPPED=%d EPILOGUE=%s OUTPUT_GLU=%s ", shape->bias,
+                     shape->capped, EPILOGUES[shape->epilogue],
                      mr_glu_define(shape->epilogue == MR_EPILOGUE_GLU, shape->glu));
-    mr_buffer_printf(defines, "OUTPUT_TYPE=%s OUTPUT_PITCH=%d OUTPUT_ALIGNED=%d SPLITS=%d ",
+    mr_buffer_printf(defines, "OUTPUT_TYPE=%s OUTPUT_PITCH=%d OUTPUT_ALIGNED=%d SPLIT_K=%d ",
                      mr_type_define(shape->output_type), shape->output_pitch, shape->output_aligned,
-                     splits);
+                     split_k);
 }
 
 mr_status mr_epilogue_kernel(mr_kernel **out, mr_gpu *gpu, const mr_gemm_shape *shape,
-                             int32_t splits, mr_float_type type, bool row_factors,
-                             bool token_factors, mr_error *err)
+                             int32_t split_k, mr_float_type type, bool row_factors,
+                             bool token_scales, mr_error *err)
 {
     mr_buffer defines = {0};
-    define_output(&defines, shape, splits);
-    mr_buffer_printf(&defines, "ROWS=%d COLUMNS=%d ROW_FACTORS=%d TOKEN_FACTORS=%d SUM_TYPE=%s ",
-                     shape->matrix.rows, shape->matrix.columns, row_factors, token_factors,
+    define_epilogue(&defines, shape, split_k);
+    mr_buffer_printf(&defines, "ROWS=%d COLUMNS=%d ROW_FACTORS=%d TOKEN_SCALES=%d SUM_TYPE=%s ",
+                     shape->matrix.rows, shape->matrix.columns, row_factors, token_scales,
                      mr_type_define(type));
     return mr_kernel_request(out, gpu, "epilogue", &defines, 4, 0, err);
 }
 
-static mr_status prepare_input(mr_gemm_config *route, mr_gpu *gpu, const mr_gemm_shape *shape,
-                               size_t tokens, mr_error *err)
+static mr_status prepare_prologue(mr_gemm_config *config, mr_gpu *gpu, const mr_gemm_shape *shape,
+                                  size_t tokens, mr_error *err)
 {
     int32_t pitch = mr_padded_columns(&shape->matrix);
-    if (route->fused || (mr_prologue_is_idle(&shape->input) && shape->input.pitch == pitch))
+    if (config->fused ||
+        (mr_prologue_is_identity(&shape->prologue) && shape->prologue.pitch == pitch))
         return MR_OK;
     mr_scratch_want(gpu, MR_SCRATCH_INPUT, tokens * pitch * 2);
     mr_scratch_want(gpu, MR_SCRATCH_INPUT_SCALES, tokens * sizeof(float));
-    if (route->kind == MR_GEMM_BLAS_NVFP4)
+    if (config->kind == MR_GEMM_BLAS_NVFP4)
         mr_scratch_want(gpu, MR_SCRATCH_INPUT_SCALES,
                         mr_tiled_scale_bytes(tokens, pitch / MR_NVFP4_BLOCK));
-    bool codes = takes_codes(route) || (route->kind == MR_GEMM_TMA && mr_both_sides_are_fp8(shape));
-    mr_row_form form = codes                         ? MR_ROW_CODES
-                       : route->kind == MR_GEMM_BLAS ? MR_ROW_VALUES
-                                                     : MR_ROW_FACTORED;
-    return mr_rows_kernel(&route->input, gpu, &shape->input, form, shape->input.activation_type,
-                          pitch, err);
+    bool codes =
+        is_quantized_blas(config) || (config->kind == MR_GEMM_TMA && mr_both_sides_are_fp8(shape));
+    mr_row_form form = codes                          ? MR_ROW_CODES
+                       : config->kind == MR_GEMM_BLAS ? MR_ROW_VALUES
+                                                      : MR_ROW_UNSCALED;
+    return mr_rows_kernel(&config->prologue, gpu, &shape->prologue, form,
+                          shape->prologue.activation_type, pitch, err);
 }
 
-static mr_status prepare_blas(mr_gemm_config *route, mr_gpu *gpu, const mr_matrix_format *matrix,
+static mr_status prepare_blas(mr_gemm_config *config, mr_gpu *gpu, const mr_matrix_format *matrix,
                               mr_error *err)
 {
     MR_TRY(mr_blas_request(gpu, err));
-    bool tile_scales = route->kind == MR_GEMM_BLAS_NVFP4;
-    if (!tile_scales && (takes_codes(route) || mr_matrix_is_plain(matrix))) return MR_OK;
+    bool tile_scales = config->kind == MR_GEMM_BLAS_NVFP4;
+    if (!tile_scales && (is_quantized_blas(config) || mr_matrix_is_plain(matrix))) return MR_OK;
 
     size_t columns = mr_padded_columns(matrix);
     mr_scratch_want(gpu, MR_SCRATCH_DEQUANTIZED,
                     tile_scales ? mr_tiled_scale_bytes(matrix->rows, columns / MR_NVFP4_BLOCK)
-                                : 2 * columns * rows_expanded_at_once(matrix));
+                                : 2 * columns * rows_per_chunk(matrix));
     mr_buffer defines = {0};
     mr_matrix_define(&defines, matrix);
     mr_buffer_printf(&defines, "EMBED=0 OUTPUT_PITCH=%zu ", columns);
-    return mr_kernel_request(&route->expand, gpu, tile_scales ? "tile_scales" : "dequantize",
+    return mr_kernel_request(&config->dequantize, gpu, tile_scales ? "tile_scales" : "dequantize",
                              &defines, 8, 0, err);
 }
 
-mr_status mr_gemm_prepare_as(mr_gemm_config *route, mr_gpu *gpu, const mr_gemm_shape *shape,
+mr_status mr_gemm_prepare_as(mr_gemm_config *config, mr_gpu *gpu, const mr_gemm_shape *shape,
                              int32_t tokens, const char *kernel, mr_buffer *defines, mr_error *err)
 {
     mr_matrix_define(defines, &shape->matrix);
-    define_output(defines, shape, route->splits);
+    define_epilogue(defines, shape, config->split_k);
     mr_buffer_printf(defines,
-                     "X_PITCH=%d TOKENS=%d WARPS=%d WIDTH=%d STAGES=%d BLOCKS=%d FUSED=%d ",
-                     mr_padded_columns(&shape->matrix), route->tokens, route->warps, route->width,
-                     route->stages, route->blocks, route->fused);
-    mr_buffer_printf(defines, "TOKEN_FACTORS=%d ", mr_scheme_scales_tokens(shape->input.scheme));
-    if (route->kind == MR_GEMM_GEMV) mr_prologue_define(defines, &shape->input);
-    if (route->kind == MR_GEMM_TMA) mr_buffer_printf(defines, "BLOCK_ROWS=%d ", route->height);
-    if (route->kind == MR_GEMM_TILED)
-        mr_buffer_printf(defines, "TILES=%d HOPPER=%d ", route->tiles, route->hopper);
-    if (route->kind == MR_GEMM_TILED || route->kind == MR_GEMM_TMA)
-        mr_buffer_printf(defines, "RESIDENT=%d ",
-                         route->shared_bytes <= gpu->half_sm_shared_bytes ? 2 : 1);
-    MR_TRY(mr_kernel_request(&route->product, gpu, kernel, defines, route->warps,
-                             route->shared_bytes, err));
-    if (route->kind == MR_GEMM_GEMV) mr_kernel_set_one_block_per_sm(route->product);
-    return prepare_input(route, gpu, shape, tokens, err);
+                     "X_PITCH=%d TOKENS=%d WARPS=%d TILE_K=%d STAGES=%d BLOCKS=%d FUSED=%d ",
+                     mr_padded_columns(&shape->matrix), config->tokens, config->warps,
+                     config->tile_k, config->stages, config->blocks, config->fused);
+    mr_buffer_printf(defines, "TOKEN_SCALES=%d ", mr_scheme_scales_tokens(shape->prologue.scheme));
+    if (config->kind == MR_GEMM_GEMV) mr_prologue_define(defines, &shape->prologue);
+    if (config->kind == MR_GEMM_TMA)
+        mr_buffer_printf(defines, "BLOCK_ROWS=%d ", config->block_rows);
+    if (config->kind == MR_GEMM_TILED)
+        mr_buffer_printf(defines, "TILES=%d HOPPER=%d ", config->tiles, config->hopper);
+    if (config->kind == MR_GEMM_TILED || config->kind == MR_GEMM_TMA)
+        mr_buffer_printf(defines, "BLOCKS_PER_SM=%d ",
+                         config->shared_bytes <= gpu->half_sm_shared_bytes ? 2 : 1);
+    MR_TRY(mr_kernel_request(&config->kernel, gpu, kernel, defines, config->warps,
+                             config->shared_bytes, err));
+    if (config->kind == MR_GEMM_GEMV) mr_kernel_set_one_block_per_sm(config->kernel);
+    return prepare_prologue(config, gpu, shape, tokens, err);
 }
 
-void mr_gemm_make_optional(const mr_gemm_config *route)
+void mr_gemm_make_optional(const mr_gemm_config *config)
 {
-    if (route->product) mr_kernel_make_optional(route->product, route->hopper ? route->splits : 1);
-    if (route->expand) mr_kernel_make_optional(route->expand, 1);
+    if (config->kernel)
+        mr_kernel_make_optional(config->kernel, config->hopper ? config->split_k : 1);
+    if (config->dequantize) mr_kernel_make_optional(config->dequantize, 1);
 }
 
-mr_status mr_gemm_prepare(mr_gemm_config *route, mr_gpu *gpu, const mr_gemm_shape *shape,
+mr_status mr_gemm_prepare(mr_gemm_config *config, mr_gpu *gpu, const mr_gemm_shape *shape,
                           int32_t tokens, mr_error *err)
 {
     static const char *const KERNELS[] = {[MR_GEMM_PORTABLE] = "gemm_portable",
                                           [MR_GEMM_GEMV] = "gemv",
                                           [MR_GEMM_TILED] = "gemm_tiled",
                                           [MR_GEMM_TMA] = "gemm_tma"};
-    if (route->kind < MR_GEMM_BLAS) {
-        MR_TRY(mr_gemm_prepare_as(route, gpu, shape, tokens, KERNELS[route->kind], &(mr_buffer){0},
-                                  err));
+    if (config->kind < MR_GEMM_BLAS) {
+        MR_TRY(mr_gemm_prepare_as(config, gpu, shape, tokens, KERNELS[config->kind],
+                                  &(mr_buffer){0}, err));
     } else {
-        MR_TRY(prepare_blas(route, gpu, &shape->matrix, err));
-        MR_TRY(prepare_input(route, gpu, shape, tokens, err));
+        MR_TRY(prepare_blas(config, gpu, &shape->matrix, err));
+        MR_TRY(prepare_prologue(config, gpu, shape, tokens, err));
     }
-    if (route->kind != MR_GEMM_PORTABLE) mr_gemm_make_optional(route);
-    if (!leaves_sums(route, shape)) return MR_OK;
+    if (config->kind != MR_GEMM_PORTABLE) mr_gemm_make_optional(config);
+    if (!needs_epilogue_kernel(config, shape)) return MR_OK;
 
-    mr_float_type type = sum_type(route, shape);
-    bool scaled = route->kind == MR_GEMM_BLAS || route->kind == MR_GEMM_BLAS_SCALED;
+    mr_float_type type = sum_type(config, shape);
+    bool scaled = config->kind == MR_GEMM_BLAS || config->kind == MR_GEMM_BLAS_SCALED;
     mr_scratch_want(gpu, MR_SCRATCH_SUMS,
-                    (size_t)route->splits * tokens * shape->matrix.rows * mr_float_size(type));
-    return mr_epilogue_kernel(&route->output, gpu, shape, route->splits, type,
-                              shape->matrix.row_factors && !scaled, route->kind == MR_GEMM_BLAS_FP8,
-                              err);
+                    (size_t)config->split_k * tokens * shape->matrix.rows * mr_float_size(type));
+    return mr_epilogue_kernel(&config->epilogue, gpu, shape, config->split_k, type,
+                              shape->matrix.row_factors && !scaled,
+                              config->kind == MR_GEMM_BLAS_FP8, err);
 }
 
 /* ---- Running --------------------------------------------------------------------------------- */
@@ -161,82 +165,82 @@ mr_grid mr_epilogue_grid(const mr_gemm_shape *shape, int32_t n_tokens)
     return (mr_grid){n_tokens, MR_DIVIDE_UP(mr_gemm_outputs(shape), each), 1};
 }
 
-static mr_blas_gemm describe_blas(const mr_gpu *gpu, const mr_gemm_config *route,
+static mr_blas_gemm describe_blas(const mr_gpu *gpu, const mr_gemm_config *config,
                                   const mr_gemm_shape *shape, const mr_gemm_arguments *a)
 {
     const mr_matrix_format *matrix = &shape->matrix;
     mr_blas_gemm p = {
         .w = a->matrix.elements,
-        .x = a->input.x,
-        .y = route->output ? a->sums : a->output,
-        .w_type = !takes_codes(route)            ? matrix->activation_type
+        .x = a->prologue.x,
+        .y = config->epilogue ? a->sums : a->output,
+        .w_type = !is_quantized_blas(config)     ? matrix->activation_type
                   : matrix->code == MR_CODE_E5M2 ? MR_E5M2
                                                  : MR_E4M3,
-        .x_type = takes_codes(route) ? MR_E4M3 : matrix->activation_type,
-        .y_type = sum_type(route, shape),
+        .x_type = is_quantized_blas(config) ? MR_E4M3 : matrix->activation_type,
+        .y_type = sum_type(config, shape),
         .rows = matrix->rows,
         .columns = mr_padded_columns(matrix),
         .tokens = a->n_tokens,
-        .y_pitch = route->output ? matrix->rows : shape->output_pitch,
-        .add = !route->output && shape->epilogue == MR_EPILOGUE_ADD,
+        .y_pitch = config->epilogue ? matrix->rows : shape->output_pitch,
+        .add = !config->epilogue && shape->epilogue == MR_EPILOGUE_ADD,
         .x_scales = gpu->scratch[MR_SCRATCH_INPUT_SCALES].memory,
-        .rank = route->rank,
+        .heuristic = config->heuristic,
     };
-    if (route->kind == MR_GEMM_BLAS_SCALED)
+    if (config->kind == MR_GEMM_BLAS_SCALED)
         p.scaling = MR_BLAS_OUTER, p.w_scales = a->matrix.row_factors;
-    if (route->kind == MR_GEMM_BLAS_NVFP4)
+    if (config->kind == MR_GEMM_BLAS_NVFP4)
         p.scaling = MR_BLAS_NVFP4, p.w_scales = gpu->scratch[MR_SCRATCH_DEQUANTIZED].memory;
     return p;
 }
 
-mr_status mr_gemm_check_blas(const mr_gpu *gpu, const mr_gemm_config *route, const mr_gemm *product,
+mr_status mr_gemm_check_blas(const mr_gpu *gpu, const mr_gemm_config *config, const mr_gemm *gemm,
                              int32_t n_tokens, mr_error *err)
 {
     /* Of x and y only the alignment matters, and NULL has the best. */
-    mr_gemm_arguments a = {.matrix = product->matrix->arrays, .n_tokens = n_tokens};
-    mr_blas_gemm p = describe_blas(gpu, route, &product->plan->shape, &a);
+    mr_gemm_arguments a = {.matrix = gemm->matrix->arrays, .n_tokens = n_tokens};
+    mr_blas_gemm p = describe_blas(gpu, config, &gemm->plan->shape, &a);
     return mr_blas_check(gpu, &p, err);
 }
 
-static mr_status run_blas(mr_gpu *gpu, const mr_gemm_config *route, const mr_gemm_shape *shape,
+static mr_status run_blas(mr_gpu *gpu, const mr_gemm_config *config, const mr_gemm_shape *shape,
                           mr_gemm_arguments *a, mr_error *err)
 {
     const mr_matrix_format *matrix = &shape->matrix;
-    void *expanded = gpu->scratch[MR_SCRATCH_DEQUANTIZED].memory;
-    mr_blas_gemm p = describe_blas(gpu, route, shape, a);
-    mr_dequantize_arguments expand = {.matrix = a->matrix, .output = expanded, .scale = 1};
-    if (route->kind == MR_GEMM_BLAS_NVFP4) {
-        a->factor = a->input.scale;
-        MR_TRY(mr_launch(gpu, route->expand, (mr_grid){MR_DIVIDE_UP(matrix->rows, 128), 1, 1},
-                         &expand, err));
+    void *dequantized = gpu->scratch[MR_SCRATCH_DEQUANTIZED].memory;
+    mr_blas_gemm p = describe_blas(gpu, config, shape, a);
+    mr_dequantize_arguments rows = {.matrix = a->matrix, .output = dequantized, .scale = 1};
+    if (config->kind == MR_GEMM_BLAS_NVFP4) {
+        a->factor = a->prologue.scale;
+        MR_TRY(mr_launch(gpu, config->dequantize, (mr_grid){MR_DIVIDE_UP(matrix->rows, 128), 1, 1},
+                         &rows, err));
     }
-    if (route->kind != MR_GEMM_BLAS || !route->expand) return mr_blas_multiply(gpu, &p, err);
+    if (config->kind != MR_GEMM_BLAS || !config->dequantize) return mr_blas_multiply(gpu, &p, err);
 
-    for (p.w = expanded; expand.first_row < matrix->rows; expand.first_row += p.rows) {
-        p.rows = MR_MIN(rows_expanded_at_once(matrix), matrix->rows - expand.first_row);
-        MR_TRY(mr_launch(gpu, route->expand, (mr_grid){p.rows, 1, 1}, &expand, err));
+    for (p.w = dequantized; rows.first_row < matrix->rows; rows.first_row += p.rows) {
+        p.rows = MR_MIN(rows_per_chunk(matrix), matrix->rows - rows.first_row);
+        MR_TRY(mr_launch(gpu, config->dequantize, (mr_grid){p.rows, 1, 1}, &rows, err));
         MR_TRY(mr_blas_multiply(gpu, &p, err));
         p.y = (char *)p.y + p.rows * mr_float_size(p.y_type);
     }
     return MR_OK;
 }
 
-static mr_grid grid_of(const mr_gemm_config *route, const mr_gemm_shape *shape, int32_t n_tokens)
+static mr_grid grid_of(const mr_gemm_config *config, const mr_gemm_shape *shape, int32_t n_tokens)
 {
-    unsigned token_blocks = MR_DIVIDE_UP(n_tokens, route->tokens);
-    if (route->kind == MR_GEMM_GEMV) return (mr_grid){route->blocks, route->splits, 1};
-    if (route->kind != MR_GEMM_PORTABLE)
-        return (mr_grid){token_blocks, route->blocks, route->splits};
-    return (mr_grid){MR_DIVIDE_UP(mr_gemm_outputs(shape), route->warps), token_blocks, 1};
+    unsigned token_blocks = MR_DIVIDE_UP(n_tokens, config->tokens);
+    if (config->kind == MR_GEMM_GEMV) return (mr_grid){config->blocks, config->split_k, 1};
+    if (config->kind != MR_GEMM_PORTABLE)
+        return (mr_grid){token_blocks, config->blocks, config->split_k};
+    return (mr_grid){MR_DIVIDE_UP(mr_gemm_outputs(shape), config->warps), token_blocks, 1};
 }
 
 /* What a multiprocessor fetches into L2 for the next matrix as a kernel ends. More than DRAM
  * delivers in a microsecond would hold up the activations. */
-enum { AHEAD_BYTES = 32 << 10 };
+enum { PREFETCH_BYTES = 32 << 10 };
 
 /* The pieces are evenly spread over the matrix, so that they are of use to all of its blocks. */
-static mr_prefetch_arguments plan_ahead(const mr_gpu *gpu, const mr_gpu_matrix *matrix,
-                                        size_t warps, size_t skipped, size_t wanted)
+static mr_prefetch_arguments plan_prefetch(const mr_gpu *gpu, const mr_gpu_matrix *matrix,
+                                           size_t warps, size_t skipped, size_t wanted)
 {
     enum { LINE = 128 };
     size_t stride = (size_t)matrix->format.rows * matrix->format.pitch / warps / LINE * LINE;
@@ -247,70 +251,70 @@ static mr_prefetch_arguments plan_ahead(const mr_gpu *gpu, const mr_gpu_matrix *
 }
 
 /* Many blocks keep DRAM busy by themselves. A tiled product takes longer to end than a stream. */
-static mr_prefetch_arguments plan_next(const mr_gpu *gpu, const mr_gemm_config *route,
-                                       const mr_gpu_matrix *next, mr_grid grid)
+static mr_prefetch_arguments prefetch_for_next(const mr_gpu *gpu, const mr_gemm_config *config,
+                                               const mr_gpu_matrix *next, mr_grid grid)
 {
     size_t blocks = (size_t)grid.x * grid.y * grid.z;
     if (!next || blocks > 4 * (size_t)gpu->card.n_sms) return (mr_prefetch_arguments){0};
-    return plan_ahead(gpu, next, blocks * route->warps, 0,
-                      route->kind == MR_GEMM_GEMV ? AHEAD_BYTES : 3 * AHEAD_BYTES / 2);
+    return plan_prefetch(gpu, next, blocks * config->warps, 0,
+                         config->kind == MR_GEMM_GEMV ? PREFETCH_BYTES : 3 * PREFETCH_BYTES / 2);
 }
 
 mr_prefetch_arguments mr_prefetch_range(const mr_gpu *gpu, const mr_prepared *next_linear,
                                         size_t warps)
 {
     if (!next_linear) return (mr_prefetch_arguments){0};
-    return plan_ahead(gpu, mr_linear_matrix(next_linear), warps, AHEAD_BYTES, AHEAD_BYTES);
+    return plan_prefetch(gpu, mr_linear_matrix(next_linear), warps, PREFETCH_BYTES, PREFETCH_BYTES);
 }
 
-mr_status mr_gemm_begin(mr_gemm_arguments *a, mr_gpu *gpu, const mr_gemm_config *route,
-                        const mr_gemm *product, const mr_gemm_operands *operands, mr_error *err)
+mr_status mr_gemm_begin(mr_gemm_arguments *a, mr_gpu *gpu, const mr_gemm_config *config,
+                        const mr_gemm *gemm, const mr_gemm_operands *operands, mr_error *err)
 {
     *a = (mr_gemm_arguments){
-        .matrix = product->matrix->arrays,
-        .input = product->input,
+        .matrix = gemm->matrix->arrays,
+        .prologue = gemm->prologue,
         .sums = gpu->scratch[MR_SCRATCH_SUMS].memory,
-        .bias = product->bias,
+        .bias = gemm->bias,
         .output = operands->output,
         .factor = 1,
-        .cap = product->cap,
+        .cap = gemm->cap,
         .n_tokens = operands->n_tokens,
     };
-    a->input.x = operands->x;
-    a->input.scales = operands->x_scales;
-    a->input.picked_rows = operands->picked_rows;
-    if (!route->input) return MR_OK;
+    a->prologue.x = operands->x;
+    a->prologue.scales = operands->x_scales;
+    a->prologue.row_indices = operands->row_indices;
+    if (!config->prologue) return MR_OK;
     /* Blocks that could pair up would do so, on the first multiprocessors to fall free. */
-    bool alone = route->shared_bytes > gpu->half_sm_shared_bytes;
-    mr_rows_arguments rows = {a->input, gpu->scratch[MR_SCRATCH_INPUT].memory,
+    bool exclusive = config->shared_bytes > gpu->half_sm_shared_bytes;
+    mr_rows_arguments rows = {a->prologue, gpu->scratch[MR_SCRATCH_INPUT].memory,
                               gpu->scratch[MR_SCRATCH_INPUT_SCALES].memory, a->n_tokens,
-                              .admits_early = alone && operands->next};
-    a->input.x = rows.output;
-    a->input.scales = rows.output_scales;
-    return mr_rows_launch(gpu, route->input, route->kind == MR_GEMM_BLAS_NVFP4, &rows, err);
+                              .early_pdl = exclusive && operands->next};
+    a->prologue.x = rows.output;
+    a->prologue.scales = rows.output_scales;
+    return mr_rows_launch(gpu, config->prologue, config->kind == MR_GEMM_BLAS_NVFP4, &rows, err);
 }
 
-mr_status mr_gemm_run(mr_gpu *gpu, const mr_gemm_config *route, const mr_gemm *product,
+mr_status mr_gemm_run(mr_gpu *gpu, const mr_gemm_config *config, const mr_gemm *gemm,
                       const mr_gemm_operands *operands, mr_error *err)
 {
-    const mr_gemm_shape *shape = &product->plan->shape;
+    const mr_gemm_shape *shape = &gemm->plan->shape;
     mr_gemm_arguments a;
-    MR_TRY(mr_gemm_begin(&a, gpu, route, product, operands, err));
-    if (route->product) {
-        mr_grid grid = grid_of(route, shape, a.n_tokens);
-        a.ahead = plan_next(gpu, route, operands->next, grid);
-        MR_TRY(route->kind == MR_GEMM_TMA ? mr_tma_gemm_launch(gpu, route, shape, grid, &a, err)
-                                          : mr_launch(gpu, route->product, grid, &a, err));
+    MR_TRY(mr_gemm_begin(&a, gpu, config, gemm, operands, err));
+    if (config->kernel) {
+        mr_grid grid = grid_of(config, shape, a.n_tokens);
+        a.prefetch = prefetch_for_next(gpu, config, operands->next, grid);
+        MR_TRY(config->kind == MR_GEMM_TMA ? mr_tma_gemm_launch(gpu, config, shape, grid, &a, err)
+                                           : mr_launch(gpu, config->kernel, grid, &a, err));
     } else {
-        MR_TRY(run_blas(gpu, route, shape, &a, err));
+        MR_TRY(run_blas(gpu, config, shape, &a, err));
     }
-    if (!route->output) return MR_OK;
-    return mr_launch(gpu, route->output, mr_epilogue_grid(shape, a.n_tokens), &a, err);
+    if (!config->epilogue) return MR_OK;
+    return mr_launch(gpu, config->epilogue, mr_epilogue_grid(shape, a.n_tokens), &a, err);
 }
 
-void mr_gemm_release(mr_gpu *gpu, mr_gemm *product)
+void mr_gemm_release(mr_gpu *gpu, mr_gemm *gemm)
 {
-    mr_matrix_release(gpu, product->matrix);
-    mr_gpu_release(&gpu->device, (void *)product->input.norm_weight);
-    mr_gpu_release(&gpu->device, (void *)product->bias);
+    mr_matrix_release(gpu, gemm->matrix);
+    mr_gpu_release(&gpu->device, (void *)gemm->prologue.norm_weight);
+    mr_gpu_release(&gpu->device, (void *)gemm->bias);
 }

@@ -18,21 +18,21 @@
 
 static inline int mr_gemm_bucket(int32_t tokens)
 {
-    int size = 0;
-    while (size < MR_GEMM_BUCKETS - 1 && 1 << size < tokens) size++;
-    return size;
+    int bucket = 0;
+    while (bucket < MR_GEMM_BUCKETS - 1 && 1 << bucket < tokens) bucket++;
+    return bucket;
 }
 
 /* It has no padding, so memcmp compares it. */
 typedef struct mr_gemm_shape {
     mr_matrix_format matrix;
-    mr_prologue input;
+    mr_prologue prologue;
     mr_epilogue epilogue;
     mr_glu glu;
     mr_float_type output_type;
     int32_t output_pitch;
     bool bias, capped;
-    bool fixed_order;    /* a token's sums have the same bits by every route */
+    bool deterministic;  /* a token's sums have the same bits by every route */
     bool output_aligned; /* its rows are whole runs of 8, aligned to 16 bytes */
 } mr_gemm_shape;
 
@@ -45,7 +45,7 @@ static inline int32_t mr_gemm_outputs(const mr_gemm_shape *shape)
 static inline bool mr_both_sides_are_fp8(const mr_gemm_shape *shape)
 {
     mr_code code = shape->matrix.code;
-    mr_input_scheme scheme = shape->input.scheme;
+    mr_input_scheme scheme = shape->prologue.scheme;
     return (code == MR_CODE_E4M3 || code == MR_CODE_E5M2) && !shape->matrix.group &&
            (scheme == MR_INPUT_E4M3_TOKEN || scheme == MR_INPUT_E4M3_STATIC);
 }
@@ -64,63 +64,63 @@ typedef enum mr_gemm_kind {
 typedef struct mr_gemm_config {
     char name[64];
     mr_gemm_kind kind;
-    int32_t tokens;               /* in a block */
-    int32_t warps, width, stages; /* a stage is `width` columns */
-    int32_t tiles;                /* of 16 rows, for each warp of a tiled product */
-    int32_t height;               /* the rows of a block of panels */
-    int32_t blocks, splits;       /* along the rows, and along the columns */
+    int32_t tokens;                /* in a block */
+    int32_t warps, tile_k, stages; /* a stage is `width` columns */
+    int32_t tiles;                 /* of 16 rows, for each warp of a tiled product */
+    int32_t block_rows;            /* the rows of a block of panels */
+    int32_t blocks, split_k;       /* along the rows, and along the columns */
     int32_t shared_bytes;
-    int32_t rank; /* among cuBLASLt's suggestions */
-    bool fused;   /* the product runs the input step itself */
-    bool hopper;  /* the product uses wgmma, and adds up its own splits */
-    mr_kernel *input, *expand, *product, *output; /* NULL where there is none */
+    int32_t heuristic; /* among cuBLASLt's suggestions */
+    bool fused;        /* the product runs the input step itself */
+    bool hopper;       /* the product uses wgmma, and adds up its own splits */
+    mr_kernel *prologue, *dequantize, *kernel, *epilogue; /* NULL where there is none */
 } mr_gemm_config;
 
 /* Routes that are ruled out together have the same bit. Hopper's two kernels share one. */
-static inline unsigned mr_gemm_config_bit(const mr_gemm_config *route)
+static inline unsigned mr_gemm_config_bit(const mr_gemm_config *config)
 {
-    return 1u << (route->hopper ? MR_GEMM_TMA : route->kind);
+    return 1u << (config->hopper ? MR_GEMM_TMA : config->kind);
 }
 
 /* Lists the routes that suit a size of batch, the default first, and returns how many: one at
  * least, since the portable route cannot be `ruled_out`. This is pure policy: it uses no more of
  * `gpu` than its limits. */
-int mr_list_gemm_configs(mr_gemm_config routes[MR_MAX_GEMM_CONFIGS], const mr_gpu *gpu,
-                         const mr_gemm_shape *shape, int size, unsigned ruled_out);
+int mr_list_gemm_configs(mr_gemm_config configs[MR_MAX_GEMM_CONFIGS], const mr_gpu *gpu,
+                         const mr_gemm_shape *shape, int bucket, unsigned ruled_out);
 mr_gemm_config mr_portable_config(void);
 
 /* For one expert's shape. A token's `n_choices` experts share the card; a tile takes `uses` tokens.
  * The first returns false if the shape does not allow it; tiles take any that suits tensor cores.
  */
-bool mr_moe_gemv_config(mr_gemm_config *route, const mr_gpu *gpu, const mr_gemm_shape *shape,
-                        int32_t n_choices);
-void mr_moe_tiled_config(mr_gemm_config *route, const mr_gpu *gpu, const mr_gemm_shape *shape,
-                         int32_t uses, bool may_use_wgmma);
+bool mr_moe_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
+                        int32_t n_active);
+void mr_moe_tiled_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
+                         int32_t tokens, bool may_use_wgmma);
 
 /* Asks for the route's kernels, and for scratch enough for `tokens`. */
-mr_status mr_gemm_prepare(mr_gemm_config *route, mr_gpu *gpu, const mr_gemm_shape *shape,
+mr_status mr_gemm_prepare(mr_gemm_config *config, mr_gpu *gpu, const mr_gemm_shape *shape,
                           int32_t tokens, mr_error *err);
 
 /* The same, with another kernel built on the route's phases. It takes over `defines`. */
-mr_status mr_gemm_prepare_as(mr_gemm_config *route, mr_gpu *gpu, const mr_gemm_shape *shape,
+mr_status mr_gemm_prepare_as(mr_gemm_config *config, mr_gpu *gpu, const mr_gemm_shape *shape,
                              int32_t tokens, const char *kernel, mr_buffer *defines, mr_error *err);
 
 /* Lets the route's own kernels fail without an error. */
-void mr_gemm_make_optional(const mr_gemm_config *route);
+void mr_gemm_make_optional(const mr_gemm_config *config);
 
 typedef struct mr_gemm_plan {
     struct mr_gemm_plan *next;
     mr_gemm_shape shape;
-    int32_t most_tokens;
-    mr_gemm_config routes[MR_GEMM_BUCKETS];
+    int32_t max_tokens;
+    mr_gemm_config configs[MR_GEMM_BUCKETS];
     unsigned ruled_out, accepted; /* bits of routes that have failed, and that cuBLASLt has taken */
-    struct mr_gemm *products;
+    struct mr_gemm *gemms;
 } mr_gemm_plan;
 
 /* The most tokens that a plan's route for `size` has to take. */
-static inline int32_t mr_gemm_plan_tokens(const mr_gemm_plan *plan, int size)
+static inline int32_t mr_gemm_plan_tokens(const mr_gemm_plan *plan, int bucket)
 {
-    return size == MR_GEMM_BUCKETS - 1 ? plan->most_tokens : MR_MIN(plan->most_tokens, 1 << size);
+    return bucket == MR_GEMM_BUCKETS - 1 ? plan->max_tokens : MR_MIN(plan->max_tokens, 1 << bucket);
 }
 
 typedef struct mr_gemm {
@@ -128,32 +128,32 @@ typedef struct mr_gemm {
     const char *name;     /* its operator's */
     mr_gemm_plan *plan;
     mr_gpu_matrix *matrix;
-    mr_prologue_arguments input; /* those that never change */
+    mr_prologue_arguments prologue; /* those that never change */
     const float *bias;
     float cap;
 } mr_gemm;
 
-void mr_gemm_release(mr_gpu *gpu, mr_gemm *product);
+void mr_gemm_release(mr_gpu *gpu, mr_gemm *gemm);
 
 /* What changes from one run to the next. */
 typedef struct mr_gemm_operands {
     const void *x, *x_scales;
-    const int32_t *picked_rows;
+    const int32_t *row_indices;
     void *output;
     int32_t n_tokens;
     const mr_gpu_matrix *next; /* as mr_operands.next_linear */
 } mr_gemm_operands;
 
-mr_status mr_gemm_run(mr_gpu *gpu, const mr_gemm_config *route, const mr_gemm *product,
+mr_status mr_gemm_run(mr_gpu *gpu, const mr_gemm_config *config, const mr_gemm *gemm,
                       const mr_gemm_operands *operands, mr_error *err);
 
 /* Asks cuBLASLt whether it takes one of its routes. The device has settled. */
-mr_status mr_gemm_check_blas(const mr_gpu *gpu, const mr_gemm_config *route, const mr_gemm *product,
+mr_status mr_gemm_check_blas(const mr_gpu *gpu, const mr_gemm_config *config, const mr_gemm *gemm,
                              int32_t n_tokens, mr_error *err);
 
 /* The first half of mr_gemm_run(): runs any input kernel, and gives the product's arguments. */
-mr_status mr_gemm_begin(mr_gemm_arguments *arguments, mr_gpu *gpu, const mr_gemm_config *route,
-                        const mr_gemm *product, const mr_gemm_operands *operands, mr_error *err);
+mr_status mr_gemm_begin(mr_gemm_arguments *arguments, mr_gpu *gpu, const mr_gemm_config *config,
+                        const mr_gemm *gemm, const mr_gemm_operands *operands, mr_error *err);
 
 /* What a kernel of so many warps may fetch of a linear, beyond what the linear before that does. */
 mr_prefetch_arguments mr_prefetch_range(const mr_gpu *gpu, const mr_prepared *next_linear,
@@ -165,6 +165,6 @@ const mr_gpu_matrix *mr_linear_matrix(const mr_prepared *prepared);
 /* The output step alone, on sums of `sum_type` that may still lack the factors of their rows and
  * tokens. */
 mr_status mr_epilogue_kernel(mr_kernel **out, mr_gpu *gpu, const mr_gemm_shape *shape,
-                             int32_t splits, mr_float_type sum_type, bool row_factors,
-                             bool token_factors, mr_error *err);
+                             int32_t split_k, mr_float_type sum_type, bool row_factors,
+                             bool token_scales, mr_error *err);
 mr_grid mr_epilogue_grid(const mr_gemm_shape *shape, int32_t n_tokens);

@@ -16,7 +16,7 @@ INLINE void dot(float (&sums)[TOKENS], const mr_gemm_arguments &a, int row, int 
 #pragma unroll
         for (int j = 0; j < TOKENS; j++) {
             if (first_token + j >= a.n_tokens) break;
-            load8<ACTIVATION>(x, a.input.x, size_t(first_token + j) * X_PITCH + column);
+            load8<ACTIVATION>(x, a.prologue.x, size_t(first_token + j) * X_PITCH + column);
 #pragma unroll
             for (int i = 0; i < 8; i++) sums[j] = fmaf(w[i], x[i], sums[j]);
         }
@@ -33,11 +33,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) gemm_portable(const mr_
 
     float sums[TOKENS] = {}, up[TOKENS] = {};
     dot(sums, a, output, first_token);
-    if (EPILOGUE == GATED) dot(up, a, OUTPUTS + output, first_token);
+    if (EPILOGUE == GLU) dot(up, a, OUTPUTS + output, first_token);
 #pragma unroll
     for (int j = 0; j < TOKENS; j++) {
         if (threadIdx.x % 32 != j || first_token + j >= a.n_tokens) continue;
-        float factor = token_factor(a, first_token + j);
-        emit(a, 0, first_token + j, output, {a, output}, sums[j] * factor, up[j] * factor);
+        float factor = token_scale(a, first_token + j);
+        write_result(a, 0, first_token + j, output, {a, output}, sums[j] * factor, up[j] * factor);
     }
 }

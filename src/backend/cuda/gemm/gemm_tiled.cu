@@ -10,15 +10,15 @@
 #define CLUSTER
 #endif
 
-extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS_PER_SM)
     gemm_tiled(const mr_gemm_arguments a)
 {
     int first = blockIdx.x * TOKENS, count = min(TOKENS, a.n_tokens - first);
     auto row_of = [=](int i) { return first + i; };
-    Tiles block(blockIdx.y, blockIdx.z);
+    TiledGemm block(blockIdx.y, blockIdx.z);
     block.start(a.matrix);
     pdl_wait();
     block.multiply(a, count, row_of);
-    prefetch_l2_bulk(a.ahead);
+    prefetch_l2_bulk(a.prefetch);
     block.write(a, blockIdx.z, count, row_of);
 }

@@ -17,9 +17,9 @@
 
 constexpr Type ELEMENT = CODE == PLAIN ? ACTIVATION : E4M3;
 /* The tensor maps and Swizzled count in 16 bits, and so a pair of E4M3 is one column to them. */
-constexpr int PACKED = 2 / SIZE<ELEMENT>, SPAN = WIDTH / PACKED;
+constexpr int PACKED = 2 / SIZE<ELEMENT>, SPAN = TILE_K / PACKED;
 
-constexpr int MULTIPLYING = WARPS - 1, PARTS = EPILOGUE == GATED ? 2 : 1;
+constexpr int CONSUMER_WARPS = WARPS - 1, PARTS = EPILOGUE == GLU ? 2 : 1;
 constexpr int BLOCK_OUTPUTS = BLOCK_ROWS / PARTS;
 
 /* Weights lie octet by octet, each with all of its panels; x lies panel by panel. */
@@ -27,46 +27,46 @@ struct Stage {
     u8 weights[PARTS][BLOCK_OUTPUTS * 2 * SPAN], x[SPAN / 64][TOKENS * 128];
 };
 
-constexpr int OVERHANG = 16 * MULTIPLYING - BLOCK_ROWS - TOKENS; /* rows past a stage */
+constexpr int OVERHANG = 16 * CONSUMER_WARPS - BLOCK_ROWS - TOKENS; /* rows past a stage */
 
 struct Shared {
     union {
-        Stage ring[STAGES];
-        u8 ring_and_overhang[STAGES * sizeof(Stage) + (OVERHANG > 0 ? OVERHANG * 2 * SPAN : 16)];
-        BlockSums<BLOCK_ROWS, BLOCK_OUTPUTS> results;
+        Stage stages[STAGES];
+        u8 padded_stages[STAGES * sizeof(Stage) + (OVERHANG > 0 ? OVERHANG * 2 * SPAN : 16)];
+        SplitKSums<BLOCK_ROWS, BLOCK_OUTPUTS> results;
     };
-    MBarrier filled[STAGES], emptied[STAGES];
-    float factors[TOKENS];
+    MBarrier full[STAGES], empty[STAGES];
+    float token_scales[TOKENS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
 
-INLINE void copy(Shared &shared, const mr_tma_gemm_arguments &a, int begin, int end)
+INLINE void produce(Shared &shared, const mr_tma_gemm_arguments &a, int begin, int end)
 {
-    int n_steps = divide_up(end - begin, SPAN);
-    auto fetch_weights = [&](int slot, int step) {
-        shared.filled[slot].arrive_expect_tx(sizeof(Stage));
+    int n_k_tiles = divide_up(end - begin, SPAN);
+    auto fetch_weights = [&](int slot, int k_tile) {
+        shared.full[slot].arrive_expect_tx(sizeof(Stage));
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
             int row = part * OUTPUTS + blockIdx.y * BLOCK_OUTPUTS;
-            tma_load_4d_evict_first(shared.ring[slot].weights[part], a.weights,
-                                    {0, 0, (begin + step * SPAN) / 64, row / 8},
-                                    shared.filled[slot]);
+            tma_load_4d_evict_first(shared.stages[slot].weights[part], a.weights,
+                                    {0, 0, (begin + k_tile * SPAN) / 64, row / 8},
+                                    shared.full[slot]);
         }
     };
-    for (int step = 0; step < min(n_steps, STAGES); step++) fetch_weights(step, step);
+    for (int k_tile = 0; k_tile < min(n_k_tiles, STAGES); k_tile++) fetch_weights(k_tile, k_tile);
     prefetch_tensor_map(a.x);
     pdl_wait();
-    PipelineState<STAGES> cursor;
-    for (int step = 0; step < n_steps; step++, cursor.advance()) {
-        if (step >= STAGES) {
-            shared.emptied[cursor.slot].wait(cursor.parity ^ 1);
-            fetch_weights(cursor.slot, step);
+    PipelineState<STAGES> state;
+    for (int k_tile = 0; k_tile < n_k_tiles; k_tile++, state.advance()) {
+        if (k_tile >= STAGES) {
+            shared.empty[state.slot].wait(state.parity ^ 1);
+            fetch_weights(state.slot, k_tile);
         }
 #pragma unroll
-        for (int panel = 0; panel < SPAN / 64; panel++)
-            tma_load_2d(shared.ring[cursor.slot].x[panel], a.x,
-                        {begin + step * SPAN + 64 * panel, int(blockIdx.x) * TOKENS},
-                        shared.filled[cursor.slot]);
+        for (int slice = 0; slice < SPAN / 64; slice++)
+            tma_load_2d(shared.stages[state.slot].x[slice], a.x,
+                        {begin + k_tile * SPAN + 64 * slice, int(blockIdx.x) * TOKENS},
+                        shared.full[state.slot]);
     }
 }
 
@@ -91,62 +91,65 @@ INLINE void multiply_stage(float (&sums)[N / 8][4], Stage &stage, int tile, int 
 INLINE void add_stage(float (&sums)[TOKENS / 8][4], Stage &stage, int tile)
 {
     if constexpr (ELEMENT != E4M3) return multiply_stage<true, TOKENS>(sums, stage, tile, 0);
-    constexpr int AT_ONCE = TOKENS <= 64 ? TOKENS : WARPS > 16 ? 32 : 64; /* as registers allow */
-    float part[AT_ONCE / 8][4];
+    constexpr int MMA_TOKENS = TOKENS <= 64 ? TOKENS
+                               : WARPS > 16 ? 32
+                                            : 64; /* as registers allow */
+    float part[MMA_TOKENS / 8][4];
 #pragma unroll
-    for (int first = 0; first < TOKENS; first += AT_ONCE) {
-        multiply_stage<false, AT_ONCE>(part, stage, tile, first);
+    for (int first = 0; first < TOKENS; first += MMA_TOKENS) {
+        multiply_stage<false, MMA_TOKENS>(part, stage, tile, first);
 #pragma unroll
-        for (int i = 0; i < AT_ONCE / 2; i++) sums[first / 8 + i / 4][i % 4] += part[i / 4][i % 4];
+        for (int i = 0; i < MMA_TOKENS / 2; i++)
+            sums[first / 8 + i / 4][i % 4] += part[i / 4][i % 4];
     }
 }
 
-INLINE void multiply(Shared &shared, int warp, int begin, int end)
+INLINE void consume(Shared &shared, int warp, int begin, int end)
 {
     float sums[TOKENS / 8][4] = {};
-    PipelineState<STAGES> cursor;
+    PipelineState<STAGES> state;
 #pragma unroll 1
-    for (int column = begin; column < end; column += SPAN, cursor.advance()) {
-        shared.filled[cursor.slot].wait(cursor.parity);
-        add_stage(sums, shared.ring[cursor.slot], warp / 4);
-        if (threadIdx.x % 32 == 0) shared.emptied[cursor.slot].arrive();
+    for (int column = begin; column < end; column += SPAN, state.advance()) {
+        shared.full[state.slot].wait(state.parity);
+        add_stage(sums, shared.stages[state.slot], warp / 4);
+        if (threadIdx.x % 32 == 0) shared.empty[state.slot].arrive();
     }
-    named_barrier_sync(1, 32 * MULTIPLYING); /* the results take the ring's place */
+    named_barrier_sync(1, 32 * CONSUMER_WARPS); /* the results take the ring's place */
 #pragma unroll
-    for (int i = 0; TOKEN_FACTORS && i < TOKENS / 2; i++)
-        sums[i / 4][i % 4] *= shared.factors[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
+    for (int i = 0; TOKEN_SCALES && i < TOKENS / 2; i++)
+        sums[i / 4][i % 4] *= shared.token_scales[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
     if (16 * warp < BLOCK_ROWS) shared.results.put(16 * warp, sums);
 }
 
-extern "C" __global__ void CLUSTER __launch_bounds__(32 * WARPS, RESIDENT)
+extern "C" __global__ void CLUSTER __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
     gemm_tma(const __grid_constant__ mr_tma_gemm_arguments a)
 {
     extern __shared__ __align__(1024) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
-    if (a.product.ahead.base) pdl_launch_dependents(); /* as in stream.cu */
+    if (a.gemm.prefetch.base) pdl_launch_dependents(); /* as in stream.cu */
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     int begin = first_column_of_split(blockIdx.z) / PACKED;
     int end = first_column_of_split(blockIdx.z + 1) / PACKED;
     if (threadIdx.x < STAGES) {
-        shared.filled[threadIdx.x].init(1);
-        shared.emptied[threadIdx.x].init(MULTIPLYING);
+        shared.full[threadIdx.x].init(1);
+        shared.empty[threadIdx.x].init(CONSUMER_WARPS);
         fence_proxy_async();
     }
     __syncthreads();
-    int first = blockIdx.x * TOKENS, count = min(TOKENS, a.product.n_tokens - first);
+    int first = blockIdx.x * TOKENS, count = min(TOKENS, a.gemm.n_tokens - first);
     int first_output = blockIdx.y * BLOCK_OUTPUTS;
-    if (warp < MULTIPLYING) {
-        if (threadIdx.x < BLOCK_OUTPUTS) prefetch_terms(a.product, first_output + threadIdx.x);
+    if (warp < CONSUMER_WARPS) {
+        if (threadIdx.x < BLOCK_OUTPUTS) prefetch_terms(a.gemm, first_output + threadIdx.x);
         pdl_wait();
-        if (TOKEN_FACTORS && threadIdx.x < TOKENS)
-            shared.factors[threadIdx.x] =
-                token_factor(a.product, first + min(int(threadIdx.x), count - 1));
-        multiply(shared, warp, begin, end);
+        if (TOKEN_SCALES && threadIdx.x < TOKENS)
+            shared.token_scales[threadIdx.x] =
+                token_scale(a.gemm, first + min(int(threadIdx.x), count - 1));
+        consume(shared, warp, begin, end);
     } else {
-        if (threadIdx.x % 32 == 0) copy(shared, a, begin, end);
+        if (threadIdx.x % 32 == 0) produce(shared, a, begin, end);
         __syncwarp();
     }
-    prefetch_l2_bulk(a.product.ahead);
-    shared.results.write<32 * WARPS>(a.product, first_output, blockIdx.z, count,
+    prefetch_l2_bulk(a.gemm.prefetch);
+    shared.results.write<32 * WARPS>(a.gemm, first_output, blockIdx.z, count,
                                      [=](int i) { return first + i; });
 }

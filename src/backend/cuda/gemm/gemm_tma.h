@@ -6,5 +6,5 @@
 bool mr_tma_gemm_suits(const mr_gemm_config_list *l);
 void mr_add_tma_configs(mr_gemm_config_list *l);
 
-mr_status mr_tma_gemm_launch(mr_gpu *gpu, const mr_gemm_config *route, const mr_gemm_shape *shape,
+mr_status mr_tma_gemm_launch(mr_gpu *gpu, const mr_gemm_config *config, const mr_gemm_shape *shape,
                              mr_grid grid, const mr_gemm_arguments *arguments, mr_error *err);

@@ -5,14 +5,15 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) gemv(const mr_gemm_a
 {
     /* Admitted now, the next kernel takes the place of the last, and fills its rings in the gap
      * between that and this one. Admitted after the wait, it would only compete with this one. */
-    if (a.ahead.base) pdl_launch_dependents();
-    Stream block(blockIdx.x, blockIdx.y);
+    if (a.prefetch.base) pdl_launch_dependents();
+    Gemv block(blockIdx.x, blockIdx.y);
     block.start(a);
-    NormWeight weight(a.input);
+    NormWeight weight(a.prologue);
     pdl_wait();
-    block.take_x(a, weight, 0);
-    block.multiply(a.matrix, a.ahead);
-    block.each_output(a, [&](int token, int output, const Terms &terms, float sum, float up) {
-        if (token < a.n_tokens) emit(a, blockIdx.y, token, output, terms, sum, up);
-    });
+    block.load_x(a, weight, 0);
+    block.multiply(a.matrix, a.prefetch);
+    block.for_each_output(
+        a, [&](int token, int output, const EpilogueTerms &terms, float sum, float up) {
+            if (token < a.n_tokens) write_result(a, blockIdx.y, token, output, terms, sum, up);
+        });
 }

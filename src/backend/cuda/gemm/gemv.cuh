@@ -17,48 +17,48 @@
 
 #include "backend/cuda/gemm/gemv_sums.cuh"
 
-constexpr int MOST_TILES = divide_up(divide_up(OUTPUTS, BLOCKS), TILE_OUTPUTS);
+constexpr int MAX_TILES = divide_up(divide_up(OUTPUTS, BLOCKS), TILE_OUTPUTS);
 
 struct Shared {
-    Stage rings[WARPS][STAGES];
-    Operands operands;
-    float sums[MOST_TILES + WARPS - 1][TOKENS][16]; /* warp w's part of tile i is at i + w */
+    Stage stages[WARPS][STAGES];
+    SharedInput input;
+    float sums[MAX_TILES + WARPS - 1][TOKENS][16]; /* warp w's part of tile i is at i + w */
     RowScratch scratch[TOKENS];
-    float factors[TOKENS];
-    u16 adders[MOST_TILES]; /* a bit for each warp that has a part of the tile */
+    float token_scales[TOKENS];
+    u16 contributors[MAX_TILES]; /* a bit for each warp that has a part of the tile */
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
 
 extern __shared__ __align__(128) u8 memory[];
 
 /* This block's part of the matrix. */
-struct Share {
-    int first_output, n_outputs, n_tiles, tile_outputs, first_step, n_steps;
+struct Partition {
+    int first_output, n_outputs, n_tiles, tile_outputs, first_k_tile, n_k_tiles;
 
-    INLINE Share(u32 run, u32 split)
+    INLINE Partition(u32 row_block, u32 split)
     {
-        first_output = u64(OUTPUTS) * run / BLOCKS;
-        n_outputs = u64(OUTPUTS) * (run + 1) / BLOCKS - first_output;
+        first_output = u64(OUTPUTS) * row_block / BLOCKS;
+        n_outputs = u64(OUTPUTS) * (row_block + 1) / BLOCKS - first_output;
         n_tiles = divide_up(n_outputs, TILE_OUTPUTS);
         tile_outputs = divide_up(n_outputs, n_tiles); /* so that all carry about the same bytes */
-        first_step = SPLITS == 1 ? 0 : STEPS * split / SPLITS;
-        n_steps = SPLITS == 1 ? STEPS : STEPS * (split + 1) / SPLITS - first_step;
+        first_k_tile = SPLIT_K == 1 ? 0 : K_TILES * split / SPLIT_K;
+        n_k_tiles = SPLIT_K == 1 ? K_TILES : K_TILES * (split + 1) / SPLIT_K - first_k_tile;
     }
-    INLINE int first_slab(int warp) const
+    INLINE int first_weight_tile(int warp) const
     {
-        return u32(n_tiles * n_steps * warp) / WARPS;
+        return u32(n_tiles * n_k_tiles * warp) / WARPS;
     }
-    INLINE u32 adders(int tile) const
+    INLINE u32 contributors(int tile) const
     {
         u32 warps = 0;
 #pragma unroll
         for (int w = 0; w < WARPS; w++)
-            warps |=
-                (max(first_slab(w), tile * n_steps) < min(first_slab(w + 1), (tile + 1) * n_steps))
-                << w;
+            warps |= (max(first_weight_tile(w), tile * n_k_tiles) <
+                      min(first_weight_tile(w + 1), (tile + 1) * n_k_tiles))
+                     << w;
         return warps;
     }
-    INLINE Outputs outputs(int tile) const
+    INLINE OutputRange outputs(int tile) const
     {
         return {first_output + tile * tile_outputs,
                 min(tile_outputs, n_outputs - tile * tile_outputs)};
@@ -67,18 +67,18 @@ struct Share {
 
 /* A place in a warp's run of slabs. */
 struct Cursor {
-    int tile, step, left;
+    int tile, k_tile, left;
 
-    INLINE Cursor(const Share &share, int warp)
+    INLINE Cursor(const Partition &part, int warp)
     {
-        int slab = share.first_slab(warp);
-        tile = slab / share.n_steps, step = slab % share.n_steps;
-        left = share.first_slab(warp + 1) - slab;
+        int first = part.first_weight_tile(warp);
+        tile = first / part.n_k_tiles, k_tile = first % part.n_k_tiles;
+        left = part.first_weight_tile(warp + 1) - first;
     }
-    INLINE void advance(const Share &share)
+    INLINE void advance(const Partition &part)
     {
         left--;
-        if (++step == share.n_steps) tile++, step = 0;
+        if (++k_tile == part.n_k_tiles) tile++, k_tile = 0;
     }
 };
 
@@ -87,25 +87,25 @@ struct Result {
     int row, token, tile, output;
     bool exists;
 
-    INLINE Result(const Share &share, u32 i)
+    INLINE Result(const Partition &part, u32 i)
         : row(i % TILE_OUTPUTS), token(i / TILE_OUTPUTS % TOKENS), tile(i / TILE_OUTPUTS / TOKENS),
-          output(share.outputs(tile).first + row), exists(row < share.outputs(tile).count)
+          output(part.outputs(tile).first + row), exists(row < part.outputs(tile).count)
     {
     }
 };
 
-struct Stream {
+struct Gemv {
     Shared &shared = *reinterpret_cast<Shared *>(memory);
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-    const Share share;
-    Cursor next = {share, warp};
+    const Partition part;
+    Cursor next = {part, warp};
     /* Few threads have a second result. The first is made ready, since the next kernel waits. */
-    const Result first_result = {share, threadIdx.x};
-    Terms first_terms;
+    const Result first_result = {part, threadIdx.x};
+    EpilogueTerms first_terms;
 
-    INLINE Stream(u32 run, u32 split) : share(run, split)
+    INLINE Gemv(u32 row_block, u32 split) : part(row_block, split)
     {
-        shared.operands.start();
+        shared.input.start();
     }
 
     /* Reads only constants. */
@@ -114,14 +114,14 @@ struct Stream {
 #pragma unroll 1
         for (int slot = 0; slot < STAGES; slot++) fetch(slot, a.matrix);
         if (first_result.exists) first_terms = {a, first_result.output};
-        for (int tile = threadIdx.x; tile < share.n_tiles; tile += 32 * WARPS)
-            shared.adders[tile] = share.adders(tile);
+        for (int tile = threadIdx.x; tile < part.n_tiles; tile += 32 * WARPS)
+            shared.contributors[tile] = part.contributors(tile);
     }
 
     /* Takes the block's tokens from row `first` of the input on. */
-    INLINE void take_x(const mr_gemm_arguments &a, const NormWeight &weight, int first)
+    INLINE void load_x(const mr_gemm_arguments &a, const NormWeight &weight, int first)
     {
-        static_assert(!FUSED || SPLITS == 1, "the input step needs the whole row");
+        static_assert(!FUSED || SPLIT_K == 1, "the prologue needs the whole row");
         if (FUSED)
             compute_x(a, weight, first);
         else
@@ -129,74 +129,75 @@ struct Stream {
         __syncthreads();
     }
 
-    INLINE void multiply(const mr_matrix_arguments &matrix, const mr_prefetch_arguments &ahead)
+    INLINE void multiply(const mr_matrix_arguments &matrix, const mr_prefetch_arguments &prefetch)
     {
-        Sums sums;
-        Cursor now = {share, warp};
+        Accumulators sums;
+        Cursor now = {part, warp};
         for (int slot = 0; now.left > 0; slot = slot + 1 < STAGES ? slot + 1 : 0) {
             cp_async_wait<STAGES - 1>();
             __syncwarp();
-            sums.add(shared.rings[warp][slot], shared.operands, now.step,
-                     share.first_step + now.step);
+            sums.add(shared.stages[warp][slot], shared.input, now.k_tile,
+                     part.first_k_tile + now.k_tile);
             __syncwarp();
             fetch(slot, matrix);
             int tile = now.tile;
-            now.advance(share);
-            if (now.step == 0 || now.left == 0) sums.set_aside(shared.sums[tile + warp]);
+            now.advance(part);
+            if (now.k_tile == 0 || now.left == 0) sums.flush(shared.sums[tile + warp]);
         }
-        prefetch_l2_bulk(ahead);
+        prefetch_l2_bulk(prefetch);
         __syncthreads();
     }
 
     /* Shares the block's results among its threads, as visit(token, output, terms, sum, up). */
-    template <class F> INLINE void each_output(const mr_gemm_arguments &a, F visit) const
+    template <class F> INLINE void for_each_output(const mr_gemm_arguments &a, F visit) const
     {
-        if (first_result.exists) add_up(first_result, first_terms, visit);
+        if (first_result.exists) reduce(first_result, first_terms, visit);
 #pragma unroll 4
-        for (int round = 1; round < divide_up(MOST_TILES * TOKENS * TILE_OUTPUTS, 32 * WARPS);
+        for (int round = 1; round < divide_up(MAX_TILES * TOKENS * TILE_OUTPUTS, 32 * WARPS);
              round++) {
-            const Result result(share, round * 32 * WARPS + threadIdx.x);
-            if (result.exists) add_up(result, {a, result.output}, visit);
+            const Result result(part, round * 32 * WARPS + threadIdx.x);
+            if (result.exists) reduce(result, {a, result.output}, visit);
         }
     }
 
   private:
-    template <class F> INLINE void add_up(const Result &result, const Terms &terms, F visit) const
+    template <class F>
+    INLINE void reduce(const Result &result, const EpilogueTerms &terms, F visit) const
     {
         float sum = 0, up = 0;
-        u32 adders = shared.adders[result.tile];
+        u32 contributors = shared.contributors[result.tile];
 #pragma unroll
         for (int w = 0; w < WARPS; w++) {
-            const float *part = &shared.sums[result.tile + w][result.token][result.row];
-            bool added = adders >> w & 1;
-            float own = part[0], own_up = EPILOGUE == GATED ? part[8] : 0;
+            const float *partial = &shared.sums[result.tile + w][result.token][result.row];
+            bool added = contributors >> w & 1;
+            float own = partial[0], own_up = EPILOGUE == GLU ? partial[8] : 0;
             sum += added ? own : 0, up += added ? own_up : 0;
         }
-        float factor = TOKEN_FACTORS ? shared.factors[result.token] : 1;
+        float factor = TOKEN_SCALES ? shared.token_scales[result.token] : 1;
         visit(result.token, result.output, terms, sum * factor, up * factor);
     }
 
     INLINE void fetch(int slot, const mr_matrix_arguments &matrix)
     {
         if (next.left > 0)
-            shared.rings[warp][slot].fetch<32>(matrix, share.outputs(next.tile),
-                                               share.first_step + next.step, threadIdx.x % 32);
+            shared.stages[warp][slot].fetch<32>(matrix, part.outputs(next.tile),
+                                                part.first_k_tile + next.k_tile, threadIdx.x % 32);
         cp_async_commit();
-        next.advance(share);
+        next.advance(part);
     }
 
     static INLINE uint4 operand_of(const Row &row, int own)
     {
-        if (WIDENED) return e4m3x8_to_f16(row.e4m3_codes(own));
+        if (F16_MMA) return e4m3x8_to_f16(row.e4m3_codes(own));
         float values[8];
         row.values(values, own);
         return pairs_of<ACTIVATION>(values);
     }
 
-    static INLINE uint4 operand_of(uint4 piece)
+    static INLINE uint4 operand_of(uint4 vec)
     {
-        if (OPERAND == ACTIVATION) return piece;
-        return map_pairs(piece, [](u32 both) {
+        if (OPERAND == ACTIVATION) return vec;
+        return map_pairs(vec, [](u32 both) {
             return pair<OPERAND>(unpair<ACTIVATION>(both).x, unpair<ACTIVATION>(both).y);
         });
     }
@@ -205,14 +206,14 @@ struct Stream {
     {
 #pragma unroll 1
         for (int token = 0; token < TOKENS; token++) {
-            Row row(a.input, weight, first + min(token, a.n_tokens - 1), shared.scratch[token]);
-            if (TOKEN_FACTORS && threadIdx.x == 0) shared.factors[token] = row.scale[0];
+            Row row(a.prologue, weight, first + min(token, a.n_tokens - 1), shared.scratch[token]);
+            if (TOKEN_SCALES && threadIdx.x == 0) shared.token_scales[token] = row.scale[0];
 #pragma unroll
-            for (int own = 0; own < divide_up(X_PIECES, 32 * WARPS); own++) {
-                int piece = piece_column(own) / 8;
-                uint4 values = own < OWN_PIECES ? operand_of(row, own) : uint4{};
-                float sum = SHIFTED ? sum_of_group(values) : 0;
-                if (piece < X_PIECES) shared.operands.put(token, piece, values, sum);
+            for (int own = 0; own < divide_up(X_VECS, 32 * WARPS); own++) {
+                int vec = vec_column(own) / 8;
+                uint4 values = own < THREAD_VECS ? operand_of(row, own) : uint4{};
+                float sum = X_SUMS ? sum_of_group(values) : 0;
+                if (vec < X_VECS) shared.input.put(token, vec, values, sum);
             }
         }
     }
@@ -221,48 +222,48 @@ struct Stream {
      * while those of later rounds are on their way. */
     INLINE void copy_x(const mr_gemm_arguments &a, int first)
     {
-        constexpr int ROUNDS = divide_up(TOKENS * divide_up(X_PIECES, 16), 8 * WARPS);
-        auto x = static_cast<const uint4 *>(a.input.x) + first * (X_PITCH / 8);
+        constexpr int ROUNDS = divide_up(TOKENS * divide_up(X_VECS, 16), 8 * WARPS);
+        auto x = static_cast<const uint4 *>(a.prologue.x) + first * (X_PITCH / 8);
         u32 lane = threadIdx.x % 32;
 #pragma unroll 1
         for (int round = 0; round < ROUNDS; round++) {
 #pragma unroll
             for (int i = 0; i < 8; i += 2) {
-                u32 stretch = (round * WARPS + warp) * 8 + i + lane / 16;
-                int token = stretch % TOKENS, own = stretch / TOKENS * 16 + lane % 16;
-                int piece = share.first_step * (WIDTH / 8) + own;
-                if (own < X_PIECES)
-                    cp_async(&shared.operands.x[token][own], x + token * (X_PITCH / 8) + piece,
-                             token < a.n_tokens && piece < ROW_PIECES);
+                u32 chunk = (round * WARPS + warp) * 8 + i + lane / 16;
+                int token = chunk % TOKENS, own = chunk / TOKENS * 16 + lane % 16;
+                int vec = part.first_k_tile * (TILE_K / 8) + own;
+                if (own < X_VECS)
+                    cp_async(&shared.input.x[token][own], x + token * (X_PITCH / 8) + vec,
+                             token < a.n_tokens && vec < ROW_VECS);
             }
             cp_async_commit();
         }
-        if (TOKEN_FACTORS && threadIdx.x < TOKENS)
-            shared.factors[threadIdx.x] =
-                token_factor(a, first + min(int(threadIdx.x), a.n_tokens - 1));
+        if (TOKEN_SCALES && threadIdx.x < TOKENS)
+            shared.token_scales[threadIdx.x] =
+                token_scale(a, first + min(int(threadIdx.x), a.n_tokens - 1));
         if (CODE == PLAIN) return cp_async_wait<0>();
 #pragma unroll 1
         for (int round = 0; round < ROUNDS; round++) {
             cp_async_wait<ROUNDS - 1>();
             cp_async_commit(); /* none, so that the same wait serves the next round */
             __syncwarp();
-            rework((round * WARPS + warp) * 8 + lane / 4);
+            convert_x((round * WARPS + warp) * 8 + lane / 4);
         }
     }
 
     /* Four lanes share a stretch. */
-    INLINE void rework(u32 stretch)
+    INLINE void convert_x(u32 chunk)
     {
-        int token = stretch % TOKENS, first = stretch / TOKENS * 16 + threadIdx.x % 4;
-        uint4 pieces[4] = {};
+        int token = chunk % TOKENS, first = chunk / TOKENS * 16 + threadIdx.x % 4;
+        uint4 vecs[4] = {};
 #pragma unroll
-        for (int unit = 0; unit < 4; unit++)
-            if (first < X_PIECES)
-                pieces[unit] = operand_of(shared.operands.x[token][first + 4 * unit]);
+        for (int k_block = 0; k_block < 4; k_block++)
+            if (first < X_VECS)
+                vecs[k_block] = operand_of(shared.input.x[token][first + 4 * k_block]);
 #pragma unroll
-        for (int unit = 0; unit < 4; unit++) {
-            float sum = SHIFTED ? sum_of_group(pieces, unit) : 0;
-            if (first < X_PIECES) shared.operands.put(token, first + 4 * unit, pieces[unit], sum);
+        for (int k_block = 0; k_block < 4; k_block++) {
+            float sum = X_SUMS ? sum_of_group(vecs, k_block) : 0;
+            if (first < X_VECS) shared.input.put(token, first + 4 * k_block, vecs[k_block], sum);
         }
     }
 };

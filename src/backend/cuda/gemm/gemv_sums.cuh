@@ -12,64 +12,66 @@
 #include "backend/cuda/gemm/weight_tile.cuh"
 #include "backend/cuda/rows/prologue.cuh"
 
-using Stage = Slab<16, WIDTH>;
+using Stage = WeightTile<16, TILE_K>;
 
-constexpr int STEPS = divide_up(COLUMNS, WIDTH), X_PIECES = divide_up(STEPS, SPLITS) * WIDTH / 8;
+constexpr int K_TILES = divide_up(COLUMNS, TILE_K),
+              X_VECS = divide_up(K_TILES, SPLIT_K) * TILE_K / 8;
 
-constexpr int SLOTS = 128 / CELL_COLUMNS < 8 / TOKENS ? 128 / CELL_COLUMNS : 8 / TOKENS;
-constexpr int RUN = SLOTS * CELL_COLUMNS; /* columns that are summed before they are scaled */
-constexpr bool RAW = RUN >= 32;
-constexpr bool SHIFTED = RAW && (ZEROS || OFFSETS || ZERO || CODE == INT8);
-constexpr bool BY_RUNS = RAW && (GROUP || SHIFTED);
+constexpr int MMA_GROUPS = 128 / GROUP_COLUMNS < 8 / TOKENS ? 128 / GROUP_COLUMNS : 8 / TOKENS;
+constexpr int SCALE_INTERVAL =
+    MMA_GROUPS * GROUP_COLUMNS; /* columns that are summed before they are scaled */
+constexpr bool RAW = SCALE_INTERVAL >= 32;
+constexpr bool X_SUMS = RAW && (ZEROS || OFFSETS || ZERO || CODE == INT8);
+constexpr bool SCALES_SUMS = RAW && (GROUP || X_SUMS);
 constexpr bool LOOKUP = RAW && CODE == TABLE4;
 
 /* From sm_89 on, one instruction widens two E4M3 to f16, where raw bf16 takes three. But f16 is
  * sure to hold x only if that is bare codes too. */
-constexpr bool WIDENED =
-    __CUDA_ARCH__ >= 890 && CODE == CODE_E4M3 && !GROUP && !SHIFTED && E4M3_SCHEME && TOKEN_FACTORS;
-constexpr Type OPERAND = WIDENED ? F16 : ACTIVATION;
-constexpr int SHORTFALL = WIDENED ? 0 : RAW_SHORTFALL;
+constexpr bool F16_MMA =
+    __CUDA_ARCH__ >= 890 && CODE == CODE_E4M3 && !GROUP && !X_SUMS && E4M3_SCHEME && TOKEN_SCALES;
+constexpr Type OPERAND = F16_MMA ? F16 : ACTIVATION;
+constexpr int CODE_SHIFT = F16_MMA ? 0 : RAW_SHIFT;
 
 /* x is raised by this power of two, or else raw bf16 codes would give sums too small for f32. */
-constexpr int X_RAISE = RAW && SHORTFALL > 80 ? 80 : 0;
-constexpr float SUM_GAIN = RAW ? u64(1) << (SHORTFALL - X_RAISE) : SCALED_SHORTFALL;
+constexpr int X_SHIFT = RAW && CODE_SHIFT > 80 ? 80 : 0;
+constexpr float SUM_SCALE = RAW ? u64(1) << (CODE_SHIFT - X_SHIFT) : DEFERRED_SCALE;
 
 /* Consecutive lanes hold consecutive pieces. Four of them are two rows of an mma's operand. */
-INLINE float sum_of_group(uint4 piece)
+INLINE float sum_of_group(uint4 vec)
 {
     float sums[4] = {};
-    if (CELL_COLUMNS >= 32) {
-        mma<ACTIVATION>(sums, piece, PAIR_POWER<ACTIVATION, 0>, PAIR_POWER<ACTIVATION, 0>);
-        return warp_reduce<4, CELL_COLUMNS / 16>(sums[0] + sums[2], Sum{});
+    if (GROUP_COLUMNS >= 32) {
+        mma<ACTIVATION>(sums, vec, PAIR_POWER<ACTIVATION, 0>, PAIR_POWER<ACTIVATION, 0>);
+        return warp_reduce<4, GROUP_COLUMNS / 16>(sums[0] + sums[2], Sum{});
     }
-    for (u32 both : {piece.x, piece.y, piece.z, piece.w})
+    for (u32 both : {vec.x, vec.y, vec.z, vec.w})
         sums[0] += unpair<ACTIVATION>(both).x + unpair<ACTIVATION>(both).y;
-    return warp_reduce<1, CELL_COLUMNS / 16>(sums[0], Sum{});
+    return warp_reduce<1, GROUP_COLUMNS / 16>(sums[0], Sum{});
 }
 
 /* Four lanes hold a piece of each unit of 128 columns. This is the group that begins at `unit`. */
-INLINE float sum_of_group(const uint4 (&pieces)[4], int unit)
+INLINE float sum_of_group(const uint4 (&vecs)[4], int k_block)
 {
-    if (CELL_COLUMNS < 32) return sum_of_group(pieces[unit]);
+    if (GROUP_COLUMNS < 32) return sum_of_group(vecs[k_block]);
     float sums[4] = {};
 #pragma unroll
-    for (int i = 0; i < CELL_COLUMNS / 32 && 32 * unit % CELL_COLUMNS == 0; i++)
-        mma<ACTIVATION>(sums, pieces[unit + i], PAIR_POWER<ACTIVATION, 0>,
+    for (int i = 0; i < GROUP_COLUMNS / 32 && 32 * k_block % GROUP_COLUMNS == 0; i++)
+        mma<ACTIVATION>(sums, vecs[k_block + i], PAIR_POWER<ACTIVATION, 0>,
                         PAIR_POWER<ACTIVATION, 0>);
     return sums[0] + sums[2];
 }
 
 /* The other side of the product, in shared memory. */
-struct Operands {
+struct SharedInput {
     /* Pieces of x. Of the 4 more, which put two tokens in different banks, one is all zeros. */
-    uint4 x[TOKENS][X_PIECES + 4];
+    uint4 x[TOKENS][X_VECS + 4];
     /* A table's pair for each byte, once for each lane so that no two meet in a bank. */
     uint4 pairs[LOOKUP ? 256 * 8 : 1];
-    float x_sums[TOKENS][SHIFTED ? 8 * X_PIECES / CELL_COLUMNS : 1]; /* over SUM_GAIN */
+    float x_sums[TOKENS][X_SUMS ? 8 * X_VECS / GROUP_COLUMNS : 1]; /* over SUM_GAIN */
 
     INLINE void start()
     {
-        if (SLOTS > 1 && threadIdx.x == 0) x[0][X_PIECES] = {};
+        if (MMA_GROUPS > 1 && threadIdx.x == 0) x[0][X_VECS] = {};
         float entry = LOOKUP ? element(threadIdx.x % 16) : 0;
         for (u32 i = threadIdx.x; LOOKUP && i < 256 * 8; i += 32 * WARPS) {
             u32 both = pair<ACTIVATION>(__shfl_sync(ALL_LANES, entry, i / 8 % 16),
@@ -79,14 +81,14 @@ struct Operands {
     }
 
     /* `sum` matters only for the first piece of a group. */
-    INLINE void put(int token, u32 piece, uint4 values, float sum)
+    INLINE void put(int token, u32 vec, uint4 values, float sum)
     {
-        if (SHIFTED && 8 * piece % CELL_COLUMNS == 0)
-            x_sums[token][8 * piece / CELL_COLUMNS] = sum / SUM_GAIN;
-        if (X_RAISE)
+        if (X_SUMS && 8 * vec % GROUP_COLUMNS == 0)
+            x_sums[token][8 * vec / GROUP_COLUMNS] = sum / SUM_SCALE;
+        if (X_SHIFT)
             values = map_pairs(
-                values, [](u32 v) { return pair_multiply<BF16>(v, PAIR_POWER<BF16, X_RAISE>); });
-        x[token][piece] = RAW ? to_raw_order(values) : to_code_order(values);
+                values, [](u32 v) { return pair_multiply<BF16>(v, PAIR_POWER<BF16, X_SHIFT>); });
+        x[token][vec] = RAW ? to_raw_order(values) : to_code_order(values);
     }
 
     INLINE uint4 look_up(u32 word) const
@@ -103,75 +105,77 @@ struct Operands {
 };
 
 /* A warp's sums for one tile. Each mma of a unit has a chain of its own, so neither waits. */
-struct Sums {
+struct Accumulators {
     float front[4] = {}, back[4] = {}, scaled[4] = {};
 
     /* `own_step` counts from the block's first columns, and `step` from the matrix's. */
-    INLINE void add(const Stage &stage, const Operands &operands, int own_step, int step)
+    INLINE void add(const Stage &stage, const SharedInput &input, int local_tile, int k_tile)
     {
         u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-        const uint4 *x = operands.x[g % TOKENS] + own_step * (WIDTH / 8) + t;
-        Piece pieces[2][2];
+        const uint4 *x = input.x[g % TOKENS] + local_tile * (TILE_K / 8) + t;
+        CodeVec vecs[2][2];
 #pragma unroll
-        for (int unit = 0; unit < WIDTH / 32; unit++) {
-            if (unit % 2 == 0) stage.read(pieces, 0, unit);
+        for (int k_block = 0; k_block < TILE_K / 32; k_block++) {
+            if (k_block % 2 == 0) stage.read(vecs, 0, k_block);
             uint4 w[2];
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                Piece piece = pieces[unit % 2][half];
-                w[half] = LOOKUP    ? operands.look_up(piece.words[0])
-                          : WIDENED ? e4m3x8_to_f16({piece.words[0], piece.words[BITS / 4 - 1]})
-                          : RAW     ? decode_raw(piece)
-                                    : decode_scaled(piece, stage.cell(g + 8 * half,
-                                                                      Stage::own_column(unit), step));
+                CodeVec vec = vecs[k_block % 2][half];
+                w[half] = LOOKUP    ? input.look_up(vec.words[0])
+                          : F16_MMA ? e4m3x8_to_f16({vec.words[0], vec.words[BITS / 4 - 1]})
+                          : RAW     ? decode_raw(vec)
+                                    : decode_scaled(vec, stage.scale_group(g + 8 * half,
+                                                                           Stage::lane_column(k_block),
+                                                                           k_tile));
             }
-            bool in_slot = Stage::own_column(unit) / CELL_COLUMNS % SLOTS == g / TOKENS % SLOTS;
-            uint4 inputs = *(in_slot ? x + 4 * unit : &operands.x[0][X_PIECES]);
+            bool in_group =
+                Stage::lane_column(k_block) / GROUP_COLUMNS % MMA_GROUPS == g / TOKENS % MMA_GROUPS;
+            uint4 inputs = *(in_group ? x + 4 * k_block : &input.x[0][X_VECS]);
             mma<OPERAND>(front, {w[0].x, w[1].x, w[0].y, w[1].y}, inputs.x, inputs.y);
             mma<OPERAND>(back, {w[0].z, w[1].z, w[0].w, w[1].w}, inputs.z, inputs.w);
-            if (BY_RUNS && 32 * (unit + 1) % RUN == 0)
-                scale_run(stage, operands, 32 * (unit + 1) - RUN, own_step, step);
+            if (SCALES_SUMS && 32 * (k_block + 1) % SCALE_INTERVAL == 0)
+                apply_scales(stage, input, 32 * (k_block + 1) - SCALE_INTERVAL, local_tile, k_tile);
         }
     }
 
-    INLINE void set_aside(float (&to)[TOKENS][16])
+    INLINE void flush(float (&to)[TOKENS][16])
     {
         u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
         float sums[4];
 #pragma unroll
-        for (int i = 0; i < 4; i++) sums[i] = BY_RUNS ? scaled[i] : take(i), scaled[i] = 0;
-        if (TOKENS == 1 && SLOTS > 1) sums[0] += sums[1], sums[2] += sums[3];
+        for (int i = 0; i < 4; i++) sums[i] = SCALES_SUMS ? scaled[i] : take(i), scaled[i] = 0;
+        if (TOKENS == 1 && MMA_GROUPS > 1) sums[0] += sums[1], sums[2] += sums[3];
 #pragma unroll
         for (int i = 0; i < 4; i += TOKENS == 1 ? 2 : 1) {
-            float sum = warp_reduce<(TOKENS + 1) / 2, SLOTS * TOKENS / 4>(sums[i], Sum{});
-            if (2 * t + i % 2 < TOKENS) to[2 * t + i % 2][g + i / 2 * 8] = sum * SUM_GAIN;
+            float sum = warp_reduce<(TOKENS + 1) / 2, MMA_GROUPS * TOKENS / 4>(sums[i], Sum{});
+            if (2 * t + i % 2 < TOKENS) to[2 * t + i % 2][g + i / 2 * 8] = sum * SUM_SCALE;
         }
     }
 
   private:
     INLINE float take(int i)
     {
-        float sum = fmaf(back[i], RAW ? 1 / RAW_BACK_EXCESS : 1, front[i]);
+        float sum = fmaf(back[i], RAW ? 1 / RAW_BACK_SCALE : 1, front[i]);
         front[i] = back[i] = 0;
         return sum;
     }
 
-    INLINE void scale_run(const Stage &stage, const Operands &operands, int first_column,
-                          int own_step, int step)
+    INLINE void apply_scales(const Stage &stage, const SharedInput &input, int first_column,
+                             int local_tile, int k_tile)
     {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             u32 mma_column = threadIdx.x % 4 * 2 + i % 2;
-            u32 column = first_column + mma_column / TOKENS % SLOTS * CELL_COLUMNS;
-            Cell cell = stage.cell(threadIdx.x % 32 / 4 + i / 2 * 8, column, step);
+            u32 column = first_column + mma_column / TOKENS % MMA_GROUPS * GROUP_COLUMNS;
+            ScaleGroup group = stage.scale_group(threadIdx.x % 32 / 4 + i / 2 * 8, column, k_tile);
             float sum = take(i);
             float x_sum =
-                SHIFTED ? operands.x_sums[mma_column % TOKENS]
-                                         [own_step * (WIDTH / CELL_COLUMNS) + column / CELL_COLUMNS]
-                        : 0;
-            if (SHIFTED) sum = fmaf(CODE == INT8 ? -128 : -cell.zero, x_sum, sum);
-            scaled[i] = fmaf(sum, cell.scale, scaled[i]);
-            if (OFFSETS) scaled[i] = fmaf(x_sum, cell.offset, scaled[i]);
+                X_SUMS ? input.x_sums[mma_column % TOKENS][local_tile * (TILE_K / GROUP_COLUMNS) +
+                                                           column / GROUP_COLUMNS]
+                       : 0;
+            if (X_SUMS) sum = fmaf(CODE == INT8 ? -128 : -group.zero, x_sum, sum);
+            scaled[i] = fmaf(sum, group.scale, scaled[i]);
+            if (OFFSETS) scaled[i] = fmaf(x_sum, group.offset, scaled[i]);
         }
     }
 };

@@ -6,56 +6,56 @@
 typedef struct linear {
     mr_prepared base;
     bool logit_rows;
-    int32_t n_products;
-    mr_gemm products[MR_MAX_PARTS];
+    int32_t n_gemms;
+    mr_gemm gemms[MR_MAX_PARTS];
     size_t offsets[MR_MAX_PARTS]; /* of each product's outputs in a row, in bytes */
     /* Where gate and up are two products, they leave their results in scratch for this. */
-    mr_kernel *gate;
-    mr_gemm_shape gate_shape;
+    mr_kernel *glu;
+    mr_gemm_shape glu_shape;
 } linear;
 
-static mr_status join_plan(mr_gemm *product, mr_gpu *gpu, const mr_gemm_shape *shape,
-                           int32_t most_tokens, mr_error *err)
+static mr_status join_plan(mr_gemm *gemm, mr_gpu *gpu, const mr_gemm_shape *shape,
+                           int32_t max_tokens, mr_error *err)
 {
     mr_gemm_plan *plan = gpu->plans;
     while (plan &&
-           (plan->most_tokens != most_tokens || !mr_same_bytes(&plan->shape, shape, sizeof *shape)))
+           (plan->max_tokens != max_tokens || !mr_same_bytes(&plan->shape, shape, sizeof *shape)))
         plan = plan->next;
     if (!plan) {
         plan = mr_alloc(1, sizeof *plan);
         if (!plan) return mr_fail_memory(err);
-        *plan = (mr_gemm_plan){.next = gpu->plans, .shape = *shape, .most_tokens = most_tokens};
+        *plan = (mr_gemm_plan){.next = gpu->plans, .shape = *shape, .max_tokens = max_tokens};
         gpu->plans = plan;
     }
-    product->plan = plan;
-    product->next = plan->products;
-    plan->products = product;
-    return product->next ? MR_OK : mr_gemm_plan_choose(gpu, plan, err);
+    gemm->plan = plan;
+    gemm->next = plan->gemms;
+    plan->gemms = gemm;
+    return gemm->next ? MR_OK : mr_gemm_plan_choose(gpu, plan, err);
 }
 
-static void leave_plan(mr_gpu *gpu, mr_gemm *product)
+static void leave_plan(mr_gpu *gpu, mr_gemm *gemm)
 {
-    mr_gemm_plan *plan = product->plan;
+    mr_gemm_plan *plan = gemm->plan;
     if (!plan) return;
-    MR_UNLINK(&plan->products, product);
-    if (plan->products) return;
+    MR_UNLINK(&plan->gemms, gemm);
+    if (plan->gemms) return;
     MR_UNLINK(&gpu->plans, plan);
     mr_free(plan);
 }
 
 /* cuBLASLt is asked once for each kind of route, since that loads its kernels. */
-static bool route_fails(mr_gpu *gpu, mr_gemm_plan *plan, int size)
+static bool config_fails(mr_gpu *gpu, mr_gemm_plan *plan, int bucket)
 {
-    const mr_gemm_config *route = &plan->routes[size];
-    if (mr_kernel_failed(route->product) || mr_kernel_failed(route->expand)) return true;
-    if (route->kind < MR_GEMM_BLAS || plan->accepted & mr_gemm_config_bit(route)) return false;
+    const mr_gemm_config *config = &plan->configs[bucket];
+    if (mr_kernel_failed(config->kernel) || mr_kernel_failed(config->dequantize)) return true;
+    if (config->kind < MR_GEMM_BLAS || plan->accepted & mr_gemm_config_bit(config)) return false;
     mr_error why;
-    if (mr_gemm_check_blas(gpu, route, plan->products, mr_gemm_plan_tokens(plan, size), &why) !=
+    if (mr_gemm_check_blas(gpu, config, plan->gemms, mr_gemm_plan_tokens(plan, bucket), &why) !=
         MR_OK) {
         mr_gpu_note_fallback(gpu, &why);
         return true;
     }
-    plan->accepted |= mr_gemm_config_bit(route);
+    plan->accepted |= mr_gemm_config_bit(config);
     return false;
 }
 
@@ -64,9 +64,9 @@ mr_status mr_gpu_fall_back_linear(bool *changed, mr_gpu *gpu, mr_error *err)
 {
     for (mr_gemm_plan *plan = gpu->plans; plan; plan = plan->next) {
         unsigned before = plan->ruled_out;
-        for (int size = 0; size <= mr_gemm_bucket(plan->most_tokens); size++)
-            if (route_fails(gpu, plan, size))
-                plan->ruled_out |= mr_gemm_config_bit(&plan->routes[size]);
+        for (int bucket = 0; bucket <= mr_gemm_bucket(plan->max_tokens); bucket++)
+            if (config_fails(gpu, plan, bucket))
+                plan->ruled_out |= mr_gemm_config_bit(&plan->configs[bucket]);
         if (plan->ruled_out == before) continue;
         *changed = true;
         MR_TRY(mr_gemm_plan_choose(gpu, plan, err));
@@ -80,7 +80,7 @@ static mr_input_format quantizer_of(const mr_linear_op *op, int32_t part)
 }
 
 /* How many parts, from `first` on, can be one product. */
-static int32_t run_length(const mr_op *op, int32_t first)
+static int32_t count_mergeable(const mr_op *op, int32_t first)
 {
     const mr_linear_op *l = &op->linear;
     mr_input_format a = quantizer_of(l, first);
@@ -96,27 +96,27 @@ static int32_t run_length(const mr_op *op, int32_t first)
 }
 
 /* `shape` comes with its output step, and gains the rest. */
-static mr_status prepare_product(mr_gemm *product, mr_gpu *gpu, const mr_op *op, int32_t first,
-                                 int32_t count, int32_t first_row, mr_gemm_shape shape,
-                                 int32_t most_tokens, mr_error *err)
+static mr_status prepare_gemm(mr_gemm *gemm, mr_gpu *gpu, const mr_op *op, int32_t first,
+                              int32_t count, int32_t first_row, mr_gemm_shape shape,
+                              int32_t max_tokens, mr_error *err)
 {
     const mr_linear_op *l = &op->linear;
     const mr_weight *weight = l->parts[first];
     mr_input_format quantizer = quantizer_of(l, first);
-    MR_TRY(mr_matrix_acquire(&product->matrix, gpu, l->parts + first, count, 1, op->activation_type,
+    MR_TRY(mr_matrix_acquire(&gemm->matrix, gpu, l->parts + first, count, 1, op->activation_type,
                              err));
-    MR_TRY(mr_prologue_constants(&product->input, gpu, &l->norm, &quantizer, weight->columns,
+    MR_TRY(mr_prologue_constants(&gemm->prologue, gpu, &l->norm, &quantizer, weight->columns,
                                  weight->permutation, err));
-    product->input.permutation = product->matrix->permutation;
-    shape.matrix = product->matrix->format;
-    MR_TRY(mr_gpu_constant(&product->bias, gpu, l->bias ? l->bias + first_row : NULL,
+    gemm->prologue.permutation = gemm->matrix->permutation;
+    shape.matrix = gemm->matrix->format;
+    MR_TRY(mr_gpu_constant(&gemm->bias, gpu, l->bias ? l->bias + first_row : NULL,
                            shape.matrix.rows * sizeof(float), err));
     shape.bias = l->bias != NULL;
     shape.capped = l->cap != 0;
-    shape.fixed_order = gpu->config.deterministic;
-    product->cap = l->cap;
+    shape.deterministic = gpu->config.deterministic;
+    gemm->cap = l->cap;
     shape.output_aligned = (shape.output_pitch | first_row | mr_gemm_outputs(&shape)) % 8 == 0;
-    shape.input = (mr_prologue){
+    shape.prologue = (mr_prologue){
         .columns = weight->columns,
         .pitch = op->input.width,
         .type = op->input.type,
@@ -124,17 +124,17 @@ static mr_status prepare_product(mr_gemm *product, mr_gpu *gpu, const mr_op *op,
         .scheme = quantizer.scheme,
         .norm = l->norm.weight != NULL,
         .permuted = weight->permutation != NULL,
-        .picked = l->logit_rows,
+        .gathered = l->logit_rows,
         .power_of_two = quantizer.power_of_two,
         .prequantized = l->prequantized,
     };
-    product->name = op->name;
-    return join_plan(product, gpu, &shape, most_tokens, err);
+    gemm->name = op->name;
+    return join_plan(gemm, gpu, &shape, max_tokens, err);
 }
 
 const mr_gpu_matrix *mr_linear_matrix(const mr_prepared *prepared)
 {
-    return ((const linear *)prepared)->products[0].matrix;
+    return ((const linear *)prepared)->gemms[0].matrix;
 }
 
 static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
@@ -142,35 +142,34 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
 {
     const linear *self = (const linear *)prepared;
     const mr_prepared *next = operands->next_linear;
-    char *output = self->gate ? gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory : operands->output;
+    char *output = self->glu ? gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory : operands->output;
     mr_gemm_operands each = {
         .x = operands->input,
         .x_scales = operands->input_scales,
-        .picked_rows = self->logit_rows ? batch->logit_rows : NULL,
+        .row_indices = self->logit_rows ? batch->logit_rows : NULL,
         .n_tokens = self->logit_rows ? batch->n_logit_rows : batch->n_tokens,
     };
     if (!each.n_tokens) return MR_OK;
-    for (int32_t i = 0; i < self->n_products; i++) {
-        const mr_gemm *product = &self->products[i];
+    for (int32_t i = 0; i < self->n_gemms; i++) {
+        const mr_gemm *gemm = &self->gemms[i];
         each.output = output + self->offsets[i];
-        if (next) each.next = i + 1 < self->n_products ? product[1].matrix : mr_linear_matrix(next);
-        MR_TRY(mr_gemm_run(gpu, &product->plan->routes[mr_gemm_bucket(each.n_tokens)], product,
-                           &each, err));
+        if (next) each.next = i + 1 < self->n_gemms ? gemm[1].matrix : mr_linear_matrix(next);
+        MR_TRY(mr_gemm_run(gpu, &gemm->plan->configs[mr_gemm_bucket(each.n_tokens)], gemm, &each,
+                           err));
     }
-    if (!self->gate) return MR_OK;
+    if (!self->glu) return MR_OK;
     mr_gemm_arguments arguments = {
         .sums = output, .output = operands->output, .factor = 1, .n_tokens = each.n_tokens};
-    return mr_launch(gpu, self->gate, mr_epilogue_grid(&self->gate_shape, each.n_tokens),
-                     &arguments, err);
+    return mr_launch(gpu, self->glu, mr_epilogue_grid(&self->glu_shape, each.n_tokens), &arguments,
+                     err);
 }
 
 static void release(mr_gpu *gpu, mr_prepared *prepared)
 {
     linear *self = (linear *)prepared;
-    for (mr_gemm *product = self->products; product < self->products + self->n_products;
-         product++) {
-        leave_plan(gpu, product);
-        mr_gemm_release(gpu, product);
+    for (mr_gemm *gemm = self->gemms; gemm < self->gemms + self->n_gemms; gemm++) {
+        leave_plan(gpu, gemm);
+        mr_gemm_release(gpu, gemm);
     }
 }
 
@@ -198,27 +197,26 @@ mr_status mr_gpu_prepare_linear(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     *self = (linear){{run, release}, .logit_rows = l->logit_rows};
     *out = &self->base;
 
-    int32_t most_tokens = l->logit_rows ? limits->logit_rows : limits->tokens;
+    int32_t max_tokens = l->logit_rows ? limits->logit_rows : limits->tokens;
     mr_gemm_shape shape = {.epilogue = l->epilogue,
                            .glu = l->glu,
                            .output_type = op->output.type,
                            .output_pitch = op->output.width};
-    if (l->epilogue == MR_EPILOGUE_GLU && run_length(op, 0) < l->n_parts) {
-        self->gate_shape = shape;
-        self->gate_shape.matrix.rows = 2 * op->output.width;
-        self->gate_shape.output_aligned = op->output.width % 8 == 0;
-        MR_TRY(
-            mr_epilogue_kernel(&self->gate, gpu, &self->gate_shape, 1, MR_F32, false, false, err));
+    if (l->epilogue == MR_EPILOGUE_GLU && count_mergeable(op, 0) < l->n_parts) {
+        self->glu_shape = shape;
+        self->glu_shape.matrix.rows = 2 * op->output.width;
+        self->glu_shape.output_aligned = op->output.width % 8 == 0;
+        MR_TRY(mr_epilogue_kernel(&self->glu, gpu, &self->glu_shape, 1, MR_F32, false, false, err));
         shape = (mr_gemm_shape){.output_type = MR_F32, .output_pitch = 2 * op->output.width};
         mr_scratch_want(gpu, MR_SCRATCH_INTERMEDIATE,
-                        (size_t)most_tokens * shape.output_pitch * sizeof(float));
+                        (size_t)max_tokens * shape.output_pitch * sizeof(float));
     }
     for (int32_t first = 0, row = 0, count; first < l->n_parts; first += count) {
-        count = run_length(op, first);
-        self->offsets[self->n_products] = row * mr_float_size(shape.output_type);
-        mr_gemm *product = &self->products[self->n_products++];
-        MR_TRY(prepare_product(product, gpu, op, first, count, row, shape, most_tokens, err));
-        row += product->matrix->format.rows;
+        count = count_mergeable(op, first);
+        self->offsets[self->n_gemms] = row * mr_float_size(shape.output_type);
+        mr_gemm *gemm = &self->gemms[self->n_gemms++];
+        MR_TRY(prepare_gemm(gemm, gpu, op, first, count, row, shape, max_tokens, err));
+        row += gemm->matrix->format.rows;
     }
     return MR_OK;
 }

@@ -7,14 +7,14 @@
 #include "backend/cuda/gemm/epilogue.cuh"
 #include "backend/cuda/runtime/hopper.cuh"
 
-#if SPLITS > 1
-#define CLUSTER __cluster_dims__(1, 1, SPLITS)
+#if SPLIT_K > 1
+#define CLUSTER __cluster_dims__(1, 1, SPLIT_K)
 #else
 #define CLUSTER
 #endif
 
 /* Of N_ROWS rows. When gated, gate rows and up rows take turns in runs of RUN. */
-template <int N_ROWS, int RUN> struct BlockSums {
+template <int N_ROWS, int GLU_STRIDE> struct SplitKSums {
     float sums[TOKENS][N_ROWS + 4]; /* the 4 spread a warp's stores over all the banks */
 
     /* A warp's results for the 16 rows from `top`. */
@@ -31,51 +31,52 @@ template <int N_ROWS, int RUN> struct BlockSums {
     INLINE void write(const mr_gemm_arguments &a, int first_output, int split, int count,
                       F row_of) const
     {
-        SPLITS > 1 ? cluster_sync<true>() : __syncthreads();
-        constexpr int ACROSS = N_ROWS / (EPILOGUE == GATED ? 2 : 1) / AT_ONCE;
+        SPLIT_K > 1 ? cluster_sync<true>() : __syncthreads();
+        constexpr int ACROSS = N_ROWS / (EPILOGUE == GLU ? 2 : 1) / VECTOR;
 #pragma unroll 2
-        for (u32 i = (threadIdx.x / 32 * SPLITS + split) * 32 + threadIdx.x % 32;
-             i < count * ACROSS; i += SPLITS * N_THREADS) {
-            u32 token = i / ACROSS, place = i % ACROSS * AT_ONCE;
-            int row = EPILOGUE == GATED ? place / RUN * 2 * RUN + place % RUN : place;
+        for (u32 i = (threadIdx.x / 32 * SPLIT_K + split) * 32 + threadIdx.x % 32;
+             i < count * ACROSS; i += SPLIT_K * N_THREADS) {
+            u32 token = i / ACROSS, place = i % ACROSS * VECTOR;
+            int row =
+                EPILOGUE == GLU ? place / GLU_STRIDE * 2 * GLU_STRIDE + place % GLU_STRIDE : place;
             if (first_output + place < OUTPUTS)
-                write_run(a, row_of(token), first_output + place, add_splits(token, row),
-                          EPILOGUE == GATED ? add_splits(token, row + RUN) : Run{});
+                write_vector(a, row_of(token), first_output + place, reduce_split_k(token, row),
+                             EPILOGUE == GLU ? reduce_split_k(token, row + GLU_STRIDE) : Vector{});
         }
         /* A block's memory goes when it ends. */
-        if (SPLITS > 1) cluster_sync<false>();
+        if (SPLIT_K > 1) cluster_sync<false>();
     }
 
   private:
     /* With four, a warp takes whole lines of the other blocks' memory. */
-    static constexpr int AT_ONCE = OUTPUT_ALIGNED ? 4 : 1;
-    struct alignas(4 * AT_ONCE) Run {
-        float values[AT_ONCE];
+    static constexpr int VECTOR = OUTPUT_ALIGNED ? 4 : 1;
+    struct alignas(4 * VECTOR) Vector {
+        float values[VECTOR];
     };
 
-    INLINE Run add_splits(int token, int row) const
+    INLINE Vector reduce_split_k(int token, int row) const
     {
-        auto own = reinterpret_cast<const Run *>(&sums[token][row]);
-        Run total = {};
+        auto own = reinterpret_cast<const Vector *>(&sums[token][row]);
+        Vector total = {};
 #pragma unroll
-        for (int split = 0; split < SPLITS; split++) {
-            Run part = SPLITS > 1 ? *map_shared_rank(own, split) : *own;
+        for (int split = 0; split < SPLIT_K; split++) {
+            Vector part = SPLIT_K > 1 ? *map_shared_rank(own, split) : *own;
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++) total.values[i] += part.values[i];
+            for (int i = 0; i < VECTOR; i++) total.values[i] += part.values[i];
         }
         return total;
     }
 
-    static INLINE void write_run(const mr_gemm_arguments &a, int output_row, int first, Run sum,
-                                 Run up)
+    static INLINE void write_vector(const mr_gemm_arguments &a, int output_row, int first,
+                                    Vector sum, Vector up)
     {
         float y[4];
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++)
-            y[i] = finish(a, {a, first + i}, sum.values[i], up.values[i]);
+        for (int i = 0; i < VECTOR; i++)
+            y[i] = apply_epilogue(a, {a, first + i}, sum.values[i], up.values[i]);
 
         size_t at = size_t(output_row) * OUTPUT_PITCH + first;
-        if (AT_ONCE == 1)
+        if (VECTOR == 1)
             write_output(a, output_row, first, y[0]);
         else if (EPILOGUE == ADD)
             red_add_v4(static_cast<float *>(a.output) + at, y);

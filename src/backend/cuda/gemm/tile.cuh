@@ -10,23 +10,23 @@
 
 #include "backend/cuda/gemm/weight_tile.cuh"
 
-constexpr int THREADS = 32 * WARPS, STEPS = divide_up(COLUMNS, WIDTH);
+constexpr int THREADS = 32 * WARPS, K_TILES = divide_up(COLUMNS, TILE_K);
 constexpr int BLOCK_ROWS = 16 * TILES * WARPS, BLOCK_OUTPUTS = WARPS * TILES * TILE_OUTPUTS;
 
-struct Tile {
+struct BlockTile {
     const u32 top = threadIdx.x / 32 * 16 * TILES, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const Outputs outputs;
+    const OutputRange outputs;
     const int begin, end; /* steps */
     float sums[TILES][TOKENS / 8][4] = {};
 
-    INLINE Tile(int row_block, int split)
+    INLINE BlockTile(int row_block, int split)
         : outputs{row_block * BLOCK_OUTPUTS, OUTPUTS - row_block * BLOCK_OUTPUTS},
-          begin(first_step(split)), end(first_step(split + 1))
+          begin(first_k_tile(split)), end(first_k_tile(split + 1))
     {
     }
-    static INLINE int first_step(int split)
+    static INLINE int first_k_tile(int split)
     {
-        return divide_up(first_column_of_split(split), WIDTH);
+        return divide_up(first_column_of_split(split), TILE_K);
     }
 
     /* Of this lane's sums [j / 2][j % 2] and [j / 2][2 + j % 2]. */
@@ -39,7 +39,7 @@ struct Tile {
     {
 #pragma unroll
         for (int j = 0; j < TOKENS / 4; j++) {
-            float factor = SCALED_SHORTFALL * token_factor(a, row_of(min(token_of(j), count - 1)));
+            float factor = DEFERRED_SCALE * token_scale(a, row_of(min(token_of(j), count - 1)));
 #pragma unroll
             for (auto &tile : sums) tile[j / 2][j % 2] *= factor, tile[j / 2][2 + j % 2] *= factor;
         }
@@ -47,27 +47,28 @@ struct Tile {
 };
 
 /* This thread's share of copying x: 8 columns of each step, in every DOWN-th token. */
-struct Tokens {
-    static constexpr int ACROSS = WIDTH / 8, DOWN = THREADS / ACROSS;
+struct XLoader {
+    static constexpr int ACROSS = TILE_K / 8, DOWN = THREADS / ACROSS;
     static constexpr int PASSES = divide_up(TOKENS, DOWN);
     const int first = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 8, count;
     const u16 *rows[PASSES];
 
-    template <class F> INLINE Tokens(const mr_gemm_arguments &a, int count, F row_of) : count(count)
+    template <class F>
+    INLINE XLoader(const mr_gemm_arguments &a, int count, F row_of) : count(count)
     {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++)
-            rows[pass] = static_cast<const u16 *>(a.input.x) + column +
+            rows[pass] = static_cast<const u16 *>(a.prologue.x) + column +
                          size_t(row_of(min(first + pass * DOWN, count - 1))) * X_PITCH;
     }
 
-    template <class Slot> INLINE void fetch(Slot to, u32 step) const
+    template <class Slot> INLINE void fetch(Slot to, u32 k_tile) const
     {
-        bool present = COLUMNS % WIDTH == 0 || step * WIDTH + column < COLUMNS;
+        bool present = COLUMNS % TILE_K == 0 || k_tile * TILE_K + column < COLUMNS;
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++)
             if (TOKENS % DOWN == 0 || first + pass * DOWN < TOKENS)
-                cp_async(to.at(first + pass * DOWN, 2 * column), rows[pass] + step * WIDTH,
+                cp_async(to.at(first + pass * DOWN, 2 * column), rows[pass] + k_tile * TILE_K,
                          present && first + pass * DOWN < count);
     }
 };

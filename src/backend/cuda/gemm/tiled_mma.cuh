@@ -7,9 +7,9 @@
 
 #include "backend/cuda/gemm/tile.cuh"
 
-constexpr int X_BYTES = 2 * WIDTH;
+constexpr int X_BYTES = 2 * TILE_K;
 
-struct Inputs {
+struct XTile {
     u8 *base;
 
     INLINE u8 *at(int token, int byte) const
@@ -19,48 +19,48 @@ struct Inputs {
 };
 
 struct Stage {
-    Slab<BLOCK_ROWS, WIDTH> weights;
+    WeightTile<BLOCK_ROWS, TILE_K> weights;
     alignas(16) u8 x[TOKENS * X_BYTES];
 };
 static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES, "the host's plan must cover this");
 
 extern __shared__ __align__(128) u8 memory[];
 
-struct Tiles : Tile {
-    Stage *ring = reinterpret_cast<Stage *>(memory);
+struct TiledGemm : BlockTile {
+    Stage *stages = reinterpret_cast<Stage *>(memory);
 
-    using Tile::Tile;
+    using BlockTile::BlockTile;
 
     /* Reads only constants. */
     INLINE void start(const mr_matrix_arguments &matrix)
     {
         for (int i = 0; i < STAGES - 1 && begin + i < end; i++)
-            ring[i].weights.fetch<THREADS>(matrix, outputs, begin + i, threadIdx.x);
+            stages[i].weights.fetch<THREADS>(matrix, outputs, begin + i, threadIdx.x);
     }
 
     /* The block has `count` tokens, and its token i is row_of(i) of x. */
     template <class F> INLINE void multiply(const mr_gemm_arguments &a, int count, F row_of)
     {
-        const Tokens tokens(a, count, row_of);
+        const XLoader loader(a, count, row_of);
         for (int i = 0; i < STAGES - 1; i++) {
-            if (begin + i < end) tokens.fetch(Inputs{ring[i].x}, begin + i);
+            if (begin + i < end) loader.fetch(XTile{stages[i].x}, begin + i);
             cp_async_commit();
         }
-        for (int step = begin, slot = 0; step < end;
-             step++, slot = slot + 1 < STAGES ? slot + 1 : 0) {
+        for (int k_tile = begin, slot = 0; k_tile < end;
+             k_tile++, slot = slot + 1 < STAGES ? slot + 1 : 0) {
             cp_async_wait<STAGES - 2>();
             __syncthreads();
-            Stage &spent = ring[slot ? slot - 1 : STAGES - 1];
-            if (step + STAGES - 1 < end) {
-                spent.weights.fetch<THREADS>(a.matrix, outputs, step + STAGES - 1, threadIdx.x);
-                tokens.fetch(Inputs{spent.x}, step + STAGES - 1);
+            Stage &spent = stages[slot ? slot - 1 : STAGES - 1];
+            if (k_tile + STAGES - 1 < end) {
+                spent.weights.fetch<THREADS>(a.matrix, outputs, k_tile + STAGES - 1, threadIdx.x);
+                loader.fetch(XTile{spent.x}, k_tile + STAGES - 1);
             }
             cp_async_commit();
             /* An expert's last tile is often far from full. */
             if (TOKENS > 32 && count <= TOKENS / 2)
-                add<TOKENS / 2>(ring[slot], step);
+                add<TOKENS / 2>(stages[slot], k_tile);
             else
-                add<TOKENS>(ring[slot], step);
+                add<TOKENS>(stages[slot], k_tile);
         }
         scale_sums(a, count, row_of);
     }
@@ -68,35 +68,35 @@ struct Tiles : Tile {
     /* Token i's results go to row_of(i) of the output. */
     template <class F> INLINE void write(const mr_gemm_arguments &a, int split, int count, F row_of)
     {
-        if (SPLITS == 1 && OUTPUT_TYPE != F32 && OUTPUT_ALIGNED)
-            return write_in_lines(a, count, row_of);
-        each_sum([&](int token, int place, float sum, float up) {
+        if (SPLIT_K == 1 && OUTPUT_TYPE != F32 && OUTPUT_ALIGNED)
+            return write_coalesced(a, count, row_of);
+        for_each_sum([&](int token, int place, float sum, float up) {
             if (token < count)
-                emit(a, split, row_of(token), outputs.first + place, {a, outputs.first + place},
-                     sum, up);
+                write_result(a, split, row_of(token), outputs.first + place,
+                             {a, outputs.first + place}, sum, up);
         });
     }
 
   private:
-    template <int N> INLINE void add(const Stage &stage, int step)
+    template <int N> INLINE void add(const Stage &stage, int k_tile)
     {
-        Piece pieces[TILES][2][2];
+        CodeVec vecs[TILES][2][2];
 #pragma unroll
-        for (int unit = 0; unit < WIDTH / 32; unit++) {
+        for (int k_block = 0; k_block < TILE_K / 32; k_block++) {
             uint4 w[TILES][2];
 #pragma unroll
             for (int i = 0; i < 2 * TILES; i++) {
-                if (unit % 2 == 0 && i % 2 == 0)
-                    stage.weights.read(pieces[i / 2], top + 8 * i, unit);
-                Cell cell =
-                    stage.weights.cell(top + 8 * i + g, stage.weights.own_column(unit), step);
+                if (k_block % 2 == 0 && i % 2 == 0)
+                    stage.weights.read(vecs[i / 2], top + 8 * i, k_block);
+                ScaleGroup group = stage.weights.scale_group(
+                    top + 8 * i + g, stage.weights.lane_column(k_block), k_tile);
                 w[i / 2][i % 2] =
-                    to_natural_order(decode_scaled(pieces[i / 2][unit % 2][i % 2], cell));
+                    to_natural_order(decode_scaled(vecs[i / 2][k_block % 2][i % 2], group));
             }
 #pragma unroll
             for (int j = 0; j < N / 8; j++) {
                 uint4 x = *reinterpret_cast<const uint4 *>(
-                    stage.x + swizzled<X_BYTES, 16>(8 * j + g, 64 * unit + 16 * t));
+                    stage.x + swizzled<X_BYTES, 16>(8 * j + g, 64 * k_block + 16 * t));
 #pragma unroll
                 for (int i = 0; i < TILES; i++)
                     mma<ACTIVATION>(sums[i][j], {w[i][0].x, w[i][1].x, w[i][0].y, w[i][1].y}, x.x,
@@ -110,12 +110,12 @@ struct Tiles : Tile {
     }
 
     /* visit(token, place among the block's outputs, sum, up) */
-    template <class F> INLINE void each_sum(F visit) const
+    template <class F> INLINE void for_each_sum(F visit) const
     {
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
-            for (int half = 0; half < (EPILOGUE == GATED ? 1 : 2); half++) {
+            for (int half = 0; half < (EPILOGUE == GLU ? 1 : 2); half++) {
                 int place = outputs.place(top + 16 * tile + 8 * half + g);
                 if (place >= outputs.count) continue;
 #pragma unroll
@@ -126,15 +126,15 @@ struct Tiles : Tile {
     }
 
     /* A lane's results run down a column of the output, so they are turned in shared memory. */
-    template <class F> INLINE void write_in_lines(const mr_gemm_arguments &a, int count, F row_of)
+    template <class F> INLINE void write_coalesced(const mr_gemm_arguments &a, int count, F row_of)
     {
         constexpr int LINE = BLOCK_OUTPUTS + 8, ACROSS = BLOCK_OUTPUTS / 8;
-        static_assert(2 * TOKENS * LINE <= SHARED_BYTES, "the ring's memory must hold the results");
+        static_assert(2 * TOKENS * LINE <= SHARED_BYTES, "the stages must hold the results");
         u16 *results = reinterpret_cast<u16 *>(memory);
         __syncthreads();
-        each_sum([&](int token, int place, float sum, float up) {
+        for_each_sum([&](int token, int place, float sum, float up) {
             store<ACTIVATION>(results, token * LINE + place,
-                              finish(a, {a, outputs.first + place}, sum, up));
+                              apply_epilogue(a, {a, outputs.first + place}, sum, up));
         });
         __syncthreads();
         for (u32 i = threadIdx.x; i < count * ACROSS; i += THREADS) {

@@ -11,59 +11,59 @@
 #include "backend/cuda/gemm/split_k.cuh"
 #include "backend/cuda/gemm/tile.cuh"
 
-using Weights = Slab<BLOCK_ROWS, WIDTH, NATURAL_ORDER>;
+using Weights = WeightTile<BLOCK_ROWS, TILE_K, NATURAL_ORDER>;
 
-struct Ring {
-    u8 x[STAGES + 1][TOKENS * WIDTH * 2];
+struct Pipeline {
+    u8 x[STAGES + 1][TOKENS * TILE_K * 2];
     Weights weights[STAGES];
 };
 
 union Shared {
-    Ring ring;
-    BlockSums<BLOCK_ROWS, 8> results;
+    Pipeline pipeline;
+    SplitKSums<BLOCK_ROWS, 8> results;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
 
 extern __shared__ __align__(1024) u8 memory[];
 
-struct Tiles : Tile {
+struct TiledGemm : BlockTile {
     Shared &shared = *reinterpret_cast<Shared *>(memory);
 
-    using Tile::Tile;
+    using BlockTile::BlockTile;
 
     /* Reads only constants. */
     INLINE void start(const mr_matrix_arguments &matrix)
     {
         for (int i = 0; i < STAGES - 1 && begin + i < end; i++)
-            shared.ring.weights[i].fetch<THREADS>(matrix, outputs, begin + i, threadIdx.x);
+            shared.pipeline.weights[i].fetch<THREADS>(matrix, outputs, begin + i, threadIdx.x);
     }
 
     /* The block has `count` tokens, and its token i is row_of(i) of x. */
     template <class F> INLINE void multiply(const mr_gemm_arguments &a, int count, F row_of)
     {
-        const Tokens tokens(a, count, row_of);
+        const XLoader loader(a, count, row_of);
         for (int i = 0; i < STAGES - 1; i++) {
-            if (begin + i < end) tokens.fetch(Swizzled<TOKENS>{shared.ring.x[i]}, begin + i);
+            if (begin + i < end) loader.fetch(Swizzled<TOKENS>{shared.pipeline.x[i]}, begin + i);
             cp_async_commit();
         }
-        pin_sums();
+        fence_sums();
 #pragma unroll 1
-        for (int step = begin, slot = 0, x_slot = 0; step < end; step++) {
+        for (int k_tile = begin, slot = 0, x_slot = 0; k_tile < end; k_tile++) {
             cp_async_wait<STAGES - 2>();
             fence_proxy_async();
             __syncthreads();
-            if (step + STAGES - 1 < end) {
-                shared.ring.weights[slot ? slot - 1 : STAGES - 1].fetch<THREADS>(
-                    a.matrix, outputs, step + STAGES - 1, threadIdx.x);
+            if (k_tile + STAGES - 1 < end) {
+                shared.pipeline.weights[slot ? slot - 1 : STAGES - 1].fetch<THREADS>(
+                    a.matrix, outputs, k_tile + STAGES - 1, threadIdx.x);
                 int spent = x_slot < 2 ? x_slot + STAGES - 1 : x_slot - 2;
-                tokens.fetch(Swizzled<TOKENS>{shared.ring.x[spent]}, step + STAGES - 1);
+                loader.fetch(Swizzled<TOKENS>{shared.pipeline.x[spent]}, k_tile + STAGES - 1);
             }
             cp_async_commit();
-            add(shared.ring.weights[slot], Swizzled<TOKENS>{shared.ring.x[x_slot]}, step);
+            add(shared.pipeline.weights[slot], Swizzled<TOKENS>{shared.pipeline.x[x_slot]}, k_tile);
             slot = slot + 1 < STAGES ? slot + 1 : 0, x_slot = x_slot < STAGES ? x_slot + 1 : 0;
         }
         wgmma_wait<0>();
-        pin_sums();
+        fence_sums();
         scale_sums(a, count, row_of);
     }
 
@@ -77,30 +77,30 @@ struct Tiles : Tile {
     }
 
   private:
-    INLINE void pin_sums()
+    INLINE void fence_sums()
     {
 #pragma unroll
         for (auto &tile : sums) wgmma_fence_operands(tile);
     }
 
-    INLINE void add(const Weights &weights, Swizzled<TOKENS> x, int step)
+    INLINE void add(const Weights &weights, Swizzled<TOKENS> x, int k_tile)
     {
-        Weights::Cells cells[TILES];
+        Weights::ScaleGroups groups[TILES];
 #pragma unroll
-        for (int i = 0; i < TILES; i++) weights.read_cells(cells[i], top + 16 * i, step);
+        for (int i = 0; i < TILES; i++) weights.read_scales(groups[i], top + 16 * i, k_tile);
 #pragma unroll
-        for (int unit = 0; unit < WIDTH / 32; unit++) {
+        for (int k_block = 0; k_block < TILE_K / 32; k_block++) {
             uint4 w[TILES][2];
 #pragma unroll
             for (int i = 0; i < TILES; i++) {
-                weights.decode_unit(w[i], cells[i], top + 16 * i, unit);
+                weights.decode_k_block(w[i], groups[i], top + 16 * i, k_block);
                 wgmma_fence_operands(w[i]);
             }
             wgmma_fence();
 #pragma unroll
             for (int i = 0; i < 2 * TILES; i++)
                 wgmma_rs<ACTIVATION, TOKENS, true>(sums[i % TILES], w[i % TILES][i / TILES],
-                                                   x.descriptor(0, 32 * unit + i / TILES * 16));
+                                                   x.descriptor(0, 32 * k_block + i / TILES * 16));
             wgmma_commit();
             wgmma_wait<1>();
         }

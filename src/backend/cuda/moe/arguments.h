@@ -3,10 +3,10 @@
 
 #include "backend/cuda/gemm/arguments.h"
 
-typedef struct mr_choice {
+typedef struct mr_active_expert {
     int expert;
     float weight;
-} mr_choice;
+} mr_active_expert;
 
 typedef struct mr_routing_arguments {
     const float *logits, *factors; /* the factors may be NULL */
@@ -19,11 +19,11 @@ typedef struct mr_expert_tile {
 } mr_expert_tile;
 
 typedef struct mr_moe_arguments {
-    mr_gemm_arguments product;
+    mr_gemm_arguments gemm;
     mr_routing_arguments routing;
     unsigned *counters;
     /* What moe_group leaves for the kernels after it. */
-    int *uses; /* [experts][tokens] */
+    int *assignments; /* [experts][tokens] */
     float *weights;
     mr_expert_tile *tiles;
     int *n_tiles;

@@ -10,19 +10,20 @@
 #include "backend/cuda/moe/arguments.h"
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) moe_gemm(const mr_moe_arguments e)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    moe_gemm(const mr_moe_arguments e)
 {
-    __shared__ int uses[TOKENS];
+    __shared__ int assignments[TOKENS];
     pdl_wait();
     if (blockIdx.y >= *e.n_tiles) return;
     mr_expert_tile tile = e.tiles[blockIdx.y];
-    mr_gemm_arguments a = of_expert(e.product, tile.expert);
+    mr_gemm_arguments a = of_expert(e.gemm, tile.expert);
 
-    Tiles block(blockIdx.x, 0);
+    TiledGemm block(blockIdx.x, 0);
     block.start(a.matrix);
     for (int i = threadIdx.x; i < TOKENS; i += THREADS)
-        uses[i] = i < tile.count ? e.uses[tile.first + i] : 0;
+        assignments[i] = i < tile.count ? e.assignments[tile.first + i] : 0;
     __syncthreads();
-    block.multiply(a, tile.count, [&](int i) { return u32(uses[i]) / USES_PER_ROW; });
-    block.write(a, 0, tile.count, [&](int i) { return uses[i]; });
+    block.multiply(a, tile.count, [&](int i) { return u32(assignments[i]) / ASSIGNMENTS_PER_ROW; });
+    block.write(a, 0, tile.count, [&](int i) { return assignments[i]; });
 }

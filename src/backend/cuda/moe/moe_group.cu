@@ -8,7 +8,7 @@
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS;
 
-INLINE void cut_tiles(const mr_moe_arguments &e)
+INLINE void make_tiles(const mr_moe_arguments &e)
 {
     __shared__ int counts[N_EXPERTS];
     for (int i = threadIdx.x; i < N_EXPERTS; i += THREADS)
@@ -20,7 +20,7 @@ INLINE void cut_tiles(const mr_moe_arguments &e)
         for (int before = 0; before < expert; before++)
             tile += u32(counts[before] + TOKENS - 1) / TOKENS;
         for (int first = 0; first < counts[expert]; first += TOKENS)
-            e.tiles[tile++] = {expert, expert * e.product.n_tokens + first,
+            e.tiles[tile++] = {expert, expert * e.gemm.n_tokens + first,
                                min(TOKENS, counts[expert] - first)};
         if (expert == N_EXPERTS - 1) *e.n_tiles = tile;
     }
@@ -30,13 +30,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_group(const mr_moe_arg
 {
     int token = blockIdx.x * WARPS + threadIdx.x / 32, lane = threadIdx.x % 32;
     pdl_wait();
-    if (token < e.product.n_tokens) {
-        mr_choice choice = choose_experts(e.routing, token);
-        if (lane < CHOICES) {
-            int use = token * CHOICES + lane, place = atomicAdd(e.counters + 1 + choice.expert, 1);
-            e.uses[choice.expert * e.product.n_tokens + place] = use;
-            e.weights[use] = choice.weight;
+    if (token < e.gemm.n_tokens) {
+        mr_active_expert active = route_token(e.routing, token);
+        if (lane < N_ACTIVE) {
+            int assignment = token * N_ACTIVE + lane,
+                place = atomicAdd(e.counters + 1 + active.expert, 1);
+            e.assignments[active.expert * e.gemm.n_tokens + place] = assignment;
+            e.weights[assignment] = active.weight;
         }
     }
-    if (is_last_block(e.counters, gridDim.x)) cut_tiles(e);
+    if (is_last_block(e.counters, gridDim.x)) make_tiles(e);
 }

@@ -5,25 +5,25 @@
 #include "backend/cuda/moe/arguments.h"
 #include "backend/cuda/runtime/common.cuh"
 
-constexpr int RUN = COLUMNS % 8 ? 1 : 8;
+constexpr int VECTOR = COLUMNS % 8 ? 1 : 8;
 
 extern "C" __global__ void __launch_bounds__(128) moe_sum(const mr_moe_arguments e)
 {
-    size_t token = blockIdx.x, column = (blockIdx.y * 128 + threadIdx.x) * RUN;
+    size_t token = blockIdx.x, column = (blockIdx.y * 128 + threadIdx.x) * VECTOR;
     pdl_wait();
     if (column >= COLUMNS) return;
 
     float total[8] = {}, old[8] = {};
-    if (ADDS) load_vector<F32, RUN>(old, e.product.output, token * COLUMNS + column);
+    if (ADDS) load_vector<F32, VECTOR>(old, e.gemm.output, token * COLUMNS + column);
 #pragma unroll
-    for (int choice = 0; choice < CHOICES; choice++) {
-        float result[8], weight = e.weights[token * CHOICES + choice];
-        load_vector<ACTIVATION, RUN>(result, e.product.sums,
-                                     (token * CHOICES + choice) * COLUMNS + column);
+    for (int k = 0; k < N_ACTIVE; k++) {
+        float result[8], weight = e.weights[token * N_ACTIVE + k];
+        load_vector<ACTIVATION, VECTOR>(result, e.gemm.sums,
+                                        (token * N_ACTIVE + k) * COLUMNS + column);
 #pragma unroll
-        for (int i = 0; i < RUN; i++) total[i] = fmaf(weight, result[i], total[i]);
+        for (int i = 0; i < VECTOR; i++) total[i] = fmaf(weight, result[i], total[i]);
     }
 #pragma unroll
-    for (int i = 0; i < RUN; i++) total[i] += old[i];
-    store_vector<F32, RUN>(e.product.output, token * COLUMNS + column, total);
+    for (int i = 0; i < VECTOR; i++) total[i] += old[i];
+    store_vector<F32, VECTOR>(e.gemm.output, token * COLUMNS + column, total);
 }

@@ -7,7 +7,7 @@
 typedef struct mr_prologue_arguments {
     const void *x, *up;
     const void *scales;     /* of an x that is already quantised */
-    const int *picked_rows; /* row i is x[picked_rows[i]]; may be NULL */
+    const int *row_indices; /* row i is x[picked_rows[i]]; may be NULL */
     const int *permutation;
     const float *norm_weight;
     float epsilon;
@@ -15,10 +15,10 @@ typedef struct mr_prologue_arguments {
 } mr_prologue_arguments;
 
 typedef struct mr_rows_arguments {
-    mr_prologue_arguments input;
+    mr_prologue_arguments prologue;
     void *output, *output_scales;
     int n_tokens;
-    int admits_early; /* the product that follows may start to fetch its weights */
+    int early_pdl; /* the product that follows may start to fetch its weights */
 } mr_rows_arguments;
 
 typedef struct mr_merge_arguments {

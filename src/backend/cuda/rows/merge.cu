@@ -7,21 +7,21 @@
 #include "backend/cuda/rows/arguments.h"
 #include "backend/cuda/runtime/common.cuh"
 
-constexpr int PIECES = divide_up(COLUMNS, 8 * 32 * WARPS);
+constexpr int VECS = divide_up(COLUMNS, 8 * 32 * WARPS);
 
 /* A thread's share of a row, in pieces of 8 adjacent values. Columns past the end are zero. */
-struct Share {
-    float x[PIECES][8] = {};
+struct Fragment {
+    float x[VECS][8] = {};
 
-    static INLINE int column(int piece)
+    static INLINE int column(int vec)
     {
-        return 8 * (threadIdx.x + piece * 32 * WARPS);
+        return 8 * (threadIdx.x + vec * 32 * WARPS);
     }
 
     template <class F> INLINE void each(F visit)
     {
 #pragma unroll
-        for (int i = 0; i < 8 * PIECES; i++) visit(x[i / 8][i % 8], i / 8, i % 8);
+        for (int i = 0; i < 8 * VECS; i++) visit(x[i / 8][i % 8], i / 8, i % 8);
     }
 
     template <Type T, int PITCH> INLINE void read(const void *array, size_t row)
@@ -31,7 +31,7 @@ struct Share {
                 if (column(p) + i < COLUMNS) value = load<T>(array, row * PITCH + column(p) + i);
             });
 #pragma unroll
-        for (int p = 0; p < PIECES; p++)
+        for (int p = 0; p < VECS; p++)
             if (column(p) < COLUMNS) load8<T>(x[p], array, row * PITCH + column(p));
     }
 
@@ -42,18 +42,18 @@ struct Share {
                 if (column(p) + i < COLUMNS) row[column(p) + i] = value;
             });
 #pragma unroll
-        for (int p = 0; p < PIECES; p++)
+        for (int p = 0; p < VECS; p++)
             if (column(p) < COLUMNS) store8<F32>(row, column(p), x[p]);
     }
 
-    INLINE void add(const Share &other)
+    INLINE void add(const Fragment &other)
     {
         each([&](float &value, int p, int i) { value += other.x[p][i]; });
     }
 };
 
 template <bool PRESENT> struct Norm {
-    Share weight;
+    Fragment weight;
     float epsilon;
 
     INLINE explicit Norm(const mr_rmsnorm_arguments &norm) : epsilon(norm.epsilon)
@@ -61,7 +61,7 @@ template <bool PRESENT> struct Norm {
         if (PRESENT) weight.read<F32, COLUMNS>(norm.weight, 0);
     }
 
-    INLINE void apply(Share &row, float *scratch) const
+    INLINE void apply(Fragment &row, float *scratch) const
     {
         if (!PRESENT) return;
         float squares = 0;
@@ -80,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) merge(const mr_merge_ar
     const Norm<SUM_NORM> sum_norm(a.norms[2]);
     pdl_wait();
 
-    Share sum, second, before;
+    Fragment sum, second, before;
     sum.read<INPUT_TYPE, INPUT_PITCH>(a.input, blockIdx.x);
     if (SECOND_PITCH) second.read<SECOND_TYPE, SECOND_PITCH>(a.second, blockIdx.x);
     if (!REPLACES) before.read<F32, COLUMNS>(a.output, blockIdx.x);

@@ -12,9 +12,9 @@
 enum Scheme { UNQUANTIZED, E4M3_STATIC, E4M3_TOKEN, E4M3_GROUP, INT8_STATIC, INT8_TOKEN, NVFP4 };
 
 /* A piece is 8 adjacent values. Thread i holds pieces i, i + 32 WARPS, ... */
-constexpr int ROW_PIECES = divide_up(COLUMNS, 8), OWN_PIECES = divide_up(ROW_PIECES, 32 * WARPS);
+constexpr int ROW_VECS = divide_up(COLUMNS, 8), THREAD_VECS = divide_up(ROW_VECS, 32 * WARPS);
 
-INLINE int piece_column(int own)
+INLINE int vec_column(int own)
 {
     return 8 * (threadIdx.x + own * 32 * WARPS);
 }
@@ -28,7 +28,7 @@ INLINE int tiled_scale_offset(int token, int block)
 
 /* Columns past the end read as zero. */
 template <Type T, bool GATHER>
-INLINE void load_piece(float (&x)[8], const void *array, size_t row, int column, const int *order)
+INLINE void load_vec(float (&x)[8], const void *array, size_t row, int column, const int *order)
 {
     if (!GATHER && COLUMNS % 8 == 0 && INPUT_PITCH % 8 == 0 && column < COLUMNS)
         return load8<T>(x, array, row + column);
@@ -41,13 +41,13 @@ INLINE void load_piece(float (&x)[8], const void *array, size_t row, int column,
 
 /* Constant, so it can be fetched before pdl_wait(). */
 struct NormWeight {
-    float w[OWN_PIECES][8];
+    float w[THREAD_VECS][8];
 
     INLINE explicit NormWeight(const mr_prologue_arguments &in)
     {
 #pragma unroll
-        for (int p = 0; p < OWN_PIECES; p++)
-            if (NORM) load_piece<F32, false>(w[p], in.norm_weight, 0, piece_column(p), nullptr);
+        for (int p = 0; p < THREAD_VECS; p++)
+            if (NORM) load_vec<F32, false>(w[p], in.norm_weight, 0, vec_column(p), nullptr);
     }
 };
 
@@ -60,8 +60,8 @@ constexpr bool E4M3_SCHEME = SCHEME >= E4M3_STATIC && SCHEME <= E4M3_GROUP;
 /* The row's values are x * scale. Under a scheme x is exactly a code, but that E4M3's are left for
  * e4m3_codes() to round. */
 struct Row {
-    float x[OWN_PIECES][8], scale[OWN_PIECES];
-    u8 block_scale[OWN_PIECES]; /* NVFP4's, in E4M3 */
+    float x[THREAD_VECS][8], scale[THREAD_VECS];
+    u8 block_scale[THREAD_VECS]; /* NVFP4's, in E4M3 */
 
     INLINE Row(const mr_prologue_arguments &in, const NormWeight &weight, int token,
                RowScratch &scratch)
@@ -70,9 +70,9 @@ struct Row {
             read_codes(in, token);
             return;
         }
-        read(in, in.picked_rows ? in.picked_rows[token] : token);
+        read(in, in.row_indices ? in.row_indices[token] : token);
         if (NORM) normalize(weight, in.epsilon, scratch);
-        if (NORM || INPUT_GATE || INPUT_TYPE != ACTIVATION) round();
+        if (NORM || INPUT_GLU || INPUT_TYPE != ACTIVATION) round();
         if (SCHEME) quantize(in, scratch);
     }
 
@@ -86,7 +86,7 @@ struct Row {
     /* With TOKEN_FACTORS, scale[0] is left for the sums, and these are exact in 16 bits. */
     INLINE void values(float (&out)[8], int own) const
     {
-        float factor = SCHEME && !TOKEN_FACTORS ? scale[own] : 1;
+        float factor = SCHEME && !TOKEN_SCALES ? scale[own] : 1;
 #pragma unroll
         for (int i = 0; i < 8; i += 2) {
             float2 two = {x[own][i], x[own][i + 1]};
@@ -99,7 +99,7 @@ struct Row {
     template <class F> INLINE void each(F visit)
     {
 #pragma unroll
-        for (int p = 0; p < OWN_PIECES; p++)
+        for (int p = 0; p < THREAD_VECS; p++)
 #pragma unroll
             for (int i = 0; i < 8; i++) visit(x[p][i], p, i);
     }
@@ -108,7 +108,7 @@ struct Row {
     INLINE void round()
     {
 #pragma unroll
-        for (int i = 0; i < 8 * OWN_PIECES; i += 2) {
+        for (int i = 0; i < 8 * THREAD_VECS; i += 2) {
             float *two = &x[i / 8][i % 8];
             float2 rounded = unpair<ACTIVATION>(pair<ACTIVATION>(two[0], two[1]));
             two[0] = rounded.x, two[1] = rounded.y;
@@ -118,29 +118,28 @@ struct Row {
     INLINE void read(const mr_prologue_arguments &in, int source)
     {
         size_t row = size_t(source) * INPUT_PITCH;
-        float up[OWN_PIECES][8];
+        float up[THREAD_VECS][8];
 #pragma unroll
-        for (int p = 0; p < OWN_PIECES; p++) {
-            load_piece<INPUT_TYPE, PERMUTED>(x[p], in.x, row, piece_column(p), in.permutation);
-            if (INPUT_GATE)
-                load_piece<INPUT_TYPE, false>(up[p], in.up, row, piece_column(p), nullptr);
+        for (int p = 0; p < THREAD_VECS; p++) {
+            load_vec<INPUT_TYPE, PERMUTED>(x[p], in.x, row, vec_column(p), in.permutation);
+            if (INPUT_GLU) load_vec<INPUT_TYPE, false>(up[p], in.up, row, vec_column(p), nullptr);
         }
-        if (INPUT_GATE)
-            each([&](float &value, int p, int i) { value = glu<INPUT_GATE>(value, up[p][i]); });
+        if (INPUT_GLU)
+            each([&](float &value, int p, int i) { value = glu<INPUT_GLU>(value, up[p][i]); });
     }
 
     INLINE void read_codes(const mr_prologue_arguments &in, int token)
     {
         each([&](float &value, int p, int i) {
-            size_t at = size_t(token) * COLUMNS + piece_column(p) + i;
+            size_t at = size_t(token) * COLUMNS + vec_column(p) + i;
             const u8 *codes = static_cast<const u8 *>(in.x);
-            value = piece_column(p) + i >= COLUMNS ? 0
-                    : SCHEME == NVFP4              ? from_e2m1(codes[at / 2] >> at % 2 * 4)
-                                                   : widen<E4M3>(codes[at]);
+            value = vec_column(p) + i >= COLUMNS ? 0
+                    : SCHEME == NVFP4            ? from_e2m1(codes[at / 2] >> at % 2 * 4)
+                                                 : widen<E4M3>(codes[at]);
         });
 #pragma unroll
-        for (int p = 0; p < OWN_PIECES; p++) {
-            int column = min(piece_column(p), COLUMNS - 1);
+        for (int p = 0; p < THREAD_VECS; p++) {
+            int column = min(vec_column(p), COLUMNS - 1);
             scale[p] =
                 SCHEME == E4M3_TOKEN ? load<F32>(in.scales, token)
                 : SCHEME == E4M3_GROUP
@@ -162,7 +161,7 @@ struct Row {
 
     INLINE void choose_scales(const mr_prologue_arguments &in, RowScratch &scratch)
     {
-        float largest[OWN_PIECES] = {}, of_row = 0;
+        float largest[THREAD_VECS] = {}, of_row = 0;
         each([&](float value, int p, int) { largest[p] = fmaxf(largest[p], fabsf(value)); });
         if (SCHEME == E4M3_TOKEN || SCHEME == INT8_TOKEN) {
 #pragma unroll
@@ -171,7 +170,7 @@ struct Row {
             if (in.bound > 0) of_row = fminf(of_row, in.bound);
         }
 #pragma unroll
-        for (int p = 0; p < OWN_PIECES; p++) {
+        for (int p = 0; p < THREAD_VECS; p++) {
             float s = in.scale;
             if (SCHEME == INT8_TOKEN) s = of_row / 127;
             if (SCHEME == E4M3_TOKEN) s = fmaxf(of_row / 448, 1.0f / (448 * 512));
@@ -189,7 +188,7 @@ struct Row {
     {
         choose_scales(in, scratch);
 #pragma unroll
-        for (int p = 0; p < OWN_PIECES; p++) {
+        for (int p = 0; p < THREAD_VECS; p++) {
             bool positive = SCHEME == E4M3_TOKEN || SCHEME == E4M3_GROUP || scale[p] > 0;
             float s = scale[p], inverse = __frcp_rn(s);
 #pragma unroll

@@ -2,10 +2,10 @@
 
 #include "backend/cuda/runtime/memory.h"
 
-bool mr_prologue_is_idle(const mr_prologue *step)
+bool mr_prologue_is_identity(const mr_prologue *prologue)
 {
-    return step->type == step->activation_type && step->scheme == MR_INPUT_16BIT && !step->gated &&
-           !step->norm && !step->permuted && !step->picked;
+    return prologue->type == prologue->activation_type && prologue->scheme == MR_INPUT_16BIT &&
+           !prologue->gated && !prologue->norm && !prologue->permuted && !prologue->gathered;
 }
 
 bool mr_scheme_scales_tokens(mr_input_scheme scheme)
@@ -15,12 +15,12 @@ bool mr_scheme_scales_tokens(mr_input_scheme scheme)
 
 const char *mr_glu_define(bool gated, mr_glu glu)
 {
-    static const char *const GATES[] = {
+    static const char *const NAMES[] = {
         [MR_GLU_SILU] = "SILU", [MR_GLU_GELU_TANH] = "GELU_TANH", [MR_GLU_CLAMPED] = "CLAMPED"};
-    return gated ? GATES[glu] : "NO_GATE";
+    return gated ? NAMES[glu] : "NO_GATE";
 }
 
-void mr_prologue_define(mr_buffer *defines, const mr_prologue *step)
+void mr_prologue_define(mr_buffer *defines, const mr_prologue *prologue)
 {
     static const char *const SCHEMES[] = {
         [MR_INPUT_16BIT] = "UNQUANTIZED",
@@ -31,13 +31,16 @@ void mr_prologue_define(mr_buffer *defines, const mr_prologue *step)
         [MR_INPUT_INT8_TOKEN] = "INT8_TOKEN",
         [MR_INPUT_NVFP4] = "NVFP4",
     };
-    bool dynamic = step->scheme == MR_INPUT_E4M3_TOKEN || step->scheme == MR_INPUT_E4M3_GROUP;
-    mr_buffer_printf(defines, "INPUT_TYPE=%s INPUT_PITCH=%d NORM=%d INPUT_GATE=%s PERMUTED=%d ",
-                     mr_type_define(step->prequantized ? step->activation_type : step->type),
-                     step->pitch, step->norm, mr_glu_define(step->gated, step->glu),
-                     step->permuted);
-    mr_buffer_printf(defines, "SCHEME=%s POWER_OF_TWO=%d PREQUANTIZED=%d ", SCHEMES[step->scheme],
-                     dynamic && step->power_of_two, step->prequantized);
+    bool dynamic =
+        prologue->scheme == MR_INPUT_E4M3_TOKEN || prologue->scheme == MR_INPUT_E4M3_GROUP;
+    mr_buffer_printf(
+        defines, "INPUT_TYPE=%s INPUT_PITCH=%d NORM=%d INPUT_GLU=%s PERMUTED=%d ",
+        mr_type_define(prologue->prequantized ? prologue->activation_type : prologue->type),
+        prologue->pitch, prologue->norm, mr_glu_define(prologue->gated, prologue->glu),
+        prologue->permuted);
+    mr_buffer_printf(defines, "SCHEME=%s POWER_OF_TWO=%d PREQUANTIZED=%d ",
+                     SCHEMES[prologue->scheme], dynamic && prologue->power_of_two,
+                     prologue->prequantized);
 }
 
 mr_status mr_prologue_constants(mr_prologue_arguments *out, mr_gpu *gpu, const mr_rmsnorm *norm,
@@ -61,19 +64,19 @@ mr_status mr_prologue_constants(mr_prologue_arguments *out, mr_gpu *gpu, const m
     return status;
 }
 
-mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_prologue *step, mr_row_form form,
-                         mr_float_type type, int32_t pitch, mr_error *err)
+mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_prologue *prologue,
+                         mr_row_form form, mr_float_type type, int32_t pitch, mr_error *err)
 {
     /* Eight warps, as in the streaming product, until a thread would hold over 32 values. */
-    int warps = MR_MIN(MR_MAX(8, MR_DIVIDE_UP(step->columns, 32 * 32)), 32);
+    int warps = MR_MIN(MR_MAX(8, MR_DIVIDE_UP(prologue->columns, 32 * 32)), 32);
     mr_buffer defines = {0};
-    mr_prologue_define(&defines, step);
+    mr_prologue_define(&defines, prologue);
     bool codes = form == MR_ROW_CODES;
-    mr_buffer_printf(&defines, "TOKEN_FACTORS=%d ",
-                     form != MR_ROW_VALUES && mr_scheme_scales_tokens(step->scheme));
+    mr_buffer_printf(&defines, "TOKEN_SCALES=%d ",
+                     form != MR_ROW_VALUES && mr_scheme_scales_tokens(prologue->scheme));
     mr_buffer_printf(&defines,
                      "ACTIVATION=%s COLUMNS=%d WARPS=%d CODES=%d OUTPUT_TYPE=%s OUTPUT_PITCH=%d ",
-                     mr_type_define(step->activation_type), step->columns, warps, codes,
+                     mr_type_define(prologue->activation_type), prologue->columns, warps, codes,
                      mr_type_define(codes ? MR_F32 : type), pitch);
     return mr_kernel_request(out, gpu, "rows", &defines, warps, 0, err);
 }
@@ -102,8 +105,8 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     void *scales = self->scheme == MR_INPUT_E4M3_STATIC ? NULL : operands->output_scales;
     mr_rows_arguments arguments = {self->constants, operands->output, scales,
                                    .n_tokens = batch->n_tokens};
-    arguments.input.x = operands->input;
-    arguments.input.up = operands->up;
+    arguments.prologue.x = operands->input;
+    arguments.prologue.up = operands->up;
     return mr_rows_launch(gpu, self->kernel, self->scheme == MR_INPUT_NVFP4, &arguments, err);
 }
 
@@ -122,7 +125,7 @@ mr_status mr_gpu_prepare_rows(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     *self = (rows){{run, release}, .scheme = quantizer->scheme};
     *out = &self->base;
 
-    mr_prologue step = {
+    mr_prologue prologue = {
         .columns = op->output.width,
         .pitch = op->input.width,
         .type = op->input.type,
@@ -133,9 +136,9 @@ mr_status mr_gpu_prepare_rows(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
         .norm = op->rows.norm.weight != NULL,
         .power_of_two = quantizer->power_of_two,
     };
-    MR_TRY(mr_prologue_constants(&self->constants, gpu, &op->rows.norm, quantizer, step.columns,
+    MR_TRY(mr_prologue_constants(&self->constants, gpu, &op->rows.norm, quantizer, prologue.columns,
                                  NULL, err));
-    return mr_rows_kernel(&self->kernel, gpu, &step,
-                          step.scheme == MR_INPUT_16BIT ? MR_ROW_VALUES : MR_ROW_CODES,
-                          op->output.type, step.columns, err);
+    return mr_rows_kernel(&self->kernel, gpu, &prologue,
+                          prologue.scheme == MR_INPUT_16BIT ? MR_ROW_VALUES : MR_ROW_CODES,
+                          op->output.type, prologue.columns, err);
 }

@@ -10,16 +10,16 @@ INLINE void write_values(const mr_rows_arguments &a, const Row &row, int token, 
 {
     float values[8];
     row.values(values, own);
-    size_t at = size_t(token) * OUTPUT_PITCH + piece_column(own);
+    size_t at = size_t(token) * OUTPUT_PITCH + vec_column(own);
     if (OUTPUT_PITCH % 8 == 0) return store8<OUTPUT_TYPE>(a.output, at, values);
 #pragma unroll
     for (int i = 0; i < 8; i++)
-        if (piece_column(own) + i < OUTPUT_PITCH) store<OUTPUT_TYPE>(a.output, at + i, values[i]);
+        if (vec_column(own) + i < OUTPUT_PITCH) store<OUTPUT_TYPE>(a.output, at + i, values[i]);
 }
 
 INLINE void write_e4m3(const mr_rows_arguments &a, const Row &row, int token, int own)
 {
-    int column = piece_column(own);
+    int column = vec_column(own);
     u8 *to = static_cast<u8 *>(a.output) + size_t(token) * OUTPUT_PITCH + column;
     uint2 codes = row.e4m3_codes(own);
     if (OUTPUT_PITCH % 8 == 0) *reinterpret_cast<uint2 *>(to) = codes;
@@ -41,7 +41,7 @@ INLINE u32 code_of(float exact)
 
 INLINE void write_nvfp4(const mr_rows_arguments &a, const Row &row, int token, int own)
 {
-    int column = piece_column(own);
+    int column = vec_column(own);
     u32 codes = 0;
 #pragma unroll
     for (int i = 0; i < 8; i++) codes |= code_of(row.x[own][i]) << 4 * i;
@@ -74,18 +74,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) rows(const mr_rows_argu
 {
     __shared__ RowScratch scratch;
     int token = blockIdx.x;
-    if (a.admits_early) pdl_launch_dependents();
-    NormWeight weight(a.input);
+    if (a.early_pdl) pdl_launch_dependents();
+    NormWeight weight(a.prologue);
     pdl_wait();
     if (CODES && SCHEME == NVFP4) pad_nvfp4_scales(a, token);
     if (token >= a.n_tokens) return;
 
-    Row row(a.input, weight, token, scratch);
-    if (TOKEN_FACTORS && threadIdx.x == 0 && a.output_scales)
+    Row row(a.prologue, weight, token, scratch);
+    if (TOKEN_SCALES && threadIdx.x == 0 && a.output_scales)
         static_cast<float *>(a.output_scales)[token] = row.scale[0];
 #pragma unroll
-    for (int own = 0; own < OWN_PIECES; own++) {
-        if (piece_column(own) >= OUTPUT_PITCH) break;
+    for (int own = 0; own < THREAD_VECS; own++) {
+        if (vec_column(own) >= OUTPUT_PITCH) break;
         if (!CODES) write_values(a, row, token, own);
         if (CODES && SCHEME != NVFP4) write_e4m3(a, row, token, own);
         if (CODES && SCHEME == NVFP4) write_nvfp4(a, row, token, own);

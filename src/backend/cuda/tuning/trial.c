@@ -6,150 +6,151 @@
 /* Candidates round to 16 bits at different points (weights, sums, x), by 2^-9 each time. */
 #define TOLERANCE 0.01
 
-enum { CHECKED_TOKENS = 16, COLD_BYTES = 200 << 20, MOST_RUNS = 32, MOST_ARRAYS = 5 };
+enum { CHECKED_TOKENS = 16, COLD_BYTES = 200 << 20, MAX_RUNS = 32, MAX_ARRAYS = 5 };
 
 /* Device arrays that last for one trial, and two results on the host. */
-typedef struct bench {
+typedef struct trial {
     mr_gpu *gpu;
-    void *arrays[MOST_ARRAYS];
+    void *arrays[MAX_ARRAYS];
     int n_arrays;
     void *output;
     mr_float_type type;
     size_t n_checked;
     float *expected, *found;
     void *stored;
-} bench;
+} trial;
 
-static mr_status add_array(void *out, bench *b, int type, size_t count, float scale, mr_error *err)
+static mr_status add_array(void *out, trial *t, int type, size_t count, float scale, mr_error *err)
 {
-    void **array = &b->arrays[b->n_arrays++];
+    void **array = &t->arrays[t->n_arrays++];
     size_t size = count * (type == MR_RANDOM_BYTES ? 1 : mr_float_size(type));
-    MR_TRY(mr_gpu_allocate(array, &b->gpu->device, size, err));
+    MR_TRY(mr_gpu_allocate(array, &t->gpu->device, size, err));
     memcpy(out, array, sizeof *array);
-    return mr_gpu_fill(b->gpu, *array, type, count, scale, b->n_arrays, err);
+    return mr_gpu_fill(t->gpu, *array, type, count, scale, t->n_arrays, err);
 }
 
-static mr_status add_output(bench *b, mr_float_type type, size_t count, size_t n_checked,
+static mr_status add_output(trial *t, mr_float_type type, size_t count, size_t n_checked,
                             mr_error *err)
 {
-    b->type = type, b->n_checked = n_checked;
-    b->expected = mr_alloc(n_checked, sizeof(float));
-    b->found = mr_alloc(n_checked, sizeof(float));
-    b->stored = mr_alloc(n_checked, mr_float_size(type));
-    if (!b->expected || !b->found || !b->stored) return mr_fail_memory(err);
-    return add_array(&b->output, b, type, count, 1, err);
+    t->type = type, t->n_checked = n_checked;
+    t->expected = mr_alloc(n_checked, sizeof(float));
+    t->found = mr_alloc(n_checked, sizeof(float));
+    t->stored = mr_alloc(n_checked, mr_float_size(type));
+    if (!t->expected || !t->found || !t->stored) return mr_fail_memory(err);
+    return add_array(&t->output, t, type, count, 1, err);
 }
 
-static void release(bench *b)
+static void release(trial *t)
 {
-    for (int i = 0; i < b->n_arrays; i++) mr_gpu_release(&b->gpu->device, b->arrays[i]);
-    mr_free(b->expected);
-    mr_free(b->found);
-    mr_free(b->stored);
+    for (int i = 0; i < t->n_arrays; i++) mr_gpu_release(&t->gpu->device, t->arrays[i]);
+    mr_free(t->expected);
+    mr_free(t->found);
+    mr_free(t->stored);
 }
 
 typedef mr_status work(mr_gpu *gpu, void *context, mr_error *err);
 
-static mr_status result_of(float *values, bench *b, work *run, void *context, mr_error *err)
+static mr_status result_of(float *values, trial *t, work *run, void *context, mr_error *err)
 {
-    size_t size = b->n_checked * mr_float_size(b->type);
-    MR_TRY(mr_gpu_clear(b->gpu, b->output, size, err));
-    MR_TRY(run(b->gpu, context, err));
-    MR_TRY(mr_gpu_copy_out(&b->gpu->device, b->stored, b->output, size, err));
-    mr_widen(values, b->stored, b->type, b->n_checked);
+    size_t size = t->n_checked * mr_float_size(t->type);
+    MR_TRY(mr_gpu_clear(t->gpu, t->output, size, err));
+    MR_TRY(run(t->gpu, context, err));
+    MR_TRY(mr_gpu_copy_out(&t->gpu->device, t->stored, t->output, size, err));
+    mr_widen(values, t->stored, t->type, t->n_checked);
     return MR_OK;
 }
 
 /* Checks `once`, and then times `often`. */
-static mr_status judge(double *seconds, bench *b, work *run, void *once, void *often, mr_error *err)
+static mr_status check_and_time(double *seconds, trial *t, work *run, void *once, void *often,
+                                mr_error *err)
 {
     *seconds = INFINITY;
     /* A refusal, such as cuBLASLt's of a shape, leaves the device working; a fault does not. */
-    if (result_of(b->found, b, run, once, NULL) != MR_OK)
-        return b->gpu->device.backend->wait(&b->gpu->device, err);
+    if (result_of(t->found, t, run, once, NULL) != MR_OK)
+        return t->gpu->device.backend->wait(&t->gpu->device, err);
     double difference = 0, size = 0;
-    for (size_t i = 0; i < b->n_checked; i++) {
-        double expected = b->expected[i], error = b->found[i] - expected;
+    for (size_t i = 0; i < t->n_checked; i++) {
+        double expected = t->expected[i], error = t->found[i] - expected;
         difference += error * error, size += expected * expected;
     }
     return difference <= TOLERANCE * TOLERANCE * size
-               ? mr_gpu_time(seconds, b->gpu, run, often, err)
+               ? mr_gpu_time(seconds, t->gpu, run, often, err)
                : MR_OK;
 }
 
 /* ---- Products -------------------------------------------------------------------------------- */
 
-typedef struct product_runs {
+typedef struct gemm_runs {
     const mr_gemm_plan *plan;
-    const mr_gemm_config *route;
+    const mr_gemm_config *config;
     mr_gemm_operands operands;
     int count;
-} product_runs;
+} gemm_runs;
 
 /* Going through the layers keeps each one's weights out of the L2 cache, as a real step does. */
-static mr_status run_products(mr_gpu *gpu, void *context, mr_error *err)
+static mr_status run_gemms(mr_gpu *gpu, void *context, mr_error *err)
 {
-    const product_runs *runs = context;
+    const gemm_runs *runs = context;
     mr_gemm_operands operands = runs->operands;
-    const mr_gemm *product = runs->plan->products;
+    const mr_gemm *gemm = runs->plan->gemms;
     for (int i = 0; i < runs->count; i++) {
-        const mr_gemm *next = product->next ? product->next : runs->plan->products;
+        const mr_gemm *next = gemm->next ? gemm->next : runs->plan->gemms;
         operands.next = next->matrix;
-        MR_TRY(mr_gemm_run(gpu, runs->route, product, &operands, err));
-        product = next;
+        MR_TRY(mr_gemm_run(gpu, runs->config, gemm, &operands, err));
+        gemm = next;
     }
     return MR_OK;
 }
 
-static mr_status make_operands(mr_gemm_operands *operands, bench *b, const mr_gemm *product,
+static mr_status make_operands(mr_gemm_operands *operands, trial *t, const mr_gemm *gemm,
                                size_t tokens, mr_error *err)
 {
-    const mr_gemm_shape *shape = &product->plan->shape;
-    const mr_prologue *input = &shape->input;
-    bool nvfp4 = input->scheme == MR_INPUT_NVFP4;
-    int type = !input->prequantized ? (int)input->type : nvfp4 ? MR_RANDOM_BYTES : MR_E4M3;
-    MR_TRY(add_array(&operands->x, b, type, tokens * input->pitch, 1, err));
-    if (input->prequantized)
-        MR_TRY(add_array(&operands->x_scales, b, nvfp4 ? MR_E4M3 : MR_F32,
-                         mr_tiled_scale_bytes(tokens, MR_DIVIDE_UP(input->columns, MR_NVFP4_BLOCK)),
-                         1, err));
-    MR_TRY(add_output(b, shape->output_type, tokens * shape->output_pitch,
+    const mr_gemm_shape *shape = &gemm->plan->shape;
+    const mr_prologue *prologue = &shape->prologue;
+    bool nvfp4 = prologue->scheme == MR_INPUT_NVFP4;
+    int type = !prologue->prequantized ? (int)prologue->type : nvfp4 ? MR_RANDOM_BYTES : MR_E4M3;
+    MR_TRY(add_array(&operands->x, t, type, tokens * prologue->pitch, 1, err));
+    if (prologue->prequantized)
+        MR_TRY(add_array(
+            &operands->x_scales, t, nvfp4 ? MR_E4M3 : MR_F32,
+            mr_tiled_scale_bytes(tokens, MR_DIVIDE_UP(prologue->columns, MR_NVFP4_BLOCK)), 1, err));
+    MR_TRY(add_output(t, shape->output_type, tokens * shape->output_pitch,
                       MR_MIN(tokens, CHECKED_TOKENS) * shape->output_pitch, err));
-    operands->output = b->output;
+    operands->output = t->output;
     operands->n_tokens = (int32_t)tokens;
     return MR_OK;
 }
 
-static mr_status try_routes(double *seconds, bench *b, const mr_gemm_plan *plan, int32_t n_tokens,
-                            const mr_gemm_config *routes, int count,
-                            const mr_gemm_config *reference, mr_error *err)
+static mr_status try_configs(double *seconds, trial *t, const mr_gemm_plan *plan, int32_t n_tokens,
+                             const mr_gemm_config *configs, int count,
+                             const mr_gemm_config *reference, mr_error *err)
 {
-    product_runs once = {plan, reference, .count = 1};
-    MR_TRY(make_operands(&once.operands, b, plan->products, n_tokens, err));
+    gemm_runs once = {plan, reference, .count = 1};
+    MR_TRY(make_operands(&once.operands, t, plan->gemms, n_tokens, err));
     once.operands.n_tokens = MR_MIN(n_tokens, CHECKED_TOKENS);
-    MR_TRY(result_of(b->expected, b, run_products, &once, err));
+    MR_TRY(result_of(t->expected, t, run_gemms, &once, err));
     once.operands.n_tokens = n_tokens;
 
     size_t bytes = (size_t)plan->shape.matrix.rows * plan->shape.matrix.pitch;
-    size_t cold_runs = MR_MIN(MR_DIVIDE_UP(COLD_BYTES, bytes), MOST_RUNS);
+    size_t cold_runs = MR_MIN(MR_DIVIDE_UP(COLD_BYTES, bytes), MAX_RUNS);
     for (int i = 0; i < count; i++) {
-        once.route = &routes[i];
-        product_runs often = once;
-        bool slow = n_tokens > 256 || (routes[i].kind == MR_GEMM_PORTABLE && n_tokens > 8);
+        once.config = &configs[i];
+        gemm_runs often = once;
+        bool slow = n_tokens > 256 || (configs[i].kind == MR_GEMM_PORTABLE && n_tokens > 8);
         often.count = slow ? 2 : (int)MR_MAX(cold_runs, 4);
-        MR_TRY(judge(&seconds[i], b, run_products, &once, &often, err));
+        MR_TRY(check_and_time(&seconds[i], t, run_gemms, &once, &often, err));
         seconds[i] /= often.count;
     }
     return MR_OK;
 }
 
 mr_status mr_trial_gemm_configs(double *seconds, mr_gpu *gpu, const mr_gemm_plan *plan,
-                                int32_t n_tokens, const mr_gemm_config *routes, int count,
+                                int32_t n_tokens, const mr_gemm_config *configs, int count,
                                 const mr_gemm_config *reference, mr_error *err)
 {
-    bench b = {.gpu = gpu};
-    mr_status status = try_routes(seconds, &b, plan, n_tokens, routes, count, reference, err);
-    release(&b);
+    trial t = {.gpu = gpu};
+    mr_status status = try_configs(seconds, &t, plan, n_tokens, configs, count, reference, err);
+    release(&t);
     return status;
 }
 
@@ -171,7 +172,7 @@ static mr_status run_attention(mr_gpu *gpu, void *context, mr_error *err)
     return MR_OK;
 }
 
-static mr_status make_sequence(attention_runs *runs, bench *b, int32_t context, mr_error *err)
+static mr_status make_sequence(attention_runs *runs, trial *t, int32_t context, mr_error *err)
 {
     const mr_op *op = &runs->attention.op;
     mr_attention_op *a = &runs->attention.op.attention;
@@ -180,21 +181,21 @@ static mr_status make_sequence(attention_runs *runs, bench *b, int32_t context, 
     size_t page = (size_t)2 * a->n_kv_heads * a->cache.block_size * a->head_size;
     a->cache.layer_offset = 0, a->group = 0;
     runs->attention.constants.page_bytes = page * mr_float_size(a->cache.type);
-    MR_TRY(add_array(&runs->operands.cache, b, a->cache.type, n_pages * page, 1, err));
-    MR_TRY(add_array(&runs->operands.input, b, op->input.type, op->input.width, 1, err));
-    MR_TRY(add_output(b, op->output.type, width, width, err));
+    MR_TRY(add_array(&runs->operands.cache, t, a->cache.type, n_pages * page, 1, err));
+    MR_TRY(add_array(&runs->operands.input, t, op->input.type, op->input.width, 1, err));
+    MR_TRY(add_output(t, op->output.type, width, width, err));
     runs->operands.keys = runs->operands.values = runs->operands.input;
-    runs->operands.output = b->output;
+    runs->operands.output = t->output;
 
     /* The position, and then the page table, whose leading zero serves as every offset too. */
     int32_t *numbers = mr_alloc(1 + n_pages, sizeof *numbers), *on_device;
     if (!numbers) return mr_fail_memory(err);
     numbers[0] = context - 1;
     for (size_t i = 0; i < n_pages; i++) numbers[1 + i] = (int32_t)i;
-    mr_status status = mr_gpu_constant(&b->arrays[b->n_arrays], b->gpu, numbers,
+    mr_status status = mr_gpu_constant(&t->arrays[t->n_arrays], t->gpu, numbers,
                                        (1 + n_pages) * sizeof *numbers, err);
     mr_free(numbers);
-    on_device = b->arrays[b->n_arrays++];
+    on_device = t->arrays[t->n_arrays++];
     runs->batch = (mr_batch){.n_tokens = 1,
                              .n_sequences = 1,
                              .n_single = 1,
@@ -204,21 +205,21 @@ static mr_status make_sequence(attention_runs *runs, bench *b, int32_t context, 
     return status;
 }
 
-static mr_status try_partitions(double *seconds, bench *b, const mr_attention *attention,
+static mr_status try_partitions(double *seconds, trial *t, const mr_attention *attention,
                                 int32_t context, const int32_t *partitions, int count,
                                 mr_error *err)
 {
     mr_attention_plan plan = *attention->plan;
     attention_runs once = {*attention, .count = 1};
     once.attention.plan = &plan;
-    MR_TRY(make_sequence(&once, b, context, err));
+    MR_TRY(make_sequence(&once, t, context, err));
     plan.min_split_tokens = partitions[count - 1];
-    MR_TRY(result_of(b->expected, b, run_attention, &once, err));
+    MR_TRY(result_of(t->expected, t, run_attention, &once, err));
     attention_runs often = once;
-    often.count = MOST_RUNS;
+    often.count = MAX_RUNS;
     for (int i = 0; i < count; i++) {
         plan.min_split_tokens = partitions[i];
-        MR_TRY(judge(&seconds[i], b, run_attention, &once, &often, err));
+        MR_TRY(check_and_time(&seconds[i], t, run_attention, &once, &often, err));
         seconds[i] /= often.count;
     }
     return MR_OK;
@@ -227,8 +228,8 @@ static mr_status try_partitions(double *seconds, bench *b, const mr_attention *a
 mr_status mr_trial_partitions(double *seconds, mr_gpu *gpu, mr_attention *attention,
                               int32_t context, const int32_t *partitions, int count, mr_error *err)
 {
-    bench b = {.gpu = gpu};
-    mr_status status = try_partitions(seconds, &b, attention, context, partitions, count, err);
-    release(&b);
+    trial t = {.gpu = gpu};
+    mr_status status = try_partitions(seconds, &t, attention, context, partitions, count, err);
+    release(&t);
     return status;
 }

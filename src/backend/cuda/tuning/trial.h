@@ -6,7 +6,7 @@
 #include "backend/cuda/gemm/gemm.h"
 
 mr_status mr_trial_gemm_configs(double *seconds, mr_gpu *gpu, const mr_gemm_plan *plan,
-                                int32_t n_tokens, const mr_gemm_config *routes, int count,
+                                int32_t n_tokens, const mr_gemm_config *configs, int count,
                                 const mr_gemm_config *reference, mr_error *err);
 
 /* One sequence decodes at `context`, with each of `partitions` as its plan's least. The reference

@@ -12,13 +12,13 @@
 #define MARGIN 0.97 /* less than this is noise, and the default has been tested more */
 
 /* Decode matters most, then the prefill of long prompts. */
-static const int SIZES_IN_ORDER[MR_GEMM_BUCKETS] = {0, 11, 3, 6, 1, 2, 4, 5, 7, 8, 9, 10};
+static const int BUCKET_ORDER[MR_GEMM_BUCKETS] = {0, 11, 3, 6, 1, 2, 4, 5, 7, 8, 9, 10};
 
 typedef char entry_key[48];
 
-static bool serves(const mr_gemm_plan *plan, int size)
+static bool serves(const mr_gemm_plan *plan, int bucket)
 {
-    return size <= mr_gemm_bucket(plan->most_tokens);
+    return bucket <= mr_gemm_bucket(plan->max_tokens);
 }
 
 static void write_key(entry_key key, const void *shape, size_t shape_size, int32_t tokens)
@@ -34,22 +34,22 @@ static const char *stored_winner(mr_gpu *gpu, const void *shape, size_t shape_si
 }
 
 /* A winner found without cuBLASLt would stay after that has been installed. */
-static bool lacks_entry(mr_gpu *gpu, const mr_gemm_plan *plan, int size)
+static bool lacks_entry(mr_gpu *gpu, const mr_gemm_plan *plan, int bucket)
 {
-    return serves(plan, size) && gpu->blas_failure.status == MR_OK &&
-           !stored_winner(gpu, &plan->shape, sizeof plan->shape, 1 << size);
+    return serves(plan, bucket) && gpu->blas_failure.status == MR_OK &&
+           !stored_winner(gpu, &plan->shape, sizeof plan->shape, 1 << bucket);
 }
 
 mr_status mr_gemm_plan_choose(mr_gpu *gpu, mr_gemm_plan *plan, mr_error *err)
 {
-    for (int size = 0; serves(plan, size); size++) {
-        mr_gemm_config routes[MR_MAX_GEMM_CONFIGS];
-        int chosen = mr_list_gemm_configs(routes, gpu, &plan->shape, size, plan->ruled_out) - 1;
-        const char *winner = stored_winner(gpu, &plan->shape, sizeof plan->shape, 1 << size);
-        while (chosen && !(winner && strcmp(routes[chosen].name, winner) == 0)) chosen--;
-        plan->routes[size] = routes[chosen];
-        MR_TRY(mr_gemm_prepare(&plan->routes[size], gpu, &plan->shape,
-                               mr_gemm_plan_tokens(plan, size), err));
+    for (int bucket = 0; serves(plan, bucket); bucket++) {
+        mr_gemm_config configs[MR_MAX_GEMM_CONFIGS];
+        int chosen = mr_list_gemm_configs(configs, gpu, &plan->shape, bucket, plan->ruled_out) - 1;
+        const char *winner = stored_winner(gpu, &plan->shape, sizeof plan->shape, 1 << bucket);
+        while (chosen && !(winner && strcmp(configs[chosen].name, winner) == 0)) chosen--;
+        plan->configs[bucket] = configs[chosen];
+        MR_TRY(mr_gemm_prepare(&plan->configs[bucket], gpu, &plan->shape,
+                               mr_gemm_plan_tokens(plan, bucket), err));
     }
     return MR_OK;
 }
@@ -82,64 +82,64 @@ static int decide(mr_gpu *gpu, json_t *entry, const char *const *names, const do
 
 /* ---- Products -------------------------------------------------------------------------------- */
 
-static json_t *product_entry(const mr_gemm_plan *plan, int size)
+static json_t *gemm_entry(const mr_gemm_plan *plan, int bucket)
 {
     entry_key key;
     mr_profile_format format;
-    write_key(key, &plan->shape, sizeof plan->shape, 1 << size);
-    mr_profile_name_format(format, plan->products->matrix->parts[0], plan->shape.input.scheme);
+    write_key(key, &plan->shape, sizeof plan->shape, 1 << bucket);
+    mr_profile_name_format(format, plan->gemms->matrix->parts[0], plan->shape.prologue.scheme);
     return json_pack("{s:s, s:s?, s:s, s:i, s:i, s:i, s:b}", "key", key, "operator",
-                     plan->products->name, "format", format, "rows", plan->shape.matrix.rows,
-                     "columns", plan->shape.matrix.columns, "tokens", 1 << size, "deterministic",
-                     plan->shape.fixed_order);
+                     plan->gemms->name, "format", format, "rows", plan->shape.matrix.rows,
+                     "columns", plan->shape.matrix.columns, "tokens", 1 << bucket, "deterministic",
+                     plan->shape.deterministic);
 }
 
 /* Lists a size's candidates and asks for their kernels, and the portable one to check them by. */
-static mr_status prepare_candidates(mr_gemm_config routes[MR_MAX_GEMM_CONFIGS], int *count,
+static mr_status prepare_candidates(mr_gemm_config configs[MR_MAX_GEMM_CONFIGS], int *count,
                                     mr_gemm_config *portable, mr_gpu *gpu, const mr_gemm_plan *plan,
-                                    int size, mr_error *err)
+                                    int bucket, mr_error *err)
 {
-    *count = mr_list_gemm_configs(routes, gpu, &plan->shape, size, plan->ruled_out);
+    *count = mr_list_gemm_configs(configs, gpu, &plan->shape, bucket, plan->ruled_out);
     *portable = mr_portable_config();
     for (int i = 0; i < *count; i++)
-        MR_TRY(
-            mr_gemm_prepare(&routes[i], gpu, &plan->shape, mr_gemm_plan_tokens(plan, size), err));
-    return mr_gemm_prepare(portable, gpu, &plan->shape, mr_gemm_plan_tokens(plan, size), err);
+        MR_TRY(mr_gemm_prepare(&configs[i], gpu, &plan->shape, mr_gemm_plan_tokens(plan, bucket),
+                               err));
+    return mr_gemm_prepare(portable, gpu, &plan->shape, mr_gemm_plan_tokens(plan, bucket), err);
 }
 
-static mr_status tune_product(mr_gpu *gpu, mr_gemm_plan *plan, int size, bool in_time,
-                              mr_error *err)
+static mr_status tune_gemm(mr_gpu *gpu, mr_gemm_plan *plan, int bucket, bool in_time, mr_error *err)
 {
-    mr_gemm_config routes[MR_MAX_GEMM_CONFIGS] = {plan->routes[size]}, portable;
+    mr_gemm_config configs[MR_MAX_GEMM_CONFIGS] = {plan->configs[bucket]}, portable;
     const char *names[MR_MAX_GEMM_CONFIGS];
     double seconds[MR_MAX_GEMM_CONFIGS];
     int count = 1;
     if (in_time) {
-        MR_TRY(prepare_candidates(routes, &count, &portable, gpu, plan, size, err));
-        MR_TRY(mr_trial_gemm_configs(seconds, gpu, plan, mr_gemm_plan_tokens(plan, size), routes,
+        MR_TRY(prepare_candidates(configs, &count, &portable, gpu, plan, bucket, err));
+        MR_TRY(mr_trial_gemm_configs(seconds, gpu, plan, mr_gemm_plan_tokens(plan, bucket), configs,
                                      count, &portable, err));
     }
-    for (int i = 0; i < MR_MAX_GEMM_CONFIGS; i++) names[i] = routes[i].name;
-    plan->routes[size] =
-        routes[decide(gpu, product_entry(plan, size), names, in_time ? seconds : NULL, count)];
+    for (int i = 0; i < MR_MAX_GEMM_CONFIGS; i++) names[i] = configs[i].name;
+    plan->configs[bucket] =
+        configs[decide(gpu, gemm_entry(plan, bucket), names, in_time ? seconds : NULL, count)];
     return MR_OK;
 }
 
 /* The kernels of all plans compile side by side, and are then found ready by tune_product(). */
-static mr_status tune_size(bool *changed, mr_gpu *gpu, int size, double deadline, mr_error *err)
+static mr_status tune_bucket(bool *changed, mr_gpu *gpu, int bucket, double deadline, mr_error *err)
 {
     bool compiled = mr_now() < deadline, any = false;
     for (mr_gemm_plan *plan = gpu->plans; plan; plan = plan->next) {
-        mr_gemm_config routes[MR_MAX_GEMM_CONFIGS], portable;
+        mr_gemm_config configs[MR_MAX_GEMM_CONFIGS], portable;
         int count;
-        if (!lacks_entry(gpu, plan, size)) continue;
+        if (!lacks_entry(gpu, plan, bucket)) continue;
         *changed = any = true;
-        if (compiled) MR_TRY(prepare_candidates(routes, &count, &portable, gpu, plan, size, err));
+        if (compiled)
+            MR_TRY(prepare_candidates(configs, &count, &portable, gpu, plan, bucket, err));
     }
     if (any) MR_TRY(mr_gpu_finish_pending(gpu, err));
     for (mr_gemm_plan *plan = gpu->plans; plan; plan = plan->next)
-        if (lacks_entry(gpu, plan, size))
-            MR_TRY(tune_product(gpu, plan, size, compiled && mr_now() < deadline, err));
+        if (lacks_entry(gpu, plan, bucket))
+            MR_TRY(tune_gemm(gpu, plan, bucket, compiled && mr_now() < deadline, err));
     return MR_OK;
 }
 
@@ -196,7 +196,7 @@ mr_status mr_tune(mr_gpu *gpu, mr_error *err)
     for (mr_attention_plan *plan = gpu->attention_plans; plan && status == MR_OK; plan = plan->next)
         status = tune_attention(&changed, gpu, plan, deadline, err);
     for (int i = 0; i < MR_GEMM_BUCKETS && status == MR_OK && mode != MR_TUNING_CACHED; i++)
-        status = tune_size(&changed, gpu, SIZES_IN_ORDER[i], deadline, err);
+        status = tune_bucket(&changed, gpu, BUCKET_ORDER[i], deadline, err);
     if (changed) mr_profile_save(gpu);
     /* A card too full for the trials can still run the defaults. */
     return status == MR_ERR_MEMORY ? MR_OK : status;

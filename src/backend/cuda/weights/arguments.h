@@ -3,7 +3,7 @@
 
 /* A matrix as weights.cuh describes it. */
 typedef struct mr_matrix_arguments {
-    const unsigned char *elements, *cells;
+    const unsigned char *elements, *scales;
     const float *row_factors;
 } mr_matrix_arguments;
 

@@ -79,7 +79,7 @@ INLINE u32 pair_from_integer_bytes(u32 word, float zero)
 
 /* Nibbles N and N + 4, too small by 2^E2M1_SHORTFALL. One multiplication makes two copies of each:
  * one with its sign on the pair's sign, and one with its other bits around the exponent's end. */
-constexpr int E2M1_SHORTFALL = EXPONENT_BIAS<ACTIVATION> - 1;
+constexpr int E2M1_SHIFT = EXPONENT_BIAS<ACTIVATION> - 1;
 
 template <int N> INLINE u32 pair_from_e2m1(u32 word)
 {
@@ -126,10 +126,10 @@ INLINE uint4 e2m1_pairs_times(u32 word, u32 factor)
 }
 
 /* element - zero, in the code's order. Exact, but for a table's rounding to 16 bits. */
-INLINE uint4 decode(Piece piece, float zero)
+INLINE uint4 decode(CodeVec vec, float zero)
 {
-    u32 first = piece.words[0], last = piece.words[BITS / 4 - 1];
-    if constexpr (CODE == PLAIN) return reinterpret_cast<const uint4 &>(piece);
+    u32 first = vec.words[0], last = vec.words[BITS / 4 - 1];
+    if constexpr (CODE == PLAIN) return reinterpret_cast<const uint4 &>(vec);
     if (FP8_CODE)
         return map_pairs({first << 8, first, last << 8, last}, [](u32 word) {
             return pair_from_odd_bytes < ACTIVATION, CODE == CODE_E4M3 ? E4M3 : E5M2 > (word);
@@ -142,7 +142,7 @@ INLINE uint4 decode(Piece piece, float zero)
             return pair_subtract<ACTIVATION>(mask_and_set(word, 0x000F000F, INTEGER_PAIR),
                                              twice(INTEGER_BASE + zero));
         });
-    if (CODE == E2M1) return e2m1_pairs_times(first, PAIR_POWER<ACTIVATION, E2M1_SHORTFALL>);
+    if (CODE == E2M1) return e2m1_pairs_times(first, PAIR_POWER<ACTIVATION, E2M1_SHIFT>);
 
     u32 indices = first & 0x77777777, halves = mask_and_set(first >> 1, 0x44444444, 0x32103210);
     uint2 front = pairs_from_table(indices, halves);
@@ -153,50 +153,49 @@ INLINE uint4 decode(Piece piece, float zero)
 /* NVFP4 folds its scale into the multiplication that E2M1 needs anyway. The product is exact, but
  * 448 * 2^E2M1_SHORTFALL would overflow, so a factor of 2^7 is left for the sums. */
 constexpr bool FOLDED_SCALE = CODE == E2M1 && GROUP && SCALE_TYPE == E4M3 && !OFFSETS;
-constexpr float SCALED_SHORTFALL = FOLDED_SCALE ? 128 : 1;
+constexpr float DEFERRED_SCALE = FOLDED_SCALE ? 128 : 1;
 
 /* The whole value over SCALED_SHORTFALL, rounded to 16 bits, in the code's order. */
-INLINE uint4 decode_scaled(Piece piece, const Cell &cell)
+INLINE uint4 decode_scaled(CodeVec vec, const ScaleGroup &group)
 {
     if (FOLDED_SCALE) {
-        u32 scale = pair_from_odd_bytes<ACTIVATION, E4M3>(cell.scale_code * 0x01000100);
+        u32 scale = pair_from_odd_bytes<ACTIVATION, E4M3>(group.scale_code * 0x01000100);
         return e2m1_pairs_times(
-            piece.words[0],
-            pair_multiply<ACTIVATION>(scale, PAIR_POWER<ACTIVATION, E2M1_SHORTFALL - 7>));
+            vec.words[0], pair_multiply<ACTIVATION>(scale, PAIR_POWER<ACTIVATION, E2M1_SHIFT - 7>));
     }
-    uint4 pairs = decode(piece, cell.zero);
+    uint4 pairs = decode(vec, group.zero);
     if (!GROUP) return pairs;
-    u32 scale = twice(cell.scale), offset = twice(cell.offset);
+    u32 scale = twice(group.scale), offset = twice(group.offset);
     return map_pairs(pairs, [&](u32 v) { return pair_fma<ACTIVATION>(v, scale, offset); });
 }
 
 /* The same for the two nibbles of one byte of UINT4, which is both byte 0 and byte 2 of `word`. The
  * high one stays where it is, 16 times too big. bf16 has no room for that beside INTEGER_BASE, so
  * there they stay subnormal, and come out 64 times too small until they are scaled. */
-INLINE u32 pair_from_nibbles(u32 word, const Cell &cell)
+INLINE u32 pair_from_nibbles(u32 word, const ScaleGroup &group)
 {
     constexpr u32 NIBBLES = 0x00F0000F;
     u32 centred =
         ACTIVATION == F16
             ? pair_fma<F16>(mask_and_set(word, NIBBLES, INTEGER_PAIR), pair<F16>(1, 1 / 16.0f),
-                            pair<F16>(-INTEGER_BASE - cell.zero, -INTEGER_BASE / 16 - cell.zero))
+                            pair<F16>(-INTEGER_BASE - group.zero, -INTEGER_BASE / 16 - group.zero))
             : pair_fma<BF16>(word & NIBBLES, pair<BF16>(0x1p127f, 0x1p123f),
-                             twice(-cell.zero / 64));
-    return pair_fma<ACTIVATION>(centred, twice(cell.scale * (ACTIVATION == F16 ? 1 : 64)),
-                                twice(cell.offset));
+                             twice(-group.zero / 64));
+    return pair_fma<ACTIVATION>(centred, twice(group.scale * (ACTIVATION == F16 ? 1 : 64)),
+                                twice(group.offset));
 }
 
 /* A subnormal float's bits count in equal steps, and the tensor cores take subnormals at full
  * speed. So the bare bits of any code, once they lie where a float's would, are its element times
  * 2^-RAW_SHORTFALL: no arithmetic is needed. INT8 comes out 128 too high. */
-constexpr int RAW_SHORTFALL = CODE == PLAIN || CODE == TABLE4 ? 0
-                              : FP8_CODE     ? EXPONENT_BIAS<ACTIVATION> - EXPONENT_BIAS<FP8_TYPE>
-                              : CODE == E2M1 ? E2M1_SHORTFALL
-                                             : EXPONENT_BIAS<ACTIVATION> - 1 + INTEGER_BITS;
+constexpr int RAW_SHIFT = CODE == PLAIN || CODE == TABLE4 ? 0
+                          : FP8_CODE     ? EXPONENT_BIAS<ACTIVATION> - EXPONENT_BIAS<FP8_TYPE>
+                          : CODE == E2M1 ? E2M1_SHIFT
+                                         : EXPONENT_BIAS<ACTIVATION> - 1 + INTEGER_BITS;
 
 /* UINT4 leaves its odd nibbles unshifted. They make the back two pairs, which are this much too
  * big. */
-constexpr float RAW_BACK_EXCESS = CODE == UINT4 ? 16 : 1;
+constexpr float RAW_BACK_SCALE = CODE == UINT4 ? 16 : 1;
 
 INLINE uint4 to_raw_order(uint4 v)
 {
@@ -205,14 +204,14 @@ INLINE uint4 to_raw_order(uint4 v)
     return CODE == UINT4 ? uint4{v.x, v.z, v.y, v.w} : v;
 }
 
-INLINE uint4 decode_raw(Piece piece)
+INLINE uint4 decode_raw(CodeVec vec)
 {
-    u32 first = piece.words[0], last = piece.words[BITS / 4 - 1];
+    u32 first = vec.words[0], last = vec.words[BITS / 4 - 1];
     if (CODE == UINT4)
         return {first & 0x000F000F, first >> 8 & 0x000F000F, first & 0x00F000F0,
                 first >> 8 & 0x00F000F0};
     if (CODE == E2M1) return small_e2m1_pairs(first);
-    if (BITS != 8) return decode(piece, 0);
+    if (BITS != 8) return decode(vec, 0);
 
     if (CODE == INT8) first ^= 0x80808080, last ^= 0x80808080;
     /* Each byte goes to the low end of a half. FP8 extends its sign, so one shift places both. */

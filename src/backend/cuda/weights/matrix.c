@@ -4,16 +4,16 @@
 #include "backend/cuda/runtime/memory.h"
 #include "backend/cuda/runtime/upload.h"
 
-enum { WIDEST_GROUP = 128 };
+enum { MAX_GROUP = 128 };
 
-static int32_t cell_fields(const mr_matrix_format *format)
+static int32_t group_fields(const mr_matrix_format *format)
 {
     return format->zeros && format->offsets ? 4 : 1 + format->zeros + format->offsets;
 }
 
 int32_t mr_scale_group_bytes(const mr_matrix_format *format)
 {
-    return cell_fields(format) * (int32_t)mr_float_size(format->scale_type);
+    return group_fields(format) * (int32_t)mr_float_size(format->scale_type);
 }
 
 mr_matrix_format mr_matrix_format_of(const mr_weight *weight, mr_float_type activation_type)
@@ -34,12 +34,12 @@ mr_matrix_format mr_matrix_format_of(const mr_weight *weight, mr_float_type acti
     if (!weight->group_rows) return format;
 
     /* The widest power of two that no group's edge cuts. */
-    int32_t edge = weight->group_columns < weight->columns ? weight->group_columns : WIDEST_GROUP;
-    format.group = MR_MIN(edge & -edge, WIDEST_GROUP);
+    int32_t edge = weight->group_columns < weight->columns ? weight->group_columns : MAX_GROUP;
+    format.group = MR_MIN(edge & -edge, MAX_GROUP);
     bool holds_all = mr_span_exists(weight->scales) &&
-                     (mr_float_size(weight->scale_type) > 1 || cell_fields(&format) == 1);
+                     (mr_float_size(weight->scale_type) > 1 || group_fields(&format) == 1);
     format.scale_type = holds_all ? weight->scale_type : MR_F32;
-    format.cell_pitch = MR_ROUND_UP(
+    format.scale_pitch = MR_ROUND_UP(
         MR_DIVIDE_UP(mr_padded_columns(&format), format.group) * mr_scale_group_bytes(&format), 16);
     return format;
 }
@@ -47,7 +47,7 @@ mr_matrix_format mr_matrix_format_of(const mr_weight *weight, mr_float_type acti
 size_t mr_cuda_weight_bytes(const mr_weight *weight)
 {
     mr_matrix_format format = mr_matrix_format_of(weight, MR_BF16); /* f16 is no larger */
-    size_t row = format.pitch + format.cell_pitch + (weight->row_factors ? sizeof(float) : 0);
+    size_t row = format.pitch + format.scale_pitch + (weight->row_factors ? sizeof(float) : 0);
     return weight->rows * row + (weight->permutation ? weight->columns * sizeof(int32_t) : 0);
 }
 
@@ -103,12 +103,12 @@ static char *put_field(char *to, mr_float_type type, const mr_weight *weight, co
     return (char *)memcpy(to, &value, sizeof value) + sizeof value;
 }
 
-static mr_status write_cells(void *out, const mr_transfer *transfer, size_t first, size_t count,
-                             mr_buffer scratch[2], mr_error *err)
+static mr_status write_scales(void *out, const mr_transfer *transfer, size_t first, size_t count,
+                              mr_buffer scratch[2], mr_error *err)
 {
     const mr_weight *weight = transfer->source;
     const mr_matrix_format *format = transfer->layout;
-    size_t across = mr_weight_grid_columns(weight), cell_bytes = mr_scale_group_bytes(format);
+    size_t across = mr_weight_grid_columns(weight), group_bytes = mr_scale_group_bytes(format);
     /* The rows of the grid that these rows of the matrix lie in. */
     size_t top = first / weight->group_rows, end = (first + count - 1) / weight->group_rows + 1;
     size_t row_bytes = across * mr_float_size(weight->scale_type);
@@ -119,22 +119,23 @@ static mr_status write_cells(void *out, const mr_transfer *transfer, size_t firs
     MR_TRY(mr_span_view(&offsets, mr_span_part(weight->offsets, skipped, size), &scratch[1], NULL,
                         err));
 
-    bool as_stored = scales && cell_fields(format) == 1 && format->group == weight->group_columns;
-    memset(out, 0, count * format->cell_pitch);
+    bool as_stored = scales && group_fields(format) == 1 && format->group == weight->group_columns;
+    memset(out, 0, count * format->scale_pitch);
     for (size_t row = 0; row < count; row++) {
         size_t start = ((first + row) / weight->group_rows - top) * across;
-        char *cell = (char *)out + row * format->cell_pitch;
-        if (as_stored) memcpy(cell, (const char *)scales + start * cell_bytes, across * cell_bytes);
+        char *group = (char *)out + row * format->scale_pitch;
+        if (as_stored)
+            memcpy(group, (const char *)scales + start * group_bytes, across * group_bytes);
         for (int32_t column = 0; !as_stored && column < weight->columns; column += format->group) {
             size_t index = start + column / weight->group_columns;
-            char *field = put_field(cell, format->scale_type, weight, scales, index);
+            char *field = put_field(group, format->scale_type, weight, scales, index);
             if (format->zeros) {
                 float zero = weight->zeros[top * across + index];
                 mr_narrow(field, format->scale_type, &zero, 1);
                 field += mr_float_size(format->scale_type);
             }
             if (format->offsets) put_field(field, format->scale_type, weight, offsets, index);
-            cell += cell_bytes;
+            group += group_bytes;
         }
     }
     return MR_OK;
@@ -155,14 +156,14 @@ static mr_status upload_part(mr_gpu *gpu, const mr_gpu_matrix *matrix, const mr_
                             format};
     if (mr_span_exists(part->elements)) MR_TRY(mr_upload_start(gpu, &elements, err));
     if (!format->group) return MR_OK;
-    mr_transfer cells = {(char *)matrix->arrays.cells + first_row * format->cell_pitch,
-                         part->rows,
-                         format->cell_pitch,
-                         write_cells,
-                         {0},
-                         part,
-                         format};
-    return mr_upload_start(gpu, &cells, err);
+    mr_transfer scales = {(char *)matrix->arrays.scales + first_row * format->scale_pitch,
+                          part->rows,
+                          format->scale_pitch,
+                          write_scales,
+                          {0},
+                          part,
+                          format};
+    return mr_upload_start(gpu, &scales, err);
 }
 
 static mr_status upload_row_factors(mr_gpu *gpu, mr_gpu_matrix *matrix, mr_error *err)
@@ -183,9 +184,9 @@ static mr_status upload(mr_gpu *gpu, mr_gpu_matrix *matrix, mr_error *err)
     const mr_matrix_format *format = &matrix->format;
     size_t rows = matrix->n_rows, element_bytes = MR_ROUND_UP(rows * format->pitch, 256);
     void *memory;
-    MR_TRY(mr_gpu_allocate(&memory, &gpu->device, element_bytes + rows * format->cell_pitch, err));
+    MR_TRY(mr_gpu_allocate(&memory, &gpu->device, element_bytes + rows * format->scale_pitch, err));
     matrix->arrays.elements = memory;
-    matrix->arrays.cells = matrix->arrays.elements + element_bytes;
+    matrix->arrays.scales = matrix->arrays.elements + element_bytes;
     for (int32_t i = 0, row = 0; i < matrix->n_parts; row += matrix->parts[i++]->rows)
         MR_TRY(upload_part(gpu, matrix, matrix->parts[i], row, err));
     if (format->row_factors) MR_TRY(upload_row_factors(gpu, matrix, err));
@@ -287,8 +288,8 @@ void mr_matrix_define(mr_buffer *defines, const mr_matrix_format *format)
     mr_buffer_printf(defines, "ACTIVATION=%s ROWS=%d COLUMNS=%d CODE=%s PITCH=%d ROW_FACTORS=%d ",
                      mr_type_define(format->activation_type), format->rows, format->columns,
                      CODES[format->code], format->pitch, format->row_factors);
-    mr_buffer_printf(defines, "GROUP=%d SCALE_TYPE=%s CELL_PITCH=%d ZEROS=%d OFFSETS=%d ZERO=%d ",
-                     format->group, mr_type_define(format->scale_type), format->cell_pitch,
+    mr_buffer_printf(defines, "GROUP=%d SCALE_TYPE=%s SCALE_PITCH=%d ZEROS=%d OFFSETS=%d ZERO=%d ",
+                     format->group, mr_type_define(format->scale_type), format->scale_pitch,
                      format->zeros, format->offsets, format->zero);
     define_table(defines, format);
 }

@@ -9,8 +9,8 @@ typedef struct mr_matrix_format {
     int32_t rows, columns;
     mr_code code; /* plain weights are held in the activation type */
     mr_float_type activation_type, scale_type;
-    int32_t pitch, cell_pitch; /* bytes */
-    int32_t group;             /* columns in a cell, or 0 */
+    int32_t pitch, scale_pitch; /* bytes */
+    int32_t group;              /* columns in a cell, or 0 */
     int32_t zero;
     bool zeros, offsets, row_factors, permuted;
     float table[16];

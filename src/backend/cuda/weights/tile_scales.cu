@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(256) tile_scales(const mr_dequantiz
     pdl_wait();
     for (int i = threadIdx.x; i < WORDS; i += 256) {
         int row = 128 * blockIdx.x + i % 4 * 32 + i / 4 % 32;
-        auto scales = reinterpret_cast<const u32 *>(a.matrix.cells + size_t(row) * CELL_PITCH);
+        auto scales = reinterpret_cast<const u32 *>(a.matrix.scales + size_t(row) * SCALE_PITCH);
         static_cast<u32 *>(a.output)[size_t(blockIdx.x) * WORDS + i] =
             row < ROWS ? scales[i / 128] : 0;
     }

@@ -16,30 +16,30 @@
 enum Code { PLAIN, CODE_E4M3, CODE_E5M2, INT8, UINT8, UINT4, E2M1, TABLE4 };
 
 constexpr int BITS = CODE == PLAIN ? 16 : CODE <= UINT8 ? 8 : 4;
-constexpr int CELL_FIELDS = ZEROS && OFFSETS ? 4 : 1 + ZEROS + OFFSETS;
-constexpr int CELL_BYTES = CELL_FIELDS * SIZE<SCALE_TYPE>;
-constexpr int CELL_COLUMNS = GROUP ? GROUP : 128;
+constexpr int GROUP_FIELDS = ZEROS && OFFSETS ? 4 : 1 + ZEROS + OFFSETS;
+constexpr int GROUP_BYTES = GROUP_FIELDS * SIZE<SCALE_TYPE>;
+constexpr int GROUP_COLUMNS = GROUP ? GROUP : 128;
 
 /* value = (element - zero) * scale + offset */
-struct Cell {
+struct ScaleGroup {
     float scale = 1, zero = ZERO, offset = 0;
     u32 scale_code = 0;
 
-    Cell() = default;
-    INLINE Cell(const u8 *cells, u32 column)
+    ScaleGroup() = default;
+    INLINE ScaleGroup(const u8 *scales, u32 column)
     {
         if (!GROUP) return;
-        cells = static_cast<const u8 *>(
-            __builtin_assume_aligned(cells + column / CELL_COLUMNS * CELL_BYTES, CELL_BYTES));
-        scale_code = cells[0];
-        scale = load<SCALE_TYPE>(cells, 0);
-        if (ZEROS) zero = load<SCALE_TYPE>(cells, 1);
-        if (OFFSETS) offset = load<SCALE_TYPE>(cells, 1 + ZEROS);
+        scales = static_cast<const u8 *>(
+            __builtin_assume_aligned(scales + column / GROUP_COLUMNS * GROUP_BYTES, GROUP_BYTES));
+        scale_code = scales[0];
+        scale = load<SCALE_TYPE>(scales, 0);
+        if (ZEROS) zero = load<SCALE_TYPE>(scales, 1);
+        if (OFFSETS) offset = load<SCALE_TYPE>(scales, 1 + ZEROS);
     }
 };
 
 /* The codes of 8 adjacent elements. */
-struct alignas(BITS) Piece {
+struct alignas(BITS) CodeVec {
     u32 words[BITS / 4];
 
     INLINE u32 code(int i) const
@@ -66,15 +66,15 @@ INLINE float element(u32 code)
 /* Eight values from `column`, a multiple of 8, in f32 and without the row's factor. */
 INLINE void read_weights(float (&w)[8], const mr_matrix_arguments &matrix, int row, int column)
 {
-    Piece piece =
-        reinterpret_cast<const Piece *>(matrix.elements + size_t(row) * PITCH)[column / 8];
-    const u8 *cells = matrix.cells + size_t(row) * CELL_PITCH;
+    CodeVec vec =
+        reinterpret_cast<const CodeVec *>(matrix.elements + size_t(row) * PITCH)[column / 8];
+    const u8 *scales = matrix.scales + size_t(row) * SCALE_PITCH;
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-        Cell cell(cells, column + i / CELL_COLUMNS * CELL_COLUMNS);
-        w[i] = element(piece.code(i));
-        if (ZEROS || ZERO) w[i] -= cell.zero;
-        if (GROUP) w[i] = fmaf(w[i], cell.scale, cell.offset);
+        ScaleGroup group(scales, column + i / GROUP_COLUMNS * GROUP_COLUMNS);
+        w[i] = element(vec.code(i));
+        if (ZEROS || ZERO) w[i] -= group.zero;
+        if (GROUP) w[i] = fmaf(w[i], group.scale, group.offset);
     }
 }
 
