@@ -7,8 +7,8 @@
 #include "backend/cuda/gemm/tiled_wgmma.cuh"
 #else
 #include "backend/cuda/gemm/tiled_mma.cuh"
-#include "backend/cuda/moe/arguments.h"
 #endif
+#include "backend/cuda/moe/arguments.h"
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     moe_gemm(const mr_moe_arguments e)
