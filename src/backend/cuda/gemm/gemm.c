@@ -2,7 +2,6 @@
 #include "backend/cuda/gemm/gemm.h"
 
 #include "backend/cuda/gemm/blas.h"
-#include "backend/cuda/gemm/gemm_tma.h"
 #include "backend/cuda/runtime/memory.h"
 
 /* Only a vocabulary's worth of rows is larger, and is expanded a part at a time. */
@@ -260,11 +259,10 @@ static mr_prefetch_arguments prefetch_for_next(const mr_gpu *gpu, const mr_gemm_
                          config->kind == MR_GEMM_GEMV ? PREFETCH_BYTES : 3 * PREFETCH_BYTES / 2);
 }
 
-mr_prefetch_arguments mr_prefetch_range(const mr_gpu *gpu, const mr_prepared *next_linear,
-                                        size_t warps)
+mr_prefetch_arguments mr_prefetch_range(const mr_gpu *gpu, const mr_gpu_matrix *next, size_t warps)
 {
-    if (!next_linear) return (mr_prefetch_arguments){0};
-    return plan_prefetch(gpu, mr_linear_matrix(next_linear), warps, PREFETCH_BYTES, PREFETCH_BYTES);
+    if (!next) return (mr_prefetch_arguments){0};
+    return plan_prefetch(gpu, next, warps, PREFETCH_BYTES, PREFETCH_BYTES);
 }
 
 mr_status mr_gemm_begin(mr_gemm_arguments *a, mr_gpu *gpu, const mr_gemm_config *config,

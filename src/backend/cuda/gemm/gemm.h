@@ -133,6 +133,10 @@ typedef struct mr_gemm {
     float cap;
 } mr_gemm;
 
+mr_status mr_gemm_join_plan(mr_gemm *gemm, mr_gpu *gpu, const mr_gemm_shape *shape,
+                            int32_t max_tokens, mr_error *err);
+void mr_gemm_leave_plan(mr_gpu *gpu, mr_gemm *gemm);
+
 void mr_gemm_release(mr_gpu *gpu, mr_gemm *gemm);
 
 /* What changes from one run to the next. */
@@ -155,9 +159,11 @@ mr_status mr_gemm_check_blas(const mr_gpu *gpu, const mr_gemm_config *config, co
 mr_status mr_gemm_begin(mr_gemm_arguments *arguments, mr_gpu *gpu, const mr_gemm_config *config,
                         const mr_gemm *gemm, const mr_gemm_operands *operands, mr_error *err);
 
+mr_status mr_tma_gemm_launch(mr_gpu *gpu, const mr_gemm_config *config, const mr_gemm_shape *shape,
+                             mr_grid grid, const mr_gemm_arguments *arguments, mr_error *err);
+
 /* What a kernel of so many warps may fetch of a linear, beyond what the linear before that does. */
-mr_prefetch_arguments mr_prefetch_range(const mr_gpu *gpu, const mr_prepared *next_linear,
-                                        size_t warps);
+mr_prefetch_arguments mr_prefetch_range(const mr_gpu *gpu, const mr_gpu_matrix *next, size_t warps);
 
 /* The first that a linear reads. */
 const mr_gpu_matrix *mr_linear_matrix(const mr_prepared *prepared);

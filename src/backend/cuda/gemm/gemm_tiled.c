@@ -1,7 +1,7 @@
 /* How the blocks of the tiled products are shaped. */
 #include <stdio.h>
 
-#include "backend/cuda/gemm/configs.h"
+#include "backend/cuda/gemm/config_list.h"
 
 static int32_t narrow_tile_k(const mr_matrix_format *matrix)
 {

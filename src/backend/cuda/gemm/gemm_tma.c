@@ -1,6 +1,6 @@
-#include "backend/cuda/gemm/gemm_tma.h"
-
 #include <stdio.h>
+
+#include "backend/cuda/gemm/config_list.h"
 
 /* A panel is 128 bytes of each row, a warpgroup's tile is 64 rows, and copies go by octets. */
 enum { SLICE_BYTES = 128, TILE_ROWS = 64, MAX_ROWS = 4 * TILE_ROWS, ROW_GROUP = 8 };

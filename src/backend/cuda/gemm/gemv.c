@@ -1,7 +1,7 @@
 /* How the blocks of the streaming product are shaped. */
 #include <stdio.h>
 
-#include "backend/cuda/gemm/configs.h"
+#include "backend/cuda/gemm/config_list.h"
 
 enum { MAX_FUSED_COLUMNS = 16384 };     /* the row has to fit in a block's registers */
 enum { MIN_PIPELINE_BYTES = 48 << 10 }; /* latency times a block's share of bandwidth, and some */

@@ -1,7 +1,7 @@
 /* The linear operator: a product for each run of parts that can share a matrix. Usually that is
  * one. */
+#include "backend/cuda/gemm/gemm.h"
 #include "backend/cuda/runtime/memory.h"
-#include "backend/cuda/tuning/tuner.h"
 
 typedef struct linear {
     mr_prepared base;
@@ -13,66 +13,6 @@ typedef struct linear {
     mr_kernel *glu;
     mr_gemm_shape glu_shape;
 } linear;
-
-static mr_status join_plan(mr_gemm *gemm, mr_gpu *gpu, const mr_gemm_shape *shape,
-                           int32_t max_tokens, mr_error *err)
-{
-    mr_gemm_plan *plan = gpu->plans;
-    while (plan &&
-           (plan->max_tokens != max_tokens || !mr_same_bytes(&plan->shape, shape, sizeof *shape)))
-        plan = plan->next;
-    if (!plan) {
-        plan = mr_alloc(1, sizeof *plan);
-        if (!plan) return mr_fail_memory(err);
-        *plan = (mr_gemm_plan){.next = gpu->plans, .shape = *shape, .max_tokens = max_tokens};
-        gpu->plans = plan;
-    }
-    gemm->plan = plan;
-    gemm->next = plan->gemms;
-    plan->gemms = gemm;
-    return gemm->next ? MR_OK : mr_gemm_plan_choose(gpu, plan, err);
-}
-
-static void leave_plan(mr_gpu *gpu, mr_gemm *gemm)
-{
-    mr_gemm_plan *plan = gemm->plan;
-    if (!plan) return;
-    MR_UNLINK(&plan->gemms, gemm);
-    if (plan->gemms) return;
-    MR_UNLINK(&gpu->plans, plan);
-    mr_free(plan);
-}
-
-/* cuBLASLt is asked once for each kind of route, since that loads its kernels. */
-static bool config_fails(mr_gpu *gpu, mr_gemm_plan *plan, int bucket)
-{
-    const mr_gemm_config *config = &plan->configs[bucket];
-    if (mr_kernel_failed(config->kernel) || mr_kernel_failed(config->dequantize)) return true;
-    if (config->kind < MR_GEMM_BLAS || plan->accepted & mr_gemm_config_bit(config)) return false;
-    mr_error why;
-    if (mr_gemm_check_blas(gpu, config, plan->gemms, mr_gemm_plan_tokens(plan, bucket), &why) !=
-        MR_OK) {
-        mr_gpu_note_fallback(gpu, &why);
-        return true;
-    }
-    plan->accepted |= mr_gemm_config_bit(config);
-    return false;
-}
-
-/* A route that fails at one size is ruled out at all, so that a fixed order stays one order. */
-mr_status mr_gpu_fall_back_linear(bool *changed, mr_gpu *gpu, mr_error *err)
-{
-    for (mr_gemm_plan *plan = gpu->plans; plan; plan = plan->next) {
-        unsigned before = plan->ruled_out;
-        for (int bucket = 0; bucket <= mr_gemm_bucket(plan->max_tokens); bucket++)
-            if (config_fails(gpu, plan, bucket))
-                plan->ruled_out |= mr_gemm_config_bit(&plan->configs[bucket]);
-        if (plan->ruled_out == before) continue;
-        *changed = true;
-        MR_TRY(mr_gemm_plan_choose(gpu, plan, err));
-    }
-    return MR_OK;
-}
 
 static mr_input_format quantizer_of(const mr_linear_op *op, int32_t part)
 {
@@ -129,12 +69,12 @@ static mr_status prepare_gemm(mr_gemm *gemm, mr_gpu *gpu, const mr_op *op, int32
         .prequantized = l->prequantized,
     };
     gemm->name = op->name;
-    return join_plan(gemm, gpu, &shape, max_tokens, err);
+    return mr_gemm_join_plan(gemm, gpu, &shape, max_tokens, err);
 }
 
 const mr_gpu_matrix *mr_linear_matrix(const mr_prepared *prepared)
 {
-    return ((const linear *)prepared)->gemms[0].matrix;
+    return prepared ? ((const linear *)prepared)->gemms[0].matrix : NULL;
 }
 
 static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
@@ -168,7 +108,7 @@ static void release(mr_gpu *gpu, mr_prepared *prepared)
 {
     linear *self = (linear *)prepared;
     for (mr_gemm *gemm = self->gemms; gemm < self->gemms + self->n_gemms; gemm++) {
-        leave_plan(gpu, gemm);
+        mr_gemm_leave_plan(gpu, gemm);
         mr_gemm_release(gpu, gemm);
     }
 }

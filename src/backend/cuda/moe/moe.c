@@ -1,6 +1,6 @@
 /* The experts operator. After the router's linear, a few tokens stream just their own experts, in
  * two kernels; more are grouped by expert for the tiled product. The host never sees a routing. */
-#include "backend/cuda/gemm/configs.h"
+#include "backend/cuda/gemm/config_list.h"
 #include "backend/cuda/moe/arguments.h"
 #include "backend/cuda/runtime/memory.h"
 
@@ -82,7 +82,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
         int32_t blocks = MR_MAX(self->up.gemv.blocks, self->down.gemv.blocks) * self->n_active;
         mr_grid grid = {MR_MAX(blocks, gpu->card.n_sms), n_tokens, 1};
         MR_TRY(multiply(gpu, &self->up, &self->up.gemv, a, up, grid, err));
-        a.gemm.prefetch = mr_prefetch_range(gpu, operands->next_linear,
+        a.gemm.prefetch = mr_prefetch_range(gpu, mr_linear_matrix(operands->next_linear),
                                             (size_t)grid.x * grid.y * self->down.gemv.warps);
         return multiply(gpu, &self->down, &self->down.gemv, a, down, grid, err);
     }

@@ -1,10 +1,8 @@
 #include "backend/cuda/tuning/tuner.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 
-#include "backend/cuda/attention/attention.h"
-#include "backend/cuda/runtime/profile.h"
+#include "backend/cuda/runtime/profile_key.h"
 #include "backend/cuda/tuning/trial.h"
 #include "base/threads.h"
 
@@ -14,44 +12,11 @@
 /* Decode matters most, then the prefill of long prompts. */
 static const int BUCKET_ORDER[MR_GEMM_BUCKETS] = {0, 11, 3, 6, 1, 2, 4, 5, 7, 8, 9, 10};
 
-typedef char entry_key[48];
-
-static bool serves(const mr_gemm_plan *plan, int bucket)
-{
-    return bucket <= mr_gemm_bucket(plan->max_tokens);
-}
-
-static void write_key(entry_key key, const void *shape, size_t shape_size, int32_t tokens)
-{
-    snprintf(key, sizeof(entry_key), "%016" PRIx64 "-%d", mr_hash(0, shape, shape_size), tokens);
-}
-
-static const char *stored_winner(mr_gpu *gpu, const void *shape, size_t shape_size, int32_t tokens)
-{
-    entry_key key;
-    write_key(key, shape, shape_size, tokens);
-    return json_string_value(json_object_get(mr_profile_find(gpu, key), "winner"));
-}
-
 /* A winner found without cuBLASLt would stay after that has been installed. */
 static bool lacks_entry(mr_gpu *gpu, const mr_gemm_plan *plan, int bucket)
 {
-    return serves(plan, bucket) && gpu->blas_failure.status == MR_OK &&
-           !stored_winner(gpu, &plan->shape, sizeof plan->shape, 1 << bucket);
-}
-
-mr_status mr_gemm_plan_choose(mr_gpu *gpu, mr_gemm_plan *plan, mr_error *err)
-{
-    for (int bucket = 0; serves(plan, bucket); bucket++) {
-        mr_gemm_config configs[MR_MAX_GEMM_CONFIGS];
-        int chosen = mr_list_gemm_configs(configs, gpu, &plan->shape, bucket, plan->ruled_out) - 1;
-        const char *winner = stored_winner(gpu, &plan->shape, sizeof plan->shape, 1 << bucket);
-        while (chosen && !(winner && strcmp(configs[chosen].name, winner) == 0)) chosen--;
-        plan->configs[bucket] = configs[chosen];
-        MR_TRY(mr_gemm_prepare(&plan->configs[bucket], gpu, &plan->shape,
-                               mr_gemm_plan_tokens(plan, bucket), err));
-    }
-    return MR_OK;
+    return bucket <= mr_gemm_bucket(plan->max_tokens) && gpu->blas_failure.status == MR_OK &&
+           !mr_profile_winner(gpu, &plan->shape, sizeof plan->shape, 1 << bucket);
 }
 
 /* Picks among candidates, the default first, and writes that into `entry` and the profile. A time
@@ -84,9 +49,9 @@ static int decide(mr_gpu *gpu, json_t *entry, const char *const *names, const do
 
 static json_t *gemm_entry(const mr_gemm_plan *plan, int bucket)
 {
-    entry_key key;
+    mr_profile_key key;
     mr_profile_format format;
-    write_key(key, &plan->shape, sizeof plan->shape, 1 << bucket);
+    mr_profile_write_key(key, &plan->shape, sizeof plan->shape, 1 << bucket);
     mr_profile_name_format(format, plan->gemms->matrix->parts[0], plan->shape.prologue.scheme);
     return json_pack("{s:s, s:s?, s:s, s:i, s:i, s:i, s:b}", "key", key, "operator",
                      plan->gemms->name, "format", format, "rows", plan->shape.matrix.rows,
@@ -155,7 +120,7 @@ static mr_status tune_attention(bool *changed, mr_gpu *gpu, mr_attention_plan *p
     plan->tuned = true;
     int32_t shape[] = {op->n_heads,    op->n_kv_heads,       op->head_size,
                        op->cache.type, op->cache.block_size, op->window};
-    const char *winner = stored_winner(gpu, shape, sizeof shape, CONTEXT);
+    const char *winner = mr_profile_winner(gpu, shape, sizeof shape, CONTEXT);
 
     int32_t partitions[COUNT] = {plan->min_split_tokens, plan->min_split_tokens / 2,
                                  plan->min_split_tokens * 3 / 2, 2 * plan->min_split_tokens,
@@ -173,8 +138,8 @@ static mr_status tune_attention(bool *changed, mr_gpu *gpu, mr_attention_plan *p
     bool in_time = mr_now() < deadline;
     if (in_time)
         MR_TRY(mr_trial_partitions(seconds, gpu, plan->users, CONTEXT, partitions, COUNT, err));
-    entry_key key;
-    write_key(key, shape, sizeof shape, CONTEXT);
+    mr_profile_key key;
+    mr_profile_write_key(key, shape, sizeof shape, CONTEXT);
     json_t *entry =
         json_pack("{s:s, s:s, s:s, s:i, s:i, s:i, s:i, s:i, s:i}", "key", key, "operator",
                   "attention", "format", mr_float_name(op->cache.type), "heads", op->n_heads,

@@ -25,6 +25,8 @@ void mr_add_gemm_config(mr_gemm_config_list *l, const mr_gemm_config *config);
 /* Each adds its best guess first. */
 void mr_add_gemv_configs(mr_gemm_config_list *l);
 void mr_add_tiled_configs(mr_gemm_config_list *l);
+void mr_add_tma_configs(mr_gemm_config_list *l);
+bool mr_tma_gemm_suits(const mr_gemm_config_list *l);
 
 /* Whether streams and tiles can decode it. */
 bool mr_suits_tensor_cores(const mr_matrix_format *matrix);
