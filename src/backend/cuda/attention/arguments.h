@@ -16,9 +16,10 @@ typedef struct mr_attention_arguments {
     int first; /* the first token or sequence that this launch takes */
     /* Decode only. A partition of 0 cuts a context evenly, into up to `filling` parts of about
      * `least` tokens or more. */
-    int partition, threshold, min_split_tokens, filling;
-    int written; /* cache_write has stored the keys and values */
-    int in_step; /* of a model, so that the next kernel may start at once */
-    int polls;   /* the last split may wait for the others; see merge_and_write() */
-    void *mail;  /* a partial result for each block, then atomic counters; zero between kernels */
+    int partition, threshold, min_split_tokens, splits_to_fill;
+    int kv_written;      /* cache_write has stored the keys and values */
+    int in_model_step;   /* of a model, so that the next kernel may start at once */
+    int polls;           /* the last split may wait for the others; see merge_and_write() */
+    void *split_buffers; /* a partial result for each block, then atomic counters; zero between
+                            kernels */
 } mr_attention_arguments;

@@ -5,12 +5,12 @@
 
 #include "backend/cuda/runtime/memory.h"
 
-/* Registers hold the sums of WIDEST_SLICE columns for 16 rows. A head may be twice that. */
-enum { WIDEST_SLICE = 256 };
-enum { MOST_SPLITS = 64, FEWEST_SPLITS = 4 };
+/* Registers hold the sums of MAX_V_SLICE columns for 16 rows. A head may be twice that. */
+enum { MAX_V_SLICE = 256 };
+enum { MAX_SPLITS = 64, MIN_SPLITS = 4 };
 
 /* From so many blocks on, starting a spare one beside each costs more than it is likely to gain. */
-static size_t crowd(const mr_gpu *gpu)
+static size_t split_limit(const mr_gpu *gpu)
 {
     bool forced = gpu->config.attention == MR_ATTENTION_SPLIT;
     return forced ? SIZE_MAX : 8 * (size_t)gpu->card.n_sms;
@@ -22,12 +22,12 @@ static mr_status decode(mr_gpu *gpu, const mr_attention *self, mr_attention_argu
                         int32_t n_sequences, mr_error *err)
 {
     const mr_device_config *config = &gpu->config;
-    int32_t blocks = self->plan->bundles * n_sequences, filling = gpu->card.n_sms / blocks;
-    a.filling = MR_MAX(1, MR_MIN(filling, MOST_SPLITS));
+    int32_t blocks = self->plan->head_tiles * n_sequences, fit = gpu->card.n_sms / blocks;
+    a.splits_to_fill = MR_MAX(1, MR_MIN(fit, MAX_SPLITS));
     a.min_split_tokens = self->plan->min_split_tokens;
-    int32_t splits = config->attention == MR_ATTENTION_DIRECT || (size_t)blocks >= crowd(gpu)
+    int32_t splits = config->attention == MR_ATTENTION_DIRECT || (size_t)blocks >= split_limit(gpu)
                          ? 1
-                         : MR_MAX(a.filling, filling ? FEWEST_SPLITS : 2);
+                         : MR_MAX(a.splits_to_fill, fit ? MIN_SPLITS : 2);
     if (config->attention == MR_ATTENTION_SPLIT) {
         a.partition = config->attention_partition;
         a.threshold = config->attention_threshold ? config->attention_threshold : a.partition + 1;
@@ -36,19 +36,19 @@ static mr_status decode(mr_gpu *gpu, const mr_attention *self, mr_attention_argu
      * the blocks that they wait for, in whatever order the card starts them. The count is that of a
      * MIG instance, but under MPS other processes may hold any of them. */
     a.polls = blocks < gpu->card.n_sms && !gpu->card.under_mps;
-    a.mail = gpu->scratch[MR_SCRATCH_COUNTERS].memory;
-    return mr_launch(gpu, self->plan->decode, (mr_grid){self->plan->bundles, n_sequences, splits},
-                     &a, err);
+    a.split_buffers = gpu->scratch[MR_SCRATCH_COUNTERS].memory;
+    return mr_launch(gpu, self->plan->decode,
+                     (mr_grid){self->plan->head_tiles, n_sequences, splits}, &a, err);
 }
 
 static mr_status write_cache(mr_gpu *gpu, const mr_attention *self, const mr_attention_arguments *a,
                              int32_t n_tokens, mr_error *err)
 {
-    enum { HEADS_AT_ONCE = 16 };
+    enum { HEADS_PER_BLOCK = 16 };
     const mr_attention_op *op = &self->op.attention;
-    int32_t rounds = MR_DIVIDE_UP(op->n_heads + 2 * op->n_kv_heads, HEADS_AT_ONCE);
-    int32_t shares = n_tokens <= gpu->card.n_sms ? rounds : 1;
-    return mr_launch(gpu, self->plan->write, (mr_grid){n_tokens, shares, 1}, a, err);
+    int32_t rounds = MR_DIVIDE_UP(op->n_heads + 2 * op->n_kv_heads, HEADS_PER_BLOCK);
+    int32_t blocks_per_token = n_tokens <= gpu->card.n_sms ? rounds : 1;
+    return mr_launch(gpu, self->plan->write, (mr_grid){n_tokens, blocks_per_token, 1}, a, err);
 }
 
 static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
@@ -60,7 +60,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     a.queries = operands->input, a.keys = operands->keys, a.values = operands->values;
     a.rotated_queries = gpu->scratch[MR_SCRATCH_INPUT].memory;
     a.output = operands->output;
-    a.in_step = operands->next_linear != NULL;
+    a.in_model_step = operands->next_linear != NULL;
     a.cache = (unsigned char *)operands->cache + op->cache.layer_offset;
     a.positions = batch->positions, a.sequences = batch->sequences,
     a.first_token = batch->first_token;
@@ -69,8 +69,8 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     /* Prefill goes first, since a sequence may decode from pages that another fills in this step.
      * Without a kernel for decoding, it takes the single tokens too. */
     int32_t n_decoded = self->plan->decode ? batch->n_single : 0;
-    a.written = batch->verifies_drafts && !op->reads_only;
-    a.first = a.written ? 0 : n_decoded;
+    a.kv_written = batch->verifies_drafts && !op->reads_only;
+    a.first = a.kv_written ? 0 : n_decoded;
     if (a.first < batch->n_tokens)
         MR_TRY(write_cache(gpu, self, &a, batch->n_tokens - a.first, err));
     if (!op->n_heads) {
@@ -79,7 +79,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     }
     if (n_decoded < batch->n_tokens) {
         int32_t rows = batch->longest_run * (op->n_heads / op->n_kv_heads);
-        mr_grid grid = {op->n_kv_heads * self->plan->slices,
+        mr_grid grid = {op->n_kv_heads * self->plan->v_slices,
                         MR_DIVIDE_UP(rows, self->plan->prefill_rows), batch->n_sequences - a.first};
         MR_TRY(mr_launch(gpu, self->plan->prefill, grid, &a, err));
     }
@@ -100,7 +100,7 @@ static mr_buffer head_defines(const mr_op *op)
         &defines, "QUERY_NORM=%d KEY_NORM=%d ROPE_WIDTH=%d WINDOW=%d CACHE_TYPE=%s BLOCK_SIZE=%d ",
         a->query_norm.weight != NULL, a->key_norm.weight != NULL, a->rope.width, a->window,
         mr_type_define(a->cache.type), a->cache.block_size);
-    mr_buffer_printf(&defines, "VALUE_NORM=%d OUTPUT_GATES=%d CAPPED=%d SINKS=%d ",
+    mr_buffer_printf(&defines, "VALUE_NORM=%d OUTPUT_GATES=%d SOFTCAP=%d SINKS=%d ",
                      a->value_norm.weight != NULL, a->gated, a->cap != 0, a->sinks != NULL);
     return defines;
 }
@@ -109,56 +109,57 @@ static mr_status request_decode(mr_attention_plan *plan, mr_gpu *gpu, const mr_o
                                 const mr_limits *limits, mr_error *err)
 {
     const mr_attention_op *a = &op->attention;
-    int32_t sharing = a->n_heads / a->n_kv_heads, heads = MR_MIN(sharing, 8);
-    int32_t row = a->head_size * (int32_t)mr_float_size(a->cache.type), slot = 16 * (row | 16);
+    int32_t gqa_group = a->n_heads / a->n_kv_heads, heads = MR_MIN(gqa_group, 8);
+    int32_t row = a->head_size * (int32_t)mr_float_size(a->cache.type), stage = 16 * (row | 16);
     int32_t partials = heads * (a->head_size + 4) * (int32_t)sizeof(float);
     int32_t fixed = heads * (a->head_size + 8) * 2 + 2 * row;
     /* A larger head takes more registers than two blocks of 8 warps could have. */
     int32_t warps = a->head_size <= 128 ? 8 : 4;
-    int32_t slots = MR_MIN((gpu->half_sm_shared_bytes - fixed) / (warps * slot), 6);
-    plan->bundles = a->n_kv_heads * MR_DIVIDE_UP(sharing, 8);
+    int32_t stages = MR_MIN((gpu->half_sm_shared_bytes - fixed) / (warps * stage), 6);
+    plan->head_tiles = a->n_kv_heads * MR_DIVIDE_UP(gqa_group, 8);
     plan->min_split_tokens = 16 * warps;
 
     /* Each block has a partial result of 24 bytes for every 4 columns, and at most one counter. */
-    size_t blocks = MR_MAX(2 * MR_MIN((size_t)plan->bundles * limits->sequences, crowd(gpu)),
-                           (size_t)FEWEST_SPLITS * gpu->card.n_sms);
+    size_t blocks =
+        MR_MAX(2 * MR_MIN((size_t)plan->head_tiles * limits->sequences, split_limit(gpu)),
+               (size_t)MIN_SPLITS * gpu->card.n_sms);
     mr_scratch_want(gpu, MR_SCRATCH_COUNTERS,
                     blocks * ((size_t)heads * a->head_size * 6 + sizeof(unsigned)));
     mr_buffer defines = head_defines(op);
-    mr_buffer_printf(&defines, "WARPS=%d SLOTS=%d ", warps, slots);
+    mr_buffer_printf(&defines, "WARPS=%d STAGES=%d ", warps, stages);
     MR_TRY(mr_kernel_request(&plan->decode, gpu, "attention_decode", &defines, warps,
-                             fixed + warps * MR_MAX(slots * slot, partials), err));
+                             fixed + warps * MR_MAX(stages * stage, partials), err));
     mr_kernel_make_optional(plan->decode, 1);
     return MR_OK;
 }
 
-static mr_buffer prefill_defines(const mr_attention_plan *plan, const mr_op *op, int32_t tiles,
+static mr_buffer prefill_defines(const mr_attention_plan *plan, const mr_op *op, int32_t m_tiles,
                                  int32_t keys)
 {
     mr_buffer defines = head_defines(op);
-    mr_buffer_printf(&defines, "QUERIES=%d TILES=%d KEYS=%d VALUE_COLUMNS=%d ", plan->prefill_rows,
-                     tiles, keys, op->attention.head_size / plan->slices);
+    mr_buffer_printf(&defines, "BLOCK_M=%d M_TILES=%d BLOCK_N=%d VALUE_COLUMNS=%d ",
+                     plan->prefill_rows, m_tiles, keys, op->attention.head_size / plan->v_slices);
     return defines;
 }
 
 static bool suits_hopper(const mr_gpu *gpu, int32_t head_size)
 {
-    bool whole_panels = head_size == 64 || head_size % 128 == 0;
-    return mr_gpu_is_hopper(gpu) && whole_panels;
+    bool whole_slices = head_size == 64 || head_size % 128 == 0;
+    return mr_gpu_is_hopper(gpu) && whole_slices;
 }
 
 static mr_status request_hopper_prefill(mr_attention_plan *plan, mr_gpu *gpu, const mr_op *op,
                                         mr_error *err)
 {
-    enum { SLOT_BYTES = 32 << 10, BARRIER_BYTES = 16, MOST_SLOTS = 6, WARPS = 12 };
-    int32_t row = 2 * op->attention.head_size, keys = MR_MIN(SLOT_BYTES / row, 128);
+    enum { STAGE_BYTES = 32 << 10, BARRIER_BYTES = 16, MAX_STAGES = 6, WARPS = 12 };
+    int32_t row = 2 * op->attention.head_size, keys = MR_MIN(STAGE_BYTES / row, 128);
     plan->prefill_rows = 128;
-    int32_t queries = plan->prefill_rows * row, slot = keys * row + BARRIER_BYTES;
-    int32_t slots = MR_MIN((gpu->shared_bytes - queries) / slot, MOST_SLOTS);
+    int32_t queries = plan->prefill_rows * row, stage = keys * row + BARRIER_BYTES;
+    int32_t stages = MR_MIN((gpu->shared_bytes - queries) / stage, MAX_STAGES);
     mr_buffer defines = prefill_defines(plan, op, 1, keys);
-    mr_buffer_printf(&defines, "SLOTS=%d ", slots);
+    mr_buffer_printf(&defines, "STAGES=%d ", stages);
     MR_TRY(mr_kernel_request(&plan->prefill, gpu, "attention_hopper", &defines, WARPS,
-                             queries + slots * slot, err));
+                             queries + stages * stage, err));
     mr_kernel_make_optional(plan->prefill, 1);
     return MR_OK;
 }
@@ -168,14 +169,14 @@ static mr_status request_portable_prefill(mr_attention_plan *plan, mr_gpu *gpu, 
 {
     const mr_attention_op *a = &op->attention;
     /* As many rows and keys as a thread's 255 registers hold sums for, and 99 KB has room for. */
-    int32_t tiles = a->head_size <= 128 ? 2 : 1;
-    bool roomy = a->head_size <= 96 && a->cache.block_size % 16 == 0;
-    int32_t keys = plan->slices > 1 ? 16 : roomy ? 64 : 32;
-    plan->prefill_rows = 64 * tiles;
+    int32_t m_tiles = a->head_size <= 128 ? 2 : 1;
+    bool small_head = a->head_size <= 96 && a->cache.block_size % 16 == 0;
+    int32_t keys = plan->v_slices > 1 ? 16 : small_head ? 64 : 32;
+    plan->prefill_rows = 64 * m_tiles;
     int32_t codes = a->cache.type == MR_E4M3 ? keys * a->head_size : 16;
     int32_t bytes = (plan->prefill_rows + keys) * (2 * a->head_size + 16) +
-                    keys * (2 * a->head_size / plan->slices + 16) + codes;
-    mr_buffer defines = prefill_defines(plan, op, tiles, keys);
+                    keys * (2 * a->head_size / plan->v_slices + 16) + codes;
+    mr_buffer defines = prefill_defines(plan, op, m_tiles, keys);
     return mr_kernel_request(&plan->prefill, gpu, "attention_prefill", &defines, 4, bytes, err);
 }
 
@@ -183,7 +184,7 @@ static mr_status request_prefill(mr_attention_plan *plan, mr_gpu *gpu, const mr_
                                  const mr_limits *limits, mr_error *err)
 {
     const mr_attention_op *a = &op->attention;
-    plan->slices = MR_DIVIDE_UP(a->head_size, WIDEST_SLICE);
+    plan->v_slices = MR_DIVIDE_UP(a->head_size, MAX_V_SLICE);
     mr_scratch_want(gpu, MR_SCRATCH_INPUT, (size_t)limits->tokens * a->n_heads * a->head_size * 2);
     return suits_hopper(gpu, a->head_size) ? request_hopper_prefill(plan, gpu, op, err)
                                            : request_portable_prefill(plan, gpu, op, err);
@@ -242,14 +243,14 @@ static void release(mr_gpu *gpu, mr_prepared *prepared)
 mr_status mr_gpu_check_attention(const mr_op *op, mr_error *err)
 {
     const mr_attention_op *a = &op->attention;
-    if (a->head_size % 16 || (a->head_size > WIDEST_SLICE && a->head_size != 2 * WIDEST_SLICE) ||
+    if (a->head_size % 16 || (a->head_size > MAX_V_SLICE && a->head_size != 2 * MAX_V_SLICE) ||
         a->rope.width % 4)
         return mr_fail(
             err, MR_ERR_UNSUPPORTED,
             "the model's head size is %d, of which RoPE rotates %d, but on a GPU it must "
             "be a multiple of 16 up to %d, or %d, with a multiple of 4 rotated; use "
             "--device cpu",
-            a->head_size, a->rope.width, WIDEST_SLICE, 2 * WIDEST_SLICE);
+            a->head_size, a->rope.width, MAX_V_SLICE, 2 * MAX_V_SLICE);
     if (op->input.type != op->activation_type ||
         (a->n_heads && op->output.type != op->activation_type) ||
         (a->cache.type != op->activation_type && a->cache.type != MR_E4M3))

@@ -7,9 +7,9 @@
 typedef struct mr_attention_plan {
     struct mr_attention_plan *next;
     mr_kernel *decode, *write, *prefill;
-    int32_t bundles;          /* blocks that share a sequence's heads */
+    int32_t head_tiles;       /* blocks that share a sequence's heads */
     int32_t prefill_rows;     /* in a block */
-    int32_t slices;           /* blocks that share a head's values in a prefill */
+    int32_t v_slices;         /* blocks that share a head's values in a prefill */
     int32_t min_split_tokens; /* the fewest tokens that are worth a split */
     struct mr_attention *users;
     bool tuned;

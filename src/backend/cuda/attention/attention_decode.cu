@@ -12,43 +12,43 @@
  * Defines  Those of heads.cuh; WARPS; SLOTS, each of 16 keys or 16 values. */
 #include "backend/cuda/attention/split_kv.cuh"
 
-constexpr int PITCH = CACHE_ROW | 16;  /* an odd number of chunks keeps ldmatrix off one bank */
-constexpr int STRIPS = HEAD_SIZE / 16; /* of 16 columns */
+constexpr int PITCH = CACHE_ROW | 16;   /* an odd number of chunks keeps ldmatrix off one bank */
+constexpr int D_TILES = HEAD_SIZE / 16; /* of 16 columns */
 
 struct Shared {
     union {
-        alignas(16) u8 ring[SLOTS][16 * PITCH];
-        Partial partials[BUNDLE_HEADS];
+        alignas(16) u8 stages[STAGES][16 * PITCH];
+        Partial partials[TILE_HEADS];
     } warps[WARPS];
-    alignas(16) u16 queries[BUNDLE_HEADS][HEAD_SIZE + 8];
-    alignas(16) u8 fresh[2][CACHE_ROW];
+    alignas(16) u16 queries[TILE_HEADS][HEAD_SIZE + 8];
+    alignas(16) u8 new_kv[2][CACHE_ROW];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host asks for too little memory");
 
 /* Whether the token's own key and value are in the cache already. */
 INLINE bool is_cached(const mr_attention_arguments &a)
 {
-    return READS_ONLY || a.written;
+    return READS_ONLY || a.kv_written;
 }
 
 constexpr int LONG_TILES = 128; /* this much is worth a split even on a card that is full */
 
 /* The cached tokens [begin, end) of a sequence, and this block's tiles of them. */
-struct Work {
-    int begin, end, partition, n_splits, n_own;
+struct KvSplit {
+    int begin, end, partition, n_splits, n_own_tiles;
 
-    INLINE Work(const mr_attention_arguments &a, int position)
+    INLINE KvSplit(const mr_attention_arguments &a, int position)
     {
         begin = window_start(position), end = position + is_cached(a);
         int n_tiles = divide_up(end, 16) - begin / 16, grid = gridDim.z;
-        int parts =
-            max(min(divide_up(16 * n_tiles, a.min_split_tokens), a.filling), n_tiles / LONG_TILES);
+        int parts = max(min(divide_up(16 * n_tiles, a.min_split_tokens), a.splits_to_fill),
+                        n_tiles / LONG_TILES);
         partition =
             a.partition ? divide_up(a.partition, 16) : divide_up(n_tiles, max(1, min(parts, grid)));
         if (position + 1 - begin < a.threshold || !n_tiles) partition = max(n_tiles, 1);
         n_splits = max(1, min(grid, divide_up(n_tiles, partition)));
         int left_over = n_tiles % (grid * partition) - int(blockIdx.z) * partition;
-        n_own = n_tiles / (grid * partition) * partition + max(0, min(left_over, partition));
+        n_own_tiles = n_tiles / (grid * partition) * partition + max(0, min(left_over, partition));
     }
     INLINE int first_position(u32 own) const
     {
@@ -62,7 +62,7 @@ struct Work {
 constexpr Type OPERAND = FP8_CACHE ? F16 : ACTIVATION;
 
 /* Bytes 0 and 2, and bytes 1 and 3, as two pairs. */
-INLINE uint2 widen_by_turns(u32 codes)
+INLINE uint2 widen_even_odd(u32 codes)
 {
 #if __CUDA_ARCH__ >= 890
     uint2 pairs;
@@ -78,23 +78,22 @@ INLINE uint2 widen_by_turns(u32 codes)
 
 /* Sixteen columns of a tile as an mma's first operand: keys as they lie, values transposed. FP8
  * bytes pair up with their next neighbour but one, which query_operand() and column_of() follow. */
-template <Role ROLE> INLINE uint4 cache_operand(const u8 *tile, int pitch, int strip)
+template <Role ROLE> INLINE uint4 cache_operand(const u8 *tile, int pitch, int d)
 {
     int lane = threadIdx.x % 32;
     if (!FP8_CACHE) {
-        uint4 m =
-            ldmatrix_x4<ROLE == VALUE>(tile + lane % 16 * pitch + 32 * strip + lane / 16 * 16);
+        uint4 m = ldmatrix_x4<ROLE == VALUE>(tile + lane % 16 * pitch + 32 * d + lane / 16 * 16);
         return ROLE == KEY ? m : uint4{m.x, m.z, m.y, m.w};
     }
-    uint2 m = ldmatrix_x2<ROLE == VALUE>(tile + lane % 16 * pitch + 16 * strip);
-    uint2 upper = widen_by_turns(m.x), lower = widen_by_turns(m.y);
+    uint2 m = ldmatrix_x2<ROLE == VALUE>(tile + lane % 16 * pitch + 16 * d);
+    uint2 upper = widen_even_odd(m.x), lower = widen_even_odd(m.y);
     return ROLE == KEY ? uint4{upper.x, lower.x, upper.y, lower.y}
                        : uint4{upper.x, upper.y, lower.x, lower.y};
 }
 
-INLINE uint2 query_operand(const u16 *query, int strip)
+INLINE uint2 query_operand(const u16 *query, int d)
 {
-    auto pairs = reinterpret_cast<const u32 *>(query + 16 * strip);
+    auto pairs = reinterpret_cast<const u32 *>(query + 16 * d);
     int t = threadIdx.x % 4;
     if (!FP8_CACHE) return {pairs[t], pairs[t + 4]};
     float2 front = unpair<ACTIVATION>(pairs[2 * t]), back = unpair<ACTIVATION>(pairs[2 * t + 1]);
@@ -105,29 +104,28 @@ INLINE uint2 query_operand(const u16 *query, int strip)
 struct Query {
     static constexpr bool HELD = HEAD_SIZE <= 256;
     const u16 *row;
-    uint2 held[STRIPS];
+    uint2 held[D_TILES];
 
     INLINE explicit Query(const u16 *row) : row(row)
     {
 #pragma unroll
-        for (int strip = 0; HELD && strip < STRIPS; strip++)
-            held[strip] = query_operand(row, strip);
+        for (int d = 0; HELD && d < D_TILES; d++) held[d] = query_operand(row, d);
     }
-    INLINE uint2 operator[](int strip) const
+    INLINE uint2 operator[](int d) const
     {
-        return HELD ? held[strip] : query_operand(row, strip);
+        return HELD ? held[d] : query_operand(row, d);
     }
 };
 
-INLINE int column_of(int strip, int half)
+INLINE int column_of(int d, int half)
 {
     int g = threadIdx.x % 32 / 4;
-    return 16 * strip + (FP8_CACHE ? 2 * g + half : g + 8 * half);
+    return 16 * d + (FP8_CACHE ? 2 * g + half : g + 8 * half);
 }
 
 /* A warp's running softmax. A lane holds heads 2t and 2t + 1. */
-struct Softmax {
-    float weighted[STRIPS][4] = {}, largest[2] = {-1e30f, -1e30f}, mass[2] = {};
+struct OnlineSoftmax {
+    float acc[D_TILES][4] = {}, row_max[2] = {-1e30f, -1e30f}, row_sum[2] = {};
 
     /* A sink is a key without a value. One warp of one split starts with it, so it counts once. */
     INLINE void start_with_sinks(const float *sinks, int count)
@@ -135,47 +133,45 @@ struct Softmax {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             float sink = sinks[min(int(threadIdx.x % 4 * 2 + i), count - 1)];
-            largest[i] = fmaxf(largest[i], sink * LOG2_E);
-            mass[i] = threadIdx.x % 32 < 4;
+            row_max[i] = fmaxf(row_max[i], sink * LOG2_E);
+            row_sum[i] = threadIdx.x % 32 < 4;
         }
     }
 
     /* Scores a tile's rows [begin, end), and returns their weights as an mma's second operand. */
-    INLINE uint2 weigh(const u8 *keys, int pitch, const Query &query, const Scoring &scoring,
-                       int begin, int end)
+    INLINE uint2 update(const u8 *keys, int pitch, const Query &query, const Scaling &scaling,
+                        int begin, int end)
     {
-        float chains[2][4] = {}, p[4];
+        float dots[2][4] = {}, p[4];
 #pragma unroll
-        for (int strip = 0; strip < STRIPS; strip++)
-            mma<OPERAND>(chains[strip % 2], cache_operand<KEY>(keys, pitch, strip), query[strip].x,
-                         query[strip].y);
+        for (int d = 0; d < D_TILES; d++)
+            mma<OPERAND>(dots[d % 2], cache_operand<KEY>(keys, pitch, d), query[d].x, query[d].y);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             int row = threadIdx.x % 32 / 4 + i / 2 * 8;
-            float score = scoring.capped(chains[0][i] + chains[1][i]) * scoring.factor;
+            float score = scaling.softcap(dots[0][i] + dots[1][i]) * scaling.factor;
             p[i] = row >= begin && row < end ? score : -INFINITY;
         }
 #pragma unroll
         for (int head = 0; head < 2; head++) {
-            float top =
-                fmaxf(largest[head], warp_reduce<4, 16>(fmaxf(p[head], p[head + 2]), Max{}));
-            float fade = fast_exp2(largest[head] - top);
-            largest[head] = top;
-            p[head] = fast_exp2(p[head] - top), p[head + 2] = fast_exp2(p[head + 2] - top);
-            mass[head] = mass[head] * fade + p[head] + p[head + 2];
+            float new_max =
+                fmaxf(row_max[head], warp_reduce<4, 16>(fmaxf(p[head], p[head + 2]), Max{}));
+            float rescale = fast_exp2(row_max[head] - new_max);
+            row_max[head] = new_max;
+            p[head] = fast_exp2(p[head] - new_max), p[head + 2] = fast_exp2(p[head + 2] - new_max);
+            row_sum[head] = row_sum[head] * rescale + p[head] + p[head + 2];
 #pragma unroll
-            for (auto &sums : weighted) sums[head] *= fade, sums[head + 2] *= fade;
+            for (auto &sums : acc) sums[head] *= rescale, sums[head + 2] *= rescale;
         }
         return {movmatrix_trans(pair<OPERAND>(p[0], p[1])),
                 movmatrix_trans(pair<OPERAND>(p[2], p[3]))};
     }
 
-    INLINE void add(const u8 *values, int pitch, uint2 weights)
+    INLINE void accumulate(const u8 *values, int pitch, uint2 weights)
     {
 #pragma unroll
-        for (int strip = 0; strip < STRIPS; strip++)
-            mma<OPERAND>(weighted[strip], cache_operand<VALUE>(values, pitch, strip), weights.x,
-                         weights.y);
+        for (int d = 0; d < D_TILES; d++)
+            mma<OPERAND>(acc[d], cache_operand<VALUE>(values, pitch, d), weights.x, weights.y);
     }
 
     INLINE void write(Partial *partials) const
@@ -183,46 +179,46 @@ struct Softmax {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             int head = threadIdx.x % 4 * 2 + i;
-            float total = warp_reduce<4, 16>(mass[i], Sum{});
-            if (head >= BUNDLE_HEADS) continue;
+            float total = warp_reduce<4, 16>(row_sum[i], Sum{});
+            if (head >= TILE_HEADS) continue;
             if (threadIdx.x % 32 < 4)
-                partials[head].largest = largest[i], partials[head].mass = total;
+                partials[head].row_max = row_max[i], partials[head].row_sum = total;
 #pragma unroll
-            for (int j = 0; j < 2 * STRIPS; j++)
-                partials[head].weighted[column_of(j / 2, j % 2)] = weighted[j / 2][i + j % 2 * 2];
+            for (int j = 0; j < 2 * D_TILES; j++)
+                partials[head].acc[column_of(j / 2, j % 2)] = acc[j / 2][i + j % 2 * 2];
         }
     }
 };
 
 /* The heads of this block. */
-struct Bundle {
-    int sequence = blockIdx.y, kv_head = blockIdx.x / BUNDLES;
-    int first = kv_head * GQA_GROUP + blockIdx.x % BUNDLES * 8;
-    int count = BUNDLES == 1 ? GQA_GROUP : min(8, (kv_head + 1) * GQA_GROUP - first);
+struct HeadTile {
+    int sequence = blockIdx.y, kv_head = blockIdx.x / GQA_TILES;
+    int first = kv_head * GQA_GROUP + blockIdx.x % GQA_TILES * 8;
+    int count = GQA_TILES == 1 ? GQA_GROUP : min(8, (kv_head + 1) * GQA_GROUP - first);
 };
 
 /* The input step. Item 0 is the key, 1 the value, and the rest are queries. */
-INLINE void make_heads(Shared &shared, const mr_attention_arguments &a, const Bundle &bundle,
-                       const HeadConstants &constants, u8 *own_cache_row, bool has_fresh)
+INLINE void prologue(Shared &shared, const mr_attention_arguments &a, const HeadTile &block,
+                     const HeadConstants &constants, u8 *own_cache_row, bool has_new_token)
 {
-    constexpr int ROUNDS = divide_up(2 + BUNDLE_HEADS, WARPS);
+    constexpr int ROUNDS = divide_up(2 + TILE_HEADS, WARPS);
     Head heads[ROUNDS];
 #pragma unroll
     for (int pass = 0; pass < 2 * ROUNDS; pass++) { /* read them all, then work on them */
         Head &head = heads[pass % ROUNDS];
         int item = pass % ROUNDS * WARPS + threadIdx.x / 32;
         Role role = Role(min(item, int(QUERY)));
-        if (role == QUERY ? item - 2 >= bundle.count : !has_fresh) continue;
+        if (role == QUERY ? item - 2 >= block.count : !has_new_token) continue;
         if (pass < ROUNDS) {
-            head.read(a, role, bundle.sequence,
-                      role == QUERY ? bundle.first + item - 2 : bundle.kv_head);
+            head.read(a, role, block.sequence,
+                      role == QUERY ? block.first + item - 2 : block.kv_head);
             continue;
         }
-        head.norm_and_turn(a, role, constants);
+        head.norm_and_rope(a, role, constants);
         if (role == QUERY) head.write(shared.queries[item - 2]);
-        if (role != QUERY) head.write_cached(shared.fresh[role], a, role, bundle.kv_head);
-        if (role != QUERY && blockIdx.x % BUNDLES == 0)
-            head.write_cached(own_cache_row, a, role, bundle.kv_head);
+        if (role != QUERY) head.write_cached(shared.new_kv[role], a, role, block.kv_head);
+        if (role != QUERY && blockIdx.x % GQA_TILES == 0)
+            head.write_cached(own_cache_row, a, role, block.kv_head);
     }
 }
 
@@ -230,45 +226,46 @@ INLINE void make_heads(Shared &shared, const mr_attention_arguments &a, const Bu
  * for that only if the polling blocks cannot keep the others off the card. Otherwise no block
  * waits: each stores its result, and whichever finishes last merges them all. */
 INLINE void merge_and_write(const Shared &shared, const mr_attention_arguments &a,
-                            const Bundle &bundle, int n_splits, float factor)
+                            const HeadTile &block, int n_splits, float factor)
 {
-    int team = blockIdx.y * gridDim.x + blockIdx.x;
-    Mail *all_mail = static_cast<Mail *>(a.mail), *mail = all_mail + size_t(team) * gridDim.z;
-    u16 *output = a.output + (size_t(bundle.sequence) * HEADS + bundle.first) * HEAD_SIZE;
+    int tile_index = blockIdx.y * gridDim.x + blockIdx.x;
+    SplitBuffer *all_buffers = static_cast<SplitBuffer *>(a.split_buffers),
+                *buffers = all_buffers + size_t(tile_index) * gridDim.z;
+    u16 *output = a.output + (size_t(block.sequence) * HEADS + block.first) * HEAD_SIZE;
     bool polls = a.polls || n_splits == 1, is_last = polls && blockIdx.z == n_splits - 1;
 
-    for (u32 i = threadIdx.x; i < bundle.count * QUADS_ACROSS; i += 32 * WARPS) {
-        u32 head = i / QUADS_ACROSS, quad = i % QUADS_ACROSS;
+    for (u32 i = threadIdx.x; i < block.count * HEAD_VECS; i += 32 * WARPS) {
+        u32 head = i / HEAD_VECS, vec = i % HEAD_VECS;
         uint2 gates =
-            is_last ? read_gates(a, bundle.sequence, bundle.first + head, 4 * quad) : uint2{};
-        Quad total, parts[WARPS];
+            is_last ? read_gates(a, block.sequence, block.first + head, 4 * vec) : uint2{};
+        Partial4 total, parts[WARPS];
 #pragma unroll
         for (int warp = 0; warp < WARPS; warp++) {
             const Partial &p = shared.warps[warp].partials[head];
-            parts[warp] = {reinterpret_cast<const float4 *>(p.weighted)[quad], p.largest, p.mass};
+            parts[warp] = {reinterpret_cast<const float4 *>(p.acc)[vec], p.row_max, p.row_sum};
         }
         total.merge(parts);
         if (!is_last) {
-            mail[blockIdx.z].put(i, Letter::of(total));
+            buffers[blockIdx.z].store(i, EncodedPartial::encode(total));
             continue;
         }
         if (n_splits <= 5)
-            receive<4>(total, mail, i, n_splits - 1);
+            poll_and_merge<4>(total, buffers, i, n_splits - 1);
         else
-            receive<8>(total, mail, i, n_splits - 1);
-        total.write_answer(output + 4 * i, factor, gates);
+            poll_and_merge<8>(total, buffers, i, n_splits - 1);
+        total.write_output(output + 4 * i, factor, gates);
     }
     if (polls) return;
 
-    auto counters = reinterpret_cast<u32 *>(all_mail + gridDim.x * gridDim.y * gridDim.z);
-    if (!is_last_block(counters + team, n_splits)) return;
-    for (u32 i = threadIdx.x; i < bundle.count * QUADS_ACROSS; i += 32 * WARPS) {
-        u32 head = i / QUADS_ACROSS, quad = i % QUADS_ACROSS;
-        uint2 gates = read_gates(a, bundle.sequence, bundle.first + head, 4 * quad);
-        Quad total = mail[n_splits - 1].peek(i).read();
-        mail[n_splits - 1].put(i, {});
-        receive<4>(total, mail, i, n_splits - 1);
-        total.write_answer(output + 4 * i, factor, gates);
+    auto counters = reinterpret_cast<u32 *>(all_buffers + gridDim.x * gridDim.y * gridDim.z);
+    if (!is_last_block(counters + tile_index, n_splits)) return;
+    for (u32 i = threadIdx.x; i < block.count * HEAD_VECS; i += 32 * WARPS) {
+        u32 head = i / HEAD_VECS, vec = i % HEAD_VECS;
+        uint2 gates = read_gates(a, block.sequence, block.first + head, 4 * vec);
+        Partial4 total = buffers[n_splits - 1].load(i).decode();
+        buffers[n_splits - 1].store(i, {});
+        poll_and_merge<4>(total, buffers, i, n_splits - 1);
+        total.write_output(output + 4 * i, factor, gates);
     }
 }
 
@@ -278,64 +275,65 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     extern __shared__ __align__(128) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-    if (a.in_step) pdl_launch_dependents();
-    const Bundle bundle;
-    const Cache cache(a, bundle.sequence, bundle.kv_head);
-    int position = a.positions[bundle.sequence];
-    const Work work(a, position);
-    if (blockIdx.z >= work.n_splits) return;
-    bool has_fresh = !is_cached(a) && blockIdx.z == work.n_splits - 1;
+    if (a.in_model_step) pdl_launch_dependents();
+    const HeadTile block;
+    const PagedKv cache(a, block.sequence, block.kv_head);
+    int position = a.positions[block.sequence];
+    const KvSplit split(a, position);
+    if (blockIdx.z >= split.n_splits) return;
+    bool has_new_token = !is_cached(a) && blockIdx.z == split.n_splits - 1;
 
     /* The ring carries keys and values in turn. The lanes look up the next 32 tiles together, or
      * else every fetch would wait for its page's number. */
-    auto ring = shared.warps[warp].ring;
-    int n_fetched = 0, slot = 0, firsts, pages;
-    auto refill = [&] {
-        int turn = n_fetched / 2, own = turn * WARPS + warp;
-        if (own < work.n_own) {
+    auto stages = shared.warps[warp].stages;
+    int n_fetched = 0, stage = 0, firsts, pages;
+    auto fetch_next = [&] {
+        int round = n_fetched / 2, own = round * WARPS + warp;
+        if (own < split.n_own_tiles) {
             if (n_fetched % 64 == 0) {
-                firsts = work.first_position(min(own + lane * WARPS, work.n_own - 1));
-                pages = cache.page_of_tile(firsts, work.begin, work.end);
+                firsts = split.first_position(min(own + lane * WARPS, split.n_own_tiles - 1));
+                pages = cache.page_of_tile(firsts, split.begin, split.end);
             }
-            cache.fetch_from<32, true>(__shfl_sync(ALL_LANES, pages, turn),
-                                       Pitched<PITCH>{ring[slot]}, Role(n_fetched % 2),
-                                       __shfl_sync(ALL_LANES, firsts, turn), work.begin, work.end,
-                                       lane);
+            cache.fetch_from<32, true>(__shfl_sync(ALL_LANES, pages, round),
+                                       Pitched<PITCH>{stages[stage]}, Role(n_fetched % 2),
+                                       __shfl_sync(ALL_LANES, firsts, round), split.begin,
+                                       split.end, lane);
         }
         cp_async_commit();
-        n_fetched++, slot = slot + 1 < SLOTS ? slot + 1 : 0;
+        n_fetched++, stage = stage + 1 < STAGES ? stage + 1 : 0;
     };
     if (is_cached(a)) pdl_wait(); /* the kernel before may have written this cache */
 #pragma unroll 1
-    for (int i = 0; i < SLOTS; i++) refill();
-    Softmax softmax;
+    for (int i = 0; i < STAGES; i++) fetch_next();
+    OnlineSoftmax softmax;
     if (SINKS && blockIdx.z == 0 && warp == 0)
-        softmax.start_with_sinks(a.sinks + bundle.first, bundle.count);
-    const Scoring scoring(a, bundle.kv_head);
-    float answer_factor = value_factor(a, bundle.kv_head);
-    u8 *own_cache_row = has_fresh ? cache.row(Role(warp % 2), position) : nullptr;
+        softmax.start_with_sinks(a.sinks + block.first, block.count);
+    const Scaling scaling(a, block.kv_head);
+    float value_scale = value_factor(a, block.kv_head);
+    u8 *own_cache_row = has_new_token ? cache.row(Role(warp % 2), position) : nullptr;
     HeadConstants constants(a, position);
     if (!is_cached(a)) pdl_wait();
-    make_heads(shared, a, bundle, constants, own_cache_row, has_fresh);
+    prologue(shared, a, block, constants, own_cache_row, has_new_token);
     __syncthreads();
 
-    const Query query(shared.queries[min(lane / 4, bundle.count - 1)]);
-    for (int own = warp; own < work.n_own + has_fresh; own += WARPS) {
-        bool fresh = own == work.n_own;
-        int first = work.first_position(own), pitch = fresh ? 0 : PITCH;
-        cp_async_wait<SLOTS - 1>();
+    const Query query(shared.queries[min(lane / 4, block.count - 1)]);
+    for (int own = warp; own < split.n_own_tiles + has_new_token; own += WARPS) {
+        bool is_new = own == split.n_own_tiles;
+        int first = split.first_position(own), pitch = is_new ? 0 : PITCH;
+        cp_async_wait<STAGES - 1>();
         __syncwarp();
-        uint2 weights = softmax.weigh(fresh ? shared.fresh[KEY] : ring[slot], pitch, query, scoring,
-                                      fresh ? 0 : work.begin - first, fresh ? 1 : work.end - first);
+        uint2 weights =
+            softmax.update(is_new ? shared.new_kv[KEY] : stages[stage], pitch, query, scaling,
+                           is_new ? 0 : split.begin - first, is_new ? 1 : split.end - first);
         __syncwarp();
-        refill();
-        cp_async_wait<SLOTS - 1>();
+        fetch_next();
+        cp_async_wait<STAGES - 1>();
         __syncwarp();
-        softmax.add(fresh ? shared.fresh[VALUE] : ring[slot], pitch, weights);
+        softmax.accumulate(is_new ? shared.new_kv[VALUE] : stages[stage], pitch, weights);
         __syncwarp();
-        refill();
+        fetch_next();
     }
     softmax.write(shared.warps[warp].partials);
     __syncthreads();
-    merge_and_write(shared, a, bundle, work.n_splits, answer_factor);
+    merge_and_write(shared, a, block, split.n_splits, value_scale);
 }

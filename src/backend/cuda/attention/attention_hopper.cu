@@ -11,33 +11,34 @@
 #include "backend/cuda/attention/prefill.cuh"
 #include "backend/cuda/runtime/hopper.cuh"
 
-constexpr int GROUP = 128, ATTENDING = 2 * GROUP; /* threads */
+constexpr int WARPGROUP = 128, CONSUMER_THREADS = 2 * WARPGROUP; /* threads */
 /* The block starts with 168 registers for each thread, and these add up to as many. */
-constexpr int GATHERING_REGISTERS = 72, ATTENDING_REGISTERS = 216;
+constexpr int PRODUCER_REGISTERS = 72, CONSUMER_REGISTERS = 216;
 
 struct Shared {
-    u8 queries[QUERIES * HEAD_SIZE * 2], ring[SLOTS][KEYS * HEAD_SIZE * 2];
-    MBarrier filled[SLOTS], emptied[SLOTS];
+    u8 queries[BLOCK_M * HEAD_SIZE * 2], stages[STAGES][BLOCK_N * HEAD_SIZE * 2];
+    MBarrier full[STAGES], empty[STAGES];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host asks for too little memory");
 
 /* ---- Gathering ------------------------------------------------------------------------------- */
 
 /* A team takes 16 rows at a time, so that few threads look up each page. */
-constexpr int TEAM = HEAD_SIZE <= 128 ? 32 : HEAD_SIZE / 4;
+constexpr int LOADERS = HEAD_SIZE <= 128 ? 32 : HEAD_SIZE / 4;
 
-template <class F> INLINE void each_own_strip(F visit)
+template <class F> INLINE void for_own_tiles(F visit)
 {
 #pragma unroll 1
-    for (u32 row = threadIdx.x / TEAM * 16; row < KEYS; row += GROUP / TEAM * 16) visit(row);
+    for (u32 row = threadIdx.x / LOADERS * 16; row < BLOCK_N; row += WARPGROUP / LOADERS * 16)
+        visit(row);
 }
 
 /* Sixteen rows of a slot. A chunk of FP8 codes lands on one of the two chunks that it will become,
  * chosen so that 8 neighbouring threads reach all the banks. */
-struct Landing {
-    Swizzled<KEYS> tile;
+struct StageRows {
+    Swizzled<BLOCK_N> tile;
 
-    INLINE Landing(u8 *slot, u32 first_row) : tile{slot + first_row * 128}
+    INLINE StageRows(u8 *stage, u32 first_row) : tile{stage + first_row * 128}
     {
     }
     static INLINE bool on_second(u32 byte)
@@ -51,85 +52,86 @@ struct Landing {
 };
 
 template <int COLUMNS>
-INLINE void fetch(u8 *slot, const Cache &cache, const Span &span, Role role, int key, int column)
+INLINE void fetch(u8 *stage, const PagedKv &cache, const KeyRange &range, Role role, int key,
+                  int column)
 {
-    each_own_strip([&](u32 row) {
-        cache.fetch<TEAM, false, COLUMNS>(Landing(slot, row), role, key + row, span.begin, span.end,
-                                          threadIdx.x % TEAM, column);
+    for_own_tiles([&](u32 row) {
+        cache.fetch<LOADERS, false, COLUMNS>(StageRows(stage, row), role, key + row, range.begin,
+                                             range.end, threadIdx.x % LOADERS, column);
     });
 }
 
 /* In place: a thread widens the chunks that it fetched itself, so it need wait for no other. */
-template <int COLUMNS> INLINE void widen_slot(u8 *slot)
+template <int COLUMNS> INLINE void widen_stage(u8 *stage)
 {
-    each_own_strip([&](u32 first_row) {
-        const Landing landing(slot, first_row);
-        uint4 codes[COLUMNS / TEAM];
-        each_chunk<TEAM, COLUMNS>(threadIdx.x % TEAM, [&](u32 row, u32 byte, u32 i) {
-            codes[i / TEAM] = *reinterpret_cast<const uint4 *>(landing.at(row, byte));
+    for_own_tiles([&](u32 first_row) {
+        const StageRows to(stage, first_row);
+        uint4 codes[COLUMNS / LOADERS];
+        for_each_chunk<LOADERS, COLUMNS>(threadIdx.x % LOADERS, [&](u32 row, u32 byte, u32 i) {
+            codes[i / LOADERS] = *reinterpret_cast<const uint4 *>(to.at(row, byte));
         });
-        each_chunk<TEAM, COLUMNS>(threadIdx.x % TEAM, [&](u32 row, u32 byte, u32 i) {
-            uint2 low = {codes[i / TEAM].x, codes[i / TEAM].y};
-            uint2 high = {codes[i / TEAM].z, codes[i / TEAM].w};
-            bool second = Landing::on_second(byte);
-            *reinterpret_cast<uint4 *>(landing.at(row, byte)) = widen_codes(second ? high : low);
-            *reinterpret_cast<uint4 *>(landing.tile.at(row, 2 * byte + 16 * !second)) =
+        for_each_chunk<LOADERS, COLUMNS>(threadIdx.x % LOADERS, [&](u32 row, u32 byte, u32 i) {
+            uint2 low = {codes[i / LOADERS].x, codes[i / LOADERS].y};
+            uint2 high = {codes[i / LOADERS].z, codes[i / LOADERS].w};
+            bool second = StageRows::on_second(byte);
+            *reinterpret_cast<uint4 *>(to.at(row, byte)) = widen_codes(second ? high : low);
+            *reinterpret_cast<uint4 *>(to.tile.at(row, 2 * byte + 16 * !second)) =
                 widen_codes(second ? low : high);
         });
     });
 }
 
-INLINE void gather(Shared &shared, const Cache &cache, const Rows &rows, const Span &span)
+INLINE void produce(Shared &shared, const PagedKv &cache, const Rows &rows, const KeyRange &range)
 {
-    int count = 2 * divide_up(span.end - span.first, KEYS);
+    int count = 2 * divide_up(range.end - range.first, BLOCK_N);
     auto role_of = [&](int n) { return n == 0 || (n % 2 && n < count - 1) ? KEY : VALUE; };
-    auto is_slice = [&](int n) { return SLICES > 1 && role_of(n) == VALUE; };
-    PipelineState<SLOTS> cursor;
+    auto is_slice = [&](int n) { return V_SLICES > 1 && role_of(n) == VALUE; };
+    PipelineState<STAGES> pipeline;
     /* FP8 takes a round more, since a tile is widened while the next is on its way. */
-    for (int n = 0, last_slot = 0; n < count + FP8_CACHE; n++) {
+    for (int n = 0, last_stage = 0; n < count + FP8_CACHE; n++) {
         if (n < count) {
             Role role = role_of(n);
-            int key = span.first + (role == KEY ? n + 1 : n - 1) / 2 * KEYS;
-            u8 *slot = shared.ring[cursor.slot];
-            shared.emptied[cursor.slot].wait(cursor.parity ^ 1);
+            int key = range.first + (role == KEY ? n + 1 : n - 1) / 2 * BLOCK_N;
+            u8 *stage = shared.stages[pipeline.slot];
+            shared.empty[pipeline.slot].wait(pipeline.parity ^ 1);
             if (is_slice(n))
-                fetch<VALUE_COLUMNS>(slot, cache, span, role, key, rows.first_column);
+                fetch<VALUE_COLUMNS>(stage, cache, range, role, key, rows.first_column);
             else
-                fetch<HEAD_SIZE>(slot, cache, span, role, key, 0);
-            if (!FP8_CACHE) shared.filled[cursor.slot].cp_async_arrive();
+                fetch<HEAD_SIZE>(stage, cache, range, role, key, 0);
+            if (!FP8_CACHE) shared.full[pipeline.slot].cp_async_arrive();
         }
         cp_async_commit();
         if (FP8_CACHE && n > 0) {
             cp_async_wait<1>();
             if (is_slice(n - 1))
-                widen_slot<VALUE_COLUMNS>(shared.ring[last_slot]);
+                widen_stage<VALUE_COLUMNS>(shared.stages[last_stage]);
             else
-                widen_slot<HEAD_SIZE>(shared.ring[last_slot]);
+                widen_stage<HEAD_SIZE>(shared.stages[last_stage]);
             fence_proxy_async();
-            shared.filled[last_slot].arrive();
+            shared.full[last_stage].arrive();
         }
-        last_slot = cursor.slot;
-        cursor.advance();
+        last_stage = pipeline.slot;
+        pipeline.advance();
     }
     cp_async_wait<0>();
 }
 
 /* ---- Attending ------------------------------------------------------------------------------- */
 
-INLINE int attending_threads(const Rows &rows)
+INLINE int consumer_threads(const Rows &rows)
 {
-    return rows.count > QUERIES / 2 ? ATTENDING : GROUP;
+    return rows.count > BLOCK_M / 2 ? CONSUMER_THREADS : WARPGROUP;
 }
 
 /* One of the two warpgroups. */
-struct Attender {
+struct Consumer {
     Shared &shared;
     int group, threads; /* of those that attend */
-    PipelineState<SLOTS> cursor;
-    Softmax softmax;
-    uint4 weights[KEYS / 16];
+    PipelineState<STAGES> pipeline;
+    OnlineSoftmax softmax;
+    uint4 p_fragment[BLOCK_N / 16];
 
-    INLINE Attender(Shared &shared, int group, int threads)
+    INLINE Consumer(Shared &shared, int group, int threads)
         : shared(shared), group(group), threads(threads)
     {
     }
@@ -140,148 +142,148 @@ struct Attender {
     }
     INLINE void pass_turn() const
     {
-        if (threads == ATTENDING) named_barrier_arrive(2 - group, ATTENDING);
+        if (threads == CONSUMER_THREADS) named_barrier_arrive(2 - group, CONSUMER_THREADS);
     }
 
-    INLINE void wait_for_slot() const
+    INLINE void wait_for_stage() const
     {
-        shared.filled[cursor.slot].wait(cursor.parity);
+        shared.full[pipeline.slot].wait(pipeline.parity);
     }
-    INLINE u32 take_slot()
+    INLINE u32 take_stage()
     {
-        u32 slot = cursor.slot;
-        cursor.advance();
-        return slot;
+        u32 stage = pipeline.slot;
+        pipeline.advance();
+        return stage;
     }
 
     /* Waits for the products that read a slot, which PENDING groups follow, and gives it back. */
-    template <int PENDING, int N> INLINE void collect(float (&results)[N][4], u32 slot)
+    template <int PENDING, int N> INLINE void wait_and_release(float (&results)[N][4], u32 stage)
     {
         wgmma_wait<PENDING>();
         wgmma_fence_operands(results);
-        if (threadIdx.x % 32 == 0) shared.emptied[slot].arrive();
+        if (threadIdx.x % 32 == 0) shared.empty[stage].arrive();
     }
 
-    INLINE void start_scores(u32 slot)
+    INLINE void start_qk(u32 stage)
     {
         /* Or the descriptors, which never change, would each keep two registers for good. */
         asm volatile("" : "+r"(group));
-        const Swizzled<QUERIES> queries{shared.queries + 64 * 128 * group};
-        const Swizzled<KEYS> keys{shared.ring[slot]};
+        const Swizzled<BLOCK_M> queries{shared.queries + 64 * 128 * group};
+        const Swizzled<BLOCK_N> keys{shared.stages[stage]};
         wgmma_fence_operands(softmax.scores[0]);
         wgmma_fence();
-        wgmma_ss<ACTIVATION, KEYS, false>(softmax.scores[0], queries.descriptor(0, 0),
-                                          keys.descriptor(0, 0));
+        wgmma_ss<ACTIVATION, BLOCK_N, false>(softmax.scores[0], queries.descriptor(0, 0),
+                                             keys.descriptor(0, 0));
 #pragma unroll
         for (int column = 16; column < HEAD_SIZE; column += 16)
-            wgmma_ss<ACTIVATION, KEYS, true>(softmax.scores[0], queries.descriptor(0, column),
-                                             keys.descriptor(0, column));
+            wgmma_ss<ACTIVATION, BLOCK_N, true>(softmax.scores[0], queries.descriptor(0, column),
+                                                keys.descriptor(0, column));
         wgmma_commit();
     }
 
-    INLINE void start_values(u32 slot)
+    INLINE void start_pv(u32 stage)
     {
-        constexpr int AT_ONCE = VALUE_COLUMNS < 128 ? VALUE_COLUMNS : 128;
-        const Swizzled<KEYS> values{shared.ring[slot]};
+        constexpr int WGMMA_N = VALUE_COLUMNS < 128 ? VALUE_COLUMNS : 128;
+        const Swizzled<BLOCK_N> values{shared.stages[stage]};
         wgmma_fence();
 #pragma unroll
-        for (int key = 0; key < KEYS; key += 16)
+        for (int key = 0; key < BLOCK_N; key += 16)
 #pragma unroll
-            for (int column = 0; column < VALUE_COLUMNS; column += AT_ONCE)
-                wgmma_rs<ACTIVATION, AT_ONCE>(softmax.weighted[0] + column / 8, weights[key / 16],
+            for (int column = 0; column < VALUE_COLUMNS; column += WGMMA_N)
+                wgmma_rs<ACTIVATION, WGMMA_N>(softmax.acc[0] + column / 8, p_fragment[key / 16],
                                               values.descriptor(key, column));
         wgmma_commit();
     }
 
     /* Only while no product is under way. */
-    INLINE void take_weights()
+    INLINE void prepare_pv()
     {
-        softmax.fade_sums();
+        softmax.rescale_acc();
 #pragma unroll
-        for (int strip = 0; strip < KEYS / 16; strip++) weights[strip] = softmax.weights(0, strip);
-        wgmma_fence_operands(softmax.weighted[0]);
-        wgmma_fence_operands(weights);
+        for (int k = 0; k < BLOCK_N / 16; k++) p_fragment[k] = softmax.p_fragment(0, k);
+        wgmma_fence_operands(softmax.acc[0]);
+        wgmma_fence_operands(p_fragment);
     }
 };
 
-INLINE void attend(Shared &shared, const mr_attention_arguments &a, const Rows &rows,
-                   const Span &span, int warp)
+INLINE void consume(Shared &shared, const mr_attention_arguments &a, const Rows &rows,
+                    const KeyRange &range, int warp)
 {
-    const Swizzled<QUERIES> queries{shared.queries};
-    int top = 16 * warp;
-    fetch_queries(queries, a, rows, top);
+    const Swizzled<BLOCK_M> queries{shared.queries};
+    int row0 = 16 * warp;
+    fetch_queries(queries, a, rows, row0);
     cp_async_commit();
-    const Scoring scoring(a, rows.kv_head);
-    Attender self(shared, warp / 4, attending_threads(rows));
-    Softmax &softmax = self.softmax;
-    auto weigh = [&](int key) {
-        softmax.cap(scoring);
-        if (span.needs_mask(key)) softmax.mask(rows, top, key);
-        softmax.weigh(scoring.factor);
+    const Scaling scaling(a, rows.kv_head);
+    Consumer self(shared, warp / 4, consumer_threads(rows));
+    OnlineSoftmax &softmax = self.softmax;
+    auto update = [&](int key) {
+        softmax.cap(scaling);
+        if (range.needs_mask(key)) softmax.mask(rows, row0, key);
+        softmax.update(scaling.factor);
         wgmma_fence_operands(softmax.scores[0]);
     };
     if (self.group == 1) self.pass_turn();
     cp_async_wait<0>();
     fence_proxy_async(); /* taking a turn is the barrier */
 
-    self.wait_for_slot();
-    u32 keys = self.take_slot();
+    self.wait_for_stage();
+    u32 keys = self.take_stage();
     self.take_turn();
-    self.start_scores(keys);
+    self.start_qk(keys);
     self.pass_turn();
-    self.collect<0>(softmax.scores[0], keys);
-    weigh(span.first);
-    self.take_weights();
-    self.wait_for_slot();
+    self.wait_and_release<0>(softmax.scores[0], keys);
+    update(range.first);
+    self.prepare_pv();
+    self.wait_for_stage();
 
 #pragma unroll 1
-    for (int key = span.first + KEYS; key < span.end; key += KEYS) {
-        keys = self.take_slot();
+    for (int key = range.first + BLOCK_N; key < range.end; key += BLOCK_N) {
+        keys = self.take_stage();
         self.take_turn();
-        self.start_scores(keys);
-        self.wait_for_slot();
-        u32 values = self.take_slot();
-        self.start_values(values);
+        self.start_qk(keys);
+        self.wait_for_stage();
+        u32 values = self.take_stage();
+        self.start_pv(values);
         self.pass_turn();
-        self.collect<1>(softmax.scores[0], keys);
-        weigh(key);
+        self.wait_and_release<1>(softmax.scores[0], keys);
+        update(key);
         /* Here, its loop also keeps ptxas from lifting the next wait above the softmax. */
-        self.wait_for_slot();
-        self.collect<0>(softmax.weighted[0], values);
-        self.take_weights();
+        self.wait_for_stage();
+        self.wait_and_release<0>(softmax.acc[0], values);
+        self.prepare_pv();
     }
 
-    u32 values = self.take_slot();
+    u32 values = self.take_stage();
     self.take_turn(); /* which also shows that the whole group has done with its queries */
-    self.start_values(values);
+    self.start_pv(values);
     if (self.group == 0) self.pass_turn();
-    self.collect<0>(softmax.weighted[0], values);
-    softmax.finish(queries, a, rows, top, scoring.factor);
-    store_results(queries, a, rows, top);
+    self.wait_and_release<0>(softmax.acc[0], values);
+    softmax.finish(queries, a, rows, row0, scaling.factor);
+    store_results(queries, a, rows, row0);
 }
 
-extern "C" __global__ void __launch_bounds__(GROUP + ATTENDING, 1)
+extern "C" __global__ void __launch_bounds__(WARPGROUP + CONSUMER_THREADS, 1)
     attention_hopper(const mr_attention_arguments a)
 {
     extern __shared__ __align__(1024) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     const Rows rows(a);
-    if (threadIdx.x < SLOTS) {
-        shared.filled[threadIdx.x].init(GROUP);
-        shared.emptied[threadIdx.x].init(attending_threads(rows) / 32);
+    if (threadIdx.x < STAGES) {
+        shared.full[threadIdx.x].init(WARPGROUP);
+        shared.empty[threadIdx.x].init(consumer_threads(rows) / 32);
     }
-    const Span span(rows);
-    const Cache cache(a, rows.sequence, rows.kv_head);
+    const KeyRange range(rows);
+    const PagedKv cache(a, rows.sequence, rows.kv_head);
     __syncthreads();
     pdl_wait();
-    if (rows.count <= 0 || 32 * warp >= GROUP + attending_threads(rows)) return;
+    if (rows.count <= 0 || 32 * warp >= WARPGROUP + consumer_threads(rows)) return;
 
-    if (warp < GROUP / 32) {
-        setmaxnreg_dec<GATHERING_REGISTERS>();
-        gather(shared, cache, rows, span);
+    if (warp < WARPGROUP / 32) {
+        setmaxnreg_dec<PRODUCER_REGISTERS>();
+        produce(shared, cache, rows, range);
     } else {
-        setmaxnreg_inc<ATTENDING_REGISTERS>();
-        attend(shared, a, rows, span, warp - GROUP / 32);
+        setmaxnreg_inc<CONSUMER_REGISTERS>();
+        consume(shared, a, rows, range, warp - WARPGROUP / 32);
     }
 }

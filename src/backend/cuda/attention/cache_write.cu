@@ -5,7 +5,7 @@
  * Block    (token, share of its heads). A few tokens wait only for latency, and so are shared. */
 #include "backend/cuda/attention/heads.cuh"
 
-constexpr int WARPS = 4, AT_ONCE = 4;
+constexpr int WARPS = 4, UNROLL = 4;
 constexpr int ITEMS = HEADS + (READS_ONLY ? 0 : 2 * KV_HEADS); /* queries, keys, then values */
 
 INLINE Role role_of(int item)
@@ -21,27 +21,27 @@ INLINE int head_of(int item)
 extern "C" __global__ void __launch_bounds__(32 * WARPS) cache_write(const mr_attention_arguments a)
 {
     int token = a.first + blockIdx.x, position = a.positions[token], sequence = a.sequences[token];
-    if (a.in_step) pdl_launch_dependents();
-    int page = READS_ONLY ? 0 : Cache(a, sequence, 0).page(position);
+    if (a.in_model_step) pdl_launch_dependents();
+    int page = READS_ONLY ? 0 : PagedKv(a, sequence, 0).page(position);
     HeadConstants constants(a, position);
     pdl_wait();
 
     int warp = blockIdx.y * WARPS + threadIdx.x / 32;
-    for (int first = warp * AT_ONCE; first < ITEMS; first += gridDim.y * WARPS * AT_ONCE) {
-        Head heads[AT_ONCE];
+    for (int first = warp * UNROLL; first < ITEMS; first += gridDim.y * WARPS * UNROLL) {
+        Head heads[UNROLL];
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++)
+        for (int i = 0; i < UNROLL; i++)
             if (first + i < ITEMS) heads[i].read(a, role_of(first + i), token, head_of(first + i));
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) {
+        for (int i = 0; i < UNROLL; i++) {
             if (first + i >= ITEMS) break;
             Role role = role_of(first + i);
             int head = head_of(first + i);
-            heads[i].norm_and_turn(a, role, constants);
+            heads[i].norm_and_rope(a, role, constants);
             if (role == QUERY)
                 heads[i].write(a.rotated_queries + (size_t(token) * HEADS + head) * HEAD_SIZE);
             else
-                heads[i].write_cached(Cache(a, sequence, head).row(role, position, page), a, role,
+                heads[i].write_cached(PagedKv(a, sequence, head).row(role, position, page), a, role,
                                       head);
         }
     }

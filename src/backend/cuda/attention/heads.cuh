@@ -26,24 +26,24 @@ template <int PITCH_BYTES> struct Pitched {
 };
 
 /* Visits (row, byte, index) for a thread's share of the 16-byte chunks in 16 rows of BYTES. */
-template <int THREADS, int BYTES, class F> INLINE void each_chunk(u32 thread, F visit)
+template <int THREADS, int BYTES, class F> INLINE void for_each_chunk(u32 thread, F visit)
 {
-    constexpr int ACROSS = BYTES / 16;
+    constexpr int ROW_CHUNKS = BYTES / 16;
 #pragma unroll
-    for (int pass = 0; pass < divide_up(16 * ACROSS, THREADS); pass++) {
+    for (int pass = 0; pass < divide_up(16 * ROW_CHUNKS, THREADS); pass++) {
         u32 i = pass * THREADS + thread;
-        if (16 * ACROSS % THREADS && i / ACROSS >= 16) break;
-        visit(i / ACROSS, i % ACROSS * 16, i);
+        if (16 * ROW_CHUNKS % THREADS && i / ROW_CHUNKS >= 16) break;
+        visit(i / ROW_CHUNKS, i % ROW_CHUNKS * 16, i);
     }
 }
 
 /* One KV head of one sequence. */
-struct Cache {
+struct PagedKv {
     u8 *base;
     u64 page_bytes;
     const int *pages;
 
-    INLINE Cache(const mr_attention_arguments &a, int sequence, int kv_head)
+    INLINE PagedKv(const mr_attention_arguments &a, int sequence, int kv_head)
         : base(a.cache + kv_head * BLOCK_SIZE * CACHE_ROW), page_bytes(a.page_bytes),
           pages(a.pages + a.first_page[sequence])
     {
@@ -71,30 +71,30 @@ struct Cache {
     /* Starts copying TAKEN columns of the 16 rows from `first`, a multiple of 16, as one of THREADS
      * threads. Rows outside [begin, end) become zeros: the cache may hold NaN there, which no mask
      * would undo. */
-    template <int THREADS, bool ONCE, int TAKEN = HEAD_SIZE, class Tile>
+    template <int THREADS, bool EVICT_FIRST, int COLUMNS = HEAD_SIZE, class Tile>
     INLINE void fetch(Tile to, Role role, int first, int begin, int end, u32 thread,
                       u32 first_column = 0) const
     {
-        fetch_from<THREADS, ONCE, TAKEN>(page_of_tile(first, begin, end), to, role, first, begin,
-                                         end, thread, first_column);
+        fetch_from<THREADS, EVICT_FIRST, COLUMNS>(page_of_tile(first, begin, end), to, role, first,
+                                                  begin, end, thread, first_column);
     }
 
-    template <int THREADS, bool ONCE, int TAKEN = HEAD_SIZE, class Tile>
+    template <int THREADS, bool EVICT_FIRST, int COLUMNS = HEAD_SIZE, class Tile>
     INLINE void fetch_from(int tile_page, Tile to, Role role, int first, int begin, int end,
                            u32 thread, u32 first_column = 0) const
     {
-        constexpr int BYTES = TAKEN * SIZE<CACHE_TYPE>;
+        constexpr int BYTES = COLUMNS * SIZE<CACHE_TYPE>;
         u32 skipped = first_column * SIZE<CACHE_TYPE>;
         const u8 *tile = BLOCK_SIZE % 16 == 0 ? row(role, first, tile_page) : base;
-        each_chunk<THREADS, BYTES>(thread, [&](int down, u32 byte, u32 i) {
-            bool wanted = first + down >= begin && first + down < end;
-            const u8 *from =
-                skipped + (BLOCK_SIZE % 16 && wanted ? row(role, first + down) + byte
-                                                     : tile + 16 * i + down * (CACHE_ROW - BYTES));
-            if (ONCE)
-                cp_async_evict_first(to.at(down, byte), from, wanted);
+        for_each_chunk<THREADS, BYTES>(thread, [&](int tile_row, u32 byte, u32 i) {
+            bool valid = first + tile_row >= begin && first + tile_row < end;
+            const u8 *from = skipped + (BLOCK_SIZE % 16 && valid
+                                            ? row(role, first + tile_row) + byte
+                                            : tile + 16 * i + tile_row * (CACHE_ROW - BYTES));
+            if (EVICT_FIRST)
+                cp_async_evict_first(to.at(tile_row, byte), from, valid);
             else
-                cp_async(to.at(down, byte), from, wanted);
+                cp_async(to.at(tile_row, byte), from, valid);
         });
     }
 };
@@ -105,19 +105,19 @@ INLINE int window_start(int position)
 }
 
 /* A dot product's base-2 exponent is capped(dot) * factor. */
-struct Scoring {
-    float factor, steepness;
+struct Scaling {
+    float factor, tanh_scale;
 
-    INLINE Scoring(const mr_attention_arguments &a, int kv_head)
+    INLINE Scaling(const mr_attention_arguments &a, int kv_head)
     {
         float scale = a.scale * LOG2_E * (FP8_CACHE ? a.key_scales[kv_head] : 1);
-        factor = CAPPED ? a.cap * LOG2_E : scale;
-        steepness = CAPPED ? 2 * scale / a.cap : 0;
+        factor = SOFTCAP ? a.cap * LOG2_E : scale;
+        tanh_scale = SOFTCAP ? 2 * scale / a.cap : 0;
     }
     /* The hardware's own tanh has 11 bits, and the cap would multiply its error. */
-    INLINE float capped(float dot) const
+    INLINE float softcap(float dot) const
     {
-        return CAPPED ? 1 - __fdividef(2, 1 + fast_exp2(dot * steepness)) : dot;
+        return SOFTCAP ? 1 - __fdividef(2, 1 + fast_exp2(dot * tanh_scale)) : dot;
     }
 };
 
@@ -144,52 +144,52 @@ INLINE u32 gated_pair(float2 results, u32 gates)
 }
 
 /* A lane holds quads of a head: two adjacent elements, and the two that RoPE turns them with. */
-constexpr int QUADS = divide_up(HEAD_SIZE / 4, 32);
+constexpr int VECS = divide_up(HEAD_SIZE / 4, 32);
 
-INLINE bool holds(int quad)
+INLINE bool in_head(int vec)
 {
-    return 32 * quad + threadIdx.x % 32 < HEAD_SIZE / 4;
+    return 32 * vec + threadIdx.x % 32 < HEAD_SIZE / 4;
 }
 
 /* Where side 0 or 1 of a quad starts. Past ROPE_WIDTH a quad is just four adjacent elements. */
-INLINE int element_of(int quad, int side)
+INLINE int element_of(int vec, int side)
 {
-    int index = 32 * quad + threadIdx.x % 32;
+    int index = 32 * vec + threadIdx.x % 32;
     return index < ROPE_WIDTH / 4 ? 2 * index + side * ROPE_WIDTH / 2 : 4 * index + 2 * side;
 }
 
 /* What this lane needs for all the heads of a token. No kernel writes any of it. */
 struct HeadConstants {
-    float cosine[QUADS][2], sine[QUADS][2];
-    float2 query_norm[QUADS][2], key_norm[QUADS][2], value_norm[QUADS][2];
+    float cosine[VECS][2], sine[VECS][2];
+    float2 query_norm[VECS][2], key_norm[VECS][2], value_norm[VECS][2];
 
     INLINE HeadConstants(const mr_attention_arguments &a, int position)
     {
 #pragma unroll
-        for (int quad = 0; quad < QUADS; quad++)
+        for (int vec = 0; vec < VECS; vec++)
 #pragma unroll
             for (int i = 0; i < 2; i++) {
-                int at = holds(quad) ? element_of(quad, i) : 0;
+                int at = in_head(vec) ? element_of(vec, i) : 0;
                 auto weights = [at](const mr_rmsnorm_arguments &norm) {
                     return *reinterpret_cast<const float2 *>(norm.weight + at);
                 };
-                if (QUERY_NORM) query_norm[quad][i] = weights(a.query_norm);
-                if (KEY_NORM) key_norm[quad][i] = weights(a.key_norm);
-                if (VALUE_NORM) value_norm[quad][i] = weights(a.value_norm);
-                cosine[quad][i] = 1, sine[quad][i] = 0;
-                if (element_of(quad, 0) >= ROPE_WIDTH) continue;
+                if (QUERY_NORM) query_norm[vec][i] = weights(a.query_norm);
+                if (KEY_NORM) key_norm[vec][i] = weights(a.key_norm);
+                if (VALUE_NORM) value_norm[vec][i] = weights(a.value_norm);
+                cosine[vec][i] = 1, sine[vec][i] = 0;
+                if (element_of(vec, 0) >= ROPE_WIDTH) continue;
                 /* The angle is rounded to f32 first, as the reference's is. Whole turns then come
                  * off in double, which spares sincosf() its slow path and its stack. */
-                double turns = __fmul_rn(position, a.frequencies[element_of(quad, 0) + i]) *
+                double turns = __fmul_rn(position, a.frequencies[element_of(vec, 0) + i]) *
                                0.15915494309189535;
-                sincospif(2 * float(turns - rint(turns)), &sine[quad][i], &cosine[quad][i]);
-                cosine[quad][i] *= a.rope_gain, sine[quad][i] *= a.rope_gain;
+                sincospif(2 * float(turns - rint(turns)), &sine[vec][i], &cosine[vec][i]);
+                cosine[vec][i] *= a.rope_gain, sine[vec][i] *= a.rope_gain;
             }
     }
 };
 
 struct Head {
-    u32 pairs[QUADS][2];
+    u32 pairs[VECS][2];
 
     INLINE void read(const mr_attention_arguments &a, Role role, int token, int head)
     {
@@ -197,20 +197,21 @@ struct Head {
         int stride = OUTPUT_GATES && role == QUERY ? 2 * HEAD_SIZE : HEAD_SIZE;
         from += size_t(token) * INPUT_PITCH + head * stride;
 #pragma unroll
-        for (int i = 0; i < 2 * QUADS; i++)
+        for (int i = 0; i < 2 * VECS; i++)
             pairs[i / 2][i % 2] =
-                holds(i / 2) ? *reinterpret_cast<const u32 *>(from + element_of(i / 2, i % 2)) : 0;
+                in_head(i / 2) ? *reinterpret_cast<const u32 *>(from + element_of(i / 2, i % 2))
+                               : 0;
     }
 
-    INLINE void norm_and_turn(const mr_attention_arguments &a, Role role,
+    INLINE void norm_and_rope(const mr_attention_arguments &a, Role role,
                               const HeadConstants &constants)
     {
         bool is_value = VALUE_NORM && role == VALUE;
         if (role == VALUE && !VALUE_NORM) return;
-        float2 x[QUADS][2];
+        float2 x[VECS][2];
         float squares = 0;
 #pragma unroll
-        for (int i = 0; i < 2 * QUADS; i++) {
+        for (int i = 0; i < 2 * VECS; i++) {
             float2 v = x[i / 2][i % 2] = unpair<ACTIVATION>(pairs[i / 2][i % 2]);
             squares += v.x * v.x + v.y * v.y;
         }
@@ -220,7 +221,7 @@ struct Head {
                                           : a.key_norm.epsilon;
             float factor = rsqrtf(warp_reduce(squares, Sum{}) / HEAD_SIZE + epsilon);
 #pragma unroll
-            for (int i = 0; i < 2 * QUADS; i++) {
+            for (int i = 0; i < 2 * VECS; i++) {
                 float2 w = role == QUERY ? constants.query_norm[i / 2][i % 2]
                            : is_value    ? constants.value_norm[i / 2][i % 2]
                                          : constants.key_norm[i / 2][i % 2];
@@ -228,26 +229,24 @@ struct Head {
             }
         }
 #pragma unroll
-        for (int quad = 0; quad < QUADS; quad++) {
-            const float *c = constants.cosine[quad], *s = constants.sine[quad];
-            float2 front = x[quad][0], back = x[quad][1];
+        for (int vec = 0; vec < VECS; vec++) {
+            const float *c = constants.cosine[vec], *s = constants.sine[vec];
+            float2 x1 = x[vec][0], x2 = x[vec][1];
             if (is_value) {
-                pairs[quad][0] = pair<ACTIVATION>(front.x, front.y);
-                pairs[quad][1] = pair<ACTIVATION>(back.x, back.y);
+                pairs[vec][0] = pair<ACTIVATION>(x1.x, x1.y);
+                pairs[vec][1] = pair<ACTIVATION>(x2.x, x2.y);
                 continue;
             }
-            pairs[quad][0] =
-                pair<ACTIVATION>(front.x * c[0] - back.x * s[0], front.y * c[1] - back.y * s[1]);
-            pairs[quad][1] =
-                pair<ACTIVATION>(back.x * c[0] + front.x * s[0], back.y * c[1] + front.y * s[1]);
+            pairs[vec][0] = pair<ACTIVATION>(x1.x * c[0] - x2.x * s[0], x1.y * c[1] - x2.y * s[1]);
+            pairs[vec][1] = pair<ACTIVATION>(x2.x * c[0] + x1.x * s[0], x2.y * c[1] + x1.y * s[1]);
         }
     }
 
     INLINE void write(void *row) const
     {
 #pragma unroll
-        for (int i = 0; i < 2 * QUADS; i++)
-            if (holds(i / 2))
+        for (int i = 0; i < 2 * VECS; i++)
+            if (in_head(i / 2))
                 static_cast<u32 *>(row)[element_of(i / 2, i % 2) / 2] = pairs[i / 2][i % 2];
     }
 
@@ -258,9 +257,9 @@ struct Head {
         if (!FP8_CACHE) return write(row);
         float scale = (role == KEY ? a.key_scales : a.value_scales)[kv_head];
 #pragma unroll
-        for (int i = 0; i < 2 * QUADS; i++) {
+        for (int i = 0; i < 2 * VECS; i++) {
             float2 v = unpair<ACTIVATION>(pairs[i / 2][i % 2]);
-            if (holds(i / 2))
+            if (in_head(i / 2))
                 static_cast<u16 *>(row)[element_of(i / 2, i % 2) / 2] =
                     to_e4m3x2(v.x / scale, v.y / scale);
         }

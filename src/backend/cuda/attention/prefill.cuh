@@ -13,19 +13,20 @@
 
 #include "backend/cuda/attention/heads.cuh"
 
-constexpr int SLICES = HEAD_SIZE / VALUE_COLUMNS;
+constexpr int V_SLICES = HEAD_SIZE / VALUE_COLUMNS;
 
 /* This block's rows, of those that its sequence has for its KV head. */
 struct Rows {
-    int sequence, kv_head = blockIdx.x / SLICES, first_column = blockIdx.x % SLICES * VALUE_COLUMNS;
+    int sequence, kv_head = blockIdx.x / V_SLICES,
+                  first_column = blockIdx.x % V_SLICES * VALUE_COLUMNS;
     int first_token, start, first, count;
 
     INLINE explicit Rows(const mr_attention_arguments &a) : sequence(a.first + blockIdx.z)
     {
         first_token = a.first_token[sequence];
         start = a.positions[first_token];
-        first = (gridDim.y - 1 - blockIdx.y) * QUERIES;
-        count = min(QUERIES, (a.first_token[sequence + 1] - first_token) * GQA_GROUP - first);
+        first = (gridDim.y - 1 - blockIdx.y) * BLOCK_M;
+        count = min(BLOCK_M, (a.first_token[sequence + 1] - first_token) * GQA_GROUP - first);
     }
     INLINE int position(int row) const
     {
@@ -47,27 +48,27 @@ struct Rows {
 };
 
 /* The positions [begin, end) that some row sees, in tiles of KEYS from `first`. */
-struct Span {
+struct KeyRange {
     int earliest, latest, begin, end, first;
 
-    INLINE explicit Span(const Rows &rows)
-        : earliest(rows.position(0)), latest(rows.position(QUERIES)), begin(window_start(earliest)),
-          end(latest + 1), first(begin / KEYS * KEYS)
+    INLINE explicit KeyRange(const Rows &rows)
+        : earliest(rows.position(0)), latest(rows.position(BLOCK_M)), begin(window_start(earliest)),
+          end(latest + 1), first(begin / BLOCK_N * BLOCK_N)
     {
     }
     INLINE bool needs_mask(int key) const
     {
-        return key + KEYS - 1 > earliest || key < window_start(latest);
+        return key + BLOCK_N - 1 > earliest || key < window_start(latest);
     }
 };
 
 /* Starts copying the queries of the warp's rows, from `top` on. */
 template <class Tile>
-INLINE void fetch_queries(Tile tile, const mr_attention_arguments &a, const Rows &rows, int top)
+INLINE void fetch_queries(Tile tile, const mr_attention_arguments &a, const Rows &rows, int row0)
 {
-    constexpr int ACROSS = HEAD_SIZE / 8;
-    for (u32 i = threadIdx.x % 32; i < 16 * TILES * ACROSS; i += 32) {
-        int row = top + i / ACROSS, column = i % ACROSS * 8;
+    constexpr int ROW_CHUNKS = HEAD_SIZE / 8;
+    for (u32 i = threadIdx.x % 32; i < 16 * M_TILES * ROW_CHUNKS; i += 32) {
+        int row = row0 + i / ROW_CHUNKS, column = i % ROW_CHUNKS * 8;
         cp_async(tile.at(row, 2 * column), a.rotated_queries + rows.offset(row) + column,
                  row < rows.count);
     }
@@ -83,31 +84,31 @@ INLINE uint4 widen_codes(uint2 codes)
 }
 
 /* A warp's running softmax, as an mma leaves it. [tile][half] is row 16 tile + 8 half + g. */
-struct Softmax {
-    float weighted[TILES][VALUE_COLUMNS / 8][4] = {}, scores[TILES][KEYS / 8][4];
-    float largest[TILES][2], mass[TILES][2] = {}, fade[TILES][2];
+struct OnlineSoftmax {
+    float acc[M_TILES][VALUE_COLUMNS / 8][4] = {}, scores[M_TILES][BLOCK_N / 8][4];
+    float row_max[M_TILES][2], row_sum[M_TILES][2] = {}, rescale[M_TILES][2];
 
-    INLINE Softmax()
+    INLINE OnlineSoftmax()
     {
 #pragma unroll
-        for (auto &rows : largest) rows[0] = rows[1] = -INFINITY;
+        for (auto &rows : row_max) rows[0] = rows[1] = -INFINITY;
     }
 
-    INLINE void cap(const Scoring &scoring)
+    INLINE void cap(const Scaling &scaling)
     {
 #pragma unroll
-        for (int i = 0; i < TILES * KEYS / 8; i++)
+        for (int i = 0; i < M_TILES * BLOCK_N / 8; i++)
 #pragma unroll
-            for (float &score : scores[i % TILES][i / TILES]) score = scoring.capped(score);
+            for (float &score : scores[i % M_TILES][i / M_TILES]) score = scaling.softcap(score);
     }
 
-    INLINE void mask(const Rows &rows, int top, int first_key)
+    INLINE void mask(const Rows &rows, int row0, int first_key)
     {
 #pragma unroll
-        for (int i = 0; i < 2 * TILES; i++) {
-            int position = rows.position(top + 8 * i + threadIdx.x % 32 / 4);
+        for (int i = 0; i < 2 * M_TILES; i++) {
+            int position = rows.position(row0 + 8 * i + threadIdx.x % 32 / 4);
 #pragma unroll
-            for (int j = 0; j < KEYS / 4; j++) {
+            for (int j = 0; j < BLOCK_N / 4; j++) {
                 int key = first_key + j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2;
                 if (key > position || (WINDOW && key <= position - WINDOW))
                     scores[i / 2][j / 2][i % 2 * 2 + j % 2] = -INFINITY;
@@ -116,62 +117,63 @@ struct Softmax {
     }
 
     /* Turns the scores into weights. `factor` is positive. */
-    INLINE void weigh(float factor)
+    INLINE void update(float factor)
     {
 #pragma unroll
-        for (int i = 0; i < 2 * TILES; i++) {
+        for (int i = 0; i < 2 * M_TILES; i++) {
             int tile = i / 2, half = i % 2, at = 2 * half;
-            float old = largest[tile][half], top = old, added = 0;
+            float old = row_max[tile][half], new_max = old, added = 0;
 #pragma unroll
-            for (auto &s : scores[tile]) top = fmaxf(top, fmaxf(s[at], s[at + 1]));
-            top = largest[tile][half] = warp_reduce<1, 2>(top, Max{});
+            for (auto &s : scores[tile]) new_max = fmaxf(new_max, fmaxf(s[at], s[at + 1]));
+            new_max = row_max[tile][half] = warp_reduce<1, 2>(new_max, Max{});
             /* A window may have hidden all so far. */
-            float shift = top == -INFINITY ? 0 : __fmul_rn(top, factor);
-            /* Exactly 1 if the top stands, so that keys which a row cannot see change no bit. */
-            fade[tile][half] = fast_exp2(__fmul_rn(old, factor) - shift);
+            float shift = new_max == -INFINITY ? 0 : __fmul_rn(new_max, factor);
+            /* Exactly 1 if the new_max stands, so that keys which a row cannot see change no bit.
+             */
+            rescale[tile][half] = fast_exp2(__fmul_rn(old, factor) - shift);
 #pragma unroll
             for (auto &s : scores[tile]) {
                 s[at] = fast_exp2(fmaf(s[at], factor, -shift));
                 s[at + 1] = fast_exp2(fmaf(s[at + 1], factor, -shift));
                 added += s[at] + s[at + 1];
             }
-            mass[tile][half] = fmaf(mass[tile][half], fade[tile][half], added);
+            row_sum[tile][half] = fmaf(row_sum[tile][half], rescale[tile][half], added);
         }
     }
 
     /* Brings the sums over earlier keys to the scale of the new weights. */
-    INLINE void fade_sums()
+    INLINE void rescale_acc()
     {
 #pragma unroll
-        for (int i = 0; i < 4 * TILES; i++)
+        for (int i = 0; i < 4 * M_TILES; i++)
 #pragma unroll
-            for (auto &sums : weighted[i / 4]) sums[i % 4] *= fade[i / 4][i / 2 % 2];
+            for (auto &sums : acc[i / 4]) sums[i % 4] *= rescale[i / 4][i / 2 % 2];
     }
 
     /* The weights of 16 keys: two results of one mma lie exactly as an operand of the next. */
-    INLINE uint4 weights(int tile, int strip) const
+    INLINE uint4 p_fragment(int tile, int k) const
     {
-        const float *left = scores[tile][2 * strip], *right = scores[tile][2 * strip + 1];
+        const float *left = scores[tile][2 * k], *right = scores[tile][2 * k + 1];
         return {pair<ACTIVATION>(left[0], left[1]), pair<ACTIVATION>(left[2], left[3]),
                 pair<ACTIVATION>(right[0], right[1]), pair<ACTIVATION>(right[2], right[3])};
     }
 
     /* Into the warp's rows of `tile`, from where store_results() sends them in whole lines. */
     template <class Tile>
-    INLINE void finish(Tile tile, const mr_attention_arguments &a, const Rows &rows, int top,
+    INLINE void finish(Tile tile, const mr_attention_arguments &a, const Rows &rows, int row0,
                        float factor) const
     {
 #pragma unroll
-        for (int i = 0; i < 2 * TILES; i++) {
-            int row = top + 8 * i + threadIdx.x % 32 / 4;
-            float total = warp_reduce<1, 2>(mass[i / 2][i % 2], Sum{});
+        for (int i = 0; i < 2 * M_TILES; i++) {
+            int row = row0 + 8 * i + threadIdx.x % 32 / 4;
+            float total = warp_reduce<1, 2>(row_sum[i / 2][i % 2], Sum{});
             if (SINKS)
                 total +=
-                    fast_exp2(a.sinks[rows.head(row)] * LOG2_E - largest[i / 2][i % 2] * factor);
+                    fast_exp2(a.sinks[rows.head(row)] * LOG2_E - row_max[i / 2][i % 2] * factor);
             float scale = value_factor(a, rows.kv_head) / total;
 #pragma unroll
             for (int j = 0; j < VALUE_COLUMNS / 8; j++) {
-                const float *sums = weighted[i / 2][j] + i % 2 * 2;
+                const float *sums = acc[i / 2][j] + i % 2 * 2;
                 *reinterpret_cast<u32 *>(tile.at(row, 16 * j + threadIdx.x % 4 * 4)) =
                     pair<ACTIVATION>(sums[0] * scale, sums[1] * scale);
             }
@@ -180,12 +182,12 @@ struct Softmax {
 };
 
 template <class Tile>
-INLINE void store_results(Tile tile, const mr_attention_arguments &a, const Rows &rows, int top)
+INLINE void store_results(Tile tile, const mr_attention_arguments &a, const Rows &rows, int row0)
 {
-    constexpr int ACROSS = VALUE_COLUMNS / 8;
+    constexpr int ROW_CHUNKS = VALUE_COLUMNS / 8;
     __syncwarp();
-    for (int i = threadIdx.x % 32; i < min(16 * TILES, rows.count - top) * ACROSS; i += 32) {
-        int row = top + u32(i) / ACROSS, within = u32(i) % ACROSS * 8;
+    for (int i = threadIdx.x % 32; i < min(16 * M_TILES, rows.count - row0) * ROW_CHUNKS; i += 32) {
+        int row = row0 + u32(i) / ROW_CHUNKS, within = u32(i) % ROW_CHUNKS * 8;
         int column = rows.first_column + within;
         uint4 result = *reinterpret_cast<const uint4 *>(tile.at(row, 2 * within));
         if (OUTPUT_GATES) {

@@ -5,126 +5,127 @@
 #include "backend/cuda/attention/heads.cuh"
 
 /* A block takes a bundle of the query heads that share a KV head. */
-constexpr int BUNDLES = divide_up(GQA_GROUP, 8), BUNDLE_HEADS = GQA_GROUP < 8 ? GQA_GROUP : 8;
+constexpr int GQA_TILES = divide_up(GQA_GROUP, 8), TILE_HEADS = GQA_GROUP < 8 ? GQA_GROUP : 8;
 
 /* Attention over some of the tokens: the answer is weighted / mass. */
 struct alignas(16) Partial {
-    float weighted[HEAD_SIZE], largest, mass;
+    float acc[HEAD_SIZE], row_max, row_sum;
 };
 
 /* Four columns of a Partial. */
-struct Quad {
-    float4 weighted = {};
-    float largest = -1e30f, mass = 0;
+struct Partial4 {
+    float4 acc = {};
+    float row_max = -1e30f, row_sum = 0;
 
     /* The common top comes first, so that no term has to wait for another. */
-    template <int N> INLINE void merge(const Quad (&others)[N])
+    template <int N> INLINE void merge(const Partial4 (&others)[N])
     {
-        float top = largest;
+        float new_max = row_max;
 #pragma unroll
-        for (const Quad &other : others) top = fmaxf(top, other.largest);
-        Quad sum = {{}, top};
+        for (const Partial4 &other : others) new_max = fmaxf(new_max, other.row_max);
+        Partial4 sum = {{}, new_max};
         sum.add(*this);
 #pragma unroll
-        for (const Quad &other : others) sum.add(other);
+        for (const Partial4 &other : others) sum.add(other);
         *this = sum;
     }
 
-    INLINE void add(const Quad &other)
+    INLINE void add(const Partial4 &other)
     {
-        float share = fast_exp2(other.largest - largest);
-        weighted.x += other.weighted.x * share, weighted.y += other.weighted.y * share;
-        weighted.z += other.weighted.z * share, weighted.w += other.weighted.w * share;
-        mass += other.mass * share;
+        float rescale = fast_exp2(other.row_max - row_max);
+        acc.x += other.acc.x * rescale, acc.y += other.acc.y * rescale;
+        acc.z += other.acc.z * rescale, acc.w += other.acc.w * rescale;
+        row_sum += other.row_sum * rescale;
     }
 
-    INLINE void write_answer(u16 *to, float factor, uint2 gates) const
+    INLINE void write_output(u16 *to, float factor, uint2 gates) const
     {
-        factor /= mass;
-        *reinterpret_cast<uint2 *>(to) = {
-            gated_pair({weighted.x * factor, weighted.y * factor}, gates.x),
-            gated_pair({weighted.z * factor, weighted.w * factor}, gates.y)};
+        factor /= row_sum;
+        *reinterpret_cast<uint2 *>(to) = {gated_pair({acc.x * factor, acc.y * factor}, gates.x),
+                                          gated_pair({acc.z * factor, acc.w * factor}, gates.y)};
     }
 };
 
 /* Split-KV partial result for four columns. Each word is encoded to be non-zero, so the merging
  * block can poll the data itself. That saves two of the four trips to L2 that an atomic counter
  * and a fence take. */
-struct Letter {
-    uint4 weighted;
-    uint2 rest;
+struct EncodedPartial {
+    uint4 acc;
+    uint2 stats;
 
-    static INLINE Letter of(const Quad &q)
+    static INLINE EncodedPartial encode(const Partial4 &q)
     {
-        auto seal = [](float value) { return max(~__float_as_uint(value), 1u); };
-        return {{seal(q.weighted.x), seal(q.weighted.y), seal(q.weighted.z), seal(q.weighted.w)},
-                {seal(q.largest), seal(q.mass)}};
+        auto to_word = [](float value) { return max(~__float_as_uint(value), 1u); };
+        return {{to_word(q.acc.x), to_word(q.acc.y), to_word(q.acc.z), to_word(q.acc.w)},
+                {to_word(q.row_max), to_word(q.row_sum)}};
     }
-    INLINE u32 least_word() const
+    INLINE u32 min_word() const
     {
-        return min(min(min(weighted.x, weighted.y), min(weighted.z, weighted.w)),
-                   min(rest.x, rest.y));
+        return min(min(min(acc.x, acc.y), min(acc.z, acc.w)), min(stats.x, stats.y));
     }
-    INLINE Quad read() const
+    INLINE Partial4 decode() const
     {
-        auto open = [](u32 word) { return __uint_as_float(~word); };
-        return {{open(weighted.x), open(weighted.y), open(weighted.z), open(weighted.w)},
-                open(rest.x),
-                open(rest.y)};
+        auto from_word = [](u32 word) { return __uint_as_float(~word); };
+        return {{from_word(acc.x), from_word(acc.y), from_word(acc.z), from_word(acc.w)},
+                from_word(stats.x),
+                from_word(stats.y)};
     }
 };
 
-constexpr int QUADS_ACROSS = HEAD_SIZE / 4, LETTERS = BUNDLE_HEADS * QUADS_ACROSS;
+constexpr int HEAD_VECS = HEAD_SIZE / 4, TILE_VECS = TILE_HEADS * HEAD_VECS;
 
 /* One split's letters, in two arrays so that a warp takes whole lines of each. */
-struct Mail {
-    uint4 weighted[LETTERS];
-    uint2 rest[LETTERS];
+struct SplitBuffer {
+    uint4 acc[TILE_VECS];
+    uint2 stats[TILE_VECS];
 
-    INLINE void put(u32 i, Letter l)
+    INLINE void store(u32 i, EncodedPartial e)
     {
         asm volatile("st.relaxed.gpu.global.v4.u32 [%6], {%0, %1, %2, %3};\n\t"
-                     "st.relaxed.gpu.global.v2.u32 [%7], {%4, %5};" ::"r"(l.weighted.x),
-                     "r"(l.weighted.y), "r"(l.weighted.z), "r"(l.weighted.w), "r"(l.rest.x),
-                     "r"(l.rest.y), "l"(weighted + i), "l"(rest + i)
+                     "st.relaxed.gpu.global.v2.u32 [%7], {%4, %5};" ::"r"(e.acc.x),
+                     "r"(e.acc.y), "r"(e.acc.z), "r"(e.acc.w), "r"(e.stats.x), "r"(e.stats.y),
+                     "l"(acc + i), "l"(stats + i)
                      : "memory");
     }
-    INLINE Letter peek(u32 i) const
+    INLINE EncodedPartial load(u32 i) const
     {
-        Letter l;
+        EncodedPartial e;
         asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%6];\n\t"
                      "ld.relaxed.gpu.global.v2.u32 {%4, %5}, [%7];"
-                     : "=&r"(l.weighted.x), "=&r"(l.weighted.y), "=&r"(l.weighted.z),
-                       "=&r"(l.weighted.w), "=r"(l.rest.x), "=r"(l.rest.y)
-                     : "l"(weighted + i), "l"(rest + i)
+                     : "=&r"(e.acc.x), "=&r"(e.acc.y), "=&r"(e.acc.z), "=&r"(e.acc.w),
+                       "=r"(e.stats.x), "=r"(e.stats.y)
+                     : "l"(acc + i), "l"(stats + i)
                      : "memory");
-        return l;
+        return e;
     }
 };
 
 /* Merges letter i of each other split, and clears it. Spare places repeat the last: with a
  * condition on each load, ptxas would wait for one before it started the next. */
-template <int AT_ONCE> INLINE void receive(Quad &total, Mail *mail, u32 i, int n_senders)
+template <int UNROLL>
+INLINE void poll_and_merge(Partial4 &total, SplitBuffer *buffers, u32 i, int n_others)
 {
 #pragma unroll 1
-    for (int first = 0; first < n_senders; first += AT_ONCE) {
-        Letter seen[AT_ONCE];
-        for (u32 least = 0; !least;) {
+    for (int first = 0; first < n_others; first += UNROLL) {
+        EncodedPartial words[UNROLL];
+        for (u32 smallest = 0; !smallest;) {
 #pragma unroll
-            for (int j = 0; j < AT_ONCE; j++) seen[j] = mail[min(first + j, n_senders - 1)].peek(i);
-            least = ~0u;
+            for (int j = 0; j < UNROLL; j++)
+                words[j] = buffers[min(first + j, n_others - 1)].load(i);
+            smallest = ~0u;
 #pragma unroll
-            for (const Letter &letter : seen) least = min(least, letter.least_word());
+            for (const EncodedPartial &encoded : words)
+                smallest = min(smallest, encoded.min_word());
         }
-        Quad quads[AT_ONCE];
+        Partial4 partials[UNROLL];
 #pragma unroll
-        for (int j = 0; j < AT_ONCE; j++) {
-            quads[j] = seen[j].read();
-            if (first + j < n_senders)
-                mail[first + j].put(i, {});
+        for (int j = 0; j < UNROLL; j++) {
+            partials[j] = words[j].decode();
+            if (first + j < n_others)
+                buffers[first + j].store(i, {});
             else
-                quads[j].largest = -INFINITY;
+                partials[j].row_max = -INFINITY;
         }
-        total.merge(quads);
+        total.merge(partials);
     }
 }

@@ -5,14 +5,14 @@
 
 enum {
     CHUNK = MR_DELTA_CHUNK,
-    SMALLEST_HEAD = 16,
-    LARGEST_HEAD = 128, /* a strip of a larger state would not fit a warp's registers */
-    MOST_TAPS = 4,
+    MIN_HEAD_SIZE = 16,
+    MAX_HEAD_SIZE = 128, /* a strip of a larger state would not fit a warp's registers */
+    MAX_TAPS = 4,
     /* Each run may end in a chunk that is nearly empty, yet takes its full room in scratch. */
-    RUNS_AT_ONCE = 16,
+    RUNS_PER_LAUNCH = 16,
     SOLVE_WARPS = 4,
     NORM_WARPS = 8,
-    STRIP_BYTES = CHUNK * 16 * 2,
+    SLICE_BYTES = CHUNK * 16 * 2,
 };
 
 typedef struct gpu_delta {
@@ -28,12 +28,12 @@ static mr_status prefill(mr_gpu *gpu, const gpu_delta *self, mr_delta_arguments 
 {
     int32_t heads = self->op.n_value_heads, size = self->op.value_size;
     a.chunks = gpu->scratch[MR_SCRATCH_SUMS].memory;
-    for (a.first = batch->n_single; a.first < batch->n_sequences; a.first += RUNS_AT_ONCE) {
-        int32_t runs = MR_MIN(batch->n_sequences - a.first, RUNS_AT_ONCE);
+    for (a.first = batch->n_single; a.first < batch->n_sequences; a.first += RUNS_PER_LAUNCH) {
+        int32_t runs = MR_MIN(batch->n_sequences - a.first, RUNS_PER_LAUNCH);
         mr_grid chunks = {heads, MR_DIVIDE_UP(batch->longest_run, CHUNK), runs};
-        mr_grid strips = {size / 16 / self->scan_warps, heads, runs};
+        mr_grid slices = {size / 16 / self->scan_warps, heads, runs};
         MR_TRY(mr_launch(gpu, self->solve, chunks, &a, err));
-        MR_TRY(mr_launch(gpu, self->scan, strips, &a, err));
+        MR_TRY(mr_launch(gpu, self->scan, slices, &a, err));
     }
     a.first = batch->n_single;
     mr_grid rows = {batch->n_tokens - a.first, MR_DIVIDE_UP(heads * size, 256 * NORM_WARPS), 1};
@@ -75,9 +75,9 @@ static mr_status request_prefill(gpu_delta *self, mr_gpu *gpu, const mr_op *op,
 {
     const mr_delta_op *d = &op->delta;
     int32_t keys = CHUNK * (d->key_size + 8) * 2, lower = CHUNK * (CHUNK + 16), column = CHUNK * 4;
-    int32_t factors = 2 * (keys + lower + column), strips = d->value_size / 16;
-    int32_t chunk_bytes = factors + strips * STRIP_BYTES;
-    size_t n_chunks = limits->tokens / CHUNK + MR_MIN(limits->sequences, RUNS_AT_ONCE);
+    int32_t factors = 2 * (keys + lower + column), slices = d->value_size / 16;
+    int32_t chunk_bytes = factors + slices * SLICE_BYTES;
+    size_t n_chunks = limits->tokens / CHUNK + MR_MIN(limits->sequences, RUNS_PER_LAUNCH);
     mr_scratch_want(gpu, MR_SCRATCH_SUMS, n_chunks * d->n_value_heads * chunk_bytes);
 
     mr_buffer defines = shape_defines(op);
@@ -86,9 +86,9 @@ static mr_status request_prefill(gpu_delta *self, mr_gpu *gpu, const mr_op *op,
                              2 * keys + (CHUNK + 6) * column, err));
 
     /* A warp for each of a multiprocessor's tensor cores, if two stages of that fit. */
-    int32_t warps = MR_MIN(strips, 4);
-    while (warps > 1 && 2 * (factors + warps * STRIP_BYTES) > gpu->shared_bytes) warps /= 2;
-    int32_t stage = factors + warps * STRIP_BYTES, stages = 3 * stage <= gpu->shared_bytes ? 3 : 2;
+    int32_t warps = MR_MIN(slices, 4);
+    while (warps > 1 && 2 * (factors + warps * SLICE_BYTES) > gpu->shared_bytes) warps /= 2;
+    int32_t stage = factors + warps * SLICE_BYTES, stages = 3 * stage <= gpu->shared_bytes ? 3 : 2;
     self->scan_warps = warps;
     defines = shape_defines(op);
     mr_buffer_printf(&defines, "CHUNK_BYTES=%d WARPS=%d STAGES=%d ", chunk_bytes, warps, stages);
@@ -108,18 +108,18 @@ static void release(mr_gpu *gpu, mr_prepared *prepared)
 
 static bool is_supported_size(int32_t size)
 {
-    return size >= SMALLEST_HEAD && size <= LARGEST_HEAD && (size & (size - 1)) == 0;
+    return size >= MIN_HEAD_SIZE && size <= MAX_HEAD_SIZE && (size & (size - 1)) == 0;
 }
 
 mr_status mr_gpu_check_delta(const mr_op *op, mr_error *err)
 {
     const mr_delta_op *d = &op->delta;
-    if (!is_supported_size(d->key_size) || !is_supported_size(d->value_size) || d->taps > MOST_TAPS)
+    if (!is_supported_size(d->key_size) || !is_supported_size(d->value_size) || d->taps > MAX_TAPS)
         return mr_fail(
             err, MR_ERR_UNSUPPORTED,
             "the model's gated-delta heads are %d by %d with %d taps, but on a GPU each size "
             "must be 16, 32, 64 or 128, with at most %d taps; use --device cpu",
-            d->key_size, d->value_size, d->taps, MOST_TAPS);
+            d->key_size, d->value_size, d->taps, MAX_TAPS);
     if (op->input.type != op->activation_type || op->output.type != op->activation_type ||
         op->output.width != d->n_value_heads * d->value_size || !d->norm.weight)
         return mr_fail(err, MR_ERR_UNSUPPORTED,

@@ -10,7 +10,7 @@
 constexpr int GQA_GROUP = VALUE_HEADS / KEY_HEADS;
 constexpr int K_COLUMN = KEY_HEADS * KEY_SIZE, V_COLUMN = 2 * K_COLUMN;
 constexpr int OUTPUT_PITCH = VALUE_HEADS * VALUE_SIZE, CHANNELS = V_COLUMN + OUTPUT_PITCH;
-constexpr float LENGTH_EPSILON = 1e-6f;
+constexpr float L2NORM_EPSILON = 1e-6f;
 
 /* A sequence's part in the step. */
 struct Run {
@@ -37,7 +37,7 @@ struct Run {
     {
         return size_t(first_token + token) * INPUT_PITCH;
     }
-    INLINE int history(int token) const /* mr_delta_history() of the host */
+    INLINE int conv_state(int token) const /* mr_delta_history() of the host */
     {
         return KEY_SIZE * OUTPUT_PITCH + u32(start + token + TAPS) % TAPS * CHANNELS;
     }
@@ -57,8 +57,8 @@ INLINE void load_inputs(float (&x)[8], const mr_delta_arguments &a, size_t index
 }
 
 /* How much of a state one token keeps, as a power of two, and how strongly it writes. */
-struct Strengths {
-    float log_kept = 0, beta = 0;
+struct Gates {
+    float log_decay = 0, beta = 0;
 };
 
 struct HeadConstants {
@@ -70,7 +70,7 @@ struct HeadConstants {
     {
     }
 
-    INLINE Strengths strengths(const mr_delta_arguments &a, size_t row) const
+    INLINE Gates gates(const mr_delta_arguments &a, size_t row) const
     {
         float x = load<ACTIVATION>(a.input, row + A_COLUMN + head) + bias;
         float b = load<ACTIVATION>(a.input, row + B_COLUMN + head);

@@ -22,7 +22,7 @@ constexpr int LOWER_TILES = TOKEN_TILES * (TOKEN_TILES + 1) / 2;
  * In 16 bits a tile is a uint4 in each lane: the `a` of mma(). */
 
 /* A tile in f32. */
-struct Sums {
+struct Acc {
     float halves[2][4] = {};
 
     /* A lane's eight elements, and where each is. */
@@ -40,7 +40,7 @@ struct Sums {
     }
 
     /* Adds a b^T. */
-    INLINE void add_product(uint4 a, uint4 b)
+    INLINE void add_mma(uint4 a, uint4 b)
     {
         mma<ACTIVATION>(halves[0], a, b.x, b.z);
         mma<ACTIVATION>(halves[1], a, b.y, b.w);
@@ -51,7 +51,7 @@ struct Sums {
     {
         return pair<ACTIVATION>((*this)[i], (*this)[i + 1]);
     }
-    INLINE uint4 narrowed()
+    INLINE uint4 to_fragment()
     {
         return {pair_at(0), pair_at(2), pair_at(4), pair_at(6)};
     }
@@ -67,7 +67,7 @@ INLINE uint4 load_tile(const u16 (&matrix)[ROWS][PITCH], int i, int j)
 }
 
 /* The tiles of a chunk's square on and below its diagonal, each as [left, right][16 rows][8]. */
-struct Lower {
+struct LowerTriangle {
     alignas(16) u16 tiles[LOWER_TILES][2][16][8];
 
     INLINE u16 *at(int row, int column)
@@ -85,21 +85,21 @@ struct Lower {
 /* ---- From delta_solve to delta_scan ---------------------------------------------------------- */
 
 using Keys = u16[CHUNK][KEY_SIZE + 8]; /* padded, to spread a tile's rows over the banks */
-using Strip = u16[CHUNK][16];
+using ValueSlice = u16[CHUNK][16];
 
 /* What all columns of a head need. q has unit length, since smaller values lose bits in f16. */
 struct ChunkFactors {
     alignas(16) Keys q, k;
-    Lower t, p;
-    float kept_before[CHUNK]; /* exp G */
-    float kept_after[CHUNK];  /* exp(G[last] - G) */
+    LowerTriangle t, p;
+    float decay_in[CHUNK];  /* exp G */
+    float decay_out[CHUNK]; /* exp(G[last] - G) */
 };
 
 struct Chunk {
     ChunkFactors factors;
-    Strip v[VALUE_SIZE / 16];
+    ValueSlice v[VALUE_SIZE / 16];
 };
-static_assert(sizeof(Chunk) == CHUNK_BYTES, "the host's plan must match this");
+static_assert(sizeof(Chunk) == CHUNK_BYTES, "the host counts another size");
 
 /* A run's first chunk, as [chunk][head]. The grid's z is the sequence, from a.first on. No run has
  * more chunks than one plus those that begin among its tokens, when all are counted together. */

@@ -15,21 +15,21 @@ constexpr int OWN_CHANNELS = 2 * KEY_SIZE + VALUE_SIZE, PASSES = divide_up(OWN_C
 /* One channel of the head's q | k | v. */
 struct Channel {
     int column;
-    bool keeps_history; /* of the heads that share a channel, only the first does */
+    bool owns_conv_state; /* of the heads that share a channel, only the first does */
     float weights[TAPS], x[TAPS];
 
-    INLINE void load_history(const mr_delta_arguments &a, const Run &run, int head, int own)
+    INLINE void load_conv_state(const mr_delta_arguments &a, const Run &run, int head, int own)
     {
         bool is_value = own >= 2 * KEY_SIZE;
         column = is_value
                      ? V_COLUMN + head * VALUE_SIZE + own - 2 * KEY_SIZE
                      : own / KEY_SIZE * K_COLUMN + head / GQA_GROUP * KEY_SIZE + own % KEY_SIZE;
-        keeps_history = is_value || head % GQA_GROUP == 0;
+        owns_conv_state = is_value || head % GQA_GROUP == 0;
 #pragma unroll
         for (int tap = 0; tap < TAPS; tap++) {
             weights[tap] = a.convolution[column * TAPS + tap];
             bool earlier = tap < TAPS - 1 && run.from;
-            x[tap] = earlier ? run.from[run.history(tap + 1 - TAPS) + column] : 0;
+            x[tap] = earlier ? run.from[run.conv_state(tap + 1 - TAPS) + column] : 0;
         }
     }
 
@@ -41,17 +41,17 @@ struct Channel {
         return activate<SILU>(sum);
     }
 
-    INLINE void store_history(const Run &run) const
+    INLINE void store_conv_state(const Run &run) const
     {
 #pragma unroll
         for (int tap = 1; tap < TAPS; tap++)
-            if (keeps_history && (tap == TAPS - 1 || run.to != run.from))
-                run.to[run.history(tap + 1 - TAPS) + column] = x[tap];
+            if (owns_conv_state && (tap == TAPS - 1 || run.to != run.from))
+                run.to[run.conv_state(tap + 1 - TAPS) + column] = x[tap];
     }
 };
 
 /* Of the matrix's four columns with q and k, and of those with each other, before scaling. */
-struct Products {
+struct DotProducts {
     float with_q[4] = {}, with_k[4] = {}, qq = 0, kk = 0, qk = 0;
 
     INLINE void add_row(const float (&row)[4], float q, float k)
@@ -61,7 +61,7 @@ struct Products {
         qq += q * q, kk += k * k, qk += q * k;
     }
 
-    INLINE void add_lanes()
+    INLINE void reduce()
     {
         auto total = [](float &x) { x = warp_reduce<4>(x, Sum()); };
 #pragma unroll
@@ -90,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_decode(const mr_d
     Channel channels[PASSES];
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++)
-        channels[pass].load_history(a, run, head, own_channel(pass));
+        channels[pass].load_conv_state(a, run, head, own_channel(pass));
     HeadConstants constants(a, head);
     int column = first_column + g % 4; /* whose output is this thread's, if g < 4 */
     float weight = a.norm[column];
@@ -100,29 +100,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_decode(const mr_d
     for (Channel &channel : channels)
         channel.x[TAPS - 1] = load<ACTIVATION>(a.input, run.input(0) + channel.column);
     float z = load<ACTIVATION>(a.input, run.input(0) + Z_COLUMN + head * VALUE_SIZE + column);
-    Strengths strengths = constants.strengths(a, run.input(0));
+    Gates gates = constants.gates(a, run.input(0));
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
         if (pass * THREADS + threadIdx.x >= OWN_CHANNELS) break;
         convolved[own_channel(pass)] = channels[pass].convolve();
-        channels[pass].store_history(run);
+        channels[pass].store_conv_state(run);
     }
     __syncthreads();
 
-    Products sums;
+    DotProducts sums;
 #pragma unroll
     for (int i = 0; i < ROWS; i++) sums.add_row(matrix[i], q[8 * i + g], k[8 * i + g]);
-    sums.add_lanes();
-    float kept = fast_exp2(strengths.log_kept), k_scale = rsqrtf(sums.kk + LENGTH_EPSILON);
-    float q_scale = rsqrtf((sums.qq + LENGTH_EPSILON) * KEY_SIZE), u[4], y = 0;
+    sums.reduce();
+    float decay = fast_exp2(gates.log_decay), k_scale = rsqrtf(sums.kk + L2NORM_EPSILON);
+    float q_scale = rsqrtf((sums.qq + L2NORM_EPSILON) * KEY_SIZE), u[4], y = 0;
 #pragma unroll
     for (int c = 0; c < 4; c++) {
-        u[c] = k_scale * strengths.beta * (v[first_column + c] - kept * k_scale * sums.with_k[c]);
-        if (c == g) y = q_scale * (kept * sums.with_q[c] + sums.qk * u[c]);
+        u[c] = k_scale * gates.beta * (v[first_column + c] - decay * k_scale * sums.with_k[c]);
+        if (c == g) y = q_scale * (decay * sums.with_q[c] + sums.qk * u[c]);
     }
 #pragma unroll
     for (int i = 0; i < ROWS; i++) {
-        auto updated = [&](int c) { return kept * matrix[i][c] + k[8 * i + g] * u[c]; };
+        auto updated = [&](int c) { return decay * matrix[i][c] + k[8 * i + g] * u[c]; };
         *reinterpret_cast<float4 *>(run.to + matrix_element(head, 8 * i + g, first_column)) = {
             updated(0), updated(1), updated(2), updated(3)};
     }

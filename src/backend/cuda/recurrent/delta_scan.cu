@@ -12,11 +12,11 @@ constexpr int THREADS = 32 * WARPS;
 
 struct Stage {
     ChunkFactors factors;
-    Strip v[WARPS];
+    ValueSlice v[WARPS];
 };
-static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES, "the host's plan must cover this");
+static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES, "the host asks for too little memory");
 
-template <class T> INLINE void copy_whole(T &to, const void *from)
+template <class T> INLINE void copy_struct(T &to, const void *from)
 {
 #pragma unroll
     for (int pass = 0; pass < divide_up(sizeof(T), 16 * THREADS); pass++) {
@@ -27,89 +27,89 @@ template <class T> INLINE void copy_whole(T &to, const void *from)
 }
 
 struct Scan {
-    Sums state[KEY_TILES];    /* S^T */
+    Acc state[KEY_TILES];     /* S^T */
     uint4 rounded[KEY_TILES]; /* the same, at the start of the chunk */
-    Sums news[TOKEN_TILES];   /* N^T */
+    Acc v_new[TOKEN_TILES];   /* N^T */
 
-    INLINE void find_news(const ChunkFactors &chunk, const Strip &v)
+    INLINE void compute_v_new(const ChunkFactors &chunk, const ValueSlice &v)
     {
-        Sums recalled[TOKEN_TILES];
+        Acc predicted[TOKEN_TILES];
 #pragma unroll
         for (int j = 0; j < KEY_TILES; j++) {
-            rounded[j] = state[j].narrowed();
+            rounded[j] = state[j].to_fragment();
 #pragma unroll
             for (int i = 0; i < TOKEN_TILES; i++)
-                recalled[i].add_product(rounded[j], load_tile(chunk.k, i, j));
+                predicted[i].add_mma(rounded[j], load_tile(chunk.k, i, j));
         }
 #pragma unroll
-        for (Sums &tile : news) tile = {};
+        for (Acc &tile : v_new) tile = {};
 #pragma unroll
         for (int j = 0; j < TOKEN_TILES; j++) {
             uint4 values = load_tile<true>(v, j, 0);
             u32 words[] = {values.x, values.y, values.z, values.w};
 #pragma unroll
             for (int e = 0; e < 8; e++)
-                recalled[j][e] = widen<ACTIVATION>(words[e / 2] >> e % 2 * 16 & 0xFFFF) -
-                                 chunk.kept_before[16 * j + Sums::column(e)] * recalled[j][e];
-            uint4 missing = recalled[j].narrowed();
+                predicted[j][e] = widen<ACTIVATION>(words[e / 2] >> e % 2 * 16 & 0xFFFF) -
+                                  chunk.decay_in[16 * j + Acc::column(e)] * predicted[j][e];
+            uint4 residual = predicted[j].to_fragment();
 #pragma unroll
             for (int i = j; i < TOKEN_TILES; i++)
-                news[i].add_product(missing, chunk.t.load_tile(i, j));
+                v_new[i].add_mma(residual, chunk.t.load_tile(i, j));
         }
     }
 
     INLINE void write_outputs(u16 *to, int n_tokens, const ChunkFactors &chunk)
     {
-        Sums outputs[TOKEN_TILES];
+        Acc outputs[TOKEN_TILES];
 #pragma unroll
         for (int j = 0; j < KEY_TILES; j++)
 #pragma unroll
             for (int i = 0; i < TOKEN_TILES; i++)
-                outputs[i].add_product(load_tile(chunk.q, i, j), rounded[j]);
+                outputs[i].add_mma(load_tile(chunk.q, i, j), rounded[j]);
 #pragma unroll
         for (int i = 0; i < TOKEN_TILES; i++) {
 #pragma unroll
-            for (int e = 0; e < 8; e++) outputs[i][e] *= chunk.kept_before[16 * i + Sums::row(e)];
+            for (int e = 0; e < 8; e++) outputs[i][e] *= chunk.decay_in[16 * i + Acc::row(e)];
 #pragma unroll
             for (int j = 0; j <= i; j++)
-                outputs[i].add_product(chunk.p.load_tile(i, j), news[j].narrowed());
+                outputs[i].add_mma(chunk.p.load_tile(i, j), v_new[j].to_fragment());
         }
 #pragma unroll
         for (int i = 0; i < TOKEN_TILES; i++)
 #pragma unroll
             for (int e = 0; e < 8; e += 2) {
-                int token = 16 * i + Sums::row(e);
+                int token = 16 * i + Acc::row(e);
                 if (token < n_tokens)
-                    *reinterpret_cast<u32 *>(to + token * OUTPUT_PITCH + Sums::column(e)) =
+                    *reinterpret_cast<u32 *>(to + token * OUTPUT_PITCH + Acc::column(e)) =
                         outputs[i].pair_at(e);
             }
     }
 
     INLINE void update_state(const ChunkFactors &chunk)
     {
-        float kept = chunk.kept_before[CHUNK - 1];
+        float decay = chunk.decay_in[CHUNK - 1];
 #pragma unroll
-        for (int e = 0; e < 8 * KEY_TILES; e++) state[e / 8][e % 8] *= kept;
+        for (int e = 0; e < 8 * KEY_TILES; e++) state[e / 8][e % 8] *= decay;
 #pragma unroll
         for (int i = 0; i < TOKEN_TILES; i++) {
 #pragma unroll
-            for (int e = 0; e < 8; e++) news[i][e] *= chunk.kept_after[16 * i + Sums::column(e)];
-            uint4 faded = news[i].narrowed();
+            for (int e = 0; e < 8; e++) v_new[i][e] *= chunk.decay_out[16 * i + Acc::column(e)];
+            uint4 decayed = v_new[i].to_fragment();
 #pragma unroll
             for (int j = 0; j < KEY_TILES; j++)
-                state[j].add_product(faded, load_tile<true>(chunk.k, i, j));
+                state[j].add_mma(decayed, load_tile<true>(chunk.k, i, j));
         }
     }
 };
 
 /* A sequence's blocks share this out. It could not be done while delta_solve read the old one. */
-INLINE void store_history(const mr_delta_arguments &a, const Run &run)
+INLINE void store_conv_state(const mr_delta_arguments &a, const Run &run)
 {
     int first = (blockIdx.y * gridDim.x + blockIdx.x) * THREADS + threadIdx.x;
     for (int column = first; column < CHANNELS; column += gridDim.y * gridDim.x * THREADS)
 #pragma unroll
         for (int back = 1; back < TAPS; back++) {
-            int token = run.count - back, at = run.history(token) + column;
+            int token = run.count - back, at = run.conv_state(token) + column;
             run.to[at] = token >= 0 ? load<ACTIVATION>(a.input, run.input(token) + column)
                          : run.from ? run.from[at]
                                     : 0;
@@ -126,13 +126,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const mr_delta_
     auto fetch = [&](int c) {
         if (c * CHUNK < run.count) {
             const Chunk &chunk = chunks[size_t(c) * VALUE_HEADS];
-            copy_whole(stages[c % STAGES].factors, &chunk.factors);
-            copy_whole(stages[c % STAGES].v, &chunk.v[blockIdx.x * WARPS]);
+            copy_struct(stages[c % STAGES].factors, &chunk.factors);
+            copy_struct(stages[c % STAGES].v, &chunk.v[blockIdx.x * WARPS]);
         }
         cp_async_commit();
     };
     auto element = [&](int e) {
-        return matrix_element(head, e / 8 * 16 + Sums::column(e % 8), column + Sums::row(e % 8));
+        return matrix_element(head, e / 8 * 16 + Acc::column(e % 8), column + Acc::row(e % 8));
     };
 
     Scan scan;
@@ -142,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const mr_delta_
     pdl_wait();
 #pragma unroll 1
     for (int c = 0; c < STAGES - 1; c++) fetch(c);
-    store_history(a, run);
+    store_conv_state(a, run);
 
 #pragma unroll 1
     for (int c = 0; c * CHUNK < run.count; c++) {
@@ -151,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const mr_delta_
         fetch(c + STAGES - 1);
         const Stage &stage = stages[c % STAGES];
         size_t row = size_t(run.first_token + c * CHUNK) * OUTPUT_PITCH;
-        scan.find_news(stage.factors, stage.v[warp]);
+        scan.compute_v_new(stage.factors, stage.v[warp]);
         scan.write_outputs(a.output + row + head * VALUE_SIZE + column, run.count - c * CHUNK,
                            stage.factors);
         scan.update_state(stage.factors);

@@ -9,15 +9,15 @@ constexpr int WARPS = 4, THREADS = 32 * WARPS;
 
 struct Shared {
     alignas(16) Keys q, k;
-    alignas(16) float below[CHUNK][CHUNK + 4]; /* what is added to I, and then inverted */
-    float log_kept[CHUNK], beta[CHUNK];        /* G is in powers of two */
+    alignas(16) float lower[CHUNK][CHUNK + 4]; /* what is added to I, and then inverted */
+    float log_decay[CHUNK], beta[CHUNK];       /* G is in powers of two */
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host asks for too little memory");
 
 /* A thread takes eight channels through a few consecutive tokens, so that it reads each input
  * little more than once. `emit` gets the token within the chunk, the channel within the head, and
  * the results. */
-template <int SIZE, bool UNIT_LENGTH, class Emit>
+template <int SIZE, bool L2NORM, class Emit>
 INLINE void convolve(const mr_delta_arguments &a, const Run &run, int head_column, Emit emit)
 {
     constexpr int LANES = SIZE / 8, TOKENS = CHUNK * LANES / THREADS;
@@ -33,7 +33,7 @@ INLINE void convolve(const mr_delta_arguments &a, const Run &run, int head_colum
         if (i >= TAPS - 1 || token >= 0)
             load_inputs(x[i], a, run.input(min(token, run.count - 1)) + column);
         else if (run.from)
-            load8<F32>(x[i], run.from, run.history(token) + column);
+            load8<F32>(x[i], run.from, run.conv_state(token) + column);
     }
 #pragma unroll
     for (int i = 0; i < TOKENS; i++) {
@@ -46,8 +46,8 @@ INLINE void convolve(const mr_delta_arguments &a, const Run &run, int head_colum
             y[c] = in_run + i < run.count ? activate<SILU>(y[c]) : 0;
             squares += y[c] * y[c];
         }
-        if (UNIT_LENGTH) {
-            float scale = rsqrtf(warp_reduce<1, LANES / 2>(squares, Sum()) + LENGTH_EPSILON);
+        if (L2NORM) {
+            float scale = rsqrtf(warp_reduce<1, LANES / 2>(squares, Sum()) + L2NORM_EPSILON);
 #pragma unroll
             for (float &value : y) value *= scale;
         }
@@ -66,12 +66,12 @@ INLINE void sum_decays(Shared &shared, ChunkFactors &out, const mr_delta_argumen
 {
     HeadConstants constants(a, head);
     int lane = threadIdx.x, first = blockIdx.y * CHUNK + 2 * lane;
-    Strengths tokens[2];
+    Gates tokens[2];
 #pragma unroll
     for (int i = 0; i < 2; i++)
-        if (first + i < run.count) tokens[i] = constants.strengths(a, run.input(first + i));
+        if (first + i < run.count) tokens[i] = constants.gates(a, run.input(first + i));
 
-    float sum = tokens[0].log_kept + tokens[1].log_kept;
+    float sum = tokens[0].log_decay + tokens[1].log_decay;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
         float earlier = __shfl_up_sync(ALL_LANES, sum, distance);
@@ -80,37 +80,38 @@ INLINE void sum_decays(Shared &shared, ChunkFactors &out, const mr_delta_argumen
     float last = __shfl_sync(ALL_LANES, sum, 31), before = __shfl_up_sync(ALL_LANES, sum, 1);
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        float log_kept = i ? sum : (lane ? before : 0) + tokens[0].log_kept;
-        shared.log_kept[2 * lane + i] = log_kept;
+        float log_decay = i ? sum : (lane ? before : 0) + tokens[0].log_decay;
+        shared.log_decay[2 * lane + i] = log_decay;
         shared.beta[2 * lane + i] = tokens[i].beta;
-        out.kept_before[2 * lane + i] = fast_exp2(log_kept);
-        out.kept_after[2 * lane + i] = fast_exp2(last - log_kept);
+        out.decay_in[2 * lane + i] = fast_exp2(log_decay);
+        out.decay_out[2 * lane + i] = fast_exp2(last - log_decay);
     }
 }
 
 /* Tile (i, j) of P and of shared.below. */
-INLINE void compare_tokens(Shared &shared, Lower &p, int i, int j)
+INLINE void compute_score_tile(Shared &shared, LowerTriangle &p, int i, int j)
 {
-    Sums with_q, with_k;
+    Acc with_q, with_k;
 #pragma unroll
-    for (int strip = 0; strip < KEY_TILES; strip++) {
-        uint4 keys = load_tile(shared.k, j, strip);
-        with_q.add_product(load_tile(shared.q, i, strip), keys);
-        with_k.add_product(load_tile(shared.k, i, strip), keys);
+    for (int key_tile = 0; key_tile < KEY_TILES; key_tile++) {
+        uint4 keys = load_tile(shared.k, j, key_tile);
+        with_q.add_mma(load_tile(shared.q, i, key_tile), keys);
+        with_k.add_mma(load_tile(shared.k, i, key_tile), keys);
     }
 #pragma unroll
     for (int e = 0; e < 8; e++) {
-        int row = 16 * i + Sums::row(e), column = 16 * j + Sums::column(e);
-        float kept = column <= row ? fast_exp2(shared.log_kept[row] - shared.log_kept[column]) : 0;
-        shared.below[row][column] = shared.beta[row] * with_k[e] * kept;
-        with_q[e] *= kept;
+        int row = 16 * i + Acc::row(e), column = 16 * j + Acc::column(e);
+        float decay =
+            column <= row ? fast_exp2(shared.log_decay[row] - shared.log_decay[column]) : 0;
+        shared.lower[row][column] = shared.beta[row] * with_k[e] * decay;
+        with_q[e] *= decay;
         if (e % 2) *reinterpret_cast<u32 *>(p.at(row, column - 1)) = with_q.pair_at(e - 1);
     }
 }
 
 /* Solves t (I + below) = the row of I, by substitution in f32. Every lane reads the same element of
  * `below` at a time, and keeps its whole row in registers. */
-INLINE void invert_row(Lower &out, const Shared &shared, int row)
+INLINE void invert_row(LowerTriangle &out, const Shared &shared, int row)
 {
     float t[CHUNK];
 #pragma unroll
@@ -119,11 +120,11 @@ INLINE void invert_row(Lower &out, const Shared &shared, int row)
     for (int i = CHUNK - 1; i > 0; i--)
 #pragma unroll
         for (int j = 0; j < i; j += 4) {
-            float4 four = *reinterpret_cast<const float4 *>(&shared.below[i][j]);
-            float below[] = {four.x, four.y, four.z, four.w};
+            float4 four = *reinterpret_cast<const float4 *>(&shared.lower[i][j]);
+            float lower[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
             for (int c = 0; c < 4; c++)
-                if (j + c < i) t[j + c] -= t[i] * below[c];
+                if (j + c < i) t[j + c] -= t[i] * lower[c];
         }
 #pragma unroll
     for (int j = 0; j < CHUNK; j += 8) {
@@ -147,12 +148,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) delta_solve(const mr_de
     if (warp == 0) sum_decays(shared, chunk.factors, a, run, head);
 #pragma unroll 1
     for (int is_key = 0; is_key < 2; is_key++) {
-        Keys &near = is_key ? shared.k : shared.q,
-             &far = is_key ? chunk.factors.k : chunk.factors.q;
+        Keys &in_shared = is_key ? shared.k : shared.q,
+             &in_global = is_key ? chunk.factors.k : chunk.factors.q;
         convolve<KEY_SIZE, true>(a, run, is_key * K_COLUMN + head / GQA_GROUP * KEY_SIZE,
                                  [&](int token, int channel, uint4 pairs) {
-                                     store_pairs(&near[token][channel], pairs);
-                                     store_pairs(&far[token][channel], pairs);
+                                     store_pairs(&in_shared[token][channel], pairs);
+                                     store_pairs(&in_global[token][channel], pairs);
                                  });
     }
     convolve<VALUE_SIZE, false>(a, run, V_COLUMN + head * VALUE_SIZE,
@@ -165,7 +166,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) delta_solve(const mr_de
     for (int tile = warp; tile < LOWER_TILES; tile += WARPS) {
         int i = 0, j = tile;
         while (j > i) j -= ++i;
-        compare_tokens(shared, chunk.factors.p, i, j);
+        compute_score_tile(shared, chunk.factors.p, i, j);
     }
     __syncthreads();
     if (threadIdx.x < CHUNK) invert_row(chunk.factors.t, shared, threadIdx.x);

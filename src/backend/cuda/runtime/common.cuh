@@ -279,15 +279,15 @@ INLINE void pdl_wait()
 }
 
 /* Keeps DRAM busy while one kernel writes its results and the next one takes them in. */
-INLINE void prefetch_l2_bulk(const mr_prefetch_arguments &ahead)
+INLINE void prefetch_l2_bulk(const mr_prefetch_arguments &range)
 {
 #if __CUDA_ARCH__ >= 900
     u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
     u64 warp = (block * blockDim.x + threadIdx.x) / 32;
-    if (ahead.size && threadIdx.x % 32 == 0)
+    if (range.size && threadIdx.x % 32 == 0)
         asm volatile(
-            "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(ahead.base + warp * ahead.stride),
-            "r"(ahead.size)
+            "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(range.base + warp * range.stride),
+            "r"(range.size)
             : "memory");
 #endif
 }
@@ -349,37 +349,37 @@ INLINE u32 shared_address(const void *pointer)
 }
 
 /* Starts a copy to shared memory. If not `wanted`, it reads nothing and writes zeros. */
-template <int BYTES = 16> INLINE void cp_async(void *to, const void *from, bool wanted = true)
+template <int BYTES = 16> INLINE void cp_async(void *to, const void *from, bool valid = true)
 {
     if constexpr (BYTES == 16)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                     "l"(from), "r"(wanted ? 16 : 0)
+                     "l"(from), "r"(valid ? 16 : 0)
                      : "memory");
     else
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
-                     "l"(from), "n"(BYTES), "r"(wanted ? BYTES : 0)
+                     "l"(from), "n"(BYTES), "r"(valid ? BYTES : 0)
                      : "memory");
 }
 
 /* The same for data that is read once, which should not push activations and code out of L2. A
  * caller that takes only a NARROW piece of each row, and the next soon, has L2 fetch ahead. */
-template <bool NARROW = false>
-INLINE void cp_async_evict_first(void *to, const void *from, bool wanted)
+template <bool L2_256B = false>
+INLINE void cp_async_evict_first(void *to, const void *from, bool valid)
 {
     /* With a cache hint, ptxas 13.0 makes an illegal instruction of a shared address that ends in
      * adding a warp-uniform offset. So the address ends in a zero that it cannot see through. */
     u32 address = shared_address(to) ^ (u32(u64(from) >> 32) & 1u << 31);
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    if (NARROW)
+    if (L2_256B)
         asm volatile(
             "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-            "l"(from), "r"(wanted ? 16 : 0)
+            "l"(from), "r"(valid ? 16 : 0)
             : "memory");
     else
         asm volatile(
             "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address),
-            "l"(from), "r"(wanted ? 16 : 0), "l"(policy)
+            "l"(from), "r"(valid ? 16 : 0), "l"(policy)
             : "memory");
 }
 

@@ -15,9 +15,9 @@ struct mr_kernel {
     mr_kernel *next;
     mr_gpu *gpu;
     const char *name;
-    char *recipe; /* a translation unit that names all that the image depends on */
+    char *main_cu; /* a translation unit that names all that the image depends on */
     int warps, shared_bytes;
-    bool spread;
+    bool one_block_per_sm;
     CUmodule module;
     CUfunction function;
     atomic_bool ready;
@@ -53,7 +53,7 @@ static int known_arch(const mr_nvrtc *nvrtc, int wanted)
 }
 
 /* For another architecture than the card's we stop at PTX, and the driver takes it from there. */
-static bool stops_at_ptx(const mr_gpu *gpu)
+static bool emits_ptx(const mr_gpu *gpu)
 {
     return gpu->arch != gpu->card.arch;
 }
@@ -73,7 +73,7 @@ mr_status mr_compiler_open(mr_gpu *gpu, mr_error *err)
     MR_TRY(mr_nvrtc_open(&gpu->nvrtc, driver->version, err));
 
     gpu->arch = known_arch(&gpu->nvrtc, wanted);
-    if (stops_at_ptx(gpu) && nvrtc->version > driver->version)
+    if (emits_ptx(gpu) && nvrtc->version > driver->version)
         return mr_fail(err, MR_ERR_DEVICE,
                        "sm_%d code reaches %s as PTX, and a driver for CUDA %d.%d cannot load that "
                        "of NVRTC %d.%d; update the driver, or install NVRTC of its version",
@@ -97,7 +97,7 @@ void mr_compiler_close(mr_gpu *gpu)
         mr_kernel *kernel = gpu->kernels;
         gpu->kernels = kernel->next;
         if (kernel->module) gpu->driver.cuModuleUnload(kernel->module);
-        mr_free(kernel->recipe);
+        mr_free(kernel->main_cu);
         mr_free(kernel);
     }
 }
@@ -105,7 +105,7 @@ void mr_compiler_close(mr_gpu *gpu)
 static void write_arch_option(char option[32], const mr_gpu *gpu)
 {
     bool specific = gpu->arch == 90 || gpu->arch == 100 || gpu->arch == 120;
-    if (stops_at_ptx(gpu))
+    if (emits_ptx(gpu))
         snprintf(option, 32, "-arch=compute_%d", gpu->arch);
     else
         snprintf(option, 32, "-arch=sm_%d%s", gpu->arch, specific ? "a" : "");
@@ -148,14 +148,14 @@ static mr_status compile(mr_buffer *image, mr_buffer *report, const mr_kernel *k
 
     nvrtcProgram program = NULL;
     nvrtcResult result =
-        nvrtc->nvrtcCreateProgram(&program, kernel->recipe, "recipe", n_sources, texts, names);
+        nvrtc->nvrtcCreateProgram(&program, kernel->main_cu, "main.cu", n_sources, texts, names);
     mr_free(names);
     if (!result) {
         result = nvrtc->nvrtcCompileProgram(program, n_options, options);
         nvrtcResult logged =
             take_output(report, program, nvrtc->nvrtcGetProgramLogSize, nvrtc->nvrtcGetProgramLog);
         if (!result) result = logged;
-        bool ptx = stops_at_ptx(kernel->gpu);
+        bool ptx = emits_ptx(kernel->gpu);
         if (!result)
             result =
                 take_output(image, program, ptx ? nvrtc->nvrtcGetPTXSize : nvrtc->nvrtcGetCUBINSize,
@@ -208,10 +208,10 @@ static mr_status build(void *payload, int worker, mr_error *err)
     const char *folder = kernel->gpu->cache_dir;
     mr_buffer image = {0}, report = {0};
     mr_status status = MR_OK;
-    if (!mr_kernel_cache_read(&image, folder, kernel->name, kernel->recipe)) {
+    if (!mr_kernel_cache_read(&image, folder, kernel->name, kernel->main_cu)) {
         status = compile(&image, &report, kernel, &why);
         if (status == MR_OK)
-            mr_kernel_cache_write(folder, kernel->name, kernel->recipe, report.data, &image);
+            mr_kernel_cache_write(folder, kernel->name, kernel->main_cu, report.data, &image);
     }
     if (status == MR_OK) status = load(kernel, &image, &why);
     mr_buffer_release(&image);
@@ -245,46 +245,46 @@ static uint64_t hash_source(uint64_t hash, const mr_kernel_source *source)
     return hash;
 }
 
-static char *write_recipe(const mr_gpu *gpu, const char *name, mr_buffer *defines)
+static char *write_main_cu(const mr_gpu *gpu, const char *name, mr_buffer *defines)
 {
     char arch[32], file[64];
     write_arch_option(arch, gpu);
     const mr_kernel_source *source = find_source(file, snprintf(file, sizeof file, "/%s.cu", name));
-    mr_buffer recipe = {.failed = defines->failed};
-    mr_buffer_printf(&recipe, "// %s, NVRTC %d, sources %016" PRIx64 "\n", arch,
+    mr_buffer main_cu = {.failed = defines->failed};
+    mr_buffer_printf(&main_cu, "// %s, NVRTC %d, sources %016" PRIx64 "\n", arch,
                      gpu->nvrtc.library.version, hash_source(0, source));
     char *rest = defines->data;
     for (char *word; rest && (word = strtok_r(rest, " ", &rest));) {
         word[strcspn(word, "=")] = ' ';
-        mr_buffer_printf(&recipe, "#define %s\n", word);
+        mr_buffer_printf(&main_cu, "#define %s\n", word);
     }
-    mr_buffer_printf(&recipe, "#include \"%s\"\n", source->name);
-    return mr_buffer_take(&recipe);
+    mr_buffer_printf(&main_cu, "#include \"%s\"\n", source->name);
+    return mr_buffer_take(&main_cu);
 }
 
 mr_status mr_kernel_request(mr_kernel **out, mr_gpu *gpu, const char *name, mr_buffer *defines,
                             int warps, int shared_bytes, mr_error *err)
 {
     mr_buffer_printf(defines, "SHARED_BYTES=%d ", shared_bytes);
-    char *recipe = write_recipe(gpu, name, defines);
+    char *main_cu = write_main_cu(gpu, name, defines);
     mr_buffer_release(defines);
-    if (!recipe) return mr_fail_memory(err);
+    if (!main_cu) return mr_fail_memory(err);
 
     for (*out = gpu->kernels; *out; *out = (*out)->next)
-        if (strcmp((*out)->recipe, recipe) == 0) break;
+        if (strcmp((*out)->main_cu, main_cu) == 0) break;
     mr_kernel *kernel = *out ? NULL : mr_alloc(1, sizeof *kernel);
     if (!kernel) {
-        mr_free(recipe);
+        mr_free(main_cu);
         return *out ? MR_OK : mr_fail_memory(err);
     }
-    *kernel = (mr_kernel){gpu->kernels, gpu, name, recipe, warps, .shared_bytes = shared_bytes};
+    *kernel = (mr_kernel){gpu->kernels, gpu, name, main_cu, warps, .shared_bytes = shared_bytes};
     *out = gpu->kernels = kernel;
     return mr_work_queue_add(&gpu->compiles, build, &kernel, sizeof kernel, 0, err);
 }
 
 void mr_kernel_set_one_block_per_sm(mr_kernel *kernel)
 {
-    kernel->spread = true;
+    kernel->one_block_per_sm = true;
 }
 
 void mr_kernel_make_optional(mr_kernel *kernel, int cluster_size)
@@ -368,19 +368,19 @@ mr_status mr_launch(mr_gpu *gpu, const mr_kernel *kernel, mr_grid grid, const vo
     if (!mr_kernel_ready(kernel))
         return mr_fail(err, MR_ERR_DEVICE, "the kernel %s was not built, after an earlier failure",
                        kernel->name);
-    CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                                 .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchAttribute pdl = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                             .value.programmaticStreamSerializationAllowed = 1};
     CUlaunchConfig config = launch_config(kernel, grid, gpu->stream);
-    config.attrs = &overlap, config.numAttrs = gpu->pdl_next;
+    config.attrs = &pdl, config.numAttrs = gpu->pdl_next;
     gpu->pdl_next = gpu->arch >= 90 &&
                     (!gpu->capturing || gpu->driver.library.version >= FIRST_GRAPH_PDL_DRIVER);
 
     /* After a kernel that leaves multiprocessors idle, two blocks could land on one of them, and
      * the imbalance would pass from kernel to kernel; that cost 15% of a decode step on an H200.
      * Blocks that ask for over half of the shared memory cannot pair up. */
-    if (kernel->spread && !gpu->evenly_filled)
+    if (kernel->one_block_per_sm && !gpu->sms_balanced)
         config.sharedMemBytes = MR_MAX(kernel->shared_bytes, mr_exclusive_shared_bytes(gpu));
-    gpu->evenly_filled = kernel->spread && (int)(grid.x * grid.y) == gpu->card.n_sms;
+    gpu->sms_balanced = kernel->one_block_per_sm && (int)(grid.x * grid.y) == gpu->card.n_sms;
 
     void *parameters[] = {(void *)arguments};
     CUresult result = gpu->driver.cuLaunchKernelEx(&config, kernel->function, parameters, NULL);

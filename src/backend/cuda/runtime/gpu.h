@@ -50,7 +50,7 @@ typedef struct mr_gpu {
     int half_sm_shared_bytes; /* the most that leaves room for a block of the next kernel */
     bool pdl_next;            /* the next kernel may start before the last has ended */
     bool capturing;           /* launches go into a CUDA graph */
-    bool evenly_filled;       /* the last kernel has one paired block on every multiprocessor */
+    bool sms_balanced;        /* the last kernel has one paired block on every multiprocessor */
 
     mr_nvrtc nvrtc;
     uint64_t sources_hash;
@@ -63,13 +63,13 @@ typedef struct mr_gpu {
     mr_error blas_failure; /* why it has not */
 
     mr_work_queue uploads;
-    struct mr_upload_lane {
+    struct mr_uploader {
         CUstream stream;
         mr_staging staging[2];
-        int turn;
-    } lanes[MR_MAX_LOADER_THREADS];
+        int current;
+    } uploaders[MR_MAX_LOADER_THREADS];
     mr_staging step_staging[3];
-    int step_turn;
+    int next_step_staging;
 
     size_t held; /* bytes */
     struct {

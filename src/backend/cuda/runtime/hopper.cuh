@@ -48,12 +48,12 @@ struct MBarrier {
 };
 
 /* A place in a ring with a barrier for each slot, and how often that has been passed. */
-template <int N_SLOTS> struct PipelineState {
+template <int N_STAGES> struct PipelineState {
     u32 slot = 0, parity = 0;
 
     INLINE void advance()
     {
-        if (++slot == N_SLOTS) slot = 0, parity ^= 1;
+        if (++slot == N_STAGES) slot = 0, parity ^= 1;
     }
 };
 
@@ -69,22 +69,22 @@ INLINE void named_barrier_arrive(int number, int threads)
 }
 
 /* A warpgroup gives up registers, or waits for those that another has given up. */
-template <int EACH> INLINE void setmaxnreg_dec()
+template <int REGISTERS> INLINE void setmaxnreg_dec()
 {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(EACH));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-template <int EACH> INLINE void setmaxnreg_inc()
+template <int REGISTERS> INLINE void setmaxnreg_inc()
 {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(EACH));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 /* ---- Clusters -------------------------------------------------------------------------------- */
 
 /* Waits for every thread of the cluster. Only with PUBLISH do they then see each other's stores. */
-template <bool PUBLISH> INLINE void cluster_sync()
+template <bool RELEASE_ACQUIRE> INLINE void cluster_sync()
 {
-    if (PUBLISH)
+    if (RELEASE_ACQUIRE)
         asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
     else
         asm volatile("barrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
@@ -110,12 +110,12 @@ INLINE void red_add_v4(float *to, const float (&x)[4])
 /* HEIGHT rows of 16-bit elements, as the tensor cores read them: in panels of 64 columns, within
  * which a row's chunks of 16 bytes are numbered by XOR with the row. Aligned to 1,024 bytes.
  * Panels lie PANEL bytes apart, and their runs of 8 rows OCTET. */
-template <int HEIGHT, u32 PANEL = HEIGHT * 128, u32 OCTET = 1024> struct Swizzled {
+template <int HEIGHT, u32 SLICE_STRIDE = HEIGHT * 128, u32 GROUP_STRIDE = 1024> struct Swizzled {
     u8 *base;
 
     INLINE u8 *at(u32 row, u32 byte) const
     {
-        return base + (byte / 128 * PANEL + row * 128 + row / 8 * (OCTET - 1024) +
+        return base + (byte / 128 * SLICE_STRIDE + row * 128 + row / 8 * (GROUP_STRIDE - 1024) +
                        (byte % 128 ^ row % 8 * 16));
     }
 
@@ -123,30 +123,30 @@ template <int HEIGHT, u32 PANEL = HEIGHT * 128, u32 OCTET = 1024> struct Swizzle
      * the step to the next panel, the step to the next 8 rows; and then the kind of swizzle. */
     INLINE u64 descriptor(u32 row, u32 column) const
     {
-        u32 start = shared_address(base) / 16 % (1 << 14) + (PANEL / 16 << 16);
-        u32 offset = column / 64 * PANEL + row / 8 * OCTET + column % 64 * 2;
-        return u64(OCTET / 16 | 1 << 30) << 32 | (start + offset / 16);
+        u32 start = shared_address(base) / 16 % (1 << 14) + (SLICE_STRIDE / 16 << 16);
+        u32 offset = column / 64 * SLICE_STRIDE + row / 8 * GROUP_STRIDE + column % 64 * 2;
+        return u64(GROUP_STRIDE / 16 | 1 << 30) << 32 | (start + offset / 16);
     }
 };
 
 /* Has the copy engine bring a map's box. What lies outside the tensor reads as zero. */
-INLINE void tma_load_2d(void *to, const mr_tensor_map &map, int2 at, MBarrier &landed)
+INLINE void tma_load_2d(void *to, const mr_tensor_map &map, int2 at, MBarrier &barrier)
 {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
-                 "l"(&map), "r"(at.x), "r"(at.y), "r"(shared_address(&landed))
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(shared_address(&barrier))
                  : "memory");
 }
 
 /* The same in four dimensions, for data that should be the first to leave L2. */
-INLINE void tma_load_4d_evict_first(void *to, const mr_tensor_map &map, int4 at, MBarrier &landed)
+INLINE void tma_load_4d_evict_first(void *to, const mr_tensor_map &map, int4 at, MBarrier &barrier)
 {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
-        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&landed)),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)),
         "l"(policy)
         : "memory");
 }
@@ -218,26 +218,26 @@ template <int PENDING> INLINE void wgmma_wait()
 // clang-format on
 
 /* c = a b^T, or with ADD c += a b^T, where `a` and `b` describe 32 bytes of their rows. */
-template <Type T, int N, bool ADD> INLINE void wgmma_ss(float (*c)[4], u64 a, u64 b)
+template <Type T, int N, bool ACCUMULATE> INLINE void wgmma_ss(float (*c)[4], u64 a, u64 b)
 {
-    static_assert(N >= 8 && N <= 128 && !(N & N - 1), "no such product is spelled out");
-#define DESCRIBED(n, names)                                                                        \
-    WGMMA(n, names ", 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));                                 \
+    static_assert(N >= 8 && N <= 128 && !(N & N - 1), "no wgmma of this N is spelled out");
+#define FROM_SHARED(n, names)                                                                      \
+    WGMMA(n, names ", 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ACCUMULATE)));                          \
     if constexpr (N == n && T == E4M3)                                                             \
-    WGMMA_OF("k32", "e4m3", n, names ", 1, 1", "l"(a), "l"(b), "n"(int(ADD)))
-    DESCRIBED(8, "%4, %5, %6");
-    DESCRIBED(16, "%8, %9, %10");
-    DESCRIBED(32, "%16, %17, %18");
-    DESCRIBED(64, "%32, %33, %34");
-    DESCRIBED(128, "%64, %65, %66");
-#undef DESCRIBED
+    WGMMA_OF("k32", "e4m3", n, names ", 1, 1", "l"(a), "l"(b), "n"(int(ACCUMULATE)))
+    FROM_SHARED(8, "%4, %5, %6");
+    FROM_SHARED(16, "%8, %9, %10");
+    FROM_SHARED(32, "%16, %17, %18");
+    FROM_SHARED(64, "%32, %33, %34");
+    FROM_SHARED(128, "%64, %65, %66");
+#undef FROM_SHARED
 }
 
 /* c += a b, where `b` describes N columns of 16 rows; or if TRANSPOSED, 16 columns of N rows. */
 template <Type T, int N, bool TRANSPOSED = false>
 INLINE void wgmma_rs(float (*c)[4], uint4 a, u64 b)
 {
-    static_assert(N >= 8 && N <= 128 && !(N & N - 1), "no such product is spelled out");
+    static_assert(N >= 8 && N <= 128 && !(N & N - 1), "no wgmma of this N is spelled out");
 #define OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(!TRANSPOSED))
     WGMMA(8, "{%4, %5, %6, %7}, %8, 1, 1, 1, %9", OPERANDS);
     WGMMA(16, "{%8, %9, %10, %11}, %12, 1, 1, 1, %13", OPERANDS);

@@ -6,9 +6,8 @@
 #include "base/buffer.h"
 
 /* Appends the image to `image` and returns true if the cache has it. `folder` may be NULL. */
-bool mr_kernel_cache_read(mr_buffer *image, const char *folder, const char *name,
-                          const char *recipe);
+bool mr_kernel_cache_read(mr_buffer *image, const char *folder, const char *name, const char *key);
 
 /* Does its best: a cache that cannot be written only costs time. */
-void mr_kernel_cache_write(const char *folder, const char *name, const char *recipe,
+void mr_kernel_cache_write(const char *folder, const char *name, const char *key,
                            const char *report, const mr_buffer *image);

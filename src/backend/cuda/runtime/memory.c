@@ -41,12 +41,12 @@ mr_status mr_gpu_memory_use(size_t *available, size_t *held, mr_device *device, 
 /* ---- Regions --------------------------------------------------------------------------------- */
 
 /* The driver unmaps only as it mapped, so a region remembers where each slab ends. */
-typedef struct slabs {
+typedef struct mappings {
     size_t granularity;
     size_t *ends, count, capacity;
-} slabs;
+} mappings;
 
-static CUmemAllocationProp slab_properties(const mr_gpu *gpu)
+static CUmemAllocationProp allocation_properties(const mr_gpu *gpu)
 {
     return (CUmemAllocationProp){.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                  .location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu->card.handle}};
@@ -66,11 +66,11 @@ mr_status mr_gpu_reserve_region(mr_region *region, mr_device *device, size_t siz
     mr_gpu *gpu = mr_gpu_enter(device);
     *region = (mr_region){0};
     if (!gpu->card.has_vmm) return allocate_region(region, gpu, size, err);
-    CUmemAllocationProp properties = slab_properties(gpu);
+    CUmemAllocationProp properties = allocation_properties(gpu);
     size_t granularity;
     MR_TRY(MR_CU(gpu, err, cuMemGetAllocationGranularity, &granularity, &properties,
                  CU_MEM_ALLOC_GRANULARITY_MINIMUM));
-    slabs *mapped = mr_alloc(1, sizeof *mapped);
+    mappings *mapped = mr_alloc(1, sizeof *mapped);
     if (!mapped) return mr_fail_memory(err);
     mapped->granularity = granularity;
     size = MR_ROUND_UP(MR_MAX(size, 1), granularity);
@@ -83,14 +83,14 @@ mr_status mr_gpu_reserve_region(mr_region *region, mr_device *device, size_t siz
     return status;
 }
 
-static mr_status map_slab(mr_gpu *gpu, CUdeviceptr at, size_t size, mr_error *err)
+static mr_status map_memory(mr_gpu *gpu, CUdeviceptr at, size_t size, mr_error *err)
 {
-    CUmemAllocationProp properties = slab_properties(gpu);
+    CUmemAllocationProp properties = allocation_properties(gpu);
     CUmemAccessDesc access = {properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    CUmemGenericAllocationHandle slab;
-    MR_TRY(MR_CU(gpu, err, cuMemCreate, &slab, size, &properties, 0));
-    mr_status status = MR_CU(gpu, err, cuMemMap, at, size, 0, slab, 0);
-    gpu->driver.cuMemRelease(slab); /* the mapping keeps it alive */
+    CUmemGenericAllocationHandle handle;
+    MR_TRY(MR_CU(gpu, err, cuMemCreate, &handle, size, &properties, 0));
+    mr_status status = MR_CU(gpu, err, cuMemMap, at, size, 0, handle, 0);
+    gpu->driver.cuMemRelease(handle); /* the mapping keeps it alive */
     if (status != MR_OK) return status;
     status = MR_CU(gpu, err, cuMemSetAccess, at, size, &access, 1);
     if (status != MR_OK) gpu->driver.cuMemUnmap(at, size);
@@ -101,19 +101,19 @@ mr_status mr_gpu_grow_region(mr_region *region, mr_device *device, size_t size, 
 {
     if (size <= region->mapped) return MR_OK;
     if (size > region->reserved) return mr_fail(err, MR_ERR_MEMORY, "the cache is at its limit");
-    slabs *mapped = region->private_state;
+    mappings *mapped = region->private_state;
     if (!mr_reserve(&mapped->ends, &mapped->capacity, mapped->count + 1))
         return mr_fail_memory(err);
     size = MR_ROUND_UP(size, mapped->granularity);
-    MR_TRY(map_slab(mr_gpu_enter(device), mr_address(region->base + region->mapped),
-                    size - region->mapped, err));
+    MR_TRY(map_memory(mr_gpu_enter(device), mr_address(region->base + region->mapped),
+                      size - region->mapped, err));
     region->mapped = mapped->ends[mapped->count++] = size;
     return MR_OK;
 }
 
 static void unmap_region(const mr_region *region, mr_gpu *gpu)
 {
-    slabs *mapped = region->private_state;
+    mappings *mapped = region->private_state;
     for (size_t i = 0, start = 0; i < mapped->count; start = mapped->ends[i++])
         gpu->driver.cuMemUnmap(mr_address(region->base + start), mapped->ends[i] - start);
     gpu->driver.cuMemAddressFree(mr_address(region->base), region->reserved);
@@ -154,8 +154,8 @@ void mr_staging_release(mr_gpu *gpu, mr_staging *staging)
 static mr_status copy_staged(mr_gpu *gpu, void *to, const void *from, size_t size, mr_error *err)
 {
     enum { KERNEL_BYTES = 64 << 10 }; /* beyond this the copy engine's bandwidth wins */
-    mr_staging *staging = &gpu->step_staging[gpu->step_turn];
-    gpu->step_turn = (gpu->step_turn + 1) % (int)MR_COUNT(gpu->step_staging);
+    mr_staging *staging = &gpu->step_staging[gpu->next_step_staging];
+    gpu->next_step_staging = (gpu->next_step_staging + 1) % (int)MR_COUNT(gpu->step_staging);
     MR_TRY(mr_staging_acquire(gpu, staging, err));
     memcpy(staging->bytes, from, size);
 

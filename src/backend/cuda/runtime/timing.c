@@ -78,12 +78,12 @@ static mr_status time_replays(double *seconds, mr_device *device, mr_graph *grap
 }
 
 mr_status mr_gpu_time(double *seconds, mr_gpu *gpu,
-                      mr_status (*queue)(mr_gpu *, void *, mr_error *), void *context,
+                      mr_status (*enqueue)(mr_gpu *, void *, mr_error *), void *context,
                       mr_error *err)
 {
     mr_graph *graph;
     MR_TRY(mr_gpu_begin_capture(&gpu->device, err));
-    mr_status status = queue(gpu, context, err);
+    mr_status status = enqueue(gpu, context, err);
     mr_status ended = mr_gpu_end_capture(&graph, &gpu->device, status == MR_OK ? err : NULL);
     if (status == MR_OK) status = ended;
     if (status == MR_OK) status = time_replays(seconds, &gpu->device, graph, err);
@@ -93,15 +93,15 @@ mr_status mr_gpu_time(double *seconds, mr_gpu *gpu,
 
 enum { READ_BLOCK_BYTES = 64 << 10 };
 
-typedef struct reading {
+typedef struct read_context {
     mr_kernel *kernel;
     void *memory;
     size_t size;
-} reading;
+} read_context;
 
 static mr_status read_all(mr_gpu *gpu, void *context, mr_error *err)
 {
-    const reading *r = context;
+    const read_context *r = context;
     mr_memory_arguments arguments = {.to = r->memory, .from = r->memory, .seed = 1};
     return mr_launch(gpu, r->kernel, (mr_grid){r->size / READ_BLOCK_BYTES, 1, 1}, &arguments, err);
 }
@@ -109,7 +109,7 @@ static mr_status read_all(mr_gpu *gpu, void *context, mr_error *err)
 mr_status mr_gpu_measure_bandwidth(double *bytes_per_second, mr_device *device, mr_error *err)
 {
     mr_gpu *gpu = mr_gpu_enter(device);
-    reading r;
+    read_context r;
     size_t available, held;
     MR_TRY(mr_kernel_request(&r.kernel, gpu, "read_all", &(mr_buffer){0}, 16, 0, err));
     MR_TRY(mr_gpu_finish_pending(gpu, err));

@@ -14,5 +14,5 @@ mr_status mr_gpu_measure_bandwidth(double *bytes_per_second, mr_device *device, 
 
 /* Records what `queue` queues, and gives the shortest time of a few replays. */
 mr_status mr_gpu_time(double *seconds, mr_gpu *gpu,
-                      mr_status (*queue)(mr_gpu *, void *, mr_error *), void *context,
+                      mr_status (*enqueue)(mr_gpu *, void *, mr_error *), void *context,
                       mr_error *err);

@@ -25,8 +25,8 @@ typedef struct mr_sampler_result {
 
 /* What one block found in its slice of a row. */
 typedef struct mr_sampler_slice {
-    float raw_largest, raw_mass; /* a NaN counts as +infinity */
-    float largest, score;        /* after edits; the best score is relative to that largest */
+    float raw_max, raw_sum; /* a NaN counts as +infinity */
+    float max_logit, score; /* after edits; the best score is relative to that largest */
     int token;
 } mr_sampler_slice;
 

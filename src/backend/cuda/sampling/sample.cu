@@ -9,7 +9,8 @@
 #include "backend/cuda/runtime/common.cuh"
 #include "backend/cuda/sampling/arguments.h"
 
-constexpr int WARPS = 32, THREADS = 32 * WARPS, WORDS = divide_up(VOCABULARY, 32), LIST = 2048;
+constexpr int WARPS = 32, THREADS = 32 * WARPS, WORDS = divide_up(VOCABULARY, 32),
+              MAX_LISTED = 2048;
 constexpr int NOT_FINITE = -1, NO_CANDIDATE = -2;
 
 struct Entry {
@@ -19,12 +20,12 @@ struct Entry {
 
 struct Shared {
     u64 scratch[WARPS];
-    mr_sampler_input draw;
-    Entry list[LIST];
+    mr_sampler_input params;
+    Entry list[MAX_LISTED];
     int n_listed;
-    u32 plain[WORDS]; /* tokens that are allowed and not edited */
+    u32 unadjusted[WORDS]; /* tokens that are allowed and not edited */
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host asks for too little memory");
 
 extern __shared__ __align__(16) u8 memory[];
 #define shared (*reinterpret_cast<Shared *>(memory))
@@ -62,44 +63,44 @@ struct Logits {
     int begin, end;
     bool adjusted;
 
-    INLINE Logits(const float *row, int begin, int end, bool with_edits)
+    INLINE Logits(const float *row, int begin, int end, bool with_adjustments)
         : row(row), begin(begin), end(end),
-          adjusted(with_edits && (shared.draw.mask || shared.draw.n_adjustments))
+          adjusted(with_adjustments && (shared.params.mask || shared.params.n_adjustments))
     {
         if (!adjusted) return;
-        const mr_sampler_input &draw = shared.draw;
+        const mr_sampler_input &params = shared.params;
         __syncthreads();
         for (int word = begin / 32 + threadIdx.x; 32 * word < end; word += THREADS)
-            shared.plain[word] = draw.mask ? draw.mask[word] : ~0u;
+            shared.unadjusted[word] = params.mask ? params.mask[word] : ~0u;
         __syncthreads();
-        for (int i = threadIdx.x; i < draw.n_adjustments; i += THREADS)
-            atomicAnd(&shared.plain[draw.adjustments[i].token / 32],
-                      ~(1u << draw.adjustments[i].token % 32));
+        for (int i = threadIdx.x; i < params.n_adjustments; i += THREADS)
+            atomicAnd(&shared.unadjusted[params.adjustments[i].token / 32],
+                      ~(1u << params.adjustments[i].token % 32));
         __syncthreads();
     }
 
     /* Shares the tokens among the threads, leaving out any at -infinity. */
-    template <class F> INLINE void each(F visit) const
+    template <class F> INLINE void for_each(F visit) const
     {
-        constexpr int AT_ONCE = 8;
-        for (int first = begin + threadIdx.x; first < end; first += AT_ONCE * THREADS) {
-            float logits[AT_ONCE];
+        constexpr int UNROLL = 8;
+        for (int first = begin + threadIdx.x; first < end; first += UNROLL * THREADS) {
+            float logits[UNROLL];
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++)
+            for (int i = 0; i < UNROLL; i++)
                 logits[i] = first + i * THREADS < end ? row[first + i * THREADS] : -INFINITY;
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++) {
+            for (int i = 0; i < UNROLL; i++) {
                 u32 token = first + i * THREADS;
                 if (logits[i] != -INFINITY &&
-                    (!adjusted || shared.plain[token / 32] >> token % 32 & 1))
+                    (!adjusted || shared.unadjusted[token / 32] >> token % 32 & 1))
                     visit(token, logits[i]);
             }
         }
-        const mr_sampler_input &draw = shared.draw;
-        for (int i = threadIdx.x; adjusted && i < draw.n_adjustments; i += THREADS) {
-            mr_sampler_adjustment adjustment = draw.adjustments[i];
+        const mr_sampler_input &params = shared.params;
+        for (int i = threadIdx.x; adjusted && i < params.n_adjustments; i += THREADS) {
+            mr_sampler_adjustment adjustment = params.adjustments[i];
             if (adjustment.token < begin || adjustment.token >= end) continue;
-            if (draw.mask && !(draw.mask[adjustment.token / 32] >> adjustment.token % 32 & 1))
+            if (params.mask && !(params.mask[adjustment.token / 32] >> adjustment.token % 32 & 1))
                 continue;
             float logit = row[adjustment.token];
             logit = __fadd_rn(logit > 0 ? logit / adjustment.divisor : logit * adjustment.divisor,
@@ -121,19 +122,19 @@ struct Shortlist {
         if (threadIdx.x == 0) shared.n_listed = 0;
         __syncthreads();
         int place = 0;
-        logits.each([&](int token, float logit) {
-            if (logit < bound || place >= LIST) return;
+        logits.for_each([&](int token, float logit) {
+            if (logit < bound || place >= MAX_LISTED) return;
             place = atomicAdd(&shared.n_listed, 1);
-            if (place < LIST) shared.list[place] = {token, logit};
+            if (place < MAX_LISTED) shared.list[place] = {token, logit};
         });
         __syncthreads();
         count = shared.n_listed;
     }
 
-    template <class F> INLINE void each(F visit) const
+    template <class F> INLINE void for_each(F visit) const
     {
-        if (count > LIST)
-            return logits.each([&](int token, float logit) {
+        if (count > MAX_LISTED)
+            return logits.for_each([&](int token, float logit) {
                 if (logit >= bound) visit(token, logit);
             });
         for (int i = threadIdx.x; i < count; i += THREADS)
@@ -142,19 +143,20 @@ struct Shortlist {
 };
 
 /* One logit for each thread. A threshold found among these is a bound on the true one. */
-struct Peaks {
+struct ThreadMaxima {
     float own;
 
-    template <class F> INLINE void each(F visit) const
+    template <class F> INLINE void for_each(F visit) const
     {
         if (own > -INFINITY) visit(0, own);
     }
 };
 
-template <class Set, class Weight> INLINE u64 weigh_from(const Set &set, float floor, Weight weight)
+template <class Set, class Weight>
+INLINE u64 weight_from(const Set &set, float floor, Weight weight)
 {
     u64 total = 0;
-    set.each([&](int, float logit) { total += logit >= floor ? weight(logit) : 0; });
+    set.for_each([&](int, float logit) { total += logit >= floor ? weight(logit) : 0; });
     return reduce(total, Sum{});
 }
 
@@ -164,7 +166,7 @@ template <class Set, class Weight> INLINE float threshold(const Set &set, u64 ne
     u32 key = 0;
 #pragma unroll 1
     for (u32 bit = 1u << 31; bit; bit /= 2)
-        if (weigh_from(set, from_ordered_key(key | bit), weight) >= needed) key |= bit;
+        if (weight_from(set, from_ordered_key(key | bit), weight) >= needed) key |= bit;
     return key ? from_ordered_key(key) : -INFINITY;
 }
 
@@ -173,55 +175,55 @@ INLINE u64 one(float)
     return 1;
 }
 
-INLINE bool has_filters(const mr_sampler_input &draw)
+INLINE bool has_filters(const mr_sampler_input &params)
 {
-    return draw.temperature > 0 && (draw.top_k > 0 || draw.top_p < 1 || draw.min_p > 0);
+    return params.temperature > 0 && (params.top_k > 0 || params.top_p < 1 || params.min_p > 0);
 }
 
-INLINE int draw_filtered(const Logits &logits, float largest)
+INLINE int sample_filtered(const Logits &logits, float max_logit)
 {
-    const mr_sampler_input &draw = shared.draw;
-    float sharpness = fminf(LOG2_E / draw.temperature, 0x1p127f);
-    auto mass = [=](float logit) { return u64(fast_exp2(fmaf(logit - largest, sharpness, 40))); };
-    auto needed = [&](u64 total) { return max(u64(ceil(total * double(draw.top_p))), 1ull); };
-    bool by_count = draw.top_k > 0, by_mass = draw.top_p < 1;
+    const mr_sampler_input &params = shared.params;
+    float scale = fminf(LOG2_E / params.temperature, 0x1p127f);
+    auto mass = [=](float logit) { return u64(fast_exp2(fmaf(logit - max_logit, scale, 40))); };
+    auto needed = [&](u64 total) { return max(u64(ceil(total * double(params.top_p))), 1ull); };
+    bool has_top_k = params.top_k > 0, has_top_p = params.top_p < 1;
 
-    Peaks peaks = {-INFINITY};
+    ThreadMaxima maxima = {-INFINITY};
     u64 total = 0;
-    logits.each([&](int, float logit) {
-        peaks.own = fmaxf(peaks.own, logit);
-        if (by_mass && !by_count) total += mass(logit);
+    logits.for_each([&](int, float logit) {
+        maxima.own = fmaxf(maxima.own, logit);
+        if (has_top_p && !has_top_k) total += mass(logit);
     });
     total = reduce(total, Sum{});
-    float floor = by_count  ? threshold(peaks, draw.top_k, one)
-                  : by_mass ? threshold(peaks, needed(total), mass)
-                            : -INFINITY;
+    float floor = has_top_k   ? threshold(maxima, params.top_k, one)
+                  : has_top_p ? threshold(maxima, needed(total), mass)
+                              : -INFINITY;
 
     Shortlist list(logits, floor);
-    if (by_count) floor = threshold(list, draw.top_k, one);
-    if (by_count && by_mass) total = weigh_from(list, floor, mass);
-    if (by_mass) floor = fmaxf(floor, threshold(list, needed(total), mass));
+    if (has_top_k) floor = threshold(list, params.top_k, one);
+    if (has_top_k && has_top_p) total = weight_from(list, floor, mass);
+    if (has_top_p) floor = fmaxf(floor, threshold(list, needed(total), mass));
 
-    float least = draw.min_p > 0 ? logf(draw.min_p) : -INFINITY;
+    float log_min_p = params.min_p > 0 ? logf(params.min_p) : -INFINITY;
     u64 best = 0;
-    list.each([&](int token, float logit) {
-        float z = (logit - largest) / draw.temperature;
-        if (logit >= floor && z >= least)
-            best = max(best, rank_of(z + gumbel(draw.noise, token), token));
+    list.for_each([&](int token, float logit) {
+        float z = (logit - max_logit) / params.temperature;
+        if (logit >= floor && z >= log_min_p)
+            best = max(best, rank_of(z + gumbel(params.noise, token), token));
     });
     return token_of(reduce(best, Max{}));
 }
 
-INLINE void report_top(mr_sampler_result &result, const Logits &logits, float largest,
-                       float log_mass)
+INLINE void report_top(mr_sampler_result &result, const Logits &logits, float max_logit,
+                       float log_sum)
 {
-    Peaks peaks = {-INFINITY};
-    logits.each([&](int, float logit) { peaks.own = fmaxf(peaks.own, logit); });
-    Shortlist list(logits, threshold(peaks, shared.draw.n_top, one));
+    ThreadMaxima maxima = {-INFINITY};
+    logits.for_each([&](int, float logit) { maxima.own = fmaxf(maxima.own, logit); });
+    Shortlist list(logits, threshold(maxima, shared.params.n_top, one));
     u64 previous = ~0ull;
-    for (int i = 0, hole = 0; i < min(shared.draw.n_top, VOCABULARY); i++) {
+    for (int i = 0, hole = 0; i < min(shared.params.n_top, VOCABULARY); i++) {
         u64 best = 0;
-        list.each([&](int token, float logit) {
+        list.for_each([&](int token, float logit) {
             if (rank_of(logit, token) < previous) best = max(best, rank_of(logit, token));
         });
         previous = reduce(best, Max{});
@@ -229,13 +231,13 @@ INLINE void report_top(mr_sampler_result &result, const Logits &logits, float la
         while (!previous && logits.row[hole] > -INFINITY) hole++; /* too few were finite */
         result.top[i].token = previous ? token_of(previous) : hole++;
         result.top[i].logprob =
-            previous ? from_ordered_key(previous >> 32) - largest - log_mass : -INFINITY;
+            previous ? from_ordered_key(previous >> 32) - max_logit - log_sum : -INFINITY;
     }
 }
 
 INLINE mr_sampler_slice summarize(const float *row)
 {
-    const mr_sampler_input &draw = shared.draw;
+    const mr_sampler_input &params = shared.params;
     int width = divide_up(WORDS, gridDim.x) * 32;
     int begin = blockIdx.x * width, end = min(begin + width, VOCABULARY);
     mr_sampler_slice slice = {};
@@ -243,27 +245,27 @@ INLINE mr_sampler_slice summarize(const float *row)
     auto rank_logit = [&](int token, float logit) { best = max(best, rank_of(logit, token)); };
 
     Logits raw(row, begin, end, false);
-    raw.each(
+    raw.for_each(
         [&](int token, float logit) { rank_logit(token, logit < INFINITY ? logit : INFINITY); });
     best = reduce(best, Max{});
-    slice.raw_largest = best ? from_ordered_key(best >> 32) : -INFINITY;
-    if (draw.logprobs) {
-        raw.each([&](int, float logit) { slice.raw_mass += expf(logit - slice.raw_largest); });
-        slice.raw_mass = reduce(slice.raw_mass, Sum{});
+    slice.raw_max = best ? from_ordered_key(best >> 32) : -INFINITY;
+    if (params.logprobs) {
+        raw.for_each([&](int, float logit) { slice.raw_sum += expf(logit - slice.raw_max); });
+        slice.raw_sum = reduce(slice.raw_sum, Sum{});
     }
 
     Logits logits(row, begin, end, true);
     if (logits.adjusted) {
         best = 0;
-        logits.each(rank_logit);
+        logits.for_each(rank_logit);
         best = reduce(best, Max{});
     }
-    slice.largest = best ? from_ordered_key(best >> 32) : -INFINITY;
-    if (draw.temperature > 0 && !has_filters(draw) && draw.forced < 0) {
+    slice.max_logit = best ? from_ordered_key(best >> 32) : -INFINITY;
+    if (params.temperature > 0 && !has_filters(params) && params.forced < 0) {
         best = 0;
-        logits.each([&](int token, float logit) {
-            rank_logit(token,
-                       (logit - slice.largest) / draw.temperature + gumbel(draw.noise, token));
+        logits.for_each([&](int token, float logit) {
+            rank_logit(token, (logit - slice.max_logit) / params.temperature +
+                                  gumbel(params.noise, token));
         });
         best = reduce(best, Max{});
     }
@@ -274,12 +276,12 @@ INLINE mr_sampler_slice summarize(const float *row)
 extern "C" __global__ void __launch_bounds__(THREADS) sample(const mr_sampler_arguments a)
 {
     if (threadIdx.x < sizeof(mr_sampler_input) / 4)
-        reinterpret_cast<u32 *>(&shared.draw)[threadIdx.x] =
+        reinterpret_cast<u32 *>(&shared.params)[threadIdx.x] =
             reinterpret_cast<const u32 *>(a.samples + blockIdx.y)[threadIdx.x];
     __syncthreads();
     pdl_wait();
-    const mr_sampler_input &draw = shared.draw;
-    const float *row = a.logits + size_t(draw.row) * VOCABULARY;
+    const mr_sampler_input &params = shared.params;
+    const float *row = a.logits + size_t(params.row) * VOCABULARY;
     mr_sampler_slice *slices = a.slices + blockIdx.y * gridDim.x, slice = summarize(row);
     if (threadIdx.x == 0) slices[blockIdx.x] = slice;
     if (!is_last_block(a.counters + blockIdx.y, gridDim.x)) return;
@@ -288,29 +290,28 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const mr_sampler_ar
     slice = {-INFINITY, 0, -INFINITY, 0, NO_CANDIDATE};
     if (threadIdx.x % 32 < gridDim.x) {
         const mr_sampler_slice *own = slices + threadIdx.x % 32;
-        slice = {__ldcg(&own->raw_largest), __ldcg(&own->raw_mass), __ldcg(&own->largest),
+        slice = {__ldcg(&own->raw_max), __ldcg(&own->raw_sum), __ldcg(&own->max_logit),
                  __ldcg(&own->score), __ldcg(&own->token)};
     }
-    float raw_largest = warp_reduce(slice.raw_largest, Max{}),
-          largest = warp_reduce(slice.largest, Max{});
-    float log_mass =
-        logf(warp_reduce(slice.raw_mass * expf(slice.raw_largest - raw_largest), Sum{}));
-    if (draw.temperature > 0) slice.score += (slice.largest - largest) / draw.temperature;
+    float raw_max = warp_reduce(slice.raw_max, Max{}),
+          max_logit = warp_reduce(slice.max_logit, Max{});
+    float log_sum = logf(warp_reduce(slice.raw_sum * expf(slice.raw_max - raw_max), Sum{}));
+    if (params.temperature > 0) slice.score += (slice.max_logit - max_logit) / params.temperature;
     int token =
         token_of(warp_reduce(slice.token < 0 ? 0 : rank_of(slice.score, slice.token), Max{}));
 
-    if (raw_largest == INFINITY)
+    if (raw_max == INFINITY)
         token = NOT_FINITE;
-    else if (draw.forced >= 0)
-        token = draw.forced;
-    else if (token >= 0 && has_filters(draw))
-        token = draw_filtered(Logits(row, 0, VOCABULARY, true), largest);
+    else if (params.forced >= 0)
+        token = params.forced;
+    else if (token >= 0 && has_filters(params))
+        token = sample_filtered(Logits(row, 0, VOCABULARY, true), max_logit);
 
     mr_sampler_result &result = a.results[blockIdx.y];
-    if (token >= 0 && draw.logprobs && draw.n_top)
-        report_top(result, Logits(row, 0, VOCABULARY, false), raw_largest, log_mass);
+    if (token >= 0 && params.logprobs && params.n_top)
+        report_top(result, Logits(row, 0, VOCABULARY, false), raw_max, log_sum);
     if (threadIdx.x > 0) return;
     result.token = token;
-    result.logprob = token >= 0 && draw.logprobs ? row[token] - raw_largest - log_mass : 0;
-    if (draw.slot >= 0) a.slots[draw.slot] = max(token, 0);
+    result.logprob = token >= 0 && params.logprobs ? row[token] - raw_max - log_sum : 0;
+    if (params.slot >= 0) a.slots[params.slot] = max(token, 0);
 }

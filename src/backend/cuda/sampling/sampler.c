@@ -9,11 +9,11 @@
 #include "backend/cuda/sampling/arguments.h"
 
 static_assert(sizeof(mr_sampler_adjustment) == sizeof(mr_logit_adjustment),
-              "edits are copied as they are");
+              "logit adjustments are copied as they are");
 static_assert(sizeof(mr_sampler_result) == sizeof(mr_sample_result),
               "results are copied as they are");
 
-enum { MOST_SLICES = 32, SLICE_LOGITS = 4096, FIXED_SHARED_BYTES = 17 << 10 };
+enum { MAX_SLICES = 32, SLICE_LOGITS = 4096, FIXED_SHARED_BYTES = 17 << 10 };
 
 struct mr_sampler {
     int32_t vocabulary, n_pending;
@@ -42,7 +42,7 @@ static mr_status prepare(mr_sampler *sampler, mr_gpu *gpu, size_t max_samples, m
     MR_TRY(
         MR_CU(gpu, err, cuMemHostAlloc, (void **)&a->results, max_samples * sizeof *a->results, 0));
     MR_TRY(MR_CU(gpu, err, cuEventCreate, &sampler->done, CU_EVENT_DISABLE_TIMING));
-    mr_scratch_want(gpu, MR_SCRATCH_SUMS, max_samples * MOST_SLICES * sizeof *a->slices);
+    mr_scratch_want(gpu, MR_SCRATCH_SUMS, max_samples * MAX_SLICES * sizeof *a->slices);
     mr_scratch_want(gpu, MR_SCRATCH_COUNTERS, max_samples * sizeof *a->counters);
     mr_buffer defines = {0};
     mr_buffer_printf(&defines, "VOCABULARY=%d ", sampler->vocabulary);
@@ -80,9 +80,9 @@ static mr_status reserve_extras(mr_gpu *gpu, mr_sampler *sampler, const mr_sampl
                                 int32_t n_samples, mr_error *err)
 {
     size_t size = 0;
-    for (const mr_sample *draw = samples; draw < samples + n_samples; draw++)
-        size += draw->n_adjustments * sizeof *draw->adjustments +
-                (draw->mask ? mask_bytes(sampler) : 0);
+    for (const mr_sample *sample = samples; sample < samples + n_samples; sample++)
+        size += sample->n_adjustments * sizeof *sample->adjustments +
+                (sample->mask ? mask_bytes(sampler) : 0);
     if (size <= sampler->extras_capacity) return MR_OK;
     void *larger;
     size = MR_MAX(2 * size, (size_t)1 << 20);
@@ -108,31 +108,31 @@ mr_status mr_gpu_sample(mr_device *device, mr_sampler *sampler, const float *log
     MR_TRY(reserve_extras(gpu, sampler, samples, n_samples, err));
     char *extras = sampler->extras;
     for (int32_t i = 0; i < n_samples; i++) {
-        const mr_sample *draw = &samples[i];
+        const mr_sample *sample = &samples[i];
         mr_sampler_input *to = (mr_sampler_input *)&a->samples[i];
         *to = (mr_sampler_input){
-            .noise = draw->noise,
-            .row = draw->row,
-            .slot = draw->slot,
-            .forced = draw->forced,
-            .top_k = draw->top_k < sampler->vocabulary ? draw->top_k : 0,
-            .n_adjustments = draw->n_adjustments,
-            .n_top = draw->n_top,
-            .logprobs = draw->logprobs,
-            .temperature = draw->temperature,
-            .top_p = draw->top_p,
-            .min_p = draw->min_p,
+            .noise = sample->noise,
+            .row = sample->row,
+            .slot = sample->slot,
+            .forced = sample->forced,
+            .top_k = sample->top_k < sampler->vocabulary ? sample->top_k : 0,
+            .n_adjustments = sample->n_adjustments,
+            .n_top = sample->n_top,
+            .logprobs = sample->logprobs,
+            .temperature = sample->temperature,
+            .top_p = sample->top_p,
+            .min_p = sample->min_p,
         };
-        to->adjustments =
-            put_extra(&extras, draw->adjustments, draw->n_adjustments * sizeof *draw->adjustments);
-        to->mask = put_extra(&extras, draw->mask, mask_bytes(sampler));
+        to->adjustments = put_extra(&extras, sample->adjustments,
+                                    sample->n_adjustments * sizeof *sample->adjustments);
+        to->mask = put_extra(&extras, sample->mask, mask_bytes(sampler));
     }
     sampler->n_pending = n_samples;
     if (n_samples) {
         a->logits = logits, a->slots = slots;
         a->slices = gpu->scratch[MR_SCRATCH_SUMS].memory;
         a->counters = gpu->scratch[MR_SCRATCH_COUNTERS].memory;
-        int32_t slices = MR_MIN(MR_DIVIDE_UP(sampler->vocabulary, SLICE_LOGITS), MOST_SLICES);
+        int32_t slices = MR_MIN(MR_DIVIDE_UP(sampler->vocabulary, SLICE_LOGITS), MAX_SLICES);
         if (!gpu->config.deterministic) /* the slices decide the order of a softmax's sum */
             slices = MR_MAX(1, MR_MIN(slices, gpu->card.n_sms / n_samples));
         MR_TRY(mr_launch(gpu, sampler->kernel, (mr_grid){slices, n_samples, 1}, a, err));
@@ -140,12 +140,12 @@ mr_status mr_gpu_sample(mr_device *device, mr_sampler *sampler, const float *log
     return MR_CU(gpu, err, cuEventRecord, sampler->done, gpu->stream);
 }
 
-mr_status mr_gpu_collect(mr_sample_result *drawn, mr_device *device, mr_sampler *sampler,
+mr_status mr_gpu_collect(mr_sample_result *results, mr_device *device, mr_sampler *sampler,
                          mr_error *err)
 {
     mr_gpu *gpu = mr_gpu_enter(device);
     MR_TRY(MR_CU(gpu, err, cuEventSynchronize, sampler->done));
     if (sampler->n_pending)
-        memcpy(drawn, sampler->arguments.results, sampler->n_pending * sizeof *drawn);
+        memcpy(results, sampler->arguments.results, sampler->n_pending * sizeof *results);
     return MR_OK;
 }
