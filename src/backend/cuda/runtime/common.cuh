@@ -102,11 +102,6 @@ template <Type T, Type FP8> INLINE u32 pair_from_odd_bytes(u32 word)
     return pair_multiply<T>(fields, PAIR_POWER<T, EXPONENT_BIAS<T> - EXPONENT_BIAS<FP8>>);
 }
 
-template <Type T> INLINE float round_to(float value)
-{
-    return T == F32 ? value : widen<T>(pair<T>(value, 0) & 0xFFFF);
-}
-
 template <Type T> INLINE void store(void *array, size_t index, float value)
 {
     if (T == F32)

@@ -87,7 +87,6 @@ mr_status mr_compiler_open(mr_gpu *gpu, mr_error *err)
                                     ? half
                                     : MR_MIN(gpu->shared_bytes, PORTABLE_SHARED_BYTES);
     gpu->device.has_fp8 = gpu->arch >= MR_FIRST_FP8_ARCH;
-    gpu->sources_hash = mr_kernel_sources_hash();
     return MR_OK;
 }
 

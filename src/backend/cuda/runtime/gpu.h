@@ -6,10 +6,10 @@
 #include "backend/cuda/runtime/libraries.h"
 #include "base/buffer.h"
 #include "base/error.h"
+#include "base/memory.h"
 #include "base/work_queue.h"
 
 #define MR_MAX_LOADER_THREADS 16 /* for compiles, and as many for uploads */
-#include "base/memory.h"
 
 /* Operators run one after another, so they share their temporary memory. */
 typedef enum mr_scratch {
@@ -53,7 +53,6 @@ typedef struct mr_gpu {
     bool sms_balanced;        /* the last kernel has one paired block on every multiprocessor */
 
     mr_nvrtc nvrtc;
-    uint64_t sources_hash;
     mr_work_queue compiles;
     mr_kernel *kernels, *copy_words, *fill_random;
 

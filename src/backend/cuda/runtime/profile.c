@@ -47,8 +47,8 @@ static char *profile_path(const mr_gpu *gpu)
     if (!gpu->cache_dir) return NULL;
     int32_t setting[] = {gpu->arch, gpu->card.n_sms, gpu->driver.library.version,
                          gpu->nvrtc.library.version};
-    uint64_t hash = mr_hash(mr_hash(gpu->sources_hash, gpu->card.name, strlen(gpu->card.name)),
-                            setting, sizeof setting);
+    uint64_t hash = mr_hash(mr_kernel_sources_hash(), gpu->card.name, strlen(gpu->card.name));
+    hash = mr_hash(hash, setting, sizeof setting);
     return mr_format("%s/tuning-sm%d-%016" PRIx64 ".json", gpu->cache_dir, gpu->arch, hash);
 }
 
