@@ -6,6 +6,7 @@
 
 #include <pthread.h>
 
+#include "engine/cache/paging.h"
 #include "engine/masks.h"
 #include "engine/scheduler/scheduler.h"
 #include "model/model.h"

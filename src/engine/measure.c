@@ -55,17 +55,6 @@ typedef struct profile {
     double *busiest; /* if not NULL, the routing is measured in place of the time */
 } profile;
 
-static mr_status refuse_size(const profile *job, mr_kv_cache *cache, mr_error *err)
-{
-    bool device_full = false;
-    for (mr_pages *pool = cache->pools; pool < cache->pools + MR_MAX_POOLS; pool++) {
-        device_full |= pool->device_full;
-        pool->device_full = false;
-    }
-    return mr_fail(err, device_full ? MR_ERR_MEMORY : MR_ERR_TOO_LONG,
-                   "the cache does not hold %d sequences of %d tokens", job->batch, job->context);
-}
-
 /* Gives a sequence random tokens, and the pages that it would hold in the step. */
 static mr_status stage_sequence(profile *job, mr_engine *engine, int32_t index, mr_error *err)
 {
@@ -82,7 +71,9 @@ static mr_status stage_sequence(profile *job, mr_engine *engine, int32_t index, 
         job->step[index].pages[g] = sequence->tables[g].pages;
     }
     if (mr_paging_extend(cache, sequence, job->context) < job->context)
-        return refuse_size(job, cache, err);
+        return mr_fail(err, mr_kv_cache_retry_growth(cache) ? MR_ERR_MEMORY : MR_ERR_TOO_LONG,
+                       "the cache does not hold %d sequences of %d tokens", job->batch,
+                       job->context);
     job->step[index].old_state = start > 0 ? sequence->state : MR_SPARE_STATE;
     job->step[index].new_state = sequence->state;
     return MR_OK;

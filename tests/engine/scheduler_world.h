@@ -6,6 +6,7 @@
 #pragma once
 
 #include "check.h"
+#include "engine/cache/paging.h"
 #include "engine/scheduler/scheduler.h"
 
 enum { CONTEXT = 96, MOST_PAGES = 600, LARGEST_BLOCK = 8, MOST_BATCH = 6, N_CLIENTS = 40 };

@@ -1,6 +1,7 @@
 /* What real models' caches hold and map, on a device that only counts. */
 #include "base/memory.h"
 #include "check.h"
+#include "engine/cache/paging.h"
 #include "engine/scheduler/scheduler.h"
 #include "runner/cache.h"
 

@@ -15,19 +15,18 @@ static void assert_drafts(const char *prompt, const char *reply, const char *cou
     int32_t tokens[128], n_tokens = 0;
     char seen[64] = "", drafts[MR_MAX_DRAFTS + 1];
     for (; prompt[n_tokens]; n_tokens++) tokens[n_tokens] = (unsigned char)prompt[n_tokens];
-    mr_drafter drafter;
-    assert_true(mr_drafter_init(&drafter, tokens, n_tokens, 4096));
+    mr_drafter *drafter = mr_ngram_drafter_create(tokens, n_tokens, 4096);
+    assert_non_null(drafter);
     for (size_t i = 0; reply[i]; i++) {
         tokens[n_tokens++] = (unsigned char)reply[i];
-        mr_drafter_observe(&drafter, tokens, n_tokens);
-        int32_t count = mr_drafter_propose(&drafter, tokens, n_tokens, MR_MAX_DRAFTS);
+        int32_t count = drafter->propose(drafter, tokens, n_tokens, MR_MAX_DRAFTS);
         seen[i] = (char)('0' + count);
         for (int32_t d = 0; d < count; d++) drafts[d] = (char)tokens[n_tokens + d];
         drafts[count] = '\0';
     }
     assert_string_equal(seen, counts);
     assert_string_equal(drafts, last);
-    mr_drafter_release(&drafter);
+    mr_free(drafter);
 }
 
 static void drafts_copy_the_context_and_grow_while_they_hold(void **state)

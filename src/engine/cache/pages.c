@@ -21,7 +21,7 @@ int32_t mr_pages_available(const mr_pages *pool)
     return (pool->device_full ? pool->n_made : pool->limit) - pool->n_in_use;
 }
 
-/* ---- Finding pages by content ---------------------------------------------------------------- */
+/* ---- Lookup by content ----------------------------------------------------------------------- */
 
 static int32_t *bucket_of(const mr_pages *pool, uint64_t hash)
 {
@@ -62,14 +62,15 @@ int32_t mr_pages_find(const mr_pages *pool, uint64_t hash, const int32_t *tokens
 void mr_pages_unpublish(mr_pages *pool, int32_t page)
 {
     if (page == MR_NO_PAGE) return;
-    mr_pages_ref(pool, page);
+    mr_pages_ref(pool, page); /* so that a cached page moves from the LRU list to the free list */
     leave_bucket(pool, page);
     mr_pages_unref(pool, page);
 }
 
 void mr_pages_publish(mr_pages *pool, int32_t page, uint64_t hash, const int32_t *tokens)
 {
-    /* Of two copies the newer stays, since the pages that follow it are newer too. */
+    /* If another page has the same content, this one replaces it: the pages that follow this one
+     * in its sequence are newer too. */
     mr_pages_unpublish(pool, mr_pages_find(pool, hash, tokens));
     assert(pool->pages[page].ref_count > 0 && !pool->pages[page].published);
     pool->pages[page].hash = hash;
@@ -78,7 +79,7 @@ void mr_pages_publish(mr_pages *pool, int32_t page, uint64_t hash, const int32_t
     enter_bucket(pool, page);
 }
 
-/* ---- Holding --------------------------------------------------------------------------------- */
+/* ---- Reference counts and the LRU list ------------------------------------------------------- */
 
 static void leave_lru(mr_pages *pool, int32_t page)
 {
@@ -126,7 +127,7 @@ void mr_pages_demote(mr_pages *pool, int32_t page)
     join_lru(pool, page, true);
 }
 
-/* ---- Taking ---------------------------------------------------------------------------------- */
+/* ---- Allocation ------------------------------------------------------------------------------ */
 
 static bool double_capacity(mr_pages *pool)
 {
@@ -147,6 +148,7 @@ static bool double_capacity(mr_pages *pool)
     return true;
 }
 
+/* Grows the pool by a page that has never been used, or returns MR_NO_PAGE. */
 static int32_t make_page(mr_pages *pool)
 {
     int32_t page = pool->n_made + 1;
@@ -157,6 +159,7 @@ static int32_t make_page(mr_pages *pool)
     return pool->device_full ? MR_NO_PAGE : ++pool->n_made;
 }
 
+/* With no free page left: whether to grow the pool rather than evict a cached page. */
 static bool should_grow(const mr_pages *pool)
 {
     if (pool->n_cached == 0) return true;

@@ -4,89 +4,9 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "base/numbers.h"
 #include "engine/cache/prefix.h"
 
-enum {
-    MAX_PAGES = 1 << 29,
-    MIN_SNAPSHOTS = MR_MARKS + 2, /* however large, so that one chat does not evict its own */
-};
-
-static int32_t blocks_for(const mr_kv_cache *cache, int64_t n_tokens)
-{
-    return (int32_t)MR_DIVIDE_UP(n_tokens, cache->block_size);
-}
-
-int32_t mr_kv_cache_first_block(const mr_kv_cache *cache, int32_t group, int32_t position)
-{
-    return mr_window_start(position, cache->groups[group].window) / cache->block_size;
-}
-
-/* ---- Capacity -------------------------------------------------------------------------------- */
-
-/* The most pages that a sequence holds at once on its way to `length`. */
-static int32_t peak_pages(const mr_kv_cache *cache, int32_t group, int32_t length,
-                          int32_t step_tokens)
-{
-    int64_t window = cache->groups[group].window;
-    int32_t all = blocks_for(cache, length);
-    /* A step attends to window - 1 + step_tokens positions, which may begin at a page's last. */
-    return window == 0 ? all : MR_MIN(all, 1 + blocks_for(cache, window + step_tokens - 2));
-}
-
-static void init_pool(mr_kv_cache *cache, int32_t number, size_t keep,
-                      const mr_kv_cache_config *config)
-{
-    bool has_snapshots = cache->has_states && number != MR_STATE_POOL;
-    cache->pools[number] = (mr_pages){
-        .number = number,
-        .block_size = cache->block_size,
-        .limit = MR_MIN(config->n_pages[number] - 1, MAX_PAGES),
-        .keep = (int32_t)MR_MIN(keep, (size_t)MAX_PAGES),
-        .map = config->map,
-        .user = config->user,
-        .snapshots = has_snapshots ? &cache->pools[MR_STATE_POOL] : NULL,
-    };
-}
-
-void mr_kv_cache_init(mr_kv_cache *cache, const mr_program *program,
-                      const mr_kv_cache_config *config)
-{
-    *cache = (mr_kv_cache){program->block_size, program->n_groups,
-                           .has_states = program->state_bytes > 0, .salt = config->salt};
-    size_t block_bytes = 0;
-    for (int32_t g = 0; g < cache->n_groups; g++) block_bytes += program->groups[g].page_bytes;
-    for (int32_t g = 0; g < cache->n_groups; g++) {
-        cache->groups[g] = program->groups[g];
-        init_pool(cache, g, config->keep / block_bytes, config);
-    }
-    if (program->state_bytes > 0)
-        init_pool(cache, MR_STATE_POOL,
-                  MR_MAX(config->keep / program->state_bytes, (size_t)MIN_SNAPSHOTS), config);
-}
-
-void mr_kv_cache_release(mr_kv_cache *cache)
-{
-    for (int32_t p = 0; p < MR_MAX_POOLS; p++) mr_pages_release(&cache->pools[p]);
-}
-
-int32_t mr_kv_cache_longest(const mr_kv_cache *cache, int32_t context)
-{
-    if (cache->has_states && cache->pools[MR_STATE_POOL].limit < 1) return 0;
-    int32_t longest = context;
-    for (int32_t g = 0; g < cache->n_groups; g++)
-        if (cache->pools[g].limit < peak_pages(cache, g, longest, 1))
-            longest = cache->pools[g].limit * cache->block_size;
-    return longest;
-}
-
-double mr_kv_cache_use(const mr_kv_cache *cache)
-{
-    double use = 0;
-    for (const mr_pages *pool = cache->pools; pool < cache->pools + MR_MAX_POOLS; pool++)
-        if (pool->limit > 0) use = MR_MAX(use, (double)pool->n_in_use / pool->limit);
-    return use;
-}
+/* ---- Admission ------------------------------------------------------------------------------- */
 
 static bool holds_state_alone(const mr_kv_cache *cache, const mr_sequence *sequence)
 {
@@ -99,9 +19,9 @@ bool mr_paging_has_room(const mr_kv_cache *cache, const mr_sequence *sequence, i
 {
     for (int32_t g = 0; g < cache->n_groups; g++) {
         const struct mr_page_table *table = &sequence->tables[g];
-        int32_t peak = peak_pages(cache, g, sequence->n_tokens, step_tokens);
+        int32_t peak = mr_kv_cache_peak_pages(cache, g, sequence->n_tokens, step_tokens);
         int32_t needed = MR_MIN(peak - (table->end - table->first),
-                                blocks_for(cache, sequence->n_tokens) - table->end);
+                                mr_kv_cache_blocks(cache, sequence->n_tokens) - table->end);
         if (needed > 0 && needed + spare > mr_pages_available(&cache->pools[g])) return false;
     }
     return !cache->has_states || holds_state_alone(cache, sequence) ||
@@ -122,7 +42,7 @@ static bool grow_zeroed(void *array, size_t count, size_t new_count, size_t size
 
 bool mr_sequence_reserve(mr_sequence *sequence, const mr_kv_cache *cache, int32_t length)
 {
-    size_t blocks = sequence->capacity, needed = blocks_for(cache, length);
+    size_t blocks = sequence->capacity, needed = mr_kv_cache_blocks(cache, length);
     if (needed <= blocks) return true;
     needed = MR_MAX(needed, 2 * blocks);
     bool grown =
@@ -144,7 +64,9 @@ void mr_sequence_release(mr_sequence *sequence)
 
 /* ---- Growing and shrinking ------------------------------------------------------------------- */
 
-/* A snapshot stays held while it is read, lest another sequence write to it in the same step. */
+/* Gives the sequence a recurrent state that its next run may write: copy-on-write, except that the
+ * run itself reads the old state and writes the new. The old state stays referenced, as `snapshot`,
+ * so that no other sequence can be given it to write in the same step. */
 static bool alloc_state(mr_kv_cache *cache, mr_sequence *sequence)
 {
     mr_pages *pool = &cache->pools[MR_STATE_POOL];
@@ -158,7 +80,8 @@ static bool alloc_state(mr_kv_cache *cache, mr_sequence *sequence)
         sequence->state = fresh;
         return true;
     }
-    if (published) mr_pages_unpublish(pool, sequence->state); /* going on matters more */
+    /* No state is available, so write in place: progress matters more than the snapshot. */
+    if (published) mr_pages_unpublish(pool, sequence->state);
     return alone;
 }
 
@@ -172,7 +95,7 @@ static bool unref_state(mr_kv_cache *cache, int32_t *state)
 
 int32_t mr_paging_extend(mr_kv_cache *cache, mr_sequence *sequence, int32_t n_tokens)
 {
-    int32_t n_blocks = blocks_for(cache, sequence->computed + n_tokens);
+    int32_t n_blocks = mr_kv_cache_blocks(cache, sequence->computed + n_tokens);
     assert(n_blocks <= sequence->capacity);
     for (int32_t g = 0; g < cache->n_groups; g++) {
         struct mr_page_table *table = &sequence->tables[g];
@@ -233,10 +156,11 @@ void mr_paging_truncate(mr_kv_cache *cache, mr_sequence *sequence, int32_t lengt
     for (int32_t g = 0; g < cache->n_groups; g++)
         if (mr_kv_cache_first_block(cache, g, length) < sequence->tables[g].first) length = 0;
 
-    /* The last block goes first, and so is evicted first: it is of no use without the others. */
+    /* Release from the end, so that later blocks are evicted first: a block is useless without the
+     * blocks before it. */
     for (int32_t g = 0; g < cache->n_groups; g++) {
         struct mr_page_table *table = &sequence->tables[g];
-        int32_t end = MR_MAX(table->first, blocks_for(cache, length));
+        int32_t end = MR_MAX(table->first, mr_kv_cache_blocks(cache, length));
         while (table->end > end) unref_block(&cache->pools[g], table, --table->end);
         if (length == 0) table->first = table->end = 0;
     }

@@ -2,9 +2,7 @@
 
 #include <assert.h>
 
-#include "base/numbers.h"
-
-/* ---- Finding --------------------------------------------------------------------------------- */
+/* ---- Lookup ---------------------------------------------------------------------------------- */
 
 static const int32_t *block_tokens(const mr_kv_cache *cache, const mr_sequence *sequence,
                                    int32_t block)
@@ -21,7 +19,7 @@ static uint64_t block_hash(const mr_kv_cache *cache, mr_sequence *sequence, int3
     return sequence->hashes[block];
 }
 
-/* A group's page of a block, or the snapshot of the state after it. */
+/* Looks up a block's page; or, in MR_STATE_POOL, the snapshot taken at the block's end. */
 static int32_t find_block(const mr_kv_cache *cache, int32_t pool, mr_sequence *sequence,
                           int32_t block)
 {
@@ -29,7 +27,8 @@ static int32_t find_block(const mr_kv_cache *cache, int32_t pool, mr_sequence *s
                          block_tokens(cache, sequence, block));
 }
 
-/* Logits are not cached, so a position that needs them must run; and so must some position. */
+/* The most blocks that may come from the cache. Logits are not cached, so every position that needs
+ * them must run, and so must at least the last token. */
 static int32_t reusable_blocks(const mr_kv_cache *cache, const mr_sequence *sequence)
 {
     if (!sequence->prefix_caching) return 0;
@@ -37,12 +36,13 @@ static int32_t reusable_blocks(const mr_kv_cache *cache, const mr_sequence *sequ
 }
 
 typedef struct match {
-    int32_t usable; /* blocks that a sequence can start from */
-    int32_t seen;   /* blocks that an earlier one is known to have had too */
+    int32_t usable; /* blocks that the sequence can start from */
+    int32_t seen;   /* blocks that an earlier sequence is known to have had too */
 } match;
 
-/* A prefix is usable if every group still has the blocks that its next position attends to, and
- * any state was saved there. So a long prefix may be usable where a shorter one is not. */
+/* A prefix is usable if every group still has the blocks that the next position attends to, and,
+ * for a recurrent model, there is a snapshot at its end. So a long prefix may be usable where a
+ * shorter one is not. */
 static match match_prefix(const mr_kv_cache *cache, mr_sequence *sequence)
 {
     match found = {0};
@@ -72,12 +72,13 @@ int32_t mr_prefix_cached_tokens(const mr_kv_cache *cache, mr_sequence *sequence)
     return match_prefix(cache, sequence).usable * cache->block_size;
 }
 
-/* ---- Adopting -------------------------------------------------------------------------------- */
+/* ---- Reuse ----------------------------------------------------------------------------------- */
 
 static void set_marks(const mr_kv_cache *cache, mr_sequence *sequence, match found)
 {
     int32_t prompt_end = MR_MAX(sequence->n_tokens - MR_REWRITTEN_TOKENS, 0) / cache->block_size;
-    /* A smaller gap is only the end of the earlier prompt, which follows its own mark. */
+    /* An earlier sequence shared more than can be reused. But a small gap is no branch: it is only
+     * the end of the earlier prompt, after that prompt's own mark. */
     bool branches = (found.seen - found.usable - 1) * cache->block_size > MR_REWRITTEN_TOKENS;
     sequence->marks[MR_MARK_CACHE_HIT] = found.usable;
     sequence->marks[MR_MARK_BRANCH] = branches ? MR_MIN(found.seen, prompt_end) : 0;
@@ -120,9 +121,10 @@ bool mr_prefix_is_computing(const mr_kv_cache *cache, mr_sequence *other, mr_seq
            block_hash(cache, other, block) == block_hash(cache, sequence, block);
 }
 
-/* ---- A snapshot of one's own ----------------------------------------------------------------- */
+/* ---- The private snapshot, for rewinding a session ------------------------------------------- */
 
-/* It is cached like any other, so that it yields to need, but under a hash of no tokens. */
+/* A private snapshot is published like any other, so that it can be evicted when states run short.
+ * Its hash comes from the sequence's address, not from tokens, so no other sequence finds it. */
 static uint64_t own_hash(const mr_kv_cache *cache, const mr_sequence *sequence)
 {
     return mr_mix(cache->salt ^ (uintptr_t)sequence);
@@ -161,7 +163,7 @@ int32_t mr_prefix_restore(mr_kv_cache *cache, mr_sequence *sequence, int32_t len
     return sequence->saved_length;
 }
 
-/* ---- Leaving for others ---------------------------------------------------------------------- */
+/* ---- Publishing ------------------------------------------------------------------------------ */
 
 static int32_t stop_at(const mr_sequence *sequence, int32_t length, int32_t n_tokens)
 {
@@ -183,8 +185,9 @@ static void publish_block(mr_kv_cache *cache, int32_t pool, int32_t page, mr_seq
                      block_tokens(cache, sequence, block));
 }
 
-/* A snapshot costs no copy: the next run reads this state and writes another. Between marks each
- * replaces the last, so a reply leaves one near its end, wherever that turns out to be. */
+/* Publishes the current state as a snapshot. That needs no copy: the next run reads this state and
+ * writes another. A snapshot that is at no mark is temporary and the next snapshot replaces it, so
+ * a reply leaves one near its end, wherever that turns out to be. */
 static void publish_state(mr_kv_cache *cache, mr_sequence *sequence, int32_t n_blocks)
 {
     if (find_block(cache, MR_STATE_POOL, sequence, n_blocks - 1) != MR_NO_PAGE) return;

@@ -1,38 +1,44 @@
-/* The prefix cache, as a sequence uses it: what it can start from, and what it leaves for others.
+/* The prefix cache (automatic prefix caching): finding a sequence's longest cached prefix, and
+ * publishing its blocks for later sequences. As in vLLM, a block's key is a chained hash of all
+ * tokens up to its end.
  *
- * A page of a full group serves every prefix that contains it. A recurrent state serves only the
- * length that it was saved at, and a window's pages only the lengths just after them. Keeping those
- * for every length would cost too much, so each sequence marks a few that are likely to recur. */
+ * With full attention, a page serves every prefix that contains it. But a snapshot of recurrent
+ * state serves only the length at which it was taken, and a sliding window's page only the lengths
+ * just after it. Keeping these for every length would cost too much, so each sequence keeps them at
+ * a few *marks*: the lengths that later requests are likely to share (sequence.h). */
 #pragma once
 
-#include "engine/cache/paging.h"
+#include "engine/cache/sequence.h"
 
-/* A chat template may rewrite so many of a prompt's last tokens in the next turn, as when it opened
- * the reply with a tag for thinking that the history leaves out. */
+/* A chat template may rewrite this many of a prompt's last tokens in the next turn, as when it
+ * opened the reply with a thinking tag that the history leaves out. */
 #define MR_REWRITTEN_TOKENS 8
 
-/* The length of a sequence's longest cached prefix. */
+/* The length, in tokens, of the longest cached prefix that the sequence could start from. */
 int32_t mr_prefix_cached_tokens(const mr_kv_cache *cache, mr_sequence *sequence);
 
-/* Starts a sequence that holds no pages from its longest cached prefix, and sets its marks. */
+/* Starts a sequence that has no pages from its longest cached prefix, and sets its marks. Does
+ * nothing without prefix caching. */
 void mr_prefix_reuse(mr_kv_cache *cache, mr_sequence *sequence);
 
-/* Whether `other` is about to add the first block of `sequence` that the cache lacks. */
+/* Whether `other` is about to publish the next block that `sequence` needs from the cache. */
 bool mr_prefix_is_computing(const mr_kv_cache *cache, mr_sequence *other, mr_sequence *sequence);
 
-/* How many of its next `n_tokens` a step may take: a state can be saved only where a run ends. */
+/* Shortens a run of `n_tokens` to end at the next mark or at save_at, if the model has recurrent
+ * state: a snapshot can be taken only where a run ends. */
 int32_t mr_prefix_limit_run(const mr_kv_cache *cache, const mr_sequence *sequence,
                             int32_t n_tokens);
 
-/* Makes its complete blocks findable, and its state if that ends with one. A sequence that is not
- * shared only saves its state, for itself. */
+/* Publishes the sequence's full blocks, and its recurrent state if that is at the end of a block.
+ * Without prefix caching it only takes the private snapshot, if the sequence is at save_at. */
 void mr_prefix_publish(mr_kv_cache *cache, mr_sequence *sequence);
 
-/* Takes a state that has gone past `length` back to the sequence's own snapshot, and returns the
- * length of that. Without one that is early enough it returns 0. */
+/* Rolls the recurrent state back to the sequence's private snapshot, and returns the length there.
+ * Returns 0, and changes nothing, if that snapshot is missing or lies beyond `length`. */
 int32_t mr_prefix_restore(mr_kv_cache *cache, mr_sequence *sequence, int32_t length);
 void mr_prefix_discard_saved(mr_kv_cache *cache, mr_sequence *sequence);
 
-/* Whether a block that has left a window is likely to be of use again. */
+/* Whether a block that has left a sliding window is likely to be reused: it lies in the window at a
+ * mark, or after the prompt's mark, where a chat's next turn may resume. */
 bool mr_prefix_is_worth_keeping(const mr_kv_cache *cache, const mr_sequence *sequence,
                                 int32_t group, int32_t block);

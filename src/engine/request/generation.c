@@ -59,24 +59,6 @@ static int32_t max_drafts(const mr_request *request)
     return n_suppressed > 0 ? MR_MIN(n_suppressed - 1, MR_MAX_DRAFTS) : MR_MAX_DRAFTS;
 }
 
-static int32_t draft_at_random(mr_request *request, int32_t count)
-{
-    mr_sequence *sequence = &request->job.sequence;
-    int32_t n_tokens = sequence->n_tokens;
-    for (int32_t i = 0; i < count; i++)
-        sequence->tokens[n_tokens + i] = sequence->tokens[mr_mix(mr_mix(n_tokens) + i) % n_tokens];
-    return count;
-}
-
-static void draft(mr_request *request)
-{
-    mr_sequence *sequence = &request->job.sequence;
-    int32_t limit = max_drafts(request), n_random = request->options.random_drafts;
-    sequence->n_drafts = n_random > 0 ? draft_at_random(request, MR_MIN(n_random, limit))
-                                      : mr_drafter_propose(&request->drafter, sequence->tokens,
-                                                           sequence->n_tokens, limit);
-}
-
 /* ---- Accepting ------------------------------------------------------------------------------- */
 
 static bool is_end_token(const mr_model_facts *facts, int32_t token)
@@ -103,7 +85,6 @@ static mr_status append_token(mr_request *request, int32_t token, mr_error *err)
         !mr_adjustments_count_generated(&request->adjustments, token))
         return mr_fail_memory(err);
     sequence->tokens[sequence->n_tokens++] = token;
-    mr_drafter_observe(&request->drafter, sequence->tokens, sequence->n_tokens);
     if (sequence->n_tokens - request->n_prompt == options->min_tokens && !options->ignore_eos &&
         !mr_adjustments_suppress(&request->adjustments, facts->end_tokens, facts->n_end_tokens,
                                  false))
@@ -174,7 +155,10 @@ mr_status mr_request_accept(mr_request *request, const mr_run *run, const mr_sam
         if (!mr_event_queue_post(&request->event_queue, &event)) return mr_fail_memory(err);
         mr_buffer_truncate(&request->reply.text, 0);
     }
-    if (request->job.sequence.n_tokens > request->n_prompt) draft(request);
+    mr_sequence *sequence = &request->job.sequence;
+    if (request->drafter && sequence->n_tokens > request->n_prompt)
+        sequence->n_drafts = request->drafter->propose(request->drafter, sequence->tokens,
+                                                       sequence->n_tokens, max_drafts(request));
     return MR_OK;
 }
 

@@ -122,9 +122,13 @@ static mr_status set_up(mr_request *request, const int32_t *prompt, mr_error *er
         (suppresses_eos && !mr_adjustments_suppress(&request->adjustments, facts->end_tokens,
                                                     facts->n_end_tokens, true)))
         return mr_fail_memory(err);
-    if (can_speculate(request->engine, options) &&
-        !mr_drafter_init(&request->drafter, prompt, request->n_prompt, request->job.sequence.goal))
-        return mr_fail_memory(err);
+    if (can_speculate(request->engine, options)) {
+        request->drafter =
+            options->random_drafts > 0
+                ? mr_random_drafter_create(options->random_drafts)
+                : mr_ngram_drafter_create(prompt, request->n_prompt, request->job.sequence.goal);
+        if (!request->drafter) return mr_fail_memory(err);
+    }
     if (!options->ids_only)
         MR_TRY(mr_reply_text_init(&request->reply, request->engine->model, options, prompt,
                                   request->n_prompt, err));
@@ -137,7 +141,7 @@ static void destroy(mr_request *request)
 {
     mr_matcher_free(request->matcher);
     mr_sequence_release(&request->job.sequence);
-    mr_drafter_release(&request->drafter);
+    mr_free(request->drafter);
     mr_adjustments_release(&request->adjustments);
     mr_reply_text_release(&request->reply);
     mr_event_queue_release(&request->event_queue);

@@ -20,7 +20,7 @@ struct mr_request {
     mr_request_options options; /* its pointers are not to be followed */
     int32_t n_prompt;
     mr_adjustments adjustments;
-    mr_drafter drafter;
+    mr_drafter *drafter;
     mr_matcher *matcher; /* or NULL */
     mr_mask_task mask_task;
     mr_reply_text reply;

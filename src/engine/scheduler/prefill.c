@@ -1,21 +1,24 @@
-/* Which prompts a step computes, and so which waiting sequences are admitted.
+/* Chunked prefill and admission: which prompts get a step's tokens, and so which waiting sequences
+ * start to run.
  *
- * Prompts are served in line: those that have begun, and then those of the clients with the fewest
- * running sequences, in round robin. But up to half of the tokens go to the shortest prompts,
- * so that a long one holds nobody up, and is never held up for ever itself. Equal prompts thus run
- * one after another, which gives the earliest first tokens. */
+ * Prompts are served in order: first those that have begun, then those of the clients with the
+ * fewest running sequences, in round robin. With several clients, up to half of the tokens go out
+ * of turn to the shortest prompts, so a long prompt neither blocks the others nor starves. Prompts
+ * of equal length run one after another, which gives the lowest time to first token. */
+#include "engine/cache/paging.h"
 #include "engine/cache/prefix.h"
 #include "engine/scheduler/planner.h"
 
 enum {
-    /* A client's only prompt is not throttled if it has at most so many uncached tokens. */
+    /* A prompt with at most this many uncached tokens is exempt from the throttle, if its client
+     * has nothing else running. */
     SHORT_PROMPT = 64,
-    /* Looking so many tokens up in the prefix cache costs the host about what a GPU needs to
-     * compute one. */
+    /* Looking this many tokens up in the prefix cache takes the host about as long as a GPU needs
+     * to compute one token, so lookups are charged to the budget at this rate. */
     LOOKUPS_PER_TOKEN = 256,
 };
 
-/* ---- Whose turn it is ------------------------------------------------------------------------ */
+/* ---- The order of prompts -------------------------------------------------------------------- */
 
 static bool is_candidate(const mr_scheduler *scheduler, const mr_sequence *sequence)
 {
@@ -53,6 +56,8 @@ static mr_sequence *next_running(const mr_scheduler *scheduler)
     return sequence;
 }
 
+/* The tokens that a sequence still has to prefill. A waiting sequence is looked up in the prefix
+ * cache once, and the answer is remembered. */
 static int32_t tokens_left(const mr_scheduler *scheduler, mr_sequence *sequence)
 {
     if (!is_waiting(scheduler, sequence)) return mr_pending_tokens(sequence);
@@ -62,8 +67,8 @@ static int32_t tokens_left(const mr_scheduler *scheduler, mr_sequence *sequence)
     return sequence->uncached;
 }
 
-/* A sequence that lacks pages may be passed only while it would have to wait anyway: until the
- * sequences that came before it have ended. */
+/* Whether shorter prompts may be admitted ahead of `next`. If `next` lacks pages, they may only
+ * while it would have to wait anyway: until the sequences that arrived before it have ended. */
 static bool may_overtake(const mr_scheduler *scheduler, const mr_sequence *next)
 {
     if (!next->lacked_pages) return true;
@@ -72,7 +77,8 @@ static bool may_overtake(const mr_scheduler *scheduler, const mr_sequence *next)
     return false;
 }
 
-/* The shortest prompt that has begun, or with `waiting` that is the first of an idle client. */
+/* The shortest of `first` and the prompts that have begun. With `waiting`, the first waiting prompt
+ * of each client that has nothing running competes too. */
 static mr_sequence *find_shortest(const mr_scheduler *scheduler, mr_sequence *first, bool waiting)
 {
     const mr_queues *queues = &scheduler->queues;
@@ -92,7 +98,7 @@ static mr_sequence *find_shortest(const mr_scheduler *scheduler, mr_sequence *fi
 }
 
 typedef struct candidates {
-    mr_sequence *first, *shortest; /* either may be NULL */
+    mr_sequence *first, *shortest; /* the prompt whose turn it is, and the shortest; or NULL */
 } candidates;
 
 static candidates find_candidates(const mr_planner *planner, bool wants_shortest)
@@ -103,7 +109,7 @@ static candidates find_candidates(const mr_planner *planner, bool wants_shortest
     candidates found = {.first = next_running(scheduler)};
     if (!found.first && next && !scheduler->short_of_pages) {
         found.first = next;
-        n_slots--; /* that one is not for others to take */
+        n_slots--; /* this slot is reserved for `first` */
     }
     if (wants_shortest)
         found.shortest = find_shortest(scheduler, found.first,
@@ -111,9 +117,10 @@ static candidates find_candidates(const mr_planner *planner, bool wants_shortest
     return found;
 }
 
-/* ---- Admitting ------------------------------------------------------------------------------- */
+/* ---- Admission ------------------------------------------------------------------------------- */
 
-/* Whether this step computes the start of what `sequence` lacks, which it can then share. */
+/* Whether this step already prefills blocks that `sequence` needs. By waiting, it gets them from
+ * the prefix cache instead of computing them again. */
 static bool should_wait_to_share(const mr_step_plan *plan, const mr_kv_cache *cache,
                                  mr_sequence *sequence)
 {
@@ -126,9 +133,10 @@ static bool admit(mr_planner *planner, mr_sequence *sequence)
 {
     mr_scheduler *scheduler = planner->scheduler;
     mr_kv_cache *cache = scheduler->cache;
-    mr_paging_advance(cache, sequence); /* a parked one kept its last run, for a rewind */
+    mr_paging_advance(cache, sequence); /* a parked sequence has not advanced since its last run */
     mr_prefix_reuse(cache, sequence);
-    /* A page to spare for each of the others keeps it from being pre-empted at once. */
+    /* Requiring a spare page for each running sequence keeps this one from being preempted at once.
+     */
     int32_t others = scheduler->queues.running.count;
     sequence->lacked_pages =
         others > 0 && !mr_paging_has_room(cache, sequence, scheduler->limits.tokens, others);
@@ -141,12 +149,12 @@ static bool admit(mr_planner *planner, mr_sequence *sequence)
     return true;
 }
 
-/* ---- Sharing out the tokens ------------------------------------------------------------------ */
+/* ---- Dividing the token budget --------------------------------------------------------------- */
 
 typedef struct token_budget {
     int32_t all;
-    int32_t out_of_turn; /* the part of it for prompts that are not first in line */
-    int32_t for_short;   /* beyond it, for short prompts */
+    int32_t out_of_turn; /* the part of `all` that may go to prompts other than `first` */
+    int32_t for_short;   /* what short prompts may have even when `all` is spent */
 } token_budget;
 
 static bool is_short(const mr_scheduler *scheduler, mr_sequence *sequence, const token_budget *left)
@@ -161,7 +169,7 @@ static int32_t budget_of(const mr_sequence *sequence, candidates next, const tok
     return sequence == next.first ? left->all : MR_MIN(left->all, left->out_of_turn);
 }
 
-/* Chooses a prompt, and the most tokens that it may have. */
+/* Chooses the next prompt, or NULL, and sets `limit` to the most tokens that it may have. */
 static mr_sequence *choose(int32_t *limit, const mr_scheduler *scheduler, candidates next,
                            const token_budget *left)
 {
@@ -174,7 +182,7 @@ static mr_sequence *choose(int32_t *limit, const mr_scheduler *scheduler, candid
     return *limit > 0 ? next.first : NULL;
 }
 
-void mr_plan_prompts(mr_planner *planner, int32_t budget)
+void mr_plan_prefill(mr_planner *planner, int32_t budget)
 {
     mr_scheduler *scheduler = planner->scheduler;
     const mr_limits *limits = &scheduler->limits;
@@ -183,7 +191,8 @@ void mr_plan_prompts(mr_planner *planner, int32_t budget)
     token_budget left = {budget, MR_MIN(budget, room) / 2, MR_MIN(SHORT_PROMPT, room / 2)};
     bool wants_shortest = scheduler->queues.n_clients > 1;
 
-    /* The count bounds the time that a long queue of prompts with a common start can take. */
+    /* Limiting the attempts bounds the time spent on a long queue of prompts that all wait to share
+     * one prefix. */
     for (int32_t attempts = 2 * limits->sequences;
          attempts > 0 && plan->n_tokens < limits->tokens && plan->n_logits < limits->logit_rows;
          attempts--) {

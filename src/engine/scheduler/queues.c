@@ -31,7 +31,7 @@ static void unlink_sequence(mr_sequence *sequence)
     sequence->queue = NULL;
 }
 
-/* Moves a sequence to its place before `next`, or with NULL to the end. */
+/* Moves a sequence into `queue`, before `next`, or to the end if `next` is NULL. */
 static void move(mr_sequence *sequence, mr_queue *queue, mr_sequence *next)
 {
     unlink_sequence(sequence);

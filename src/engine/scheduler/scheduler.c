@@ -1,7 +1,7 @@
 #include "engine/scheduler/scheduler.h"
 
 #include "base/error.h"
-#include "engine/cache/prefix.h"
+#include "engine/cache/paging.h"
 #include "engine/scheduler/planner.h"
 
 mr_status mr_scheduler_init(mr_scheduler *scheduler, mr_kv_cache *cache, const mr_limits *limits,
@@ -19,7 +19,7 @@ void mr_scheduler_release(mr_scheduler *scheduler)
 mr_status mr_scheduler_add(mr_scheduler *scheduler, mr_sequence *sequence, mr_error *err)
 {
     sequence->uncached = 0;
-    scheduler->short_of_pages = false; /* this one may fit, and come first */
+    scheduler->short_of_pages = false; /* the new sequence may be next, and may fit */
     return mr_queues_add(&scheduler->queues, sequence) ? MR_OK : mr_fail_memory(err);
 }
 
@@ -37,43 +37,10 @@ void mr_scheduler_remove(mr_scheduler *scheduler, mr_sequence *sequence)
     scheduler->short_of_pages = false;
 }
 
-/* ---- Making room ----------------------------------------------------------------------------- */
+/* ---- Preemption ------------------------------------------------------------------------------ */
 
-static void preempt(mr_scheduler *scheduler, mr_sequence *victim)
-{
-    if (victim->queue == &scheduler->queues.running) mr_queues_preempt(&scheduler->queues, victim);
-    mr_paging_truncate(scheduler->cache, victim, 0);
-    victim->uncached = 0;
-    victim->considered_in = scheduler->n_plans; /* it may still await a token */
-    scheduler->preemptions++;
-    scheduler->short_of_pages = false;
-}
-
-static mr_sequence *first_with_pages(const mr_queue *queue)
-{
-    mr_sequence *sequence = queue->first;
-    while (sequence && sequence->computed == 0) sequence = sequence->next;
-    return sequence;
-}
-
-/* Takes the pages of the last running sequence. Those that are not running lose theirs only to the
- * only one that is, since otherwise waiting will do. */
-static bool preempt_for(mr_scheduler *scheduler, const mr_sequence *sequence)
-{
-    const mr_queues *queues = &scheduler->queues;
-    mr_sequence *victim = queues->running.last;
-    if (victim == sequence) {
-        if (queues->running.count > 1) return false;
-        victim = first_with_pages(&queues->parked);
-        if (!victim) victim = first_with_pages(&queues->waiting);
-    }
-    if (!victim || victim->runs_in == scheduler->n_plans) return false;
-    preempt(scheduler, victim);
-    return true;
-}
-
-/* The client with the most running sequences gives one up for a client that has at least two fewer,
- * and that lacks a slot or pages. */
+/* Preempts for fairness: the client with the most running sequences gives one up if the next
+ * waiting client has at least two fewer, and lacks a slot or pages. */
 static void yield_to_waiting(mr_scheduler *scheduler)
 {
     const mr_queues *queues = &scheduler->queues;
@@ -81,28 +48,30 @@ static void yield_to_waiting(mr_scheduler *scheduler)
     if (!last || last->rank == 0) return;
     const mr_sequence *next = mr_next_waiting(scheduler);
     if (!next || next->client->n_running >= last->rank) return;
-    if (mr_queues_free_slots(queues) == 0 || next->lacked_pages) preempt(scheduler, last);
+    if (mr_queues_free_slots(queues) == 0 || next->lacked_pages) mr_preempt(scheduler, last);
 }
 
 void mr_scheduler_undo_run(mr_scheduler *scheduler, const mr_run *run)
 {
     mr_sequence *sequence = run->sequence;
     sequence->next_logit -= run->n_logits;
-    if (!mr_paging_undo_run(scheduler->cache, sequence, run->start)) preempt(scheduler, sequence);
+    if (!mr_paging_undo_run(scheduler->cache, sequence, run->start))
+        mr_preempt(scheduler, sequence);
 }
 
-/* ---- Drafts ---------------------------------------------------------------------------------- */
+/* ---- Draft verification ---------------------------------------------------------------------- */
 
-/* With more sequences, those that do not draft would lose more than the others could gain. */
+/* In a larger batch, the sequences without drafts would lose more than the others could gain. */
 enum { MAX_SEQUENCES_WITH_DRAFTS = 4 };
 
+/* How many drafts the step could verify. It verifies none unless every run is a single token. */
 static int32_t room_for_drafts(const mr_scheduler *scheduler, const mr_step_plan *plan)
 {
     if (plan->n_tokens > plan->n_runs || plan->n_runs > MAX_SEQUENCES_WITH_DRAFTS) return 0;
     return MR_MIN(1 + MR_MAX_DRAFTS, scheduler->limits.logit_rows) - plan->n_runs;
 }
 
-/* The drafts that could go on from a run of one token, which must be the last that is known. */
+/* How many drafts could extend a decode run. Its token must be the last that the host knows. */
 static int32_t drafts_after(const mr_run *run)
 {
     const mr_sequence *sequence = run->sequence;
@@ -117,6 +86,8 @@ void mr_run_set_drafts(mr_run *run, int32_t n_drafts)
     run->sequence->computed = run->sequence->next_logit = run->start + run->n_tokens;
 }
 
+/* Divides the room equally among the runs that have drafts, and moves those runs to the end of the
+ * plan, since runs of one token come first. */
 static void add_drafts(mr_step_plan *plan, mr_scheduler *scheduler)
 {
     int32_t room = room_for_drafts(scheduler, plan), n_sharing = 0;
@@ -149,59 +120,15 @@ bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_step_plan *p
 
 /* ---- Planning -------------------------------------------------------------------------------- */
 
-static void add_run(mr_step_plan *plan, mr_sequence *sequence, int32_t n_tokens)
-{
-    int32_t end = sequence->computed + n_tokens;
-    mr_run run = {.sequence = sequence,
-                  .start = sequence->computed,
-                  .n_tokens = n_tokens,
-                  .n_logits = MR_MAX(0, end - sequence->next_logit),
-                  .old_state = sequence->snapshot ? sequence->snapshot : sequence->state,
-                  .new_state = sequence->state};
-    sequence->computed = end;
-    sequence->next_logit += run.n_logits;
-
-    int32_t place = plan->n_runs++;
-    for (; n_tokens == 1 && place > 0 && plan->runs[place - 1].n_tokens > 1; place--)
-        plan->runs[place] = plan->runs[place - 1];
-    plan->runs[place] = run;
-    plan->n_tokens += n_tokens;
-    plan->n_logits += run.n_logits;
-}
-
-int32_t mr_plan_run(mr_planner *planner, mr_sequence *sequence, int32_t limit)
-{
-    mr_scheduler *scheduler = planner->scheduler;
-    mr_step_plan *plan = planner->plan;
-    int32_t tokens_left = scheduler->limits.tokens - plan->n_tokens;
-    int32_t rows_left = scheduler->limits.logit_rows - plan->n_logits;
-    int32_t allowed = MR_MIN(tokens_left, sequence->next_logit - sequence->computed + rows_left);
-    allowed = MR_MIN(allowed, MR_MIN(limit, mr_pending_tokens(sequence)));
-    if (allowed == 0) return 0;
-
-    allowed = mr_prefix_limit_run(scheduler->cache, sequence, allowed);
-    int32_t n_tokens;
-    do {
-        n_tokens = mr_paging_extend(scheduler->cache, sequence, allowed);
-        planner->may_admit &= n_tokens == allowed;
-    } while (n_tokens == 0 && preempt_for(scheduler, sequence));
-
-    if (n_tokens > 0) {
-        add_run(plan, sequence, n_tokens);
-        sequence->runs_in = scheduler->n_plans;
-    } else if (scheduler->queues.running.count == 1) {
-        plan->stuck = sequence;
-    }
-    return n_tokens;
-}
-
+/* Whether a client has prefill to do, in a running or a waiting sequence. */
 static bool has_prompts(const mr_client *client)
 {
     return client->n_prefilling > 0 || client->n_sequences > client->n_running;
 }
 
-/* Counts what each client wants. Returns the tokens that each may decode in the base of the step:
- * as many as the lightest client that only decodes, or all if there is no such client. */
+/* Counts each client's decoding and prefilling sequences, and returns the *share*: the tokens that
+ * a client may decode in the step's base (throttle.h). That is the fewest that any client without
+ * prompts decodes, or INT32_MAX if there is no such client. */
 static int32_t count_demands(const mr_queues *queues)
 {
     for (mr_sequence *sequence = queues->running.first; sequence; sequence = sequence->next) {
@@ -222,6 +149,7 @@ static bool is_heavy(const mr_client *client, int32_t share)
     return share < INT32_MAX && (client->n_decoding > share || has_prompts(client));
 }
 
+/* Counts the heavy clients. One with nothing running counts if there is a free slot for it. */
 static int32_t count_heavy(const mr_queues *queues, int32_t share)
 {
     if (share == INT32_MAX) return 0;
@@ -231,8 +159,9 @@ static int32_t count_heavy(const mr_queues *queues, int32_t share)
     return n_heavy + MR_MIN(only_waiting, mr_queues_free_slots(queues));
 }
 
-/* Returns the extra tokens that it used. Heavy clients have a share of the base only against each
- * other. */
+/* Adds the decode runs: each client's share as base tokens, and the rest as extra tokens while
+ * `budget` lasts. Returns the extra tokens used. A heavy client gets a share of the base only if
+ * another heavy client competes with it for the budget. */
 static int32_t plan_decoding(mr_planner *planner, int32_t share, int32_t budget)
 {
     mr_step_load *load = &planner->plan->load;
@@ -252,13 +181,12 @@ void mr_scheduler_plan(mr_step_plan *plan, mr_scheduler *scheduler)
 {
     *plan = (mr_step_plan){.runs = plan->runs};
     mr_planner planner = {scheduler, plan, .may_admit = true};
-    mr_kv_cache *cache = scheduler->cache;
     mr_queues *queues = &scheduler->queues;
     scheduler->n_plans++;
-    if (queues->running.count == 0) /* another process may have freed memory since */
-        for (int32_t p = 0; p < MR_MAX_POOLS; p++) cache->pools[p].device_full = false;
+    /* Another process may have freed device memory since a pool failed to grow. */
+    if (queues->running.count == 0) mr_kv_cache_retry_growth(scheduler->cache);
     for (mr_sequence *sequence = queues->running.first; sequence; sequence = sequence->next)
-        if (mr_paging_advance(cache, sequence)) scheduler->short_of_pages = false;
+        if (mr_paging_advance(scheduler->cache, sequence)) scheduler->short_of_pages = false;
     mr_queues_rank(queues);
     yield_to_waiting(scheduler);
 
@@ -269,12 +197,12 @@ void mr_scheduler_plan(mr_step_plan *plan, mr_scheduler *scheduler)
     int32_t for_prompts = budget - plan_decoding(&planner, share, budget);
     if (budget > 0) for_prompts = MR_MAX(for_prompts, scheduler->throttle.min_chunk);
     if (plan->n_runs == 0 && load->n_heavy > 0) {
-        /* The light clients lack pages, so there is nobody to protect. */
+        /* The light clients got no pages, so the throttle has nobody to protect. */
         load->n_heavy = 0;
         plan_decoding(&planner, INT32_MAX, 0);
         for_prompts = INT32_MAX;
     }
-    mr_plan_prompts(&planner, for_prompts);
+    mr_plan_prefill(&planner, for_prompts);
     load->n_extra = plan->n_tokens - load->n_base;
     add_drafts(plan, scheduler);
 }

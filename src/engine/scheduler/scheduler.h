@@ -1,37 +1,45 @@
-/* Decides what each step runs. It knows nothing of threads or devices.
+/* The scheduler: continuous batching with chunked prefill. It decides what each step runs, and
+ * knows nothing of threads or devices.
  *
- * A *client* is the sequences of one group. Running sequences that decode are served first, and
- * what is left of the step goes to prompts, as chunked prefill; the throttle limits both where one
- * client would slow another. Free slots go to the client that has fewest. When slots, pages or
- * states run out, the youngest sequence of the client that has most is pre-empted: it gives up what
- * it holds and is computed again later.
+ * Each step first gives a token to the running sequences that decode, and what is left of its token
+ * budget goes to prompts (prefill.c). Fairness is between *clients*: the sequences of one
+ * mr_request_options.group. The throttle limits a client that would slow another's decoding, and
+ * a free slot in the batch goes to the client with the fewest running sequences.
  *
- * A small step that only decodes also checks drafts. They get what is left over, and never cost
- * another sequence its place or its pages. */
+ * When slots, pages or recurrent states run out, the newest sequence of the client with the most is
+ * preempted: it releases its pages and is recomputed later.
+ *
+ * A small step that only decodes also verifies drafts. Drafts get what is left over, and never cost
+ * another sequence its slot or its pages. */
 #pragma once
 
 #include "backend/backend.h"
 #include "engine/scheduler/queues.h"
 #include "engine/scheduler/throttle.h"
 
-/* A step with drafts has at most one token more than this, all told: up to eight tokens, a step
- * costs little more than reading the weights. */
+/* A step that verifies drafts has at most 1 + MR_MAX_DRAFTS tokens over all its sequences: up to
+ * eight tokens, a step costs little more than reading the weights. */
 #define MR_MAX_DRAFTS 7
 
-/* A sequence's part in a step. Its token is on the device alone if start == sequence->n_tokens. */
+/* A *run*: the consecutive tokens of one sequence that one step computes. If start equals
+ * sequence->n_tokens, its one token is the one that the previous step sampled, which is still only
+ * on the device. */
 typedef struct mr_run {
     mr_sequence *sequence;
     int32_t start, n_tokens;
-    int32_t n_logits; /* for its last so many tokens */
-    int32_t n_drafts; /* its last so many tokens are guesses */
-    int32_t old_state, new_state;
+    int32_t n_logits;             /* its last n_logits tokens need logits */
+    int32_t n_drafts;             /* its last n_drafts tokens are drafts */
+    int32_t old_state, new_state; /* the recurrent states that it reads and writes */
+    int32_t n_samples;            /* for the caller: how many of its rows were sampled */
 } mr_run;
 
+/* The batch of one step. */
 typedef struct mr_step_plan {
-    mr_run *runs; /* the caller's, with room for limits.sequences; single tokens come first */
+    mr_run *runs; /* the caller's array of limits.sequences; runs of one token come first */
     int32_t n_runs, n_tokens, n_logits, n_drafts;
-    mr_step_load load;  /* for the caller to give to the throttle, with the time of the step */
-    mr_sequence *stuck; /* it has the cache to itself, and still the device gives it no page */
+    mr_step_load load; /* for the caller to pass to mr_throttle_observe(), with the step's time */
+    /* A sequence that runs alone and still cannot get a page, for the caller to end; or NULL. */
+    mr_sequence *stuck;
 } mr_step_plan;
 
 typedef struct mr_scheduler {
@@ -39,36 +47,49 @@ typedef struct mr_scheduler {
     mr_limits limits; /* sequences <= logit_rows <= tokens */
     mr_queues queues;
     mr_throttle throttle;
-    bool short_of_pages; /* the next in line cannot be admitted until some are given back */
+    bool short_of_pages; /* the next waiting sequence cannot be admitted until pages are released */
     uint64_t n_plans, preemptions;
 } mr_scheduler;
 
+/* `min_chunk` is the throttle's. */
 mr_status mr_scheduler_init(mr_scheduler *scheduler, mr_kv_cache *cache, const mr_limits *limits,
                             int32_t min_chunk, mr_error *err);
 void mr_scheduler_release(mr_scheduler *scheduler);
 
-/* Queues a new or a parked sequence, whose goal is no more than mr_paging_longest(). */
+/* Puts a new or a parked sequence in the waiting queue. Its goal must be at most
+ * mr_kv_cache_longest(). */
 mr_status mr_scheduler_add(mr_scheduler *scheduler, mr_sequence *sequence, mr_error *err);
 
-/* Takes a sequence out of the running, with the pages of its first `length` positions. */
+/* Parks a sequence: it stops running, but keeps the pages of its first `length` positions. */
 void mr_scheduler_park(mr_scheduler *scheduler, mr_sequence *sequence, int32_t length);
 
-/* Forgets a sequence in any state, even one that a queued step still runs. */
+/* Removes a sequence and releases its pages, at any time: even while a queued step runs it. */
 void mr_scheduler_remove(mr_scheduler *scheduler, mr_sequence *sequence);
 
-/* Plans the next step, and counts it as queued. The caller may be one step behind: before it plans
- * again, it must have dealt with the step before this one, by appending each drawn token to its
- * sequence and by parking or removing each sequence that reached its goal. */
+/* Plans the next step, and updates the sequences as if that step had run.
+ *
+ * The caller may be one step behind: before it plans step n + 2 it must have processed step n, by
+ * appending each sampled token to its sequence, and by parking or removing each sequence that has
+ * reached its goal. */
 void mr_scheduler_plan(mr_step_plan *plan, mr_scheduler *scheduler);
 
-/* Takes back a run of the last plan, from whose logits nothing will be drawn. */
+/* Undoes a run of the last plan whose logits will not be sampled, so that it is scheduled again. If
+ * the run overwrote its recurrent state, the sequence is preempted. */
 void mr_scheduler_undo_run(mr_scheduler *scheduler, const mr_run *run);
 
-/* Whether the caller must deal with this step, the last one planned, before it plans again: the
- * step checks drafts, or the next one is likely to, and drafts can only follow a known token. */
+/* Whether the caller must process the results of `plan`, the last one, before it plans again. That
+ * is so if the step verifies drafts, or if the next step is likely to: drafts can only follow a
+ * token that the host knows. */
 bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_step_plan *plan);
 
-/* Makes a decoding run, and what its sequence has computed, end after so many drafts. The caller
- * cuts a run to those that were accepted as soon as it has appended the run's tokens, lest a block
- * with a rejected one be published. The pages stay, to be written again. */
+/* Resizes a decode run to one token and `n_drafts` drafts, and moves its sequence's `computed` to
+ * match. After verification the caller cuts the run back to the accepted drafts, as soon as it has
+ * appended the tokens; otherwise a block with a rejected draft could be published. The rejected
+ * drafts' pages stay allocated, and are overwritten. */
 void mr_run_set_drafts(mr_run *run, int32_t n_drafts);
+
+/* Whether the run brings its sequence to its goal. */
+static inline bool mr_run_is_last(const mr_run *run)
+{
+    return run->start + run->n_tokens == run->sequence->goal;
+}

@@ -3,16 +3,19 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* The time that a heavy client may add, as a share of the base's. The limit stays below 1 because
- * the client also costs the host some time that no step shows. The aim leaves room for noise. */
+/* The time that each heavy client may add, as a fraction of the base's time. Budgets are sized for
+ * TARGET, which leaves room for noise, and time beyond LIMIT becomes debt. LIMIT is below 1 because
+ * the client also costs the host some time that no step shows. */
 #define TARGET 0.6
 #define LIMIT 0.8
 
 enum {
-    MAX_BASE_AGE = 32,
-    /* Short prompts are never held back. If every step has some, such a step is the base. */
+    MAX_BASE_AGE = 32, /* steps after which the base is measured again */
+    /* Short prompts are exempt, so there may never be a step without extra tokens. After this many
+     * stale steps, a step that has some is taken as the base. */
     MAX_STALE = 6,
-    /* In base steps, so that one stall of the host does not stop prompts for long. */
+    /* In multiples of the base's time, so that one stall of the host does not stop prefill for
+       long. */
     MAX_DEBT = 64,
     MAX_TOKENS = 1 << 30,
 };
@@ -26,12 +29,13 @@ int32_t mr_throttle_budget(const mr_throttle *throttle, int32_t n_heavy)
     return (int32_t)fmin(fmax(tokens, 1), MAX_TOKENS);
 }
 
-/* A moving average that no single measure moves by more than half. */
+/* A moving average that no single measurement changes by more than half. */
 static double blend(double average, double measure)
 {
     return average == 0 ? measure : (average + fmin(fmax(measure, 0), 2 * average)) / 2;
 }
 
+/* Whether base_seconds applies to a base of this size: within a quarter of the one measured. */
 static bool knows_base(const mr_throttle *throttle, int32_t n_base)
 {
     return 4 * abs(n_base - throttle->base_tokens) <= throttle->base_tokens;
@@ -48,7 +52,8 @@ static void observe_base(mr_throttle *throttle, int32_t n_base, double seconds)
 static void observe_extra(mr_throttle *throttle, const mr_step_load *load, double seconds)
 {
     double base = throttle->base_seconds;
-    /* A few tokens that fitted say little about the cost of many. */
+    /* A few tokens that fitted say little about the cost of many, so learn only from a step that
+     * was expected to use half of the target, or that overran it. */
     double predicted = load->n_extra * throttle->token_seconds,
            target = TARGET * load->n_heavy * base;
     if (throttle->token_seconds == 0)
@@ -57,6 +62,7 @@ static void observe_extra(mr_throttle *throttle, const mr_step_load *load, doubl
         throttle->token_seconds = blend(throttle->token_seconds, (seconds - base) / load->n_extra);
 }
 
+/* The fraction of a step's extra tokens that count against the budget. */
 static double charged_share(const mr_step_load *load)
 {
     return load->n_extra > 0 ? 1 - (double)load->n_exempt / load->n_extra : 0;

@@ -1,38 +1,46 @@
-/* Keeps one client's bulk work from slowing the others' decoding.
+/* The throttle: an adaptive token budget that keeps one client's prefill, or its many choices, from
+ * raising the other clients' inter-token latency by much.
  *
- * A client is *heavy* if it has prompts, or more choices than the lightest. A step's *base* is the
- * decoding of the light ones, and the rest is *extra*. Each heavy client may add somewhat less time
- * than the base takes. What a token costs depends on the model, the device and the context, so it
- * is learnt from the clock. The allowance is sized to fit in each step; where the smallest useful
- * one does not, later steps run without extra tokens until the excess is repaid, as in deficit
- * round robin. */
+ * A client is *heavy* if it has prompts to prefill, or decodes more sequences than the lightest
+ * client that has none; otherwise it is *light*. A step's *base* is the light clients' decoding,
+ * and its other tokens are *extra*. Each heavy client may add somewhat less time to a step than the
+ * base takes.
+ *
+ * What a token costs depends on the model, the device and the context, so it is learnt from the
+ * times of steps. The budget is sized to fit in each step. If even the smallest useful chunk does
+ * not fit, later steps have no extra tokens until the excess is repaid, as in deficit round robin.
+ */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
+/* What a step contains, as the throttle sees it. */
 typedef struct mr_step_load {
     int32_t n_base, n_extra; /* tokens */
-    int32_t n_heavy;         /* clients that want extra tokens; 0 if no light one is decoding */
-    int32_t n_exempt;        /* of the extra: those of short prompts, beyond the allowance */
+    int32_t n_heavy;         /* heavy clients; 0 if no light client is decoding */
+    int32_t n_exempt;        /* the extra tokens that short prompts got beyond the budget */
 } mr_step_load;
 
-/* Set the first field, and zero the rest. */
+/* To initialise a throttle, set the first field and zero the rest. */
 typedef struct mr_throttle {
-    int32_t min_chunk; /* a shorter run of a prompt would cost about as much */
+    int32_t min_chunk; /* the smallest useful prefill chunk: a shorter one costs about as much */
 
-    double base_seconds; /* of a step with `base_tokens` and no extra ones, */
+    double base_seconds; /* the time of a step with `base_tokens` and no extra tokens */
     int32_t base_tokens;
-    int32_t base_age; /* and the steps since one ran */
-    int32_t n_stale; /* steps for which it has been out of date, and so has allowed no extra ones */
-    double token_seconds; /* that an extra token adds */
-    double debt;          /* seconds by which steps have overrun; a little credit is kept too */
+    int32_t base_age; /* steps since base_seconds was measured */
+    /* Consecutive steps for which base_seconds has been out of date. Meanwhile the budget is 0, so
+     * that the base can be measured again. */
+    int32_t n_stale;
+    double token_seconds; /* the time that an extra token adds; 0 until measured */
+    double debt;          /* seconds by which steps have overrun; negative for a little credit */
 } mr_throttle;
 
 /* The extra tokens that the next step may have. */
 int32_t mr_throttle_budget(const mr_throttle *throttle, int32_t n_heavy);
 
-/* Learns from a step that took `seconds`. `next` is the load of the step that was queued behind it:
- * launching a prompt's kernels can outlast a decode step, which then only seems to be slow. */
+/* Learns from a step that took `seconds`. `next` is the load of the step queued behind it, which
+ * matters because launching a prefill's kernels can take longer than a decode step runs. The decode
+ * step then only seems slow. */
 void mr_throttle_observe(mr_throttle *throttle, const mr_step_load *load, const mr_step_load *next,
                          double seconds);

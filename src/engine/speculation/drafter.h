@@ -1,30 +1,26 @@
-/* Guesses how a reply goes on, by finding an earlier place in the same sequence that it is copying.
- *
- * A guess is scored against every new token, whether or not a step checked it. So backing off needs
- * no trial steps, and a token costs the same at any length. */
+/* Drafters, for speculative decoding: a drafter proposes tokens to follow a sequence, and the next
+ * step verifies them (request/generation.c). Drafts change the speed, never the reply. */
 #pragma once
 
-#include <stdbool.h>
 #include <stdint.h>
 
-/* A zeroed one never drafts. */
+/* A drafter serves one sequence, on one thread at a time. It is one allocation, which begins with
+ * this struct: release it with mr_free(). */
 typedef struct mr_drafter {
-    int32_t *latest; /* by the hash of an n-gram, the position after it; a later one overwrites */
-    uint64_t size;   /* of that: a power of two */
-
-    int32_t source;   /* the position whose token is expected to come again next */
-    int32_t matched;  /* tokens before it that equal the sequence's last ones */
-    int32_t required; /* how many must, for the source to be trusted */
-    int32_t streak;   /* tokens that it has got right in a row, trusted or not */
+    /* Writes up to `limit` drafts from tokens[n_tokens] on, and returns how many. Between calls,
+     * the first n_tokens only ever grow.
+     *
+     * Each draft must be a token that is already in the sequence. All rows of a run are sampled
+     * with the same logit adjustments, and a new token would change the repetition penalty. */
+    int32_t (*propose)(struct mr_drafter *drafter, int32_t *tokens, int32_t n_tokens,
+                       int32_t limit);
 } mr_drafter;
 
-/* `length` is the most that the sequence may grow to. Returns false when memory runs out. */
-bool mr_drafter_init(mr_drafter *drafter, const int32_t *prompt, int32_t n_prompt, int32_t length);
-void mr_drafter_release(mr_drafter *drafter);
+/* These return NULL when memory runs out. */
 
-/* Takes in the last of `tokens`, which is new. */
-void mr_drafter_observe(mr_drafter *drafter, const int32_t *tokens, int32_t n_tokens);
+/* Prompt lookup (n-gram) speculation, for a sequence that may grow to `length` tokens. */
+mr_drafter *mr_ngram_drafter_create(const int32_t *prompt, int32_t n_prompt, int32_t length);
 
-/* Writes up to `most` drafts after the tokens, and returns how many. */
-int32_t mr_drafter_propose(const mr_drafter *drafter, int32_t *tokens, int32_t n_tokens,
-                           int32_t limit);
+/* Always proposes `count` tokens, picked at random from the sequence. It serves `random_drafts`,
+ * which times the verification of drafts. */
+mr_drafter *mr_random_drafter_create(int32_t count);
