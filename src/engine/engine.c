@@ -1,4 +1,5 @@
-/* Making an engine: its limits, its device and its cache. */
+/* Creating and freeing an engine: choosing its limits and its device, and setting up its KV cache.
+ */
 #include "engine/engine.h"
 
 #include <sys/random.h>
@@ -14,17 +15,20 @@ enum {
     GPU_SERVING_BATCH = 256,
     CPU_SERVING_BATCH = 32,
     DEFAULT_QUEUE = 4096,
-    /* Enough tokens to keep the arithmetic busy, and few enough not to stall decoding for long. */
+    /* The token budget of a step, and so the largest prefill chunk: enough to be compute-bound, and
+     * little enough not to stall decoding for long. */
     GPU_CHUNK = 2048,
     CPU_CHUNK = 512,
-    /* Up to about so many tokens, a step is bound by reading the weights. */
+    /* The smallest useful prefill chunk: up to about this size, reading the weights bounds a step.
+     */
     GPU_MIN_CHUNK = 128,
     CPU_MIN_CHUNK = 2,
     MIN_LOGIT_ROWS = 64,
 };
 
-/* What the prefix cache may add to an engine that was not told to take its whole budget. */
-#define MODEST_CACHE_BYTES ((size_t)1 << 30)
+/* The most that unreferenced prefix-cache pages may take, unless the engine preallocates its cache.
+ */
+#define PREFIX_CACHE_BYTES ((size_t)1 << 30)
 
 /* ---- Options --------------------------------------------------------------------------------- */
 
@@ -59,7 +63,7 @@ static mr_limits choose_limits(const mr_engine *engine, const mr_engine_options 
     return limits;
 }
 
-/* The lower of the two caps, or 0 if neither is set. */
+/* The memory cap in bytes: the lower of `memory` and `memory_share`, or 0 if neither is set. */
 static size_t choose_memory(const mr_device *device, const mr_engine_options *options)
 {
     if (options->memory_share == 0) return options->memory;
@@ -84,7 +88,8 @@ static mr_status build_program(mr_engine *engine, const mr_engine_options *optio
     return mr_program_build(&engine->program, engine->model, &program_options, err);
 }
 
-/* Opens the device and builds its program. "auto" leaves a model that no GPU runs to the CPU. */
+/* Opens the device and builds the program for it. If "auto" chose a GPU that does not support the
+ * model, it falls back to the CPU. */
 static mr_status choose_device(mr_engine *engine, const mr_engine_options *options, mr_error *err)
 {
     mr_device_config config = mr_device_config_from(options);
@@ -124,11 +129,12 @@ static int32_t map_pages(void *runner, int32_t pool, int32_t wanted)
 
 static mr_status set_up_cache(mr_engine *engine, const mr_engine_options *options, mr_error *err)
 {
-    /* The host's memory is not ours to fill unless we were given a figure. */
+    /* `preallocate` maps the whole cache now. On the CPU it does so only under a memory cap, since
+     * the host's memory is not ours to fill. */
     bool whole = options->preallocate &&
                  (engine->device->is_gpu || choose_memory(engine->device, options) > 0);
     mr_kv_cache_config config = {
-        .keep = whole ? SIZE_MAX : MODEST_CACHE_BYTES,
+        .keep = whole ? SIZE_MAX : PREFIX_CACHE_BYTES,
         .map = map_pages,
         .user = engine->runner,
     };
@@ -148,6 +154,7 @@ static mr_status set_up_cache(mr_engine *engine, const mr_engine_options *option
     return mr_scheduler_init(&engine->scheduler, &engine->cache, &engine->limits, min_chunk, err);
 }
 
+/* The statistics that never change. */
 static mr_engine_stats fixed_stats(const mr_engine *engine)
 {
     const mr_program *program = engine->program;
@@ -212,6 +219,7 @@ void mr_engine_free(mr_engine *engine)
     if (!engine || engine->process != mr_fork_depth()) return;
     mr_loop_stop(engine);
     mr_masks_stop(engine);
+    mr_steps_release(&engine->steps);
     mr_scheduler_release(&engine->scheduler);
     mr_kv_cache_release(&engine->cache);
     mr_runner_free(engine->runner);
@@ -224,7 +232,7 @@ void mr_engine_free(mr_engine *engine)
     mr_free(engine);
 }
 
-/* ---- Questions ------------------------------------------------------------------------------- */
+/* ---- Statistics ------------------------------------------------------------------------------ */
 
 mr_status mr_engine_read_stats(mr_engine_stats *stats, mr_engine *engine, mr_error *err)
 {
@@ -235,34 +243,4 @@ mr_status mr_engine_read_stats(mr_engine_stats *stats, mr_engine *engine, mr_err
     if (engine->fault.status != MR_OK) status = mr_fail_again(err, &engine->fault);
     pthread_mutex_unlock(&engine->lock);
     return status;
-}
-
-mr_status mr_engine_check_process(unsigned process, mr_error *err)
-{
-    if (process == mr_fork_depth()) return MR_OK;
-    return mr_fail(err, MR_ERR_ARGUMENT,
-                   "the engine was made before a fork(), and only the parent can use it; "
-                   "make it in the child instead");
-}
-
-mr_status mr_engine_check_tokens(const mr_engine *engine, const int32_t *tokens, size_t n_tokens,
-                                 size_t before, const char *what, mr_error *err)
-{
-    int32_t context = engine->limits.context, vocabulary = engine->facts.vocabulary;
-    if (!tokens) return mr_fail(err, MR_ERR_ARGUMENT, "%s is NULL", what);
-    if (n_tokens > context - before)
-        return mr_fail(err, MR_ERR_TOO_LONG,
-                       "%s has %zu tokens, but the context is %d; shorten it%s", what,
-                       before + n_tokens, context,
-                       context < engine->facts.max_context ? " or raise --context" : "");
-    if (n_tokens > engine->longest - before)
-        return mr_fail(err, MR_ERR_TOO_LONG,
-                       "%s has %zu tokens, but the cache holds %d; shorten it or raise --memory",
-                       what, before + n_tokens, engine->longest);
-    for (size_t i = 0; i < n_tokens; i++)
-        if (tokens[i] < 0 || tokens[i] >= vocabulary)
-            return mr_fail(err, MR_ERR_ARGUMENT,
-                           "%s has the id %d at position %zu, but the model's ids are 0 to %d",
-                           what, tokens[i], before + i, vocabulary - 1);
-    return MR_OK;
 }

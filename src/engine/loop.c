@@ -1,13 +1,13 @@
-/* The engine's thread: takes in what other threads bring, advances by a step, tells them what has
- * ended, and sleeps when there is nothing to do. */
+/* The engine's main loop. Each iteration takes in new jobs, cancellations and engine calls, runs
+ * one step, and announces the jobs that have ended. The thread sleeps when there is nothing to do.
+ */
 #include <string.h>
 
 #include "base/error.h"
 #include "base/threads.h"
-#include "engine/request/request.h"
-#include "engine/session.h"
-#include "engine/steps.h"
+#include "engine/engine.h"
 
+/* An engine call. It lives on the stack of the thread that waits for it. */
 typedef struct mr_engine_call {
     mr_engine_function *function;
     void *context;
@@ -17,7 +17,7 @@ typedef struct mr_engine_call {
     struct mr_engine_call *next;
 } mr_engine_call;
 
-/* ---- With the lock held ---------------------------------------------------------------------- */
+/* ---- The engine's thread. These functions are entered and left with the lock held ------------ */
 
 static bool has_input(const mr_engine *engine)
 {
@@ -26,8 +26,8 @@ static bool has_input(const mr_engine *engine)
 
 static bool has_work(const mr_engine *engine)
 {
-    if (has_input(engine) || engine->masks.done || mr_steps_pending(engine->steps)) return true;
-    bool waits_for_masks = engine->steps->stalled && engine->masks.n_in_flight > 0;
+    if (has_input(engine) || engine->masks.done || mr_steps_pending(&engine->steps)) return true;
+    bool waits_for_masks = engine->steps.stalled && engine->masks.n_in_flight > 0;
     return engine->scheduler.queues.n_clients > 0 && !waits_for_masks;
 }
 
@@ -37,74 +37,62 @@ static void take_arrivals(mr_engine *engine)
         next = job->next;
         job->finish = MR_FINISH_NONE;
         job->error.status = MR_OK;
-        if ((job->is_session && mr_session_begin((mr_session *)job, &job->error) != MR_OK) ||
+        if (job->type->begin(job, &job->error) != MR_OK ||
             mr_scheduler_add(&engine->scheduler, &job->sequence, &job->error) != MR_OK)
-            mr_steps_end_job(engine->steps, job);
-        else if (!job->is_session && ((mr_request *)job)->matcher)
-            mr_masks_post(engine, (mr_request *)job, false);
+            mr_steps_end_job(&engine->steps, job);
     }
     engine->arrivals = NULL;
 }
 
-/* Ends the jobs of a queue that are cancelled or that can never run. */
+/* Ends a queue's cancelled jobs; or all of them, if the engine is closing or has failed. */
 static void abort_jobs(mr_engine *engine, mr_queue *queue)
 {
     for (mr_sequence *sequence = queue->first, *next; sequence; sequence = next) {
         next = sequence->next;
-        mr_engine_job *job = mr_job_of(sequence);
+        mr_engine_job *job = (mr_engine_job *)sequence;
         if (job->cancelled || engine->closing)
             job->finish = MR_FINISH_CANCELLED;
         else if (engine->fault.status != MR_OK)
             job->error = engine->fault;
         else
             continue;
-        mr_steps_end_job(engine->steps, job);
+        mr_steps_end_job(&engine->steps, job);
     }
 }
 
 static void update_stats(mr_engine *engine)
 {
     mr_engine_stats *stats = &engine->stats;
-    const mr_steps *steps = engine->steps;
-    stats->running = engine->scheduler.queues.running.count;
+    *stats = engine->steps.stats;
     for (const mr_sequence *s = engine->scheduler.queues.running.first; s; s = s->next)
-        stats->running -= ((const mr_engine_job *)s)->is_session;
+        stats->running += ((const mr_engine_job *)s)->type->counted;
     stats->cache_use = mr_kv_cache_use(&engine->cache);
     stats->preemptions = engine->scheduler.preemptions;
-    stats->steps = steps->count;
-    stats->prompt_tokens = steps->prompt_tokens;
-    stats->cached_tokens = steps->cached_tokens;
-    stats->generated_tokens = steps->generated_tokens;
-    stats->drafts = steps->drafts;
-    stats->drafted_tokens = steps->drafted_tokens;
-    stats->accepted_tokens = steps->accepted_tokens;
 }
 
-/* Counts go first, so that whoever sees a request end also sees its place and its pages free. */
+/* Tells callers that their jobs have ended, in the order of ending. The counts are updated first,
+ * so that whoever sees a request end also sees that its place in the queue and its pages are free.
+ */
 static void announce_ended(mr_engine *engine)
 {
     update_stats(engine);
-    mr_engine_job *requests = NULL;
-    for (mr_engine_job *job = engine->steps->ended, *next; job; job = next) {
+    mr_engine_job *in_order = NULL;
+    for (mr_engine_job *job = engine->steps.ended, *next; job; job = next) {
         next = job->next;
-        if (job->is_session) {
-            ((mr_session *)job)->done = true;
-            pthread_cond_broadcast(&engine->work_done);
-        } else {
-            engine->n_requests--;
-            ((mr_request *)job)->mask_task.abandoned = true;
-            job->next = requests;
-            requests = job;
-        }
+        engine->n_requests -= job->type->counted;
+        job->mask_task.abandoned = true;
+        job->next = in_order;
+        in_order = job;
     }
-    engine->steps->ended = NULL;
-    if (!requests) return;
+    engine->steps.ended = NULL;
+    if (!in_order) return;
 
-    pthread_mutex_unlock(&engine->lock); /* on_ready is the caller's code */
+    pthread_mutex_unlock(&engine->lock); /* `end` may call on_ready, which is the caller's code */
     double now = mr_now();
-    for (mr_engine_job *job = requests, *next; job; job = next) {
+    for (mr_engine_job *job = in_order, *next; job; job = next) {
         next = job->next;
-        mr_request_end((mr_request *)job, now);
+        job->type->end(job, now);
+        mr_job_unref(job);
     }
     pthread_mutex_lock(&engine->lock);
 }
@@ -122,19 +110,23 @@ static void run_calls(mr_engine *engine)
     pthread_cond_broadcast(&engine->work_done);
 }
 
-/* The masks that follow the step just collected are needed for the draws of the next, whose forward
- * pass is queued. Those that are likely to be quick get part of its time, and the others' runs are
- * retracted. A client that is alone holds nobody up, and so is waited for. */
+/* Posts the mask tasks for the tokens just collected, and waits a little for them. The next step's
+ * forward pass is queued already, and its sampling needs these masks.
+ *
+ * A job whose last mask was quick is awaited for a fraction of a step's time. If a mask is still
+ * missing after that, mr_steps_sample() undoes that job's run. A client that is alone holds nobody
+ * up, so it is awaited with no timeout, until other input arrives. */
 static void exchange_masks(mr_engine *engine)
 {
-    mr_steps *steps = engine->steps;
+    mr_steps *steps = &engine->steps;
     if (steps->n_need_masks == 0) return;
     bool alone = engine->scheduler.queues.n_clients == 1;
-    /* A GPU computes meanwhile, and a CPU does not. */
+    /* A GPU runs the forward pass meanwhile, but the CPU back end does not, so waiting costs more.
+     */
     double timeout = steps->seconds / (engine->device->is_gpu ? 2 : 4);
     for (int32_t i = 0; i < steps->n_need_masks; i++) {
-        mr_request *request = steps->need_masks[i];
-        mr_masks_post(engine, request, alone || request->mask_task.seconds < timeout);
+        mr_engine_job *job = steps->need_masks[i];
+        mr_masks_post(&engine->masks, job, alone || job->mask_task.seconds < timeout);
     }
     steps->n_need_masks = 0;
 
@@ -145,22 +137,23 @@ static void exchange_masks(mr_engine *engine)
         else if (!mr_timed_cond_wait(&engine->work_ready, &engine->lock, deadline))
             break;
     }
-    mr_masks_end_round(engine);
+    mr_masks_end_round(&engine->masks);
     mr_masks_take(engine);
 }
 
-static void advance(mr_engine *engine)
+static void run_step(mr_engine *engine)
 {
     mr_error error;
-    bool drain = engine->calls && mr_steps_pending(engine->steps);
+    /* Engine calls wait until no step is in flight, so do not queue another behind it. */
+    bool drain = engine->calls && mr_steps_pending(&engine->steps);
     pthread_mutex_unlock(&engine->lock);
-    mr_status status = mr_steps_overlap(engine->steps, drain, &error);
+    mr_status status = mr_steps_overlap(&engine->steps, drain, &error);
     pthread_mutex_lock(&engine->lock);
     announce_ended(engine);
     exchange_masks(engine);
 
     pthread_mutex_unlock(&engine->lock);
-    if (status == MR_OK) status = mr_steps_sample(engine->steps, &error);
+    if (status == MR_OK) status = mr_steps_sample(&engine->steps, &error);
     pthread_mutex_lock(&engine->lock);
     if (status != MR_OK)
         mr_error_set(&engine->fault, status, "the engine has failed: %s", error.message);
@@ -184,8 +177,8 @@ static void *run_engine(void *context)
             abort_jobs(engine, &engine->scheduler.queues.waiting);
             announce_ended(engine);
         }
-        if (engine->calls && !mr_steps_pending(engine->steps)) run_calls(engine);
-        advance(engine);
+        if (engine->calls && !mr_steps_pending(&engine->steps)) run_calls(engine);
+        run_step(engine);
     }
     pthread_mutex_unlock(&engine->lock);
     return NULL;
@@ -195,9 +188,8 @@ static void *run_engine(void *context)
 
 mr_status mr_loop_start(mr_engine *engine, mr_error *err)
 {
-    engine->steps = mr_alloc(1, sizeof *engine->steps);
-    if (!engine->steps) return mr_fail_memory(err);
-    MR_TRY(mr_steps_init(engine->steps, engine, err));
+    MR_TRY(mr_steps_init(&engine->steps, engine->runner, &engine->scheduler, err));
+    engine->steps.stats = engine->stats;
     int failure = mr_thread_start(&engine->thread, run_engine, engine);
     if (failure)
         return mr_fail(err, MR_ERR_MEMORY, "cannot start the engine's thread: %s",
@@ -213,8 +205,6 @@ void mr_loop_stop(mr_engine *engine)
     pthread_mutex_unlock(&engine->lock);
     pthread_cond_signal(&engine->work_ready);
     if (engine->has_thread) pthread_join(engine->thread, NULL);
-    if (engine->steps) mr_steps_release(engine->steps);
-    mr_free(engine->steps);
 }
 
 mr_status mr_loop_submit(mr_engine *engine, mr_engine_job *job, mr_error *err)
@@ -224,14 +214,15 @@ mr_status mr_loop_submit(mr_engine *engine, mr_engine_job *job, mr_error *err)
     pthread_mutex_lock(&engine->lock);
     if (engine->fault.status != MR_OK) {
         status = mr_fail_again(err, &engine->fault);
-    } else if (!job->is_session && engine->n_requests >= engine->max_requests) {
+    } else if (job->type->counted && engine->n_requests >= engine->max_requests) {
         status = mr_fail(err, MR_ERR_BUSY, "the queue is full, with %d requests; try again shortly",
                          engine->n_requests);
-    } else if (!job->is_session && ((mr_request *)job)->matcher) {
+    } else if (job->mask_task.matcher) {
         status = mr_masks_start(engine, err);
     }
     if (status == MR_OK) {
-        engine->n_requests += !job->is_session;
+        engine->n_requests += job->type->counted;
+        atomic_fetch_add(&job->ref_count, 1);
         job->next = NULL;
         *(engine->arrivals ? &engine->last_arrival->next : &engine->arrivals) = job;
         engine->last_arrival = job;

@@ -4,10 +4,9 @@
 
 #include "base/error.h"
 #include "base/threads.h"
-#include "engine/request/request.h"
-#include "engine/steps.h"
+#include "engine/engine.h"
 
-/* A group has one worker at a time, which leaves the others to other clients. */
+/* A client gets one worker at a time, which leaves the other workers to other clients. */
 static bool has_worker(const mr_masks *masks, uint64_t group)
 {
     for (int i = 0; i < masks->n_workers && group; i++)
@@ -15,23 +14,24 @@ static bool has_worker(const mr_masks *masks, uint64_t group)
     return false;
 }
 
-static mr_request *take_posted(mr_masks *masks)
+/* Dequeues the oldest posted job whose client has no worker, or returns NULL. */
+static mr_engine_job *take_posted(mr_masks *masks)
 {
-    mr_request **link = &masks->posted, *previous = NULL;
-    for (; *link && has_worker(masks, (*link)->options.group); link = &previous->mask_task.next)
+    mr_engine_job **link = &masks->posted, *previous = NULL;
+    for (; *link && has_worker(masks, (*link)->sequence.group); link = &previous->mask_task.next)
         previous = *link;
-    mr_request *request = *link;
-    if (!request) return NULL;
-    *link = request->mask_task.next;
+    mr_engine_job *job = *link;
+    if (!job) return NULL;
+    *link = job->mask_task.next;
     if (!*link) masks->last_posted = previous;
-    return request;
+    return job;
 }
 
-static void compute(mr_mask_task *task, mr_matcher *matcher)
+static void compute(mr_mask_task *task)
 {
     double start = mr_now();
-    if (task->token < 0 || mr_matcher_accept(matcher, task->token, &task->error) == MR_OK)
-        mr_matcher_mask(&task->mask, matcher, &task->error);
+    if (task->token < 0 || mr_matcher_accept(task->matcher, task->token, &task->error) == MR_OK)
+        mr_matcher_mask(&task->mask, task->matcher, &task->error);
     task->seconds = mr_now() - start;
 }
 
@@ -42,21 +42,21 @@ static void *work(void *context)
     mr_masks *masks = &engine->masks;
     pthread_mutex_lock(&engine->lock);
     while (!masks->closing) {
-        mr_request *request = take_posted(masks);
-        if (!request) {
+        mr_engine_job *job = take_posted(masks);
+        if (!job) {
             pthread_cond_wait(&masks->changed, &engine->lock);
             continue;
         }
-        mr_mask_task *task = &request->mask_task;
+        mr_mask_task *task = &job->mask_task;
         if (!task->abandoned) {
-            worker->group = request->options.group;
+            worker->group = job->sequence.group;
             pthread_mutex_unlock(&engine->lock);
-            compute(task, request->matcher);
+            compute(task);
             pthread_mutex_lock(&engine->lock);
             worker->group = 0;
         }
         task->next = masks->done;
-        masks->done = request;
+        masks->done = job;
         if (task->awaited_in != masks->round || --masks->n_awaited == 0)
             pthread_cond_signal(&engine->work_ready);
     }
@@ -90,40 +90,39 @@ void mr_masks_stop(mr_engine *engine)
     for (int i = 0; i < masks->n_workers; i++) pthread_join(masks->workers[i].thread, NULL);
 }
 
-void mr_masks_post(mr_engine *engine, mr_request *request, bool awaited)
+void mr_masks_post(mr_masks *masks, mr_engine_job *job, bool awaited)
 {
-    mr_masks *masks = &engine->masks;
-    atomic_fetch_add(&request->ref_count, 1);
-    request->job.sequence.paused = true;
-    request->mask_task.awaited_in = masks->round - !awaited;
-    request->mask_task.next = NULL;
-    *(masks->posted ? &masks->last_posted->mask_task.next : &masks->posted) = request;
-    masks->last_posted = request;
+    atomic_fetch_add(&job->ref_count, 1);
+    job->sequence.paused = true;
+    job->mask_task.awaited_in = masks->round - !awaited;
+    job->mask_task.next = NULL;
+    *(masks->posted ? &masks->last_posted->mask_task.next : &masks->posted) = job;
+    masks->last_posted = job;
     masks->n_in_flight++;
     masks->n_awaited += awaited;
     pthread_cond_signal(&masks->changed);
 }
 
-void mr_masks_end_round(mr_engine *engine)
+void mr_masks_end_round(mr_masks *masks)
 {
-    engine->masks.round++;
-    engine->masks.n_awaited = 0;
+    masks->round++;
+    masks->n_awaited = 0;
 }
 
 void mr_masks_take(mr_engine *engine)
 {
     mr_masks *masks = &engine->masks;
-    for (mr_request *request = masks->done, *next; request; request = next) {
-        const mr_mask_task *task = &request->mask_task;
-        mr_engine_job *job = &request->job;
+    for (mr_engine_job *job = masks->done, *next; job; job = next) {
+        const mr_mask_task *task = &job->mask_task;
         next = task->next;
         masks->n_in_flight--;
         job->sequence.paused = false;
+        /* A job that is in no queue has ended already. */
         if (task->error.status != MR_OK && job->sequence.queue) {
             job->error = task->error;
-            mr_steps_end_job(engine->steps, job);
+            mr_steps_end_job(&engine->steps, job);
         }
-        mr_request_unref(request);
+        mr_job_unref(job);
     }
     masks->done = NULL;
 }

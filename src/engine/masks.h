@@ -1,51 +1,61 @@
-/* Computes the token masks of constrained requests on threads of its own, so that a costly schema
- * delays only its own request. A request is paused from when it is posted until it is taken back,
- * and in between a worker has its matcher. All but the workers' computing happens under the
- * engine's lock. */
+/* Computes the token masks of constrained decoding on worker threads, so that a costly schema
+ * delays only its own job.
+ *
+ * After each new token, the engine's thread posts the job, which pauses its sequence. A worker then
+ * has the job's matcher to itself, until the engine's thread takes the job back and resumes it. The
+ * engine's lock is held for everything here, except computing a mask and mr_masks_stop(). */
 #pragma once
 
 #include <pthread.h>
 
-#include "millrace.h"
+#include "text/constraint.h"
 
 enum { MR_MAX_MASK_THREADS = 8 };
 
-/* A request's next mask. */
+struct mr_engine_job;
+
+/* The work of computing a job's next mask. */
 typedef struct mr_mask_task {
-    int32_t token;        /* to accept first, or -1 */
-    const uint32_t *mask; /* these three are the outcome */
+    mr_matcher *matcher;  /* NULL if the job is unconstrained */
+    int32_t token;        /* the new token, for the matcher to accept first; -1 at the start */
+    const uint32_t *mask; /* the result, unless `error` holds a failure */
     mr_error error;
-    double seconds;
-    uint64_t awaited_in; /* a round */
-    bool abandoned;      /* its request has ended */
-    mr_request *next;
+    double seconds;      /* that the last mask took to compute */
+    uint64_t awaited_in; /* the task is awaited while this equals masks.round */
+    bool abandoned;      /* the job has ended, so a worker can skip it */
+    struct mr_engine_job *next;
 } mr_mask_task;
 
+/* In a *round*, the engine's thread posts the jobs of one step and waits a little for some of them,
+ * the *awaited* ones. */
 typedef struct mr_masks {
-    mr_request *posted, *last_posted, *done;
-    int32_t n_in_flight; /* posted, and not taken back */
-    int32_t n_awaited;   /* in this round, and not done */
+    struct mr_engine_job *posted, *last_posted; /* waiting for a worker, oldest first */
+    struct mr_engine_job *done;                 /* waiting for mr_masks_take() */
+    int32_t n_in_flight;                        /* posted, and not yet taken back */
+    int32_t n_awaited;                          /* in this round, and not yet done */
     uint64_t round;
-    pthread_cond_t changed;
+    pthread_cond_t changed; /* wakes the workers */
     bool closing;
     int n_workers;
     struct mr_mask_worker {
         mr_engine *engine;
         pthread_t thread;
-        uint64_t group; /* of the request that it has, or 0 */
+        uint64_t group; /* of the job that it is working on, or 0 */
     } workers[MR_MAX_MASK_THREADS];
 } mr_masks;
 
-/* Starts the threads, unless they run already. */
+/* Starts the workers, unless they are running. An engine without constrained jobs has none. */
 mr_status mr_masks_start(mr_engine *engine, mr_error *err);
 
-/* Ends the threads. It is called without the lock, once no request is out. */
+/* Joins the workers. No task may be in flight. */
 void mr_masks_stop(mr_engine *engine);
 
-/* Asks for the mask that follows request->mask_task.token. The engine's `called` is signalled when
- * it is done, or for those that are `awaited`, when the last of them is. */
-void mr_masks_post(mr_engine *engine, mr_request *request, bool awaited);
-void mr_masks_end_round(mr_engine *engine); /* after which none of those is awaited */
+/* Pauses a job and queues its task. engine->work_ready is signalled when the task is done; but for
+ * awaited tasks, only when the round's last is. */
+void mr_masks_post(mr_masks *masks, struct mr_engine_job *job, bool awaited);
 
-/* Resumes the requests whose masks are done, and ends those whose masks have failed. */
+/* Ends the round, so that its unfinished tasks are no longer awaited. */
+void mr_masks_end_round(mr_masks *masks);
+
+/* Resumes the jobs whose masks are done, and ends those whose masks have failed. */
 void mr_masks_take(mr_engine *engine);

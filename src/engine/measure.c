@@ -1,4 +1,5 @@
-/* Measuring an engine's device and its operators. */
+/* Measuring an engine: its device's bandwidth, the bytes that a step reads, the time of each
+ * operator, and the balance of MoE routing. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "engine/engine.h"
@@ -52,10 +53,11 @@ typedef struct profile {
     mr_sequence *sequences; /* [batch] */
     mr_step_sequence *step; /* [batch] */
     json_t *result;
-    double *busiest; /* if not NULL, the routing is measured in place of the time */
+    double *busiest; /* if not NULL, MoE routing is measured instead of time */
 } profile;
 
-/* Gives a sequence random tokens, and the pages that it would hold in the step. */
+/* Gives a sequence random tokens for the step, and the pages that it would hold by then. Its
+ * earlier positions are never computed. */
 static mr_status stage_sequence(profile *job, mr_engine *engine, int32_t index, mr_error *err)
 {
     mr_kv_cache *cache = &engine->cache;

@@ -1,81 +1,60 @@
 #include "engine/steps.h"
 
 #include "base/error.h"
+#include "base/memory.h"
 #include "base/threads.h"
-#include "engine/request/request.h"
-#include "engine/session.h"
 
-static bool init_step(mr_queued_step *step, const mr_limits *limits)
+mr_status mr_steps_init(mr_steps *steps, mr_runner *runner, mr_scheduler *scheduler, mr_error *err)
 {
-    step->plan.runs = mr_alloc(limits->sequences, sizeof *step->plan.runs);
-    step->n_samples = mr_alloc(limits->sequences, sizeof *step->n_samples);
-    return step->plan.runs && step->n_samples;
-}
-
-static void release_step(mr_queued_step *step)
-{
-    mr_free(step->plan.runs);
-    mr_free(step->n_samples);
-}
-
-mr_status mr_steps_init(mr_steps *steps, mr_engine *engine, mr_error *err)
-{
-    const mr_limits *limits = &engine->limits;
+    const mr_limits *limits = &scheduler->limits;
     *steps = (mr_steps){
-        .engine = engine,
+        .runner = runner,
+        .scheduler = scheduler,
+        .older.plan.runs = mr_alloc(limits->sequences, sizeof(mr_run)),
+        .newer.plan.runs = mr_alloc(limits->sequences, sizeof(mr_run)),
         .sequences = mr_alloc(limits->sequences, sizeof *steps->sequences),
         .samples = mr_alloc(limits->logit_rows, sizeof *steps->samples),
         .results = mr_alloc(limits->logit_rows, sizeof *steps->results),
-        .need_masks = mr_alloc(limits->sequences, sizeof(mr_request *)),
+        .need_masks = mr_alloc(limits->sequences, sizeof(mr_engine_job *)),
     };
-    bool allocated = steps->sequences && steps->samples && steps->results && steps->need_masks &&
-                     init_step(&steps->older, limits) && init_step(&steps->newer, limits);
+    bool allocated = steps->older.plan.runs && steps->newer.plan.runs && steps->sequences &&
+                     steps->samples && steps->results && steps->need_masks;
     return allocated ? MR_OK : mr_fail_memory(err);
 }
 
 void mr_steps_release(mr_steps *steps)
 {
-    release_step(&steps->older);
-    release_step(&steps->newer);
+    mr_free(steps->older.plan.runs);
+    mr_free(steps->newer.plan.runs);
     mr_free(steps->sequences);
     mr_free(steps->samples);
     mr_free(steps->results);
     mr_free((void *)steps->need_masks);
 }
 
-bool mr_steps_pending(const mr_steps *steps)
-{
-    return steps->older.plan.n_runs > 0;
-}
+/* ---- Ending jobs ----------------------------------------------------------------------------- */
 
-/* ---- Ending ---------------------------------------------------------------------------------- */
-
-static void forget_run(mr_queued_step *step, const mr_sequence *sequence)
+static void forget_run(mr_step_plan *plan, const mr_sequence *sequence)
 {
-    for (int32_t i = 0; i < step->plan.n_runs; i++)
-        if (step->plan.runs[i].sequence == sequence) step->plan.runs[i].sequence = NULL;
+    for (int32_t i = 0; i < plan->n_runs; i++)
+        if (plan->runs[i].sequence == sequence) plan->runs[i].sequence = NULL;
 }
 
 void mr_steps_end_job(mr_steps *steps, mr_engine_job *job)
 {
-    mr_scheduler *scheduler = &steps->engine->scheduler;
-    mr_sequence *sequence = &job->sequence;
-    forget_run(&steps->older, sequence);
-    forget_run(&steps->newer, sequence); /* this is how a surplus token is discarded */
-    if (!job->is_session)
-        mr_scheduler_remove(scheduler, sequence);
-    else if (job->error.status == MR_OK)
-        mr_scheduler_park(scheduler, sequence, sequence->goal);
-    else
-        mr_scheduler_park(scheduler, sequence, ((mr_session *)job)->length);
+    forget_run(&steps->older.plan, &job->sequence);
+    /* The next step was queued before the host saw the stop, so it may have a surplus token. */
+    forget_run(&steps->newer.plan, &job->sequence);
+    job->type->unschedule(job);
     job->next = steps->ended;
     steps->ended = job;
 }
 
-/* The device has less memory than the budget promised, as when another process has taken it. */
+/* Ends a job that can get no page: the device has less memory than the budget promised, as when
+ * another process has taken some. A reply that has begun is cut short rather than failed. */
 static void end_stuck(mr_steps *steps, mr_engine_job *job)
 {
-    if (!job->is_session && job->sequence.n_tokens > ((mr_request *)job)->n_prompt)
+    if (job->n_generated > 0)
         job->finish = MR_FINISH_LENGTH;
     else
         mr_error_set(&job->error, MR_ERR_MEMORY,
@@ -84,15 +63,16 @@ static void end_stuck(mr_steps *steps, mr_engine_job *job)
     mr_steps_end_job(steps, job);
 }
 
-/* ---- The three parts of a step --------------------------------------------------------------- */
+/* ---- The three parts of a step: forward, sample and collect ---------------------------------- */
 
-static void note_start(mr_steps *steps, mr_request *request, const mr_run *run)
+/* A job's first run starts where its cached prefix ends, and its tokens are still just the prompt.
+ */
+static void count_first_run(mr_steps *steps, mr_engine_job *job, const mr_run *run)
 {
-    request->started = true;
-    request->queue_seconds = mr_now() - request->submitted_at;
-    request->cached_tokens = run->start;
-    steps->prompt_tokens += request->n_prompt;
-    steps->cached_tokens += run->start;
+    job->started_at = mr_now();
+    job->cached_tokens = run->start;
+    steps->stats.prompt_tokens += job->sequence.n_tokens;
+    steps->stats.cached_tokens += run->start;
 }
 
 static mr_status forward(mr_steps *steps, const mr_step_plan *plan, mr_error *err)
@@ -112,96 +92,70 @@ static mr_status forward(mr_steps *steps, const mr_step_plan *plan, mr_error *er
         for (int32_t g = 0; g < MR_MAX_CACHE_GROUPS; g++)
             steps->sequences[i].pages[g] = sequence->tables[g].pages;
 
-        mr_engine_job *job = mr_job_of(run->sequence);
-        if (!job->is_session && !((mr_request *)job)->started)
-            note_start(steps, (mr_request *)job, run);
+        mr_engine_job *job = (mr_engine_job *)run->sequence;
+        if (job->started_at == 0 && job->type->counted) count_first_run(steps, job, run);
     }
-    steps->count++;
-    return mr_runner_forward(steps->engine->runner, steps->sequences, plan->n_runs, err);
+    steps->stats.steps++;
+    return mr_runner_forward(steps->runner, steps->sequences, plan->n_runs, err);
 }
 
-static mr_status sample(mr_steps *steps, mr_queued_step *step, mr_error *err)
+static mr_status sample(mr_steps *steps, mr_step_plan *plan, mr_error *err)
 {
     int32_t n_samples = 0;
-    for (int32_t i = 0, row = 0; i < step->plan.n_runs; row += step->plan.runs[i++].n_logits) {
-        mr_run *run = &step->plan.runs[i];
-        mr_engine_job *job = mr_job_of(run->sequence);
-        step->n_samples[i] = 0;
+    for (int32_t i = 0, row = 0; i < plan->n_runs; row += plan->runs[i++].n_logits) {
+        mr_run *run = &plan->runs[i];
+        mr_engine_job *job = (mr_engine_job *)run->sequence;
         if (!job || run->n_logits == 0) continue;
-        if (job->is_session) {
-            MR_TRY(mr_session_read_logits((mr_session *)job, row, run->n_logits, err));
-        } else if (job->sequence.paused) { /* its mask is late */
-            mr_scheduler_undo_run(&steps->engine->scheduler, run);
+        if (job->sequence.paused) { /* its mask is late, and the others must not wait for it */
+            mr_scheduler_undo_run(steps->scheduler, run);
             run->sequence = NULL;
-        } else {
-            step->n_samples[i] =
-                mr_request_sample(steps->samples + n_samples, (mr_request *)job, run, row);
+            continue;
         }
-        n_samples += step->n_samples[i];
+        mr_outputs wanted = job->type->request_outputs(steps->samples + n_samples, job, run, row);
+        if (wanted.logits)
+            MR_TRY(mr_runner_read_logits(wanted.logits, steps->runner, row, run->n_logits, err));
+        run->n_samples = wanted.n_samples;
+        n_samples += wanted.n_samples;
     }
-    return mr_runner_sample(steps->engine->runner, steps->samples, n_samples, err);
-}
-
-static void count_drafts(mr_steps *steps, mr_run *run, int32_t n_accepted)
-{
-    steps->drafts++;
-    steps->drafted_tokens += run->n_drafts;
-    steps->accepted_tokens += n_accepted;
-    mr_run_set_drafts(run, n_accepted);
-}
-
-static void process_run(mr_steps *steps, mr_run *run, const mr_sample_result *results,
-                        int32_t n_samples, double now)
-{
-    mr_engine_job *job = mr_job_of(run->sequence);
-    int32_t n_before = job->sequence.n_tokens;
-    if (n_samples > 0) {
-        mr_request_accept((mr_request *)job, run, results, n_samples, now, &job->error);
-        int32_t n_new = job->sequence.n_tokens - n_before;
-        steps->generated_tokens += n_new;
-        if (run->n_drafts > 0) count_drafts(steps, run, MR_MAX(n_new - 1, 0));
-    }
-    if (job->finish == MR_FINISH_NONE && run->start + run->n_tokens == job->sequence.goal)
-        job->finish = MR_FINISH_LENGTH;
-    if (job->finish != MR_FINISH_NONE || job->error.status != MR_OK) {
-        mr_steps_end_job(steps, job);
-    } else if (n_samples > 0) {
-        mr_request *request = (mr_request *)job;
-        if (request->matcher && job->sequence.n_tokens > n_before)
-            steps->need_masks[steps->n_need_masks++] = request;
-        mr_event_queue_wake(&request->event_queue);
-    }
+    return mr_runner_sample(steps->runner, steps->samples, n_samples, err);
 }
 
 static mr_status collect(mr_steps *steps, mr_queued_step *step, mr_error *err)
 {
-    MR_TRY(mr_runner_collect(steps->results, steps->engine->runner, err));
+    MR_TRY(mr_runner_collect(steps->results, steps->runner, err));
     double now = mr_now();
     steps->seconds = now - MR_MAX(steps->collected_at, step->queued_at);
     steps->collected_at = now;
-    const mr_step_plan *next = &steps->newer.plan;
-    mr_throttle_observe(&steps->engine->scheduler.throttle, &step->plan.load,
+    const mr_step_plan *plan = &step->plan, *next = &steps->newer.plan;
+    mr_throttle_observe(&steps->scheduler->throttle, &plan->load,
                         next->n_runs > 0 ? &next->load : &(mr_step_load){0}, steps->seconds);
-    const mr_sample_result *results = steps->results;
-    for (int32_t i = 0; i < step->plan.n_runs; results += step->n_samples[i++])
-        if (step->plan.runs[i].sequence)
-            process_run(steps, &step->plan.runs[i], results, step->n_samples[i], now);
+
+    for (int32_t i = 0, first = 0; i < plan->n_runs; first += plan->runs[i++].n_samples) {
+        mr_engine_job *job = (mr_engine_job *)plan->runs[i].sequence;
+        if (!job) continue;
+        int32_t n_before = job->n_generated;
+        job->type->accept(job, &plan->runs[i], steps->results + first, now);
+        if (mr_job_has_ended(job))
+            mr_steps_end_job(steps, job);
+        else if (job->mask_task.matcher && job->n_generated > n_before)
+            steps->need_masks[steps->n_need_masks++] = job;
+    }
     return MR_OK;
 }
 
 mr_status mr_steps_overlap(mr_steps *steps, bool drain, mr_error *err)
 {
     mr_step_plan *plan = &steps->newer.plan;
-    mr_scheduler *scheduler = &steps->engine->scheduler;
-    drain |= mr_steps_pending(steps) && mr_scheduler_must_wait(scheduler, &steps->older.plan);
+    bool pending = mr_steps_pending(steps);
+    drain |= pending && mr_scheduler_must_wait(steps->scheduler, &steps->older.plan);
     steps->newer.queued_at = mr_now();
-    if (!drain) mr_scheduler_plan(plan, scheduler);
-    steps->stalled = plan->n_runs == 0 && !plan->stuck && !mr_steps_pending(steps);
-    /* With a step under way it may yet end by itself, and else it will be stuck again. */
-    if (!drain && plan->stuck && !mr_steps_pending(steps)) end_stuck(steps, mr_job_of(plan->stuck));
+    if (!drain) mr_scheduler_plan(plan, steps->scheduler);
+    steps->stalled = plan->n_runs == 0 && !plan->stuck && !pending;
+    /* The step in flight may yet end a stuck job. If it does not, the next plan is stuck again. */
+    if (!drain && plan->stuck && !pending) end_stuck(steps, (mr_engine_job *)plan->stuck);
 
     mr_status status = plan->n_runs > 0 ? forward(steps, plan, err) : MR_OK;
-    if (status == MR_OK && mr_steps_pending(steps)) status = collect(steps, &steps->older, err);
+    if (status == MR_OK && pending) status = collect(steps, &steps->older, err);
     steps->older.plan.n_runs = 0;
     if (status != MR_OK) plan->n_runs = 0;
     return status;
@@ -210,7 +164,7 @@ mr_status mr_steps_overlap(mr_steps *steps, bool drain, mr_error *err)
 mr_status mr_steps_sample(mr_steps *steps, mr_error *err)
 {
     if (steps->newer.plan.n_runs == 0) return MR_OK;
-    mr_status status = sample(steps, &steps->newer, err);
+    mr_status status = sample(steps, &steps->newer.plan, err);
     if (status != MR_OK) steps->newer.plan.n_runs = 0;
     mr_queued_step empty = steps->older;
     steps->older = steps->newer;

@@ -1,50 +1,63 @@
-/* Runs the scheduler's plans on the device, and turns the results into events and ended jobs. The
- * device is kept a step ahead of the host, except around drafts. Only the engine's thread comes
- * here. */
+/* Runs the scheduler's plans on the device, and gives the results to the jobs. Only the engine's
+ * thread calls these functions.
+ *
+ * Scheduling overlaps with the device's work, as in SGLang's overlap scheduler: the forward pass of
+ * step n + 1 is queued before the results of step n are read. Steps around drafts are the
+ * exception (mr_scheduler_must_wait). */
 #pragma once
 
-#include "engine/engine.h"
+#include "engine/job.h"
+#include "runner/runner.h"
 
-/* A step that has been queued. A run whose job has ended since has no sequence any more. */
+/* A step whose forward pass is queued. If a run's job ends meanwhile, or the run is undone, the
+ * run's `sequence` becomes NULL. */
 typedef struct mr_queued_step {
     mr_step_plan plan;
-    int32_t *n_samples; /* of each run */
     double queued_at;
 } mr_queued_step;
 
 typedef struct mr_steps {
-    mr_engine *engine;
-    /* Between turns only the older has runs: it is sampled, but not collected. */
+    mr_runner *runner;
+    mr_scheduler *scheduler;
+    /* Between iterations of the engine's loop only `older` has runs: its sampling is queued, but
+     * its results are not collected. */
     mr_queued_step older, newer;
-    mr_step_sequence *sequences;
+    mr_step_sequence *sequences; /* these three are scratch for the runner's calls */
     mr_sample *samples;
     mr_sample_result *results;
 
-    double collected_at, seconds; /* of the last step that was collected */
-    bool stalled;                 /* the last plan had nothing to run */
+    double collected_at, seconds; /* when the last step was collected, and how long it took */
+    bool stalled;                 /* nothing was in flight, and the last plan had nothing to run */
 
-    mr_request **need_masks; /* constrained ones that have a new token, for the caller to post */
+    /* For the loop to act on, and empty. */
+    mr_engine_job **need_masks; /* constrained jobs that have a new token */
     int32_t n_need_masks;
-    mr_engine_job *ended; /* out of the scheduler's hands, for the caller to announce */
-    uint64_t count, prompt_tokens, cached_tokens, generated_tokens;
-    uint64_t drafts, drafted_tokens, accepted_tokens;
+    mr_engine_job *ended; /* jobs that have left the scheduler, latest first */
+
+    mr_engine_stats stats; /* the engine's, up to date; the loop copies them for other threads */
 } mr_steps;
 
-mr_status mr_steps_init(mr_steps *steps, mr_engine *engine, mr_error *err);
+/* `steps` starts zeroed, and must be released even after a failure. */
+mr_status mr_steps_init(mr_steps *steps, mr_runner *runner, mr_scheduler *scheduler, mr_error *err);
 void mr_steps_release(mr_steps *steps);
 
-/* Whether a step is under way. */
-bool mr_steps_pending(const mr_steps *steps);
+/* Whether a step is in flight. */
+static inline bool mr_steps_pending(const mr_steps *steps)
+{
+    return steps->older.plan.n_runs > 0;
+}
 
-/* Every turn calls these two, and may announce what has ended in between, since a CPU does all its
- * work in the second. A failure is the device's, and leaves no step under way. */
+/* Each iteration of the loop calls the next two functions in turn. They are separate so that it can
+ * post masks and announce ended jobs in between, without waiting for the CPU back end, which does
+ * all of a step's work in the second. A failure is the runner's, and leaves no step in flight. */
 
-/* Queues the next forward pass, if anything can run and neither `drain` nor drafts make it wait;
- * then finishes the step before. */
+/* Plans the next step and queues its forward pass, unless `drain` is set or drafts make it wait.
+ * Then waits for the previous step, and gives its results to the jobs. */
 mr_status mr_steps_overlap(mr_steps *steps, bool drain, mr_error *err);
 
-/* Queues the draws from that pass. */
+/* Queues the sampling for that forward pass, and copies out any rows of logits that jobs want. */
 mr_status mr_steps_sample(mr_steps *steps, mr_error *err);
 
-/* Ends a job in any state, as its `finish` or `error` says. */
+/* Ends a job whose `finish` or `error` is set, even one that a queued step still runs, and adds it
+ * to `ended`. */
 void mr_steps_end_job(mr_steps *steps, mr_engine_job *job);

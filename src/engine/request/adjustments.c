@@ -2,14 +2,17 @@
 
 #include "base/memory.h"
 
+/* It is finite, so that an end token can still be sampled if a mask allows nothing else. */
 #define SUPPRESSION_PENALTY 1e30f
 
 typedef struct mr_token_record {
     float bias;
-    int32_t generated; /* times */
-    bool in_prompt, suppressed;
+    int32_t generated;  /* times that the token occurs in the reply */
+    int32_t suppressed; /* positive while it is an end token that min_tokens suppresses */
+    bool in_prompt;
 } mr_token_record;
 
+/* The token's bucket in `index`, or the empty one where it belongs, by linear probing. */
 static int32_t *find_bucket(const mr_adjustments *adjustments, int32_t token)
 {
     for (uint64_t probe = mr_mix(token);; probe++) {
@@ -36,73 +39,69 @@ static bool double_capacity(mr_adjustments *adjustments)
     return true;
 }
 
-/* The token's record, which is blank if it is new; or NULL. */
-static mr_token_record *find_record(mr_adjustments *adjustments, int32_t token)
+/* Adds `change` to the token's record, which starts blank, and recomputes the token's entry. */
+static bool update(mr_adjustments *adjustments, int32_t token, mr_token_record change)
 {
-    if (adjustments->count == adjustments->capacity && !double_capacity(adjustments)) return NULL;
+    if (adjustments->count == adjustments->capacity && !double_capacity(adjustments)) return false;
     int32_t *bucket = find_bucket(adjustments, token);
     if (*bucket == 0) {
-        adjustments->entries[adjustments->count].token = token;
         adjustments->records[adjustments->count] = (mr_token_record){0};
         *bucket = ++adjustments->count;
     }
-    return &adjustments->records[*bucket - 1];
+    mr_token_record *record = &adjustments->records[*bucket - 1];
+    record->bias += change.bias;
+    record->generated += change.generated;
+    record->suppressed += change.suppressed;
+    record->in_prompt |= change.in_prompt;
+
+    float divisor = record->in_prompt || record->generated ? adjustments->repetition : 1;
+    float addend = record->bias;
+    if (record->generated)
+        addend -= adjustments->presence + adjustments->frequency * record->generated;
+    if (record->suppressed) addend -= SUPPRESSION_PENALTY;
+    adjustments->entries[*bucket - 1] = (mr_logit_adjustment){token, divisor, addend};
+    return true;
 }
 
-static void update_adjustment(mr_adjustments *adjustments, const mr_token_record *record)
+static bool update_all(mr_adjustments *adjustments, const int32_t *tokens, int32_t n_tokens,
+                       mr_token_record change)
 {
-    mr_logit_adjustment *adjustment = &adjustments->entries[record - adjustments->records];
-    adjustment->divisor = record->in_prompt || record->generated ? adjustments->repetition : 1;
-    adjustment->addend = record->bias;
-    if (record->generated)
-        adjustment->addend -= adjustments->presence + adjustments->frequency * record->generated;
-    if (record->suppressed) adjustment->addend -= SUPPRESSION_PENALTY;
+    for (int32_t i = 0; i < n_tokens; i++)
+        if (!update(adjustments, tokens[i], change)) return false;
+    return true;
 }
 
 bool mr_adjustments_init(mr_adjustments *adjustments, const mr_request_options *options,
-                         const int32_t *prompt, int32_t n_prompt)
+                         const mr_model_facts *facts, const int32_t *prompt, int32_t n_prompt)
 {
     *adjustments = (mr_adjustments){
         .repetition = options->repetition_penalty != 0 ? options->repetition_penalty : 1,
         .presence = options->presence_penalty,
         .frequency = options->frequency_penalty,
+        .n_suppressed = options->ignore_eos ? 0 : options->min_tokens,
+        .facts = facts,
     };
     for (size_t i = 0; i < options->n_logit_bias; i++) {
-        mr_token_record *record = find_record(adjustments, options->logit_bias[i].token);
-        if (!record) return false;
-        record->bias += options->logit_bias[i].value;
-        update_adjustment(adjustments, record);
+        mr_token_value bias = options->logit_bias[i];
+        if (!update(adjustments, bias.token, (mr_token_record){.bias = bias.value})) return false;
     }
-    for (int32_t i = 0; i < n_prompt && adjustments->repetition != 1; i++) {
-        mr_token_record *record = find_record(adjustments, prompt[i]);
-        if (!record) return false;
-        record->in_prompt = true;
-        update_adjustment(adjustments, record);
-    }
-    return true;
+    if (adjustments->repetition != 1 &&
+        !update_all(adjustments, prompt, n_prompt, (mr_token_record){.in_prompt = true}))
+        return false;
+    return adjustments->n_suppressed == 0 ||
+           update_all(adjustments, facts->end_tokens, facts->n_end_tokens,
+                      (mr_token_record){.suppressed = 1});
 }
 
 bool mr_adjustments_count_generated(mr_adjustments *adjustments, int32_t token)
 {
-    if (adjustments->repetition == 1 && adjustments->presence == 0 && adjustments->frequency == 0)
-        return true;
-    mr_token_record *record = find_record(adjustments, token);
-    if (!record) return false;
-    record->generated++;
-    update_adjustment(adjustments, record);
-    return true;
-}
-
-bool mr_adjustments_suppress(mr_adjustments *adjustments, const int32_t *tokens, int32_t n_tokens,
-                             bool suppressed)
-{
-    for (int32_t i = 0; i < n_tokens; i++) {
-        mr_token_record *record = find_record(adjustments, tokens[i]);
-        if (!record) return false;
-        record->suppressed = suppressed;
-        update_adjustment(adjustments, record);
-    }
-    return true;
+    const mr_model_facts *facts = adjustments->facts;
+    bool penalises =
+        adjustments->repetition != 1 || adjustments->presence != 0 || adjustments->frequency != 0;
+    if (penalises && !update(adjustments, token, (mr_token_record){.generated = 1})) return false;
+    if (adjustments->n_suppressed == 0 || --adjustments->n_suppressed > 0) return true;
+    return update_all(adjustments, facts->end_tokens, facts->n_end_tokens,
+                      (mr_token_record){.suppressed = -1});
 }
 
 void mr_adjustments_release(mr_adjustments *adjustments)

@@ -2,9 +2,11 @@
 
 #include <stdalign.h>
 
+#include "base/error.h"
 #include "base/numbers.h"
 
-/* An event is packed as itself, its alternatives, its text, and zeros up to the next. */
+/* An event is packed as the struct, its top logprobs, its text, a NUL, and padding for alignment.
+ */
 static size_t packed_size(const mr_event *event)
 {
     size_t size = sizeof *event + event->n_top * sizeof *event->top + event->length + 1;
@@ -60,7 +62,7 @@ void mr_event_queue_close(mr_event_queue *queue, const mr_event *last, const mr_
     mr_event_queue_wake(queue);
 }
 
-/* Takes over what was posted. Returns whether nothing will follow it. */
+/* Swaps the buffers, once the reader has emptied its own. Returns whether the queue is closed. */
 static bool refill(mr_event_queue *queue, bool wait)
 {
     mr_buffer emptied = queue->taken;
@@ -87,11 +89,10 @@ mr_status mr_event_queue_take(mr_event *event, mr_event_queue *queue, bool wait,
         event->text = (const char *)(event->top + event->n_top);
         queue->read += packed_size(event);
     } else if (closed && queue->error.status != MR_OK) {
-        if (err) *err = queue->error;
-        return queue->error.status;
+        return mr_fail_again(err, &queue->error);
     } else if (closed) {
         *event = queue->last;
-        queue->last.text = ""; /* the event repeats, but its text is no longer new */
+        queue->last.text = ""; /* the last event repeats, but its text is given only once */
         queue->last.length = 0;
     }
     return MR_OK;

@@ -10,7 +10,7 @@ mr_status mr_reply_text_init(mr_reply_text *reply, mr_model *model,
     mr_detokenizer *detokenizer = &reply->detokenizer;
     MR_TRY(mr_model_tokenizer(&detokenizer->tokenizer, model, err));
     detokenizer->keep_special = options->keep_special;
-    /* The reply continues the prompt's text, if that has any, and keeps its leading space. */
+    /* If the prompt has any text, the reply continues it, and so keeps its leading space. */
     for (int32_t i = 0; i < n_prompt && !detokenizer->started; i++)
         detokenizer->started = !mr_tokenizer_is_special(detokenizer->tokenizer, prompt[i]);
     bool copied = mr_stops_init(&reply->stops, options->stop, options->n_stop);
@@ -25,7 +25,7 @@ void mr_reply_text_release(mr_reply_text *reply)
     mr_buffer_release(&reply->hidden);
 }
 
-/* Records the bytes of the text from `start` on. */
+/* Records whether the bytes of `text` from `start` on are hidden. */
 static void note_bytes(mr_reply_text *reply, size_t start, bool hidden)
 {
     for (size_t i = start; i < reply->text.length; i++)
@@ -33,7 +33,7 @@ static void note_bytes(mr_reply_text *reply, size_t start, bool hidden)
     reply->text.failed |= reply->hidden.failed;
 }
 
-/* Removes the hidden bytes from text that the stop strings have passed. */
+/* Removes the hidden bytes from the text that the stop filter has let through. */
 static void drop_hidden(mr_reply_text *reply)
 {
     mr_buffer *text = &reply->text, *hidden = &reply->hidden;
@@ -48,10 +48,10 @@ static void drop_hidden(mr_reply_text *reply)
 static bool filter(mr_reply_text *reply, bool may_stop, bool last)
 {
     bool stopped = mr_stops_filter(&reply->text, &reply->stops, may_stop && !reply->in_value);
-    /* No match may begin in a value either. */
+    /* No match may begin inside a constrained value, so none of its text is held back. */
     if (last || reply->in_value) mr_stops_flush(&reply->text, &reply->stops);
     drop_hidden(reply);
-    if (stopped) mr_buffer_release(&reply->detokenizer.held); /* it lies beyond the stop string */
+    if (stopped) mr_buffer_release(&reply->detokenizer.held); /* it comes after the stop string */
     return stopped;
 }
 

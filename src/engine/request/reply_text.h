@@ -1,4 +1,5 @@
-/* The text of a reply: its tokens, detokenized and cut at the first stop string. */
+/* The text of a reply: incremental detokenization, and stop strings. Text that may be the start of
+ * a stop string is held back, and the reply is cut at the first complete one. */
 #pragma once
 
 #include "text/stops.h"
@@ -6,13 +7,16 @@
 
 /* A zeroed one can be released. */
 typedef struct mr_reply_text {
-    mr_buffer text; /* what is new; its reader empties it */
-    bool
-        in_value; /* the tokens that are pushed belong to a constrained value, which is never cut */
+    mr_buffer text; /* the new text; the caller empties it before the next push */
+    /* Set by the caller while tokens belong to a constrained value, which no stop string may cut.
+     */
+    bool in_value;
 
     mr_detokenizer detokenizer;
     mr_stops stops;
-    mr_buffer hidden; /* for each byte that `stops` holds, whether it stays out of the text */
+    /* A bool for each byte that `stops` holds back: true if the byte is only there to be matched,
+     * and must stay out of the text. */
+    mr_buffer hidden;
 } mr_reply_text;
 
 mr_status mr_reply_text_init(mr_reply_text *reply, mr_model *model,
@@ -20,8 +24,12 @@ mr_status mr_reply_text_init(mr_reply_text *reply, mr_model *model,
                              int32_t n_prompt, mr_error *err);
 void mr_reply_text_release(mr_reply_text *reply);
 
-/* These two set `text`, and return whether a stop string is complete, which counts only if `armed`.
- * A `silent` token has no text. Such a token, or a special one that is not kept, still matches a
- * stop string that spells it. */
+/* Adds a token, and leaves any new text in `text`. Returns whether a stop string is complete; stop
+ * strings are ignored unless `may_stop`.
+ *
+ * A `silent` token adds no text, and nor does a special token without keep_special. But a stop
+ * string that spells such a token still matches it. */
 bool mr_reply_text_push(mr_reply_text *reply, int32_t token, bool silent, bool may_stop);
+
+/* The same for the end of the reply: releases what was held back into `text`. */
 bool mr_reply_text_finish(mr_reply_text *reply, bool may_stop);

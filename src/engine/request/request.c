@@ -1,4 +1,4 @@
-/* The caller's side of a request: checking it, submitting it, reading it and letting it go. */
+/* The caller's side of a request: checking it, submitting it, reading its events and freeing it. */
 #include "engine/request/request.h"
 
 #include <string.h>
@@ -61,7 +61,8 @@ static mr_status check_stops(const mr_request_options *options, mr_error *err)
     return mr_stops_check(options->stop, options->n_stop, err);
 }
 
-/* A mask or these penalties would differ from row to row of a step that checks drafts. */
+/* All rows of a run that verifies drafts are sampled with the same mask and logit adjustments. So a
+ * constraint, or a penalty that changes with every token, rules speculation out. */
 static bool can_speculate(const mr_engine *engine, const mr_request_options *options)
 {
     return engine->speculates && !options->no_speculation && !options->constraint &&
@@ -90,7 +91,7 @@ static mr_status check_request(const mr_engine *engine, const int32_t *prompt, s
 
 static bool set_up_sequence(mr_request *request, const int32_t *prompt)
 {
-    const mr_engine *engine = request->engine;
+    const mr_engine *engine = request->job.engine;
     const mr_request_options *options = &request->options;
     mr_sequence *sequence = &request->job.sequence;
     int32_t n_prompt = request->n_prompt;
@@ -104,7 +105,8 @@ static bool set_up_sequence(mr_request *request, const int32_t *prompt)
     sequence->group = options->group;
     sequence->may_undo = options->constraint != NULL;
 
-    /* The reply's last token is never run, so it needs a place in the context but no page. */
+    /* The reply's last token is sampled but never run, so it needs a place in the context but no
+     * KV page. */
     int32_t room = MR_MIN(engine->limits.context - 1, engine->longest) - (n_prompt - 1);
     int32_t n_reply = options->max_tokens ? MR_MIN(options->max_tokens, room) : room;
     sequence->goal = options->prompt_only ? n_prompt : n_prompt - 1 + n_reply;
@@ -114,15 +116,13 @@ static bool set_up_sequence(mr_request *request, const int32_t *prompt)
 
 static mr_status set_up(mr_request *request, const int32_t *prompt, mr_error *err)
 {
-    const mr_model_facts *facts = &request->engine->facts;
+    const mr_engine *engine = request->job.engine;
     const mr_request_options *options = &request->options;
-    bool suppresses_eos = options->min_tokens > 0 && !options->ignore_eos;
     if (!set_up_sequence(request, prompt) ||
-        !mr_adjustments_init(&request->adjustments, options, prompt, request->n_prompt) ||
-        (suppresses_eos && !mr_adjustments_suppress(&request->adjustments, facts->end_tokens,
-                                                    facts->n_end_tokens, true)))
+        !mr_adjustments_init(&request->adjustments, options, &engine->facts, prompt,
+                             request->n_prompt))
         return mr_fail_memory(err);
-    if (can_speculate(request->engine, options)) {
+    if (can_speculate(engine, options)) {
         request->drafter =
             options->random_drafts > 0
                 ? mr_random_drafter_create(options->random_drafts)
@@ -130,22 +130,10 @@ static mr_status set_up(mr_request *request, const int32_t *prompt, mr_error *er
         if (!request->drafter) return mr_fail_memory(err);
     }
     if (!options->ids_only)
-        MR_TRY(mr_reply_text_init(&request->reply, request->engine->model, options, prompt,
+        MR_TRY(mr_reply_text_init(&request->reply, engine->model, options, prompt,
                                   request->n_prompt, err));
-    request->mask_task.token = -1;
-    if (options->constraint) MR_TRY(mr_matcher_create(&request->matcher, options->constraint, err));
-    return MR_OK;
-}
-
-static void destroy(mr_request *request)
-{
-    mr_matcher_free(request->matcher);
-    mr_sequence_release(&request->job.sequence);
-    mr_free(request->drafter);
-    mr_adjustments_release(&request->adjustments);
-    mr_reply_text_release(&request->reply);
-    mr_event_queue_release(&request->event_queue);
-    mr_free(request);
+    if (!options->constraint) return MR_OK;
+    return mr_matcher_create(&request->job.mask_task.matcher, options->constraint, err);
 }
 
 mr_status mr_engine_submit(mr_request **out, mr_engine *engine, const int32_t *prompt,
@@ -160,12 +148,11 @@ mr_status mr_engine_submit(mr_request **out, mr_engine *engine, const int32_t *p
 
     mr_request *request = mr_alloc(1, sizeof *request);
     if (!request) return mr_fail_memory(err);
-    request->engine = engine;
+    request->job = (mr_engine_job){.type = &MR_REQUEST_JOB, .engine = engine, .ref_count = 1};
     request->process = engine->process;
     request->options = ours;
     request->n_prompt = (int32_t)n_prompt;
     request->submitted_at = now;
-    atomic_init(&request->ref_count, 2);
     mr_event_queue_init(&request->event_queue, ours.on_ready, ours.user);
 
     mr_status status = set_up(request, prompt, err);
@@ -173,15 +160,16 @@ mr_status mr_engine_submit(mr_request **out, mr_engine *engine, const int32_t *p
     if (status == MR_OK)
         *out = request;
     else
-        destroy(request);
+        mr_job_unref(&request->job);
     return status;
 }
 
-/* ---- Reading and letting go ------------------------------------------------------------------ */
+/* ---- Reading and freeing --------------------------------------------------------------------- */
 
 mr_status mr_request_next(mr_event *event, mr_request *request, bool wait, mr_error *err)
 {
-    /* Blanking it checks its size, before an event could be lost to a wrong one. */
+    /* Writing a blank event checks the size of the caller's struct first, so that a wrong size
+     * cannot lose a real event. */
     mr_event ours = {.text = ""};
     MR_TRY(mr_write_sized(event, &ours, sizeof ours, err));
     MR_TRY(mr_engine_check_process(request->process, err));
@@ -193,12 +181,7 @@ void mr_request_cancel(mr_request *request)
 {
     if (request && request->process == mr_fork_depth() &&
         !mr_event_queue_is_closed(&request->event_queue))
-        mr_loop_cancel(request->engine, &request->job);
-}
-
-void mr_request_unref(mr_request *request)
-{
-    if (atomic_fetch_sub(&request->ref_count, 1) == 1) destroy(request);
+        mr_loop_cancel(request->job.engine, &request->job);
 }
 
 void mr_request_free(mr_request *request)
@@ -206,5 +189,5 @@ void mr_request_free(mr_request *request)
     if (!request || request->process != mr_fork_depth()) return;
     mr_event_queue_clear_callback(&request->event_queue);
     mr_request_cancel(request);
-    mr_request_unref(request);
+    mr_job_unref(&request->job);
 }

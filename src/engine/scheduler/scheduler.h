@@ -88,6 +88,12 @@ bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_step_plan *p
  * drafts' pages stay allocated, and are overwritten. */
 void mr_run_set_drafts(mr_run *run, int32_t n_drafts);
 
+/* The position of the run's first token that has logits. */
+static inline int32_t mr_run_first_logit(const mr_run *run)
+{
+    return run->start + run->n_tokens - run->n_logits;
+}
+
 /* Whether the run brings its sequence to its goal. */
 static inline bool mr_run_is_last(const mr_run *run)
 {
