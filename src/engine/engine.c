@@ -1,5 +1,4 @@
-/* Creating and freeing an engine: choosing its limits and its device, and setting up its KV cache.
- */
+/* Creating and freeing an engine: its limits, its device and its KV cache. */
 #include "engine/engine.h"
 
 #include <sys/random.h>
@@ -19,15 +18,13 @@ enum {
      * little enough not to stall decoding for long. */
     GPU_CHUNK = 2048,
     CPU_CHUNK = 512,
-    /* The smallest useful prefill chunk: up to about this size, reading the weights bounds a step.
-     */
+    /* The smallest useful prefill chunk: up to about this size, a step is memory-bound. */
     GPU_MIN_CHUNK = 128,
     CPU_MIN_CHUNK = 2,
     MIN_LOGIT_ROWS = 64,
 };
 
-/* The most that unreferenced prefix-cache pages may take, unless the engine preallocates its cache.
- */
+/* What unreferenced pages in the prefix cache may take, unless the whole cache is preallocated. */
 #define PREFIX_CACHE_BYTES ((size_t)1 << 30)
 
 /* ---- Options --------------------------------------------------------------------------------- */
@@ -219,7 +216,7 @@ void mr_engine_free(mr_engine *engine)
     if (!engine || engine->process != mr_fork_depth()) return;
     mr_loop_stop(engine);
     mr_masks_stop(engine);
-    mr_steps_release(&engine->steps);
+    mr_arena_release(&engine->steps.arena);
     mr_scheduler_release(&engine->scheduler);
     mr_kv_cache_release(&engine->cache);
     mr_runner_free(engine->runner);

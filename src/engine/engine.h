@@ -52,7 +52,7 @@ struct mr_engine {
     bool any_cancelled, closing;
     int32_t n_requests;    /* counted jobs that are submitted and have not ended */
     mr_error fault;        /* why a step failed; no job runs after that */
-    mr_engine_stats stats; /* a copy of steps.stats, for other threads to read */
+    mr_engine_stats stats; /* the copy of steps.stats that other threads read */
 };
 
 /* ---- loop.c ---------------------------------------------------------------------------------- */
@@ -69,8 +69,7 @@ mr_status mr_loop_submit(mr_engine *engine, mr_engine_job *job, mr_error *err);
 /* Asks the engine's thread to end a job, and returns at once. */
 void mr_loop_cancel(mr_engine *engine, mr_engine_job *job);
 
-/* Makes an engine call: waits until the engine's thread has run `function`, and returns its status.
- */
+/* Makes an engine call: waits for the engine's thread to run `function`, and returns its status. */
 mr_status mr_loop_call(mr_engine *engine, mr_engine_function *function, void *context,
                        mr_error *err);
 

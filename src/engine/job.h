@@ -28,10 +28,15 @@ typedef struct mr_engine_job {
     struct mr_engine_job *next; /* in the list of arrivals, or of ended jobs */
 } mr_engine_job;
 
-/* What a job takes from a run's rows of logits. */
+/* What a job wants from a run's rows of logits: samples, or the rows themselves. */
 typedef struct mr_outputs {
-    int32_t n_samples; /* samples from its first rows, one from each */
-    float *logits;     /* where to copy all its rows, or NULL */
+    /* Given to the job. */
+    int32_t first_row;  /* the run's first, among the step's rows of logits */
+    mr_sample *samples; /* room for one sample a row */
+
+    /* Set by the job, if it wants them. */
+    int32_t n_samples; /* that it has written to `samples` */
+    float *logits;     /* where to copy all of the run's rows */
 } mr_outputs;
 
 /* A type of job. The entries are listed in the order of a job's life, and all but `destroy` are
@@ -45,25 +50,22 @@ typedef struct mr_job_type {
      * failure ends the job. */
     mr_status (*begin)(mr_engine_job *job, mr_error *err);
 
-    /* Lock not held. Called for each run that has logits, once its forward pass is queued and the
-     * job's previous run is accepted. Fills in any `samples`, which has room for one a row. The
-     * run's rows of logits are the step's from `first_row` on. */
-    mr_outputs (*request_outputs)(mr_sample *samples, mr_engine_job *job, const mr_run *run,
-                                  int32_t first_row);
+    /* Lock not held. Says what the job wants from a run that has logits. By then the run's forward
+     * pass is queued, and the job's previous run has been accepted. */
+    void (*request_outputs)(mr_outputs *out, mr_engine_job *job, const mr_run *run);
 
-    /* Lock not held. Called for each run once it is done, with its run->n_samples results. To end
-     * the job it sets job->finish or job->error, and it must do so after the last run. */
+    /* Lock not held. Takes a collected run and its run->n_samples results. To end the job it sets
+     * job->finish or job->error, which it must do at the last run. */
     void (*accept)(mr_engine_job *job, mr_run *run, const mr_sample_result *results, double now);
 
     /* Lock held or not. Takes the sequence of a job that has ended out of the scheduler's waiting
      * and running queues. The sequence may be in neither. */
     void (*unschedule)(mr_engine_job *job);
 
-    /* Lock not held. Tells the caller that the job has ended, as job->finish and job->error say. */
-    void (*end)(mr_engine_job *job, double now);
+    /* Lock not held. Tells the caller that the job has ended, with job->finish or job->error. */
+    void (*end)(mr_engine_job *job);
 
-    /* Any thread, lock held or not. Frees the job when its last reference goes. The engine may have
-     * been freed already. */
+    /* Any thread, lock held or not. Frees the job when its last reference goes. */
     void (*destroy)(mr_engine_job *job);
 } mr_job_type;
 

@@ -1,6 +1,5 @@
-/* The engine's main loop. Each iteration takes in new jobs, cancellations and engine calls, runs
- * one step, and announces the jobs that have ended. The thread sleeps when there is nothing to do.
- */
+/* The engine's main loop. Each iteration takes in new jobs, cancellations and engine calls, runs a
+ * step, and announces the jobs that have ended. With nothing to do, the thread sleeps. */
 #include <string.h>
 
 #include "base/error.h"
@@ -71,8 +70,7 @@ static void update_stats(mr_engine *engine)
 }
 
 /* Tells callers that their jobs have ended, in the order of ending. The counts are updated first,
- * so that whoever sees a request end also sees that its place in the queue and its pages are free.
- */
+ * so whoever sees a request end also sees that its place in the queue and its pages are free. */
 static void announce_ended(mr_engine *engine)
 {
     update_stats(engine);
@@ -88,10 +86,9 @@ static void announce_ended(mr_engine *engine)
     if (!in_order) return;
 
     pthread_mutex_unlock(&engine->lock); /* `end` may call on_ready, which is the caller's code */
-    double now = mr_now();
     for (mr_engine_job *job = in_order, *next; job; job = next) {
         next = job->next;
-        job->type->end(job, now);
+        job->type->end(job);
         mr_job_unref(job);
     }
     pthread_mutex_lock(&engine->lock);
@@ -121,8 +118,7 @@ static void exchange_masks(mr_engine *engine)
     mr_steps *steps = &engine->steps;
     if (steps->n_need_masks == 0) return;
     bool alone = engine->scheduler.queues.n_clients == 1;
-    /* A GPU runs the forward pass meanwhile, but the CPU back end does not, so waiting costs more.
-     */
+    /* A GPU runs the forward pass meanwhile. A CPU does not, so there waiting costs more. */
     double timeout = steps->seconds / (engine->device->is_gpu ? 2 : 4);
     for (int32_t i = 0; i < steps->n_need_masks; i++) {
         mr_engine_job *job = steps->need_masks[i];
@@ -137,7 +133,6 @@ static void exchange_masks(mr_engine *engine)
         else if (!mr_timed_cond_wait(&engine->work_ready, &engine->lock, deadline))
             break;
     }
-    mr_masks_end_round(&engine->masks);
     mr_masks_take(engine);
 }
 

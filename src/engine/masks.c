@@ -103,12 +103,6 @@ void mr_masks_post(mr_masks *masks, mr_engine_job *job, bool awaited)
     pthread_cond_signal(&masks->changed);
 }
 
-void mr_masks_end_round(mr_masks *masks)
-{
-    masks->round++;
-    masks->n_awaited = 0;
-}
-
 void mr_masks_take(mr_engine *engine)
 {
     mr_masks *masks = &engine->masks;
@@ -125,4 +119,6 @@ void mr_masks_take(mr_engine *engine)
         mr_job_unref(job);
     }
     masks->done = NULL;
+    masks->round++;
+    masks->n_awaited = 0;
 }

@@ -54,8 +54,6 @@ void mr_masks_stop(mr_engine *engine);
  * awaited tasks, only when the round's last is. */
 void mr_masks_post(mr_masks *masks, struct mr_engine_job *job, bool awaited);
 
-/* Ends the round, so that its unfinished tasks are no longer awaited. */
-void mr_masks_end_round(mr_masks *masks);
-
-/* Resumes the jobs whose masks are done, and ends those whose masks have failed. */
+/* Resumes the jobs whose masks are done, and ends those whose masks have failed. It also ends the
+ * round, so unfinished tasks are no longer awaited. */
 void mr_masks_take(mr_engine *engine);

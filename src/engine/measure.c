@@ -48,63 +48,63 @@ uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int32_t co
 
 /* ---- Profiling ------------------------------------------------------------------------------- */
 
-typedef struct profile {
+typedef struct profile_args {
     int32_t batch, tokens, context;
     mr_sequence *sequences; /* [batch] */
     mr_step_sequence *step; /* [batch] */
     json_t *result;
     double *busiest; /* if not NULL, MoE routing is measured instead of time */
-} profile;
+} profile_args;
 
 /* Gives a sequence random tokens for the step, and the pages that it would hold by then. Its
  * earlier positions are never computed. */
-static mr_status stage_sequence(profile *job, mr_engine *engine, int32_t index, mr_error *err)
+static mr_status stage_sequence(profile_args *args, mr_engine *engine, int32_t index, mr_error *err)
 {
     mr_kv_cache *cache = &engine->cache;
-    mr_sequence *sequence = &job->sequences[index];
-    int32_t start = job->context - job->tokens;
-    if (!mr_sequence_reserve(sequence, cache, job->context)) return mr_fail_memory(err);
-    for (int32_t i = 0; i < job->tokens; i++)
+    mr_sequence *sequence = &args->sequences[index];
+    int32_t start = args->context - args->tokens;
+    if (!mr_sequence_reserve(sequence, cache, args->context)) return mr_fail_memory(err);
+    for (int32_t i = 0; i < args->tokens; i++)
         sequence->tokens[i] = (int32_t)(mr_mix(mr_mix(index) + i) % engine->facts.vocabulary);
-    job->step[index] = (mr_step_sequence){sequence->tokens, job->tokens, start, 1, .slot = index};
+    args->step[index] = (mr_step_sequence){sequence->tokens, args->tokens, start, 1, .slot = index};
     for (int32_t g = 0; g < cache->n_groups; g++) {
         sequence->tables[g].first = sequence->tables[g].end =
             mr_kv_cache_first_block(cache, g, start);
-        job->step[index].pages[g] = sequence->tables[g].pages;
+        args->step[index].pages[g] = sequence->tables[g].pages;
     }
-    if (mr_paging_extend(cache, sequence, job->context) < job->context)
+    if (mr_paging_extend(cache, sequence, args->context) < args->context)
         return mr_fail(err, mr_kv_cache_retry_growth(cache) ? MR_ERR_MEMORY : MR_ERR_TOO_LONG,
-                       "the cache does not hold %d sequences of %d tokens", job->batch,
-                       job->context);
-    job->step[index].old_state = start > 0 ? sequence->state : MR_SPARE_STATE;
-    job->step[index].new_state = sequence->state;
+                       "the cache does not hold %d sequences of %d tokens", args->batch,
+                       args->context);
+    args->step[index].old_state = start > 0 ? sequence->state : MR_SPARE_STATE;
+    args->step[index].new_state = sequence->state;
     return MR_OK;
 }
 
 static mr_status run_profile(mr_engine *engine, void *context, mr_error *err)
 {
-    profile *job = context;
+    profile_args *args = context;
     const mr_scheduler *scheduler = &engine->scheduler;
     if (scheduler->queues.n_clients + scheduler->queues.parked.count > 0)
         return mr_fail(err, MR_ERR_BUSY, "an engine with requests or sessions cannot be profiled");
 
     mr_status status = MR_OK;
-    for (int32_t i = 0; i < job->batch && status == MR_OK; i++)
-        status = stage_sequence(job, engine, i, err);
-    if (status == MR_OK && job->busiest)
-        status = mr_runner_measure_routing(job->busiest, engine->runner, job->step, err);
+    for (int32_t i = 0; i < args->batch && status == MR_OK; i++)
+        status = stage_sequence(args, engine, i, err);
+    if (status == MR_OK && args->busiest)
+        status = mr_runner_measure_routing(args->busiest, engine->runner, args->step, err);
     else if (status == MR_OK)
-        status = mr_runner_profile(&job->result, engine->runner, job->step, job->batch, err);
-    for (int32_t i = 0; i < job->batch; i++) {
-        mr_paging_truncate(&engine->cache, &job->sequences[i], 0);
-        mr_sequence_release(&job->sequences[i]);
+        status = mr_runner_profile(&args->result, engine->runner, args->step, args->batch, err);
+    for (int32_t i = 0; i < args->batch; i++) {
+        mr_paging_truncate(&engine->cache, &args->sequences[i], 0);
+        mr_sequence_release(&args->sequences[i]);
     }
     return status;
 }
 
-static mr_status start_profile(profile *job, mr_engine *engine, mr_error *err)
+static mr_status start_profile(profile_args *args, mr_engine *engine, mr_error *err)
 {
-    int32_t batch = job->batch, tokens = job->tokens, context = job->context;
+    int32_t batch = args->batch, tokens = args->tokens, context = args->context;
     const mr_limits *limits = &engine->limits;
     if (batch < 1 || batch > limits->sequences || tokens < 1 || tokens > limits->tokens / batch ||
         context < tokens || context > limits->context)
@@ -113,12 +113,12 @@ static mr_status start_profile(profile *job, mr_engine *engine, mr_error *err)
                        "most %d sequences and %d tokens, and the context is %d",
                        batch, tokens, context, limits->sequences, limits->tokens, limits->context);
 
-    job->sequences = mr_alloc(batch, sizeof *job->sequences);
-    job->step = mr_alloc(batch, sizeof *job->step);
-    mr_status status = job->sequences && job->step ? mr_loop_call(engine, run_profile, job, err)
-                                                   : mr_fail_memory(err);
-    mr_free(job->sequences);
-    mr_free(job->step);
+    args->sequences = mr_alloc(batch, sizeof *args->sequences);
+    args->step = mr_alloc(batch, sizeof *args->step);
+    mr_status status = args->sequences && args->step ? mr_loop_call(engine, run_profile, args, err)
+                                                     : mr_fail_memory(err);
+    mr_free(args->sequences);
+    mr_free(args->step);
     return status;
 }
 
@@ -126,15 +126,15 @@ mr_status mr_engine_profile(char **json, mr_engine *engine, int32_t batch, int32
                             int32_t context, mr_error *err)
 {
     *json = NULL;
-    profile job = {.batch = batch, .tokens = tokens, .context = context};
-    MR_TRY(start_profile(&job, engine, err));
-    return mr_json_finish(json, job.result, err);
+    profile_args args = {.batch = batch, .tokens = tokens, .context = context};
+    MR_TRY(start_profile(&args, engine, err));
+    return mr_json_finish(json, args.result, err);
 }
 
 mr_status mr_engine_measure_routing(double *busiest, mr_engine *engine, int32_t tokens,
                                     mr_error *err)
 {
     *busiest = 0;
-    profile job = {.batch = 1, .tokens = tokens, .context = tokens, .busiest = busiest};
-    return start_profile(&job, engine, err);
+    profile_args args = {.batch = 1, .tokens = tokens, .context = tokens, .busiest = busiest};
+    return start_profile(&args, engine, err);
 }

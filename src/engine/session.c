@@ -4,15 +4,11 @@
  * A session does not use the prefix cache, so its pages are its own to overwrite after a rewind. It
  * keeps its tokens, so whatever the KV cache lacks is recomputed: pages lost to preemption or to a
  * sliding window, and recurrent state after a rewind to before the last append. */
-#include <string.h>
-
 #include "base/error.h"
-#include "base/memory.h"
 #include "engine/engine.h"
 
 struct mr_session {
-    /* The scheduler may preempt even a parked sequence, so the caller's thread leaves that alone.
-     */
+    /* The scheduler may preempt even a parked sequence, so the caller's thread never touches it. */
     mr_engine_job job;
     int32_t length; /* a failed append leaves this unchanged */
 
@@ -39,13 +35,11 @@ static mr_status begin(mr_engine_job *job, mr_error *err)
     return MR_OK;
 }
 
-static mr_outputs request_outputs(mr_sample *samples, mr_engine_job *job, const mr_run *run,
-                                  int32_t first_row)
+static void request_outputs(mr_outputs *out, mr_engine_job *job, const mr_run *run)
 {
-    (void)samples, (void)first_row;
     const mr_session *session = (mr_session *)job;
     size_t row = mr_run_first_logit(run) - (job->sequence.goal - session->n_logits);
-    return (mr_outputs){.logits = session->logits + row * job->engine->facts.vocabulary};
+    out->logits = session->logits + row * job->engine->facts.vocabulary;
 }
 
 static void accept_run(mr_engine_job *job, mr_run *run, const mr_sample_result *results, double now)
@@ -60,9 +54,8 @@ static void unschedule(mr_engine_job *job)
     mr_scheduler_park(&job->engine->scheduler, &job->sequence, length);
 }
 
-static void end(mr_engine_job *job, double now)
+static void end(mr_engine_job *job)
 {
-    (void)now;
     pthread_mutex_lock(&job->engine->lock);
     ((mr_session *)job)->done = true;
     pthread_mutex_unlock(&job->engine->lock);
@@ -75,8 +68,8 @@ static void destroy(mr_engine_job *job)
     mr_free(job);
 }
 
-static const mr_job_type APPEND_JOB = {false,      begin, request_outputs, accept_run,
-                                       unschedule, end,   destroy};
+static const mr_job_type APPEND_JOB = {
+    .counted = false, begin, request_outputs, accept_run, unschedule, end, destroy};
 
 /* ---- The caller's side ----------------------------------------------------------------------- */
 

@@ -1,35 +1,22 @@
 #include "engine/steps.h"
 
 #include "base/error.h"
-#include "base/memory.h"
 #include "base/threads.h"
 
 mr_status mr_steps_init(mr_steps *steps, mr_runner *runner, mr_scheduler *scheduler, mr_error *err)
 {
-    const mr_limits *limits = &scheduler->limits;
-    *steps = (mr_steps){
-        .runner = runner,
-        .scheduler = scheduler,
-        .older.plan.runs = mr_alloc(limits->sequences, sizeof(mr_run)),
-        .newer.plan.runs = mr_alloc(limits->sequences, sizeof(mr_run)),
-        .sequences = mr_alloc(limits->sequences, sizeof *steps->sequences),
-        .samples = mr_alloc(limits->logit_rows, sizeof *steps->samples),
-        .results = mr_alloc(limits->logit_rows, sizeof *steps->results),
-        .need_masks = mr_alloc(limits->sequences, sizeof(mr_engine_job *)),
-    };
+    size_t n_runs = scheduler->limits.sequences, n_rows = scheduler->limits.logit_rows;
+    steps->runner = runner;
+    steps->scheduler = scheduler;
+    steps->older.plan.runs = mr_arena_alloc(&steps->arena, n_runs, sizeof(mr_run));
+    steps->newer.plan.runs = mr_arena_alloc(&steps->arena, n_runs, sizeof(mr_run));
+    steps->sequences = mr_arena_alloc(&steps->arena, n_runs, sizeof *steps->sequences);
+    steps->samples = mr_arena_alloc(&steps->arena, n_rows, sizeof *steps->samples);
+    steps->results = mr_arena_alloc(&steps->arena, n_rows, sizeof *steps->results);
+    steps->need_masks = mr_arena_alloc(&steps->arena, n_runs, sizeof(mr_engine_job *));
     bool allocated = steps->older.plan.runs && steps->newer.plan.runs && steps->sequences &&
                      steps->samples && steps->results && steps->need_masks;
     return allocated ? MR_OK : mr_fail_memory(err);
-}
-
-void mr_steps_release(mr_steps *steps)
-{
-    mr_free(steps->older.plan.runs);
-    mr_free(steps->newer.plan.runs);
-    mr_free(steps->sequences);
-    mr_free(steps->samples);
-    mr_free(steps->results);
-    mr_free((void *)steps->need_masks);
 }
 
 /* ---- Ending jobs ----------------------------------------------------------------------------- */
@@ -65,8 +52,7 @@ static void end_stuck(mr_steps *steps, mr_engine_job *job)
 
 /* ---- The three parts of a step: forward, sample and collect ---------------------------------- */
 
-/* A job's first run starts where its cached prefix ends, and its tokens are still just the prompt.
- */
+/* A job's first run starts where its cached prefix ends. Its tokens are still only the prompt. */
 static void count_first_run(mr_steps *steps, mr_engine_job *job, const mr_run *run)
 {
     job->started_at = mr_now();
@@ -111,7 +97,8 @@ static mr_status sample(mr_steps *steps, mr_step_plan *plan, mr_error *err)
             run->sequence = NULL;
             continue;
         }
-        mr_outputs wanted = job->type->request_outputs(steps->samples + n_samples, job, run, row);
+        mr_outputs wanted = {.first_row = row, .samples = steps->samples + n_samples};
+        job->type->request_outputs(&wanted, job, run);
         if (wanted.logits)
             MR_TRY(mr_runner_read_logits(wanted.logits, steps->runner, row, run->n_logits, err));
         run->n_samples = wanted.n_samples;

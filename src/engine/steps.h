@@ -6,6 +6,7 @@
  * exception (mr_scheduler_must_wait). */
 #pragma once
 
+#include "base/memory.h"
 #include "engine/job.h"
 #include "runner/runner.h"
 
@@ -19,6 +20,7 @@ typedef struct mr_queued_step {
 typedef struct mr_steps {
     mr_runner *runner;
     mr_scheduler *scheduler;
+    mr_arena arena; /* holds all the arrays below */
     /* Between iterations of the engine's loop only `older` has runs: its sampling is queued, but
      * its results are not collected. */
     mr_queued_step older, newer;
@@ -29,17 +31,18 @@ typedef struct mr_steps {
     double collected_at, seconds; /* when the last step was collected, and how long it took */
     bool stalled;                 /* nothing was in flight, and the last plan had nothing to run */
 
-    /* For the loop to act on, and empty. */
+    /* Lists that the loop acts on and then empties. */
     mr_engine_job **need_masks; /* constrained jobs that have a new token */
     int32_t n_need_masks;
     mr_engine_job *ended; /* jobs that have left the scheduler, latest first */
 
-    mr_engine_stats stats; /* the engine's, up to date; the loop copies them for other threads */
+    /* The engine's fixed figures and its counters. The loop publishes a copy, in which it fills in
+     * the scheduler's figures. */
+    mr_engine_stats stats;
 } mr_steps;
 
-/* `steps` starts zeroed, and must be released even after a failure. */
+/* `steps` starts zeroed. Release its arena when done, even after a failure. */
 mr_status mr_steps_init(mr_steps *steps, mr_runner *runner, mr_scheduler *scheduler, mr_error *err);
-void mr_steps_release(mr_steps *steps);
 
 /* Whether a step is in flight. */
 static inline bool mr_steps_pending(const mr_steps *steps)

@@ -109,5 +109,4 @@ void mr_adjustments_release(mr_adjustments *adjustments)
     mr_free(adjustments->entries);
     mr_free(adjustments->records);
     mr_free(adjustments->index);
-    *adjustments = (mr_adjustments){0};
 }

@@ -5,8 +5,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 
-/* An event is packed as the struct, its top logprobs, its text, a NUL, and padding for alignment.
- */
+/* An event is packed as its struct, its top logprobs, its text, a NUL and alignment padding. */
 static size_t packed_size(const mr_event *event)
 {
     size_t size = sizeof *event + event->n_top * sizeof *event->top + event->length + 1;

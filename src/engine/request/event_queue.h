@@ -36,8 +36,7 @@ bool mr_event_queue_post(mr_event_queue *queue, const mr_event *event);
 void mr_event_queue_wake(mr_event_queue *queue);
 
 /* Ends the stream with `error` if that holds a failure, or else with `last`, whose text must live
- * as long as the queue. Wakes the reader. It allocates nothing, so it can report a lack of memory.
- */
+ * as long as the queue. Wakes the reader. It never allocates, so it can report a lack of memory. */
 void mr_event_queue_close(mr_event_queue *queue, const mr_event *last, const mr_error *error);
 
 /* Returns the next event, as mr_request_next() describes. */

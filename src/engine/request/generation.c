@@ -1,7 +1,7 @@
 /* The engine's side of a request: what to sample from each run, and how the results become the
  * reply and its events. Draft verification is here too. */
 #include "base/error.h"
-#include "base/memory.h"
+#include "base/threads.h"
 #include "engine/request/request.h"
 
 /* Below this, sampling is greedy in effect, and dividing by the temperature could overflow. */
@@ -42,16 +42,15 @@ static void set_sampling_params(mr_sample *sample, const mr_request *request, in
 
 /* Each row of logits predicts the token at the next position. Within the prompt that token is
  * known, so the sampler is forced to it and only reports its logprob. */
-static mr_outputs request_outputs(mr_sample *samples, mr_engine_job *job, const mr_run *run,
-                                  int32_t first_row)
+static void request_outputs(mr_outputs *out, mr_engine_job *job, const mr_run *run)
 {
     const mr_request *request = (mr_request *)job;
-    int32_t i = 0;
-    for (int32_t position = mr_run_first_logit(run) + 1; i < run->n_logits; position++, i++) {
+    for (int32_t i = 0; i < run->n_logits; i++) {
+        int32_t position = mr_run_first_logit(run) + 1 + i;
         bool in_prompt = position < request->n_prompt;
         if (!in_prompt && request->options.prompt_only) break;
-        samples[i] = (mr_sample){
-            .row = first_row + i,
+        out->samples[out->n_samples++] = (mr_sample){
+            .row = out->first_row + i,
             /* With drafts, the host decides which result comes next, so the device keeps none. */
             .slot = in_prompt || run->n_drafts > 0 ? -1 : job->sequence.slot,
             .forced = in_prompt ? job->sequence.tokens[position] : -1,
@@ -59,9 +58,8 @@ static mr_outputs request_outputs(mr_sample *samples, mr_engine_job *job, const 
             .logprobs = wants_logprobs(request, position),
             .n_top = MR_MIN(request->options.top_logprobs, job->engine->facts.vocabulary),
         };
-        if (!in_prompt) set_sampling_params(&samples[i], request, position);
+        if (!in_prompt) set_sampling_params(&out->samples[i], request, position);
     }
-    return (mr_outputs){.n_samples = i};
 }
 
 /* ---- Accepting results ----------------------------------------------------------------------- */
@@ -196,7 +194,7 @@ static void unschedule(mr_engine_job *job)
 }
 
 /* Closes the event queue, with the error or with a last event that has any text held back. */
-static void end(mr_engine_job *job, double now)
+static void end(mr_engine_job *job)
 {
     mr_request *request = (mr_request *)job;
     if (!request->options.ids_only && job->error.status == MR_OK) {
@@ -204,7 +202,7 @@ static void end(mr_engine_job *job, double now)
         if (stopped && job->finish == MR_FINISH_LENGTH) job->finish = MR_FINISH_STOP;
         if (request->reply.text.failed) (void)mr_fail_memory(&job->error);
     }
-    mr_event event = make_event(request, MR_EVENT_END, now);
+    mr_event event = make_event(request, MR_EVENT_END, mr_now());
     event.finish = job->finish;
     mr_event_queue_close(&request->event_queue, &event, &job->error);
 }
@@ -222,5 +220,5 @@ static void destroy(mr_engine_job *job)
     mr_free(request);
 }
 
-const mr_job_type MR_REQUEST_JOB = {true,       begin, request_outputs, accept_run,
-                                    unschedule, end,   destroy};
+const mr_job_type MR_REQUEST_JOB = {
+    .counted = true, begin, request_outputs, accept_run, unschedule, end, destroy};

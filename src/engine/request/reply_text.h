@@ -8,8 +8,7 @@
 /* A zeroed one can be released. */
 typedef struct mr_reply_text {
     mr_buffer text; /* the new text; the caller empties it before the next push */
-    /* Set by the caller while tokens belong to a constrained value, which no stop string may cut.
-     */
+    /* The caller sets this while tokens are in a constrained value, which no stop string cuts. */
     bool in_value;
 
     mr_detokenizer detokenizer;

@@ -1,8 +1,6 @@
 /* The caller's side of a request: checking it, submitting it, reading its events and freeing it. */
 #include "engine/request/request.h"
 
-#include <string.h>
-
 #include "base/error.h"
 #include "base/sized.h"
 #include "base/threads.h"
@@ -54,13 +52,6 @@ static mr_status check_bias(const mr_request_options *options, int32_t vocabular
     return MR_OK;
 }
 
-static mr_status check_stops(const mr_request_options *options, mr_error *err)
-{
-    if (options->n_stop > 0 && options->ids_only)
-        return mr_fail(err, MR_ERR_ARGUMENT, "stop strings need text, which ids_only turns off");
-    return mr_stops_check(options->stop, options->n_stop, err);
-}
-
 /* All rows of a run that verifies drafts are sampled with the same mask and logit adjustments. So a
  * constraint, or a penalty that changes with every token, rules speculation out. */
 static bool can_speculate(const mr_engine *engine, const mr_request_options *options)
@@ -84,7 +75,9 @@ static mr_status check_request(const mr_engine *engine, const int32_t *prompt, s
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "random_drafts needs an engine and a request that can speculate");
     MR_TRY(check_bias(options, engine->facts.vocabulary, err));
-    return check_stops(options, err);
+    if (options->n_stop > 0 && options->ids_only)
+        return mr_fail(err, MR_ERR_ARGUMENT, "stop strings need text, which ids_only turns off");
+    return mr_stops_check(options->stop, options->n_stop, err);
 }
 
 /* ---- Submitting ------------------------------------------------------------------------------ */
@@ -118,20 +111,18 @@ static mr_status set_up(mr_request *request, const int32_t *prompt, mr_error *er
 {
     const mr_engine *engine = request->job.engine;
     const mr_request_options *options = &request->options;
+    int32_t n_prompt = request->n_prompt;
     if (!set_up_sequence(request, prompt) ||
-        !mr_adjustments_init(&request->adjustments, options, &engine->facts, prompt,
-                             request->n_prompt))
+        !mr_adjustments_init(&request->adjustments, options, &engine->facts, prompt, n_prompt))
         return mr_fail_memory(err);
     if (can_speculate(engine, options)) {
-        request->drafter =
-            options->random_drafts > 0
-                ? mr_random_drafter_create(options->random_drafts)
-                : mr_ngram_drafter_create(prompt, request->n_prompt, request->job.sequence.goal);
+        int32_t n_random = options->random_drafts, goal = request->job.sequence.goal;
+        request->drafter = n_random > 0 ? mr_random_drafter_create(n_random)
+                                        : mr_ngram_drafter_create(prompt, n_prompt, goal);
         if (!request->drafter) return mr_fail_memory(err);
     }
     if (!options->ids_only)
-        MR_TRY(mr_reply_text_init(&request->reply, engine->model, options, prompt,
-                                  request->n_prompt, err));
+        MR_TRY(mr_reply_text_init(&request->reply, engine->model, options, prompt, n_prompt, err));
     if (!options->constraint) return MR_OK;
     return mr_matcher_create(&request->job.mask_task.matcher, options->constraint, err);
 }

@@ -10,7 +10,7 @@
 
 struct mr_request {
     mr_engine_job job; /* first, so that a job can be cast to its request */
-    unsigned process;  /* a copy of the engine's, since a request may outlive its engine */
+    unsigned process;  /* the engine's, copied so that an ended request never touches the engine */
     mr_event_queue event_queue;
 
     /* A shallow copy, so its pointers are invalid once mr_engine_submit() has returned. */

@@ -135,8 +135,7 @@ static bool admit(mr_planner *planner, mr_sequence *sequence)
     mr_kv_cache *cache = scheduler->cache;
     mr_paging_advance(cache, sequence); /* a parked sequence has not advanced since its last run */
     mr_prefix_reuse(cache, sequence);
-    /* Requiring a spare page for each running sequence keeps this one from being preempted at once.
-     */
+    /* Require a spare page for each running sequence, so that this one is not soon preempted. */
     int32_t others = scheduler->queues.running.count;
     sequence->lacked_pages =
         others > 0 && !mr_paging_has_room(cache, sequence, scheduler->limits.tokens, others);

@@ -8,8 +8,7 @@
  *
  * What a token costs depends on the model, the device and the context, so it is learnt from the
  * times of steps. The budget is sized to fit in each step. If even the smallest useful chunk does
- * not fit, later steps have no extra tokens until the excess is repaid, as in deficit round robin.
- */
+ * not fit, later steps get no extra tokens until the debt is repaid (deficit round robin). */
 #pragma once
 
 #include <stdbool.h>

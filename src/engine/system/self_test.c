@@ -127,7 +127,7 @@ static mr_status run_on_cpu(comparison *c, mr_model *model, mr_engine_options op
     return status;
 }
 
-/* ---- Judging --------------------------------------------------------------------------------- */
+/* ---- Comparing ------------------------------------------------------------------------------- */
 
 static double squared_length(const float *row)
 {
@@ -174,9 +174,10 @@ static mr_status judge(double *worst, const comparison *c, double tolerance, mr_
                    worst_row);
 }
 
-/* ---- The whole ------------------------------------------------------------------------------- */
+/* ---- All the cases --------------------------------------------------------------------------- */
 
-/* What goes wrong on the device, but for a want of memory, is the case's result and no error. */
+/* Runs a case and adds its result. A failure on the device fails only that case, unless it is a
+ * lack of memory. */
 static mr_status add_case(json_t *results, bool *passed, comparison *c, mr_model *model,
                           const test_case *test, mr_engine_options options, mr_error *err)
 {
