@@ -1,4 +1,4 @@
-/* Opening a GPU, and the table of its functions. */
+/* The CUDA back end's entry points: it opens a GPU and fills in the mr_backend table. */
 #include <stdio.h>
 
 #include "backend/cuda/gemm/blas.h"
@@ -60,7 +60,7 @@ static void free_prepared(mr_device *device, mr_prepared *prepared)
 
 static const struct {
     mr_gpu_preparer *prepare;
-    mr_gpu_checker *check; /* NULL if it takes any */
+    mr_gpu_checker *check; /* NULL if every operator of the kind is supported */
 } OPERATORS[] = {
     [MR_OP_EMBED] = {mr_gpu_prepare_embed, NULL},
     [MR_OP_LINEAR] = {mr_gpu_prepare_linear, mr_gpu_check_linear},
@@ -95,7 +95,8 @@ static mr_status prepare(mr_prepared **out, mr_device *device, const mr_op *op,
     return status;
 }
 
-/* A fallback may be optional too. Each round rules a kernel out for good, so this ends. */
+/* Waits for the compiles, and replaces the optional kernels that have failed. A replacement may
+ * fail in its turn, but each round rules a kernel out for good, so the loop ends. */
 static mr_status finish_with_fallbacks(mr_gpu *gpu, mr_error *err)
 {
     static mr_gpu_fallback *const FALLBACKS[] = {mr_gpu_fall_back_linear,
@@ -115,7 +116,8 @@ static mr_status finish_preparing(mr_device *device, mr_error *err)
     MR_TRY(finish_with_fallbacks(gpu, err));
     MR_TRY(mr_matrices_fill(gpu, err));
     MR_TRY(wait_for_stream(device, err));
-    /* Trials are recorded, which a caller's stream may not allow. They end before this returns. */
+    /* The tuner captures CUDA graphs, which a caller's stream may not allow, so it runs on our own
+     * stream. Its work is complete before this function returns. */
     CUstream stream = gpu->stream;
     gpu->stream = gpu->own_stream;
     mr_status status = mr_tune(gpu, err);
@@ -140,7 +142,8 @@ static mr_status use_stream(mr_device *device, void *stream, mr_error *err)
 {
     mr_gpu *gpu = mr_gpu_enter(device);
     if (!stream) stream = gpu->own_stream;
-    if (stream != gpu->stream) MR_TRY(wait_for_stream(device, err)); /* they would share scratch */
+    /* Work on two streams at once would share the scratch buffers. */
+    if (stream != gpu->stream) MR_TRY(wait_for_stream(device, err));
     gpu->stream = stream;
     gpu->pdl_next = false;
     return MR_OK;
@@ -178,7 +181,8 @@ static const mr_backend BACKEND = {
     .use_stream = use_stream,
 };
 
-/* Finds out whether we can compile for the card, and takes nothing that needs releasing. */
+/* Checks that there are a driver, a supported GPU and an NVRTC that can compile for it. Creates no
+ * context, and nothing else that needs releasing. */
 static mr_status examine_card(mr_gpu *gpu, int ordinal, mr_error *err)
 {
     MR_TRY(mr_driver_open(&gpu->driver, err));
@@ -224,7 +228,8 @@ mr_status mr_cuda_open(mr_device **out, int ordinal, const mr_device_config *con
     return status;
 }
 
-/* Tries each GPU in turn, and opens it unless `out` is NULL. The error is the first one's. */
+/* Finds the first usable GPU, and opens it unless `out` is NULL. If none is usable, the error is
+ * that of GPU 0. */
 static mr_status try_cards(mr_device **out, int *ordinal, const mr_device_config *config,
                            mr_error *err)
 {

@@ -1,11 +1,11 @@
-/* The arguments of this folder's kernels. Both the host and the kernels include this. */
+/* The arguments of the attention kernels. Both the host and the kernels include this file. */
 #pragma once
 
 #include "backend/cuda/runtime/arguments.h"
 
 typedef struct mr_attention_arguments {
     const unsigned short *queries, *keys, *values;
-    unsigned short *rotated_queries; /* [tokens][heads * size], between the two prefill kernels */
+    unsigned short *rotated_queries; /* [tokens][heads][size], from cache_write to prefill */
     unsigned short *output;
     unsigned char *cache; /* this layer's part of page 0 */
     unsigned long long page_bytes;
@@ -13,13 +13,15 @@ typedef struct mr_attention_arguments {
     const float *frequencies, *key_scales, *value_scales, *sinks;
     mr_rmsnorm_arguments query_norm, key_norm, value_norm;
     float rope_gain, scale, cap;
-    int first; /* the first token or sequence that this launch takes */
-    /* Decode only. A partition of 0 cuts a context evenly, into up to `filling` parts of about
-     * `least` tokens or more. */
+    int first; /* the first token or sequence that cache_write and prefill take */
+    /* Split-KV, for decode only. A context of fewer than `threshold` tokens is not split. A longer
+     * one is cut into partitions of `partition` tokens. If that is 0, it is cut evenly into parts
+     * of about min_split_tokens or more, and, unless it is very long, into at most splits_to_fill,
+     * the number of splits that gives every SM a block. */
     int partition, threshold, min_split_tokens, splits_to_fill;
-    int kv_written;      /* cache_write has stored the keys and values */
-    int in_model_step;   /* of a model, so that the next kernel may start at once */
-    int polls;           /* the last split may wait for the others; see merge_and_write() */
-    void *split_buffers; /* a partial result for each block, then atomic counters; zero between
-                            kernels */
+    int kv_written;    /* cache_write has stored the decoded tokens' keys and values */
+    int in_model_step; /* part of a model's step, so the next kernel is triggered at once (PDL) */
+    int polls;         /* the last split may spin-wait for the others; see merge_and_write() */
+    /* A split-KV partial for each block, and then the atomic counters. All zero between kernels. */
+    void *split_buffers;
 } mr_attention_arguments;

@@ -1,23 +1,27 @@
-/* The attention operator: one kernel for sequences that decode, and two for those that prefill. */
+/* Paged attention, host side. Sequences with one new token run attention_decode. The others run
+ * cache_write, and then attention_hopper or attention_prefill. */
 #include "backend/cuda/attention/attention.h"
 
 #include <math.h>
 
 #include "backend/cuda/runtime/memory.h"
 
-/* Registers hold the sums of MAX_V_SLICE columns for 16 rows. A head may be twice that. */
+/* The most value columns whose accumulators fit a warp's registers, at 16 query rows. Prefill takes
+ * a head of twice this size in two slices. */
 enum { MAX_V_SLICE = 256 };
 enum { MAX_SPLITS = 64, MIN_SPLITS = 4 };
 
-/* From so many blocks on, starting a spare one beside each costs more than it is likely to gain. */
+/* Split-KV is off for a decode grid of this many blocks or more. There, launching a second split
+ * for each block, which is mostly idle, costs more than it is likely to gain. */
 static size_t split_limit(const mr_gpu *gpu)
 {
     bool forced = gpu->config.attention == MR_ATTENTION_SPLIT;
     return forced ? SIZE_MAX : 8 * (size_t)gpu->card.n_sms;
 }
 
-/* A step splits its contexts until every multiprocessor has a block. A large batch needs no splits
- * for that, but keeps a few for its longest sequences. */
+/* Launches decode attention, with enough splits to give every SM a block. A large batch fills the
+ * GPU without them, but keeps a few for its longest sequences. The grid does not depend on the
+ * context lengths, so one CUDA graph serves them all. */
 static mr_status decode(mr_gpu *gpu, const mr_attention *self, mr_attention_arguments a,
                         int32_t n_sequences, mr_error *err)
 {
@@ -32,9 +36,10 @@ static mr_status decode(mr_gpu *gpu, const mr_attention *self, mr_attention_argu
         a.partition = config->attention_partition;
         a.threshold = config->attention_threshold ? config->attention_threshold : a.partition + 1;
     }
-    /* Up to `blocks` blocks poll. While those are fewer than the SMs, one SM is always left for
-     * the blocks that they wait for, in whatever order the card starts them. The count is that of a
-     * MIG instance, but under MPS other processes may hold any of them. */
+    /* Polling must not deadlock. Up to `blocks` blocks poll, and while they are fewer than the SMs,
+     * one SM is always left for the splits that they wait for, in whatever order blocks start.
+     * Under MIG, n_sms counts our instance's SMs; under MPS, other processes may hold any of
+     * them. */
     a.polls = blocks < gpu->card.n_sms && !gpu->card.under_mps;
     a.split_buffers = gpu->scratch[MR_SCRATCH_COUNTERS].memory;
     return mr_launch(gpu, self->plan->decode,
@@ -67,14 +72,15 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     a.first_page = batch->first_page[op->group], a.pages = batch->pages;
 
     /* Prefill goes first, since a sequence may decode from pages that another fills in this step.
-     * Without a kernel for decoding, it takes the single tokens too. */
+     * In a draft verification batch tokens attend to each other, so cache_write stores them all
+     * first. */
     int32_t n_decoded = self->plan->decode ? batch->n_single : 0;
     a.kv_written = batch->verifies_drafts && !op->reads_only;
     a.first = a.kv_written ? 0 : n_decoded;
     if (a.first < batch->n_tokens)
         MR_TRY(write_cache(gpu, self, &a, batch->n_tokens - a.first, err));
     if (!op->n_heads) {
-        gpu->pdl_next = false; /* the next kernel might read these pages before its wait */
+        gpu->pdl_next = false; /* the next kernel might read these pages before its PDL wait */
         return MR_OK;
     }
     if (n_decoded < batch->n_tokens) {
@@ -113,13 +119,16 @@ static mr_status request_decode(mr_attention_plan *plan, mr_gpu *gpu, const mr_o
     int32_t row = a->head_size * (int32_t)mr_float_size(a->cache.type), stage = 16 * (row | 16);
     int32_t partials = heads * (a->head_size + 4) * (int32_t)sizeof(float);
     int32_t fixed = heads * (a->head_size + 8) * 2 + 2 * row;
-    /* A larger head takes more registers than two blocks of 8 warps could have. */
+    /* A head over 128 needs more registers than two blocks of 8 warps could have on one SM. With 8
+     * warps, an H200 reads its pages at 4.2 TB/s at batch 64. Neither blocks of 4 warps nor keeping
+     * each layer's pages together is faster. */
     int32_t warps = a->head_size <= 128 ? 8 : 4;
     int32_t stages = MR_MIN((gpu->half_sm_shared_bytes - fixed) / (warps * stage), 6);
     plan->head_tiles = a->n_kv_heads * MR_DIVIDE_UP(gqa_group, 8);
     plan->min_split_tokens = 16 * warps;
 
-    /* Each block has a partial result of 24 bytes for every 4 columns, and at most one counter. */
+    /* Each block has a split-KV partial of 24 bytes for every 4 columns, and at most one
+     * counter. */
     size_t blocks =
         MR_MAX(2 * MR_MIN((size_t)plan->head_tiles * limits->sequences, split_limit(gpu)),
                (size_t)MIN_SPLITS * gpu->card.n_sms);
@@ -168,7 +177,8 @@ static mr_status request_portable_prefill(mr_attention_plan *plan, mr_gpu *gpu, 
                                           mr_error *err)
 {
     const mr_attention_op *a = &op->attention;
-    /* As many rows and keys as a thread's 255 registers hold sums for, and 99 KB has room for. */
+    /* The largest tile whose accumulators fit a thread's 255 registers, and whose queries, keys and
+     * values fit 99 KB of shared memory. */
     int32_t m_tiles = a->head_size <= 128 ? 2 : 1;
     bool small_head = a->head_size <= 96 && a->cache.block_size % 16 == 0;
     int32_t keys = plan->v_slices > 1 ? 16 : small_head ? 64 : 32;
@@ -202,11 +212,14 @@ mr_status mr_gpu_fall_back_attention(bool *changed, mr_gpu *gpu, mr_error *err)
     return MR_OK;
 }
 
+/* Requests the operator's kernels, and adds it to the plan for its shape. Equal requests share a
+ * kernel, so cache_write identifies the shape. */
 static mr_status join_plan(mr_attention *self, mr_gpu *gpu, mr_error *err)
 {
     mr_attention_plan wanted = {.next = gpu->attention_plans};
     if (self->op.attention.n_heads) {
-        /* The two kernels round differently, and only prefill's order is fixed by the positions. */
+        /* Deterministic mode decodes with the prefill kernel. The two kernels round differently,
+         * and only prefill's order of summation depends on nothing but the positions. */
         if (!gpu->config.deterministic)
             MR_TRY(request_decode(&wanted, gpu, &self->op, &self->limits, err));
         MR_TRY(request_prefill(&wanted, gpu, &self->op, &self->limits, err));

@@ -1,19 +1,23 @@
-/* attention_decode: attention for sequences of one new token, with its input step.
+/* attention_decode: paged attention for sequences with one new token, by split-KV (FlashDecoding).
+ * One launch also does the RMSNorm and RoPE prologue, the cache write and the merge of the splits.
  *
- * Bound    Memory at long contexts, latency at short ones. Old keys and values are fetched before
- *          the wait, so a short context is in shared memory by the time that its query exists.
- * Block    (up to 8 query heads of one KV head, sequence, split). The grid is fixed, and a block
- *          works out from the sequence's length what is its to do, so one graph serves every
- *          length. A short context is direct: split 0 does it all. A longer one is cut into
- *          partitions that the splits take in turn, and one block merges the results in order.
- * Warp     Takes every WARPS-th tile of 16 tokens through a ring of its own. Tokens are on the
- *          16-row side of the mma and heads on the narrow one, for scores and for values alike.
- *          The new token is one more tile, made in shared memory, whose 16 rows are all one row.
- * Defines  Those of heads.cuh; WARPS; SLOTS, each of 16 keys or 16 values. */
+ * Layout   See heads.cuh. The output is [sequence][HEADS][HEAD_SIZE]. Accumulation is in f32.
+ * Bound    Memory at long contexts, latency at short ones. Cached keys and values are fetched
+ *          before the PDL wait, so a short context is in shared memory before its query exists.
+ * Block    (up to 8 query heads of one KV head, sequence, split). Each block finds its own range
+ *          from the sequence's length, so one CUDA graph serves every length. Split 0 takes the
+ *          whole of a short context. A longer one is cut into partitions, which are dealt to the
+ *          splits round-robin, and one block merges the partial results in a fixed order.
+ * Warp     Takes every WARPS-th tile of 16 tokens, with its own cp.async pipeline and online
+ *          softmax. It computes K Q^T and V^T P^T, so that tokens fill mma's M of 16 and heads
+ *          only its N of 8. The new token is one more tile: a row in shared memory, of pitch 0.
+ * Defines  Those of heads.cuh; WARPS; STAGES, each of which holds 16 keys or 16 values.
+ * Check    The CPU back end's attention. */
 #include "backend/cuda/attention/split_kv.cuh"
 
-constexpr int PITCH = CACHE_ROW | 16;   /* an odd number of chunks keeps ldmatrix off one bank */
-constexpr int D_TILES = HEAD_SIZE / 16; /* of 16 columns */
+/* An odd number of 16-byte chunks in a row keeps ldmatrix free of bank conflicts. */
+constexpr int PITCH = CACHE_ROW | 16;
+constexpr int D_TILES = HEAD_SIZE / 16; /* tiles of 16 columns in a head */
 
 struct Shared {
     union {
@@ -31,9 +35,10 @@ INLINE bool is_cached(const mr_attention_arguments &a)
     return READS_ONLY || a.kv_written;
 }
 
-constexpr int LONG_TILES = 128; /* this much is worth a split even on a card that is full */
+constexpr int LONG_TILES = 128; /* tiles that are worth a split even when every SM is busy */
 
-/* The cached tokens [begin, end) of a sequence, and this block's tiles of them. */
+/* How the cached tokens [begin, end) of a sequence are split. `partition` counts tiles of 16
+ * tokens, and n_own_tiles of the tiles are this block's. */
 struct KvSplit {
     int begin, end, partition, n_splits, n_own_tiles;
 
@@ -50,6 +55,7 @@ struct KvSplit {
         int left_over = n_tiles % (grid * partition) - int(blockIdx.z) * partition;
         n_own_tiles = n_tiles / (grid * partition) * partition + max(0, min(left_over, partition));
     }
+    /* The first position of this block's tile number `own`. */
     INLINE int first_position(u32 own) const
     {
         u32 round = own < partition ? 0 : own / partition;
@@ -57,11 +63,12 @@ struct KvSplit {
     }
 };
 
-/* The card widens FP8 to f16 in one instruction, and to bf16 in four. A query that f16 cannot hold
- * would give NaN, but is over a hundred times the largest key that FP8 can. */
+/* The type of the mma operands. With an FP8 cache it is f16, to which FP8 converts in one
+ * instruction, against four for bf16. A query beyond f16's range would give NaN, but would be over
+ * a hundred times the largest key that FP8 can hold. */
 constexpr Type OPERAND = FP8_CACHE ? F16 : ACTIVATION;
 
-/* Bytes 0 and 2, and bytes 1 and 3, as two pairs. */
+/* Converts four E4M3 values to two pairs of f16: bytes 0 and 2, and bytes 1 and 3. */
 INLINE uint2 widen_even_odd(u32 codes)
 {
 #if __CUDA_ARCH__ >= 890
@@ -76,8 +83,8 @@ INLINE uint2 widen_even_odd(u32 codes)
 #endif
 }
 
-/* Sixteen columns of a tile as an mma's first operand: keys as they lie, values transposed. FP8
- * bytes pair up with their next neighbour but one, which query_operand() and column_of() follow. */
+/* The A fragment of columns [16 d, 16 d + 16) of a KV tile: keys as they are, values transposed.
+ * With FP8, a pair holds columns c and c + 2; query_operand() and column_of() match that order. */
 template <Role ROLE> INLINE uint4 cache_operand(const u8 *tile, int pitch, int d)
 {
     int lane = threadIdx.x % 32;
@@ -91,6 +98,7 @@ template <Role ROLE> INLINE uint4 cache_operand(const u8 *tile, int pitch, int d
                        : uint4{upper.x, upper.y, lower.x, lower.y};
 }
 
+/* The B fragment of columns [16 d, 16 d + 16) of a query. */
 INLINE uint2 query_operand(const u16 *query, int d)
 {
     auto pairs = reinterpret_cast<const u32 *>(query + 16 * d);
@@ -100,7 +108,8 @@ INLINE uint2 query_operand(const u16 *query, int d)
     return {pair<OPERAND>(front.x, back.x), pair<OPERAND>(front.y, back.y)};
 }
 
-/* A lane's operands stay in registers, unless the head is so large that its sums need them. */
+/* A lane's query fragments. They stay in registers, unless the head is so large that the
+ * accumulators need those. */
 struct Query {
     static constexpr bool HELD = HEAD_SIZE <= 256;
     const u16 *row;
@@ -117,17 +126,19 @@ struct Query {
     }
 };
 
+/* The column of the head that is in row g + 8 half of the accumulators acc[d]. */
 INLINE int column_of(int d, int half)
 {
     int g = threadIdx.x % 32 / 4;
     return 16 * d + (FP8_CACHE ? 2 * g + half : g + 8 * half);
 }
 
-/* A warp's running softmax. A lane holds heads 2t and 2t + 1. */
+/* A warp's online softmax, with its output accumulators. A lane holds heads 2t and 2t + 1. */
 struct OnlineSoftmax {
     float acc[D_TILES][4] = {}, row_max[2] = {-1e30f, -1e30f}, row_sum[2] = {};
 
-    /* A sink is a key without a value. One warp of one split starts with it, so it counts once. */
+    /* An attention sink is one more score, with no value. Only one warp of one split starts with
+     * it, so it counts once. */
     INLINE void start_with_sinks(const float *sinks, int count)
     {
 #pragma unroll
@@ -138,7 +149,8 @@ struct OnlineSoftmax {
         }
     }
 
-    /* Scores a tile's rows [begin, end), and returns their weights as an mma's second operand. */
+    /* Scores the keys in rows [begin, end) of a tile, updates the running maximum and sum, and
+     * rescales the accumulators. Returns the unnormalised probabilities as a B fragment. */
     INLINE uint2 update(const u8 *keys, int pitch, const Query &query, const Scaling &scaling,
                         int begin, int end)
     {
@@ -190,21 +202,23 @@ struct OnlineSoftmax {
     }
 };
 
-/* The heads of this block. */
+/* This block's query heads: `count` of them from `first`, all in one GQA group. */
 struct HeadTile {
     int sequence = blockIdx.y, kv_head = blockIdx.x / GQA_TILES;
     int first = kv_head * GQA_GROUP + blockIdx.x % GQA_TILES * 8;
     int count = GQA_TILES == 1 ? GQA_GROUP : min(8, (kv_head + 1) * GQA_GROUP - first);
 };
 
-/* The input step. Item 0 is the key, 1 the value, and the rest are queries. */
+/* Applies RMSNorm and RoPE to the new token's heads, a warp to a head. They go to shared memory,
+ * and the key and value also to the cache. Item 0 is the key, 1 the value, and the rest are
+ * queries. */
 INLINE void prologue(Shared &shared, const mr_attention_arguments &a, const HeadTile &block,
                      const HeadConstants &constants, u8 *own_cache_row, bool has_new_token)
 {
     constexpr int ROUNDS = divide_up(2 + TILE_HEADS, WARPS);
     Head heads[ROUNDS];
 #pragma unroll
-    for (int pass = 0; pass < 2 * ROUNDS; pass++) { /* read them all, then work on them */
+    for (int pass = 0; pass < 2 * ROUNDS; pass++) { /* all loads first, then the arithmetic */
         Head &head = heads[pass % ROUNDS];
         int item = pass % ROUNDS * WARPS + threadIdx.x / 32;
         Role role = Role(min(item, int(QUERY)));
@@ -222,9 +236,10 @@ INLINE void prologue(Shared &shared, const mr_attention_arguments &a, const Head
     }
 }
 
-/* With `a.polls`, the last split merges, and polls for the others' partial results. The host asks
- * for that only if the polling blocks cannot keep the others off the card. Otherwise no block
- * waits: each stores its result, and whichever finishes last merges them all. */
+/* Merges the warps' partials, and then the splits', and writes the output. With `a.polls`, the last
+ * split merges, and spin-waits for the others' partials; the host allows that only where it cannot
+ * deadlock. Otherwise no block waits: each stores its partial and increments an atomic counter, and
+ * the last to finish merges them all, with the last split first as when polling. */
 INLINE void merge_and_write(const Shared &shared, const mr_attention_arguments &a,
                             const HeadTile &block, int n_splits, float factor)
 {
@@ -283,8 +298,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     if (blockIdx.z >= split.n_splits) return;
     bool has_new_token = !is_cached(a) && blockIdx.z == split.n_splits - 1;
 
-    /* The ring carries keys and values in turn. The lanes look up the next 32 tiles together, or
-     * else every fetch would wait for its page's number. */
+    /* Tiles of keys and of values alternate in the pipeline. The lanes look up the pages of the
+     * next 32 tiles at once, so that a fetch does not wait for the page table. */
     auto stages = shared.warps[warp].stages;
     int n_fetched = 0, stage = 0, firsts, pages;
     auto fetch_next = [&] {
@@ -302,7 +317,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
         cp_async_commit();
         n_fetched++, stage = stage + 1 < STAGES ? stage + 1 : 0;
     };
-    if (is_cached(a)) pdl_wait(); /* the kernel before may have written this cache */
+    if (is_cached(a)) pdl_wait(); /* the previous kernel may have written this cache */
 #pragma unroll 1
     for (int i = 0; i < STAGES; i++) fetch_next();
     OnlineSoftmax softmax;

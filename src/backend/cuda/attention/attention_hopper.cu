@@ -1,18 +1,21 @@
-/* attention_hopper: attention_prefill for sm_90a, as in FlashAttention-3.
+/* attention_hopper: attention_prefill for sm_90a, with wgmma and warp specialisation as in
+ * FlashAttention-3. The producer gathers pages with cp.async rather than TMA.
  *
- * Bound    The tensor cores, whose full speed only a warpgroup's products reach.
- * Block    Three warpgroups. One gathers tiles of keys and values from their pages into a ring,
- *          widening FP8 on the way. Two attend, each for 64 rows. They take turns at the tensor
- *          cores, so that the softmax of one hides under the products of the other. With no more
- *          rows than 64, as in deterministic decoding, the first works alone.
- * Ring     Holds keys 0, keys 1, values 0, keys 2, values 1, ...: a turn starts the scores of the
- *          next tile and then the values of the last, which run while those scores are weighed.
- * Defines  Those of prefill.cuh, with one of TILES and 128 QUERIES; SLOTS, at least 3. */
+ * Layout   Tiles in shared memory have the 128-byte swizzle. The pipeline carries K0, K1, V0, K2,
+ *          V1 and so on: a consumer issues Q K^T for the next tile and then P V for the previous
+ *          one, which runs during the next tile's softmax.
+ * Bound    The tensor cores, whose full rate only wgmma reaches.
+ * Block    Three warpgroups. The producer loads tiles of keys and values, and converts FP8 to the
+ *          activation type. Two consumers take 64 query rows each, and alternate on the tensor
+ *          cores (ping-pong), so that one's softmax overlaps the other's GEMMs. With at most 64
+ *          rows, as in deterministic decoding, the first works alone. prefill.cuh has the grid.
+ * Defines  Those of prefill.cuh, with M_TILES = 1 and BLOCK_M = 128; STAGES, at least 3.
+ * Check    The CPU back end's attention. */
 #include "backend/cuda/attention/prefill.cuh"
 #include "backend/cuda/runtime/hopper.cuh"
 
-constexpr int WARPGROUP = 128, CONSUMER_THREADS = 2 * WARPGROUP; /* threads */
-/* The block starts with 168 registers for each thread, and these add up to as many. */
+constexpr int WARPGROUP = 128, CONSUMER_THREADS = 2 * WARPGROUP; /* in threads */
+/* Registers per thread. The block starts with 168, and 72 + 2 * 216 = 3 * 168. */
 constexpr int PRODUCER_REGISTERS = 72, CONSUMER_REGISTERS = 216;
 
 struct Shared {
@@ -21,9 +24,9 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host asks for too little memory");
 
-/* ---- Gathering ------------------------------------------------------------------------------- */
+/* ---- Producer -------------------------------------------------------------------------------- */
 
-/* A team takes 16 rows at a time, so that few threads look up each page. */
+/* The threads that load a tile of 16 rows together. They are few, since each looks up its page. */
 constexpr int LOADERS = HEAD_SIZE <= 128 ? 32 : HEAD_SIZE / 4;
 
 template <class F> INLINE void for_own_tiles(F visit)
@@ -33,8 +36,8 @@ template <class F> INLINE void for_own_tiles(F visit)
         visit(row);
 }
 
-/* Sixteen rows of a slot. A chunk of FP8 codes lands on one of the two chunks that it will become,
- * chosen so that 8 neighbouring threads reach all the banks. */
+/* Where 16 rows of a stage are copied to. A 16-byte chunk of FP8 goes to one of the two chunks that
+ * it will fill once converted, chosen so that 8 neighbouring threads reach all the banks. */
 struct StageRows {
     Swizzled<BLOCK_N> tile;
 
@@ -61,7 +64,8 @@ INLINE void fetch(u8 *stage, const PagedKv &cache, const KeyRange &range, Role r
     });
 }
 
-/* In place: a thread widens the chunks that it fetched itself, so it need wait for no other. */
+/* Converts a stage from FP8 in place. A thread converts only the chunks that it fetched itself, so
+ * no barrier is needed. */
 template <int COLUMNS> INLINE void widen_stage(u8 *stage)
 {
     for_own_tiles([&](u32 first_row) {
@@ -87,7 +91,7 @@ INLINE void produce(Shared &shared, const PagedKv &cache, const Rows &rows, cons
     auto role_of = [&](int n) { return n == 0 || (n % 2 && n < count - 1) ? KEY : VALUE; };
     auto is_slice = [&](int n) { return V_SLICES > 1 && role_of(n) == VALUE; };
     PipelineState<STAGES> pipeline;
-    /* FP8 takes a round more, since a tile is widened while the next is on its way. */
+    /* FP8 takes one more iteration, since a tile is converted while the next one is in flight. */
     for (int n = 0, last_stage = 0; n < count + FP8_CACHE; n++) {
         if (n < count) {
             Role role = role_of(n);
@@ -116,17 +120,17 @@ INLINE void produce(Shared &shared, const PagedKv &cache, const Rows &rows, cons
     cp_async_wait<0>();
 }
 
-/* ---- Attending ------------------------------------------------------------------------------- */
+/* ---- Consumers ------------------------------------------------------------------------------- */
 
 INLINE int consumer_threads(const Rows &rows)
 {
     return rows.count > BLOCK_M / 2 ? CONSUMER_THREADS : WARPGROUP;
 }
 
-/* One of the two warpgroups. */
+/* A consumer warpgroup. */
 struct Consumer {
     Shared &shared;
-    int group, threads; /* of those that attend */
+    int group, threads; /* which consumer this is; the threads of all active consumers */
     PipelineState<STAGES> pipeline;
     OnlineSoftmax softmax;
     uint4 p_fragment[BLOCK_N / 16];
@@ -136,6 +140,8 @@ struct Consumer {
     {
     }
 
+    /* Ping-pong: a consumer waits at its own named barrier before it issues wgmma, and then arrives
+     * at the other's. */
     INLINE void take_turn() const
     {
         named_barrier_sync(1 + group, threads);
@@ -156,7 +162,8 @@ struct Consumer {
         return stage;
     }
 
-    /* Waits for the products that read a slot, which PENDING groups follow, and gives it back. */
+    /* Waits until at most PENDING wgmma groups are in flight. That completes the group that read
+     * `stage`, which goes back to the producer. */
     template <int PENDING, int N> INLINE void wait_and_release(float (&results)[N][4], u32 stage)
     {
         wgmma_wait<PENDING>();
@@ -166,7 +173,8 @@ struct Consumer {
 
     INLINE void start_qk(u32 stage)
     {
-        /* Or the descriptors, which never change, would each keep two registers for good. */
+        /* Hides that the query descriptors never change; otherwise each would be hoisted out of the
+         * loop, and hold two registers throughout. */
         asm volatile("" : "+r"(group));
         const Swizzled<BLOCK_M> queries{shared.queries + 64 * 128 * group};
         const Swizzled<BLOCK_N> keys{shared.stages[stage]};
@@ -195,7 +203,7 @@ struct Consumer {
         wgmma_commit();
     }
 
-    /* Only while no product is under way. */
+    /* Rescales the accumulators and packs P for start_pv(). No wgmma may be in flight. */
     INLINE void prepare_pv()
     {
         softmax.rescale_acc();
@@ -224,7 +232,7 @@ INLINE void consume(Shared &shared, const mr_attention_arguments &a, const Rows 
     };
     if (self.group == 1) self.pass_turn();
     cp_async_wait<0>();
-    fence_proxy_async(); /* taking a turn is the barrier */
+    fence_proxy_async(); /* take_turn() is the barrier that must follow */
 
     self.wait_for_stage();
     u32 keys = self.take_stage();
@@ -247,14 +255,15 @@ INLINE void consume(Shared &shared, const mr_attention_arguments &a, const Rows 
         self.pass_turn();
         self.wait_and_release<1>(softmax.scores[0], keys);
         update(key);
-        /* Here, its loop also keeps ptxas from lifting the next wait above the softmax. */
+        /* Placed here, this spin loop also keeps ptxas from hoisting the next wgmma wait above the
+         * softmax. */
         self.wait_for_stage();
         self.wait_and_release<0>(softmax.acc[0], values);
         self.prepare_pv();
     }
 
     u32 values = self.take_stage();
-    self.take_turn(); /* which also shows that the whole group has done with its queries */
+    self.take_turn(); /* also a barrier before finish() overwrites the queries */
     self.start_pv(values);
     if (self.group == 0) self.pass_turn();
     self.wait_and_release<0>(softmax.acc[0], values);

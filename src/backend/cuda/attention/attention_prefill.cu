@@ -1,7 +1,11 @@
-/* attention_prefill: causal attention over pages for runs of new tokens, as in FlashAttention-2.
+/* attention_prefill: causal attention over the paged KV cache for sequences with several new
+ * tokens, as in FlashAttention-2. It uses mma and cp.async, so it runs on sm_80 and later.
  *
- * Bound    The tensor cores. Keys arrive while values are multiplied, and values while keys are.
- * Defines  Those of prefill.cuh, which also says how the work is divided. */
+ * Bound    The tensor cores. Values load during Q K^T, and the next keys during P V.
+ * Block    Four warps, with one tile of keys and one of values in shared memory. prefill.cuh
+ *          describes the grid, the layout and a warp's rows.
+ * Defines  Those of prefill.cuh.
+ * Check    The CPU back end's attention. */
 #include "backend/cuda/attention/prefill.cuh"
 
 constexpr int THREADS = 32 * BLOCK_M / (16 * M_TILES);
@@ -11,7 +15,8 @@ template <Role ROLE> constexpr int PITCH = 2 * WIDTH<ROLE> + 16;
 struct Shared {
     alignas(16) u8 queries[BLOCK_M * PITCH<QUERY>];
     alignas(16) u8 keys[BLOCK_N * PITCH<KEY>], values[BLOCK_N * PITCH<VALUE>];
-    alignas(16) u8 codes[FP8_CACHE ? BLOCK_N * HEAD_SIZE : 16]; /* an FP8 tile on its way in */
+    /* An FP8 tile, until it is converted. */
+    alignas(16) u8 codes[FP8_CACHE ? BLOCK_N * HEAD_SIZE : 16];
 
     INLINE u8 *tile(Role role)
     {
@@ -34,7 +39,7 @@ INLINE void fetch(Shared &shared, const PagedKv &cache, const Rows &rows, const 
     cp_async_commit();
 }
 
-/* Waits for the last fetch, and widens it if it is FP8. */
+/* Waits for the tile in flight, and converts it to the activation type if it is FP8. */
 template <Role ROLE> INLINE void wait_for_tile(Shared &shared)
 {
     constexpr int ROW_CHUNKS = WIDTH<ROLE> / 8;
@@ -65,7 +70,7 @@ INLINE void multiply_qk(float (&scores)[M_TILES][BLOCK_N / 8][4], const u8 *quer
             q[tile] = ldmatrix_x4(queries + 16 * tile * PITCH<QUERY> + own + 32 * d);
 #pragma unroll
         for (int j = 0; j < BLOCK_N / 8; j += 2) {
-            /* Matrices in the order (keys, columns): (0, 0), (0, 8), (8, 0), (8, 8). */
+            /* The four matrices start at (key, column) = (0, 0), (0, 8), (8, 0) and (8, 8). */
             int row = 8 * j + lane / 16 * 8 + lane % 8;
             uint4 k = ldmatrix_x4(keys + row * PITCH<KEY> + 32 * d + lane / 8 % 2 * 16);
 #pragma unroll
@@ -127,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         softmax.rescale_acc();
         multiply_pv(softmax, shared.values);
     }
-    const Rows again(a); /* the loop has no registers to keep what it does not use */
+    const Rows again(a); /* recomputed, since the loop has no registers to spare */
     softmax.finish(queries, a, again, row0, scaling.factor);
     store_results(queries, a, again, row0);
 }

@@ -1,8 +1,11 @@
-/* cache_write: attention's input step for the tokens of a prefill. Keys and values go to the cache,
- * and queries to rotated_queries.
+/* cache_write: the prologue of prefill attention. It applies RMSNorm and RoPE to the new tokens,
+ * appends their keys and values to the paged KV cache, and stores their queries in rotated_queries.
  *
- * Bound    Memory. A warp reads four heads before it works on any, to keep loads in flight.
- * Block    (token, share of its heads). A few tokens wait only for latency, and so are shared. */
+ * Bound    Memory; latency for a few tokens.
+ * Block    (token, share of its heads). A token has several blocks only if there are few tokens.
+ * Warp     Loads UNROLL heads before it works on any, to keep loads in flight.
+ * Defines  Those of heads.cuh.
+ * Check    The CPU back end's attention. */
 #include "backend/cuda/attention/heads.cuh"
 
 constexpr int WARPS = 4, UNROLL = 4;

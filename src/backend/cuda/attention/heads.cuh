@@ -1,9 +1,12 @@
-/* What the attention kernels share: the way to a token's place in the paged cache, and the input
- * step, in which a warp norms, turns and stores one head.
+/* What the attention kernels share: addressing in the paged KV cache, score scaling, output gates,
+ * and the prologue, in which a warp applies RMSNorm and RoPE to one head and stores it.
  *
- * Defines  HEADS, KV_HEADS, HEAD_SIZE (a multiple of 16), INPUT_PITCH, READS_ONLY, QUERY_NORM,
- *          KEY_NORM, VALUE_NORM, ROPE_WIDTH (a multiple of 4), WINDOW, CACHE_TYPE, BLOCK_SIZE,
- *          OUTPUT_GATES, CAPPED, SINKS. */
+ * Layout   In a page, a layer has [keys, values][KV_HEADS][BLOCK_SIZE][HEAD_SIZE] of CACHE_TYPE.
+ *          Queries, keys and values arrive in rows that are INPUT_PITCH elements apart.
+ * Defines  ACTIVATION; HEADS, KV_HEADS, HEAD_SIZE (a multiple of 16); INPUT_PITCH; CACHE_TYPE
+ *          (ACTIVATION or E4M3); BLOCK_SIZE (tokens in a page); ROPE_WIDTH (a multiple of 4);
+ *          WINDOW (the sliding window, or 0). Flags for the options of mr_attention_op:
+ *          READS_ONLY, QUERY_NORM, KEY_NORM, VALUE_NORM, OUTPUT_GATES, SOFTCAP, SINKS. */
 #pragma once
 
 #include "backend/cuda/attention/arguments.h"
@@ -15,7 +18,7 @@ constexpr int CACHE_ROW = HEAD_SIZE * SIZE<CACHE_TYPE>; /* bytes */
 
 enum Role { KEY, VALUE, QUERY };
 
-/* Rows in shared memory, PITCH_BYTES apart. */
+/* A row-major tile in shared memory, whose rows are PITCH_BYTES apart. */
 template <int PITCH_BYTES> struct Pitched {
     u8 *base;
 
@@ -25,7 +28,8 @@ template <int PITCH_BYTES> struct Pitched {
     }
 };
 
-/* Visits (row, byte, index) for a thread's share of the 16-byte chunks in 16 rows of BYTES. */
+/* Calls visit(row, byte, index) for this thread's share of the 16-byte chunks in a tile of 16 rows
+ * of BYTES bytes. */
 template <int THREADS, int BYTES, class F> INLINE void for_each_chunk(u32 thread, F visit)
 {
     constexpr int ROW_CHUNKS = BYTES / 16;
@@ -37,7 +41,7 @@ template <int THREADS, int BYTES, class F> INLINE void for_each_chunk(u32 thread
     }
 }
 
-/* One KV head of one sequence. */
+/* The cached keys and values of one KV head of one sequence, reached through its page table. */
 struct PagedKv {
     u8 *base;
     u64 page_bytes;
@@ -62,15 +66,16 @@ struct PagedKv {
         return row(role, position, page(position));
     }
 
-    /* Of the 16 rows from `first`, if they share one and any of them is in [begin, end). */
+    /* The page of the 16 positions from `first`. It is 0, with no look-up, if none of them is in
+     * [begin, end), or if BLOCK_SIZE lets a tile span pages. */
     INLINE int page_of_tile(int first, int begin, int end) const
     {
         return BLOCK_SIZE % 16 == 0 && first < end && first + 16 > begin ? page(first) : 0;
     }
 
-    /* Starts copying TAKEN columns of the 16 rows from `first`, a multiple of 16, as one of THREADS
-     * threads. Rows outside [begin, end) become zeros: the cache may hold NaN there, which no mask
-     * would undo. */
+    /* Starts the cp.async of a tile, as one of THREADS threads: COLUMNS columns of the 16 positions
+     * from `first`, a multiple of 16. Positions outside [begin, end) are filled with zeros, since
+     * the cache may hold NaN there, which would survive the mask. */
     template <int THREADS, bool EVICT_FIRST, int COLUMNS = HEAD_SIZE, class Tile>
     INLINE void fetch(Tile to, Role role, int first, int begin, int end, u32 thread,
                       u32 first_column = 0) const
@@ -104,7 +109,8 @@ INLINE int window_start(int position)
     return WINDOW ? max(0, position + 1 - WINDOW) : 0;
 }
 
-/* A dot product's base-2 exponent is capped(dot) * factor. */
+/* Scales scores for a softmax in base 2: a key's weight is exp2(softcap(q . k) * factor). An FP8
+ * cache's key scale is folded in. */
 struct Scaling {
     float factor, tanh_scale;
 
@@ -114,20 +120,21 @@ struct Scaling {
         factor = SOFTCAP ? a.cap * LOG2_E : scale;
         tanh_scale = SOFTCAP ? 2 * scale / a.cap : 0;
     }
-    /* The hardware's own tanh has 11 bits, and the cap would multiply its error. */
+    /* Logit soft-capping: tanh(score / cap), by exp2. tanh.approx has only 11 bits, and the cap
+     * would multiply its error. */
     INLINE float softcap(float dot) const
     {
         return SOFTCAP ? 1 - __fdividef(2, 1 + fast_exp2(dot * tanh_scale)) : dot;
     }
 };
 
-/* What turns a sum of cached values into real ones. */
+/* The scale that dequantises a weighted sum of cached values. */
 INLINE float value_factor(const mr_attention_arguments &a, int kv_head)
 {
     return FP8_CACHE ? a.value_scales[kv_head] : 1;
 }
 
-/* The gates of four columns of a head's result. They follow its query. */
+/* The output gates of four columns of a head. In the input, a head's gates follow its query. */
 INLINE uint2 read_gates(const mr_attention_arguments &a, int token, int head, int column)
 {
     if (!OUTPUT_GATES) return {};
@@ -135,6 +142,7 @@ INLINE uint2 read_gates(const mr_attention_arguments &a, int token, int head, in
     return *reinterpret_cast<const uint2 *>(row + (2 * head + 1) * HEAD_SIZE + column);
 }
 
+/* Packs two outputs, each multiplied by the sigmoid of its gate if there are gates. */
 INLINE u32 gated_pair(float2 results, u32 gates)
 {
     if (!OUTPUT_GATES) return pair<ACTIVATION>(results.x, results.y);
@@ -143,7 +151,8 @@ INLINE u32 gated_pair(float2 results, u32 gates)
                             __fdividef(results.y, 1 + fast_exp2(-LOG2_E * g.y)));
 }
 
-/* A lane holds quads of a head: two adjacent elements, and the two that RoPE turns them with. */
+/* In the prologue a lane holds VECS vectors of four elements: two adjacent elements of the head
+ * (side 0), and the two that rotate-half RoPE pairs them with (side 1). */
 constexpr int VECS = divide_up(HEAD_SIZE / 4, 32);
 
 INLINE bool in_head(int vec)
@@ -151,14 +160,16 @@ INLINE bool in_head(int vec)
     return 32 * vec + threadIdx.x % 32 < HEAD_SIZE / 4;
 }
 
-/* Where side 0 or 1 of a quad starts. Past ROPE_WIDTH a quad is just four adjacent elements. */
+/* The first element of one side of a vector. Past ROPE_WIDTH, a vector is four adjacent
+ * elements. */
 INLINE int element_of(int vec, int side)
 {
     int index = 32 * vec + threadIdx.x % 32;
     return index < ROPE_WIDTH / 4 ? 2 * index + side * ROPE_WIDTH / 2 : 4 * index + 2 * side;
 }
 
-/* What this lane needs for all the heads of a token. No kernel writes any of it. */
+/* This lane's RoPE cosines and sines and RMSNorm weights, for all the heads of one token. No kernel
+ * writes their inputs, so they are computed before the PDL wait. */
 struct HeadConstants {
     float cosine[VECS][2], sine[VECS][2];
     float2 query_norm[VECS][2], key_norm[VECS][2], value_norm[VECS][2];
@@ -178,8 +189,8 @@ struct HeadConstants {
                 if (VALUE_NORM) value_norm[vec][i] = weights(a.value_norm);
                 cosine[vec][i] = 1, sine[vec][i] = 0;
                 if (element_of(vec, 0) >= ROPE_WIDTH) continue;
-                /* The angle is rounded to f32 first, as the reference's is. Whole turns then come
-                 * off in double, which spares sincosf() its slow path and its stack. */
+                /* The angle is rounded to f32 first, as in the reference. Range reduction is then
+                 * done in double, which avoids the slow path of sincosf() and its stack frame. */
                 double turns = __fmul_rn(position, a.frequencies[element_of(vec, 0) + i]) *
                                0.15915494309189535;
                 sincospif(2 * float(turns - rint(turns)), &sine[vec][i], &cosine[vec][i]);
@@ -188,6 +199,7 @@ struct HeadConstants {
     }
 };
 
+/* One head of one token (a query, a key or a value), spread over a warp's registers. */
 struct Head {
     u32 pairs[VECS][2];
 
@@ -250,7 +262,7 @@ struct Head {
                 static_cast<u32 *>(row)[element_of(i / 2, i % 2) / 2] = pairs[i / 2][i % 2];
     }
 
-    /* In the cache's type. */
+    /* Writes a key or a value in the cache's type, which for FP8 means quantising it. */
     INLINE void write_cached(void *row, const mr_attention_arguments &a, Role role,
                              int kv_head) const
     {

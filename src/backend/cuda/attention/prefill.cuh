@@ -1,21 +1,24 @@
-/* What the kernels of prefill attention share. cache_write has already stored the new tokens' keys
- * and values and turned their queries.
+/* What the two prefill kernels share: the tiling, the online softmax and the epilogue. cache_write
+ * has already stored the new tokens' keys and values, and applied RoPE to their queries.
  *
- * Block    (KV head and slice of its values, tile of query rows, sequence). A row is one query head
- *          of one token, and the heads that share the KV head are neighbours: so a short run still
- *          fills a tile, and the causal edge crosses few keys. Late rows see most keys, and their
- *          tiles start first. Where a head's sums would not fit the registers, each slice of its
- *          values has a block, which works out the scores for itself.
- * Warp     Owns 16 TILES rows, so the softmax needs no barrier.
- * Defines  Those of heads.cuh; QUERIES, the rows of a block; TILES; KEYS, taken at a time;
- *          VALUE_COLUMNS, in a slice. */
+ * Layout   Queries and output are [tokens][HEADS][HEAD_SIZE]. Accumulation is in f32.
+ * Block    (KV head and slice of its value columns, tile of BLOCK_M query rows, sequence). A row
+ *          is one query head of one token, and the heads of a GQA group are consecutive rows (GQA
+ *          packing). So a few tokens still fill a tile, and few key tiles need the causal mask.
+ *          The last rows see the most keys, so their blocks start first. Where a head's
+ *          accumulators would not fit the registers, each slice of its value columns has a block,
+ *          which computes the scores again.
+ * Warp     Owns 16 * M_TILES rows, from `row0`, so the softmax needs no barrier.
+ * Defines  Those of heads.cuh; BLOCK_M; M_TILES; BLOCK_N, the keys in a tile; VALUE_COLUMNS, the
+ *          width of a slice. */
 #pragma once
 
 #include "backend/cuda/attention/heads.cuh"
 
 constexpr int V_SLICES = HEAD_SIZE / VALUE_COLUMNS;
 
-/* This block's rows, of those that its sequence has for its KV head. */
+/* This block's query rows: `count` of them from `first`, among the rows that its sequence has for
+ * its KV head. `start` is the position of the sequence's first new token. */
 struct Rows {
     int sequence, kv_head = blockIdx.x / V_SLICES,
                   first_column = blockIdx.x % V_SLICES * VALUE_COLUMNS;
@@ -40,14 +43,15 @@ struct Rows {
     {
         return kv_head * GQA_GROUP + (first + row) % GQA_GROUP;
     }
-    /* In an array of [tokens][HEADS][HEAD_SIZE]. */
+    /* The row's offset in an array of [tokens][HEADS][HEAD_SIZE]. */
     INLINE size_t offset(int row) const
     {
         return (size_t(token(row)) * HEADS + head(row)) * HEAD_SIZE;
     }
 };
 
-/* The positions [begin, end) that some row sees, in tiles of KEYS from `first`. */
+/* The keys [begin, end) that any of the block's rows attends to, in tiles of BLOCK_N from `first`.
+ * `earliest` and `latest` are the positions of its first and last rows. */
 struct KeyRange {
     int earliest, latest, begin, end, first;
 
@@ -62,7 +66,7 @@ struct KeyRange {
     }
 };
 
-/* Starts copying the queries of the warp's rows, from `top` on. */
+/* Starts the cp.async of this warp's query rows. */
 template <class Tile>
 INLINE void fetch_queries(Tile tile, const mr_attention_arguments &a, const Rows &rows, int row0)
 {
@@ -74,7 +78,7 @@ INLINE void fetch_queries(Tile tile, const mr_attention_arguments &a, const Rows
     }
 }
 
-/* Eight cached FP8 codes, in the activation type. */
+/* Converts eight cached E4M3 values to the activation type. */
 INLINE uint4 widen_codes(uint2 codes)
 {
     auto two = [](u32 word, u32 selectors) {
@@ -83,7 +87,8 @@ INLINE uint4 widen_codes(uint2 codes)
     return {two(codes.x, 0x1404), two(codes.x, 0x3424), two(codes.y, 0x1404), two(codes.y, 0x3424)};
 }
 
-/* A warp's running softmax, as an mma leaves it. [tile][half] is row 16 tile + 8 half + g. */
+/* A warp's online softmax. `scores` and `acc` are mma accumulators. In the per-row arrays,
+ * [tile][half] is the warp's row 16 tile + 8 half + g. */
 struct OnlineSoftmax {
     float acc[M_TILES][VALUE_COLUMNS / 8][4] = {}, scores[M_TILES][BLOCK_N / 8][4];
     float row_max[M_TILES][2], row_sum[M_TILES][2] = {}, rescale[M_TILES][2];
@@ -102,6 +107,7 @@ struct OnlineSoftmax {
             for (float &score : scores[i % M_TILES][i / M_TILES]) score = scaling.softcap(score);
     }
 
+    /* Applies the causal mask and the sliding window. */
     INLINE void mask(const Rows &rows, int row0, int first_key)
     {
 #pragma unroll
@@ -116,7 +122,8 @@ struct OnlineSoftmax {
         }
     }
 
-    /* Turns the scores into weights. `factor` is positive. */
+    /* Updates the running maximum and sum, and turns the scores into unnormalised probabilities.
+     * `factor` is positive, so the maximum can be taken before scaling. */
     INLINE void update(float factor)
     {
 #pragma unroll
@@ -126,10 +133,10 @@ struct OnlineSoftmax {
 #pragma unroll
             for (auto &s : scores[tile]) new_max = fmaxf(new_max, fmaxf(s[at], s[at + 1]));
             new_max = row_max[tile][half] = warp_reduce<1, 2>(new_max, Max{});
-            /* A window may have hidden all so far. */
+            /* A sliding window may have masked every key so far. */
             float shift = new_max == -INFINITY ? 0 : __fmul_rn(new_max, factor);
-            /* Exactly 1 if the new_max stands, so that keys which a row cannot see change no bit.
-             */
+            /* Exactly 1 if the maximum is unchanged, so that masked tiles change no bit of a
+             * row. */
             rescale[tile][half] = fast_exp2(__fmul_rn(old, factor) - shift);
 #pragma unroll
             for (auto &s : scores[tile]) {
@@ -141,7 +148,7 @@ struct OnlineSoftmax {
         }
     }
 
-    /* Brings the sums over earlier keys to the scale of the new weights. */
+    /* Rescales the output accumulators to the maximum of the last update(). */
     INLINE void rescale_acc()
     {
 #pragma unroll
@@ -150,7 +157,8 @@ struct OnlineSoftmax {
             for (auto &sums : acc[i / 4]) sums[i % 4] *= rescale[i / 4][i / 2 % 2];
     }
 
-    /* The weights of 16 keys: two results of one mma lie exactly as an operand of the next. */
+    /* The probabilities of 16 keys as an A fragment. Two adjacent accumulators already have that
+     * layout, so no shuffle is needed. */
     INLINE uint4 p_fragment(int tile, int k) const
     {
         const float *left = scores[tile][2 * k], *right = scores[tile][2 * k + 1];
@@ -158,7 +166,8 @@ struct OnlineSoftmax {
                 pair<ACTIVATION>(right[0], right[1]), pair<ACTIVATION>(right[2], right[3])};
     }
 
-    /* Into the warp's rows of `tile`, from where store_results() sends them in whole lines. */
+    /* Normalises the output, counting any sink, and stages it in the warp's rows of `tile`. From
+     * there store_results() applies the output gates and writes it with coalesced stores. */
     template <class Tile>
     INLINE void finish(Tile tile, const mr_attention_arguments &a, const Rows &rows, int row0,
                        float factor) const

@@ -1,13 +1,14 @@
-/* The results of decode attention over parts of a context, and how they are merged: between the
- * warps of a block, and between blocks. */
+/* Split-KV partial results of decode attention, and their merge: first among the warps of a block,
+ * and then among blocks. As in FlashDecoding, each partial is rescaled to the common maximum;
+ * unlike there, the merge needs no second kernel. */
 #pragma once
 
 #include "backend/cuda/attention/heads.cuh"
 
-/* A block takes a bundle of the query heads that share a KV head. */
+/* A block takes a head tile: up to 8 query heads of one GQA group, since mma's N is 8. */
 constexpr int GQA_TILES = divide_up(GQA_GROUP, 8), TILE_HEADS = GQA_GROUP < 8 ? GQA_GROUP : 8;
 
-/* Attention over some of the tokens: the answer is weighted / mass. */
+/* One head's online-softmax state over part of the context. The output is acc / row_sum. */
 struct alignas(16) Partial {
     float acc[HEAD_SIZE], row_max, row_sum;
 };
@@ -17,7 +18,8 @@ struct Partial4 {
     float4 acc = {};
     float row_max = -1e30f, row_sum = 0;
 
-    /* The common top comes first, so that no term has to wait for another. */
+    /* Merges `others` into this partial. The common maximum is found first, so that the terms are
+     * independent of each other. */
     template <int N> INLINE void merge(const Partial4 (&others)[N])
     {
         float new_max = row_max;
@@ -30,6 +32,7 @@ struct Partial4 {
         *this = sum;
     }
 
+    /* Adds a partial whose row_max is no larger than this one's. */
     INLINE void add(const Partial4 &other)
     {
         float rescale = fast_exp2(other.row_max - row_max);
@@ -74,7 +77,8 @@ struct EncodedPartial {
 
 constexpr int HEAD_VECS = HEAD_SIZE / 4, TILE_VECS = TILE_HEADS * HEAD_VECS;
 
-/* One split's letters, in two arrays so that a warp takes whole lines of each. */
+/* One block's partials in global memory, as two arrays so that a warp's accesses are coalesced. All
+ * words are zero until the block stores them. */
 struct SplitBuffer {
     uint4 acc[TILE_VECS];
     uint2 stats[TILE_VECS];
@@ -100,7 +104,8 @@ struct SplitBuffer {
     }
 };
 
-/* Merges letter i of each other split, and clears it. Spare places repeat the last: with a
+/* Waits for partial i of each of the first `n_others` splits, merges it into `total`, and zeroes it
+ * for the next launch. Loads past the last split repeat that split instead of being skipped: with a
  * condition on each load, ptxas would wait for one before it started the next. */
 template <int UNROLL>
 INLINE void poll_and_merge(Partial4 &total, SplitBuffer *buffers, u32 i, int n_others)

@@ -1,7 +1,7 @@
-/* The arguments of this folder's kernels. Both the host and the kernels include this. */
+/* The arguments of the gated delta rule's kernels. Both the host and the kernels include this. */
 #pragma once
 
-#define MR_DELTA_CHUNK 64 /* tokens */
+#define MR_DELTA_CHUNK 64 /* tokens in a chunk of the prefill */
 
 typedef struct mr_delta_arguments {
     const unsigned short *input;
@@ -12,5 +12,5 @@ typedef struct mr_delta_arguments {
     const float *convolution, *decay, *a_bias, *norm;
     float epsilon;
     int first;    /* the first token or sequence that this launch takes */
-    void *chunks; /* between the prefill kernels */
+    void *chunks; /* scratch, from delta_solve to delta_scan */
 } mr_delta_arguments;

@@ -1,4 +1,6 @@
-/* The delta operator: one kernel for sequences that decode, and three for those that prefill. */
+/* The gated delta rule (Gated DeltaNet), host side. Sequences with one new token run the recurrent
+ * form, delta_decode. The others run the chunked form: delta_solve, delta_scan and delta_norm. A
+ * run is the new tokens that one sequence has in a step. */
 #include "backend/cuda/recurrent/arguments.h"
 #include "backend/cuda/runtime/compiler.h"
 #include "backend/cuda/runtime/memory.h"
@@ -6,9 +8,9 @@
 enum {
     CHUNK = MR_DELTA_CHUNK,
     MIN_HEAD_SIZE = 16,
-    MAX_HEAD_SIZE = 128, /* a strip of a larger state would not fit a warp's registers */
+    MAX_HEAD_SIZE = 128, /* 16 columns of a larger state would not fit a warp's registers */
     MAX_TAPS = 4,
-    /* Each run may end in a chunk that is nearly empty, yet takes its full room in scratch. */
+    /* Bounds the scratch: each run may end in a chunk that is nearly empty, yet takes full room. */
     RUNS_PER_LAUNCH = 16,
     SOLVE_WARPS = 4,
     NORM_WARPS = 8,
@@ -69,7 +71,7 @@ static mr_buffer shape_defines(const mr_op *op)
     return defines;
 }
 
-/* The sizes are those of delta_chunk.cuh and delta_solve.cu, which check them. */
+/* The byte counts mirror the structs of delta_chunk.cuh and delta_solve.cu, which assert them. */
 static mr_status request_prefill(gpu_delta *self, mr_gpu *gpu, const mr_op *op,
                                  const mr_limits *limits, mr_error *err)
 {
@@ -85,7 +87,7 @@ static mr_status request_prefill(gpu_delta *self, mr_gpu *gpu, const mr_op *op,
     MR_TRY(mr_kernel_request(&self->solve, gpu, "delta_solve", &defines, SOLVE_WARPS,
                              2 * keys + (CHUNK + 6) * column, err));
 
-    /* A warp for each of a multiprocessor's tensor cores, if two stages of that fit. */
+    /* One warp for each of an SM's four tensor cores, or fewer if two stages would not fit. */
     int32_t warps = MR_MIN(slices, 4);
     while (warps > 1 && 2 * (factors + warps * SLICE_BYTES) > gpu->shared_bytes) warps /= 2;
     int32_t stage = factors + warps * SLICE_BYTES, stages = 3 * stage <= gpu->shared_bytes ? 3 : 2;

@@ -1,7 +1,10 @@
-/* What the kernels of the gated delta rule share: where things lie in an input row and in a state.
+/* What the kernels of the gated delta rule share. mr_delta_op gives the recurrence.
  *
- * Defines  ACTIVATION; KEY_HEADS, VALUE_HEADS, KEY_SIZE, VALUE_SIZE, TAPS; INPUT_PITCH, and
- *          Z_COLUMN, A_COLUMN and B_COLUMN within it. */
+ * Layout   An input row holds q | k | v from column 0, and the gates z, a and b at their own
+ *          columns. A state is f32: each value head's matrix S[KEY_SIZE][VALUE_SIZE], and then the
+ *          conv state, a ring of the convolution's last inputs, [TAPS][CHANNELS].
+ * Defines  ACTIVATION; KEY_HEADS, VALUE_HEADS, KEY_SIZE, VALUE_SIZE; TAPS, the width of the causal
+ *          convolution; INPUT_PITCH, the elements in an input row; Z_COLUMN, A_COLUMN, B_COLUMN. */
 #pragma once
 
 #include "backend/cuda/recurrent/arguments.h"
@@ -12,11 +15,11 @@ constexpr int K_COLUMN = KEY_HEADS * KEY_SIZE, V_COLUMN = 2 * K_COLUMN;
 constexpr int OUTPUT_PITCH = VALUE_HEADS * VALUE_SIZE, CHANNELS = V_COLUMN + OUTPUT_PITCH;
 constexpr float L2NORM_EPSILON = 1e-6f;
 
-/* A sequence's part in the step. */
+/* One sequence's new tokens in this step: `count` of them, the first at position `start`. */
 struct Run {
     int first_token, count, start;
-    const float *from; /* null for zeros */
-    float *to;         /* perhaps the same */
+    const float *from; /* the state to continue from; null for a state of zeros */
+    float *to;         /* the state to write, which may be the same */
 
     INLINE Run(const mr_delta_arguments &a, int sequence, int token, int n_tokens)
         : first_token(token), count(n_tokens), start(a.positions[token])
@@ -32,18 +35,19 @@ struct Run {
     {
     }
 
-    /* These take the number of a token within the run, which is negative for an earlier one. */
+    /* Offsets of a token's row in the input and in the conv state. `token` counts from the start of
+     * the run, and is negative for a token of an earlier step. */
     INLINE size_t input(int token) const
     {
         return size_t(first_token + token) * INPUT_PITCH;
     }
-    INLINE int conv_state(int token) const /* mr_delta_history() of the host */
+    INLINE int conv_state(int token) const /* as the host's mr_delta_history() */
     {
         return KEY_SIZE * OUTPUT_PITCH + u32(start + token + TAPS) % TAPS * CHANNELS;
     }
 };
 
-/* In a state. */
+/* The offset of S[key][column] of a value head in a state. */
 INLINE int matrix_element(int head, int key, int column)
 {
     return (head * KEY_SIZE + key) * VALUE_SIZE + column;
@@ -56,7 +60,7 @@ INLINE void load_inputs(float (&x)[8], const mr_delta_arguments &a, size_t index
     for (int i = 0; i < 8; i++) x[i] = load<ACTIVATION>(a.input, index + i);
 }
 
-/* How much of a state one token keeps, as a power of two, and how strongly it writes. */
+/* One token's gates: log2 of the factor by which the state decays, and the update's strength. */
 struct Gates {
     float log_decay = 0, beta = 0;
 };

@@ -1,16 +1,19 @@
-/* The gated delta rule by chunks of 64 tokens [Yang et al., Gated Delta Networks]. With the rows of
- * Q, K and V being a chunk's tokens, G the running sum of g, and D[i][j] = exp(G[i] - G[j]):
+/* The chunked (chunkwise parallel) form of the gated delta rule, 64 tokens at a time [Yang et al.,
+ * Gated Delta Networks]. The rows of Q, K and V are a chunk's tokens, G is the cumulative sum of
+ * the log decays g, D[i][j] = exp(G[i] - G[j]), and o is the elementwise product. The matrices
  *
  *   T = (I + the strictly lower part of diag(beta) (K K^T o D))^-1 diag(beta)
  *   P = the lower part of Q K^T o D
  *
- * need no state, so delta_solve finds them for all chunks at once. delta_scan then goes in order:
+ * do not depend on the state, so delta_solve computes them for all chunks in parallel. delta_scan
+ * then takes the state S through the chunks in order:
  *
- *   N = T (V - diag(exp G) K S)
- *   O = diag(exp G) Q S + P N
+ *   N = T (V - diag(exp G) K S)                          the new values, v_new
+ *   O = diag(exp G) Q S + P N                            the output
  *   S = exp(G[last]) S + K^T diag(exp(G[last] - G)) N
  *
- * and delta_norm finishes O. Tokens past the end of a run are all zeros, and so change nothing. */
+ * and delta_norm normalises and gates O. Tokens past the end of a run are zeros, and so change
+ * nothing. */
 #pragma once
 
 #include "backend/cuda/recurrent/delta.cuh"
@@ -19,13 +22,13 @@ constexpr int CHUNK = MR_DELTA_CHUNK, TOKEN_TILES = CHUNK / 16, KEY_TILES = KEY_
 constexpr int LOWER_TILES = TOKEN_TILES * (TOKEN_TILES + 1) / 2;
 
 /* ---- Tiles of 16 x 16 ------------------------------------------------------------------------ *
- * In 16 bits a tile is a uint4 in each lane: the `a` of mma(). */
+ * A tile of 16-bit elements is an A fragment of mma(): a uint4 in each lane. */
 
-/* A tile in f32. */
+/* A tile of f32 accumulators: two C fragments, side by side. */
 struct Acc {
     float halves[2][4] = {};
 
-    /* A lane's eight elements, and where each is. */
+    /* Element i of a lane's eight, and its row and column in the tile. */
     INLINE float &operator[](int i)
     {
         return halves[i / 4][i % 4];
@@ -46,7 +49,7 @@ struct Acc {
         mma<ACTIVATION>(halves[1], a, b.y, b.w);
     }
 
-    /* Elements i and i + 1, for an even i. */
+    /* Elements i and i + 1, for an even i, as a pair of the activation type. */
     INLINE u32 pair_at(int i)
     {
         return pair<ACTIVATION>((*this)[i], (*this)[i + 1]);
@@ -57,7 +60,7 @@ struct Acc {
     }
 };
 
-/* Tile (i, j) of a matrix in shared memory, or the transpose of that tile. */
+/* Loads tile (i, j) of a matrix in shared memory, or the transpose of that tile. */
 template <bool TRANSPOSED = false, int ROWS, int PITCH>
 INLINE uint4 load_tile(const u16 (&matrix)[ROWS][PITCH], int i, int j)
 {
@@ -66,7 +69,8 @@ INLINE uint4 load_tile(const u16 (&matrix)[ROWS][PITCH], int i, int j)
     return TRANSPOSED ? uint4{m.x, m.z, m.y, m.w} : m;
 }
 
-/* The tiles of a chunk's square on and below its diagonal, each as [left, right][16 rows][8]. */
+/* A lower-triangular CHUNK x CHUNK matrix: the tiles on and below the diagonal, each stored as
+ * [left, right][16 rows][8]. */
 struct LowerTriangle {
     alignas(16) u16 tiles[LOWER_TILES][2][16][8];
 
@@ -84,15 +88,16 @@ struct LowerTriangle {
 
 /* ---- From delta_solve to delta_scan ---------------------------------------------------------- */
 
-using Keys = u16[CHUNK][KEY_SIZE + 8]; /* padded, to spread a tile's rows over the banks */
+using Keys = u16[CHUNK][KEY_SIZE + 8]; /* padded against bank conflicts */
 using ValueSlice = u16[CHUNK][16];
 
-/* What all columns of a head need. q has unit length, since smaller values lose bits in f16. */
+/* The part of a chunk that every value column needs. q has unit length, without its factor of 1 /
+ * sqrt(KEY_SIZE), since smaller values lose bits in f16. */
 struct ChunkFactors {
     alignas(16) Keys q, k;
     LowerTriangle t, p;
-    float decay_in[CHUNK];  /* exp G */
-    float decay_out[CHUNK]; /* exp(G[last] - G) */
+    float decay_in[CHUNK];  /* exp G: from the chunk's start to a token */
+    float decay_out[CHUNK]; /* exp(G[last] - G): from a token to the chunk's end */
 };
 
 struct Chunk {
@@ -101,8 +106,9 @@ struct Chunk {
 };
 static_assert(sizeof(Chunk) == CHUNK_BYTES, "the host counts another size");
 
-/* A run's first chunk, as [chunk][head]. The grid's z is the sequence, from a.first on. No run has
- * more chunks than one plus those that begin among its tokens, when all are counted together. */
+/* A run's first chunk in the scratch, which is [chunk][head]; blockIdx.z is the sequence, counted
+ * from a.first. Each earlier run is allowed one spare chunk for its partial last one, so runs never
+ * overlap and need no prefix sum of their chunk counts. */
 INLINE Chunk *first_chunk(const mr_delta_arguments &a, const Run &run, int head)
 {
     size_t index = (run.first_token - a.first_token[a.first]) / CHUNK + blockIdx.z;

@@ -1,21 +1,25 @@
-/* delta_decode: the whole delta operator for sequences of one token.
+/* delta_decode: one step of the gated delta rule in its recurrent form, for sequences with one new
+ * token. It fuses the convolution, the L2 norms of q and k, the state update and the gated RMSNorm.
  *
- * Bound    Latency for a few sequences; for many, reading and writing each state once.
- * Block    (value head, sequence). The head's matrix, the history and all constants are in
- *          registers before the wait, so only the token's own inputs are loaded after it.
- * Warp     Owns 16 columns of the matrix, which are independent: lane (g, t) has four of them, in
- *          every eighth row. One pass gives S^T k and S^T q, and the output follows from those as
- *          kept S^T q + (k . q) u, without reading the new matrix.
- * Defines  Those of delta.cuh. */
+ * Layout   See delta.cuh.
+ * Bound    Latency for a few sequences; for many, memory: each state is read and written once.
+ * Block    (value head, sequence). S, the conv state and all constants are in registers before
+ *          the PDL wait, so only the token's own inputs are loaded after it.
+ * Warp     Owns 16 columns of S, which are independent: lane (g, t) has four of them, in every
+ *          eighth row. One pass over the old S gives S^T k and S^T q. With the update
+ *          u = beta (v - decay S^T k), the output is decay S^T q + (k . q) u, so the new S is
+ *          never read.
+ * Defines  Those of delta.cuh.
+ * Check    The CPU back end's delta operator. */
 #include "backend/cuda/recurrent/delta.cuh"
 
 constexpr int WARPS = VALUE_SIZE / 16, THREADS = 32 * WARPS, ROWS = KEY_SIZE / 8;
 constexpr int OWN_CHANNELS = 2 * KEY_SIZE + VALUE_SIZE, PASSES = divide_up(OWN_CHANNELS, THREADS);
 
-/* One channel of the head's q | k | v. */
+/* One channel of the head's q | k | v, with its convolution's weights and inputs. */
 struct Channel {
     int column;
-    bool owns_conv_state; /* of the heads that share a channel, only the first does */
+    bool owns_conv_state; /* of the value heads that share q and k, only the first stores it */
     float weights[TAPS], x[TAPS];
 
     INLINE void load_conv_state(const mr_delta_arguments &a, const Run &run, int head, int own)
@@ -50,7 +54,8 @@ struct Channel {
     }
 };
 
-/* Of the matrix's four columns with q and k, and of those with each other, before scaling. */
+/* The dot products of four columns of S with q and with k, and of q and k with each other, all
+ * before q and k are normalised. */
 struct DotProducts {
     float with_q[4] = {}, with_k[4] = {}, qq = 0, kk = 0, qk = 0;
 
@@ -92,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_decode(const mr_d
     for (int pass = 0; pass < PASSES; pass++)
         channels[pass].load_conv_state(a, run, head, own_channel(pass));
     HeadConstants constants(a, head);
-    int column = first_column + g % 4; /* whose output is this thread's, if g < 4 */
+    int column = first_column + g % 4; /* the output that this thread writes, if g < 4 */
     float weight = a.norm[column];
     pdl_wait();
 

@@ -1,11 +1,13 @@
-/* delta_scan: takes a state through a run's chunks in order. See delta_chunk.cuh.
+/* delta_scan: the serial half of the chunked delta rule (delta_chunk.cuh). It takes the state
+ * through a run's chunks in order, and writes their outputs.
  *
- * Bound    The time that one warp needs for a chunk, since each waits for the last.
- * Block    (strips of 16 columns, value head, sequence). Its warps share only the chunks, which
- *          arrive ahead of their use.
- * Warp     Keeps a strip of S in f32 registers throughout. It works on the transposes of S and N,
- *          because the sums of one product are then laid out as an operand of the next.
- * Defines  Those of delta.cuh; CHUNK_BYTES; WARPS; STAGES, the chunks in shared memory. */
+ * Bound    Latency: the time that one warp needs for a chunk, since each depends on the last.
+ * Block    (WARPS slices of 16 value columns, value head, sequence). Its warps share only the
+ *          chunks, which arrive through a cp.async pipeline.
+ * Warp     Keeps 16 columns of S in f32 registers throughout. It works on the transposes of S and
+ *          N, because the accumulators of one MMA then have the layout of an operand of the next.
+ * Defines  Those of delta.cuh; CHUNK_BYTES; WARPS; STAGES, the chunks in shared memory.
+ * Check    The CPU back end's delta operator. */
 #include "backend/cuda/recurrent/delta_chunk.cuh"
 
 constexpr int THREADS = 32 * WARPS;
@@ -28,7 +30,7 @@ template <class T> INLINE void copy_struct(T &to, const void *from)
 
 struct Scan {
     Acc state[KEY_TILES];     /* S^T */
-    uint4 rounded[KEY_TILES]; /* the same, at the start of the chunk */
+    uint4 rounded[KEY_TILES]; /* S^T at the start of the chunk, in 16 bits */
     Acc v_new[TOKEN_TILES];   /* N^T */
 
     INLINE void compute_v_new(const ChunkFactors &chunk, const ValueSlice &v)
@@ -102,7 +104,8 @@ struct Scan {
     }
 };
 
-/* A sequence's blocks share this out. It could not be done while delta_solve read the old one. */
+/* Writes the new conv state, shared among the sequence's blocks. delta_solve cannot do that, since
+ * its other blocks are still reading the old one. */
 INLINE void store_conv_state(const mr_delta_arguments &a, const Run &run)
 {
     int first = (blockIdx.y * gridDim.x + blockIdx.x) * THREADS + threadIdx.x;

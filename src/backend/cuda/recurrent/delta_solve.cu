@@ -1,22 +1,26 @@
-/* delta_solve: all that a chunk needs but the state. See delta_chunk.cuh.
+/* delta_solve: the parallel half of the chunked delta rule (delta_chunk.cuh). For each chunk it
+ * computes all that does not depend on S: the convolution, the decays, P, and T by a triangular
+ * solve.
  *
+ * Layout   The output is a Chunk in scratch for each chunk and value head.
  * Bound    Memory and the convolution's arithmetic, about equally.
  * Block    (value head, chunk, sequence).
- * Defines  Those of delta.cuh; CHUNK_BYTES. */
+ * Defines  Those of delta.cuh; CHUNK_BYTES, the host's count of sizeof(Chunk).
+ * Check    The CPU back end's delta operator. */
 #include "backend/cuda/recurrent/delta_chunk.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS;
 
 struct Shared {
     alignas(16) Keys q, k;
-    alignas(16) float lower[CHUNK][CHUNK + 4]; /* what is added to I, and then inverted */
-    float log_decay[CHUNK], beta[CHUNK];       /* G is in powers of two */
+    alignas(16) float lower[CHUNK][CHUNK + 4]; /* diag(beta) (K K^T o D) */
+    float log_decay[CHUNK], beta[CHUNK];       /* log_decay is G, in base 2 */
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host asks for too little memory");
 
-/* A thread takes eight channels through a few consecutive tokens, so that it reads each input
- * little more than once. `emit` gets the token within the chunk, the channel within the head, and
- * the results. */
+/* The causal convolution and SiLU of one head of q, k or v, and with L2NORM its normalisation. A
+ * thread takes eight channels through a few consecutive tokens, so that each input is read little
+ * more than once. It calls emit(token in the chunk, channel in the head, eight results). */
 template <int SIZE, bool L2NORM, class Emit>
 INLINE void convolve(const mr_delta_arguments &a, const Run &run, int head_column, Emit emit)
 {
@@ -60,7 +64,7 @@ INLINE void store_pairs(u16 *to, uint4 pairs)
     *reinterpret_cast<uint4 *>(to) = pairs;
 }
 
-/* By one warp, with two tokens to a lane. */
+/* Computes the gates, and G as a prefix sum. One warp calls this, with two tokens to a lane. */
 INLINE void sum_decays(Shared &shared, ChunkFactors &out, const mr_delta_arguments &a,
                        const Run &run, int head)
 {
@@ -88,7 +92,7 @@ INLINE void sum_decays(Shared &shared, ChunkFactors &out, const mr_delta_argumen
     }
 }
 
-/* Tile (i, j) of P and of shared.below. */
+/* Computes tile (i, j) of P and of shared.lower. */
 INLINE void compute_score_tile(Shared &shared, LowerTriangle &p, int i, int j)
 {
     Acc with_q, with_k;
@@ -109,8 +113,9 @@ INLINE void compute_score_tile(Shared &shared, LowerTriangle &p, int i, int j)
     }
 }
 
-/* Solves t (I + below) = the row of I, by substitution in f32. Every lane reads the same element of
- * `below` at a time, and keeps its whole row in registers. */
+/* Computes one row of T: solves t (I + L) = that row of I by back substitution in f32, where L is
+ * the strictly lower part of shared.lower. A thread keeps its whole row in registers, and all lanes
+ * read the same element of L at a time, as a broadcast. */
 INLINE void invert_row(LowerTriangle &out, const Shared &shared, int row)
 {
     float t[CHUNK];

@@ -1,6 +1,6 @@
-/* The little that we use of the CUDA driver, NVRTC and cuBLASLt, declared here so that building
- * needs no toolkit. The names are NVIDIA's. tests/test_cuda_build.py compiles this against their
- * headers too (MR_USE_TOOLKIT) and compares every signature, constant and field. */
+/* The parts of the CUDA driver API, NVRTC and cuBLASLt that we use, declared here so that building
+ * needs no toolkit. The names are NVIDIA's. test_cuda_build.py also compiles this file against
+ * NVIDIA's headers (MR_USE_TOOLKIT), and compares every signature, constant and field. */
 #pragma once
 
 #include <stddef.h>

@@ -1,5 +1,6 @@
-/* What all kernels share: number formats, and the PTX that we use, under names. Nothing here needs
- * a toolkit's headers. ACTIVATION, where it is defined, is BF16 or F16. */
+/* What all kernels share: number formats, activations, PDL, reductions, and wrappers for cp.async,
+ * ldmatrix and mma. It needs none of the toolkit's headers. Where a kernel has the define
+ * ACTIVATION, that is the type of its activations, BF16 or F16. */
 #pragma once
 
 #include "backend/cuda/runtime/arguments.h"
@@ -26,6 +27,7 @@ enum Type { F32, BF16, F16, E4M3, E5M2, E8M0 };
 
 template <Type T> constexpr int SIZE = T == F32 ? 4 : T <= F16 ? 2 : 1;
 
+/* Converts the bits of one value of type T to f32. */
 template <Type T> INLINE float widen(u32 code)
 {
     if (T == F32) return __uint_as_float(code);
@@ -48,7 +50,7 @@ template <Type T> INLINE float load(const void *array, size_t index)
     return widen<T>(static_cast<const u8 *>(array)[index]);
 }
 
-/* A pair is two 16-bit floats in a register, the first in the low half. */
+/* Packs a pair (bf16x2 or f16x2): two 16-bit floats in a register, the first in the low half. */
 template <Type T> INLINE u32 pair(float low, float high)
 {
     u32 both;
@@ -81,7 +83,8 @@ template <Type T> constexpr int EXPONENT_BIAS = (1 << (EXPONENT_BITS<T> - 1)) - 
 template <Type T, int N>
 constexpr u32 PAIR_POWER = 0x10001u * ((EXPONENT_BIAS<T> + N) << (15 - EXPONENT_BITS<T>));
 
-/* Before sm_90, bf16 pairs have a multiply-add and nothing else. */
+/* Multiplication and subtraction are written as FMA, the only bf16x2 arithmetic of the three that
+ * exists before sm_90. */
 template <Type T> INLINE u32 pair_multiply(u32 a, u32 b)
 {
     return pair_fma<T>(a, b, 0x80008000);
@@ -92,8 +95,9 @@ template <Type T> INLINE u32 pair_subtract(u32 a, u32 b)
     return pair_fma<T>(b, PAIR_POWER<T, 0> | 0x80008000, a);
 }
 
-/* Bytes 1 and 3 of a word, both FP8, as a pair. Moving the fields into place gives the value over a
- * power of two, subnormals included, and one multiplication puts that right. */
+/* Converts the FP8 values in bytes 1 and 3 of a word to a pair. Shifting the exponent and mantissa
+ * into place gives the value divided by a power of two, subnormals included, and one multiplication
+ * corrects that. */
 template <Type T, Type FP8> INLINE u32 pair_from_odd_bytes(u32 word)
 {
     constexpr int SHIFT = EXPONENT_BITS<T> - EXPONENT_BITS<FP8>;
@@ -110,7 +114,7 @@ template <Type T> INLINE void store(void *array, size_t index, float value)
         static_cast<u16 *>(array)[index] = pair<T>(value, 0);
 }
 
-/* Eight values at an address that is aligned to 16 bytes. */
+/* Vector load of eight values, from an address that is aligned to 16 bytes. */
 template <Type T> INLINE void load8(float (&x)[8], const void *array, size_t index)
 {
     auto from = reinterpret_cast<const uint4 *>(static_cast<const u8 *>(array) + index * SIZE<T>);
@@ -137,7 +141,7 @@ template <Type T> INLINE void store8(void *array, size_t index, const float (&x)
     }
 }
 
-/* N is 8, or 1 where there is no alignment to count on. */
+/* Loads N values. N is 8, or 1 where the address may be unaligned. */
 template <Type T, int N> INLINE void load_vector(float (&x)[8], const void *array, size_t index)
 {
     if (N == 8) return load8<T>(x, array, index);
@@ -150,11 +154,13 @@ template <Type T, int N> INLINE void store_vector(void *array, size_t index, con
     store<T>(array, index, x[0]);
 }
 
-/* The code of a small float without infinities: to nearest, ties to even, saturating. */
+/* Converts to the bits of an FP8 or FP4 format whose exponent bias is OFFSET. Rounds to nearest,
+ * ties to even, and saturates at `largest`. */
 template <int MANTISSA, int OFFSET, int SIGN_BIT> INLINE u32 narrow(float value, float largest)
 {
     constexpr int DROPPED = 23 - MANTISSA;
-    constexpr u32 SHIFTER = (128 - OFFSET + DROPPED) << 23; /* its last bit is one subnormal step */
+    /* Adding this float rounds to a whole number of the format's subnormal steps. */
+    constexpr u32 SHIFTER = (128 - OFFSET + DROPPED) << 23;
     float magnitude = fminf(fabsf(value), largest);
     u32 bits = __float_as_uint(magnitude) - ((127 - OFFSET) << 23);
     u32 fields = int(bits) < 1 << 23
@@ -173,7 +179,7 @@ INLINE float from_e2m1(u32 code)
     return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f;
 }
 
-/* Two codes, the first in the low byte. */
+/* Converts to two E4M3 values, the first in the low byte. */
 INLINE u32 to_e4m3x2(float low, float high)
 {
 #if __CUDA_ARCH__ >= 890
@@ -185,7 +191,7 @@ INLINE u32 to_e4m3x2(float low, float high)
 #endif
 }
 
-/* The codes in the low half, as a pair of f16. */
+/* Converts the two E4M3 values in the low 16 bits to a pair of f16. */
 INLINE u32 e4m3x2_to_f16(u32 codes)
 {
 #if __CUDA_ARCH__ >= 890
@@ -216,7 +222,8 @@ INLINE float fast_exp2(float x)
 
 enum Glu { NO_GATE, SILU, GELU_TANH, CLAMPED };
 
-/* Each is x * sigmoid(something) * up, since 1 + tanh(u) = 2 sigmoid(2 u). */
+/* act(x) * up: SwiGLU, GeGLU or the clamped SwiGLU of mr_glu. Each has the form x * sigmoid(inner)
+ * * up, since 1 + tanh(u) = 2 sigmoid(2 u). */
 template <Glu G> INLINE float glu(float x, float up)
 {
     if (G == CLAMPED) x = x > 7 ? 7 : x, up = (up > 7 ? 7 : up < -7 ? -7 : up) + 1; /* NaN stays */
@@ -231,7 +238,7 @@ template <Glu G> INLINE float activate(float x)
     return glu<G>(x, 1);
 }
 
-/* Integers in the order of the floats. */
+/* Maps a float to an unsigned integer that sorts the same way. Both zeros get the same key. */
 INLINE u32 ordered_key(float value)
 {
     u32 bits = __float_as_uint(value + 0.0f);
@@ -243,7 +250,7 @@ INLINE float from_ordered_key(u32 key)
     return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
 }
 
-/* mr_mix() of the host. */
+/* The SplitMix64 hash, as the host's mr_mix(). */
 INLINE u64 mix(u64 bits)
 {
     bits += 0x9E3779B97F4A7C15;
@@ -252,9 +259,16 @@ INLINE u64 mix(u64 bits)
     return bits ^ bits >> 31;
 }
 
-/* ---- Between kernels ------------------------------------------------------------------------- */
+/* ---- Programmatic dependent launch (PDL) ----------------------------------------------------- *
+ * From sm_90, a kernel may start while its predecessor still runs, and load what does not depend
+ * on it. On older GPUs the PDL calls do nothing.
+ *
+ * A step is a CUDA graph of such kernels rather than one persistent kernel, which would save only
+ * the wait at each kernel's end. On an H200, resident blocks that poll for their input instead are
+ * 1 to 2.5% slower in bf16 and FP8, and no faster in int4. Kernel boundaries also keep a step from
+ * hanging on a GPU that is shared. */
 
-/* Lets the next kernel start, as soon as there is room for it. */
+/* The PDL trigger: once every block has called it, the next kernel starts wherever it has room. */
 INLINE void pdl_launch_dependents()
 {
 #if __CUDA_ARCH__ >= 900
@@ -262,9 +276,10 @@ INLINE void pdl_launch_dependents()
 #endif
 }
 
-/* With programmatic dependent launch a kernel starts while the one before it runs. Until this call
- * it may read only what no kernel of the step writes, and may write nothing global. Unless it has
- * been admitted already, the next kernel starts only now, and so finds the last one complete. */
+/* The PDL wait: returns when the previous kernel is complete and its writes are visible. Before
+ * this call a kernel may read only what no kernel of the step writes, and may write no global
+ * memory. The call also triggers the next kernel, which, unless it was triggered earlier, therefore
+ * finds all kernels before this one complete. */
 INLINE void pdl_wait()
 {
 #if __CUDA_ARCH__ >= 900
@@ -273,7 +288,8 @@ INLINE void pdl_wait()
     pdl_launch_dependents();
 }
 
-/* Keeps DRAM busy while one kernel writes its results and the next one takes them in. */
+/* Prefetches this warp's share of `range` into L2, from sm_90. That keeps DRAM busy while one
+ * kernel writes its results and the next one reads them. */
 INLINE void prefetch_l2_bulk(const mr_prefetch_arguments &range)
 {
 #if __CUDA_ARCH__ >= 900
@@ -287,8 +303,9 @@ INLINE void prefetch_l2_bulk(const mr_prefetch_arguments &range)
 #endif
 }
 
-/* True in the one block, of `n_blocks` that share `ticket`, that gets here last. It then sees what
- * the others wrote, if it reads past L1. The ticket is left at zero for the next launch. */
+/* True in the last of the `n_blocks` blocks that share an atomic counter to get here. That block
+ * sees the others' writes, provided that its loads bypass L1. The counter starts at zero, and wraps
+ * to zero for the next launch. */
 INLINE bool is_last_block(u32 *counter, u32 n_blocks)
 {
     __syncthreads();
@@ -301,7 +318,7 @@ INLINE bool is_last_block(u32 *counter, u32 n_blocks)
     return __syncthreads_or(threadIdx.x == 0 && before == n_blocks - 1);
 }
 
-/* ---- Within a block -------------------------------------------------------------------------- */
+/* ---- Reductions and asynchronous copies ------------------------------------------------------ */
 
 struct Sum {
     template <class T> INLINE T operator()(T a, T b) const
@@ -317,7 +334,8 @@ struct Max {
     }
 };
 
-/* Over the lanes that differ in the bits from FIRST up to LAST; all of them get the result. */
+/* Butterfly all-reduce over the lanes whose numbers differ in the bits FIRST to LAST, both given as
+ * masks. The default is the whole warp, and <1, 2> is each group of four lanes. */
 template <int FIRST = 1, int LAST = 16, class T, class Op> INLINE T warp_reduce(T value, Op op)
 {
 #pragma unroll
@@ -326,7 +344,8 @@ template <int FIRST = 1, int LAST = 16, class T, class Op> INLINE T warp_reduce(
     return value;
 }
 
-/* In a fixed order. `scratch` may be used again after the next barrier. */
+/* All-reduce over a block, in a fixed order. `scratch` holds N_WARPS values, and may be used again
+ * after the next __syncthreads(). */
 template <int N_WARPS, class T, class Op> INLINE T block_reduce(T value, Op op, T *scratch)
 {
     value = warp_reduce(value, op);
@@ -343,7 +362,7 @@ INLINE u32 shared_address(const void *pointer)
     return u32(__cvta_generic_to_shared(pointer));
 }
 
-/* Starts a copy to shared memory. If not `wanted`, it reads nothing and writes zeros. */
+/* cp.async from global to shared memory. Unless `valid`, it reads nothing and writes zeros. */
 template <int BYTES = 16> INLINE void cp_async(void *to, const void *from, bool valid = true)
 {
     if constexpr (BYTES == 16)
@@ -356,13 +375,15 @@ template <int BYTES = 16> INLINE void cp_async(void *to, const void *from, bool 
                      : "memory");
 }
 
-/* The same for data that is read once, which should not push activations and code out of L2. A
- * caller that takes only a NARROW piece of each row, and the next soon, has L2 fetch ahead. */
+/* cp.async of 16 bytes for data that is read once, with an evict-first hint so that it does not
+ * push activations and code out of L2. With L2_256B it asks L2 to fetch 256 bytes instead, for a
+ * caller that reads a narrow piece of each row now and the next piece soon. */
 template <bool L2_256B = false>
 INLINE void cp_async_evict_first(void *to, const void *from, bool valid)
 {
-    /* With a cache hint, ptxas 13.0 makes an illegal instruction of a shared address that ends in
-     * adding a warp-uniform offset. So the address ends in a zero that it cannot see through. */
+    /* With a cache hint, ptxas 13.0 emits an illegal instruction if the shared address ends in
+     * adding a warp-uniform offset. So the last operation is an XOR with a zero that ptxas cannot
+     * predict. */
     u32 address = shared_address(to) ^ (u32(u64(from) >> 32) & 1u << 31);
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -383,7 +404,7 @@ INLINE void cp_async_commit()
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-/* Until at most PENDING of this thread's committed groups are still under way. */
+/* Waits until at most PENDING of this thread's committed cp.async groups are still in flight. */
 template <int PENDING> INLINE void cp_async_wait()
 {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
@@ -395,7 +416,8 @@ INLINE void prefetch_l2(const void *address)
 }
 
 /* ---- Tensor cores ---------------------------------------------------------------------------- *
- * With g = lane / 4 and t = lane % 4, a lane holds, for c[16 x 8] += a[16 x 16] b[16 x 8]:
+ * mma.m16n8k16 computes c[16 x 8] += a[16 x 16] b[16 x 8]. Throughout the kernels, g = lane / 4
+ * and t = lane % 4. A lane's fragments, as (row, column), are:
  *   a  pairs at (g, 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8), running along the row
  *   b  pairs at (2t, g), (2t + 8, g), running down the column
  *   c  (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1) */
@@ -414,8 +436,8 @@ template <Type T> INLINE void mma(float (&c)[4], uint4 a, u32 b0, u32 b1)
 #undef MMA
 }
 
-/* Four 8 x 8 matrices of 16-bit elements, where lane i points at row i % 8 of matrix i / 8. A lane
- * gets the pair at (g, 2t) of each, or of its transpose. */
+/* Loads four 8 x 8 matrices of 16-bit elements from shared memory. Lane i passes the address of row
+ * i % 8 of matrix i / 8, and gets the pair at (g, 2t) of each matrix, or of its transpose. */
 template <bool TRANSPOSED = false> INLINE uint4 ldmatrix_x4(const void *row)
 {
     uint4 m;
@@ -448,6 +470,7 @@ template <bool TRANSPOSED> INLINE uint2 ldmatrix_x2(const void *row)
     return m;
 }
 
+/* Transposes an 8 x 8 matrix of 16-bit elements that the warp holds as ldmatrix leaves it. */
 INLINE u32 movmatrix_trans(u32 pairs)
 {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pairs));

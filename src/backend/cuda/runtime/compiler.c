@@ -9,13 +9,13 @@
 #include "backend/cuda/runtime/sources.h"
 
 enum { OLDEST_ARCH = 80, PORTABLE_SHARED_BYTES = 99 << 10 };
-enum { FIRST_GRAPH_PDL_DRIVER = 12030 }; /* before it, a graph has only plain edges */
+enum { FIRST_GRAPH_PDL_DRIVER = 12030 }; /* CUDA 12.3: PDL edges in CUDA graphs */
 
 struct mr_kernel {
     mr_kernel *next;
     mr_gpu *gpu;
     const char *name;
-    char *main_cu; /* a translation unit that names all that the image depends on */
+    char *main_cu; /* the file that NVRTC compiles, and the key in the kernel cache */
     int warps, shared_bytes;
     bool one_block_per_sm;
     CUmodule module;
@@ -52,7 +52,7 @@ static int known_arch(const mr_nvrtc *nvrtc, int wanted)
     return best;
 }
 
-/* For another architecture than the card's we stop at PTX, and the driver takes it from there. */
+/* For an architecture other than the card's, NVRTC emits PTX and the driver compiles that. */
 static bool emits_ptx(const mr_gpu *gpu)
 {
     return gpu->arch != gpu->card.arch;
@@ -81,7 +81,8 @@ mr_status mr_compiler_open(mr_gpu *gpu, mr_error *err)
                        MR_MAJOR_MINOR(nvrtc->version));
     gpu->shared_bytes = card->shared_bytes;
     if (wanted < card->arch) gpu->shared_bytes = MR_MIN(card->shared_bytes, PORTABLE_SHARED_BYTES);
-    /* Each block costs 1 KB more than it asks for, and a partner may take just over half. */
+    /* CUDA reserves 1 KB of shared memory for each block, and the other block on the SM may take
+     * just over half (mr_exclusive_shared_bytes()). */
     int half = (gpu->shared_bytes + 1024) / 2 - 2048;
     gpu->half_sm_shared_bytes = gpu->arch >= 90 && half >= PORTABLE_SHARED_BYTES
                                     ? half
@@ -134,7 +135,7 @@ static mr_status compile(mr_buffer *image, mr_buffer *report, const mr_kernel *k
     /* Warnings are off because a shape's constants leave much of a kernel unused, by design. */
     const char *options[] = {arch, "-std=c++17",         "-default-device",
                              "-w", "--ptxas-options=-v", "--no-cache"};
-    /* The last came with 12.9, along with a cache of NVRTC's own that would only double ours. */
+    /* --no-cache exists from 12.9, whose own cache would only duplicate ours. */
     int n_options = (int)MR_COUNT(options) - (nvrtc->library.version < 12090);
 
     int n_sources = 0;
@@ -175,8 +176,8 @@ int mr_exclusive_shared_bytes(const mr_gpu *gpu)
                : 0;
 }
 
-/* A cluster lies within one of the card's groups of multiprocessors, and larger ones leave
- * some over: an H200 has room for 30 clusters of four, not 33. */
+/* A cluster must fit within one GPC, so larger clusters leave some SMs unused: an H200 has room for
+ * 30 clusters of four, not 33. */
 int mr_max_active_clusters(const mr_gpu *gpu, int size)
 {
     return MR_MAX(1, gpu->card.n_sms * (size > 2 ? 7 : 8) / 8 / size);
@@ -191,14 +192,15 @@ static mr_status load(mr_kernel *kernel, const mr_buffer *image, mr_error *err)
     MR_TRY(MR_CU(gpu, err, cuFuncSetAttribute, kernel->function,
                  CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                  MR_MAX(kernel->shared_bytes, mr_exclusive_shared_bytes(gpu))));
-    /* Kernels can share a multiprocessor only if they divide L1 and shared memory alike. */
+    /* Two kernels can share an SM only if they have the same shared memory carveout. */
     MR_TRY(MR_CU(gpu, err, cuFuncSetAttribute, kernel->function,
                  CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100));
     atomic_store(&kernel->ready, true);
     return MR_OK;
 }
 
-/* A refusal stays with the kernel, which may be optional. Only a want of memory fails the job. */
+/* The background job that compiles and loads a kernel. An error is stored in the kernel, which may
+ * be optional; only running out of memory fails the job itself. */
 static mr_status build(void *payload, int worker, mr_error *err)
 {
     (void)worker;
@@ -231,8 +233,7 @@ static const mr_kernel_source *find_source(const char *ending, size_t length)
     }
 }
 
-/* Hashes a file and all that it includes, so that a new release recompiles only what has changed.
- */
+/* Hashes a source and all that it includes, so a new release recompiles only what has changed. */
 static uint64_t hash_source(uint64_t hash, const mr_kernel_source *source)
 {
     static const char DIRECTIVE[] = "#include \"";
@@ -244,6 +245,8 @@ static uint64_t hash_source(uint64_t hash, const mr_kernel_source *source)
     return hash;
 }
 
+/* The file for NVRTC: the defines, and an #include of the kernel. Its first line names the
+ * architecture, the compiler and the hash of the sources, so the text determines the binary. */
 static char *write_main_cu(const mr_gpu *gpu, const char *name, mr_buffer *defines)
 {
     char arch[32], file[64];
@@ -315,8 +318,7 @@ static CUlaunchConfig launch_config(const mr_kernel *kernel, mr_grid grid, CUstr
                             .hStream = stream};
 }
 
-/* The blocks of a cluster wait for each other, so the SMs that MIG or MPS leave us must hold one.
- */
+/* A cluster's blocks run at once, so the SMs that MIG or MPS leave us must hold a whole one. */
 static mr_status check_cluster(const mr_kernel *kernel, const CUlaunchConfig *config, mr_error *err)
 {
     int count = 0;
@@ -326,8 +328,8 @@ static mr_status check_cluster(const mr_kernel *kernel, const CUlaunchConfig *co
                    kernel->cluster_size, kernel->name);
 }
 
-/* Launches the kernel into a graph that is thrown away: the driver checks the launch, and nothing
- * runs. Its verdict stays with the kernel. */
+/* Validates a launch by capturing it into a CUDA graph that is thrown away, so nothing runs. A
+ * launch error is stored in kernel->failure. */
 static mr_status try_launch(mr_kernel *kernel, mr_error *err)
 {
     static const char ARGUMENTS[4096]; /* the most that a kernel can take */
@@ -374,9 +376,10 @@ mr_status mr_launch(mr_gpu *gpu, const mr_kernel *kernel, mr_grid grid, const vo
     gpu->pdl_next = gpu->arch >= 90 &&
                     (!gpu->capturing || gpu->driver.library.version >= FIRST_GRAPH_PDL_DRIVER);
 
-    /* After a kernel that leaves multiprocessors idle, two blocks could land on one of them, and
-     * the imbalance would pass from kernel to kernel; that cost 15% of a decode step on an H200.
-     * Blocks that ask for over half of the shared memory cannot pair up. */
+    /* Under PDL, blocks start wherever there is room. After a kernel that leaves some SMs idle, two
+     * blocks could land on one of those, and the imbalance would pass from kernel to kernel; that
+     * costs 15% of a decode step on an H200. Asking for over half of the shared memory keeps the
+     * blocks apart. */
     if (kernel->one_block_per_sm && !gpu->sms_balanced)
         config.sharedMemBytes = MR_MAX(kernel->shared_bytes, mr_exclusive_shared_bytes(gpu));
     gpu->sms_balanced = kernel->one_block_per_sm && (int)(grid.x * grid.y) == gpu->card.n_sms;

@@ -1,5 +1,8 @@
-/* copy_words: brings a step's description from pinned host memory. A kernel does this in less time
- * than the copy engine takes to hand over to the kernels behind it. */
+/* copy_words: copies `count` 32-bit words, such as a step's metadata, from pinned host memory.
+ *
+ * Bound    Latency. The kernel takes less time than cuMemcpy's DMA engine needs to hand over to
+ *          the kernels that follow it.
+ * Block    A thread for each word. */
 #include "backend/cuda/runtime/common.cuh"
 
 extern "C" __global__ void copy_words(const mr_memory_arguments a)

@@ -1,5 +1,7 @@
-/* fill_random: `count` elements, uniform in (-scale, scale), or random bytes. For benchmarks: zeros
- * would flatter the card, which draws less power on them and so runs faster. */
+/* fill_random: writes `count` values, uniform in (-scale, scale), or random bytes. Benchmarks need
+ * them: on zeros a GPU draws less power, and so runs faster than it would on real data.
+ *
+ * Block    A grid-stride loop, in which one 64-bit hash gives four elements. */
 #include "backend/cuda/runtime/common.cuh"
 
 INLINE void write_element(const mr_memory_arguments &a, u64 i, u32 bits)

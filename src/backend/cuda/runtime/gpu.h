@@ -1,4 +1,4 @@
-/* The CUDA back end's state, and what its files share. */
+/* The state of one open GPU, and the declarations that every file of the CUDA back end needs. */
 #pragma once
 
 #include "backend/backend.h"
@@ -11,20 +11,21 @@
 
 #define MR_MAX_LOADER_THREADS 16 /* for compiles, and as many for uploads */
 
-/* Operators run one after another, so they share their temporary memory. */
+/* Scratch (workspace) buffers. Operators run one after another, so they all share these. */
 typedef enum mr_scratch {
-    MR_SCRATCH_INPUT,        /* x after the input step, or turned queries */
+    MR_SCRATCH_INPUT,        /* a GEMM's x after the prologue, or queries after RoPE */
     MR_SCRATCH_INPUT_SCALES, /* the scales of a quantised x */
-    MR_SCRATCH_DEQUANTIZED,  /* quantised weights in 16 bits */
-    MR_SCRATCH_SUMS,         /* what a later kernel or block finishes */
+    MR_SCRATCH_DEQUANTIZED,  /* weights dequantised to 16 bits */
+    MR_SCRATCH_SUMS,         /* partial results, which a later kernel or block finishes */
     MR_SCRATCH_ROUTING,      /* which experts each token uses */
-    MR_SCRATCH_INTERMEDIATE, /* between a gate and its linear, or the experts' products */
-    MR_SCRATCH_COUNTERS,     /* zero between kernels */
+    MR_SCRATCH_INTERMEDIATE, /* GLU inputs, or the experts' hidden activations */
+    MR_SCRATCH_COUNTERS,     /* atomic counters, split-KV partials; zero between kernels */
     MR_SCRATCH_BLAS,
     MR_SCRATCH_COUNT,
 } mr_scratch;
 
-/* Pinned memory on its way to the device, and the event after which it may be written again. */
+/* A pinned staging buffer for host-to-device copies. It may be written again once `sent`, the event
+ * after its last copy, has completed. */
 typedef struct mr_staging {
     void *bytes;
     CUevent sent;
@@ -44,13 +45,16 @@ typedef struct mr_gpu {
     CUstream stream, own_stream;
     CUevent timer[2];
 
-    /* What the kernels are built for, which --cuda-arch may set below the card's. */
+    /* The architecture to compile for, which --cuda-arch may set below the card's. */
     int arch;
-    int shared_bytes;         /* the most for a block */
-    int half_sm_shared_bytes; /* the most that leaves room for a block of the next kernel */
-    bool pdl_next;            /* the next kernel may start before the last has ended */
-    bool capturing;           /* launches go into a CUDA graph */
-    bool sms_balanced;        /* the last kernel has one paired block on every multiprocessor */
+    int shared_bytes; /* the most shared memory for one block */
+    /* The most shared memory that a block can take and still leave room on its SM for a block of
+     * its PDL successor. Where that would be under 99 KB, or there is no PDL, it is the lesser of
+     * 99 KB and shared_bytes. */
+    int half_sm_shared_bytes;
+    bool pdl_next;     /* the next launch uses PDL (see common.cuh) */
+    bool capturing;    /* launches are being captured into a CUDA graph */
+    bool sms_balanced; /* the previous kernel ran one block per SM; see mr_launch() */
 
     mr_nvrtc nvrtc;
     mr_work_queue compiles;
@@ -59,23 +63,25 @@ typedef struct mr_gpu {
     mr_cublaslt cublaslt;
     cublasLtHandle_t blas; /* NULL until it has started */
     bool blas_requested;
-    mr_error blas_failure; /* why it has not */
+    mr_error blas_failure; /* why cuBLASLt has not started */
 
     mr_work_queue uploads;
+    /* One for each upload thread, which fills one staging buffer while the other is being sent. */
     struct mr_uploader {
         CUstream stream;
         mr_staging staging[2];
         int current;
     } uploaders[MR_MAX_LOADER_THREADS];
+    /* For mr_gpu_copy_in(), used in rotation so that the host can run ahead of the GPU. */
     mr_staging step_staging[3];
     int next_step_staging;
 
-    size_t held; /* bytes */
+    size_t held; /* bytes from mr_gpu_allocate() */
     struct {
         void *memory;
         size_t size, wanted;
     } scratch[MR_SCRATCH_COUNT];
-    void **outgrown; /* scratch that a recording may still use */
+    void **outgrown; /* replaced scratch buffers, which a CUDA graph may still point to */
     size_t n_outgrown, outgrown_capacity;
     int n_graphs;
 
@@ -83,12 +89,13 @@ typedef struct mr_gpu {
     struct mr_gemm_plan *plans;
     struct mr_attention_plan *attention_plans;
     struct mr_gpu_moe *moes;
-    json_t *profile; /* of tuning, once it has been read */
+    json_t *profile; /* the tuning profile's entries by key; NULL until it has been read */
 } mr_gpu;
 
 #define MR_CU(gpu, err, ...) MR_DRIVER(&(gpu)->driver, err, __VA_ARGS__)
 
-/* Every entry point begins here, since its thread may be new to us. */
+/* Makes the GPU's context current. Every entry point begins with this call, since it may run on a
+ * thread that has not used the GPU before. */
 static inline mr_gpu *mr_gpu_enter(mr_device *device)
 {
     mr_gpu *gpu = (mr_gpu *)device;
@@ -96,7 +103,7 @@ static inline mr_gpu *mr_gpu_enter(mr_device *device)
     return gpu;
 }
 
-/* wgmma exists on sm_90 alone, and only in a binary made for it. */
+/* Whether kernels may use hopper.cuh: wgmma exists only on sm_90, in a cubin built for sm_90a. */
 static inline bool mr_gpu_is_hopper(const mr_gpu *gpu)
 {
     return gpu->arch == 90 && gpu->card.arch == 90;
@@ -115,26 +122,29 @@ static inline CUdeviceptr mr_address(const void *pointer)
         *link_ = (item)->next;                                                                     \
     } while (0)
 
-/* The first member of each operator's state. `release` frees what a perhaps unfinished one owns. */
+/* A prepared operator: the first member of each kind's own state. `release` frees what the operator
+ * owns, and must accept one whose preparation failed halfway. */
 struct mr_prepared {
     mr_status (*run)(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
                      const mr_batch *batch, mr_error *err);
     void (*release)(mr_gpu *gpu, mr_prepared *prepared);
 };
 
-/* The parts of mr_cuda_check_op(). A preparer is given only operators that pass. */
+/* The check that mr_cuda_check_op() makes for each kind of operator. An operator is prepared only
+ * after it has passed. */
 typedef mr_status mr_gpu_checker(const mr_op *op, mr_error *err);
 mr_gpu_checker mr_gpu_check_linear, mr_gpu_check_attention, mr_gpu_check_delta, mr_gpu_check_merge,
     mr_gpu_check_moe;
 
-/* Each sets `*out` as soon as there is something to release, even if it then fails. */
+/* Prepares one kind of operator. Sets `*out` as soon as there is something to release, even if it
+ * then fails. */
 typedef mr_status mr_gpu_preparer(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
                                   const mr_limits *limits, mr_error *err);
 mr_gpu_preparer mr_gpu_prepare_embed, mr_gpu_prepare_linear, mr_gpu_prepare_attention,
     mr_gpu_prepare_delta, mr_gpu_prepare_rows, mr_gpu_prepare_merge, mr_gpu_prepare_moe;
 
-/* Each replaces the optional kernels that have failed with the next best, and sets `*changed` if
- * that leaves the device to settle again. The reason goes to mr_gpu_note_fallback(). */
+/* Replaces the optional kernels that have failed with the next best. Sets `*changed` if
+ * mr_gpu_finish_pending() must be called again. The reason goes to mr_gpu_note_fallback(). */
 typedef mr_status mr_gpu_fallback(bool *changed, mr_gpu *gpu, mr_error *err);
 mr_gpu_fallback mr_gpu_fall_back_linear, mr_gpu_fall_back_attention, mr_gpu_fall_back_moe;
 
@@ -143,7 +153,8 @@ static inline void mr_gpu_note_fallback(mr_gpu *gpu, const mr_error *why)
     if (gpu->device.fallback.status == MR_OK) gpu->device.fallback = *why;
 }
 
-/* Waits for uploads and compiles, and allocates the scratch that was asked for. */
+/* Completes what preparing has started: waits for the uploads, the compiles and the stream, and
+ * allocates the scratch that was asked for. */
 mr_status mr_gpu_finish_pending(mr_gpu *gpu, mr_error *err);
 
 /* The folder for compiled kernels and tuning, for mr_free(); NULL if there is none. */

@@ -1,12 +1,13 @@
-/* The PTX of sm_90a that we use, under names: barriers in shared memory, clusters of blocks, and
- * the products that a warpgroup of four warps starts and later waits for. */
+/* Wrappers for the PTX of sm_90a (Hopper): mbarriers, named barriers, thread block clusters, TMA
+ * and wgmma. */
 #pragma once
 
 #include "backend/cuda/runtime/common.cuh"
 
 /* ---- Barriers -------------------------------------------------------------------------------- */
 
-/* Goes through phases, each of which ends with its last arrival. */
+/* An mbarrier in shared memory. A phase completes when the number of arrivals given to init() is
+ * reached, and the next phase then begins. */
 struct MBarrier {
     u64 state;
 
@@ -21,7 +22,7 @@ struct MBarrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
                      : "memory");
     }
-    /* The phase then also waits for so many bytes of tma_load_2d(). */
+    /* Arrives, and makes the phase also wait for `bytes` bytes of TMA loads. */
     INLINE void arrive_expect_tx(u32 bytes)
     {
         asm volatile(
@@ -29,14 +30,14 @@ struct MBarrier {
             "r"(bytes)
             : "memory");
     }
-    /* Counts as this thread's arrival once its copies so far have landed. */
+    /* Arrives for this thread once all the cp.async copies that it has started are complete. */
     INLINE void cp_async_arrive()
     {
         asm volatile(
             "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
             : "memory");
     }
-    /* For the end of the phase with this parity. To a new barrier, an odd one has just ended. */
+    /* Waits for the phase with this parity to complete. On a new barrier, wait(1) passes. */
     INLINE void wait(u32 parity)
     {
         asm volatile("{\n\t.reg .pred ended;\n"
@@ -47,7 +48,8 @@ struct MBarrier {
     }
 };
 
-/* A place in a ring with a barrier for each slot, and how often that has been passed. */
+/* A position in a circular pipeline with an mbarrier for each stage: `slot` is the stage's index,
+ * and `parity` that of its current phase. */
 template <int N_STAGES> struct PipelineState {
     u32 slot = 0, parity = 0;
 
@@ -57,7 +59,8 @@ template <int N_STAGES> struct PipelineState {
     }
 };
 
-/* The block's numbered barriers, of which __syncthreads() is 0. `threads` counts both kinds. */
+/* Named barriers; __syncthreads() uses number 0. `threads` counts those that wait and those that
+ * only arrive. */
 INLINE void named_barrier_sync(int number, int threads)
 {
     asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
@@ -68,7 +71,7 @@ INLINE void named_barrier_arrive(int number, int threads)
     asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-/* A warpgroup gives up registers, or waits for those that another has given up. */
+/* Sets a warpgroup's registers per thread. An increase waits for another warpgroup's decrease. */
 template <int REGISTERS> INLINE void setmaxnreg_dec()
 {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
@@ -81,7 +84,7 @@ template <int REGISTERS> INLINE void setmaxnreg_inc()
 
 /* ---- Clusters -------------------------------------------------------------------------------- */
 
-/* Waits for every thread of the cluster. Only with PUBLISH do they then see each other's stores. */
+/* A barrier for every thread of the cluster. It orders memory only with RELEASE_ACQUIRE. */
 template <bool RELEASE_ACQUIRE> INLINE void cluster_sync()
 {
     if (RELEASE_ACQUIRE)
@@ -90,14 +93,14 @@ template <bool RELEASE_ACQUIRE> INLINE void cluster_sync()
         asm volatile("barrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
 }
 
-/* The same place in the shared memory of the cluster's block `rank`. */
+/* Distributed shared memory: the address of `own` in the cluster's block `rank`. */
 template <class T> INLINE T *map_shared_rank(T *own, u32 rank)
 {
     asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
     return own;
 }
 
-/* Adds to global memory without waiting for the old values. */
+/* Atomically adds four floats to global memory, without waiting for the old values. */
 INLINE void red_add_v4(float *to, const float (&x)[4])
 {
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]),
@@ -105,11 +108,12 @@ INLINE void red_add_v4(float *to, const float (&x)[4])
                  : "memory");
 }
 
-/* ---- Operands -------------------------------------------------------------------------------- */
+/* ---- Shared memory tiles and TMA ------------------------------------------------------------- */
 
-/* HEIGHT rows of 16-bit elements, as the tensor cores read them: in panels of 64 columns, within
- * which a row's chunks of 16 bytes are numbered by XOR with the row. Aligned to 1,024 bytes.
- * Panels lie PANEL bytes apart, and their runs of 8 rows OCTET. */
+/* A tile of HEIGHT rows of 16-bit elements in the 128-byte swizzle of wgmma and TMA, aligned to
+ * 1,024 bytes. It is cut into slices of 128 bytes (64 columns), SLICE_STRIDE bytes apart, and those
+ * into groups of 8 rows, GROUP_STRIDE bytes apart. Within a row of a slice, the index of each
+ * 16-byte chunk is XORed with row % 8. */
 template <int HEIGHT, u32 SLICE_STRIDE = HEIGHT * 128, u32 GROUP_STRIDE = 1024> struct Swizzled {
     u8 *base;
 
@@ -119,8 +123,9 @@ template <int HEIGHT, u32 SLICE_STRIDE = HEIGHT * 128, u32 GROUP_STRIDE = 1024> 
                        (byte % 128 ^ row % 8 * 16));
     }
 
-    /* The matrix that starts at a row which is a multiple of 8. In units of 16 bytes: its address,
-     * the step to the next panel, the step to the next 8 rows; and then the kind of swizzle. */
+    /* The wgmma matrix descriptor of the part that starts at (row, column), where `row` is a
+     * multiple of 8. Its fields are the address, the leading byte offset (SLICE_STRIDE) and the
+     * stride byte offset (GROUP_STRIDE), all in units of 16 bytes, and the swizzle mode. */
     INLINE u64 descriptor(u32 row, u32 column) const
     {
         u32 start = shared_address(base) / 16 % (1 << 14) + (SLICE_STRIDE / 16 << 16);
@@ -129,7 +134,8 @@ template <int HEIGHT, u32 SLICE_STRIDE = HEIGHT * 128, u32 GROUP_STRIDE = 1024> 
     }
 };
 
-/* Has the copy engine bring a map's box. What lies outside the tensor reads as zero. */
+/* TMA load of the tensor map's box at coordinates `at`, which counts its bytes on `barrier`.
+ * Elements outside the tensor read as zero. */
 INLINE void tma_load_2d(void *to, const mr_tensor_map &map, int2 at, MBarrier &barrier)
 {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -138,7 +144,7 @@ INLINE void tma_load_2d(void *to, const mr_tensor_map &map, int2 at, MBarrier &b
                  : "memory");
 }
 
-/* The same in four dimensions, for data that should be the first to leave L2. */
+/* TMA load in four dimensions, with an evict-first hint for L2. */
 INLINE void tma_load_4d_evict_first(void *to, const mr_tensor_map &map, int4 at, MBarrier &barrier)
 {
     u64 policy;
@@ -156,18 +162,19 @@ INLINE void prefetch_tensor_map(const mr_tensor_map &map)
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-/* Lets products read what this thread has stored in shared memory. A barrier must follow. */
+/* Makes this thread's writes to shared memory visible to wgmma, which reads through the async
+ * proxy. A barrier must follow. */
 INLINE void fence_proxy_async()
 {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* ---- Products -------------------------------------------------------------------------------- *
- * c[64 x N] takes a[64 x 16] b[16 x N]. Each warp has 16 of the rows, and holds its part of c, and
- * of an `a` in registers, as for N / 8 of mma(). Its registers are the tensor cores' from
- * wgmma_fence() until wgmma_wait(). */
+/* ---- wgmma ----------------------------------------------------------------------------------- *
+ * A warpgroup (four warps) computes c[64 x N] += a[64 x 16] b[16 x N] asynchronously. Each warp
+ * has 16 of the rows. Its fragments of c, and of an `a` in registers, are laid out as for N / 8
+ * calls of mma(). Nothing else may touch those registers from wgmma_fence() until wgmma_wait(). */
 
-/* Keeps the compiler from moving work on these registers across the calls below. */
+/* A compiler fence, which emits no code: work on these registers is not moved across it. */
 template <int N> INLINE void wgmma_fence_operands(float (&c)[N][4])
 {
 #pragma unroll
@@ -191,7 +198,7 @@ INLINE void wgmma_commit()
     asm volatile("wgmma.commit_group.sync.aligned;");
 }
 
-/* Until at most PENDING of the committed groups are still under way. */
+/* Waits until at most PENDING of the committed wgmma groups are still in flight. */
 template <int PENDING> INLINE void wgmma_wait()
 {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING));
@@ -217,7 +224,8 @@ template <int PENDING> INLINE void wgmma_wait()
     if constexpr (N == n && T == F16) WGMMA_OF("k16", "f16", n, __VA_ARGS__)
 // clang-format on
 
-/* c = a b^T, or with ADD c += a b^T, where `a` and `b` describe 32 bytes of their rows. */
+/* wgmma with both operands in shared memory: c = a b^T, or with ACCUMULATE c += a b^T. The
+ * descriptors `a` and `b` are K-major and cover 32 bytes of K: 16 elements, or 32 of E4M3. */
 template <Type T, int N, bool ACCUMULATE> INLINE void wgmma_ss(float (*c)[4], u64 a, u64 b)
 {
     static_assert(N >= 8 && N <= 128 && !(N & N - 1), "no wgmma of this N is spelled out");
@@ -233,7 +241,8 @@ template <Type T, int N, bool ACCUMULATE> INLINE void wgmma_ss(float (*c)[4], u6
 #undef FROM_SHARED
 }
 
-/* c += a b, where `b` describes N columns of 16 rows; or if TRANSPOSED, 16 columns of N rows. */
+/* wgmma with `a` in registers: c += a b. The descriptor `b` is of 16 rows by N columns, or if
+ * TRANSPOSED of N rows by 16 columns (K-major). */
 template <Type T, int N, bool TRANSPOSED = false>
 INLINE void wgmma_rs(float (*c)[4], uint4 a, u64 b)
 {

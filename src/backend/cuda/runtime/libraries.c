@@ -23,7 +23,7 @@ typedef struct symbol {
     size_t offset;
 } symbol;
 
-/* Fills a table that begins with its mr_library. */
+/* Resolves `symbols` into a table of function pointers, whose first member is its mr_library. */
 static mr_status bind(void *table, void *handle, const symbol *symbols, size_t count, mr_error *err)
 {
     mr_library *library = table;
@@ -40,7 +40,7 @@ static mr_status bind(void *table, void *handle, const symbol *symbols, size_t c
     return MR_OK;
 }
 
-/* Is given each copy of a library that opens, and returns true to end the search. */
+/* Called for each copy of a library that dlopen() accepts. Returns true to end the search. */
 typedef bool library_visitor(void *handle, void *user);
 
 static bool visit_file(const char *path, library_visitor *visit, void *user)
@@ -65,8 +65,8 @@ static bool visit_under(const char *root, const char *middle, const char *name,
     return done;
 }
 
-/* For mr_free(), or NULL. After pip it is site-packages for the library, and for the program the
- * root of the environment. */
+/* The parent of the folder that holds this binary, for mr_free(); or NULL. In a pip install it is
+ * site-packages for the shared library, and the environment's root for the program. */
 static char *folder_above_ours(void)
 {
     static const char ANCHOR = 0;
@@ -78,8 +78,9 @@ static char *folder_above_ours(void)
     return mr_copy_string(dirname(dirname(path)));
 }
 
-/* The loader's own path comes first, then the wheels that pip put beside ours, then toolkits, and
- * then other copies of NVIDIA's wheels. */
+/* Visits the copies of a library, newest major version first. For each version it tries the dynamic
+ * loader's search path, the wheels that pip put beside ours, toolkits, and then other copies of
+ * NVIDIA's wheels. */
 static void search(const char *stem, int driver_version, library_visitor *visit, void *user)
 {
     const char *site = "lib*/python3*/*-packages/nvidia/*/lib";
@@ -103,8 +104,8 @@ static void search(const char *stem, int driver_version, library_visitor *visit,
     mr_free(above);
 }
 
-/* The ranges are those of pyproject.toml. The wheels share a folder that pip replaces whole, so
- * both are always named. */
+/* The version ranges are those of pyproject.toml. The two wheels share a folder that pip replaces
+ * whole, so the hint always names both. */
 static const char *install_hint(int driver_version)
 {
 #define HINT(wheels)                                                                               \
@@ -144,7 +145,8 @@ typedef struct nvrtc_choice {
     int version, driver_version;
 } nvrtc_choice;
 
-/* The higher the better: see mr_nvrtc_open(). Of those past the driver, the nearest wins. */
+/* Ranks a version as mr_nvrtc_open() describes; higher is better. Among versions that are newer
+ * than the driver, the oldest wins. */
 static int nvrtc_rank(int version, int driver_version)
 {
     if (version < OLDEST_NVRTC) return version - 2 * OLDEST_NVRTC;
@@ -186,7 +188,8 @@ mr_status mr_nvrtc_open(mr_nvrtc *nvrtc, int driver_version, mr_error *err)
                        nvrtc->library.path, MR_MAJOR_MINOR(best.version),
                        MR_MAJOR_MINOR(OLDEST_NVRTC), install_hint(driver_version));
 
-    /* It opens its built-ins by name, which fails in a wheel's folder unless they are loaded. */
+    /* NVRTC opens its builtins library by name, which fails in a wheel's folder unless that library
+     * is already loaded. */
     const char *path = nvrtc->library.path, *slash = strrchr(path, '/');
     char *builtins =
         mr_format("%.*slibnvrtc-builtins.so.%d.%d", slash ? (int)(slash + 1 - path) : 0, path,

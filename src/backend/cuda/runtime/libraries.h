@@ -1,5 +1,5 @@
-/* NVIDIA's libraries, found and opened at run time. One that has been used is never closed: each
- * leaves threads or exit handlers behind that must keep their code. */
+/* The CUDA driver, NVRTC and cuBLASLt, found and opened with dlopen(). A library that has been used
+ * is never closed: each leaves threads or exit handlers behind that need its code. */
 #pragma once
 
 #include "backend/cuda/runtime/api.h"
@@ -12,7 +12,7 @@
 
 typedef struct mr_library {
     int version;      /* 1000 major + 10 minor */
-    const char *path; /* the loader's own string */
+    const char *path; /* owned by the dynamic loader */
 } mr_library;
 
 typedef struct mr_driver {
@@ -34,26 +34,27 @@ typedef struct mr_cublaslt {
 /* Succeeds if the driver starts and has a GPU. `library.path` is set if it was at least found. */
 mr_status mr_driver_open(mr_driver *driver, mr_error *err);
 
-/* Of all the copies on this machine, takes the newest that is no newer than the driver. Failing
- * that it takes a later minor version, whose binaries the driver still runs, though not its PTX. */
+/* Opens the newest NVRTC on this machine that is no newer than the driver. Failing that, it takes a
+ * later minor version, whose cubins the driver still runs, though not its PTX. */
 mr_status mr_nvrtc_open(mr_nvrtc *nvrtc, int driver_version, mr_error *err);
-/* Takes the first copy of the newest major version that the driver can run. */
+/* Opens the first cuBLASLt that it finds of the newest major version that the driver can run. */
 mr_status mr_cublaslt_open(mr_cublaslt *cublaslt, int driver_version, mr_error *err);
 
-/* Turns a driver's result into a status. */
+/* Turns the CUresult of `call` into a status, with a message. */
 mr_status mr_driver_check(const mr_driver *driver, CUresult result, const char *call,
                           mr_error *err);
 #define MR_DRIVER(driver, err, function, ...)                                                      \
     mr_driver_check((driver), (driver)->function(__VA_ARGS__), #function, (err))
 
+/* The properties of a physical GPU. */
 typedef struct mr_card {
     CUdevice handle;
     char name[128];
     size_t memory;
     int arch; /* 90 for sm_90 */
     int n_sms;
-    int shared_bytes; /* the most that a block may have */
-    int integrated;   /* its memory is the host's */
+    int shared_bytes; /* the most shared memory for one block */
+    int integrated;   /* shares the host's memory */
     int has_vmm;      /* virtual memory management, which some vGPUs lack */
     int under_mps;    /* other processes' kernels may hold SMs while ours run */
 } mr_card;

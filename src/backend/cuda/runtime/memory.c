@@ -33,14 +33,14 @@ mr_status mr_gpu_memory_use(size_t *available, size_t *held, mr_device *device, 
     size_t total;
     *held = gpu->held;
     MR_TRY(MR_CU(gpu, err, cuMemGetInfo_v2, available, &total));
-    /* There the driver counts the page cache as used, though it gives way. */
+    /* On an integrated GPU the driver counts the page cache as used, though it can be reclaimed. */
     if (gpu->card.integrated) *available = MR_MIN(mr_host_available_memory(), total);
     return MR_OK;
 }
 
-/* ---- Regions --------------------------------------------------------------------------------- */
+/* ---- Regions: reserved addresses, mapped as they are needed (CUDA VMM) ----------------------- */
 
-/* The driver unmaps only as it mapped, so a region remembers where each slab ends. */
+/* Where a region's mappings end, since cuMemUnmap() takes ranges only as they were mapped. */
 typedef struct mappings {
     size_t granularity;
     size_t *ends, count, capacity;
@@ -52,7 +52,7 @@ static CUmemAllocationProp allocation_properties(const mr_gpu *gpu)
                                  .location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu->card.handle}};
 }
 
-/* Without virtual memory management nothing can grow in place, so it is all taken at once. */
+/* Without virtual memory management a region cannot grow in place, so it is allocated whole. */
 static mr_status allocate_region(mr_region *region, mr_gpu *gpu, size_t size, mr_error *err)
 {
     CUdeviceptr base;
@@ -153,7 +153,7 @@ void mr_staging_release(mr_gpu *gpu, mr_staging *staging)
 
 static mr_status copy_staged(mr_gpu *gpu, void *to, const void *from, size_t size, mr_error *err)
 {
-    enum { KERNEL_BYTES = 64 << 10 }; /* beyond this the copy engine's bandwidth wins */
+    enum { KERNEL_BYTES = 64 << 10 }; /* above this size cuMemcpy is faster than copy_words */
     mr_staging *staging = &gpu->step_staging[gpu->next_step_staging];
     gpu->next_step_staging = (gpu->next_step_staging + 1) % (int)MR_COUNT(gpu->step_staging);
     MR_TRY(mr_staging_acquire(gpu, staging, err));
@@ -169,7 +169,7 @@ static mr_status copy_staged(mr_gpu *gpu, void *to, const void *from, size_t siz
         MR_TRY(MR_CU(gpu, err, cuMemcpyHtoDAsync_v2, mr_address(to), staging->bytes, size,
                      gpu->stream));
     }
-    gpu->pdl_next = false; /* kernels read a step's description before they wait */
+    gpu->pdl_next = false; /* kernels read the step's metadata before their PDL wait */
     return MR_CU(gpu, err, cuEventRecord, staging->sent, gpu->stream);
 }
 
@@ -202,7 +202,9 @@ mr_status mr_gpu_fill(mr_gpu *gpu, void *to, int type, size_t count, float scale
     if (!mr_kernel_ready(gpu->fill_random)) MR_TRY(mr_compiler_finish(gpu, err));
     mr_memory_arguments arguments = {
         .to = to, .count = count, .seed = mr_mix(seed), .type = type, .scale = scale};
-    gpu->pdl_next = false; /* it does not wait, and what it writes may be read early */
+    /* No PDL on either side: fill_random has no PDL wait, and the next kernel may read what it
+     * writes, such as weights, before its own. */
+    gpu->pdl_next = false;
     MR_TRY(mr_launch(gpu, gpu->fill_random, (mr_grid){8 * gpu->card.n_sms, 1, 1}, &arguments, err));
     gpu->pdl_next = false;
     return MR_OK;

@@ -1,4 +1,5 @@
-/* Device memory and the copies of a step. Those that take an mr_device are entries of the table. */
+/* Device memory, small copies and scratch. The functions that take an mr_device are entries of
+ * mr_backend, and backend.h describes them. */
 #pragma once
 
 #include "backend/cuda/runtime/gpu.h"
@@ -16,20 +17,22 @@ mr_status mr_gpu_copy_out(mr_device *device, void *to, const void *from, size_t 
                           mr_error *err);
 mr_status mr_gpu_clear(mr_gpu *gpu, void *memory, size_t size, mr_error *err);
 
-/* Queues a fill with values in (-scale, scale) of an mr_float_type, or with MR_RANDOM_BYTES. */
+/* Queues a fill with `count` random values in (-scale, scale). `type` is an mr_float_type, or
+ * MR_RANDOM_BYTES for raw bytes. */
 #define MR_RANDOM_BYTES (-1)
 mr_status mr_gpu_fill(mr_gpu *gpu, void *to, int type, size_t count, float scale, uint64_t seed,
                       mr_error *err);
 
-/* Sets the pointer at `out` to a copy of a small array, or to NULL if `from` is. `from` may be
- * freed at once. */
+/* Allocates a device copy of a small host array, and stores its address in the pointer at `out`;
+ * that is NULL if `from` is. `from` may be freed at once. */
 mr_status mr_gpu_constant(void *out, mr_gpu *gpu, const void *from, size_t size, mr_error *err);
 
-/* Scratch is asked for while preparing, and exists once the device has settled. */
+/* Operators state the scratch that they need while they are prepared. mr_gpu_finish_pending() then
+ * grows each buffer to the largest request, which may move it. */
 void mr_scratch_want(mr_gpu *gpu, mr_scratch which, size_t size);
 mr_status mr_scratch_allocate(mr_gpu *gpu, mr_error *err);
 void mr_scratch_release(mr_gpu *gpu);
 
-/* Waits until the staging buffer is free, making it on first use. */
+/* Waits until the staging buffer's last copy is complete. Allocates the buffer on first use. */
 mr_status mr_staging_acquire(mr_gpu *gpu, mr_staging *staging, mr_error *err);
 void mr_staging_release(mr_gpu *gpu, mr_staging *staging);

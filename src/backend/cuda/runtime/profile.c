@@ -52,7 +52,7 @@ static char *profile_path(const mr_gpu *gpu)
     return mr_format("%s/tuning-sm%d-%016" PRIx64 ".json", gpu->cache_dir, gpu->arch, hash);
 }
 
-/* Adds the file's entries to those in memory, an object by key, which win. */
+/* Merges the file's entries into gpu->profile. An entry that is already in memory wins. */
 static void read_entries(mr_gpu *gpu)
 {
     if (!gpu->profile) gpu->profile = json_object();

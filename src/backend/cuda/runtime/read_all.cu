@@ -1,5 +1,7 @@
-/* read_all: reads `count` 16-byte words and does next to nothing with them, which measures the
- * ceiling for decode. A block of 512 threads takes 64 KB. */
+/* read_all: reads a buffer once, to measure the DRAM bandwidth that bounds decode.
+ *
+ * Bound    Memory.
+ * Block    512 threads read 64 KB with streaming loads. The grid's size gives the buffer's. */
 #include "backend/cuda/runtime/common.cuh"
 
 extern "C" __global__ void __launch_bounds__(512) read_all(const mr_memory_arguments a)

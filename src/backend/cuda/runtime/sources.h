@@ -1,4 +1,4 @@
-/* The files of kernels/, which the build embeds in the library. */
+/* The kernel sources and their headers, which the build embeds in the library for NVRTC. */
 #pragma once
 
 typedef struct mr_kernel_source {

@@ -23,7 +23,7 @@ mr_status mr_gpu_end_capture(mr_graph **out, mr_device *device, mr_error *err)
     mr_status status = MR_CU(gpu, err, cuGraphInstantiateWithFlags, &ready, graph, 0);
     gpu->driver.cuGraphDestroy(graph);
     if (status != MR_OK) return status;
-    gpu->driver.cuGraphUpload(ready, gpu->stream); /* or else the first replay does it */
+    gpu->driver.cuGraphUpload(ready, gpu->stream); /* otherwise the first replay pays for it */
     gpu->n_graphs++;
     *out = ready;
     return MR_OK;
@@ -67,7 +67,7 @@ static mr_status time_replays(double *seconds, mr_device *device, mr_graph *grap
     *seconds = INFINITY;
     for (int i = 0; i < TRIES; i++) {
         double taken;
-        /* The first keeps the card busy while the second is launched, so that is not timed. */
+        /* An untimed replay keeps the GPU busy, which hides the launch of the timed one. */
         MR_TRY(mr_gpu_replay(device, graph, err));
         MR_TRY(mr_gpu_start_timer(device, err));
         MR_TRY(mr_gpu_replay(device, graph, err));

@@ -1,13 +1,13 @@
-/* Large copies to the device. Several threads each fill one pinned buffer while their other is
- * sent: one thread reads a cached file at 2 GB/s, and the bus takes 50. */
+/* Uploads of weights and other large arrays. They use several threads, each double-buffered in
+ * pinned memory, because one thread reads a cached file at 2 GB/s and the bus carries 50. */
 #pragma once
 
 #include "backend/cuda/runtime/gpu.h"
 
 typedef struct mr_transfer mr_transfer;
 
-/* Writes rows [first, first + count) of a transfer, as they are to lie on the device. `scratch` is
- * for viewing up to two spans. */
+/* Writes rows [first, first + count) of a transfer to `out`, in the device's layout. `scratch` is
+ * room for viewing up to two spans. */
 typedef mr_status mr_row_writer(void *out, const mr_transfer *transfer, size_t first, size_t count,
                                 mr_buffer scratch[2], mr_error *err);
 
@@ -21,5 +21,5 @@ struct mr_transfer {
 
 mr_status mr_upload_start(mr_gpu *gpu, const mr_transfer *transfer, mr_error *err);
 
-/* Waits for every transfer, and gives the pinned memory back. */
+/* Waits for every transfer, and frees the pinned memory. */
 mr_status mr_upload_finish(mr_gpu *gpu, mr_error *err);

@@ -1,4 +1,5 @@
-/* The arguments of this folder's kernels. Both the host and the kernels include this. */
+/* The arguments of the sampling kernel. Both the host and the kernel include this file. The first
+ * three structs are the device's forms of mr_logit_adjustment, mr_sample and mr_sample_result. */
 #pragma once
 
 typedef struct mr_sampler_adjustment {
@@ -23,16 +24,16 @@ typedef struct mr_sampler_result {
     } top[20];
 } mr_sampler_result;
 
-/* What one block found in its slice of a row. */
+/* One block's partial result, for its slice of the vocabulary. */
 typedef struct mr_sampler_slice {
-    float raw_max, raw_sum; /* a NaN counts as +infinity */
-    float max_logit, score; /* after edits; the best score is relative to that largest */
+    float raw_max, raw_sum; /* for logprobs, before adjustments; a NaN counts as +infinity */
+    float max_logit, score; /* after adjustments; `score` is token's, relative to max_logit */
     int token;
 } mr_sampler_slice;
 
 typedef struct mr_sampler_arguments {
     const float *logits;
-    const mr_sampler_input *samples; /* in host memory, like the results */
+    const mr_sampler_input *samples; /* in pinned host memory, like `results` */
     mr_sampler_result *results;
     int *slots;
     mr_sampler_slice *slices;

@@ -1,11 +1,14 @@
-/* sample: the draws of sampling.h, without a sort.
+/* sample: chooses a token from each row of logits, as backend/sampling.h specifies. It samples by
+ * the Gumbel-max trick, and finds the top-k and top-p thresholds by bisection, with no sort.
  *
- * Block    (slice, draw). Each reduces its slice of the row to a largest logit and a best score.
- *          Without filters the last block to finish only has to compare those. With filters, or for
- *          top logprobs, it goes through the row alone: it finds a bound that keeps a short list,
- *          and bisects on that list for the exact threshold.
- * Order    Masses are integers, so no result depends on the order in which threads add them.
- * Defines  VOCABULARY. */
+ * Layout   Logits are f32 [rows][VOCABULARY].
+ * Block    (slice of the vocabulary, sample). Each block reduces its slice to a maximum and a best
+ *          token, and the last block to finish merges those. For top-k, top-p, min-p or top
+ *          logprobs, that block then goes through the whole row alone: it finds a lower bound on
+ *          the threshold, lists the logits that reach it, and bisects on that short list. The
+ *          probabilities for top-p are fixed-point integers, so their sum is the same in any order.
+ * Defines  VOCABULARY.
+ * Check    The CPU back end's sampler, whose tokens it must choose. */
 #include "backend/cuda/runtime/common.cuh"
 #include "backend/cuda/sampling/arguments.h"
 
@@ -23,7 +26,7 @@ struct Shared {
     mr_sampler_input params;
     Entry list[MAX_LISTED];
     int n_listed;
-    u32 unadjusted[WORDS]; /* tokens that are allowed and not edited */
+    u32 unadjusted[WORDS]; /* bit set: tokens that are allowed and have no adjustment */
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host asks for too little memory");
 
@@ -40,7 +43,7 @@ template <class T, class Op> INLINE T reduce(T value, Op op)
     return warp_reduce(scratch[threadIdx.x % 32], op);
 }
 
-/* Larger for a higher score, and then for a lower token. Zero stands for none. */
+/* A key for argmax: larger for a higher score, and on a tie for a lower token. Zero means none. */
 INLINE u64 rank_of(float score, int token)
 {
     return u64(ordered_key(score)) << 32 | ~u32(token);
@@ -51,13 +54,13 @@ INLINE int token_of(u64 rank)
     return rank ? ~u32(rank) : NO_CANDIDATE;
 }
 
-/* mr_gumbel() of the host. */
+/* Gumbel noise for a token, as the host's mr_gumbel(). */
 INLINE float gumbel(u64 noise, int token)
 {
     return -logf(-log1pf(-(float(u32(mix(noise + token) >> 33)) + 0.5f) * 0x1.fffffep-32f));
 }
 
-/* The logits of tokens [begin, end), as they are or after the draw's edits and mask. */
+/* The logits of tokens [begin, end): raw, or after the sample's adjustments and token mask. */
 struct Logits {
     const float *row;
     int begin, end;
@@ -79,7 +82,7 @@ struct Logits {
         __syncthreads();
     }
 
-    /* Shares the tokens among the threads, leaving out any at -infinity. */
+    /* Calls visit(token, logit) for this thread's share of the tokens, skipping -infinity. */
     template <class F> INLINE void for_each(F visit) const
     {
         constexpr int UNROLL = 8;
@@ -110,7 +113,8 @@ struct Logits {
     }
 };
 
-/* The logits that reach a bound: from a list if they fit in it, and else from the row each time. */
+/* The logits that reach `bound`. They are listed in shared memory if they fit, and otherwise read
+ * from the row again on every visit. */
 struct Shortlist {
     const Logits &logits;
     float bound;
@@ -142,7 +146,8 @@ struct Shortlist {
     }
 };
 
-/* One logit for each thread. A threshold found among these is a bound on the true one. */
+/* Each thread's largest logit. These are a subset of the row, so a threshold that is found among
+ * them is a lower bound on the true one. */
 struct ThreadMaxima {
     float own;
 
@@ -160,7 +165,8 @@ INLINE u64 weight_from(const Set &set, float floor, Weight weight)
     return reduce(total, Sum{});
 }
 
-/* The highest threshold at and above which the weights reach `needed`, or -infinity. */
+/* The highest logit such that the weights of the logits at or above it add up to `needed`, or
+ * -infinity if there is none. It bisects on the 32 bits of ordered_key(). */
 template <class Set, class Weight> INLINE float threshold(const Set &set, u64 needed, Weight weight)
 {
     u32 key = 0;
@@ -180,6 +186,8 @@ INLINE bool has_filters(const mr_sampler_input &params)
     return params.temperature > 0 && (params.top_k > 0 || params.top_p < 1 || params.min_p > 0);
 }
 
+/* Applies top-k, top-p and min-p, and samples from what is left. mass() is a token's unnormalised
+ * probability, in units of 2^-40. */
 INLINE int sample_filtered(const Logits &logits, float max_logit)
 {
     const mr_sampler_input &params = shared.params;
@@ -214,6 +222,7 @@ INLINE int sample_filtered(const Logits &logits, float max_logit)
     return token_of(reduce(best, Max{}));
 }
 
+/* Writes the top logprobs, by repeated argmax over a short list. */
 INLINE void report_top(mr_sampler_result &result, const Logits &logits, float max_logit,
                        float log_sum)
 {
@@ -228,13 +237,15 @@ INLINE void report_top(mr_sampler_result &result, const Logits &logits, float ma
         });
         previous = reduce(best, Max{});
         if (threadIdx.x > 0) continue;
-        while (!previous && logits.row[hole] > -INFINITY) hole++; /* too few were finite */
+        while (!previous && logits.row[hole] > -INFINITY) hole++; /* pads with -infinity tokens */
         result.top[i].token = previous ? token_of(previous) : hole++;
         result.top[i].logprob =
             previous ? from_ordered_key(previous >> 32) - max_logit - log_sum : -INFINITY;
     }
 }
 
+/* Reduces this block's slice of the row. Its token is the argmax: of the Gumbel-perturbed scores
+ * when sampling without filters, and otherwise of the logits. */
 INLINE mr_sampler_slice summarize(const float *row)
 {
     const mr_sampler_input &params = shared.params;

@@ -1,5 +1,5 @@
-/* The kernel reads its draws from pinned host memory and writes its results there, so that sampling
- * is one launch and no copies. */
+/* Sampling, host side. The kernel reads its parameters from pinned host memory and writes its
+ * results there (zero-copy), so sampling is one launch and no copies. */
 #include "backend/cuda/sampling/sampler.h"
 
 #include <assert.h>
@@ -19,7 +19,7 @@ struct mr_sampler {
     int32_t vocabulary, n_pending;
     mr_kernel *kernel;
     mr_sampler_arguments arguments;
-    char *extras; /* pinned, for masks and edits; it grows to the most that a step has needed */
+    char *extras; /* pinned: masks and logit adjustments; grows as steps need more */
     size_t extras_capacity;
     CUevent done;
 };
@@ -133,7 +133,7 @@ mr_status mr_gpu_sample(mr_device *device, mr_sampler *sampler, const float *log
         a->slices = gpu->scratch[MR_SCRATCH_SUMS].memory;
         a->counters = gpu->scratch[MR_SCRATCH_COUNTERS].memory;
         int32_t slices = MR_MIN(MR_DIVIDE_UP(sampler->vocabulary, SLICE_LOGITS), MAX_SLICES);
-        if (!gpu->config.deterministic) /* the slices decide the order of a softmax's sum */
+        if (!gpu->config.deterministic) /* the slice count sets the order of the softmax's sum */
             slices = MR_MAX(1, MR_MIN(slices, gpu->card.n_sms / n_samples));
         MR_TRY(mr_launch(gpu, sampler->kernel, (mr_grid){slices, n_samples, 1}, a, err));
     }

@@ -1,4 +1,4 @@
-/* The table's entries for sampling. */
+/* The sampling entries of mr_backend, which backend.h describes. */
 #pragma once
 
 #include "backend/cuda/runtime/gpu.h"
