@@ -5,7 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
-/* An origin ("https://host:port") or a Host header ("host:port"), in a form that compares well. */
+/* An origin ("https://host:port") or a Host header ("host:port"), normalised for comparison. */
 typedef struct site {
     char scheme[32]; /* empty for a Host header */
     char host[256];  /* without brackets or a trailing dot */
@@ -57,16 +57,17 @@ static bool is_local(const char *host)
     return !strcasecmp(host, "localhost") || http_is_loopback(host);
 }
 
-/* A name that nobody else can point at us, or one that the user has vouched for. */
-static bool is_known_host(const api_service *service, const char *text)
+/* Whether a Host is safe from DNS rebinding: a loopback name, or one that --host or --allow-origin
+ * gives. */
+static bool is_known_host(const api_server *server, const char *text)
 {
-    const api_options *options = &service->options;
+    const api_options *options = &server->options;
     site given, allowed;
     if (!read_site(&given, text, false)) return false;
     for (size_t i = 0; i < options->n_origins; i++)
         if (read_site(&allowed, options->origins[i], true) && !strcasecmp(given.host, allowed.host))
             return true;
-    return is_local(given.host) || !strcasecmp(given.host, service->listener.host);
+    return is_local(given.host) || !strcasecmp(given.host, server->listener.host);
 }
 
 static bool is_same_origin(const char *a, const char *b)
@@ -76,8 +77,8 @@ static bool is_same_origin(const char *a, const char *b)
     return !strcasecmp(x.scheme, y.scheme) && !strcasecmp(x.host, y.host) && x.port == y.port;
 }
 
-/* Behind a proxy that rewrites Host, only the browser knows that a page is ours. It says so in
- * Sec-Fetch-Site, which no page can set. */
+/* Whether the origin is on this machine, or is the server's own. Behind a proxy that rewrites Host,
+ * only the browser knows the latter. It says so in Sec-Fetch-Site, which no page can set. */
 static bool is_own_origin(const http_request *request, const char *text)
 {
     const char *relation = request->headers[HTTP_SEC_FETCH_SITE].data;
@@ -89,41 +90,42 @@ static bool is_own_origin(const http_request *request, const char *text)
             origin.port == own.port);
 }
 
-static bool allow_cors(const api_options *options, http_client *client, const char *origin)
+static bool allow_cors(const api_options *options, http_connection *conn, const char *origin)
 {
     for (size_t i = 0; i < options->n_origins; i++) {
         bool is_any = !strcmp(options->origins[i], "*");
         if (!is_any && !is_same_origin(options->origins[i], origin)) continue;
-        http_set_header(client, "Access-Control-Allow-Origin", is_any ? "*" : origin);
+        http_set_header(conn, "Access-Control-Allow-Origin", is_any ? "*" : origin);
         return true;
     }
     return false;
 }
 
-bool api_access_check_site(const api_service *service, http_client *client, api_problem *problem)
+bool api_access_check_origin(const api_server *server, http_connection *conn, http_error *error)
 {
-    const api_options *options = &service->options;
-    const http_request *request = http_request_of(client);
+    const api_options *options = &server->options;
+    const http_request *request = http_request_of(conn);
     const char *origin = request->headers[HTTP_ORIGIN].data;
-    if (options->n_origins) http_set_header(client, "Vary", "Origin");
-    if (origin && !allow_cors(options, client, origin) && !is_own_origin(request, origin))
-        return api_fail(problem, 403, NULL,
-                        "pages from the Origin %.100s may not use this server; see --allow-origin",
-                        origin);
+    if (options->n_origins) http_set_header(conn, "Vary", "Origin");
+    if (origin && !allow_cors(options, conn, origin) && !is_own_origin(request, origin))
+        return http_fail(error, 403, NULL,
+                         "pages from the Origin %.100s may not use this server; see --allow-origin",
+                         origin);
 
-    /* A key stops a rebound page by itself, and off loopback we cannot know our names. */
-    if (options->key || !service->listener.is_loopback) return true;
+    /* An API key defeats DNS rebinding by itself. And on any address but loopback, we cannot know
+     * which host names are ours. */
+    if (options->key || !server->listener.is_loopback) return true;
     const mr_buffer *hosts[] = {&request->headers[HTTP_HOST], &request->authority};
     for (int i = 0; i < 2; i++)
-        if (hosts[i]->length && !is_known_host(service, hosts[i]->data))
-            return api_fail(problem, 403, NULL,
-                            "the Host %.100s is not this machine's loopback; to serve it, set "
-                            "--api-key, or name it in --allow-origin",
-                            hosts[i]->data);
+        if (hosts[i]->length && !is_known_host(server, hosts[i]->data))
+            return http_fail(error, 403, NULL,
+                             "the Host %.100s is not this machine's loopback; to serve it, set "
+                             "--api-key, or name it in --allow-origin",
+                             hosts[i]->data);
     return true;
 }
 
-/* Its time depends only on the length of what was given. */
+/* A constant-time comparison: its time depends only on the length of `given`. */
 static bool is_key(const char *given, const char *key)
 {
     size_t n_given = strlen(given), n_key = strlen(key);
@@ -132,12 +134,12 @@ static bool is_key(const char *given, const char *key)
     return !difference;
 }
 
-bool api_access_has_key(const api_service *service, const http_client *client)
+bool api_access_has_key(const api_server *server, const http_connection *conn)
 {
     static const char SCHEME[] = "Bearer ";
-    const char *value = http_request_of(client)->headers[HTTP_AUTHORIZATION].data;
-    if (!service->options.key) return true;
+    const char *value = http_request_of(conn)->headers[HTTP_AUTHORIZATION].data;
+    if (!server->options.key) return true;
     if (!value || strncasecmp(value, SCHEME, strlen(SCHEME)) != 0) return false;
     value += strlen(SCHEME);
-    return is_key(value + strspn(value, " "), service->options.key);
+    return is_key(value + strspn(value, " "), server->options.key);
 }

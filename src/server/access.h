@@ -1,15 +1,16 @@
-/* Who may use the server. A browser lets any web page send requests to it, so these are told apart
- * by their Origin; and one that points its own name at this machine (DNS rebinding) by its Host. */
+/* Access control: the API key, CORS and the Host header. A browser lets any web page send requests
+ * to localhost, so a foreign page is refused by its Origin. A page whose own domain name has been
+ * pointed at this machine (DNS rebinding) looks same-origin, and is refused by its Host. */
 #pragma once
 
-#include "server/service.h"
+#include "server/state.h"
 
-/* Whether the request comes from a program, or from a page that may call us. For a page that
- * --allow-origin names, it sets the CORS header that lets the page read the answer. */
-bool api_access_check_site(const api_service *service, http_client *client, api_problem *problem);
+/* Whether the Origin and Host are allowed; a request without an Origin is taken to be a program's.
+ * For an origin that --allow-origin names, it sets the CORS header on the response. */
+bool api_access_check_origin(const api_server *server, http_connection *conn, http_error *error);
 
-/* Whether the request has the key, or the server has none. */
-bool api_access_has_key(const api_service *service, const http_client *client);
+/* Whether the request has the API key as its bearer token, or the server has no key. */
+bool api_access_has_key(const api_server *server, const http_connection *conn);
 
-/* Whether `text` can stand in `api_options.origins`. */
+/* Whether `text` is valid as an item of `api_options.origins`. */
 bool api_access_is_origin(const char *text);

@@ -4,21 +4,21 @@
 
 #include "base/memory.h"
 
-/* Buckets end at these multiples of a millisecond, or of a token. */
-static const double STEPS[API_N_BUCKETS] = {0.5, 1,   2,   5,   10,  20,  50,  100, 200, 500,
-                                            1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5, 1e6};
+/* The buckets' upper bounds, in milliseconds or in tokens. */
+static const double BUCKET_BOUNDS[API_N_BUCKETS] = {
+    0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5, 1e6};
 
-static double bucket_end(api_measure measure, int bucket)
+static double bucket_end(api_metric metric, int bucket)
 {
-    return measure >= API_PROMPT_TOKENS ? STEPS[bucket] : STEPS[bucket] / 1000;
+    return metric >= API_PROMPT_TOKENS ? BUCKET_BOUNDS[bucket] : BUCKET_BOUNDS[bucket] / 1000;
 }
 
-void api_metrics_observe(api_metrics *metrics, api_measure measure, double value)
+void api_metrics_observe(api_metrics *metrics, api_metric metric, double value)
 {
     int bucket = 0;
-    while (bucket < API_N_BUCKETS && value > bucket_end(measure, bucket)) bucket++;
-    metrics->histograms[measure].counts[bucket]++;
-    metrics->histograms[measure].sum += value;
+    while (bucket < API_N_BUCKETS && value > bucket_end(metric, bucket)) bucket++;
+    metrics->histograms[metric].counts[bucket]++;
+    metrics->histograms[metric].sum += value;
 }
 
 static void write_heading(mr_buffer *out, const char *name, const char *type, const char *help)
@@ -30,23 +30,23 @@ static void write_histograms(mr_buffer *out, const api_metrics *metrics, const c
 {
     static const struct {
         const char *name;
-        api_measure measure;
+        api_metric metric;
         const char *help;
     } HISTOGRAMS[] = {
-        {"time_to_first_token_seconds", API_FIRST_TOKEN, "From arrival to the first token."},
-        {"inter_token_latency_seconds", API_BETWEEN_TOKENS, "From one token to the next."},
-        {"time_per_output_token_seconds", API_BETWEEN_TOKENS, "The same, by its older name."},
-        {"request_time_per_output_token_seconds", API_PER_TOKEN, "A request's mean of those."},
-        {"e2e_request_latency_seconds", API_WHOLE, "From arrival to the last token."},
-        {"request_queue_time_seconds", API_QUEUED, "Waiting for a first turn."},
-        {"request_prefill_time_seconds", API_PREFILL, "From that turn to the first token."},
-        {"request_decode_time_seconds", API_DECODE, "From the first token to the last."},
+        {"time_to_first_token_seconds", API_TTFT, "From arrival to the first token."},
+        {"inter_token_latency_seconds", API_ITL, "From one token to the next."},
+        {"time_per_output_token_seconds", API_ITL, "The same, by its older name."},
+        {"request_time_per_output_token_seconds", API_TPOT, "A request's mean of those."},
+        {"e2e_request_latency_seconds", API_E2E_LATENCY, "From arrival to the last token."},
+        {"request_queue_time_seconds", API_QUEUE_TIME, "Waiting for a first turn."},
+        {"request_prefill_time_seconds", API_PREFILL_TIME, "From that turn to the first token."},
+        {"request_decode_time_seconds", API_DECODE_TIME, "From the first token to the last."},
         {"request_prompt_tokens", API_PROMPT_TOKENS, "Tokens in a prompt."},
         {"request_generation_tokens", API_GENERATED_TOKENS, "Tokens in a reply."},
     };
     for (size_t i = 0; i < MR_COUNT(HISTOGRAMS); i++) {
         const char *name = HISTOGRAMS[i].name;
-        const api_histogram *histogram = &metrics->histograms[HISTOGRAMS[i].measure];
+        const api_histogram *histogram = &metrics->histograms[HISTOGRAMS[i].metric];
         write_heading(out, name, "histogram", HISTOGRAMS[i].help);
         uint64_t count = 0;
         for (int bucket = 0; bucket <= API_N_BUCKETS; bucket++) {
@@ -55,7 +55,7 @@ static void write_histograms(mr_buffer *out, const api_metrics *metrics, const c
             if (bucket == API_N_BUCKETS)
                 mr_buffer_append_string(out, "+Inf");
             else
-                mr_buffer_printf(out, "%.10g", bucket_end(HISTOGRAMS[i].measure, bucket));
+                mr_buffer_printf(out, "%.10g", bucket_end(HISTOGRAMS[i].metric, bucket));
             mr_buffer_printf(out, "\"} %" PRIu64 "\n", count);
         }
         mr_buffer_printf(out, "vllm:%s_sum{%s} %.15g\n", name, label, histogram->sum);
@@ -93,7 +93,7 @@ static void write_engine(mr_buffer *out, const mr_engine_stats *stats, const cha
 static void write_outcomes(mr_buffer *out, const api_metrics *metrics, const char *label)
 {
     const char *reasons[] = {"stop", "length", "abort"};
-    uint64_t counts[] = {metrics->stopped, metrics->cut, metrics->aborted};
+    uint64_t counts[] = {metrics->n_stopped, metrics->n_truncated, metrics->n_aborted};
     write_heading(out, "request_success_total", "counter", "Requests that have ended.");
     for (size_t i = 0; i < MR_COUNT(reasons); i++)
         mr_buffer_printf(out, "vllm:request_success_total{%s,finished_reason=\"%s\"} %" PRIu64 "\n",

@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-/* Only our own files load, they reach only this server, and no string can become markup. */
+/* The Content-Security-Policy: only our own files load, they can reach only this server, and no
+ * string can become markup. */
 static const char POLICY[] = "default-src 'none'; script-src 'self'; style-src 'self'; "
                              "img-src 'self'; connect-src 'self'; base-uri 'none'; "
                              "form-action 'none'; frame-ancestors 'none'; "
@@ -25,11 +26,11 @@ static const char *content_type(const char *name)
     return "text/html; charset=utf-8";
 }
 
-void api_page_send(http_client *client, const api_page_file *file)
+void api_page_send(http_connection *conn, const api_page_file *file)
 {
     mr_buffer body = {0};
     mr_buffer_append_string(&body, file->text);
-    http_set_header(client, "Content-Security-Policy", POLICY);
-    http_set_header(client, "Cache-Control", "no-cache");
-    http_respond(client, 200, content_type(file->name), &body);
+    http_set_header(conn, "Content-Security-Policy", POLICY);
+    http_set_header(conn, "Cache-Control", "no-cache");
+    http_respond(conn, 200, content_type(file->name), &body);
 }

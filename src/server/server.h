@@ -1,25 +1,29 @@
-/* The OpenAI API over HTTP. One thread runs the event loop and owns every connection; workers turn
- * bodies into the engine's requests; and the engine rings the loop when those have tokens. */
+/* The API server of `millrace serve`.
+ *
+ * One thread runs the event loop and owns every connection (http/). It routes each request
+ * (routes.c), and hands a POST to the generation core (generation.c). There a worker thread runs
+ * the endpoint's adapter (openai/), which parses the body and submits engine requests. The engine's
+ * thread wakes the event loop when they have tokens, and the adapter formats the response. */
 #pragma once
 
 #include "millrace.h"
-#include "server/listener.h"
+#include "server/http/listener.h"
 
 typedef struct api_options {
-    const char *const *names; /* of the model; answers carry the first */
+    const char *const *names; /* served model names; responses carry the first */
     size_t n_names;
     bool only_these_names;      /* otherwise any name reaches the model */
-    const char *key;            /* or NULL */
-    const char *const *origins; /* that browsers may call from; "*" is any */
+    const char *key;            /* the API key, or NULL */
+    const char *const *origins; /* allowed by CORS; "*" is any */
     size_t n_origins;
-    uint64_t max_body;
+    uint64_t max_body; /* this and the next are as in http_options */
     double client_timeout;
-    /* Ends the process with this outcome, when only work that no client awaits is left. If it is
-     * NULL, api_serve() waits for that work. */
+    /* Exits the process with this outcome. It is called if, when serving ends, a worker thread or
+     * the engine is still busy with abandoned requests. If it is NULL, api_serve() waits. */
     void (*quit)(mr_status status, const mr_error *err);
 } api_options;
 
-/* Prints the address, and serves until SIGTERM or SIGINT and then until every request has been
- * answered; or until a second signal, which is a failure. Takes over the listener's socket. */
+/* Prints the address and serves until SIGTERM or SIGINT. It then drains: it finishes the requests
+ * in flight, unless a second signal comes, which is a failure. Takes over the listener's socket. */
 mr_status api_serve(const http_listener *listener, mr_model *model, mr_engine *engine,
                     const api_options *options, mr_error *err);

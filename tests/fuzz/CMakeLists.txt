@@ -19,7 +19,7 @@ pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET
 # Only what reads input is instrumented. The rest comes from the ordinary build.
 file(GLOB_RECURSE PARSERS CONFIGURE_DEPENDS ${ROOT}/src/base/*.c ${ROOT}/src/checkpoint/*.c
      ${ROOT}/src/text/*.c ${ROOT}/src/model/*.c ${ROOT}/src/server/*.c)
-list(FILTER PARSERS EXCLUDE REGEX "/hub[./]|/server/(server|log)\\.c$")
+list(FILTER PARSERS EXCLUDE REGEX "/hub[./]|/server/(server|http/log)\\.c$")
 set(SERVER ${PARSERS})
 list(FILTER SERVER INCLUDE REGEX "/src/server/")
 list(REMOVE_ITEM PARSERS ${SERVER})
@@ -32,5 +32,4 @@ foreach(name json safetensors config tokenizer template schema http request repl
 endforeach()
 target_sources(request PRIVATE ${SERVER})
 target_compile_definitions(request PRIVATE mr_work_queue_add=run_at_once)
-target_sources(http PRIVATE ${ROOT}/src/server/request.c ${ROOT}/src/server/problem.c
-               ${ROOT}/src/server/write.c)
+target_sources(http PRIVATE ${ROOT}/src/server/http/request.c ${ROOT}/src/server/http/error.c)

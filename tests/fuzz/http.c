@@ -2,7 +2,7 @@
  * requests in it, or the same fault; and what it finds must be safe to put in a header. */
 #include "base/numbers.h"
 #include "fuzz.h"
-#include "server/request.h"
+#include "server/http/request.h"
 
 static void record(mr_buffer *out, const mr_buffer *part)
 {
@@ -13,7 +13,7 @@ static void record(mr_buffer *out, const mr_buffer *part)
 static void record_request(mr_buffer *out, const http_request *request, size_t end)
 {
     require(request->method[0] && request->path.length);
-    mr_buffer_printf(out, "%zu %s %d", end, request->method, request->keeps_alive);
+    mr_buffer_printf(out, "%zu %s %d", end, request->method, request->keep_alive);
     record(out, &request->path);
     record(out, &request->body);
     for (const mr_buffer *at = request->headers; at < request->headers + HTTP_N_HEADERS; at++) {
@@ -28,16 +28,16 @@ static mr_buffer transcribe(const char *data, size_t size, size_t piece)
 {
     mr_buffer out = {0};
     http_request request = {0};
-    api_problem problem = {0};
-    for (size_t at = 0; at < size && !problem.status;) {
-        size_t taken = http_request_parse(&request, data + at, MR_MIN(piece, size - at), &problem);
-        require(taken || problem.status);
+    http_error error = {0};
+    for (size_t at = 0; at < size && !error.status;) {
+        size_t taken = http_request_parse(&request, data + at, MR_MIN(piece, size - at), &error);
+        require(taken || error.status);
         at += taken;
-        if (problem.status || request.stage != HTTP_COMPLETE) continue;
+        if (error.status || request.stage != HTTP_COMPLETE) continue;
         record_request(&out, &request, at);
         http_request_release(&request);
     }
-    mr_buffer_printf(&out, "%d %d %s", request.stage, problem.status, problem.message);
+    mr_buffer_printf(&out, "%d %d %s", request.stage, error.status, error.message);
     http_request_release(&request);
     return out;
 }

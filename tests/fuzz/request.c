@@ -7,11 +7,12 @@
 #include <unistd.h>
 
 #include "fuzz.h"
-#include "server/connection.h"
+#include "server/http/connection.h"
 #include "server/page.h"
-#include "server/service.h"
+#include "server/routes.h"
+#include "server/state.h"
 
-static api_service service;
+static api_server server;
 static struct event_base *loop;
 static struct sockaddr_un address = {AF_UNIX};
 static socklen_t address_size = sizeof address;
@@ -26,10 +27,10 @@ mr_status run_at_once(mr_work_queue *queue, mr_work_function *run, const void *p
     return run((void *)payload, 0, err);
 }
 
-void http_log_write(http_log *log, const http_log_entry *entry)
+void http_log_exchange(http_connection *conn, int status)
 {
-    (void)log;
-    require(entry->status != 500);
+    (void)conn;
+    require(status != 500);
 }
 
 static void start_server(void)
@@ -40,7 +41,7 @@ static void start_server(void)
     mr_engine *engine;
     require(mr_engine_create(&engine, fuzz_model(), &options, NULL) == MR_OK);
     require(mr_engine_read_stats(&stats, engine, NULL) == MR_OK);
-    service = (api_service){
+    server = (api_server){
         .options = {.names = NAMES, .n_names = 1, .origins = ORIGINS, .n_origins = 1},
         .model = fuzz_model(),
         .engine = engine,
@@ -58,17 +59,18 @@ static void start_server(void)
                          .client_timeout = 60,
                          .on_head = api_route_head,
                          .on_body = api_route_body,
-                         .user = &service};
+                         .user = &server,
+                         .write_error = api_route_error};
     signal(SIGPIPE, SIG_IGN);
     loop = event_base_new();
-    require(api_alarms_create(&service.alarms, loop, NULL) == MR_OK);
-    require(http_server_create(&service.http, loop, listener, &http, NULL) == MR_OK);
+    require(http_wakeup_queue_init(&server.wakeups, loop, NULL) == MR_OK);
+    require(http_server_create(&server.http, loop, listener, &http, NULL) == MR_OK);
 }
 
 static bool is_busy(void)
 {
-    const http_client *client = LIST_FIRST(&service.http->clients);
-    return client && (client->phase == HTTP_ANSWERING || evtimer_pending(client->turn, NULL));
+    const http_connection *client = LIST_FIRST(&server.http->connections);
+    return client && (client->phase == HTTP_HANDLING || evtimer_pending(client->io_timer, NULL));
 }
 
 /* Runs the server until it waits for the client, and gives the number of bytes that it sent. */
@@ -86,7 +88,7 @@ static size_t exchange(const mr_buffer *request)
             received += got;
     }
     close(client);
-    while (service.http->n_clients) event_base_loop(loop, EVLOOP_ONCE);
+    while (server.http->n_connections) event_base_loop(loop, EVLOOP_ONCE);
     return received;
 }
 

@@ -1,0 +1,151 @@
+/* The generation core: the life of a POST request, whichever API it belongs to. The core submits
+ * engine requests, splits their output into content, reasoning and tool calls, applies
+ * back-pressure, cancels on a disconnect, and counts usage and metrics. It writes no JSON: an
+ * adapter (api_adapter) reads the request's fields and turns the core's events into the response.
+ *
+ * A generation belongs to a worker thread while its adapter parses it, because templates,
+ * tokenising and schemas are too slow for the event loop. Then it belongs to the event loop. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "server/fields.h"
+#include "server/state.h"
+
+enum { API_MAX_CHOICES = 128 };
+
+typedef struct api_generation api_generation;
+
+/* In the order in which they come. Events of different choices are interleaved, and an error can
+ * cut them short. API_EVENT_END still follows an error, but not a disconnect. */
+typedef enum api_event_kind {
+    API_EVENT_START,           /* the choices have been submitted, and the response begins */
+    API_EVENT_CHOICE_START,    /* the engine has its first result for a choice */
+    API_EVENT_PROMPT_LOGPROBS, /* of a prompt token, under mr_request_options.score_prompt */
+
+    /* Each generated token brings its logprobs, any number of the next four, and API_EVENT_TOKEN.
+     * Text that was held back, in case it became a stop string, may follow the last token. */
+    API_EVENT_LOGPROBS, /* only if they were requested */
+    API_EVENT_CONTENT,
+    API_EVENT_REASONING,
+    API_EVENT_CALL,      /* a tool call begins; the text is the function's whole name */
+    API_EVENT_ARGUMENTS, /* more of that call's arguments, which join into a JSON object */
+    API_EVENT_TOKEN,     /* the token is now counted in the usage; a stream should send its delta */
+
+    API_EVENT_FINISH, /* the choice has its `finish` reason */
+    /* This choice and all before it have finished, so these events come in index order: the time to
+     * add the choice to a response that is not streamed, and to free its buffers. */
+    API_EVENT_CHOICE_END,
+    API_EVENT_END, /* complete the response; a stream must report the generation's `error` itself */
+} api_event_kind;
+
+/* Its pointers are valid only during on_event(). */
+typedef struct api_event {
+    api_event_kind kind;
+    size_t index; /* of the choice; 0 for API_EVENT_START and API_EVENT_END */
+    const mr_event
+        *token;       /* the id and any logprobs, for API_EVENT_TOKEN and both LOGPROBS kinds */
+    const char *text; /* for content, reasoning, a call and its arguments; whole characters */
+    size_t length;
+} api_event;
+
+/* One endpoint of one API. */
+typedef struct api_adapter {
+    /* On a worker thread. Reads the body's fields, and then does one of three things: submits
+     * choices; records an `error`; or, as /tokenize does, writes a whole response to `output`. */
+    void (*parse)(api_generation *gen, api_fields fields);
+    /* Formats every error on the endpoint's path, including those of access control. */
+    void (*write_error)(mr_buffer *out, const http_error *error);
+
+    /* The rest is only for adapters that submit choices. Both functions run on the event loop. */
+    void (*on_event)(api_generation *gen, const api_event *event); /* appends to `output` */
+    void (*release)(
+        api_generation *gen); /* frees what `state` points to, however the request ends */
+    size_t state_size;
+    const char *id_prefix; /* of response ids, such as "chatcmpl-" */
+} api_adapter;
+
+typedef enum api_finish {
+    API_UNFINISHED,
+    API_FINISH_STOP,
+    API_FINISH_LENGTH,
+    API_FINISH_TOOL_CALLS,
+} api_finish;
+
+/* One reply, and so one engine request. Adapters may read the first two lines. */
+typedef struct api_choice {
+    int32_t n_prompt, n_cached, n_generated, n_calls; /* tokens, but the last is tool calls */
+    api_finish finish;
+
+    mr_request *request;
+    mr_reply_parser *parser; /* NULL unless the prompt is a chat */
+    bool counts_prompt;      /* it is its prompt's first choice; usage counts a prompt only once */
+    bool started;
+    bool stopped; /* by a stop string in a chat or by `single_call`, not by the engine */
+    double first_token_at, last_token_at; /* in seconds since submission */
+} api_choice;
+
+struct api_generation {
+    /* The adapter writes these: */
+    void *state;      /* `state_size` bytes of its own, which start zeroed */
+    mr_buffer output; /* the response's body, or a stream's next SSE events */
+    http_error error; /* one that is recorded ends the request */
+    bool stream;      /* set by parse() */
+    bool single_call; /* set by parse(): end a choice where its second tool call would begin */
+
+    /* It may read these: */
+    api_server *server;
+    char id[48];     /* of the response */
+    uint64_t random; /* for ids, the default seed and the scheduler's group */
+    bool logprobs;   /* were requested */
+    struct {
+        int64_t prompt, cached, generated;
+    } usage; /* tokens so far, over all choices */
+    api_choice *choices;
+    size_t n_choices;
+
+    /* These are the core's own: */
+    const api_adapter *adapter;
+    http_connection *conn;
+    mr_buffer body;
+    atomic_bool disconnected;
+    bool parsed;                      /* so the generation belongs to the event loop */
+    http_wakeup on_parsed, resume;    /* the second is posted when there may be more to do */
+    double arrived_at, parse_seconds; /* the second is from arrival to the last submission */
+    const char *const *stop;          /* a chat's stop strings, which apply from `min_tokens` on */
+    size_t n_stop;
+    int32_t min_tokens;
+    size_t n_finished;
+    size_t n_ended;     /* the first so many choices have had API_EVENT_CHOICE_END */
+    size_t next_choice; /* round-robin: the next time slice starts here, modulo `n_choices` */
+};
+
+/* Takes over a request whose body has arrived, and responds to it now or later. */
+void api_generation_start(api_server *server, http_connection *conn, const api_adapter *adapter);
+
+/* ---- For an adapter's parse() ---------------------------------------------------------------- */
+
+/* Its owner frees `ids` and `chat`; the core keeps neither. */
+typedef struct api_prompt {
+    int32_t *ids;
+    size_t n_ids;
+    mr_chat *chat;     /* NULL for a raw prompt */
+    const char *param; /* the request field to blame if the prompt is too long */
+} api_prompt;
+
+/* Whether there is no error and the client is still connected. Ask before each slow step. */
+bool api_should_continue(api_generation *gen);
+
+/* Makes room for all the request's choices; call it once, before api_submit(). More than the server
+ * could ever take at once are a 400 that blames `param`. Returns whether there is no error. */
+bool api_reserve_choices(api_generation *gen, size_t count, const char *param);
+
+/* Submits `count` choices for one prompt, with consecutive seeds. Returns whether there is no
+ * error.
+ *
+ * The replies to a raw prompt are all content. A chat must be the request's only prompt. Its
+ * replies obey its tool_choice and response_format, and are split into content, reasoning and tool
+ * calls; `options.stop` applies to the content only, and must stay valid until the adapter's
+ * release(). */
+bool api_submit(api_generation *gen, const api_prompt *prompt, mr_request_options options,
+                size_t count);

@@ -1,0 +1,47 @@
+#include "server/json_writer.h"
+
+#include <string.h>
+
+void api_write_comma(mr_buffer *out)
+{
+    if (out->length && !strchr("[{", out->data[out->length - 1])) mr_buffer_append_byte(out, ',');
+}
+
+void api_write_key(mr_buffer *out, const char *key)
+{
+    api_write_comma(out);
+    mr_buffer_append_byte(out, '"');
+    mr_buffer_append_string(out, key);
+    mr_buffer_append_string(out, "\":");
+}
+
+void api_write_field(mr_buffer *out, const char *key, const char *text)
+{
+    api_write_key(out, key);
+    if (text)
+        mr_json_append_string(out, text, strlen(text));
+    else
+        mr_buffer_append_string(out, "null");
+}
+
+static void empty_into(mr_buffer *out, mr_buffer *source)
+{
+    out->failed |= source->failed;
+    mr_buffer_truncate(source, 0);
+}
+
+void api_flush_string(mr_buffer *out, const char *key, mr_buffer *text)
+{
+    api_write_key(out, key);
+    mr_json_append_string(out, text->data, text->length);
+    empty_into(out, text);
+}
+
+void api_flush_array(mr_buffer *out, const char *key, mr_buffer *items)
+{
+    api_write_key(out, key);
+    mr_buffer_append_byte(out, '[');
+    mr_buffer_append(out, items->data, items->length);
+    mr_buffer_append_byte(out, ']');
+    empty_into(out, items);
+}

@@ -1,0 +1,18 @@
+/* Turns a request's "prompt" or "messages" into token ids.
+ *
+ * Each reader fills a zeroed api_prompt, which must be released even on failure, and returns
+ * whether parsing should continue. A text of more than `max_tokens` is refused before all of it has
+ * been tokenised. */
+#pragma once
+
+#include "server/generation.h"
+
+/* `value` is the "prompt", or one item of a batch of prompts: a string or an array of token ids. */
+bool openai_read_prompt(api_prompt *out, api_generation *gen, api_fields fields,
+                        const json_t *value, size_t max_tokens);
+
+/* Applies the chat template. Removes the conversation from `fields`, to save memory. */
+bool openai_read_messages(api_prompt *out, api_generation *gen, api_fields fields,
+                          size_t max_tokens);
+
+void openai_prompt_release(api_prompt *prompt);

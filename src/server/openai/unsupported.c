@@ -1,0 +1,201 @@
+#include "server/openai/unsupported.h"
+
+typedef struct field {
+    const char *name;
+    const char *neutral; /* a JSON array of the values that make it a no-op; or NULL */
+} field;
+
+static const field UNSUPPORTED[] = {
+    /* OpenAI */
+    {"audio", NULL},
+    {"best_of", "[1]"},
+    {"function_call", "[\"none\"]"},
+    {"functions", "[[]]"},
+    {"modalities", "[[\"text\"]]"},
+    {"moderation", NULL},
+    {"reasoning", NULL},
+    {"suffix", "[\"\"]"},
+    {"verbosity", "[\"medium\"]"},
+    {"web_search_options", NULL},
+    /* vLLM */
+    {"allowed_token_ids", NULL},
+    {"bad_words", "[[]]"},
+    {"chat_template", NULL},
+    {"continue_final_message", "[false]"},
+    {"documents", "[[]]"},
+    {"guided_choice", NULL},
+    {"guided_grammar", NULL},
+    {"guided_json", NULL},
+    {"guided_regex", NULL},
+    {"guided_whitespace_pattern", NULL},
+    {"include_stop_str_in_output", "[false]"},
+    {"length_penalty", "[1]"},
+    {"logits_processors", "[[]]"},
+    {"logprob_token_ids", "[[]]"},
+    {"prompt_embeds", NULL},
+    {"prompt_logprobs", NULL},
+    {"repetition_detection", NULL},
+    {"return_prompt_text", "[false]"},
+    {"return_token_strs", "[false]"},
+    {"return_tokens_as_token_ids", "[false]"},
+    {"stop_token_ids", "[[]]"},
+    {"structural_tag", NULL},
+    {"structured_outputs", NULL},
+    {"thinking_token_budget", "[-1]"},
+    {"truncate_prompt_tokens", NULL},
+    {"use_beam_search", "[false]"},
+    {"vllm_xargs", "[{}]"},
+    {"watermarking", "[false]"},
+    /* SGLang */
+    {"custom_logit_processor", NULL},
+    {"custom_params", "[{}]"},
+    {"ebnf", NULL},
+    {"extra_key", NULL},
+    {"input_ids", NULL},
+    {"lora_path", NULL},
+    {"no_stop_trim", "[false]"},
+    {"regex", NULL},
+    {"return_hidden_states", "[false]"},
+    {"return_prompt_token_ids", "[false]"},
+    {"return_routed_experts", "[false]"},
+    {"return_sampling_mask", "[false]"},
+    {"separate_reasoning", "[true]"},
+    {"session_params", NULL},
+    {"stop_regex", "[[]]"},
+    {"task", NULL},
+    {"watermark", NULL},
+    /* llama.cpp */
+    {"adaptive_target", "[-1]"},
+    {"add_special", NULL},
+    {"dry_multiplier", "[0]"},
+    {"dynatemp_range", "[0]"},
+    {"generation_prompt", "[\"\"]"},
+    {"grammar", "[\"\"]"},
+    {"json_schema", NULL},
+    {"lora", "[[]]"},
+    {"min_keep", "[0, 1]"},
+    {"mirostat", "[0]"},
+    {"n_cmpl", "[1]"},
+    {"n_indent", "[0]"},
+    {"n_predict", "[-1]"},
+    {"n_probs", "[0]"},
+    {"parse_special", "[true]"},
+    {"parse_tool_calls", "[true]"},
+    {"post_sampling_probs", "[false]"},
+    {"preserved_tokens", "[[]]"},
+    {"reasoning_budget", "[-1]"},
+    {"reasoning_budget_tokens", "[-1]"},
+    {"reasoning_format", "[\"auto\", \"deepseek\"]"},
+    {"repeat_penalty", "[1]"},
+    {"response_fields", "[[]]"},
+    {"return_tokens", "[false]"},
+    {"samplers", NULL},
+    {"t_max_predict_ms", "[-1, 0]"},
+    {"tfs_z", "[1]"},
+    {"thinking_budget_tokens", "[-1]"},
+    {"top_a", "[0]"},
+    {"top_n_sigma", "[-1, 0]"},
+    {"typical_p", "[1]"},
+    {"with_pieces", "[false]"},
+    {"xtc_probability", "[0]"},
+    /* Generation settings under the names of other APIs and of transformers */
+    {"bad_words_ids", "[[]]"},
+    {"do_sample", NULL},
+    {"epsilon_cutoff", "[0]"},
+    {"eta_cutoff", "[0]"},
+    {"extra_body", "[{}]"}, /* an argument of OpenAI's client, which should have been unpacked */
+    {"format", NULL},
+    {"instructions", "[\"\"]"},
+    {"max_length", NULL},
+    {"max_new_tokens", NULL},
+    {"max_output_tokens", NULL},
+    {"min_new_tokens", "[0]"},
+    {"no_repeat_ngram_size", "[0]"},
+    {"num_beams", "[1]"},
+    {"options", "[{}]"},
+    {"previous_response_id", NULL},
+    {"sampling_params", "[{}]"},
+    {"stop_sequences", "[[]]"},
+    {"stop_strings", "[[]]"},
+    {"suppress_tokens", "[[]]"},
+    {"system", "[\"\"]"},
+    {"think", NULL},
+    {"thinking", NULL},
+    {"thinking_budget", "[-1]"},
+    {0},
+};
+
+static const field CHAT_ONLY[] = {
+    {"chat_template_kwargs", "[{}]"},
+    {"enable_thinking", NULL},
+    {"include_reasoning", "[true]"},
+    {"reasoning_effort", NULL},
+    {"tool_choice", "[\"none\", \"auto\"]"},
+    {"tools", "[[]]"},
+    {"top_logprobs", "[0]"},
+    {0},
+};
+
+static const field COMPLETIONS_ONLY[] = {
+    {"echo", "[false]"},
+    {"skip_special_tokens", "[true]"},
+    {0},
+};
+
+static const field PENALTY_MODIFIERS[] = {
+    {"penalize_nl", "[true]"},
+    {"repeat_last_n", "[-1]"},
+    {0},
+};
+
+static bool is_neutral(const json_t *value, const field *known, http_error *error)
+{
+    json_t *neutrals = NULL;
+    if (known->neutral && mr_json_argument(&neutrals, known->neutral, known->name, NULL))
+        http_fail_memory(error);
+    bool found = false;
+    for (size_t i = 0; i < json_array_size(neutrals); i++) {
+        const json_t *neutral = json_array_get(neutrals, i);
+        found |= json_is_number(value) && json_is_number(neutral)
+                     ? json_number_value(value) == json_number_value(neutral)
+                     : json_equal(value, neutral);
+    }
+    json_decref(neutrals);
+    return found;
+}
+
+static void refuse(api_fields fields, const field *table, const char *why)
+{
+    for (const field *known = table; known->name; known++) {
+        const json_t *value = api_get(fields, known->name);
+        if (value && !is_neutral(value, known, fields.error))
+            http_fail(fields.error, 400, known->name, "%s %s", known->name, why);
+    }
+}
+
+bool openai_check_supported(api_generation *gen, api_fields fields)
+{
+    const char *name = api_get_string(fields, "model");
+    if (name && *name && !api_find_model(&gen->server->options, name)) {
+        gen->error.cause = HTTP_UNKNOWN_MODEL;
+        http_fail(&gen->error, 404, "model",
+                  "the model \"%.200s\" is not served here; see /v1/models", name);
+    }
+    refuse(fields, UNSUPPORTED, "is not supported");
+    return api_should_continue(gen);
+}
+
+void openai_refuse_chat_fields(api_fields fields)
+{
+    refuse(fields, CHAT_ONLY, "is supported only by /v1/chat/completions");
+}
+
+void openai_refuse_completion_fields(api_fields fields)
+{
+    refuse(fields, COMPLETIONS_ONLY, "is supported only by /v1/completions");
+}
+
+void openai_refuse_penalty_fields(api_fields fields)
+{
+    refuse(fields, PENALTY_MODIFIERS, "is not supported, and would change the penalties in use");
+}

@@ -1,0 +1,16 @@
+/* Refuses request fields, of OpenAI's API or of other servers, that would change the reply and that
+ * we do not implement. Each is a 400 that names it, unless its value makes it a no-op. */
+#pragma once
+
+#include "server/generation.h"
+
+/* The first step of every parse(): refuses a "model" that is not served, and the fields that no
+ * endpoint supports. Returns whether parsing should continue. */
+bool openai_check_supported(api_generation *gen, api_fields fields);
+
+/* Fields that only /v1/chat/completions supports, and those that only /v1/completions does. */
+void openai_refuse_chat_fields(api_fields fields);
+void openai_refuse_completion_fields(api_fields fields);
+
+/* Fields that have an effect only when a repetition, presence or frequency penalty is in use. */
+void openai_refuse_penalty_fields(api_fields fields);
