@@ -2,11 +2,9 @@
  * change once loaded, and may be used from any number of threads. */
 #pragma once
 
-#include "base/buffer.h"
-#include "base/json.h"
 #include "text/marks.h"
-#include "text/slice.h"
 #include "text/tokenizer.h"
+#include "text/tools.h"
 
 typedef struct mr_chat_template mr_chat_template;
 
@@ -32,14 +30,9 @@ mr_status mr_chat_render(mr_prompt *prompt, const mr_chat_template *chat_templat
                          const json_t *chat, mr_error *err);
 
 /* What the template wrote after the last of the request's text. */
-mr_slice mr_prompt_ending(const mr_prompt *prompt);
-
-/* The "tools" of `chat`, or NULL if it has none or its "tool_choice" is "none". */
-json_t *mr_chat_tools(const json_t *chat);
-
-/* A tool's description, which transformers also takes without OpenAI's wrapper; and its name. */
-const json_t *mr_tool_function(const json_t *tool);
-const char *mr_tool_name(const json_t *tool);
-
-/* The description of the tool so named, or NULL. */
-const json_t *mr_tools_find(const json_t *tools, mr_slice name);
+static inline mr_slice mr_prompt_ending(const mr_prompt *prompt)
+{
+    const mr_marked_text *marked = &prompt->marked;
+    size_t start = marked->n_marks ? marked->marks[marked->n_marks - 1].end : 0;
+    return mr_slice_part(mr_slice_buffer(&marked->text), start, marked->text.length);
+}

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
-#include "text/chat.h"
+#include "text/tools.h"
 
 const char *const MR_REASONING_KEYS[] = {"reasoning_content", "reasoning", "thinking"};
 

@@ -5,7 +5,7 @@
 typedef struct repairer {
     unsigned repairs;
     const mr_call_syntax *syntax;
-    const json_t *own;
+    const json_t *trusted;
     bool failed; /* for want of memory; jansson's calls take the NULLs that follow from it */
 } repairer;
 
@@ -74,7 +74,7 @@ static void move_reasoning(repairer *r, json_t *message, bool current)
     for (size_t i = 0; i < MR_N_REASONING_KEYS; i++) json_object_del(message, MR_REASONING_KEYS[i]);
 }
 
-bool mr_repairs_add_own(json_t *own, const mr_call_syntax *syntax)
+bool mr_repairs_add_trusted(json_t *trusted, const mr_call_syntax *syntax)
 {
     const mr_forced_text *form = &syntax->forced;
     const char *const pieces[] = {"",
@@ -86,15 +86,15 @@ bool mr_repairs_add_own(json_t *own, const mr_call_syntax *syntax)
                                   form->after_arguments,
                                   form->after_calls};
     for (size_t i = 0; i < MR_COUNT(pieces); i++)
-        if (pieces[i] && json_array_append_new(own, json_string(pieces[i]))) return false;
+        if (pieces[i] && json_array_append_new(trusted, json_string(pieces[i]))) return false;
     return true;
 }
 
-static void push_own(repairer *r, json_t *pieces, const char *text)
+static void push_trusted(repairer *r, json_t *pieces, const char *text)
 {
     size_t i = 0;
-    while (!mr_slice_is(mr_json_slice(json_array_get(r->own, i)), text)) i++;
-    push(r, pieces, json_incref(json_array_get(r->own, i)));
+    while (!mr_slice_is(mr_json_slice(json_array_get(r->trusted, i)), text)) i++;
+    push(r, pieces, json_incref(json_array_get(r->trusted, i)));
 }
 
 /* The content becomes a concatenation, in which the markers may yield control tokens. */
@@ -106,20 +106,20 @@ static void write_calls(repairer *r, json_t *message)
     mr_buffer text = {0};
     mr_message_append_text(&text, message);
     if (text.length) mr_buffer_append_byte(&text, '\n');
-    push_own(r, pieces, "");
+    push_trusted(r, pieces, "");
     push(r, pieces, mr_json_take_string(&text));
-    push_own(r, pieces, form->before_calls);
+    push_trusted(r, pieces, form->before_calls);
     for (size_t i = 0; i < json_array_size(calls); i++) {
         const json_t *function = mr_tool_function(json_array_get(calls, i));
-        if (i) push_own(r, pieces, form->between_calls ? form->between_calls : "\n");
-        push_own(r, pieces, form->before_name);
+        if (i) push_trusted(r, pieces, form->between_calls ? form->between_calls : "\n");
+        push_trusted(r, pieces, form->before_name);
         push(r, pieces, json_incref(json_object_get(function, "name")));
-        push_own(r, pieces, form->after_name);
+        push_trusted(r, pieces, form->after_name);
         mr_json_append(&text, json_object_get(function, "arguments"));
         push(r, pieces, mr_json_take_string(&text));
-        push_own(r, pieces, form->after_arguments);
+        push_trusted(r, pieces, form->after_arguments);
     }
-    push_own(r, pieces, form->after_calls);
+    push_trusted(r, pieces, form->after_calls);
     put(r, message, "content", pieces);
     json_object_del(message, "tool_calls");
 }
@@ -256,7 +256,7 @@ static void split_content(repairer *r, json_t *out, json_t *messages)
 }
 
 json_t *mr_messages_repair(json_t *messages, unsigned repairs, const mr_call_syntax *syntax,
-                           const json_t *own)
+                           const json_t *trusted)
 {
     /* The first pass copies the messages, so the others may change them. */
     static const struct {
@@ -269,7 +269,7 @@ json_t *mr_messages_repair(json_t *messages, unsigned repairs, const mr_call_syn
         {MR_REPAIR_PAIR_RESULTS, pair_results},
         {MR_REPAIR_SPLIT_CURRENT | MR_REPAIR_SPLIT_EARLIER, split_content},
     };
-    repairer r = {.repairs = repairs, .syntax = syntax, .own = own};
+    repairer r = {.repairs = repairs, .syntax = syntax, .trusted = trusted};
     json_incref(messages);
     for (size_t i = 0; i < MR_COUNT(PASSES) && !r.failed; i++) {
         if (!(repairs & PASSES[i].repairs)) continue;

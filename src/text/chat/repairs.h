@@ -22,9 +22,10 @@ enum {
     MR_REPAIR_ALTERNATE = 1 << 14,      /* an empty user message follows content so split off */
 };
 
-/* Adds the markers of `syntax` to `own`, an array as for mr_jinja_render(). False is no memory. */
-bool mr_repairs_add_own(json_t *own, const mr_call_syntax *syntax);
+/* Adds the markers of `syntax` to `trusted`, an array as for mr_jinja_render(). False is no memory.
+ */
+bool mr_repairs_add_trusted(json_t *trusted, const mr_call_syntax *syntax);
 
 /* Gives a new reference, or NULL for want of memory. `messages` are adapted, and do not change. */
 json_t *mr_messages_repair(json_t *messages, unsigned repairs, const mr_call_syntax *syntax,
-                           const json_t *own);
+                           const json_t *trusted);

@@ -1,8 +1,9 @@
 #include "text/chat/trace.h"
 
 #include "base/error.h"
-#include "text/chat.h"
+#include "base/memory.h"
 #include "text/chat/messages.h"
+#include "text/tools.h"
 
 /* A tag is these digits and eight more that number it. Digits survive escaping and changes of case,
  * and can stand in for a number. A request that spells a tag can only hide its own losses. */

@@ -3,7 +3,7 @@
 #include "base/error.h"
 
 /* These are the template's own text, since some templates build a control token from a role. They
- * come first in `own`. */
+ * come first in `trusted`. */
 static const char *const KNOWN_ROLES[] = {"system", "developer", "user", "assistant", "tool"};
 
 mr_status mr_variant_compile(mr_variant *out, mr_slice source, json_t *tokens, mr_error *err)
@@ -11,17 +11,17 @@ mr_status mr_variant_compile(mr_variant *out, mr_slice source, json_t *tokens, m
     *out = (mr_variant){
         .source = mr_copy(source.data, source.length),
         .defaults = json_pack("{s:n, s:n}", "tools", "documents"),
-        .own = json_array(),
+        .trusted = json_array(),
     };
     int failed = !out->source || json_object_update(out->defaults, tokens);
     for (size_t i = 0; i < MR_COUNT(KNOWN_ROLES); i++)
-        failed |= json_array_append_new(out->own, json_string(KNOWN_ROLES[i]));
+        failed |= json_array_append_new(out->trusted, json_string(KNOWN_ROLES[i]));
     for (void *at = json_object_iter(tokens); at; at = json_object_iter_next(tokens, at))
-        failed |= json_array_append(out->own, json_object_iter_value(at));
+        failed |= json_array_append(out->trusted, json_object_iter_value(at));
     if (failed) return mr_fail_memory(err);
     out->style.source = out->source;
     mr_reply_form_detect(&out->form, &(mr_prompt){.source = out->source}, NULL);
-    if (!mr_repairs_add_own(out->own, out->form.calls)) return mr_fail_memory(err);
+    if (!mr_repairs_add_trusted(out->trusted, out->form.calls)) return mr_fail_memory(err);
     mr_status status = mr_jinja_compile(&out->jinja, source.data, source.length, err);
     if (status != MR_OK) mr_error_prefix(err, "chat template");
     return status;
@@ -32,7 +32,7 @@ void mr_variant_release(mr_variant *variant)
     mr_free(variant->source);
     mr_jinja_free(variant->jinja);
     json_decref(variant->defaults);
-    json_decref(variant->own);
+    json_decref(variant->trusted);
 }
 
 mr_status mr_rendering_init(mr_rendering *out, const mr_variant *variant, const json_t *chat,
@@ -48,13 +48,13 @@ mr_status mr_rendering_init(mr_rendering *out, const mr_variant *variant, const 
     return failed ? mr_fail_memory(err) : MR_OK;
 }
 
-static bool adopt_roles(json_t *messages, const json_t *own)
+static bool trust_roles(json_t *messages, const json_t *trusted)
 {
     for (size_t i = 0; i < json_array_size(messages); i++) {
         json_t *message = json_array_get(messages, i);
         for (size_t j = 0; j < MR_COUNT(KNOWN_ROLES); j++)
-            if (json_equal(json_object_get(message, "role"), json_array_get(own, j)) &&
-                json_object_set(message, "role", json_array_get(own, j)))
+            if (json_equal(json_object_get(message, "role"), json_array_get(trusted, j)) &&
+                json_object_set(message, "role", json_array_get(trusted, j)))
                 return false;
     }
     return true;
@@ -65,11 +65,11 @@ mr_status mr_rendering_run(mr_marked_text *out, mr_rendering *rendering, json_t 
 {
     const mr_variant *variant = rendering->variant;
     mr_marked_text_release(out);
-    json_t *repaired = mr_messages_repair(messages, repairs, variant->form.calls, variant->own);
+    json_t *repaired = mr_messages_repair(messages, repairs, variant->form.calls, variant->trusted);
     if (json_object_set_new(rendering->variables, "messages", repaired) ||
-        !adopt_roles(repaired, variant->own))
+        !trust_roles(repaired, variant->trusted))
         return mr_fail_memory(err);
-    mr_status status = mr_jinja_render(out, variant->jinja, rendering->variables, variant->own,
+    mr_status status = mr_jinja_render(out, variant->jinja, rendering->variables, variant->trusted,
                                        &rendering->steps, err);
     if (status != MR_OK) mr_error_prefix(err, "chat template");
     return status;

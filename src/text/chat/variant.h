@@ -10,7 +10,7 @@ typedef struct mr_variant {
     char *source; /* NULL if the model lacks this variant */
     mr_jinja *jinja;
     json_t *defaults;   /* the variables that a chat may override, such as bos_token */
-    json_t *own;        /* the string nodes that count as the template's text, such as roles */
+    json_t *trusted;    /* the string nodes that count as the template's text, such as roles */
     mr_reply_form form; /* its syntaxes of calls and of reasoning */
 
     mr_message_style style;

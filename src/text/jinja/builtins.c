@@ -8,14 +8,6 @@ const jinja_builtin *mr_jinja_find(const jinja_builtin *table, py_text name)
     return NULL;
 }
 
-const jinja_builtin *mr_jinja_find_filter(py_text name)
-{
-    const jinja_builtin *filter = mr_jinja_find(mr_jinja_value_filters, name);
-    if (!filter) filter = mr_jinja_find(mr_jinja_text_filters, name);
-    if (!filter) filter = mr_jinja_find(mr_jinja_list_filters, name);
-    return filter ? filter : mr_jinja_find(mr_jinja_web_filters, name);
-}
-
 py_value mr_jinja_bind(jinja_run *run, const jinja_builtin *method, py_value self)
 {
     if (!method) return (py_value){0};
@@ -50,12 +42,12 @@ py_value mr_jinja_invoke(jinja_run *run, const jinja_builtin *builtin, py_value 
                          const jinja_arguments *arguments)
 {
     jinja_call call = {.self = self, .all = arguments, .variant = builtin->variant};
-    call.own = py_is_own(self) && mr_py_items_are_own(&arguments->positional) &&
-               mr_py_entries_are_own(&arguments->named);
+    call.trusted = py_is_trusted(self) && mr_py_items_are_trusted(&arguments->positional) &&
+                   mr_py_entries_are_trusted(&arguments->named);
     if (builtin->parameters[0] != '*') match_arguments(run, &call, builtin);
-    if (self.kind == PY_STRING) mr_jinja_spend(run, self.text.length / 64);
+    if (self.kind == PY_STRING) mr_jinja_count_steps(run, self.text.length / 64);
     mr_jinja_enter(run);
     py_value result = builtin->function(run, &call);
     jinja_leave(run);
-    return py_own_if(call.own, result);
+    return py_trust_if(call.trusted, result);
 }

@@ -15,7 +15,7 @@ typedef struct jinja_call {
     py_value arg[JINJA_MAX_PARAMETERS]; /* by parameter; PY_ABSENT where left out */
     const jinja_arguments *all;
     int variant;
-    bool own; /* every input is the template's own, so mr_jinja_invoke() makes the result so */
+    bool trusted; /* every input is the template's own, so mr_jinja_invoke() makes the result so */
 } jinja_call;
 
 /* A table of these ends with a zeroed one. */
@@ -28,7 +28,7 @@ typedef struct jinja_builtin {
 
 extern const jinja_builtin mr_jinja_value_filters[], mr_jinja_text_filters[];
 extern const jinja_builtin mr_jinja_list_filters[], mr_jinja_web_filters[];
-extern const jinja_builtin mr_jinja_string_methods[];
+extern const jinja_builtin mr_jinja_string_methods[], mr_jinja_tests[];
 
 /* These give NULL for a name that they lack. */
 const jinja_builtin *mr_jinja_find(const jinja_builtin *table, py_text name);
@@ -47,5 +47,8 @@ py_value mr_jinja_invoke(jinja_run *run, const jinja_builtin *builtin, py_value 
                          const jinja_arguments *arguments);
 
 /* Of the methods of strings, those that others build on. */
-py_text mr_py_join(jinja_run *run, py_text separator, const py_list *strings);
 py_value mr_py_split_lines(jinja_run *run, py_text text, bool keep_ends);
+
+/* Follows an attribute path such as "function.name" or "0" from `item`. `fallback`, if given,
+ * replaces an undefined result. */
+py_value mr_jinja_follow_path(jinja_run *run, py_value item, py_value path, py_value fallback);

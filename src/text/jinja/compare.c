@@ -40,7 +40,7 @@ static bool equal_of_one_kind(jinja_run *run, py_value a, py_value b)
 {
     switch (a.kind) {
     case PY_STRING:
-        if (a.text.length == b.text.length) mr_jinja_spend(run, a.text.length / 256);
+        if (a.text.length == b.text.length) mr_jinja_count_steps(run, a.text.length / 256);
         return py_same(a.text, b.text);
     case PY_LIST:
     case PY_TUPLE:
@@ -70,11 +70,11 @@ bool mr_py_equal(jinja_run *run, py_value a, py_value b)
 
 bool mr_py_less(jinja_run *run, py_value a, py_value b)
 {
-    mr_jinja_spend(run, 1);
+    mr_jinja_count_steps(run, 1);
     if (py_is_number(a) && py_is_number(b)) return exact(a) < exact(b);
     if (a.kind == PY_STRING && b.kind == PY_STRING) { /* UTF-8 sorts as its code points do */
         size_t shorter = MR_MIN(a.text.length, b.text.length);
-        mr_jinja_spend(run, shorter / 256);
+        mr_jinja_count_steps(run, shorter / 256);
         int order = memcmp(a.text.data, b.text.data, shorter);
         return order ? order < 0 : a.text.length < b.text.length;
     }
@@ -84,7 +84,7 @@ bool mr_py_less(jinja_run *run, py_value a, py_value b)
         return mr_py_less(run, a.list->items[i], b.list->items[i]);
     }
     if (a.kind == PY_UNDEFINED || b.kind == PY_UNDEFINED)
-        mr_py_mismatch(run, a.kind == PY_UNDEFINED ? a : b, "a value");
+        mr_py_type_error(run, a.kind == PY_UNDEFINED ? a : b, "a value");
     jinja_raise(run, "%s and %s have no order", mr_py_type_name(a), mr_py_type_name(b));
 }
 
@@ -97,6 +97,37 @@ bool mr_py_contains(jinja_run *run, py_value container, py_value item)
     for (size_t i = 0; i < items.count; i++)
         if (mr_py_equal(run, items.items[i], item)) return true;
     return false;
+}
+
+/* A template's dicts and scopes hold a handful of keys, so a search beats hashing. */
+static py_entry *find_entry(jinja_run *run, const py_dict *dict, py_value key)
+{
+    if (key.kind == PY_LIST || key.kind == PY_DICT) mr_py_type_error(run, key, "a hashable key");
+    mr_jinja_count_steps(run,
+                         dict->count * (32 + (key.kind == PY_STRING ? key.text.length : 0)) / 256);
+    for (size_t i = 0; i < dict->count; i++) {
+        py_entry *entry = &dict->entries[i];
+        if (key.kind == PY_STRING
+                ? entry->key.kind == PY_STRING && py_same(entry->key.text, key.text)
+                : mr_py_equal(run, entry->key, key))
+            return entry;
+    }
+    return NULL;
+}
+
+py_value mr_py_get(jinja_run *run, const py_dict *dict, py_value key)
+{
+    const py_entry *entry = find_entry(run, dict, key);
+    return entry ? entry->value : (py_value){0};
+}
+
+void mr_py_set(jinja_run *run, py_dict *dict, py_value key, py_value value)
+{
+    py_entry *entry = find_entry(run, dict, key);
+    if (entry)
+        entry->value = value;
+    else
+        mr_py_add_entry(run, dict, (py_entry){key, value});
 }
 
 static void merge_sort(jinja_run *run, py_entry *entries, py_entry *spare, size_t count,

@@ -1,11 +1,10 @@
 /* Python's two formatting languages, "%5.2f" and "{:5.2f}", which share their number printing. */
+#include "text/jinja/format.h"
+
 #include <ctype.h>
 #include <math.h>
 
 #include "text/jinja/unicode.h"
-#include "text/jinja/value.h"
-
-#define MAX_WIDTH 1000000
 
 typedef struct field_spec {
     py_text fill;
@@ -14,43 +13,6 @@ typedef struct field_spec {
     bool alternate;
     int64_t width, precision; /* the precision is -1 if there is none */
 } field_spec;
-
-typedef struct reader {
-    jinja_run *run;
-    py_text text;
-    size_t at;
-} reader;
-
-/* Takes the next byte if it is one of `choices`; else gives 0. */
-static char take(reader *in, const char *choices)
-{
-    if (in->at == in->text.length || !in->text.data[in->at]) return 0;
-    return strchr(choices, in->text.data[in->at]) ? in->text.data[in->at++] : 0;
-}
-
-static py_text take_until(reader *in, const char *stops)
-{
-    size_t start = in->at;
-    while (in->at < in->text.length &&
-           !(in->text.data[in->at] && strchr(stops, in->text.data[in->at])))
-        in->at++;
-    return py_span(in->text, start, in->at);
-}
-
-static int64_t check_width(jinja_run *run, int64_t width)
-{
-    if (width > MAX_WIDTH || width < -MAX_WIDTH)
-        jinja_raise(run, "a format's width is beyond the limit of %d", MAX_WIDTH);
-    return width;
-}
-
-static int64_t take_number(reader *in)
-{
-    int64_t number = 0;
-    for (char digit; (digit = take(in, "0123456789"));)
-        number = check_width(in->run, number * 10 + digit - '0');
-    return number;
-}
 
 /* ---- Fields ---------------------------------------------------------------------------------- */
 
@@ -139,14 +101,7 @@ static void write_number(py_writer *out, const field_spec *spec, py_value value)
     }
     py_text digits = py_written(&body);
     if (spec->grouping) digits = group_thousands(run, digits, spec->grouping);
-    write_padded(out, spec, py_written(&sign), value.own ? mr_py_own_text(digits) : digits);
-}
-
-static py_value repr_of(jinja_run *run, py_value value)
-{
-    py_writer out = {.run = run};
-    mr_py_write_repr(&out, value);
-    return py_string(py_written(&out));
+    write_padded(out, spec, py_written(&sign), value.trusted ? mr_py_trust_text(digits) : digits);
 }
 
 /* ---- format % values ------------------------------------------------------------------------- */
@@ -158,17 +113,17 @@ static py_value take_value(jinja_run *run, py_list *values)
     return *values->items++;
 }
 
-static int64_t take_size(reader *in, py_list *values)
+static int64_t take_size(py_cursor *in, py_list *values)
 {
-    if (!take(in, "*")) return take_number(in);
-    return check_width(in->run, mr_py_as_integer(in->run, take_value(in->run, values)));
+    if (!py_take(in, "*")) return py_take_number(in);
+    return py_check_width(in->run, mr_py_as_integer(in->run, take_value(in->run, values)));
 }
 
-static field_spec read_percent_spec(reader *in, py_list *values)
+static field_spec read_percent_spec(py_cursor *in, py_list *values)
 {
     field_spec spec = {.fill = py_text_of(" "), .align = '>', .precision = -1};
     bool zeros = false;
-    for (char flag; (flag = take(in, "-+ #0"));) {
+    for (char flag; (flag = py_take(in, "-+ #0"));) {
         if (flag == '-') spec.align = '<';
         if (flag == '+' || (flag == ' ' && !spec.sign)) spec.sign = flag;
         spec.alternate |= flag == '#';
@@ -176,9 +131,9 @@ static field_spec read_percent_spec(reader *in, py_list *values)
     }
     spec.width = take_size(in, values);
     if (spec.width < 0) spec.width = -spec.width, spec.align = '<';
-    if (take(in, ".")) spec.precision = take_size(in, values);
-    take(in, "hlL");
-    spec.type = take(in, "srcdiuoxXeEfFgG");
+    if (py_take(in, ".")) spec.precision = take_size(in, values);
+    py_take(in, "hlL");
+    spec.type = py_take(in, "srcdiuoxXeEfFgG");
     if (!spec.type)
         jinja_unsupported(in->run, "the format '%.*s' is not supported", PY_SHOW(in->text));
     if (spec.type == 'i' || spec.type == 'u') spec.type = 'd';
@@ -190,7 +145,7 @@ static field_spec read_percent_spec(reader *in, py_list *values)
 static void write_percent_field(py_writer *out, const field_spec *spec, py_value value, bool markup)
 {
     jinja_run *run = out->run;
-    if (spec->type == 'r') value = repr_of(run, value);
+    if (spec->type == 'r') value = mr_py_repr(run, value);
     if (spec->type == 'd' && value.kind == PY_FLOAT)
         value = py_int(mr_py_truncate(run, value.real));
     if (spec->type == 's' || spec->type == 'r' || (spec->type == 'c' && value.kind == PY_STRING))
@@ -203,18 +158,19 @@ py_value mr_py_percent(jinja_run *run, py_value format, py_value values)
 {
     py_list left = values.kind == PY_TUPLE ? *values.list : (py_list){.items = &values, .count = 1};
     py_writer out = {.run = run};
-    reader in = {run, format.text, 0};
-    while (mr_py_write(&out, take_until(&in, "%")), take(&in, "%")) {
-        if (take(&in, "%")) {
+    py_cursor in = {run, format.text, 0};
+    while (mr_py_write(&out, py_take_until(&in, "%")), py_take(&in, "%")) {
+        if (py_take(&in, "%")) {
             py_put(&out, "%");
             continue;
         }
         py_value value = {0};
-        if (take(&in, "(")) {
-            py_text key = take_until(&in, ")");
-            if (values.kind != PY_DICT) mr_py_mismatch(run, values, "a dict for the format's keys");
+        if (py_take(&in, "(")) {
+            py_text key = py_take_until(&in, ")");
+            if (values.kind != PY_DICT)
+                mr_py_type_error(run, values, "a dict for the format's keys");
             value = mr_py_get(run, values.dict, py_string(key));
-            if (!take(&in, ")") || value.kind == PY_ABSENT)
+            if (!py_take(&in, ")") || value.kind == PY_ABSENT)
                 jinja_raise(run, "the format's key '%.*s' has no value", PY_SHOW(key));
         }
         field_spec spec = read_percent_spec(&in, &left);
@@ -229,106 +185,42 @@ py_value mr_py_percent(jinja_run *run, py_value format, py_value values)
 
 /* ---- format.format() ------------------------------------------------------------------------- */
 
-typedef struct format_values {
-    const py_list *positional;
-    const py_dict *named;
-    size_t next; /* the one that "{}" means */
-} format_values;
-
 static field_spec read_brace_spec(jinja_run *run, py_text text, bool numeric)
 {
     field_spec spec = {.precision = -1};
-    reader in = {run, text, mr_py_offset(text, 1)};
-    if ((spec.align = take(&in, "<>^="))) {
+    py_cursor in = {run, text, mr_py_offset(text, 1)};
+    if ((spec.align = py_take(&in, "<>^="))) {
         spec.fill = py_span(text, 0, in.at - 1);
     } else {
         in.at = 0;
-        spec.align = take(&in, "<>^=");
+        spec.align = py_take(&in, "<>^=");
     }
-    spec.sign = take(&in, "+- ");
-    spec.alternate = take(&in, "#");
-    bool zeros = take(&in, "0");
+    spec.sign = py_take(&in, "+- ");
+    spec.alternate = py_take(&in, "#");
+    bool zeros = py_take(&in, "0");
     if (!spec.fill.length) spec.fill = py_text_of(zeros ? "0" : " ");
     if (!spec.align) spec.align = !numeric ? '<' : zeros ? '=' : '>';
-    spec.width = take_number(&in);
-    spec.grouping = take(&in, ",_");
-    if (take(&in, ".")) spec.precision = take_number(&in);
-    spec.type = take(&in, numeric ? "cdboxXeEfFgG%" : "s");
+    spec.width = py_take_number(&in);
+    spec.grouping = py_take(&in, ",_");
+    if (py_take(&in, ".")) spec.precision = py_take_number(&in);
+    spec.type = py_take(&in, numeric ? "cdboxXeEfFgG%" : "s");
     if (in.at < text.length ||
         (spec.grouping && (zeros || (spec.type && strchr("boxX", spec.type)))))
         jinja_unsupported(run, "the format '%.*s' is not supported for this value", PY_SHOW(text));
     return spec;
 }
 
-/* An index if the key is all digits, and else a name. */
-static py_value read_key(jinja_run *run, py_text key)
+void mr_py_write_formatted(py_writer *out, py_value value, py_text spec_text)
 {
-    reader digits = {run, key, 0};
-    int64_t index = take_number(&digits);
-    return key.length && digits.at == key.length ? py_int(index) : py_string(key);
-}
-
-static py_value read_field_value(reader *in, format_values *values)
-{
-    jinja_run *run = in->run;
-    py_text name = take_until(in, ".[!:}");
-    py_value key = name.length ? read_key(run, name) : py_int((int64_t)values->next++);
-    py_value value = mr_py_get(run, values->named, key);
-    if (key.kind == PY_INT && (size_t)key.integer < values->positional->count)
-        value = values->positional->items[key.integer];
-    if (value.kind == PY_ABSENT)
-        jinja_raise(run, "the format's {%.*s} has no value", PY_SHOW(name));
-    for (char step; (step = take(in, ".["));) {
-        if (step == '.') {
-            value = mr_py_attribute(run, value, take_until(in, ".[!:}"));
-        } else {
-            value = mr_py_item(run, value, read_key(run, take_until(in, "]")));
-            take(in, "]");
-        }
-    }
-    if (!take(in, "!")) return value;
-    char conversion = take(in, "rs");
-    if (!conversion) jinja_unsupported(run, "only the conversions !r and !s are supported");
-    return conversion == 'r' ? repr_of(run, value) : py_string(mr_py_str(run, value));
-}
-
-static void write_brace_field(py_writer *out, reader *in, format_values *values)
-{
-    jinja_run *run = in->run;
-    mr_jinja_enter(run);
-    py_value value = read_field_value(in, values);
-    py_writer spec_text = {.run = run};
-    if (take(in, ":"))
-        while (mr_py_write(&spec_text, take_until(in, "{}")), take(in, "{"))
-            write_brace_field(&spec_text, in, values);
-    if (!take(in, "}")) jinja_raise(run, "a field of the format string is not closed");
-    jinja_leave(run);
-
+    jinja_run *run = out->run;
     if (!spec_text.length) {
         mr_py_write(out, mr_py_str(run, value));
         return;
     }
-    field_spec spec = read_brace_spec(run, py_written(&spec_text), py_is_number(value));
+    field_spec spec = read_brace_spec(run, spec_text, py_is_number(value));
     if (!spec.type && py_is_integer(value)) spec.type = 'd';
     if (py_is_number(value))
         write_number(out, &spec, value);
     else
         write_text(out, &spec, mr_py_as_text(run, value));
-}
-
-py_text mr_py_format(jinja_run *run, py_text format, const py_list *positional,
-                     const py_dict *named)
-{
-    format_values values = {positional, named, 0};
-    py_writer out = {.run = run};
-    reader in = {run, format, 0};
-    for (char brace; mr_py_write(&out, take_until(&in, "{}")), (brace = take(&in, "{}"));) {
-        if (take(&in, brace == '{' ? "{" : "}"))
-            mr_py_write_code(&out, brace);
-        else if (brace == '{')
-            write_brace_field(&out, &in, &values);
-        else
-            jinja_raise(run, "the format string has a single '}'");
-    }
-    return py_written(&out);
 }

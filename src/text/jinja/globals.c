@@ -18,7 +18,8 @@ static py_value range(jinja_run *run, const jinja_call *call)
 
     py_value result = mr_py_new_list(run, PY_RANGE, count > 0 ? (size_t)count : 0);
     for (__int128 i = 0; i < count; i++)
-        mr_py_push(run, result.list, py_own_if(call->own, py_int((int64_t)(start + i * step))));
+        mr_py_push(run, result.list,
+                   py_trust_if(call->trusted, py_int((int64_t)(start + i * step))));
     py_writer label = {.run = run};
     mr_py_printf(&label, "range(%" PRId64 ", %" PRId64, start, stop);
     mr_py_printf(&label, step == 1 ? ")" : ", %" PRId64 ")", step);
@@ -108,7 +109,7 @@ static py_value strftime_now(jinja_run *run, const jinja_call *call)
     clock_gettime(CLOCK_REALTIME, &now);
     localtime_r(&now.tv_sec, &local);
     py_writer out = {.run = run};
-    const char *at = mr_py_terminate(run, mr_py_as_text(run, call->arg[0]));
+    const char *at = mr_py_c_string(run, mr_py_as_text(run, call->arg[0]));
     for (size_t length; *at; at += length) {
         length = strcspn(at, "%");
         if (length) {
@@ -118,7 +119,7 @@ static py_value strftime_now(jinja_run *run, const jinja_call *call)
         length = 1 + strspn(at + 1, "_-^#EO0123456789");
         char letter = at[length], field[256];
         length += letter > 0 && letter <= '~';
-        const char *directive = mr_py_terminate(run, (py_text){.data = at, .length = length});
+        const char *directive = mr_py_c_string(run, (py_text){.data = at, .length = length});
         if (letter == 'f')
             mr_py_printf(&out, "%06ld", now.tv_nsec / 1000);
         else if (letter != 'z' && letter != 'Z')

@@ -1,7 +1,7 @@
 #include "text/jinja/jinja.h"
 
 #include "base/error.h"
-#include "text/jinja/evaluate.h"
+#include "text/jinja/ast.h"
 
 struct mr_jinja {
     mr_arena arena;
@@ -48,24 +48,23 @@ void mr_jinja_free(mr_jinja *jinja)
 
 typedef struct rendering {
     const jinja_node *statements;
-    const json_t *variables, *own;
+    const json_t *variables, *trusted;
     py_writer output;
 } rendering;
 
 static void render(jinja_run *run, void *context)
 {
     rendering *job = context;
-    jinja_scope *scope = mr_jinja_new_scope(run, NULL);
-    scope->variables = *mr_py_from_json(run, job->variables, job->own).dict;
-    mr_jinja_execute(&job->output, scope, job->statements);
+    py_value variables = mr_py_from_json(run, job->variables, job->trusted);
+    mr_jinja_interpret(&job->output, job->statements, *variables.dict);
 }
 
 mr_status mr_jinja_render(mr_marked_text *out, const mr_jinja *jinja, const json_t *variables,
-                          const json_t *own, size_t *steps, mr_error *err)
+                          const json_t *trusted, size_t *steps, mr_error *err)
 {
     enum { BYTES_PER_STEP = 16 }; /* which take about as long to get and to fill */
     jinja_run run = {.line = 1, .steps = *steps, .err = err};
-    rendering job = {jinja->statements, variables, own, .output = {.run = &run}};
+    rendering job = {jinja->statements, variables, trusted, .output = {.run = &run}};
     mr_status status = mr_jinja_guard(&run, render, &job);
     if (status == MR_OK && !mr_py_export_marked(out, &job.output)) {
         mr_marked_text_release(out);

@@ -24,11 +24,11 @@ typedef struct mr_jinja mr_jinja;
 mr_status mr_jinja_compile(mr_jinja **out, const char *source, size_t length, mr_error *err);
 void mr_jinja_free(mr_jinja *jinja);
 
-/* Fills the empty `out`, with marks on the bytes that come from `variables`, an object. `own`, an
- * array or NULL, holds those string nodes of `variables` that count as the template's own text. An
- * array of strings that begins with such a node stands for their concatenation.
+/* Fills the empty `out`, with marks on the bytes that come from `variables`, an object. `trusted`,
+ * an array or NULL, holds those string nodes of `variables` that count as the template's own text.
+ * An array of strings that begins with such a node stands for their concatenation.
  *
  * What would raise an exception in Python gives MR_ERR_ARGUMENT, as does passing a limit. `*steps`
  * goes on counting, memory included, so that several attempts at one text share one limit. */
 mr_status mr_jinja_render(mr_marked_text *out, const mr_jinja *jinja, const json_t *variables,
-                          const json_t *own, size_t *steps, mr_error *err);
+                          const json_t *trusted, size_t *steps, mr_error *err);

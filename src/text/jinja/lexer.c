@@ -130,9 +130,9 @@ static py_value read_number(lexer *lex)
         if ((peek(lex, 0) | 32) == 'e')
             is_float |=
                 read_float_part(lex, &digits, peek(lex, 1) == '+' || peek(lex, 1) == '-' ? 2 : 1);
-        if (is_float) return py_float(strtod(mr_py_terminate(lex->run, py_written(&digits)), NULL));
+        if (is_float) return py_float(strtod(mr_py_c_string(lex->run, py_written(&digits)), NULL));
     }
-    unsigned long long value = strtoull(mr_py_terminate(lex->run, py_written(&digits)), NULL, base);
+    unsigned long long value = strtoull(mr_py_c_string(lex->run, py_written(&digits)), NULL, base);
     if (value > INT64_MAX) jinja_unsupported(lex->run, "integers beyond 64 bits are not supported");
     return py_int((int64_t)value);
 }

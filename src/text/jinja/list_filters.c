@@ -5,7 +5,7 @@
 #include "text/jinja/unicode.h"
 
 /* Follows a path such as "function.name" or "0". `fallback`, if given, replaces what is missing. */
-static py_value follow(jinja_run *run, py_value item, py_value path, py_value fallback)
+py_value mr_jinja_follow_path(jinja_run *run, py_value item, py_value path, py_value fallback)
 {
     if (!py_given(path)) return item;
     if (path.kind != PY_STRING) return mr_py_item(run, item, path);
@@ -15,7 +15,7 @@ static py_value follow(jinja_run *run, py_value item, py_value path, py_value fa
         py_text step = py_span(path.text, start, end);
         bool is_index = step.length && mr_py_skip(run, step, 0, PY_DECIMAL) == step.length;
         item = mr_py_item(run, item,
-                          is_index ? py_int(strtoll(mr_py_terminate(run, step), NULL, 10))
+                          is_index ? py_int(strtoll(mr_py_c_string(run, step), NULL, 10))
                                    : py_string(step));
         if (item.kind == PY_UNDEFINED && py_given(fallback)) item = fallback;
     }
@@ -24,7 +24,7 @@ static py_value follow(jinja_run *run, py_value item, py_value path, py_value fa
 
 static py_value pick(jinja_run *run, py_value item, py_value path)
 {
-    return follow(run, item, path, py_none());
+    return mr_jinja_follow_path(run, item, path, py_none());
 }
 
 static py_value fold(jinja_run *run, py_value key, py_value case_sensitive)
@@ -72,7 +72,7 @@ static py_value reverse(jinja_run *run, const jinja_call *call)
 static py_value dict_items(jinja_run *run, const jinja_call *call)
 {
     if (call->self.kind == PY_UNDEFINED) return mr_py_new_list(run, PY_GENERATOR, 0);
-    if (call->self.kind != PY_DICT) mr_py_mismatch(run, call->self, "a dict");
+    if (call->self.kind != PY_DICT) mr_py_type_error(run, call->self, "a dict");
     return mr_py_pairs(run, PY_GENERATOR, call->self.dict);
 }
 
@@ -91,63 +91,6 @@ static py_value sum(jinja_run *run, const jinja_call *call)
     for (size_t i = 0; i < items.count; i++)
         total = mr_py_operate(run, PY_ADD, total, pick(run, items.items[i], call->arg[0]));
     return total;
-}
-
-/* ---- Mapping and selecting ------------------------------------------------------------------- */
-
-/* The filter or test that argument `index` names, and the arguments after it. */
-static const jinja_builtin *delegate(jinja_run *run, jinja_arguments *rest, const jinja_call *call,
-                                     size_t index, bool is_test)
-{
-    *rest = *call->all;
-    py_text name = mr_py_as_text(run, rest->positional.items[index]);
-    rest->positional.items += index + 1;
-    rest->positional.count -= index + 1;
-    const jinja_builtin *builtin = is_test ? mr_jinja_find_test(name) : mr_jinja_find_filter(name);
-    if (!builtin)
-        jinja_unsupported(run, "the %s '%.*s' is not supported", is_test ? "test" : "filter",
-                          PY_SHOW(name));
-    return builtin;
-}
-
-static py_value map(jinja_run *run, const jinja_call *call)
-{
-    py_value result = mr_py_new_list(run, PY_GENERATOR, 0);
-    if (!mr_py_truth(call->self)) return result;
-    jinja_arguments rest;
-    const jinja_builtin *filter =
-        call->all->positional.count ? delegate(run, &rest, call, 0, false) : NULL;
-    py_value path = mr_py_get(run, &call->all->named, py_word("attribute"));
-    py_value fallback = mr_py_get(run, &call->all->named, py_word("default"));
-    if (!filter && path.kind == PY_ABSENT) jinja_raise(run, "'map' needs a filter or an attribute");
-    py_list items = mr_py_iterate(run, call->self);
-    for (size_t i = 0; i < items.count; i++)
-        mr_py_push(run, result.list,
-                   filter ? mr_jinja_invoke(run, filter, items.items[i], &rest)
-                          : follow(run, items.items[i], path, fallback));
-    return result;
-}
-
-enum { REJECT = 1, BY_ATTRIBUTE = 2 };
-
-static py_value select_items(jinja_run *run, const jinja_call *call)
-{
-    py_value result = mr_py_new_list(run, PY_GENERATOR, 0);
-    if (!mr_py_truth(call->self)) return result;
-    const py_list *given = &call->all->positional;
-    size_t n_paths = call->variant & BY_ATTRIBUTE ? 1 : 0;
-    if (given->count < n_paths) jinja_raise(run, "selecting by attribute needs its name");
-    jinja_arguments rest;
-    const jinja_builtin *test =
-        given->count > n_paths ? delegate(run, &rest, call, n_paths, true) : NULL;
-    py_list items = mr_py_iterate(run, call->self);
-    for (size_t i = 0; i < items.count; i++) {
-        py_value verdict = n_paths ? pick(run, items.items[i], given->items[0]) : items.items[i];
-        if (test) verdict = mr_jinja_invoke(run, test, verdict, &rest);
-        if (mr_py_truth(verdict) != (call->variant & REJECT))
-            mr_py_push(run, result.list, items.items[i]);
-    }
-    return result;
 }
 
 static py_value unique(jinja_run *run, const jinja_call *call)
@@ -185,11 +128,13 @@ static py_value sort_key(jinja_run *run, py_value item, py_value paths, py_value
     py_value key = mr_py_new_list(run, PY_TUPLE, 1);
     for (size_t comma; paths.kind == PY_STRING &&
                        (comma = mr_py_find(run, paths.text, py_text_of(","), 0)) != PY_NOT_FOUND;) {
-        py_value part = follow(run, item, py_string(py_span(paths.text, 0, comma)), fallback);
+        py_value part =
+            mr_jinja_follow_path(run, item, py_string(py_span(paths.text, 0, comma)), fallback);
         mr_py_push(run, key.list, fold(run, part, case_sensitive));
         paths.text = py_span(paths.text, comma + 1, paths.text.length);
     }
-    mr_py_push(run, key.list, fold(run, follow(run, item, paths, fallback), case_sensitive));
+    mr_py_push(run, key.list,
+               fold(run, mr_jinja_follow_path(run, item, paths, fallback), case_sensitive));
     return key;
 }
 
@@ -220,7 +165,7 @@ static py_value sort(jinja_run *run, const jinja_call *call)
 
 static py_value dict_sort(jinja_run *run, const jinja_call *call)
 {
-    if (call->self.kind != PY_DICT) mr_py_mismatch(run, call->self, "a dict");
+    if (call->self.kind != PY_DICT) mr_py_type_error(run, call->self, "a dict");
     py_text by = mr_py_as_text(run, py_or(call->arg[1], py_word("key")));
     if (!py_is(by, "key") && !py_is(by, "value"))
         jinja_raise(run, "'dictsort' sorts by 'key' or 'value'");
@@ -238,8 +183,8 @@ static py_value group_by(jinja_run *run, const jinja_call *call)
         py_value members = mr_py_new_list(run, PY_LIST, 0);
         do mr_py_push(run, members.list, sorted.entries[i++].value);
         while (i < sorted.count && mr_py_equal(run, sorted.entries[i].key, leader->key));
-        py_value group =
-            mr_py_pair(run, follow(run, leader->value, call->arg[0], call->arg[1]), members);
+        py_value group = mr_py_pair(
+            run, mr_jinja_follow_path(run, leader->value, call->arg[0], call->arg[1]), members);
         group.list->label = "group";
         mr_py_push(run, groups.list, group);
     }
@@ -296,11 +241,6 @@ const jinja_builtin mr_jinja_list_filters[] = {
     {"items", dict_items, "", 0},
     {"join", join, "d? attribute?", 0},
     {"sum", sum, "attribute? start?", 0},
-    {"map", map, "*", 0},
-    {"select", select_items, "*", 0},
-    {"reject", select_items, "*", REJECT},
-    {"selectattr", select_items, "*", BY_ATTRIBUTE},
-    {"rejectattr", select_items, "*", BY_ATTRIBUTE | REJECT},
     {"unique", unique, "case_sensitive? attribute?", 0},
     {"min", extreme, "case_sensitive? attribute?", PY_LESS},
     {"max", extreme, "case_sensitive? attribute?", PY_GREATER},

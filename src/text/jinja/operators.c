@@ -1,7 +1,7 @@
 /* Arithmetic, and what its symbols mean for strings and lists. */
 #include <math.h>
 
-#include "text/jinja/value.h"
+#include "text/jinja/format.h"
 
 const char *mr_py_operator_symbol(py_operator op)
 {
@@ -68,7 +68,7 @@ py_value mr_py_negate(jinja_run *run, py_value value)
 {
     py_value negated = py_is_integer(value) ? integer_arithmetic(run, PY_SUBTRACT, 0, value.integer)
                                             : py_float(-mr_py_as_real(run, value));
-    return py_own_if(py_is_own(value), negated);
+    return py_trust_if(py_is_trusted(value), negated);
 }
 
 /* Templates gather a prompt with `ns.text = ns.text + more`. Extending the last sum in place keeps
@@ -133,7 +133,7 @@ static py_value arithmetic(jinja_run *run, py_operator op, py_value a, py_value 
     if (op == PY_MULTIPLY && can_be_joined(b) && py_is_integer(a)) return repeat(run, b, a.integer);
     if (op == PY_MODULO && a.kind == PY_STRING) return mr_py_percent(run, a, b);
     if (a.kind == PY_UNDEFINED || b.kind == PY_UNDEFINED)
-        mr_py_mismatch(run, a.kind == PY_UNDEFINED ? a : b, "a value");
+        mr_py_type_error(run, a.kind == PY_UNDEFINED ? a : b, "a value");
     jinja_raise(run, "cannot compute %s %s %s", mr_py_type_name(a), mr_py_operator_symbol(op),
                 mr_py_type_name(b));
 }
@@ -158,5 +158,5 @@ static py_value operate(jinja_run *run, py_operator op, py_value a, py_value b)
 
 py_value mr_py_operate(jinja_run *run, py_operator op, py_value a, py_value b)
 {
-    return py_own_if(py_is_own(a) && py_is_own(b), operate(run, op, a, b));
+    return py_trust_if(py_is_trusted(a) && py_is_trusted(b), operate(run, op, a, b));
 }

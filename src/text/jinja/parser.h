@@ -1,8 +1,8 @@
 /* What the parsers of expressions and of statements share. */
 #pragma once
 
+#include "text/jinja/ast.h"
 #include "text/jinja/lexer.h"
-#include "text/jinja/tree.h"
 
 typedef struct jinja_parser {
     jinja_run *run;

@@ -26,7 +26,7 @@ void mr_py_write_float(py_writer *out, double real)
     char text[32]; /* the fewest digits that read back as the same number */
     int decimals = 0;
     while (!reads_back(text, sizeof text, real, decimals)) decimals++;
-    mr_jinja_spend(out->run, 32 * decimals);
+    mr_jinja_count_steps(out->run, 32 * decimals);
     int exponent = (int)strtol(strchr(text, 'e') + 1, NULL, 10);
     if (exponent < -4 || exponent >= 16)
         py_put(out, text);
@@ -114,7 +114,7 @@ py_text mr_py_str(jinja_run *run, py_value value)
     if (value.kind == PY_STRING) return value.text;
     py_writer out = {.run = run};
     if (value.kind != PY_UNDEFINED) mr_py_write_repr(&out, value);
-    return value.own ? mr_py_own_text(py_written(&out)) : py_written(&out);
+    return value.trusted ? mr_py_trust_text(py_written(&out)) : py_written(&out);
 }
 
 py_value mr_py_escape(jinja_run *run, py_value value)
@@ -133,4 +133,11 @@ py_value mr_py_escape(jinja_run *run, py_value value)
         }
     }
     return (py_value){.kind = PY_STRING, .markup = true, .text = py_written(&out)};
+}
+
+py_value mr_py_repr(jinja_run *run, py_value value)
+{
+    py_writer out = {.run = run};
+    mr_py_write_repr(&out, value);
+    return py_string(py_written(&out));
 }

@@ -36,7 +36,7 @@ __attribute__((returns_nonnull)) void *mr_jinja_alloc(jinja_run *run, size_t cou
 __attribute__((returns_nonnull)) void *mr_jinja_grow(jinja_run *run, void *items, size_t count,
                                                      size_t *capacity, size_t size);
 
-void mr_jinja_spend(jinja_run *run, size_t steps);
+void mr_jinja_count_steps(jinja_run *run, size_t steps);
 
 /* Every recursive function brackets itself with these, which bounds the stack. */
 void mr_jinja_enter(jinja_run *run);
@@ -51,7 +51,8 @@ static inline void jinja_leave(jinja_run *run)
 typedef struct py_text {
     const char *data;
     size_t length;
-    const struct py_own_bytes *own; /* see own.h; NULL if the request may have chosen every byte */
+    const struct py_trusted_ranges
+        *trusted; /* see own.h; NULL if the request may have chosen every byte */
 } py_text;
 
 /* The arguments of "%.*s". */
@@ -64,7 +65,7 @@ static inline py_text py_text_of(const char *string)
 
 static inline py_text py_span(py_text text, size_t from, size_t to)
 {
-    return (py_text){text.data + from, to - from, text.own};
+    return (py_text){text.data + from, to - from, text.trusted};
 }
 
 static inline bool py_same(py_text a, py_text b)
@@ -93,7 +94,7 @@ typedef struct py_writer {
     jinja_run *run;
     char *data;
     size_t length, capacity;
-    struct py_own_bytes *own;
+    struct py_trusted_ranges *trusted;
 } py_writer;
 
 void mr_py_write(py_writer *out, py_text text);
@@ -108,7 +109,7 @@ static inline void py_put(py_writer *out, const char *string)
 
 static inline py_text py_written(const py_writer *out)
 {
-    return (py_text){out->data ? out->data : "", out->length, out->own};
+    return (py_text){out->data ? out->data : "", out->length, out->trusted};
 }
 
-const char *mr_py_terminate(jinja_run *run, py_text text);
+const char *mr_py_c_string(jinja_run *run, py_text text);

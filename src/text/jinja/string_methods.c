@@ -41,7 +41,7 @@ static py_value has_affix(jinja_run *run, const jinja_call *call)
         wanted.kind == PY_TUPLE ? *wanted.list : (py_list){.items = &wanted, .count = 1};
     for (size_t i = 0; i < choices.count; i++) {
         py_text affix = mr_py_as_text(run, choices.items[i]);
-        mr_jinja_spend(run, 1 + affix.length / 256);
+        mr_jinja_count_steps(run, 1 + affix.length / 256);
         if (call->variant == PY_LEFT ? py_starts(text, affix) : py_ends(text, affix))
             return py_bool(true);
     }
@@ -120,7 +120,7 @@ static bool cut_at_space(jinja_run *run, py_text *piece, py_text *rest, py_side 
     bool left = side == PY_LEFT;
     for (size_t at = left ? 0 : text.length; left ? at < text.length : at > 0;) {
         size_t edge = at;
-        mr_jinja_spend(run, 1);
+        mr_jinja_count_steps(run, 1);
         if (!mr_py_in_class(left ? mr_py_next(text, &at) : mr_py_previous(text, &at), PY_SPACE))
             continue;
         py_text before = py_span(text, 0, edge), after = py_span(text, edge, text.length);
@@ -178,7 +178,7 @@ py_value mr_py_split_lines(jinja_run *run, py_text text, bool keep_ends)
 {
     py_value lines = mr_py_new_list(run, PY_LIST, 0);
     size_t start = 0;
-    mr_jinja_spend(run, text.length);
+    mr_jinja_count_steps(run, text.length);
     for (size_t at = 0; at < text.length;) {
         size_t end = at;
         int32_t code = mr_py_next(text, &at);
@@ -195,16 +195,6 @@ py_value mr_py_split_lines(jinja_run *run, py_text text, bool keep_ends)
 static py_value split_lines(jinja_run *run, const jinja_call *call)
 {
     return mr_py_split_lines(run, call->self.text, mr_py_truth(call->arg[0]));
-}
-
-py_text mr_py_join(jinja_run *run, py_text separator, const py_list *strings)
-{
-    py_writer out = {.run = run};
-    for (size_t i = 0; i < strings->count; i++) {
-        if (i) mr_py_write(&out, separator);
-        mr_py_write(&out, mr_py_as_text(run, strings->items[i]));
-    }
-    return py_written(&out);
 }
 
 static py_value join(jinja_run *run, const jinja_call *call)
@@ -259,17 +249,6 @@ static py_value expand_tabs(jinja_run *run, const jinja_call *call)
     return py_string_like(call->self, py_written(&out));
 }
 
-static py_value format(jinja_run *run, const jinja_call *call)
-{
-    return py_string(mr_py_format(run, call->self.text, &call->all->positional, &call->all->named));
-}
-
-static py_value format_map(jinja_run *run, const jinja_call *call)
-{
-    if (call->arg[0].kind != PY_DICT) mr_py_mismatch(run, call->arg[0], "a dict");
-    return py_string(mr_py_format(run, call->self.text, &(py_list){0}, call->arg[0].dict));
-}
-
 /* ---- Classes of characters ------------------------------------------------------------------- */
 
 static py_value is_all(jinja_run *run, const jinja_call *call)
@@ -290,7 +269,7 @@ static py_value is_identifier(jinja_run *run, const jinja_call *call)
 static py_value has_case(jinja_run *run, const jinja_call *call)
 {
     py_text text = call->self.text;
-    mr_jinja_spend(run, text.length);
+    mr_jinja_count_steps(run, text.length);
     for (size_t at = 0; at < text.length;)
         if (mr_py_in_class(mr_py_next(text, &at), PY_CASED))
             return py_bool(py_same(text, mr_py_change_case(run, text, call->variant)));
@@ -334,8 +313,6 @@ const jinja_builtin mr_jinja_string_methods[] = {
     {"center", pad, "width fillchar?", PY_BOTH},
     {"zfill", zfill, "width", 0},
     {"expandtabs", expand_tabs, "tabsize?", 0},
-    {"format", format, "*", 0},
-    {"format_map", format_map, "mapping", 0},
     {"isspace", is_all, "", PY_SPACE},
     {"isalpha", is_all, "", PY_ALPHA},
     {"isalnum", is_all, "", PY_ALNUM},

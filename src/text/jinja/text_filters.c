@@ -1,6 +1,7 @@
 /* Filters that work on the text of a value. */
 #include "base/numbers.h"
 #include "text/jinja/builtins.h"
+#include "text/jinja/format.h"
 #include "text/jinja/unicode.h"
 #include "text/jinja/wrap.h"
 
@@ -130,7 +131,7 @@ static py_value word_count(jinja_run *run, const jinja_call *call)
 {
     py_text text = mr_py_str(run, call->self);
     int64_t count = 0;
-    mr_jinja_spend(run, text.length);
+    mr_jinja_count_steps(run, text.length);
     for (size_t at = 0; at < text.length;) {
         if (!mr_py_in_class(mr_py_next(text, &at), PY_WORD)) continue;
         at = mr_py_skip(run, text, at, PY_WORD);

@@ -43,7 +43,7 @@ static void write_scalar(py_writer *out, py_value value)
     else if (py_is_number(value))
         mr_py_write_repr(out, value);
     else
-        mr_py_mismatch(out->run, value, "something that JSON can hold");
+        mr_py_type_error(out->run, value, "something that JSON can hold");
 }
 
 static void write_key(py_writer *out, py_value key, const py_json_style *style)

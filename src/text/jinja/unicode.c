@@ -49,14 +49,14 @@ size_t mr_py_find(jinja_run *run, py_text text, py_text part, size_t from)
 {
     const char *found = memmem(text.data + from, text.length - from, part.data, part.length);
     size_t end = found ? (size_t)(found - text.data) : text.length;
-    mr_jinja_spend(run, 1 + (end - from + part.length) / 16);
+    mr_jinja_count_steps(run, 1 + (end - from + part.length) / 16);
     return found ? end : PY_NOT_FOUND;
 }
 
 size_t mr_py_find_last(jinja_run *run, py_text text, py_text part)
 {
     for (size_t end = text.length + 1; end-- > part.length;) {
-        mr_jinja_spend(run, 1 + part.length / 256);
+        mr_jinja_count_steps(run, 1 + part.length / 256);
         if (py_ends(py_span(text, 0, end), part)) return end - part.length;
     }
     return PY_NOT_FOUND;
@@ -110,13 +110,13 @@ size_t mr_py_skip(jinja_run *run, py_text text, size_t from, py_class class)
 {
     for (size_t at = from; at < text.length && mr_py_in_class(mr_py_next(text, &at), class);
          from = at)
-        mr_jinja_spend(run, 1);
+        mr_jinja_count_steps(run, 1);
     return from;
 }
 
 static bool is_stripped(jinja_run *run, int32_t code, const py_text *characters)
 {
-    mr_jinja_spend(run, characters ? 1 + characters->length / 2 : 1);
+    mr_jinja_count_steps(run, characters ? 1 + characters->length / 2 : 1);
     if (!characters) return mr_py_in_class(code, PY_SPACE);
     for (size_t at = 0; at < characters->length;)
         if (mr_py_next(*characters, &at) == code) return true;
@@ -187,7 +187,7 @@ py_text mr_py_change_case(jinja_run *run, py_text text, py_case change)
 {
     py_writer out = {.run = run};
     bool in_word = false;
-    mr_jinja_spend(run, text.length);
+    mr_jinja_count_steps(run, text.length);
     for (size_t start = 0, end = 0; start < text.length; start = end) {
         int32_t code = mr_py_next(text, &end);
         py_case mapping = change;

@@ -46,40 +46,10 @@ py_value mr_py_new_dict(jinja_run *run, py_kind kind)
     return (py_value){.kind = kind, .dict = mr_jinja_alloc(run, 1, sizeof(py_dict))};
 }
 
-/* A template's dicts and scopes hold a handful of keys, so a search beats hashing. */
-static py_entry *find_entry(jinja_run *run, const py_dict *dict, py_value key)
-{
-    if (key.kind == PY_LIST || key.kind == PY_DICT) mr_py_mismatch(run, key, "a hashable key");
-    mr_jinja_spend(run, dict->count * (32 + (key.kind == PY_STRING ? key.text.length : 0)) / 256);
-    for (size_t i = 0; i < dict->count; i++) {
-        py_entry *entry = &dict->entries[i];
-        if (key.kind == PY_STRING
-                ? entry->key.kind == PY_STRING && py_same(entry->key.text, key.text)
-                : mr_py_equal(run, entry->key, key))
-            return entry;
-    }
-    return NULL;
-}
-
-py_value mr_py_get(jinja_run *run, const py_dict *dict, py_value key)
-{
-    const py_entry *entry = find_entry(run, dict, key);
-    return entry ? entry->value : (py_value){0};
-}
-
-static void add_entry(jinja_run *run, py_dict *dict, py_entry entry)
+void mr_py_add_entry(jinja_run *run, py_dict *dict, py_entry entry)
 {
     dict->entries = mr_jinja_grow(run, dict->entries, dict->count, &dict->capacity, sizeof entry);
     dict->entries[dict->count++] = entry;
-}
-
-void mr_py_set(jinja_run *run, py_dict *dict, py_value key, py_value value)
-{
-    py_entry *entry = find_entry(run, dict, key);
-    if (entry)
-        entry->value = value;
-    else
-        add_entry(run, dict, (py_entry){key, value});
 }
 
 py_value mr_py_pairs(jinja_run *run, py_kind kind, const py_dict *dict)
@@ -90,66 +60,67 @@ py_value mr_py_pairs(jinja_run *run, py_kind kind, const py_dict *dict)
     return pairs;
 }
 
-bool mr_py_items_are_own(const py_list *list)
+bool mr_py_items_are_trusted(const py_list *list)
 {
     for (size_t i = 0; i < list->count; i++)
-        if (!py_is_own(list->items[i])) return false;
+        if (!py_is_trusted(list->items[i])) return false;
     return true;
 }
 
-bool mr_py_entries_are_own(const py_dict *dict)
+bool mr_py_entries_are_trusted(const py_dict *dict)
 {
     for (size_t i = 0; i < dict->count; i++)
-        if (!py_is_own(dict->entries[i].key) || !py_is_own(dict->entries[i].value)) return false;
+        if (!py_is_trusted(dict->entries[i].key) || !py_is_trusted(dict->entries[i].value))
+            return false;
     return true;
 }
 
-static bool is_listed(const json_t *node, const json_t *own)
+static bool is_listed(const json_t *node, const json_t *trusted)
 {
-    for (size_t i = 0; i < json_array_size(own); i++)
-        if (json_array_get(own, i) == node) return true;
+    for (size_t i = 0; i < json_array_size(trusted); i++)
+        if (json_array_get(trusted, i) == node) return true;
     return false;
 }
 
-static py_value from_json_string(const json_t *string, const json_t *own)
+static py_value from_json_string(const json_t *string, const json_t *trusted)
 {
     py_text text = {.data = json_string_value(string), .length = json_string_length(string)};
-    return py_own_if(is_listed(string, own), py_string(text));
+    return py_trust_if(is_listed(string, trusted), py_string(text));
 }
 
-static py_value from_json_array(jinja_run *run, const json_t *array, const json_t *own)
+static py_value from_json_array(jinja_run *run, const json_t *array, const json_t *trusted)
 {
-    if (is_listed(json_array_get(array, 0), own)) {
+    if (is_listed(json_array_get(array, 0), trusted)) {
         py_writer joined = {.run = run};
         for (size_t i = 0; i < json_array_size(array); i++)
-            mr_py_write(&joined, from_json_string(json_array_get(array, i), own).text);
+            mr_py_write(&joined, from_json_string(json_array_get(array, i), trusted).text);
         return py_string(py_written(&joined));
     }
     py_value list = mr_py_new_list(run, PY_LIST, json_array_size(array));
     for (size_t i = 0; i < json_array_size(array); i++)
-        mr_py_push(run, list.list, mr_py_from_json(run, json_array_get(array, i), own));
+        mr_py_push(run, list.list, mr_py_from_json(run, json_array_get(array, i), trusted));
     return list;
 }
 
-static py_value from_json_object(jinja_run *run, json_t *object, const json_t *own)
+static py_value from_json_object(jinja_run *run, json_t *object, const json_t *trusted)
 {
     py_value dict = mr_py_new_dict(run, PY_DICT);
     for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at)) {
         py_text key = {.data = json_object_iter_key(at), .length = json_object_iter_key_len(at)};
-        py_value value = mr_py_from_json(run, json_object_iter_value(at), own);
-        add_entry(run, dict.dict, (py_entry){py_string(key), value});
+        py_value value = mr_py_from_json(run, json_object_iter_value(at), trusted);
+        mr_py_add_entry(run, dict.dict, (py_entry){py_string(key), value});
     }
     return dict;
 }
 
-py_value mr_py_from_json(jinja_run *run, const json_t *json, const json_t *own)
+py_value mr_py_from_json(jinja_run *run, const json_t *json, const json_t *trusted)
 {
     py_value value = py_none();
     mr_jinja_enter(run);
     switch (json_typeof(json)) {
-    case JSON_OBJECT: value = from_json_object(run, (json_t *)json, own); break;
-    case JSON_ARRAY: value = from_json_array(run, json, own); break;
-    case JSON_STRING: value = from_json_string(json, own); break;
+    case JSON_OBJECT: value = from_json_object(run, (json_t *)json, trusted); break;
+    case JSON_ARRAY: value = from_json_array(run, json, trusted); break;
+    case JSON_STRING: value = from_json_string(json, trusted); break;
     case JSON_INTEGER: value = py_int(json_integer_value(json)); break;
     case JSON_REAL: value = py_float(json_real_value(json)); break;
     case JSON_TRUE:
@@ -176,7 +147,7 @@ const char *mr_py_type_name(py_value value)
     return names[value.kind];
 }
 
-void mr_py_mismatch(jinja_run *run, py_value value, const char *wanted)
+void mr_py_type_error(jinja_run *run, py_value value, const char *wanted)
 {
     if (value.kind == PY_UNDEFINED) jinja_raise(run, "'%.*s' is undefined", PY_SHOW(value.text));
     jinja_raise(run, "expected %s, found %s", wanted, mr_py_type_name(value));
@@ -184,19 +155,19 @@ void mr_py_mismatch(jinja_run *run, py_value value, const char *wanted)
 
 py_text mr_py_as_text(jinja_run *run, py_value value)
 {
-    if (value.kind != PY_STRING) mr_py_mismatch(run, value, "a string");
+    if (value.kind != PY_STRING) mr_py_type_error(run, value, "a string");
     return value.text;
 }
 
 int64_t mr_py_as_integer(jinja_run *run, py_value value)
 {
-    if (!py_is_integer(value)) mr_py_mismatch(run, value, "an integer");
+    if (!py_is_integer(value)) mr_py_type_error(run, value, "an integer");
     return value.integer;
 }
 
 double mr_py_as_real(jinja_run *run, py_value value)
 {
-    if (!py_is_number(value)) mr_py_mismatch(run, value, "a number");
+    if (!py_is_number(value)) mr_py_type_error(run, value, "a number");
     return value.kind == PY_FLOAT ? value.real : (double)value.integer;
 }
 
@@ -225,20 +196,6 @@ bool mr_py_truth(py_value value)
     }
 }
 
-size_t mr_py_length(jinja_run *run, py_value value)
-{
-    if (py_has_items(value) && value.kind != PY_GENERATOR) return value.list->count;
-    switch (value.kind) {
-    case PY_UNDEFINED: return 0;
-    case PY_STRING:
-        mr_jinja_spend(run, value.text.length / 16);
-        return mr_py_characters(value.text);
-    case PY_DICT: return value.dict->count;
-    case PY_LOOP: return mr_py_attribute(run, value, py_text_of("length")).integer;
-    default: mr_py_mismatch(run, value, "something with a length");
-    }
-}
-
 py_list mr_py_iterate(jinja_run *run, py_value value)
 {
     py_list items = {0};
@@ -254,8 +211,8 @@ py_list mr_py_iterate(jinja_run *run, py_value value)
             mr_py_push(run, &items, py_string(py_span(value.text, start, end)));
         }
     } else if (value.kind != PY_UNDEFINED) {
-        mr_py_mismatch(run, value, "something iterable");
+        mr_py_type_error(run, value, "something iterable");
     }
-    mr_jinja_spend(run, items.count);
+    mr_jinja_count_steps(run, items.count);
     return items;
 }

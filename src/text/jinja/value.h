@@ -2,7 +2,7 @@
  * point to lives in the run's arena or in the JSON that they came from. */
 #pragma once
 
-#include "text/jinja/own.h"
+#include "text/jinja/trust.h"
 
 typedef enum py_kind {
     PY_ABSENT, /* no value at all: an argument that was left out, or a key that was not found */
@@ -27,8 +27,8 @@ typedef enum py_kind {
 
 typedef struct py_value {
     py_kind kind;
-    bool markup; /* a string marked safe, which escapes what is added to it */
-    bool own;    /* nothing in it came from the request; a string has `text.own` instead */
+    bool markup;  /* a string marked safe, which escapes what is added to it */
+    bool trusted; /* nothing in it came from the request; a string has `text.own` instead */
     union {
         struct {
             py_text text;      /* PY_STRING; for PY_UNDEFINED, the name that was missing */
@@ -138,26 +138,26 @@ static inline py_value py_or(py_value value, py_value otherwise)
 }
 
 /* Whether the value is wholly the template's own. */
-static inline bool py_is_own(py_value value)
+static inline bool py_is_trusted(py_value value)
 {
-    return value.kind == PY_STRING ? mr_py_text_is_own(value.text) : value.own;
+    return value.kind == PY_STRING ? mr_py_text_is_trusted(value.text) : value.trusted;
 }
 
-/* The value as the template's own if `own`, and else as it is. A namespace never is, since
+/* The value as the template's own if `trusted`, and else as it is. A namespace never is, since
  * anything may be put into it later. */
-static inline py_value py_own_if(bool own, py_value value)
+static inline py_value py_trust_if(bool trusted, py_value value)
 {
-    if (!own || value.kind == PY_NAMESPACE) return value;
+    if (!trusted || value.kind == PY_NAMESPACE) return value;
     if (value.kind == PY_STRING)
-        value.text = mr_py_own_text(value.text);
+        value.text = mr_py_trust_text(value.text);
     else
-        value.own = true;
+        value.trusted = true;
     return value;
 }
 
-static inline py_value py_own(py_value value)
+static inline py_value py_trust(py_value value)
 {
-    return py_own_if(true, value);
+    return py_trust_if(true, value);
 }
 
 /* ---- value.c --------------------------------------------------------------------------------- */
@@ -169,28 +169,26 @@ void mr_py_push(jinja_run *run, py_list *list, py_value item);
 void mr_py_reverse(py_list *list);
 
 py_value mr_py_new_dict(jinja_run *run, py_kind kind);
-py_value mr_py_get(jinja_run *run, const py_dict *dict, py_value key); /* or PY_ABSENT */
-void mr_py_set(jinja_run *run, py_dict *dict, py_value key, py_value value);
+void mr_py_add_entry(jinja_run *run, py_dict *dict, py_entry entry); /* the key must be new */
 py_value mr_py_pairs(jinja_run *run, py_kind kind, const py_dict *dict);
 
 /* Whether all items, or all keys and values, are the template's own. */
-bool mr_py_items_are_own(const py_list *list);
-bool mr_py_entries_are_own(const py_dict *dict);
+bool mr_py_items_are_trusted(const py_list *list);
+bool mr_py_entries_are_trusted(const py_dict *dict);
 
-/* Of all that is in `json`, only the strings that are also in the array `own` are own. */
-py_value mr_py_from_json(jinja_run *run, const json_t *json, const json_t *own);
+/* Of all that is in `json`, only the strings that are also in the array `trusted` are own. */
+py_value mr_py_from_json(jinja_run *run, const json_t *json, const json_t *trusted);
 
 const char *mr_py_type_name(py_value value);
 
 /* Raises the error for a value that is not `wanted`, such as "a string". */
-_Noreturn void mr_py_mismatch(jinja_run *run, py_value value, const char *wanted);
+_Noreturn void mr_py_type_error(jinja_run *run, py_value value, const char *wanted);
 py_text mr_py_as_text(jinja_run *run, py_value value);
 int64_t mr_py_as_integer(jinja_run *run, py_value value);
 double mr_py_as_real(jinja_run *run, py_value value);
 int64_t mr_py_truncate(jinja_run *run, double real);
 
 bool mr_py_truth(py_value value);
-size_t mr_py_length(jinja_run *run, py_value value);
 
 /* What a loop over the value would see. The list may be the value's own. */
 py_list mr_py_iterate(jinja_run *run, py_value value);
@@ -200,6 +198,9 @@ py_list mr_py_iterate(jinja_run *run, py_value value);
 bool mr_py_equal(jinja_run *run, py_value a, py_value b);
 bool mr_py_less(jinja_run *run, py_value a, py_value b);
 bool mr_py_contains(jinja_run *run, py_value container, py_value item);
+
+py_value mr_py_get(jinja_run *run, const py_dict *dict, py_value key); /* or PY_ABSENT */
+void mr_py_set(jinja_run *run, py_dict *dict, py_value key, py_value value);
 
 /* Sorts entries by their keys, stably. */
 void mr_py_sort(jinja_run *run, py_entry *entries, size_t count, bool reverse);
@@ -229,14 +230,19 @@ const char *mr_py_operator_symbol(py_operator op);
 py_value mr_py_operate(jinja_run *run, py_operator op, py_value a, py_value b);
 py_value mr_py_negate(jinja_run *run, py_value value);
 
+/* ---- sequence.c ------------------------------------------------------------------------------ */
+
+size_t mr_py_length(jinja_run *run, py_value value);
+py_value mr_py_slice(jinja_run *run, py_value value, py_value start, py_value stop, py_value step);
+py_text mr_py_join(jinja_run *run, py_text separator, const py_list *strings);
+
 /* ---- access.c -------------------------------------------------------------------------------- */
 
 /* value.name prefers a method to an item, and value[key] the reverse. What is missing is undefined;
  * looking inside what is undefined is an error. */
 py_value mr_py_attribute(jinja_run *run, py_value value, py_text name);
 py_value mr_py_item(jinja_run *run, py_value value, py_value key);
-py_value mr_py_own_attribute(jinja_run *run, py_value value, py_text name); /* or PY_ABSENT */
-py_value mr_py_slice(jinja_run *run, py_value value, py_value start, py_value stop, py_value step);
+py_value mr_py_getattr(jinja_run *run, py_value value, py_text name); /* or PY_ABSENT */
 
 /* ---- print.c, tojson.c and format.c ---------------------------------------------------------- */
 
@@ -254,8 +260,4 @@ typedef struct py_json_style {
 } py_json_style;
 
 void mr_py_write_json(py_writer *out, py_value value, const py_json_style *style);
-
-/* format % values, and format.format(*positional, **named). */
-py_value mr_py_percent(jinja_run *run, py_value format, py_value values);
-py_text mr_py_format(jinja_run *run, py_text format, const py_list *positional,
-                     const py_dict *named);
+py_value mr_py_repr(jinja_run *run, py_value value);

@@ -20,7 +20,7 @@ static py_value default_value(jinja_run *run, const jinja_call *call)
 static py_value attribute(jinja_run *run, const jinja_call *call)
 {
     py_text name = mr_py_as_text(run, call->arg[0]);
-    return py_or(mr_py_own_attribute(run, call->self, name), py_undefined(name));
+    return py_or(mr_py_getattr(run, call->self, name), py_undefined(name));
 }
 
 /* transformers' own, which leaves <, & and non-ASCII text alone and keeps the order of keys. */
@@ -132,7 +132,7 @@ static py_value round_number(jinja_run *run, const jinja_call *call)
 static py_value file_size(jinja_run *run, const jinja_call *call)
 {
     double size;
-    if (!convert_to_real(run, &size, call->self)) mr_py_mismatch(run, call->self, "a number");
+    if (!convert_to_real(run, &size, call->self)) mr_py_type_error(run, call->self, "a number");
     bool binary = mr_py_truth(call->arg[0]);
     double base = binary ? 1024 : 1000;
     py_writer out = {.run = run};

@@ -67,12 +67,12 @@ static py_value strip_tags(jinja_run *run, const jinja_call *call)
 
 static py_value xml_attributes(jinja_run *run, const jinja_call *call)
 {
-    if (call->self.kind != PY_DICT) mr_py_mismatch(run, call->self, "a dict");
+    if (call->self.kind != PY_DICT) mr_py_type_error(run, call->self, "a dict");
     py_writer out = {.run = run};
     for (size_t i = 0; i < call->self.dict->count; i++) {
         const py_entry *entry = &call->self.dict->entries[i];
         if (entry->value.kind == PY_NONE || entry->value.kind == PY_UNDEFINED) continue;
-        if (strpbrk(mr_py_terminate(run, mr_py_as_text(run, entry->key)), " \t\n\r\f\v/>="))
+        if (strpbrk(mr_py_c_string(run, mr_py_as_text(run, entry->key)), " \t\n\r\f\v/>="))
             jinja_raise(run, "'%.*s' cannot name an attribute", PY_SHOW(entry->key.text));
         if (out.length || mr_py_truth(py_or(call->arg[0], py_bool(true)))) py_put(&out, " ");
         mr_py_write(&out, mr_py_escape(run, entry->key).text);

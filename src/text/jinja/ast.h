@@ -55,3 +55,6 @@ typedef struct jinja_node {
 
 /* The template's statements, or NULL if it has none. They do not point into `source`. */
 const jinja_node *mr_jinja_parse(jinja_run *run, py_text source);
+
+/* Runs a template's statements with these global variables, and writes its output to `out`. */
+void mr_jinja_interpret(py_writer *out, const jinja_node *statements, py_dict variables);

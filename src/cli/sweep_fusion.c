@@ -1,5 +1,5 @@
 /* A norm or a gate followed by a quantiser, as two operators and as one. */
-#include "cli/bench_op.h"
+#include "cli/sweep.h"
 
 enum { MOST_ROWS = 2, MOST_COLUMNS = 4096 };
 enum { ROWS_BYTES = sizeof(uint16_t) * MOST_ROWS * MOST_COLUMNS };

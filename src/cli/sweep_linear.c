@@ -1,7 +1,7 @@
 /* Products of common shapes, in each weight format, from one token to a whole prompt. */
 #include <stdio.h>
 
-#include "cli/bench_op.h"
+#include "cli/sweep.h"
 
 typedef struct shape {
     int32_t rows, columns;

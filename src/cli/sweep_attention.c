@@ -1,5 +1,5 @@
 /* Decode attention over shuffled pages, in every form, at contexts from short to long. */
-#include "cli/bench_op.h"
+#include "cli/sweep.h"
 
 enum { N_HEADS = 16, N_KV_HEADS = 8, HEAD_SIZE = 256, BLOCK_SIZE = 16, LONGEST = 32768 };
 enum { HEADS_BYTES = N_HEADS * HEAD_SIZE * sizeof(uint16_t) };
