@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "base/memory.h"
 #include "base/numbers.h"
 #include "base/threads.h"
 #include "cli/cli.h"

@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/memory.h"
-#include "base/numbers.h"
 #include "base/threads.h"
 
 static void wake(void *interrupt)

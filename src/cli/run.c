@@ -1,6 +1,5 @@
 /* millrace run: a reply to one prompt, or a chat. */
 #include <float.h>
-#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 

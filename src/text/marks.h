@@ -10,6 +10,20 @@ typedef struct mr_byte_range {
     size_t start, end;
 } mr_byte_range;
 
+/* The index of the first of the sorted `ranges` that ends after `offset`, or `count` if none. */
+static inline size_t mr_first_range_after(const mr_byte_range *ranges, size_t count, size_t offset)
+{
+    size_t low = 0;
+    for (size_t high = count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        if (ranges[middle].end <= offset)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
 /* A zeroed one is empty. The marks are in order, and none is empty or touches the next. */
 typedef struct mr_marked_text {
     mr_buffer text;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ctype.h>
+#include <jansson.h>
 #include <string.h>
 
 #include "base/buffer.h"
@@ -20,6 +21,13 @@ static inline mr_slice mr_slice_of(const char *string)
 static inline mr_slice mr_slice_buffer(const mr_buffer *buffer)
 {
     return (mr_slice){buffer->data ? buffer->data : "", buffer->length};
+}
+
+/* The bytes of a JSON string; empty for any other value, and for NULL. */
+static inline mr_slice mr_json_slice(const json_t *value)
+{
+    const char *text = json_string_value(value);
+    return (mr_slice){text ? text : "", json_string_length(value)};
 }
 
 static inline mr_slice mr_slice_part(mr_slice slice, size_t start, size_t end)

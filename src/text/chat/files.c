@@ -111,9 +111,5 @@ mr_status mr_chat_files_read(json_t **templates, json_t **tokens, const char *fo
     if (status == MR_OK) status = find_templates(*templates, config, folder, err);
     if (status == MR_OK) status = find_tokens(*tokens, config, folder, err);
     json_decref(config);
-    if (status == MR_OK) return MR_OK;
-    json_decref(*templates);
-    json_decref(*tokens);
-    *templates = *tokens = NULL;
     return status;
 }

@@ -2,7 +2,7 @@
  * must reach the model; it is rendered, and a tag that the output lacks names what was lost. */
 #pragma once
 
-#include "base/json.h"
+#include "millrace.h"
 #include "text/slice.h"
 
 typedef struct mr_trace {

@@ -2,12 +2,6 @@
 
 #include "text/jinja/jinja.h"
 
-mr_slice mr_json_slice(const json_t *value)
-{
-    const char *text = json_string_value(value);
-    return (mr_slice){text ? text : "", json_string_length(value)};
-}
-
 bool mr_json_is_set(const json_t *value)
 {
     return json_is_true(value) || json_string_length(value) || json_array_size(value) ||

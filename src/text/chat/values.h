@@ -4,9 +4,6 @@
 #include "base/json.h"
 #include "text/slice.h"
 
-/* A string's bytes; empty for any other value. */
-mr_slice mr_json_slice(const json_t *value);
-
 /* Whether it is true, or a string, array or object that is not empty. */
 bool mr_json_is_set(const json_t *value);
 

@@ -218,8 +218,7 @@ mr_status mr_grammar_finish(mr_grammar *grammar, int32_t start, mr_error *err)
 {
     grammar->start = mr_grammar_require(grammar, start, NULL);
     if (!mr_grammar_failed(grammar)) prune(grammar);
-    if (mr_grammar_failed(grammar))
-        return mr_fail(err, grammar->failure.status, "%s", grammar->failure.message);
+    if (mr_grammar_failed(grammar)) return mr_fail_again(err, &grammar->failure);
     for (size_t i = 0; i < grammar->n_requirements; i++) {
         mr_requirement part = grammar->requirements[i];
         if (grammar->nodes[part.node].kind != MR_NODE_DEAD) continue;

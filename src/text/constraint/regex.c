@@ -37,9 +37,8 @@ static void refuse(parser *p, mr_status status, const char *what)
 
 static bool take(parser *p, const char *text)
 {
-    size_t length = strlen(text);
-    if ((size_t)(p->end - p->at) < length || memcmp(p->at, text, length) != 0) return false;
-    p->at += length;
+    if (!mr_slice_starts((mr_slice){p->at, p->end - p->at}, mr_slice_of(text))) return false;
+    p->at += strlen(text);
     return true;
 }
 

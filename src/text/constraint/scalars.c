@@ -43,7 +43,7 @@ static mr_pattern pattern_of(mr_patterns *patterns, const mr_conjunction *all, m
     for (int i = 0; i < all->count; i++) {
         const json_t *regex = json_object_get(all->schemas[i], "pattern");
         const char *format = json_string_value(json_object_get(all->schemas[i], "format"));
-        mr_slice text = {json_string_value(regex), json_string_length(regex)};
+        mr_slice text = mr_json_slice(regex);
         if (regex) pattern = both(patterns, pattern, mr_pattern_from_regex(patterns, text, copies));
         if (format)
             pattern = both(patterns, pattern, mr_pattern_from_format(patterns, format, copies));
@@ -60,7 +60,7 @@ int32_t mr_scalar_string(mr_schema_compiler *compiler, const mr_conjunction *all
         const json_t *text = json_object_get(all->schemas[i / 2], i % 2 ? "format" : "pattern");
         if (!text) continue;
         mr_buffer_printf(&key, " %d %zu ", i % 2, json_string_length(text));
-        mr_buffer_append(&key, json_string_value(text), json_string_length(text));
+        mr_slice_append(&key, mr_json_slice(text));
     }
     mr_grammar_spend(compiler->grammar, key.length / 16);
     int32_t *rule = recall(compiler, &key);
@@ -133,10 +133,9 @@ int32_t mr_scalar_constant(mr_schema_compiler *compiler, const mr_conjunction *a
                                              NULL};
 
     if (json_is_string(value) && find_any(all, OF_STRINGS) &&
-        !mr_pattern_matches(&compiler->patterns,
-                            pattern_of(&compiler->patterns, all, MR_ANY_LENGTH),
-                            mr_conjunction_range(all, "minLength", "maxLength"),
-                            (mr_slice){json_string_value(value), json_string_length(value)}))
+        !mr_pattern_matches(
+            &compiler->patterns, pattern_of(&compiler->patterns, all, MR_ANY_LENGTH),
+            mr_conjunction_range(all, "minLength", "maxLength"), mr_json_slice(value)))
         return MR_DEAD;
     if (json_is_number(value)) {
         mr_number_limits limits = mr_conjunction_limits(all);

@@ -3,7 +3,6 @@
  * template does not change, and may be rendered from any number of threads. */
 #pragma once
 
-#include "base/buffer.h"
 #include "base/json.h"
 #include "text/marks.h"
 

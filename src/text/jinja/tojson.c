@@ -70,8 +70,6 @@ static const py_entry *order_entries(jinja_run *run, const py_dict *dict, bool s
     return entries;
 }
 
-static void write_value(py_writer *out, py_value value, const py_json_style *style, int level);
-
 static void write_container(py_writer *out, py_value value, const py_json_style *style, int level)
 {
     bool is_dict = value.kind == PY_DICT;
@@ -82,13 +80,13 @@ static void write_container(py_writer *out, py_value value, const py_json_style 
         if (i) mr_py_write(out, style->item_separator);
         break_line(out, style, level + 1);
         if (entries) write_key(out, entries[i].key, style);
-        write_value(out, entries ? entries[i].value : value.list->items[i], style, level + 1);
+        mr_py_write_json(out, entries ? entries[i].value : value.list->items[i], style, level + 1);
     }
     if (count) break_line(out, style, level);
     py_put(out, is_dict ? "}" : "]");
 }
 
-static void write_value(py_writer *out, py_value value, const py_json_style *style, int level)
+void mr_py_write_json(py_writer *out, py_value value, const py_json_style *style, int level)
 {
     mr_jinja_enter(out->run);
     if (value.kind == PY_STRING)
@@ -98,9 +96,4 @@ static void write_value(py_writer *out, py_value value, const py_json_style *sty
     else
         write_scalar(out, value);
     jinja_leave(out->run);
-}
-
-void mr_py_write_json(py_writer *out, py_value value, const py_json_style *style)
-{
-    write_value(out, value, style, 0);
 }

@@ -17,25 +17,11 @@ static mr_byte_range extent_of(py_text text)
     return (mr_byte_range){start, start + text.length};
 }
 
-/* The index of the first range that ends after `offset`, or the count if none does. */
-static size_t first_range_after(const py_trusted_ranges *trusted, size_t offset)
-{
-    size_t low = 0, high = trusted->count;
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if (trusted->ranges[middle].end > offset)
-            high = middle;
-        else
-            low = middle + 1;
-    }
-    return low;
-}
-
 bool mr_py_text_is_trusted(py_text text)
 {
     if (!text.length || !text.trusted) return !text.length;
     mr_byte_range extent = extent_of(text);
-    size_t i = first_range_after(text.trusted, extent.start);
+    size_t i = mr_first_range_after(text.trusted->ranges, text.trusted->count, extent.start);
     return i < text.trusted->count && text.trusted->ranges[i].start <= extent.start &&
            text.trusted->ranges[i].end >= extent.end;
 }
@@ -67,7 +53,7 @@ void mr_py_copy_trusted_ranges(py_writer *out, py_text text, size_t times)
     /* The text may lie in `out` itself, whose ranges then grow while they are read. */
     const py_trusted_ranges *trusted = text.trusted;
     mr_byte_range extent = extent_of(text);
-    size_t first = first_range_after(trusted, extent.start);
+    size_t first = mr_first_range_after(trusted->ranges, trusted->count, extent.start);
     for (size_t at = out->length; at < end; at += text.length)
         for (size_t i = first; i < trusted->count && trusted->ranges[i].start < extent.end; i++) {
             mr_jinja_count_steps(out->run, 1);

@@ -13,11 +13,6 @@ enum {
 };
 enum { LONGEST_FOLD = 3 };
 
-static bool is_continuation(char byte)
-{
-    return (byte & 0xC0) == 0x80;
-}
-
 int32_t mr_py_next(py_text text, size_t *offset)
 {
     int32_t code;
@@ -27,8 +22,7 @@ int32_t mr_py_next(py_text text, size_t *offset)
 
 int32_t mr_py_previous(py_text text, size_t *offset)
 {
-    while (--*offset && is_continuation(text.data[*offset])) {
-    }
+    while (--*offset && (text.data[*offset] & 0xC0) == 0x80) continue;
     size_t start = *offset;
     return mr_py_next(text, &start);
 }

@@ -259,5 +259,5 @@ typedef struct py_json_style {
     bool ascii, sorted;
 } py_json_style;
 
-void mr_py_write_json(py_writer *out, py_value value, const py_json_style *style);
+void mr_py_write_json(py_writer *out, py_value value, const py_json_style *style, int level);
 py_value mr_py_repr(jinja_run *run, py_value value);

@@ -46,7 +46,7 @@ static py_value to_json(jinja_run *run, const jinja_call *call)
         style.key_separator = mr_py_as_text(run, separators.items[1]);
     }
     py_writer out = {.run = run};
-    mr_py_write_json(&out, call->self, &style);
+    mr_py_write_json(&out, call->self, &style, 0);
     return py_string(py_written(&out));
 }
 

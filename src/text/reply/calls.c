@@ -15,8 +15,7 @@ static bool add_object_arguments(mr_buffer *calls, mr_slice text)
 {
     if (!text.length || mr_slice_is(text, "null")) text = mr_slice_of("{}");
     json_t *string = text.data[0] == '"' ? mr_decode_json(calls, text) : NULL;
-    if (string)
-        text = mr_slice_trim((mr_slice){json_string_value(string), json_string_length(string)});
+    if (string) text = mr_slice_trim(mr_json_slice(string));
     mr_cursor inside = {.at = text.data, .end = text.data + text.length};
     bool valid = mr_read_json_arguments(calls, &inside) && inside.at == inside.end;
     mr_buffer_append_byte(calls, '\0');
@@ -42,7 +41,7 @@ static bool read_object(mr_call_reader *reader, mr_cursor *in, bool bare)
     if (!cursor_take(in, "}")) return false;
 
     json_t *decoded = mr_decode_json(&reader->calls, name);
-    name = (mr_slice){json_string_value(decoded), json_string_length(decoded)};
+    name = mr_json_slice(decoded);
     bool valid = name.length && !memchr(name.data, 0, name.length) &&
                  (!bare || (arguments.length && mr_tools_find(reader->tools, name)));
     if (valid) add_terminated(&reader->calls, name);

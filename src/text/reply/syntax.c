@@ -139,9 +139,7 @@ static const mr_call_syntax CALLS[] = {
 
 static bool ends_with(mr_slice text, const char *marker)
 {
-    mr_slice whole = mr_slice_trim(text), end = mr_slice_trim(mr_slice_of(marker));
-    return whole.length >= end.length &&
-           mr_slice_equal(mr_slice_part(whole, whole.length - end.length, whole.length), end);
+    return mr_slice_ends(mr_slice_trim(text), mr_slice_trim(mr_slice_of(marker)));
 }
 
 /* Only the template's own last words count, since a message may quote the markers. */

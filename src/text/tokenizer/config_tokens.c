@@ -26,9 +26,7 @@ typedef struct gathering {
 
 static mr_slice content_of(const json_t *token)
 {
-    if (json_is_string(token))
-        return (mr_slice){json_string_value(token), json_string_length(token)};
-    return mr_stage_text(token, "content");
+    return json_is_string(token) ? mr_json_slice(token) : mr_stage_text(token, "content");
 }
 
 static bool is_token(const json_t *value)

@@ -6,14 +6,8 @@ mr_slice mr_text_marks_find(mr_text_marks marks, mr_slice part)
 {
     mr_slice none = mr_slice_part(part, part.length, part.length);
     if (!marks.count) return none;
-    size_t offset = part.data - marks.base, low = 0;
-    for (size_t high = marks.count; low < high;) {
-        size_t middle = low + (high - low) / 2;
-        if (marks.ranges[middle].end <= offset)
-            low = middle + 1;
-        else
-            high = middle;
-    }
+    size_t offset = part.data - marks.base;
+    size_t low = mr_first_range_after(marks.ranges, marks.count, offset);
     if (low == marks.count || marks.ranges[low].start >= offset + part.length) return none;
     size_t start = MR_MAX(marks.ranges[low].start, offset) - offset;
     size_t end = marks.ranges[low].end - offset;

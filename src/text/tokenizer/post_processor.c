@@ -1,7 +1,6 @@
 #include "text/tokenizer/post_processor.h"
 
 #include "base/error.h"
-#include "base/memory.h"
 #include "text/tokenizer/stage.h"
 
 enum { MAX_IDS = 1024 }; /* on either side of a text */

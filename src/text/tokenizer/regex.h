@@ -2,7 +2,6 @@
 #pragma once
 
 #define PCRE2_CODE_UNIT_WIDTH 8
-#include <jansson.h>
 #include <pcre2.h>
 
 #include "millrace.h"

@@ -2,8 +2,6 @@
  * A general parser spends most of a program's start-up on those few hundred thousand strings. */
 #pragma once
 
-#include <jansson.h>
-
 #include "millrace.h"
 #include "text/slice.h"
 

@@ -49,9 +49,7 @@ bool mr_stage_flag(const json_t *step, const char *key, bool fallback)
 
 mr_slice mr_stage_text(const json_t *step, const char *key)
 {
-    const json_t *value = json_object_get(step, key);
-    const char *text = json_string_value(value);
-    return (mr_slice){text ? text : "", json_string_length(value)};
+    return mr_json_slice(json_object_get(step, key));
 }
 
 mr_status mr_stage_require(mr_slice *out, const json_t *step, const char *key, mr_error *err)

@@ -2,8 +2,6 @@
  * point into the JSON, which the tokenizer keeps. */
 #pragma once
 
-#include <jansson.h>
-
 #include "millrace.h"
 #include "text/slice.h"
 

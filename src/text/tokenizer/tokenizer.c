@@ -78,9 +78,7 @@ int32_t mr_tokenizer_size(const mr_tokenizer *tokenizer)
 
 int32_t mr_tokenizer_end_token(const mr_tokenizer *tokenizer)
 {
-    const json_t *token = tokenizer->config.end_token;
-    mr_slice content = {json_string_value(token), json_string_length(token)};
-    return mr_vocab_find(&tokenizer->added.by_content, content);
+    return mr_vocab_find(&tokenizer->added.by_content, mr_json_slice(tokenizer->config.end_token));
 }
 
 const char *mr_tokenizer_bytes(size_t *length, const mr_tokenizer *tokenizer, int32_t id)

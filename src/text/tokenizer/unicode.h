@@ -1,8 +1,6 @@
 /* What a tokenizer needs to know about characters. All text here is valid UTF-8. */
 #pragma once
 
-#include <stdint.h>
-
 #include "text/slice.h"
 
 /* The bytes of white space at the start, or at the end, of a text. */
