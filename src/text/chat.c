@@ -1,10 +1,11 @@
+/* Loads a model's chat templates, and validates and renders a chat request. */
 #include "text/chat.h"
 
 #include "base/error.h"
 #include "text/chat/files.h"
+#include "text/chat/lossless.h"
 #include "text/chat/probes.h"
 #include "text/chat/thinking.h"
-#include "text/chat/whole.h"
 
 struct mr_chat_template {
     mr_variant plain, for_tools;
@@ -40,7 +41,8 @@ static mr_status check_fields(const json_t *chat, mr_error *err)
                        "\"chat_template_kwargs\" cannot replace \"messages\"");
     if (json_is_true(json_object_get(extra, "continue_final_message")))
         return mr_fail(err, MR_ERR_ARGUMENT, "\"continue_final_message\" is not supported");
-    /* Elsewhere these change the prompt. Other fields may be a request's, about sampling. */
+    /* In other servers these fields change the prompt, so they must not be ignored. Other unknown
+     * fields are allowed, since `chat` may be a whole request with its sampling options. */
     static const char *const FOREIGN[] = {"continue_final_message", "chat_template", "documents",
                                           "functions", "system"};
     for (size_t i = 0; i < MR_COUNT(FOREIGN); i++)
@@ -60,7 +62,7 @@ mr_status mr_chat_render(mr_prompt *prompt, const mr_chat_template *chat_templat
     mr_rendering rendering;
     mr_status status = mr_rendering_init(&rendering, variant, chat, err);
     if (status == MR_OK) status = mr_thinking_translate(&rendering, chat, err);
-    if (status == MR_OK) status = mr_render_whole(&prompt->marked, &rendering, chat, err);
+    if (status == MR_OK) status = mr_render_lossless(&prompt->marked, &rendering, chat, err);
     if (status == MR_OK) status = mr_thinking_enforce(prompt, &rendering, chat, err);
     json_decref(rendering.variables);
     return status;
@@ -92,7 +94,7 @@ static mr_status load_variants(mr_chat_template *loaded, const json_t *templates
         const json_t *source = json_object_get(templates, for_tools ? "tool_use" : "default");
         if (source && !json_is_string(source))
             return mr_fail(err, MR_ERR_FORMAT, "the model's chat_template should be a string");
-        /* Base models may have an empty one. */
+        /* Base models may have an empty template, which counts as none. */
         if (mr_slice_trim(mr_json_slice(source)).length)
             MR_TRY(load_variant(loaded, for_tools ? &loaded->for_tools : &loaded->plain,
                                 mr_json_slice(source), tokens, tokenizer, err));

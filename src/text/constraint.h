@@ -1,20 +1,25 @@
-/* What the engine needs in order to hold a request to an mr_constraint. */
+/* Constrained decoding, as the engine sees it: a matcher gives a token mask for each step, and is
+ * advanced by the sampled token, like XGrammar's GrammarMatcher.
+ *
+ * In constraint/, a JSON Schema is compiled (schema.h) to a byte-level pushdown automaton
+ * (grammar.h). That is determinised lazily (automaton.h), and a mask comes from walking a trie of
+ * the vocabulary through it (vocabulary.h). */
 #pragma once
 
 #include "millrace.h"
 
-/* One request's place in a constraint. It holds a reference to the constraint.
+/* One request's state in a constraint. It holds a reference to the constraint.
  *
- * One thread uses it at a time. A mask or a token waits only for matchers of the same constraint,
- * and the other calls never wait. A mask fails only for want of memory. */
+ * One thread uses it at a time. mr_matcher_mask() and mr_matcher_accept() take a lock that only
+ * matchers of the same constraint share, and the other calls never block. Computing a mask fails
+ * only when memory runs out. */
 typedef struct mr_matcher mr_matcher;
 
 mr_status mr_matcher_create(mr_matcher **out, const mr_constraint *constraint, mr_error *err);
 void mr_matcher_free(mr_matcher *matcher);
 
-/* Gives the tokens that may come next: a bit for each of the model's logits, as mr_sample.mask,
- * valid until the next call on this matcher. End tokens are allowed only where the reply may end.
- */
+/* Gives the token mask: one bit for each of the model's logits, as in mr_sample.mask. It is valid
+ * until the next call on this matcher. End tokens are allowed only where the reply may end. */
 mr_status mr_matcher_mask(const uint32_t **mask, mr_matcher *matcher, mr_error *err);
 
 /* Moves past a token that the mask allowed. */

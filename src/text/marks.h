@@ -1,5 +1,6 @@
-/* A prompt's text, and which of its bytes came from the request and not from the chat template.
- * A control token that touches a marked byte is encoded as plain text. */
+/* A rendered prompt, with marks on its untrusted bytes: those that came from the request rather
+ * than from the chat template. The tokenizer encodes a control token as plain text if it overlaps a
+ * mark, so a message that contains "<|im_end|>" cannot end its own turn. */
 #pragma once
 
 #include "base/buffer.h"
@@ -24,7 +25,7 @@ static inline size_t mr_first_range_after(const mr_byte_range *ranges, size_t co
     return low;
 }
 
-/* A zeroed one is empty. The marks are in order, and none is empty or touches the next. */
+/* A zeroed struct is empty. The marks are sorted and not empty, and adjacent marks are merged. */
 typedef struct mr_marked_text {
     mr_buffer text;
     mr_byte_range *marks;

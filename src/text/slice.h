@@ -1,4 +1,4 @@
-/* Bytes that belong to someone else. They may hold zeros, and need not be terminated. */
+/* A borrowed view of bytes, like std::string_view. It may hold NULs, and need not end with one. */
 #pragma once
 
 #include <ctype.h>

@@ -1,5 +1,6 @@
-/* Knuth-Morris-Pratt, once for each stop string. A string's table is built only as far as the reply
- * has matched it, so a long one costs no more than its copy until the reply goes along with it. */
+/* One Knuth-Morris-Pratt matcher for each stop string. Its failure table (`borders`) is built
+ * lazily, only as far as the reply has matched, so a long stop string costs no more than its copy
+ * until then. */
 #include "text/stops.h"
 
 #include "base/error.h"
@@ -8,7 +9,7 @@
 
 typedef struct mr_stop {
     mr_slice string;
-    size_t matched;  /* the reply ends with so many of its first bytes; never all */
+    size_t matched;  /* length of the prefix that the reply ends with; less than the whole */
     size_t *borders; /* [i]: the longest proper prefix of bytes 0 to i that is also their suffix */
     size_t n_borders, capacity;
 } mr_stop;
@@ -70,7 +71,9 @@ bool mr_stops_filter(mr_buffer *text, mr_stops *stops, bool armed)
 {
     if (stops->count == 0 || text->length == 0) return false;
     mr_buffer *held = &stops->held;
-    size_t at = held->length, begun = at, found = 0; /* the last two are lengths, up to `at` */
+    /* `begun` and `found` are the lengths of the longest partial and complete matches that end at
+     * `at`. */
+    size_t at = held->length, begun = at, found = 0;
     mr_buffer_append(held, text->data, text->length);
     for (; at < held->length && !found; at++) {
         begun = 0;

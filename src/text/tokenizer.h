@@ -1,5 +1,6 @@
-/* A model's tokenizer, with the ids that transformers gives. It does not change once loaded, and
- * may be used from any number of threads. */
+/* A BPE tokenizer loaded from Hugging Face's tokenizer.json, which gives the same ids as
+ * transformers. It is immutable once loaded, and may be used from any number of threads.
+ * tokenizer/pipeline.h shows its stages. */
 #pragma once
 
 #include "base/buffer.h"
@@ -19,9 +20,10 @@ int32_t mr_tokenizer_size(const mr_tokenizer *tokenizer);
 int32_t mr_tokenizer_end_token(const mr_tokenizer *tokenizer);
 
 typedef struct mr_encode_options {
-    bool add_special;  /* what the tokenizer puts around a text, such as BOS */
+    bool add_special;  /* run the post-processor, which adds tokens such as BOS */
     size_t max_tokens; /* more give MR_ERR_TOO_LONG; 0 is no limit */
-    /* The bytes that yield no control token, as in mr_marked_text. Marks hold whole characters. */
+    /* Untrusted byte ranges, in which the text of a control token is encoded as ordinary text (see
+     * marks.h). They must begin and end at character boundaries. */
     const mr_byte_range *marks;
     size_t n_marks;
     /* Added tokens that count as control tokens, beside those that are flagged special. */
@@ -39,18 +41,18 @@ const char *mr_tokenizer_bytes(size_t *length, const mr_tokenizer *tokenizer, in
 bool mr_tokenizer_is_special(const mr_tokenizer *tokenizer, int32_t id);
 bool mr_tokenizer_is_added(const mr_tokenizer *tokenizer, int32_t id); /* special or not */
 
-/* Turns ids into text one at a time, and never splits a character. Set the first three fields,
- * and zero the rest. */
+/* An incremental detokenizer: turns ids into text one at a time, and never splits a UTF-8
+ * character. Set the first three fields, and zero the rest. */
 typedef struct mr_detokenizer {
     const mr_tokenizer *tokenizer;
     bool keep_special;
     bool started;    /* set it to continue a text, so that a leading space is not stripped */
-    mr_buffer held;  /* bytes whose meaning later tokens decide */
+    mr_buffer held;  /* an incomplete UTF-8 sequence */
     size_t to_strip; /* leading characters that the decoder may still remove */
     bool owes_space; /* a word has ended, and a space follows if anything does */
 } mr_detokenizer;
 
-/* Appends the text that `id` settles. An id that the tokenizer lacks adds nothing. */
+/* Appends the text that becomes final with `id`. An id that the tokenizer lacks adds nothing. */
 void mr_detokenizer_push(mr_buffer *text, mr_detokenizer *state, int32_t id);
 
 /* Appends what was held back, with U+FFFD for what is broken, and releases the state. */

@@ -91,7 +91,8 @@ static mr_status add_tokens(json_t *tokens, json_t *fields, bool any_name, mr_er
 static mr_status find_tokens(json_t *tokens, json_t *config, const char *folder, mr_error *err)
 {
     MR_TRY(add_tokens(tokens, config, false, err));
-    /* transformers reads the older file only beside a config of that age, and then prefers it. */
+    /* transformers reads special_tokens_map.json only if the config is too old to have
+     * added_tokens_decoder, and the map then overrides the config. */
     if (json_object_get(config, "added_tokens_decoder")) return MR_OK;
     json_t *map;
     MR_TRY(mr_json_load_optional(&map, folder, "special_tokens_map.json", err));

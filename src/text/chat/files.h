@@ -1,9 +1,11 @@
-/* Where a model's folder keeps its chat templates and special tokens. */
+/* Finds the chat templates and special tokens in a model's folder, where transformers looks for
+ * them. */
 #pragma once
 
 #include "base/json.h"
 
-/* Gives an object of Jinja sources by name, such as "default" and "tool_use", which is empty if the
- * folder has none; and an object of the variables bos_token, eos_token and so on. */
+/* `templates` maps names such as "default" and "tool_use" to Jinja source, and is empty if the
+ * folder has none. `tokens` holds the variables bos_token, eos_token and so on. The caller releases
+ * both, even after a failure. */
 mr_status mr_chat_files_read(json_t **templates, json_t **tokens, const char *folder,
                              mr_error *err);

@@ -101,13 +101,14 @@ unsigned mr_messages_named_roles(const json_t *messages)
 
 /* ---- Adapting -------------------------------------------------------------------------------- */
 
-/* Takes the reference to `value`, which is NULL if making it failed. */
+/* Steals the reference to `value`. A NULL `value` means that its allocation failed. */
 static mr_status put(json_t *object, const char *key, json_t *value, mr_error *err)
 {
     return json_object_set_new(object, key, value) ? mr_fail_memory(err) : MR_OK;
 }
 
-/* Fields of other interfaces that hold text or media, or ask for a reply to be continued. */
+/* Refuses fields from other APIs that carry text or media, or ask to continue a reply, unless the
+ * template reads them. */
 static mr_status check_foreign_fields(const json_t *message, const char *source, mr_error *err)
 {
     static const char *const FIELDS[] = {"function_call", "audio",   "refusal", "images",
@@ -149,7 +150,8 @@ static mr_status adapt_content(json_t *message, const mr_message_style *style, m
 {
     const json_t *content = json_object_get(message, "content");
     unsigned role = mr_message_role(message);
-    /* Its text is under another key, and most templates would leave it out without a word. */
+    /* Without "content" the text is probably under another key, which most templates silently
+     * drop. */
     if (!content && role != MR_ROLE_ASSISTANT && !is_bare_result(message))
         return mr_fail(err, MR_ERR_ARGUMENT, "\"content\" is missing");
     if (!content || json_is_null(content) || json_is_string(content)) return MR_OK;
@@ -165,7 +167,7 @@ static mr_status adapt_content(json_t *message, const mr_message_style *style, m
     return put(message, "content", mr_json_take_string(&joined), err);
 }
 
-/* Copies the reasoning to a field that the template reads, unless it is in one. */
+/* Copies the reasoning to a field that the template reads, unless such a field already holds it. */
 static mr_status adapt_reasoning(json_t *message, const mr_message_style *style, mr_error *err)
 {
     const char *target = NULL;
@@ -183,7 +185,9 @@ static mr_status adapt_reasoning(json_t *message, const mr_message_style *style,
                                             : MR_OK;
 }
 
-/* Text that is not an object stays text: a reply may have been cut off inside a call. */
+/* Converts a call's arguments to JSON text or to an object, whichever the template expects. Text
+ * that does not parse as an object stays text, since a reply may have been cut off inside a
+ * call. */
 static mr_status adapt_arguments(json_t *function, const mr_message_style *style, mr_error *err)
 {
     const json_t *arguments = json_object_get(function, "arguments");

@@ -22,8 +22,8 @@ typedef struct prober {
     mr_variant *variant; /* whose style and repairs change as we learn */
     mr_rendering rendering;
     mr_marked_text output; /* of the last example; empty if the template refused it */
-    mr_error refusal;      /* the first, since later ones may only have run out of steps */
-    bool failed;           /* for want of memory */
+    mr_error refusal;      /* the first error; later ones may only mean that the steps ran out */
+    bool failed;           /* out of memory */
 } prober;
 
 /* The adapted messages of `example`, or NULL. */
@@ -78,8 +78,9 @@ static bool renders_whole(prober *p, const char *example)
 
 /* ---- Style and repairs ----------------------------------------------------------------------- */
 
-/* A template that refuses every example may only be waiting for a variable, but no request can
- * supply a special token that the model lacks. */
+/* Fails if the template never renders a message. One that rejects every example is still accepted,
+ * since it may need a variable that requests will supply. The exception is an undefined special
+ * token, which no request can supply. */
 static mr_status check_messages(prober *p, mr_error *err)
 {
     static const char *const EXAMPLES[] = {
@@ -102,7 +103,8 @@ static mr_status check_messages(prober *p, mr_error *err)
     return mr_fail(err, MR_ERR_FORMAT, "%s", p->refusal.message);
 }
 
-/* A template that expects strings may fail on parts, skip them, or print them as Python or JSON. */
+/* Whether the output shows both text parts as text. A template that expects string content may
+ * instead fail on a list of parts, skip it, or print it as Python or JSON. */
 static bool shows_parts(prober *p, const char *example)
 {
     const char *first =
@@ -123,7 +125,7 @@ static void probe_parts(prober *p)
     for (unsigned i = 0, role = MR_ROLE_SYSTEM; i < MR_COUNT(EXAMPLES); i++, role <<= 1) {
         bool joined = shows_parts(p, EXAMPLES[i]);
         style->takes_parts |= role;
-        /* If the template takes the example in neither form, go by whether it ever reads a part. */
+        /* If the example renders in neither format, go by whether the source ever reads "text". */
         if (!shows_parts(p, EXAMPLES[i]) && (joined || !mr_source_names(style->source, "text")))
             style->takes_parts &= ~role;
     }
@@ -155,7 +157,8 @@ static bool mislabels_results(prober *p)
     return count(p, "@f1@") != count(p, "@f2@");
 }
 
-/* A template gets each repair that turns its example from lost or refused to whole. */
+/* Enables a repair if its example is rejected or loses text without it, and renders whole with
+ * it. */
 static void probe_repairs(prober *p)
 {
 #define THIS_TURN USER "," ROUND("'@'", 1) "," ROUND("'@'", 2)
@@ -204,8 +207,9 @@ static void learn(prober *p)
 
 /* ---- Turn tokens ----------------------------------------------------------------------------- */
 
-/* Tokenizers also add words and runs of white space, which are not markers. Histories hold the
- * markers of reasoning, so those stay ordinary tokens. */
+/* Whether an added token looks like a turn delimiter: it has both letters and punctuation. Added
+ * tokens also include plain words and runs of whitespace. Reasoning tags such as <think> stay
+ * ordinary tokens, because clients send them back in the history. */
 static bool is_turn_marker(mr_slice token, const mr_reasoning_syntax *reasoning)
 {
     bool punctuation = false, letters = false;

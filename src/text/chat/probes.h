@@ -1,10 +1,11 @@
-/* What a template does with small example chats, found once when it is loaded. */
+/* Probes a template once, at load time, by rendering small example chats. The results show which
+ * message format it expects, and which repairs it needs. */
 #pragma once
 
 #include "text/chat/variant.h"
 #include "text/tokenizer.h"
 
-/* The tokens that set off the turns of a plain chat, though they are not flagged special. */
+/* Added tokens that delimit the turns of a plain chat, but are not flagged special. */
 typedef struct mr_turn_tokens {
     int32_t *ids; /* for mr_free() */
     size_t count, capacity;

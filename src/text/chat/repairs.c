@@ -6,10 +6,10 @@ typedef struct repairer {
     unsigned repairs;
     const mr_call_syntax *syntax;
     const json_t *trusted;
-    bool failed; /* for want of memory; jansson's calls take the NULLs that follow from it */
+    bool failed; /* out of memory; jansson's functions accept the NULLs that result */
 } repairer;
 
-/* These two take the reference to `value`. */
+/* These two steal the reference to `value`. */
 static void put(repairer *r, json_t *object, const char *key, json_t *value)
 {
     r->failed |= json_object_set_new(object, key, value) != 0;
@@ -97,7 +97,9 @@ static void push_trusted(repairer *r, json_t *pieces, const char *text)
     push(r, pieces, json_incref(json_array_get(r->trusted, i)));
 }
 
-/* The content becomes a concatenation, in which the markers may yield control tokens. */
+/* Writes the tool calls into the content, in the model's own syntax. The content becomes an array
+ * for mr_jinja_render() to concatenate, so that the markers stay trusted and can be encoded as
+ * control tokens while the names and arguments cannot. */
 static void write_calls(repairer *r, json_t *message)
 {
     const mr_forced_text *form = &r->syntax->forced;
@@ -196,9 +198,9 @@ static void split_calls(repairer *r, json_t *out, json_t *messages)
     }
 }
 
-/* Takes the run of messages with calls at `at` and the results after it, and returns where those
- * end. A result belongs to the call with its id or, if ids do not tell, to the call in its place.
- */
+/* Reorders one round, so that each tool result follows the message that made its call. A round is
+ * the run of messages with calls at `at`, and the results after it. Returns the index after the
+ * round. Results are matched by id, or by position if the ids are missing or not unique. */
 static size_t pair_round(repairer *r, json_t *out, json_t *messages, size_t at)
 {
     /* A group is an array of one message and its results. */

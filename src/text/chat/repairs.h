@@ -1,5 +1,5 @@
-/* Rewrites of a conversation that keep what it says, for a template that would refuse it or leave
- * some of it out. */
+/* Repairs are rewrites of the message list that keep its meaning. They are applied for a template
+ * that would otherwise reject the conversation or drop part of it. */
 #pragma once
 
 #include "text/reply/syntax.h"
@@ -22,10 +22,11 @@ enum {
     MR_REPAIR_ALTERNATE = 1 << 14,      /* an empty user message follows content so split off */
 };
 
-/* Adds the markers of `syntax` to `trusted`, an array as for mr_jinja_render(). False is no memory.
- */
+/* Adds the tool-call markers of `syntax` to `trusted`, an array as for mr_jinja_render(). Returns
+ * false when memory runs out. */
 bool mr_repairs_add_trusted(json_t *trusted, const mr_call_syntax *syntax);
 
-/* Gives a new reference, or NULL for want of memory. `messages` are adapted, and do not change. */
+/* Applies the MR_REPAIR_ bits in `repairs` to adapted `messages`, which are not modified. Gives a
+ * new reference, or NULL when memory runs out. */
 json_t *mr_messages_repair(json_t *messages, unsigned repairs, const mr_call_syntax *syntax,
                            const json_t *trusted);

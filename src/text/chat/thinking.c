@@ -7,7 +7,7 @@ static mr_slice effort_of(const mr_rendering *rendering)
     return mr_json_slice(json_object_get(rendering->variables, "reasoning_effort"));
 }
 
-/* The template names "none" among its levels of effort. */
+/* Whether the template itself handles a reasoning_effort of "none". */
 static bool knows_no_effort(const char *source)
 {
     return strstr(source, "reasoning_effort") && mr_source_names(source, "none");
@@ -57,7 +57,8 @@ mr_status mr_thinking_translate(mr_rendering *rendering, const json_t *chat, mr_
     return set_switch(rendering, wish ? json_is_true(wish) : !mr_slice_is(effort, "none"), err);
 }
 
-/* Whether the last messages now give anything but `before`. A refusal is a change. */
+/* Renders the last messages again with the current variables, and says whether the output differs
+ * from `before`. A template error counts as a difference. */
 static mr_status changes(bool *changed, const mr_marked_text *before, mr_rendering *rendering,
                          mr_error *err)
 {
@@ -69,7 +70,8 @@ static mr_status changes(bool *changed, const mr_marked_text *before, mr_renderi
     return status == MR_ERR_MEMORY ? mr_fail_memory(err) : MR_OK;
 }
 
-/* Whether the switch takes effect in `prompt`, or the model reasons only when it is told to. */
+/* Whether reasoning is off in `prompt`: either enable_thinking changes the prompt, or the template
+ * reasons only when that is set to true. */
 static mr_status is_off(bool *off, const mr_prompt *prompt, mr_rendering *rendering, mr_error *err)
 {
     MR_TRY(set_switch(rendering, true, err));
@@ -92,8 +94,8 @@ static mr_status enforce_off(mr_prompt *prompt, const mr_reply_form *form, mr_re
     if (form->reasoning_state == MR_REASONING_OPTIONAL && form->calls->style != MR_CALL_HARMONY) {
         bool off;
         MR_TRY(is_off(&off, prompt, rendering, err));
-        /* The template leaves it to the model, which may be one that never reasons. An empty
-         * block of reasoning is how templates with a switch say no. */
+        /* If the template has no switch, append an empty reasoning block, which is how templates
+         * with a switch turn reasoning off. A model that reasons only on request needs none. */
         const mr_reasoning_syntax *syntax = form->reasoning;
         if (!off)
             mr_buffer_printf(&prompt->marked.text, "%s%s%s%s", syntax->open, syntax->gap,
@@ -106,7 +108,8 @@ static mr_status enforce_off(mr_prompt *prompt, const mr_reply_form *form, mr_re
                                                              : "enable_thinking false");
 }
 
-/* A template with a switch but no levels takes any level for "on". */
+/* Checks that reasoning_effort affects the prompt. For a template with an on/off switch but no
+ * levels, any level means "on". */
 static mr_status enforce_level(const mr_prompt *prompt, mr_rendering *rendering, mr_error *err)
 {
     if (json_object_set_new(rendering->variables, "reasoning_effort", json_string("none")))
@@ -127,7 +130,8 @@ mr_status mr_thinking_enforce(mr_prompt *prompt, mr_rendering *rendering, const 
     mr_reply_form form;
     mr_reply_form_detect(&form, prompt, NULL);
     if (json_is_false(json_object_get(variables, "add_generation_prompt"))) return MR_OK;
-    /* To a model that never reasons, a variable is one more that its template does not read. */
+    /* For a model without reasoning, these kwargs are just variables that its template does not
+     * read. */
     if (!form.reasoning && !mr_json_field(chat, "reasoning_effort")) return MR_OK;
     rendering->steps = 0;
     if (json_is_false(json_object_get(variables, "enable_thinking")))

@@ -1,13 +1,13 @@
-/* A chat's wish for or against reasoning: its fields "enable_thinking" and "reasoning_effort", or
- * those and "thinking" among its template's variables. */
+/* Turns reasoning on or off as a request asks. It asks through its fields "enable_thinking" and
+ * "reasoning_effort", or through those or "thinking" in "chat_template_kwargs". */
 #pragma once
 
 #include "text/chat/variant.h"
 
-/* Passes the wish on under the name that this template reads. */
+/* Sets the template variables, under the names that this template reads. */
 mr_status mr_thinking_translate(mr_rendering *rendering, const json_t *chat, mr_error *err);
 
-/* Checks that `prompt`, the last that `rendering` gave, obeys the wish; if not, makes it obey or
- * gives MR_ERR_ARGUMENT. This spoils the variables. */
+/* Checks that the setting took effect in `prompt`, the last output of `rendering`. If it did not,
+ * edits the prompt or gives MR_ERR_ARGUMENT. The check overwrites the rendering's variables. */
 mr_status mr_thinking_enforce(mr_prompt *prompt, mr_rendering *rendering, const json_t *chat,
                               mr_error *err);

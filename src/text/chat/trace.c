@@ -5,8 +5,9 @@
 #include "text/chat/messages.h"
 #include "text/tools.h"
 
-/* A tag is these digits and eight more that number it. Digits survive escaping and changes of case,
- * and can stand in for a number. A request that spells a tag can only hide its own losses. */
+/* A tag is this prefix and an eight-digit serial number. Digits survive escaping and case changes,
+ * and can replace a JSON number. A request that contains a tag can only hide its own dropped
+ * text. */
 #define TAG_PREFIX "7391846502"
 #define TAG_ZERO 739184650200000000LL
 enum { PREFIX_DIGITS = sizeof TAG_PREFIX - 1, NUMBER_DIGITS = 8 };
@@ -27,7 +28,7 @@ static json_int_t next_tag(mr_trace *trace, tagged place)
     return TAG_ZERO + (json_int_t)trace->n_tagged - 1;
 }
 
-/* The tag follows the text, since a template may act on what the text says. */
+/* The tag is appended and the text kept, since a template may branch on the text. */
 static json_t *tag_text(mr_trace *trace, const json_t *text, tagged place)
 {
     mr_buffer out = {0};
@@ -66,8 +67,9 @@ static bool is_keyword(const char *name)
     return false;
 }
 
-/* A template may abridge a schema, as the model was trained to see it, but must show each
- * parameter's description. Some skip a parameter that is named like a keyword. */
+/* A template may abridge a schema, as the model saw it in training, but must show each parameter's
+ * description. Some templates skip a parameter named like a schema keyword, so such a parameter is
+ * tagged even if it has no description. */
 static json_t *tag_parameters(mr_trace *trace, const json_t *schema, tagged place)
 {
     json_t *copy = json_deep_copy(schema), *given = json_object_get(schema, "properties");
@@ -124,10 +126,12 @@ static void tag_content(mr_trace *trace, json_t *message, size_t index)
     json_t *content = json_object_get(message, "content");
     unsigned role = mr_message_role(message);
     tagged place = {.field = "content", .index = index};
-    /* Blank instructions and answers say nothing, but a blank query or result does. */
+    /* A blank system or assistant message may be dropped. A blank user message or tool result may
+     * not. */
     if (!content || (role & (MR_ROLE_SYSTEM | MR_ROLE_ASSISTANT) && !mr_message_has_text(message)))
         return;
-    /* Templates cut reasoning out of an answer's text, and rightly, so only the tag stays. */
+    /* Templates rightly strip reasoning from an assistant's text, and could strip the tag with it.
+     * So here the tag replaces the text. */
     bool keep = role != MR_ROLE_ASSISTANT;
     if (mr_message_has_parts(message)) {
         json_t *parts = json_deep_copy(content);

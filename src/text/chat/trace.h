@@ -1,5 +1,6 @@
-/* Finds what a template leaves out of a conversation. A copy gets a numbered tag in each text that
- * must reach the model; it is rendered, and a tag that the output lacks names what was lost. */
+/* Detects text that a template drops. A copy of the conversation gets a unique numeric tag (a
+ * canary) in each text that must reach the model. The copy is rendered, and any tag missing from
+ * the output identifies the text that was dropped. */
 #pragma once
 
 #include "millrace.h"
@@ -7,12 +8,13 @@
 
 typedef struct mr_trace {
     json_t *messages, *tools; /* the tagged copies; `tools` is NULL if there are none */
-    struct mr_tagged *tagged; /* by tag */
+    struct mr_tagged *tagged; /* where each tag was put, indexed by its number */
     size_t n_tagged, capacity;
     bool failed;
 } mr_trace;
 
-/* `messages` are adapted, and `tools` outlive `trace`. Release `trace` even after a failure. */
+/* `messages` must be adapted, and `tools` must outlive `trace`. Release `trace` after a failure
+ * too. */
 mr_status mr_trace_init(mr_trace *trace, const json_t *messages, const json_t *tools,
                         mr_error *err);
 void mr_trace_release(mr_trace *trace);

@@ -8,7 +8,7 @@ bool mr_json_is_set(const json_t *value)
            json_object_size(value);
 }
 
-/* jansson would write 0.1 as 0.10000000000000001. */
+/* Goes through our Jinja's `tojson`, because jansson would write 0.1 as 0.10000000000000001. */
 void mr_json_append(mr_buffer *out, const json_t *value)
 {
     if (!value || json_is_string(value)) {
@@ -35,7 +35,7 @@ json_t *mr_json_take_string(mr_buffer *buffer)
     return string;
 }
 
-/* json_copy() leaves out the members for which it has no memory. */
+/* json_copy() silently omits a member when an allocation fails, so the size is checked. */
 json_t *mr_json_copy_object(json_t *object)
 {
     json_t *copy = json_copy(object);

@@ -2,8 +2,8 @@
 
 #include "base/error.h"
 
-/* These are the template's own text, since some templates build a control token from a role. They
- * come first in `trusted`. */
+/* These role names count as trusted, since some templates build a control token from the role, as
+ * in '<|' + role + '|>'. They are the first items of `trusted`. */
 static const char *const KNOWN_ROLES[] = {"system", "developer", "user", "assistant", "tool"};
 
 mr_status mr_variant_compile(mr_variant *out, mr_slice source, json_t *tokens, mr_error *err)

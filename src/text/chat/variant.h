@@ -1,4 +1,5 @@
-/* One compiled chat template, with what examples have shown of it. A model may have two. */
+/* One compiled chat template, with the results of probing it. A model has up to two such variants:
+ * "default" and "tool_use". */
 #pragma once
 
 #include "text/chat/messages.h"
@@ -10,19 +11,19 @@ typedef struct mr_variant {
     char *source; /* NULL if the model lacks this variant */
     mr_jinja *jinja;
     json_t *defaults;   /* the variables that a chat may override, such as bos_token */
-    json_t *trusted;    /* the string nodes that count as the template's text, such as roles */
-    mr_reply_form form; /* its syntaxes of calls and of reasoning */
+    json_t *trusted;    /* strings that count as template text, such as the roles */
+    mr_reply_form form; /* its tool-call and reasoning syntaxes */
 
     mr_message_style style;
-    unsigned usual_repairs; /* for every chat, since the template would mislabel and not lose */
-    unsigned all_repairs;   /* for a chat that it would otherwise refuse or lose some of */
+    unsigned usual_repairs; /* always applied: they fix mislabelling, which no trace detects */
+    unsigned all_repairs;   /* applied if the chat is otherwise rejected or loses text */
 } mr_variant;
 
 /* Compiles `source`. `tokens` are the special tokens by name. Release `out` after a failure too. */
 mr_status mr_variant_compile(mr_variant *out, mr_slice source, json_t *tokens, mr_error *err);
 void mr_variant_release(mr_variant *variant);
 
-/* One conversation on its way through a variant. */
+/* The state of rendering one conversation, which may take several attempts. */
 typedef struct mr_rendering {
     const mr_variant *variant;
     json_t *variables; /* whose "messages" are those last rendered */

@@ -4,10 +4,10 @@
 
 enum { BUDGET_BYTES = 32 << 20 };
 
-static const mr_place *places_of(size_t *count, const mr_automaton *automaton, int32_t state)
+static const mr_position *positions_of(size_t *count, const mr_automaton *automaton, int32_t state)
 {
-    *count = automaton->places.items[state].size / sizeof(mr_place);
-    return automaton->places.items[state].key;
+    *count = automaton->positions.items[state].size / sizeof(mr_position);
+    return automaton->positions.items[state].key;
 }
 
 static int32_t fail(mr_automaton *automaton)
@@ -22,13 +22,13 @@ static bool reserve_scratch(mr_automaton *automaton, size_t count)
     return !automaton->closure.failed;
 }
 
-static int32_t state_of(mr_automaton *automaton, const mr_place *places, size_t count)
+static int32_t state_of(mr_automaton *automaton, const mr_position *positions, size_t count)
 {
-    size_t known = automaton->places.count;
+    size_t known = automaton->positions.count;
     if (automaton->closure.failed ||
         !mr_reserve(&automaton->states, &automaton->capacity, known + 1))
         return fail(automaton);
-    int32_t state = mr_intern(&automaton->places, places, count * sizeof *places);
+    int32_t state = mr_intern(&automaton->positions, positions, count * sizeof *positions);
     if (state < 0) return fail(automaton);
     if ((size_t)state == known) {
         automaton->states[state].mask = NULL;
@@ -38,17 +38,17 @@ static int32_t state_of(mr_automaton *automaton, const mr_place *places, size_t 
     return state;
 }
 
-static int32_t state_from(mr_automaton *automaton, const mr_place *from, size_t n_from)
+static int32_t state_from(mr_automaton *automaton, const mr_position *from, size_t n_from)
 {
     size_t count;
-    const mr_place *places = mr_closure_find(&count, &automaton->closure, from, n_from);
-    return state_of(automaton, places, count);
+    const mr_position *positions = mr_closure_find(&count, &automaton->closure, from, n_from);
+    return state_of(automaton, positions, count);
 }
 
 void mr_automaton_init(mr_automaton *automaton, const mr_grammar *grammar)
 {
     *automaton = (mr_automaton){.closure.grammar = grammar};
-    state_of(automaton, &(mr_place){0}, 0); /* MR_STATE_REJECT */
+    state_of(automaton, &(mr_position){0}, 0); /* MR_STATE_REJECT */
 }
 
 void mr_automaton_release(mr_automaton *automaton)
@@ -56,35 +56,37 @@ void mr_automaton_release(mr_automaton *automaton)
     mr_closure_release(&automaton->closure);
     mr_free(automaton->states);
     mr_free(automaton->scratch);
-    mr_interner_release(&automaton->places);
-    mr_interner_release(&automaton->kernels);
+    mr_interner_release(&automaton->positions);
+    mr_interner_release(&automaton->moves);
 }
 
 size_t mr_automaton_bytes(const mr_automaton *automaton)
 {
-    return automaton->places.count * sizeof(mr_state) + automaton->places.bytes +
-           automaton->kernels.bytes + automaton->closure.frames.bytes;
+    return automaton->positions.count * sizeof(mr_state) + automaton->positions.bytes +
+           automaton->moves.bytes + automaton->closure.frames.bytes;
 }
 
 bool mr_automaton_is_full(const mr_automaton *automaton, size_t more_bytes)
 {
-    /* A deep stack must not fill it alone, or each token would copy that stack to a new one. */
-    return mr_automaton_bytes(automaton) + more_bytes > BUDGET_BYTES + 2 * automaton->adopted_bytes;
+    /* The budget grows with the imported states. Otherwise a deep stack could fill it alone, and
+     * each token would copy that stack to a new automaton. */
+    return mr_automaton_bytes(automaton) + more_bytes >
+           BUDGET_BYTES + 2 * automaton->imported_bytes;
 }
 
 int32_t mr_automaton_start(mr_automaton *automaton)
 {
-    return state_from(automaton, &(mr_place){automaton->closure.grammar->start, MR_NO_FRAME}, 1);
+    return state_from(automaton, &(mr_position){automaton->closure.grammar->start, MR_NO_FRAME}, 1);
 }
 
 int32_t mr_automaton_explore(mr_automaton *automaton, int32_t state, uint8_t byte)
 {
     size_t count, n_taken = 0;
-    const mr_place *places = places_of(&count, automaton, state);
+    const mr_position *positions = positions_of(&count, automaton, state);
     if (!reserve_scratch(automaton, count)) return MR_STATE_REJECT;
-    int low = 0, high = 255; /* the neighbours of `byte` that no place tells from it */
+    int low = 0, high = 255; /* the range around `byte` that has the same transition */
     for (size_t i = 0; i < count; i++) {
-        const mr_node *node = &automaton->closure.grammar->nodes[places[i].node];
+        const mr_node *node = &automaton->closure.grammar->nodes[positions[i].node];
         if (node->kind == MR_NODE_RETURN) continue;
         if (node->high < byte) {
             low = MR_MAX(low, node->high + 1);
@@ -93,23 +95,23 @@ int32_t mr_automaton_explore(mr_automaton *automaton, int32_t state, uint8_t byt
         } else {
             low = MR_MAX(low, node->low);
             high = MR_MIN(high, node->high);
-            automaton->scratch[n_taken++] = (mr_place){node->next, places[i].frame};
+            automaton->scratch[n_taken++] = (mr_position){node->next, positions[i].frame};
         }
     }
     int32_t next = MR_STATE_REJECT;
     if (n_taken) {
-        int32_t kernel =
-            mr_intern(&automaton->kernels, automaton->scratch, n_taken * sizeof *places);
-        if (kernel < 0) return fail(automaton);
-        int32_t *known = &automaton->kernels.items[kernel].value;
+        int32_t move =
+            mr_intern(&automaton->moves, automaton->scratch, n_taken * sizeof *positions);
+        if (move < 0) return fail(automaton);
+        int32_t *known = &automaton->moves.items[move].value;
         next = *known = *known < 0 ? state_from(automaton, automaton->scratch, n_taken) : *known;
     }
     for (int same = low; same <= high; same++) automaton->states[state].after[same] = next;
     return next;
 }
 
-void mr_automaton_adopt(int32_t *states, size_t n_states, mr_automaton *automaton,
-                        const mr_automaton *old)
+void mr_automaton_import(int32_t *states, size_t n_states, mr_automaton *automaton,
+                         const mr_automaton *old)
 {
     size_t count, bytes = mr_automaton_bytes(automaton);
     int32_t *frames = mr_alloc(old->closure.frames.count, sizeof *frames);
@@ -118,25 +120,25 @@ void mr_automaton_adopt(int32_t *states, size_t n_states, mr_automaton *automato
         return;
     }
     for (size_t n = 0; n < n_states; n++)
-        for (const mr_place *at = places_of(&count, old, states[n]); count--; at++)
+        for (const mr_position *at = positions_of(&count, old, states[n]); count--; at++)
             if (at->frame != MR_NO_FRAME) frames[at->frame] = true;
-    mr_closure_adopt(frames, &automaton->closure, &old->closure);
+    mr_closure_import(frames, &automaton->closure, &old->closure);
     for (size_t n = 0; n < n_states; n++) {
-        const mr_place *places = places_of(&count, old, states[n]);
+        const mr_position *positions = positions_of(&count, old, states[n]);
         if (!reserve_scratch(automaton, count)) break;
         for (size_t i = 0; i < count; i++) {
-            automaton->scratch[i] = places[i];
-            if (places[i].frame != MR_NO_FRAME)
-                automaton->scratch[i].frame = frames[places[i].frame];
+            automaton->scratch[i] = positions[i];
+            if (positions[i].frame != MR_NO_FRAME)
+                automaton->scratch[i].frame = frames[positions[i].frame];
         }
         states[n] = state_from(automaton, automaton->scratch, count);
     }
     mr_free(frames);
-    automaton->adopted_bytes =
-        MR_MAX(automaton->adopted_bytes, mr_automaton_bytes(automaton) - bytes);
+    automaton->imported_bytes =
+        MR_MAX(automaton->imported_bytes, mr_automaton_bytes(automaton) - bytes);
 }
 
-/* For how many more characters the frame of a string that takes any has room; else 0. */
+/* How many more characters fit, if the frame is inside a string without a pattern; otherwise 0. */
 static int32_t room_in(const mr_closure *closure, int32_t frame)
 {
     size_t count;
@@ -150,50 +152,51 @@ static int32_t room_in(const mr_closure *closure, int32_t frame)
     return room;
 }
 
-static bool is_in_dfa(const mr_closure *closure, mr_place place)
+static bool is_in_dfa(const mr_closure *closure, mr_position position)
 {
     size_t count;
-    const mr_caller *callers = mr_closure_callers(&count, closure, place.frame);
+    const mr_caller *callers = mr_closure_callers(&count, closure, position.frame);
     return count && closure->grammar->nodes[callers->node].kind == MR_NODE_DFA_CHARACTER;
 }
 
 int32_t mr_automaton_next_dfa(size_t *cursor, mr_automaton *automaton, int32_t state)
 {
     size_t count;
-    const mr_place *places = places_of(&count, automaton, state);
-    while (*cursor < count && !is_in_dfa(&automaton->closure, places[*cursor])) ++*cursor;
+    const mr_position *positions = positions_of(&count, automaton, state);
+    while (*cursor < count && !is_in_dfa(&automaton->closure, positions[*cursor])) ++*cursor;
     size_t first = *cursor;
-    while (*cursor < count && places[*cursor].frame == places[first].frame) ++*cursor;
-    return state_of(automaton, places + first, *cursor - first);
+    while (*cursor < count && positions[*cursor].frame == positions[first].frame) ++*cursor;
+    return state_of(automaton, positions + first, *cursor - first);
 }
 
 int32_t mr_automaton_rest(mr_automaton *automaton, int32_t state, bool has_room)
 {
     size_t count, n_kept = 0;
-    const mr_place *places = places_of(&count, automaton, state);
+    const mr_position *positions = positions_of(&count, automaton, state);
     if (!reserve_scratch(automaton, count)) return MR_STATE_REJECT;
     bool is_kept = false;
     for (size_t i = 0; i < count; i++) {
-        if (!i || places[i].frame != places[i - 1].frame)
-            is_kept = !is_in_dfa(&automaton->closure, places[i]) &&
-                      !(has_room && room_in(&automaton->closure, places[i].frame));
-        if (is_kept) automaton->scratch[n_kept++] = places[i];
+        if (!i || positions[i].frame != positions[i - 1].frame)
+            is_kept = !is_in_dfa(&automaton->closure, positions[i]) &&
+                      !(has_room && room_in(&automaton->closure, positions[i].frame));
+        if (is_kept) automaton->scratch[n_kept++] = positions[i];
     }
     return state_of(automaton, automaton->scratch, n_kept);
 }
 
-mr_outlook mr_automaton_outlook(const mr_automaton *automaton, int32_t state)
+mr_state_summary mr_automaton_summarize(const mr_automaton *automaton, int32_t state)
 {
-    mr_outlook outlook = {0};
+    mr_state_summary summary = {0};
     size_t count;
-    for (const mr_place *at = places_of(&count, automaton, state); count--; at++) {
+    for (const mr_position *at = positions_of(&count, automaton, state); count--; at++) {
         const mr_node *node = &automaton->closure.grammar->nodes[at->node];
-        outlook.may_end |= node->kind == MR_NODE_RETURN;
-        outlook.free_text |= node->high == 0xFF; /* which no JSON or marker holds */
-        if (node->kind == MR_NODE_MARKER) outlook.marker[node->low] = true;
-        /* Only between characters does a string take a space. */
+        summary.may_end |= node->kind == MR_NODE_RETURN;
+        summary.free_text |= node->high == 0xFF; /* which no JSON or marker holds */
+        if (node->kind == MR_NODE_MARKER) summary.marker[node->low] = true;
+        /* Only a position at a character boundary accepts a space, so this skips those inside an
+         * escape or a UTF-8 sequence. */
         int32_t room = node->low == ' ' ? room_in(&automaton->closure, at->frame) : 0;
-        outlook.room = MR_MAX(outlook.room, room);
+        summary.room = MR_MAX(summary.room, room);
     }
-    return outlook;
+    return summary;
 }

@@ -1,6 +1,8 @@
-/* A grammar made deterministic as far as replies and masks explore it. A state is the set of places
- * that the text so far may have led to. Counts and recursion make the states endless, so the owner
- * starts a new automaton when this one is full. Nothing fails but for want of memory. */
+/* A lazy DFA over the pushdown automaton, as in RE2: states and transitions are computed when a
+ * reply or a mask first needs them. A state is the set of positions (closure.h) that the text so
+ * far can lead to. Counted repetition and recursion make the number of states unbounded, so the
+ * owner starts a new automaton when this one is full. The only possible failure is running out of
+ * memory. */
 #pragma once
 
 #include "text/constraint/closure.h"
@@ -8,28 +10,28 @@
 enum { MR_STATE_REJECT, MR_STATE_UNKNOWN = -1 };
 
 typedef struct mr_state {
-    int32_t after[256];   /* the state that a byte leads to */
-    const uint32_t *mask; /* for the owner to fill */
+    int32_t after[256];   /* transitions; MR_STATE_UNKNOWN until computed */
+    const uint32_t *mask; /* the token mask, which the owner caches here */
 } mr_state;
 
 typedef struct mr_automaton {
-    mr_closure closure; /* once it has failed, unexplored steps are rejected */
+    mr_closure closure; /* once it has failed, uncomputed transitions reject */
     mr_state *states;
     size_t capacity;
-    mr_interner places;  /* each state's, sorted; so it numbers the states */
-    mr_interner kernels; /* the places just after a byte; the value is the state that they make */
-    mr_place *scratch;
+    mr_interner positions; /* each state's sorted positions; the index is the state's number */
+    mr_interner moves; /* positions just after a byte, before closure; the value is their state */
+    mr_position *scratch;
     size_t scratch_capacity;
-    size_t adopted_bytes;
+    size_t imported_bytes;
 } mr_automaton;
 
-/* What a state allows, as far as a mask needs to know without trying tokens. */
-typedef struct mr_outlook {
+/* What a state allows, as far as can be told without walking the vocabulary. */
+typedef struct mr_state_summary {
     bool may_end;
     bool free_text;   /* any byte may come */
     bool marker[256]; /* the bytes with which a special token may begin */
-    int32_t room;     /* for so many more characters of a string that takes any */
-} mr_outlook;
+    int32_t room;     /* characters left in a JSON string that has no pattern, or 0 */
+} mr_state_summary;
 
 void mr_automaton_init(mr_automaton *automaton, const mr_grammar *grammar);
 void mr_automaton_release(mr_automaton *automaton);
@@ -41,20 +43,24 @@ bool mr_automaton_is_full(const mr_automaton *automaton, size_t more_bytes);
 
 int32_t mr_automaton_start(mr_automaton *automaton);
 
-/* Replaces states of another automaton of the same grammar by those that mean the same. */
-void mr_automaton_adopt(int32_t *states, size_t n_states, mr_automaton *automaton,
-                        const mr_automaton *old);
+/* Translates `states` of `old`, an automaton of the same grammar, in place into the equivalent
+ * states of `automaton`. */
+void mr_automaton_import(int32_t *states, size_t n_states, mr_automaton *automaton,
+                         const mr_automaton *old);
 
-/* A state allows what any of its parts does. Gives the next that is a character of a DFA, from
- * `*cursor`, which starts at 0; or MR_STATE_REJECT after the last. The cursor stays good for a
- * state that a new automaton has adopted. */
+/* These two split a state into parts, whose masks are ORed to give the state's mask.
+ *
+ * Gives the next part that lies inside a regex DFA, or MR_STATE_REJECT after the last. `*cursor`
+ * starts at 0, and stays valid if the state is imported into a new automaton. */
 int32_t mr_automaton_next_dfa(size_t *cursor, mr_automaton *automaton, int32_t state);
 
-/* The part that is in no DFA, nor, if the outlook `has_room`, in the strings that give it. */
+/* Gives the remaining part: the positions outside all regex DFAs and, if `has_room`, outside the
+ * strings that account for the summary's `room`. */
 int32_t mr_automaton_rest(mr_automaton *automaton, int32_t state, bool has_room);
 
-mr_outlook mr_automaton_outlook(const mr_automaton *automaton, int32_t state);
+mr_state_summary mr_automaton_summarize(const mr_automaton *automaton, int32_t state);
 
+/* Computes and caches a transition. */
 int32_t mr_automaton_explore(mr_automaton *automaton, int32_t state, uint8_t byte);
 
 static inline int32_t mr_automaton_step(mr_automaton *automaton, int32_t state, uint8_t byte)

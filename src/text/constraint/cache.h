@@ -1,6 +1,6 @@
-/* What a model's constraints share: the vocabulary, built at first need, and the constraints used
- * last. Clients send the same schema again and again, and so find its masks ready. Any thread may
- * use the cache. */
+/* What a model's constraints share: the token trie, built on first use, and an LRU cache of
+ * compiled constraints. Clients send the same schema repeatedly, and then find its masks already
+ * computed. Any thread may use the cache. */
 #pragma once
 
 #include <pthread.h>

@@ -18,24 +18,24 @@ void mr_closure_release(mr_closure *closure)
     mr_free(closure->callers);
 }
 
-/* ---- The set of visited places --------------------------------------------------------------- */
+/* ---- The set of visited positions ------------------------------------------------------------ */
 
-static uint64_t key_of(mr_place place)
+static uint64_t key_of(mr_position position)
 {
-    return (uint64_t)(uint32_t)place.frame << 32 | place.node;
+    return (uint64_t)(uint32_t)position.frame << 32 | position.node;
 }
 
-static int compare_places(const void *a, const void *b)
+static int compare_positions(const void *a, const void *b)
 {
-    uint64_t first = key_of(*(const mr_place *)a), second = key_of(*(const mr_place *)b);
+    uint64_t first = key_of(*(const mr_position *)a), second = key_of(*(const mr_position *)b);
     return (first > second) - (first < second);
 }
 
-static uint32_t *slot_of(const mr_closure *closure, mr_place place)
+static uint32_t *slot_of(const mr_closure *closure, mr_position position)
 {
-    for (size_t at = mr_mix(key_of(place));; at++) {
+    for (size_t at = mr_mix(key_of(position));; at++) {
         uint32_t *slot = &closure->slots[at & (closure->n_slots - 1)];
-        if (!*slot || key_of(closure->visited[*slot - 1]) == key_of(place)) return slot;
+        if (!*slot || key_of(closure->visited[*slot - 1]) == key_of(position)) return slot;
     }
 }
 
@@ -61,9 +61,9 @@ static void visit(mr_closure *closure, int32_t node, int32_t frame)
         closure->failed = true;
         return;
     }
-    uint32_t *slot = slot_of(closure, (mr_place){node, frame});
+    uint32_t *slot = slot_of(closure, (mr_position){node, frame});
     if (*slot) return;
-    closure->visited[closure->n_visited++] = (mr_place){node, frame};
+    closure->visited[closure->n_visited++] = (mr_position){node, frame};
     *slot = closure->n_visited;
 }
 
@@ -104,7 +104,7 @@ static int32_t make_frame(mr_closure *closure, size_t count)
     return frame;
 }
 
-void mr_closure_adopt(int32_t *numbers, mr_closure *closure, const mr_closure *old)
+void mr_closure_import(int32_t *numbers, mr_closure *closure, const mr_closure *old)
 {
     size_t count;
     for (size_t frame = old->frames.count; frame--;) { /* a parent is older than its children */
@@ -126,13 +126,14 @@ void mr_closure_adopt(int32_t *numbers, mr_closure *closure, const mr_closure *o
 
 /* ---- Following ------------------------------------------------------------------------------- */
 
-/* Goes on after a caller, or has it call again, as its count allows. */
+/* Continues after the caller, calls its rule again, or both, as its repetition bounds allow. */
 static void visit_caller(mr_closure *closure, mr_caller caller)
 {
     const mr_node *node = &closure->grammar->nodes[caller.node];
     if (caller.done >= node->low) visit(closure, node->next, caller.parent);
     if (caller.done >= node->high) return;
-    if (node->high == MR_UNBOUNDED) caller.done = MR_MIN(caller.done, node->low); /* enough */
+    /* Higher counts all behave alike. */
+    if (node->high == MR_UNBOUNDED) caller.done = MR_MIN(caller.done, node->low);
     int32_t group = node->kind == MR_NODE_DFA_CHARACTER ? -caller.node : node->other;
     if (mr_reserve(&closure->calls, &closure->calls_capacity, closure->n_calls + 1))
         closure->calls[closure->n_calls++] = (mr_call){group, caller};
@@ -140,7 +141,7 @@ static void visit_caller(mr_closure *closure, mr_caller caller)
         closure->failed = true;
 }
 
-static void follow(mr_closure *closure, mr_place at)
+static void follow(mr_closure *closure, mr_position at)
 {
     const mr_node *node = &closure->grammar->nodes[at.node];
     if (node->kind == MR_NODE_FORK) {
@@ -172,26 +173,26 @@ static void enter_rules(mr_closure *closure)
     }
 }
 
-const mr_place *mr_closure_find(size_t *count, mr_closure *closure, const mr_place *from,
-                                size_t n_from)
+const mr_position *mr_closure_find(size_t *count, mr_closure *closure, const mr_position *from,
+                                   size_t n_from)
 {
     for (size_t i = 0; i < n_from; i++) visit(closure, from[i].node, from[i].frame);
     for (size_t i = 0; i < closure->n_visited && !closure->failed; i++) {
         follow(closure, closure->visited[i]);
         if (i + 1 == closure->n_visited) enter_rules(closure);
     }
-    /* Last first, so that no search passes a slot that has been emptied. */
+    /* Clear in reverse order of insertion, so that no probe sequence crosses an emptied slot. */
     for (size_t i = closure->n_visited; i--;) *slot_of(closure, closure->visited[i]) = 0;
 
     *count = 0;
     for (size_t i = 0; i < closure->n_visited; i++) {
-        mr_place at = closure->visited[i];
+        mr_position at = closure->visited[i];
         mr_node_kind kind = closure->grammar->nodes[at.node].kind;
         if (kind == MR_NODE_BYTE || kind == MR_NODE_MARKER ||
             (kind == MR_NODE_RETURN && at.frame == MR_NO_FRAME))
             closure->visited[(*count)++] = at;
     }
     closure->n_visited = 0;
-    if (*count) qsort(closure->visited, *count, sizeof(mr_place), compare_places);
+    if (*count) qsort(closure->visited, *count, sizeof(mr_position), compare_positions);
     return closure->visited;
 }

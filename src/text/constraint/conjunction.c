@@ -5,7 +5,7 @@
 #include "base/numbers.h"
 #include "text/constraint/keywords.h"
 
-enum { SCHEMA_STEPS = 64, NAME_STEPS = 8 }; /* to check the keywords of one, and to list one */
+enum { SCHEMA_STEPS = 64, NAME_STEPS = 8 }; /* to check a schema; to list a property */
 
 static int type_of(const json_t *value)
 {
@@ -45,7 +45,7 @@ static int types_named(mr_grammar *grammar, const json_t *type)
     return 0;
 }
 
-/* What any value satisfies, in the same document as `like`. */
+/* The empty conjunction, which any value satisfies, in the same document as `like`. */
 static mr_conjunction anything(const mr_conjunction *like)
 {
     return (mr_conjunction){.grammar = like->grammar, .root = like->root, .types = MR_TYPE_ANY};
@@ -54,7 +54,7 @@ static mr_conjunction anything(const mr_conjunction *like)
 static void add(mr_conjunction *all, const json_t *schema, int depth)
 {
     mr_grammar *grammar = all->grammar;
-    if (!schema || !mr_grammar_spend(grammar, 1) || json_is_true(schema)) return;
+    if (!schema || !mr_grammar_count_steps(grammar, 1) || json_is_true(schema)) return;
     if (json_is_false(schema)) {
         all->types = 0;
         return;
@@ -72,7 +72,7 @@ static void add(mr_conjunction *all, const json_t *schema, int depth)
     const json_t *link = json_object_get(schema, "$ref");
     size_t listed = json_array_size(json_object_get(schema, "required")) +
                     json_array_size(json_object_get(schema, "type")) + json_string_length(link);
-    if (!mr_grammar_spend(grammar, SCHEMA_STEPS + listed)) return;
+    if (!mr_grammar_count_steps(grammar, SCHEMA_STEPS + listed)) return;
 
     const char *reference = json_string_value(link);
     if (reference) add(all, mr_keywords_resolve(grammar, all->root, reference), depth + 1);
@@ -162,7 +162,7 @@ json_t *mr_conjunction_names(const mr_conjunction *all)
             failed |= json_object_set_new(names, json_string_value(value), json_true());
         }
     }
-    mr_grammar_spend(all->grammar, NAME_STEPS * json_object_size(names));
+    mr_grammar_count_steps(all->grammar, NAME_STEPS * json_object_size(names));
     if (!failed) return names;
     json_decref(names);
     mr_grammar_fail_memory(all->grammar);
@@ -171,7 +171,8 @@ json_t *mr_conjunction_names(const mr_conjunction *all)
 
 static bool same_value(mr_grammar *grammar, const json_t *a, const json_t *b)
 {
-    if (!mr_grammar_spend(grammar, 1 + json_array_size(a) + json_object_size(a))) return false;
+    if (!mr_grammar_count_steps(grammar, 1 + json_array_size(a) + json_object_size(a)))
+        return false;
     if (json_is_number(a) && json_is_number(b)) return mr_number_of(a) == mr_number_of(b);
     return json_equal(a, b);
 }
@@ -208,7 +209,7 @@ json_t *mr_conjunction_constants(const mr_conjunction *all)
 
     json_t *kept = json_array();
     if (!kept) mr_grammar_fail_memory(all->grammar);
-    for (size_t i = 0; i < count && mr_grammar_spend(all->grammar, all->count); i++) {
+    for (size_t i = 0; i < count && mr_grammar_count_steps(all->grammar, all->count); i++) {
         json_t *value = constant ? (json_t *)constant : json_array_get(list, i);
         if (allows_constant(all, value, list) && json_array_append(kept, value))
             mr_grammar_fail_memory(all->grammar);

@@ -1,5 +1,5 @@
-/* JSON Schema's string formats. Where a standard allows oddities, such as quoted mailboxes or leap
- * seconds, the expression leaves them out: all that it matches is valid. */
+/* JSON Schema's string formats, as regular expressions. Each accepts only valid values, but leaves
+ * out rare forms such as quoted email addresses and leap seconds. */
 #include <string.h>
 
 #include "text/constraint/pattern.h"

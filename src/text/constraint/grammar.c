@@ -44,7 +44,7 @@ int32_t mr_grammar_fail(mr_grammar *grammar, mr_status status, const char *forma
     return MR_DEAD;
 }
 
-bool mr_grammar_spend(mr_grammar *grammar, size_t steps)
+bool mr_grammar_count_steps(mr_grammar *grammar, size_t steps)
 {
     grammar->steps += steps;
     if (grammar->steps > MAX_STEPS)
@@ -79,8 +79,8 @@ int32_t mr_grammar_range(mr_grammar *grammar, int low, int high, int32_t next)
     return mr_grammar_add(grammar, (mr_node){MR_NODE_BYTE, low, high, next, MR_DEAD});
 }
 
-static int32_t spell(mr_grammar *grammar, mr_node_kind kind, const char *bytes, size_t length,
-                     int32_t next)
+static int32_t add_literal(mr_grammar *grammar, mr_node_kind kind, const char *bytes, size_t length,
+                           int32_t next)
 {
     while (length-- && next != MR_DEAD) {
         uint8_t byte = bytes[length];
@@ -91,17 +91,17 @@ static int32_t spell(mr_grammar *grammar, mr_node_kind kind, const char *bytes, 
 
 int32_t mr_grammar_bytes(mr_grammar *grammar, const char *bytes, size_t length, int32_t next)
 {
-    return spell(grammar, MR_NODE_BYTE, bytes, length, next);
+    return add_literal(grammar, MR_NODE_BYTE, bytes, length, next);
 }
 
 int32_t mr_grammar_text(mr_grammar *grammar, const char *text, int32_t next)
 {
-    return spell(grammar, MR_NODE_BYTE, text, strlen(text), next);
+    return add_literal(grammar, MR_NODE_BYTE, text, strlen(text), next);
 }
 
 int32_t mr_grammar_marker(mr_grammar *grammar, const char *text, int32_t next)
 {
-    return spell(grammar, MR_NODE_MARKER, text, strlen(text), next);
+    return add_literal(grammar, MR_NODE_MARKER, text, strlen(text), next);
 }
 
 int32_t mr_grammar_one_of(mr_grammar *grammar, const char *bytes, int32_t next)
@@ -112,7 +112,8 @@ int32_t mr_grammar_one_of(mr_grammar *grammar, const char *bytes, int32_t next)
     return start;
 }
 
-/* The longest beginning of `marker` with which its first `matched` bytes and then `byte` end. */
+/* The KMP transition: the length of the longest prefix of `marker` that is a suffix of its first
+ * `matched` bytes followed by `byte`. */
 static size_t matched_after(const char *marker, size_t matched, int byte)
 {
     for (size_t kept = matched + 1; kept--;)
@@ -179,7 +180,8 @@ static bool can_finish(const mr_node *node, const bool *alive)
     return alive[node->next];
 }
 
-/* Spreads life backwards from MR_RETURN. Edge 2n is node n's `next`, and 2n + 1 its `other`. */
+/* Finds the live nodes by a breadth-first search backwards from MR_RETURN, and marks the rest dead.
+ * Edge 2n is node n's `next`, and edge 2n + 1 its `other`. */
 static void prune(mr_grammar *grammar)
 {
     mr_node *nodes = grammar->nodes;

@@ -1,4 +1,5 @@
-/* Numbers byte strings 0, 1, 2, ... in order of first sight. A zeroed table is empty. */
+/* An interning hash table, which numbers byte strings 0, 1, 2, ... in order of first insertion. A
+ * zeroed table is empty. */
 #pragma once
 
 #include "base/memory.h"
@@ -6,7 +7,7 @@
 typedef struct mr_interned {
     const void *key; /* aligned for any type, and never moves */
     uint32_t size, hash;
-    int32_t value; /* the user's; -1 until it is set */
+    int32_t value; /* for the caller's use; -1 until it is set */
 } mr_interned;
 
 typedef struct mr_interner {

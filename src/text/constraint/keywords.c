@@ -21,7 +21,8 @@ typedef enum shape {
     SCHEMA,
     SCHEMAS,
     ITEMS,
-    /* These cannot be enforced, except where they ask for nothing: */
+    /* These keywords cannot be enforced, and are accepted only with a value that constrains
+     * nothing: */
     NEVER,
     UNLESS_FALSE,
     UNLESS_TRUE,
@@ -140,7 +141,7 @@ void mr_keywords_check(mr_grammar *grammar, const json_t *schema)
     }
 }
 
-/* Reads one step of a JSON Pointer that stands in a URI, and returns the rest. */
+/* Reads and unescapes one segment of a JSON Pointer in a URI fragment, and returns the rest. */
 static const char *read_step(mr_buffer *step, const char *at)
 {
     for (; *at && *at != '/'; at++) {

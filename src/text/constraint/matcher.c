@@ -6,12 +6,13 @@
 #include "text/constraint.h"
 #include "text/constraint/ambiguity.h"
 
-/* The states and masks that a constraint's requests have come by so far. When it outgrows its
- * budget a new one begins, each matcher moves over at its next call, and the last frees it. */
+/* One generation of the cache of DFA states and token masks, which a constraint's requests share.
+ * When it outgrows its budget, a new epoch begins. Each matcher migrates at its next call, and the
+ * last one to leave frees the old epoch. */
 typedef struct epoch {
     atomic_int references; /* so that freeing a matcher never waits for another's mask */
     mr_automaton automaton;
-    mr_interner masks; /* many states allow the same tokens */
+    mr_interner masks; /* deduplicated, since many states allow the same tokens */
 } epoch;
 
 struct mr_constraint {
@@ -95,7 +96,7 @@ void mr_matcher_free(mr_matcher *matcher)
     mr_free(matcher);
 }
 
-static bool is_spent(const epoch *old)
+static bool is_exhausted(const epoch *old)
 {
     return old->automaton.closure.failed || mr_automaton_is_full(&old->automaton, old->masks.bytes);
 }
@@ -103,13 +104,13 @@ static bool is_spent(const epoch *old)
 static void move_to(mr_matcher *matcher, int32_t state)
 {
     matcher->state = state;
-    matcher->is_free = mr_automaton_outlook(&matcher->epoch->automaton, state).free_text;
+    matcher->is_free = mr_automaton_summarize(&matcher->epoch->automaton, state).free_text;
 }
 
 static mr_status join_current_epoch(mr_matcher *matcher, mr_error *err)
 {
     mr_constraint *constraint = matcher->constraint;
-    if (!constraint->current || is_spent(constraint->current)) {
+    if (!constraint->current || is_exhausted(constraint->current)) {
         epoch *fresh = mr_alloc(1, sizeof *fresh);
         if (!fresh) return mr_fail_memory(err);
         atomic_init(&fresh->references, 1);
@@ -122,7 +123,7 @@ static mr_status join_current_epoch(mr_matcher *matcher, mr_error *err)
 
     mr_automaton *automaton = &current->automaton;
     int32_t state = old ? matcher->state : mr_automaton_start(automaton);
-    if (old) mr_automaton_adopt(&state, 1, automaton, &old->automaton);
+    if (old) mr_automaton_import(&state, 1, automaton, &old->automaton);
     if (automaton->closure.failed) return mr_fail_memory(err);
     release_epoch(old);
     atomic_fetch_add(&current->references, 1);

@@ -1,4 +1,5 @@
-/* Makes an mr_constraint of a grammar. Constraints count their references. */
+/* Creates the reference-counted mr_constraint from a grammar. matcher.c also implements
+ * text/constraint.h. */
 #pragma once
 
 #include "text/constraint/vocabulary.h"

@@ -7,8 +7,9 @@
 #include "base/numbers.h"
 #include "text/constraint/intern.h"
 
-/* A digit's place is its power of ten. Digits are bounded so that a number ends, at what a 64-bit
- * integer and a double can hold, unless the limits themselves lie further out. */
+/* A digit's place is its power of ten. The number of digits is limited, so that the model must end
+ * a number. The limits match what a 64-bit integer and a double can hold, unless the schema's
+ * bounds lie further out. */
 enum { HIGHEST_PLACE = 17, LOWEST_PLACE = -20, MAX_MODULUS = 4096 };
 
 typedef struct decimal {
@@ -22,13 +23,13 @@ typedef struct magnitudes {
     int lowest_place;
     int modulus, unit_place; /* a multiple of modulus x 10^unit_place */
     int32_t next;
-    mr_interner built; /* by progress */
+    mr_interner built; /* memo: the node built for each `progress` */
 } magnitudes;
 
-/* What the digits so far mean for the one at `place`. */
+/* The DFA state before the digit at `place`. `remainder` is the value so far, modulo `modulus`. */
 typedef struct progress {
     int place, remainder;
-    int at_low, at_high; /* they equal the bound's, which therefore still limits the next */
+    int at_low, at_high; /* the digits so far equal the bound's, so it limits the next */
 } progress;
 
 void mr_number_print(char text[32], long double value)
@@ -117,8 +118,8 @@ static int32_t rest_of_number(magnitudes *m, progress at)
     return m->built.items[number].value = start;
 }
 
-/* Numbers from `low` to `high` without a sign. The place of the first digit is guessed, since the
- * automaton follows all guesses at once. */
+/* Unsigned numbers from `low` to `high`. There is one branch for each possible place of the first
+ * digit, and the automaton follows them all at once. */
 static int32_t unsigned_number(magnitudes m, long double low, long double high, bool integer)
 {
     if (high < 0 || low > high) return MR_DEAD;

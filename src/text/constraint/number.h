@@ -1,4 +1,5 @@
-/* JSON numbers within bounds, enforced digit by digit in exact decimal arithmetic. */
+/* Grammar rules for JSON numbers. Bounds and "multipleOf" are enforced digit by digit, in exact
+ * decimal arithmetic. */
 #pragma once
 
 #include "text/constraint/grammar.h"

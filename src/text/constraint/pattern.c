@@ -47,7 +47,7 @@ static void invert(mr_ranges *ranges, mr_patterns *patterns)
 
 int32_t mr_set_create(mr_patterns *patterns, mr_ranges *ranges, bool complement)
 {
-    mr_grammar_spend(patterns->grammar, 16 * ranges->count); /* for the sorting */
+    mr_grammar_count_steps(patterns->grammar, 16 * ranges->count); /* for the sorting */
     if (!complement) invert(ranges, patterns);
     mr_ranges_add(ranges, FIRST_SURROGATE, LAST_SURROGATE, patterns);
     invert(ranges, patterns);
@@ -78,7 +78,7 @@ static int32_t intersect_sets(mr_patterns *patterns, int32_t first, int32_t seco
     const mr_range *a = mr_set_ranges(&n_a, patterns, first),
                    *b = mr_set_ranges(&n_b, patterns, second);
     mr_ranges both = {0};
-    mr_grammar_spend(patterns->grammar, n_a + n_b);
+    mr_grammar_count_steps(patterns->grammar, n_a + n_b);
     for (size_t i = 0, j = 0; i < n_a && j < n_b; a[i].high < b[j].high ? i++ : j++)
         mr_ranges_add(&both, MR_MAX(a[i].low, b[j].low), MR_MIN(a[i].high, b[j].high), patterns);
     int32_t set = -1;
@@ -114,7 +114,8 @@ static mr_pattern literal(mr_patterns *patterns, const char *text, size_t length
     return (mr_pattern){next, 1, false};
 }
 
-/* The names are sorted, and agree in their first `at` bytes, which the text has matched. */
+/* One node of a trie of `names`, complemented. The names are sorted and share their first `at`
+ * bytes, which the text has matched. */
 static int32_t unlike(mr_patterns *patterns, const char **names, size_t count, size_t at,
                       int32_t any_text)
 {
@@ -151,7 +152,8 @@ mr_pattern mr_pattern_none_of(mr_patterns *patterns, const char **names, size_t 
     return (mr_pattern){unlike(patterns, names, count, 0, any_text), 1, false};
 }
 
-/* A node of the product: where each pattern stands, and what is known of the text. */
+/* A state of the product automaton: a node of each pattern, the length, and whether $ was
+ * passed. */
 typedef struct pairing {
     int32_t nodes[2];
     int32_t length; /* so far; counted only as far as it matters */
@@ -235,7 +237,7 @@ bool mr_pattern_matches(mr_patterns *patterns, mr_pattern pattern, mr_range leng
     bool matches = false;
     for (size_t i = start; start != MR_DEAD && i < grammar->count; i++)
         matches |= grammar->nodes[i].next == MR_RETURN;
-    mr_grammar_spend(grammar, PAIRING_STEPS * (grammar->count - before));
+    mr_grammar_count_steps(grammar, PAIRING_STEPS * (grammar->count - before));
     grammar->count = before; /* nothing refers to those nodes */
     return matches;
 }

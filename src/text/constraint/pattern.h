@@ -1,6 +1,6 @@
-/* Regular languages of characters: what "pattern", "format" and the lengths say about a string.
- * A pattern is a graph in the grammar that ends in MR_RETURN. It cannot be matched as it is;
- * spelling.h turns it into bytes. */
+/* A pattern is a finite automaton over Unicode code points, for a string's "pattern", "format" and
+ * length limits. Its nodes are stored in the grammar and end in MR_RETURN. It cannot be matched
+ * directly; quoted.h converts it to the bytes of a JSON string. */
 #pragma once
 
 #include "text/constraint/grammar.h"
@@ -15,8 +15,8 @@ typedef struct mr_range {
 
 typedef struct mr_pattern {
     int32_t start; /* negative for any text */
-    /* In proportion to the work for one character: a DFA's classes of characters, or an NFA's nodes
-     * times its sets. */
+    /* Proportional to the work for one character: a DFA's number of character classes, or an NFA's
+     * nodes times its character sets. */
     int32_t size;
     bool is_nfa;
 } mr_pattern;
@@ -34,11 +34,11 @@ typedef struct mr_ranges {
 /* Set `grammar` and zero the rest. */
 typedef struct mr_patterns {
     mr_grammar *grammar;
-    /* Each is sorted ranges, apart and without surrogates. Its value is spelling.c's rule. */
+    /* Character sets: sorted, disjoint ranges without surrogates. The value is quoted.c's rule. */
     mr_interner sets;
-    mr_interner categories; /* regex.c's sets for Unicode's, by name */
-    mr_interner regexes;    /* its expressions, by their text and `copies` */
-    mr_pattern *compiled;   /* for each of those */
+    mr_interner categories; /* cache of \p{...} sets, by category name */
+    mr_interner regexes;    /* cache of regexes, by their text and `copies` */
+    mr_pattern *compiled;   /* indexed like `regexes` */
     size_t compiled_capacity;
 } mr_patterns;
 
@@ -46,7 +46,8 @@ void mr_patterns_release(mr_patterns *patterns);
 
 void mr_ranges_add(mr_ranges *ranges, int32_t low, int32_t high, mr_patterns *patterns);
 
-/* Numbers the set of the characters in `ranges`, or of all others, and releases `ranges`. */
+/* Interns the set of the characters in `ranges`, or its complement, and returns its number.
+ * Releases `ranges`. */
 int32_t mr_set_create(mr_patterns *patterns, mr_ranges *ranges, bool complement);
 int32_t mr_set_of_range(mr_patterns *patterns, int32_t low, int32_t high);
 const mr_range *mr_set_ranges(size_t *count, const mr_patterns *patterns, int32_t set);
@@ -54,20 +55,21 @@ const mr_range *mr_set_ranges(size_t *count, const mr_patterns *patterns, int32_
 int32_t mr_pattern_character(mr_patterns *patterns, int32_t set, int32_t next);
 int32_t mr_pattern_any_text(mr_patterns *patterns, int32_t next);
 
-/* Every text but these. Sorts `names`. */
+/* Matches every text except `names`, which it sorts. */
 mr_pattern mr_pattern_none_of(mr_patterns *patterns, const char **names, size_t count);
 
-/* The texts of `length` characters that both patterns match; `second` may be MR_ANY_TEXT. The
- * result's nodes are the last in the grammar, from its start onwards, and include no MR_NODE_BEGIN
- * or MR_NODE_END. */
+/* The product automaton: the texts of `length` characters that both patterns match. `second` may be
+ * MR_ANY_TEXT. The result's nodes are the last in the grammar, from its start onwards, and include
+ * no MR_NODE_BEGIN or MR_NODE_END. */
 mr_pattern mr_pattern_intersect(mr_patterns *patterns, mr_pattern first, mr_pattern second,
                                 mr_range length);
 
 /* Whether `text` has `length` characters and matches `pattern`, which may be MR_ANY_TEXT. */
 bool mr_pattern_matches(mr_patterns *patterns, mr_pattern pattern, mr_range length, mr_slice text);
 
-/* The texts in which an ECMA-262 regular expression finds a match. It is a DFA unless that
- * would be large, counting the `copies` of it that a limit on the text's length will make. */
+/* Compiles an ECMA-262 regular expression, unanchored as JSON Schema requires. The result is a DFA
+ * unless that would be too large. `copies` is how many times a length limit will replicate it,
+ * which counts towards its size. */
 mr_pattern mr_pattern_from_regex(mr_patterns *patterns, mr_slice regex, int32_t copies);
 
 /* The texts of a JSON Schema "format"; for some formats, their customary subset. */

@@ -1,11 +1,12 @@
-/* ECMA-262 regular expressions, as far as they are regular: no look-around, word boundaries or
- * back references. They are parsed to a tree first, because x{2,5} builds x five times. */
+/* Compiles the regular subset of ECMA-262 regexes: no look-around, word boundaries or back
+ * references. A regex is parsed to an AST first, because x{2,5} emits x five times. Thompson's
+ * construction then gives an NFA, which dfa.c determinises. */
 #include <ctype.h>
 #include <utf8proc.h>
 
 #include "base/numbers.h"
 #include "base/utf8.h"
-#include "text/constraint/subsets.h"
+#include "text/constraint/dfa.h"
 
 enum { MAX_REGEX_BYTES = 8192, MAX_GROUP_DEPTH = 64, MAX_COUNT = 100000, NOT_A_CHARACTER = -1 };
 
@@ -21,7 +22,7 @@ typedef struct parser {
     const char *regex, *at, *end;
     mr_arena terms;
     term spare; /* stands in when there is no memory */
-    mr_expression built;
+    mr_nfa built;
 } parser;
 
 static bool going(const parser *p)
@@ -289,16 +290,17 @@ static term *parse_choice(parser *p, int depth)
 
 static int32_t build(parser *p, const term *t, int32_t next);
 
-/* Notes the last nodes as `count` optional copies, each with its fork, and perhaps one more. */
+/* Records that the nodes from `first` on are `count` optional copies, each with its fork, and
+ * perhaps one required copy. dfa.c uses this to prune its subsets. */
 static void note_copies(parser *p, int32_t first, int32_t count, bool one_more)
 {
     mr_grammar *grammar = p->patterns->grammar;
-    mr_expression *built = &p->built;
+    mr_nfa *built = &p->built;
     int32_t end = grammar->count, n_copies = count + one_more;
     if (n_copies < 2) return;
     if (mr_reserve(&built->counts, &built->capacity, built->n_counts + 1))
         built->counts[built->n_counts++] =
-            (mr_copies){first, end, (end - first + one_more) / n_copies};
+            (mr_repetition){first, end, (end - first + one_more) / n_copies};
     else
         mr_grammar_fail_memory(grammar);
 }
@@ -327,7 +329,7 @@ static int32_t build(parser *p, const term *t, int32_t next)
 {
     mr_grammar *grammar = p->patterns->grammar;
     if (mr_grammar_failed(grammar)) return MR_DEAD;
-    /* Even nothing takes a node, so that the limit on nodes bounds the time too. */
+    /* An empty term gets a node too, so that the node limit also bounds compile time. */
     if ((t->kind == SEQUENCE && !t->last_part) || (t->kind == REPETITION && !t->count.high))
         return mr_grammar_add(grammar, (mr_node){MR_NODE_FORK, .next = next});
     int32_t start = t->kind == CHOICE ? MR_DEAD : next;
@@ -357,7 +359,7 @@ static mr_pattern compile(mr_patterns *patterns, mr_slice regex, int32_t copies)
     bool parsed = !mr_grammar_failed(grammar);
     p.built.first = mr_grammar_label(grammar);
     p.built.start = build(&p, whole, p.built.first);
-    mr_pattern pattern = mr_pattern_from_expression(patterns, &p.built, copies);
+    mr_pattern pattern = mr_pattern_from_nfa(patterns, &p.built, copies);
     if (parsed && grammar->failure.status == MR_ERR_UNSUPPORTED)
         mr_error_prefix(&grammar->failure, "\"pattern\" %.200s", regex.data);
     mr_arena_release(&p.terms);
@@ -370,7 +372,7 @@ mr_pattern mr_pattern_from_regex(mr_patterns *patterns, mr_slice regex, int32_t 
     if (regex.length > MAX_REGEX_BYTES)
         mr_grammar_fail(patterns->grammar, MR_ERR_UNSUPPORTED,
                         "\"pattern\" is longer than %d bytes", MAX_REGEX_BYTES);
-    if (!mr_grammar_spend(patterns->grammar, regex.length / 16)) return MR_NO_TEXT;
+    if (!mr_grammar_count_steps(patterns->grammar, regex.length / 16)) return MR_NO_TEXT;
     char key[sizeof copies + MAX_REGEX_BYTES];
     memcpy(key, &copies, sizeof copies);
     memcpy(key + sizeof copies, regex.data, regex.length);

@@ -3,7 +3,8 @@
 
 #include "text/constraint/demands.h"
 
-/* A name is written as it stands, into JSON or between markers. */
+/* A tool's name is emitted unescaped, inside JSON or between markers, so it must not need
+ * escaping. */
 static bool is_plain_name(const char *name)
 {
     for (const uint8_t *c = (const uint8_t *)name; *c; c++)
@@ -43,7 +44,8 @@ static int32_t write_calls(mr_schema_compiler *compiler, const mr_demands *deman
     return start;
 }
 
-/* Any text, which is held to `calls` from where it opens one. */
+/* Free text, which switches to the `calls` grammar once it opens a tool call. XGrammar calls this a
+ * structural tag with a trigger. */
 static int32_t write_free_text(mr_grammar *g, const mr_call_syntax *syntax, int32_t calls)
 {
     const mr_forced_text *text = &syntax->forced;
@@ -55,7 +57,9 @@ static int32_t write_free_text(mr_grammar *g, const mr_call_syntax *syntax, int3
     int32_t start = mr_grammar_until(g, opener, mr_grammar_marker(g, lead, calls), MR_RETURN);
     if (!syntax->bare) return start;
 
-    /* A leading brace would open a call too. The opener's first byte must be left to the search. */
+    /* In this syntax a leading "{" opens a call too, so free text may not begin with one. The
+     * opener's first byte is not consumed here on its own, or the search above would miss the
+     * opener. */
     int32_t opened = mr_grammar_marker(g, opener, mr_grammar_marker(g, lead, calls));
     for (int byte = '!'; byte < 256; byte++)
         if (byte != '{' && byte != (uint8_t)opener[0])

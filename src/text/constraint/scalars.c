@@ -5,11 +5,11 @@
 #include "base/buffer.h"
 #include "base/numbers.h"
 #include "text/constraint/ambiguity.h"
-#include "text/constraint/spelling.h"
+#include "text/constraint/quoted.h"
 
-/* Where the rule that `key` describes is kept; it is negative at first. Releases the key. Schemas
- * repeat the same few formats and ranges, each of which takes up to thousands of nodes. */
-static int32_t *recall(mr_schema_compiler *compiler, mr_buffer *key)
+/* The memo slot for the rule that `key` describes; negative until it is set. Releases the key.
+ * Schemas repeat the same few formats and ranges, and each takes up to thousands of nodes. */
+static int32_t *memo_slot(mr_schema_compiler *compiler, mr_buffer *key)
 {
     int32_t number = key->failed ? -1 : mr_intern(&compiler->scalars, key->data, key->length);
     mr_buffer_release(key);
@@ -24,9 +24,9 @@ int32_t mr_scalar_number(mr_schema_compiler *compiler, mr_number_limits limits)
     mr_buffer key = {0};
     mr_buffer_printf(&key, "%La %La %La %d", limits.low, limits.high, limits.multiple,
                      limits.integer);
-    int32_t *rule = recall(compiler, &key);
+    int32_t *rule = memo_slot(compiler, &key);
     if (rule && *rule < 0)
-        *rule = mr_ambiguity_weigh(g, MR_WEIGHT_NUMBER, mr_number_rule(g, limits));
+        *rule = mr_ambiguity_add_cost(g, MR_COST_NUMBER, mr_number_rule(g, limits));
     return rule ? mr_grammar_call(g, *rule, MR_RETURN) : MR_DEAD;
 }
 
@@ -35,7 +35,8 @@ static mr_pattern both(mr_patterns *patterns, mr_pattern first, mr_pattern secon
     return first.start < 0 ? second : mr_pattern_intersect(patterns, first, second, MR_ANY_LENGTH);
 }
 
-/* What "pattern" and "format" ask, or MR_ANY_TEXT, for spelling with `length`. */
+/* The intersection of every "pattern" and "format", or MR_ANY_TEXT. `length` is not applied here;
+ * it only affects the choice between a DFA and an NFA. */
 static mr_pattern pattern_of(mr_patterns *patterns, const mr_conjunction *all, mr_range length)
 {
     mr_pattern pattern = MR_ANY_TEXT;
@@ -62,21 +63,22 @@ int32_t mr_scalar_string(mr_schema_compiler *compiler, const mr_conjunction *all
         mr_buffer_printf(&key, " %d %zu ", i % 2, json_string_length(text));
         mr_slice_append(&key, mr_json_slice(text));
     }
-    mr_grammar_spend(compiler->grammar, key.length / 16);
-    int32_t *rule = recall(compiler, &key);
+    mr_grammar_count_steps(compiler->grammar, key.length / 16);
+    int32_t *rule = memo_slot(compiler, &key);
     if (!rule) return MR_DEAD;
     if (*rule < 0) {
         mr_patterns *patterns = &compiler->patterns;
         mr_pattern pattern = pattern_of(patterns, all, length);
-        *rule = pattern.start < 0 ? mr_spell_any_text(patterns, length, MR_RETURN)
-                                  : mr_spell_pattern(patterns, pattern, length, MR_RETURN);
+        *rule = pattern.start < 0 ? mr_quoted_any_text(patterns, length, MR_RETURN)
+                                  : mr_quoted_pattern(patterns, pattern, length, MR_RETURN);
     }
     return mr_grammar_call(compiler->grammar, *rule, MR_RETURN);
 }
 
 static int32_t write_literal(mr_schema_compiler *compiler, const json_t *value);
 
-/* An array or object. It goes front to back, as jansson's objects do, through labels. */
+/* A constant array or object. jansson iterates only forwards, so this builds forwards, using
+ * labels. */
 static int32_t write_container(mr_schema_compiler *compiler, json_t *value)
 {
     mr_grammar *g = compiler->grammar;
@@ -90,7 +92,7 @@ static int32_t write_container(mr_schema_compiler *compiler, json_t *value)
             mr_schema_space(compiler, mr_grammar_call(g, write_literal(compiler, item), after));
         if (object) {
             const char *name = json_object_iter_key(entry);
-            part = mr_spell_literal(g, name, strlen(name), mr_grammar_text(g, ":", part));
+            part = mr_quoted_literal(g, name, strlen(name), mr_grammar_text(g, ":", part));
             part = mr_schema_space(compiler, part);
             entry = json_object_iter_next(value, entry);
         }
@@ -108,7 +110,7 @@ static int32_t write_literal(mr_schema_compiler *compiler, const json_t *value)
     if (json_is_object(value) || json_is_array(value))
         return write_container(compiler, (json_t *)value);
     if (json_is_string(value))
-        return mr_spell_literal(g, json_string_value(value), json_string_length(value), MR_RETURN);
+        return mr_quoted_literal(g, json_string_value(value), json_string_length(value), MR_RETURN);
     if (json_is_number(value)) {
         char digits[32];
         mr_number_print(digits, mr_number_of(value));

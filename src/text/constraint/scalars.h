@@ -1,5 +1,5 @@
-/* The part of the schema compiler that writes values with no schemas inside them. Each function
- * returns a rule. */
+/* The leaves of the schema compiler: strings, numbers and constants. Each function returns a
+ * rule. */
 #pragma once
 
 #include "text/constraint/conjunction.h"

@@ -1,11 +1,12 @@
-/* Each distinct conjunction of schemas becomes one rule. A rule is numbered when it is first called
- * and written later, which is all that recursion needs. */
+/* Each distinct conjunction of schemas becomes one rule. A rule gets a placeholder node when it is
+ * first referenced, and is built later from a work list, so recursive schemas need no special
+ * case. */
 #include "text/constraint/schema.h"
 
 #include "base/numbers.h"
 #include "text/constraint/ambiguity.h"
+#include "text/constraint/quoted.h"
 #include "text/constraint/scalars.h"
-#include "text/constraint/spelling.h"
 
 enum { MAX_ALTERNATIVES = 200000, MAX_INDENTATION = 20 };
 
@@ -66,7 +67,7 @@ static int32_t write_array(mr_schema_compiler *compiler, const mr_conjunction *a
         rest = mr_grammar_text(g, i ? "," : "", rest);
         if (i >= count.low) rest = mr_grammar_either(g, rest, close);
     }
-    return mr_ambiguity_weigh(g, MR_WEIGHT_CONTAINER, mr_grammar_text(g, "[", rest));
+    return mr_ambiguity_add_cost(g, MR_COST_CONTAINER, mr_grammar_text(g, "[", rest));
 }
 
 /* What follows a key. */
@@ -94,17 +95,17 @@ static int32_t write_members(mr_schema_compiler *compiler, const mr_conjunction 
         if (json_is_true(json_object_get(required, names[i]))) member = close = MR_DEAD;
         int32_t value = write_property(compiler, mr_conjunction_property(all, names[i]), rest);
         member =
-            mr_grammar_either(g, mr_spell_literal(g, names[i], strlen(names[i]), value), member);
+            mr_grammar_either(g, mr_quoted_literal(g, names[i], strlen(names[i]), value), member);
         rest = mr_grammar_either(g, write_comma(compiler, member), close);
     }
     if (open) { /* only now, because it sorts the names */
         mr_patterns *patterns = &compiler->patterns;
         int32_t value = write_property(compiler, others, last);
         mr_grammar_link(g, other,
-                        count
-                            ? mr_spell_pattern(patterns, mr_pattern_none_of(patterns, names, count),
-                                               MR_ANY_LENGTH, value)
-                            : mr_spell_any_text(patterns, MR_ANY_LENGTH, value));
+                        count ? mr_quoted_pattern(patterns,
+                                                  mr_pattern_none_of(patterns, names, count),
+                                                  MR_ANY_LENGTH, value)
+                              : mr_quoted_any_text(patterns, MR_ANY_LENGTH, value));
     }
     return mr_grammar_text(g, "{", mr_grammar_either(g, mr_schema_space(compiler, member), close));
 }
@@ -121,8 +122,8 @@ static int32_t write_object(mr_schema_compiler *compiler, const mr_conjunction *
                           : mr_grammar_fail_memory(compiler->grammar);
     mr_free(names);
     json_decref(required);
-    return mr_ambiguity_weigh(compiler->grammar, MR_WEIGHT_CONTAINER + count * MR_WEIGHT_LITERAL,
-                              start);
+    return mr_ambiguity_add_cost(compiler->grammar, MR_COST_CONTAINER + count * MR_COST_LITERAL,
+                                 start);
 }
 
 static int32_t write_by_type(mr_schema_compiler *compiler, const mr_conjunction *all)
@@ -142,7 +143,8 @@ static int32_t write_by_type(mr_schema_compiler *compiler, const mr_conjunction 
     return start;
 }
 
-/* Whether the budget allows one more. Nested choices multiply, and may write nothing. */
+/* Counts one alternative against the limit. Nested choices multiply, and may add no nodes, so the
+ * node limit does not bound them. */
 static bool try_alternative(mr_schema_compiler *compiler)
 {
     if (++compiler->alternatives > MAX_ALTERNATIVES)
@@ -159,7 +161,7 @@ static mr_conjunction with_branch(const mr_conjunction *all, const json_t *branc
     return narrowed;
 }
 
-/* "oneOf" is "anyOf" where no value can fit two branches. */
+/* "oneOf" is compiled as "anyOf", which is correct only if no value can match two branches. */
 static void check_exclusive(mr_schema_compiler *compiler, const mr_conjunction *all,
                             const json_t *branches)
 {
@@ -176,7 +178,8 @@ static void check_exclusive(mr_schema_compiler *compiler, const mr_conjunction *
     }
 }
 
-/* Choice 2i is schema i's "anyOf", and 2i + 1 its "oneOf". Those before `choice` are made. */
+/* Expands each "anyOf" and "oneOf", and then builds the value. Choice 2i is schema i's "anyOf", and
+ * 2i + 1 its "oneOf". The choices before `choice` already have their branch added to `all`. */
 static int32_t write_value(mr_schema_compiler *compiler, const mr_conjunction *all, int choice)
 {
     mr_grammar *g = compiler->grammar;
@@ -200,15 +203,14 @@ static int32_t write_value(mr_schema_compiler *compiler, const mr_conjunction *a
 
     json_t *constants = mr_conjunction_constants(all);
     if (!constants) return write_by_type(compiler, all);
-    size_t weight = 0;
+    size_t cost = 0;
     for (size_t i = 0; i < json_array_size(constants); i++) {
         const json_t *value = json_array_get(constants, i);
         start = mr_grammar_either(g, start, mr_scalar_constant(compiler, all, value));
-        weight +=
-            json_is_array(value) || json_is_object(value) ? MR_WEIGHT_CONTAINER : MR_WEIGHT_LITERAL;
+        cost += json_is_array(value) || json_is_object(value) ? MR_COST_CONTAINER : MR_COST_LITERAL;
     }
     json_decref(constants);
-    return mr_ambiguity_weigh(g, weight, start);
+    return mr_ambiguity_add_cost(g, cost, start);
 }
 
 int32_t mr_schema_compile(mr_schema_compiler *compiler, const json_t *schema, bool object,

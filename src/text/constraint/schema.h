@@ -1,6 +1,7 @@
-/* JSON Schema to a grammar. All that the grammar accepts satisfies the schema. The reverse holds
- * for values written as a model would: properties in the schema's order, bounded white space and
- * digits, and unnamed properties beside named ones only under "additionalProperties". */
+/* Compiles JSON Schema to a grammar. Everything that the grammar accepts satisfies the schema. The
+ * converse holds only for values written as a model would write them: properties in the schema's
+ * order, bounded whitespace and digits, and extra properties beside named ones only if the schema
+ * has "additionalProperties". */
 #pragma once
 
 #include <jansson.h>
@@ -11,8 +12,8 @@ typedef struct mr_schema_compiler {
     mr_grammar *grammar;
     mr_patterns patterns;
     int32_t space;       /* the rule for white space */
-    mr_interner rules;   /* by the schemas that they stand for */
-    size_t n_written;    /* of those; the rest are labels that lead nowhere yet */
+    mr_interner rules;   /* keyed by conjunction */
+    size_t n_written;    /* rules built so far; the rest are still placeholders */
     mr_interner scalars; /* rules for strings and numbers, by their keywords */
     int alternatives;    /* tried so far */
 } mr_schema_compiler;

@@ -1,11 +1,11 @@
-/* A mask comes from walking a trie of the tokens through the automaton, leaving a branch at its
- * first rejected byte. That is quick wherever the grammar is narrow. Inside a string nearly the
- * whole trie would be walked, so the "plain" tokens, whole characters that need no escape, have a
- * trie of their own and ready-made masks by length, which leaves a few per cent to walk.
+/* A mask comes from walking a trie of the tokens through the automaton, and skipping a subtree at
+ * its first rejected byte. That is fast wherever the grammar allows few bytes. Inside a JSON string
+ * nearly the whole trie would be walked. So the "plain" tokens, made of whole characters that need
+ * no escape, have a separate trie and precomputed masks by length, which leaves a few per cent to
+ * walk. XGrammar's context-independent tokens are the same idea.
  *
- * No plain token leaves a string, so each pattern's DFA walks that trie by itself. DFAs that are
- * followed at once then cost the sum of their states, where together they would cost the product.
- */
+ * No plain token can close a string, so each regex DFA walks the plain trie separately. DFAs that
+ * are active together then cost the sum of their states, rather than the product. */
 #include "text/constraint/vocabulary.h"
 
 #include <stdlib.h>
@@ -16,11 +16,11 @@
 enum {
     MAX_PLAIN_CHARACTERS = 32,
     MAX_TOKEN_BYTES = 1024, /* longer tokens are never allowed */
-    /* Of the states that one mask finds, the caller's automaton gets so many bytes. Matchers hold
-     * on to automatons, so without this limit each of a request's choices could fill one of its
-     * own. */
+    /* While one mask is computed, at most this many bytes of new states go into the caller's
+     * automaton. Matchers keep automatons alive, so without this limit each of a request's choices
+     * could fill one. */
     KEPT_BYTES = 2 << 20,
-    OWN_BYTES = 32 << 20, /* for the rest, until the mask is done */
+    OWN_BYTES = 32 << 20, /* for a temporary automaton, which takes any further states */
 };
 
 /* Nodes lie in depth-first order, so a walk reads memory from front to back. */
@@ -28,7 +28,7 @@ typedef struct trie_node {
     uint8_t byte;
     uint16_t depth; /* bytes before this one */
     int32_t token;  /* that ends here, or -1 */
-    uint32_t skip;  /* the first node that is not below this one */
+    uint32_t skip;  /* the first node after this one's subtree */
 } trie_node;
 
 typedef struct trie {
@@ -196,17 +196,19 @@ typedef struct walker {
     mr_automaton *automaton; /* the caller's up to `most_bytes`, and then `own` */
     mr_automaton own;
     size_t most_bytes;
-    /* The state of the mask, that of the walk, and that after each byte of the token at hand. */
+    /* [0] is the state whose mask is wanted, [1] the part of it being walked, and the rest are the
+     * states after each byte of the current token. */
     int32_t states[2 + MAX_TOKEN_BYTES];
 } walker;
 
-/* Leaves a full automaton for a new one, with the first `n_states`. False after a failure. */
+/* If the automaton is full, switches to a new one and imports the first `n_states` states. Returns
+ * false after a failure. */
 static bool make_room(walker *w, size_t n_states)
 {
     if (!w->automaton->closure.failed && mr_automaton_bytes(w->automaton) > w->most_bytes) {
         mr_automaton fresh;
         mr_automaton_init(&fresh, w->automaton->closure.grammar);
-        mr_automaton_adopt(w->states, n_states, &fresh, w->automaton);
+        mr_automaton_import(w->states, n_states, &fresh, w->automaton);
         mr_automaton_release(&w->own);
         w->own = fresh;
         w->automaton = &w->own;
@@ -251,16 +253,16 @@ bool mr_vocabulary_fill_mask(uint32_t *mask, const mr_vocabulary *vocabulary,
 {
     const trie *plain = &vocabulary->tries[PLAIN], *irregular = &vocabulary->tries[IRREGULAR],
                *special = &vocabulary->tries[SPECIAL];
-    mr_outlook outlook = mr_automaton_outlook(automaton, state);
-    size_t room = MR_MIN(outlook.room, MAX_PLAIN_CHARACTERS), n_words = vocabulary->n_words;
+    mr_state_summary summary = mr_automaton_summarize(automaton, state);
+    size_t room = MR_MIN(summary.room, MAX_PLAIN_CHARACTERS), n_words = vocabulary->n_words;
     memcpy(mask, vocabulary->plain_up_to + room * n_words, n_words * sizeof *mask);
-    for (int32_t i = 0; outlook.may_end && i < vocabulary->n_end_tokens; i++)
+    for (int32_t i = 0; summary.may_end && i < vocabulary->n_end_tokens; i++)
         allow(mask, vocabulary->end_tokens[i]);
 
     walker w = {mask, automaton, .most_bytes = mr_automaton_bytes(automaton) + KEPT_BYTES,
                 .states = {state, state}};
     for (size_t root = 0; root < special->count; root = special->nodes[root].skip)
-        if (outlook.marker[special->nodes[root].byte])
+        if (summary.marker[special->nodes[root].byte])
             walk(&w, special->nodes, root, special->nodes[root].skip);
     walk(&w, irregular->nodes, 0, irregular->count);
     if (room < MAX_PLAIN_CHARACTERS) walk_in_parts(&w, plain, room);
@@ -276,11 +278,11 @@ int32_t mr_vocabulary_advance(const mr_vocabulary *vocabulary, mr_automaton *aut
         token >= 0 && token < vocabulary->n_logits ? vocabulary->classes[token] : UNUSED;
     if (kind == UNUSED) return MR_STATE_REJECT;
     if (kind == END)
-        return mr_automaton_outlook(automaton, state).may_end ? state : MR_STATE_REJECT;
+        return mr_automaton_summarize(automaton, state).may_end ? state : MR_STATE_REJECT;
 
     size_t length;
     const char *bytes = mr_tokenizer_bytes(&length, vocabulary->tokenizer, token);
-    if (kind == SPECIAL && !mr_automaton_outlook(automaton, state).marker[(uint8_t)bytes[0]])
+    if (kind == SPECIAL && !mr_automaton_summarize(automaton, state).marker[(uint8_t)bytes[0]])
         return MR_STATE_REJECT;
     for (size_t i = 0; i < length; i++) state = mr_automaton_step(automaton, state, bytes[i]);
     return state;

@@ -1,5 +1,5 @@
-/* A model's tokens, arranged for finding all that a state of an automaton allows. It does not
- * change once built, and may be used from any number of threads. */
+/* The model's vocabulary as byte tries, for computing the token mask of an automaton's state. It is
+ * immutable once built, and may be used from any number of threads. */
 #pragma once
 
 #include "text/constraint/automaton.h"

@@ -1,4 +1,5 @@
-/* A parsed template. Each kind of node says which fields it uses; [this] may be NULL. */
+/* The abstract syntax tree. The comment on each kind of node shows which fields it uses; a field in
+ * [brackets] may be NULL. */
 #pragma once
 
 #include "text/jinja/value.h"

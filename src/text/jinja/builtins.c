@@ -1,4 +1,4 @@
-/* Finding a built-in function, and matching arguments to its parameters. */
+/* Calls a built-in function: finds it in a table, and binds the arguments to its parameters. */
 #include "text/jinja/builtins.h"
 
 const jinja_builtin *mr_jinja_find(const jinja_builtin *table, py_text name)

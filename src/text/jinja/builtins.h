@@ -1,4 +1,5 @@
-/* Filters, tests, methods and global functions: tables of C functions, all called alike. */
+/* Built-in filters, tests, methods and global functions: tables of C functions with one
+ * signature. */
 #pragma once
 
 #include "text/jinja/value.h"
@@ -15,7 +16,7 @@ typedef struct jinja_call {
     py_value arg[JINJA_MAX_PARAMETERS]; /* by parameter; PY_ABSENT where left out */
     const jinja_arguments *all;
     int variant;
-    bool trusted; /* every input is the template's own, so mr_jinja_invoke() makes the result so */
+    bool trusted; /* all inputs are trusted, so mr_jinja_invoke() trusts the result */
 } jinja_call;
 
 /* A table of these ends with a zeroed one. */
@@ -30,23 +31,23 @@ extern const jinja_builtin mr_jinja_value_filters[], mr_jinja_text_filters[];
 extern const jinja_builtin mr_jinja_list_filters[], mr_jinja_web_filters[];
 extern const jinja_builtin mr_jinja_string_methods[], mr_jinja_tests[];
 
-/* These give NULL for a name that they lack. */
+/* These give NULL for an unknown name. */
 const jinja_builtin *mr_jinja_find(const jinja_builtin *table, py_text name);
 const jinja_builtin *mr_jinja_find_filter(py_text name);
 const jinja_builtin *mr_jinja_find_test(py_text name);
 
-/* And these PY_ABSENT. */
+/* These give PY_ABSENT for a name that they lack, or for a NULL `method`. */
 py_value mr_jinja_global(py_text name);
 py_value mr_jinja_method(jinja_run *run, py_value self, py_text name);
 py_value mr_jinja_bind(jinja_run *run, const jinja_builtin *method, py_value self);
 
-/* Whether this names one of the methods of lists and dicts that the sandbox withholds. */
+/* Whether this names a list or dict method that the immutable sandbox forbids, such as append. */
 bool mr_jinja_is_mutator(py_text name);
 
 py_value mr_jinja_invoke(jinja_run *run, const jinja_builtin *builtin, py_value self,
                          const jinja_arguments *arguments);
 
-/* Of the methods of strings, those that others build on. */
+/* Python's str.splitlines(), which filters use too. */
 py_value mr_py_split_lines(jinja_run *run, py_text text, bool keep_ends);
 
 /* Follows an attribute path such as "function.name" or "0" from `item`. `fallback`, if given,

@@ -1,9 +1,10 @@
-/* Equality, order and membership. */
+/* Equality, ordering and membership. Dict lookup is here too, as it and equality call each
+ * other. */
 #include "base/numbers.h"
 #include "text/jinja/unicode.h"
 #include "text/jinja/value.h"
 
-/* Holds every 64-bit integer and every double exactly. */
+/* A long double holds every 64-bit integer and every double exactly. */
 static long double exact(py_value number)
 {
     return number.kind == PY_FLOAT ? (long double)number.real : (long double)number.integer;

@@ -79,7 +79,7 @@ static py_value cycler(jinja_run *run, const jinja_call *call)
     return self;
 }
 
-/* A joiner is a pair: what it gives now, and what it gives ever after. */
+/* A joiner's state is a pair: the result of this call, and the result of every later call. */
 static py_value call_joiner(jinja_run *run, const jinja_call *call)
 {
     (void)run;

@@ -62,7 +62,7 @@ static void render(jinja_run *run, void *context)
 mr_status mr_jinja_render(mr_marked_text *out, const mr_jinja *jinja, const json_t *variables,
                           const json_t *trusted, size_t *steps, mr_error *err)
 {
-    enum { BYTES_PER_STEP = 16 }; /* which take about as long to get and to fill */
+    enum { BYTES_PER_STEP = 16 }; /* allocating and filling these takes about one step's time */
     jinja_run run = {.line = 1, .steps = *steps, .err = err};
     rendering job = {jinja->statements, variables, trusted, .output = {.run = &run}};
     mr_status status = mr_jinja_guard(&run, render, &job);

@@ -1,12 +1,15 @@
-/* Jinja templates, rendered as transformers renders a chat template: in the immutable sandbox,
- * with trim_blocks, lstrip_blocks and loop controls, and without automatic escaping. A compiled
- * template does not change, and may be rendered from any number of threads. */
+/* A Jinja2 implementation for chat templates, configured as transformers configures it: the
+ * immutable sandbox, trim_blocks, lstrip_blocks and loop controls, and no autoescaping. A compiled
+ * template is immutable, and may be rendered from any number of threads.
+ *
+ * lexer.c and parse_*.c build an AST (ast.h), which interpreter.c walks. Names that begin with py_
+ * model Python's values and their behaviour. */
 #pragma once
 
 #include "base/json.h"
 #include "text/marks.h"
 
-/* Templates come with downloaded models, so one rendering may use only so much. */
+/* Templates come with downloaded models and cannot be trusted to end, so a rendering has limits. */
 #define MR_JINJA_MAX_SOURCE_MIB 1
 #define MR_JINJA_MAX_DEPTH 1000 /* of nested syntax, calls and data together */
 
@@ -18,16 +21,17 @@
 
 typedef struct mr_jinja mr_jinja;
 
-/* Bad syntax gives MR_ERR_FORMAT, and a construct that we lack MR_ERR_UNSUPPORTED. Messages of
- * both functions begin with the line. */
+/* Bad syntax gives MR_ERR_FORMAT, and a construct that we do not implement MR_ERR_UNSUPPORTED.
+ * Error messages from compiling and from rendering begin with the line number. */
 mr_status mr_jinja_compile(mr_jinja **out, const char *source, size_t length, mr_error *err);
 void mr_jinja_free(mr_jinja *jinja);
 
-/* Fills the empty `out`, with marks on the bytes that come from `variables`, an object. `trusted`,
- * an array or NULL, holds those string nodes of `variables` that count as the template's own text.
- * An array of strings that begins with such a node stands for their concatenation.
+/* Renders into the empty `out`, and marks the bytes that came from `variables`, a JSON object.
+ * `trusted` is NULL, or an array of those string nodes of `variables` that count as template text
+ * and so stay unmarked. They are compared by address. In `variables`, an array of strings that
+ * begins with a trusted node is passed to the template as their concatenation.
  *
- * What would raise an exception in Python gives MR_ERR_ARGUMENT, as does passing a limit. `*steps`
- * goes on counting, memory included, so that several attempts at one text share one limit. */
+ * A Python exception, or exceeding a limit, gives MR_ERR_ARGUMENT. `*steps` is read and updated,
+ * with memory use converted to steps, so that several attempts at one prompt share one limit. */
 mr_status mr_jinja_render(mr_marked_text *out, const mr_jinja *jinja, const json_t *variables,
                           const json_t *trusted, size_t *steps, mr_error *err);

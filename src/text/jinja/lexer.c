@@ -197,8 +197,8 @@ static void read_tag(lexer *lex, bool is_print)
     }
 }
 
-/* Emits the text from `start` up to the tag at the cursor, less the whitespace that the tag takes,
- * and moves into the tag. */
+/* Emits the text from `start` up to the tag at the cursor, less the whitespace that the tag strips,
+ * and moves the cursor into the tag. */
 static void open_tag(lexer *lex, size_t start)
 {
     py_text text = py_span(lex->source, start, lex->at);
@@ -251,7 +251,7 @@ static void skip_comment(lexer *lex)
         if (lex->at == lex->source.length) jinja_malformed(lex->run, "a comment is not closed");
 }
 
-/* Every kind of line ending becomes \n, and the last one goes. */
+/* Converts every line ending to \n and drops one trailing newline, as Jinja2 does by default. */
 static py_text normalise(jinja_run *run, py_text source)
 {
     size_t valid = mr_utf8_valid_length(source.data, source.length);

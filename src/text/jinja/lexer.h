@@ -1,4 +1,4 @@
-/* A template's source as tokens, with whitespace control already applied and comments gone. */
+/* Splits a template into tokens. Whitespace control is applied here, and comments are dropped. */
 #pragma once
 
 #include "text/jinja/value.h"

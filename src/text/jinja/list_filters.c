@@ -1,10 +1,9 @@
-/* Filters that work on the items of a value. */
+/* Sequence filters, such as join, sort and groupby. map and select are in registry.c. */
 #include <stdlib.h>
 
 #include "text/jinja/builtins.h"
 #include "text/jinja/unicode.h"
 
-/* Follows a path such as "function.name" or "0". `fallback`, if given, replaces what is missing. */
 py_value mr_jinja_follow_path(jinja_run *run, py_value item, py_value path, py_value fallback)
 {
     if (!py_given(path)) return item;
@@ -108,7 +107,7 @@ static py_value unique(jinja_run *run, const jinja_call *call)
 
 /* ---- Ordering -------------------------------------------------------------------------------- */
 
-/* The variant is the operator by which a better item compares with the best so far. */
+/* min and max. The variant is the comparison that an item must win against the best so far. */
 static py_value extreme(jinja_run *run, const jinja_call *call)
 {
     py_list items = mr_py_iterate(run, call->self);

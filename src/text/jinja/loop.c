@@ -1,8 +1,6 @@
-/* `for`, and its `loop` variable. */
+/* The attributes and methods of the `loop` variable. */
 #include "text/jinja/loop.h"
 
-/* Whether the loop has an item at `index`. Items are tested no earlier than they are needed,
- * because the test may read a namespace that the body changes. */
 bool mr_jinja_loop_has_item(jinja_run *run, jinja_loop *loop, size_t index)
 {
     while (index >= loop->items.count && loop->tested < loop->source.count) {

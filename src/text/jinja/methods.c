@@ -1,4 +1,4 @@
-/* The methods of lists and dicts, and the choice of a method by the kind of its owner. */
+/* The methods of lists and dicts, and method lookup by the type of a value. */
 #include "text/jinja/builtins.h"
 
 static py_value list_count(jinja_run *run, const jinja_call *call)
@@ -50,7 +50,8 @@ static py_value dict_side(jinja_run *run, const jinja_call *call)
     return view;
 }
 
-/* A method without a function is one that the sandbox withholds. It still hides an item. */
+/* A row without a function is a method that the sandbox forbids. As in Jinja2, its name still
+ * shadows an item of the same name. */
 static const jinja_builtin list_methods[] = {
     {"count", list_count, "value", 0},
     {"index", list_index, "value start? stop?", 0},

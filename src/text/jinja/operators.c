@@ -1,4 +1,4 @@
-/* Arithmetic, and what its symbols mean for strings and lists. */
+/* Binary and unary operators, on numbers, strings and lists. */
 #include <math.h>
 
 #include "text/jinja/format.h"
@@ -71,8 +71,8 @@ py_value mr_py_negate(jinja_run *run, py_value value)
     return py_trust_if(py_is_trusted(value), negated);
 }
 
-/* Templates gather a prompt with `ns.text = ns.text + more`. Extending the last sum in place keeps
- * that linear in time and in memory. */
+/* Templates often build a prompt with `ns.text = ns.text + more`. Appending to the previous result
+ * in place keeps that linear in time and in memory. */
 static py_value join_strings(jinja_run *run, py_value a, py_text b)
 {
     py_writer *out = a.origin;

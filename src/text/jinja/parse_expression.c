@@ -1,4 +1,4 @@
-/* Expressions, by recursive descent from the tightest binding to the loosest. */
+/* The expression parser: recursive descent, in order from the highest precedence to the lowest. */
 #include "text/jinja/builtins.h"
 #include "text/jinja/parser.h"
 
@@ -40,7 +40,7 @@ bool mr_jinja_more_items(jinja_parser *parser, bool first, const char *close)
     return false;
 }
 
-/* Every cycle in the grammar passes through here. */
+/* Calls a rule under the depth limit. Every recursion in the grammar passes through here. */
 static jinja_node *descend(jinja_parser *parser, jinja_rule *rule)
 {
     mr_jinja_enter(parser->run);

@@ -1,5 +1,5 @@
-/* Statements. Several are spelled in terms of others: a macro is a `set` of a macro value, and a
- * call block prints a call that has one more argument. */
+/* The statement parser. Some statements are desugared: a macro definition becomes a `set` of a
+ * macro value, and a call block prints a call with an extra `caller` argument. */
 #include "text/jinja/parser.h"
 
 static jinja_node *parse_statements(jinja_parser *parser);
@@ -112,7 +112,8 @@ static jinja_node *parse_filter_block(jinja_parser *parser)
                              parse_block(parser, mr_jinja_parse_filter(parser, NULL), "endfilter"));
 }
 
-/* transformers' mark around what the assistant wrote, which matters only in training. */
+/* transformers' {% generation %} block. It marks the assistant's text for training masks, so here
+ * it only prints its body. */
 static jinja_node *parse_generation(jinja_parser *parser)
 {
     return mr_jinja_new_node(parser, NODE_PRINT, parse_block(parser, NULL, "endgeneration"));

@@ -1,4 +1,4 @@
-/* What the parsers of expressions and of statements share. */
+/* State and helpers shared by the expression parser and the statement parser. */
 #pragma once
 
 #include "text/jinja/ast.h"
@@ -7,7 +7,7 @@
 typedef struct jinja_parser {
     jinja_run *run;
     const jinja_token *token; /* the next one */
-    int uses;                 /* of the macro being read */
+    int uses;                 /* USES_ flags of the macro being parsed */
     bool in_loop;
 } jinja_parser;
 

@@ -7,7 +7,7 @@
 #include "text/jinja/unicode.h"
 #include "text/jinja/value.h"
 
-/* Whether some number with so many decimals reads back as `real`; if so, `text` holds it. */
+/* Whether a number with this many decimals round-trips to `real`; if so, `text` holds it. */
 static bool reads_back(char *text, size_t size, double real, int decimals)
 {
     snprintf(text, size, "%.*e", decimals, real);

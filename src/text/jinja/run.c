@@ -12,7 +12,7 @@
 
 mr_status mr_jinja_guard(jinja_run *run, void (*work)(jinja_run *, void *), void *context)
 {
-    /* The program around us may have chosen a decimal comma, or other names for the months. */
+    /* The host program's locale may use a decimal comma, or other names for the months. */
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     if (!plain) return mr_fail_memory(run->err);
     locale_t theirs = uselocale(plain);

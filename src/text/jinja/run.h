@@ -1,8 +1,9 @@
-/* One compilation or rendering: its memory, its limits and its way out.
+/* The state of one compilation or rendering: its arena, its resource limits and its error handling.
  *
- * Nearly every operation on a dynamic value can fail, so a failure jumps straight back to
- * mr_jinja_guard(), as the exception would in Python. That is safe because all memory of a run is
- * in its arena: code under src/text/jinja/ must hold nothing else that needs releasing. */
+ * Nearly every operation on a dynamic value can fail, so a failure longjmps back to
+ * mr_jinja_guard(), as an exception would unwind in Python. That is safe because all of a run's
+ * memory is in its arena: code under src/text/jinja/ must hold nothing else that needs
+ * releasing. */
 #pragma once
 
 #include <setjmp.h>
@@ -36,6 +37,7 @@ __attribute__((returns_nonnull)) void *mr_jinja_alloc(jinja_run *run, size_t cou
 __attribute__((returns_nonnull)) void *mr_jinja_grow(jinja_run *run, void *items, size_t count,
                                                      size_t *capacity, size_t size);
 
+/* Charges work to the run, and fails beyond MR_JINJA_MAX_STEPS. */
 void mr_jinja_count_steps(jinja_run *run, size_t steps);
 
 /* Every recursive function brackets itself with these, which bounds the stack. */
@@ -51,8 +53,7 @@ static inline void jinja_leave(jinja_run *run)
 typedef struct py_text {
     const char *data;
     size_t length;
-    const struct py_trusted_ranges
-        *trusted; /* see own.h; NULL if the request may have chosen every byte */
+    const struct py_trusted_ranges *trusted; /* see trust.h; NULL if no byte is trusted */
 } py_text;
 
 /* The arguments of "%.*s". */
@@ -89,7 +90,8 @@ static inline bool py_ends(py_text text, py_text suffix)
            py_same(py_span(text, text.length - suffix.length, text.length), suffix);
 }
 
-/* Text being written. Set `run` and zero the rest. Bytes once written never move or change. */
+/* A string builder (writer.c). Set `run` and zero the rest. A py_text of what has been written
+ * stays valid, since the old buffer remains in the arena when the builder grows. */
 typedef struct py_writer {
     jinja_run *run;
     char *data;
@@ -112,4 +114,5 @@ static inline py_text py_written(const py_writer *out)
     return (py_text){out->data ? out->data : "", out->length, out->trusted};
 }
 
+/* A NUL-terminated copy. */
 const char *mr_py_c_string(jinja_run *run, py_text text);

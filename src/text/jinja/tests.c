@@ -1,9 +1,10 @@
-/* What may follow `is`. */
+/* Jinja's built-in tests, as in `x is string`. */
 #include "text/jinja/builtins.h"
 
 #define KIND(name) (1 << PY_##name)
 
-/* Jinja asks only whether Python's protocol is there, which it is for dicts and for Undefined. */
+/* Jinja2's tests check only for a Python protocol, such as __len__ and __getitem__, which dicts and
+ * Undefined also implement. */
 enum {
     SEQUENCES =
         KIND(UNDEFINED) | KIND(STRING) | KIND(LIST) | KIND(TUPLE) | KIND(RANGE) | KIND(DICT),

@@ -1,4 +1,4 @@
-/* Filters that work on the text of a value. */
+/* String filters, such as trim, indent and wordwrap. */
 #include "base/numbers.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/format.h"

@@ -10,7 +10,7 @@ py_text mr_py_trust_text(py_text text)
     return text;
 }
 
-/* Where the text lies, in the terms of its own ranges. */
+/* The text's position, in the offsets that its trusted ranges use. */
 static mr_byte_range extent_of(py_text text)
 {
     size_t start = (uintptr_t)text.data - text.trusted->base;
@@ -62,8 +62,8 @@ void mr_py_copy_trusted_ranges(py_writer *out, py_text text, size_t times)
         }
 }
 
-/* Texts in the old memory keep the old base. They can share the ranges, since whatever is added
- * from now on lies beyond their ends. */
+/* Texts that point into the old buffer keep the old base. They can share the array of ranges, since
+ * ranges added from now on lie beyond their ends. */
 void mr_py_rebase_trusted_ranges(py_writer *out)
 {
     if (!out->trusted) return;

@@ -1,5 +1,6 @@
-/* What Python's str knows about characters. Offsets are in bytes, and indices in characters.
- * Whatever takes `run` spends steps for the text that it reads. */
+/* Python's str operations on UTF-8: indexing, search, character classes and case mapping. Offsets
+ * are in bytes, and indices in characters. A function that takes `run` is charged steps for the
+ * text that it reads. */
 #pragma once
 
 #include "text/jinja/run.h"

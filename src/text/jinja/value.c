@@ -1,4 +1,4 @@
-/* Making values, and the questions that every kind answers. */
+/* Constructs and converts values, and implements truthiness and iteration. */
 #include "text/jinja/value.h"
 
 #include <math.h>

@@ -1,5 +1,5 @@
-/* The values of a template, which behave as Python's do. They are passed by value, and what they
- * point to lives in the run's arena or in the JSON that they came from. */
+/* Template values, which behave as Python's do. They are passed by value, and what they point to
+ * lives in the run's arena or in the JSON that they came from. */
 #pragma once
 
 #include "text/jinja/trust.h"
@@ -27,12 +27,12 @@ typedef enum py_kind {
 
 typedef struct py_value {
     py_kind kind;
-    bool markup;  /* a string marked safe, which escapes what is added to it */
-    bool trusted; /* nothing in it came from the request; a string has `text.own` instead */
+    bool markup;  /* a MarkupSafe string, which escapes whatever is added to it */
+    bool trusted; /* no part came from the request; strings use `text.trusted` instead */
     union {
         struct {
             py_text text;      /* PY_STRING; for PY_UNDEFINED, the name that was missing */
-            py_writer *origin; /* the sum that made the string, which the next sum may extend */
+            py_writer *origin; /* the builder that `+` used, which the next `+` may append to */
         };
         int64_t integer; /* PY_BOOL too */
         double real;
@@ -137,14 +137,14 @@ static inline py_value py_or(py_value value, py_value otherwise)
     return value.kind == PY_ABSENT ? otherwise : value;
 }
 
-/* Whether the value is wholly the template's own. */
+/* Whether no part of the value came from the request. */
 static inline bool py_is_trusted(py_value value)
 {
     return value.kind == PY_STRING ? mr_py_text_is_trusted(value.text) : value.trusted;
 }
 
-/* The value as the template's own if `trusted`, and else as it is. A namespace never is, since
- * anything may be put into it later. */
+/* Makes the value trusted if `trusted` is true, and otherwise leaves it as it is. A namespace is
+ * never trusted, since anything may be assigned into it later. */
 static inline py_value py_trust_if(bool trusted, py_value value)
 {
     if (!trusted || value.kind == PY_NAMESPACE) return value;
@@ -172,11 +172,11 @@ py_value mr_py_new_dict(jinja_run *run, py_kind kind);
 void mr_py_add_entry(jinja_run *run, py_dict *dict, py_entry entry); /* the key must be new */
 py_value mr_py_pairs(jinja_run *run, py_kind kind, const py_dict *dict);
 
-/* Whether all items, or all keys and values, are the template's own. */
+/* Whether all items, or all keys and values, are trusted. */
 bool mr_py_items_are_trusted(const py_list *list);
 bool mr_py_entries_are_trusted(const py_dict *dict);
 
-/* Of all that is in `json`, only the strings that are also in the array `trusted` are own. */
+/* Converts JSON. Only the string nodes that are also in the array `trusted` are trusted. */
 py_value mr_py_from_json(jinja_run *run, const json_t *json, const json_t *trusted);
 
 const char *mr_py_type_name(py_value value);
@@ -190,7 +190,7 @@ int64_t mr_py_truncate(jinja_run *run, double real);
 
 bool mr_py_truth(py_value value);
 
-/* What a loop over the value would see. The list may be the value's own. */
+/* The items that a `for` loop would see. The result may alias the value's own list. */
 py_list mr_py_iterate(jinja_run *run, py_value value);
 
 /* ---- compare.c ------------------------------------------------------------------------------- */
@@ -238,13 +238,14 @@ py_text mr_py_join(jinja_run *run, py_text separator, const py_list *strings);
 
 /* ---- access.c -------------------------------------------------------------------------------- */
 
-/* value.name prefers a method to an item, and value[key] the reverse. What is missing is undefined;
- * looking inside what is undefined is an error. */
+/* As in Jinja2, value.name tries an attribute and then an item, and value[key] the reverse. A
+ * failed lookup gives Undefined, and a lookup on Undefined is an error. mr_py_getattr() tries
+ * attributes only. */
 py_value mr_py_attribute(jinja_run *run, py_value value, py_text name);
 py_value mr_py_item(jinja_run *run, py_value value, py_value key);
 py_value mr_py_getattr(jinja_run *run, py_value value, py_text name); /* or PY_ABSENT */
 
-/* ---- print.c, tojson.c and format.c ---------------------------------------------------------- */
+/* ---- print.c and tojson.c -------------------------------------------------------------------- */
 
 py_text mr_py_str(jinja_run *run, py_value value);
 void mr_py_write_repr(py_writer *out, py_value value);
@@ -259,5 +260,6 @@ typedef struct py_json_style {
     bool ascii, sorted;
 } py_json_style;
 
+/* `level` is the depth of indentation: 0 for a whole document. */
 void mr_py_write_json(py_writer *out, py_value value, const py_json_style *style, int level);
 py_value mr_py_repr(jinja_run *run, py_value value);

@@ -1,4 +1,4 @@
-/* Filters that convert a value, or stand in for it. */
+/* Filters that convert or replace a value, such as default, int, round and tojson. */
 #include <ctype.h>
 #include <errno.h>
 #include <math.h>
@@ -23,7 +23,8 @@ static py_value attribute(jinja_run *run, const jinja_call *call)
     return py_or(mr_py_getattr(run, call->self, name), py_undefined(name));
 }
 
-/* transformers' own, which leaves <, & and non-ASCII text alone and keeps the order of keys. */
+/* transformers' version of tojson. Unlike Jinja2's, by default it does not escape <, & or non-ASCII
+ * text, and keeps the order of keys. */
 static py_value to_json(jinja_run *run, const jinja_call *call)
 {
     py_json_style style = {

@@ -158,7 +158,7 @@ static const json_t *follow_reference(const json_t *root, const json_t *schema)
     return root;
 }
 
-/* The types that a schema mentions. `budget` ends references that go round in circles. */
+/* The JSON types that a schema mentions, as bits. `budget` stops circular references. */
 static unsigned schema_types(const json_t *root, const json_t *schema, int *budget)
 {
     static const char *const lists[] = {"anyOf", "oneOf", "allOf"};
@@ -179,7 +179,8 @@ static unsigned schema_types(const json_t *root, const json_t *schema, int *budg
     return types;
 }
 
-/* Tags hold strings bare and all else as JSON, so only the schema can tell 8001 from "8001". */
+/* Between tags, strings are unquoted and other values are JSON, so only the schema can tell 8001
+ * from "8001". */
 static void write_typed(mr_buffer *out, mr_slice text, const json_t *schema, mr_slice key)
 {
     int budget = MAX_SCHEMAS;
@@ -197,7 +198,7 @@ static void write_typed(mr_buffer *out, mr_slice text, const json_t *schema, mr_
     json_decref(value);
 }
 
-/* A value may quote its own closing tag; the real one is followed by another tag of the call. */
+/* A value may contain its own closing tag. The real one is followed by another tag of the call. */
 static bool read_tagged_value(mr_slice *value, mr_cursor *in, const mr_call_syntax *syntax)
 {
     if (syntax->padded_values) cursor_take(in, "\n");

@@ -1,5 +1,5 @@
-/* A call's arguments, from each syntax's style into JSON text. A reader that gives false may have
- * moved the cursor and written a part of its output. */
+/* Converts a tool call's arguments from each syntax's native style to JSON text. A function that
+ * returns false may have moved the cursor and written partial output. */
 #pragma once
 
 #include "text/reply/cursor.h"
@@ -7,8 +7,8 @@
 
 #define MR_GEMMA_QUOTE "<|\"|>"
 
-/* NULL for text that is not JSON, or after marking `out` as failed for want of memory. Integers
- * come as reals, so that they need not fit. */
+/* Parses JSON. Gives NULL if the text is invalid, or if memory ran out, which also sets
+ * out->failed. Integers are read as reals, so that large ones do not overflow. */
 json_t *mr_decode_json(mr_buffer *out, mr_slice text);
 
 /* Moves over one valid JSON value, after any whitespace, and gives its text. */

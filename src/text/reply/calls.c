@@ -35,7 +35,7 @@ static bool read_object(mr_call_reader *reader, mr_cursor *in, bool bare)
         else if (mr_slice_is(key, "\"arguments\"") || mr_slice_is(key, "\"parameters\""))
             value = &arguments;
         else if (!mr_slice_is(key, "\"id\"") && !mr_slice_is(key, "\"type\""))
-            return false; /* to drop it would be to lose text */
+            return false; /* dropping an unknown key would lose text */
         if (!mr_read_json(value, &reader->calls, in)) return false;
     } while (cursor_expect(in, ","));
     if (!cursor_take(in, "}")) return false;
@@ -87,7 +87,7 @@ bool mr_read_calls(mr_call_reader *reader, mr_cursor *in, bool bare)
                                           : read_named(reader, in)))
         return false;
     if (cursor_expect(in, syntax->close)) return true;
-    /* A reply that stops after the arguments has said all that matters. */
+    /* A reply that ends after the arguments, before or inside `close`, still counts as a call. */
     if (!cursor_ends_within(in, mr_slice_of(syntax->close))) return false;
     in->at = in->end;
     return true;

@@ -1,8 +1,9 @@
-/* Reading a reply that may not have arrived in full.
+/* A cursor for parsing a streamed reply that may be incomplete.
  *
- * Whatever looks at the end of the text sets `starved`. A reading that starved is thrown away and
- * made again when there is more, unless the reply has ended. So no decision rests on where the text
- * was cut, and the readers themselves are written as if they had all of it. */
+ * Any operation that looks at the end of the text sets `hit_end`. Unless the reply has ended, a
+ * parse that hit the end is discarded, and repeated when more text arrives. So no result depends on
+ * where the stream was split, and the parsing functions are written as if they had the whole
+ * text. */
 #pragma once
 
 #include <ctype.h>
@@ -13,13 +14,13 @@
 
 typedef struct mr_cursor {
     const char *at, *end;
-    bool starved;
+    bool hit_end;
 } mr_cursor;
 
 /* The next byte, or -1 at the end. */
 static inline int cursor_peek(mr_cursor *in)
 {
-    in->starved |= in->at == in->end;
+    in->hit_end |= in->at == in->end;
     return in->at < in->end ? (unsigned char)*in->at : -1;
 }
 
@@ -28,7 +29,7 @@ static inline void cursor_skip_space(mr_cursor *in)
     while (isspace(cursor_peek(in))) in->at++;
 }
 
-/* Whether the rest of the text is a beginning of `marker`, but not all of it. */
+/* Whether the rest of the text is a proper prefix of `marker`. */
 static inline bool cursor_ends_within(const mr_cursor *in, mr_slice marker)
 {
     size_t left = in->end - in->at;
@@ -37,7 +38,7 @@ static inline bool cursor_ends_within(const mr_cursor *in, mr_slice marker)
 
 static inline bool cursor_take_slice(mr_cursor *in, mr_slice marker)
 {
-    in->starved |= cursor_ends_within(in, marker);
+    in->hit_end |= cursor_ends_within(in, marker);
     if ((size_t)(in->end - in->at) < marker.length ||
         memcmp(in->at, marker.data, marker.length) != 0)
         return false;
@@ -64,7 +65,7 @@ static inline bool cursor_seek(mr_cursor *in, const char *marker)
 {
     const char *found = memmem(in->at, in->end - in->at, marker, strlen(marker));
     in->at = found ? found : in->end;
-    in->starved |= !found;
+    in->hit_end |= !found;
     return found;
 }
 

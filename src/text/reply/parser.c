@@ -1,5 +1,6 @@
-/* Each step looks at the front of the unread text, and either waits for more or decides once and
- * for all what some of it is. cursor.h says why the cuts in the text cannot matter. */
+/* A state machine. Each step looks at the front of the unread text, and either waits for more or
+ * classifies some of it for good. cursor.h explains why chunk boundaries cannot affect the
+ * result. */
 #include "text/reply/parser.h"
 
 #include "base/error.h"
@@ -9,42 +10,43 @@
 #include "text/reply/calls.h"
 #include "text/reply/parts.h"
 
-/* Beyond this much unread text, which can only be a long call, it is read again only when a byte
- * has arrived that could end it, and only so often that the whole takes linear time. */
+/* An incomplete tool call is parsed again as text arrives, which would be quadratic. So beyond
+ * LONG_CALL_BYTES of unread text, it is parsed only after a byte that could end it, and each byte
+ * received pays for READINGS_PER_BYTE bytes of parsing. That keeps the total linear. */
 enum { LONG_CALL_BYTES = 4096, READINGS_PER_BYTE = 64 };
 
-typedef enum place {
+typedef enum parser_state {
     AT_START, /* no content since the start or the last marker: reasoning or a bare call may come */
     AT_HEADER, /* of a harmony message */
     IN_CONTENT,
     IN_REASONING,
-} place;
+} parser_state;
 
 struct mr_reply_parser {
     mr_reply_form form;
     mr_call_reader reader;
-    mr_slice *specials; /* the spellings of the tokenizer's special tokens */
+    mr_slice *specials; /* the text of each special token */
     size_t n_specials;
     bool begins_marker[256]; /* the bytes at which plain text may end */
 
-    place place;
-    bool in_broken_call; /* its markers are text now, special or not */
+    parser_state state;
+    bool in_broken_call; /* in a malformed call, whose markers are content even if special */
     bool ended;
-    mr_buffer raw;    /* the beginning of a character */
+    mr_buffer raw;    /* an incomplete UTF-8 sequence */
     mr_buffer unread; /* whole characters */
     bool may_end;     /* a byte that could end a call has come since it was last read */
-    size_t credit;    /* bytes of a long call that may be read again */
+    size_t credit;    /* how many bytes of a long call may still be parsed again */
     mr_parts parts;
 };
 
 /* ---- Steps ----------------------------------------------------------------------------------- */
 
-/* A take_ function that may decline gives true if the text was its to take. If the reading
- * starved, it changes nothing but the cursor, and the step is made again later. */
+/* A take_ function that returns bool says whether it recognised the text. If it hit the end of the
+ * text, it changes nothing but the cursor, and the step is repeated later. */
 
 static bool must_wait(const mr_reply_parser *parser, const mr_cursor *in)
 {
-    return in->starved && !parser->ended;
+    return in->hit_end && !parser->ended;
 }
 
 static bool is_harmony(const mr_reply_parser *parser)
@@ -56,10 +58,11 @@ static void add_text(mr_reply_parser *parser, const char *from, const char *to)
 {
     mr_slice text = {from, to - from};
     mr_parts_add_text(&parser->parts,
-                      parser->place == IN_REASONING ? MR_PART_REASONING : MR_PART_CONTENT, text);
-    if (parser->place == AT_START && mr_slice_trim(text).length) parser->place = IN_CONTENT;
-    /* A stop string that ends in whitespace need not wait for a call that cannot come. */
-    if (parser->place == IN_CONTENT && !parser->form.may_call) mr_parts_keep_space(&parser->parts);
+                      parser->state == IN_REASONING ? MR_PART_REASONING : MR_PART_CONTENT, text);
+    if (parser->state == AT_START && mr_slice_trim(text).length) parser->state = IN_CONTENT;
+    /* Without tools no call can follow, so trailing whitespace is released at once. A stop string
+     * that ends in whitespace can then match without delay. */
+    if (parser->state == IN_CONTENT && !parser->form.may_call) mr_parts_keep_space(&parser->parts);
 }
 
 static void note_close(mr_reply_parser *parser, const char *marker)
@@ -78,14 +81,15 @@ static void add_calls(mr_reply_parser *parser)
     }
     const mr_call_syntax *syntax = parser->form.calls;
     note_close(parser, syntax->close ? syntax->close : syntax->arguments_close);
-    parser->place = AT_START;
+    parser->state = AT_START;
     parser->in_broken_call = false;
 }
 
-/* A call that the reply's end has cut off becomes content. A stop string in it would hide that. */
-static void spare_unfinished_call(mr_reply_parser *parser, const mr_cursor *in)
+/* A call truncated by the end of the reply is returned as content. Stop strings are disabled for
+ * it, because a match inside it would hide the truncation. */
+static void keep_truncated_call(mr_reply_parser *parser, const mr_cursor *in)
 {
-    if (in->starved) mr_parts_drop_stops(&parser->parts);
+    if (in->hit_end) mr_parts_drop_stops(&parser->parts);
 }
 
 static void take_header(mr_reply_parser *parser, mr_cursor *in)
@@ -101,13 +105,13 @@ static void take_header(mr_reply_parser *parser, mr_cursor *in)
         add_calls(parser);
         return;
     }
-    parser->place = valid && header.is_reasoning ? IN_REASONING : IN_CONTENT;
-    if (header.recipient.length) { /* a call that is broken, or that nobody here can answer */
-        spare_unfinished_call(parser, in);
+    parser->state = valid && header.is_reasoning ? IN_REASONING : IN_CONTENT;
+    if (header.recipient.length) { /* a malformed call, or a call to a tool that was not offered */
+        keep_truncated_call(parser, in);
         add_text(parser, start, body);
         in->at = body;
     } else if (!valid) { /* plain text, unless the reply was cut off in a header */
-        in->at = in->starved && memchr(start, '<', body - start) ? in->end : start;
+        in->at = in->hit_end && memchr(start, '<', body - start) ? in->end : start;
     }
 }
 
@@ -125,13 +129,13 @@ static bool take_message_end(mr_reply_parser *parser, mr_cursor *in)
         in->at = start;
         if (!valid || must_wait(parser, in)) return false;
     }
-    if (parser->place == IN_REASONING)
+    if (parser->state == IN_REASONING)
         mr_parts_break(&parser->parts);
     else
         mr_parts_close(&parser->parts, (mr_slice){start, in->at - start}, parser->form.may_call);
-    if (parser->place == IN_CONTENT && parser->parts.has_content) /* sets two messages apart */
+    if (parser->state == IN_CONTENT && parser->parts.has_content) /* sets two messages apart */
         mr_parts_add_text(&parser->parts, MR_PART_CONTENT, mr_slice_of("\n"));
-    parser->place = AT_HEADER;
+    parser->state = AT_HEADER;
     return true;
 }
 
@@ -141,24 +145,24 @@ static bool take_reasoning_marker(mr_reply_parser *parser, mr_cursor *in)
     if (!syntax) return false;
     /* A model may repeat the marker with which its prompt ended. */
     bool may_open =
-        parser->place == AT_START || (parser->place == IN_REASONING && parser->parts.after_marker);
+        parser->state == AT_START || (parser->state == IN_REASONING && parser->parts.after_marker);
     if (may_open && cursor_take_slice(in, mr_slice_trim(mr_slice_of(syntax->open))))
-        parser->place = IN_REASONING;
-    else if (parser->place == IN_REASONING && !must_wait(parser, in) &&
+        parser->state = IN_REASONING;
+    else if (parser->state == IN_REASONING && !must_wait(parser, in) &&
              cursor_take(in, syntax->close))
-        parser->place = AT_START;
+        parser->state = AT_START;
     else
         return false;
     mr_parts_break(&parser->parts);
-    if (parser->place == AT_START) note_close(parser, syntax->close);
+    if (parser->state == AT_START) note_close(parser, syntax->close);
     return true;
 }
 
 static bool take_calls(mr_reply_parser *parser, mr_cursor *in)
 {
     const mr_call_syntax *syntax = parser->form.calls;
-    if (!parser->form.may_call || parser->place == IN_REASONING) return false;
-    if (parser->place == AT_START && parser->parts.after_marker &&
+    if (!parser->form.may_call || parser->state == IN_REASONING) return false;
+    if (parser->state == AT_START && parser->parts.after_marker &&
         cursor_take(in, syntax->group_close)) {
         note_close(parser, syntax->group_close);
         return true;
@@ -171,14 +175,14 @@ static bool take_calls(mr_reply_parser *parser, mr_cursor *in)
     bool opened = cursor_take(in, syntax->open);
     if (opened) after_marker = in->at;
     bool bare =
-        !opened && syntax->bare && parser->place == AT_START && (*start == '{' || *start == '[');
+        !opened && syntax->bare && parser->state == AT_START && (*start == '{' || *start == '[');
     bool valid = (opened || bare) && mr_read_calls(&parser->reader, in, bare);
     if (must_wait(parser, in)) return true;
     if (valid) {
         add_calls(parser);
         return true;
     }
-    if (marked || opened || bare) spare_unfinished_call(parser, in);
+    if (marked || opened || bare) keep_truncated_call(parser, in);
     in->at = after_marker;
     if (!marked && !opened) return false;
     add_text(parser, start, after_marker);
@@ -222,7 +226,7 @@ static bool take_special(mr_reply_parser *parser, mr_cursor *in)
     in->at += longest.length;
     if (parser->in_broken_call && belongs_to_calls(parser->form.calls, longest))
         add_text(parser, start, in->at);
-    else if (parser->place != IN_REASONING)
+    else if (parser->state != IN_REASONING)
         mr_parts_add_special(&parser->parts, longest);
     return true;
 }
@@ -236,8 +240,9 @@ static void take_plain_text(mr_reply_parser *parser, mr_cursor *in)
 
 static bool take_marker(mr_reply_parser *parser, mr_cursor *in)
 {
-    /* JSON that was asked for holds no markers, whatever its strings spell. */
-    if (parser->place == IN_CONTENT && parser->form.json_content) return false;
+    /* Under "response_format" the content is JSON, so marker-like text in its strings is just
+     * text. */
+    if (parser->state == IN_CONTENT && parser->form.json_content) return false;
     if (is_harmony(parser)) {
         if (take_message_end(parser, in) || must_wait(parser, in)) return true;
     } else {
@@ -249,7 +254,7 @@ static bool take_marker(mr_reply_parser *parser, mr_cursor *in)
 
 static void step(mr_reply_parser *parser, mr_cursor *in)
 {
-    if (parser->place == AT_HEADER)
+    if (parser->state == AT_HEADER)
         take_header(parser, in);
     else if (!take_marker(parser, in))
         take_plain_text(parser, in);
@@ -304,7 +309,7 @@ mr_status mr_reply_parser_feed(mr_reply_parser *parser, const char *text, size_t
         mr_buffer_drop_front(raw, whole);
     }
     if (is_worth_reading(parser, fresh)) read_unread(parser);
-    if (last && parser->place != IN_REASONING && parser->place != AT_HEADER)
+    if (last && parser->state != IN_REASONING && parser->state != AT_HEADER)
         mr_parts_keep_space(&parser->parts);
     if (last) mr_parts_drop_stops(&parser->parts);
     bool failed = raw->failed || parser->unread.failed || parser->reader.calls.failed ||
@@ -358,13 +363,14 @@ mr_status mr_reply_parser_start(mr_reply_parser **out, const mr_reply_form *form
         mr_reply_parser_free(parser);
         return mr_fail_memory(err);
     }
-    for (const char *first = "<[{;"; *first; first++) /* of every syntax's markers */
+    /* The first bytes of every syntax's markers. */
+    for (const char *first = "<[{;"; *first; first++)
         parser->begins_marker[(unsigned char)*first] = true;
     parser->form = *form;
     parser->reader = (mr_call_reader){.syntax = form->calls, .tools = json_incref(tools)};
-    parser->place = is_harmony(parser) ? AT_HEADER : AT_START;
+    parser->state = is_harmony(parser) ? AT_HEADER : AT_START;
     if (form->reasoning_state == MR_REASONING_OPEN) {
-        parser->place = IN_REASONING;
+        parser->state = IN_REASONING;
         mr_parts_break(&parser->parts);
     }
     *out = parser;

@@ -1,4 +1,5 @@
-/* The reply parser behind millrace.h's mr_reply_parser_*. */
+/* The streaming parser that splits a reply into reasoning, content and tool calls. It implements
+ * mr_reply_parser_* of millrace.h. */
 #pragma once
 
 #include "text/reply/syntax.h"

@@ -1,8 +1,8 @@
-/* The parts of a reply that wait to be taken, the whitespace between them, and the stop strings.
+/* The parser's output queue: parts of content, reasoning and tool calls, waiting to be read.
  *
- * Whitespace that only sets a marker off from the text belongs to the syntax, so whitespace is held
- * until what follows it is known. A reply without markers comes out exactly as it went in. Stop
- * strings are looked for after that, in the content as the caller would get it. */
+ * Whitespace next to a marker belongs to the syntax and is dropped, so whitespace is held until the
+ * text after it is known. A reply without markers comes out exactly as it went in. Stop strings are
+ * matched after that, against the content as the caller would receive it. */
 #pragma once
 
 #include "text/stops.h"
@@ -17,14 +17,14 @@ typedef struct mr_parts {
     mr_queued_part *queue;
     size_t count, capacity, taken;
     mr_buffer text;    /* of all parts, each terminated */
-    mr_buffer space;   /* held */
-    size_t gap;        /* of `space`, what stood between content and a call, for content to come */
-    bool after_marker; /* only whitespace has come since one */
+    mr_buffer space;   /* whitespace being held */
+    size_t gap;        /* bytes of `space` from before a call, kept for any later content */
+    bool after_marker; /* only whitespace has come since the last marker */
     bool has_content, failed;
 
     mr_stops stops;
-    mr_buffer filtered; /* content on its way through them */
-    mr_buffer hidden;   /* for each byte that they hold, whether it is a special token's */
+    mr_buffer filtered; /* content passing through `stops` */
+    mr_buffer hidden;   /* for each byte in `stops`, whether it is from a special token */
     bool only_calls;    /* any more text stops the reply */
     bool stopped;
 } mr_parts;
@@ -32,20 +32,22 @@ typedef struct mr_parts {
 void mr_parts_add_text(mr_parts *parts, mr_part_kind kind, mr_slice text);
 void mr_parts_add_call(mr_parts *parts, mr_slice name, mr_slice arguments);
 
-/* Notes a marker: the held whitespace goes, and so do the empty lines that follow. */
+/* Records a marker: drops the held whitespace, and any blank lines that follow. */
 void mr_parts_break(mr_parts *parts);
 
-/* Gives the content the whitespace at its end, once no marker can follow. */
+/* Emits the held whitespace as content. Called once no marker can follow it. */
 void mr_parts_keep_space(mr_parts *parts);
 
-/* A special token within the content: left out of it, but seen by a stop string that spells it. */
+/* A special token inside the content. It is not emitted, but a stop string that contains it can
+ * still match. */
 void mr_parts_add_special(mr_parts *parts, mr_slice token);
 
-/* Notes the marker that closes reasoning, a call or a message. If it is a stop string, no more text
- * is reported; the reply stops at once, or if it `may_call`, after any calls that come next. */
+/* Records the marker that closes reasoning, a call or a message. If that marker is a stop string,
+ * no more text is emitted: the reply stops at once or, if it `may_call`, after any calls that
+ * follow. */
 void mr_parts_close(mr_parts *parts, mr_slice marker, bool may_call);
 
-/* Forgets the stop strings, and gives the content what they held back. */
+/* Disables the stop strings, and emits the content that they were withholding. */
 void mr_parts_drop_stops(mr_parts *parts);
 
 mr_part_kind mr_parts_take(mr_slice *text, mr_parts *parts);

@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 
-/* In both tables the first entry whose evidence is found wins. */
+/* In both tables, the first row whose signature occurs in the template's source is chosen. */
 
 static const mr_reasoning_syntax REASONING[] = {
     {"<|channel|>", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", ""},
@@ -18,14 +18,14 @@ static const mr_reasoning_syntax REASONING[] = {
 static const mr_call_syntax CALLS[] = {
     {
         .name = "harmony",
-        .evidence = "<|channel|>",
+        .signature = "<|channel|>",
         .forced = {"<|channel|>final<|message|>", "", "", NULL,
                    "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", ""},
         .style = MR_CALL_HARMONY,
     },
     {
         .name = "Gemma 4",
-        .evidence = "<|tool_call>",
+        .signature = "<|tool_call>",
         .forced = {"", "", "", "", "<|tool_call>call:", "", "<tool_call|>"},
         .style = MR_CALL_GEMMA,
         .open = "<|tool_call>",
@@ -34,7 +34,7 @@ static const mr_call_syntax CALLS[] = {
     },
     {
         .name = "Qwen XML",
-        .evidence = "<parameter=",
+        .signature = "<parameter=",
         .forced = {"", "", "", "\n", "<tool_call>\n<function=", ">\n",
                    "\n</function>\n</tool_call>"},
         .style = MR_CALL_TAGS,
@@ -50,7 +50,7 @@ static const mr_call_syntax CALLS[] = {
     },
     {
         .name = "GLM",
-        .evidence = "<arg_key>",
+        .signature = "<arg_key>",
         .forced = {"", "", "", "\n", "<tool_call>", "\n", "\n</tool_call>"},
         .style = MR_CALL_TAGS,
         .open = "<tool_call>",
@@ -62,7 +62,7 @@ static const mr_call_syntax CALLS[] = {
     },
     {
         .name = "Mistral",
-        .evidence = "[ARGS]",
+        .signature = "[ARGS]",
         .forced = {"", "", "", "", "[TOOL_CALLS]", "[ARGS]", ""},
         .style = MR_CALL_JSON,
         .open = "[TOOL_CALLS]",
@@ -71,28 +71,28 @@ static const mr_call_syntax CALLS[] = {
     },
     {
         .name = "Mistral array, SentencePiece",
-        .evidence = "[TOOL_CALLS] [",
+        .signature = "[TOOL_CALLS] [",
         .forced = {"", "[TOOL_CALLS] [", "]", ", ", "{\"name\": \"", "\", \"arguments\": ", "}"},
         .style = MR_CALL_OBJECT,
         .open = "[TOOL_CALLS]",
     },
     {
         .name = "Mistral array",
-        .evidence = "[TOOL_CALLS]",
+        .signature = "[TOOL_CALLS]",
         .forced = {"", "[TOOL_CALLS][", "]", ", ", "{\"name\": \"", "\", \"arguments\": ", "}"},
         .style = MR_CALL_OBJECT,
         .open = "[TOOL_CALLS]",
     },
     {
         .name = "Granite",
-        .evidence = "<|tool_call|>",
+        .signature = "<|tool_call|>",
         .forced = {"", "<|tool_call|>[", "]", ", ", "{\"name\": \"", "\", \"arguments\": ", "}"},
         .style = MR_CALL_OBJECT,
         .open = "<|tool_call|>",
     },
     {
         .name = "DeepSeek R1",
-        .evidence = "<｜tool▁outputs▁begin｜>",
+        .signature = "<｜tool▁outputs▁begin｜>",
         .forced = {"", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "\n",
                    "<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n",
                    "\n```<｜tool▁call▁end｜>"},
@@ -107,7 +107,7 @@ static const mr_call_syntax CALLS[] = {
     },
     {
         .name = "DeepSeek V3.1",
-        .evidence = "<｜tool▁calls▁begin｜>",
+        .signature = "<｜tool▁calls▁begin｜>",
         .forced = {"", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "",
                    "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"},
         .style = MR_CALL_JSON,
@@ -119,7 +119,7 @@ static const mr_call_syntax CALLS[] = {
     },
     {
         .name = "Llama 3",
-        .evidence = "<|start_header_id|>ipython",
+        .signature = "<|start_header_id|>ipython",
         .forced = {"", "", "", NULL, "{\"name\": \"", "\", \"parameters\": ", "}"},
         .style = MR_CALL_OBJECT,
         .open = "<|python_tag|>",
@@ -128,7 +128,7 @@ static const mr_call_syntax CALLS[] = {
     },
     {
         .name = "Hermes JSON",
-        .evidence = "",
+        .signature = "",
         .forced = {"", "", "", "\n", "<tool_call>\n{\"name\": \"",
                    "\", \"arguments\": ", "}\n</tool_call>"},
         .style = MR_CALL_OBJECT,
@@ -142,7 +142,7 @@ static bool ends_with(mr_slice text, const char *marker)
     return mr_slice_ends(mr_slice_trim(text), mr_slice_trim(mr_slice_of(marker)));
 }
 
-/* Only the template's own last words count, since a message may quote the markers. */
+/* Only the prompt's trusted tail is examined, since a message may quote the markers. */
 static mr_reasoning_state find_state(const mr_reasoning_syntax *syntax, mr_slice ending)
 {
     if (!syntax) return MR_REASONING_NONE;
@@ -156,9 +156,9 @@ void mr_reply_form_detect(mr_reply_form *form, const mr_prompt *prompt, const js
 {
     *form = (mr_reply_form){0};
     for (size_t i = 0; i < MR_COUNT(CALLS) && !form->calls; i++)
-        if (strstr(prompt->source, CALLS[i].evidence)) form->calls = &CALLS[i];
+        if (strstr(prompt->source, CALLS[i].signature)) form->calls = &CALLS[i];
     for (size_t i = 0; i < MR_COUNT(REASONING) && !form->reasoning; i++)
-        if (strstr(prompt->source, REASONING[i].evidence)) form->reasoning = &REASONING[i];
+        if (strstr(prompt->source, REASONING[i].signature)) form->reasoning = &REASONING[i];
     form->reasoning_state = find_state(form->reasoning, mr_prompt_ending(prompt));
     form->may_call = json_array_size(mr_chat_tools(chat)) > 0;
     const char *format =

@@ -1,7 +1,8 @@
-/* How models write reasoning and tool calls, as data, and which of those a given chat asks for.
- * The reply parser reads by these descriptions, and constraints force text from them.
+/* The reasoning and tool-call syntaxes of each model family, as data, and detection of the one that
+ * a chat uses. One description serves both the reply parser (the counterpart of vLLM's reasoning
+ * and tool-call parsers) and constrained decoding.
  *
- * A forced reply is exactly this text, followed by an end token:
+ * Under a constraint, a reply is exactly this text, followed by an end token:
  *
  *   reply     = reasoning answer
  *   reasoning = ANY close gap                  under MR_REASONING_OPEN
@@ -11,20 +12,23 @@
  *             | before_calls call {between_calls call} after_calls
  *   call      = before_name NAME after_name ARGUMENTS after_arguments
  *
- * ANY is text without `close`, NAME is a tool's name as it stands, and ARGUMENTS is a JSON object
- * in every syntax: the parser takes one wherever it takes the syntax's own style. Markers are
- * spelled as in text decoded with special tokens kept, and may be or contain special tokens. */
+ * ANY is text without `close`, and NAME is a tool's name, verbatim. ARGUMENTS is a JSON object in
+ * every syntax, since the parser accepts one wherever it accepts the syntax's native style.
+ *
+ * A marker is a delimiter such as <think> or <tool_call>. Markers are written as in text decoded
+ * with special tokens kept, and may be or contain special tokens. */
 #pragma once
 
 #include "text/chat.h"
 
+/* In both kinds of syntax, `signature` is a substring that identifies it in a template's source. */
 typedef struct mr_reasoning_syntax {
-    const char *evidence; /* found in the source of a template that uses it */
+    const char *signature;
     const char *open, *close;
     const char *gap; /* the whitespace that the model was taught to write after `close` */
 } mr_reasoning_syntax;
 
-/* The pieces of the grammar above. One that is absent is "", except for `between_calls`. */
+/* The literal pieces of the grammar above. An absent one is "", except for `between_calls`. */
 typedef struct mr_forced_text {
     const char *before_content;
     const char *before_calls, *after_calls;
@@ -42,10 +46,10 @@ typedef enum mr_call_style {
 
 typedef struct mr_call_syntax {
     const char *name;
-    const char *evidence; /* found in the source of a template that uses it */
+    const char *signature;
     mr_forced_text forced;
 
-    /* What the parser takes. Whitespace is free around each marker; NULL is no marker. */
+    /* The markers that the parser accepts, with any whitespace around each. NULL is no marker. */
     const char *open, *close;             /* around one call, or one array of them */
     const char *group_open, *group_close; /* around all calls */
     const char *name_open, *name_close;
@@ -63,7 +67,7 @@ typedef enum mr_reasoning_state {
     MR_REASONING_OPEN,     /* the prompt ends inside it */
 } mr_reasoning_state;
 
-/* What the reply to one chat looks like. Its pointers are to static data. */
+/* The expected format of the reply to one chat. Its pointers are to static data. */
 typedef struct mr_reply_form {
     const mr_call_syntax *calls;          /* Hermes JSON if the template shows no other */
     const mr_reasoning_syntax *reasoning; /* NULL if the template has none */

@@ -48,8 +48,8 @@ static mr_status normalize_spelling(mr_added_token *token, mr_arena *arena,
     return failed ? mr_fail_memory(err) : MR_OK;
 }
 
-/* The library numbers these tokens itself, whatever ids the file states: one that is not yet known
- * takes the next id after the vocabulary and the added tokens before it. */
+/* Hugging Face tokenizers ignores the ids stated in the file. A token that is not yet known takes
+ * the next id after the vocabulary and the earlier added tokens. */
 static int32_t choose_id(const mr_added_tokens *added, const mr_vocab *vocab, mr_slice content)
 {
     int32_t id = mr_vocab_find(&added->by_content, content);
@@ -102,7 +102,7 @@ void mr_added_tokens_release(mr_added_tokens *added)
     mr_arena_release(&added->arena);
 }
 
-static bool is_barred(const mr_added_search *s, const mr_added_token *token, size_t start)
+static bool is_banned(const mr_added_search *s, const mr_added_token *token, size_t start)
 {
     mr_slice own =
         mr_slice_part(s->text, start + token->n_prepended, start + token->spelling.length);
@@ -121,7 +121,7 @@ static const mr_added_token *longest_at(const mr_added_search *s, size_t start)
             index = here->sibling;
             continue;
         }
-        if (here->token && !is_barred(s, here->token, start)) longest = here->token;
+        if (here->token && !is_banned(s, here->token, start)) longest = here->token;
         index = here->child;
         at++;
     }
@@ -142,7 +142,7 @@ bool mr_added_search_next(mr_added_search *s)
             (mr_unicode_ends_in_word(before) || mr_unicode_starts_in_word(after)))
             continue;
 
-        /* This token may lie in space that the last one took in. */
+        /* This token may lie in whitespace that the previous one absorbed. */
         s->end = MR_MAX(s->start, before.length);
         if (token->lstrip)
             s->end -= mr_unicode_trailing_space(mr_slice_part(s->text, s->start, s->end));

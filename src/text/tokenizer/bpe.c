@@ -1,18 +1,19 @@
-/* Encodes one word. A word can be a whole document, as SentencePiece-style tokenizers do not split
- * their text, so merging takes its pairs from a heap, and a long word merges a window at a time. */
+/* Encodes one word. SentencePiece-style tokenizers do not split their text, so a word can be a
+ * whole document. Merges are therefore taken from a min-heap, and a long word is merged one window
+ * at a time. */
 #include "text/tokenizer/bpe.h"
 
 #include "base/memory.h"
 #include "base/utf8.h"
 
 enum {
-    GONE = -1,            /* the id of a symbol that its left neighbour has taken in */
+    GONE = -1,            /* a symbol that has been merged into its left neighbour */
     MEMO_COUNT = 1 << 13, /* 384 KB, which stays in a core's L2 cache */
     MEMO_AFTER = 256,     /* words; a short prompt would not repay the allocation */
     WINDOW = 4096,        /* symbols */
 };
 
-/* The living neighbours of a symbol. The word's length stands for none. */
+/* A doubly linked list of the remaining symbols. The word's length means none. */
 typedef struct mr_bpe_link {
     uint32_t previous, next;
 } neighbours;
@@ -47,7 +48,7 @@ void mr_id_list_append(mr_id_list *list, const int32_t *ids, size_t count)
 typedef struct reader {
     mr_slice word;
     size_t at;
-    bool owes_unknown; /* it waits, so that a run of them can fuse */
+    bool unknown_pending; /* an unknown token is pending, so that a run of them can be fused */
 } reader;
 
 static bool push_bytes(mr_id_list *out, const mr_bpe *bpe, mr_slice spelling)
@@ -81,9 +82,9 @@ static void push_character(mr_id_list *out, const mr_bpe *bpe, mr_bpe_scratch *s
     } else {
         id = mr_bpe_character(bpe, code, spelling);
     }
-    if (id >= 0 && mr_id_set_has(scratch->barred, id)) {
+    if (id >= 0 && mr_id_set_has(scratch->banned, id)) {
         if (push_bytes(out, bpe, spelling)) return;
-        scratch->needs_barred = true;
+        scratch->needs_banned = true;
         scratch->needed_id = id;
     }
     if (id < 0 && (push_bytes(out, bpe, spelling) || !bpe->unknown.length)) return;
@@ -91,13 +92,14 @@ static void push_character(mr_id_list *out, const mr_bpe *bpe, mr_bpe_scratch *s
         scratch->lacks_unknown = true;
         return;
     }
-    if (id < 0 && scratch->bars_unknown) {
-        scratch->needs_barred = true;
+    if (id < 0 && scratch->bans_unknown) {
+        scratch->needs_banned = true;
         scratch->needed_id = bpe->unknown_id;
     }
-    if (r->owes_unknown && (id >= 0 || !bpe->fuse_unknown)) mr_id_list_push(out, bpe->unknown_id);
+    if (r->unknown_pending && (id >= 0 || !bpe->fuse_unknown))
+        mr_id_list_push(out, bpe->unknown_id);
     if (id >= 0) mr_id_list_push(out, id);
-    r->owes_unknown = id < 0;
+    r->unknown_pending = id < 0;
 }
 
 /* Reads until the list has more than `enough` symbols, or the word ends. */
@@ -105,9 +107,9 @@ static void push_characters(mr_id_list *out, const mr_bpe *bpe, mr_bpe_scratch *
                             size_t enough)
 {
     while (r->at < r->word.length && out->count <= enough) push_character(out, bpe, scratch, r);
-    if (r->at < r->word.length || !r->owes_unknown) return;
+    if (r->at < r->word.length || !r->unknown_pending) return;
     mr_id_list_push(out, bpe->unknown_id);
-    r->owes_unknown = false;
+    r->unknown_pending = false;
 }
 
 /* ---- Merging ---- */
@@ -116,7 +118,7 @@ static void queue_pair(mr_bpe_scratch *scratch, const mr_bpe *bpe, const int32_t
                        uint32_t left, uint32_t right)
 {
     const mr_merge *merge = mr_bpe_slot(bpe, ids[left], ids[right]);
-    if (!merge->rank || mr_id_set_has(scratch->barred, merge->merged)) return;
+    if (!merge->rank || mr_id_set_has(scratch->banned, merge->merged)) return;
     candidate entry = {(uint64_t)merge->rank << 32 | left, merge->right, merge->merged};
     candidate *heap = scratch->heap;
     size_t at = scratch->heap_count++;
@@ -182,13 +184,14 @@ static void merge_from(mr_id_list *out, size_t first, const mr_bpe *bpe, mr_bpe_
 }
 
 /* ---- Long words ----
- * A row of tokens is the encoding of its text exactly if each two neighbours are the encoding of
- * theirs. So when a window begins at a token of the window before, and its own first token comes
- * out the same, the two join into the encoding of all the text so far.
+ * A sequence of tokens is the BPE encoding of its text exactly if each adjacent pair is the
+ * encoding of that pair's text. So if a window starts at a token of the previous window, and
+ * gives the same first token, the two join into the encoding of all the text so far.
  *
- * Later text may still change how many tokens that is. But the whole word has a token that ends in
- * any run of places as long as the longest token. So if the text up to each of those places has too
- * many tokens, then the word has too. */
+ * To stop early on a word that has too many tokens, note that later text can still change the
+ * count. But in any run of positions as long as the longest token, some token of the final
+ * encoding must end. So if the prefix up to each of those positions has too many tokens, the
+ * whole word has too. */
 
 /* False if two windows failed to join: they must overlap by more. */
 static bool merge_in_windows(mr_id_list *out, const mr_bpe *bpe, mr_bpe_scratch *scratch,
@@ -197,7 +200,7 @@ static bool merge_in_windows(mr_id_list *out, const mr_bpe *bpe, mr_bpe_scratch 
     mr_id_list *symbols = &scratch->symbols;
     reader r = {.word = word};
     size_t overlap = window / 8, first = out->count, n = 0;
-    size_t n_over = 0; /* places in a row with too many tokens before them */
+    size_t n_over = 0; /* consecutive positions whose prefix has too many tokens */
     bool worth_stopping = bpe->vocab.longest * overlap <= word.length;
     int32_t joint_id = -1; /* the token that the window should begin with */
     uint32_t joint_width = 0;
@@ -229,7 +232,7 @@ static void encode_word(mr_id_list *out, const mr_bpe *bpe, mr_bpe_scratch *scra
 {
     size_t first = out->count;
     int32_t whole = bpe->ignore_merges ? mr_vocab_find(&bpe->vocab, word) : -1;
-    if (whole >= 0 && !mr_id_set_has(scratch->barred, whole)) {
+    if (whole >= 0 && !mr_id_set_has(scratch->banned, whole)) {
         mr_id_list_push(out, whole);
     } else if (word.length <= WINDOW) {
         push_characters(out, bpe, scratch, &(reader){.word = word}, SIZE_MAX);
@@ -243,7 +246,8 @@ static void encode_word(mr_id_list *out, const mr_bpe *bpe, mr_bpe_scratch *scra
 
 /* ---- Words seen before ---- */
 
-/* Where this word is or would be remembered; NULL if nowhere, which only costs time. */
+/* The word's slot in the direct-mapped cache, or NULL if it cannot be cached, which only costs
+ * time. */
 static memo *memo_for(mr_bpe_scratch *scratch, mr_slice word)
 {
     if (++scratch->n_words == MEMO_AFTER) scratch->memos = mr_alloc(MEMO_COUNT, sizeof(memo));

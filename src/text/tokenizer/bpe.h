@@ -1,4 +1,5 @@
-/* Byte-pair encoding: a word starts as its characters, and neighbours merge in order of rank. */
+/* The BPE model. A word, which is one piece from the pre-tokenizer, starts as one symbol for each
+ * character. Adjacent symbols are then merged in order of merge rank. */
 #pragma once
 
 #include "base/numbers.h"
@@ -28,9 +29,9 @@ typedef struct mr_bpe {
     mr_vocab vocab;
     mr_merge *merges; /* a hash table by pair */
     size_t n_slots;   /* a power of two, at most half full */
-    mr_slice prefix;  /* before each character of a word but the first */
-    mr_slice suffix;  /* after the last */
-    mr_slice unknown; /* stands for a character without a token; if empty, that is dropped */
+    mr_slice prefix;  /* continuing_subword_prefix */
+    mr_slice suffix;  /* end_of_word_suffix */
+    mr_slice unknown; /* unk_token; if it is empty, unknown characters are dropped */
     int32_t unknown_id;
     bool fuse_unknown;
     bool ignore_merges;    /* a word that is a token is taken whole */
@@ -60,22 +61,23 @@ static inline int32_t mr_bpe_character(const mr_bpe *bpe, int32_t code, mr_slice
 
 /* Working memory for the words of one text. Set the first three fields, and zero the rest. */
 typedef struct mr_bpe_scratch {
-    size_t max_ids;    /* a word may be left unfinished once the list is sure to be longer */
-    mr_id_set barred;  /* tokens that no character, merge or whole word may become */
-    bool bars_unknown; /* nor may a character without a token become the unknown token */
+    size_t max_ids;    /* a word may be abandoned once the output is sure to exceed this */
+    mr_id_set banned;  /* control tokens, which BPE must not produce from ordinary text */
+    bool bans_unknown; /* the unknown token is banned too */
     mr_buffer spelling;
-    mr_id_list symbols; /* of a long word: those that have been read, and have not settled */
+    mr_id_list symbols; /* of a long word: symbols read, but not yet final */
     struct mr_bpe_link *links;
     struct mr_bpe_candidate *heap;
     size_t links_capacity, heap_capacity, heap_count;
-    struct mr_bpe_memo *memos; /* recent words, and where the list has their ids */
+    struct mr_bpe_memo *memos; /* cache of recent words; points to their ids in the output */
     size_t n_words;
     bool lacks_unknown; /* the unknown token was needed, and is not in the vocabulary */
-    bool needs_barred;  /* a character can be written only as this barred token: */
+    bool needs_banned;  /* some character can be encoded only as the banned `needed_id` */
     int32_t needed_id;
 } mr_bpe_scratch;
 
-/* Appends a word's ids. One scratch serves one list. */
+/* Appends a word's ids. A scratch must always be used with the same `out`, which its cache refers
+ * to. */
 void mr_bpe_encode(mr_id_list *out, const mr_bpe *bpe, mr_bpe_scratch *scratch, mr_slice word);
 
 /* False if it had run out of memory. */

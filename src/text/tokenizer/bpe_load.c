@@ -1,4 +1,4 @@
-/* The "model" of tokenizer.json. */
+/* Loads the "model" of tokenizer.json: the BPE vocabulary and merges. */
 #include "text/tokenizer/bpe.h"
 
 #include <stdio.h>
@@ -61,7 +61,7 @@ static mr_status resolve_pair(mr_merge *merge, const mr_bpe *bpe, mr_buffer *pai
     mr_slice both = mr_slice_buffer(pair), right = mr_slice_part(both, middle, both.length);
     MR_TRY(find_part(&merge->left, bpe, mr_slice_part(both, 0, middle), merge->rank, err));
     MR_TRY(find_part(&merge->right, bpe, right, merge->rank, err));
-    size_t prefix = MR_MIN(bpe->prefix.length, right.length); /* the right part loses its own */
+    size_t prefix = MR_MIN(bpe->prefix.length, right.length); /* the right part drops its prefix */
     if (prefix) memmove(pair->data + middle, right.data + prefix, right.length - prefix);
     return find_part(&merge->merged, bpe, mr_slice_part(both, 0, both.length - prefix), merge->rank,
                      err);

@@ -1,4 +1,4 @@
-/* The class of a tokenizer, and the settings that change its pipeline. */
+/* Picks the tokenizer class as AutoTokenizer does, and applies its changes to the pipeline. */
 #include "text/tokenizer/config.h"
 
 #include <stdlib.h>
@@ -22,7 +22,8 @@ static const mr_tokenizer_class CLASSES[] = {
     {"Qwen3_5Tokenizer", {NULL, EOT, EOT, NULL, EOT}, MR_CLASS_BYTE_LEVEL, false},
 };
 
-/* The class that AutoTokenizer gives a model_type if the folder names none, or even if it does. */
+/* The class that AutoTokenizer uses for a model_type if the folder names none. With `overrides`, it
+ * is used even if the folder names another. */
 static const struct usual_class {
     const char *model_type, *name;
     bool overrides;
@@ -94,7 +95,8 @@ static mr_status use_metaspace(json_t *settings, bool prepends, bool legacy, mr_
     return json_object_update_new(settings, stages) ? mr_fail_memory(err) : MR_OK;
 }
 
-/* A class is not applied to a vocabulary of the other kind, where it would lose every space. */
+/* Applies the class's prefix-space rule. A Metaspace class is not applied to a byte-level
+ * vocabulary, or the reverse, because that would lose every space. */
 static mr_status set_prefix_space(json_t *settings, const mr_vocab *vocab, const json_t *config,
                                   const mr_tokenizer_class *class, mr_error *err)
 {

@@ -1,5 +1,6 @@
-/* The added tokens that the files beside tokenizer.json list or name. As in transformers, a new one
- * takes the next free id, whatever id it is listed under: the ids only give the order. */
+/* Merges into "added_tokens" the tokens from tokenizer_config.json, special_tokens_map.json and
+ * added_tokens.json. As in transformers, a new token takes the next free id. The ids listed in the
+ * files only give the order. */
 #include "text/tokenizer/config.h"
 
 #include <stdlib.h>
@@ -14,7 +15,7 @@
 #define ADDED "added_tokens.json"
 
 /* A token here is a string, or an object with a "content" and flags. */
-typedef struct gathering {
+typedef struct collector {
     const char *folder;
     json_t *list;       /* "added_tokens" of tokenizer.json, which grows */
     json_t *by_content; /* its entries */
@@ -22,7 +23,7 @@ typedef struct gathering {
     json_t *extra;      /* a list of those without */
     json_t *special;    /* the contents of both kinds, as keys */
     bool failed;        /* memory ran out */
-} gathering;
+} collector;
 
 static mr_slice content_of(const json_t *token)
 {
@@ -40,13 +41,13 @@ static json_t *look_up(const json_t *table, const json_t *token)
     return json_object_getn(table, content.data, content.length);
 }
 
-static void enter(gathering *g, json_t *table, const json_t *token, json_t *value)
+static void enter(collector *g, json_t *table, const json_t *token, json_t *value)
 {
     mr_slice content = content_of(token);
     if (json_object_setn(table, content.data, content.length, value)) g->failed = true;
 }
 
-static void set_special(gathering *g, json_t *entry, bool special)
+static void set_special(collector *g, json_t *entry, bool special)
 {
     if (json_object_set_new(entry, "special", json_boolean(special))) g->failed = true;
 }
@@ -64,7 +65,7 @@ static json_t *make_entry(mr_slice content, const json_t *flags, bool special)
 
 /* Adds an entry, which it releases, or changes the flags of the one with that content. A token that
  * was special stays so. */
-static void put(gathering *g, json_t *entry)
+static void put(collector *g, json_t *entry)
 {
     json_t *old = look_up(g->by_content, entry);
     if (mr_stage_flag(old, "special", false)) set_special(g, entry, true);
@@ -73,7 +74,7 @@ static void put(gathering *g, json_t *entry)
     json_decref(entry);
 }
 
-static mr_status refuse(const gathering *g, const char *file, const char *key, const char *wanted,
+static mr_status refuse(const collector *g, const char *file, const char *key, const char *wanted,
                         mr_error *err)
 {
     return mr_fail(err, MR_ERR_FORMAT, "%s/%s: \"%s\" should be %s", g->folder, file, key, wanted);
@@ -81,8 +82,9 @@ static mr_status refuse(const gathering *g, const char *file, const char *key, c
 
 /* ---- Special tokens ---- */
 
-/* The usual roles come first. A class's default counts only if the model could know it. */
-static void name_defaults(gathering *g, const mr_tokenizer_class *class, const mr_vocab *vocab)
+/* Enters the standard roles first, which fixes their order. A class's default token is used only if
+ * it is already in the vocabulary or among the added tokens. */
+static void name_defaults(collector *g, const mr_tokenizer_class *class, const mr_vocab *vocab)
 {
     static const char *const ROLES[MR_N_TOKEN_ROLES] = {
         "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"};
@@ -95,7 +97,7 @@ static void name_defaults(gathering *g, const mr_tokenizer_class *class, const m
     }
 }
 
-static mr_status read_roles(gathering *g, json_t *fields, bool any_key, const char *file,
+static mr_status read_roles(collector *g, json_t *fields, bool any_key, const char *file,
                             mr_error *err)
 {
     for (void *at = json_object_iter(fields); at; at = json_object_iter_next(fields, at)) {
@@ -110,7 +112,7 @@ static mr_status read_roles(gathering *g, json_t *fields, bool any_key, const ch
     return MR_OK;
 }
 
-static mr_status read_special(gathering *g, json_t *fields, const char *file, mr_error *err)
+static mr_status read_special(collector *g, json_t *fields, const char *file, mr_error *err)
 {
     MR_TRY(read_roles(g, fields, false, file, err));
     const char *key = "extra_special_tokens";
@@ -126,7 +128,7 @@ static mr_status read_special(gathering *g, json_t *fields, const char *file, mr
     return MR_OK;
 }
 
-static void index_special(gathering *g)
+static void index_special(collector *g)
 {
     for (size_t i = 0; i < json_array_size(g->extra); i++)
         enter(g, g->special, json_array_get(g->extra, i), json_true());
@@ -135,7 +137,7 @@ static void index_special(gathering *g)
 }
 
 /* A token that is there already keeps its flags, but a role makes it special. */
-static void add_special(gathering *g, const json_t *token, bool by_role, bool resets_flags)
+static void add_special(collector *g, const json_t *token, bool by_role, bool resets_flags)
 {
     mr_slice content = content_of(token);
     json_t *old = look_up(g->by_content, token);
@@ -146,14 +148,14 @@ static void add_special(gathering *g, const json_t *token, bool by_role, bool re
         set_special(g, old, true);
 }
 
-static bool has_role(const gathering *g, mr_slice text, const char *role)
+static bool has_role(const collector *g, mr_slice text, const char *role)
 {
     return text.length && mr_slice_equal(text, content_of(json_object_get(g->named, role)));
 }
 
-/* Some models pad with id 0, which is "!". That is no control token, since ordinary text needs it.
- */
-static void spare_padding_character(gathering *g, const mr_vocab *vocab)
+/* Some models use id 0, which is "!", as their pad token. It must not be special, since ordinary
+ * text needs it. */
+static void spare_padding_character(collector *g, const mr_vocab *vocab)
 {
     const json_t *pad = json_object_get(g->named, "pad_token");
     mr_slice text = content_of(pad);
@@ -177,7 +179,7 @@ static int compare_ids(const void *a, const void *b)
 }
 
 /* added_tokens_decoder has tokens by id, and added_tokens.json ids by content. */
-static mr_status read_listed(listed *out, const gathering *g, void *at, bool by_id, mr_error *err)
+static mr_status read_listed(listed *out, const collector *g, void *at, bool by_id, mr_error *err)
 {
     mr_slice key = {json_object_iter_key(at), json_object_iter_key_len(at)};
     const json_t *value = json_object_iter_value(at);
@@ -191,7 +193,7 @@ static mr_status read_listed(listed *out, const gathering *g, void *at, bool by_
     return refuse(g, CONFIG, "added_tokens_decoder", "an object of tokens by id", err);
 }
 
-static mr_status add_listed(gathering *g, json_t *table, bool by_id, mr_error *err)
+static mr_status add_listed(collector *g, json_t *table, bool by_id, mr_error *err)
 {
     listed *tokens = mr_alloc(json_object_size(table) + 1, sizeof *tokens);
     mr_status status = tokens ? MR_OK : mr_fail_memory(err);
@@ -215,7 +217,7 @@ static mr_status add_listed(gathering *g, json_t *table, bool by_id, mr_error *e
 /* ---- The files ---- */
 
 /* transformers reads the two older files only if the config has no added_tokens_decoder. */
-static mr_status read_files(gathering *g, json_t *config, mr_error *err)
+static mr_status read_files(collector *g, json_t *config, mr_error *err)
 {
     json_t *decoder = json_object_get(config, "added_tokens_decoder"), *older;
     MR_TRY(read_special(g, config, CONFIG, err));
@@ -235,7 +237,7 @@ static mr_status read_files(gathering *g, json_t *config, mr_error *err)
     return status;
 }
 
-static mr_status gather(gathering *g, const mr_vocab *vocab, json_t *config,
+static mr_status gather(collector *g, const mr_vocab *vocab, json_t *config,
                         const mr_tokenizer_class *class, mr_error *err)
 {
     for (size_t i = 0; i < json_array_size(g->list); i++)
@@ -261,7 +263,7 @@ mr_status mr_tokenizer_config_add_tokens(mr_tokenizer_config *out, json_t *setti
         return mr_fail_memory(err);
     json_t *list = json_object_get(settings, "added_tokens");
     if (!json_is_array(list)) return MR_OK; /* its stage refuses it */
-    gathering g = {folder, list, json_object(), json_object(), json_array(), json_object(), false};
+    collector g = {folder, list, json_object(), json_object(), json_array(), json_object(), false};
     mr_status status = g.by_content && g.named && g.extra && g.special
                            ? gather(&g, vocab, config, class, err)
                            : mr_fail_memory(err);

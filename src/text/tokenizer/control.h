@@ -1,5 +1,6 @@
-/* What keeps a request's text from yielding control tokens: which bytes are marked as the
- * request's, and which ids are control tokens. */
+/* Stops a request's text from being encoded as control tokens. A control token is a special token,
+ * or an added token that delimits chat turns. This has the two lookups needed: whether bytes are
+ * marked as untrusted (text/marks.h), and whether an id is in a set. */
 #pragma once
 
 #include <stdint.h>
@@ -7,7 +8,8 @@
 #include "text/marks.h"
 #include "text/slice.h"
 
-/* The marks of the text at `base`, which answer for any slice of it. A zeroed one has none. */
+/* The marks of the text at `base`, which can be queried for any slice of it. Zeroed, it has
+ * none. */
 typedef struct mr_text_marks {
     const char *base;
     const mr_byte_range *ranges;

@@ -10,7 +10,7 @@
 typedef struct step {
     enum { BYTE_LEVEL, BYTE_FALLBACK, REPLACE, METASPACE, WORD_SUFFIX, SPACE_BETWEEN } kind;
     mr_regex regex; /* REPLACE */
-    mr_slice text;  /* REPLACE's content; the mark that METASPACE or WORD_SUFFIX makes a space */
+    mr_slice text;  /* REPLACE's content, or the text that becomes a space */
     bool prepends;  /* METASPACE */
 } step;
 
@@ -93,10 +93,10 @@ static mr_slice decode(builder *b, mr_token_text *token, mr_slice text, bool ope
         const step *s = &b->steps[i];
         mr_buffer *out = &b->buffers[i % 2];
         mr_buffer_truncate(out, 0);
-        if (!mr_match_afford(&b->scratch, text, s->text)) return mr_slice_of("");
+        if (!mr_match_charge(&b->scratch, text, s->text)) return mr_slice_of("");
         switch (s->kind) {
         case BYTE_LEVEL: /* added tokens need not be in the alphabet */
-            if (!mr_byte_level_read(out, text)) mr_slice_append(out, text);
+            if (!mr_byte_level_decode(out, text)) mr_slice_append(out, text);
             break;
         case BYTE_FALLBACK:
             if (fallback_byte(text) < 0) {

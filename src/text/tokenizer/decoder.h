@@ -1,17 +1,18 @@
-/* The "decoder". The library runs it over a whole list of tokens; we run it once on each token at
- * load, and keep the few rules that span tokens, so that decoding can stream from a table. */
+/* The "decoder" of tokenizer.json. Hugging Face tokenizers runs it over a whole list of tokens. We
+ * run it once for each token at load time, and keep only the few rules that span tokens, so that
+ * streaming detokenization is a table lookup. */
 #pragma once
 
 #include "text/tokenizer/added.h"
 
-/* A place in the decoder's `text`. */
+/* A range of the decoder's `text`. */
 typedef struct mr_token_span {
     uint32_t offset, length;
 } mr_token_span;
 
 typedef struct mr_token_text {
     mr_token_span middle;  /* its bytes after other tokens */
-    mr_token_span opening; /* and as the first of a text */
+    mr_token_span opening; /* its bytes as the first token of a text */
     bool defined, added, special;
     bool ends_word; /* its last byte is a space that the end of the text drops */
 } mr_token_text;

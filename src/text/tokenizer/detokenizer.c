@@ -1,10 +1,11 @@
-/* Ids to text, one at a time. Decoding a whole list is this in a loop, so the two cannot differ. */
+/* Incremental detokenization. Decoding a whole list is this in a loop, so the two cannot differ. */
 #include "text/tokenizer/pipeline.h"
 
 #include "base/utf8.h"
 
-/* Under byte fallback the library gives U+FFFD for every byte in a run of byte tokens if any of
- * them is broken. We spare the run's whole characters, which a stream has already delivered. */
+/* With byte fallback, Hugging Face tokenizers turns a whole run of byte tokens into U+FFFD if any
+ * of it is invalid UTF-8. We keep the run's valid characters, which a stream has already
+ * delivered. */
 static void append_text(mr_buffer *text, const mr_token_decoder *decoder, mr_slice bytes)
 {
     if (!decoder->byte_fallback) {

@@ -1,4 +1,5 @@
-/* Text to ids. The stages note a failure and carry on, so it is checked once, at the end. */
+/* Encodes text to ids. The stages record a failure and carry on, so it is checked once, at the
+ * end. */
 #include "text/tokenizer/pipeline.h"
 
 #include "base/error.h"
@@ -11,7 +12,7 @@ typedef struct encoding {
     mr_id_set control;     /* empty if the text has no marks */
     bool normalizes_marks; /* some control token is searched for in normalised text */
     mr_marked_text normalized[2];
-    mr_word_cutter cutter;
+    mr_word_splitter splitter;
     mr_match_scratch matching;
     mr_bpe_scratch merging;
 } encoding;
@@ -34,14 +35,14 @@ static mr_added_search start_search(const encoding *e, const mr_added_trie *trie
     return (mr_added_search){.trie = trie, .text = text, .marks = marks, .control = e->control};
 }
 
-static void encode_stretch(encoding *e, mr_text_piece piece, mr_text_marks marks)
+static void encode_segment(encoding *e, mr_text_piece piece, mr_text_marks marks)
 {
     const mr_tokenizer *t = e->tokenizer;
     if (!e->normalizes_marks) marks.count = 0;
     piece = mr_normalize(&t->normalizer, e->normalized, &e->matching, piece, &marks);
     mr_added_search search = start_search(e, &t->added.normalized, piece.text, marks);
     while (is_within_budget(e) && mr_added_search_next(&search)) {
-        mr_cut_words(&e->cutter, mr_text_piece_part(piece, search.start, search.end));
+        mr_pre_tokenize(&e->splitter, mr_text_piece_part(piece, search.start, search.end));
         if (search.id >= 0) mr_id_list_push(&e->out, search.id);
     }
 }
@@ -50,7 +51,7 @@ static void encode_text(encoding *e, mr_added_search search)
 {
     mr_text_piece whole = {search.text, .is_first = true};
     while (is_within_budget(e) && mr_added_search_next(&search)) {
-        encode_stretch(e, mr_text_piece_part(whole, search.start, search.end), search.marks);
+        encode_segment(e, mr_text_piece_part(whole, search.start, search.end), search.marks);
         if (search.id >= 0) mr_id_list_push(&e->out, search.id);
     }
 }
@@ -63,16 +64,17 @@ static mr_status gather_control(encoding *e, const mr_encode_options *options, m
     for (size_t i = 0; i < options->n_control; i++)
         if (mr_tokenizer_is_added(e->tokenizer, options->control[i]))
             mr_id_set_add(e->control, options->control[i]);
-    /* The unknown token is special too, but harmless unless it also sets off texts or turns. */
+    /* The unknown token is special too, but is harmless unless it doubles as BOS, EOS or a turn
+     * delimiter. */
     int32_t unknown = e->tokenizer->bpe.unknown_id;
-    e->merging.bars_unknown = e->tokenizer->config.unknown_is_boundary ||
+    e->merging.bans_unknown = e->tokenizer->config.unknown_is_boundary ||
                               (unknown >= 0 && mr_id_set_has(e->control, unknown));
     for (size_t i = 0; i < added->count; i++) {
         const mr_added_token *token = &added->tokens[i];
         if (token->special) mr_id_set_add(e->control, token->id);
         e->normalizes_marks |= token->normalized && mr_id_set_has(e->control, token->id);
     }
-    e->merging.barred = e->control;
+    e->merging.banned = e->control;
     return MR_OK;
 }
 
@@ -82,7 +84,7 @@ static mr_status finish(encoding *e, mr_error *err)
     /* An empty text gives an array too. */
     bool failed = !mr_reserve(&e->out.ids, &e->out.capacity, 1) || e->out.failed;
     failed |= !mr_normalized_release(e->normalized);
-    failed |= !mr_word_cutter_release(&e->cutter);
+    failed |= !mr_word_splitter_release(&e->splitter);
     failed |= !mr_bpe_scratch_release(&e->merging);
     mr_free(e->control.bits);
     MR_TRY(mr_match_scratch_finish(&e->matching, err));
@@ -92,7 +94,7 @@ static mr_status finish(encoding *e, mr_error *err)
             err, MR_ERR_FORMAT,
             "the text needs the tokenizer's unk_token \"%s\", which its vocabulary lacks",
             e->tokenizer->bpe.unknown.data);
-    if (e->merging.needs_barred)
+    if (e->merging.needs_banned)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "the text has a character that the tokenizer can write only as its control "
                        "token %d",
@@ -114,7 +116,7 @@ mr_status mr_tokenizer_encode_with(int32_t **ids, size_t *n_ids, const mr_tokeni
     size_t max_tokens = options->max_tokens ? options->max_tokens : SIZE_MAX;
     encoding e = {
         .tokenizer = tokenizer, .matching.job_bytes = length, .merging.max_ids = max_tokens};
-    e.cutter = (mr_word_cutter){
+    e.splitter = (mr_word_splitter){
         .pre = &tokenizer->pre, .scratch = &e.matching, .on_word = encode_word, .context = &e};
     if (options->n_marks) MR_TRY(gather_control(&e, options, err));
     mr_added_search search = start_search(&e, &tokenizer->added.raw, (mr_slice){text, length},

@@ -1,17 +1,18 @@
-/* A token is no longer than the longest in the vocabulary that holds any pair of its neighbouring
- * characters. Cutting a text greedily into the longest runs that obey this rule gives the fewest
- * such runs, and so no more than the text has tokens. The text is normalised a chunk at a time, so
- * this needs little memory, and ends as soon as the count is too high. */
+/* For each pair of adjacent characters we record the longest token that contains it. No token that
+ * covers the pair can be longer. Splitting the text greedily into the longest runs that obey these
+ * limits gives the fewest possible runs, which is a lower bound on the token count. The text is
+ * normalised in chunks, so this needs little memory and stops as soon as the count is too high. */
 #include "text/tokenizer/lower_bound.h"
 
 #include "base/utf8.h"
 
 enum {
     CHUNK_BYTES = 256 << 10,
-    /* What cutting out a chunk may add to the count. At each of its ends, a few characters fail to
-     * compose, and a run of combining marks is sorted into its 56 classes apart from the rest. */
+    /* How much chunking can add to a chunk's count. At each end a few characters fail to compose,
+     * and a run of combining marks is sorted into its 56 classes separately from the rest of the
+     * run. */
     CHUNK_SLACK = 160,
-    BYTES_PER_TOKEN = 4, /* of prose. A text with fewer for each token allowed is just encoded. */
+    BYTES_PER_TOKEN = 4, /* of prose; a text shorter than this times the limit is just encoded */
     PAIR_BITS = 16,
     NO_CODE = -1,
 };
@@ -20,11 +21,12 @@ typedef struct bound {
     const mr_tokenizer *tokenizer;
     mr_marked_text normalized[2];
     mr_match_scratch matching;
-    mr_word_cutter cutter;
-    /* The longest token, in characters: of all; that holds a character without a token of its own,
-     * or what stands for one; and that holds a pair with this hash. */
+    mr_word_splitter splitter;
+    /* Token lengths in characters: the longest of all; the longest that contains an unknown
+     * character, a byte-fallback token or the unknown token; and the longest that contains a pair
+     * with this hash. */
     uint32_t longest, longest_substitute, longest_by_pair[1 << PAIR_BITS];
-    bool substitutes; /* a character without a token neither vanishes nor fuses with others */
+    bool substitutes; /* an unknown character is neither dropped nor fused with others */
 } bound;
 
 static size_t hash_pair(uint32_t first, uint32_t second)
@@ -68,7 +70,8 @@ static void note_token(bound *b, mr_slice spelling)
     }
 }
 
-/* False if the tokenizer can lose text, or rewrite it from afar, in a way that we do not follow. */
+/* Builds the tables. Returns false if the bound would be unsound, because the tokenizer can drop
+ * text or rewrite it non-locally. */
 static bool prepare(bound *b)
 {
     const mr_tokenizer *t = b->tokenizer;
@@ -80,7 +83,7 @@ static bool prepare(bound *b)
         const mr_added_token *token = &t->added.tokens[i];
         if (!token->normalized) continue;
         if (token->lstrip || token->rstrip) return false;
-        mr_slice spelling = mr_spell_uncut(&b->cutter, token->spelling);
+        mr_slice spelling = mr_pre_tokenize_unsplit(&b->splitter, token->spelling);
         if (!spelling.length && token->spelling.length) return false; /* out of memory or steps */
         note_token(b, spelling);
     }
@@ -111,8 +114,8 @@ static size_t count_runs(const bound *b, mr_slice text)
     return n_runs;
 }
 
-/* A lower bound on the tokens of a stretch between added tokens. It may end once past `enough`. */
-static size_t count_stretch(bound *b, mr_slice text, size_t enough)
+/* A lower bound on the tokens of a segment between added tokens. It may stop once past `enough`. */
+static size_t count_segment(bound *b, mr_slice text, size_t enough)
 {
     size_t count = 0, slack = text.length > CHUNK_BYTES ? CHUNK_SLACK : 0;
     while (text.length && count <= enough) {
@@ -121,7 +124,7 @@ static size_t count_stretch(bound *b, mr_slice text, size_t enough)
         text = mr_slice_part(text, chunk.text.length, text.length);
         chunk = mr_normalize(&b->tokenizer->normalizer, b->normalized, &b->matching, chunk,
                              &(mr_text_marks){0});
-        size_t n_runs = count_runs(b, mr_spell_uncut(&b->cutter, chunk.text));
+        size_t n_runs = count_runs(b, mr_pre_tokenize_unsplit(&b->splitter, chunk.text));
         count += MR_MAX(n_runs, slack) - slack;
     }
     return count;
@@ -137,15 +140,15 @@ bool mr_lower_bound_exceeds(const mr_tokenizer *tokenizer, mr_added_search searc
     if (!b) return false;
     b->tokenizer = tokenizer;
     b->matching.job_bytes = length;
-    b->cutter = (mr_word_cutter){.pre = &tokenizer->pre, .scratch = &b->matching};
+    b->splitter = (mr_word_splitter){.pre = &tokenizer->pre, .scratch = &b->matching};
 
     for (bool usable = prepare(b);
          usable && count <= max_tokens && mr_added_search_next(&search);) {
-        mr_slice stretch = mr_slice_part(search.text, search.start, search.end);
-        count += count_stretch(b, stretch, max_tokens - count) + (search.id >= 0);
+        mr_slice segment = mr_slice_part(search.text, search.start, search.end);
+        count += count_segment(b, segment, max_tokens - count) + (search.id >= 0);
     }
     mr_normalized_release(b->normalized);
-    mr_word_cutter_release(&b->cutter);
+    mr_word_splitter_release(&b->splitter);
     mr_match_scratch_finish(&b->matching, NULL);
     mr_free(b);
     return count > max_tokens;

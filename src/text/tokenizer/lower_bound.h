@@ -1,4 +1,4 @@
-/* Tells that a long text has too many tokens, for about the cost of reading it. */
+/* Rejects an over-long text without encoding it, from a cheap lower bound on its token count. */
 #pragma once
 
 #include "text/tokenizer/pipeline.h"

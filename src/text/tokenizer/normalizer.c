@@ -68,7 +68,8 @@ static mr_text_piece strip(const mr_normalizer_step *step, mr_text_piece piece)
     return mr_text_piece_part(piece, start, piece.text.length);
 }
 
-/* A replacement takes the position of the last character that it replaces. */
+/* Whether a Replace step makes the piece lose `is_first`. In Hugging Face's offsets, a replacement
+ * takes the position of the last character that it replaces. */
 static bool replaces_start(const mr_normalizer_step *step, mr_match_scratch *scratch, mr_slice text)
 {
     mr_segments first = {.regex = &step->regex, .scratch = scratch, .text = text};
@@ -135,7 +136,7 @@ static mr_text_piece apply(mr_marked_text *out, const mr_normalizer_step *step,
 {
     mr_buffer_truncate(&out->text, 0);
     out->n_marks = 0;
-    if (!mr_match_afford(scratch, piece.text, step->content))
+    if (!mr_match_charge(scratch, piece.text, step->content))
         return (mr_text_piece){.text = {"", 0}};
     if (step->kind == MR_NORM_REPLACE) {
         piece.is_first = piece.is_first && !replaces_start(step, scratch, piece.text);

@@ -1,4 +1,5 @@
-/* The "normalizer": rewrites the text between added tokens. */
+/* The "normalizer" of tokenizer.json: Unicode normal forms, lowercasing, Replace and so on. It runs
+ * on the text between added tokens. */
 #pragma once
 
 #include "text/tokenizer/control.h"
@@ -26,10 +27,10 @@ void mr_normalizer_release(mr_normalizer *normalizer);
 /* Whether a text may be normalised in chunks, with a difference only at their ends. */
 bool mr_normalizer_is_local(const mr_normalizer *normalizer);
 
-/* A stretch of the text on its way to becoming words. */
+/* A piece of the input, as it passes through the normaliser and the pre-tokenizer. */
 typedef struct mr_text_piece {
     mr_slice text;
-    bool is_first; /* it begins where the caller's text does, which Metaspace asks */
+    bool is_first; /* it is at the start of the input, for Metaspace's "first" scheme */
 } mr_text_piece;
 
 static inline mr_text_piece mr_text_piece_part(mr_text_piece piece, size_t start, size_t end)
@@ -37,8 +38,8 @@ static inline mr_text_piece mr_text_piece_part(mr_text_piece piece, size_t start
     return (mr_text_piece){mr_slice_part(piece.text, start, end), piece.is_first && start == 0};
 }
 
-/* The result lies in `piece` or in one of the two buffers, and `marks` become its marks. Marked
- * characters never compose with unmarked ones. */
+/* The result points into `piece` or one of the two buffers, and `marks` is updated to describe it.
+ * Marked characters never compose with unmarked ones. */
 mr_text_piece mr_normalize(const mr_normalizer *normalizer, mr_marked_text buffers[2],
                            mr_match_scratch *scratch, mr_text_piece piece, mr_text_marks *marks);
 

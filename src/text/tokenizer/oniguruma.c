@@ -8,7 +8,8 @@
 #include "base/memory.h"
 #include "base/utf8.h"
 
-/* Classes that PCRE2 draws differently: its \s has U+180E, its \w lacks marks, its \h is blank. */
+/* Character classes that PCRE2 defines differently: its \s includes U+180E, its \w lacks combining
+ * marks, and its \h is horizontal space rather than a hex digit. */
 static const struct {
     char letter, negation;
     const char *members;
@@ -142,7 +143,7 @@ static size_t interval_length(const translation *t)
     return length > 2 && !at(t, "{,}") ? length : 0;
 }
 
-/* `atom` is where the output has the thing repeated. */
+/* `atom` is the offset in the output of the repeated item. */
 static mr_status translate_interval(translation *t, size_t atom, mr_error *err)
 {
     bool after_group = t->out->length == atom + 1 && t->out->data[atom] == ')';

@@ -1,4 +1,4 @@
-/* The expressions in tokenizer.json are written for Oniguruma, and we run them on PCRE2. */
+/* Translates the regexes of tokenizer.json, which are written for Oniguruma, to run on PCRE2. */
 #pragma once
 
 #include "millrace.h"

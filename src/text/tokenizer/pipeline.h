@@ -1,8 +1,9 @@
-/* A tokenizer's stages. A text passes through them in this order, as in the library:
+/* The stages of a tokenizer. Text passes through them in the same order as in Hugging Face
+ * tokenizers:
  *
- *   added tokens as written -> normaliser -> normalised added tokens -> pre-tokeniser -> BPE
+ *   raw added tokens -> normaliser -> normalised added tokens -> pre-tokenizer -> BPE
  *
- * "truncation" and "padding" are for training, and are ignored: a prompt is never cut. */
+ * "truncation" and "padding" are for training, and are ignored: a prompt is never truncated. */
 #pragma once
 
 #include "text/tokenizer.h"

@@ -32,24 +32,24 @@ static mr_status split_at(mr_pre_tokenizer *pre, const char *source, mr_split_be
 static mr_status read_byte_level(mr_pre_tokenizer *pre, const json_t *json, mr_error *err)
 {
     if (mr_stage_flag(json, "add_prefix_space", true))
-        add(pre, (mr_pre_step){.kind = MR_PRE_PREPEND, .mark = mr_slice_of(" ")});
+        add(pre, (mr_pre_step){.kind = MR_PRE_PREPEND, .replacement = mr_slice_of(" ")});
     if (mr_stage_flag(json, "use_regex", true))
         MR_TRY(split_at(pre, GPT2_WORDS, MR_SPLIT_ISOLATED, err));
-    add(pre, (mr_pre_step){.kind = MR_PRE_SPELL_BYTES});
+    add(pre, (mr_pre_step){.kind = MR_PRE_BYTE_LEVEL});
     return MR_OK;
 }
 
 static mr_status read_metaspace(mr_pre_tokenizer *pre, const json_t *json, mr_error *err)
 {
-    mr_slice mark;
+    mr_slice replacement;
     mr_prepend prepend;
-    MR_TRY(mr_stage_metaspace(&mark, &prepend, json, err));
-    add(pre, (mr_pre_step){.kind = MR_PRE_MARK_SPACES, .mark = mark});
+    MR_TRY(mr_stage_metaspace(&replacement, &prepend, json, err));
+    add(pre, (mr_pre_step){.kind = MR_PRE_REPLACE_SPACES, .replacement = replacement});
     if (prepend != MR_PREPEND_NEVER)
-        add(pre, (mr_pre_step){.kind = MR_PRE_PREPEND, .mark = mark})->first_only =
+        add(pre, (mr_pre_step){.kind = MR_PRE_PREPEND, .replacement = replacement})->first_only =
             prepend == MR_PREPEND_FIRST;
     if (!mr_stage_flag(json, "split", true)) return MR_OK;
-    return mr_regex_literal(add_split(pre, MR_SPLIT_MERGED_WITH_NEXT, false), mark, err);
+    return mr_regex_literal(add_split(pre, MR_SPLIT_MERGED_WITH_NEXT, false), replacement, err);
 }
 
 static mr_status read_step(void *stage, const json_t *json, mr_error *err)
@@ -104,10 +104,11 @@ bool mr_pre_tokenizer_removes(const mr_pre_tokenizer *pre)
     return false;
 }
 
-/* ---- Cutting ----
- * Each piece goes through all later steps before the next is cut, so no list of them is kept. */
+/* ---- Splitting ----
+ * Depth first: each piece goes through all later steps before the next piece is split off, so no
+ * list of pieces is kept. */
 
-static void run_from(mr_word_cutter *cutter, int index, mr_text_piece piece);
+static void run_from(mr_word_splitter *splitter, int index, mr_text_piece piece);
 
 /* Whether a segment stays in one piece with the segment before it. */
 static bool joins(mr_split_behavior behavior, bool after_match, bool is_match)
@@ -120,76 +121,76 @@ static bool joins(mr_split_behavior behavior, bool after_match, bool is_match)
     }
 }
 
-static void split(mr_word_cutter *cutter, int index, mr_text_piece piece)
+static void split(mr_word_splitter *splitter, int index, mr_text_piece piece)
 {
-    const mr_pre_step *step = &cutter->pre->steps[index];
-    mr_segments s = {.regex = &step->regex, .scratch = cutter->scratch, .text = piece.text};
+    const mr_pre_step *step = &splitter->pre->steps[index];
+    mr_segments s = {.regex = &step->regex, .scratch = splitter->scratch, .text = piece.text};
     size_t start = 0;
     bool after_match = false;
-    while (!cutter->stopped && mr_segments_next(&s)) {
+    while (!splitter->stopped && mr_segments_next(&s)) {
         bool is_match = s.is_match != step->invert;
         if (!joins(step->behavior, after_match, is_match)) {
-            run_from(cutter, index + 1, mr_text_piece_part(piece, start, s.start));
+            run_from(splitter, index + 1, mr_text_piece_part(piece, start, s.start));
             start = is_match && step->behavior == MR_SPLIT_REMOVED ? s.end : s.start;
         }
         after_match = is_match;
     }
-    run_from(cutter, index + 1, mr_text_piece_part(piece, start, piece.text.length));
+    run_from(splitter, index + 1, mr_text_piece_part(piece, start, piece.text.length));
 }
 
 static mr_slice rewrite(mr_buffer *out, const mr_pre_step *step, mr_text_piece piece)
 {
     mr_buffer_truncate(out, 0);
-    if (step->kind == MR_PRE_SPELL_BYTES) {
-        mr_byte_level_spell(out, piece.text);
-    } else if (step->kind == MR_PRE_MARK_SPACES) {
-        mr_slice_append_replacing(out, piece.text, mr_slice_of(" "), step->mark);
+    if (step->kind == MR_PRE_BYTE_LEVEL) {
+        mr_byte_level_encode(out, piece.text);
+    } else if (step->kind == MR_PRE_REPLACE_SPACES) {
+        mr_slice_append_replacing(out, piece.text, mr_slice_of(" "), step->replacement);
     } else {
-        if (mr_slice_starts(piece.text, step->mark) || (step->first_only && !piece.is_first))
+        if (mr_slice_starts(piece.text, step->replacement) || (step->first_only && !piece.is_first))
             return piece.text;
-        mr_slice_append(out, step->mark);
+        mr_slice_append(out, step->replacement);
         mr_slice_append(out, piece.text);
     }
     return mr_slice_buffer(out);
 }
 
-static void run_from(mr_word_cutter *cutter, int index, mr_text_piece piece)
+static void run_from(mr_word_splitter *splitter, int index, mr_text_piece piece)
 {
-    const mr_pre_tokenizer *pre = cutter->pre;
-    if (!piece.text.length || cutter->stopped) return;
+    const mr_pre_tokenizer *pre = splitter->pre;
+    if (!piece.text.length || splitter->stopped) return;
     for (; index < pre->n_steps && pre->steps[index].kind != MR_PRE_SPLIT; index++) {
-        if (!mr_match_afford(cutter->scratch, piece.text, pre->steps[index].mark)) return;
-        piece.text = rewrite(&cutter->buffers[index], &pre->steps[index], piece);
+        if (!mr_match_charge(splitter->scratch, piece.text, pre->steps[index].replacement)) return;
+        piece.text = rewrite(&splitter->buffers[index], &pre->steps[index], piece);
     }
     if (index < pre->n_steps)
-        split(cutter, index, piece);
+        split(splitter, index, piece);
     else
-        cutter->stopped = !cutter->on_word(cutter->context, piece.text);
+        splitter->stopped = !splitter->on_word(splitter->context, piece.text);
 }
 
-void mr_cut_words(mr_word_cutter *cutter, mr_text_piece piece)
+void mr_pre_tokenize(mr_word_splitter *splitter, mr_text_piece piece)
 {
-    run_from(cutter, 0, piece);
+    run_from(splitter, 0, piece);
 }
 
-mr_slice mr_spell_uncut(mr_word_cutter *cutter, mr_slice text)
+mr_slice mr_pre_tokenize_unsplit(mr_word_splitter *splitter, mr_slice text)
 {
-    for (int i = 0; i < cutter->pre->n_steps; i++) {
-        const mr_pre_step *step = &cutter->pre->steps[i];
+    for (int i = 0; i < splitter->pre->n_steps; i++) {
+        const mr_pre_step *step = &splitter->pre->steps[i];
         if (step->kind == MR_PRE_SPLIT || step->kind == MR_PRE_PREPEND) continue;
-        if (!mr_match_afford(cutter->scratch, text, step->mark)) return mr_slice_of("");
-        text = rewrite(&cutter->buffers[i], step, (mr_text_piece){.text = text});
-        if (cutter->buffers[i].failed) return mr_slice_of("");
+        if (!mr_match_charge(splitter->scratch, text, step->replacement)) return mr_slice_of("");
+        text = rewrite(&splitter->buffers[i], step, (mr_text_piece){.text = text});
+        if (splitter->buffers[i].failed) return mr_slice_of("");
     }
     return text;
 }
 
-bool mr_word_cutter_release(mr_word_cutter *cutter)
+bool mr_word_splitter_release(mr_word_splitter *splitter)
 {
     bool failed = false;
-    for (int i = 0; i < cutter->pre->n_steps; i++) {
-        failed |= cutter->buffers[i].failed;
-        mr_buffer_release(&cutter->buffers[i]);
+    for (int i = 0; i < splitter->pre->n_steps; i++) {
+        failed |= splitter->buffers[i].failed;
+        mr_buffer_release(&splitter->buffers[i]);
     }
     return !failed;
 }

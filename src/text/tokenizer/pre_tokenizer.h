@@ -1,5 +1,6 @@
-/* The "pre_tokenizer": cuts normalised text into the words that are encoded apart. Each of the
- * library's types is one to three of four plain steps. */
+/* The "pre_tokenizer" of tokenizer.json. It splits normalised text into words, which BPE encodes
+ * independently. Each Hugging Face type, such as ByteLevel or Metaspace, is lowered to at most
+ * three primitive steps, of the four kinds below. */
 #pragma once
 
 #include "text/tokenizer/normalizer.h"
@@ -16,14 +17,14 @@ typedef enum mr_split_behavior {
 typedef struct mr_pre_step {
     enum {
         MR_PRE_SPLIT,
-        MR_PRE_PREPEND,     /* `mark`, unless the piece starts with it */
-        MR_PRE_MARK_SPACES, /* `mark` for each space */
-        MR_PRE_SPELL_BYTES, /* in the byte-level alphabet */
+        MR_PRE_PREPEND,        /* `replacement`, unless the piece starts with it */
+        MR_PRE_REPLACE_SPACES, /* `replacement` for each space */
+        MR_PRE_BYTE_LEVEL,     /* maps bytes to GPT-2's byte-level alphabet */
     } kind;
     mr_regex regex; /* SPLIT */
     mr_split_behavior behavior;
     bool invert;
-    mr_slice mark;
+    mr_slice replacement;
     bool first_only; /* PREPEND */
 } mr_pre_step;
 
@@ -41,22 +42,22 @@ void mr_pre_tokenizer_release(mr_pre_tokenizer *pre);
 /* Whether some step drops text. */
 bool mr_pre_tokenizer_removes(const mr_pre_tokenizer *pre);
 
-/* One thread's use of a pre-tokeniser. */
-typedef struct mr_word_cutter {
+/* One thread's working state for running a pre-tokenizer. */
+typedef struct mr_word_splitter {
     const mr_pre_tokenizer *pre;
     mr_match_scratch *scratch;
     bool (*on_word)(void *context, mr_slice word); /* gives whether it wants more */
     void *context;
     bool stopped;
     mr_buffer buffers[MR_MAX_PRE_STEPS]; /* each step's output */
-} mr_word_cutter;
+} mr_word_splitter;
 
 /* Calls on_word() for each word, in order. None is empty. */
-void mr_cut_words(mr_word_cutter *cutter, mr_text_piece piece);
+void mr_pre_tokenize(mr_word_splitter *splitter, mr_text_piece piece);
 
-/* The text in the vocabulary's alphabet, with nothing cut and nothing prepended. It is empty after
- * a failure. */
-mr_slice mr_spell_uncut(mr_word_cutter *cutter, mr_slice text);
+/* Applies only the steps that map characters, without splitting or prepending. The result is empty
+ * after a failure. */
+mr_slice mr_pre_tokenize_unsplit(mr_word_splitter *splitter, mr_slice text);
 
 /* False if it had run out of memory. */
-bool mr_word_cutter_release(mr_word_cutter *cutter);
+bool mr_word_splitter_release(mr_word_splitter *splitter);

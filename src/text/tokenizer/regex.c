@@ -79,12 +79,13 @@ static bool spend(mr_match_scratch *scratch, uint64_t steps)
     return !scratch->problem;
 }
 
-bool mr_match_afford(mr_match_scratch *scratch, mr_slice text, mr_slice inserted)
+bool mr_match_charge(mr_match_scratch *scratch, mr_slice text, mr_slice inserted)
 {
     return spend(scratch, (text.length + 1) * (inserted.length + 1));
 }
 
-/* PCRE2 does not say how many steps it took, so a long search finds out by raising its limit. */
+/* PCRE2 does not report its step count, so a long search is retried with a growing match limit, and
+ * charged for each limit that it exceeds. */
 static int run(const mr_segments *s, size_t from, uint32_t options)
 {
     mr_match_scratch *scratch = s->scratch;

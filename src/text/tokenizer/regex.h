@@ -1,4 +1,4 @@
-/* Cuts valid UTF-8 into the matches of a pattern and the gaps between them. */
+/* Regex matching on PCRE2. It splits valid UTF-8 into matches and the gaps between them. */
 #pragma once
 
 #define PCRE2_CODE_UNIT_WIDTH 8
@@ -17,8 +17,9 @@ mr_status mr_regex_compile(mr_regex *regex, mr_slice oniguruma, mr_error *err);
 mr_status mr_regex_from_step(mr_regex *regex, const json_t *step, mr_error *err);
 void mr_regex_release(mr_regex *regex);
 
-/* A tokenizer comes with a download, and could backtrack or multiply its text without end. So a job
- * has a budget of steps: those that a long search takes, and one for each byte rewritten. */
+/* A downloaded tokenizer could backtrack or expand its text without limit. So each job, such as
+ * encoding one text, has a step budget proportional to its size. Long searches are charged their
+ * PCRE2 match steps, and rewriting is charged one step for each byte. */
 enum { MR_TOKENIZER_BASE_STEPS = 1 << 22, MR_TOKENIZER_STEPS_PER_BYTE = 256 };
 
 /* One thread's working memory, for any number of searches. Set the first field, and zero the rest.
@@ -31,8 +32,9 @@ typedef struct mr_match_scratch {
     int problem;
 } mr_match_scratch;
 
-/* Whether the budget allows rewriting `text`, with up to `inserted` at each place. */
-bool mr_match_afford(mr_match_scratch *scratch, mr_slice text, mr_slice inserted);
+/* Charges for rewriting `text` with up to `inserted` added at each position. Returns false if that
+ * exceeds the budget. */
+bool mr_match_charge(mr_match_scratch *scratch, mr_slice text, mr_slice inserted);
 
 mr_status mr_match_scratch_finish(mr_match_scratch *scratch, mr_error *err);
 

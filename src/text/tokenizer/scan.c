@@ -97,7 +97,7 @@ static bool find_model(mr_slice *json)
     return false;
 }
 
-/* Copies the document to `rest`, but for its bulk. */
+/* Copies the document to `rest`, with null in place of "vocab" and "merges". */
 static void cut_bulk(mr_tokenizer_file *out, mr_buffer *rest, mr_slice text)
 {
     mr_slice json = text;

@@ -1,5 +1,6 @@
-/* Reads the bulk of tokenizer.json, its vocabulary and its merges, without building a tree of it.
- * A general parser spends most of a program's start-up on those few hundred thousand strings. */
+/* A fast scanner for the two large parts of tokenizer.json, "vocab" and "merges", which builds no
+ * JSON tree. A general parser would spend most of the start-up time on their several hundred
+ * thousand strings. */
 #pragma once
 
 #include "millrace.h"

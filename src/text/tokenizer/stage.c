@@ -68,7 +68,8 @@ mr_status mr_stage_choice(int *out, const json_t *step, const char *key, const c
     return mr_fail(err, MR_ERR_UNSUPPORTED, "%s \"%s\" is not supported", key, given.data);
 }
 
-mr_status mr_stage_metaspace(mr_slice *mark, mr_prepend *prepend, const json_t *step, mr_error *err)
+mr_status mr_stage_metaspace(mr_slice *replacement, mr_prepend *prepend, const json_t *step,
+                             mr_error *err)
 {
     static const char *const SCHEMES[] = {"always", "first", "never"};
     /* Older files have only the flag. */
@@ -76,5 +77,5 @@ mr_status mr_stage_metaspace(mr_slice *mark, mr_prepend *prepend, const json_t *
         mr_stage_flag(step, "add_prefix_space", true) ? MR_PREPEND_ALWAYS : MR_PREPEND_NEVER;
     MR_TRY(mr_stage_choice(&scheme, step, "prepend_scheme", SCHEMES, MR_COUNT(SCHEMES), err));
     *prepend = scheme;
-    return mr_stage_require(mark, step, "replacement", err);
+    return mr_stage_require(replacement, step, "replacement", err);
 }

@@ -1,5 +1,5 @@
-/* The settings of a pipeline stage. Each stage is null, one step, or a Sequence of steps. Slices
- * point into the JSON, which the tokenizer keeps. */
+/* Reads the JSON settings of a pipeline stage, such as "normalizer". A stage is null, one step, or
+ * a Sequence of steps. Slices point into the JSON, which the tokenizer keeps. */
 #pragma once
 
 #include "millrace.h"
@@ -27,7 +27,7 @@ mr_status mr_stage_choice(int *out, const json_t *step, const char *key, const c
 
 /* Metaspace's settings, which its pre-tokeniser and its decoder share. */
 typedef enum mr_prepend { MR_PREPEND_ALWAYS, MR_PREPEND_FIRST, MR_PREPEND_NEVER } mr_prepend;
-mr_status mr_stage_metaspace(mr_slice *mark, mr_prepend *prepend, const json_t *step,
+mr_status mr_stage_metaspace(mr_slice *replacement, mr_prepend *prepend, const json_t *step,
                              mr_error *err);
 
 /* For a step that no reader knows; mr_stage_read() puts its type before the message. */

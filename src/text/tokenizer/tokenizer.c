@@ -1,4 +1,4 @@
-/* Loading, and questions about single tokens. */
+/* Loads a tokenizer, and looks up single tokens. */
 #include "text/tokenizer/pipeline.h"
 
 #include "base/error.h"

@@ -157,7 +157,8 @@ void mr_unicode_normalize(mr_buffer *out, mr_slice text, bool compose, bool comp
 {
     code_list list = {0};
     while (text.length && !out->failed) {
-        /* ASCII is normal, and nothing reaches across it; but its last letter may take a mark. */
+        /* ASCII is already normalised, and nothing composes across it, so it is copied. Its last
+         * character is held back, since a combining mark may follow. */
         size_t start = 0;
         while (start < text.length && !(text.data[start] & 0x80)) start++;
         size_t end = start;
@@ -191,7 +192,7 @@ static int byte_of_letter(int32_t code)
     return code == 0x143 ? 0xAD : -1;
 }
 
-void mr_byte_level_spell(mr_buffer *out, mr_slice bytes)
+void mr_byte_level_encode(mr_buffer *out, mr_slice bytes)
 {
     for (size_t at = 0; at < bytes.length;) {
         char batch[256];
@@ -205,7 +206,7 @@ void mr_byte_level_spell(mr_buffer *out, mr_slice bytes)
     }
 }
 
-bool mr_byte_level_read(mr_buffer *out, mr_slice text)
+bool mr_byte_level_decode(mr_buffer *out, mr_slice text)
 {
     size_t start = out->length;
     while (text.length) {

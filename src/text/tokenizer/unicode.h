@@ -1,4 +1,5 @@
-/* What a tokenizer needs to know about characters. All text here is valid UTF-8. */
+/* Unicode support for the tokenizer: character classes, normal forms and the byte-level alphabet.
+ * All text here is valid UTF-8. */
 #pragma once
 
 #include "text/slice.h"
@@ -16,7 +17,7 @@ void mr_unicode_lowercase(mr_buffer *out, mr_slice text);
 /* NFD, or NFC if `compose`; their K forms if `compatible`. */
 void mr_unicode_normalize(mr_buffer *out, mr_slice text, bool compose, bool compatible);
 
-/* GPT-2's alphabet, which spells every byte as a printable character. Reading appends nothing and
- * gives false if the text has any other character. */
-void mr_byte_level_spell(mr_buffer *out, mr_slice bytes);
-bool mr_byte_level_read(mr_buffer *out, mr_slice text);
+/* GPT-2's bytes_to_unicode alphabet, which maps every byte to a printable character. Decoding
+ * appends nothing and returns false if the text has a character outside the alphabet. */
+void mr_byte_level_encode(mr_buffer *out, mr_slice bytes);
+bool mr_byte_level_decode(mr_buffer *out, mr_slice text);

@@ -1,4 +1,4 @@
-/* A hash table from spellings to ids. A zeroed one is empty. */
+/* A hash table from a token's string (its spelling) to its id. A zeroed table is empty. */
 #pragma once
 
 #include <stdint.h>
@@ -19,7 +19,7 @@ typedef struct mr_vocab {
     size_t count, capacity;
     struct mr_vocab_slot *slots;
     size_t n_slots; /* a power of two, at most half full */
-    size_t longest; /* spelling, in bytes */
+    size_t longest; /* the longest spelling, in bytes */
     int32_t end_id; /* one more than the largest */
 } mr_vocab;
 

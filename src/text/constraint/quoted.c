@@ -1,4 +1,4 @@
-#include "text/constraint/spelling.h"
+#include "text/constraint/quoted.h"
 
 #include <stdio.h>
 
@@ -16,7 +16,7 @@ static int32_t quote(mr_grammar *grammar, int32_t next)
 }
 
 /* What follows the backslash. */
-static int32_t spell_escape(mr_grammar *grammar, int32_t code, int32_t next)
+static int32_t encode_escape(mr_grammar *grammar, int32_t code, int32_t next)
 {
     static const char SHORT[] = {['\b'] = 'b', ['\f'] = 'f', ['\n'] = 'n', ['\r'] = 'r',
                                  ['\t'] = 't', ['"'] = '"',  ['\\'] = '\\'};
@@ -38,9 +38,10 @@ static int32_t first_from(set_cursor *set, int32_t code)
     return set->count ? MR_MAX(code, set->ranges->low) : MR_LAST_CHARACTER + 1;
 }
 
-/* The set's characters in `zone`, whose UTF-8 has `tail` bytes after the one at hand,
- * which has the bits `lead` set. The result is a trie: a byte has one way on, even in \p{L}. */
-static int32_t spell_utf8(mr_grammar *grammar, set_cursor *set, mr_range zone, int lead, int tail)
+/* Encodes the set's characters in `zone` as UTF-8. The current byte has the bits `lead` set, and
+ * `tail` bytes follow it. The result is a trie, so it is deterministic even for a set like
+ * \p{L}. */
+static int32_t encode_utf8(mr_grammar *grammar, set_cursor *set, mr_range zone, int lead, int tail)
 {
     int shift = 6 * tail;
     int32_t rest = (1 << shift) - 1, bits = lead ? 0x3F : 0x7F, start = MR_DEAD;
@@ -48,7 +49,7 @@ static int32_t spell_utf8(mr_grammar *grammar, set_cursor *set, mr_range zone, i
         mr_range block = {from, MR_MIN(from | rest, zone.high)}; /* all with this byte */
         int32_t end = MR_MIN(set->ranges->high, zone.high);
         to = !(from & rest) && end >= (from | rest) ? ((end + 1) & ~rest) - 1 : block.high;
-        int32_t next = tail ? spell_utf8(grammar, set, block, 0x80, tail - 1) : MR_RETURN;
+        int32_t next = tail ? encode_utf8(grammar, set, block, 0x80, tail - 1) : MR_RETURN;
         next = mr_grammar_range(grammar, lead | (from >> shift & bits), lead | (to >> shift & bits),
                                 next);
         start = mr_grammar_either(grammar, start, next);
@@ -57,7 +58,7 @@ static int32_t spell_utf8(mr_grammar *grammar, set_cursor *set, mr_range zone, i
 }
 
 /* The rule for one character of a set. */
-static int32_t spell_set(mr_patterns *patterns, int32_t number)
+static int32_t encode_set(mr_patterns *patterns, int32_t number)
 {
     static const struct {
         mr_range range;
@@ -75,11 +76,11 @@ static int32_t spell_set(mr_patterns *patterns, int32_t number)
     set_cursor escaped = set;
     for (int32_t code = 0; (code = first_from(&escaped, code)) <= '\\'; code++)
         if (needs_escape(code))
-            escapes = mr_grammar_either(g, escapes, spell_escape(g, code, MR_RETURN));
+            escapes = mr_grammar_either(g, escapes, encode_escape(g, code, MR_RETURN));
     *rule = mr_grammar_text(g, "\\", escapes);
     for (size_t i = 0; i < MR_COUNT(ZONES); i++)
         *rule = mr_grammar_either(
-            g, *rule, spell_utf8(g, &set, ZONES[i].range, ZONES[i].lead, ZONES[i].tail));
+            g, *rule, encode_utf8(g, &set, ZONES[i].range, ZONES[i].lead, ZONES[i].tail));
     return *rule;
 }
 
@@ -102,19 +103,19 @@ static int32_t optional_escapes(mr_grammar *g)
     return mr_grammar_either(g, coded, mr_grammar_text(g, "\\/", MR_RETURN));
 }
 
-int32_t mr_spell_any_text(mr_patterns *patterns, mr_range length, int32_t next)
+int32_t mr_quoted_any_text(mr_patterns *patterns, mr_range length, int32_t next)
 {
     mr_grammar *grammar = patterns->grammar;
     if (grammar->any_character == MR_DEAD) {
-        int32_t usual = spell_set(patterns, mr_set_of_range(patterns, 0, MR_LAST_CHARACTER));
+        int32_t usual = encode_set(patterns, mr_set_of_range(patterns, 0, MR_LAST_CHARACTER));
         grammar->any_character = mr_grammar_either(grammar, usual, optional_escapes(grammar));
     }
     int32_t text = mr_grammar_repeat(grammar, grammar->any_character, length.low, length.high,
                                      quote(grammar, next));
-    return mr_ambiguity_weigh(grammar, MR_WEIGHT_STRING, quote(grammar, text));
+    return mr_ambiguity_add_cost(grammar, MR_COST_STRING, quote(grammar, text));
 }
 
-int32_t mr_spell_pattern(mr_patterns *patterns, mr_pattern pattern, mr_range length, int32_t next)
+int32_t mr_quoted_pattern(mr_patterns *patterns, mr_pattern pattern, mr_range length, int32_t next)
 {
     mr_grammar *grammar = patterns->grammar;
     int32_t start = mr_pattern_intersect(patterns, pattern, MR_ANY_TEXT, length).start;
@@ -128,21 +129,21 @@ int32_t mr_spell_pattern(mr_patterns *patterns, mr_pattern pattern, mr_range len
     for (size_t i = start, end = grammar->count; i < end; i++) { /* a fresh copy, ours to rewrite */
         mr_node node = grammar->nodes[i];
         if (node.kind != MR_NODE_SET) continue;
-        int32_t rule = spell_set(patterns, node.low);
+        int32_t rule = encode_set(patterns, node.low);
         grammar->nodes[i] = (mr_node){kind, 1, 1, node.next, rule};
     }
     start = quote(grammar, mr_grammar_call(grammar, start, quote(grammar, next)));
-    return mr_ambiguity_weigh(
-        grammar, pattern.is_nfa ? mr_ambiguity_of_nfa(pattern.size) : MR_WEIGHT_DFA, start);
+    return mr_ambiguity_add_cost(
+        grammar, pattern.is_nfa ? mr_ambiguity_of_nfa(pattern.size) : MR_COST_DFA, start);
 }
 
-int32_t mr_spell_literal(mr_grammar *grammar, const char *text, size_t length, int32_t next)
+int32_t mr_quoted_literal(mr_grammar *grammar, const char *text, size_t length, int32_t next)
 {
     next = quote(grammar, next);
     while (length--)
-        next =
-            needs_escape((uint8_t)text[length])
-                ? mr_grammar_text(grammar, "\\", spell_escape(grammar, (uint8_t)text[length], next))
-                : mr_grammar_bytes(grammar, text + length, 1, next);
+        next = needs_escape((uint8_t)text[length])
+                   ? mr_grammar_text(grammar, "\\",
+                                     encode_escape(grammar, (uint8_t)text[length], next))
+                   : mr_grammar_bytes(grammar, text + length, 1, next);
     return quote(grammar, next);
 }

@@ -1,4 +1,4 @@
-#include "text/constraint/subsets.h"
+#include "text/constraint/dfa.h"
 
 #include <stdlib.h>
 
@@ -7,35 +7,36 @@
 
 enum { VISIT_STEPS = 4, SORT_STEPS = 16 };
 
-/* Where the NFA would do, a DFA is given up beyond a sixteenth of a grammar's limits. One that is
- * hardly larger than its NFA is always kept. */
+/* If the NFA is small enough to use instead, the DFA is abandoned once it takes a sixteenth of the
+ * grammar's limits. A DFA that is hardly larger than its NFA is always kept. */
 enum { TRIAL_NODES = 1 << 16, TRIAL_STEPS = 1 << 22, HARMLESS_GROWTH = 4 };
 
-/* Marks hold the number of the closure that set them, so they need no clearing. */
+/* Visited flags hold the serial number of the closure that set them, so they never need
+ * clearing. */
 typedef struct node_notes {
     int32_t marks[2]; /* reached before, and after, a $ */
-    int32_t count;    /* the innermost that it lies in, or -1 */
+    int32_t count;    /* the innermost counted repetition that contains it, or -1 */
     int32_t set;      /* its number among the expression's sets */
 } node_notes;
 
 typedef struct count_notes {
-    int32_t outer;  /* the count that encloses it, or -1 */
+    int32_t outer;  /* the enclosing counted repetition, or -1 */
     int32_t *marks; /* for each node of a copy */
 } count_notes;
 
 typedef struct builder {
     mr_patterns *patterns;
     mr_grammar *grammar;
-    const mr_expression *expression;
+    const mr_nfa *nfa;
     mr_arena arena;
     node_notes *nodes;
     count_notes *counts;
     mr_interner sets;    /* the expression's, by their number in `patterns` */
-    mr_interner classes; /* characters that no set tells apart, by a flag for each set */
+    mr_interner classes; /* equivalence classes of characters, keyed by a flag for each set */
     mr_ranges *members;  /* of each class */
     mr_interner unions;  /* by a flag for each class; the value is a set */
     mr_interner subsets; /* sorted MR_NODE_SET nodes and MR_RETURN; the value is a label */
-    int32_t *pending;    /* twice a node, plus one after a $ */
+    int32_t *pending;    /* the work list: 2 * node, plus 1 after a $ */
     int32_t *reached;
     int32_t n_pending, closure;
     size_t most_nodes, most_steps; /* of the grammar, before the DFA is given up */
@@ -50,14 +51,15 @@ static void *allocate(builder *b, size_t count, size_t size)
 
 static int32_t intern(builder *b, mr_interner *table, const void *key, size_t size)
 {
-    int32_t number = mr_grammar_spend(b->grammar, 1 + size / 8) ? mr_intern(table, key, size) : -1;
+    int32_t number =
+        mr_grammar_count_steps(b->grammar, 1 + size / 8) ? mr_intern(table, key, size) : -1;
     if (number < 0) mr_grammar_fail_memory(b->grammar);
     return number;
 }
 
 static node_notes *notes_of(const builder *b, int32_t node)
 {
-    return &b->nodes[node - b->expression->first];
+    return &b->nodes[node - b->nfa->first];
 }
 
 /* ---- Classes of characters ------------------------------------------------------------------- */
@@ -84,7 +86,7 @@ static void find_classes(builder *b)
         ranges_of(&count, b, set);
         n_boundaries += 2 * count;
     }
-    if (!mr_grammar_spend(b->grammar, SORT_STEPS * n_boundaries)) return;
+    if (!mr_grammar_count_steps(b->grammar, SORT_STEPS * n_boundaries)) return;
     boundary *boundaries = allocate(b, n_boundaries, sizeof *boundaries), *end = boundaries;
     bool *inside = allocate(b, b->sets.count + 1, sizeof *inside);
     b->members = allocate(b, n_boundaries, sizeof *b->members);
@@ -141,7 +143,7 @@ static bool is_dominated(builder *b, int32_t node)
 {
     bool dominated = false;
     for (int32_t i = notes_of(b, node)->count; i >= 0; i = b->counts[i].outer) {
-        mr_copies copies = b->expression->counts[i];
+        mr_repetition copies = b->nfa->counts[i];
         int32_t *mark = &b->counts[i].marks[(node - copies.first) % copies.stride];
         dominated |= *mark == b->closure;
         *mark = b->closure;
@@ -149,12 +151,13 @@ static bool is_dominated(builder *b, int32_t node)
     return dominated;
 }
 
-/* The label for the subset that the visited nodes lead to, or MR_RETURN if they have found a match,
- * after which any text will do. A match may begin anywhere, so the start is always among them. */
+/* Takes the epsilon closure of the visited nodes, and returns the label of that DFA state. Returns
+ * MR_RETURN if it contains a match, after which any text is accepted. A match may begin anywhere,
+ * so the start node is always added. */
 static int32_t close_subset(builder *b, bool at_beginning)
 {
     size_t count = 0, kept = 0;
-    visit(b, b->expression->start, false);
+    visit(b, b->nfa->start, false);
     for (int32_t i = 0; i < b->n_pending; i++) {
         int32_t number = b->pending[i] / 2;
         bool ended = b->pending[i] % 2;
@@ -166,11 +169,11 @@ static int32_t close_subset(builder *b, bool at_beginning)
             visit(b, node.other, ended);
         }
     }
-    mr_grammar_spend(b->grammar, VISIT_STEPS * (b->n_pending + count));
+    mr_grammar_count_steps(b->grammar, VISIT_STEPS * (b->n_pending + count));
     qsort(b->reached, count, sizeof *b->reached, descending);
     for (size_t i = 0; i < count; i++)
         if (!is_dominated(b, b->reached[i])) b->reached[kept++] = b->reached[i];
-    const int32_t *marks = notes_of(b, b->expression->first)->marks;
+    const int32_t *marks = notes_of(b, b->nfa->first)->marks;
     bool found = marks[false] == b->closure;
     if (marks[true] == b->closure) b->reached[kept++] = MR_RETURN;
     b->n_pending = 0;
@@ -185,7 +188,7 @@ static int32_t close_subset(builder *b, bool at_beginning)
 
 static int32_t subset_after(builder *b, const int32_t *subset, size_t count, const bool *in_set)
 {
-    mr_grammar_spend(b->grammar, count);
+    mr_grammar_count_steps(b->grammar, count);
     for (size_t i = 0; i < count; i++)
         if (in_set[notes_of(b, subset[i])->set]) visit(b, b->grammar->nodes[subset[i]].next, false);
     return close_subset(b, false);
@@ -214,9 +217,9 @@ static int32_t write_subsets(builder *b)
         }
         for (size_t i = 0; i < n_classes && !mr_grammar_failed(b->grammar); i++)
             targets[i] = subset_after(b, subset, count, b->classes.items[i].key);
-        for (size_t i = 0; i < n_classes; i++) { /* one way on for each target */
+        for (size_t i = 0; i < n_classes; i++) { /* one edge for each distinct target */
             int32_t target = targets[i];
-            if (target == MR_DEAD || !mr_grammar_spend(b->grammar, n_classes)) continue;
+            if (target == MR_DEAD || !mr_grammar_count_steps(b->grammar, n_classes)) continue;
             for (size_t j = 0; j < n_classes; j++) {
                 chosen[j] = targets[j] == target;
                 if (chosen[j]) targets[j] = MR_DEAD;
@@ -231,34 +234,33 @@ static int32_t write_subsets(builder *b)
 
 static void take_notes(builder *b)
 {
-    const mr_expression *expression = b->expression;
-    size_t n_nodes = b->grammar->count - expression->first;
+    const mr_nfa *nfa = b->nfa;
+    size_t n_nodes = b->grammar->count - nfa->first;
     b->nodes = allocate(b, n_nodes, sizeof *b->nodes);
-    b->counts = allocate(b, expression->n_counts, sizeof *b->counts);
+    b->counts = allocate(b, nfa->n_counts, sizeof *b->counts);
     b->pending = allocate(b, 2 * n_nodes, sizeof *b->pending);
     b->reached = allocate(b, n_nodes, sizeof *b->reached);
     if (!b->nodes || !b->counts) return;
     for (size_t i = 0; i < n_nodes; i++) {
-        const mr_node *node = &b->grammar->nodes[expression->first + i];
+        const mr_node *node = &b->grammar->nodes[nfa->first + i];
         b->nodes[i].count = -1;
         if (node->kind == MR_NODE_SET)
             b->nodes[i].set = intern(b, &b->sets, &node->low, sizeof node->low);
     }
-    for (size_t i = expression->n_counts; i--;) {
-        mr_copies copies = expression->counts[i];
+    for (size_t i = nfa->n_counts; i--;) {
+        mr_repetition copies = nfa->counts[i];
         b->counts[i].outer = notes_of(b, copies.first)->count;
         b->counts[i].marks = allocate(b, copies.stride, sizeof(int32_t));
         for (int32_t node = copies.first; node < copies.end; node++) notes_of(b, node)->count = i;
     }
 }
 
-mr_pattern mr_pattern_from_expression(mr_patterns *patterns, const mr_expression *expression,
-                                      int32_t copies)
+mr_pattern mr_pattern_from_nfa(mr_patterns *patterns, const mr_nfa *nfa, int32_t copies)
 {
-    builder b = {patterns,     patterns->grammar,      expression,
+    builder b = {patterns,     patterns->grammar,      nfa,
                  .closure = 1, .most_nodes = SIZE_MAX, .most_steps = SIZE_MAX};
     if (!mr_grammar_failed(b.grammar)) take_notes(&b);
-    size_t end = b.grammar->count, n_nodes = end - expression->first;
+    size_t end = b.grammar->count, n_nodes = end - nfa->first;
     size_t nfa_size = n_nodes * (b.sets.count + 1); /* the text around a match has a set too */
     if (nfa_size <= MR_MAX_NFA_SIZE) {
         b.most_nodes = end + MR_MAX(HARMLESS_GROWTH * (n_nodes + 4), (size_t)TRIAL_NODES / copies);
@@ -276,6 +278,6 @@ mr_pattern mr_pattern_from_expression(mr_patterns *patterns, const mr_expression
     if (!is_given_up(&b)) return dfa;
 
     b.grammar->count = end;
-    mr_grammar_link(b.grammar, expression->first, mr_pattern_any_text(patterns, MR_RETURN));
-    return (mr_pattern){mr_pattern_any_text(patterns, expression->start), nfa_size, true};
+    mr_grammar_link(b.grammar, nfa->first, mr_pattern_any_text(patterns, MR_RETURN));
+    return (mr_pattern){mr_pattern_any_text(patterns, nfa->start), nfa_size, true};
 }

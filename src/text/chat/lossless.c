@@ -1,4 +1,4 @@
-#include "text/chat/whole.h"
+#include "text/chat/lossless.h"
 
 #include "base/error.h"
 
@@ -15,7 +15,8 @@ static mr_status attempt(mr_marked_text *out, job *j, unsigned repairs, mr_error
     j->refused = false;
     mr_status status = mr_rendering_run(out, &j->traced, j->trace.messages, repairs, err);
     if (status == MR_ERR_MEMORY) return status;
-    /* If the tagged copy is refused, the conversation itself says whether and why. */
+    /* If the template rejects the tagged copy, the untagged run below decides, and gives the
+     * error. */
     if (status == MR_OK) MR_TRY(mr_trace_check(&j->trace, mr_slice_buffer(&out->text), err));
     status = mr_rendering_run(out, j->rendering, j->messages, repairs, err);
     j->refused = status == MR_ERR_ARGUMENT;
@@ -27,7 +28,7 @@ static bool has_steps(const job *j)
     return j->rendering->steps <= MR_JINJA_MAX_STEPS;
 }
 
-/* Whether the first `count` messages, or a plain chat for 0, are refused in the same words. */
+/* Whether the first `count` messages (or, for 0, a lone user message) fail with the same error. */
 static bool refuses_alike(job *j, size_t count, const mr_error *refusal)
 {
     json_t *prefix = json_array();
@@ -42,7 +43,7 @@ static bool refuses_alike(job *j, size_t count, const mr_error *refusal)
     return status != MR_OK && !strcmp(err.message, refusal->message);
 }
 
-/* A template's own complaint does not say which message it means, so bisection finds that. */
+/* A template's error does not say which message caused it, so bisect to find that message. */
 static void name_culprit(job *j, mr_error *refusal)
 {
     if (refuses_alike(j, 0, refusal)) {
@@ -59,7 +60,8 @@ static void name_culprit(job *j, mr_error *refusal)
     if (has_steps(j)) mr_error_prefix(refusal, "messages[%zu]", taken);
 }
 
-/* The first attempt changes least, so whatever transformers renders whole, we render alike. */
+/* The first attempt applies the fewest repairs, so a conversation that transformers renders without
+ * loss gives the same prompt here. */
 static mr_status render(mr_marked_text *out, job *j, const json_t *chat, mr_error *err)
 {
     const mr_variant *variant = j->rendering->variant;
@@ -80,8 +82,8 @@ static mr_status render(mr_marked_text *out, job *j, const json_t *chat, mr_erro
     return status;
 }
 
-mr_status mr_render_whole(mr_marked_text *out, mr_rendering *rendering, const json_t *chat,
-                          mr_error *err)
+mr_status mr_render_lossless(mr_marked_text *out, mr_rendering *rendering, const json_t *chat,
+                             mr_error *err)
 {
     job j = {.rendering = rendering};
     mr_status status = render(out, &j, chat, err);
