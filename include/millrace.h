@@ -82,9 +82,9 @@ MR_API mr_status mr_model_pull(char **folder, const char *name, const mr_model_o
 MR_API mr_status mr_model_check_text(bool *has_tokenizer, bool *has_template, mr_model *model,
                                      mr_error *err);
 
-/* A raw prompt to token ids (for mr_free). Control tokens that it spells become those tokens, so
- * a conversation goes through mr_chat_encode() instead. `add_special` adds what the tokenizer puts
- * around a text, such as BOS. */
+/* Encodes a raw prompt to token ids (for mr_free). The text of a control token, such as
+ * "<|im_end|>", becomes that token, so encode a conversation with mr_chat_encode() instead.
+ * `add_special` adds what the tokenizer puts around a text, such as BOS. */
 MR_API mr_status mr_model_encode(int32_t **ids, size_t *n_ids, mr_model *model, const char *text,
                                  size_t length, bool add_special, mr_error *err);
 
@@ -94,7 +94,7 @@ MR_API mr_status mr_model_encode_within(int32_t **ids, size_t *n_ids, mr_model *
                                         const char *text, size_t length, bool add_special,
                                         size_t max_tokens, mr_error *err);
 
-/* Token ids to terminated text (for mr_free). Broken characters become U+FFFD. */
+/* Decodes token ids to NUL-terminated text (for mr_free). Invalid UTF-8 becomes U+FFFD. */
 MR_API mr_status mr_model_decode(char **text, size_t *length, mr_model *model, const int32_t *ids,
                                  size_t n_ids, bool keep_special, mr_error *err);
 
@@ -120,8 +120,8 @@ MR_API void mr_chat_free(mr_chat *chat);
 /* The prompt as terminated text, which lives as long as the chat. `length` may be NULL. */
 MR_API const char *mr_chat_prompt(size_t *length, const mr_chat *chat);
 
-/* The prompt as token ids (for mr_free). Only the template's own text yields control tokens: text
- * from the conversation stays text, whatever it spells. The last options are those of
+/* The prompt as token ids (for mr_free). Only the template's own text is encoded as control tokens:
+ * a message that contains "<|im_end|>" stays ordinary text. The last options are those of
  * mr_model_encode_within(); templates write their own BOS, so `add_special` is normally false. */
 MR_API mr_status mr_chat_encode(int32_t **ids, size_t *n_ids, const mr_chat *chat, bool add_special,
                                 size_t max_tokens, mr_error *err);
@@ -134,17 +134,17 @@ MR_API mr_status mr_model_render_chat(char **prompt, size_t *length, mr_model *m
 
 typedef struct mr_engine mr_engine;
 
-/* How a GPU attends for one new token. */
+/* The GPU's decode attention kernel. */
 typedef enum mr_attention_form {
     MR_ATTENTION_AUTO,
     MR_ATTENTION_DIRECT, /* one thread block reads a KV head's whole context */
-    MR_ATTENTION_SPLIT,  /* several blocks share it, and their results are merged in order */
+    MR_ATTENTION_SPLIT,  /* split-KV: several blocks share it, merged in a fixed order */
 } mr_attention_form;
 
-/* The cache's number format. MR_KV_AUTO never quantises. */
+/* The KV cache's dtype. MR_KV_AUTO never quantises. */
 typedef enum mr_kv_dtype { MR_KV_AUTO, MR_KV_FP8 } mr_kv_dtype;
 
-/* A format to which 16-bit weights are rounded as they load. */
+/* A format to which 16-bit weights are quantised as they load. */
 typedef enum mr_quantize {
     MR_QUANTIZE_NONE,
     MR_QUANTIZE_FP8,
@@ -153,13 +153,14 @@ typedef enum mr_quantize {
     MR_QUANTIZE_NF4,
 } mr_quantize;
 
+/* Whether the inputs of GEMMs are quantised too (W8A8), or only the weights (W8A16). */
 typedef enum mr_activations {
     MR_ACTIVATIONS_AUTO,       /* the checkpoint's FP8 scheme on a card with FP8, else 16-bit */
     MR_ACTIVATIONS_16BIT,      /* never quantised */
     MR_ACTIVATIONS_CHECKPOINT, /* the checkpoint's scheme on any device */
 } mr_activations;
 
-/* The tuner times a GPU's candidate kernels, and stores its choices in `cache_dir`. */
+/* Autotuning: the tuner times a GPU's candidate kernels, and stores its choices in `cache_dir`. */
 typedef enum mr_tuning {
     MR_TUNING_STARTUP, /* measure what is not stored, within 5 s */
     MR_TUNING_CACHED,  /* use what is stored, and measure nothing */
@@ -169,17 +170,17 @@ typedef enum mr_tuning {
 
 typedef enum mr_speculate {
     MR_SPECULATE_OFF,
-    MR_SPECULATE_NGRAM, /* check drafts from a request's own context, several in a step */
+    MR_SPECULATE_NGRAM, /* speculative decoding, with drafts from n-gram prompt lookup */
 } mr_speculate;
 
 typedef struct mr_engine_options {
     size_t size;
     const char *device;    /* "auto" (the default), "cpu", "cuda" or "cuda:N" */
-    uint64_t memory;       /* bytes for weights, buffers and cache together */
+    uint64_t memory;       /* bytes for weights, buffers and KV cache together */
     float memory_share;    /* or that as a share of the device's memory */
     int32_t context;       /* most tokens in one sequence; default: the model's */
-    int32_t block_size;    /* tokens in a cache page; default 16 */
-    int32_t prefill_chunk; /* most tokens in one step */
+    int32_t block_size;    /* tokens in a KV cache page (block); default 16 */
+    int32_t prefill_chunk; /* most tokens in one step; longer prefills are chunked */
     int32_t max_batch;     /* most sequences in one step; default 8, and more with `preallocate` */
     int32_t max_queue;     /* most requests waiting for their turn */
     int32_t threads;       /* for the CPU back end; default: the cores that we may use */
@@ -193,9 +194,9 @@ typedef struct mr_engine_options {
     mr_tuning tuning;
     mr_speculate speculate;
     bool random_weights;   /* needs only the config */
-    bool preallocate;      /* take the whole cache and prepare every batch size at the start */
+    bool preallocate;      /* allocate all the KV cache and prepare every batch size at start-up */
     bool no_prefix_cache;  /* compute every prompt in full */
-    bool deterministic;    /* the same bits whatever the batch, chunks, cache or tuning */
+    bool deterministic;    /* bit-identical logits whatever the batch, chunks, cache or tuning */
     const char *cache_dir; /* compiled kernels and tuning; default $XDG_CACHE_HOME/millrace */
 } mr_engine_options;
 
@@ -223,21 +224,22 @@ typedef struct mr_engine_stats {
     size_t size;
     /* Fixed: */
     const char *device; /* such as "NVIDIA H200"; lives as long as the engine */
-    int32_t vocabulary; /* logits in a row */
+    int32_t vocabulary; /* the width of a row of logits */
     int32_t context, max_batch, prefill_chunk; /* those options, as they took effect */
-    int32_t longest_sequence;                  /* that the context and the cache allow */
-    uint64_t weight_bytes;                     /* on the device */
-    uint64_t cache_bytes;                      /* that the cache may grow to */
+    int32_t longest_sequence; /* the most tokens that the context and KV cache allow */
+    uint64_t weight_bytes;    /* on the device */
+    uint64_t cache_bytes;     /* the most that the KV cache may grow to */
     /* Now: */
     int32_t running, waiting; /* requests */
-    double cache_use;         /* the share of the cache that sequences hold */
+    double cache_use;         /* the share of the KV cache that sequences hold */
     /* Since the start: */
     uint64_t steps, prompt_tokens, cached_tokens, generated_tokens, preemptions;
-    uint64_t drafts, drafted_tokens, accepted_tokens; /* checked; their tokens; those that held */
+    /* Speculation: drafts verified, the tokens in them, and those accepted. */
+    uint64_t drafts, drafted_tokens, accepted_tokens;
     /* Fixed: */
     const char *cpu_reason;      /* why the device "auto" fell back to the CPU; else NULL */
     uint64_t max_requests;       /* running and waiting; one more gives MR_ERR_BUSY */
-    const char *kernel_fallback; /* why a GPU kernel gave way to a slower one; else NULL */
+    const char *kernel_fallback; /* why a slower GPU kernel replaced the first choice; else NULL */
 } mr_engine_stats;
 
 /* Fills `stats`, whose size the caller sets. Fails, with the cause, once the device has failed. */
@@ -267,20 +269,21 @@ typedef struct mr_request_options {
     float presence_penalty, frequency_penalty; /* subtract from those of tokens in the reply */
     const mr_token_value *logit_bias;          /* added to those tokens' logits */
     size_t n_logit_bias;
-    /* Strings that end the reply and stay out of it; they never cut a constrained value. For a
-     * chat, give them to mr_reply_parser_set_stops() instead, which spares reasoning and calls. */
+    /* Stop strings, which end the reply and are left out of it. They never cut a constrained value.
+     * For a chat, give them to mr_reply_parser_set_stops() instead, which does not match inside
+     * reasoning or tool calls. */
     const char *const *stop;
     size_t n_stop;
     const mr_constraint *constraint; /* the request keeps its own reference */
     bool ignore_eos;                 /* go on after an end token */
-    bool keep_special;               /* special tokens but end tokens appear in the text */
+    bool keep_special;               /* special tokens, except end tokens, appear in the text */
     bool ids_only;                   /* no text, so no tokenizer is needed */
-    bool logprobs;                   /* report the model's own, before penalties and filters */
+    bool logprobs;                   /* report raw logprobs, before penalties and filters */
     bool score_prompt;    /* first report each prompt token after the first, with logprobs */
     bool prompt_only;     /* generate nothing */
     bool no_speculation;  /* even on an engine that speculates */
     int32_t top_logprobs; /* alternatives reported with each, up to MR_MAX_TOP_LOGPROBS */
-    /* For timing speculation: offers so many random drafts, up to 7, to every decode step. */
+    /* For timing speculation: drafts this many random tokens, up to 7, at each decode step. */
     int32_t random_drafts;
     /* Called on the engine's thread when events become ready, and never after mr_request_free()
      * has returned. It must be quick, and must neither call into the library nor wait for a
@@ -291,7 +294,7 @@ typedef struct mr_request_options {
      * stop strings can match them. */
     bool keep_end_tokens;
     bool reserved[7]; /* leave false */
-    /* Cached prefixes are shared only by requests with the same salt. NULL is a salt of its own. */
+    /* Only requests with the same salt share cached prefixes. NULL counts as one more salt. */
     const char *cache_salt;
     /* Requests with the same nonzero group, such as the choices of one prompt, are scheduled as one
      * client. With 0 the request is a client by itself. */
@@ -356,8 +359,9 @@ MR_API void mr_request_free(mr_request *request);
 
 typedef struct mr_session mr_session;
 
-/* A session is used by one thread at a time. It keeps its cache pages until rewound or freed,
- * unless other work cannot go on without them: then its next append computes them again. */
+/* A session is used by one thread at a time. It keeps its KV cache pages until it is rewound or
+ * freed. If other work cannot go on without them, it is preempted, and its next append recomputes
+ * them. */
 MR_API mr_status mr_session_create(mr_session **out, mr_engine *engine, mr_error *err);
 MR_API void mr_session_free(mr_session *session);
 
@@ -372,8 +376,8 @@ MR_API size_t mr_session_length(const mr_session *session);
 
 /* ---- Replies with reasoning and tool calls --------------------------------------------------- */
 
-/* Splits a reply into content, reasoning and tool calls, in the syntax of the model's chat
- * template. The parts do not depend on how the text is cut into pieces. */
+/* A streaming parser that splits a reply into content, reasoning and tool calls, in the syntax of
+ * the model's chat template. The result does not depend on how the text is split into chunks. */
 typedef struct mr_reply_parser mr_reply_parser;
 
 typedef enum mr_part_kind {
@@ -393,8 +397,8 @@ MR_API mr_status mr_reply_parser_create(mr_reply_parser **out, mr_model *model, 
                                         mr_error *err);
 MR_API void mr_reply_parser_free(mr_reply_parser *parser);
 
-/* From now on these strings, which are copied, end the answer and stay out of it. They are not
- * looked for in reasoning, in calls, or in the JSON that a "response_format" asks for. */
+/* Sets stop strings, which are copied. From now on they end the content and are left out of it.
+ * They are not matched in reasoning, in tool calls, or in the JSON of a "response_format". */
 MR_API mr_status mr_reply_parser_set_stops(mr_reply_parser *parser, const char *const *stop,
                                            size_t n_stop, mr_error *err);
 
@@ -408,8 +412,9 @@ MR_API mr_part_kind mr_reply_parser_next(const char **text, size_t *length,
 
 /* ---- Constraints ----------------------------------------------------------------------------- */
 
-/* A constraint limits what a request may generate. It serves any number of requests on its model,
- * from any thread. A schema keyword that cannot be enforced gives MR_ERR_UNSUPPORTED. */
+/* Constrained decoding (structured output): a constraint is a compiled grammar that masks the
+ * tokens a request may generate. It serves any number of requests on its model, from any thread. A
+ * schema keyword that cannot be enforced gives MR_ERR_UNSUPPORTED. */
 
 /* The reply is one JSON value that satisfies the JSON Schema. */
 MR_API mr_status mr_constraint_from_schema(mr_constraint **out, mr_model *model, const char *schema,
@@ -432,7 +437,7 @@ MR_API void mr_constraint_free(mr_constraint *constraint);
 MR_API mr_status mr_engine_measure_bandwidth(double *bytes_per_second, mr_engine *engine,
                                              mr_error *err);
 
-/* The bytes of weights and cache that a decode step of `batch` sequences at `context` reads. */
+/* The bytes of weights and KV cache that a decode step of `batch` sequences at `context` reads. */
 MR_API uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int32_t context);
 
 /* Times each operator in a step of `batch` sequences that each add `tokens` to reach `context`.
@@ -441,9 +446,9 @@ MR_API uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int
 MR_API mr_status mr_engine_profile(char **json, mr_engine *engine, int32_t batch, int32_t tokens,
                                    int32_t context, mr_error *err);
 
-/* Prefills `tokens` random tokens in one step, and gives the busiest expert's load over the mean,
- * in the layer where that is highest; 0 for a model without experts. The engine must have no
- * requests or sessions. */
+/* Measures MoE load imbalance. Prefills `tokens` random tokens in one step, and gives the busiest
+ * expert's load divided by the mean, in the layer where that is highest; 0 for a dense model. The
+ * engine must have no requests or sessions. */
 MR_API mr_status mr_engine_measure_routing(double *busiest, mr_engine *engine, int32_t tokens,
                                            mr_error *err);
 

@@ -17,7 +17,7 @@
 extern "C" {
 #endif
 
-/* Of activations, f32 is for the CPU alone, and E4M3 is for caches. */
+/* Activations may be f32 only on the CPU. E4M3 is only for KV caches. */
 typedef enum mr_dtype { MR_DTYPE_BF16, MR_DTYPE_F16, MR_DTYPE_F32, MR_DTYPE_E4M3 } mr_dtype;
 
 /* ---- Contexts -------------------------------------------------------------------------------- */
@@ -72,8 +72,9 @@ MR_API mr_status mr_context_upload(mr_context *context, const mr_file_range *ran
 /* Waits until every operator is prepared and all queued work is done. */
 MR_API mr_status mr_context_wait(mr_context *context, mr_error *err);
 
-/* Gives the median of `repeats` timings of `work`, which may only run operators. A GPU records the
- * work and times replays of it, so that the host plays no part. */
+/* Gives the median of `repeats` timings of `work`, which may only run operators. On a GPU the work
+ * is captured in a CUDA graph and its replays are timed, which excludes launch overhead on the
+ * host. */
 MR_API mr_status mr_context_time(double *seconds, mr_context *context,
                                  mr_status (*work)(void *user, mr_error *err), void *user,
                                  int32_t repeats, mr_error *err);
@@ -99,7 +100,7 @@ typedef struct mr_matrix_options {
     const char *module;              /* "model.layers.0.mlp.up_proj" */
     int32_t rows, columns;           /* outputs, inputs */
     const char *quantization_config; /* that object of config.json, as JSON; NULL for none */
-    const mr_raw_tensor *tensors;    /* the module's, its bias included; others are passed over */
+    const mr_raw_tensor *tensors;    /* the module's, with its bias; others are ignored */
     size_t n_tensors;
     bool random;          /* instead of tensors: random values, bf16 or as the config implies */
     mr_quantize quantize; /* applied to a 16- or 32-bit weight */
@@ -110,8 +111,8 @@ MR_API mr_status mr_matrix_create(mr_matrix **out, mr_context *context,
                                   const mr_matrix_options *options, mr_error *err);
 MR_API void mr_matrix_free(mr_matrix *matrix);
 
-/* How activations are quantised. A value x is stored as a code for x / s, where m is the largest
- * magnitude in its group. */
+/* How activations are quantised. A value x is stored as x / s in the narrow type. Below, m is the
+ * largest magnitude in its scale group. */
 typedef enum mr_quantizer {
     MR_QUANTIZER_NONE,
     MR_QUANTIZER_FP8_STATIC, /* E4M3; s is given, and not stored */
@@ -124,9 +125,10 @@ typedef enum mr_quantizer {
 
 typedef struct mr_matrix_info {
     size_t size;
-    const char *format;     /* "bf16", "uint4-g128-zeros", ...; lives as long as the matrix */
-    mr_quantizer quantizer; /* the checkpoint's for the inputs, if it has a stand-alone form */
-    uint64_t bytes;         /* of the weights and their scales */
+    const char *format; /* "bf16", "uint4-g128-zeros", ...; lives as long as the matrix */
+    /* The checkpoint's activation quantiser, if mr_quantizer can express it. */
+    mr_quantizer quantizer;
+    uint64_t bytes; /* of the weights and their scales */
 } mr_matrix_info;
 
 /* Fills `info`, whose size the caller sets. */
@@ -136,7 +138,7 @@ MR_API mr_status mr_matrix_read_info(mr_matrix_info *info, const mr_matrix *matr
 
 typedef struct mr_plan mr_plan;
 
-/* A sequence's part in a step. Its tokens are consecutive rows of an operator's input. */
+/* One sequence of a ragged batch. Its tokens are consecutive rows of an operator's input. */
 typedef struct mr_plan_sequence {
     int32_t start, n_tokens; /* the first one's position, and their number */
     const int32_t *pages;    /* position p is in page pages[p / block_size] */
@@ -148,33 +150,37 @@ MR_API mr_status mr_plan_create(mr_plan **out, mr_context *context, int32_t n_pa
                                 int32_t block_size, mr_error *err);
 MR_API void mr_plan_free(mr_plan *plan);
 
-/* Checks a step and queues its copy to the device, for every layer to use. Sequences of one token
- * run fastest if they come first. A step that is refused leaves the last one in place. */
+/* Validates a step's batch and queues its copy to the device, for every layer to use. Decode
+ * sequences, with one token, run fastest if they come first. A refused step leaves the previous one
+ * in place. */
 MR_API mr_status mr_plan_set(mr_plan *plan, const mr_plan_sequence *sequences, int32_t n_sequences,
                              mr_error *err);
 
 /* ---- Operators ------------------------------------------------------------------------------- */
 
-/* Preparing only starts the uploads and compiles, so prepare every operator before running any. If
- * one of those fails, so do all later calls on the context. Sums are f32. */
+/* Preparing only starts the uploads and kernel compilations, so prepare every operator before
+ * running any. If one of those fails, so do all later calls on the context. Accumulation is in
+ * f32. */
 typedef struct mr_operator mr_operator;
 
-/* y = x / sqrt(mean(x * x) + epsilon) * weight */
+/* RMSNorm: y = x / sqrt(mean(x * x) + epsilon) * weight */
 typedef struct mr_rms_norm {
     const float *weight; /* in host memory; NULL for no norm */
     float epsilon;
 } mr_rms_norm;
 
+/* The activation of a gated linear unit (GLU): SwiGLU or GeGLU. */
 typedef enum mr_gating { MR_GATING_NONE, MR_GATING_SILU, MR_GATING_GELU_TANH } mr_gating;
 
-/* output = W norm(input) + bias, where W is the rows of the parts, one part after another. */
+/* A linear layer (GEMM): output = W norm(input) + bias. W is the parts concatenated by rows, as for
+ * a fused QKV or gate and up projection. */
 typedef struct mr_linear_options {
     size_t size;
     const mr_matrix *parts[3]; /* up to the first NULL */
     int32_t max_tokens;        /* default 1 */
     mr_dtype dtype;            /* of the input and the output, unless: */
     bool f32_input, f32_output;
-    mr_gating gating;  /* output = gate(the first part's) * the second part's */
+    mr_gating gating;  /* GLU: activation(parts[0]'s output) * parts[1]'s output */
     bool accumulate;   /* adds to the output, which is f32 */
     bool prequantized; /* the input comes from mr_rows_prepare(), with parts[0] as its consumer */
     mr_activations activations;
@@ -184,8 +190,9 @@ typedef struct mr_linear_options {
 MR_API mr_status mr_linear_prepare(mr_operator **out, mr_context *context,
                                    const mr_linear_options *options, mr_error *err);
 
-/* Takes rows, their norm, or gate(input) * up; rounds that to `dtype`; and then quantises it, if
- * asked. So one fused operator writes the same bytes as two separate ones. */
+/* A row-wise operator: the input itself, its RMSNorm, or the GLU activation(input) * up. The result
+ * is rounded to `dtype`, and then quantised if asked. Because of that rounding, one fused operator
+ * writes the same bytes as two separate ones. */
 typedef struct mr_rows_options {
     size_t size;
     int32_t columns;
@@ -197,19 +204,20 @@ typedef struct mr_rows_options {
     mr_gating gating;
     mr_quantizer quantizer;
     float scale;               /* the static s, or NVFP4's g; default 1 */
-    const mr_matrix *consumer; /* instead of those two: quantise as its checkpoint says */
+    const mr_matrix *consumer; /* or instead, quantise as this matrix's checkpoint says */
 } mr_rows_options;
 
 MR_API mr_status mr_rows_prepare(mr_operator **out, mr_context *context,
                                  const mr_rows_options *options, mr_error *err);
 
-/* The size of the scales of so many rows. A run writes all of it, with zeros as padding. */
+/* The bytes of the scales of `n_tokens` rows. A run writes all of them, with zeros as padding. */
 MR_API size_t mr_quantizer_scale_bytes(mr_quantizer quantizer, int32_t n_tokens, int32_t columns);
 
-/* A layer's cache is an array of pages, each [keys, values][n_kv_heads][block_size][head_size]. */
+/* A layer's KV cache is an array of pages, each laid out as
+ * [keys, values][n_kv_heads][block_size][head_size]. */
 typedef struct mr_attention_options {
     size_t size;
-    int32_t n_heads, n_kv_heads; /* consecutive query heads share a KV head */
+    int32_t n_heads, n_kv_heads; /* GQA: consecutive query heads share a KV head */
     int32_t head_size;
     int32_t block_size;                /* default 16 */
     int32_t max_tokens, max_sequences; /* in a step; by default 1, and max_tokens */
@@ -220,9 +228,10 @@ typedef struct mr_attention_options {
     bool fused; /* input rows are [queries, keys, values], and attention writes the cache */
     const float *key_scales, *value_scales; /* FP8: stored = value / scale[KV head]; default 1 */
     float scale;                            /* on the scores; default 1 / sqrt(head_size) */
-    int32_t window;                         /* position p sees p - window + 1 to p; default all */
-    /* Each head of the queries and new keys is normed, and then its elements j and
-     * j + rope_width / 2 turn by position * rope_frequencies[j]. */
+    int32_t window; /* sliding window: p sees p - window + 1 to p; default none */
+    /* QK-norm and RoPE. Each head of the queries and new keys goes through RMSNorm. Then its pair
+     * (j, j + rope_width / 2) is rotated by position * rope_frequencies[j]: the rotate-half
+     * layout. */
     mr_rms_norm query_norm, key_norm;
     int32_t rope_width;
     float rope_gain; /* on the cosine and the sine; default 1 */
@@ -232,11 +241,11 @@ typedef struct mr_attention_options {
 /* The size of one page; 0 if the options describe no cache. */
 MR_API size_t mr_cache_page_bytes(const mr_attention_options *options);
 
-/* Writes each token's keys and values to its place in the cache. */
+/* Writes each token's keys and values to its slot in the KV cache. */
 MR_API mr_status mr_cache_write_prepare(mr_operator **out, mr_context *context,
                                         const mr_attention_options *options, mr_error *err);
 
-/* Attends causally from each token's queries over the cache, which holds that token too. */
+/* Causal paged attention from each token's queries over the KV cache, which includes that token. */
 MR_API mr_status mr_attention_prepare(mr_operator **out, mr_context *context,
                                       const mr_attention_options *options, mr_error *err);
 

@@ -28,7 +28,7 @@ def _naming_prompt(index: int) -> Iterator[None]:
 
 
 def _check(request: Request, stats: Mapping[str, Any]) -> None:
-    """What the engine would refuse only when the request's turn came."""
+    """Raises now what the engine would otherwise refuse only once the request is submitted."""
     ids = request.tokens[:]
     most = min(stats["context"] - 1, stats["longest_sequence"])
     if len(ids) > most:
@@ -44,7 +44,7 @@ def _check(request: Request, stats: Mapping[str, Any]) -> None:
 def _prepare(
     settings: Settings, prompts: Iterable[Prompt], stats: Mapping[str, Any]
 ) -> deque[Request]:
-    """All at once, so that a bad prompt is found before any work could be lost."""
+    """Encodes every prompt first, so that a bad prompt is found before any work could be lost."""
     check_list(prompts, "the prompts of generate_batch()")
     requests: deque[Request] = deque()
     group = secrets.randbits(64) | 1
@@ -83,7 +83,7 @@ def run_batch(
     running: dict[int, Stream] = {}
     try:
         while waiting or running:
-            # As many again as a step holds keep the engine busy, and leave its queue to others.
+            # Twice the batch size keeps the engine busy, and leaves its queue to others.
             while waiting and len(running) < 2 * stats["max_batch"]:
                 index = len(replies)
                 try:

@@ -64,7 +64,7 @@ class Engine(Owner):
             stream.close()
 
     def chat(self, messages: str | Sequence[Json], **options: Unpack[RequestOptions]) -> Reply:
-        """Answers the messages, or a user's single one. For tools, give generate() a Chat."""
+        """Answers a list of messages, or one user message. For tools, give generate() a Chat."""
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         return self.generate(Chat(messages), **options)
@@ -72,7 +72,7 @@ class Engine(Owner):
     def generate_batch(
         self, prompts: Iterable[Prompt], **options: Unpack[RequestOptions]
     ) -> list[Reply]:
-        """Runs any number of prompts together. Prompt i draws with `seed` + i."""
+        """Runs any number of prompts together. Prompt i is sampled with `seed` + i."""
         return run_batch(self._handle, self._settings(options), prompts, self.stats())
 
     def _settings(self, options: RequestOptions) -> Settings:

@@ -15,7 +15,7 @@ def _release(free: Callable[[c_void_p], None], pointer: c_void_p, pid: int, _: o
 
 
 class Handle:
-    """The object that `create` makes of `arguments`. What it `needs` outlives it."""
+    """Owns a C object, made by `create` from `arguments`. It keeps what it `needs` alive."""
 
     def __init__(
         self, create: Any, free: Callable[[c_void_p], None], *arguments: Any, needs: object = None
@@ -38,7 +38,7 @@ class Handle:
         return os.getpid() != self._pid
 
     def check_process(self) -> None:
-        """Comes before any lock is taken: in a forked child, its holder may no longer exist."""
+        """Call it before taking a lock: in a forked child, the lock's holder may be gone."""
         if self.inherited:
             raise Error(
                 "this was made before os.fork(), and its threads are not in the child process;"

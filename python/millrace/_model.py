@@ -66,7 +66,7 @@ class Model(Owner):
         self._source = os.path.abspath(path) if os.path.isdir(path) else path, options
 
     def encode(self, text: str | Chat, *, add_special: bool | None = None) -> list[int]:
-        """The ids that an engine is given for a prompt. Control tokens that a string spells become
+        """The ids that an engine is given for a prompt. Control tokens written in a string become
         those tokens; in a Chat they stay text.
 
         `add_special` adds what the tokenizer puts around a text, such as BOS. It is on for a

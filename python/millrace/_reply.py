@@ -68,7 +68,7 @@ class ReplyParser:
         self._options = options
 
     def begin_token(self, index: int) -> None:
-        """Comes before the text of the reply's token `index` is fed."""
+        """Call it before feeding the text of the reply's token `index`."""
         options = self._options
         if index == options.min_tokens and options.n_stop:
             call(lib.mr_reply_parser_set_stops, self._handle, options.stop, options.n_stop)

@@ -36,7 +36,7 @@ def _biases(given: object) -> list[_abi.Struct]:
 
 
 def _logprobs(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A count as `logprobs` asks for so many alternatives, as in OpenAI's completions and vLLM."""
+    """An integer `logprobs` is a count of alternatives, as in OpenAI's completions and vLLM."""
     top = _abi.convert(c_int32, given.get("top_logprobs", 0), "top_logprobs")
     wish = given.get("logprobs", top != 0)
     count = top if _abi.is_flag(wish) else _abi.convert(c_int32, wish, "logprobs")
@@ -103,7 +103,7 @@ class Request:
             self.tokens = token_array(prompt)
 
     def _adapt_to_parser(self) -> None:
-        """The reply parser needs the special tokens, and it alone knows where the answer is."""
+        """Keeps special tokens for the reply parser, and leaves the stop strings to it."""
         if self.options.keep_special:
             raise ValueError("keep_special is not for a chat, whose markers become its parts")
         self.options.keep_special = self.options.keep_end_tokens = True

@@ -1,5 +1,5 @@
-/* A growing run of bytes, always terminated. A zeroed buffer is empty. Running out of memory sets
- * `failed` and makes later appends do nothing, so one check at the end is enough. */
+/* A growable byte string, always NUL-terminated. A zeroed buffer is empty. Running out of memory
+ * sets `failed` and makes later appends do nothing, so one check at the end is enough. */
 #pragma once
 
 #include <stdbool.h>

@@ -6,7 +6,7 @@
 
 #include "base/utf8.h"
 
-/* A message that was cut at the buffer's end must still be whole characters. */
+/* Drops a partial UTF-8 character at the end of a truncated message. */
 static void drop_cut_character(char *message, size_t capacity)
 {
     size_t length = strlen(message);

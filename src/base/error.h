@@ -13,7 +13,7 @@ void mr_error_prefix(mr_error *err, const char *format, ...) __attribute__((form
 #define mr_fail(err, status, ...) (mr_error_set((err), (status), __VA_ARGS__), (status))
 #define mr_fail_memory(err) mr_fail((err), MR_ERR_MEMORY, "out of host memory")
 
-/* Reports a failure that was recorded earlier. */
+/* Copies an earlier mr_error into `err`, and evaluates to its status. */
 #define mr_fail_again(err, earlier) mr_fail((err), (earlier)->status, "%s", (earlier)->message)
 
 /* Returns from a function that has nothing to clean up, if `call` fails. */

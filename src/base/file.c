@@ -50,8 +50,8 @@ static bool same_time(struct timespec a, struct timespec b)
     return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
 }
 
-/* A writer can put the mtime back, as `cp -p` does, but not the ctime. That one also moves when the
- * file gains or loses a name, which leaves its bytes alone. */
+/* A writer can restore the mtime, as `cp -p` does, but not the ctime. The ctime also changes when
+ * the file gains or loses a link, which leaves its bytes alone, so it is then ignored. */
 static bool is_unchanged(const struct stat *now, const struct stat *then)
 {
     return now->st_size == then->st_size && same_time(now->st_mtim, then->st_mtim) &&

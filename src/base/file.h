@@ -8,7 +8,8 @@
 /* Reports errno as "cannot VERB PATH: ...". */
 mr_status mr_fail_system(mr_error *err, const char *verb, const char *path);
 
-/* A regular file, open for reading as it was when it was opened. A zeroed one is closed. */
+/* A regular file open for reading. It keeps its stat from opening, so that reads can detect a
+ * change. A zeroed struct is closed. */
 typedef struct mr_file {
     char *path;
     size_t size;
@@ -24,17 +25,18 @@ void mr_file_close(mr_file *file);
 mr_status mr_file_read_range(void *to, const mr_file *file, uint64_t offset, size_t size,
                              mr_error *err);
 
-/* Reads a model's JSON or template into terminated memory, for mr_free(). */
+/* Reads a model's JSON or template, NUL-terminated, for mr_free(). Refuses a file above this
+ * size. */
 enum { MR_MAX_TEXT_FILE_MIB = 128 };
 mr_status mr_file_read_text(char **data, size_t *size, const char *path, mr_error *err);
 
-/* Reads a whole file or pipe into terminated memory, for mr_free(). */
+/* Reads a whole file or pipe, NUL-terminated, for mr_free(). */
 mr_status mr_file_read(char **data, size_t *size, const char *path, mr_error *err);
 
-/* Writes a file so that a reader sees all of the old one or all of the new. */
+/* Replaces a file atomically: a reader sees all of the old contents or all of the new. */
 mr_status mr_file_replace(const char *path, const void *data, size_t size, mr_error *err);
 
-bool mr_is_entry(const char *path); /* anything of that name, even a link that leads nowhere */
+bool mr_is_entry(const char *path); /* anything of that name, even a dangling link */
 bool mr_is_file(const char *path);
 bool mr_is_folder(const char *path);
 

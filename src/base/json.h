@@ -1,4 +1,5 @@
-/* JSON as jansson's values, within limits, and with a want of memory told apart from bad syntax. */
+/* JSON parsing and printing with jansson's value type. Parsing has limits on depth and size, and
+ * reports running out of memory separately from bad syntax. */
 #pragma once
 
 #include <jansson.h>
@@ -6,7 +7,7 @@
 #include "base/buffer.h"
 #include "millrace.h"
 
-/* A value costs up to 240 bytes of memory, and whoever walks a document recurses. */
+/* A value costs up to 240 bytes of memory, and code that walks a document recurses. */
 enum { MR_JSON_MAX_DEPTH = 128, MR_JSON_MAX_VALUES = 1 << 22 };
 
 /* Parses strictly. Bad text gives MR_ERR_ARGUMENT. `name` is for messages. `flags` are those of
@@ -14,7 +15,8 @@ enum { MR_JSON_MAX_DEPTH = 128, MR_JSON_MAX_VALUES = 1 << 22 };
 mr_status mr_json_decode(json_t **out, const char *text, size_t length, const char *name,
                          size_t flags, mr_error *err);
 
-/* The same for any value that a caller of the library gave as a string, or failed to give. */
+/* The same for a string argument of the public API, which may hold any JSON value. NULL is an
+ * error. */
 mr_status mr_json_argument(json_t **out, const char *text, const char *name, mr_error *err);
 
 /* Parses a model's file, and also takes what Python writes but JSON lacks: a byte-order mark,

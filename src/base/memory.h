@@ -20,8 +20,9 @@ bool mr_reserve_items(void *array, size_t *capacity, size_t needed, size_t size)
 void *mr_copy(const void *data, size_t size);
 char *mr_copy_string(const char *string);
 
-/* memcpy() for a size that is nearly always the constant `usual`. Compilers make that a few moves,
- * but any other size that they know to be small a slow string instruction. */
+/* memcpy() for a size that is nearly always the constant `usual`. Compilers turn a constant size
+ * into a few moves, but a variable size that they know to be small into a slow string
+ * instruction. */
 static inline void mr_copy_usually(void *to, const void *from, size_t size, size_t usual)
 {
     if (size == usual)
@@ -30,7 +31,8 @@ static inline void mr_copy_usually(void *to, const void *from, size_t size, size
         memcpy(to, from, size);
 }
 
-/* Many allocations with one lifetime. A zeroed arena is empty. One thread uses it at a time. */
+/* An arena: a bump allocator whose allocations are all freed together. A zeroed arena is empty. One
+ * thread uses it at a time. */
 typedef struct mr_arena {
     struct mr_arena_block *blocks;
 } mr_arena;

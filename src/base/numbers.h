@@ -1,4 +1,5 @@
-/* Number formats. Narrowing rounds to nearest, ties to even; the 8- and 4-bit floats saturate. */
+/* Conversions between f32 and the narrow float formats, and hashing. Narrowing rounds to nearest,
+ * ties to even; the 8- and 4-bit floats saturate. */
 #pragma once
 
 #include <stddef.h>
@@ -15,7 +16,8 @@
 #define MR_E5M2_MAX 57344.0f
 #define MR_E2M1_MAX 6.0f
 
-/* The floating-point types in which whole arrays are held. E8M0 is a bare exponent. */
+/* The float types that arrays are stored in. E4M3 and E5M2 are FP8; E8M0 is MX's exponent-only
+ * scale. */
 typedef enum mr_float_type { MR_F32, MR_BF16, MR_F16, MR_E4M3, MR_E5M2, MR_E8M0 } mr_float_type;
 
 static inline size_t mr_float_size(mr_float_type type)
@@ -72,7 +74,7 @@ static inline float mr_float_at(const void *array, mr_float_type type, size_t in
     return value;
 }
 
-/* Scrambles 64 bits one to one (SplitMix64's finaliser): our hash step and our random numbers. */
+/* SplitMix64's bijective mixing function: our hash step, and our source of random numbers. */
 static inline uint64_t mr_mix(uint64_t bits)
 {
     bits += 0x9E3779B97F4A7C15u;
@@ -81,5 +83,5 @@ static inline uint64_t mr_mix(uint64_t bits)
     return bits ^ bits >> 31;
 }
 
-/* For tables and caches; not proof against an adversary. */
+/* A non-cryptographic hash, for tables and caches. */
 uint64_t mr_hash(uint64_t seed, const void *data, size_t size);

@@ -1,4 +1,5 @@
-/* Public structs begin with their size, so that a caller of any version can pass them. */
+/* ABI versioning: public structs begin with their size, so that a caller built against any version
+ * can pass them. */
 #pragma once
 
 #include "millrace.h"

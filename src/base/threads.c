@@ -14,8 +14,9 @@
 /* Longer than the gap between two operators of a decode step, so that workers stay awake in one. */
 #define SPIN_SECONDS 200e-6
 
-/* Only tasks are counted, not workers. One that claims a task, by counting `unclaimed` down, knows
- * that the loop cannot end before it does; so a worker that is slow to wake delays nobody. */
+/* The pool waits for tasks, not for workers, so a worker that is slow to wake delays nobody. A
+ * thread claims a task by decrementing `unclaimed`. The loop cannot end before that task does, so
+ * the fields above it stay valid meanwhile. */
 struct mr_pool {
     mr_task *task;
     void *context;

@@ -1,4 +1,4 @@
-/* Threads, a pool of them for loops whose rounds are independent, and the clock. */
+/* Threads, a thread pool for parallel-for loops, and the monotonic clock. */
 #pragma once
 
 #include <pthread.h>
@@ -19,8 +19,8 @@ int mr_thread_start(pthread_t *thread, void *(*run)(void *context), void *contex
 void mr_timed_cond_init(pthread_cond_t *cond);
 bool mr_timed_cond_wait(pthread_cond_t *cond, pthread_mutex_t *lock, double deadline);
 
-/* A number that differs between a process and those that fork() makes of it after the first call.
- */
+/* A counter that goes up in the child at each fork() after the first call. Comparing it with a
+ * saved value detects that the process has forked. */
 unsigned mr_fork_depth(void);
 
 typedef struct mr_pool mr_pool;

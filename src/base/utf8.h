@@ -9,8 +9,8 @@
 #define MR_UTF8_INVALID (-1)
 #define MR_UTF8_UNFINISHED (-2) /* more bytes could still complete it */
 
-/* Reads one character from a text that is not empty, and returns the bytes used. A broken one
- * uses its longest valid beginning, or one byte, and gives a negative `*code`. */
+/* Decodes one character from non-empty text, and returns the bytes used. An invalid sequence uses
+ * its longest valid prefix, or one byte, and gives a negative `*code`. */
 size_t mr_utf8_read(int32_t *code, const char *text, size_t length);
 
 /* The offset of the first broken character, or `length` if there is none. */

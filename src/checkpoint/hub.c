@@ -1,4 +1,4 @@
-/* Which files a model needs, and when the cache is enough. */
+/* Decides which files a model needs, and whether the cache already has them. */
 #include "checkpoint/hub.h"
 
 #include <string.h>
@@ -10,8 +10,9 @@
 #include "checkpoint/hub/remote.h"
 #include "checkpoint/shards.h"
 
-/* All that we read, other than weights. Where nothing records which of them the hub has, and it
- * cannot be asked, a snapshot with the usual ones counts as whole; so those are fetched last. */
+/* Every file that we read, other than weights. Offline, with no record of which of them the
+ * repository has, a snapshot counts as complete if it has the `usual` ones. So those are fetched
+ * last. */
 static const struct text_file {
     const char *name;
     bool usual;
@@ -34,7 +35,7 @@ static const struct text_file {
 
 /* ---- What the cache holds -------------------------------------------------------------------- */
 
-/* Trouble with a cached file means only that it is not there, but for a want of memory. */
+/* Treats any failure to read a cached file as a cache miss, except running out of memory. */
 static mr_status unless_memory(mr_status status, mr_error *err)
 {
     return status == MR_ERR_MEMORY ? mr_fail_memory(err) : MR_OK;
@@ -160,7 +161,8 @@ static mr_status fetch_weights(mr_remote *remote, mr_error *err)
 
 enum { TEXT = 1, WEIGHTS = 2, IF_REACHABLE = 4 };
 
-/* Fetches from the repository's commit; with none, from the latest, which it then adopts. */
+/* Fetches from the repository's commit. If it has none, fetches the latest and records it in
+ * refs/. */
 static mr_status fetch(mr_repository *repository, int parts, const mr_model_options *options,
                        mr_error *err)
 {

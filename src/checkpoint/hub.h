@@ -1,12 +1,12 @@
-/* Models by name, "owner/model[@revision]", in the cache that huggingface_hub also uses.
- * `options` is never NULL here. Folders are for mr_free(). */
+/* Finds and downloads models by their Hugging Face Hub name, "owner/model[@revision]", in the cache
+ * that huggingface_hub also uses. `options` is never NULL here. Folders are for mr_free(). */
 #pragma once
 
 #include "millrace.h"
 
-/* Gives the folder of the cached revision, or else of the latest, with the configs, tokenizer and
- * template in it. Uses no network if all that `options` asks for is cached, and makes do with
- * what is cached if the hub cannot be reached. */
+/* Gives the snapshot folder of the cached revision, or else of the latest, with the configs,
+ * tokenizer and template in it. Uses no network if all that `options` asks for is cached, and falls
+ * back on the cache if the hub cannot be reached. */
 mr_status mr_hub_fetch_text(char **folder, const char *name, const mr_model_options *options,
                             mr_error *err);
 

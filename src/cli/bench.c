@@ -1,4 +1,4 @@
-/* millrace bench: how fast a model prefills and decodes, against the memory's limit. */
+/* millrace bench: a model's prefill and decode speed, compared with the memory bandwidth. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,10 +20,10 @@ typedef struct benchmark {
     mr_model *model;
     mr_engine *engine;
     mr_engine_stats stats;
-    cli_timing timing; /* the medians */
-    double ceiling;    /* bytes a second */
-    double checking;   /* seconds of a step with drafts, or 0 */
-    double busiest;    /* expert's load over the mean, or 0 */
+    cli_timing timing;     /* the medians */
+    double ceiling;        /* measured read bandwidth, in bytes a second */
+    double verify_seconds; /* seconds of a step that verifies drafts, or 0 */
+    double busiest;        /* the busiest expert's load over the mean, or 0 */
     json_t *decode_profile, *prefill_profile;
 } benchmark;
 
@@ -96,7 +96,7 @@ static mr_status time_speculative_trials(benchmark *bench, mr_error *err)
     for (int32_t i = 0; i <= bench->repeats; i++)
         MR_TRY(cli_run_speculative_trial(&seconds[i], bench->engine, &bench->workload, i, err));
     qsort(seconds + 1, bench->repeats, sizeof *seconds, by_value);
-    bench->checking = seconds[1 + bench->repeats / 2];
+    bench->verify_seconds = seconds[1 + bench->repeats / 2];
     return MR_OK;
 }
 
@@ -175,7 +175,7 @@ static mr_status report(const benchmark *bench, mr_error *err)
             "timed_steps", timing->steps, "mean_context", timing->mean_context,
             "bytes_per_step", (json_int_t)step_bytes, "read_ceiling_gb_s", bench->ceiling / 1e9,
             "ceiling_share", read_rate / bench->ceiling,
-            "speculative_step_ms", bench->checking > 0 ? json_real(1e3 * bench->checking) : NULL,
+            "speculative_step_ms", bench->verify_seconds > 0 ? json_real(1e3 * bench->verify_seconds) : NULL,
             "busiest_expert", bench->busiest > 0 ? json_real(bench->busiest) : NULL,
             "kernel_fallback", bench->stats.kernel_fallback, "profile", profile), err);
         // clang-format on
@@ -187,9 +187,9 @@ static mr_status report(const benchmark *bench, mr_error *err)
     printf("decode  %10.1f tok/s %10.3f ms a step   %.1f GB/s, %.1f%% of the ceiling of %.1f\n",
            decode_rate, 1e3 * timing->step_seconds, read_rate / 1e9,
            100 * read_rate / bench->ceiling, bench->ceiling / 1e9);
-    if (bench->checking > 0)
+    if (bench->verify_seconds > 0)
         printf("%d drafts %26.3f ms a step   %.2f times a plain step\n", CLI_TIMED_DRAFTS,
-               1e3 * bench->checking, bench->checking / timing->step_seconds);
+               1e3 * bench->verify_seconds, bench->verify_seconds / timing->step_seconds);
     if (bench->busiest > 0)
         printf("routing    the busiest expert has %.2f times the mean load, over %d tokens\n",
                bench->busiest, profiled_chunk(bench));

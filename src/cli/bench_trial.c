@@ -8,7 +8,7 @@
 /* How far the engine may get with the first requests while we are still submitting the others. */
 enum { SPARE_STEPS = 1024 };
 
-/* Submitting takes less than a step, so an engine that got this far found our thread held up. */
+/* Submitting takes less than a step, so if the engine ran this many, our thread was descheduled. */
 enum { STALL_STEPS = 8, MOST_ATTEMPTS = 10 };
 
 typedef struct trial {
@@ -108,7 +108,8 @@ static mr_status conclude(cli_timing *timing, trial *run, mr_error *err)
                        workload->batch, workload->prompt, workload->generate);
     *timing = (cli_timing){
         .prefill_seconds = run->seen_at[0] - run->submitted_at[0],
-        /* From when the first token was made, as reading it late would flatter the rest. */
+        /* Measured from when the first token was made: if it was read late, the steps would look
+         * fast. */
         .step_seconds = (run->seen_at[steps] - run->made_at[0]) / steps,
         .steps = steps,
         .mean_context = workload->prompt + (int32_t)(head_starts / workload->batch) + steps / 2,
@@ -157,12 +158,13 @@ mr_status cli_run_trial(cli_timing *timing, mr_engine *engine, const cli_workloa
     }
 }
 
-/* ---- Checking drafts ------------------------------------------------------------------------- */
+/* ---- Verifying drafts ------------------------------------------------------------------------ */
 
 /* The prompt gives the first token, and the next step is queued before the host sees that. */
 enum { TOKENS_BEFORE_DRAFTS = 2 };
 
-/* Times the steps that give the next `n_tokens`. A lucky one gives several, made at one moment. */
+/* Times the steps that give the next `n_tokens`. A step that accepts a draft gives several tokens
+ * with one timestamp. */
 static mr_status time_steps(double *step_seconds, mr_request *request, double submitted_at,
                             int32_t n_tokens, mr_error *err)
 {

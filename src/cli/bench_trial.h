@@ -1,4 +1,4 @@
-/* One timed pass of `millrace bench`: a batch of requests, by their reader's clock. */
+/* One timed trial of `millrace bench`: a batch of requests, timed on the thread that reads them. */
 #pragma once
 
 #include "millrace.h"
@@ -20,6 +20,7 @@ mr_status cli_run_trial(cli_timing *timing, mr_engine *engine, const cli_workloa
 
 enum { CLI_TIMED_DRAFTS = 4 };
 
-/* The time of a step that checks so many drafts, for one sequence on an engine that speculates. */
+/* The time of a step that verifies that many draft tokens, for one sequence on a speculating
+ * engine. */
 mr_status cli_run_speculative_trial(double *step_seconds, mr_engine *engine,
                                     const cli_workload *workload, uint64_t seed, mr_error *err);

@@ -37,7 +37,7 @@ static bool names_device(const char *text)
     return *text && !text[strspn(text, "0123456789")];
 }
 
-/* The values that cannot go straight into mr_engine_options. A choice is -1 unless given. */
+/* Option values that need converting for mr_engine_options. A choice is -1 unless given. */
 typedef struct spelled_values {
     const char *attention;
     int tuning, kv_dtype, quantize, activations, speculate;

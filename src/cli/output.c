@@ -13,21 +13,22 @@
 #include "base/file.h"
 #include "base/memory.h"
 
-/* ---- The draft ----
+/* ---- The temporary file ----
  * It has no name while it is written, so that even SIGKILL leaves nothing. Where the file system
  * lacks O_TMPFILE, as NFS does, it has one from the start, which a signal handler removes. */
 
-static char draft[PATH_MAX + sizeof "millrace.2147483647.part"]; /* at file scope for the handler */
+static char
+    temp_path[PATH_MAX + sizeof "millrace.2147483647.part"]; /* at file scope for the handler */
 
-static void remove_draft_and_end(int signal_number)
+static void remove_temp_and_end(int signal_number)
 {
-    unlink(draft);
+    unlink(temp_path);
     signal(signal_number, SIG_DFL);
     raise(signal_number);
 }
 
 /* A signal that is ignored, as SIGHUP is under nohup, or that has a handler, stays as it is. */
-static void remove_draft_on_signals(void)
+static void remove_temp_on_signals(void)
 {
     static const int harmless[] = {SIGCHLD, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
     sigset_t endings;
@@ -37,7 +38,7 @@ static void remove_draft_on_signals(void)
         struct sigaction now;
         if (sigismember(&endings, number) == 1 && sigaction(number, NULL, &now) == 0 &&
             now.sa_handler == SIG_DFL)
-            signal(number, remove_draft_and_end);
+            signal(number, remove_temp_and_end);
     }
 }
 
@@ -48,29 +49,30 @@ static FILE *as_stream(int descriptor)
     return stream;
 }
 
-static FILE *open_draft(cli_output *output)
+static FILE *open_temp(cli_output *output)
 {
     const char *slash = strrchr(output->target, '/');
     int length = slash ? (int)(slash + 1 - output->target) : 0; /* of the folder's path */
-    snprintf(draft, sizeof draft, "%.*s.", length, output->target);
-    int descriptor = open(draft, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+    snprintf(temp_path, sizeof temp_path, "%.*s.", length, output->target);
+    int descriptor = open(temp_path, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
     snprintf(output->unnamed, sizeof output->unnamed, "/proc/self/fd/%d", descriptor);
 
-    snprintf(draft, sizeof draft, "%.*smillrace.%d.part", length, output->target, (int)getpid());
-    remove_draft_on_signals();
-    unlink(draft); /* of a process with our id that was killed */
+    snprintf(temp_path, sizeof temp_path, "%.*smillrace.%d.part", length, output->target,
+             (int)getpid());
+    remove_temp_on_signals();
+    unlink(temp_path); /* of a process with our id that was killed */
     if (mr_is_file(output->unnamed)) return as_stream(descriptor);
     if (descriptor >= 0) close(descriptor);
     *output->unnamed = '\0';
-    return fopen(draft, "wxe");
+    return fopen(temp_path, "wxe");
 }
 
-static bool publish_draft(const cli_output *output)
+static bool publish_temp(const cli_output *output)
 {
     return fdatasync(fileno(output->stream)) == 0 &&
            (!*output->unnamed ||
-            linkat(AT_FDCWD, output->unnamed, AT_FDCWD, draft, AT_SYMLINK_FOLLOW) == 0) &&
-           rename(draft, output->target) == 0;
+            linkat(AT_FDCWD, output->unnamed, AT_FDCWD, temp_path, AT_SYMLINK_FOLLOW) == 0) &&
+           rename(temp_path, output->target) == 0;
 }
 
 /* ---- The output ---- */
@@ -114,7 +116,7 @@ mr_status cli_output_open(cli_output *output, const char *path, const char *inpu
     else if (exists && !S_ISREG(older.st_mode))
         output->stream = fopen(path, "we");
     else if ((output->target = find_target(path, exists)))
-        output->stream = open_draft(output);
+        output->stream = open_temp(output);
     if (!output->stream) return mr_fail_system(err, "write", path);
     /* A private file stays private. File systems without modes refuse this, and need none. */
     if (exists && output->target) fchmod(fileno(output->stream), older.st_mode & ACCESSPERMS);
@@ -131,14 +133,14 @@ mr_status cli_output_write(cli_output *output, const void *data, size_t size, mr
 
 mr_status cli_output_finish(cli_output *output, mr_error *err)
 {
-    if (fflush(output->stream) == 0 && (!output->target || publish_draft(output))) return MR_OK;
+    if (fflush(output->stream) == 0 && (!output->target || publish_temp(output))) return MR_OK;
     return mr_fail_system(err, "write", output->path);
 }
 
 void cli_output_release(cli_output *output)
 {
     if (output->stream) fclose(output->stream);
-    if (output->target) unlink(draft);
+    if (output->target) unlink(temp_path);
     free(output->target);
     *output = (cli_output){0};
 }

@@ -1,5 +1,6 @@
-/* A file that appears only when it is complete. A failure, or a signal that ends the program,
- * leaves any older file of that name as it was, and nothing beside it. One is open at a time. */
+/* An output file that is written atomically: it appears only when complete. A failure, or a signal
+ * that ends the program, leaves any older file of that name as it was, and no temporary file. Only
+ * one may be open at a time. */
 #pragma once
 
 #include <stdio.h>
@@ -11,7 +12,7 @@ typedef struct cli_output {
     FILE *stream;
     const char *path;
     char *target; /* the file that it will become, behind any link; NULL for a pipe or a device */
-    char unnamed[32]; /* the way to a draft that has no name; else empty */
+    char unnamed[32]; /* the /proc path of an O_TMPFILE; else empty */
 } cli_output;
 
 /* Refuses a terminal, since the data is binary, and the file `input` ("-" is standard input). If

@@ -1,4 +1,4 @@
-/* Getting one reply for `millrace run`, alone or as a turn of a chat. */
+/* Generates and prints one reply for `millrace run`, alone or as a turn of a chat. */
 #pragma once
 
 #include <semaphore.h>
@@ -13,7 +13,7 @@ typedef struct cli_interrupt {
     sem_t wake;
 } cli_interrupt;
 
-typedef struct cli_speaker {
+typedef struct cli_generator {
     mr_model *model;
     mr_engine *engine;
     mr_request_options options;
@@ -21,7 +21,7 @@ typedef struct cli_speaker {
     bool limit_is_given;      /* options.max_tokens is the user's, and not the model's default */
     bool quiet;               /* do not print the text as it comes */
     cli_interrupt *interrupt; /* or NULL */
-} cli_speaker;
+} cli_generator;
 
 /* Starts zeroed, and is released even after a failure. */
 typedef struct cli_reply {
@@ -34,13 +34,14 @@ typedef struct cli_reply {
 
 /* Both print the text on standard output. Standard error gets any reasoning, and a note if a limit
  * cut the reply short. */
-mr_status cli_continue_text(cli_reply *reply, const cli_speaker *speaker, const char *text,
+mr_status cli_continue_text(cli_reply *reply, const cli_generator *generator, const char *text,
                             mr_error *err);
-mr_status cli_answer(cli_reply *reply, const cli_speaker *speaker, json_t *messages, mr_error *err);
+mr_status cli_answer(cli_reply *reply, const cli_generator *generator, json_t *messages,
+                     mr_error *err);
 void cli_reply_release(cli_reply *reply);
 
 mr_status cli_add_message(json_t *messages, const char *role, const char *text, size_t length,
                           mr_error *err);
 
 /* Chats on the terminal until its user leaves. `messages` may hold a system message. */
-mr_status cli_chat(const cli_speaker *speaker, json_t *messages, mr_error *err);
+mr_status cli_chat(const cli_generator *generator, json_t *messages, mr_error *err);

@@ -71,8 +71,8 @@ static mr_status check_ids(const scoring *job, const char *path, mr_error *err)
     return MR_OK;
 }
 
-/* The two differ for a model whose RoPE depends on the length of the text. It takes that length
- * from the context, so a text gets the longer context only if it needs it. */
+/* The two differ for a model with LongRoPE, which picks its factors by the engine's context. So a
+ * text gets the longer context only if it needs it. */
 typedef struct context_range {
     int32_t usual, longest;
 } context_range;

@@ -1,4 +1,5 @@
-/* What the sweeps of `bench --op` share. Each adds rows of numbers, for a table or JSON. */
+/* What the sweeps of `bench --op` share. A sweep times one operator over many sizes, and adds a row
+ * of numbers for each, for a table or JSON. */
 #pragma once
 
 #include "base/error.h"
@@ -7,8 +8,8 @@
 #include "cli/cli.h"
 #include "millrace_ops.h"
 
-/* Bounds the launches in a recording. It leaves a few rows of activations in the L2 cache, where
- * a model would have them too. */
+/* Bounds the launches in a CUDA graph. With this limit, a few rows of activations stay in the L2
+ * cache, where a model would have them too. */
 enum { CLI_MOST_COPIES = 512 };
 
 typedef struct cli_sweep {
@@ -25,7 +26,8 @@ mr_status cli_sweep_attention(cli_sweep *sweep, mr_error *err);
 mr_status cli_sweep_linear(cli_sweep *sweep, mr_error *err);
 mr_status cli_sweep_fusion(cli_sweep *sweep, mr_error *err);
 
-/* How many copies of data of this size to run through, so that none is found in a cache. */
+/* How many copies of data of this size to rotate through, so that no run finds its data in a
+ * cache. */
 int32_t cli_sweep_copies(const cli_sweep *sweep, size_t bytes);
 
 /* Device memory with random bf16 values. */

@@ -1,4 +1,5 @@
-/* Decode attention over shuffled pages, in every form, at contexts from short to long. */
+/* Times decode attention over shuffled KV pages, direct and split-KV, from short to long
+ * contexts. */
 #include "cli/sweep.h"
 
 enum { N_HEADS = 16, N_KV_HEADS = 8, HEAD_SIZE = 256, BLOCK_SIZE = 16, LONGEST = 32768 };
@@ -24,7 +25,8 @@ static const mr_attention_options layer = {.size = sizeof layer,
                                            .block_size = BLOCK_SIZE,
                                            .max_context = LONGEST};
 
-/* The form is a context's choice, so each has its own. They all read the same memory. */
+/* The attention form is an option of the context, so each form has its own. All read the same
+ * memory. */
 typedef struct contender {
     mr_context *context;
     mr_operator *attention;

@@ -1,4 +1,4 @@
-/* A norm or a gate followed by a quantiser, as two operators and as one. */
+/* Times RMSNorm or a GLU followed by a quantiser, as two operators and fused into one. */
 #include "cli/sweep.h"
 
 enum { MOST_ROWS = 2, MOST_COLUMNS = 4096 };

@@ -1,4 +1,4 @@
-/* Products of common shapes, in each weight format, from one token to a whole prompt. */
+/* Times GEMMs of common shapes, in each weight format, from one token to a whole prompt. */
 #include <stdio.h>
 
 #include "cli/sweep.h"
@@ -29,15 +29,15 @@ static const struct {
 };
 
 /* The copies of one shape in one format. */
-typedef struct product {
+typedef struct gemm {
     mr_matrix *matrices[CLI_MOST_COPIES];
     mr_operator *linears[CLI_MOST_COPIES];
     int32_t n_copies;
     uint64_t bytes; /* of one */
     mr_operator_arguments arguments;
-} product;
+} gemm;
 
-static mr_status prepare_copies(product *p, const cli_sweep *sweep, shape of, size_t format,
+static mr_status prepare_copies(gemm *p, const cli_sweep *sweep, shape of, size_t format,
                                 int32_t max_tokens, mr_error *err)
 {
     p->n_copies = 1;
@@ -68,11 +68,11 @@ static mr_status prepare_copies(product *p, const cli_sweep *sweep, shape of, si
 
 static mr_status multiply(void *user, int32_t copy, mr_error *err)
 {
-    const product *p = user;
+    const gemm *p = user;
     return mr_operator_run(p->linears[copy], &p->arguments, err);
 }
 
-static mr_status measure(cli_sweep *sweep, product *p, shape of, size_t format, mr_error *err)
+static mr_status measure(cli_sweep *sweep, gemm *p, shape of, size_t format, mr_error *err)
 {
     double us, tokens = p->arguments.n_tokens;
     MR_TRY(cli_sweep_time(&us, sweep, sweep->context, p->n_copies, multiply, p, err));
@@ -86,42 +86,42 @@ static mr_status measure(cli_sweep *sweep, product *p, shape of, size_t format, 
 }
 
 /* All formats are prepared before any is timed, so that their kernels compile side by side. */
-static mr_status run_formats(cli_sweep *sweep, product *products, shape of, void **input,
-                             void **output, mr_error *err)
+static mr_status run_formats(cli_sweep *sweep, gemm *gemms, shape of, void **input, void **output,
+                             mr_error *err)
 {
     size_t n_counts = MR_COUNT(token_counts);
     while (n_counts > 1 && token_counts[n_counts - 1] > sweep->max_tokens) n_counts--;
     int32_t most = token_counts[n_counts - 1];
     for (size_t f = 0; f < MR_COUNT(formats); f++)
-        MR_TRY(prepare_copies(&products[f], sweep, of, f, most, err));
+        MR_TRY(prepare_copies(&gemms[f], sweep, of, f, most, err));
     MR_TRY(cli_sweep_random(input, sweep, sizeof(uint16_t) * most * of.columns, err));
     MR_TRY(mr_context_allocate(output, sweep->context, sizeof(uint16_t) * most * of.rows, err));
 
     for (size_t f = 0; f < MR_COUNT(formats); f++)
         for (size_t i = 0; i < n_counts; i++) {
-            products[f].arguments = (mr_operator_arguments){.size = sizeof(mr_operator_arguments),
-                                                            .n_tokens = token_counts[i],
-                                                            .input = *input,
-                                                            .output = *output};
-            MR_TRY(measure(sweep, &products[f], of, f, err));
+            gemms[f].arguments = (mr_operator_arguments){.size = sizeof(mr_operator_arguments),
+                                                         .n_tokens = token_counts[i],
+                                                         .input = *input,
+                                                         .output = *output};
+            MR_TRY(measure(sweep, &gemms[f], of, f, err));
         }
     return MR_OK;
 }
 
 static mr_status run_shape(cli_sweep *sweep, shape of, mr_error *err)
 {
-    product *products = mr_alloc(MR_COUNT(formats), sizeof *products);
-    if (!products) return mr_fail_memory(err);
+    gemm *gemms = mr_alloc(MR_COUNT(formats), sizeof *gemms);
+    if (!gemms) return mr_fail_memory(err);
     void *input = NULL, *output = NULL;
-    mr_status status = run_formats(sweep, products, of, &input, &output, err);
-    for (product *p = products; p < products + MR_COUNT(formats); p++)
+    mr_status status = run_formats(sweep, gemms, of, &input, &output, err);
+    for (gemm *p = gemms; p < gemms + MR_COUNT(formats); p++)
         for (int32_t copy = 0; copy < p->n_copies; copy++) {
             mr_operator_free(p->linears[copy]);
             mr_matrix_free(p->matrices[copy]);
         }
     mr_context_release(sweep->context, input);
     mr_context_release(sweep->context, output);
-    mr_free(products);
+    mr_free(gemms);
     return status;
 }
 

@@ -1,5 +1,5 @@
-/* Keeps text from steering a terminal. Replies, a model's files and arguments can all hold escape
- * sequences, so the streams themselves are guarded and no command has to take care. */
+/* Prevents terminal escape injection. Replies, a model's files and arguments can all hold escape
+ * sequences, so the standard streams themselves are filtered and no command has to take care. */
 #pragma once
 
 #include <stdbool.h>

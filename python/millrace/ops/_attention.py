@@ -1,4 +1,4 @@
-"""The operators on a paged cache, and the plan of a step."""
+"""Paged attention, KV cache writes, and the plan: the ragged batch that they run on."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Output = TypeVar("Output", bound=Tensor)
 
 
 class PlanSequence(NamedTuple):
-    """A sequence's part in a step. Position p is in page pages[p // block_size]."""
+    """One sequence of a batch. Position p is in page pages[p // block_size]."""
 
     start: int
     n_tokens: int
@@ -38,7 +38,7 @@ class Plan:
         self._handle = context._make(lib.mr_plan_create, lib.mr_plan_free, *sizes)
 
     def set(self, sequences: Iterable[tuple[int, int, Sequence[int]]]) -> None:
-        """Their tokens are consecutive rows. A step that is refused leaves the last in place."""
+        """Sets the batch, whose tokens are consecutive rows. A refused one changes nothing."""
         step = [
             _abi.PlanSequence(
                 start=start, n_tokens=n, pages=array(c_int32, pages, "a page"), n_pages=len(pages)
@@ -106,7 +106,7 @@ class _Layer(Operator):
 
 
 class CacheWrite(_Layer):
-    """Writes each token's keys, after their norm and RoPE, and its values to the cache."""
+    """Writes each token's keys, after RMSNorm and RoPE, and its values to the KV cache."""
 
     def __init__(
         self, context: Context, n_kv_heads: int, head_size: int, **options: Unpack[LayerOptions]
@@ -121,7 +121,7 @@ class CacheWrite(_Layer):
 
 
 class Attention(_Layer):
-    """Attends causally from each token's queries over the cache, which holds that token too.
+    """Causal attention from each token's queries over the KV cache, which includes that token.
 
     If `fused`, an input row is [queries, keys, values], and the cache is written first.
     """

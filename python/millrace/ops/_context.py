@@ -21,7 +21,7 @@ _DEFAULT_STREAM = 1  # cudaStreamLegacy; PyTorch calls it 0, which to the librar
 
 
 class Context:
-    """A device. It and all that is made from it may be used from any thread, and take turns."""
+    """A device. It and its operators may be used from any thread; a lock serialises the calls."""
 
     device: str
     """Where tensors must be: "cpu" or "cuda:N"."""
@@ -58,7 +58,7 @@ class Context:
                 free(pointer)
 
         with lock:
-            # Tuning records graphs, which CUDA forbids on the default stream.
+            # Tuning captures CUDA graphs, which CUDA forbids on the default stream.
             call(lib.mr_context_use_stream, self._handle, None)
             self._preparing = True
             needs = self._handle, needs

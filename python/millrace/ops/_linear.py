@@ -1,4 +1,4 @@
-"""The operators on rows of activations: products, norms, gates and quantisers."""
+"""The operators on rows of activations: GEMMs, RMSNorm, GLUs and quantisers."""
 
 from ctypes import c_int32
 from typing import Literal, TypeVar
@@ -28,9 +28,10 @@ def _scale_bytes(quantizer: str | None, n_tokens: int, columns: int) -> int:
 
 
 class Linear(Operator):
-    """output = W norm(input) + bias, where W is the rows of one to three matrices in turn.
+    """output = W norm(input) + bias, where W is one to three matrices concatenated by rows.
 
-    `gating` gives gate(the first's) * the second's. `accumulate` adds to an f32 output.
+    `gating` makes it a GLU: activation(the first matrix's output) * the second's.
+    `accumulate` adds to an f32 output.
     """
 
     def __init__(
@@ -86,7 +87,7 @@ class Linear(Operator):
 
 
 class Rows(Operator):
-    """Takes rows, their norm, or gate(input) * up, and quantises that if asked.
+    """Computes the input itself, its RMSNorm, or activation(input) * up; optionally quantised.
 
     With a `consumer` it quantises as that matrix's checkpoint says, for a prequantized Linear.
     """
@@ -128,7 +129,7 @@ class Rows(Operator):
             self._output = _code_layout(self._quantizer, columns)
 
     def scale_bytes(self, n_tokens: int) -> int:
-        """The size of the scales of so many rows."""
+        """The bytes of the scales of that many rows."""
         return _scale_bytes(self._quantizer, n_tokens, self._columns)
 
     def __call__(

@@ -13,7 +13,7 @@ Dtype = Literal["bf16", "f16", "f32"]
 
 
 class Norm(NamedTuple):
-    """x / sqrt(mean(x * x) + epsilon) * weight, where the weight is a tensor or a list."""
+    """RMSNorm: x / sqrt(mean(x * x) + epsilon) * weight, with a tensor or a list as the weight."""
 
     weight: Any
     epsilon: float
@@ -37,7 +37,7 @@ def norm_field(norm: Norm | None, name: str, width: int) -> _abi.Struct | None:
 
 
 class Layout(NamedTuple):
-    """Of an array with a row for each token."""
+    """The layout of an array with a row for each token."""
 
     dtypes: tuple[str, ...]
     width: int
@@ -67,7 +67,7 @@ class Operator:
         return view
 
     def _bytes(self, tensor: Tensor | None, name: str, n_bytes: int) -> View | None:
-        """A contiguous tensor of any type and shape, with room for so many bytes."""
+        """A contiguous tensor of any type and shape, with room for that many bytes."""
         if not n_bytes:
             return None
         if tensor is None:

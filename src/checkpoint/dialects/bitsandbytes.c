@@ -1,4 +1,4 @@
-/* bitsandbytes: NF4 and FP4, which are blocks over the flattened matrix, and LLM.int8. */
+/* bitsandbytes: NF4 and FP4, whose scale blocks run over the flattened matrix, and LLM.int8. */
 #include <math.h>
 
 #include "checkpoint/dialects/dialects.h"
@@ -66,7 +66,8 @@ static mr_status read_int8(mr_module *module)
     return MR_OK;
 }
 
-/* The scale of each block: stored as it is, or itself quantised ("nested"). */
+/* Each block's scale (absmax): stored as f32, or itself quantised ("nested", double
+ * quantisation). */
 typedef struct block_scales {
     const mr_weight *weight;
     size_t block, nested_block;
@@ -85,15 +86,15 @@ static float block_scale(const block_scales *blocks, size_t index)
     return blocks->nested_table[code] * mr_f32_from_bits(scale) + blocks->nested_offset;
 }
 
-static void expand_band(void *context, size_t band, int worker)
+static void dequantize_scale_band(void *context, size_t band, int worker)
 {
     (void)worker;
     const block_scales *blocks = context;
     const mr_weight *weight = blocks->weight;
     size_t width = mr_weight_grid_columns(weight), shift = __builtin_ctzl(blocks->block);
     size_t end = MR_MIN((band + 1) * BAND, (size_t)weight->rows) * width;
-    for (size_t cell = band * BAND * width; cell < end; cell++)
-        blocks->grid[cell] = block_scale(blocks, cell * weight->group_columns >> shift);
+    for (size_t group = band * BAND * width; group < end; group++)
+        blocks->grid[group] = block_scale(blocks, group * weight->group_columns >> shift);
 }
 
 static mr_status read_block_size(size_t *size, const json_t *state, const char *key, mr_error *err)
@@ -166,7 +167,7 @@ static mr_status read_scales(mr_module *module, block_scales *blocks)
         MR_TRY(take_table(blocks->nested_table, 256, module, ".weight.nested_quant_map"));
     }
 
-    /* Cells of this width lie within one row and within one block. */
+    /* A scale group of this width lies within one row and within one bitsandbytes block. */
     weight->group_rows = 1;
     weight->group_columns = mr_gcd(weight->columns, blocks->block);
     weight->scale_type = MR_F32;
@@ -179,8 +180,8 @@ static mr_status read_scales(mr_module *module, block_scales *blocks)
     blocks->grid = mr_arena_alloc(module->source->arena, mr_weight_grid_bytes(weight), 1);
     if (!blocks->grid) return mr_fail_memory(module->err);
     weight->scales = (mr_span){.data = blocks->grid, .size = mr_weight_grid_bytes(weight)};
-    mr_pool_run(module->source->pool, MR_DIVIDE_UP((size_t)weight->rows, BAND), expand_band,
-                blocks);
+    mr_pool_run(module->source->pool, MR_DIVIDE_UP((size_t)weight->rows, BAND),
+                dequantize_scale_band, blocks);
     return MR_OK;
 }
 

@@ -84,8 +84,8 @@ static mr_status read_weights(mr_compressed_scheme *scheme, const json_t *weight
     return MR_OK;
 }
 
-/* Weights are right whatever the inputs' precision, so the few usual schemes that the operators
- * lack leave the inputs in 16 bits. */
+/* Reads the activation scheme. The weights are correct at any activation precision, so for the few
+ * common schemes that we do not implement, activations stay in 16 bits. */
 static mr_status read_inputs(mr_compressed_scheme *scheme, const json_t *inputs, mr_error *err)
 {
     MR_TRY(check_arguments(inputs, "dynamic", "local", err));

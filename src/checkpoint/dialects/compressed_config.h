@@ -6,10 +6,10 @@
 typedef struct mr_compressed_scheme {
     int bits; /* 0: the weights are not quantised */
     bool is_float;
-    int32_t group_rows, group_columns; /* of weights with one scale; may be MR_WHOLE */
+    int32_t group_rows, group_columns; /* the scale group; may be MR_WHOLE */
     mr_input_scheme input;
     bool asymmetric, asymmetric_input;
-    bool act_order; /* a tensor gives the group of each input */
+    bool act_order; /* a g_idx tensor gives each input's group */
 } mr_compressed_scheme;
 
 mr_status mr_compressed_check(const json_t *settings, mr_error *err);

@@ -84,7 +84,7 @@ static mr_status read_zeros(mr_module *module, size_t n_groups, const int32_t *g
     return MR_OK;
 }
 
-/* An order that was never filled in holds -1. */
+/* A g_idx that was never filled in holds -1, and is ignored. */
 static mr_status read_order(const int32_t **groups, mr_module *module, bool act_order)
 {
     const mr_tensor *index = mr_module_take(module, ".weight_g_idx");

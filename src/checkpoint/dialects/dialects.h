@@ -1,5 +1,7 @@
-/* The dialects, and what they share. The config picks a dialect; each module's own tensors then
- * decide whether and how it is quantised. Only without tensors do the config's lists decide. */
+/* A dialect is one library's format for quantised checkpoints, such as GPTQ, AWQ or
+ * compressed-tensors. The config's quant_method picks the dialect. Each module's own tensors then
+ * decide whether and how it is quantised. The config's lists of modules decide only when there are
+ * no tensors, as for random weights. */
 #pragma once
 
 #include "checkpoint/dialects/module.h"
@@ -8,14 +10,14 @@ typedef struct mr_dialect_reader {
     const char *name;
     /* Refuses the variants that we do not run, and malformed settings. May be NULL. */
     mr_status (*check)(const json_t *settings, mr_error *err);
-    /* The format that checked settings imply for a module. `storage` starts as the plain one. */
+    /* Infers a module's format from the checked settings alone. `storage` starts as unquantised. */
     void (*imply)(mr_storage *storage, const mr_module *module);
-    /* Reads a module that is not plain. */
+    /* Reads a quantised module. */
     mr_status (*read)(mr_module *module);
-    /* Tensors that mean nothing beside a plain weight, up to a NULL. May be NULL. */
+    /* Suffixes of tensors to ignore beside an unquantised weight, up to a NULL. May be NULL. */
     const char *const *unused;
-    /* Names a quantisation of activations in checked settings that the operators lack, or gives
-     * NULL. Those activations stay in 16 bits. May be NULL. */
+    /* If the checked settings ask for an activation quantisation that we do not implement, names
+     * it; otherwise gives NULL. Those activations stay in 16 bits. May be NULL. */
     const char *(*unsupported_activations)(const json_t *settings);
 } mr_dialect_reader;
 
@@ -31,21 +33,23 @@ mr_status mr_read_fp8_elements(mr_module *module);
 /* The same where there is no config, which is right only for E5M2 cast without any scale. */
 mr_status mr_read_bare_fp8(mr_module *module);
 
-/* Pairs of E2M1 under `suffix`, E4M3 scales in `.weight_scale`, and one scale for the tensor. */
+/* NVFP4: packed E2M1 in `suffix`, E4M3 group scales in `.weight_scale`, and a per-tensor scale in
+ * `global`. */
 mr_status mr_read_nvfp4(mr_module *module, const char *suffix, const char *global,
                         mr_scale_use use);
 mr_storage mr_nvfp4_storage(mr_input_scheme input);
 
-/* Pairs of E2M1, and an exponent byte for each 32. */
+/* MXFP4: packed E2M1, with an E8M0 scale for each group of 32. */
 mr_status mr_read_mxfp4(mr_module *module, const char *elements, const char *scales);
 mr_storage mr_mxfp4_storage(void);
 
-/* `.qweight`, `.qzeros`, `.scales` and `.g_idx`, which AWQ and GPTQ store input by input. */
+/* `.qweight`, `.qzeros`, `.scales` and `.g_idx`. AWQ and GPTQ store them input-major, [K, N], which
+ * is the transpose of our layout. */
 typedef struct mr_input_major {
     int bits;
-    int32_t group;     /* inputs; -1 for all */
+    int32_t group;     /* group size along K; -1 for per-channel */
     bool interleaved;  /* AWQ: words run along the outputs, in the order 0 2 4 6 1 3 5 7 */
-    bool zeros_less_1; /* GPTQ's first format */
+    bool zeros_less_1; /* GPTQ v1 stores each zero point minus 1 */
 } mr_input_major;
 
 mr_status mr_read_input_major(mr_module *module, const mr_input_major *layout);

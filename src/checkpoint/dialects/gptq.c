@@ -103,7 +103,8 @@ static mr_status read_module(mr_module *module)
     MR_TRY(mr_read_input_major(module, &scheme.layout));
     MR_TRY(mr_module_simplify(module));
 
-    /* Symmetric zero points are known, and so expose a file labelled with the other format. */
+    /* A symmetric scheme's zero point is known, so an off-by-one shows that v1 and v2 are
+     * mislabelled. */
     int middle = 1 << (scheme.layout.bits - 1);
     int mislabelled = scheme.layout.zeros_less_1 ? middle + 1 : middle - 1;
     if (scheme.symmetric && !weight->zeros && weight->zero == mislabelled)
@@ -111,7 +112,7 @@ static mr_status read_module(mr_module *module)
                        "tensor %s.qzeros holds the zero points of checkpoint_format \"%s\", which "
                        "is not the format that the config states",
                        module->name, scheme.layout.zeros_less_1 ? "gptq_v2" : "gptq");
-    /* Without the order, act-order weights would meet the wrong scales. */
+    /* Without g_idx, act-order weights would be paired with the wrong scales. */
     const mr_tensor *index;
     bool needs_order = scheme.act_order && mr_weight_grid_columns(weight) > 1 &&
                        !mr_module_peek(module, ".g_idx") &&

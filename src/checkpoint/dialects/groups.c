@@ -36,8 +36,8 @@ mr_status mr_sort_groups(const int32_t **groups, mr_module *module, const char *
     MR_TRY(mr_module_view(&group_of, module, index->bytes));
     MR_TRY(count_groups(starts, n_groups, module, index, group_of));
 
-    /* Quantisers fill every group but the last. If this one did not, the grid needs a width that
-     * divides every boundary. */
+    /* Quantisers normally fill every group but the last. If this one did not, use narrower scale
+     * groups, whose width divides every boundary. */
     bool regular = true, sorted = true;
     size_t width = weight->group_columns;
     for (size_t group = 1; group < n_groups; group++) {
@@ -56,8 +56,8 @@ mr_status mr_sort_groups(const int32_t **groups, mr_module *module, const char *
     weight->group_columns = width;
     int32_t *stored = mr_arena_alloc(arena, mr_weight_grid_columns(weight), sizeof *stored);
     if (!stored) return mr_fail_memory(module->err);
-    for (size_t cell = 0; cell < mr_weight_grid_columns(weight); cell++)
-        stored[cell] = mr_word_at(group_of, order[cell * width]);
+    for (size_t group = 0; group < mr_weight_grid_columns(weight); group++)
+        stored[group] = mr_word_at(group_of, order[group * width]);
     *groups = stored;
     return MR_OK;
 }
@@ -115,15 +115,15 @@ static void unpack_band(void *context, size_t band, int worker)
 }
 
 static mr_status run(mr_span *grid, const mr_module *module, mr_task *task, regrid job,
-                     size_t cell_bytes)
+                     size_t value_bytes)
 {
     MR_TRY(mr_module_view(&job.stored, module, job.from.words.bytes));
     job.rows = mr_weight_grid_rows(module->weight);
     job.columns = mr_weight_grid_columns(module->weight);
-    job.to = mr_arena_alloc(module->source->arena, job.rows * job.columns, cell_bytes);
+    job.to = mr_arena_alloc(module->source->arena, job.rows * job.columns, value_bytes);
     if (!job.to) return mr_fail_memory(module->err);
     mr_pool_run(module->source->pool, MR_DIVIDE_UP(job.rows, BAND), task, &job);
-    *grid = (mr_span){.data = job.to, .size = job.rows * job.columns * cell_bytes};
+    *grid = (mr_span){.data = job.to, .size = job.rows * job.columns * value_bytes};
     return MR_OK;
 }
 

@@ -1,4 +1,5 @@
-/* The scales and zero points of integer weights, whose inputs belong to groups in any order. */
+/* Rearranges the scales and zero points of integer weights into row-major grids, with one entry for
+ * each scale group. Handles act-order (g_idx), where the inputs of a group are not contiguous. */
 #pragma once
 
 #include "checkpoint/dialects/module.h"
@@ -9,10 +10,10 @@ typedef struct mr_group_array {
     size_t row_step, group_step;
 } mr_group_array;
 
-/* Arranges the weight's columns so that each group's lie together, by the group of each input in
- * tensor `suffix`, if there is one. The weight comes with the grid that its scales were stored
- * for, and may leave with a finer one: `*groups` gives the stored group for each column of that,
- * or is NULL if nothing changed. */
+/* Permutes the weight's columns so that each group's are contiguous, by the g_idx tensor `suffix`,
+ * if there is one. On entry the weight has the group size that its scales were stored for. If
+ * groups are uneven, it leaves with a smaller one, and `*groups` maps each new group to its stored
+ * group. Otherwise `*groups` is NULL. */
 mr_status mr_sort_groups(const int32_t **groups, mr_module *module, const char *suffix);
 
 /* Gives `array`, whose values have `size` bytes, as a row-major grid. Copies only if it must. */

@@ -1,4 +1,4 @@
-/* The tensors that AWQ and GPTQ share, which are stored input by input. */
+/* Reads the input-major tensors that AWQ and GPTQ share. */
 #include "checkpoint/dialects/dialects.h"
 #include "checkpoint/dialects/groups.h"
 #include "checkpoint/dialects/repack.h"
@@ -39,8 +39,8 @@ mr_status mr_read_input_major(mr_module *module, const mr_input_major *layout)
     weight->scale_type = mr_tensor_type(scales);
     MR_TRY(mr_gather_grid(&weight->scales, module, (mr_group_array){scales->bytes, 1, rows},
                           mr_float_size(weight->scale_type), groups));
-    /* The writer took 1 from every field by one subtraction, so a zero of 0 borrowed from its
-     * neighbour. One addition repays that. */
+    /* GPTQ v1 subtracted 1 from all fields of a word in one subtraction, so a zero point of 0
+     * borrowed from its neighbour. One addition to the whole word undoes that. */
     uint32_t ones = layout->bits == 4 ? 0x11111111 : 0x01010101;
     mr_packed_zeros packed = {.words = {zeros->bytes, 1, row_words},
                               .interleaved = layout->interleaved,

@@ -55,7 +55,7 @@ static mr_status read_module(mr_module *module)
     const mr_tensor *words, *offsets;
     MR_TRY(mr_module_require(&words, module, ".weight"));
 
-    /* The tensor's own width outranks the config's. */
+    /* The bit width that the tensor's shape implies overrides the config's. */
     int64_t bits = setting_of(module, "bits", 4), other = bits == 4 ? 8 : 4;
     if (words->rank == 2 && words->shape[1] * 32 == weight->columns * other) bits = other;
     weight->code = bits == 4 ? MR_CODE_UINT4 : MR_CODE_UINT8;

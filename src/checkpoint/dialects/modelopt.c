@@ -20,7 +20,8 @@ mr_storage mr_nvfp4_storage(mr_input_scheme input)
 mr_status mr_read_nvfp4(mr_module *module, const char *suffix, const char *global, mr_scale_use use)
 {
     mr_weight *weight = module->weight;
-    /* As row factors, global scales stay right in a merged product, whether or not they agree. */
+    /* Per-tensor scales become row factors, so they stay right in a fused GEMM whose parts
+     * differ. */
     MR_TRY(mr_module_scales(module, global, MR_WHOLE, MR_WHOLE, use));
     MR_TRY(mr_module_simplify(module));
     MR_TRY(mr_module_elements(module, suffix, "U8", MR_CODE_E2M1));
@@ -124,7 +125,7 @@ static mr_status read_module(mr_module *module)
     MR_TRY(is_nvfp4(algorithm) ? mr_read_nvfp4(module, ".weight", ".weight_scale_2", MR_MULTIPLY)
                                : read_fp8(module, algorithm));
 
-    /* An export of weights alone can bear the name of the full algorithm. */
+    /* A weight-only export can still name the algorithm that also quantises activations. */
     mr_input_scheme scheme = input_scheme(algorithm);
     bool calibrated =
         mr_module_take(module, ".input_scale") || mr_checkpoint_mentions(module, ".input_scale");

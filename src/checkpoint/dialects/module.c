@@ -165,20 +165,21 @@ mr_status mr_module_scales(mr_module *module, const char *suffix, int32_t group_
     MR_TRY(mr_module_check_shape(module, tensor, grid_rows, grid_columns));
     weight->scale_type = mr_tensor_type(tensor);
     weight->scales = tensor->bytes;
-    /* A grid stays in the file unread, unless it is small or has to be inverted. */
+    /* Group scales within rows are numerous, and stay in the file unread. Other scales are few, and
+     * are checked here, as are any that must be inverted. */
     if (use == MR_MULTIPLY && group_rows == 1 && grid_columns > 1) return MR_OK;
 
     const void *stored;
     MR_TRY(mr_module_view(&stored, module, tensor->bytes));
-    size_t cells = grid_rows * grid_columns;
-    float *factors = use == MR_DIVIDE ? mr_arena_alloc(module->source->arena, cells, 4) : NULL;
+    size_t n_groups = grid_rows * grid_columns;
+    float *factors = use == MR_DIVIDE ? mr_arena_alloc(module->source->arena, n_groups, 4) : NULL;
     if (use == MR_DIVIDE && !factors) return mr_fail_memory(module->err);
-    for (size_t i = 0; i < cells; i++) {
+    for (size_t i = 0; i < n_groups; i++) {
         float checked;
         MR_TRY(read_factor(factors ? &factors[i] : &checked, module, tensor, stored, i, use));
     }
     if (!factors) return MR_OK;
-    weight->scales = (mr_span){.data = factors, .size = cells * sizeof *factors};
+    weight->scales = (mr_span){.data = factors, .size = n_groups * sizeof *factors};
     weight->scale_type = MR_F32;
     return MR_OK;
 }
@@ -201,8 +202,8 @@ mr_status mr_module_input_scale(mr_module *module, const char *suffix, mr_input_
 mr_status mr_module_simplify(mr_module *module)
 {
     mr_weight *weight = module->weight;
-    size_t cells = mr_weight_grid_rows(weight) * mr_weight_grid_columns(weight);
-    if (weight->zeros && memcmp(weight->zeros, weight->zeros + 1, cells - 1) == 0) {
+    size_t n_groups = mr_weight_grid_rows(weight) * mr_weight_grid_columns(weight);
+    if (weight->zeros && memcmp(weight->zeros, weight->zeros + 1, n_groups - 1) == 0) {
         weight->zero = weight->zeros[0];
         weight->zeros = NULL;
     }

@@ -1,5 +1,6 @@
-/* One module while it is read: its tensors, checked as they are taken, and the weight they become.
- * Tensors are named by what follows the module's name, such as ".weight". */
+/* The state of reading one module, such as "model.layers.0.mlp.up_proj": its tensors, which are
+ * checked as they are taken, and the weight that they become. Tensors are named by their suffix
+ * after the module's name, such as ".weight". */
 #pragma once
 
 #include "base/error.h"
@@ -15,12 +16,12 @@ typedef struct mr_module {
     const mr_weight_source *source;
     mr_weight *weight; /* has its name and size */
     mr_error *err;
-    mr_error *pattern_fault; /* why a pattern could not be tried on its name; this outranks `err` */
+    mr_error *pattern_fault; /* a failure to match a pattern; overrides `err` */
     const mr_tensor *taken[MR_MAX_MODULE_TENSORS];
     int n_taken;
 } mr_module;
 
-/* These give NULL for a tensor that is absent. One that is never taken is a leftover. */
+/* These give NULL for an absent tensor. Taking marks it as used; one never taken is a leftover. */
 const mr_tensor *mr_module_peek(const mr_module *module, const char *suffix);
 const mr_tensor *mr_module_take(mr_module *module, const char *suffix);
 
@@ -49,7 +50,7 @@ static inline mr_status mr_module_view(const void **bytes, const mr_module *modu
     return mr_source_view(bytes, module->source, span, module->err);
 }
 
-/* Takes the weight's elements where they lie. */
+/* Takes a tensor as the weight's elements, with no repacking. */
 mr_status mr_module_elements(mr_module *module, const char *suffix, const char *dtype,
                              mr_code code);
 
@@ -65,7 +66,7 @@ typedef enum mr_scale_use { MR_MULTIPLY, MR_DIVIDE } mr_scale_use;
 /* A group size that spans the matrix. */
 #define MR_WHOLE INT32_MAX
 
-/* Takes a scale for each block of this size, as a grid or as row factors. */
+/* Takes a tensor with one scale for each scale group of this size. */
 mr_status mr_module_scales(mr_module *module, const char *suffix, int32_t group_rows,
                            int32_t group_columns, mr_scale_use use);
 
@@ -73,6 +74,6 @@ mr_status mr_module_scales(mr_module *module, const char *suffix, int32_t group_
 mr_status mr_module_input_scale(mr_module *module, const char *suffix, mr_input_scheme scheme,
                                 mr_scale_use use);
 
-/* Puts the finished weight in its simplest form: one zero point for all if they are equal, and
- * row factors in place of a grid that is no more than that. */
+/* Normalises the finished weight: a single zero point if all are equal, and row factors in place of
+ * per-channel or per-tensor scales. */
 mr_status mr_module_simplify(mr_module *module);

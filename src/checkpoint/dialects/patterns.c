@@ -78,7 +78,7 @@ static bool name_matches(const mr_module *module, const char *name, const char *
 
 bool mr_module_matches(const mr_module *module, const char *pattern, mr_pattern_kind kind)
 {
-    /* A pattern that says what a name is not would always find a prefix to agree with it. */
+    /* A negative look-ahead would always match under some prefix, so try only the real name. */
     if (kind == MR_PATTERN_REGEX && strstr(pattern, "(?!"))
         return regex_matches(module, module->name, pattern);
     char name[MR_MAX_TENSOR_NAME];

@@ -1,6 +1,6 @@
-/* Whether a quantisation config's lists and patterns name a module.
+/* Matches a module's name against a quantisation config's lists and patterns, such as "ignore".
  *
- * The text model of a multimodal checkpoint goes by several prefixes, and its config and its
+ * The text model of a multimodal checkpoint has several possible prefixes, and its config and its
  * tensors need not use the same one. So every match here tries them all. */
 #pragma once
 

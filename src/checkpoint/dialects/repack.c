@@ -1,5 +1,5 @@
-/* Start-up waits for these loops, so they move words rather than elements. Those of a fixed length
- * over local arrays are the ones that compilers turn into vector code. */
+/* Load time depends on these loops, so they move whole words rather than single elements. The loops
+ * of fixed length over local arrays are written so that compilers vectorise them. */
 #include "checkpoint/dialects/repack.h"
 
 enum {
@@ -140,7 +140,7 @@ static void permute_row(uint8_t *restrict to, const uint8_t *restrict from, cons
     if (columns % 2) to[columns / 2] = mr_nibble(from, order[columns - 1]);
 }
 
-/* Turns `count` bytes, eight at a time, by an operation that keeps to each byte. */
+/* Swaps nibbles and XORs `flip` in `count` bytes, eight at a time. */
 static inline void map_bytes(uint8_t *to, const uint8_t *from, size_t count, bool swap_nibbles,
                              uint8_t flip)
 {

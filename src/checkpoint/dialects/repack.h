@@ -1,4 +1,5 @@
-/* Rearranging what a checkpoint does not store in our order, on the source's pool. */
+/* Repacks quantised elements from a checkpoint's layout into our row-major one, on a thread
+ * pool. */
 #pragma once
 
 #include "checkpoint/dialects/module.h"

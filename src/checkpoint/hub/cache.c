@@ -225,7 +225,7 @@ mr_status mr_snapshot_link(const mr_repository *repository, const char *file, co
         target = make_path("../%s", target.text);
     MR_TRY(mr_make_parent_folders(place.text, err));
 
-    unlink(place.text); /* whatever is there has been found wanting */
+    unlink(place.text); /* whatever is there is incomplete or stale */
     if (symlink(target.text, place.text) == 0) return MR_OK;
     /* A file system without links holds the files themselves. */
     if ((errno == EPERM || errno == ENOTSUP) && rename(blob.text, place.text) == 0) return MR_OK;

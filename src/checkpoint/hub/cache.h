@@ -15,7 +15,8 @@
 #define MR_COMMIT_LENGTH 40
 #define MR_HUB_NAME_MAX 200 /* of a model, a revision, a file or a blob */
 
-/* The longest that the functions below make; nothing here needs freeing. */
+/* A path by value, so that nothing here needs freeing. It fits any that the functions below
+ * make. */
 typedef struct mr_path {
     char text[PATH_MAX];
 } mr_path;
@@ -34,7 +35,7 @@ mr_status mr_repository_find(mr_repository *repository, const char *name, mr_err
 /* Sets the commit, if `text` is one. */
 bool mr_repository_set_commit(mr_repository *repository, const char *text);
 
-/* Makes the revision stand for the commit from now on. */
+/* Writes refs/REVISION, so that the revision resolves to this commit from now on. */
 mr_status mr_repository_save_commit(const mr_repository *repository, mr_error *err);
 
 mr_path mr_snapshot_folder(const mr_repository *repository);

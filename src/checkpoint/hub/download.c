@@ -17,7 +17,7 @@
 
 enum { LOCK_POLL_MICROSECONDS = 100000 };
 
-/* A blob on its way. The digest covers exactly the `stored` bytes that are in the file. */
+/* A download in progress. The digest covers exactly the `stored` bytes that are in the file. */
 typedef struct transfer {
     const mr_download *download;
     mr_path path;
@@ -80,7 +80,7 @@ static bool matches_hash(transfer *job)
 
 /* ---- Receiving ------------------------------------------------------------------------------- */
 
-/* Takes account of what an earlier attempt left. */
+/* Starts the digest, and hashes what an earlier attempt left in the partial file. */
 static mr_status read_stored(transfer *job, mr_error *err)
 {
     char piece[64 << 10];
@@ -141,7 +141,8 @@ static mr_status receive_checked(transfer *job, mr_http *http, mr_error *err)
         MR_TRY(receive_rest(job, http, err));
         if (job->stored <= (uint64_t)job->download->size && matches_hash(job)) return MR_OK;
 
-        /* Damage may lie in what an earlier run left, so that earns one fresh start. */
+        /* The corruption may be in what an earlier run left, so a resumed download restarts
+         * once. */
         if (ftruncate(job->descriptor, 0) != 0) return mr_fail_system(err, "write", job->path.text);
         if (!resumed)
             return mr_fail(err, MR_ERR_IO,
@@ -169,7 +170,8 @@ static mr_status fetch_blob(mr_http *http, const mr_download *download, mr_error
 
 /* ---- Locking --------------------------------------------------------------------------------- */
 
-/* huggingface_hub may remove a lock's file as it lets go, and a lock on that one guards nothing. */
+/* huggingface_hub may delete a lock file on release, and a lock on a deleted file guards
+ * nothing. */
 static bool is_still_there(int descriptor, const char *path)
 {
     struct stat held, named;

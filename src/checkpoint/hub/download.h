@@ -1,4 +1,4 @@
-/* Brings one file from the hub into a snapshot. */
+/* Downloads one file from the hub into a snapshot. */
 #pragma once
 
 #include "checkpoint/hub/http.h"
@@ -12,6 +12,7 @@ typedef struct mr_download {
     const mr_model_options *options;
 } mr_download;
 
-/* Reuses the blob if it is there, continues it if it was begun, and waits if another process is
- * writing it. Only a whole and checked blob gets its name; a failure keeps what had arrived. */
+/* Reuses the blob if it is there, resumes a partial download, and waits if another process is
+ * writing it. A blob gets its final name only when complete and verified. A failure keeps the
+ * partial file. */
 mr_status mr_download_file(mr_http *http, const mr_download *download, mr_error *err);

@@ -25,7 +25,7 @@ typedef struct exchange {
     CURL *curl;
     const mr_http_request *request;
     mr_http_reply *reply;
-    bool linked; /* a redirect has described the file, and outranks the store that it leads to */
+    bool linked;     /* X-Linked-ETag was seen, and overrides the ETag of the CDN behind it */
     uint64_t offset; /* of the body's next byte */
     mr_status sink_status;
     mr_error *err;
@@ -136,7 +136,7 @@ static mr_status find_next(char **url, exchange *talk)
         return MR_OK;
     }
     if (!talk->request->sink && talk->linked && reply->size >= 0) {
-        reply->status = 200; /* the store has nothing to add */
+        reply->status = 200; /* no need to ask the CDN too */
         return MR_OK;
     }
     if (!is_web_address(location))

@@ -1,4 +1,4 @@
-/* Requests to the hub, over one connection. */
+/* HTTP requests to the hub, with libcurl, over one connection. */
 #pragma once
 
 #include "base/buffer.h"
@@ -6,8 +6,9 @@
 
 typedef struct mr_http mr_http;
 
-/* Reads the endpoint, token and certificates from the environment; connects to nothing yet.
- * A `patient` connection tries a busy hub again, after as long as that asks. */
+/* Reads the endpoint, token and certificates from the environment, without connecting. With
+ * `patient`, a request that meets a rate limit or a transient server error is retried, after any
+ * delay that the hub asks for. */
 mr_status mr_http_open(mr_http **out, bool patient, mr_error *err);
 void mr_http_free(mr_http *http);
 const char *mr_http_endpoint(const mr_http *http);

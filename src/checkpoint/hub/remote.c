@@ -78,7 +78,7 @@ static mr_status read_listing(mr_remote *remote, const json_t *facts, mr_error *
     return MR_OK;
 }
 
-/* A refusal is no failure here: asking for a file will bring a more telling one. */
+/* An HTTP error is not a failure here, since the request for a file will give a more useful one. */
 static mr_status ask_for_listing(mr_remote *remote, mr_error *err)
 {
     mr_buffer path = {0}, body = {0};

@@ -1,4 +1,4 @@
-/* A model on the hub, at one commit. */
+/* One commit of a model's repository on the hub: lists its files, and fetches them. */
 #pragma once
 
 #include "checkpoint/hub/http.h"
@@ -8,7 +8,7 @@ typedef struct mr_remote {
     const mr_model_options *options;
     mr_http *http;
     json_t *listing;   /* the commit's files as keys; NULL from a mirror that gives no list */
-    bool optional;     /* the cache may do instead, so a busy hub is not waited for */
+    bool optional;     /* the cache is a fallback, so a busy hub is not retried */
     bool has_answered; /* it has listed its files, or offered one */
 } mr_remote;
 
