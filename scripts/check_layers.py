@@ -5,32 +5,31 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# From the top down. The faces use the library as any program would, through its public headers.
-FACES = ("cli", "server")
-LIBRARY = [
-    ("engine", "ops"),
-    ("model",),
-    ("text",),
-    ("runner",),
-    ("backend",),
-    ("program",),
-    ("checkpoint",),
-    ("base",),
-]
-FOLDERS = {*FACES, *(folder for layer in LIBRARY for folder in layer)}
+# The folders directly below each one. The faces use the library as any program would, through its
+# public headers.
+BELOW: dict[str, tuple[str, ...]] = {
+    "cli": ("server",),
+    "server": ("base",),
+    "engine": ("model", "runner"),
+    "ops": ("runner",),
+    "model": ("text", "program"),
+    "runner": ("backend",),
+    "backend": ("program",),
+    "text": ("checkpoint",),
+    "program": ("checkpoint",),
+    "checkpoint": ("base",),
+    "base": (),
+}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 
 
 def allowed(folder: str) -> set[str]:
-    if folder in FACES:
-        return {*FACES, "base"}
-    depth = next(i for i, layer in enumerate(LIBRARY) if folder in layer)
-    return {folder, *(lower for layer in LIBRARY[depth + 1 :] for lower in layer)}
+    return {folder}.union(*map(allowed, BELOW[folder]))
 
 
 def faults(path: Path, folder: str) -> Iterator[str]:
-    if folder not in FOLDERS:
+    if folder not in BELOW:
         yield f"{path}: {folder} has no place among the layers in {Path(__file__).name}"
         return
     for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
@@ -39,7 +38,7 @@ def faults(path: Path, folder: str) -> Iterator[str]:
         parts = include[1].split("/")
         if ".." in parts:
             yield f"{path}:{number}: name {include[1]} by its path from src/"
-        elif parts[0] in FOLDERS - allowed(folder):
+        elif parts[0] in BELOW.keys() - allowed(folder):
             yield f"{path}:{number}: {folder}/ may not include {include[1]}"
 
 

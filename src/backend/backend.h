@@ -1,10 +1,11 @@
-/* A device, as a table of functions. One thread uses a device at a time, though not always the
- * same thread. Work is queued and runs in order; a fault may be reported by a later call. */
+/* A back end is a device's table of functions. One thread uses a device at a time, though not
+ * always the same thread. Work is queued and runs in order; a fault may be reported by a later
+ * call. */
 #pragma once
 
 #include "backend/sampling.h"
 #include "base/json.h"
-#include "program/op.h"
+#include "program/program.h"
 
 typedef struct mr_device_config {
     const char *name;      /* "auto", "cpu", "cuda" or "cuda:N"; NULL is "auto" */
@@ -22,20 +23,20 @@ typedef struct mr_limits {
     int32_t context; /* tokens in a sequence */
 } mr_limits;
 
-/* The most tokens in a chained batch: what the streaming product takes. */
+/* The most tokens in a draft verification batch, which is the most that the GEMV takes. */
 #define MR_MAX_VERIFIED_TOKENS 8
 
-/* A ragged batch. The arrays are in device memory, and stay unchanged while the step runs. Rows,
- * and a linear without logit_rows, read only n_tokens. */
+/* A ragged batch. The arrays are in device memory, and stay unchanged while the step runs.
+ * Operators that work row by row read only n_tokens. */
 typedef struct mr_batch {
     int32_t n_tokens, n_sequences, n_logit_rows;
-    int32_t n_single;           /* the first sequences, which have one token each */
+    int32_t n_single;           /* the first so many sequences decode: one token each */
     int32_t longest_run;        /* the most tokens that any sequence has here */
-    bool verifies_drafts;       /* all are single, and some continue others, in the same pages */
-    const int32_t *tokens;      /* [n_tokens] an id, or -1 - slot for the one that `slots` holds */
+    bool verifies_drafts;       /* all decode, and some continue others in the same pages */
+    const int32_t *tokens;      /* [n_tokens] an id, or -1 - slot for the id that `slots` holds */
     const int32_t *positions;   /* [n_tokens] consecutive within a sequence */
-    const int32_t *sequences;   /* [n_tokens] whose token it is */
-    const int32_t *first_token; /* [n_sequences + 1] */
+    const int32_t *sequences;   /* [n_tokens] the sequence that each belongs to */
+    const int32_t *first_token; /* [n_sequences + 1], as FlashAttention's cu_seqlens */
     const int32_t *logit_rows;  /* [n_logit_rows] indices of tokens */
     /* Position p of sequence s is in page pages[first_page[group][s] + p / block_size]. Entries
      * that lie wholly before a window are never read, and may be left out: first_page can be
@@ -48,7 +49,7 @@ typedef struct mr_batch {
     const int32_t *old_states, *new_states;
 } mr_batch;
 
-/* Reads as zeros, whatever it holds, and takes the writes of padding. */
+/* The recurrent state that reads as zeros, whatever it holds, and takes the writes of padding. */
 #define MR_SPARE_STATE 0
 
 /* An entry of a sequence's page table, for a batch in host memory. */
@@ -62,14 +63,12 @@ typedef struct mr_prepared mr_prepared; /* an operator, ready to run */
 
 /* Device pointers, aligned to 16 bytes. */
 typedef struct mr_operands {
-    const void *input;
-    void *output;
-    const void *keys, *values; /* attention: token 0's, and rows lie input.width apart */
-    void *cache;               /* attention: page 0 of its group; delta: state 0 */
-    const void *up;            /* the second input; for gated rows, laid out like the first */
-    const void *input_scales;  /* prequantized linear */
-    void *output_scales;       /* quantised rows */
-    /* Optional: the next linear to run, whose weights may be fetched ahead. This also promises
+    const void *src[MR_MAX_SRC]; /* the first element of each of the operator's views */
+    void *dst;
+    void *cache;            /* page 0 of the operator's pool */
+    const void *src_scales; /* of a prequantized linear */
+    void *dst_scales;       /* of a quantising mr_rows_op */
+    /* Optional: the next linear to run, whose weights may be prefetched into L2. This also promises
      * that, as within a step, no later operator writes a cache or state that an earlier one has
      * written since the last copy_in(). */
     const mr_prepared *next_linear;
@@ -77,9 +76,9 @@ typedef struct mr_operands {
 
 typedef struct mr_device mr_device;
 typedef struct mr_sampler mr_sampler; /* likewise for sampling */
-typedef struct mr_graph mr_graph;     /* a series of runs that can be replayed */
+typedef struct mr_graph mr_graph;     /* a CUDA graph: captured runs that can be replayed */
 
-/* Addresses for memory that grows in place. A zeroed region is empty. */
+/* Reserved virtual addresses, for memory that grows in place. A zeroed region is empty. */
 typedef struct mr_region {
     char *base;
     size_t reserved, mapped; /* bytes; the back end may round both up */
@@ -119,19 +118,19 @@ typedef struct mr_backend {
                      const mr_batch *batch, mr_error *err);
     void (*free_prepared)(mr_device *device, mr_prepared *prepared);
 
-    /* Sampling. Each sample(), even of no draws, is followed by one collect() before the next,
+    /* Sampling. Each sample(), even of no rows, is followed by one collect() before the next,
      * and that waits for no more than the work queued up to the sample(). */
     mr_status (*prepare_sampler)(mr_sampler **out, mr_device *device, int32_t vocabulary,
                                  int32_t max_samples, mr_error *err);
     mr_status (*sample)(mr_device *device, mr_sampler *sampler, const float *logits, int32_t *slots,
                         const mr_sample *samples, int32_t n_samples, mr_error *err);
-    mr_status (*collect)(mr_sample_result *drawn, mr_device *device, mr_sampler *sampler,
+    mr_status (*collect)(mr_sample_result *results, mr_device *device, mr_sampler *sampler,
                          mr_error *err);
     void (*free_sampler)(mr_device *device, mr_sampler *sampler);
 
-    /* Optional, all or none. Between begin and end, run() is noted and not done. A replay reads
-     * the arrays of the batch anew, and keeps its counts and pointers. end is due even after a
-     * failed run(). */
+    /* CUDA graphs; optional, all or none. Between begin and end, run() is captured and not done.
+     * A replay reads the batch's arrays anew, but keeps its counts and pointers. end_capture() is
+     * due even after a failed run(). */
     mr_status (*begin_capture)(mr_device *device, mr_error *err);
     mr_status (*end_capture)(mr_graph **out, mr_device *device, mr_error *err);
     mr_status (*replay)(mr_device *device, mr_graph *graph, mr_error *err);
@@ -152,9 +151,9 @@ struct mr_device {
     const mr_backend *backend;
     char name[128];
     size_t total_memory;
-    bool is_gpu;         /* computes in 16 bits, and runs behind the host */
+    bool is_gpu;         /* computes in 16 bits, asynchronously */
     bool has_own_memory; /* not the CPU, nor an integrated GPU */
-    bool has_fp8;        /* arithmetic */
+    bool has_fp8;        /* tensor cores */
     mr_error no_gpu;     /* why "auto" fell back to the CPU; else its status is MR_OK */
     mr_error fallback;   /* likewise, why the first optional kernel gave way to a slower one */
 };
@@ -169,8 +168,8 @@ mr_status mr_cuda_open(mr_device **out, int ordinal, const mr_device_config *con
 
 #define MR_FIRST_FP8_ARCH 89
 
-/* Gives the first GPU that is new enough and has a compiler, without starting it. If there is none,
- * the error says why, with what to do. */
+/* Gives the first GPU that is new enough and that NVRTC supports, without opening it. If there is
+ * none, the error says why, with what to do. */
 mr_status mr_cuda_find(int *ordinal, const mr_device_config *config, mr_error *err);
 /* Opens that GPU or, if it does not start, the next such one. */
 mr_status mr_cuda_open_any(mr_device **out, const mr_device_config *config, mr_error *err);
@@ -179,7 +178,12 @@ mr_status mr_cuda_open_any(mr_device **out, const mr_device_config *config, mr_e
  * formats of weights. */
 mr_status mr_cuda_check_op(const mr_op *op, mr_error *err);
 
-/* The memory that a weight takes on a GPU. */
+/* The memory that a program's matrices take, as a GPU or the CPU lays them out; and the same with
+ * its norms and biases. */
+size_t mr_held_matrix_bytes(const mr_program *program, bool on_gpu);
+size_t mr_held_weight_bytes(const mr_program *program, bool on_gpu);
+
+/* The memory that one matrix takes on a GPU. */
 size_t mr_cuda_weight_bytes(const mr_weight *weight);
 
 /* The driver, GPUs, libraries and cache folder that were found, and what is missing; or NULL. */

@@ -1,4 +1,4 @@
-/* Chooses a device by its name. */
+/* What spans the back ends: choosing a device by its name, and a program's size on each. */
 #include <stdlib.h>
 
 #include "backend/backend.h"
@@ -44,4 +44,27 @@ mr_status mr_device_open(mr_device **out, const mr_device_config *config, mr_err
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "there is no device \"%s\"; choose auto, cpu, cuda or cuda:N", name);
     return mr_cuda_open(out, ordinal, config, err);
+}
+
+static void add_stored(void *bytes, const mr_weight *weights, int32_t count)
+{
+    for (int32_t i = 0; i < count; i++) *(size_t *)bytes += mr_weight_bytes(&weights[i]);
+}
+
+static void add_held_on_gpu(void *bytes, const mr_weight *weights, int32_t count)
+{
+    for (int32_t i = 0; i < count; i++) *(size_t *)bytes += mr_cuda_weight_bytes(&weights[i]);
+}
+
+size_t mr_held_matrix_bytes(const mr_program *program, bool on_gpu)
+{
+    size_t bytes = 0;
+    mr_program_weights(program, on_gpu ? add_held_on_gpu : add_stored, &bytes);
+    return bytes;
+}
+
+size_t mr_held_weight_bytes(const mr_program *program, bool on_gpu)
+{
+    size_t vectors = program->stored_bytes - mr_held_matrix_bytes(program, false);
+    return vectors + mr_held_matrix_bytes(program, on_gpu);
 }

@@ -177,7 +177,7 @@ static mr_status read_or_make(mr_module *module, const mr_dialect_reader *reader
     return mr_weight_randomize(module->weight, &storage, module->source, module->err);
 }
 
-mr_status mr_weight_load(mr_weight *weight, const mr_weight_source *source, const char *module,
+mr_status mr_weight_load(mr_weight *weight, const mr_weight_reader *source, const char *module,
                          mr_weight_role role, int32_t rows, int32_t columns, mr_error *err)
 {
     *weight = (mr_weight){.rows = rows, .columns = columns};
@@ -186,6 +186,7 @@ mr_status mr_weight_load(mr_weight *weight, const mr_weight_source *source, cons
     mr_error fault = {0};
     mr_module reading = {.name = module,
                          .role = role,
+                         .dialect = mr_dialect_name(source->dialect),
                          .settings = source->dialect->settings,
                          .source = source,
                          .weight = weight,
@@ -216,7 +217,7 @@ static mr_status read_kv_scales(float *scales, int32_t n_heads, mr_module *modul
 }
 
 mr_status mr_kv_scales_load(float *key_scales, float *value_scales, int32_t n_kv_heads,
-                            const mr_weight_source *source, const char *module, mr_error *err)
+                            const mr_weight_reader *source, const char *module, mr_error *err)
 {
     static const char *const NAMES[][2] = {
         {".k_scale", ".v_scale"},                         /* compressed-tensors */

@@ -268,7 +268,7 @@ static bool allocate(quantizer *job, mr_weight *to, mr_arena *arena)
     return job->elements && job->scales && job->zeros && job->row_factors;
 }
 
-mr_status mr_weight_quantize(mr_weight *weight, mr_quantize format, const mr_weight_source *source,
+mr_status mr_weight_quantize(mr_weight *weight, mr_quantize format, const mr_weight_reader *source,
                              mr_error *err)
 {
     if (format == MR_QUANTIZE_NONE) return MR_OK;
@@ -284,7 +284,7 @@ mr_status mr_weight_quantize(mr_weight *weight, mr_quantize format, const mr_wei
     mr_weight_outline(&quantized, &storage);
     quantizer job = {.from = &plain, .to = &quantized, .format = format};
     if (!source->sizes_only) {
-        MR_TRY(mr_source_view(&plain.elements.data, source, weight->elements, err));
+        MR_TRY(mr_reader_view(&plain.elements.data, source, weight->elements, err));
         if (!allocate(&job, &quantized, source->arena)) return mr_fail_memory(err);
         size_t bands = MR_DIVIDE_UP((size_t)weight->rows, BAND);
         if (format == MR_QUANTIZE_NVFP4) {

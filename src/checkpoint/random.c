@@ -155,7 +155,7 @@ static bool same_arrays(const mr_weight *a, const mr_weight *b)
 }
 
 mr_status mr_weight_randomize(mr_weight *weight, const mr_storage *storage,
-                              const mr_weight_source *source, mr_error *err)
+                              const mr_weight_reader *source, mr_error *err)
 {
     mr_weight_outline(weight, storage);
     if (source->sizes_only || !mr_code_is_quantized(weight->code)) return MR_OK;
@@ -179,7 +179,7 @@ mr_status mr_weight_randomize(mr_weight *weight, const mr_storage *storage,
 
 mr_status mr_weight_fill_random(mr_weight *weight, mr_arena *arena, mr_error *err)
 {
-    mr_float_type type = mr_code_float_type(weight->code);
+    mr_float_type type = mr_codes[weight->code].float_type;
     size_t count = (size_t)weight->rows * weight->columns, size = mr_float_size(type);
     char *elements = mr_arena_alloc(arena, count, size);
     if (!elements) return mr_fail_memory(err);

@@ -18,7 +18,7 @@ void mr_weight_outline(mr_weight *weight, const mr_storage *storage);
 
 /* The same with real arrays, unless the source wants only sizes. */
 mr_status mr_weight_randomize(mr_weight *weight, const mr_storage *storage,
-                              const mr_weight_source *source, mr_error *err);
+                              const mr_weight_reader *source, mr_error *err);
 
 /* Gives a random weight that is not quantised its elements, which a device would otherwise make in
  * a way of its own. They come from its name. */

@@ -28,13 +28,13 @@ static void copy_band(void *context, size_t band, int worker)
 
 /* `*first` comes as the whole array. One that does not exist is left alone. */
 static mr_status halve(mr_span *first, mr_span *second, halving job, size_t row_bytes,
-                       const mr_weight_source *source, mr_error *err)
+                       const mr_weight_reader *source, mr_error *err)
 {
     mr_span whole = *first;
     size_t size = job.rows * row_bytes, start = job.second * row_bytes;
     if (!mr_span_exists(whole)) return MR_OK;
     if (job.step > 1 || job.group > 1) {
-        MR_TRY(mr_source_view(&job.from, source, whole, err));
+        MR_TRY(mr_reader_view(&job.from, source, whole, err));
         job.bytes = row_bytes;
         job.to = mr_arena_alloc(source->arena, 2, size);
         if (!job.to) return mr_fail_memory(err);
@@ -48,7 +48,7 @@ static mr_status halve(mr_span *first, mr_span *second, halving job, size_t row_
 }
 
 mr_status mr_weight_split(mr_weight *first, mr_weight *second, const mr_weight *whole,
-                          bool interleaved, const mr_weight_source *source, mr_error *err)
+                          bool interleaved, const mr_weight_reader *source, mr_error *err)
 {
     size_t rows = whole->rows / 2, row_bytes = mr_weight_row_bytes(whole);
     halving own = {interleaved ? 1 : rows, interleaved ? 2 : 1, 1, .rows = rows}, cells = own;
@@ -62,6 +62,11 @@ mr_status mr_weight_split(mr_weight *first, mr_weight *second, const mr_weight *
     }
     *second = *first;
     bool stored = mr_span_exists(whole->elements);
+    if (!stored) { /* a random weight's values come from its name */
+        mr_name name = mr_make_name("%s.up", whole->name);
+        second->name = mr_arena_copy(source->arena, name.text, strlen(name.text));
+        if (!second->name) return mr_fail_memory(err);
+    }
     if (source->sizes_only || !stored)
         first->elements.size = second->elements.size = rows * row_bytes;
     /* Both halves of a random weight can use the start of its arrays, unless they need more. */
@@ -106,7 +111,7 @@ static void transpose_band(void *context, size_t band, int worker)
 }
 
 mr_status mr_weight_transpose(mr_weight *out, const mr_weight *whole, int32_t first, int32_t step,
-                              const mr_weight_source *source, mr_error *err)
+                              const mr_weight_reader *source, mr_error *err)
 {
     *out = (mr_weight){.name = whole->name,
                        .rows = whole->columns / step,
@@ -117,7 +122,7 @@ mr_status mr_weight_transpose(mr_weight *out, const mr_weight *whole, int32_t fi
     transposition job = {whole, first, step, out->rows,
                          .to = mr_arena_alloc(source->arena, out->elements.size, 1)};
     if (!job.to) return mr_fail_memory(err);
-    MR_TRY(mr_source_view(&job.elements, source, whole->elements, err));
+    MR_TRY(mr_reader_view(&job.elements, source, whole->elements, err));
     mr_pool_run(source->pool, MR_DIVIDE_UP(job.rows, BAND), transpose_band, &job);
     out->elements = (mr_span){.data = job.to, .size = out->elements.size};
     return MR_OK;
@@ -154,7 +159,7 @@ static mr_tensor member_of(const mr_tensor *stack, int32_t index, int32_t count)
     return member;
 }
 
-mr_status mr_weight_load_stack(mr_weight *weights, int32_t count, const mr_weight_source *source,
+mr_status mr_weight_load_stack(mr_weight *weights, int32_t count, const mr_weight_reader *source,
                                const char *module, int32_t rows, int32_t columns, mr_error *err)
 {
     mr_tensor_table found = mr_tensors_under(source->tensors, module);
@@ -175,7 +180,7 @@ mr_status mr_weight_load_stack(mr_weight *weights, int32_t count, const mr_weigh
     mr_tensors_sort(stacks, found.count);
 
     mr_tensor *members = stacks + found.count;
-    mr_weight_source one = *source;
+    mr_weight_reader one = *source;
     one.tensors = &(mr_tensor_table){members, found.count};
     for (int32_t index = 0; index < count; index++) {
         for (size_t i = 0; i < found.count; i++) members[i] = member_of(&stacks[i], index, count);

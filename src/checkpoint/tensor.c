@@ -1,6 +1,7 @@
 #include "checkpoint/tensor.h"
 
 #include <inttypes.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -94,4 +95,14 @@ void mr_tensor_shape_text(char text[128], const mr_tensor *tensor)
     for (int i = 0; i < tensor->rank && used < ROOM; i++)
         used += snprintf(text + used, ROOM - used, "%s%" PRId64, i ? ", " : "", tensor->shape[i]);
     memcpy(text + strlen(text), "]", 2);
+}
+
+mr_name mr_make_name(const char *format, ...)
+{
+    mr_name made;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(made.text, sizeof made.text, format, arguments);
+    va_end(arguments);
+    return made;
 }

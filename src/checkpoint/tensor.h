@@ -5,6 +5,14 @@
 
 #define MR_MAX_RANK 8
 
+/* The name of a tensor or module that a model asks for. It is made of our own strings, so it fits.
+ */
+typedef struct mr_name {
+    char text[160];
+} mr_name;
+
+mr_name mr_make_name(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
 typedef struct mr_tensor {
     const char *name;
     const char *dtype; /* as safetensors spells it: "BF16", "F8_E4M3", "I32", ... */

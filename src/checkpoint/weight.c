@@ -26,11 +26,11 @@ void mr_weight_drop_grid(mr_weight *weight)
 
 size_t mr_weight_bytes(const mr_weight *weight)
 {
-    size_t cells = mr_weight_grid_rows(weight) * mr_weight_grid_columns(weight);
+    size_t groups = mr_weight_grid_rows(weight) * mr_weight_grid_columns(weight);
     size_t bytes = weight->rows * mr_weight_row_bytes(weight);
     if (mr_span_exists(weight->scales)) bytes += mr_weight_grid_bytes(weight);
     if (mr_span_exists(weight->offsets)) bytes += mr_weight_grid_bytes(weight);
-    if (weight->zeros) bytes += cells;
+    if (weight->zeros) bytes += groups;
     if (weight->row_factors) bytes += weight->rows * sizeof *weight->row_factors;
     if (weight->permutation) bytes += weight->columns * sizeof *weight->permutation;
     return bytes;
@@ -38,15 +38,13 @@ size_t mr_weight_bytes(const mr_weight *weight)
 
 void mr_weight_format_name(char name[64], const mr_weight *weight)
 {
-    static const char *const CODES[] = {"f32",  "bf16",  "f16",   "e4m3", "e5m2",
-                                        "int8", "uint8", "uint4", "e2m1", "table4"};
     char grid[32] = "";
     if (weight->group_rows > 1)
         snprintf(grid, sizeof grid, "-b%dx%d", weight->group_rows, weight->group_columns);
     else if (weight->group_rows == 1)
         snprintf(grid, sizeof grid, "-g%d", weight->group_columns);
-    snprintf(name, 64, "%s%s%s%s%s", CODES[weight->code], grid, weight->zeros ? "-zeros" : "",
-             mr_span_exists(weight->offsets) ? "-offsets" : "",
+    snprintf(name, 64, "%s%s%s%s%s", mr_codes[weight->code].name, grid,
+             weight->zeros ? "-zeros" : "", mr_span_exists(weight->offsets) ? "-offsets" : "",
              weight->permutation ? "-permuted" : "");
 }
 
@@ -63,11 +61,7 @@ static void decode(float *values, const mr_weight *weight, const uint8_t *row, s
 {
     const uint8_t *bytes = row + first * mr_code_bits(weight->code) / 8;
     switch (weight->code) {
-    case MR_CODE_F32: mr_widen(values, bytes, MR_F32, count); break;
-    case MR_CODE_BF16: mr_widen(values, bytes, MR_BF16, count); break;
-    case MR_CODE_F16: mr_widen(values, bytes, MR_F16, count); break;
-    case MR_CODE_E4M3: mr_widen(values, bytes, MR_E4M3, count); break;
-    case MR_CODE_E5M2: mr_widen(values, bytes, MR_E5M2, count); break;
+    default: mr_widen(values, bytes, mr_codes[weight->code].float_type, count); break;
     case MR_CODE_INT8:
         for (size_t i = 0; i < count; i++) values[i] = (int8_t)bytes[i];
         break;
@@ -93,10 +87,10 @@ static void apply_grid(float *values, const mr_weight *weight, int32_t row, size
     size_t width = weight->group_columns;
     size_t row_start = row / weight->group_rows * mr_weight_grid_columns(weight);
     for (size_t i = 0; i < count;) {
-        size_t group = (first + i) / width, cell = row_start + group;
-        float zero = weight->zeros ? weight->zeros[cell] : weight->zero;
-        float scale = scales ? mr_float_at(scales, weight->scale_type, cell) : 1;
-        float offset = offsets ? mr_float_at(offsets, weight->scale_type, cell) : 0;
+        size_t group = (first + i) / width, at = row_start + group;
+        float zero = weight->zeros ? weight->zeros[at] : weight->zero;
+        float scale = scales ? mr_float_at(scales, weight->scale_type, at) : 1;
+        float offset = offsets ? mr_float_at(offsets, weight->scale_type, at) : 0;
         for (size_t end = MR_MIN(count, (group + 1) * width - first); i < end; i++)
             values[i] = (values[i] - zero) * scale + offset;
     }

@@ -1,5 +1,6 @@
-/* The one description of a matrix of weights, into which every checkpoint dialect is read without
- * loss. For stored column c of row r, in grid cell g = [r / group_rows][c / group_columns]:
+/* The one description of a weight matrix, into which every quantisation dialect is read without
+ * loss. Scales, zero points and offsets form a grid, with an entry for each scale group. For stored
+ * column c of row r, in scale group g = [r / group_rows][c / group_columns]:
  *
  *     value = ((element[r][c] - zeros[g]) * scales[g] + offsets[g]) * row_factors[r]
  *
@@ -9,6 +10,7 @@
 #include "base/numbers.h"
 #include "checkpoint/span.h"
 
+/* The number format of the stored elements. */
 typedef enum mr_code {
     MR_CODE_F32,
     MR_CODE_BF16,
@@ -22,10 +24,26 @@ typedef enum mr_code {
     MR_CODE_TABLE4, /* an index into `table` */
 } mr_code;
 
+typedef struct mr_code_traits {
+    const char *name;
+    int bits;
+    bool is_float; /* an element is a number of `float_type` */
+    mr_float_type float_type;
+} mr_code_traits;
+
+/* Static, so that the traits of a constant code are constants in the CPU's inner loops. */
+static const mr_code_traits mr_codes[] = {
+    [MR_CODE_F32] = {"f32", 32, true, MR_F32},   [MR_CODE_BF16] = {"bf16", 16, true, MR_BF16},
+    [MR_CODE_F16] = {"f16", 16, true, MR_F16},   [MR_CODE_E4M3] = {"e4m3", 8, true, MR_E4M3},
+    [MR_CODE_E5M2] = {"e5m2", 8, true, MR_E5M2}, [MR_CODE_INT8] = {"int8", .bits = 8},
+    [MR_CODE_UINT8] = {"uint8", .bits = 8},      [MR_CODE_UINT4] = {"uint4", .bits = 4},
+    [MR_CODE_E2M1] = {"e2m1", .bits = 4},        [MR_CODE_TABLE4] = {"table4", .bits = 4},
+};
+
 #define MR_NVFP4_BLOCK 16 /* weights, or inputs, that share a scale */
 
-/* How the checkpoint's author quantised the inputs x of a matrix. In a group with largest
- * magnitude m, q = narrow(x / s), and the product uses q * s. */
+/* The checkpoint's activation quantisation, for the inputs x of a matrix. In a group with largest
+ * magnitude m, q = narrow(x / s), and the GEMM uses q * s. */
 typedef enum mr_input_scheme {
     MR_INPUT_16BIT,
     MR_INPUT_E4M3_STATIC, /* s = scale */
@@ -44,7 +62,8 @@ typedef struct mr_input_format {
     bool power_of_two; /* dynamic scales are rounded up to one */
 } mr_input_format;
 
-/* Whether a product follows the scheme, on a device that has FP8 arithmetic or lacks it. */
+/* Whether a GEMM quantises its activations by the scheme, on a device that has FP8 arithmetic or
+ * lacks it. */
 static inline bool mr_input_is_quantized(const mr_input_format *input, mr_activations activations,
                                          bool has_fp8)
 {
@@ -59,9 +78,9 @@ typedef struct mr_weight {
     int32_t rows, columns; /* outputs, inputs */
     mr_code code;
     /* Row-major, each row starting on a byte; of two 4-bit elements the first is the low nibble.
-     * They do not exist in a random weight, which the back end fills with values of about
-     * 1 / sqrt(columns) from a hash of the name. If it is quantised, the codes are uniformly random
-     * instead (FP8 ones between -1 and 1), and the arrays below bring them to that size. */
+     * A random weight has no elements: the back end makes values of about 1 / sqrt(columns) from a
+     * hash of the name. For a quantised one it makes uniformly random codes instead (in FP8,
+     * between -1 and 1), and the arrays below scale them to that size. */
     mr_span elements;
     float table[16];
 
@@ -69,7 +88,7 @@ typedef struct mr_weight {
     mr_float_type scale_type;          /* of scales and offsets */
     mr_span scales, offsets;           /* row-major grids */
     const uint8_t *zeros;              /* a row-major grid; only with the unsigned codes */
-    int32_t zero;                      /* the zero point of every cell, if there are no `zeros` */
+    int32_t zero;                      /* the zero point of every group, if there are no `zeros` */
 
     const float *row_factors;   /* [rows] */
     const int32_t *permutation; /* [columns] */
@@ -78,19 +97,12 @@ typedef struct mr_weight {
 
 static inline int mr_code_bits(mr_code code)
 {
-    return code == MR_CODE_F32 ? 32 : code <= MR_CODE_F16 ? 16 : code <= MR_CODE_UINT8 ? 8 : 4;
+    return mr_codes[code].bits;
 }
 
 static inline bool mr_code_is_quantized(mr_code code)
 {
     return mr_code_bits(code) <= 8;
-}
-
-/* For the codes up to MR_CODE_E5M2. */
-static inline mr_float_type mr_code_float_type(mr_code code)
-{
-    static const mr_float_type TYPES[] = {MR_F32, MR_BF16, MR_F16, MR_E4M3, MR_E5M2};
-    return TYPES[code];
 }
 
 /* The values of NF4's codes: quantiles of the normal distribution, scaled to end at -1 and 1. */
@@ -101,7 +113,7 @@ static inline size_t mr_weight_row_bytes(const mr_weight *weight)
     return MR_DIVIDE_UP((size_t)weight->columns * mr_code_bits(weight->code), 8);
 }
 
-/* The grid's size in cells: 0 by 0 where there is none. */
+/* The grid's size in scale groups: 0 by 0 where there is none. */
 static inline size_t mr_weight_grid_rows(const mr_weight *weight)
 {
     return weight->group_rows ? MR_DIVIDE_UP((size_t)weight->rows, weight->group_rows) : 0;
@@ -112,7 +124,7 @@ static inline size_t mr_weight_grid_columns(const mr_weight *weight)
     return weight->group_rows ? MR_DIVIDE_UP((size_t)weight->columns, weight->group_columns) : 0;
 }
 
-/* Of the scales, or of the offsets. */
+/* The bytes of the scales, or of the offsets. */
 static inline size_t mr_weight_grid_bytes(const mr_weight *weight)
 {
     return mr_weight_grid_rows(weight) * mr_weight_grid_columns(weight) *

@@ -1,4 +1,5 @@
-/* A model's description: its shape, its formats, its needs, its tuning, and whether it runs. */
+/* What `inspect` reports: a model's shape, formats, memory needs and tuning, and whether it runs.
+ */
 #include <inttypes.h>
 
 #include "backend/backend.h"
@@ -8,7 +9,6 @@
 #include "checkpoint/shards.h"
 #include "model/handle.h"
 #include "model/options.h"
-#include "model/program.h"
 
 /* ---- Figures --------------------------------------------------------------------------------- */
 
@@ -66,36 +66,15 @@ static bool put_shape(json_t *report, const mr_architecture *architecture)
     return failed | put(report, "rope", json_string(rope ? rope : "no"));
 }
 
-/* `weights` may be NULL. */
-static bool add_formats(json_t *formats, const mr_weight *weights, int32_t count)
+/* Totals the bytes of the matrices in each format. After a failure, `*formats` is NULL. */
+static void add_format(void *formats, const mr_weight *weights, int32_t count)
 {
-    if (!weights) return false;
+    json_t **totals = formats;
     char name[64];
     mr_weight_format_name(name, weights);
-    return add_to(formats, name, count * mr_weight_bytes(weights));
-}
-
-static bool add_expert_formats(json_t *formats, const mr_moe_op *op)
-{
-    int32_t count = mr_count_experts(op);
-    return add_formats(formats, op->router, 1) || add_formats(formats, op->shared_router, 1) ||
-           add_formats(formats, op->gates, 2 * count) || add_formats(formats, op->downs, count);
-}
-
-/* The bytes of the matrices in each format. */
-static bool put_formats(json_t *report, const mr_model_program *built)
-{
-    json_t *formats = json_object();
-    bool failed = false;
-    for (int32_t i = 0; i < built->program.n_ops; i++) {
-        const mr_op *op = &built->program.ops[i];
-        if (op->kind == MR_OP_EMBED) failed |= add_formats(formats, op->embed.table, 1);
-        if (op->kind == MR_OP_MOE) failed |= add_expert_formats(formats, &op->moe);
-        for (int32_t j = 0; op->kind == MR_OP_LINEAR && j < op->linear.n_parts; j++)
-            if (op->linear.parts[j] != built->weights.embedding)
-                failed |= add_formats(formats, op->linear.parts[j], 1);
-    }
-    return failed | put(report, "formats", formats);
+    if (!add_to(*totals, name, count * mr_weight_bytes(weights))) return;
+    json_decref(*totals);
+    *totals = NULL;
 }
 
 /* What one sequence holds once it is this long. A window may straddle one more page. */
@@ -110,20 +89,20 @@ static uint64_t cache_bytes(const mr_program *program, int32_t tokens)
     return bytes;
 }
 
-static bool put_needs(json_t *report, const mr_model_program *built, int32_t context)
+static bool put_needs(json_t *report, const mr_program *program, uint64_t weights, int32_t context)
 {
-    const mr_program *program = &built->program;
-    uint64_t weights, per_step, cache = cache_bytes(program, context);
+    uint64_t cache = cache_bytes(program, context);
     uint64_t per_token = cache_bytes(program, 1) / program->block_size;
-    mr_program_weight_bytes(&weights, &per_step, program);
+    json_t *formats = json_object();
+    mr_program_weights(program, add_format, &formats);
 
-    bool tied = built->weights.head == built->weights.embedding;
-    bool failed = put(report, "tied_head", json_boolean(tied));
-    failed |= put(report, "activation_dtype", json_string(mr_float_name(built->activation_type)));
-    failed |= put(report, "kv_dtype", json_string(mr_float_name(built->cache_type)));
-    failed |= add_to(report, "parameters", built->weights.parameters);
-    failed |= add_to(report, "weight_bytes", built->weights.bytes);
-    failed |= add_to(report, "step_weight_bytes", per_step);
+    bool failed = put(report, "formats", formats);
+    failed |= put(report, "tied_head", json_boolean(program->tied_head));
+    failed |= put(report, "activation_dtype", json_string(mr_float_name(program->activation_type)));
+    failed |= put(report, "kv_dtype", json_string(mr_float_name(program->cache_type)));
+    failed |= add_to(report, "parameters", program->parameters);
+    failed |= add_to(report, "weight_bytes", program->stored_bytes);
+    failed |= add_to(report, "step_weight_bytes", program->stored_bytes - program->idle_bytes);
     failed |= add_to(report, "kv_bytes_per_token", per_token);
     failed |= add_to(report, "context", context);
     failed |= add_to(report, "kv_bytes", cache);
@@ -176,22 +155,22 @@ static mr_status choose_options(mr_program_options *chosen, const mr_engine_opti
         .kv_dtype = options->kv_dtype,
         .quantize = options->quantize,
         .activations = options->activations,
+        .check_op = cuda ? mr_cuda_check_op : NULL,
     };
     return MR_OK;
 }
 
-static mr_status check_limits(const mr_model_program *built, const mr_architecture *architecture,
-                              const mr_engine_options *options, mr_error *err)
+static mr_status check_limits(const mr_program *program, uint64_t weights,
+                              const mr_architecture *architecture, const mr_engine_options *options,
+                              mr_error *err)
 {
     if (options->context > architecture->max_context)
         return mr_fail(err, MR_ERR_TOO_LONG,
                        "a context of %d tokens is beyond the model's %d; ask for less",
                        options->context, architecture->max_context);
-    MR_TRY(mr_program_check_options(&built->program, options, err));
-    uint64_t weights, per_step;
-    mr_program_weight_bytes(&weights, &per_step, &built->program);
-    uint64_t least = weights + built->program.state_bytes +
-                     cache_bytes(&built->program, MR_MAX(options->context, 1));
+    MR_TRY(mr_program_check_options(program, options, err));
+    uint64_t least =
+        weights + program->state_bytes + cache_bytes(program, MR_MAX(options->context, 1));
     if (options->memory && least > options->memory)
         return mr_fail(err, MR_ERR_TOO_LONG,
                        "the weights and cache need %" PRIu64 " bytes of memory, but the limit is "
@@ -207,12 +186,12 @@ static mr_status examine(json_t *report, const mr_model *model, const mr_checkpo
                          mr_error *err)
 {
     const char *dialect = mr_dialect_name(model->dialect);
-    const mr_tensor_table *tensors = checkpoint ? mr_checkpoint_tensors(checkpoint) : NULL;
-    mr_model_program *built;
-    mr_status status = mr_model_program_build(&built, model, tensors, true, chosen, err);
+    mr_program *program;
+    mr_status status = mr_program_build_from(&program, model, checkpoint, true, chosen, err);
     if (status == MR_ERR_UNSUPPORTED && chosen->for_gpu && mr_device_is_auto(options->device)) {
         mr_program_options on_cpu = *chosen; /* as an engine would do */
         on_cpu.for_gpu = on_cpu.has_fp8 = false;
+        on_cpu.check_op = NULL;
         return examine(report, model, checkpoint, options, &on_cpu, err);
     }
     MR_TRY(status);
@@ -220,11 +199,12 @@ static mr_status examine(json_t *report, const mr_model *model, const mr_checkpo
     int32_t context = options->context > 0 ? options->context : model->architecture.short_context;
     bool failed = put_shape(report, &model->architecture);
     failed |= put(report, "quantization", json_string(dialect));
-    failed |= put_formats(report, built);
-    failed |= put_needs(report, built, context);
-    if (chosen->for_gpu) failed |= put_tuning(report, &built->program, options);
-    status = failed ? mr_fail_memory(err) : check_limits(built, &model->architecture, options, err);
-    mr_program_free(&built->program);
+    uint64_t weights = mr_held_weight_bytes(program, chosen->for_gpu);
+    failed |= put_needs(report, program, weights, context);
+    if (chosen->for_gpu) failed |= put_tuning(report, program, options);
+    status = failed ? mr_fail_memory(err)
+                    : check_limits(program, weights, &model->architecture, options, err);
+    mr_program_free(program);
     return status;
 }
 

@@ -81,6 +81,7 @@ static mr_status build_program(mr_engine *engine, const mr_engine_options *optio
         .kv_dtype = options->kv_dtype,
         .quantize = options->quantize,
         .activations = options->activations,
+        .check_op = engine->device->is_gpu ? mr_cuda_check_op : NULL,
     };
     return mr_program_build(&engine->program, engine->model, &program_options, err);
 }
@@ -168,9 +169,8 @@ static mr_engine_stats fixed_stats(const mr_engine *engine)
         .kernel_fallback =
             engine->device->fallback.status ? engine->device->fallback.message : NULL,
         .max_requests = engine->max_requests,
+        .weight_bytes = mr_held_weight_bytes(program, engine->device->is_gpu),
     };
-    uint64_t per_step;
-    mr_program_weight_bytes(&stats.weight_bytes, &per_step, program);
     for (int32_t g = 0; g < program->n_groups; g++)
         stats.cache_bytes += program->groups[g].page_bytes * engine->cache.pools[g].limit;
     return stats;

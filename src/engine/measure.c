@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "engine/engine.h"
-#include "program/cost.h"
 
 static mr_status measure_bandwidth(mr_engine *engine, void *bytes_per_second, mr_error *err)
 {
@@ -31,13 +30,12 @@ void mr_engine_mark_profiler(mr_engine *engine, bool collect)
 uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int32_t context)
 {
     const mr_program *program = engine->program;
-    uint64_t all_weights, step_weights;
-    mr_program_weight_bytes(&all_weights, &step_weights, program);
-    uint64_t bytes = step_weights + batch * program->state_bytes;
-    /* step_weights is for one token, as stored. */
+    /* Starts from what one token reads as stored, and swaps in what the batch reads as held. */
+    uint64_t bytes = program->stored_bytes - program->idle_bytes + batch * program->state_bytes;
+    const mr_step_shape one = {.n_tokens = 1};
+    const mr_step_shape all = {MR_MAX(batch, 1), .on_gpu = engine->device->is_gpu};
     for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++)
-        bytes = bytes + mr_op_matrix_reads(op, MR_MAX(batch, 1), engine->device->is_gpu) -
-                mr_op_matrix_reads(op, 1, false);
+        bytes = bytes + mr_op_cost(op, &all).matrices - mr_op_cost(op, &one).matrices;
     for (int32_t g = 0; g < program->n_groups; g++) {
         const mr_cache_group *group = &program->groups[g];
         uint64_t seen = group->window ? MR_MIN(group->window, context) : context;

@@ -1,4 +1,4 @@
-/* The inside of an mr_model, for the files of this folder. */
+/* The inside of an mr_model, for the files of this folder and for engine/describe.c. */
 #pragma once
 
 #include <pthread.h>

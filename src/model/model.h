@@ -1,12 +1,13 @@
 /* What the rest of the library needs from an mr_model. */
 #pragma once
 
-#include "program/op.h"
+#include "checkpoint/checkpoint.h"
+#include "program/program.h"
 #include "text/chat.h"
 #include "text/tokenizer.h"
 
-/* A model with no files, and so no text. Its random weights are made on the host, so that they are
- * the same on every device. */
+/* A model with no files, and so no tokenizer. Its random weights are made on the host, so that they
+ * are the same on every device. */
 mr_status mr_model_from_config(mr_model **out, json_t *config, mr_error *err);
 
 /* These wait for the files to be parsed, which mr_model_open() starts on a thread of its own.
@@ -37,18 +38,21 @@ typedef struct mr_program_options {
     mr_kv_dtype kv_dtype;
     mr_quantize quantize;
     mr_activations activations;
+    /* Refuses an operator that the device does not run. NULL accepts all. */
+    mr_status (*check_op)(const mr_op *op, mr_error *err);
 } mr_program_options;
 
-/* Finds and checks every weight, and lays the model out as operators; with `for_gpu`, only as those
- * that a GPU runs. The model must outlive the program. */
+/* Finds and checks every weight, and lays the model out as operators. A weight of a layer that is
+ * left over is an error too. The model must outlive the program. */
 mr_status mr_program_build(mr_program **out, const mr_model *model,
                            const mr_program_options *options, mr_error *err);
-void mr_program_free(mr_program *program);
+
+/* The same for a model that has no load error, from any checkpoint, or with NULL from random
+ * weights. With `sizes_only` the weights are checked, but the program can only be measured. */
+mr_status mr_program_build_from(mr_program **out, const mr_model *model,
+                                const mr_checkpoint *checkpoint, bool sizes_only,
+                                const mr_program_options *options, mr_error *err);
 
 /* Refuses the options that cannot be honoured for this program. */
 mr_status mr_program_check_options(const mr_program *program, const mr_engine_options *options,
                                    mr_error *err);
-
-/* The bytes of all weights as their device holds them, and the stored bytes of those that decoding
- * one token reads. */
-void mr_program_weight_bytes(uint64_t *held, uint64_t *per_step, const mr_program *program);

@@ -1,80 +1,76 @@
-/* Builds a program: loads the weights, chooses the types and has the operators laid out. */
-#include "model/program.h"
-
-#include "backend/backend.h"
-#include "base/error.h"
+/* From an opened model to its program: opens the source of its weights, and builds the decoder. */
+#include "model/decoder.h"
 #include "model/handle.h"
-#include "program/cost.h"
 
-/* The stored matrices know better than the config, which conversions often leave as it was. */
-static mr_float_type sixteen_bit_type(const mr_weight *embedding, mr_float_type declared)
+/* A page holds a slice for each layer of its pool, so its size is known only at the end. */
+static void set_page_sizes(mr_builder *b)
 {
-    bool quantized = mr_code_is_quantized(embedding->code);
-    return (quantized ? declared == MR_F16 : embedding->code == MR_CODE_F16) ? MR_F16 : MR_BF16;
+    const mr_program *program = b->program;
+    for (mr_op *op = b->ops; op < b->ops + program->n_ops; op++) {
+        mr_cache_layout *cache = (mr_cache_layout *)mr_op_cache(op);
+        if (!cache) continue;
+        cache->page_bytes = cache->pool == MR_STATE_POOL ? program->state_bytes
+                                                         : program->groups[cache->pool].page_bytes;
+    }
 }
 
-static mr_status load_weights(mr_model_program *built, const mr_model *model,
-                              const mr_tensor_table *tensors, bool sizes_only,
-                              const mr_program_options *options, mr_error *err)
+static mr_status build(mr_program *program, const mr_architecture *architecture, mr_source *source,
+                       const mr_program_options *options)
 {
-    struct mr_random_weight *made = NULL;
-    mr_buffer scratch = {0};
-    mr_weights_request request = {
-        .source = {.dialect = model->dialect,
-                   .tensors = tensors,
-                   .plain_type = model->architecture.declared_type,
-                   .arena = &built->arena,
-                   .scratch = &scratch,
-                   .sizes_only = sizes_only,
-                   .made = &made},
-        .quantize = options->quantize,
-        .kv_scales = options->kv_dtype == MR_KV_FP8,
-        .random_on_host = !model->folder && !sizes_only,
-    };
-    if (!sizes_only) MR_TRY(mr_pool_create(&request.source.pool, 0, err));
-    mr_status status = mr_model_weights_load(&built->weights, &model->architecture, &request, err);
-    mr_pool_free(request.source.pool);
-    mr_buffer_release(&scratch);
-    return status;
-}
-
-static mr_status lay_out(mr_model_program *built, const mr_architecture *architecture,
-                         const mr_program_options *options, mr_error *err)
-{
-    built->activation_type =
-        options->for_gpu ? sixteen_bit_type(built->weights.embedding, architecture->declared_type)
-                         : MR_F32;
-    built->cache_type = options->kv_dtype == MR_KV_FP8 ? MR_E4M3 : built->activation_type;
-    built->program = (mr_program){
-        .vocabulary = architecture->vocabulary,
-        .block_size = options->block_size ? options->block_size : MR_DEFAULT_BLOCK_SIZE,
-    };
-    return mr_lay_out_operators(built, architecture, options, err);
-}
-
-static mr_status check_for_gpu(const mr_program *program, mr_error *err)
-{
-    for (int32_t i = 0; i < program->n_ops; i++) MR_TRY(mr_cuda_check_op(&program->ops[i], err));
+    int32_t n_layers = architecture->n_layers;
+    mr_builder b = {architecture,
+                    options,
+                    source,
+                    program,
+                    .ops = mr_source_alloc(source, MR_DECODER_OPS(n_layers), sizeof(mr_op)),
+                    .layer_caches = mr_source_alloc(source, n_layers, sizeof(mr_cache_layout))};
+    if (!b.ops || !b.layer_caches) return MR_ERR_MEMORY;
+    program->ops = b.ops;
+    program->vocabulary = architecture->vocabulary;
+    program->block_size = options->block_size ? options->block_size : MR_DEFAULT_BLOCK_SIZE;
+    MR_TRY(mr_build_decoder(&b));
+    if (source->type->finish) MR_TRY(source->type->finish(source));
+    set_page_sizes(&b);
+    program->parameters = source->parameters, program->stored_bytes = source->bytes;
+    for (int32_t i = 0; options->check_op && i < program->n_ops; i++)
+        MR_TRY(options->check_op(&program->ops[i], source->err));
     return MR_OK;
 }
 
-mr_status mr_model_program_build(mr_model_program **out, const mr_model *model,
-                                 const mr_tensor_table *tensors, bool sizes_only,
-                                 const mr_program_options *options, mr_error *err)
+mr_status mr_program_build_from(mr_program **out, const mr_model *model,
+                                const mr_checkpoint *checkpoint, bool sizes_only,
+                                const mr_program_options *options, mr_error *err)
 {
     *out = NULL;
-    if (model->load_error.status != MR_OK) return mr_fail_again(err, &model->load_error);
     MR_TRY(mr_dialect_check_activations(model->dialect, options->activations, err));
-    mr_model_program *built = mr_alloc(1, sizeof *built);
-    if (!built) return mr_fail_memory(err);
+    mr_program *program = mr_alloc(1, sizeof *program);
+    if (!program) return mr_fail_memory(err);
 
-    mr_status status = load_weights(built, model, tensors, sizes_only, options, err);
-    if (status == MR_OK) status = lay_out(built, &model->architecture, options, err);
-    if (status == MR_OK && options->for_gpu) status = check_for_gpu(&built->program, err);
+    const mr_architecture *architecture = &model->architecture;
+    mr_buffer scratch = {0};
+    mr_source source = {.reader = {.dialect = model->dialect,
+                                   .tensors = checkpoint ? mr_checkpoint_tensors(checkpoint) : NULL,
+                                   .plain_type = architecture->declared_type,
+                                   .arena = &program->arena,
+                                   .scratch = &scratch,
+                                   .sizes_only = sizes_only},
+                        .quantize = options->quantize,
+                        .err = err,
+                        .family = architecture->family,
+                        .n_layers = architecture->n_layers,
+                        .width = architecture->width,
+                        .has_experts = mr_has_experts(architecture),
+                        .offset_norms = architecture->offset_norms};
+    mr_status status = checkpoint ? mr_source_open_folder(&source)
+                                  : mr_source_open_random(&source, !model->folder && !sizes_only);
+    if (status == MR_OK && !sizes_only) status = mr_pool_create(&source.reader.pool, 0, err);
+    if (status == MR_OK) status = build(program, architecture, &source, options);
+    mr_pool_free(source.reader.pool);
+    mr_buffer_release(&scratch);
     if (status == MR_OK)
-        *out = built;
+        *out = program;
     else
-        mr_program_free(&built->program);
+        mr_program_free(program);
     return status;
 }
 
@@ -86,25 +82,13 @@ mr_status mr_program_build(mr_program **out, const mr_model *model,
     if (!options->random_weights && !model->checkpoint)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "the model was opened without its weights, so it can only run random ones");
-    const mr_tensor_table *tensors =
-        options->random_weights ? NULL : mr_checkpoint_tensors(model->checkpoint);
-    mr_model_program *built;
-    /* Quantising is slow, so a GPU gets the chance to refuse before it. */
-    if (options->for_gpu && options->quantize != MR_QUANTIZE_NONE) {
-        MR_TRY(mr_model_program_build(&built, model, tensors, true, options, err));
-        mr_program_free(&built->program);
+    const mr_checkpoint *checkpoint = options->random_weights ? NULL : model->checkpoint;
+    /* Quantising is slow, so the device gets the chance to refuse before it. */
+    if (options->check_op && options->quantize != MR_QUANTIZE_NONE) {
+        MR_TRY(mr_program_build_from(out, model, checkpoint, true, options, err));
+        mr_program_free(*out);
     }
-    MR_TRY(mr_model_program_build(&built, model, tensors, false, options, err));
-    *out = &built->program;
-    return MR_OK;
-}
-
-void mr_program_free(mr_program *program)
-{
-    mr_model_program *built = (mr_model_program *)program;
-    if (!built) return;
-    mr_arena_release(&built->arena);
-    mr_free(built);
+    return mr_program_build_from(out, model, checkpoint, false, options, err);
 }
 
 mr_status mr_program_check_options(const mr_program *program, const mr_engine_options *options,
@@ -122,13 +106,4 @@ mr_status mr_program_check_options(const mr_program *program, const mr_engine_op
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "--deterministic never splits a context; leave --attention at auto");
     return MR_OK;
-}
-
-void mr_program_weight_bytes(uint64_t *held, uint64_t *per_step, const mr_program *program)
-{
-    const mr_model_program *built = (const mr_model_program *)program;
-    bool on_gpu = built->activation_type != MR_F32;
-    *held = built->weights.bytes + mr_program_matrix_bytes(program, on_gpu) -
-            mr_program_matrix_bytes(program, false);
-    *per_step = built->weights.bytes - built->weights.idle_bytes;
 }

@@ -86,11 +86,11 @@ static mr_status describe_layer(mr_operator *self, const mr_attention_options *o
     attention->head_size = options->head_size;
     MR_TRY(describe_limits(&self->limits, options, err));
     MR_TRY(mr_describe_types(self, options->dtype, err));
-    MR_TRY(mr_read_count(&op->input.width, options->input_stride, width, "input_stride", err));
-    if (op->input.width < width || op->input.width % HEAD_GRAIN)
+    MR_TRY(mr_read_count(&op->src[0].width, options->input_stride, width, "input_stride", err));
+    if (op->src[0].width < width || op->src[0].width % HEAD_GRAIN)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "input_stride must be a multiple of %d and at least %d, not %d", HEAD_GRAIN,
-                       width, op->input.width);
+                       width, op->src[0].width);
     if (attention->cache.type == MR_E4M3) {
         MR_TRY(describe_cache_scales(&attention->cache.key_scales, self, options->key_scales,
                                      "key_scales", err));
@@ -129,11 +129,11 @@ static mr_status describe_attention(mr_operator *self, const void *given, mr_err
     int32_t queries = options.n_heads * options.head_size;
     int32_t keys = options.fused ? options.n_kv_heads * options.head_size : 0;
     self->op.name = "attention";
-    self->op.output.width = queries;
+    self->op.dst.width = queries;
     attention->n_heads = options.n_heads;
     attention->reads_only = !options.fused;
-    attention->key_column = options.fused ? queries : 0;
-    attention->value_column = attention->key_column + keys;
+    self->op.src[1].column = queries;
+    self->op.src[2].column = queries + keys;
     attention->scale = options.scale > 0 ? options.scale : 1 / sqrtf((float)options.head_size);
     attention->window = options.window;
     MR_TRY(mr_describe_norm(&attention->query_norm, self, &options.query_norm, options.head_size,

@@ -108,6 +108,15 @@ mr_status mr_context_use_stream(mr_context *context, void *stream, mr_error *err
 
 /* ---- Memory ---------------------------------------------------------------------------------- */
 
+mr_status mr_read_count(int32_t *out, int32_t value, int32_t fallback, const char *name,
+                        mr_error *err)
+{
+    enum { LARGEST = 1 << 24 };
+    *out = value ? value : fallback;
+    if (*out >= 1 && *out <= LARGEST) return MR_OK;
+    return mr_fail(err, MR_ERR_ARGUMENT, "%s must be from 1 to %d, not %d", name, LARGEST, *out);
+}
+
 mr_status mr_dtype_type(mr_float_type *type, mr_dtype dtype, mr_error *err)
 {
     static const mr_float_type TYPES[] = {MR_BF16, MR_F16, MR_F32, MR_E4M3};

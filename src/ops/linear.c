@@ -6,14 +6,14 @@ static mr_status describe_parts(mr_operator *self, const mr_linear_options *opti
     mr_op *op = &self->op;
     const mr_matrix *const *parts = options->parts;
     if (!parts[0]) return mr_fail(err, MR_ERR_ARGUMENT, "a linear needs a matrix in parts[0]");
-    op->input.width = parts[0]->weight.columns;
+    op->src[0].width = parts[0]->weight.columns;
     for (size_t i = 0; i < MR_COUNT(options->parts) && parts[i]; i++) {
         const mr_weight *weight = &parts[i]->weight;
-        if (weight->columns != op->input.width)
+        if (weight->columns != op->src[0].width)
             return mr_fail(err, MR_ERR_ARGUMENT, "%s has %d columns, but %s has %d", weight->name,
-                           weight->columns, parts[0]->weight.name, op->input.width);
+                           weight->columns, parts[0]->weight.name, op->src[0].width);
         op->linear.parts[op->linear.n_parts++] = weight;
-        op->output.width += weight->rows;
+        op->dst.width += weight->rows;
     }
     return MR_OK;
 }
@@ -24,7 +24,7 @@ static mr_status join_biases(mr_operator *self, const mr_matrix *const *parts, m
     float *bias = NULL;
     for (int32_t i = 0, row = 0; i < self->op.linear.n_parts; row += parts[i++]->weight.rows) {
         if (!parts[i]->bias) continue;
-        if (!bias) bias = mr_arena_alloc(&self->arena, self->op.output.width, sizeof *bias);
+        if (!bias) bias = mr_arena_alloc(&self->arena, self->op.dst.width, sizeof *bias);
         if (!bias) return mr_fail_memory(err);
         memcpy(bias + row, parts[i]->bias, parts[i]->weight.rows * sizeof *bias);
     }
@@ -63,17 +63,17 @@ static mr_status describe_input(mr_operator *self, const mr_linear_options *opti
                        options->activations);
     linear->prequantized = options->prequantized;
     if (linear->prequantized) return check_prequantized(linear, options, err);
-    if (options->f32_input) self->op.input.type = MR_F32;
+    if (options->f32_input) self->op.src[0].type = MR_F32;
     for (int32_t i = 0; i < linear->n_parts; i++)
         linear->quantize_input |= mr_input_is_quantized(
             &linear->parts[i]->input, options->activations, self->context->device->has_fp8);
-    return mr_describe_norm(&linear->norm, self, &options->norm, self->op.input.width, err);
+    return mr_describe_norm(&linear->norm, self, &options->norm, self->op.src[0].width, err);
 }
 
 static mr_status describe_output(mr_op *op, const mr_linear_options *options, mr_error *err)
 {
     mr_linear_op *linear = &op->linear;
-    if (options->f32_output || options->accumulate) op->output.type = MR_F32;
+    if (options->f32_output || options->accumulate) op->dst.type = MR_F32;
     linear->epilogue = options->accumulate ? MR_EPILOGUE_ADD : MR_EPILOGUE_STORE;
     if (options->gating == MR_GATING_NONE) return MR_OK;
     if (options->accumulate || linear->n_parts != 2 ||
@@ -81,7 +81,7 @@ static mr_status describe_output(mr_op *op, const mr_linear_options *options, mr
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "a gated linear takes two parts with as many rows, and cannot accumulate");
     linear->epilogue = MR_EPILOGUE_GLU;
-    op->output.width /= 2;
+    op->dst.width /= 2;
     return mr_describe_gate(&linear->glu, options->gating, err);
 }
 

@@ -73,7 +73,7 @@ static mr_status take_tensors(mr_tensor_table *table, mr_matrix *matrix,
     return MR_OK;
 }
 
-static mr_status load_bias(mr_matrix *matrix, const mr_weight_source *source, const char *module,
+static mr_status load_bias(mr_matrix *matrix, const mr_weight_reader *source, const char *module,
                            mr_error *err)
 {
     char *name = mr_format("%s.bias", module);
@@ -92,7 +92,7 @@ static mr_status load_bias(mr_matrix *matrix, const mr_weight_source *source, co
     float *bias = mr_arena_alloc(&matrix->arena, rows, sizeof *bias);
     if (!bias) return mr_fail_memory(err);
     const void *stored;
-    MR_TRY(mr_source_view(&stored, source, tensor->bytes, err));
+    MR_TRY(mr_reader_view(&stored, source, tensor->bytes, err));
     mr_widen(bias, stored, mr_tensor_type(tensor), rows);
     matrix->bias = bias;
     return MR_OK;
@@ -118,7 +118,7 @@ static mr_status load(mr_matrix *matrix, const mr_dialect *dialect, mr_buffer *s
                       const mr_matrix_options *options, mr_error *err)
 {
     mr_tensor_table table = {0};
-    mr_weight_source source = {.dialect = dialect,
+    mr_weight_reader source = {.dialect = dialect,
                                .tensors = options->random ? NULL : &table,
                                .plain_type = MR_BF16,
                                .arena = &matrix->arena,

@@ -3,15 +3,6 @@
 
 /* ---- Preparing ------------------------------------------------------------------------------- */
 
-mr_status mr_read_count(int32_t *out, int32_t value, int32_t fallback, const char *name,
-                        mr_error *err)
-{
-    enum { LARGEST = 1 << 24 };
-    *out = value ? value : fallback;
-    if (*out >= 1 && *out <= LARGEST) return MR_OK;
-    return mr_fail(err, MR_ERR_ARGUMENT, "%s must be from 1 to %d, not %d", name, LARGEST, *out);
-}
-
 mr_status mr_describe_types(mr_operator *self, mr_dtype dtype, mr_error *err)
 {
     mr_float_type type;
@@ -19,8 +10,7 @@ mr_status mr_describe_types(mr_operator *self, mr_dtype dtype, mr_error *err)
     if (type == MR_E4M3 || (type == MR_F32 && self->context->device->is_gpu))
         return mr_fail(err, MR_ERR_UNSUPPORTED, "%s does not compute in %s; use bf16 or f16",
                        self->context->device->name, mr_float_name(type));
-    self->op.activation_type = self->op.input.type = self->op.output.type = type;
-    self->op.output.buffer = 1;
+    self->op.activation_type = self->op.src[0].type = self->op.dst.type = type;
     return MR_OK;
 }
 
@@ -121,19 +111,16 @@ static mr_status read_operands(mr_operands *operands, const mr_op *op,
             return mr_fail(err, MR_ERR_ARGUMENT, "`%s` %s", arrays[i].name,
                            arrays[i].pointer ? "is not aligned to 16 bytes" : "is missing");
 
-    *operands = (mr_operands){.input = write_only ? given->keys : given->input,
-                              .output = given->output,
-                              .keys = given->keys,
-                              .values = given->values,
+    *operands = (mr_operands){.src = {given->input, given->up},
+                              .dst = given->output,
                               .cache = given->cache,
-                              .up = given->up,
-                              .input_scales = given->input_scales,
-                              .output_scales = given->output_scales};
-    if (writes_cache(op) && !write_only) {
-        size_t size = mr_float_size(op->input.type);
-        operands->keys = (const char *)given->input + op->attention.key_column * size;
-        operands->values = (const char *)given->input + op->attention.value_column * size;
-    }
+                              .src_scales = given->input_scales,
+                              .dst_scales = given->output_scales};
+    if (write_only) operands->src[0] = operands->src[1] = given->keys;
+    if (write_only) operands->src[2] = given->values;
+    for (int i = 1; writes_cache(op) && !write_only && i < MR_MAX_SRC; i++)
+        operands->src[i] =
+            (const char *)given->input + op->src[i].column * mr_float_size(op->src[0].type);
     return MR_OK;
 }
 

@@ -1,5 +1,5 @@
 /* The handles of millrace_ops.h. This layer checks what callers give it, and turns that into the
- * descriptions of backend/, which trusts them. */
+ * operators of program/op.h, which the back ends trust. */
 #pragma once
 
 #include "backend/backend.h"
@@ -51,8 +51,8 @@ struct mr_plan {
     mr_batch batch;   /* empty until a step is set */
     int32_t longest;  /* sequence, in tokens */
     int64_t conflict; /* a cache slot that two tokens share, or -1: readers may, writers may not */
-    int32_t *memory;  /* on the device */
-    size_t capacity;  /* in words */
+    void *memory;     /* the step, on the device */
+    size_t capacity;  /* bytes */
 };
 
 struct mr_operator {

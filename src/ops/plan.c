@@ -1,7 +1,6 @@
 /* A caller's sequences and page tables, checked on the host so that no kernel can stray. */
-#include <stdlib.h>
-
 #include "ops/ops.h"
+#include "runner/step.h"
 
 mr_status mr_plan_create(mr_plan **out, mr_context *context, int32_t n_pages, int32_t block_size,
                          mr_error *err)
@@ -20,13 +19,6 @@ void mr_plan_free(mr_plan *plan)
     if (plan) mr_context_release(plan->context, plan->memory);
     mr_free(plan);
 }
-
-/* What a step amounts to. */
-typedef struct extent {
-    mr_batch counts;
-    int32_t longest;
-    size_t n_entries; /* of all page tables */
-} extent;
 
 static int32_t pages_in_use(const mr_plan *plan, const mr_plan_sequence *sequence)
 {
@@ -52,117 +44,73 @@ static mr_status check_sequence(const mr_plan *plan, const mr_plan_sequence *seq
     return MR_OK;
 }
 
-static mr_status measure(extent *out, const mr_plan *plan, const mr_plan_sequence *sequences,
+/* Checks the sequences, counts them into `step`, and translates them for the packer. */
+static mr_status measure(mr_step *step, mr_step_sequence *out, int32_t *longest,
+                         const mr_plan *plan, const mr_plan_sequence *sequences,
                          int32_t n_sequences, mr_error *err)
 {
-    if (!sequences || n_sequences < 1)
-        return mr_fail(err, MR_ERR_ARGUMENT, "a step needs at least one sequence");
-    *out = (extent){.counts = {.n_sequences = n_sequences}};
-    mr_batch *counts = &out->counts;
     for (int32_t s = 0; s < n_sequences; s++) {
         const mr_plan_sequence *sequence = &sequences[s];
         if (check_sequence(plan, sequence, err) != MR_OK) {
             mr_error_prefix(err, "sequence %d", s);
             return MR_ERR_ARGUMENT;
         }
-        out->n_entries += pages_in_use(plan, sequence);
-        if (sequence->n_tokens > INT32_MAX - counts->n_tokens || out->n_entries > INT32_MAX)
+        if (sequence->n_tokens > INT32_MAX - step->n_tokens ||
+            pages_in_use(plan, sequence) > INT32_MAX - step->n_pages)
             return mr_fail(err, MR_ERR_ARGUMENT, "the step has 2^31 tokens or pages, or more");
-        counts->n_tokens += sequence->n_tokens;
-        counts->n_single += sequence->n_tokens == 1 && counts->n_single == s;
-        counts->longest_run = MR_MAX(counts->longest_run, sequence->n_tokens);
-        out->longest = MR_MAX(out->longest, sequence->start + sequence->n_tokens);
+        out[s] = (mr_step_sequence){
+            .n_tokens = sequence->n_tokens, .start = sequence->start, .pages = {sequence->pages}};
+        mr_step_count(step, &out[s]);
+        step->n_pages += pages_in_use(plan, sequence);
+        *longest = MR_MAX(*longest, sequence->start + sequence->n_tokens);
     }
     return MR_OK;
 }
 
-/* Where a batch's arrays lie in one block, in words. Each starts on 16 bytes. */
-typedef struct layout {
-    size_t positions, sequences, first_token, first_page, pages, end;
-} layout;
-
-static layout lay_out(const extent *step)
+static mr_status send(mr_plan *plan, const mr_step *step, mr_error *err)
 {
-    size_t per_token = MR_ROUND_UP((size_t)step->counts.n_tokens, 4);
-    size_t per_sequence = MR_ROUND_UP((size_t)step->counts.n_sequences + 1, 4);
-    layout at = {.sequences = per_token, .first_token = 2 * per_token};
-    at.first_page = at.first_token + per_sequence;
-    at.pages = at.first_page + per_sequence;
-    at.end = at.pages + step->n_entries;
-    return at;
-}
-
-/* Also lists each token's cache slot. */
-static void pack(int32_t *block, int64_t *slots, const layout *at, const mr_plan *plan,
-                 const mr_plan_sequence *sequences, int32_t n_sequences)
-{
-    int32_t token = 0, entry = 0, size = plan->block_size;
-    for (int32_t s = 0; s < n_sequences; s++) {
-        const mr_plan_sequence *sequence = &sequences[s];
-        for (int32_t p = sequence->start; p < sequence->start + sequence->n_tokens; p++, token++) {
-            block[at->positions + token] = p;
-            block[at->sequences + token] = s;
-            slots[token] = (int64_t)sequence->pages[p / size] * size + p % size;
-        }
-        block[at->first_token + s + 1] = token;
-        block[at->first_page + s] = entry;
-        for (int32_t i = 0; i < pages_in_use(plan, sequence); i++)
-            block[at->pages + entry++] = sequence->pages[i];
-    }
-}
-
-static int compare_slots(const void *a, const void *b)
-{
-    return (*(const int64_t *)a > *(const int64_t *)b) -
-           (*(const int64_t *)a < *(const int64_t *)b);
-}
-
-static int64_t find_conflict(int64_t *slots, int32_t n_tokens)
-{
-    qsort(slots, n_tokens, sizeof *slots, compare_slots);
-    for (int32_t i = 1; i < n_tokens; i++)
-        if (slots[i] == slots[i - 1]) return slots[i];
-    return -1;
-}
-
-static mr_status send(mr_plan *plan, const int32_t *block, size_t n_words, mr_error *err)
-{
-    if (n_words > plan->capacity) {
+    size_t size = mr_step_bytes(step);
+    if (size > plan->capacity) {
         void *memory;
-        MR_TRY(mr_context_allocate(&memory, plan->context, 2 * n_words * sizeof *block, err));
+        MR_TRY(mr_context_allocate(&memory, plan->context, 2 * size, err));
         mr_context_release(plan->context, plan->memory);
         plan->memory = memory;
-        plan->capacity = 2 * n_words;
+        plan->capacity = 2 * size;
     }
     plan->batch = (mr_batch){0};
-    return mr_context_copy_in(plan->context, plan->memory, block, n_words * sizeof *block, err);
+    MR_TRY(mr_context_copy_in(plan->context, plan->memory, step, size, err));
+    plan->batch = mr_step_batch(step, plan->memory);
+    return MR_OK;
 }
 
 mr_status mr_plan_set(mr_plan *plan, const mr_plan_sequence *sequences, int32_t n_sequences,
                       mr_error *err)
 {
-    extent step;
     MR_TRY(mr_context_check(plan->context, err));
-    MR_TRY(measure(&step, plan, sequences, n_sequences, err));
-    layout at = lay_out(&step);
-    int32_t *block = mr_alloc(at.end, sizeof *block);
-    int64_t *slots = mr_alloc(step.counts.n_tokens, sizeof *slots);
-    mr_status status = block && slots ? MR_OK : mr_fail_memory(err);
+    if (!sequences || n_sequences < 1)
+        return mr_fail(err, MR_ERR_ARGUMENT, "a step needs at least one sequence");
+    const mr_program cache = {.block_size = plan->block_size, .n_groups = 1};
+    mr_step header = mr_empty_step(&cache), *step = NULL;
+    mr_write_set written = {0};
+    int32_t longest = 0;
+    mr_step_sequence *ours = mr_alloc(n_sequences, sizeof *ours);
+    if (!ours) return mr_fail_memory(err);
+    mr_status status = measure(&header, ours, &longest, plan, sequences, n_sequences, err);
     if (status != MR_OK) goto done;
 
-    pack(block, slots, &at, plan, sequences, n_sequences);
-    status = send(plan, block, at.end, err);
+    step = mr_alloc(mr_step_bytes(&header), 1);
+    written.entries = mr_alloc(mr_write_set_size(header.n_tokens), sizeof *written.entries);
+    status = step && written.entries ? MR_OK : mr_fail_memory(err);
     if (status != MR_OK) goto done;
-    plan->longest = step.longest;
-    plan->conflict = find_conflict(slots, step.counts.n_tokens);
-    plan->batch = step.counts;
-    plan->batch.positions = plan->memory + at.positions;
-    plan->batch.sequences = plan->memory + at.sequences;
-    plan->batch.first_token = plan->memory + at.first_token;
-    plan->batch.first_page[0] = plan->memory + at.first_page;
-    plan->batch.pages = plan->memory + at.pages;
+    *step = header;
+    mr_step_pack(step, &cache, ours, n_sequences);
+    status = send(plan, step, err);
+    if (status != MR_OK) goto done;
+    plan->longest = longest;
+    plan->conflict = mr_step_find_conflict(step, step->n_tokens, 0, plan->block_size, &written);
 done:
-    mr_free(slots);
-    mr_free(block);
+    mr_free(written.entries);
+    mr_free(step);
+    mr_free(ours);
     return status;
 }

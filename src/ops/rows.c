@@ -63,14 +63,14 @@ static mr_status describe(mr_operator *self, const void *given, mr_error *err)
     self->limits = (mr_limits){tokens, tokens, tokens, tokens};
     *op = (mr_op){.kind = MR_OP_ROWS, .name = "rows", .rows = {.gated = options.gating}};
     MR_TRY(mr_describe_types(self, options.dtype, err));
-    if (options.f32_input) op->input.type = MR_F32;
+    if (options.f32_input) op->src[0].type = MR_F32;
 
-    MR_TRY(mr_read_count(&op->output.width, options.columns, 0, "columns", err));
-    MR_TRY(mr_read_count(&op->input.width, options.input_stride, options.columns, "input_stride",
+    MR_TRY(mr_read_count(&op->dst.width, options.columns, 0, "columns", err));
+    MR_TRY(mr_read_count(&op->src[0].width, options.input_stride, options.columns, "input_stride",
                          err));
-    if (op->input.width < options.columns)
+    if (op->src[0].width < options.columns)
         return mr_fail(err, MR_ERR_ARGUMENT, "input_stride is %d, less than the %d columns",
-                       op->input.width, options.columns);
+                       op->src[0].width, options.columns);
     if (options.gating && options.norm.weight)
         return mr_fail(err, MR_ERR_ARGUMENT, "rows take a norm or a gate, not both");
     MR_TRY(mr_describe_gate(&op->rows.glu, options.gating, err));

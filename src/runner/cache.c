@@ -3,8 +3,8 @@
 #include "base/error.h"
 
 enum {
-    SLAB_BYTES = 128 << 20,
-    FEWEST_SLABS = 8, /* so that a small share, too, is taken only as it is needed */
+    GROWTH_BYTES = 128 << 20,
+    FEWEST_GROWTHS = 8, /* so that a small share, too, is taken only as it is needed */
     /* The cache may be so many times what running sequences can hold; the rest keeps prefixes. */
     PREFIX_ROOM = 4,
     /* A chat that runs has a state and two snapshots, and leaves the snapshots behind. */
@@ -92,8 +92,8 @@ mr_status mr_cache_reserve(mr_cache_memory pools[MR_MAX_POOLS], mr_device *devic
     for (mr_cache_memory *pool = pools; pool < pools + MR_MAX_POOLS; pool++) {
         if (pool->n_allowed == 0) continue;
         size_t share = pool->n_allowed * pool->page_bytes;
-        size_t slab_bytes = MR_MIN(share / FEWEST_SLABS, (size_t)SLAB_BYTES);
-        pool->slab = MR_MAX(slab_bytes / pool->page_bytes, (size_t)1);
+        size_t growth_bytes = MR_MIN(share / FEWEST_GROWTHS, (size_t)GROWTH_BYTES);
+        pool->growth = MR_MAX(growth_bytes / pool->page_bytes, (size_t)1);
         MR_TRY(device->backend->reserve_region(&pool->region, device, share, err));
         MR_TRY(map_pages(pool, device, 1, err));
     }
@@ -108,8 +108,8 @@ void mr_cache_release(mr_cache_memory pools[MR_MAX_POOLS], mr_device *device)
 
 void mr_cache_grow(mr_cache_memory *pool, mr_device *device, int32_t wanted)
 {
-    /* A device that has no room for a whole slab may still have room for part of one. */
-    for (int32_t more = pool->slab; more && pool->n_usable < MR_MIN(wanted, pool->n_allowed);) {
+    /* A device that has no room for a whole increment may still have room for part of one. */
+    for (int32_t more = pool->growth; more && pool->n_usable < MR_MIN(wanted, pool->n_allowed);) {
         more = MR_MIN(more, pool->n_allowed - pool->n_usable);
         mr_error full;
         if (map_pages(pool, device, pool->n_usable + more, &full) != MR_OK) more /= 2;

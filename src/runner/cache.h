@@ -1,4 +1,5 @@
-/* The memory of a program's cache pools. Each has a share of one budget, and grows into it. */
+/* The device memory behind the KV cache and the recurrent states. Each pool reserves addresses for
+ * its share of one budget and maps memory on demand, so pointers in CUDA graphs stay valid. */
 #pragma once
 
 #include "backend/backend.h"
@@ -7,7 +8,7 @@ typedef struct mr_cache_memory {
     mr_region region;
     size_t page_bytes;
     int32_t n_usable, n_allowed; /* pages, the spare one included */
-    int32_t slab;                /* pages to map at a time */
+    int32_t growth;              /* pages to map at a time */
 } mr_cache_memory;
 
 /* The smallest budget that holds a token. */

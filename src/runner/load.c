@@ -3,27 +3,20 @@
 
 #include "base/error.h"
 #include "base/memory.h"
-#include "program/cost.h"
 #include "runner/state.h"
 
 /* ---- Sizes ----------------------------------------------------------------------------------- */
 
 static size_t weight_bytes(const mr_runner *runner)
 {
-    return mr_program_matrix_bytes(runner->program, runner->device->is_gpu);
+    return mr_held_matrix_bytes(runner->program, runner->device->is_gpu);
 }
 
-/* Room for the largest output that a buffer takes. Every input is some operator's output. */
-static size_t buffer_bytes(const mr_runner *runner, int32_t buffer)
+static size_t value_bytes(const mr_runner *runner, int32_t index)
 {
-    size_t bytes = 0;
-    for (int32_t i = 0; i < runner->program->n_ops; i++) {
-        const mr_op *op = &runner->program->ops[i];
-        if (op->output.buffer != buffer) continue;
-        size_t rows = mr_is_head(op) ? runner->limits.logit_rows : runner->limits.tokens;
-        bytes = MR_MAX(bytes, rows * op->output.width * mr_float_size(op->output.type));
-    }
-    return bytes;
+    const mr_value *value = &runner->program->values[index];
+    const mr_limits *limits = &runner->limits;
+    return value->row_bytes * (value->rows == MR_LOGIT_ROWS ? limits->logit_rows : limits->tokens);
 }
 
 static size_t slot_bytes(const mr_runner *runner)
@@ -33,8 +26,8 @@ static size_t slot_bytes(const mr_runner *runner)
 
 static size_t all_buffer_bytes(const mr_runner *runner)
 {
-    size_t bytes = mr_step_bytes(runner->program, &runner->limits) + slot_bytes(runner);
-    for (int32_t b = 0; b < runner->program->n_buffers; b++) bytes += buffer_bytes(runner, b);
+    size_t bytes = mr_largest_step_bytes(runner->program, &runner->limits) + slot_bytes(runner);
+    for (int32_t v = 0; v < runner->program->n_values; v++) bytes += value_bytes(runner, v);
     return bytes;
 }
 
@@ -91,7 +84,7 @@ static mr_status reserve_cache(mr_runner *runner, size_t cap, mr_error *err)
     size_t available, held;
     MR_TRY(runner->backend->memory_use(&available, &held, runner->device, err));
     MR_TRY(check_fit(runner, held, held + available, cap, err));
-    /* Recordings, libraries and other programs need some memory later; on the host, much more. */
+    /* CUDA graphs, libraries and other programs need some memory later; on the host, much more. */
     size_t budget = available - available / (runner->device->has_own_memory || cap ? 16 : 4);
     if (cap) budget = MR_MIN(budget, cap - held);
     budget = MR_MAX(budget, mr_cache_least_budget(runner->program));
@@ -122,27 +115,26 @@ int32_t mr_runner_grow_cache(mr_runner *runner, int32_t pool, int32_t wanted)
 
 static mr_status allocate_on_host(mr_runner *runner, mr_error *err)
 {
-    runner->buffers = mr_alloc(runner->program->n_buffers, sizeof *runner->buffers);
+    /* There are at most as many buckets as batch sizes, with drafts and without. */
+    size_t n_keys = (size_t)runner->limits.sequences + MR_MAX_VERIFIED_TOKENS;
+    runner->graphs = mr_alloc(n_keys, sizeof *runner->graphs);
     runner->prepared = mr_alloc(runner->program->n_ops, sizeof *runner->prepared);
-    runner->graphs = mr_alloc((size_t)runner->limits.sequences + 1, sizeof *runner->graphs);
-    if (!runner->buffers || !runner->prepared || !runner->graphs) return mr_fail_memory(err);
-    bool records = runner->backend->begin_capture != NULL;
-    return mr_step_init(&runner->step, runner->program, &runner->limits, records, err);
+    if (!runner->prepared || !runner->graphs) return mr_fail_memory(err);
+    bool has_graphs = runner->backend->begin_capture != NULL;
+    return mr_packer_init(&runner->packer, runner->program, &runner->limits, has_graphs, err);
 }
 
 static mr_status allocate_on_device(mr_runner *runner, mr_error *err)
 {
     const mr_backend *backend = runner->backend;
     mr_device *device = runner->device;
-    for (int32_t b = 0; b < runner->program->n_buffers; b++) {
-        size_t bytes = buffer_bytes(runner, b);
-        if (bytes) MR_TRY(backend->allocate(&runner->buffers[b], device, bytes, err));
-    }
-    size_t step_bytes = mr_step_bytes(runner->program, &runner->limits);
-    MR_TRY(backend->allocate(&runner->block, device, step_bytes, err));
+    for (int32_t v = 0; v < runner->program->n_values; v++)
+        MR_TRY(backend->allocate(&runner->values[v], device, value_bytes(runner, v), err));
+    size_t step_bytes = mr_largest_step_bytes(runner->program, &runner->limits);
+    MR_TRY(backend->allocate(&runner->step, device, step_bytes, err));
     MR_TRY(backend->allocate(&runner->slots, device, slot_bytes(runner), err));
-    /* The step's block is still all zeros, and has more than a word for each sequence. */
-    return backend->copy_in(device, runner->slots, runner->step.block, slot_bytes(runner), err);
+    /* Zeroes the slots: the packer's block is still all zeros, and is the larger. */
+    return backend->copy_in(device, runner->slots, runner->packer.step, slot_bytes(runner), err);
 }
 
 static mr_status prepare(mr_runner *runner, mr_error *err)
@@ -164,7 +156,7 @@ static mr_status load(mr_runner *runner, size_t cap, mr_error *err)
     if (limits->tokens < 1 || limits->sequences < 1 || limits->logit_rows < 1 ||
         limits->context < 1)
         return mr_fail(err, MR_ERR_ARGUMENT, "every limit of a step must be at least 1");
-    if (mr_step_bytes(runner->program, limits) / sizeof(int32_t) > INT32_MAX)
+    if (mr_largest_step_bytes(runner->program, limits) / sizeof(int32_t) > INT32_MAX)
         return mr_fail(err, MR_ERR_MEMORY,
                        "the page tables of %d sequences of %d tokens are too large; lower the "
                        "context or the batch",
@@ -200,22 +192,19 @@ void mr_runner_free(mr_runner *runner)
     mr_error ignored; /* memory is given back even by a device that has failed */
     backend->wait(device, &ignored);
 
-    for (int32_t n = 0; runner->graphs && n <= runner->limits.sequences; n++)
-        if (runner->graphs[n]) backend->free_graph(device, runner->graphs[n]);
-    for (int32_t n = 0; n <= MR_MAX_VERIFIED_TOKENS; n++)
-        if (runner->draft_graphs[n]) backend->free_graph(device, runner->draft_graphs[n]);
+    for (int32_t i = 0; i < runner->n_graphs; i++)
+        backend->free_graph(device, runner->graphs[i].graph);
     if (runner->sampler) backend->free_sampler(device, runner->sampler);
     for (int32_t i = 0; runner->prepared && i < runner->program->n_ops; i++)
         if (runner->prepared[i]) backend->free_prepared(device, runner->prepared[i]);
-    for (int32_t b = 0; runner->buffers && b < runner->program->n_buffers; b++)
-        if (runner->buffers[b]) backend->release(device, runner->buffers[b]);
-    if (runner->block) backend->release(device, runner->block);
+    for (int32_t v = 0; v < runner->program->n_values; v++)
+        if (runner->values[v]) backend->release(device, runner->values[v]);
+    if (runner->step) backend->release(device, runner->step);
     if (runner->slots) backend->release(device, runner->slots);
     mr_cache_release(runner->cache, device);
 
-    mr_step_release(&runner->step);
+    mr_packer_release(&runner->packer);
     mr_free(runner->graphs);
     mr_free(runner->prepared);
-    mr_free(runner->buffers);
     mr_free(runner);
 }

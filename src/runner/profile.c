@@ -1,7 +1,5 @@
 /* Times a step's operators by name. Those of one name run in a row, one from each layer, so each
  * finds its weights or its cache as cold as in a real step. */
-#include "base/error.h"
-#include "program/cost.h"
 #include "runner/state.h"
 
 #define TIMED_SECONDS 0.05 /* for each name */
@@ -19,41 +17,24 @@ static int32_t first_seen(const mr_batch *batch, int32_t sequence, int32_t windo
     return mr_window_start(batch->positions[batch->first_token[sequence]], window);
 }
 
-static size_t bytes_read(const mr_op *op, const mr_batch *batch, bool on_gpu)
+static size_t bytes_read(const mr_runner *runner, const mr_op *op, const mr_batch *batch)
 {
-    size_t bytes = 0;
-    switch (op->kind) {
-    case MR_OP_EMBED: return batch->n_tokens * mr_weight_row_bytes(op->embed.table);
-    case MR_OP_DELTA: return batch->n_sequences * mr_delta_state_bytes(&op->delta);
-    default: return mr_op_matrix_reads(op, batch->n_tokens, on_gpu);
-    case MR_OP_ATTENTION: {
-        const mr_attention_op *attention = &op->attention;
-        size_t token_bytes =
-            2 * mr_float_size(attention->cache.type) * attention->n_kv_heads * attention->head_size;
-        for (int32_t s = 0; s < batch->n_sequences; s++)
-            bytes += token_bytes *
-                     (last_position(batch, s) + 1 - first_seen(batch, s, attention->window));
-        break;
-    }
-    }
-    return bytes;
+    mr_step_shape shape = {batch->n_tokens, batch->n_sequences, .on_gpu = runner->device->is_gpu};
+    const mr_cache_layout *cache = mr_op_cache(op);
+    for (int32_t s = 0; cache && cache->pool != MR_STATE_POOL && s < batch->n_sequences; s++)
+        shape.n_attended += last_position(batch, s) + 1 -
+                            first_seen(batch, s, runner->program->groups[cache->pool].window);
+    mr_cost cost = mr_op_cost(op, &shape);
+    return cost.matrices + cost.gathered;
 }
 
 /* ---- Random data, since a device can be quicker on zeros and slower on NaN ------------------- */
-
-static mr_float_type cache_type(const mr_program *program, int32_t group)
-{
-    for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++)
-        if (op->kind == MR_OP_ATTENTION && op->attention.group == group)
-            return op->attention.cache.type;
-    return MR_F32;
-}
 
 static mr_status fill_pages(mr_runner *runner, const mr_batch *batch, int32_t group, mr_error *err)
 {
     const mr_program *program = runner->program;
     const mr_cache_memory *cache = &runner->cache[group];
-    mr_float_type type = cache_type(program, group);
+    mr_float_type type = program->cache_type;
     for (int32_t s = 0; s < batch->n_sequences; s++) {
         int32_t i = first_seen(batch, s, program->groups[group].window) / program->block_size;
         for (; i <= last_position(batch, s) / program->block_size; i++) {
@@ -76,21 +57,21 @@ static mr_status fill_states(mr_runner *runner, const mr_batch *batch, mr_error 
     return MR_OK;
 }
 
-static mr_status fill_value(mr_runner *runner, const mr_value *value, mr_error *err)
+static mr_status fill_view(mr_runner *runner, const mr_view *view, mr_error *err)
 {
-    size_t count = (size_t)runner->step.counts.n_tokens * value->width;
-    return runner->backend->fill_random(runner->device, runner->buffers[value->buffer], value->type,
-                                        count, value->buffer, err);
+    const mr_step *step = runner->packer.step;
+    bool logits = runner->program->values[view->value].rows == MR_LOGIT_ROWS;
+    size_t count = (size_t)(logits ? step->n_logit_rows : step->n_tokens) * view->width;
+    return runner->backend->fill_random(runner->device, runner->values[view->value], view->type,
+                                        count, view->value, err);
 }
 
-static mr_status fill_inputs(mr_runner *runner, const mr_op *op, mr_error *err)
+/* The destination too, since an operator may add to it. */
+static mr_status fill_operands(mr_runner *runner, const mr_op *op, mr_error *err)
 {
-    if (op->kind != MR_OP_EMBED) MR_TRY(fill_value(runner, &op->input, err));
-    if (op->second.width) MR_TRY(fill_value(runner, &op->second, err));
-    bool adds = op->kind == MR_OP_MERGE ||
-                (op->kind == MR_OP_LINEAR && op->linear.epilogue == MR_EPILOGUE_ADD) ||
-                (op->kind == MR_OP_MOE && op->moe.epilogue == MR_EPILOGUE_ADD);
-    return adds ? fill_value(runner, &op->output, err) : MR_OK;
+    for (int i = 0; i < MR_MAX_SRC && op->src[i].width; i++)
+        MR_TRY(fill_view(runner, &op->src[i], err));
+    return fill_view(runner, &op->dst, err);
 }
 
 /* ---- Timing ---------------------------------------------------------------------------------- */
@@ -101,7 +82,7 @@ static mr_status time_repeats(double *seconds_each, mr_runner *runner, const cha
     MR_TRY(runner->backend->start_timer(runner->device, err));
     for (int i = 0; i < repeats; i++)
         MR_TRY(graph ? runner->backend->replay(runner->device, graph, err)
-                     : mr_runner_run(runner, &runner->step.counts, name, err));
+                     : mr_runner_run(runner, runner->packer.step, name, err));
     MR_TRY(runner->backend->stop_timer(seconds_each, runner->device, err));
     *seconds_each /= repeats;
     return MR_OK;
@@ -110,8 +91,8 @@ static mr_status time_repeats(double *seconds_each, mr_runner *runner, const cha
 static mr_status time_name(double *seconds, mr_runner *runner, const char *name, mr_error *err)
 {
     mr_graph *graph = NULL;
-    if (runner->step.bucket)
-        MR_TRY(mr_runner_capture(&graph, runner, &runner->step.counts, name, err));
+    if (runner->packer.step->key.bucket)
+        MR_TRY(mr_runner_capture(&graph, runner, runner->packer.step, name, err));
     /* The first run warms up, and says how many fit the time. */
     mr_status status = time_repeats(seconds, runner, name, graph, 1, err);
     if (status == MR_OK) {
@@ -136,8 +117,8 @@ static mr_status add_row(json_t *rows, mr_runner *runner, const mr_op *first, co
     size_t bytes = 0;
     for (const mr_op *op = first; op < runner->program->ops + runner->program->n_ops; op++) {
         if (strcmp(op->name, first->name) != 0) continue;
-        MR_TRY(fill_inputs(runner, op, err));
-        bytes += bytes_read(op, batch, runner->device->is_gpu);
+        MR_TRY(fill_operands(runner, op, err));
+        bytes += bytes_read(runner, op, batch);
         count++;
     }
     double seconds;
@@ -150,12 +131,13 @@ static mr_status add_row(json_t *rows, mr_runner *runner, const mr_op *first, co
 static mr_status add_rows(json_t *rows, mr_runner *runner, mr_error *err)
 {
     const mr_program *program = runner->program;
-    mr_batch batch = mr_step_batch(&runner->step, &runner->step.counts, runner->step.block);
+    mr_batch batch = mr_step_batch(runner->packer.step, runner->packer.step);
     for (int32_t g = 0; g < program->n_groups; g++) MR_TRY(fill_pages(runner, &batch, g, err));
     MR_TRY(fill_states(runner, &batch, err));
-    for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++)
-        if (is_first_of_name(program, op) && (batch.n_logit_rows || !mr_is_head(op)))
-            MR_TRY(add_row(rows, runner, op, &batch, err));
+    for (int32_t op = 0; op < program->n_ops; op++)
+        if (is_first_of_name(program, &program->ops[op]) &&
+            mr_runner_selects(runner, runner->packer.step, NULL, op))
+            MR_TRY(add_row(rows, runner, &program->ops[op], &batch, err));
     return MR_OK;
 }
 

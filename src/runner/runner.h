@@ -1,29 +1,13 @@
-/* Runs a program on a device, a step at a time. It owns the buffers and the cache's memory; which
- * sequence holds which page or state is the engine's business. One thread uses it at a time.
+/* The model runner: runs a program on a device, a step at a time. It owns the activation buffers
+ * and the cache's memory; which sequence holds which page or state is the engine's business. One
+ * thread uses it at a time.
  *
  * A step is mr_runner_forward() and then mr_runner_sample(). To keep a GPU busy, queue the forward
- * pass of step n + 1 before mr_runner_collect() of step n, and sample n + 1 after that: its draws
- * can then depend on the tokens of step n. */
+ * pass of step n + 1 before mr_runner_collect() of step n, and sample n + 1 after that. Its
+ * penalties and token masks can then depend on the tokens of step n. */
 #pragma once
 
-#include "backend/backend.h"
-
-/* Page 0 of each group takes the writes of padding, and belongs to no sequence. */
-#define MR_SPARE_PAGE 0
-
-typedef struct mr_step_sequence {
-    const int32_t *tokens; /* NULL: one token, the last that was drawn into `slot` */
-    int32_t n_tokens;
-    int32_t start;    /* the first one's position */
-    int32_t n_logits; /* its last so many tokens need logits */
-    int32_t slot;     /* below limits.sequences */
-    /* Page tables from position 0, long enough for the new tokens. An entry that lies wholly
-     * before the first new token's window may be MR_SPARE_PAGE. */
-    const int32_t *pages[MR_MAX_CACHE_GROUPS];
-    /* If the program has recurrent state: the one at `start`, which is not read if that is 0, and
-     * the one to leave after the new tokens. They may be the same. */
-    int32_t old_state, new_state;
-} mr_step_sequence;
+#include "runner/step.h"
 
 typedef struct mr_runner mr_runner;
 
@@ -36,29 +20,30 @@ void mr_runner_free(mr_runner *runner);
 /* The bytes that all pools of the cache together may grow to. */
 size_t mr_runner_cache_budget(const mr_runner *runner);
 
-/* A pool's share of that, in pages or states, the spare one included; 0 if it is not in use. */
+/* A pool's share of the budget, in pages or states, the spare one included; 0 if it is not in use.
+ */
 int32_t mr_runner_cache_pages(const mr_runner *runner, int32_t pool);
 
 /* Tries to make pages 0 to wanted - 1 of a pool usable, and returns how many are now, which may be
  * more. Fewer means that the budget or the device is full. */
 int32_t mr_runner_grow_cache(mr_runner *runner, int32_t pool, int32_t wanted);
 
-/* Records the decode step of every batch size now, instead of at its first use. */
+/* Captures the CUDA graph of every batch bucket now, instead of at its first use. */
 mr_status mr_runner_warm(mr_runner *runner, mr_error *err);
 
 /* Checks the step (limits, token ids, pages mapped, no slot or state written twice) and queues it.
  * Sequences of one token come first. Rows of logits are numbered in the order of the sequences.
- * The step is copied. A device that does not run behind the host puts the work off until its
- * result is asked for, so that collecting the step before is not delayed. */
+ * The step is copied. The CPU, which has no queue, defers the work until its result is asked for,
+ * so that collecting the step before is not delayed. */
 mr_status mr_runner_forward(mr_runner *runner, const mr_step_sequence *sequences,
                             int32_t n_sequences, mr_error *err);
 
-/* Queues draws, perhaps none, from the last forward pass. They are copied. */
+/* Queues the sampling of rows, perhaps none, of the last forward pass. They are copied. */
 mr_status mr_runner_sample(mr_runner *runner, const mr_sample *samples, int32_t n_samples,
                            mr_error *err);
 
-/* Waits for the last mr_runner_sample(), and gives a result for each draw. */
-mr_status mr_runner_collect(mr_sample_result *drawn, mr_runner *runner, mr_error *err);
+/* Waits for the last mr_runner_sample(), and gives a result for each sample. */
+mr_status mr_runner_collect(mr_sample_result *results, mr_runner *runner, mr_error *err);
 
 /* Waits for the last forward pass, and copies rows of its logits. */
 mr_status mr_runner_read_logits(float *logits, mr_runner *runner, int32_t first_row, int32_t n_rows,

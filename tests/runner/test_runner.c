@@ -1,7 +1,8 @@
-/* The runner, on the CPU and on a CPU that records like a GPU. */
+/* The runner, on the CPU and on a CPU that has graphs like a GPU. */
 #include "base/memory.h"
 #include "check.h"
-#include "runner/step.h"
+#include "runner/packer.h"
+#include "runner/runner.h"
 #include "toy_program.h"
 #include "watched_device.h"
 
@@ -19,7 +20,7 @@ typedef float logits_row[TOY_VOCABULARY];
 
 typedef struct fixture {
     toy_program toy;
-    watched_device plain, recorder; /* both with NaN in new memory */
+    watched_device plain, graphed; /* both with NaN in new memory */
     mr_runner *runner;
     int32_t texts[SEQUENCES][CONTEXT];
     int32_t tables[SEQUENCES][TOY_LAYERS][TABLE]; /* shuffled */
@@ -78,7 +79,7 @@ static int set_up(void **state)
     }
     compute_expected(f);
     open_watched_device(&f->plain, false);
-    open_watched_device(&f->recorder, true);
+    open_watched_device(&f->graphed, true);
     return 0;
 }
 
@@ -86,9 +87,9 @@ static int tear_down(void **state)
 {
     fixture *f = *state;
     stop(f);
-    assert_int_equal(f->recorder.n_graphs, 0);
+    assert_int_equal(f->graphed.n_graphs, 0);
     f->plain.table.close(f->plain.device);
-    f->recorder.table.close(f->recorder.device);
+    f->graphed.table.close(f->graphed.device);
     mr_free(f);
     return 0;
 }
@@ -133,7 +134,7 @@ static void a_pool_of_nan_and_any_batching_change_no_bit(void **state)
     fixture *f = *state;
     start(f, f->plain.device);
     check_ragged_steps(f);
-    start(f, f->recorder.device);
+    start(f, f->graphed.device);
     check_ragged_steps(f);
 }
 
@@ -149,94 +150,94 @@ static void threads_change_no_bit(void **state)
 
 static void decode_steps_are_padded_and_replayed(void **state)
 {
-    static const int32_t CLASSES[SEQUENCES + 1] = {0, 1, 2, 4, 4, 8, 8, 8, 8, 11, 11, 11};
+    static const int32_t BUCKETS[SEQUENCES + 1] = {0, 1, 2, 4, 4, 8, 8, 8, 8, 11, 11, 11};
     fixture *f = *state;
-    start(f, f->recorder.device);
+    start(f, f->graphed.device);
     int32_t done[SEQUENCES] = {0};
     for (int round = 0; round < 70; round++) {
-        int32_t n = 1 + round * 7 % SEQUENCES, copies = f->recorder.n_copies;
+        int32_t n = 1 + round * 7 % SEQUENCES, copies = f->graphed.n_copies;
         mr_step_sequence step[SEQUENCES];
         for (int32_t s = 0; s < n; s++) step[s] = part_of(f, s, done[s]++, 1);
         check_step(f, step, n);
-        assert_int_equal(f->recorder.replayed_sequences, CLASSES[n]);
-        assert_int_equal(f->recorder.n_copies, copies + 1);
+        assert_int_equal(f->graphed.replayed_sequences, BUCKETS[n]);
+        assert_int_equal(f->graphed.n_copies, copies + 1);
     }
-    assert_int_equal(f->recorder.n_graphs, 5);
-    assert_int_equal(f->recorder.n_replays, 70);
-    assert_int_equal(f->recorder.n_runs, 0);
+    assert_int_equal(f->graphed.n_graphs, 5);
+    assert_int_equal(f->graphed.n_replays, 70);
+    assert_int_equal(f->graphed.n_runs, 0);
 }
 
-static void short_runs_are_chained_into_a_decode_step(void **state)
+static void drafts_are_verified_in_a_decode_step(void **state)
 {
-    static const int32_t CLASSES[MR_MAX_VERIFIED_TOKENS + 1] = {0, 1, 2, 4, 4, 8, 8, 8, 8};
+    static const int32_t BUCKETS[MR_MAX_VERIFIED_TOKENS + 1] = {0, 1, 2, 4, 4, 8, 8, 8, 8};
     fixture *f = *state;
-    start(f, f->recorder.device);
+    start(f, f->graphed.device);
     int32_t done[2] = {0};
     for (int round = 0; round < 28; round++) {
         int32_t n_single = round % 2, length = 2 + round / 2 % (7 - n_single);
         mr_step_sequence step[] = {part_of(f, 0, done[0], 1), part_of(f, 1, done[1], length)};
         check_step(f, step + 1 - n_single, 1 + n_single);
         done[0] += n_single, done[1] += length;
-        assert_int_equal(f->recorder.replayed_sequences, CLASSES[n_single + length]);
+        assert_int_equal(f->graphed.replayed_sequences, BUCKETS[n_single + length]);
     }
-    assert_int_equal(f->recorder.n_graphs, 3);
-    assert_int_equal(f->recorder.n_runs, 0);
+    assert_int_equal(f->graphed.n_graphs, 3);
+    assert_int_equal(f->graphed.n_runs, 0);
 }
 
 static void batch_buckets_end_at_the_limit(void **state)
 {
-    static const int32_t CLASSES[] = {1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 150};
+    static const int32_t BUCKETS[] = {1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 150};
     mr_limits limits = {.tokens = 512, .sequences = 150, .logit_rows = 512};
-    for (int32_t n = 1, i = 0; n <= limits.sequences; i += n++ == CLASSES[i])
-        assert_int_equal(mr_batch_bucket(&limits, n), CLASSES[i]);
+    for (int32_t n = 1, i = 0; n <= limits.sequences; i += n++ == BUCKETS[i])
+        assert_int_equal(mr_batch_bucket(&limits, n), BUCKETS[i]);
 
     fixture *f = *state;
-    start(f, f->recorder.device);
+    start(f, f->graphed.device);
     assert_ok(mr_runner_warm(f->runner, &err));
-    assert_int_equal(f->recorder.n_graphs, 5);
+    assert_int_equal(f->graphed.n_graphs, 5);
 }
 
 static void a_failed_capture_is_ended_and_dropped(void **state)
 {
     fixture *f = *state;
-    start(f, f->recorder.device);
+    start(f, f->graphed.device);
     mr_step_sequence one = part_of(f, 0, 0, 1);
-    f->recorder.runs_fail = true;
+    f->graphed.runs_fail = true;
     assert_fails(mr_runner_forward(f->runner, &one, 1, &err), MR_ERR_DEVICE, "a kernel failed");
-    f->recorder.runs_fail = false;
+    f->graphed.runs_fail = false;
     check_step(f, &one, 1);
-    assert_int_equal(f->recorder.n_graphs, 1);
+    assert_int_equal(f->graphed.n_graphs, 1);
 }
 
 static void pages_before_a_window_are_neither_sent_nor_read(void **state)
 {
     fixture *f = *state;
-    start(f, f->recorder.device);
+    start(f, f->graphed.device);
     mr_step_sequence prompt = part_of(f, 0, 0, 100), next = part_of(f, 0, 100, 1);
     prompt.n_logits = 0;
     check_step(f, &prompt, 1);
-    assert_int_equal(f->recorder.n_runs, N_OPS - 1); /* no head */
+    assert_int_equal(f->graphed.n_runs, N_OPS - 1); /* no head */
 
     int32_t first_seen = (100 - TOY_WINDOW + 1) / TOY_BLOCK_SIZE, end = 100 / TOY_BLOCK_SIZE + 1;
     for (int32_t i = 0; i < first_seen; i++) f->tables[0][1][i] = MR_SPARE_PAGE;
     check_step(f, &next, 1);
-    int32_t arrays = 7 * 4; /* of 16 bytes each */
-    assert_int_equal(f->recorder.copied_bytes, 4 * (arrays + end + (end - first_seen)));
+    int32_t arrays = (3 + 7) * 4; /* the header and the arrays, in pieces of 16 bytes */
+    assert_int_equal(f->graphed.copied_bytes, 4 * (arrays + end + (end - first_seen)));
 }
 
-static void a_drawn_token_feeds_a_step_queued_before_it_is_known(void **state)
+static void a_sampled_token_feeds_a_step_queued_before_it_is_known(void **state)
 {
     fixture *f = *state;
     start(f, f->plain.device);
     mr_step_sequence prompt = part_of(f, 3, 0, 9), next = part_of(f, 3, 9, 1);
-    mr_sample draw = {.row = 8, .slot = 3, .forced = f->texts[3][9]};
+    mr_sample sample = {.row = 8, .slot = 3, .forced = f->texts[3][9]};
     next.tokens = NULL;
     assert_ok(mr_runner_forward(f->runner, &prompt, 1, &err));
-    assert_ok(mr_runner_sample(f->runner, &draw, 1, &err));
+    assert_ok(mr_runner_sample(f->runner, &sample, 1, &err));
     assert_ok(mr_runner_forward(f->runner, &next, 1, &err));
-    mr_sample_result drawn;
-    assert_ok(mr_runner_collect(&drawn, f->runner, &err));
-    assert_int_equal(drawn.token, draw.forced);
+    mr_sample_result result;
+    assert_ok(mr_runner_collect(&result, f->runner, &err));
+    assert_int_equal(result.token, sample.forced);
     assert_int_equal(f->plain.n_runs, N_OPS); /* the second step was put off, */
 
     mr_step_sequence third = part_of(f, 3, 10, 1);
@@ -246,7 +247,7 @@ static void a_drawn_token_feeds_a_step_queued_before_it_is_known(void **state)
 static void the_profile_counts_what_a_step_reads(void **state)
 {
     fixture *f = *state;
-    start(f, f->recorder.device);
+    start(f, f->graphed.device);
     mr_step_sequence step[] = {part_of(f, 0, 99, 1), part_of(f, 1, 9, 1)};
     json_t *rows;
     assert_ok(mr_runner_profile(&rows, f->runner, step, 2, &err));
@@ -261,7 +262,7 @@ static void the_profile_counts_what_a_step_reads(void **state)
     assert_int_equal(bytes, (100 + 10 + TOY_WINDOW + 10) * TOY_PAGE_BYTES / TOY_BLOCK_SIZE);
     assert_int_equal(json_integer_value(json_object_get(json_array_get(rows, 6), "bytes")),
                      TOY_VOCABULARY * TOY_WIDTH * 2);
-    assert_int_equal(f->recorder.n_runs, 0);
+    assert_int_equal(f->graphed.n_runs, 0);
     json_decref(rows);
 }
 
@@ -277,7 +278,7 @@ static void the_profile_counts_what_a_step_reads(void **state)
 static void bad_write_plans_are_refused(void **state)
 {
     fixture *f = *state;
-    start(f, f->recorder.device);
+    start(f, f->graphed.device);
     assert_refused("written twice", part_of(f, 0, 5, 1), part_of(f, 0, 2, 4));
     f->tables[1][1][2] = f->tables[1][1][0];
     assert_refused("cache group 1 would be written twice", part_of(f, 1, 3, 9));
@@ -285,10 +286,49 @@ static void bad_write_plans_are_refused(void **state)
     assert_refused("page 0 of cache group 0", part_of(f, 2, 4, 1));
     f->tables[3][1][0] = mr_runner_grow_cache(f->runner, 1, 0); /* only read */
     assert_refused("of cache group 1, which has pages 1 to", part_of(f, 3, 8, 1));
-    assert_int_equal(f->recorder.n_runs + f->recorder.n_replays, 0);
+    assert_int_equal(f->graphed.n_runs + f->graphed.n_replays, 0);
 
     mr_step_sequence one_page[] = {part_of(f, 4, 0, 1), part_of(f, 4, 1, 2)};
     check_step(f, one_page, 2);
+}
+
+static void prefetch_passes_over_a_router_and_into_the_head(void **state)
+{
+    fixture *f = *state;
+    enum { ATTENTION = 2, OUT, GATE_UP, LAST_DOWN = N_OPS - 2, HEAD };
+    f->toy.ops[OUT].linear.skips_prefetch = true;
+    start(f, f->graphed.device);
+    mr_step_sequence prompt = part_of(f, 0, 0, 20);
+    check_step(f, &prompt, 1);
+    const watched_device *device = &f->graphed;
+    assert_ptr_equal(device->first_runs[ATTENTION].prefetched, device->first_runs[GATE_UP].op);
+    assert_null(device->first_runs[OUT].prefetched);
+    assert_ptr_equal(device->first_runs[LAST_DOWN].prefetched, device->first_runs[HEAD].op);
+    assert_null(device->first_runs[HEAD].prefetched);
+}
+
+static void a_copy_of_a_steps_bytes_is_the_whole_step(void **state)
+{
+    (void)state;
+    const mr_program program = {.vocabulary = 9, .block_size = 2, .n_groups = 1};
+    const mr_cache_memory pools[MR_MAX_POOLS] = {{.n_usable = 8}};
+    const mr_step_sequence sequences[] = {
+        {(int32_t[]){8}, 1, 3, 0, .pages = {(int32_t[]){5, 2}}},
+        {(int32_t[]){4, 6, 7}, 3, 0, 1, .pages = {(int32_t[]){7, 1}}}};
+    mr_packer packer;
+    assert_ok(mr_packer_init(&packer, &program, &LIMITS, true, &err));
+    assert_ok(mr_packer_pack(&packer, sequences, 2, pools, &err));
+    mr_step *copy = mr_copy(packer.step, mr_step_bytes(packer.step));
+    mr_packer_release(&packer);
+
+    mr_batch batch = mr_step_batch(copy, copy);
+    assert_int_equal(copy->key.passes, 1 << MR_PASS_BODY | 1 << MR_PASS_HEAD);
+    assert_true(batch.n_tokens == 4 && batch.n_sequences == 2 && batch.n_single == 1);
+    assert_memory_equal(batch.tokens, ((int32_t[]){8, 4, 6, 7}), 16);
+    assert_memory_equal(batch.positions, ((int32_t[]){3, 0, 1, 2}), 16);
+    assert_true(batch.n_logit_rows == 1 && batch.logit_rows[0] == 3);
+    assert_true(mr_batch_page(&batch, 0, 0, 1) == 2 && mr_batch_page(&batch, 0, 1, 1) == 1);
+    mr_free(copy);
 }
 
 static void states_are_checked_and_padding_takes_the_spare(void **state)
@@ -296,13 +336,13 @@ static void states_are_checked_and_padding_takes_the_spare(void **state)
     (void)state;
     mr_program program = {.vocabulary = 1, .block_size = 1, .state_bytes = 256};
     mr_cache_memory pools[MR_MAX_POOLS] = {[MR_STATE_POOL] = {.n_usable = 6}};
-    mr_step step;
-    assert_ok(mr_step_init(&step, &program, &LIMITS, true, &err));
+    mr_packer packer;
+    assert_ok(mr_packer_init(&packer, &program, &LIMITS, true, &err));
     mr_step_sequence three[3];
     for (int32_t s = 0; s < 3; s++)
         three[s] = (mr_step_sequence){NULL, 1, s, 1, .old_state = 5, .new_state = 1 + s};
-    assert_ok(mr_step_pack(&step, three, 3, pools, &err));
-    mr_batch batch = mr_step_batch(&step, &step.counts, step.block);
+    assert_ok(mr_packer_pack(&packer, three, 3, pools, &err));
+    mr_batch batch = mr_step_batch(packer.step, packer.step);
     assert_memory_equal(batch.old_states, ((int32_t[]){MR_SPARE_STATE, 5, 5, MR_SPARE_STATE}), 16);
     assert_memory_equal(batch.new_states, ((int32_t[]){1, 2, 3, MR_SPARE_STATE}), 16);
 
@@ -316,12 +356,12 @@ static void states_are_checked_and_padding_takes_the_spare(void **state)
     for (size_t i = 0; i < MR_COUNT(BAD); i++) {
         three[2].old_state = BAD[i].old_state;
         three[2].new_state = BAD[i].new_state;
-        assert_fails(mr_step_pack(&step, three, 3, pools, &err), MR_ERR_ARGUMENT, BAD[i].words);
+        assert_fails(mr_packer_pack(&packer, three, 3, pools, &err), MR_ERR_ARGUMENT, BAD[i].words);
     }
-    mr_step_release(&step);
+    mr_packer_release(&packer);
 }
 
-static void bad_steps_and_draws_are_refused(void **state)
+static void bad_steps_and_samples_are_refused(void **state)
 {
     fixture *f = *state;
     start(f, f->plain.device);
@@ -343,7 +383,7 @@ static void bad_steps_and_draws_are_refused(void **state)
                  "row");
     mr_sample biased = {.adjustments = &(mr_logit_adjustment){.token = -1}, .n_adjustments = 1};
     assert_fails(mr_runner_sample(f->runner, &biased, 1, &err), MR_ERR_ARGUMENT, "biased token");
-    assert_fails(mr_runner_collect(NULL, f->runner, &err), MR_ERR_ARGUMENT, "no draws");
+    assert_fails(mr_runner_collect(NULL, f->runner, &err), MR_ERR_ARGUMENT, "no samples");
 }
 
 static void unknown_devices_are_refused(void **state)
@@ -421,15 +461,17 @@ int main(void)
         TEST(a_pool_of_nan_and_any_batching_change_no_bit),
         TEST(threads_change_no_bit),
         TEST(decode_steps_are_padded_and_replayed),
-        TEST(short_runs_are_chained_into_a_decode_step),
+        TEST(drafts_are_verified_in_a_decode_step),
         TEST(batch_buckets_end_at_the_limit),
         TEST(a_failed_capture_is_ended_and_dropped),
         TEST(pages_before_a_window_are_neither_sent_nor_read),
-        TEST(a_drawn_token_feeds_a_step_queued_before_it_is_known),
+        TEST(prefetch_passes_over_a_router_and_into_the_head),
+        cmocka_unit_test(a_copy_of_a_steps_bytes_is_the_whole_step),
+        TEST(a_sampled_token_feeds_a_step_queued_before_it_is_known),
         TEST(the_profile_counts_what_a_step_reads),
         TEST(bad_write_plans_are_refused),
         cmocka_unit_test(states_are_checked_and_padding_takes_the_spare),
-        TEST(bad_steps_and_draws_are_refused),
+        TEST(bad_steps_and_samples_are_refused),
         cmocka_unit_test(unknown_devices_are_refused),
         TEST(too_little_memory_is_refused_before_any_upload),
         TEST(a_small_budget_is_shared_to_the_last_page),

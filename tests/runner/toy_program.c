@@ -7,9 +7,9 @@
 
 enum { QUERIES = TOY_HEADS * TOY_HEAD_SIZE, KEYS = TOY_KV_HEADS * TOY_HEAD_SIZE, HIDDEN = 75 };
 
-static const mr_value STREAM = {TOY_WIDTH, MR_F32, 0, 0}, QKV = {QUERIES + 2 * KEYS, MR_F32, 1, 0},
-                      ATTENDED = {QUERIES, MR_F32, 2, 0}, GATED = {HIDDEN, MR_F32, 1, 0},
-                      LOGITS = {TOY_VOCABULARY, MR_F32, 3, 0};
+static const mr_view STREAM = {TOY_WIDTH, MR_F32, 0, 0}, QKV = {QUERIES + 2 * KEYS, MR_F32, 1, 0},
+                     ATTENDED = {QUERIES, MR_F32, 2, 0}, GATED = {HIDDEN, MR_F32, 1, 0},
+                     LOGITS = {TOY_VOCABULARY, MR_F32, 3, 0};
 
 static const mr_weight *add_weight(toy_program *toy, int32_t rows, int32_t columns)
 {
@@ -20,15 +20,17 @@ static const mr_weight *add_weight(toy_program *toy, int32_t rows, int32_t colum
     return &toy->weights[n];
 }
 
-static mr_op *add_op(toy_program *toy, mr_op_kind kind, const char *name, mr_value input,
-                     mr_value output)
+static mr_op *add_op(toy_program *toy, mr_op_kind kind, const char *name, mr_view input,
+                     mr_view output)
 {
     mr_op *op = &toy->ops[toy->program.n_ops++];
-    *op = (mr_op){.kind = kind, .name = name, .input = input, .output = output};
+    *op = (mr_op){.kind = kind, .name = name, .src = {input}, .dst = output};
+    mr_value *value = &toy->program.values[output.value];
+    value->row_bytes = MR_MAX(value->row_bytes, output.width * sizeof(float));
     return op;
 }
 
-static void add_linear(toy_program *toy, const char *name, mr_value input, mr_value output,
+static void add_linear(toy_program *toy, const char *name, mr_view input, mr_view output,
                        mr_epilogue epilogue, const int32_t rows[MR_MAX_PARTS])
 {
     mr_linear_op linear = {.epilogue = epilogue};
@@ -44,17 +46,17 @@ static void add_layer(toy_program *toy, int32_t layer)
     toy->program.groups[toy->program.n_groups++] = (mr_cache_group){TOY_PAGE_BYTES, window};
     add_linear(toy, "qkv", STREAM, QKV, MR_EPILOGUE_STORE,
                (int32_t[MR_MAX_PARTS]){QUERIES, KEYS, KEYS});
-    add_op(toy, MR_OP_ATTENTION, "attention", QKV, ATTENDED)->attention =
-        (mr_attention_op){.n_heads = TOY_HEADS,
-                          .n_kv_heads = TOY_KV_HEADS,
-                          .head_size = TOY_HEAD_SIZE,
-                          .key_column = QUERIES,
-                          .value_column = QUERIES + KEYS,
-                          .rope = {TOY_HEAD_SIZE, toy->frequencies, 1},
-                          .scale = 0.6f,
-                          .window = window,
-                          .group = layer,
-                          .cache = {MR_F32, TOY_BLOCK_SIZE, TOY_PAGE_BYTES, .layer_offset = 0}};
+    mr_op *op = add_op(toy, MR_OP_ATTENTION, "attention", QKV, ATTENDED);
+    op->src[1] = op->src[2] = QKV;
+    op->src[1].column = QUERIES, op->src[2].column = QUERIES + KEYS;
+    op->attention = (mr_attention_op){
+        .n_heads = TOY_HEADS,
+        .n_kv_heads = TOY_KV_HEADS,
+        .head_size = TOY_HEAD_SIZE,
+        .rope = {TOY_HEAD_SIZE, toy->frequencies, 1},
+        .scale = 0.6f,
+        .window = window,
+        .cache = {layer, MR_F32, TOY_BLOCK_SIZE, TOY_PAGE_BYTES, .layer_offset = 0}};
     add_linear(toy, "out", ATTENDED, STREAM, MR_EPILOGUE_ADD, (int32_t[MR_MAX_PARTS]){TOY_WIDTH});
     add_linear(toy, "gate_up", STREAM, GATED, MR_EPILOGUE_GLU,
                (int32_t[MR_MAX_PARTS]){HIDDEN, HIDDEN});
@@ -64,7 +66,7 @@ static void add_layer(toy_program *toy, int32_t layer)
 void build_toy_program(toy_program *toy)
 {
     *toy = (toy_program){.program = {.ops = toy->ops,
-                                     .n_buffers = 4,
+                                     .n_values = 4,
                                      .vocabulary = TOY_VOCABULARY,
                                      .block_size = TOY_BLOCK_SIZE}};
     uint64_t seed = 1;
@@ -72,8 +74,12 @@ void build_toy_program(toy_program *toy)
     for (int j = 0; j < TOY_HEAD_SIZE / 2; j++) toy->frequencies[j] = powf(0.5f, (float)j);
 
     const mr_weight *table = add_weight(toy, TOY_VOCABULARY, TOY_WIDTH);
-    add_op(toy, MR_OP_EMBED, "embed", (mr_value){0}, STREAM)->embed = (mr_embed_op){table, 1};
+    add_op(toy, MR_OP_EMBED, "embed", (mr_view){0}, STREAM)->embed = (mr_embed_op){table, 1};
     for (int32_t layer = 0; layer < TOY_LAYERS; layer++) add_layer(toy, layer);
     add_op(toy, MR_OP_LINEAR, "head", STREAM, LOGITS)->linear = (mr_linear_op){
         .parts = {table}, .n_parts = 1, .norm = {toy->norm, 1e-5f}, .logit_rows = true};
+    int32_t n_ops = toy->program.n_ops;
+    toy->program.passes[MR_PASS_BODY] = (mr_pass){0, n_ops - 1, STREAM.value};
+    toy->program.passes[MR_PASS_HEAD] = (mr_pass){n_ops - 1, n_ops, LOGITS.value};
+    toy->program.values[LOGITS.value].rows = MR_LOGIT_ROWS;
 }

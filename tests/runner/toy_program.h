@@ -2,7 +2,7 @@
  * second has a window and a cache group of its own. */
 #pragma once
 
-#include "program/op.h"
+#include "program/program.h"
 
 enum {
     TOY_VOCABULARY = 101,

@@ -66,6 +66,10 @@ static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands
     if (self->runs_fail) return mr_fail(err, MR_ERR_DEVICE, "a kernel failed");
     notes *noted = (notes *)self->graph;
     if (!noted) {
+        if (self->n_runs < (int)MR_COUNT(self->first_runs)) {
+            self->first_runs[self->n_runs].op = prepared;
+            self->first_runs[self->n_runs].prefetched = operands->next_linear;
+        }
         self->n_runs++;
         return self->cpu->run(device, prepared, operands, batch, err);
     }
@@ -107,7 +111,7 @@ static void free_graph(mr_device *device, mr_graph *graph)
     mr_free(graph);
 }
 
-void open_watched_device(watched_device *watched, bool records)
+void open_watched_device(watched_device *watched, bool has_graphs)
 {
     *watched = (watched_device){0};
     /* One thread, since rows of padding all write one slot. */
@@ -121,7 +125,7 @@ void open_watched_device(watched_device *watched, bool records)
     watched->table.copy_in = copy_in;
     watched->table.prepare = prepare;
     watched->table.run = run;
-    if (!records) return;
+    if (!has_graphs) return;
     watched->device->is_gpu = true;
     watched->table.begin_capture = begin_capture;
     watched->table.end_capture = end_capture;

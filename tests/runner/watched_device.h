@@ -1,5 +1,5 @@
-/* The CPU, made to act like a GPU towards the runner: it records and replays, its new memory is
- * full of NaN, and that memory can run out. It counts what it is asked to do. */
+/* The CPU, made to act like a GPU towards the runner: it captures and replays graphs, its new
+ * memory is full of NaN, and that memory can run out. It counts what it is asked to do. */
 #pragma once
 
 #include "backend/backend.h"
@@ -17,7 +17,10 @@ typedef struct watched_device {
 
     int n_prepared, n_runs, n_graphs, n_replays, n_copies;
     int32_t replayed_sequences;
+    struct {
+        const mr_prepared *op, *prefetched;
+    } first_runs[16];    /* outside graphs */
     size_t copied_bytes; /* by the last copy_in() */
 } watched_device;
 
-void open_watched_device(watched_device *watched, bool records);
+void open_watched_device(watched_device *watched, bool has_graphs);

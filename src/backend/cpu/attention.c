@@ -31,7 +31,7 @@ static char *cache_slot(const attention_job *job, cache_half half, int32_t seque
 {
     const mr_attention_op *op = &job->op->attention;
     const mr_cache_layout *cache = &op->cache;
-    size_t page = mr_batch_page(job->batch, op->group, sequence, position / cache->block_size);
+    size_t page = mr_batch_page(job->batch, op->cache.pool, sequence, position / cache->block_size);
     size_t row = ((size_t)half * op->n_kv_heads + kv_head) * cache->block_size +
                  position % cache->block_size;
     return (char *)job->operands->cache + page * cache->page_bytes + cache->layer_offset +
@@ -108,23 +108,23 @@ static void take_token(void *context, size_t token, int worker)
 {
     const attention_job *job = context;
     const mr_attention_op *op = &job->op->attention;
-    const mr_value *input = &job->op->input;
+    const mr_view *input = &job->op->src[0];
     int32_t size = op->head_size;
     float *head = mr_cpu_worker_scratch(job->cpu, worker), *turns = head + size;
     find_turns(turns, &op->rope, job->batch->positions[token]);
 
     for (int32_t h = 0; h < op->n_heads; h++) {
         float *query = query_of(job, h, token);
-        mr_read_values(query, job->operands->input, input, token, query_column(op, h), size);
+        mr_read_values(query, job->operands->src[0], input, token, query_column(op, h), size);
         norm_and_turn(query, job->op, &op->query_norm, turns);
         for (int32_t i = 0; i < size; i++) query[i] *= op->scale;
     }
     if (op->reads_only) return;
     for (int32_t h = 0; h < op->n_kv_heads; h++) {
-        mr_read_values(head, job->operands->keys, input, token, h * size, size);
+        mr_read_values(head, job->operands->src[1], input, token, h * size, size);
         norm_and_turn(head, job->op, &op->key_norm, turns);
         write_cache(job, KEYS, token, h, head);
-        mr_read_values(head, job->operands->values, input, token, h * size, size);
+        mr_read_values(head, job->operands->src[2], input, token, h * size, size);
         if (op->value_norm.weight) {
             mr_apply_norm(head, size, &op->value_norm);
             mr_round_values(head, size, job->op->activation_type);
@@ -232,11 +232,11 @@ static void write_result(const attention_job *job, softmax *state, size_t token,
     int32_t size = op->head_size;
     for (int32_t i = 0; i < size; i++) state->sum[i] /= state->total;
     if (op->gated) {
-        mr_read_values(gates, job->operands->input, &job->op->input, token,
+        mr_read_values(gates, job->operands->src[0], &job->op->src[0], token,
                        query_column(op, head) + size, size);
         for (int32_t i = 0; i < size; i++) state->sum[i] *= mr_sigmoid(gates[i]);
     }
-    mr_write_values(job->operands->output, &job->op->output, token, head * size, state->sum, size);
+    mr_write_values(job->operands->dst, &job->op->dst, token, head * size, state->sum, size);
 }
 
 static void attend(void *context, size_t index, int worker)
@@ -275,7 +275,7 @@ static void split_into_tasks(attention_job *job)
     job->task_heads = enough ? op->n_heads / op->n_kv_heads : 1;
 }
 
-mr_cpu_scratch_size mr_cpu_attention_scratch(const mr_op *op, const mr_limits *limits)
+static mr_cpu_scratch_size scratch_size(const mr_op *op, const mr_limits *limits)
 {
     const mr_attention_op *attention = &op->attention;
     size_t n_tokens = limits->tokens, size = attention->head_size;
@@ -285,8 +285,8 @@ mr_cpu_scratch_size mr_cpu_attention_scratch(const mr_op *op, const mr_limits *l
                                                n_softmaxes * softmax_size(attention)};
 }
 
-void mr_cpu_attention(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
-                      const mr_batch *batch)
+static void run_attention(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
+                          const mr_batch *batch)
 {
     int32_t n_heads = op->attention.n_heads;
     attention_job job = {
@@ -298,3 +298,5 @@ void mr_cpu_attention(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
     split_into_tasks(&job);
     mr_pool_run(cpu->pool, (size_t)job.n_runs * (n_heads / job.task_heads), attend, &job);
 }
+
+const mr_cpu_operator mr_cpu_attention_operator = {scratch_size, run_attention};

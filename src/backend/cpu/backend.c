@@ -42,48 +42,19 @@ typedef struct cpu_prepared {
     int32_t n_held;
 } cpu_prepared;
 
-/* A field of an operator that points to weights. */
-typedef struct weight_field {
-    const mr_weight **weights;
-    int32_t count;
-} weight_field;
-
-enum { MOST_WEIGHT_FIELDS = 5 };
-
-static int32_t find_weights(weight_field fields[MOST_WEIGHT_FIELDS], mr_op *op)
-{
-    int32_t n = 0;
-    if (op->kind == MR_OP_EMBED) fields[n++] = (weight_field){&op->embed.table, 1};
-    for (int32_t p = 0; op->kind == MR_OP_LINEAR && p < op->linear.n_parts; p++)
-        fields[n++] = (weight_field){&op->linear.parts[p], 1};
-    if (op->kind != MR_OP_MOE) return n;
-
-    mr_moe_op *experts = &op->moe;
-    if (experts->n_routed) fields[n++] = (weight_field){&experts->router, 1};
-    if (experts->shared_router) fields[n++] = (weight_field){&experts->shared_router, 1};
-    fields[n++] = (weight_field){&experts->gates, mr_count_experts(experts)};
-    fields[n++] = (weight_field){&experts->ups, mr_count_experts(experts)};
-    fields[n++] = (weight_field){&experts->downs, mr_count_experts(experts)};
-    return n;
-}
-
-static mr_cpu_scratch_size scratch_for(const mr_op *op, const mr_limits *limits)
-{
-    if (op->kind == MR_OP_EMBED) return mr_cpu_embed_scratch(op);
-    if (op->kind == MR_OP_LINEAR) return mr_cpu_linear_scratch(op, limits);
-    if (op->kind == MR_OP_ROWS) return mr_cpu_rows_scratch(op);
-    if (op->kind == MR_OP_MERGE) return mr_cpu_merge_scratch(op);
-    if (op->kind == MR_OP_DELTA) return mr_cpu_delta_scratch(op);
-    if (op->kind == MR_OP_MOE) return mr_cpu_moe_scratch(op, limits);
-    return mr_cpu_attention_scratch(op, limits);
-}
+static const mr_cpu_operator *const OPERATORS[] = {
+    [MR_OP_EMBED] = &mr_cpu_embed_operator,         [MR_OP_LINEAR] = &mr_cpu_linear_operator,
+    [MR_OP_ATTENTION] = &mr_cpu_attention_operator, [MR_OP_ROWS] = &mr_cpu_rows_operator,
+    [MR_OP_MERGE] = &mr_cpu_merge_operator,         [MR_OP_MOE] = &mr_cpu_moe_operator,
+    [MR_OP_DELTA] = &mr_cpu_delta_operator,
+};
 
 static void free_prepared(mr_device *device, mr_prepared *prepared)
 {
     cpu_prepared *self = (cpu_prepared *)prepared;
     if (!self) return;
-    weight_field fields[MOST_WEIGHT_FIELDS];
-    int32_t n_fields = find_weights(fields, &self->op);
+    mr_weight_field fields[MR_MAX_PARTS];
+    int32_t n_fields = mr_op_weights(fields, &self->op);
     for (int32_t i = 0; i < MR_MIN(n_fields, self->n_held); i++)
         mr_cpu_drop_weights(mr_as_cpu(device), *fields[i].weights);
     mr_free(self);
@@ -94,15 +65,16 @@ static mr_status prepare(mr_prepared **out, mr_device *device, const mr_op *op,
 {
     *out = NULL;
     mr_cpu *cpu = mr_as_cpu(device);
-    MR_TRY(mr_cpu_need_scratch(cpu, scratch_for(op, limits), err));
+    MR_TRY(mr_cpu_need_scratch(cpu, OPERATORS[op->kind]->scratch(op, limits), err));
     cpu_prepared *self = mr_alloc(1, sizeof *self);
     if (!self) return mr_fail_memory(err);
     *self = (cpu_prepared){.op = *op, .limits = *limits};
-    weight_field fields[MOST_WEIGHT_FIELDS];
-    for (int32_t n_fields = find_weights(fields, &self->op); self->n_held < n_fields;
+    mr_weight_field fields[MR_MAX_PARTS];
+    for (int32_t n_fields = mr_op_weights(fields, &self->op); self->n_held < n_fields;
          self->n_held++) {
-        weight_field field = fields[self->n_held];
-        mr_status status = mr_cpu_hold_weights(field.weights, field.count, cpu, err);
+        mr_weight_field field = fields[self->n_held];
+        mr_status status =
+            mr_cpu_hold_weights((const mr_weight **)field.weights, field.count, cpu, err);
         if (status == MR_OK) continue;
         free_prepared(device, (mr_prepared *)self);
         return status;
@@ -115,22 +87,12 @@ static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands
                      const mr_batch *batch, mr_error *err)
 {
     const cpu_prepared *self = (cpu_prepared *)prepared;
-    const mr_op *op = &self->op;
-    bool is_head = op->kind == MR_OP_LINEAR && op->linear.logit_rows;
-    int32_t n_rows = is_head ? batch->n_logit_rows : batch->n_tokens;
-    int32_t most = is_head ? self->limits.logit_rows : self->limits.tokens;
-    if (n_rows > most)
+    bool too_many_tokens = batch->n_tokens > self->limits.tokens;
+    if (too_many_tokens || batch->n_logit_rows > self->limits.logit_rows)
         return mr_fail(err, MR_ERR_ARGUMENT, "an operator that was prepared for %d rows got %d",
-                       most, n_rows);
-    switch (op->kind) {
-    case MR_OP_EMBED: mr_cpu_embed(mr_as_cpu(device), op, operands, batch); break;
-    case MR_OP_LINEAR: mr_cpu_linear(mr_as_cpu(device), op, operands, batch); break;
-    case MR_OP_ROWS: mr_cpu_rows(mr_as_cpu(device), op, operands, batch); break;
-    case MR_OP_MERGE: mr_cpu_merge(mr_as_cpu(device), op, operands, batch); break;
-    case MR_OP_MOE: mr_cpu_moe(mr_as_cpu(device), op, operands, batch); break;
-    case MR_OP_ATTENTION: mr_cpu_attention(mr_as_cpu(device), op, operands, batch); break;
-    case MR_OP_DELTA: mr_cpu_delta(mr_as_cpu(device), op, operands, batch); break;
-    }
+                       too_many_tokens ? self->limits.tokens : self->limits.logit_rows,
+                       too_many_tokens ? batch->n_tokens : batch->n_logit_rows);
+    OPERATORS[self->op.kind]->run(mr_as_cpu(device), &self->op, operands, batch);
     return MR_OK;
 }
 
@@ -150,7 +112,7 @@ static mr_status stop_timer(double *seconds, mr_device *device, mr_error *err)
     return MR_OK;
 }
 
-/* The quickest way that we have to read memory is the f32 product of one token. */
+/* The quickest way that we have to read memory is the f32 GEMV. */
 enum { SWEEP_COLUMNS = 512, SWEEP_ROWS = 128, SWEEP_BLOCK = SWEEP_ROWS * SWEEP_COLUMNS };
 
 typedef struct sweep {

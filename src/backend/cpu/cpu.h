@@ -61,28 +61,20 @@ void mr_cpu_fill_random(mr_cpu *cpu, void *to, mr_float_type type, size_t count,
 
 /* ---- Operators ------------------------------------------------------------------------------- */
 
-mr_cpu_scratch_size mr_cpu_embed_scratch(const mr_op *op);
-mr_cpu_scratch_size mr_cpu_linear_scratch(const mr_op *op, const mr_limits *limits);
-mr_cpu_scratch_size mr_cpu_attention_scratch(const mr_op *op, const mr_limits *limits);
-mr_cpu_scratch_size mr_cpu_rows_scratch(const mr_op *op);
-mr_cpu_scratch_size mr_cpu_merge_scratch(const mr_op *op);
-mr_cpu_scratch_size mr_cpu_delta_scratch(const mr_op *op);
-mr_cpu_scratch_size mr_cpu_moe_scratch(const mr_op *op, const mr_limits *limits);
+/* One kind of operator, which has a file of its own. */
+typedef struct mr_cpu_operator {
+    mr_cpu_scratch_size (*scratch)(const mr_op *op, const mr_limits *limits);
+    void (*run)(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
+} mr_cpu_operator;
 
-/* For any linear operator in which so many parts quantise or permute their inputs. */
+extern const mr_cpu_operator mr_cpu_embed_operator, mr_cpu_linear_operator,
+    mr_cpu_attention_operator, mr_cpu_rows_operator, mr_cpu_merge_operator, mr_cpu_moe_operator,
+    mr_cpu_delta_operator;
+
+/* The scratch of any linear operator in which so many parts quantise or permute their inputs. */
 mr_cpu_scratch_size mr_cpu_gemm_scratch(size_t n_tokens, size_t width, size_t n_own_copies);
 
-void mr_cpu_embed(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
-void mr_cpu_linear(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
-                   const mr_batch *batch);
-void mr_cpu_attention(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
-                      const mr_batch *batch);
-void mr_cpu_rows(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
-void mr_cpu_merge(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
-void mr_cpu_delta(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
-void mr_cpu_moe(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch);
-
-/* The q * s of a token whose codes and scales mr_cpu_rows() wrote. */
+/* Dequantises a token whose codes and scales an mr_rows_op wrote. */
 void mr_cpu_read_quantized_row(float *x, const mr_operands *operands, size_t token, int32_t width,
                                const mr_input_format *format);
 

@@ -21,7 +21,8 @@ typedef struct delta_run {
 static float *find_state(const delta_job *job, int32_t index)
 {
     const mr_delta_op *op = &job->op->delta;
-    return (float *)((char *)job->operands->cache + index * op->state_bytes + op->state_offset);
+    return (float *)((char *)job->operands->cache + index * op->cache.page_bytes +
+                     op->cache.layer_offset);
 }
 
 static delta_run find_run(const delta_job *job, int32_t sequence)
@@ -42,7 +43,7 @@ static void read_input(float *x, const delta_job *job, const delta_run *run, int
                        int32_t column, int32_t count)
 {
     if (position >= run->start)
-        mr_read_values(x, job->operands->input, &job->op->input,
+        mr_read_values(x, job->operands->src[0], &job->op->src[0],
                        run->first_token + position - run->start, column, count);
     else if (run->from)
         memmove(x, run->from + mr_delta_history(&job->op->delta, position) + column,
@@ -105,8 +106,8 @@ static void take_token(float *state, const delta_job *job, const delta_run *run,
     mr_apply_norm(y, width, &op->norm);
     read_input(x, job, run, position, op->z_column + head * width, width);
     for (int32_t c = 0; c < width; c++) y[c] = mr_apply_glu(MR_GLU_SILU, x[c], y[c]);
-    mr_write_values(job->operands->output, &job->op->output,
-                    run->first_token + position - run->start, (size_t)head * width, y, width);
+    mr_write_values(job->operands->dst, &job->op->dst, run->first_token + position - run->start,
+                    (size_t)head * width, y, width);
 }
 
 /* Works on a copy of the head's matrix, which stays in cache and which padding does not share. */
@@ -127,13 +128,15 @@ static void run_head(void *context, size_t index, int worker)
     memcpy(run.to + head * size, state, size * sizeof *state);
 }
 
-mr_cpu_scratch_size mr_cpu_delta_scratch(const mr_op *op)
+static mr_cpu_scratch_size scratch_size(const mr_op *op, const mr_limits *limits)
 {
+    (void)limits;
     size_t height = op->delta.key_size, width = op->delta.value_size;
     return (mr_cpu_scratch_size){.per_worker = height * width + 3 * (height + width)};
 }
 
-void mr_cpu_delta(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch)
+static void run_delta(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
+                      const mr_batch *batch)
 {
     const mr_delta_op *delta = &op->delta;
     delta_job job = {cpu, op, operands, batch};
@@ -145,3 +148,5 @@ void mr_cpu_delta(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, con
                        mr_delta_channels(delta));
     }
 }
+
+const mr_cpu_operator mr_cpu_delta_operator = {scratch_size, run_delta};

@@ -48,7 +48,7 @@ static void make_x(void *context, size_t token, int worker)
         mr_cpu_read_quantized_row(x, job->operands, token, n, &linear->parts[0]->input);
     } else {
         size_t row = linear->logit_rows ? (size_t)job->batch->logit_rows[token] : token;
-        mr_read_values(x, job->operands->input, &job->op->input, row, 0, n);
+        mr_read_values(x, job->operands->src[0], &job->op->src[0], row, 0, n);
         mr_apply_norm(x, n, &linear->norm);
         mr_round_values(x, n, job->op->activation_type);
     }
@@ -90,7 +90,7 @@ static void multiply_part(float *y, float *expanded, const linear_job *job, int3
     if (is_plain(weight)) {
         product.w =
             (const char *)weight->elements.data + at.first_row * mr_weight_row_bytes(weight);
-        product.type = mr_code_float_type(weight->code);
+        product.type = mr_codes[weight->code].float_type;
         kernels->multiply(&product);
         return;
     }
@@ -147,13 +147,13 @@ static void compute_tile(void *context, size_t index, int worker)
                 y[r] = mr_apply_glu(linear->glu, y[r], scratch->up[t][r]);
         } else if (linear->epilogue == MR_EPILOGUE_ADD) {
             float before[TILE_ROWS];
-            mr_read_values(before, job->operands->output, &job->op->output, token, at.first_row,
+            mr_read_values(before, job->operands->dst, &job->op->dst, token, at.first_row,
                            at.n_rows);
             for (int32_t r = 0; r < at.n_rows; r++) y[r] += before[r];
         } else {
             mr_apply_cap(y, at.n_rows, linear->cap);
         }
-        mr_write_values(job->operands->output, &job->op->output, token, at.first_row, y, at.n_rows);
+        mr_write_values(job->operands->dst, &job->op->dst, token, at.first_row, y, at.n_rows);
     }
 }
 
@@ -164,7 +164,7 @@ mr_cpu_scratch_size mr_cpu_gemm_scratch(size_t n_tokens, size_t width, size_t n_
                                      sizeof(tile_scratch) / sizeof(float) + EXPANDED_ROWS * width};
 }
 
-mr_cpu_scratch_size mr_cpu_linear_scratch(const mr_op *op, const mr_limits *limits)
+static mr_cpu_scratch_size scratch_size(const mr_op *op, const mr_limits *limits)
 {
     const mr_linear_op *linear = &op->linear;
     size_t n_copies = 0;
@@ -173,7 +173,8 @@ mr_cpu_scratch_size mr_cpu_linear_scratch(const mr_op *op, const mr_limits *limi
                                linear->parts[0]->columns, n_copies);
 }
 
-void mr_cpu_linear(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch)
+static void run_linear(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
+                       const mr_batch *batch)
 {
     const mr_linear_op *linear = &op->linear;
     linear_job job = {.cpu = cpu,
@@ -195,3 +196,5 @@ void mr_cpu_linear(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, co
     mr_pool_run(cpu->pool, job.n_tokens, make_x, &job);
     mr_pool_run(cpu->pool, n_tiles, compute_tile, &job);
 }
+
+const mr_cpu_operator mr_cpu_linear_operator = {scratch_size, run_linear};

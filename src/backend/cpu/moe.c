@@ -1,12 +1,10 @@
-/* The experts operator, as linear operators: the router's for all tokens, and then two for each
- * expert, over the tokens that chose it. Every choice keeps its result until all are known, so
- * that a token's sum takes them in its own order. */
-#include <assert.h>
-
+/* The MoE operator: top-k routing, and then two linear operators for each expert, over the tokens
+ * that chose it. Every result is kept until all are known, so that a token's sum can take them in
+ * the order of its own choices, whatever the batch. */
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/values.h"
 
-enum { SLAB_TOKENS = 512 }; /* taken at a time, which bounds the results that are kept */
+enum { CHUNK_TOKENS = 512 }; /* taken at a time, which bounds the results that are kept */
 
 typedef struct choice {
     int32_t expert;
@@ -14,34 +12,29 @@ typedef struct choice {
     int32_t row; /* of its result */
 } choice;
 
-typedef struct experts_job {
+typedef struct moe_job {
     mr_cpu *cpu;
     const mr_op *op;
     const mr_operands *operands;
-    int32_t first_token, n_tokens; /* the slab */
+    int32_t first_token, n_tokens; /* the chunk */
     int32_t n_experts, n_choices;  /* both count the shared expert */
-    float *scores;                 /* [n_tokens][n_experts] */
     choice *choices;               /* [n_tokens][n_choices] */
     float *x, *hidden;             /* a row for each of one expert's tokens */
     float *results;                /* [n_tokens * n_choices][output.width], expert by expert */
-} experts_job;
+} moe_job;
 
 /* ---- The linear operators -------------------------------------------------------------------- */
 
-static mr_op as_linear(const mr_op *op, mr_linear_op linear, int32_t n_outputs)
-{
-    return (mr_op){.kind = MR_OP_LINEAR,
-                   .activation_type = op->activation_type,
-                   .input = {.width = linear.parts[0]->columns, .type = MR_F32},
-                   .output = {.width = n_outputs, .type = MR_F32},
-                   .linear = linear};
-}
-
-static void run_linear(const experts_job *job, float *y, const mr_op *linear, const void *x,
+static void run_linear(const moe_job *job, float *y, mr_linear_op linear, const void *x,
                        int32_t n_tokens)
 {
-    mr_cpu_linear(job->cpu, linear, &(mr_operands){.input = x, .output = y},
-                  &(mr_batch){.n_tokens = n_tokens});
+    mr_op op = {.kind = MR_OP_LINEAR,
+                .activation_type = job->op->activation_type,
+                .src = {{.width = linear.parts[0]->columns, .type = MR_F32}},
+                .dst = {.width = linear.parts[0]->rows, .type = MR_F32},
+                .linear = linear};
+    mr_cpu_linear_operator.run(job->cpu, &op, &(mr_operands){.src = {x}, .dst = y},
+                               &(mr_batch){.n_tokens = n_tokens});
 }
 
 static mr_weight expert_weight(mr_cpu *cpu, const mr_weight *held, int32_t expert,
@@ -53,7 +46,7 @@ static mr_weight expert_weight(mr_cpu *cpu, const mr_weight *held, int32_t exper
 }
 
 /* Takes the first n_tokens rows of job->x through an expert. */
-static void run_expert(const experts_job *job, float *y, int32_t expert, int32_t n_tokens)
+static void run_expert(const moe_job *job, float *y, int32_t expert, int32_t n_tokens)
 {
     const mr_moe_op *op = &job->op->moe;
     mr_weight gate = expert_weight(job->cpu, op->gates, expert, &op->input);
@@ -69,32 +62,18 @@ static void run_expert(const experts_job *job, float *y, int32_t expert, int32_t
     if (op->gate_up_bias) first.bias = op->gate_up_bias + (size_t)expert * 2 * gate.rows;
     if (op->down_bias) second.bias = op->down_bias + (size_t)expert * down.rows;
 
-    mr_op gate_up = as_linear(job->op, first, gate.rows);
-    mr_op projection = as_linear(job->op, second, down.rows);
-    run_linear(job, job->hidden, &gate_up, job->x, n_tokens);
-    run_linear(job, y, &projection, job->hidden, n_tokens);
+    run_linear(job, job->hidden, first, job->x, n_tokens);
+    run_linear(job, y, second, job->hidden, n_tokens);
 }
 
-static void gather(const experts_job *job, int32_t row, int32_t token)
+static void gather(const moe_job *job, int32_t row, int32_t token)
 {
     size_t width = job->op->moe.gates->columns;
-    mr_read_values(job->x + row * width, job->operands->input, &job->op->input,
+    mr_read_values(job->x + row * width, job->operands->src[0], &job->op->src[0],
                    job->first_token + token, 0, width);
 }
 
 /* ---- Routing --------------------------------------------------------------------------------- */
-
-static void score_experts(const experts_job *job)
-{
-    const mr_moe_op *op = &job->op->moe;
-    mr_linear_op routers = {.norm = op->router_norm};
-    if (op->n_routed) routers.parts[routers.n_parts++] = op->router;
-    if (op->shared_router) routers.parts[routers.n_parts++] = op->shared_router;
-    assert(routers.n_parts > 0);
-    mr_op linear = as_linear(job->op, routers, job->n_experts);
-    for (int32_t t = 0; t < job->n_tokens; t++) gather(job, t, t);
-    run_linear(job, job->scores, &linear, job->x, job->n_tokens);
-}
 
 static int32_t best_remaining(const float *scores, int32_t n_routed, const choice *taken,
                               int32_t n_taken)
@@ -108,9 +87,8 @@ static int32_t best_remaining(const float *scores, int32_t n_routed, const choic
     return best;
 }
 
-static void choose_routed(choice *choices, float *scores, const mr_moe_op *op)
+static void choose_routed(choice *choices, const float *scores, const mr_moe_op *op)
 {
-    for (int32_t e = 0; op->router_bias && e < op->n_routed; e++) scores[e] += op->router_bias[e];
     for (int32_t k = 0; k < op->top_k; k++)
         choices[k].expert = best_remaining(scores, op->n_routed, choices, k);
 
@@ -126,19 +104,20 @@ static void choose_routed(choice *choices, float *scores, const mr_moe_op *op)
 static void choose(void *context, size_t token, int worker)
 {
     (void)worker;
-    const experts_job *job = context;
+    const moe_job *job = context;
     const mr_moe_op *op = &job->op->moe;
-    float *scores = job->scores + token * job->n_experts;
+    const float *scores = job->operands->src[1];
+    scores += (job->first_token + token) * job->op->src[1].width;
     choice *choices = job->choices + token * job->n_choices;
     if (op->n_routed) choose_routed(choices, scores, op);
-    if (op->shared_router)
+    if (op->shared)
         choices[op->top_k] =
             (choice){.expert = op->n_routed, .weight = mr_sigmoid(scores[op->n_routed])};
 }
 
 /* ---- Results --------------------------------------------------------------------------------- */
 
-static void run_experts(const experts_job *job)
+static void run_experts(const moe_job *job)
 {
     for (int32_t expert = 0, first_row = 0; expert < job->n_experts; expert++) {
         int32_t n_rows = 0;
@@ -147,7 +126,7 @@ static void run_experts(const experts_job *job)
             job->choices[i].row = first_row + n_rows;
             gather(job, n_rows++, i / job->n_choices);
         }
-        float *y = job->results + (size_t)first_row * job->op->output.width;
+        float *y = job->results + (size_t)first_row * job->op->dst.width;
         if (n_rows) run_expert(job, y, expert, n_rows);
         first_row += n_rows;
     }
@@ -155,8 +134,8 @@ static void run_experts(const experts_job *job)
 
 static void add_up(void *context, size_t token, int worker)
 {
-    const experts_job *job = context;
-    const mr_value *output = &job->op->output;
+    const moe_job *job = context;
+    const mr_view *output = &job->op->dst;
     size_t width = output->width, row = job->first_token + token;
     float *sum = mr_cpu_worker_scratch(job->cpu, worker), *before = sum + width;
     memset(sum, 0, width * sizeof *sum);
@@ -166,10 +145,10 @@ static void add_up(void *context, size_t token, int worker)
         for (size_t c = 0; c < width; c++) sum[c] += chosen->weight * result[c];
     }
     if (job->op->moe.epilogue == MR_EPILOGUE_ADD) {
-        mr_read_values(before, job->operands->output, output, row, 0, width);
+        mr_read_values(before, job->operands->dst, output, row, 0, width);
         for (size_t c = 0; c < width; c++) sum[c] += before[c];
     }
-    mr_write_values(job->operands->output, output, row, 0, sum, width);
+    mr_write_values(job->operands->dst, output, row, 0, sum, width);
 }
 
 /* ---- Scratch --------------------------------------------------------------------------------- */
@@ -181,9 +160,9 @@ static mr_cpu_scratch_size linear_scratch(const mr_op *op, int32_t n_tokens)
     return mr_cpu_gemm_scratch(n_tokens, MR_MAX(experts->gates->columns, experts->gates->rows), 2);
 }
 
-/* Where the arrays of experts_job start in the shared scratch, in floats. */
+/* Where the arrays of moe_job start in the shared scratch, in floats. */
 typedef struct scratch_plan {
-    size_t results, x, hidden, scores, choices, end;
+    size_t results, x, hidden, choices, end;
 } scratch_plan;
 
 static scratch_plan plan_scratch(const mr_op *op, int32_t n_tokens)
@@ -191,40 +170,40 @@ static scratch_plan plan_scratch(const mr_op *op, int32_t n_tokens)
     const mr_moe_op *experts = &op->moe;
     size_t n = n_tokens, n_choices = n * mr_experts_per_token(experts);
     scratch_plan plan = {.results = linear_scratch(op, n_tokens).shared};
-    plan.x = plan.results + n_choices * op->output.width;
+    plan.x = plan.results + n_choices * op->dst.width;
     plan.hidden = plan.x + n * experts->gates->columns;
-    plan.scores = plan.hidden + n * experts->gates->rows;
-    plan.choices = plan.scores + n * mr_count_experts(experts);
+    plan.choices = plan.hidden + n * experts->gates->rows;
     plan.end = plan.choices + n_choices * sizeof(choice) / sizeof(float);
     return plan;
 }
 
-mr_cpu_scratch_size mr_cpu_moe_scratch(const mr_op *op, const mr_limits *limits)
+static mr_cpu_scratch_size scratch_size(const mr_op *op, const mr_limits *limits)
 {
-    int32_t n_tokens = MR_MIN(limits->tokens, SLAB_TOKENS);
-    size_t for_products = linear_scratch(op, n_tokens).per_worker;
+    int32_t n_tokens = MR_MIN(limits->tokens, CHUNK_TOKENS);
+    size_t for_gemms = linear_scratch(op, n_tokens).per_worker;
     return (mr_cpu_scratch_size){.shared = plan_scratch(op, n_tokens).end,
-                                 .per_worker = MR_MAX(for_products, 2 * (size_t)op->output.width)};
+                                 .per_worker = MR_MAX(for_gemms, 2 * (size_t)op->dst.width)};
 }
 
-void mr_cpu_moe(mr_cpu *cpu, const mr_op *op, const mr_operands *operands, const mr_batch *batch)
+static void run_moe(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
+                    const mr_batch *batch)
 {
-    scratch_plan plan = plan_scratch(op, MR_MIN(batch->n_tokens, SLAB_TOKENS));
-    experts_job job = {.cpu = cpu,
-                       .op = op,
-                       .operands = operands,
-                       .n_experts = mr_count_experts(&op->moe),
-                       .n_choices = mr_experts_per_token(&op->moe),
-                       .scores = cpu->scratch + plan.scores,
-                       .choices = (choice *)(cpu->scratch + plan.choices),
-                       .x = cpu->scratch + plan.x,
-                       .hidden = cpu->scratch + plan.hidden,
-                       .results = cpu->scratch + plan.results};
-    for (; job.first_token < batch->n_tokens; job.first_token += SLAB_TOKENS) {
-        job.n_tokens = MR_MIN(batch->n_tokens - job.first_token, SLAB_TOKENS);
-        score_experts(&job);
+    scratch_plan plan = plan_scratch(op, MR_MIN(batch->n_tokens, CHUNK_TOKENS));
+    moe_job job = {.cpu = cpu,
+                   .op = op,
+                   .operands = operands,
+                   .n_experts = mr_count_experts(&op->moe),
+                   .n_choices = mr_experts_per_token(&op->moe),
+                   .choices = (choice *)(cpu->scratch + plan.choices),
+                   .x = cpu->scratch + plan.x,
+                   .hidden = cpu->scratch + plan.hidden,
+                   .results = cpu->scratch + plan.results};
+    for (; job.first_token < batch->n_tokens; job.first_token += CHUNK_TOKENS) {
+        job.n_tokens = MR_MIN(batch->n_tokens - job.first_token, CHUNK_TOKENS);
         mr_pool_run(cpu->pool, job.n_tokens, choose, &job);
         run_experts(&job);
         mr_pool_run(cpu->pool, job.n_tokens, add_up, &job);
     }
 }
+
+const mr_cpu_operator mr_cpu_moe_operator = {scratch_size, run_moe};

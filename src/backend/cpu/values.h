@@ -6,14 +6,14 @@
 #include "program/op.h"
 
 /* Read and write `count` elements of an array of `value`s, from [row][column] on. */
-static inline void mr_read_values(float *to, const void *array, const mr_value *value, size_t row,
+static inline void mr_read_values(float *to, const void *array, const mr_view *value, size_t row,
                                   size_t column, size_t count)
 {
     size_t offset = (row * value->width + column) * mr_float_size(value->type);
     mr_widen(to, (const char *)array + offset, value->type, count);
 }
 
-static inline void mr_write_values(void *array, const mr_value *value, size_t row, size_t column,
+static inline void mr_write_values(void *array, const mr_view *value, size_t row, size_t column,
                                    const float *from, size_t count)
 {
     size_t offset = (row * value->width + column) * mr_float_size(value->type);

@@ -65,8 +65,8 @@ static void fill_elements(mr_cpu *cpu, uint8_t *elements, size_t size, const mr_
 {
     uint64_t seed =
         weight->name ? mr_hash(place, weight->name, strlen(weight->name)) : (uint64_t)place << 40;
-    if (weight->code <= MR_CODE_E5M2) {
-        mr_float_type type = mr_code_float_type(weight->code);
+    if (mr_codes[weight->code].is_float) {
+        mr_float_type type = mr_codes[weight->code].float_type;
         mr_cpu_fill_random(cpu, elements, type, size / mr_float_size(type), element_bound(weight),
                            seed);
         return;

@@ -136,7 +136,7 @@ mr_status mr_module_check_leftovers(const mr_module *module)
     return mr_fail(module->err, MR_ERR_UNSUPPORTED,
                    "tensor %s has no meaning here (quantisation: %s), and to ignore it could give "
                    "wrong results",
-                   tensor->name, mr_dialect_name(module->source->dialect));
+                   tensor->name, module->dialect);
 }
 
 /* Reads a scale as a multiplier. */

@@ -6,7 +6,7 @@
 
 #include "base/numbers.h"
 #include "engine/cache/pages.h"
-#include "program/op.h"
+#include "program/program.h"
 
 typedef struct mr_kv_cache {
     int32_t block_size, n_groups; /* block_size is the tokens in a page */

@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "base/memory.h"
+#include "checkpoint/experts.h"
 #include "program/op.h"
 
 #define MR_MAX_CONTEXT (1 << 30) /* so that two counts of tokens can be added */
@@ -21,15 +22,6 @@ typedef struct mr_attention_shape {
     bool gated, sinks;
     bool qkv_bias, out_bias;
 } mr_attention_shape;
-
-/* Where a family keeps its experts within a layer. */
-typedef struct mr_expert_names {
-    const char *router, *experts;
-    const char *mlx_experts;
-    const char *gate, *up, *down; /* of an expert that is stored by itself */
-    /* In a fused stack, gate and up rows alternate, and plain matrices are [inputs][outputs]. */
-    bool interleaved;
-} mr_expert_names;
 
 typedef struct mr_moe_shape {
     int32_t n_routed, top_k, width; /* 0 in a dense layer */
@@ -75,5 +67,4 @@ typedef struct mr_architecture {
 mr_status mr_architecture_read(mr_architecture *architecture, const json_t *config, mr_arena *arena,
                                mr_error *err);
 
-/* The first layer that has experts, or NULL. */
-const mr_layer *mr_first_expert_layer(const mr_architecture *architecture);
+bool mr_has_experts(const mr_architecture *architecture);

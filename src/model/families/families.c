@@ -5,14 +5,20 @@
 
 #define JSON(...) #__VA_ARGS__
 
-#define USUAL_PARTS "gate_proj", "up_proj", "down_proj"
+#define USUAL_PARTS                                                                                \
+    {                                                                                              \
+        "gate_proj", "up_proj", "down_proj"                                                        \
+    }
 #define QWEN_NAMES "mlp.gate", "mlp.experts", "mlp.switch_mlp", USUAL_PARTS
 
 static const mr_expert_rules MIXTRAL_EXPERTS = {
     .chosen_key = "num_experts_per_tok",
     .width_key = "intermediate_size",
-    .names = {"block_sparse_moe.gate", "block_sparse_moe.experts", "block_sparse_moe.switch_mlp",
-              "w1", "w3", "w2", false},
+    .names = {"block_sparse_moe.gate",
+              "block_sparse_moe.experts",
+              "block_sparse_moe.switch_mlp",
+              {"w1", "w3", "w2"},
+              false},
 };
 
 static const mr_expert_rules QWEN3_EXPERTS = {

@@ -116,7 +116,7 @@ static void parts_differ_in_format_order_and_scheme(void **state)
     mr_op op = {MR_OP_LINEAR,
                 "gate_up",
                 MR_BF16,
-                {COLUMNS, MR_BF16, 0, 0},
+                {{COLUMNS, MR_BF16, 0, 0}},
                 {ROWS, MR_F32, 0, 0},
                 .linear = {{&gate, &up},
                            2,
@@ -125,7 +125,7 @@ static void parts_differ_in_format_order_and_scheme(void **state)
                            .quantize_input = true,
                            .epilogue = MR_EPILOGUE_GLU,
                            .glu = MR_GLU_GELU_TANH}};
-    run_once(&op, &(mr_operands){.input = input, .output = ours},
+    run_once(&op, &(mr_operands){.src = {input}, .dst = ours},
              &(mr_batch){.n_tokens = TOKENS, .n_logit_rows = TOKENS, .logit_rows = rows});
 
     for (int32_t t = 0; t < TOKENS; t++) {
@@ -166,15 +166,16 @@ static void add_expert(float *y, const float *x, const mr_moe_op *op, size_t e, 
         y[r] += weight * (dot_with_row(h, &op->downs[e], r) + op->down_bias[e * COLUMNS + r]);
 }
 
-static void define_experts(float *y, const float *input, const mr_moe_op *op)
+static void define_experts(float *y, const float *input, const mr_linear_op *router,
+                           const mr_moe_op *op)
 {
     float for_router[COLUMNS], x[COLUMNS];
-    define_norm(for_router, input, &op->router_norm);
+    define_norm(for_router, input, &router->norm);
     define_norm(x, input, &op->norm);
     double p[ROUTED], total = 0;
     bool chosen[ROUTED];
     for (int e = 0; e < ROUTED; e++)
-        p[e] = exp(dot_with_row(for_router, op->router, e) + op->router_bias[e]);
+        p[e] = exp(dot_with_row(for_router, router->parts[0], e) + router->bias[e]);
     for (int e = 0; e < ROUTED; e++) {
         int rank = 0;
         for (int other = 0; other < ROUTED; other++)
@@ -185,7 +186,7 @@ static void define_experts(float *y, const float *input, const mr_moe_op *op)
     for (int c = 0; c < COLUMNS; c++) y[c] = op->epilogue == MR_EPILOGUE_ADD ? input[c] : 0;
     for (int e = 0; e < ROUTED; e++)
         if (chosen[e]) add_expert(y, x, op, e, p[e] / total * op->factors[e]);
-    add_expert(y, x, op, ROUTED, 1 / (1 + exp(-dot_with_row(for_router, op->shared_router, 0))));
+    add_expert(y, x, op, ROUTED, 1 / (1 + exp(-dot_with_row(for_router, router->parts[1], 0))));
 }
 
 static mr_weight f32_weight(const float *elements, int32_t rows)
@@ -193,12 +194,21 @@ static mr_weight f32_weight(const float *elements, int32_t rows)
     return (mr_weight){.rows = rows, .columns = COLUMNS, .elements.data = elements};
 }
 
+/* In place. */
+static void route_and_run(const mr_op *routing, const mr_op *op, void *x, int32_t n_tokens)
+{
+    static float logits[MANY_TOKENS][EXPERTS];
+    const mr_batch batch = {.n_tokens = n_tokens};
+    run_once(routing, &(mr_operands){.src = {x}, .dst = logits}, &batch);
+    run_once(op, &(mr_operands){.src = {x, logits}, .dst = x}, &batch);
+}
+
 static void check_experts(bool renormalize, mr_epilogue epilogue)
 {
     static float elements[3][EXPERTS][COLUMNS * COLUMNS], routers[EXPERTS][COLUMNS];
     static float input[MANY_TOKENS][COLUMNS], ours[MANY_TOKENS][COLUMNS];
     static float biases[3][EXPERTS * COLUMNS], norms[2][COLUMNS];
-    const float router_bias[ROUTED] = {0.3f, -1, 0.5f, -1, 0}, factors[ROUTED] = {1, 2, 3, 4, 5};
+    const float router_bias[EXPERTS] = {0.3f, -1, 0.5f, -1, 0}, factors[ROUTED] = {1, 2, 3, 4, 5};
     fill(elements, MR_F32, sizeof elements / sizeof(float), 1);
     fill(routers, MR_F32, sizeof routers / sizeof(float), 2);
     fill(input, MR_F32, sizeof input / sizeof(float), 3);
@@ -211,20 +221,22 @@ static void check_experts(bool renormalize, mr_epilogue epilogue)
     for (int i = 0; i < 3 * EXPERTS; i++)
         weights[i % 3][i / 3] = f32_weight(elements[i % 3][i / 3], COLUMNS);
     mr_weight router = f32_weight(*routers, ROUTED), shared = f32_weight(routers[ROUTED], 1);
+    const mr_view x = {COLUMNS, .type = MR_F32}, logits = {EXPERTS, .type = MR_F32};
+    mr_op routing = {
+        MR_OP_LINEAR, "router",
+        MR_F32,       {x},
+        logits,       .linear = {{&router, &shared}, 2, router_bias, .norm = {norms[0], 0.1f}}};
     mr_op op = {MR_OP_MOE,
                 "experts",
                 MR_F32,
-                {COLUMNS, MR_F32, 0, 0},
-                {COLUMNS, MR_F32, 0, 0},
+                {x, logits},
+                x,
                 .moe = {ROUTED,
                         TOP_K,
-                        {norms[0], 0.1f},
-                        {norms[1], 0.2f},
-                        &router,
-                        &shared,
-                        router_bias,
-                        factors,
+                        true,
                         renormalize,
+                        {norms[1], 0.2f},
+                        factors,
                         weights[0],
                         weights[1],
                         weights[2],
@@ -233,15 +245,14 @@ static void check_experts(bool renormalize, mr_epilogue epilogue)
                         .glu = MR_GLU_CLAMPED,
                         .epilogue = epilogue}};
     memcpy(ours, input, sizeof ours);
-    run_once(&op, &(mr_operands){.input = ours, .output = ours},
-             &(mr_batch){.n_tokens = MANY_TOKENS});
+    route_and_run(&routing, &op, ours, MANY_TOKENS);
 
     for (int t = 0; t < MANY_TOKENS; t += 37) {
         float expected[COLUMNS], alone[COLUMNS];
-        define_experts(expected, input[t], &op.moe);
+        define_experts(expected, input[t], &routing.linear, &op.moe);
         assert_true(relative_error(ours[t], expected, COLUMNS) < 5e-6);
         memcpy(alone, input[t], sizeof alone);
-        run_once(&op, &(mr_operands){.input = alone, .output = alone}, &(mr_batch){.n_tokens = 1});
+        route_and_run(&routing, &op, alone, 1);
         assert_memory_equal(alone, ours[t], sizeof alone);
     }
 }
@@ -258,21 +269,18 @@ static void a_merge_norms_each_branch_and_their_sum(void **state)
     (void)state;
     float rows[6][COLUMNS], first[COLUMNS], second[COLUMNS], ours[COLUMNS], expected[COLUMNS];
     fill(rows, MR_F32, sizeof rows / sizeof(float), 1);
-    mr_value row = {COLUMNS, MR_F32, 0, 0};
-    mr_op op = {MR_OP_MERGE,
-                "merge",
-                MR_F32,
-                row,
-                row,
-                row,
-                .merge = {{rows[3], 0.1f}, {rows[4], 0.2f}, {rows[5], 0.3f}, .scale = 0.7f}};
+    mr_view row = {COLUMNS, MR_F32, 0, 0};
+    mr_op op = {
+        MR_OP_MERGE, "merge",
+        MR_F32,      {row, row},
+        row,         .merge = {{rows[3], 0.1f}, {rows[4], 0.2f}, {rows[5], 0.3f}, .scale = 0.7f}};
     define_norm(first, rows[0], &op.merge.input_norm);
     define_norm(second, rows[1], &op.merge.second_norm);
     for (int c = 0; c < COLUMNS; c++) first[c] += second[c];
     define_norm(first, first, &op.merge.sum_norm);
     for (int replaces = 0; replaces < 2; replaces++) {
         op.merge.replaces = replaces;
-        run_once(&op, &(mr_operands){rows[0], memcpy(ours, rows[2], sizeof ours), .up = rows[1]},
+        run_once(&op, &(mr_operands){{rows[0], rows[1]}, .dst = memcpy(ours, rows[2], sizeof ours)},
                  &(mr_batch){.n_tokens = 1});
         for (int c = 0; c < COLUMNS; c++)
             expected[c] = ((replaces ? 0 : rows[2][c]) + first[c]) * 0.7f;
@@ -282,12 +290,12 @@ static void a_merge_norms_each_branch_and_their_sum(void **state)
 
 /* ---- Attention ------------------------------------------------------------------------------- */
 
-enum { LENGTH = 150, HEADS = 4, KV_HEADS = 2, SIZE = 24, TURNED = 8, BLOCK = 7, WINDOW = 70 };
+enum { LENGTH = 150, HEADS = 4, KV_HEADS = 2, SIZE = 24, ROTARY = 8, BLOCK = 7, WINDOW = 70 };
 enum { ALL_HEADS = HEADS + 2 * KV_HEADS, PAGES = MR_DIVIDE_UP(LENGTH, BLOCK) };
 
 typedef float token_heads[ALL_HEADS][SIZE];
 
-/* Makes a head what the products see: normed, turned, and rounded on its way. */
+/* Makes a head what the scores see: normed, rotated, and rounded on its way. */
 static void define_head(float *head, const mr_op *op, int32_t index, int32_t position)
 {
     const mr_attention_op *a = &op->attention;
@@ -298,7 +306,7 @@ static void define_head(float *head, const mr_op *op, int32_t index, int32_t pos
         for (int i = 0; i < SIZE; i++) squares += (double)head[i] * head[i];
         for (int i = 0; i < SIZE; i++)
             head[i] = x[i] = head[i] / sqrt(squares / SIZE + norm->epsilon) * norm->weight[i];
-        for (int j = 0, k = TURNED / 2; !is_value && k < TURNED; j++, k++) {
+        for (int j = 0, k = ROTARY / 2; !is_value && k < ROTARY; j++, k++) {
             double angle = (float)position * a->rope.frequencies[j];
             head[j] = (x[j] * cos(angle) - x[k] * sin(angle)) * a->rope.gain;
             head[k] = (x[k] * cos(angle) + x[j] * sin(angle)) * a->rope.gain;
@@ -348,12 +356,12 @@ static void check_attention(mr_float_type type, mr_float_type cache_type, bool o
     mr_op op = {MR_OP_ATTENTION,
                 "attention",
                 type,
-                {(HEADS + ALL_HEADS) * SIZE, type, 0, 0},
+                {{(HEADS + ALL_HEADS) * SIZE, type, 0, 0}},
                 {HEADS * SIZE, MR_F32, 0, 0},
                 .attention = {HEADS, KV_HEADS, SIZE, .query_norm = {norms[0], 0.1f},
-                              .key_norm = {norms[1], 0.2f}, .rope = {TURNED, frequencies, 1.2f},
+                              .key_norm = {norms[1], 0.2f}, .rope = {ROTARY, frequencies, 1.2f},
                               .scale = 0.3f, .window = WINDOW,
-                              .cache = {cache_type, BLOCK, sizeof *cache, sizeof **cache, scales,
+                              .cache = {0, cache_type, BLOCK, sizeof *cache, sizeof **cache, scales,
                                         scales + 1}}};
     if (options) {
         op.attention.gated = true, op.attention.cap = 3, op.attention.sinks = sinks;
@@ -361,8 +369,8 @@ static void check_attention(mr_float_type type, mr_float_type cache_type, bool o
     }
     const char *keys = (const char *)input + mr_float_size(type) * 2 * HEADS * SIZE;
     run_once(&op,
-             &(mr_operands){input, ours, keys, keys + mr_float_size(type) * KV_HEADS * SIZE,
-                            .cache = cache},
+             &(mr_operands){
+                 {input, keys, keys + mr_float_size(type) * KV_HEADS * SIZE}, ours, .cache = cache},
              &(mr_batch){.n_tokens = LENGTH,
                          .n_sequences = 1,
                          .positions = positions,
@@ -373,8 +381,8 @@ static void check_attention(mr_float_type type, mr_float_type cache_type, bool o
 
     for (int32_t t = 0; t < LENGTH; t++) {
         float row[HEADS + ALL_HEADS][SIZE];
-        mr_widen((float *)row, (const char *)input + t * op.input.width * mr_float_size(type), type,
-                 op.input.width);
+        mr_widen((float *)row, (const char *)input + t * op.src[0].width * mr_float_size(type),
+                 type, op.src[0].width);
         for (int32_t h = 0; h < ALL_HEADS; h++) {
             memcpy(heads[t][h], row[h >= HEADS ? HEADS + h : options ? 2 * h : h], sizeof *row);
             define_head(heads[t][h], &op, h, t);

@@ -70,12 +70,12 @@ static void prepare_delta(trial *t)
         decay[h] = -typical * random_between(t, 0.5f, 1.5f);
     }
     op.decay = decay;
-    op.state_offset = OTHER_LAYERS;
-    op.state_bytes = mr_delta_state_bytes(&op) + 2 * OTHER_LAYERS;
+    op.cache.layer_offset = OTHER_LAYERS;
+    op.cache.page_bytes = mr_delta_state_bytes(&op) + 2 * OTHER_LAYERS;
 
     mr_float_type type = spec->f16 ? MR_F16 : MR_BF16;
     int32_t width = spec->gap ? op.a_column + heads : MR_ROUND_UP(op.a_column + heads, 8);
-    state->op = (mr_op){MR_OP_DELTA, "delta", type, {width, .type = type}, {values, .type = type},
+    state->op = (mr_op){MR_OP_DELTA, "delta", type, {{width, .type = type}}, {values, .type = type},
                         .delta = op};
     mr_limits limits = {.context = 1 << 20};
     for (const step_spec *s = spec->steps; s->name; s++) {
@@ -91,7 +91,7 @@ static void prepare_delta(trial *t)
 
 static float *state_in(uint8_t *states, const mr_delta_op *op, int32_t index)
 {
-    return (float *)(states + index * op->state_bytes + op->state_offset);
+    return (float *)(states + index * op->cache.page_bytes + op->cache.layer_offset);
 }
 
 /* The ring's idle row stays poisoned. */
@@ -109,7 +109,7 @@ static void choose_states(trial *t, delta_step *st, const mr_delta_op *op)
 {
     int32_t n = st->batch.n_sequences, *order = random_order(t, 2 * n);
     int32_t *old = host_array(t, n, sizeof *old), *new = host_array(t, n, sizeof *new);
-    st->states_bytes = (1 + 2 * n) * op->state_bytes;
+    st->states_bytes = (1 + 2 * n) * op->cache.page_bytes;
     st->states = memset(host_array(t, st->states_bytes, 1), POISON, st->states_bytes);
     for (int32_t s = 0, turn = 0; s < n; s++) {
         int32_t start = st->batch.positions[st->batch.first_token[s]];
@@ -125,18 +125,18 @@ static void choose_states(trial *t, delta_step *st, const mr_delta_op *op)
 static delta_step make_delta_step(trial *t, const step_spec *spec, const mr_op *op)
 {
     delta_step st = {spec->name, .batch = make_step(t, spec, 1 << 20, 0, 0).batch};
-    size_t n_tokens = st.batch.n_tokens, width = op->input.width;
+    size_t n_tokens = st.batch.n_tokens, width = op->src[0].width;
     float *input = random_floats(t, n_tokens * width, 0, 1);
     if (((const delta_spec *)t->spec)->alike)
         for (size_t i = width; i < n_tokens * width; i++)
             input[i] = input[i % width] + 0.3f * input[i];
     /* Bounded, since a rare large gate would make one element's error stand out. */
     for (size_t token = 0; token < n_tokens; token++)
-        for (int32_t c = 0; c < op->output.width; c++)
+        for (int32_t c = 0; c < op->dst.width; c++)
             input[token * width + op->delta.z_column + c] = random_between(t, -2, 2);
-    st.input = narrowed(t, input, n_tokens * width, op->input.type);
-    st.input_bytes = n_tokens * width * mr_float_size(op->input.type);
-    st.output_bytes = n_tokens * op->output.width * mr_float_size(op->output.type);
+    st.input = narrowed(t, input, n_tokens * width, op->src[0].type);
+    st.input_bytes = n_tokens * width * mr_float_size(op->src[0].type);
+    st.output_bytes = n_tokens * op->dst.width * mr_float_size(op->dst.type);
     choose_states(t, &st, &op->delta);
     return st;
 }
@@ -161,8 +161,8 @@ static void play(side *s, struct stage *g, const delta_step *st)
     g->batch.first_token = place(s, g, old.first_token, host->first_token, each + word);
     g->batch.old_states = place(s, g, old.old_states, host->old_states, each);
     g->batch.new_states = place(s, g, old.new_states, host->new_states, each);
-    g->operands.input = place(s, g, g->operands.input, st->input, st->input_bytes);
-    g->operands.output = place(s, g, g->operands.output, NULL, st->output_bytes);
+    g->operands.src[0] = place(s, g, g->operands.src[0], st->input, st->input_bytes);
+    g->operands.dst = place(s, g, g->operands.dst, NULL, st->output_bytes);
     g->operands.cache = place(s, g, g->operands.cache, st->states, st->states_bytes);
 
     bool records = ((const delta_spec *)s->trial->spec)->recorded;
@@ -205,10 +205,10 @@ static void compare_outputs(side *s, const delta_step *st, const mr_op *op, cons
 {
     for (int32_t i = 0; i < st->batch.n_sequences; i++) {
         const int32_t *first = &st->batch.first_token[i];
-        size_t width = op->output.width, at = first[0] * width;
+        size_t width = op->dst.width, at = first[0] * width;
         compare_rows(s, label(s->trial, st, i, "output"), ours + at, expected + at, 1,
                      (first[1] - first[0]) * width,
-                     (tolerance){op->output.type, noise_of(st, i, op->activation_type)});
+                     (tolerance){op->dst.type, noise_of(st, i, op->activation_type)});
     }
 }
 
@@ -243,9 +243,8 @@ static void check_delta(trial *t)
             side *s = &t->sides[i];
             struct stage *g = &state->stages[i];
             play(s, g, &st);
-            outputs[i] =
-                fetch_floats(s, g->operands.output, (size_t)st.batch.n_tokens * op->output.width,
-                             op->output.type, "output");
+            outputs[i] = fetch_floats(s, g->operands.dst, (size_t)st.batch.n_tokens * op->dst.width,
+                                      op->dst.type, "output");
             states[i] = fetch(s, g->operands.cache, st.states_bytes, "states");
         }
         compare_outputs(&t->sides[TESTED], &st, op, outputs[TESTED], outputs[REFERENCE]);

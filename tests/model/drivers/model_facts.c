@@ -11,7 +11,7 @@ static void print_program(const mr_program *program)
     for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++) {
         if (op->kind != MR_OP_ATTENTION) continue;
         const mr_attention_op *layer = &op->attention;
-        printf("%s[%d, %d, %zu, %zu]", rope ? ", " : "", layer->group, layer->window,
+        printf("%s[%d, %d, %zu, %zu]", rope ? ", " : "", layer->cache.pool, layer->window,
                layer->cache.layer_offset, layer->cache.page_bytes);
         if (!rope) rope = &layer->rope;
     }

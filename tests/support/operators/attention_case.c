@@ -29,7 +29,8 @@ static const float *random_cache_scales(trial *t, int32_t n_kv_heads)
 
 static mr_cache_layout describe_cache(trial *t, const attention_spec *spec, mr_float_type narrow)
 {
-    mr_cache_layout cache = {.type = spec->fp8_cache ? MR_E4M3 : narrow,
+    mr_cache_layout cache = {.pool = spec->group,
+                             .type = spec->fp8_cache ? MR_E4M3 : narrow,
                              .block_size = spec->block_size ? spec->block_size : 16};
     size_t layer_bytes =
         2 * mr_float_size(cache.type) * spec->n_kv_heads * cache.block_size * spec->head_size;
@@ -53,15 +54,12 @@ mr_op describe_attention(trial *t, const attention_spec *spec)
         .n_kv_heads = spec->n_kv_heads,
         .head_size = spec->head_size,
         .reads_only = spec->reads_only,
-        .key_column = spec->reads_only ? 0 : key_column,
-        .value_column = spec->reads_only ? 0 : value_column,
         .gated = spec->gated,
         .rope = random_rope(t, spec),
         /* Scores that spread by about 2 put most of the weight on a few keys, so each matters. */
         .scale = 1.7f / sqrtf((float)spec->head_size),
         .cap = spec->cap,
         .window = spec->window,
-        .group = spec->group,
         .cache = describe_cache(t, spec, narrow),
     };
     if (spec->norms) {
@@ -75,8 +73,10 @@ mr_op describe_attention(trial *t, const attention_spec *spec)
     return (mr_op){.kind = MR_OP_ATTENTION,
                    .name = t->name,
                    .activation_type = narrow,
-                   .input = {spec->reads_only ? key_column : value_column + keys, narrow},
-                   .output = {queries, narrow, 1},
+                   .src = {{spec->reads_only ? key_column : value_column + keys, narrow},
+                           {.column = key_column},
+                           {.column = value_column}},
+                   .dst = {queries, narrow, 1},
                    .attention = attention};
 }
 
@@ -97,7 +97,7 @@ void prepare_attention(trial *t)
 static int32_t page_of(const mr_attention_op *op, const step *st, int32_t sequence,
                        int32_t position)
 {
-    int32_t first = st->batch.first_page[op->group][sequence];
+    int32_t first = st->batch.first_page[op->cache.pool][sequence];
     return st->batch.pages[first + position / op->cache.block_size];
 }
 
@@ -167,7 +167,7 @@ static outcome attend(side *s, const mr_op *op, mr_prepared *prepared, const ste
                       const void *input, const uint8_t *pool)
 {
     const attention_spec *spec = s->trial->spec;
-    size_t size = mr_float_size(op->input.type), n_tokens = st->batch.n_tokens;
+    size_t size = mr_float_size(op->src[0].type), n_tokens = st->batch.n_tokens;
     size_t pool_bytes = st->n_pages * op->attention.cache.page_bytes;
     int32_t shift = s == &s->trial->sides[REFERENCE] ? 0 : spec->first_page;
     size_t distance = shift * op->attention.cache.page_bytes;
@@ -178,17 +178,17 @@ static outcome attend(side *s, const mr_op *op, mr_prepared *prepared, const ste
     }
 
     mr_batch batch = put_batch(s, st, shift);
-    const char *rows = put(s, input, n_tokens * op->input.width * size);
-    mr_operands operands = {.input = rows,
-                            .output = put(s, NULL, n_tokens * op->output.width * size),
+    const char *rows = put(s, input, n_tokens * op->src[0].width * size);
+    mr_operands operands = {.src = {rows},
+                            .dst = put(s, NULL, n_tokens * op->dst.width * size),
                             .cache = pages - distance};
     if (!op->attention.reads_only) {
-        operands.keys = rows + op->attention.key_column * size;
-        operands.values = rows + op->attention.value_column * size;
+        operands.src[1] = rows + op->src[1].column * size;
+        operands.src[2] = rows + op->src[2].column * size;
     }
     ON(s, run(s->device, prepared, &operands, &batch, &err));
     return (outcome){
-        fetch_floats(s, operands.output, n_tokens * op->output.width, op->output.type, "output"),
+        fetch_floats(s, operands.dst, n_tokens * op->dst.width, op->dst.type, "output"),
         fetch(s, pages, pool_bytes, "pool")};
 }
 
@@ -205,8 +205,8 @@ static void compare_outputs(trial *t, const step_spec *spec, const step *st, con
     const mr_op *op = &state->op;
     /* Roundings of the queries and keys, each typically 0.42 of the largest, grow with the spread
      * of the scores; a GPU rounds the weights of the values too. */
-    tolerance allowed = {op->output.type, 3 * roundoff(op->activation_type)};
-    size_t rows = st->batch.n_tokens, width = op->output.width;
+    tolerance allowed = {op->dst.type, 3 * roundoff(op->activation_type)};
+    size_t rows = st->batch.n_tokens, width = op->dst.width;
     char text[96];
     for (int i = TESTED; i < t->n_sides; i++) {
         /* One E4M3 key that rounds the other way would hide every error as small as we look for. */
@@ -220,7 +220,7 @@ static void compare_outputs(trial *t, const step_spec *spec, const step *st, con
         if (i > TESTED)
             compare_rows(&t->sides[i], label(text, spec, "output against auto's"),
                          outcomes[i].output, outcomes[TESTED].output, rows, width,
-                         (tolerance){op->output.type, roundoff(op->activation_type)});
+                         (tolerance){op->dst.type, roundoff(op->activation_type)});
     }
 }
 
@@ -251,11 +251,11 @@ void check_attention(trial *t)
     const mr_op *op = &state->op;
     const mr_attention_op *attention = &op->attention;
     for (const step_spec *spec = ((const attention_spec *)t->spec)->steps; spec->name; spec++) {
-        step st =
-            make_step(t, spec, attention->cache.block_size, attention->window, attention->group);
-        size_t count = (size_t)st.batch.n_tokens * op->input.width;
+        step st = make_step(t, spec, attention->cache.block_size, attention->window,
+                            attention->cache.pool);
+        size_t count = (size_t)st.batch.n_tokens * op->src[0].width;
         float size = attention->key_norm.weight ? 0.5f : 1;
-        const void *input = narrowed(t, random_floats(t, count, 0, size), count, op->input.type);
+        const void *input = narrowed(t, random_floats(t, count, 0, size), count, op->src[0].type);
         const uint8_t *pool = random_pool(t, attention, &st);
 
         outcome *outcomes = host_array(t, t->n_sides, sizeof *outcomes);

@@ -10,9 +10,9 @@ static const int32_t token_counts[] = {1, 2, 3, 8, 17, 64, MOST_TOKENS};
 static const mr_limits limits = {MOST_TOKENS, MAX_RUNS, MOST_TOKENS, MOST_TOKENS};
 
 typedef struct experts_state {
-    mr_op op;
-    mr_prepared *prepared[MAX_SIDES];
-    float *router; /* [n_routed][columns] */
+    mr_op router, op;
+    mr_prepared *routers[MAX_SIDES], *prepared[MAX_SIDES];
+    float *router_rows; /* [n_routed][columns] */
 } experts_state;
 
 /* ---- The operator ---------------------------------------------------------------------------- */
@@ -26,17 +26,24 @@ static const mr_weight *random_experts(trial *t, weight_spec format, int32_t cou
     return weights;
 }
 
-static void describe_routing(trial *t, mr_moe_op *op, const experts_spec *spec)
+/* As the model emits it: the logits are padded to 8, and the shared expert's has no bias. */
+static mr_op describe_router(trial *t, const mr_op *moe, const experts_spec *spec)
 {
-    weight_spec router = {.rows = 1, .code = spec->f16 ? MR_CODE_F16 : MR_CODE_BF16};
-    if (spec->shared) op->shared_router = random_weight(t, &router, spec->columns);
-    router.rows = spec->n_routed;
-    if (spec->n_routed) op->router = random_weight(t, &router, spec->columns);
-    if (spec->biases && spec->n_routed) op->router_bias = random_floats(t, spec->n_routed, 0, 0.3f);
-    if (spec->factors) op->factors = random_floats(t, spec->n_routed, 1, 0.25f);
-    op->router_norm = op->norm;
+    mr_op op = {MR_OP_LINEAR,  "router",    moe->activation_type,
+                {moe->src[0]}, moe->src[1], .linear = {.norm = moe->moe.norm}};
+    mr_linear_op *linear = &op.linear;
+    weight_spec router = {.rows = spec->n_routed, .code = spec->f16 ? MR_CODE_F16 : MR_CODE_BF16};
+    if (spec->n_routed) linear->parts[linear->n_parts++] = random_weight(t, &router, spec->columns);
+    router.rows = 1;
+    if (spec->shared) linear->parts[linear->n_parts++] = random_weight(t, &router, spec->columns);
+    if (spec->biases && spec->n_routed) {
+        float *bias = random_floats(t, spec->n_routed + 1, 0, 0.3f);
+        bias[spec->n_routed] = 0;
+        linear->bias = bias;
+    }
     if (spec->own_router_norm)
-        op->router_norm = (mr_rmsnorm){random_floats(t, spec->columns, 1, 0.3f), 0.03f};
+        linear->norm = (mr_rmsnorm){random_floats(t, spec->columns, 1, 0.3f), 0.03f};
+    return op;
 }
 
 static mr_moe_op describe_experts(trial *t, const experts_spec *spec)
@@ -45,13 +52,14 @@ static mr_moe_op describe_experts(trial *t, const experts_spec *spec)
     int32_t width = spec->format.rows;
     mr_moe_op op = {.n_routed = spec->n_routed,
                     .top_k = spec->top_k,
+                    .shared = spec->shared,
                     .norm = {random_floats(t, spec->columns, 1, 0.3f), 0.01f},
                     .renormalize = !spec->raw_weights,
                     .input = spec->format.input,
                     .hidden_input = spec->format.input,
                     .glu = spec->glu,
                     .epilogue = spec->stores ? MR_EPILOGUE_STORE : MR_EPILOGUE_ADD};
-    describe_routing(t, &op, spec);
+    if (spec->factors) op.factors = random_floats(t, spec->n_routed, 1, 0.25f);
     op.gates = random_experts(t, spec->format, (int32_t)count, width, spec->columns);
     op.ups = random_experts(t, spec->format, (int32_t)count, width, spec->columns);
     op.downs = random_experts(t, spec->format, (int32_t)count, spec->columns, width);
@@ -66,17 +74,22 @@ void prepare_experts(trial *t)
 {
     const experts_spec *spec = t->spec;
     experts_state *state = t->state = host_array(t, 1, sizeof *state);
-    state->op = (mr_op){.kind = MR_OP_MOE,
-                        .name = t->name,
-                        .activation_type = spec->f16 ? MR_F16 : MR_BF16,
-                        .input = {spec->columns, MR_F32},
-                        .output = {spec->columns, MR_F32, !spec->in_place},
-                        .moe = describe_experts(t, spec)};
-    state->router = host_array(t, (size_t)spec->n_routed * spec->columns, sizeof(float));
+    state->op = (mr_op){
+        .kind = MR_OP_MOE,
+        .name = t->name,
+        .activation_type = spec->f16 ? MR_F16 : MR_BF16,
+        .src = {{spec->columns, MR_F32}, {MR_ROUND_UP(spec->n_routed + spec->shared, 8), MR_F32}},
+        .dst = {spec->columns, MR_F32, !spec->in_place},
+        .moe = describe_experts(t, spec)};
+    state->router = describe_router(t, &state->op, spec);
+    state->router_rows = host_array(t, (size_t)spec->n_routed * spec->columns, sizeof(float));
     for (int32_t e = 0; e < spec->n_routed; e++)
-        mr_weight_read_row(state->router + (size_t)e * spec->columns, state->op.moe.router, e);
-    for (int i = 0; i < t->n_sides; i++)
+        mr_weight_read_row(state->router_rows + (size_t)e * spec->columns,
+                           state->router.linear.parts[0], e);
+    for (int i = 0; i < t->n_sides; i++) {
+        state->routers[i] = prepare_op(&t->sides[i], &state->router, &limits);
         state->prepared[i] = prepare_op(&t->sides[i], &state->op, &limits);
+    }
 }
 
 /* ---- Inputs ---------------------------------------------------------------------------------- */
@@ -86,13 +99,15 @@ void prepare_experts(trial *t)
 static bool routes_clearly(bool *chosen, float *x, const float *input, const experts_state *state)
 {
     const mr_moe_op *op = &state->op.moe;
-    size_t columns = state->op.input.width;
-    mr_apply_norm(memcpy(x, input, columns * sizeof *x), (int32_t)columns, &op->router_norm);
+    const mr_linear_op *router = &state->router.linear;
+    size_t columns = state->op.src[0].width;
+    mr_apply_norm(memcpy(x, input, columns * sizeof *x), (int32_t)columns, &router->norm);
     float scores[MOST_EXPERTS], last = INFINITY;
     for (int32_t e = 0; e < op->n_routed; e++) {
         chosen[e] = false;
-        scores[e] = op->router_bias ? op->router_bias[e] : 0;
-        for (size_t c = 0; c < columns; c++) scores[e] += state->router[e * columns + c] * x[c];
+        scores[e] = router->bias ? router->bias[e] : 0;
+        for (size_t c = 0; c < columns; c++)
+            scores[e] += state->router_rows[e * columns + c] * x[c];
     }
     for (int32_t k = 0;; k++) {
         int32_t best = -1;
@@ -109,7 +124,7 @@ static bool routes_clearly(bool *chosen, float *x, const float *input, const exp
 static const float *random_input(trial *t, int32_t n_tokens, bool crowded)
 {
     const experts_state *state = t->state;
-    size_t columns = state->op.input.width;
+    size_t columns = state->op.src[0].width;
     float *input = host_array(t, n_tokens * columns, sizeof *input);
     float *normed = host_array(t, columns, sizeof *normed);
     bool first[MOST_EXPERTS] = {0}, chosen[MOST_EXPERTS] = {0};
@@ -159,10 +174,14 @@ static void check_experts_at(trial *t, int32_t n_tokens, bool crowded)
     for (int i = 0; i < t->n_sides; i++) {
         side *s = &t->sides[i];
         mr_batch batch = put_batch(s, &st, 0);
-        mr_operands operands = {.output = put(s, before, count * sizeof(float))};
-        operands.input = spec->in_place ? operands.output : put(s, input, count * sizeof(float));
+        mr_operands operands = {.dst = put(s, before, count * sizeof(float))};
+        operands.src[0] = spec->in_place ? operands.dst : put(s, input, count * sizeof(float));
+        void *logits = put(s, NULL, sizeof(float) * n_tokens * state->router.dst.width);
+        mr_operands routing = {.src = {operands.src[0]}, .dst = logits};
+        operands.src[1] = logits;
+        ON(s, run(s->device, state->routers[i], &routing, &batch, &err));
         ON(s, run(s->device, state->prepared[i], &operands, &batch, &err));
-        results[i] = fetch_floats(s, operands.output, count, MR_F32, what);
+        results[i] = fetch_floats(s, operands.dst, count, MR_F32, what);
         /* The residual stream would hide errors in what was added to it. */
         for (size_t c = 0; before && !spec->stores && c < count; c++) results[i][c] -= before[c];
         if (i != REFERENCE)

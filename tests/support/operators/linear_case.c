@@ -45,9 +45,9 @@ static operator_state *prepare_product(trial *t, const linear_spec *spec, mr_lin
         .kind = MR_OP_LINEAR,
         .name = t->name,
         .activation_type = narrow,
-        .input = {spec->columns, spec->norm != spec->other_input ? MR_F32 : narrow},
-        .output = {spec->epilogue == MR_EPILOGUE_GLU ? rows / 2 : rows,
-                   wide_output != spec->other_output ? MR_F32 : narrow, 1},
+        .src = {{spec->columns, spec->norm != spec->other_input ? MR_F32 : narrow}},
+        .dst = {spec->epilogue == MR_EPILOGUE_GLU ? rows / 2 : rows,
+                wide_output != spec->other_output ? MR_F32 : narrow, 1},
         .linear = linear,
     };
     return prepare_everywhere(t, &op, spec->most_tokens ? spec->most_tokens : MOST_TOKENS);
@@ -68,9 +68,9 @@ static bool norm_is_near_a_tie(const float *row, const mr_op *op)
 {
     const mr_rmsnorm *norm = &op->linear.norm;
     double squares = 0;
-    for (int32_t i = 0; i < op->input.width; i++) squares += row[i] * row[i];
-    double factor = 1 / sqrt(squares / op->input.width + norm->epsilon);
-    for (int32_t i = 0; i < op->input.width; i++) {
+    for (int32_t i = 0; i < op->src[0].width; i++) squares += row[i] * row[i];
+    double factor = 1 / sqrt(squares / op->src[0].width + norm->epsilon);
+    for (int32_t i = 0; i < op->src[0].width; i++) {
         double value = row[i] * factor * norm->weight[i];
         float ends[2] = {(float)(value * (1 - 5e-7)), (float)(value * (1 + 5e-7))};
         uint16_t codes[2];
@@ -102,7 +102,7 @@ static void *random_input(trial *t, const linear_spec *spec, const mr_op *op, in
         do draw_input_row(t, row, spec, size);
         while (spec->quantize_input && spec->norm && norm_is_near_a_tie(row, op));
     }
-    return narrowed(t, input, (size_t)n_tokens * spec->columns, op->input.type);
+    return narrowed(t, input, (size_t)n_tokens * spec->columns, op->src[0].type);
 }
 
 /* A rounding's typical error is 0.42 of its largest. The two sides may round the input at different
@@ -111,7 +111,7 @@ static void *random_input(trial *t, const linear_spec *spec, const mr_op *op, in
 static tolerance linear_tolerance(const mr_op *op)
 {
     double roundings = op->linear.epilogue == MR_EPILOGUE_GLU ? 3 : 1.5;
-    return (tolerance){op->output.type, roundings * roundoff(op->activation_type)};
+    return (tolerance){op->dst.type, roundings * roundoff(op->activation_type)};
 }
 
 static step choose_logit_rows(trial *t, int32_t n_rows, int32_t most_tokens)
@@ -141,8 +141,8 @@ static void check_product_at(trial *t, const linear_spec *spec, const operator_s
     const mr_op *op = &state->op;
     step st = spec->logit_rows ? choose_logit_rows(t, n_rows, state->limits.tokens)
                                : make_plain_step(t, n_rows);
-    size_t count = (size_t)n_rows * op->output.width;
-    size_t input_bytes = (size_t)st.batch.n_tokens * spec->columns * mr_float_size(op->input.type);
+    size_t count = (size_t)n_rows * op->dst.width;
+    size_t input_bytes = (size_t)st.batch.n_tokens * spec->columns * mr_float_size(op->src[0].type);
     const void *input = random_input(t, spec, op, st.batch.n_tokens);
     const float *residual =
         spec->epilogue == MR_EPILOGUE_ADD ? random_floats(t, count, 0, 0.5f) : NULL;
@@ -153,14 +153,14 @@ static void check_product_at(trial *t, const linear_spec *spec, const operator_s
     for (int i = 0; i < t->n_sides; i++) {
         side *s = &t->sides[i];
         mr_batch batch = put_batch(s, &st, 0);
-        mr_operands operands = {.input = put(s, input, input_bytes),
-                                .output = put(s, residual, count * mr_float_size(op->output.type))};
+        mr_operands operands = {.src = {put(s, input, input_bytes)},
+                                .dst = put(s, residual, count * mr_float_size(op->dst.type))};
         ON(s, run(s->device, state->prepared[i], &operands, &batch, &err));
-        outputs[i] = fetch_floats(s, operands.output, count, op->output.type, what);
+        outputs[i] = fetch_floats(s, operands.dst, count, op->dst.type, what);
         if (spec->parts[0].unfilled)
             check_size_only(s, what, outputs[i], count);
         else if (i != REFERENCE)
-            compare_rows(s, what, outputs[i], outputs[REFERENCE], n_rows, op->output.width,
+            compare_rows(s, what, outputs[i], outputs[REFERENCE], n_rows, op->dst.width,
                          linear_tolerance(op));
     }
 }
@@ -191,7 +191,7 @@ void prepare_embed(trial *t)
     mr_op op = {.kind = MR_OP_EMBED,
                 .name = t->name,
                 .activation_type = spec->f16 ? MR_F16 : MR_BF16,
-                .output = {spec->columns, MR_F32},
+                .dst = {spec->columns, MR_F32},
                 .embed = {table, spec->scale}};
     state->embed = prepare_everywhere(t, &op, MOST_TOKENS);
     if (!spec->tied) return;
@@ -221,7 +221,7 @@ static void check_embed_at(trial *t, const operator_state *state, int32_t n_toke
 {
     const mr_op *op = &state->op;
     step st = random_lookups(t, n_tokens, op->embed.table->rows);
-    size_t count = (size_t)n_tokens * op->output.width;
+    size_t count = (size_t)n_tokens * op->dst.width;
     /* A GPU may hold the table, or decode it, in the activation type. */
     tolerance allowed = {MR_F32, roundoff(op->activation_type)};
     char what[32];
@@ -231,12 +231,11 @@ static void check_embed_at(trial *t, const operator_state *state, int32_t n_toke
     for (int i = 0; i < t->n_sides; i++) {
         side *s = &t->sides[i];
         mr_batch batch = put_batch(s, &st, 0);
-        mr_operands operands = {.output = put(s, NULL, count * sizeof(float))};
+        mr_operands operands = {.dst = put(s, NULL, count * sizeof(float))};
         ON(s, run(s->device, state->prepared[i], &operands, &batch, &err));
-        outputs[i] = fetch_floats(s, operands.output, count, MR_F32, what);
+        outputs[i] = fetch_floats(s, operands.dst, count, MR_F32, what);
         if (i != REFERENCE)
-            compare_rows(s, what, outputs[i], outputs[REFERENCE], n_tokens, op->output.width,
-                         allowed);
+            compare_rows(s, what, outputs[i], outputs[REFERENCE], n_tokens, op->dst.width, allowed);
     }
 }
 

@@ -22,15 +22,15 @@ void prepare_merge(trial *t)
 {
     const merge_spec *spec = t->spec;
     merge_state *state = t->state = host_array(t, 1, sizeof *state);
-    mr_value branch = {.width = spec->columns + spec->padding,
-                       .type = spec->narrow_branches ? MR_BF16 : MR_F32};
+    mr_view branch = {.width = spec->columns + spec->padding,
+                      .type = spec->narrow_branches ? MR_BF16 : MR_F32};
     state->op = (mr_op){.kind = MR_OP_MERGE,
                         .name = t->name,
                         .activation_type = MR_BF16,
-                        .input = branch,
-                        .output = {spec->columns, MR_F32},
+                        .src = {branch},
+                        .dst = {spec->columns, MR_F32},
                         .merge = {.scale = random_between(t, 0.5f, 2), .replaces = spec->replaces}};
-    if (spec->second) state->op.second = branch;
+    if (spec->second) state->op.src[1] = branch;
     state->op.merge.input_norm = random_norm(t, spec->input_norm, spec->columns);
     state->op.merge.second_norm = random_norm(t, spec->second_norm, spec->columns);
     state->op.merge.sum_norm = random_norm(t, spec->sum_norm, spec->columns);
@@ -39,7 +39,7 @@ void prepare_merge(trial *t)
 }
 
 /* Tokens differ in size, so that none can borrow another's norm. */
-static const void *random_rows(trial *t, const mr_value *value, size_t n_tokens)
+static const void *random_rows(trial *t, const mr_view *value, size_t n_tokens)
 {
     size_t count = n_tokens * value->width;
     float *values = random_floats(t, count, 0, 1);
@@ -54,23 +54,23 @@ static void check_merge_at(trial *t, int32_t n_tokens)
     const merge_state *state = t->state;
     const mr_op *op = &state->op;
     size_t count = (size_t)n_tokens * spec->columns;
-    size_t branch_bytes = mr_float_size(op->input.type) * n_tokens * op->input.width;
-    const void *input = random_rows(t, &op->input, n_tokens);
-    const void *second = random_rows(t, &op->input, n_tokens);
+    size_t branch_bytes = mr_float_size(op->src[0].type) * n_tokens * op->src[0].width;
+    const void *input = random_rows(t, &op->src[0], n_tokens);
+    const void *second = random_rows(t, &op->src[0], n_tokens);
     const void *before =
-        spec->replaces && !spec->in_place ? NULL : random_rows(t, &op->output, n_tokens);
+        spec->replaces && !spec->in_place ? NULL : random_rows(t, &op->dst, n_tokens);
     char what[32];
     snprintf(what, sizeof what, "%d tokens", n_tokens);
 
     const float *outputs[MAX_SIDES] = {0};
     for (int i = 0; i < t->n_sides; i++) {
         side *s = &t->sides[i];
-        mr_operands operands = {.output = put(s, before, count * sizeof(float))};
-        operands.input = spec->in_place ? operands.output : put(s, input, branch_bytes);
-        if (spec->second) operands.up = put(s, second, branch_bytes);
+        mr_operands operands = {.dst = put(s, before, count * sizeof(float))};
+        operands.src[0] = spec->in_place ? operands.dst : put(s, input, branch_bytes);
+        if (spec->second) operands.src[1] = put(s, second, branch_bytes);
         ON(s,
            run(s->device, state->prepared[i], &operands, &(mr_batch){.n_tokens = n_tokens}, &err));
-        outputs[i] = fetch_floats(s, operands.output, count, MR_F32, what);
+        outputs[i] = fetch_floats(s, operands.dst, count, MR_F32, what);
         /* Nothing is narrowed, but sums and roots differ in their last bits. */
         if (i != REFERENCE)
             compare_rows(s, what, outputs[i], outputs[REFERENCE], n_tokens, spec->columns,

@@ -5,7 +5,7 @@
 enum { HIDDEN = 256, VOCABULARY = 100 };
 enum { EMBED, QKV, ATTENTION, OUT, N_OPS };
 
-/* What a recording keeps: the same pointers serve every step. */
+/* What a CUDA graph keeps: the same pointers serve every step. */
 typedef struct stage {
     mr_prepared *prepared[N_OPS];
     mr_operands operands[N_OPS];
@@ -27,16 +27,16 @@ void prepare_replay(trial *t)
 {
     replay_state *state = t->state = host_array(t, 1, sizeof *state);
     mr_op *ops = state->ops, attention = describe_attention(t, t->spec);
-    mr_value residual = {HIDDEN, MR_F32, 2, 0};
-    ops[EMBED] = (mr_op){MR_OP_EMBED, "embed", MR_BF16, .output = residual,
+    mr_view residual = {HIDDEN, MR_F32, 2, 0};
+    ops[EMBED] = (mr_op){MR_OP_EMBED, "embed", MR_BF16, .dst = residual,
                          .embed = {bf16_weight(t, VOCABULARY, HIDDEN), 1}};
-    ops[QKV] = (mr_op){MR_OP_LINEAR, "qkv", MR_BF16, .input = residual, .output = attention.input};
-    ops[QKV].linear = (mr_linear_op){.parts = {bf16_weight(t, attention.input.width, HIDDEN)},
+    ops[QKV] = (mr_op){MR_OP_LINEAR, "qkv", MR_BF16, .src = {residual}, .dst = attention.src[0]};
+    ops[QKV].linear = (mr_linear_op){.parts = {bf16_weight(t, attention.src[0].width, HIDDEN)},
                                      .n_parts = 1,
                                      .norm = {random_floats(t, HIDDEN, 1, 0.2f), 1e-6f}};
     ops[ATTENTION] = attention;
-    ops[OUT] = (mr_op){MR_OP_LINEAR, "out", MR_BF16, .input = attention.output, .output = residual};
-    ops[OUT].linear = (mr_linear_op){.parts = {bf16_weight(t, HIDDEN, attention.output.width)},
+    ops[OUT] = (mr_op){MR_OP_LINEAR, "out", MR_BF16, .src = {attention.dst}, .dst = residual};
+    ops[OUT].linear = (mr_linear_op){.parts = {bf16_weight(t, HIDDEN, attention.dst.width)},
                                      .n_parts = 1,
                                      .epilogue = MR_EPILOGUE_ADD};
     for (int i = 0; i < t->n_sides; i++)
@@ -54,19 +54,17 @@ static void run_ops(side *s, stage *g)
 static void set_stage(side *s, stage *g, const mr_op *attention, const step *largest)
 {
     size_t n_tokens = largest->batch.n_tokens;
-    uint16_t *qkv = put(s, NULL, n_tokens * attention->input.width * sizeof *qkv);
-    uint16_t *mixed = put(s, NULL, n_tokens * attention->output.width * sizeof *mixed);
+    uint16_t *qkv = put(s, NULL, n_tokens * attention->src[0].width * sizeof *qkv);
+    uint16_t *mixed = put(s, NULL, n_tokens * attention->dst.width * sizeof *mixed);
     float *residual = put(s, NULL, n_tokens * HIDDEN * sizeof *residual);
     g->batch = put_batch(s, largest, 0);
-    g->operands[EMBED] = (mr_operands){.output = residual};
-    g->operands[QKV] = (mr_operands){.input = residual, .output = qkv};
+    g->operands[EMBED] = (mr_operands){.dst = residual};
+    g->operands[QKV] = (mr_operands){.src = {residual}, .dst = qkv};
     g->operands[ATTENTION] = (mr_operands){
-        .input = qkv,
-        .output = mixed,
-        .keys = qkv + attention->attention.key_column,
-        .values = qkv + attention->attention.value_column,
+        .src = {qkv, qkv + attention->src[1].column, qkv + attention->src[2].column},
+        .dst = mixed,
         .cache = put(s, NULL, largest->n_pages * attention->attention.cache.page_bytes)};
-    g->operands[OUT] = (mr_operands){.input = mixed, .output = residual};
+    g->operands[OUT] = (mr_operands){.src = {mixed}, .dst = residual};
 
     if (!s->device->backend->begin_capture) return;
     ON(s, begin_capture(s->device, &err));
@@ -91,7 +89,7 @@ static const float *play(side *s, stage *g, const step *st, const uint8_t *pool,
         ON(s, replay(s->device, g->graph, &err));
     else
         run_ops(s, g);
-    return fetch_floats(s, g->operands[OUT].output, (size_t)host->n_tokens * HIDDEN, MR_F32,
+    return fetch_floats(s, g->operands[OUT].dst, (size_t)host->n_tokens * HIDDEN, MR_F32,
                         "residual");
 }
 

@@ -62,14 +62,14 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     const mr_attention *self = (const mr_attention *)prepared;
     const mr_attention_op *op = &self->op.attention;
     mr_attention_arguments a = self->constants;
-    a.queries = operands->input, a.keys = operands->keys, a.values = operands->values;
+    a.queries = operands->src[0], a.keys = operands->src[1], a.values = operands->src[2];
     a.rotated_queries = gpu->scratch[MR_SCRATCH_INPUT].memory;
-    a.output = operands->output;
+    a.output = operands->dst;
     a.in_model_step = operands->next_linear != NULL;
     a.cache = (unsigned char *)operands->cache + op->cache.layer_offset;
     a.positions = batch->positions, a.sequences = batch->sequences,
     a.first_token = batch->first_token;
-    a.first_page = batch->first_page[op->group], a.pages = batch->pages;
+    a.first_page = batch->first_page[op->cache.pool], a.pages = batch->pages;
 
     /* Prefill goes first, since a sequence may decode from pages that another fills in this step.
      * In a draft verification batch tokens attend to each other, so cache_write stores them all
@@ -101,7 +101,7 @@ static mr_buffer head_defines(const mr_op *op)
     mr_buffer_printf(
         &defines, "ACTIVATION=%s HEADS=%d KV_HEADS=%d HEAD_SIZE=%d INPUT_PITCH=%d READS_ONLY=%d ",
         mr_type_define(op->activation_type), a->n_heads, a->n_kv_heads, a->head_size,
-        op->input.width, a->reads_only);
+        op->src[0].width, a->reads_only);
     mr_buffer_printf(
         &defines, "QUERY_NORM=%d KEY_NORM=%d ROPE_WIDTH=%d WINDOW=%d CACHE_TYPE=%s BLOCK_SIZE=%d ",
         a->query_norm.weight != NULL, a->key_norm.weight != NULL, a->rope.width, a->window,
@@ -264,8 +264,8 @@ mr_status mr_gpu_check_attention(const mr_op *op, mr_error *err)
             "be a multiple of 16 up to %d, or %d, with a multiple of 4 rotated; use "
             "--device cpu",
             a->head_size, a->rope.width, MAX_V_SLICE, 2 * MAX_V_SLICE);
-    if (op->input.type != op->activation_type ||
-        (a->n_heads && op->output.type != op->activation_type) ||
+    if (op->src[0].type != op->activation_type ||
+        (a->n_heads && op->dst.type != op->activation_type) ||
         (a->cache.type != op->activation_type && a->cache.type != MR_E4M3))
         return mr_fail(err, MR_ERR_UNSUPPORTED,
                        "on the GPU, attention takes one 16-bit type throughout, or an E4M3 cache");

@@ -58,8 +58,8 @@ static mr_status prepare_gemm(mr_gemm *gemm, mr_gpu *gpu, const mr_op *op, int32
     shape.output_aligned = (shape.output_pitch | first_row | mr_gemm_outputs(&shape)) % 8 == 0;
     shape.prologue = (mr_prologue){
         .columns = weight->columns,
-        .pitch = op->input.width,
-        .type = op->input.type,
+        .pitch = op->src[0].width,
+        .type = op->src[0].type,
         .activation_type = op->activation_type,
         .scheme = quantizer.scheme,
         .norm = l->norm.weight != NULL,
@@ -82,10 +82,10 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
 {
     const linear *self = (const linear *)prepared;
     const mr_prepared *next = operands->next_linear;
-    char *output = self->glu ? gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory : operands->output;
+    char *output = self->glu ? gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory : operands->dst;
     mr_gemm_operands each = {
-        .x = operands->input,
-        .x_scales = operands->input_scales,
+        .x = operands->src[0],
+        .x_scales = operands->src_scales,
         .row_indices = self->logit_rows ? batch->logit_rows : NULL,
         .n_tokens = self->logit_rows ? batch->n_logit_rows : batch->n_tokens,
     };
@@ -99,7 +99,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     }
     if (!self->glu) return MR_OK;
     mr_gemm_arguments arguments = {
-        .sums = output, .output = operands->output, .factor = 1, .n_tokens = each.n_tokens};
+        .sums = output, .output = operands->dst, .factor = 1, .n_tokens = each.n_tokens};
     return mr_launch(gpu, self->glu, mr_epilogue_grid(&self->glu_shape, each.n_tokens), &arguments,
                      err);
 }
@@ -140,14 +140,14 @@ mr_status mr_gpu_prepare_linear(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     int32_t max_tokens = l->logit_rows ? limits->logit_rows : limits->tokens;
     mr_gemm_shape shape = {.epilogue = l->epilogue,
                            .glu = l->glu,
-                           .output_type = op->output.type,
-                           .output_pitch = op->output.width};
+                           .output_type = op->dst.type,
+                           .output_pitch = op->dst.width};
     if (l->epilogue == MR_EPILOGUE_GLU && count_mergeable(op, 0) < l->n_parts) {
         self->glu_shape = shape;
-        self->glu_shape.matrix.rows = 2 * op->output.width;
-        self->glu_shape.output_aligned = op->output.width % 8 == 0;
+        self->glu_shape.matrix.rows = 2 * op->dst.width;
+        self->glu_shape.output_aligned = op->dst.width % 8 == 0;
         MR_TRY(mr_epilogue_kernel(&self->glu, gpu, &self->glu_shape, 1, MR_F32, false, false, err));
-        shape = (mr_gemm_shape){.output_type = MR_F32, .output_pitch = 2 * op->output.width};
+        shape = (mr_gemm_shape){.output_type = MR_F32, .output_pitch = 2 * op->dst.width};
         mr_scratch_want(gpu, MR_SCRATCH_INTERMEDIATE,
                         (size_t)max_tokens * shape.output_pitch * sizeof(float));
     }

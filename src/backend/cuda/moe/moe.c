@@ -20,7 +20,6 @@ typedef struct mr_gpu_moe {
     mr_prepared base;
     struct mr_gpu_moe *next; /* on the device */
     int32_t n_experts, n_active, logit_pitch, max_tokens;
-    mr_prepared *router;
     const float *factors;
     projection up, down;
     mr_kernel *group[MR_COUNT(TILE_TOKENS)], *sum;
@@ -37,12 +36,10 @@ static size_t max_tiles(const moe *self, size_t n_tokens, int32_t tile_tokens)
 static size_t lay_out_routing(mr_moe_arguments *a, const moe *self, uintptr_t base)
 {
     size_t tokens = self->max_tokens;
-    uintptr_t weights = base + tokens * self->logit_pitch * sizeof(float);
-    uintptr_t assignments = weights + tokens * self->n_active * sizeof *a->weights;
+    uintptr_t assignments = base + tokens * self->n_active * sizeof *a->weights;
     uintptr_t n_tiles = assignments + tokens * self->n_experts * sizeof *a->assignments,
               tiles = n_tiles + sizeof *a->n_tiles;
-    a->routing = (mr_routing_arguments){(float *)base, self->factors, self->logit_pitch};
-    a->weights = (float *)weights, a->assignments = (int *)assignments;
+    a->weights = (float *)base, a->assignments = (int *)assignments;
     a->n_tiles = (int *)n_tiles, a->tiles = (mr_expert_tile *)tiles;
     return tiles + max_tiles(self, tokens, TILE_TOKENS[0]) * sizeof *a->tiles - base;
 }
@@ -69,15 +66,13 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     int32_t n_tokens = batch->n_tokens, n_assignments = n_tokens * self->n_active;
     void *hidden = gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory,
          *results = gpu->scratch[MR_SCRATCH_SUMS].memory;
-    mr_moe_arguments a = {
-        .gemm = {.sums = results, .output = operands->output, .n_tokens = n_tokens},
-        .counters = gpu->scratch[MR_SCRATCH_COUNTERS].memory};
+    mr_moe_arguments a = {.gemm = {.sums = results, .output = operands->dst, .n_tokens = n_tokens},
+                          .routing = {operands->src[1], self->factors, self->logit_pitch},
+                          .counters = gpu->scratch[MR_SCRATCH_COUNTERS].memory};
     lay_out_routing(&a, self, (uintptr_t)gpu->scratch[MR_SCRATCH_ROUTING].memory);
-    mr_operands routing = {.input = operands->input, .output = (void *)a.routing.logits};
-    MR_TRY(self->router->run(gpu, self->router, &routing, batch, err));
 
-    mr_gemm_operands up = {.x = operands->input, .output = hidden, .n_tokens = n_tokens};
-    mr_gemm_operands down = {.x = hidden, .output = operands->output, .n_tokens = n_assignments};
+    mr_gemm_operands up = {.x = operands->src[0], .output = hidden, .n_tokens = n_tokens};
+    mr_gemm_operands down = {.x = hidden, .output = operands->dst, .n_tokens = n_assignments};
     if (n_tokens <= GEMV_TOKENS && self->up.gemv.kernel) {
         int32_t blocks = MR_MAX(self->up.gemv.blocks, self->down.gemv.blocks) * self->n_active;
         mr_grid grid = {MR_MAX(blocks, gpu->card.n_sms), n_tokens, 1};
@@ -102,26 +97,6 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
 
 /* ---- Preparing ------------------------------------------------------------------------------- */
 
-static mr_status prepare_router(moe *self, mr_gpu *gpu, const mr_op *op, const mr_limits *limits,
-                                mr_error *err)
-{
-    const mr_moe_op *e = &op->moe;
-    float *bias = mr_alloc(self->n_experts, sizeof *bias);
-    if (!bias) return mr_fail_memory(err);
-    if (e->router_bias) memcpy(bias, e->router_bias, e->n_routed * sizeof *bias);
-    mr_op router = {MR_OP_LINEAR,
-                    "router",
-                    op->activation_type,
-                    op->input,
-                    .output = {.width = self->logit_pitch, .type = MR_F32},
-                    .linear = {.bias = e->router_bias ? bias : NULL, .norm = e->router_norm}};
-    if (e->n_routed) router.linear.parts[router.linear.n_parts++] = e->router;
-    if (e->shared_router) router.linear.parts[router.linear.n_parts++] = e->shared_router;
-    mr_status status = mr_gpu_prepare_linear(&self->router, gpu, &router, limits, err);
-    mr_free(bias);
-    return status;
-}
-
 /* Each expert's matrix is its weight of `first` over its weight of `second`, if there is one. */
 static mr_status upload_experts(mr_gpu_matrix **out, mr_gpu *gpu, const mr_weight *first,
                                 const mr_weight *second, int32_t n_experts, mr_float_type type,
@@ -142,7 +117,7 @@ static mr_buffer routing_defines(const mr_op *op)
     const mr_moe_op *e = &op->moe;
     mr_buffer defines = {0};
     mr_buffer_printf(&defines, "ROUTED=%d TOP_K=%d SHARED_EXPERT=%d RENORMALIZE=%d ADDS=%d ",
-                     e->n_routed, e->top_k, e->shared_router != NULL, e->renormalize,
+                     e->n_routed, e->top_k, e->shared, e->renormalize,
                      op->moe.epilogue == MR_EPILOGUE_ADD);
     return defines;
 }
@@ -221,7 +196,7 @@ static mr_status prepare_gemv(moe *self, mr_gpu *gpu, const mr_op *op, mr_error 
         mr_gemm_make_optional(&projections[i]->gemv);
     }
     mr_scratch_want(gpu, MR_SCRATCH_SUMS,
-                    (size_t)GEMV_TOKENS * self->n_active * op->output.width * sizeof(float));
+                    (size_t)GEMV_TOKENS * self->n_active * op->dst.width * sizeof(float));
     mr_scratch_want(gpu, MR_SCRATCH_COUNTERS,
                     (size_t)GEMV_TOKENS * self->down.gemv.blocks * sizeof(unsigned));
     return MR_OK;
@@ -232,7 +207,7 @@ static mr_status prepare_grouping(moe *self, mr_gpu *gpu, const mr_op *op, mr_er
     size_t assignments = (size_t)self->max_tokens * self->n_active;
     mr_scratch_want(gpu, MR_SCRATCH_ROUTING, lay_out_routing(&(mr_moe_arguments){0}, self, 0));
     mr_scratch_want(gpu, MR_SCRATCH_INTERMEDIATE, assignments * op->moe.gates->rows * 2);
-    mr_scratch_want(gpu, MR_SCRATCH_SUMS, assignments * op->output.width * 2);
+    mr_scratch_want(gpu, MR_SCRATCH_SUMS, assignments * op->dst.width * 2);
     mr_scratch_want(gpu, MR_SCRATCH_COUNTERS, (1 + (size_t)self->n_experts) * sizeof(unsigned));
     for (size_t i = 0; i < MR_COUNT(TILE_TOKENS); i++) {
         mr_buffer defines = routing_defines(op);
@@ -241,7 +216,7 @@ static mr_status prepare_grouping(moe *self, mr_gpu *gpu, const mr_op *op, mr_er
     }
     mr_buffer defines = {0};
     mr_buffer_printf(&defines, "ACTIVATION=%s N_ACTIVE=%d COLUMNS=%d ADDS=%d ",
-                     mr_type_define(op->activation_type), self->n_active, op->output.width,
+                     mr_type_define(op->activation_type), self->n_active, op->dst.width,
                      op->moe.epilogue == MR_EPILOGUE_ADD);
     return mr_kernel_request(&self->sum, gpu, "moe_sum", &defines, 4, 0, err);
 }
@@ -250,8 +225,6 @@ static void release(mr_gpu *gpu, mr_prepared *prepared)
 {
     moe *self = (moe *)prepared;
     MR_UNLINK(&gpu->moes, self);
-    if (self->router) self->router->release(gpu, self->router);
-    mr_free(self->router);
     mr_gpu_release(&gpu->device, (void *)self->factors);
     mr_gemm_release(gpu, &self->up.gemm);
     mr_gemm_release(gpu, &self->down.gemm);
@@ -292,24 +265,20 @@ mr_status mr_gpu_prepare_moe(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
                              const mr_limits *limits, mr_error *err)
 {
     const mr_moe_op *e = &op->moe;
-    int32_t shared = e->shared_router != NULL, n_experts = e->n_routed + shared;
+    int32_t n_experts = mr_count_experts(e);
     moe *self = mr_alloc(1, sizeof *self);
     if (!self) return mr_fail_memory(err);
-    *self = (moe){{run, release},
-                  gpu->moes,
-                  n_experts,
-                  e->top_k + shared,
-                  MR_ROUND_UP(n_experts, 8),
-                  .max_tokens = limits->tokens};
+    *self = (moe){{run, release},          gpu->moes,        n_experts,
+                  mr_experts_per_token(e), op->src[1].width, .max_tokens = limits->tokens};
     gpu->moes = self;
     *out = &self->base;
 
-    self->up.shape = (mr_gemm_shape){.prologue = {.pitch = op->input.width, .type = op->input.type},
-                                     .epilogue = MR_EPILOGUE_GLU,
-                                     .glu = e->glu};
+    self->up.shape =
+        (mr_gemm_shape){.prologue = {.pitch = op->src[0].width, .type = op->src[0].type},
+                        .epilogue = MR_EPILOGUE_GLU,
+                        .glu = e->glu};
     self->down.shape =
         (mr_gemm_shape){.prologue = {.pitch = e->gates->rows, .type = op->activation_type}};
-    MR_TRY(prepare_router(self, gpu, op, limits, err));
     MR_TRY(mr_gpu_constant(&self->factors, gpu, e->factors, e->n_routed * sizeof *e->factors, err));
     MR_TRY(upload_experts(&self->up.gemm.matrix, gpu, e->gates, e->ups, n_experts,
                           op->activation_type, err));

@@ -47,8 +47,8 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
 {
     const gpu_delta *self = (const gpu_delta *)prepared;
     mr_delta_arguments a = self->constants;
-    a.input = operands->input, a.output = operands->output;
-    a.states = (unsigned char *)operands->cache + self->op.state_offset;
+    a.input = operands->src[0], a.output = operands->dst;
+    a.states = (unsigned char *)operands->cache + self->op.cache.layer_offset;
     a.positions = batch->positions, a.first_token = batch->first_token;
     a.old_states = batch->old_states, a.new_states = batch->new_states;
     mr_grid heads = {self->op.n_value_heads, batch->n_single, 1};
@@ -67,7 +67,7 @@ static mr_buffer shape_defines(const mr_op *op)
                      mr_type_define(op->activation_type), d->n_key_heads, d->n_value_heads,
                      d->key_size, d->value_size, d->taps);
     mr_buffer_printf(&defines, "INPUT_PITCH=%d Z_COLUMN=%d A_COLUMN=%d B_COLUMN=%d ",
-                     op->input.width, d->z_column, d->a_column, d->b_column);
+                     op->src[0].width, d->z_column, d->a_column, d->b_column);
     return defines;
 }
 
@@ -122,8 +122,8 @@ mr_status mr_gpu_check_delta(const mr_op *op, mr_error *err)
             "the model's gated-delta heads are %d by %d with %d taps, but on a GPU each size "
             "must be 16, 32, 64 or 128, with at most %d taps; use --device cpu",
             d->key_size, d->value_size, d->taps, MAX_TAPS);
-    if (op->input.type != op->activation_type || op->output.type != op->activation_type ||
-        op->output.width != d->n_value_heads * d->value_size || !d->norm.weight)
+    if (op->src[0].type != op->activation_type || op->dst.type != op->activation_type ||
+        op->dst.width != d->n_value_heads * d->value_size || !d->norm.weight)
         return mr_fail(err, MR_ERR_UNSUPPORTED,
                        "on the GPU, the delta rule takes one 16-bit type throughout, a norm, and "
                        "an output that is as wide as its values");
@@ -140,7 +140,7 @@ mr_status mr_gpu_prepare_delta(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     *out = &self->base;
 
     mr_delta_arguments *a = &self->constants;
-    a->state_bytes = d->state_bytes, a->epsilon = d->norm.epsilon;
+    a->state_bytes = d->cache.page_bytes, a->epsilon = d->norm.epsilon;
     size_t weights = (size_t)mr_delta_channels(d) * d->taps, heads = d->n_value_heads;
     MR_TRY(mr_gpu_constant(&a->convolution, gpu, d->convolution, weights * sizeof(float), err));
     MR_TRY(mr_gpu_constant(&a->decay, gpu, d->decay, heads * sizeof(float), err));

@@ -102,11 +102,11 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
                      const mr_batch *batch, mr_error *err)
 {
     const rows *self = (const rows *)prepared;
-    void *scales = self->scheme == MR_INPUT_E4M3_STATIC ? NULL : operands->output_scales;
-    mr_rows_arguments arguments = {self->constants, operands->output, scales,
+    void *scales = self->scheme == MR_INPUT_E4M3_STATIC ? NULL : operands->dst_scales;
+    mr_rows_arguments arguments = {self->constants, operands->dst, scales,
                                    .n_tokens = batch->n_tokens};
-    arguments.prologue.x = operands->input;
-    arguments.prologue.up = operands->up;
+    arguments.prologue.x = operands->src[0];
+    arguments.prologue.up = operands->src[1];
     return mr_rows_launch(gpu, self->kernel, self->scheme == MR_INPUT_NVFP4, &arguments, err);
 }
 
@@ -126,9 +126,9 @@ mr_status mr_gpu_prepare_rows(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     *out = &self->base;
 
     mr_prologue prologue = {
-        .columns = op->output.width,
-        .pitch = op->input.width,
-        .type = op->input.type,
+        .columns = op->dst.width,
+        .pitch = op->src[0].width,
+        .type = op->src[0].type,
         .activation_type = op->activation_type,
         .scheme = quantizer->scheme,
         .glu = op->rows.glu,
@@ -140,5 +140,5 @@ mr_status mr_gpu_prepare_rows(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
                                  NULL, err));
     return mr_rows_kernel(&self->kernel, gpu, &prologue,
                           prologue.scheme == MR_INPUT_16BIT ? MR_ROW_VALUES : MR_ROW_CODES,
-                          op->output.type, prologue.columns, err);
+                          op->dst.type, prologue.columns, err);
 }

@@ -43,13 +43,6 @@ static bool is_of_parts(const json_t *entry, const query *q, const mr_weight *co
     return false;
 }
 
-static bool is_of_router(const json_t *entry, const query *q, const mr_moe_op *op)
-{
-    const mr_weight *parts[] = {op->router, op->shared_router};
-    return says(entry, "operator", "router") &&
-           is_of_parts(entry, q, parts + !op->n_routed, !!op->n_routed + !!op->shared_router);
-}
-
 static bool is_of_attention(const json_t *entry, const query *q, const mr_attention_op *op)
 {
     return q->config->attention == MR_ATTENTION_AUTO && says(entry, "operator", "attention") &&
@@ -64,7 +57,6 @@ static bool is_of(const json_t *entry, const query *q, const mr_op *op)
     if (json_is_true(json_object_get(entry, "deterministic")) != q->config->deterministic)
         return false;
     if (op->kind == MR_OP_ATTENTION) return is_of_attention(entry, q, &op->attention);
-    if (op->kind == MR_OP_MOE) return is_of_router(entry, q, &op->moe);
     return op->kind == MR_OP_LINEAR && says(entry, "operator", op->name) &&
            is_of_parts(entry, q, op->linear.parts, op->linear.n_parts);
 }

@@ -179,13 +179,13 @@ static mr_status make_sequence(attention_runs *runs, trial *t, int32_t context, 
     size_t n_pages = MR_DIVIDE_UP(context, a->cache.block_size),
            width = (size_t)a->n_heads * a->head_size;
     size_t page = (size_t)2 * a->n_kv_heads * a->cache.block_size * a->head_size;
-    a->cache.layer_offset = 0, a->group = 0;
+    a->cache.layer_offset = 0, a->cache.pool = 0;
     runs->attention.constants.page_bytes = page * mr_float_size(a->cache.type);
     MR_TRY(add_array(&runs->operands.cache, t, a->cache.type, n_pages * page, 1, err));
-    MR_TRY(add_array(&runs->operands.input, t, op->input.type, op->input.width, 1, err));
-    MR_TRY(add_output(t, op->output.type, width, width, err));
-    runs->operands.keys = runs->operands.values = runs->operands.input;
-    runs->operands.output = t->output;
+    MR_TRY(add_array(&runs->operands.src[0], t, op->src[0].type, op->src[0].width, 1, err));
+    MR_TRY(add_output(t, op->dst.type, width, width, err));
+    runs->operands.src[1] = runs->operands.src[2] = runs->operands.src[0];
+    runs->operands.dst = t->output;
 
     /* The position, and then the page table, whose leading zero serves as every offset too. */
     int32_t *numbers = mr_alloc(1 + n_pages, sizeof *numbers), *on_device;

@@ -18,7 +18,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
         .tokens = batch->tokens,
         .slots = batch->slots,
         .permutation = self->table->permutation,
-        .output = operands->output,
+        .output = operands->dst,
         .scale = self->scale,
     };
     return mr_launch(gpu, self->kernel, (mr_grid){batch->n_tokens, 1, 1}, &arguments, err);

@@ -1,0 +1,121 @@
+#include "checkpoint/experts.h"
+
+#include <math.h>
+
+/* ---- Reading --------------------------------------------------------------------------------- */
+
+mr_matrix_request mr_expert_request(mr_name module, mr_expert_part part, int32_t inner,
+                                    int32_t width)
+{
+    return (mr_matrix_request){module, MR_ROLE_LAYER, .rows = part == MR_DOWN ? width : inner,
+                               .columns = part == MR_DOWN ? inner : width};
+}
+
+float *mr_expert_bias(const mr_experts *experts, mr_expert_part part, size_t expert, int32_t width)
+{
+    if (part == MR_DOWN) return experts->down_bias + expert * width;
+    return experts->gate_up_bias + (2 * expert + part) * experts->inner;
+}
+
+static mr_status read_one_by_one(mr_experts *experts, mr_source *source, mr_expert_part part)
+{
+    for (int32_t e = 0; e < experts->count; e++) {
+        mr_name module = mr_make_name("%s%s.%d.%s", experts->layer.text, experts->names->experts, e,
+                                      experts->names->parts[part]);
+        mr_matrix_request matrix = mr_expert_request(module, part, experts->inner, source->width);
+        if (e > 0) matrix.like = experts->parts[part];
+        MR_TRY(source->type->matrix(&experts->parts[part][e], source, &matrix));
+        if (!experts->biased) continue;
+        mr_vector_request bias = {mr_make_name("%s.bias", module.text), MR_VECTOR_BIAS, 1,
+                                  matrix.rows};
+        MR_TRY(mr_source_vector(mr_expert_bias(experts, part, e, source->width), source, &bias));
+    }
+    return MR_OK;
+}
+
+mr_status mr_experts_load(mr_experts *experts, mr_source *source)
+{
+    size_t count = experts->count;
+    for (int part = 0; part < MR_EXPERT_PARTS; part++) {
+        experts->parts[part] = mr_source_alloc(source, count + 1, sizeof(mr_weight));
+        if (!experts->parts[part]) return MR_ERR_MEMORY;
+    }
+    if (experts->biased) {
+        experts->gate_up_bias = mr_source_alloc(source, count * 2 * experts->inner, sizeof(float));
+        experts->down_bias = mr_source_alloc(source, count * source->width, sizeof(float));
+        if (!experts->gate_up_bias || !experts->down_bias) return MR_ERR_MEMORY;
+    }
+    bool stacked = false;
+    if (source->type->expert_stacks) MR_TRY(source->type->expert_stacks(&stacked, source, experts));
+    for (int part = 0; !stacked && part < MR_EXPERT_PARTS; part++)
+        MR_TRY(read_one_by_one(experts, source, part));
+    for (size_t e = 0; e < count; e++)
+        for (int part = 0; part < MR_EXPERT_PARTS; part++)
+            MR_TRY(mr_source_finish_matrix(&experts->parts[part][e], source, MR_ROLE_LAYER));
+    return MR_OK;
+}
+
+/* ---- One format for all ---------------------------------------------------------------------- */
+
+bool mr_weights_are_alike(const mr_weight *a, const mr_weight *b)
+{
+    return a->rows == b->rows && a->columns == b->columns && a->code == b->code &&
+           a->group_rows == b->group_rows && a->group_columns == b->group_columns &&
+           a->scale_type == b->scale_type &&
+           mr_span_exists(a->scales) == mr_span_exists(b->scales) &&
+           mr_span_exists(a->offsets) == mr_span_exists(b->offsets) &&
+           !a->row_factors == !b->row_factors && !a->permutation && !b->permutation &&
+           mr_same_bytes(a->table, b->table, sizeof a->table) &&
+           a->input.scheme == b->input.scheme && a->input.zero == b->input.zero &&
+           (a->group_rows || a->zero == b->zero);
+}
+
+/* A matrix whose zero points happen to be equal was read as having only one. */
+static mr_status spell_out_zeros(mr_weight *weights, size_t count, mr_source *source)
+{
+    size_t groups = mr_weight_grid_rows(weights) * mr_weight_grid_columns(weights);
+    for (mr_weight *weight = weights; weight < weights + count; weight++) {
+        if (weight->zeros) continue;
+        uint8_t *zeros = mr_source_alloc(source, groups, 1);
+        if (!zeros) return MR_ERR_MEMORY;
+        weight->zeros = memset(zeros, weight->zero, groups);
+        weight->zero = 0;
+    }
+    return MR_OK;
+}
+
+static mr_status refuse_unlike(const mr_weight *weight, const mr_weight *first, mr_error *err)
+{
+    if (weight->permutation)
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "%s has reordered inputs (act-order), which experts may not have; use a "
+                       "release without it",
+                       weight->name);
+    char own[64], usual[64];
+    mr_weight_format_name(own, weight);
+    mr_weight_format_name(usual, first);
+    return mr_fail(err, MR_ERR_UNSUPPORTED,
+                   "%s (%s) and %s (%s) differ in their format or their input scales, but a "
+                   "layer's experts must be stored alike",
+                   weight->name, own, first->name, usual);
+}
+
+mr_status mr_experts_unify(mr_input_format *input, const mr_experts *experts, mr_source *source,
+                           mr_expert_part from, mr_expert_part to, int32_t first, int32_t count)
+{
+    const mr_weight *model = &experts->parts[from][first];
+    bool zeros_differ = false;
+    *input = model->input;
+    for (mr_expert_part part = from; part <= to; part++) {
+        for (int32_t e = first; e < first + count; e++) {
+            const mr_weight *weight = &experts->parts[part][e];
+            if (!mr_weights_are_alike(weight, model))
+                return refuse_unlike(weight, model, source->err);
+            zeros_differ |= !weight->zeros != !model->zeros || weight->zero != model->zero;
+            input->scale = fmaxf(input->scale, weight->input.scale);
+        }
+    }
+    for (mr_expert_part part = from; zeros_differ && part <= to; part++)
+        MR_TRY(spell_out_zeros(&experts->parts[part][first], count, source));
+    return MR_OK;
+}

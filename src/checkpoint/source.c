@@ -1,0 +1,39 @@
+#include "checkpoint/source.h"
+
+void *mr_source_alloc(mr_source *source, size_t count, size_t size)
+{
+    void *memory = mr_arena_alloc(source->reader.arena, count, size);
+    if (!memory) (void)mr_fail_memory(source->err);
+    return memory;
+}
+
+mr_status mr_source_finish_matrix(mr_weight *weight, mr_source *source, mr_weight_role role)
+{
+    if (role == MR_ROLE_LAYER)
+        MR_TRY(mr_weight_quantize(weight, source->quantize, &source->reader, source->err));
+    source->parameters += (uint64_t)weight->rows * weight->columns;
+    source->bytes += mr_weight_bytes(weight);
+    return MR_OK;
+}
+
+mr_status mr_source_matrix(mr_weight *out, mr_source *source, const mr_matrix_request *request)
+{
+    MR_TRY(source->type->matrix(out, source, request));
+    return mr_source_finish_matrix(out, source, request->role);
+}
+
+mr_status mr_source_vector(float *out, mr_source *source, const mr_vector_request *request)
+{
+    mr_float_type type;
+    MR_TRY(source->type->vector(out, &type, source, request));
+    size_t count = (size_t)request->rows * request->columns;
+    source->parameters += count;
+    source->bytes += count * mr_float_size(type);
+    return MR_OK;
+}
+
+mr_status mr_source_new_vector(float **out, mr_source *source, const mr_vector_request *request)
+{
+    *out = mr_source_alloc(source, (size_t)request->rows * request->columns, sizeof **out);
+    return *out ? mr_source_vector(*out, source, request) : MR_ERR_MEMORY;
+}

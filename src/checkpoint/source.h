@@ -1,0 +1,89 @@
+/* Where a model's weights come from: a folder of safetensors files, or random numbers.
+ *
+ * The model asks by Hugging Face's usual names, "model.layers.0.mlp.up_proj" and "lm_head". Each
+ * source knows its own spelling and storage. What it returns points into the reader's arena and the
+ * checkpoint's files, and outlives the source. */
+#pragma once
+
+#include "base/error.h"
+#include "checkpoint/dialect.h"
+
+typedef struct mr_matrix_request {
+    mr_name module;
+    mr_weight_role role;
+    int32_t rows, columns;
+    /* For an expert: the layer's first one, which has the same format. A dialect may search all of
+     * its settings or tensor names for each matrix, which is too slow for tens of thousands. */
+    const mr_weight *like;
+} mr_matrix_request;
+
+/* What a small tensor is for, which decides what values a random one gets. */
+typedef enum mr_vector_role {
+    MR_VECTOR_BIAS,  /* or anything else that lies around 0 */
+    MR_VECTOR_SCALE, /* lies around 1 */
+    MR_VECTOR_NORM,  /* an RMSNorm weight, to which some families add 1 */
+    MR_VECTOR_FINAL_NORM,
+    MR_VECTOR_ROUTER_BIAS,
+    MR_VECTOR_LAYER_SCALAR,
+} mr_vector_role;
+
+/* A small tensor, which is held as f32 [rows][columns]. */
+typedef struct mr_vector_request {
+    mr_name name;
+    mr_vector_role role;
+    int32_t rows, columns;
+} mr_vector_request;
+
+typedef struct mr_source mr_source;
+typedef struct mr_experts mr_experts;
+
+typedef struct mr_source_type {
+    /* Reads a matrix as it is stored. */
+    mr_status (*matrix)(mr_weight *out, mr_source *source, const mr_matrix_request *request);
+    /* Reads a vector, and gives the type that it is stored in. */
+    mr_status (*vector)(float *out, mr_float_type *type, mr_source *source,
+                        const mr_vector_request *request);
+    /* Gives the FP8 KV cache's scales for an attention module: [keys, values][n_kv_heads]. */
+    mr_status (*kv_scales)(float *out, mr_source *source, mr_name module, int32_t n_kv_heads);
+    /* Whether the name of any stored tensor starts so. With `skip`, such tensors may go unread. */
+    bool (*has)(mr_source *source, mr_name prefix, bool skip);
+    /* Optional: reads a layer's experts if they are stored stacked, and says whether they are. */
+    mr_status (*expert_stacks)(bool *found, mr_source *source, mr_experts *experts);
+    /* Optional: refuses a parameter that the model has not asked for. */
+    mr_status (*finish)(mr_source *source);
+} mr_source_type;
+
+/* The first group is set by whoever opens the source, and the rest starts as zeros. */
+struct mr_source {
+    mr_weight_reader reader;
+    mr_quantize quantize; /* for the layers' matrices */
+    mr_error *err;        /* where every failure goes */
+    const char *family;
+    int32_t n_layers, width;
+    bool has_experts;
+    bool offset_norms; /* the family adds 1 to the weights of its norms */
+
+    const mr_source_type *type;
+    float embedding_scale;      /* if not 0, it replaces the family's */
+    uint64_t parameters, bytes; /* read so far, as stored after any quantising */
+    void *state;                /* the type's own, in the arena */
+};
+
+/* Reads reader.tensors, which must not be NULL. */
+mr_status mr_source_open_folder(mr_source *source);
+
+/* Makes weights in the format that the config implies. A device fills in the elements of matrices
+ * in its own way, unless `on_host` asks for the same ones on every device. */
+mr_status mr_source_open_random(mr_source *source, bool on_host);
+
+/* Zeroed memory that lives as long as the weights; NULL, with the error set, if there is none. */
+void *mr_source_alloc(mr_source *source, size_t count, size_t size);
+
+/* Quantises a matrix that has been read, if that was asked for, and counts it. */
+mr_status mr_source_finish_matrix(mr_weight *weight, mr_source *source, mr_weight_role role);
+
+/* These read, finish and count. mr_source_vector() reads into memory of the caller's, and
+ * mr_source_new_vector() into the arena. */
+mr_status mr_source_matrix(mr_weight *out, mr_source *source, const mr_matrix_request *request);
+mr_status mr_source_vector(float *out, mr_source *source, const mr_vector_request *request);
+mr_status mr_source_new_vector(float **out, mr_source *source, const mr_vector_request *request);

@@ -1,0 +1,186 @@
+/* The source of weights in a Hugging Face folder. It finds each tensor under the checkpoint's own
+ * prefix, checks it against the config, and notes which tensors the model has used. */
+#include "base/names.h"
+#include "checkpoint/sources/stacks.h"
+
+typedef struct folder {
+    const char *prefix, *head; /* what the checkpoint has for "model." and "lm_head" */
+    float norm_offset;         /* what is added to a norm's stored weights */
+    bool used[];               /* for each tensor */
+} folder;
+
+static mr_name stored_name(const mr_source *source, mr_name name)
+{
+    const folder *state = source->state;
+    if (strncmp(name.text, "model.", strlen("model.")) == 0)
+        return mr_make_name("%s%s", state->prefix, name.text + strlen("model."));
+    return mr_make_name("%s%s", state->head, name.text + strlen("lm_head"));
+}
+
+static bool *used_flag(const mr_source *source, const mr_tensor *tensor)
+{
+    return &((folder *)source->state)->used[tensor - source->reader.tensors->tensors];
+}
+
+static bool has(mr_source *source, mr_name prefix, bool skip)
+{
+    mr_name stored = stored_name(source, prefix);
+    mr_tensor_table found = mr_tensors_under(source->reader.tensors, stored.text);
+    for (size_t i = 0; skip && i < found.count; i++) *used_flag(source, &found.tensors[i]) = true;
+    return found.count > 0;
+}
+
+/* ---- Reading --------------------------------------------------------------------------------- */
+
+/* The dialect refuses any other tensor of the module that it does not understand. */
+static mr_status read_matrix(mr_weight *out, mr_source *source, const mr_matrix_request *request)
+{
+    mr_name module = stored_name(source, request->module);
+    mr_weight_reader reader = source->reader;
+    mr_tensor_table own = mr_tensors_under(reader.tensors, module.text);
+    if (request->like) reader.tensors = &own;
+    has(source, mr_make_name("%s.weight", request->module.text), true);
+    return mr_weight_load(out, &reader, module.text, request->role, request->rows, request->columns,
+                          source->err);
+}
+
+/* A convolution's taps come with a further dimension of 1, before or after them. */
+static bool has_shape(const mr_tensor *tensor, int64_t rows, int64_t columns)
+{
+    const int64_t *shape = tensor->shape;
+    if (tensor->rank <= 1) return rows == 1 && (tensor->rank ? shape[0] : 1) == columns;
+    if (tensor->rank == 2) return shape[0] == rows && shape[1] == columns;
+    return tensor->rank == 3 && shape[0] == rows && MR_MIN(shape[1], shape[2]) == 1 &&
+           MR_MAX(shape[1], shape[2]) == columns;
+}
+
+static mr_status check_vector(const mr_tensor *tensor, mr_name name, int32_t rows, int32_t columns,
+                              mr_error *err)
+{
+    if (!tensor)
+        return mr_fail(err, MR_ERR_FORMAT,
+                       "the checkpoint lacks %s, which config.json calls for; check that the two "
+                       "belong together",
+                       name.text);
+    if (has_shape(tensor, rows, columns) && mr_tensor_is_plain(tensor)) return MR_OK;
+
+    char shape[128];
+    mr_tensor_shape_text(shape, tensor);
+    mr_name wanted = rows > 1 ? mr_make_name("%d, %d", rows, columns) : mr_make_name("%d", columns);
+    return mr_fail(err, MR_ERR_FORMAT,
+                   "%s is %s of shape %s, but config.json calls for 16- or 32-bit floats of shape "
+                   "[%s]; check that the two belong together",
+                   name.text, tensor->dtype, shape, wanted.text);
+}
+
+static mr_status read_vector(float *out, mr_float_type *type, mr_source *source,
+                             const mr_vector_request *request)
+{
+    mr_name name = stored_name(source, request->name);
+    const mr_tensor *tensor = mr_tensor_find(source->reader.tensors, name.text);
+    MR_TRY(check_vector(tensor, name, request->rows, request->columns, source->err));
+    *used_flag(source, tensor) = true;
+    *type = mr_tensor_type(tensor);
+    const void *stored;
+    MR_TRY(mr_reader_view(&stored, &source->reader, tensor->bytes, source->err));
+    mr_widen(out, stored, *type, (size_t)request->rows * request->columns);
+    bool is_norm = request->role == MR_VECTOR_NORM || request->role == MR_VECTOR_FINAL_NORM;
+    for (int32_t i = 0; is_norm && i < request->columns; i++)
+        out[i] += ((const folder *)source->state)->norm_offset;
+    return MR_OK;
+}
+
+static mr_status read_kv_scales(float *out, mr_source *source, mr_name module, int32_t n_kv_heads)
+{
+    mr_name stored = stored_name(source, module);
+    return mr_kv_scales_load(out, out + n_kv_heads, n_kv_heads, &source->reader, stored.text,
+                             source->err);
+}
+
+static mr_status read_expert_stacks(bool *found, mr_source *source, mr_experts *experts)
+{
+    return mr_read_expert_stacks(found, source, experts, stored_name(source, experts->layer));
+}
+
+/* ---- Leftovers ------------------------------------------------------------------------------- */
+
+/* Older quantisers give every matrix a bias, of zeros where the model has none. */
+static mr_status check_zero_bias(bool *is_zero, const mr_source *source, const mr_tensor *tensor)
+{
+    mr_float_type type;
+    *is_zero = mr_ends_with(tensor->name, ".bias") && mr_tensor_float_type(&type, tensor);
+    if (!*is_zero) return MR_OK;
+    const void *stored;
+    MR_TRY(mr_reader_view(&stored, &source->reader, tensor->bytes, source->err));
+    for (size_t i = 0; i < tensor->bytes.size / mr_float_size(type); i++)
+        *is_zero &= mr_float_at(stored, type, i) == 0;
+    return MR_OK;
+}
+
+/* A parameter that we would drop means that the config describes some other model. Buffers, such
+ * as stored RoPE frequencies and cache scales, have other endings. */
+static mr_status refuse_leftovers(const mr_source *source, mr_name prefix)
+{
+    mr_tensor_table ours = mr_tensors_under(source->reader.tensors, prefix.text);
+    for (size_t i = 0; i < ours.count; i++) {
+        const mr_tensor *tensor = &ours.tensors[i];
+        bool parameter =
+            mr_ends_with(tensor->name, ".weight") || mr_ends_with(tensor->name, ".bias");
+        if (!parameter || *used_flag(source, tensor)) continue;
+        bool harmless;
+        MR_TRY(check_zero_bias(&harmless, source, tensor));
+        if (!harmless)
+            return mr_fail(source->err, MR_ERR_FORMAT,
+                           "the checkpoint holds %s, which has no place in the %d-layer %s model "
+                           "of config.json; check that the two belong together",
+                           tensor->name, source->n_layers, source->family);
+    }
+    return MR_OK;
+}
+
+static mr_status finish(mr_source *source)
+{
+    MR_TRY(refuse_leftovers(source, stored_name(source, mr_make_name("lm_head."))));
+    return refuse_leftovers(source, stored_name(source, mr_make_name("model.layers.")));
+}
+
+/* ---- Opening --------------------------------------------------------------------------------- */
+
+static const char *find_prefix(const mr_tensor_table *tensors)
+{
+    /* The last two are those of models that were saved without their head's class. */
+    static const char *const PREFIXES[] = {"model.language_model.", "language_model.model.",
+                                           "model.", "language_model.", ""};
+    for (size_t i = 0; i < MR_COUNT(PREFIXES); i++) {
+        mr_name layers = mr_make_name("%slayers.", PREFIXES[i]);
+        if (mr_tensors_under(tensors, layers.text).count) return PREFIXES[i];
+    }
+    return "model.";
+}
+
+/* MLX's converter moves a convolution's taps from the last axis to the middle one, and in the same
+ * step adds the 1 to the norms. */
+static bool has_folded_norms(const mr_source *source, const char *prefix)
+{
+    for (int32_t i = 0; i < source->n_layers; i++) {
+        mr_name name = mr_make_name("%slayers.%d.linear_attn.conv1d.weight", prefix, i);
+        const mr_tensor *taps = mr_tensor_find(source->reader.tensors, name.text);
+        if (taps) return taps->rank == 3 && taps->shape[2] == 1;
+    }
+    return false;
+}
+
+mr_status mr_source_open_folder(mr_source *source)
+{
+    static const mr_source_type TYPE = {read_matrix, read_vector,        read_kv_scales,
+                                        has,         read_expert_stacks, finish};
+    const mr_tensor_table *tensors = source->reader.tensors;
+    folder *state = source->state = mr_source_alloc(source, 1, sizeof *state + tensors->count);
+    if (!state) return MR_ERR_MEMORY;
+    const char *inner_head = "language_model.lm_head";
+    state->prefix = find_prefix(tensors);
+    state->head = mr_tensors_under(tensors, inner_head).count ? inner_head : "lm_head";
+    state->norm_offset = source->offset_norms && !has_folded_norms(source, state->prefix) ? 1 : 0;
+    source->type = &TYPE;
+    return MR_OK;
+}

@@ -1,0 +1,9 @@
+/* Experts that a folder stores as 3-D tensors, [expert][rows][columns]: with gate and up fused, as
+ * transformers and gpt-oss do, or as three stacks, as MLX does. */
+#pragma once
+
+#include "checkpoint/experts.h"
+
+/* mr_source_type.expert_stacks. `stored_layer` is experts->layer as the checkpoint spells it. */
+mr_status mr_read_expert_stacks(bool *found, mr_source *source, mr_experts *experts,
+                                mr_name stored_layer);

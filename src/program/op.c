@@ -1,0 +1,61 @@
+/* What the rest of the library asks about an operator, without knowing its kind. */
+#include "program/op.h"
+
+#include <math.h>
+
+int32_t mr_op_weights(mr_weight_field fields[MR_MAX_PARTS], const mr_op *op)
+{
+    switch (op->kind) {
+    case MR_OP_EMBED: fields[0] = (mr_weight_field){&op->embed.table, 1}; return 1;
+    case MR_OP_LINEAR:
+        for (int32_t i = 0; i < op->linear.n_parts; i++)
+            fields[i] = (mr_weight_field){&op->linear.parts[i], 1};
+        return op->linear.n_parts;
+    case MR_OP_MOE:
+        fields[0] = (mr_weight_field){&op->moe.gates, mr_count_experts(&op->moe)};
+        fields[1] = (mr_weight_field){&op->moe.ups, mr_count_experts(&op->moe)};
+        fields[2] = (mr_weight_field){&op->moe.downs, mr_count_experts(&op->moe)};
+        return 3;
+    default: return 0;
+    }
+}
+
+const mr_cache_layout *mr_op_cache(const mr_op *op)
+{
+    if (op->kind == MR_OP_ATTENTION) return &op->attention.cache;
+    return op->kind == MR_OP_DELTA ? &op->delta.cache : NULL;
+}
+
+/* The first matrix of each field; for MoE, one expert. A GPU holds f32 weights in 16 bits. */
+static size_t matrix_bytes(const mr_op *op, bool on_gpu)
+{
+    mr_weight_field fields[MR_MAX_PARTS];
+    size_t bytes = 0;
+    for (int32_t i = 0, n = mr_op_weights(fields, op); i < n; i++) {
+        const mr_weight *weight = *fields[i].weights;
+        bytes += mr_weight_bytes(weight) / (on_gpu && weight->code == MR_CODE_F32 ? 2 : 1);
+    }
+    return bytes;
+}
+
+/* B tokens that each take k of E experts are expected to reach E (1 - (1 - k / E)^B) of them. */
+static double experts_reached(const mr_moe_op *op, int32_t n_tokens)
+{
+    double missed = op->n_routed ? pow(1 - (double)op->top_k / op->n_routed, n_tokens) : 0;
+    return op->n_routed * (1 - missed) + op->shared;
+}
+
+mr_cost mr_op_cost(const mr_op *op, const mr_step_shape *shape)
+{
+    size_t matrices = matrix_bytes(op, shape->on_gpu);
+    switch (op->kind) {
+    case MR_OP_EMBED: return (mr_cost){0, shape->n_tokens * mr_weight_row_bytes(op->embed.table)};
+    case MR_OP_ATTENTION:
+        return (mr_cost){0, shape->n_attended * 2 * mr_float_size(op->attention.cache.type) *
+                                op->attention.n_kv_heads * op->attention.head_size};
+    case MR_OP_DELTA: return (mr_cost){0, shape->n_sequences * mr_delta_state_bytes(&op->delta)};
+    case MR_OP_MOE:
+        return (mr_cost){llround(experts_reached(&op->moe, shape->n_tokens) * (double)matrices), 0};
+    default: return (mr_cost){matrices, 0};
+    }
+}

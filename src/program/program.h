@@ -1,0 +1,66 @@
+/* A program is a whole model as data: passes of operators over declared values, and the layout of
+ * the cache. model/ builds it, and runner/ runs it on a device. */
+#pragma once
+
+#include "program/op.h"
+
+#define MR_MAX_VALUES 16
+#define MR_MAX_CACHE_GROUPS 4
+
+/* The cache has a pool of pages for each group, and one pool whose pages are recurrent states. */
+#define MR_STATE_POOL MR_MAX_CACHE_GROUPS
+#define MR_MAX_POOLS (MR_STATE_POOL + 1)
+
+/* What a value has a row for. */
+typedef enum mr_extent { MR_TOKEN_ROWS, MR_LOGIT_ROWS } mr_extent;
+
+/* A buffer of activations. Every layer reuses the same few, so there is no liveness analysis. */
+typedef struct mr_value {
+    const char *name;
+    mr_extent rows;
+    size_t row_bytes; /* of its widest view */
+} mr_value;
+
+typedef enum mr_pass_id {
+    MR_PASS_BODY, /* the embedding and the layers */
+    MR_PASS_HEAD, /* the LM head, which a step that wants no logits leaves out */
+    MR_N_PASSES,
+} mr_pass_id;
+
+/* Operators `first` to `end - 1` of the program. */
+typedef struct mr_pass {
+    int32_t first, end;
+    int32_t output; /* the value that holds its result; the head's is the f32 logits */
+} mr_pass;
+
+/* The attention layers that keep the same tokens for the same time, and so share page tables. */
+typedef struct mr_cache_group {
+    size_t page_bytes;
+    int32_t window; /* 0 keeps every token */
+} mr_cache_group;
+
+typedef struct mr_program {
+    const mr_op *ops;
+    int32_t n_ops;
+    mr_pass passes[MR_N_PASSES];
+    mr_value values[MR_MAX_VALUES];
+    int32_t n_values, vocabulary;
+
+    mr_float_type activation_type, cache_type;
+    int32_t block_size, n_groups;
+    mr_cache_group groups[MR_MAX_CACHE_GROUPS];
+    size_t state_bytes; /* a sequence's recurrent state, over all layers; 0 if it has none */
+
+    /* The checkpoint's weights, norms and biases included. A tied head counts once. */
+    uint64_t parameters, stored_bytes;
+    uint64_t idle_bytes; /* that decoding one token leaves unread: tables, and unchosen experts */
+    bool tied_head;
+    mr_arena arena; /* what the operators point to */
+} mr_program;
+
+void mr_program_free(mr_program *program);
+
+/* Visits each array of the program's matrices once. Two passes may share one, such as a tied head.
+ */
+typedef void mr_weight_visitor(void *user, const mr_weight *weights, int32_t count);
+void mr_program_weights(const mr_program *program, mr_weight_visitor *visit, void *user);
