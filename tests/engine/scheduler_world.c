@@ -213,7 +213,7 @@ static void settle(world *w, mr_run *run, const int32_t *results, int64_t step)
     mr_sequence *s = &c->sequence;
     if (run->n_drafts > 0) accept_drafts(w, run, results);
     int32_t end = run->start + run->n_tokens;
-    /* Every row that was asked for comes once and in order, whatever was pre-empted or cached. */
+    /* Every row that was asked for comes once and in order, whatever was preempted or cached. */
     if (run->n_logits > 0) assert_int_equal(end - run->n_logits, c->rows_from + c->n_rows);
     c->n_rows += run->n_logits;
     if (!c->is_session && run->n_logits > 0 && end >= c->n_prompt) {

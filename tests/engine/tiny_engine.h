@@ -75,6 +75,6 @@ void run_in_every_way(tiny_reply replies[N_WAYS][N_RIVALS], tiny_layers layers,
                       mr_engine_options engine_options, mr_request_options options);
 
 /* The first two ways, under a constraint. Steps are so short here that in a batch, where nobody
- * waits long for a mask, many runs are retracted. */
+ * waits long for a mask, many runs are undone. */
 void run_constrained(tiny_reply replies[2][N_RIVALS], tiny_layers layers,
                      mr_engine_options engine_options, mr_request_options options);
