@@ -70,10 +70,11 @@ static mr_status stage_sequence(profile_args *args, mr_engine *engine, int32_t i
             mr_kv_cache_first_block(cache, g, start);
         args->step[index].pages[g] = sequence->tables[g].pages;
     }
-    if (mr_paging_extend(cache, sequence, args->context) < args->context)
-        return mr_fail(err, mr_kv_cache_retry_growth(cache) ? MR_ERR_MEMORY : MR_ERR_TOO_LONG,
-                       "the cache does not hold %d sequences of %d tokens", args->batch,
-                       args->context);
+    if (mr_paging_extend(cache, sequence, args->context) < args->context) {
+        mr_status status = mr_kv_cache_retry_growth(cache) ? MR_ERR_MEMORY : MR_ERR_TOO_LONG;
+        return mr_fail(err, status, "the cache does not hold %d sequences of %d tokens",
+                       args->batch, args->context);
+    }
     args->step[index].old_state = start > 0 ? sequence->state : MR_SPARE_STATE;
     args->step[index].new_state = sequence->state;
     return MR_OK;
