@@ -111,13 +111,13 @@ static void keep_first(json_t *messages, size_t count)
         json_array_remove(messages, json_array_size(messages) - 1);
 }
 
-static mr_status take_turn(const cli_generator *generator, json_t *messages,
-                           const mr_buffer *message, mr_error *err)
+static mr_status take_turn(const cli_generator *gen, json_t *messages, const mr_buffer *message,
+                           mr_error *err)
 {
     size_t n_before = json_array_size(messages);
     MR_TRY(cli_add_message(messages, "user", message->data, message->length, err));
     cli_reply reply = {0};
-    mr_status status = cli_answer(&reply, generator, messages, err);
+    mr_status status = cli_answer(&reply, gen, messages, err);
     if (status == MR_OK) {
         status = cli_add_message(messages, "assistant", reply.text.data, reply.text.length, err);
     } else if (status == MR_ERR_TOO_LONG) {
@@ -129,9 +129,9 @@ static mr_status take_turn(const cli_generator *generator, json_t *messages,
     return status;
 }
 
-mr_status cli_chat(const cli_generator *generator, json_t *messages, mr_error *err)
+mr_status cli_chat(const cli_generator *gen, json_t *messages, mr_error *err)
 {
-    cli_generator stoppable = *generator;
+    cli_generator stoppable = *gen;
     stoppable.interrupt = &interrupt;
     sem_init(&interrupt.wake, 0, 0);
     struct sigaction previous;

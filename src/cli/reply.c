@@ -24,20 +24,20 @@ static mr_status next_event(mr_event *event, mr_request *request, cli_interrupt 
     }
 }
 
-static mr_status add_text(cli_reply *reply, const cli_generator *generator, const char *text,
+static mr_status add_text(cli_reply *reply, const cli_generator *gen, const char *text,
                           size_t length, mr_error *err)
 {
     bool ends_reasoning = length && !reply->text.length && reply->reasoning.length;
     mr_buffer_append(&reply->text, text, length);
-    if (generator->quiet) return MR_OK;
+    if (gen->quiet) return MR_OK;
     if (ends_reasoning) fputs("\n\n", stderr);
     if (fwrite(text, 1, length, stdout) == length && fflush(stdout) == 0) return MR_OK;
     return mr_fail_system(err, "write", "standard output");
 }
 
 /* The chat has no tools, so no part is a call. */
-static mr_status add_parts(cli_reply *reply, const cli_generator *generator,
-                           mr_reply_parser *parser, const mr_event *event, mr_error *err)
+static mr_status add_parts(cli_reply *reply, const cli_generator *gen, mr_reply_parser *parser,
+                           const mr_event *event, mr_error *err)
 {
     bool last = event->kind == MR_EVENT_END;
     MR_TRY(mr_reply_parser_feed(parser, event->text, event->length, last, err));
@@ -49,23 +49,23 @@ static mr_status add_parts(cli_reply *reply, const cli_generator *generator,
             reply->finish = MR_FINISH_STOP;
             break;
         }
-        if (kind == MR_PART_CONTENT) MR_TRY(add_text(reply, generator, text, length, err));
+        if (kind == MR_PART_CONTENT) MR_TRY(add_text(reply, gen, text, length, err));
         if (kind != MR_PART_REASONING) continue;
         mr_buffer_append(&reply->reasoning, text, length);
-        if (!generator->quiet) fwrite(text, 1, length, stderr);
+        if (!gen->quiet) fwrite(text, 1, length, stderr);
     }
     return MR_OK;
 }
 
 /* `parser` is NULL for a raw prompt. */
-static mr_status read_reply(cli_reply *reply, const cli_generator *generator, mr_request *request,
+static mr_status read_reply(cli_reply *reply, const cli_generator *gen, mr_request *request,
                             mr_reply_parser *parser, double start, mr_error *err)
 {
     mr_buffer_append_string(&reply->text, "");
     mr_buffer_append_string(&reply->reasoning, "");
     while (reply->finish == MR_FINISH_NONE) {
         mr_event event = {.size = sizeof event};
-        MR_TRY(next_event(&event, request, generator->interrupt, err));
+        MR_TRY(next_event(&event, request, gen->interrupt, err));
         if (event.kind == MR_EVENT_END) reply->finish = event.finish;
         if (event.kind == MR_EVENT_TOKEN) {
             reply->last_seconds = mr_now() - start;
@@ -74,37 +74,37 @@ static mr_status read_reply(cli_reply *reply, const cli_generator *generator, mr
                 return mr_fail_memory(err);
             reply->ids[reply->n_ids++] = event.token;
         }
-        MR_TRY(parser ? add_parts(reply, generator, parser, &event, err)
-                      : add_text(reply, generator, event.text, event.length, err));
+        MR_TRY(parser ? add_parts(reply, gen, parser, &event, err)
+                      : add_text(reply, gen, event.text, event.length, err));
     }
     return reply->text.failed || reply->reasoning.failed ? mr_fail_memory(err) : MR_OK;
 }
 
-static void explain_cut(const cli_reply *reply, const cli_generator *generator)
+static void explain_cut(const cli_reply *reply, const cli_generator *gen)
 {
     fflush(stdout);
-    bool at_limit = reply->n_ids == (size_t)generator->options.max_tokens;
-    if (at_limit && generator->limit_is_given)
+    bool at_limit = reply->n_ids == (size_t)gen->options.max_tokens;
+    if (at_limit && gen->limit_is_given)
         fprintf(stderr, "millrace: the reply was cut at --max-tokens %zu\n", reply->n_ids);
     else if (at_limit)
         fprintf(stderr,
                 "millrace: the reply was cut at the model's max_new_tokens of %zu; "
                 "--max-tokens raises it\n",
                 reply->n_ids);
-    else if (reply->n_prompt + reply->n_ids == (size_t)generator->context)
+    else if (reply->n_prompt + reply->n_ids == (size_t)gen->context)
         fprintf(stderr, "millrace: the reply was cut: the context of %d tokens is full\n",
-                generator->context);
+                gen->context);
     else
         fprintf(stderr, "millrace: the reply was cut: the cache is full at %zu tokens\n",
                 reply->n_prompt + reply->n_ids);
 }
 
-static mr_status generate(cli_reply *reply, const cli_generator *generator, const int32_t *prompt,
+static mr_status generate(cli_reply *reply, const cli_generator *gen, const int32_t *prompt,
                           mr_reply_parser *parser, mr_error *err)
 {
-    mr_request_options options = generator->options;
-    options.on_ready = generator->interrupt ? wake : NULL;
-    options.user = generator->interrupt;
+    mr_request_options options = gen->options;
+    options.on_ready = gen->interrupt ? wake : NULL;
+    options.user = gen->interrupt;
     if (parser) { /* which looks for stop strings in the answer alone */
         MR_TRY(mr_reply_parser_set_stops(parser, options.stop, options.n_stop, err));
         options.n_stop = 0;
@@ -113,60 +113,58 @@ static mr_status generate(cli_reply *reply, const cli_generator *generator, cons
 
     mr_request *request;
     double start = mr_now();
-    MR_TRY(mr_engine_submit(&request, generator->engine, prompt, reply->n_prompt, &options, err));
-    mr_status status = read_reply(reply, generator, request, parser, start, err);
+    MR_TRY(mr_engine_submit(&request, gen->engine, prompt, reply->n_prompt, &options, err));
+    mr_status status = read_reply(reply, gen, request, parser, start, err);
     mr_request_free(request); /* cancels it after a stop string */
-    if (!generator->quiet && reply->reasoning.length && !reply->text.length) fputc('\n', stderr);
-    if (!generator->quiet && (status == MR_OK || reply->text.length > 0)) putchar('\n');
-    if (reply->finish == MR_FINISH_LENGTH) explain_cut(reply, generator);
+    if (!gen->quiet && reply->reasoning.length && !reply->text.length) fputc('\n', stderr);
+    if (!gen->quiet && (status == MR_OK || reply->text.length > 0)) putchar('\n');
+    if (reply->finish == MR_FINISH_LENGTH) explain_cut(reply, gen);
     return status;
 }
 
 /* Rewords a too-long error from encoding a prompt, so that it names the context. */
-static mr_status name_budget(mr_status status, const cli_generator *generator, mr_error *err)
+static mr_status name_budget(mr_status status, const cli_generator *gen, mr_error *err)
 {
     if (status != MR_ERR_TOO_LONG) return status;
-    return mr_fail(err, status, "the prompt is longer than the context of %d tokens",
-                   generator->context);
+    return mr_fail(err, status, "the prompt is longer than the context of %d tokens", gen->context);
 }
 
-mr_status cli_continue_text(cli_reply *reply, const cli_generator *generator, const char *text,
+mr_status cli_continue_text(cli_reply *reply, const cli_generator *gen, const char *text,
                             mr_error *err)
 {
     int32_t *ids;
-    mr_status status = mr_model_encode_within(&ids, &reply->n_prompt, generator->model, text,
-                                              strlen(text), true, generator->context, err);
-    MR_TRY(name_budget(status, generator, err));
-    status = generate(reply, generator, ids, NULL, err);
+    mr_status status = mr_model_encode_within(&ids, &reply->n_prompt, gen->model, text,
+                                              strlen(text), true, gen->context, err);
+    MR_TRY(name_budget(status, gen, err));
+    status = generate(reply, gen, ids, NULL, err);
     mr_free(ids);
     return status;
 }
 
-static mr_status answer_chat(cli_reply *reply, const cli_generator *generator, const mr_chat *chat,
+static mr_status answer_chat(cli_reply *reply, const cli_generator *gen, const mr_chat *chat,
                              mr_error *err)
 {
     int32_t *ids;
-    mr_status status = mr_chat_encode(&ids, &reply->n_prompt, chat, false, generator->context, err);
-    MR_TRY(name_budget(status, generator, err));
+    mr_status status = mr_chat_encode(&ids, &reply->n_prompt, chat, false, gen->context, err);
+    MR_TRY(name_budget(status, gen, err));
     mr_reply_parser *parser;
     status = mr_chat_create_parser(&parser, chat, err);
-    if (status == MR_OK) status = generate(reply, generator, ids, parser, err);
+    if (status == MR_OK) status = generate(reply, gen, ids, parser, err);
     mr_reply_parser_free(parser);
     mr_free(ids);
     return status;
 }
 
-mr_status cli_answer(cli_reply *reply, const cli_generator *generator, json_t *messages,
-                     mr_error *err)
+mr_status cli_answer(cli_reply *reply, const cli_generator *gen, json_t *messages, mr_error *err)
 {
     char *json;
     MR_TRY(mr_json_finish(&json, json_pack("{s:O}", "messages", messages), err));
     mr_chat *chat;
-    mr_status status = mr_chat_create(&chat, generator->model, json, err);
+    mr_status status = mr_chat_create(&chat, gen->model, json, err);
     mr_free(json);
     if (status == MR_ERR_UNSUPPORTED)
         mr_error_set(err, status, "%s. With --raw no template is used.", err->message);
-    if (status == MR_OK) status = answer_chat(reply, generator, chat, err);
+    if (status == MR_OK) status = answer_chat(reply, gen, chat, err);
     mr_chat_free(chat);
     return status;
 }

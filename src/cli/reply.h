@@ -34,14 +34,13 @@ typedef struct cli_reply {
 
 /* Both print the text on standard output. Standard error gets any reasoning, and a note if a limit
  * cut the reply short. */
-mr_status cli_continue_text(cli_reply *reply, const cli_generator *generator, const char *text,
+mr_status cli_continue_text(cli_reply *reply, const cli_generator *gen, const char *text,
                             mr_error *err);
-mr_status cli_answer(cli_reply *reply, const cli_generator *generator, json_t *messages,
-                     mr_error *err);
+mr_status cli_answer(cli_reply *reply, const cli_generator *gen, json_t *messages, mr_error *err);
 void cli_reply_release(cli_reply *reply);
 
 mr_status cli_add_message(json_t *messages, const char *role, const char *text, size_t length,
                           mr_error *err);
 
 /* Chats on the terminal until its user leaves. `messages` may hold a system message. */
-mr_status cli_chat(const cli_generator *generator, json_t *messages, mr_error *err);
+mr_status cli_chat(const cli_generator *gen, json_t *messages, mr_error *err);

@@ -21,7 +21,7 @@ typedef struct conversation {
 
     char *prompt; /* NULL for a chat */
     json_t *messages;
-    cli_generator generator;
+    cli_generator gen;
     double load_seconds;
 } conversation;
 
@@ -70,7 +70,7 @@ static mr_request_options choose_sampling(const conversation *run)
         .max_tokens = given->max_tokens,
         .ignore_eos = given->ignore_eos,
     };
-    mr_model_default_sampling(&options, run->generator.model);
+    mr_model_default_sampling(&options, run->gen.model);
     options.seed = given->seed;
     /* A filter asks for sampling, even from a model that is greedy by default. */
     if (options.temperature == 0 && (given->top_k > 0 || given->top_p >= 0 || given->min_p > 0))
@@ -103,17 +103,17 @@ static mr_status start(conversation *run, mr_error *err)
     if (run->system_argument) MR_TRY(read_system_message(run, err));
     MR_TRY(read_prompt(run, err));
 
-    cli_generator *generator = &run->generator;
+    cli_generator *gen = &run->gen;
     double began = mr_now();
-    MR_TRY(cli_open_model(&generator->model, run->source, err));
+    MR_TRY(cli_open_model(&gen->model, run->source, err));
     mr_engine_stats stats;
-    MR_TRY(cli_start_engine(&generator->engine, &stats, generator->model, &run->options, err));
+    MR_TRY(cli_start_engine(&gen->engine, &stats, gen->model, &run->options, err));
     run->load_seconds = mr_now() - began;
-    generator->options = choose_sampling(run);
-    generator->quiet = run->json;
-    generator->limit_is_given = run->given.max_tokens > 0;
-    generator->context = stats.context;
-    return add_stops(&generator->options, &run->stops, err);
+    gen->options = choose_sampling(run);
+    gen->quiet = run->json;
+    gen->limit_is_given = run->given.max_tokens > 0;
+    gen->context = stats.context;
+    return add_stops(&gen->options, &run->stops, err);
 }
 
 /* ---- One reply ------------------------------------------------------------------------------- */
@@ -128,7 +128,7 @@ static json_t *describe_reply(const conversation *run, const cli_reply *reply)
     }
     double decoding = reply->last_seconds - reply->first_seconds;
     mr_engine_stats stats = {.size = sizeof stats}; /* this reply is all that the engine has done */
-    mr_engine_read_stats(&stats, run->generator.engine, NULL);
+    mr_engine_read_stats(&stats, run->gen.engine, NULL);
     // clang-format off
     return json_pack("{s:s%, s:s%, s:o, s:s, s:I, s:I, s:f, s:f, s:f, s:I, s:I, s:I}",
                      "text", reply->text.data, reply->text.length,
@@ -149,8 +149,8 @@ static json_t *describe_reply(const conversation *run, const cli_reply *reply)
 static mr_status reply_once(conversation *run, mr_error *err)
 {
     cli_reply reply = {0};
-    mr_status status = run->raw ? cli_continue_text(&reply, &run->generator, run->prompt, err)
-                                : cli_answer(&reply, &run->generator, run->messages, err);
+    mr_status status = run->raw ? cli_continue_text(&reply, &run->gen, run->prompt, err)
+                                : cli_answer(&reply, &run->gen, run->messages, err);
     if (status == MR_OK && run->json) status = cli_print_json(describe_reply(run, &reply), err);
     cli_reply_release(&reply);
     return status;
@@ -219,9 +219,9 @@ int cli_run(int argc, char **argv)
     mr_error err;
     mr_status status = start(&run, &err);
     if (status == MR_OK)
-        status = run.prompt ? reply_once(&run, &err) : cli_chat(&run.generator, run.messages, &err);
-    mr_engine_free(run.generator.engine);
-    mr_model_free(run.generator.model);
+        status = run.prompt ? reply_once(&run, &err) : cli_chat(&run.gen, run.messages, &err);
+    mr_engine_free(run.gen.engine);
+    mr_model_free(run.gen.model);
     json_decref(run.messages);
     mr_free(run.prompt);
     mr_free((void *)run.stops.items);
