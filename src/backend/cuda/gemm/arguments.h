@@ -4,17 +4,18 @@
 #include "backend/cuda/rows/arguments.h"
 #include "backend/cuda/weights/arguments.h"
 
-/* For our products and for the output kernel. */
+/* The argument of the GEMV and GEMM kernels, and of the epilogue kernel. */
 typedef struct mr_gemm_arguments {
     mr_matrix_arguments matrix;
     mr_prologue_arguments prologue;
-    void *sums; /* [splits][n_tokens][rows], where the output step is a kernel of its own */
+    /* [split_k][n_tokens][rows]: the partial sums that a GEMM leaves for the epilogue kernel. */
+    void *sums;
     const float *bias;
     void *output;
-    float factor; /* the output kernel's, where there are no token factors */
+    float factor; /* the epilogue kernel's scale on all sums, if it has no per-token scales */
     float cap;
     int n_tokens;
-    mr_prefetch_arguments prefetch; /* of the next matrix */
+    mr_prefetch_arguments prefetch; /* the part of the next matrix to prefetch into L2 */
 } mr_gemm_arguments;
 
 typedef struct mr_tma_gemm_arguments {

@@ -4,9 +4,10 @@
 
 #define WORKSPACE_BYTES ((size_t)32 << 20) /* what Hopper's kernels ask for */
 
+/* The first cuBLASLt version with each scaling mode. */
 static const int FIRST_VERSION[] = {[MR_BLAS_OUTER] = 12090, [MR_BLAS_NVFP4] = 12080};
 
-/* cuBLASLt is column-major, so to it the product is y = w^T x, with w as A. */
+/* cuBLASLt is column-major, so it sees the GEMM as y = w^T x, with w as its A and x as its B. */
 typedef struct descriptors {
     cublasLtMatmulDesc_t operation;
     cublasLtMatrixLayout_t w, x, y;
@@ -49,14 +50,16 @@ static cublasStatus_t describe_preference(const mr_cublaslt *lt,
                                           cublasLtMatmulPreference_t preference,
                                           const mr_blas_gemm *p, uint64_t workspace)
 {
-    /* Partial sums are added in f32, never in the output's type. */
+    /* Split-K partial sums are added in f32, never in the output's type. */
     uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
     CHECK(lt->cublasLtMatmulPreferenceSetAttribute(
         preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace, sizeof workspace));
     CHECK(lt->cublasLtMatmulPreferenceSetAttribute(
         preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &reductions, sizeof reductions));
     const void *operands[] = {p->w, p->x, p->y,
-                              p->y}; /* A to D, whose attributes are consecutive */
+                              /* The operands A to D, whose alignment attributes have consecutive
+                               * numbers. */
+                              p->y};
     for (unsigned i = 0; i < MR_COUNT(operands); i++) {
         uint32_t low_bits = (uint32_t)mr_address(operands[i]) | 256,
                  alignment = low_bits & -low_bits;
@@ -90,15 +93,15 @@ typedef struct launch {
     void *workspace;
     size_t workspace_bytes;
     CUstream stream;
-    bool dry; /* only asks for a kernel */
+    bool dry; /* query the heuristic, but launch nothing */
 } launch;
 
-/* The library remembers its suggestions for each shape, so asking every time costs little. */
+/* cuBLASLt caches its heuristic's results by shape, so querying on every call costs little. */
 static mr_status multiply(const mr_gpu *gpu, const mr_blas_gemm *p, launch how, mr_error *err)
 {
     const mr_cublaslt *lt = &gpu->cublaslt;
     if (!gpu->blas) return mr_fail(err, MR_ERR_DEVICE, "%s", gpu->blas_failure.message);
-    /* An older one need not refuse a mode of scaling that it does not know. */
+    /* An older cuBLASLt might ignore a scaling mode that it does not know, rather than refuse. */
     if (lt->library.version < FIRST_VERSION[p->scaling])
         return mr_fail(err, MR_ERR_DEVICE, "cuBLASLt %d.%d cannot scale this GEMM; %d.%d can",
                        MR_MAJOR_MINOR(lt->library.version),
@@ -138,7 +141,7 @@ mr_status mr_blas_multiply(mr_gpu *gpu, const mr_blas_gemm *gemm, mr_error *err)
     return multiply(gpu, gemm, how, err);
 }
 
-/* Much of the library's start-up is put off until its first product, so one is done here. */
+/* cuBLASLt defers much of its start-up to its first GEMM, so this runs one in the background. */
 static void warm_up(mr_gpu *gpu)
 {
     enum { SIDE = 512, BYTES = 2 * SIDE * SIDE };

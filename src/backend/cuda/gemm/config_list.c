@@ -15,7 +15,8 @@ int32_t mr_weight_tile_bytes(const mr_matrix_format *matrix, int32_t rows, int32
     return rows * (tile_k * mr_code_bits(matrix->code) / 8 + scale_bytes);
 }
 
-/* A lane decodes 8 columns with one cell. */
+/* A lane dequantises 8 columns with one scale, so a scale group must be at least that wide. The
+ * scales may not take more bytes than the codes, and 16-bit weights may have no scale groups. */
 bool mr_suits_tensor_cores(const mr_matrix_format *matrix)
 {
     int bits = mr_code_bits(matrix->code);

@@ -1,14 +1,17 @@
-/* What the files that plan routes share. */
+/* A list of candidate GEMM configs, and what the files that add to it share: gemv.c, gemm_tiled.c
+ * and gemm_tma.c, in the order that configs.c decides. */
 #pragma once
 
 #include "backend/cuda/gemm/gemm.h"
 
 enum {
-    MR_MAX_FUSED_TOKENS = 2, /* every block repeats the input step; for more, a kernel is quicker */
-    MR_TILED_TOKENS = 128,   /* beyond, expanding the weights for cuBLASLt pays */
+    /* Every GEMV block repeats a fused prologue, so for more tokens a separate kernel is faster. */
+    MR_MAX_FUSED_TOKENS = 2,
+    /* For more tokens, dequantising the weights for cuBLASLt is faster than the tiled GEMM. */
+    MR_TILED_TOKENS = 128,
 };
 
-/* The routes found so far for a shape and a number of tokens. */
+/* The configs found so far for a shape and a number of tokens. */
 typedef struct mr_gemm_config_list {
     mr_gemm_config *configs;
     int count;
@@ -19,18 +22,18 @@ typedef struct mr_gemm_config_list {
     bool hopper; /* wgmma and TMA may be used */
 } mr_gemm_config_list;
 
-/* Unless it is ruled out, or the list is full or has one of that name. */
+/* Appends `config`, unless it is ruled out, the list has one of that name, or the list is full. */
 void mr_add_gemm_config(mr_gemm_config_list *l, const mr_gemm_config *config);
 
-/* Each adds its best guess first. */
+/* Each appends its kernel's candidates, best guess first. The last requires mr_tma_gemm_suits(). */
 void mr_add_gemv_configs(mr_gemm_config_list *l);
 void mr_add_tiled_configs(mr_gemm_config_list *l);
 void mr_add_tma_configs(mr_gemm_config_list *l);
 bool mr_tma_gemm_suits(const mr_gemm_config_list *l);
 
-/* Whether streams and tiles can decode it. */
+/* Whether the GEMV and the tiled GEMM can dequantise this format. */
 bool mr_suits_tensor_cores(const mr_matrix_format *matrix);
 
-/* sizeof(Slab<rows, width>) and TILE_OUTPUTS of kernels/slab.cuh. */
+/* The host's copies of sizeof(WeightTile<rows, tile_k>) and TILE_OUTPUTS in weight_tile.cuh. */
 int32_t mr_weight_tile_bytes(const mr_matrix_format *matrix, int32_t rows, int32_t tile_k);
 int32_t mr_tile_outputs(const mr_gemm_shape *shape);

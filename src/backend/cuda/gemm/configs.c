@@ -1,9 +1,11 @@
-/* Which routes suit a product, and in what order. */
+/* Which GEMM configs suit a shape and a batch bucket, and in what order. The first is the default,
+ * and the others are candidates for the tuner. */
 #include <stdio.h>
 
 #include "backend/cuda/gemm/blas.h"
 #include "backend/cuda/gemm/config_list.h"
 
+/* Tokens are the N = 8 side of the GEMV's MMA. Even at 8, int4 is slower on the tiled GEMM. */
 enum { GEMV_TOKENS = 8 };
 
 static void add_blas(mr_gemm_config_list *l, mr_gemm_kind kind, const char *name,
@@ -16,8 +18,8 @@ static void add_blas(mr_gemm_config_list *l, mr_gemm_kind kind, const char *name
     }
 }
 
-/* The kernels that scale by rows save the output step, yet on an H200 were the slower ones up to
- * 256 tokens. */
+/* cuBLASLt's kernels that apply the row and token scales save our epilogue kernel, yet on an H200
+ * they are slower up to 256 tokens. A config that is added twice keeps its first place. */
 static void add_fp8_blas(mr_gemm_config_list *l)
 {
     if (!l->gpu->device.has_fp8 || !mr_both_sides_are_fp8(l->shape) || l->shape->matrix.rows % 16)
@@ -51,7 +53,8 @@ static void add_configs(mr_gemm_config_list *l)
         if (tma) mr_add_tma_configs(l);
         return;
     }
-    /* Once the input step is a kernel anyway, panels beat streams. */
+    /* The TMA GEMM beats the GEMV once the prologue is a separate kernel anyway. While the GEMV can
+     * fuse the prologue, it is the faster one, in FP8 too. */
     if (tma && l->tokens > MR_MAX_FUSED_TOKENS) mr_add_tma_configs(l);
     if (l->tokens <= GEMV_TOKENS) {
         if (tensor_cores) mr_add_gemv_configs(l);
@@ -64,7 +67,8 @@ static void add_configs(mr_gemm_config_list *l)
     if (tiled && !plain && l->tokens <= MR_TILED_TOKENS) mr_add_tiled_configs(l);
     add_blas(l, MR_GEMM_BLAS, "cublaslt", plain ? MR_BLAS_HEURISTICS : 1);
     if (tiled && l->tokens <= (plain ? 1 : 4) * MR_TILED_TOKENS) mr_add_tiled_configs(l);
-    /* Never the default: no such card has run it, so it has to pass the tuner. */
+    /* NVFP4 on cuBLASLt is never the default: it has not been run on a Blackwell card, so it is
+     * used only after the tuner has checked its result. */
     if (l->count) add_nvfp4_blas(l);
     if (l->tokens <= 64) mr_add_gemm_config(l, &portable);
 }
@@ -77,7 +81,7 @@ int mr_list_gemm_configs(mr_gemm_config configs[MR_MAX_GEMM_CONFIGS], const mr_g
     mr_gemm_config_list l = {configs, 0, gpu, shape, 1 << bucket, ruled_out, hopper};
     mr_gemm_config portable = mr_portable_config();
     add_configs(&l);
-    /* These two take any number of tokens, in a fixed order. */
+    /* The last resorts. Both take any number of tokens, and both are deterministic. */
     if (!l.count && mr_suits_tensor_cores(&shape->matrix)) mr_add_tiled_configs(&l);
     if (!l.count) mr_add_gemm_config(&l, &portable);
     return l.count;

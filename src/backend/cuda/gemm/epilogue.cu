@@ -1,7 +1,12 @@
-/* epilogue: the output step as a kernel of its own, after cuBLASLt or a product that was split.
+/* The epilogue as a kernel of its own. It follows cuBLASLt, a split-K GEMM of ours without
+ * clusters, or gate and up GEMMs that could not be merged.
  *
- * Defines  Those of output.cuh; SUM_TYPE.
- * Bound    Memory. A thread takes a run of one token's outputs. Splits are added in order. */
+ * Layout   The sums are [split][token][row], in SUM_TYPE.
+ * Bound    Memory: each sum is read once.
+ * Block    (token, range of outputs). A thread takes OUTPUT_VECTOR adjacent outputs, and adds their
+ *          splits in order, so the result is repeatable.
+ * Defines  Those of epilogue.cuh; SUM_TYPE.
+ * Check    The CPU back end's linear. */
 #include "backend/cuda/gemm/epilogue.cuh"
 
 INLINE void reduce_split_k(float (&total)[8], const mr_gemm_arguments &a, int token, int row)

@@ -1,8 +1,10 @@
-/* The output step of a linear: from a row's sum to its place in the output.
+/* The GEMM epilogue, which all our GEMM kernels share. It takes a row's f32 sum through the row
+ * factor and the bias, then a GLU or a soft cap, and stores the result or adds it to the residual
+ * stream.
  *
- * Defines  ROWS, COLUMNS, ROW_FACTORS, TOKEN_FACTORS, BIAS, CAPPED, EPILOGUE, OUTPUT_GATE,
- *          OUTPUT_TYPE, OUTPUT_PITCH (elements), OUTPUT_ALIGNED if its rows are whole, aligned runs
- *          of 8, and SPLITS: the number of partial sums into which the columns are cut. */
+ * Defines  ROWS, COLUMNS; SPLIT_K; EPILOGUE, and OUTPUT_GLU for its activation; ROW_FACTORS,
+ *          TOKEN_SCALES, BIAS and CAPPED, each 0 or 1; OUTPUT_TYPE, OUTPUT_PITCH (elements);
+ *          OUTPUT_ALIGNED if output rows are whole, aligned vectors of 8. */
 #pragma once
 
 #include "backend/cuda/gemm/arguments.h"
@@ -10,25 +12,27 @@
 
 enum Epilogue { STORE, ADD, GLU };
 
-/* When gated, output i comes from rows i and OUTPUTS + i. */
+/* With a GLU, output i comes from gate row i and up row OUTPUTS + i. */
 constexpr int OUTPUTS = EPILOGUE == GLU ? ROWS / 2 : ROWS;
 
-/* The adjacent outputs that a thread can take together. */
+/* The adjacent outputs that a thread can load or store at once. */
 constexpr int OUTPUT_VECTOR = OUTPUT_ALIGNED ? 8 : 1;
 
-/* Where the tiled products cut the columns, whatever their own width. */
+/* Where the tiled and TMA GEMMs divide K for split-K. The cuts are at multiples of 256 columns, so
+ * they are the same for every TILE_K. */
 INLINE int first_column_of_split(int split)
 {
     return min(divide_up(COLUMNS, 256) * split / SPLIT_K * 256, COLUMNS);
 }
 
-/* With TOKEN_FACTORS, x holds bare codes and the rows kernel left their scales. */
+/* A token's activation scale. With TOKEN_SCALES, x holds unscaled codes, and the prologue kernel
+ * has written a scale for each token. */
 INLINE float token_scale(const mr_gemm_arguments &a, int row_of_x)
 {
     return TOKEN_SCALES ? load<F32>(a.prologue.scales, row_of_x) : 1;
 }
 
-/* The constants of one output: of its row, and when gated of its up row too. */
+/* The row factor and the bias of one output: [0] for its row, and with a GLU [1] for its up row. */
 struct EpilogueTerms {
     float factor[2] = {1, 1}, bias[2] = {};
 
@@ -48,7 +52,7 @@ struct EpilogueTerms {
     }
 };
 
-/* `up` matters only when gated. */
+/* An output's final value. `up` is used only with a GLU, where `sum` is the gate's. */
 INLINE float apply_epilogue(const mr_gemm_arguments &a, const EpilogueTerms &terms, float sum,
                             float up)
 {
@@ -57,7 +61,7 @@ INLINE float apply_epilogue(const mr_gemm_arguments &a, const EpilogueTerms &ter
     return CAPPED ? a.cap * tanhf(y / a.cap) : y;
 }
 
-/* Brings an output's Terms into L2, so that the kernel's end does not wait for DRAM. */
+/* Prefetches an output's EpilogueTerms into L2, so that the epilogue does not wait for DRAM. */
 INLINE void prefetch_terms(const mr_gemm_arguments &a, int output)
 {
     for (int row = output; row < ROWS; row += OUTPUTS) {
@@ -69,14 +73,16 @@ INLINE void prefetch_terms(const mr_gemm_arguments &a, int output)
 INLINE void write_output(const mr_gemm_arguments &a, int token, int output, float y)
 {
     size_t at = size_t(token) * OUTPUT_PITCH + output;
-    /* Each element has one writer. The atomic only saves waiting for the old value. */
+    /* Each element has one writer, so the order is fixed. The atomic is used only because it does
+     * not wait for the old value. */
     if (EPILOGUE == ADD)
         atomicAdd(static_cast<float *>(a.output) + at, y);
     else
         store<OUTPUT_TYPE>(a.output, at, y);
 }
 
-/* How a product of ours ends. One of several splits leaves its sums for the output kernel. */
+/* Applies the epilogue and writes the output. With split-K, writes this split's partial sums for
+ * epilogue.cu instead. */
 INLINE void write_result(const mr_gemm_arguments &a, int split, int token, int output,
                          const EpilogueTerms &terms, float sum, float up)
 {

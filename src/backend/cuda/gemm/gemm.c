@@ -1,18 +1,21 @@
-/* Preparing and running a route. */
+/* Preparing and running one GEMM config. */
 #include "backend/cuda/gemm/gemm.h"
 
 #include "backend/cuda/gemm/blas.h"
 #include "backend/cuda/runtime/memory.h"
 
-/* Only a vocabulary's worth of rows is larger, and is expanded a part at a time. */
+/* The most scratch memory for dequantised weights. In practice only an LM head is larger, and is
+ * dequantised and multiplied in chunks of rows. */
 #define MAX_DEQUANTIZED_BYTES ((size_t)256 << 20)
 
+/* Whether cuBLASLt multiplies the FP8 or FP4 codes themselves. */
 static bool is_quantized_blas(const mr_gemm_config *config)
 {
     return config->kind > MR_GEMM_BLAS;
 }
 
-/* cuBLASLt can store or add sums that need nothing more. */
+/* Our kernels fuse the epilogue, unless split-K leaves partial sums in global memory. cuBLASLt
+ * writes the output itself only if the sums need nothing but a store or a residual add. */
 static bool needs_epilogue_kernel(const mr_gemm_config *config, const mr_gemm_shape *shape)
 {
     if (config->kind < MR_GEMM_BLAS) return config->split_k > 1 && !config->hopper;
@@ -21,6 +24,7 @@ static bool needs_epilogue_kernel(const mr_gemm_config *config, const mr_gemm_sh
            !shape->output_aligned;
 }
 
+/* The type of the sums that the epilogue kernel reads. Unscaled sums could overflow f16. */
 static mr_float_type sum_type(const mr_gemm_config *config, const mr_gemm_shape *shape)
 {
     bool unscaled = config->kind == MR_GEMM_BLAS_FP8 || config->kind == MR_GEMM_BLAS_NVFP4;
@@ -60,6 +64,7 @@ mr_status mr_epilogue_kernel(mr_kernel **out, mr_gpu *gpu, const mr_gemm_shape *
     return mr_kernel_request(out, gpu, "epilogue", &defines, 4, 0, err);
 }
 
+/* Requests the prologue as a kernel of its own, unless it is fused or x is usable as it is. */
 static mr_status prepare_prologue(mr_gemm_config *config, mr_gpu *gpu, const mr_gemm_shape *shape,
                                   size_t tokens, mr_error *err)
 {
@@ -81,6 +86,7 @@ static mr_status prepare_prologue(mr_gemm_config *config, mr_gpu *gpu, const mr_
                           shape->prologue.activation_type, pitch, err);
 }
 
+/* Requests cuBLASLt, and any kernel that converts the weights or their scales for it. */
 static mr_status prepare_blas(mr_gemm_config *config, mr_gpu *gpu, const mr_matrix_format *matrix,
                               mr_error *err)
 {
@@ -195,7 +201,7 @@ static mr_blas_gemm describe_blas(const mr_gpu *gpu, const mr_gemm_config *confi
 mr_status mr_gemm_check_blas(const mr_gpu *gpu, const mr_gemm_config *config, const mr_gemm *gemm,
                              int32_t n_tokens, mr_error *err)
 {
-    /* Of x and y only the alignment matters, and NULL has the best. */
+    /* cuBLASLt looks only at the alignment of x and y, and NULL counts as fully aligned. */
     mr_gemm_arguments a = {.matrix = gemm->matrix->arrays, .n_tokens = n_tokens};
     mr_blas_gemm p = describe_blas(gpu, config, &gemm->plan->shape, &a);
     return mr_blas_check(gpu, &p, err);
@@ -233,11 +239,13 @@ static mr_grid grid_of(const mr_gemm_config *config, const mr_gemm_shape *shape,
     return (mr_grid){MR_DIVIDE_UP(mr_gemm_outputs(shape), config->warps), token_blocks, 1};
 }
 
-/* What a multiprocessor fetches into L2 for the next matrix as a kernel ends. More than DRAM
- * delivers in a microsecond would hold up the activations. */
+/* The bytes of the next matrix that each SM prefetches into L2 as a kernel ends: about what DRAM
+ * delivers in a microsecond. A larger prefetch holds up the activations, and so is slower.
+ * Prefetching during the PDL wait does not pay either. */
 enum { PREFETCH_BYTES = 32 << 10 };
 
-/* The pieces are evenly spread over the matrix, so that they are of use to all of its blocks. */
+/* Gives each of `warps` warps a piece of `matrix` to prefetch. The pieces are evenly spaced, so
+ * that all thread blocks of the next kernel gain. `skipped` and `wanted` are bytes for each SM. */
 static mr_prefetch_arguments plan_prefetch(const mr_gpu *gpu, const mr_gpu_matrix *matrix,
                                            size_t warps, size_t skipped, size_t wanted)
 {
@@ -249,7 +257,8 @@ static mr_prefetch_arguments plan_prefetch(const mr_gpu *gpu, const mr_gpu_matri
     return (mr_prefetch_arguments){matrix->arrays.elements + begin, stride, size};
 }
 
-/* Many blocks keep DRAM busy by themselves. A tiled product takes longer to end than a stream. */
+/* A grid of more than four blocks for each SM keeps DRAM busy by itself, and prefetches nothing. A
+ * GEMM takes longer over its epilogue than a GEMV, so it has time to prefetch more. */
 static mr_prefetch_arguments prefetch_for_next(const mr_gpu *gpu, const mr_gemm_config *config,
                                                const mr_gpu_matrix *next, mr_grid grid)
 {
@@ -282,7 +291,9 @@ mr_status mr_gemm_begin(mr_gemm_arguments *a, mr_gpu *gpu, const mr_gemm_config 
     a->prologue.scales = operands->x_scales;
     a->prologue.row_indices = operands->row_indices;
     if (!config->prologue) return MR_OK;
-    /* Blocks that could pair up would do so, on the first multiprocessors to fall free. */
+    /* The prologue kernel triggers the GEMM early (PDL) only if a GEMM block needs more than half
+     * an SM. Smaller blocks would land in pairs on the first SMs to fall free, and unbalance the
+     * load. */
     bool exclusive = config->shared_bytes > gpu->half_sm_shared_bytes;
     mr_rows_arguments rows = {a->prologue, gpu->scratch[MR_SCRATCH_INPUT].memory,
                               gpu->scratch[MR_SCRATCH_INPUT_SCALES].memory, a->n_tokens,

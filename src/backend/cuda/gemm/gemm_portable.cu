@@ -1,9 +1,14 @@
-/* gemm_portable: the product in its plainest form, for any format, shape and card. It is what the
- * other products must agree with, and what runs a grid of scales too fine for them.
+/* The simplest GEMM, without tensor cores, for any weight format, shape and card. The tuner checks
+ * every other config against it. It is also the last fallback, and runs the formats whose scale
+ * groups are too fine for the other kernels.
  *
- * Defines  Those of weights.cuh and output.cuh; WARPS, TOKENS; X_PITCH, a multiple of 8, with zeros
- *          past COLUMNS.
- * Tile     A warp makes one output for TOKENS tokens. Weights are decoded exactly, in f32. */
+ * Layout   W is as weights.cuh describes. x is [token][X_PITCH] in the activation type.
+ * Bound    Not tuned: W is read again for every TOKENS tokens.
+ * Warp     Computes one output for TOKENS tokens. Weights are dequantised in f32, with no rounding
+ *          to 16 bits.
+ * Defines  Those of weights.cuh and epilogue.cuh; WARPS, TOKENS; X_PITCH, a multiple of 8, with
+ *          zeros past COLUMNS.
+ * Check    The CPU back end's linear. */
 #include "backend/cuda/gemm/epilogue.cuh"
 #include "backend/cuda/weights/weights.cuh"
 

@@ -1,4 +1,4 @@
-/* How the blocks of the tiled products are shaped. */
+/* Configs for the tiled GEMM, in its mma form (tiled_mma.cuh) and wgmma form (tiled_wgmma.cuh). */
 #include <stdio.h>
 
 #include "backend/cuda/gemm/config_list.h"
@@ -10,11 +10,13 @@ static int32_t narrow_tile_k(const mr_matrix_format *matrix)
 
 typedef struct tile_style {
     int32_t warps, tiles, tile_k;
-    int32_t per_sm; /* the columns are split until a multiprocessor has about so many */
-    bool whole_sm;  /* a block may take all the shared memory */
+    int32_t per_sm; /* split-K aims at this many blocks for each SM */
+    bool whole_sm;  /* a block may take all the shared memory, not only half */
     bool hopper;
 } tile_style;
 
+/* Fills in a config without split-K, with as many stages as fit in `budget` bytes of shared memory.
+ * Returns false if fewer than two fit. */
 static bool plan_tiled(mr_gemm_config *config, const mr_gemm_shape *shape, int32_t tokens,
                        tile_style style, int32_t budget)
 {
@@ -37,6 +39,8 @@ static bool plan_tiled(mr_gemm_config *config, const mr_gemm_shape *shape, int32
     return config->stages >= 2 && config->shared_bytes <= budget;
 }
 
+/* The split-K that brings the grid up to `per_sm` blocks for each SM, with at most 8 splits of at
+ * least 512 columns. */
 static int32_t choose_split_k(const mr_gemm_config_list *l, int32_t blocks, int32_t per_sm)
 {
     int32_t limit = MR_MIN(l->shape->matrix.columns / 512, 8);
@@ -51,7 +55,8 @@ static void add_named(mr_gemm_config_list *l, mr_gemm_config *config)
     mr_add_gemm_config(l, config);
 }
 
-/* A fixed order takes the splits that suit a few tokens in blocks of 128 rows, for any number. */
+/* Split-K decides the order of summation, so under --deterministic it must not depend on the batch.
+ * Every bucket then takes the split-K that suits a few tokens in blocks of 128 rows. */
 static void add_tiled(mr_gemm_config_list *l, tile_style style)
 {
     int32_t tokens = MR_MIN(MR_MAX(l->tokens, 8), style.hopper ? 128 : 64);
@@ -66,8 +71,9 @@ static void add_tiled(mr_gemm_config_list *l, tile_style style)
     add_named(l, &config);
 }
 
-/* A warp takes two tiles; four took more registers than they saved in loads of x. At 4 bits a
- * narrow stage takes only 64 bytes of each row, which DRAM serves poorly. */
+/* A warp takes two 16-row tiles; four cost more in registers than they save in loads of x. 4-bit
+ * weights get twice the tile_k, because a narrow stage would read only 64 bytes of each row, which
+ * DRAM serves poorly. */
 static void add_mma_configs(mr_gemm_config_list *l)
 {
     int32_t narrow = narrow_tile_k(&l->shape->matrix);
@@ -79,7 +85,8 @@ static void add_mma_configs(mr_gemm_config_list *l)
     add_tiled(l, (tile_style){2, 2, narrow, .per_sm = 2});
 }
 
-/* As for panels: a multiprocessor for each block, and room for the attention after a store. */
+/* A wgmma config whose blocks each have an SM to themselves. As in gemm_tma.c, a GEMM with a plain
+ * store epilogue first tries to leave the rest of the SM to the attention that follows. */
 static bool plan_exclusive(mr_gemm_config *config, const mr_gemm_config_list *l, int32_t warps)
 {
     int32_t exclusive = mr_exclusive_shared_bytes(l->gpu), all = l->gpu->shared_bytes;
@@ -94,7 +101,8 @@ static bool plan_exclusive(mr_gemm_config *config, const mr_gemm_config_list *l,
     return false;
 }
 
-/* Decoding bounds these, so of the ways to make one wave, the smallest block is the quickest. */
+/* Adds a config whose whole grid runs in one wave. Dequantising bounds this kernel, so the config
+ * with the least work for each block (rows over split-K) is the fastest. */
 static void add_one_wave(mr_gemm_config_list *l)
 {
     mr_gemm_config best = {.warps = 1}, config;
@@ -106,8 +114,8 @@ static void add_one_wave(mr_gemm_config_list *l)
     if (best.split_k) add_named(l, &best);
 }
 
-/* Large clusters are placed unevenly, so only long rows repay a second block for each
- * multiprocessor. */
+/* Two blocks for each SM need a larger split-K, and so larger clusters, which the hardware places
+ * unevenly. Only long rows repay that. */
 static void add_wgmma_configs(mr_gemm_config_list *l)
 {
     const mr_matrix_format *matrix = &l->shape->matrix;
@@ -119,21 +127,24 @@ static void add_wgmma_configs(mr_gemm_config_list *l)
     if (l->tokens <= 64) add_tiled(l, (tile_style){4, 1, tile_k, 2, .hopper = true});
 }
 
-/* For up to 16 tokens decoding is most of the work, and mma's own order makes that cheaper. Nothing
- * promises that it rounds as wgmma does, so a fixed order keeps to one of them. */
+/* Up to 16 tokens, dequantising is most of the work, and the mma form does it more cheaply because
+ * it may permute the columns. Nothing promises that mma rounds as wgmma does, so --deterministic
+ * keeps to one form. */
 void mr_add_tiled_configs(mr_gemm_config_list *l)
 {
     if (!l->hopper || (l->tokens <= 16 && !l->shape->deterministic)) add_mma_configs(l);
     if (l->hopper) add_wgmma_configs(l);
 }
 
-/* Two stages of the plain kernel fit every card, even with as many bytes of scales as of codes. */
+/* The mma form is the fallback. Two of its stages fit on every card, even if the scales take as
+ * many bytes as the codes. */
 void mr_moe_tiled_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
                          int32_t tokens, bool may_use_wgmma)
 {
     int32_t tile_k = narrow_tile_k(&shape->matrix);
-    int32_t budget = gpu->half_sm_shared_bytes - 1024; /* two blocks, with their lists of uses */
-    /* For a few uses the plain product is the quicker one, by 9% for gpt-oss on an H200. */
+    /* Two blocks share an SM, and each also keeps its tile's assignments in shared memory. */
+    int32_t budget = gpu->half_sm_shared_bytes - 1024;
+    /* For small tiles the mma form is faster, by 9% for gpt-oss on an H200. */
     if (may_use_wgmma && (tokens > 16 || gpu->config.deterministic) &&
         plan_tiled(config, shape, tokens, (tile_style){8, 1, tile_k, .hopper = true}, budget))
         return;

@@ -1,8 +1,11 @@
-/* gemm_tiled: a linear for more tokens than streaming takes, but too few to pay for expanding the
- * matrix. See tiling.cuh. Blocks that share rows are neighbours, so that the later ones find them
- * in L2.
+/* Tiled tensor-core GEMM that dequantises weights in registers. It serves batches too large for the
+ * GEMV, but too small to repay dequantising the matrix for cuBLASLt. tile.cuh describes the tiling,
+ * and tiled_mma.cuh and tiled_wgmma.cuh have the two main loops and their bounds.
  *
- * Defines  Those of tile.cuh; HOPPER; RESIDENT, the blocks that a multiprocessor should hold. */
+ * Block    (token tile, row tile, split). Blocks that read the same weights are adjacent in the
+ *          grid, so the later ones hit in L2. A block starts to load weights before its PDL wait.
+ * Defines  Those of tile.cuh; HOPPER for the wgmma form; BLOCKS_PER_SM, for the launch bounds.
+ * Check    The CPU back end's linear. */
 #if HOPPER
 #include "backend/cuda/gemm/tiled_wgmma.cuh"
 #else

@@ -1,10 +1,13 @@
+/* Configs for the TMA GEMM (gemm_tma.cu), and its launch. */
 #include <stdio.h>
 
 #include "backend/cuda/gemm/config_list.h"
 
-/* A panel is 128 bytes of each row, a warpgroup's tile is 64 rows, and copies go by octets. */
+/* A K slice is 128 bytes of each row, the width of TMA's swizzle. A warpgroup multiplies a tile of
+ * 64 rows. TMA copies the weights in groups of 8 rows. */
 enum { SLICE_BYTES = 128, TILE_ROWS = 64, MAX_ROWS = 4 * TILE_ROWS, ROW_GROUP = 8 };
-enum { MAX_TOKENS = 128, MAX_SPLIT_K = 4, MIN_SPLIT_COLUMNS = 512 /* of a split */ };
+/* The splits are one cluster, and clusters of more than four blocks are slower at batch 64. */
+enum { MAX_TOKENS = 128, MAX_SPLIT_K = 4, MIN_SPLIT_COLUMNS = 512 };
 
 /* ---- Planning -------------------------------------------------------------------------------- */
 
@@ -13,6 +16,7 @@ static int32_t element_bytes(const mr_gemm_shape *shape)
     return shape->matrix.code == MR_CODE_E4M3 ? 1 : 2;
 }
 
+/* The fewest rows for each block with which the whole grid is resident at once. */
 static int32_t rows_for_one_wave(const mr_gemm_config_list *l, int32_t split_k)
 {
     int32_t rows = MR_DIVIDE_UP(l->shape->matrix.rows, mr_max_active_clusters(l->gpu, split_k));
@@ -26,12 +30,16 @@ bool mr_tma_gemm_suits(const mr_gemm_config_list *l)
         mr_gemm_outputs(shape) % ROW_GROUP)
         return false;
     if (mr_matrix_is_plain(&shape->matrix)) return l->tokens <= MAX_TOKENS || shape->deterministic;
-    /* Sums of E4M3 round by stages, and take registers that two blocks of all the tokens lack. */
+    /* FP8 is accumulated stage by stage. Its rounding then depends on tile_k, which rules it out
+     * for --deterministic. It also takes a second set of accumulators, for which two blocks on one
+     * SM have the registers only up to 64 tokens. */
     int32_t limit = rows_for_one_wave(l, 1) <= MAX_ROWS ? MAX_TOKENS : MAX_TOKENS / 2;
     return shape->matrix.code == MR_CODE_E4M3 && mr_both_sides_are_fp8(shape) &&
            !shape->deterministic && l->tokens <= limit;
 }
 
+/* Sizes the pipeline, with `slices` K slices in each stage, to fit `budget` bytes of shared memory.
+ * This mirrors struct Shared in gemm_tma.cu. */
 static bool fit_pipeline(mr_gemm_config *config, const mr_gemm_shape *shape, int32_t slices,
                          int32_t budget)
 {
@@ -47,8 +55,9 @@ static bool fit_pipeline(mr_gemm_config *config, const mr_gemm_shape *shape, int
     return config->stages >= MIN_STAGES && config->shared_bytes <= budget;
 }
 
-/* In one wave a block takes over half of its multiprocessor, so that no two pair up. After a plain
- * store comes attention, which gains more from the rest than the ring would. */
+/* For a grid of one wave. A block takes over half of an SM's shared memory, so that no two blocks
+ * share an SM. A plain store epilogue is usually followed by attention, which gains more from the
+ * rest of the SM than a deeper pipeline would. */
 static bool fit_exclusive(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape)
 {
     int32_t exclusive = mr_exclusive_shared_bytes(gpu);
@@ -81,8 +90,8 @@ static void add_config(mr_gemm_config_list *l, int32_t split_k)
     if (fits) mr_add_gemm_config(l, &config);
 }
 
-/* The default splits the columns until a block has a whole tile. That does not depend on the
- * tokens, so it also serves as a fixed order. */
+/* The default raises split-K until a block has a full 64-row tile. That does not depend on the
+ * batch, so the default also serves --deterministic. */
 void mr_add_tma_configs(mr_gemm_config_list *l)
 {
     int32_t limit = MR_MIN(l->shape->matrix.columns / MIN_SPLIT_COLUMNS, MAX_SPLIT_K), split_k = 1;
@@ -94,7 +103,8 @@ void mr_add_tma_configs(mr_gemm_config_list *l)
 
 /* ---- Launching ------------------------------------------------------------------------------- */
 
-/* Of 16-bit elements, innermost dimension first. The strides, in bytes, leave that one out. */
+/* A tensor of 16-bit elements and the box that one TMA copy moves, innermost dimension first. The
+ * strides are in bytes, and omit the innermost dimension. */
 typedef struct tensor {
     const void *base;
     uint32_t rank;
@@ -102,7 +112,7 @@ typedef struct tensor {
     uint32_t box[4];
 } tensor;
 
-/* Having L2 fetch 256 bytes for each row of a box made a step 2% slower. */
+/* L2 promotion is off: promoting to 256 bytes makes a step 2% slower. */
 static mr_status encode(mr_tensor_map *map, mr_gpu *gpu, const tensor *t, mr_error *err)
 {
     static const uint32_t ELEMENT_STRIDES[] = {1, 1, 1, 1};
@@ -119,7 +129,9 @@ mr_status mr_tma_gemm_launch(mr_gpu *gpu, const mr_gemm_config *config, const mr
     uint64_t pitch = shape->matrix.pitch;
     int32_t box_rows =
         shape->epilogue == MR_EPILOGUE_GLU ? config->block_rows / 2 : config->block_rows;
-    /* An octet's panels are asked for together, so that DRAM serves longer runs of each row. */
+    /* The weights are viewed as [8-row group][K slice][row in the group][column in the slice]. All
+     * K slices of a row group are then requested together, so DRAM serves longer runs of each
+     * row. */
     tensor weights = {arguments->matrix.elements,
                       4,
                       {SLICE, ROW_GROUP, pitch / SLICE_BYTES, shape->matrix.rows / ROW_GROUP},

@@ -1,33 +1,38 @@
-/* gemm_tma: a linear on sm_90a whose weights need no decoding: they have 16 bits, or both they and
- * x are E4M3. The copy engine brings both sides, and the tensor cores read them where they land.
+/* Warp-specialised GEMM for sm_90a, for weights that need no dequantising: 16-bit weights, or E4M3
+ * weights with E4M3 activations. TMA loads both operands, and wgmma reads them from shared memory.
  *
- * Bound    Memory, up to about 128 tokens. The host makes the blocks just tall enough to be one
- *          wave, each with a multiprocessor to itself, so that its ring covers the gap between two
- *          kernels.
- * Block    BLOCK_ROWS rows by TOKENS tokens, and one of SPLITS runs of the columns. When gated,
- *          half of the rows are gate rows, and the up rows follow.
- * Warp     One thread of the last warp copies. The others are warpgroups, each with a tile of 64
- *          rows. The last tile may reach past BLOCK_ROWS, into whatever lies there, and those sums
- *          are dropped.
- * Order    As in tile.cuh, at 16 bits.
- * Defines  Those of weights.cuh and block_sums.cuh; BLOCK_ROWS, a multiple of 16; WARPS; STAGES,
- *          each of WIDTH columns; RESIDENT, the blocks that a multiprocessor should hold. */
+ * Layout   W and x are row-major, behind the tensor maps of gemm_tma.c. Weights are wgmma's A
+ *          operand (M = 64), and tokens are its N.
+ * Bound    Memory, up to about 128 tokens. Where it can, the host chooses BLOCK_ROWS so that the
+ *          grid is one wave, with one block per SM. A block fills its pipeline with weights before
+ *          its PDL wait, which covers the gap between two kernels.
+ * Block    (token tile, row tile, split): TOKENS tokens by BLOCK_ROWS rows. With a GLU, the first
+ *          half of the rows are gate rows and the second half their up rows.
+ * Warp     One thread of the last warp is the producer. The other warps are consumer warpgroups,
+ *          each with a tile of 64 rows. The last tile may reach past BLOCK_ROWS into whatever lies
+ *          there, and those sums are dropped.
+ * Order    With 16-bit weights, the order of summation depends only on SPLIT_K, as in tile.cuh.
+ * Defines  Those of weights.cuh and split_k.cuh; BLOCK_ROWS, a multiple of 16; WARPS; STAGES, each
+ *          of TILE_K columns; BLOCKS_PER_SM, for the launch bounds.
+ * Check    The CPU back end's linear. */
 #include "backend/cuda/gemm/split_k.cuh"
 #include "backend/cuda/weights/weights.cuh"
 
 constexpr Type ELEMENT = CODE == PLAIN ? ACTIVATION : E4M3;
-/* The tensor maps and Swizzled count in 16 bits, and so a pair of E4M3 is one column to them. */
+/* The tensor maps and Swizzled count columns of 16 bits, so they see two E4M3 values as one column.
+ * SPAN is a stage's width in those columns. */
 constexpr int PACKED = 2 / SIZE<ELEMENT>, SPAN = TILE_K / PACKED;
 
 constexpr int CONSUMER_WARPS = WARPS - 1, PARTS = EPILOGUE == GLU ? 2 : 1;
 constexpr int BLOCK_OUTPUTS = BLOCK_ROWS / PARTS;
 
-/* Weights lie octet by octet, each with all of its panels; x lies panel by panel. */
+/* In shared memory, weights are [8-row group][128-byte K slice] and x is [K slice][token]. */
 struct Stage {
     u8 weights[PARTS][BLOCK_OUTPUTS * 2 * SPAN], x[SPAN / 64][TOKENS * 128];
 };
 
-constexpr int OVERHANG = 16 * CONSUMER_WARPS - BLOCK_ROWS - TOKENS; /* rows past a stage */
+/* The rows by which the last warpgroup's tile reads past the end of a stage. */
+constexpr int OVERHANG = 16 * CONSUMER_WARPS - BLOCK_ROWS - TOKENS;
 
 struct Shared {
     union {
@@ -40,6 +45,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
 
+/* The producer, for columns `begin` to `end`. The first stages' weights are requested before the
+ * PDL wait, and x only after it. */
 INLINE void produce(Shared &shared, const mr_tma_gemm_arguments &a, int begin, int end)
 {
     int n_k_tiles = divide_up(end - begin, SPAN);
@@ -70,7 +77,8 @@ INLINE void produce(Shared &shared, const mr_tma_gemm_arguments &a, int begin, i
     }
 }
 
-/* For N tokens from `first`. */
+/* Multiplies one stage for the N tokens from `first`. With ADD it accumulates into `sums`, and
+ * otherwise overwrites them. */
 template <bool ADD, int N>
 INLINE void multiply_stage(float (&sums)[N / 8][4], Stage &stage, int tile, int first)
 {
@@ -87,13 +95,16 @@ INLINE void multiply_stage(float (&sums)[N / 8][4], Stage &stage, int tile, int 
     wgmma_fence_operands(sums);
 }
 
-/* The tensor cores keep only some 14 bits of a sum of E4M3, so each stage's is added here. */
+/* Accumulates one stage. FP8 wgmma keeps only about 14 bits of a sum, so each stage starts from
+ * zero, and its result is added in f32 on the CUDA cores. */
 INLINE void add_stage(float (&sums)[TOKENS / 8][4], Stage &stage, int tile)
 {
     if constexpr (ELEMENT != E4M3) return multiply_stage<true, TOKENS>(sums, stage, tile, 0);
     constexpr int MMA_TOKENS = TOKENS <= 64 ? TOKENS
                                : WARPS > 16 ? 32
-                                            : 64; /* as registers allow */
+                                            /* As many tokens at a time as there are registers
+                                             * for. */
+                                            : 64;
     float part[MMA_TOKENS / 8][4];
 #pragma unroll
     for (int first = 0; first < TOKENS; first += MMA_TOKENS) {
@@ -114,7 +125,7 @@ INLINE void consume(Shared &shared, int warp, int begin, int end)
         add_stage(sums, shared.stages[state.slot], warp / 4);
         if (threadIdx.x % 32 == 0) shared.empty[state.slot].arrive();
     }
-    named_barrier_sync(1, 32 * CONSUMER_WARPS); /* the results take the ring's place */
+    named_barrier_sync(1, 32 * CONSUMER_WARPS); /* the results overwrite the stages */
 #pragma unroll
     for (int i = 0; TOKEN_SCALES && i < TOKENS / 2; i++)
         sums[i / 4][i % 4] *= shared.token_scales[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
@@ -126,7 +137,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
 {
     extern __shared__ __align__(1024) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
-    if (a.gemm.prefetch.base) pdl_launch_dependents(); /* as in stream.cu */
+    if (a.gemm.prefetch.base) pdl_launch_dependents(); /* early, for the reason in gemv.cu */
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     int begin = first_column_of_split(blockIdx.z) / PACKED;
     int end = first_column_of_split(blockIdx.z + 1) / PACKED;

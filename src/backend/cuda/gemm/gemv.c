@@ -1,12 +1,15 @@
-/* How the blocks of the streaming product are shaped. */
+/* Configs for the GEMV (gemv.cuh): its grid, tile width, pipeline depth and split-K. */
 #include <stdio.h>
 
 #include "backend/cuda/gemm/config_list.h"
 
-enum { MAX_FUSED_COLUMNS = 16384 };     /* the row has to fit in a block's registers */
-enum { MIN_PIPELINE_BYTES = 48 << 10 }; /* latency times a block's share of bandwidth, and some */
+/* A fused prologue holds the whole row of x in a thread block's registers. */
+enum { MAX_FUSED_COLUMNS = 16384 };
+/* The least weight data in flight for each block: DRAM latency times an SM's share of the
+ * bandwidth, plus a margin. */
+enum { MIN_PIPELINE_BYTES = 48 << 10 };
 
-/* sizeof(Operands), or a little more. */
+/* An upper bound on sizeof(SharedInput) in gemv_sums.cuh. */
 static int32_t input_bytes(const mr_matrix_format *matrix, int32_t tokens, int32_t columns)
 {
     bool needs_sums =
@@ -16,7 +19,9 @@ static int32_t input_bytes(const mr_matrix_format *matrix, int32_t tokens, int32
     return MR_ROUND_UP(tokens * (2 * columns + 64 + 4 * x_sums) + table, 16);
 }
 
-/* Gives the rings what x and the partial sums leave of `budget`, if that is enough. */
+/* Chooses the number of blocks and of stages. The pipelines get what x and the partial sums leave
+ * of `budget` bytes of shared memory, up to `pipeline_bytes`. Returns false if that is too
+ * little. */
 static bool fit_gemv(mr_gemm_config *config, const mr_gemm_shape *shape, int32_t n_sms,
                      int32_t budget, int32_t pipeline_bytes)
 {
@@ -39,11 +44,13 @@ static bool fit_gemv(mr_gemm_config *config, const mr_gemm_shape *shape, int32_t
 }
 
 typedef struct gemv_style {
-    int32_t warps, row_bytes; /* of a slab */
+    int32_t warps, row_bytes; /* row_bytes: the width of a weight tile */
     int32_t pipeline_bytes;
 } gemv_style;
 
-/* Leaves room for the next kernel if it can, and splits the columns only if it must. */
+/* Prefers half an SM's shared memory, which leaves room for the next kernel under PDL, and then a
+ * whole SM's. Split-K is the last resort: for int4 at 8 tokens it is slower, even with a reduction
+ * in clusters. */
 static bool plan_gemv(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
                       int32_t tokens, int32_t n_sms, gemv_style style)
 {
@@ -66,8 +73,10 @@ static bool plan_gemv(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_s
     return true;
 }
 
-/* Wider slabs spend fewer instructions on fetching, but short rows and a table leave no room. 16
- * warps hid more of a table's look-ups when timed alone, and made a whole step 8% slower. */
+/* Wide weight tiles spend fewer instructions on loads. Narrow ones suit short rows, and NF4, whose
+ * lookup table takes shared memory. Deeper pipelines do not help int4 at 8 tokens. 16 warps are no
+ * faster than 8 for FP8 or int4; for NF4 they hide more lookups when the kernel is timed alone, yet
+ * make a whole step 8% slower. */
 static gemv_style default_style(const mr_matrix_format *matrix)
 {
     bool wide =
@@ -75,11 +84,13 @@ static gemv_style default_style(const mr_matrix_format *matrix)
     return (gemv_style){8, wide ? 256 : 128, 80 << 10};
 }
 
-/* The x of several tokens leaves no room for another stream. But decode attention takes less than
- * half of a multiprocessor, so short rings still let it start early, and spread out. */
+/* With several tokens, x makes a block too large to share its SM with the next GEMV. Decode
+ * attention takes less than half an SM, though, so a block with shallow pipelines still lets
+ * attention start early and spread over the SMs. Returns true if the default is too large for that
+ * and the shallow config is not. */
 static bool plan_beside_attention(mr_gemm_config *config, const mr_gemm_config_list *l)
 {
-    enum { SPARE_BYTES = 10496 }; /* by heads of 128 */
+    enum { SPARE_BYTES = 10496 }; /* what attention at head size 128 leaves of half an SM */
     const mr_gpu *gpu = l->gpu;
     gemv_style usual = default_style(&l->shape->matrix), lean = {8, 128, 52 << 10};
     int32_t n = gpu->card.n_sms, room = gpu->half_sm_shared_bytes + SPARE_BYTES;
@@ -93,8 +104,8 @@ static int32_t pipeline_columns(const mr_gemm_config *config)
     return config->stages * config->tile_k;
 }
 
-/* With 8 bits or more, the largest rings that leave room for the next kernel were the fastest in a
- * whole step on an H200, by up to 3%. */
+/* For weights of 8 bits or more, the default is the config with the deepest pipelines that still
+ * fits in half an SM. In a whole step on an H200 that one is the fastest, by up to 3%. */
 void mr_add_gemv_configs(mr_gemm_config_list *l)
 {
     const mr_matrix_format *matrix = &l->shape->matrix;

@@ -1,10 +1,20 @@
-/* gemv: a linear for 1 to 8 tokens, with its input and output steps. See streaming.cuh. */
+/* GEMV for decode: a linear for 1 to 8 tokens. The epilogue is fused unless there is split-K, and
+ * with FUSED so is the prologue.
+ *
+ * Each linear is a kernel of its own, overlapped by PDL, and not a phase of one persistent kernel.
+ * Resident blocks that poll for their input are 1 to 2.5% slower in bf16 and FP8 and no faster in
+ * int4, and could hang on a shared card.
+ *
+ * Block    (row block, split). gemv.cuh has the layout, the bound, the warps' work and the defines.
+ * Check    The CPU back end's linear. */
 #include "backend/cuda/gemm/gemv.cuh"
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) gemv(const mr_gemm_arguments a)
 {
-    /* Admitted now, the next kernel takes the place of the last, and fills its rings in the gap
-     * between that and this one. Admitted after the wait, it would only compete with this one. */
+    /* Within a model's step, trigger the next kernel before our own PDL wait. Its blocks then
+     * replace the previous kernel's, and fill their pipelines while DRAM would idle between that
+     * kernel and this one. Triggering after the wait is slower, since their loads compete with
+     * ours. */
     if (a.prefetch.base) pdl_launch_dependents();
     Gemv block(blockIdx.x, blockIdx.y);
     block.start(a);

@@ -1,18 +1,21 @@
-/* The streaming product, for 1 to 8 tokens, as phases that a kernel puts together. Decode spends
- * most of its time here.
+/* Tensor-core GEMV for 1 to 8 tokens, as phases that gemv.cu and moe_gemv.cu put together. Decode
+ * spends most of its time here.
  *
- * Bound    Memory: every weight is read once. What is lost, is lost between kernels, so a block
- *          fills its rings before it waits for x, and leaves room for a block of the next kernel.
- * Block    One for each multiprocessor, with an equal run of outputs, cut into tiles of up to 16
- *          rows. Weights take the 16-row side of the mma and tokens the narrow side, so that 8
- *          tokens cost about what one does. All of x is in shared memory; where it would not fit,
- *          SPLITS blocks share the columns.
- * Warp     The block's slabs, each a tile by WIDTH columns, are listed tile after tile, and each
- *          warp takes an equal run of the list through a ring of its own. So the warps are evenly
- *          loaded for any shape, and need no barrier until the end, where the few partial sums of
- *          each tile are added in the order of the warps.
- * Defines  Those of row.cuh, weights.cuh and output.cuh; TOKENS, BLOCKS, STAGES, WIDTH; FUSED to
- *          run the input step here, or else x is ready, with rows X_PITCH apart. */
+ * Layout   W is as weights.cuh describes, in any code. Weights are the MMA's A operand (M = 16) and
+ *          tokens its N = 8 side, so 8 tokens take no more MMAs than one. A block keeps all of x in
+ *          shared memory; if x would not fit, split-K divides the columns among blocks.
+ * Bound    Memory: every weight is read once. The time that is lost is lost between kernels, so a
+ *          block fills its pipelines before its PDL wait and, where it can, leaves half of the SM
+ *          to a block of the next kernel.
+ * Block    Usually one per SM, with an equal range of the outputs, cut into row tiles of up to 16
+ *          rows.
+ * Warp     A weight tile is one row tile by TILE_K columns. The block's weight tiles are numbered
+ *          along K first, and each warp streams an equal range of them through its own cp.async
+ *          pipeline, as in Stream-K. So the warps are balanced for any shape, and the main loop has
+ *          no block barrier. At the end, each row tile's partial sums are added in warp order, so
+ *          the result is repeatable.
+ * Defines  Those of prologue.cuh, weights.cuh and epilogue.cuh; TOKENS, BLOCKS, STAGES, TILE_K;
+ *          FUSED to run the prologue here, and otherwise x is ready, with rows X_PITCH apart. */
 #pragma once
 
 #include "backend/cuda/gemm/gemv_sums.cuh"
@@ -22,16 +25,18 @@ constexpr int MAX_TILES = divide_up(divide_up(OUTPUTS, BLOCKS), TILE_OUTPUTS);
 struct Shared {
     Stage stages[WARPS][STAGES];
     SharedInput input;
-    float sums[MAX_TILES + WARPS - 1][TOKENS][16]; /* warp w's part of tile i is at i + w */
+    /* Warp w's partial sums of row tile i are at [i + w]. The warps' ranges are in order, so no two
+     * partial sums share an index. */
+    float sums[MAX_TILES + WARPS - 1][TOKENS][16];
     RowScratch scratch[TOKENS];
     float token_scales[TOKENS];
-    u16 contributors[MAX_TILES]; /* a bit for each warp that has a part of the tile */
+    u16 contributors[MAX_TILES]; /* for each row tile, a mask of the warps with a partial sum */
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's plan must cover this");
 
 extern __shared__ __align__(128) u8 memory[];
 
-/* This block's part of the matrix. */
+/* This block's part of the matrix: its row tiles, and its split's K tiles. */
 struct Partition {
     int first_output, n_outputs, n_tiles, tile_outputs, first_k_tile, n_k_tiles;
 
@@ -40,7 +45,8 @@ struct Partition {
         first_output = u64(OUTPUTS) * row_block / BLOCKS;
         n_outputs = u64(OUTPUTS) * (row_block + 1) / BLOCKS - first_output;
         n_tiles = divide_up(n_outputs, TILE_OUTPUTS);
-        tile_outputs = divide_up(n_outputs, n_tiles); /* so that all carry about the same bytes */
+        /* Rows are spread evenly, so that all weight tiles hold about the same number of bytes. */
+        tile_outputs = divide_up(n_outputs, n_tiles);
         first_k_tile = SPLIT_K == 1 ? 0 : K_TILES * split / SPLIT_K;
         n_k_tiles = SPLIT_K == 1 ? K_TILES : K_TILES * (split + 1) / SPLIT_K - first_k_tile;
     }
@@ -65,7 +71,7 @@ struct Partition {
     }
 };
 
-/* A place in a warp's run of slabs. */
+/* A position in a warp's range of weight tiles, and how many are left. */
 struct Cursor {
     int tile, k_tile, left;
 
@@ -82,7 +88,8 @@ struct Cursor {
     }
 };
 
-/* The block's results, numbered tile after tile. */
+/* Result i of the block, numbered as [row tile][token][row]. A short tile has rows that do not
+ * exist. */
 struct Result {
     int row, token, tile, output;
     bool exists;
@@ -99,7 +106,8 @@ struct Gemv {
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     const Partition part;
     Cursor next = {part, warp};
-    /* Few threads have a second result. The first is made ready, since the next kernel waits. */
+    /* Most threads write at most one result. Its indices and epilogue terms are fetched at the
+     * start, because the next kernel is waiting by the time of the epilogue. */
     const Result first_result = {part, threadIdx.x};
     EpilogueTerms first_terms;
 
@@ -108,7 +116,7 @@ struct Gemv {
         shared.input.start();
     }
 
-    /* Reads only constants. */
+    /* Fills the pipelines. Reads only weights, so it may run before the PDL wait. */
     INLINE void start(const mr_gemm_arguments &a)
     {
 #pragma unroll 1
@@ -118,7 +126,7 @@ struct Gemv {
             shared.contributors[tile] = part.contributors(tile);
     }
 
-    /* Takes the block's tokens from row `first` of the input on. */
+    /* Brings TOKENS rows of x, from row `first` on, into shared memory. */
     INLINE void load_x(const mr_gemm_arguments &a, const NormWeight &weight, int first)
     {
         static_assert(!FUSED || SPLIT_K == 1, "the prologue needs the whole row");
@@ -129,6 +137,7 @@ struct Gemv {
         __syncthreads();
     }
 
+    /* The main loop. It ends by starting the L2 prefetch of the next matrix. */
     INLINE void multiply(const mr_matrix_arguments &matrix, const mr_prefetch_arguments &prefetch)
     {
         Accumulators sums;
@@ -148,7 +157,8 @@ struct Gemv {
         __syncthreads();
     }
 
-    /* Shares the block's results among its threads, as visit(token, output, terms, sum, up). */
+    /* Divides the block's results among its threads, and calls visit(token, output, terms, sum, up)
+     * for each. */
     template <class F> INLINE void for_each_output(const mr_gemm_arguments &a, F visit) const
     {
         if (first_result.exists) reduce(first_result, first_terms, visit);
@@ -186,6 +196,8 @@ struct Gemv {
         next.advance(part);
     }
 
+    /* Eight values of x in the MMA's operand type: from the prologue's registers, or from 16-bit
+     * activations. */
     static INLINE uint4 operand_of(const Row &row, int own)
     {
         if (F16_MMA) return e4m3x8_to_f16(row.e4m3_codes(own));
@@ -202,6 +214,7 @@ struct Gemv {
         });
     }
 
+    /* Runs the prologue for each token. Every block repeats this work, which saves a kernel. */
     INLINE void compute_x(const mr_gemm_arguments &a, const NormWeight &weight, int first)
     {
 #pragma unroll 1
@@ -218,8 +231,9 @@ struct Gemv {
         }
     }
 
-    /* A stretch is 16 pieces of one token. In each round a warp takes eight, and it reworks them
-     * while those of later rounds are on their way. */
+    /* Copies an x that is ready. A chunk is 16 vectors (128 columns) of one token, and a warp
+     * copies eight chunks in each round. For quantised weights, the warp then converts each round's
+     * chunks while later rounds are still in flight. */
     INLINE void copy_x(const mr_gemm_arguments &a, int first)
     {
         constexpr int ROUNDS = divide_up(TOKENS * divide_up(X_VECS, 16), 8 * WARPS);
@@ -245,13 +259,13 @@ struct Gemv {
 #pragma unroll 1
         for (int round = 0; round < ROUNDS; round++) {
             cp_async_wait<ROUNDS - 1>();
-            cp_async_commit(); /* none, so that the same wait serves the next round */
+            cp_async_commit(); /* an empty group, so that the same wait serves the next round */
             __syncwarp();
             convert_x((round * WARPS + warp) * 8 + lane / 4);
         }
     }
 
-    /* Four lanes share a stretch. */
+    /* Converts a chunk in place to the form that SharedInput holds. Four lanes share the chunk. */
     INLINE void convert_x(u32 chunk)
     {
         int token = chunk % TOKENS, first = chunk / TOKENS * 16 + threadIdx.x % 4;

@@ -1,12 +1,14 @@
-/* The streaming product's inner loop. At 4 bits an H200 leaves about three instructions for each
- * weight, so everything that can be done to a sum is not done to the weights:
+/* The GEMV's inner loop. With 4-bit weights, an H200 has time for only about three instructions per
+ * weight, so dequantisation is applied to the sums wherever it can be, and not to the weights:
  *
- *   - the codes go to the tensor cores raw, too small by a power of two (see decode_raw());
- *   - a group's scale multiplies its sum, and its zero point and offset the sum of its x;
- *   - with fewer than 8 tokens, the idle columns of the mma keep narrow groups apart. Column
- *     slot * TOKENS + token has that token's x in the slot's group and zeros elsewhere.
+ *   - The codes go to the tensor cores raw, which makes them too small by a known power of two (see
+ *     decode_raw() in codes.cuh).
+ *   - A group's scale multiplies the group's sum. Its zero point and offset multiply the sum of x
+ *     over the group.
+ *   - With fewer than 8 tokens, the MMA's idle N columns keep narrow scale groups apart. Column i *
+ *     TOKENS + token sees that token's x in the i-th of MMA_GROUPS groups, and zeros elsewhere.
  *
- * Only groups too narrow even for that have their weights scaled. */
+ * Only if the groups are too narrow even for that are the weights themselves scaled. */
 #pragma once
 
 #include "backend/cuda/gemm/weight_tile.cuh"
@@ -14,29 +16,37 @@
 
 using Stage = WeightTile<16, TILE_K>;
 
+/* X_VECS is the length of a block's share of one token's x, in vectors of 8. */
 constexpr int K_TILES = divide_up(COLUMNS, TILE_K),
               X_VECS = divide_up(K_TILES, SPLIT_K) * TILE_K / 8;
 
+/* MMA_GROUPS scale groups are summed side by side, so scales are applied every SCALE_INTERVAL
+ * columns. */
 constexpr int MMA_GROUPS = 128 / GROUP_COLUMNS < 8 / TOKENS ? 128 / GROUP_COLUMNS : 8 / TOKENS;
-constexpr int SCALE_INTERVAL =
-    MMA_GROUPS * GROUP_COLUMNS; /* columns that are summed before they are scaled */
+constexpr int SCALE_INTERVAL = MMA_GROUPS * GROUP_COLUMNS;
+/* RAW: the tensor cores get unscaled codes. X_SUMS: a zero point or an offset needs each group's
+ * sum of x. SCALES_SUMS: apply_scales() runs after each interval. LOOKUP: the codes index a table
+ * in shared memory, as for NF4. */
 constexpr bool RAW = SCALE_INTERVAL >= 32;
 constexpr bool X_SUMS = RAW && (ZEROS || OFFSETS || ZERO || CODE == INT8);
 constexpr bool SCALES_SUMS = RAW && (GROUP || X_SUMS);
 constexpr bool LOOKUP = RAW && CODE == TABLE4;
 
-/* From sm_89 on, one instruction widens two E4M3 to f16, where raw bf16 takes three. But f16 is
- * sure to hold x only if that is bare codes too. */
+/* Whether the MMA runs in f16, whatever the activation type. From sm_89 on, one instruction
+ * converts two E4M3 weights to f16, where raw bf16 takes three. But f16 is sure to hold x only if x
+ * is unscaled E4M3 too. */
 constexpr bool F16_MMA =
     __CUDA_ARCH__ >= 890 && CODE == CODE_E4M3 && !GROUP && !X_SUMS && E4M3_SCHEME && TOKEN_SCALES;
 constexpr Type OPERAND = F16_MMA ? F16 : ACTIVATION;
 constexpr int CODE_SHIFT = F16_MMA ? 0 : RAW_SHIFT;
 
-/* x is raised by this power of two, or else raw bf16 codes would give sums too small for f32. */
+/* Raw codes are too small by 2^CODE_SHIFT. In bf16 that would underflow the f32 sums, so x is
+ * multiplied by 2^X_SHIFT. SUM_SCALE undoes what is left, on the final sums. */
 constexpr int X_SHIFT = RAW && CODE_SHIFT > 80 ? 80 : 0;
 constexpr float SUM_SCALE = RAW ? u64(1) << (CODE_SHIFT - X_SHIFT) : DEFERRED_SCALE;
 
-/* Consecutive lanes hold consecutive pieces. Four of them are two rows of an mma's operand. */
+/* The sum of x over a scale group, where consecutive lanes hold consecutive vectors. Four lanes'
+ * vectors are two rows of an A operand, so an MMA with a matrix of ones adds them up. */
 INLINE float sum_of_group(uint4 vec)
 {
     float sums[4] = {};
@@ -49,7 +59,8 @@ INLINE float sum_of_group(uint4 vec)
     return warp_reduce<1, GROUP_COLUMNS / 16>(sums[0], Sum{});
 }
 
-/* Four lanes hold a piece of each unit of 128 columns. This is the group that begins at `unit`. */
+/* The same, where four lanes hold a chunk of 128 columns, with one vector each from every K block.
+ * Gives the sum of the group that starts in `k_block`. */
 INLINE float sum_of_group(const uint4 (&vecs)[4], int k_block)
 {
     if (GROUP_COLUMNS < 32) return sum_of_group(vecs[k_block]);
@@ -61,13 +72,16 @@ INLINE float sum_of_group(const uint4 (&vecs)[4], int k_block)
     return sums[0] + sums[2];
 }
 
-/* The other side of the product, in shared memory. */
+/* x in shared memory, as the MMA's B operand, and what else the inner loop looks up there. */
 struct SharedInput {
-    /* Pieces of x. Of the 4 more, which put two tokens in different banks, one is all zeros. */
+    /* Vectors of 8 values, permuted as the decoded weights are. The padding of 4 puts two tokens in
+     * different banks, and x[0][X_VECS] is the vector of zeros for idle MMA columns. */
     uint4 x[TOKENS][X_VECS + 4];
-    /* A table's pair for each byte, once for each lane so that no two meet in a bank. */
+    /* For each byte of two codes, its pair of table values. Each lane has its own copy, so lookups
+     * have no bank conflicts. */
     uint4 pairs[LOOKUP ? 256 * 8 : 1];
-    float x_sums[TOKENS][X_SUMS ? 8 * X_VECS / GROUP_COLUMNS : 1]; /* over SUM_GAIN */
+    /* The sum of x over each scale group, divided by SUM_SCALE. */
+    float x_sums[TOKENS][X_SUMS ? 8 * X_VECS / GROUP_COLUMNS : 1];
 
     INLINE void start()
     {
@@ -80,7 +94,8 @@ struct SharedInput {
         }
     }
 
-    /* `sum` matters only for the first piece of a group. */
+    /* Stores a vector of x. `sum` is its scale group's, and is used only for a group's first
+     * vector. */
     INLINE void put(int token, u32 vec, uint4 values, float sum)
     {
         if (X_SUMS && 8 * vec % GROUP_COLUMNS == 0)
@@ -95,7 +110,8 @@ struct SharedInput {
     {
         u32 own = shared_address(pairs) + threadIdx.x % 32 * 4;
         return map_pairs({0, 1, 2, 3}, [&](u32 byte) {
-            u32 both; /* a dot product picks the byte, scales it and adds it in one instruction */
+            /* dp4a extracts the byte, scales it and adds the base address in one instruction. */
+            u32 both;
             asm volatile("ld.shared.u32 %0, [%1];"
                          : "=r"(both)
                          : "r"(__dp4a(word, 128u << 8 * byte, own)));
@@ -104,11 +120,14 @@ struct SharedInput {
     }
 };
 
-/* A warp's sums for one tile. Each mma of a unit has a chain of its own, so neither waits. */
+/* A warp's accumulators for one row tile. The two MMAs of a K block accumulate separately, in
+ * `front` and `back`, so that neither waits for the other. `scaled` holds the groups that are
+ * done. */
 struct Accumulators {
     float front[4] = {}, back[4] = {}, scaled[4] = {};
 
-    /* `own_step` counts from the block's first columns, and `step` from the matrix's. */
+    /* Accumulates one weight tile. `local_tile` counts K tiles from the start of the block's split,
+     * and `k_tile` from the start of the row. */
     INLINE void add(const Stage &stage, const SharedInput &input, int local_tile, int k_tile)
     {
         u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -138,6 +157,7 @@ struct Accumulators {
         }
     }
 
+    /* Writes out the row tile's partial sums, as [token][row], and clears the accumulators. */
     INLINE void flush(float (&to)[TOKENS][16])
     {
         u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -160,6 +180,8 @@ struct Accumulators {
         return sum;
     }
 
+    /* Adds the sums of the interval at `first_column` to `scaled`, with their groups' zero points,
+     * scales and offsets. */
     INLINE void apply_scales(const Stage &stage, const SharedInput &input, int first_column,
                              int local_tile, int k_tile)
     {

@@ -1,5 +1,6 @@
-/* The linear operator: a product for each run of parts that can share a matrix. Usually that is
- * one. */
+/* The linear operator. Its parts, such as q, k and v, are stacked into one matrix and run as one
+ * GEMM. If the parts differ in storage or input quantisation, each run of like parts is a GEMM of
+ * its own. */
 #include "backend/cuda/gemm/gemm.h"
 #include "backend/cuda/runtime/memory.h"
 
@@ -8,8 +9,9 @@ typedef struct linear {
     bool logit_rows;
     int32_t n_gemms;
     mr_gemm gemms[MR_MAX_PARTS];
-    size_t offsets[MR_MAX_PARTS]; /* of each product's outputs in a row, in bytes */
-    /* Where gate and up are two products, they leave their results in scratch for this. */
+    size_t offsets[MR_MAX_PARTS]; /* where each GEMM's outputs start in a row, in bytes */
+    /* If gate and up are separate GEMMs, they write to scratch, and this epilogue kernel applies
+     * the GLU. Otherwise NULL. */
     mr_kernel *glu;
     mr_gemm_shape glu_shape;
 } linear;
@@ -19,7 +21,7 @@ static mr_input_format quantizer_of(const mr_linear_op *op, int32_t part)
     return op->quantize_input || op->prequantized ? op->parts[part]->input : (mr_input_format){0};
 }
 
-/* How many parts, from `first` on, can be one product. */
+/* How many parts, from `first` on, can be merged into one GEMM. */
 static int32_t count_mergeable(const mr_op *op, int32_t first)
 {
     const mr_linear_op *l = &op->linear;
@@ -35,7 +37,8 @@ static int32_t count_mergeable(const mr_op *op, int32_t first)
     return end - first;
 }
 
-/* `shape` comes with its output step, and gains the rest. */
+/* Prepares the GEMM of `count` parts from `first`. The caller sets the epilogue and the output's
+ * type and pitch in `shape`, and the rest is filled in here. */
 static mr_status prepare_gemm(mr_gemm *gemm, mr_gpu *gpu, const mr_op *op, int32_t first,
                               int32_t count, int32_t first_row, mr_gemm_shape shape,
                               int32_t max_tokens, mr_error *err)

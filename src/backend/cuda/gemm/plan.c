@@ -48,7 +48,8 @@ void mr_gemm_leave_plan(mr_gpu *gpu, mr_gemm *gemm)
     mr_free(plan);
 }
 
-/* cuBLASLt is asked once for each kind of route, since that loads its kernels. */
+/* Whether a bucket's config cannot run here. cuBLASLt is asked only once for each kind of config,
+ * because the query loads its kernels. */
 static bool config_fails(mr_gpu *gpu, mr_gemm_plan *plan, int bucket)
 {
     const mr_gemm_config *config = &plan->configs[bucket];
@@ -64,7 +65,8 @@ static bool config_fails(mr_gpu *gpu, mr_gemm_plan *plan, int bucket)
     return false;
 }
 
-/* A route that fails at one size is ruled out at all, so that a fixed order stays one order. */
+/* A kind of config that fails in one bucket is ruled out in all, so that under --deterministic
+ * every bucket still sums in the same order. */
 mr_status mr_gpu_fall_back_linear(bool *changed, mr_gpu *gpu, mr_error *err)
 {
     for (mr_gemm_plan *plan = gpu->plans; plan; plan = plan->next) {

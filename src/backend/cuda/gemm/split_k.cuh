@@ -1,7 +1,9 @@
-/* How the products of sm_90a end. The SPLITS blocks that share the columns are a cluster. Each
- * leaves its sums in its shared memory, and all add them up, in order. So no kernel has to follow.
+/* Split-K reduction and epilogue of the wgmma kernels (sm_90a). It needs no second kernel.
  *
- * Defines  Those of output.cuh; TOKENS. */
+ * Block    The SPLIT_K blocks of a tile are one cluster. Each block leaves its partial sums in its
+ *          own shared memory. Each then reduces a share of the outputs through distributed shared
+ *          memory, in split order, so the result is repeatable.
+ * Defines  Those of epilogue.cuh; TOKENS. */
 #pragma once
 
 #include "backend/cuda/gemm/epilogue.cuh"
@@ -13,11 +15,12 @@
 #define CLUSTER
 #endif
 
-/* Of N_ROWS rows. When gated, gate rows and up rows take turns in runs of RUN. */
+/* A block's partial sums for N_ROWS rows. With a GLU, GLU_STRIDE gate rows alternate with their up
+ * rows. */
 template <int N_ROWS, int GLU_STRIDE> struct SplitKSums {
-    float sums[TOKENS][N_ROWS + 4]; /* the 4 spread a warp's stores over all the banks */
+    float sums[TOKENS][N_ROWS + 4]; /* the padding avoids bank conflicts in put() */
 
-    /* A warp's results for the 16 rows from `top`. */
+    /* Stores a warp's accumulators, for the 16 rows from `top`. */
     INLINE void put(int top, const float (&tile)[TOKENS / 8][4])
     {
         u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -26,7 +29,8 @@ template <int N_ROWS, int GLU_STRIDE> struct SplitKSums {
             sums[i / 4 * 8 + 2 * t + i % 2][top + i / 2 % 2 * 8 + g] = tile[i / 4][i % 4];
     }
 
-    /* Every thread of the cluster calls this. Token i's results go to row_of(i) of the output. */
+    /* Reduces the splits, applies the epilogue, and writes token i's results to row row_of(i) of
+     * the output. Every thread of the cluster must call this. */
     template <int N_THREADS, class F>
     INLINE void write(const mr_gemm_arguments &a, int first_output, int split, int count,
                       F row_of) const
@@ -43,12 +47,12 @@ template <int N_ROWS, int GLU_STRIDE> struct SplitKSums {
                 write_vector(a, row_of(token), first_output + place, reduce_split_k(token, row),
                              EPILOGUE == GLU ? reduce_split_k(token, row + GLU_STRIDE) : Vector{});
         }
-        /* A block's memory goes when it ends. */
+        /* A block must not exit while others may still read its shared memory. */
         if (SPLIT_K > 1) cluster_sync<false>();
     }
 
   private:
-    /* With four, a warp takes whole lines of the other blocks' memory. */
+    /* With four floats for each lane, a warp reads whole lines of the other blocks' memory. */
     static constexpr int VECTOR = OUTPUT_ALIGNED ? 4 : 1;
     struct alignas(4 * VECTOR) Vector {
         float values[VECTOR];

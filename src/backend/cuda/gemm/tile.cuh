@@ -1,11 +1,14 @@
-/* What both forms of the tiled product share: a block's part of the work, and its way to x.
+/* What the mma and wgmma forms of the tiled GEMM share: a block's tile, and the loads of x.
  *
- * Block    16 TILES WARPS rows by TOKENS tokens, and one of SPLITS runs of the columns. A warp
- *          takes 16 TILES rows and all of the tokens, so that each weight is decoded once.
+ * Layout   W is as weights.cuh describes, in any code. x is [token][X_PITCH] in the activation
+ *          type.
+ * Block    16 * TILES * WARPS rows by TOKENS tokens, over one of SPLIT_K ranges of the columns.
+ * Warp     16 * TILES rows by all TOKENS tokens, so that a block dequantises each weight once.
  * Order    A sum runs through its split's columns from left to right, and the splits are cut in the
- *          same places at any WIDTH. So its bits depend on SPLITS and on no other choice of tile.
- * Defines  Those of weights.cuh and output.cuh; WARPS, TILES, TOKENS, STAGES, WIDTH (which divides
- *          256); X_PITCH, a multiple of 8, with zeros past COLUMNS. */
+ *          same places for any TILE_K. So its bits depend on SPLIT_K and on no other tile size,
+ *          which --deterministic relies on.
+ * Defines  Those of weights.cuh and epilogue.cuh; WARPS, TILES, TOKENS, STAGES, TILE_K (which
+ *          divides 256); X_PITCH, a multiple of 8, with zeros past COLUMNS. */
 #pragma once
 
 #include "backend/cuda/gemm/weight_tile.cuh"
@@ -13,10 +16,11 @@
 constexpr int THREADS = 32 * WARPS, K_TILES = divide_up(COLUMNS, TILE_K);
 constexpr int BLOCK_ROWS = 16 * TILES * WARPS, BLOCK_OUTPUTS = WARPS * TILES * TILE_OUTPUTS;
 
+/* A thread's view of its block's tile, with its accumulators. `top` is its warp's first row. */
 struct BlockTile {
     const u32 top = threadIdx.x / 32 * 16 * TILES, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     const OutputRange outputs;
-    const int begin, end; /* steps */
+    const int begin, end; /* the K tiles of this split */
     float sums[TILES][TOKENS / 8][4] = {};
 
     INLINE BlockTile(int row_block, int split)
@@ -29,12 +33,13 @@ struct BlockTile {
         return divide_up(first_column_of_split(split), TILE_K);
     }
 
-    /* Of this lane's sums [j / 2][j % 2] and [j / 2][2 + j % 2]. */
+    /* The token of this lane's accumulators [j / 2][j % 2] and [j / 2][2 + j % 2]. */
     INLINE int token_of(int j) const
     {
         return j / 2 * 8 + 2 * t + j % 2;
     }
 
+    /* Applies the per-token activation scales, and the factor that decode_scaled() leaves out. */
     template <class F> INLINE void scale_sums(const mr_gemm_arguments &a, int count, F row_of)
     {
 #pragma unroll
@@ -46,7 +51,8 @@ struct BlockTile {
     }
 };
 
-/* This thread's share of copying x: 8 columns of each step, in every DOWN-th token. */
+/* A thread's share of loading x: one vector of 8 columns in each K tile, for every DOWN-th
+ * token. */
 struct XLoader {
     static constexpr int ACROSS = TILE_K / 8, DOWN = THREADS / ACROSS;
     static constexpr int PASSES = divide_up(TOKENS, DOWN);

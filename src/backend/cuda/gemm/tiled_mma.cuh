@@ -1,8 +1,10 @@
-/* The tiled product, as phases that a kernel puts together. It takes more tokens than streaming
- * does, decodes any code in registers, and sums in a fixed order.
+/* The tiled GEMM on mma.sync (sm_80 and later), as phases that gemm_tiled.cu and moe_gemm.cu put
+ * together. Weights and x pass through a cp.async pipeline of STAGES stages, and the weights are
+ * dequantised in registers.
  *
- * Bound    Memory up to about 32 tokens at 4 bits, and then the tensor cores.
- * Block    As tile.cuh describes. Splits leave their sums for the output kernel. */
+ * Bound    With 4-bit weights, memory up to about 32 tokens, and then the tensor cores.
+ * Block    As tile.cuh describes. With split-K, blocks leave partial sums for epilogue.cu.
+ * Defines  Those of tile.cuh. */
 #pragma once
 
 #include "backend/cuda/gemm/tile.cuh"
@@ -31,14 +33,14 @@ struct TiledGemm : BlockTile {
 
     using BlockTile::BlockTile;
 
-    /* Reads only constants. */
+    /* Starts loading the first stages' weights. This may run before the PDL wait. */
     INLINE void start(const mr_matrix_arguments &matrix)
     {
         for (int i = 0; i < STAGES - 1 && begin + i < end; i++)
             stages[i].weights.fetch<THREADS>(matrix, outputs, begin + i, threadIdx.x);
     }
 
-    /* The block has `count` tokens, and its token i is row_of(i) of x. */
+    /* The main loop. The block has `count` tokens, and its token i is row row_of(i) of x. */
     template <class F> INLINE void multiply(const mr_gemm_arguments &a, int count, F row_of)
     {
         const XLoader loader(a, count, row_of);
@@ -56,7 +58,8 @@ struct TiledGemm : BlockTile {
                 loader.fetch(XTile{spent.x}, k_tile + STAGES - 1);
             }
             cp_async_commit();
-            /* An expert's last tile is often far from full. */
+            /* Skip the second half of the tokens if it is empty, as it often is in an expert's last
+             * tile. */
             if (TOKENS > 32 && count <= TOKENS / 2)
                 add<TOKENS / 2>(stages[slot], k_tile);
             else
@@ -65,7 +68,7 @@ struct TiledGemm : BlockTile {
         scale_sums(a, count, row_of);
     }
 
-    /* Token i's results go to row_of(i) of the output. */
+    /* The epilogue. Token i's results go to row row_of(i) of the output. */
     template <class F> INLINE void write(const mr_gemm_arguments &a, int split, int count, F row_of)
     {
         if (SPLIT_K == 1 && OUTPUT_TYPE != F32 && OUTPUT_ALIGNED)
@@ -78,6 +81,7 @@ struct TiledGemm : BlockTile {
     }
 
   private:
+    /* Accumulates one stage, for the first N tokens. */
     template <int N> INLINE void add(const Stage &stage, int k_tile)
     {
         CodeVec vecs[TILES][2][2];
@@ -109,7 +113,8 @@ struct TiledGemm : BlockTile {
         }
     }
 
-    /* visit(token, place among the block's outputs, sum, up) */
+    /* Calls visit(token, place, sum, up) for each of this lane's results, where `place` is the
+     * index among the block's outputs. */
     template <class F> INLINE void for_each_sum(F visit) const
     {
 #pragma unroll
@@ -125,7 +130,8 @@ struct TiledGemm : BlockTile {
             }
     }
 
-    /* A lane's results run down a column of the output, so they are turned in shared memory. */
+    /* A lane's results are scattered over the output's rows, so they are transposed through shared
+     * memory and stored as 16-byte vectors. */
     template <class F> INLINE void write_coalesced(const mr_gemm_arguments &a, int count, F row_of)
     {
         constexpr int LINE = BLOCK_OUTPUTS + 8, ACROSS = BLOCK_OUTPUTS / 8;

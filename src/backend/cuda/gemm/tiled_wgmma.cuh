@@ -1,11 +1,13 @@
-/* tiling.cuh for sm_90a, with the same phases.
+/* The tiled GEMM on wgmma (sm_90a), with the same phases as tiled_mma.cuh.
  *
- * Bound    At 16 bits, memory up to about 64 tokens. At 4 bits, the instructions that decode.
- * Block    As tile.cuh describes. Weights take the side of a warpgroup's product that may come from
- *          registers, so a warp decodes the next 32 columns while the tensor cores work on the
- *          last. They read x where it lies, perhaps after a warp has gone on to the next stage, so
- *          x has a slot more than the weights.
- * Defines  Those of tile.cuh and block_sums.cuh; WARPS is a multiple of 4. */
+ * Bound    With 16-bit weights, memory up to about 64 tokens. With 4-bit weights, the instructions
+ *          that dequantise.
+ * Block    As tile.cuh describes. Split-K is reduced within a cluster (split_k.cuh).
+ * Warp     Weights are wgmma's A operand, which may come from registers, so a warp dequantises the
+ *          next 32 columns while the tensor cores multiply the previous 32. wgmma reads x from
+ *          shared memory, possibly after the warp has moved on to the next stage, so x has one more
+ *          stage than the weights.
+ * Defines  Those of tile.cuh and split_k.cuh; WARPS is a multiple of 4. */
 #pragma once
 
 #include "backend/cuda/gemm/split_k.cuh"
@@ -31,14 +33,14 @@ struct TiledGemm : BlockTile {
 
     using BlockTile::BlockTile;
 
-    /* Reads only constants. */
+    /* Starts loading the first stages' weights. This may run before the PDL wait. */
     INLINE void start(const mr_matrix_arguments &matrix)
     {
         for (int i = 0; i < STAGES - 1 && begin + i < end; i++)
             shared.pipeline.weights[i].fetch<THREADS>(matrix, outputs, begin + i, threadIdx.x);
     }
 
-    /* The block has `count` tokens, and its token i is row_of(i) of x. */
+    /* The main loop. The block has `count` tokens, and its token i is row row_of(i) of x. */
     template <class F> INLINE void multiply(const mr_gemm_arguments &a, int count, F row_of)
     {
         const XLoader loader(a, count, row_of);
@@ -67,7 +69,7 @@ struct TiledGemm : BlockTile {
         scale_sums(a, count, row_of);
     }
 
-    /* Token i's results go to row_of(i) of the output. */
+    /* The epilogue. Token i's results go to row row_of(i) of the output. */
     template <class F> INLINE void write(const mr_gemm_arguments &a, int split, int count, F row_of)
     {
         __syncthreads();

@@ -1,59 +1,68 @@
-/* A slab is a rectangle of a matrix in shared memory, as the tensor-core products stage it.
+/* A weight tile: one pipeline stage of a matrix in shared memory, still quantised, with its scales.
+ * The GEMV and the tiled GEMM load it with cp.async, and read their MMA fragments from it.
  *
- * They work in units of 32 columns. Lane (g, t) takes columns 8t to 8t + 7 of a unit, from rows g
- * and g + 8 of a 16-row tile and from token g, and two mma instructions consume them. That is not
- * the order in which the instruction numbers its columns, but both operands agree on it, and so
- * row-major data needs no repacking. A warpgroup's product reads x for itself, though, so there a
- * lane has to gather its piece in the natural order. */
+ * Layout   A K block is 32 columns, which two MMAs consume. With g = lane / 4 and t = lane % 4, a
+ *          lane takes columns 8t to 8t + 7 of a K block, from rows g and g + 8 of a 16-row tile and
+ *          from token g. That is not the order in which mma numbers its K index, but a dot product
+ *          is the same if both operands are permuted alike. So row-major weights need no repacking,
+ *          such as Marlin's. wgmma reads x from shared memory by itself, though, so for wgmma a
+ *          lane has to gather its weights in the natural order. */
 #pragma once
 
 #include "backend/cuda/gemm/epilogue.cuh"
 #include "backend/cuda/weights/codes.cuh"
 
-/* The 16-byte chunks of a row are shuffled by its number, so that the lanes that read together
- * (two rows of 16-bit pieces, four of 8-bit or eight of 4-bit) meet no bank twice. */
+/* The offset of a byte in an XOR-swizzled tile. A row's 16-byte chunks are permuted by its row
+ * number, so that lanes that read together have no bank conflicts. Those lanes span two rows of
+ * 16-bit elements, four rows of 8-bit ones or eight rows of 4-bit ones. */
 template <int ROW_BYTES, int ELEMENT_BITS> INLINE int swizzled(int row, int byte)
 {
     int key = ROW_BYTES < 128 ? row / 2 % 4 : row * ELEMENT_BITS / 4 % 8;
     return row * ROW_BYTES + (byte ^ 16 * key);
 }
 
-/* A tile's 16 rows make 16 outputs, or 8 from gate rows 0 to 7 and up rows 8 to 15. */
+/* The outputs of a 16-row tile. With a GLU there are 8, from gate rows 0 to 7 and up rows 8 to 15,
+ * so that a lane holds both the gate and the up of an output. */
 constexpr int TILE_OUTPUTS = EPILOGUE == GLU ? 8 : 16;
 
-/* The outputs that a slab's rows make. Rows for outputs past `count` are read as zeros. */
+/* The outputs that a weight tile contributes to. Rows for outputs past `count` load as zeros. */
 struct OutputRange {
     int first, count;
 
+    /* The output of a tile's row, counted from `first`. */
     static INLINE int place(u32 tile_row)
     {
         return EPILOGUE == GLU ? tile_row / 16 * 8 + tile_row % 8 : tile_row;
     }
-    /* From the matrix's row `first`. */
+    /* The matrix row behind a tile's row, counted from `first`. */
     static INLINE u32 row_offset(u32 tile_row)
     {
         return place(tile_row) + (EPILOGUE == GLU && tile_row & 8 ? OUTPUTS : 0);
     }
 };
 
+/* How lanes will read a tile: in permuted order for mma, or in the natural order for wgmma. */
 enum Order { CODE_ORDER, NATURAL_ORDER };
 
+/* HEIGHT rows by K columns: all the rows' codes, swizzled, and then all their scales. */
 template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) WeightTile {
     static constexpr int ROW_BYTES = K * BITS / 8;
-    /* A row's cells for these columns; a copy moves at least the 4 bytes around them. */
+    /* The bytes of scales that one row has in the tile. cp.async moves at least 4 bytes, so fewer
+     * are copied along with their neighbours. */
     static constexpr int SCALE_BYTES = K / GROUP_COLUMNS * GROUP_BYTES;
     static constexpr int SCALE_STRIDE = SCALE_BYTES < 4 ? 4 : SCALE_BYTES;
 
     u8 bytes[HEIGHT * (ROW_BYTES + (GROUP ? SCALE_STRIDE : 0))];
 
-    /* In the natural order eight rows are read together, whatever the code. */
+    /* The offset of a byte of codes. In the natural order, eight rows are read together whatever
+     * the code, so the swizzle is that of 4-bit elements. */
     static INLINE int place(int row, int byte)
     {
         return swizzled<ROW_BYTES, (ORDER == NATURAL_ORDER ? 4 : BITS)>(row, byte);
     }
 
-    /* Starts copying columns from step * SPAN on, as one of N threads. Each takes one place in
-     * every few rows, whose addresses then differ by constants. */
+    /* Starts loading K tile `k_tile`, as one of N threads. A thread copies the same 16 bytes of
+     * every DOWN-th row, so its addresses differ only by constants. */
     template <int N>
     INLINE void fetch(const mr_matrix_arguments &matrix, OutputRange outputs, int k_tile,
                       u32 thread)
@@ -77,7 +86,8 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
     INLINE void fetch_scales(const mr_matrix_arguments &matrix, OutputRange outputs, int k_tile,
                              u32 thread)
     {
-        /* As small as gives every thread something to copy, so that none has to branch. */
+        /* GRAIN is the size of one copy, from 4 to 16 bytes. It is small enough to give every
+         * thread a copy where possible, so that no thread has to branch. */
         constexpr int FAIR = HEIGHT * SCALE_STRIDE / N < 4 ? 4 : HEIGHT * SCALE_STRIDE / N,
                       WHOLE = SCALE_STRIDE < 16 ? SCALE_STRIDE : 16;
         constexpr int GRAIN = FAIR < WHOLE ? FAIR : WHOLE, GRAINS = SCALE_STRIDE / GRAIN;
@@ -95,7 +105,8 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
         }
     }
 
-    /* This lane's pieces of two units, from the tile at row `top`: [unit][row g, row g + 8]. */
+    /* Reads this lane's codes for two K blocks of the 16 rows from `top`, as [K block][row g, row g
+     * + 8]. */
     INLINE void read(CodeVec (&vecs)[2][2], int top, int k_block) const
     {
         u32 lane = threadIdx.x % 32;
@@ -112,7 +123,7 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
         }
     }
 
-    /* All that rows g and g + 8 of a tile have in this slab. */
+    /* All the scale groups that rows g and g + 8 have in this weight tile. */
     using ScaleGroups = ScaleGroup[2][divide_up(K, GROUP_COLUMNS)];
 
     INLINE void read_scales(ScaleGroups &groups, int top, u32 k_tile) const
@@ -123,7 +134,8 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
                 scale_group(top + threadIdx.x % 32 / 4 + i % 2 * 8, i / 2 * GROUP_COLUMNS, k_tile);
     }
 
-    /* A unit of the tile at row `top`, in the natural order: the operands of two products. */
+    /* Dequantises one K block of the 16 rows from `top`, in the natural order. That gives the A
+     * fragments of two wgmma instructions. */
     INLINE void decode_k_block(uint4 (&operands)[2], const ScaleGroups &groups, int top,
                                int k_block) const
     {
@@ -143,8 +155,9 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
         }
     }
 
-    /* Columns 2t and 2t + 1 of the 8 from `column`. A unit's four such pairs make a piece, which
-     * the compiler gathers once, and decodes once for each cell that it lies in. */
+    /* Dequantises columns 2t and 2t + 1 of the 8 from `column`. A lane's four such pairs in a K
+     * block make one CodeVec. Across the four calls, the compiler gathers that vector once, and
+     * decodes it once for each scale group that it touches. */
     INLINE u32 lane_pair(int row, int column, const ScaleGroup &group) const
     {
         u32 t = threadIdx.x % 4, k_block = column / 32, i = column / 8 % 4;
@@ -168,7 +181,7 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
         return word_of(to_natural_order(decode_scaled(vec, group)), i);
     }
 
-    /* A column in the cell of this lane's piece of a unit. */
+    /* A column in the scale group of this lane's vector of a K block. */
     static INLINE u32 lane_column(int k_block)
     {
         return 32 * k_block + (GROUP_COLUMNS < 32 ? threadIdx.x % 4 * 8 : 0);
@@ -181,7 +194,7 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
     }
 };
 
-/* The arguments of a product with one expert's matrix; they lie one after another. */
+/* The GEMM arguments for one expert. The experts' matrices are stored one after another. */
 INLINE mr_gemm_arguments of_expert(mr_gemm_arguments a, size_t expert)
 {
     a.matrix.elements += expert * ROWS * PITCH;

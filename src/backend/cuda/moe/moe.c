@@ -1,15 +1,25 @@
-/* The experts operator. After the router's linear, a few tokens stream just their own experts, in
- * two kernels; more are grouped by expert for the tiled product. The host never sees a routing. */
+/* The mixture-of-experts (MoE) operator. Given the router's logits, it takes one of two paths:
+ *
+ *   - For a few tokens, two GEMV kernels (gate and up, then down) read only the active experts.
+ *   - For more, moe_group sorts the tokens by expert, two grouped GEMMs follow, and moe_sum
+ *     combines their results.
+ *
+ * The routing never reaches the host, so both paths can be captured in a CUDA graph. A token's
+ * *active* experts are its top-k routed experts and any shared expert. An *assignment* is a token
+ * paired with one of them. */
 #include "backend/cuda/gemm/config_list.h"
 #include "backend/cuda/moe/arguments.h"
 #include "backend/cuda/runtime/memory.h"
 
+/* GEMV_TOKENS is the largest batch on the GEMV path. MAX_ACTIVE is the size of a warp, since
+ * routing.cuh holds one active expert in each lane. */
 enum { GEMV_TOKENS = 4, MAX_ACTIVE = 32 };
 
-/* Uses of one expert in a tile: few for decode batches, where most experts have few, or many. */
+/* The tokens in a tile of the grouped GEMM. Small tiles suit decode batches, where most experts get
+ * few tokens. Large tiles are used once the average expert gets more than 12. */
 static const int32_t TILE_TOKENS[] = {16, 64};
 
-/* One of the two products, for all experts. */
+/* The gate-and-up GEMM or the down GEMM, for all experts. */
 typedef struct projection {
     mr_gemm gemm;
     mr_gemm_shape shape;
@@ -18,21 +28,21 @@ typedef struct projection {
 
 typedef struct mr_gpu_moe {
     mr_prepared base;
-    struct mr_gpu_moe *next; /* on the device */
+    struct mr_gpu_moe *next; /* in the device's list of MoE operators */
     int32_t n_experts, n_active, logit_pitch, max_tokens;
     const float *factors;
     projection up, down;
     mr_kernel *group[MR_COUNT(TILE_TOKENS)], *sum;
 } moe;
 
-/* Every expert may end in a tile that is not full. */
+/* An upper bound on the number of tiles: each expert's last tile may be partly empty. */
 static size_t max_tiles(const moe *self, size_t n_tokens, int32_t tile_tokens)
 {
     size_t assignments = n_tokens * self->n_active;
     return MR_MIN(assignments, assignments / tile_tokens + self->n_experts);
 }
 
-/* Carves the routing scratch, and returns its size. */
+/* Points `a` at the arrays in the routing scratch at `base`, and returns the scratch's size. */
 static size_t lay_out_routing(mr_moe_arguments *a, const moe *self, uintptr_t base)
 {
     size_t tokens = self->max_tokens;
@@ -46,7 +56,8 @@ static size_t lay_out_routing(mr_moe_arguments *a, const moe *self, uintptr_t ba
 
 /* ---- Running --------------------------------------------------------------------------------- */
 
-/* `operands` counts the rows of x, and the kernel counts tokens. */
+/* Launches a projection, after its prologue kernel if it has one. `operands.n_tokens` counts the
+ * rows of x, which for down are assignments, but the MoE kernel is given the number of tokens. */
 static mr_status multiply(mr_gpu *gpu, const projection *p, const mr_gemm_config *config,
                           mr_moe_arguments a, mr_gemm_operands operands, mr_grid grid,
                           mr_error *err)
@@ -97,7 +108,8 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
 
 /* ---- Preparing ------------------------------------------------------------------------------- */
 
-/* Each expert's matrix is its weight of `first` over its weight of `second`, if there is one. */
+/* Uploads all experts as one matrix. An expert's rows are those of its weight in `first`, followed
+ * by those of its weight in `second` if that is not NULL. */
 static mr_status upload_experts(mr_gpu_matrix **out, mr_gpu *gpu, const mr_weight *first,
                                 const mr_weight *second, int32_t n_experts, mr_float_type type,
                                 mr_error *err)
@@ -122,7 +134,8 @@ static mr_buffer routing_defines(const mr_op *op)
     return defines;
 }
 
-/* The side has its matrix, and its shape's steps. */
+/* Completes the projection's shape, and uploads its norm and bias. The caller has set its matrix,
+ * its epilogue, and the type and pitch of its input. */
 static mr_status prepare_projection(projection *p, const moe *self, mr_gpu *gpu, const mr_op *op,
                                     const mr_rmsnorm *norm, const mr_input_format *quantizer,
                                     const float *bias, mr_error *err)
@@ -181,10 +194,11 @@ mr_status mr_gpu_fall_back_moe(bool *changed, mr_gpu *gpu, mr_error *err)
     return MR_OK;
 }
 
-/* Rows too long to stream leave even one token to the tiles. */
+/* Prepares the GEMV path. If the rows are too long for a GEMV without split-K, there is no such
+ * path, and even one token takes the grouped GEMM. */
 static mr_status prepare_gemv(moe *self, mr_gpu *gpu, const mr_op *op, mr_error *err)
 {
-    if (gpu->config.deterministic) return MR_OK; /* streams add in another order than tiles */
+    if (gpu->config.deterministic) return MR_OK; /* the GEMV sums in another order than the GEMM */
     projection *projections[] = {&self->up, &self->down};
     for (size_t i = 0; i < MR_COUNT(projections); i++)
         if (!mr_moe_gemv_config(&projections[i]->gemv, gpu, &projections[i]->shape, self->n_active))
@@ -230,7 +244,8 @@ static void release(mr_gpu *gpu, mr_prepared *prepared)
     mr_gemm_release(gpu, &self->down.gemm);
 }
 
-/* `weights` are to be parts of one matrix with `first`. */
+/* Checks that all experts in `weights` can share a matrix with `first`, in a format that the
+ * tensor-core kernels can dequantise. */
 static mr_status check_storage(const mr_weight *weights, const mr_weight *first, const mr_op *op,
                                mr_error *err)
 {

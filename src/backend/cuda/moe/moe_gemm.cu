@@ -1,8 +1,14 @@
-/* moe_gemm: one of the two products of all experts, in one launch. See tiling.cuh.
+/* Grouped GEMM for MoE: the gate-and-up or the down projection of all experts, in one launch. The
+ * main loop is that of gemm_tiled.cu, without split-K.
  *
- * Block    (rows, tile of moe_group). The grid covers the most tiles that there could be. Gate
- *          and up gather their tokens' rows of x; both products write the row of each use.
- * Defines  Those of tiled.cu; USES_PER_ROW of x. */
+ * Layout   Gate and up gather their tokens' rows of x. Down reads a row for each assignment, and
+ *          both write a row for each assignment.
+ * Bound    Memory while each expert has few tokens, and then as for the tiled GEMM.
+ * Block    (row tile, tile of moe_group.cu). The grid covers the most tiles that there could be,
+ *          and the blocks without a tile exit.
+ * Defines  Those of gemm_tiled.cu; ASSIGNMENTS_PER_ROW of x, which is N_ACTIVE for gate and up and
+ *          1 for down.
+ * Check    The CPU back end's MoE operator. */
 #if HOPPER
 #include "backend/cuda/gemm/tiled_wgmma.cuh"
 #else

@@ -1,17 +1,22 @@
-/* moe_gemv: one of the two products of a token's chosen experts, for a few tokens.
+/* MoE for a few tokens: the gate-and-up or the down projection of each token's active experts, on
+ * the GEMV of gemv.cuh with TOKENS = 1.
  *
- * Block    (choice and run of outputs, token), as streaming.cuh describes, with TOKENS = 1. Each
- *          works the routing out for itself, which saves a kernel. Gate and up must wait for the
- *          router before they can fetch anything, but share its x, which is two kernels old. So
- *          are the logits for down, which fetches before its wait.
- * Order    Down leaves each expert's weighted result in scratch, and the last block to finish a run
- *          of outputs adds them up in the order of the choices.
- * Defines  Those of streaming.cuh and routing.cuh; ADDS if the total joins the output. */
+ * Bound    Memory: the active experts' weights, once for each token.
+ * Block    (active expert and row block, token). Every block repeats the top-k routing, which saves
+ *          a kernel. Before its PDL wait, a block uses what the kernel before the previous one
+ *          wrote. For gate and up that is x, if the prologue is fused; their weights must wait for
+ *          the router. For down it is the router's logits, so down starts to load its weights
+ *          early.
+ * Order    Down leaves each expert's weighted result in scratch. The last block to finish a row
+ *          block adds them up in top-k order, so the result is repeatable.
+ * Defines  Those of gemv.cuh and routing.cuh; ADDS to add the result to the output.
+ * Check    The CPU back end's MoE operator. */
 #include "backend/cuda/gemm/gemv.cuh"
 #include "backend/cuda/moe/routing.cuh"
 
 constexpr bool DOWN = EPILOGUE != GLU;
 
+/* Adds up the active experts' weighted results, for this block's outputs. */
 INLINE void combine(const mr_moe_arguments &e, const Partition &part, int token)
 {
     for (int i = threadIdx.x; i < part.n_outputs; i += 32 * WARPS) {
@@ -30,10 +35,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) moe_gemv(const mr_mo
 {
     int token = blockIdx.y, k = blockIdx.x / BLOCKS, row_block = blockIdx.x % BLOCKS,
         assignment = token * N_ACTIVE + k;
-    if (e.gemm.prefetch.base)
-        pdl_launch_dependents(); /* as in stream.cu; only down is told what follows */
+    /* Trigger early, as in gemv.cu. Only down is given a matrix to prefetch. */
+    if (e.gemm.prefetch.base) pdl_launch_dependents();
     if (k >= N_ACTIVE) {
-        /* A spare block holds its multiprocessor till the next kernel lands; see mr_launch(). */
+        /* A spare block, which pads the grid to one block per SM. It holds its SM until the next
+         * kernel's blocks have been placed, so that they spread evenly; see mr_launch(). */
         pdl_wait();
         return __nanosleep(2000);
     }
@@ -41,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) moe_gemv(const mr_mo
     NormWeight norm_weight(e.gemm.prologue);
     constexpr bool EARLY_X = !DOWN && FUSED;
     if (EARLY_X) {
-        __threadfence(); /* L1 may hold an older x still */
+        __threadfence(); /* L1 may still hold a stale x */
         block.load_x(e.gemm, norm_weight, token);
     }
     if (!DOWN) pdl_wait();

@@ -1,9 +1,13 @@
-/* moe_group: routes many tokens, a warp each, and groups their uses by expert. A use is
- * token * CHOICES + choice. The last block to finish cuts the groups into tiles.
+/* Top-k routing for a batch, and grouping of the tokens by expert for moe_gemm.cu.
  *
- * Order    Uses join their expert's list in any order. That changes no result, since a use's sums
- *          do not depend on its place in a tile.
- * Defines  Those of routing.cuh; TOKENS, the uses in a tile. */
+ * Layout   counters[0] counts finished blocks, and counters[1 + e] the assignments of expert e. All
+ *          are zero again when the kernel ends.
+ * Block    The last block to finish cuts the experts' lists into tiles.
+ * Warp     Routes one token, and appends its assignments to their experts' lists with atomics.
+ * Order    The order within a list varies from run to run. That changes no result, because an
+ *          assignment's sums do not depend on its place in a tile.
+ * Defines  Those of routing.cuh; TOKENS, the assignments in a tile.
+ * Check    The CPU back end's MoE operator. */
 #include "backend/cuda/moe/routing.cuh"
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS;

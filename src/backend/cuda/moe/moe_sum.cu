@@ -1,7 +1,12 @@
-/* moe_sum: adds up each token's results from its experts, weighted, in the order of its choices.
+/* The combine step of MoE: each token's output is the weighted sum of its active experts' results,
+ * added in top-k order.
  *
- * Bound    Memory. A thread takes 8 columns where rows keep their alignment, and otherwise 1.
- * Defines  ACTIVATION, CHOICES, COLUMNS, ADDS. */
+ * Layout   The results are [assignment][COLUMNS] in the activation type. The output is f32.
+ * Bound    Memory: each result is read once.
+ * Block    (token, range of columns). A thread takes 8 columns if rows are aligned, and otherwise
+ *          1.
+ * Defines  ACTIVATION, N_ACTIVE, COLUMNS; ADDS to add the sum to the output.
+ * Check    The CPU back end's MoE operator. */
 #include "backend/cuda/moe/arguments.h"
 #include "backend/cuda/runtime/common.cuh"
 

@@ -1,7 +1,10 @@
-/* From a token's router logits to its experts and their weights, as mr_moe_op defines them.
- * A warp does it in registers, cheaply enough for every block that needs the answer to do it again.
+/* MoE top-k routing: from a token's router logits to its active experts and their softmax weights,
+ * as mr_moe_op defines them.
  *
- * Defines  ROUTED, TOP_K, SHARED_EXPERT, RENORMALIZE. */
+ * Warp     Does all of it in registers, cheaply enough for every block that needs the routing to
+ *          repeat it.
+ * Defines  ROUTED, the number of routed experts; TOP_K; SHARED_EXPERT and RENORMALIZE, each 0 or
+ *          1. */
 #pragma once
 
 #include "backend/cuda/moe/arguments.h"
@@ -10,7 +13,8 @@
 constexpr int N_EXPERTS = ROUTED + SHARED_EXPERT, N_ACTIVE = TOP_K + SHARED_EXPERT;
 static_assert(N_ACTIVE <= 32, "each lane holds one active expert");
 
-/* Lane i gets choice i. The logits come from L2, as a kernel may read them before its wait. */
+/* Returns the token's k-th active expert in lane k; any shared expert is last. The logits are read
+ * past L1, because a kernel may call this before its PDL wait. */
 INLINE mr_active_expert route_token(const mr_routing_arguments &r, int token)
 {
     constexpr int PER_LANE = ROUTED ? divide_up(ROUTED, 32) : 1;

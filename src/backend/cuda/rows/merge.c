@@ -1,4 +1,5 @@
-/* The operator that joins branches to the residual stream. */
+/* The merge operator, which adds one or two branches to the residual stream, with optional
+ * RMSNorms. See mr_merge_op. */
 #include "backend/cuda/rows/arguments.h"
 #include "backend/cuda/runtime/compiler.h"
 #include "backend/cuda/runtime/memory.h"
@@ -49,7 +50,8 @@ mr_status mr_gpu_prepare_merge(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
                                columns * sizeof(float), err));
     }
 
-    /* Eight values a thread, up to the most warps that leave each thread 128 registers. */
+    /* A thread takes eight values, up to 16 warps, which is the most that leaves each thread 128
+     * registers. */
     int warps = MR_MIN(MR_DIVIDE_UP(columns, 8 * 32), 16);
     mr_buffer defines = {0};
     mr_buffer_printf(&defines, "COLUMNS=%d WARPS=%d REPLACES=%d INPUT_TYPE=%s INPUT_PITCH=%d ",

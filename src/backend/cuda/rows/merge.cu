@@ -1,15 +1,20 @@
-/* merge: mr_merge_op, with a block for each token.
+/* Residual add with RMSNorms (mr_merge_op), where each norm and the second branch are optional:
  *
- * Bound    Latency when decoding: the norms' weights are fetched before the wait, and all three
+ *     output = (output + norm(norm(input) + norm(second))) * scale
+ *
+ * Bound    Latency in decode. So the norms' weights are loaded before the PDL wait, and all three
  *          rows at once after it.
+ * Block    One for each token, with the rows in registers.
  * Defines  COLUMNS, WARPS; INPUT_TYPE and INPUT_PITCH; SECOND_TYPE and SECOND_PITCH, which is 0 if
- *          there is no second branch; INPUT_NORM, SECOND_NORM, SUM_NORM; REPLACES. */
+ *          there is no second branch; INPUT_NORM, SECOND_NORM and SUM_NORM, each 0 or 1; REPLACES
+ *          to overwrite the output rather than add to it.
+ * Check    The CPU back end's merge. */
 #include "backend/cuda/rows/arguments.h"
 #include "backend/cuda/runtime/common.cuh"
 
 constexpr int VECS = divide_up(COLUMNS, 8 * 32 * WARPS);
 
-/* A thread's share of a row, in pieces of 8 adjacent values. Columns past the end are zero. */
+/* A thread's share of a row, in vectors of 8 adjacent values. Columns past the end are zero. */
 struct Fragment {
     float x[VECS][8] = {};
 
@@ -52,6 +57,7 @@ struct Fragment {
     }
 };
 
+/* An RMSNorm across the block, which does nothing unless PRESENT. */
 template <bool PRESENT> struct Norm {
     Fragment weight;
     float epsilon;

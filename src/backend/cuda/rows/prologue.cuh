@@ -1,9 +1,11 @@
-/* The input step: a block holds one token's row in registers, and norms, gates and quantises it.
- * The rows kernel and the streaming product share this, which is why fusing changes no bit.
+/* The GEMM prologue: RMSNorm or a GLU, and then activation quantisation, of one token's row.
+ * rows.cu and the GEMV share this code, so with equal WARPS, fusing the prologue changes no bit.
  *
- * Defines  WARPS, COLUMNS; INPUT_TYPE and INPUT_PITCH of the source; NORM; INPUT_GATE; PERMUTED
- *          (the norm's weight already is); SCHEME and POWER_OF_TWO, as in mr_input_format;
- *          PREQUANTIZED if the source is the scheme's codes; TOKEN_FACTORS. */
+ * Block    Holds the whole row in registers.
+ * Defines  WARPS, COLUMNS; INPUT_TYPE and INPUT_PITCH of the source; NORM; INPUT_GLU; PERMUTED to
+ *          gather the columns, as for GPTQ's act-order (the norm's weight is permuted already);
+ *          SCHEME and POWER_OF_TWO, as in mr_input_format; PREQUANTIZED if the source is already
+ *          the scheme's codes; TOKEN_SCALES to leave a per-token scale for the GEMM's epilogue. */
 #pragma once
 
 #include "backend/cuda/rows/arguments.h"
@@ -11,22 +13,25 @@
 
 enum Scheme { UNQUANTIZED, E4M3_STATIC, E4M3_TOKEN, E4M3_GROUP, INT8_STATIC, INT8_TOKEN, NVFP4 };
 
-/* A piece is 8 adjacent values. Thread i holds pieces i, i + 32 WARPS, ... */
+/* A vector is 8 adjacent values. Thread i holds vectors i, i + 32 * WARPS, and so on. */
 constexpr int ROW_VECS = divide_up(COLUMNS, 8), THREAD_VECS = divide_up(ROW_VECS, 32 * WARPS);
 
+/* The first column of this thread's vector number `own`. */
 INLINE int vec_column(int own)
 {
     return 8 * (threadIdx.x + own * 32 * WARPS);
 }
 
-/* mr_tiled_scale_offset() of the host. */
+/* Where an NVFP4 block scale lies in cuBLASLt's tiled layout; mr_tiled_scale_offset() on the
+ * host. */
 INLINE int tiled_scale_offset(int token, int block)
 {
     int tile = token / 128 * divide_up(COLUMNS / 16, 4) + block / 4;
     return tile * 512 + token % 32 * 16 + token % 128 / 32 * 4 + block % 4;
 }
 
-/* Columns past the end read as zero. */
+/* Loads 8 columns, with GATHER through the permutation `order`. Columns past the end read as
+ * zero. */
 template <Type T, bool GATHER>
 INLINE void load_vec(float (&x)[8], const void *array, size_t row, int column, const int *order)
 {
@@ -39,7 +44,8 @@ INLINE void load_vec(float (&x)[8], const void *array, size_t row, int column, c
     }
 }
 
-/* Constant, so it can be fetched before pdl_wait(). */
+/* A thread's share of the RMSNorm weight. It is constant, so it can be loaded before the PDL
+ * wait. */
 struct NormWeight {
     float w[THREAD_VECS][8];
 
@@ -57,11 +63,12 @@ struct RowScratch {
 
 constexpr bool E4M3_SCHEME = SCHEME >= E4M3_STATIC && SCHEME <= E4M3_GROUP;
 
-/* The row's values are x * scale. Under a scheme x is exactly a code, but that E4M3's are left for
- * e4m3_codes() to round. */
+/* A thread's share of the row after the prologue. The row's values are x * scale. With a
+ * quantisation scheme, x is exactly the value of a code, except that E4M3 is rounded only in
+ * e4m3_codes() or values(). */
 struct Row {
     float x[THREAD_VECS][8], scale[THREAD_VECS];
-    u8 block_scale[THREAD_VECS]; /* NVFP4's, in E4M3 */
+    u8 block_scale[THREAD_VECS]; /* NVFP4 only: the E4M3 code of the block scale */
 
     INLINE Row(const mr_prologue_arguments &in, const NormWeight &weight, int token,
                RowScratch &scratch)
@@ -83,7 +90,8 @@ struct Row {
                 to_e4m3x2(v[4], v[5]) | to_e4m3x2(v[6], v[7]) << 16};
     }
 
-    /* With TOKEN_FACTORS, scale[0] is left for the sums, and these are exact in 16 bits. */
+    /* A vector's values, after any quantisation. With TOKEN_SCALES they are unscaled, and so exact
+     * in 16 bits; the caller applies scale[0] to the GEMM's sums. */
     INLINE void values(float (&out)[8], int own) const
     {
         float factor = SCHEME && !TOKEN_SCALES ? scale[own] : 1;
@@ -104,7 +112,7 @@ struct Row {
             for (int i = 0; i < 8; i++) visit(x[p][i], p, i);
     }
 
-    /* Two at a time, which halves the conversions. */
+    /* Rounds to the activation type, two values at a time to halve the conversions. */
     INLINE void round()
     {
 #pragma unroll
@@ -159,6 +167,7 @@ struct Row {
         each([&](float &value, int p, int i) { value = value * factor * weight.w[p][i]; });
     }
 
+    /* Computes each vector's scale, by the formulas of mr_input_scheme. */
     INLINE void choose_scales(const mr_prologue_arguments &in, RowScratch &scratch)
     {
         float largest[THREAD_VECS] = {}, of_row = 0;
@@ -193,8 +202,9 @@ struct Row {
             float s = scale[p], inverse = __frcp_rn(s);
 #pragma unroll
             for (float &value : x[p]) {
-                /* One Newton step rounds as a division would, in a third of the instructions. In
-                 * this form it also keeps the sign of a zero. */
+                /* value / s. The reciprocal and one Newton step round as a division would, in a
+                 * third of the instructions. This form of the step also keeps the sign of a
+                 * zero. */
                 float guess = value * inverse;
                 value = positive ? fmaf(-fmaf(guess, s, -value), inverse, guess) : 0;
                 if (SCHEME == NVFP4) value = from_e2m1(to_e2m1(value));

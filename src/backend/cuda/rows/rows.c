@@ -67,7 +67,8 @@ mr_status mr_prologue_constants(mr_prologue_arguments *out, mr_gpu *gpu, const m
 mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_prologue *prologue,
                          mr_row_form form, mr_float_type type, int32_t pitch, mr_error *err)
 {
-    /* Eight warps, as in the streaming product, until a thread would hold over 32 values. */
+    /* Eight warps, as in the GEMV, so that a norm sums in the same order in both. Rows that would
+     * give a thread over 32 values get more warps. */
     int warps = MR_MIN(MR_MAX(8, MR_DIVIDE_UP(prologue->columns, 32 * 32)), 32);
     mr_buffer defines = {0};
     mr_prologue_define(&defines, prologue);
@@ -84,6 +85,7 @@ mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_prologue *prolog
 mr_status mr_rows_launch(mr_gpu *gpu, const mr_kernel *kernel, bool nvfp4_codes,
                          const mr_rows_arguments *arguments, mr_error *err)
 {
+    /* Extra blocks, which zero the padding of NVFP4's scales; see pad_nvfp4_scales() in rows.cu. */
     enum { PADDING_BLOCKS = 16 };
     int padding = nvfp4_codes && arguments->n_tokens % 128 ? PADDING_BLOCKS : 0;
     return mr_launch(gpu, kernel, (mr_grid){arguments->n_tokens + padding, 1, 1}, arguments, err);

@@ -1,9 +1,13 @@
-/* rows: the input step of row.cuh as a kernel of its own, a block for each token.
+/* The prologue of prologue.cuh as a kernel of its own: RMSNorm or a GLU, and activation
+ * quantisation. It runs before a GEMM that does not fuse the prologue, and as the rows operator.
  *
- * Defines  Those of row.cuh. OUTPUT_PITCH is in elements, and at most COLUMNS rounded up to 32;
- *          what lies past COLUMNS becomes zero. With CODES the output is the scheme's codes and
- *          scales, as mr_rows_op lays them out; otherwise it is values, of OUTPUT_TYPE.
- * Bound    Memory for many tokens, and the latency of one load and one store for few. */
+ * Layout   With CODES, the output is the scheme's codes and scales, as mr_rows_op lays them out.
+ *          Otherwise it is values of OUTPUT_TYPE. Columns past COLUMNS are written as zeros.
+ * Bound    Memory for many tokens; for few, the latency of one load and one store.
+ * Block    One for each token.
+ * Defines  Those of prologue.cuh; CODES, OUTPUT_TYPE; OUTPUT_PITCH, in elements, and at most
+ *          COLUMNS rounded up to 32.
+ * Check    The CPU back end's rows operator. */
 #include "backend/cuda/rows/prologue.cuh"
 
 INLINE void write_values(const mr_rows_arguments &a, const Row &row, int token, int own)
@@ -32,7 +36,8 @@ INLINE void write_e4m3(const mr_rows_arguments &a, const Row &row, int token, in
             row.scale[own];
 }
 
-/* Undoes from_e2m1(), which is quicker than rounding again. */
+/* The E2M1 code of a value that is exactly representable. Inverting from_e2m1() is faster than
+ * rounding again. */
 INLINE u32 code_of(float exact)
 {
     u32 bits = __float_as_uint(exact * 0x1p-126f);
@@ -51,8 +56,9 @@ INLINE void write_nvfp4(const mr_rows_arguments &a, const Row &row, int token, i
             row.block_scale[own];
 }
 
-/* The tiles of scales are padded to 4 blocks and 128 tokens. Blocks past the last token are there
- * to clear those rows, a word of four scales at a time. */
+/* Zeroes the padding of NVFP4's scales, whose tiles are 128 tokens by 4 scales. A token's own
+ * thread block clears the end of its row. The thread blocks past the last token clear the padding
+ * rows, four scales at a time. */
 INLINE void pad_nvfp4_scales(const mr_rows_arguments &a, int token)
 {
     constexpr int BLOCKS = COLUMNS / 16, WORDS = divide_up(BLOCKS, 4);

@@ -1,5 +1,6 @@
-/* What `inspect` reports of the tuner: the entries of each stored profile that bear on a program.
- * An entry's key is made on the device, so they are recognised by their readable fields instead. */
+/* The tuning report of `inspect`: the entries of each stored profile that apply to a program. An
+ * entry's key can only be computed with an open device, so entries are matched by their readable
+ * fields instead. */
 #include <dirent.h>
 #include <fnmatch.h>
 
@@ -10,7 +11,7 @@ typedef struct query {
     const mr_program *program;
     const mr_device_config *config;
     mr_activations activations;
-    bool has_fp8; /* of the profile in hand */
+    bool has_fp8; /* whether the current profile's card has FP8 */
 } query;
 
 static json_int_t number(const json_t *object, const char *key)
@@ -24,7 +25,8 @@ static bool says(const json_t *object, const char *key, const char *text)
     return value && strcmp(value, text) == 0;
 }
 
-/* A product is a run of parts that are stored alike, and usually all of them. */
+/* Whether the entry is for a GEMM of these parts. A GEMM covers a run of parts with the same
+ * storage, usually all of them. */
 static bool is_of_parts(const json_t *entry, const query *q, const mr_weight *const *parts,
                         int32_t n_parts)
 {
@@ -63,7 +65,7 @@ static bool is_of(const json_t *entry, const query *q, const mr_op *op)
 
 typedef struct placed {
     json_t *entry;
-    int32_t op; /* the first that it bears on */
+    int32_t op; /* the first operator that the entry applies to */
 } placed;
 
 static int compare_places(const void *left, const void *right)
@@ -74,7 +76,7 @@ static int compare_places(const void *left, const void *right)
     return (ours > theirs) - (ours < theirs);
 }
 
-/* In the program's order, and then by tokens. */
+/* The entries that apply to the program, sorted by operator and then by tokens. */
 static json_t *select_entries(const json_t *entries, const query *q)
 {
     placed *found = mr_alloc(json_array_size(entries) + 1, sizeof *found);
@@ -94,7 +96,8 @@ static json_t *select_entries(const json_t *entries, const query *q)
     return selected;
 }
 
-/* Leaves out a profile that is damaged, or was made for other kernels than this build's. */
+/* Appends a profile's entries that apply. Skips a profile that is damaged, or was made for other
+ * kernels than this build's. */
 static void add_profile(json_t *profiles, const char *folder, const char *name, query q)
 {
     json_t *profile = NULL;

@@ -3,12 +3,15 @@
 #include "backend/cuda/runtime/memory.h"
 #include "backend/cuda/runtime/timing.h"
 
-/* Candidates round to 16 bits at different points (weights, sums, x), by 2^-9 each time. */
+/* The relative L2 error allowed against the reference. Candidates round to 16 bits at different
+ * points (weights, sums, x), with an error of 2^-9 each time. */
 #define TOLERANCE 0.01
 
+/* Only the first CHECKED_TOKENS tokens are compared. A timing aims to read COLD_BYTES of weights,
+ * which is more than L2 holds. */
 enum { CHECKED_TOKENS = 16, COLD_BYTES = 200 << 20, MAX_RUNS = 32, MAX_ARRAYS = 5 };
 
-/* Device arrays that last for one trial, and two results on the host. */
+/* The device arrays of one trial, and the reference's and a candidate's results on the host. */
 typedef struct trial {
     mr_gpu *gpu;
     void *arrays[MAX_ARRAYS];
@@ -20,6 +23,7 @@ typedef struct trial {
     void *stored;
 } trial;
 
+/* Allocates a device array of random values for the trial, and stores its address in `out`. */
 static mr_status add_array(void *out, trial *t, int type, size_t count, float scale, mr_error *err)
 {
     void **array = &t->arrays[t->n_arrays++];
@@ -60,12 +64,14 @@ static mr_status result_of(float *values, trial *t, work *run, void *context, mr
     return MR_OK;
 }
 
-/* Checks `once`, and then times `often`. */
+/* Checks the result of `run` on `once` against the reference, and if they agree, times `run` on
+ * `often`. */
 static mr_status check_and_time(double *seconds, trial *t, work *run, void *once, void *often,
                                 mr_error *err)
 {
     *seconds = INFINITY;
-    /* A refusal, such as cuBLASLt's of a shape, leaves the device working; a fault does not. */
+    /* A refused launch, such as cuBLASLt's of a shape, only rejects the candidate. A device fault
+     * is an error, which the wait reports. */
     if (result_of(t->found, t, run, once, NULL) != MR_OK)
         return t->gpu->device.backend->wait(&t->gpu->device, err);
     double difference = 0, size = 0;
@@ -78,7 +84,7 @@ static mr_status check_and_time(double *seconds, trial *t, work *run, void *once
                : MR_OK;
 }
 
-/* ---- Products -------------------------------------------------------------------------------- */
+/* ---- GEMMs ----------------------------------------------------------------------------------- */
 
 typedef struct gemm_runs {
     const mr_gemm_plan *plan;
@@ -87,7 +93,8 @@ typedef struct gemm_runs {
     int count;
 } gemm_runs;
 
-/* Going through the layers keeps each one's weights out of the L2 cache, as a real step does. */
+/* Runs the plan's GEMMs in turn. Cycling through the layers keeps their weights out of L2, as in a
+ * real step. */
 static mr_status run_gemms(mr_gpu *gpu, void *context, mr_error *err)
 {
     const gemm_runs *runs = context;
@@ -157,7 +164,7 @@ mr_status mr_trial_gemm_configs(double *seconds, mr_gpu *gpu, const mr_gemm_plan
 /* ---- Attention ------------------------------------------------------------------------------- */
 
 typedef struct attention_runs {
-    mr_attention attention; /* a copy, whose cache holds its layer alone */
+    mr_attention attention; /* a copy, with a KV cache of just this layer */
     mr_operands operands;
     mr_batch batch;
     int count;
@@ -172,6 +179,7 @@ static mr_status run_attention(mr_gpu *gpu, void *context, mr_error *err)
     return MR_OK;
 }
 
+/* Sets up one sequence of `context` tokens, with a random KV cache. */
 static mr_status make_sequence(attention_runs *runs, trial *t, int32_t context, mr_error *err)
 {
     const mr_op *op = &runs->attention.op;
@@ -187,7 +195,8 @@ static mr_status make_sequence(attention_runs *runs, trial *t, int32_t context, 
     runs->operands.src[1] = runs->operands.src[2] = runs->operands.src[0];
     runs->operands.dst = t->output;
 
-    /* The position, and then the page table, whose leading zero serves as every offset too. */
+    /* The token's position, followed by the page table. The table's leading zero doubles as the
+     * sequence's offset into it. */
     int32_t *numbers = mr_alloc(1 + n_pages, sizeof *numbers), *on_device;
     if (!numbers) return mr_fail_memory(err);
     numbers[0] = context - 1;

@@ -6,21 +6,27 @@
 #include "backend/cuda/tuning/trial.h"
 #include "base/threads.h"
 
+/* The time for tuning while an engine starts. `millrace tune` has no limit. */
 #define STARTUP_SECONDS 5.0
-#define MARGIN 0.97 /* less than this is noise, and the default has been tested more */
+/* A candidate must beat the default by 3%. A smaller gain is noise, and the default is better
+ * tested. */
+#define MARGIN 0.97
 
-/* Decode matters most, then the prefill of long prompts. */
+/* The order in which batch buckets are tuned, in case time runs out. Decode of one token matters
+ * most, and then the prefill of long prompts. */
 static const int BUCKET_ORDER[MR_GEMM_BUCKETS] = {0, 11, 3, 6, 1, 2, 4, 5, 7, 8, 9, 10};
 
-/* A winner found without cuBLASLt would stay after that has been installed. */
+/* Whether a bucket of the plan is still to be tuned. None is if cuBLASLt failed to open, because a
+ * winner found without cuBLASLt would stay in the profile after it is installed. */
 static bool lacks_entry(mr_gpu *gpu, const mr_gemm_plan *plan, int bucket)
 {
     return bucket <= mr_gemm_bucket(plan->max_tokens) && gpu->blas_failure.status == MR_OK &&
            !mr_profile_winner(gpu, &plan->shape, sizeof plan->shape, 1 << bucket);
 }
 
-/* Picks among candidates, the default first, and writes that into `entry` and the profile. A time
- * that is infinite belongs to one that failed or disagreed. `seconds` is NULL if none ran. */
+/* Picks the winner among `count` candidates, of which the first is the default, and returns its
+ * index. Adds the verdict to `entry`, which the profile takes over. An infinite time means that the
+ * candidate failed or gave a wrong result. `seconds` is NULL if there was no time to run any. */
 static int decide(mr_gpu *gpu, json_t *entry, const char *const *names, const double *seconds,
                   int count)
 {
@@ -45,7 +51,7 @@ static int decide(mr_gpu *gpu, json_t *entry, const char *const *names, const do
     return best;
 }
 
-/* ---- Products -------------------------------------------------------------------------------- */
+/* ---- GEMMs ----------------------------------------------------------------------------------- */
 
 static json_t *gemm_entry(const mr_gemm_plan *plan, int bucket)
 {
@@ -59,7 +65,8 @@ static json_t *gemm_entry(const mr_gemm_plan *plan, int bucket)
                      plan->shape.deterministic);
 }
 
-/* Lists a size's candidates and asks for their kernels, and the portable one to check them by. */
+/* Lists a bucket's candidates and requests their kernels, along with the portable kernel that is
+ * their reference. */
 static mr_status prepare_candidates(mr_gemm_config configs[MR_MAX_GEMM_CONFIGS], int *count,
                                     mr_gemm_config *portable, mr_gpu *gpu, const mr_gemm_plan *plan,
                                     int bucket, mr_error *err)
@@ -89,7 +96,8 @@ static mr_status tune_gemm(mr_gpu *gpu, mr_gemm_plan *plan, int bucket, bool in_
     return MR_OK;
 }
 
-/* The kernels of all plans compile side by side, and are then found ready by tune_product(). */
+/* Tunes one batch bucket of every plan. All the kernels are requested first, so that they compile
+ * in parallel. */
 static mr_status tune_bucket(bool *changed, mr_gpu *gpu, int bucket, double deadline, mr_error *err)
 {
     bool compiled = mr_now() < deadline, any = false;
@@ -110,7 +118,8 @@ static mr_status tune_bucket(bool *changed, mr_gpu *gpu, int bucket, double dead
 
 /* ---- Attention ------------------------------------------------------------------------------- */
 
-/* Chooses the fewest tokens that are worth a split, at a context where that decides the time. */
+/* Tunes the fewest KV tokens that are worth a split of decode attention (split-KV). It is timed at
+ * a context length where that choice decides the time. */
 static mr_status tune_attention(bool *changed, mr_gpu *gpu, mr_attention_plan *plan,
                                 double deadline, mr_error *err)
 {
@@ -154,7 +163,7 @@ mr_status mr_tune(mr_gpu *gpu, mr_error *err)
 {
     mr_tuning mode = gpu->config.tuning;
     if (mode == MR_TUNING_OFF) return MR_OK;
-    /* A round that has begun cannot be cut short, so none begins in the budget's last third. */
+    /* A bucket's compiles cannot be interrupted, so none starts in the last third of the budget. */
     double deadline = mode == MR_TUNING_FULL ? INFINITY : mr_now() + STARTUP_SECONDS * 2 / 3;
     bool changed = false;
     mr_status status = MR_OK;
@@ -163,6 +172,6 @@ mr_status mr_tune(mr_gpu *gpu, mr_error *err)
     for (int i = 0; i < MR_GEMM_BUCKETS && status == MR_OK && mode != MR_TUNING_CACHED; i++)
         status = tune_bucket(&changed, gpu, BUCKET_ORDER[i], deadline, err);
     if (changed) mr_profile_save(gpu);
-    /* A card too full for the trials can still run the defaults. */
+    /* A card with too little free memory for the trials can still run the defaults. */
     return status == MR_ERR_MEMORY ? MR_OK : status;
 }

@@ -1,13 +1,15 @@
 /* The arguments of this folder's kernels. Both the host and the kernels include this. */
 #pragma once
 
-/* A matrix as weights.cuh describes it. */
+/* A matrix's arrays, laid out as weights.cuh describes. */
 typedef struct mr_matrix_arguments {
     const unsigned char *elements, *scales;
     const float *row_factors;
 } mr_matrix_arguments;
 
-/* Rows of a matrix, decoded: for each token, or for a range. */
+/* The argument of dequantize.cu and tile_scales.cu. An embedding reads the rows that `tokens`
+ * names, where a negative id stands for slots[-1 - id], a token sampled on the device. Otherwise
+ * the rows start at `first_row`. */
 typedef struct mr_dequantize_arguments {
     mr_matrix_arguments matrix;
     const int *tokens, *slots, *permutation;

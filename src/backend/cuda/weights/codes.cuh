@@ -1,8 +1,10 @@
-/* The quick way to read a matrix: from a piece of 8 codes to four pairs for the tensor cores.
- * A new code needs a case here and one in element() of weights.cuh, and then all products have it.
+/* Fast dequantisation in registers: from a vector of 8 codes to four 16-bit pairs for the tensor
+ * cores. A new code needs its cases here and one in element() of weights.cuh; then every GEMM
+ * kernel supports it.
  *
- * Masks pull apart elements that lie 16 bits from each other, so the pairs come out in an order of
- * the code's own. A product does not mind, as long as x is in that order too. */
+ * Layout   Masks extract two codes that lie 16 bits apart in a word, so the values come out
+ *          permuted, in the *code order*. A dot product does not mind, as long as x is permuted
+ *          alike. Where x cannot be, to_natural_order() undoes the permutation. */
 #pragma once
 
 #include "backend/cuda/weights/weights.cuh"
@@ -10,7 +12,8 @@
 constexpr bool FP8_CODE = CODE == CODE_E4M3 || CODE == CODE_E5M2;
 constexpr Type FP8_TYPE = CODE == CODE_E4M3 ? E4M3 : E5M2;
 
-/* How far apart a pair lies: (0 1)(2 3).., (0 2)(1 3)(4 6)(5 7) or (0 4)(1 5)(2 6)(3 7). */
+/* How far apart the two elements of a pair are in the code order. 1 gives (0 1)(2 3)(4 5)(6 7), 2
+ * gives (0 2)(1 3)(4 6)(5 7), and 4 gives (0 4)(1 5)(2 6)(3 7). */
 constexpr int PAIR_SPAN = CODE == PLAIN || CODE == TABLE4 ? 1 : 16 / BITS;
 
 INLINE u32 low_halves(u32 a, u32 b)
@@ -45,14 +48,15 @@ INLINE uint4 to_natural_order(uint4 v)
             high_halves(v.z, v.w)};
 }
 
-/* (word & mask) | bits in one instruction, which the compiler does not find with two constants. */
+/* (word & mask) | bits as one lop3, which the compiler does not emit when both are constants. */
 INLINE u32 mask_and_set(u32 word, u32 mask, u32 bits)
 {
     asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
     return word;
 }
 
-/* The float whose mantissa counts in ones: setting its low bits to n gives INTEGER_BASE + n. */
+/* The magic-number conversion from integers: INTEGER_BASE is the 16-bit float whose last mantissa
+ * bit is worth 1, so setting its low bits to n gives INTEGER_BASE + n. */
 constexpr int INTEGER_BITS = 15 - EXPONENT_BITS<ACTIVATION>;
 constexpr float INTEGER_BASE = 1 << INTEGER_BITS;
 constexpr u32 INTEGER_PAIR = PAIR_POWER<ACTIVATION, INTEGER_BITS>;
@@ -62,7 +66,8 @@ INLINE u32 twice(float value)
     return pair<ACTIVATION>(value, value);
 }
 
-/* Bytes 0 and 2. bf16 has room for 7 bits, so there the top bit chooses what is subtracted. */
+/* Converts the integers in bytes 0 and 2 of `word`, less `zero`. bf16's mantissa has room for only
+ * 7 bits, so there the top bit selects what is subtracted. */
 INLINE u32 pair_from_integer_bytes(u32 word, float zero)
 {
     if (ACTIVATION == F16) {
@@ -77,15 +82,16 @@ INLINE u32 pair_from_integer_bytes(u32 word, float zero)
     return shifted ? pair_subtract<BF16>(centred, twice(zero - 128)) : centred;
 }
 
-/* Nibbles N and N + 4, too small by 2^E2M1_SHORTFALL. One multiplication makes two copies of each:
- * one with its sign on the pair's sign, and one with its other bits around the exponent's end. */
+/* pair_from_e2m1<N>() converts nibbles N and N + 4 to a pair that is too small by 2^E2M1_SHIFT. In
+ * bf16, one integer multiplication makes two shifted copies of each nibble: one puts its sign on
+ * the float's sign, and the other its three value bits across the end of the exponent. */
 constexpr int E2M1_SHIFT = EXPONENT_BIAS<ACTIVATION> - 1;
 
 template <int N> INLINE u32 pair_from_e2m1(u32 word)
 {
     constexpr int AT = INTEGER_BITS - 1, SKEW = N % 2 * 4;
     u32 nibbles = (N < 2 ? word : word >> 8) & 0x000F000F << SKEW;
-    if (ACTIVATION == F16) /* the copies would overlap in one bit */
+    if (ACTIVATION == F16) /* here the two copies would overlap in one bit */
         return (nibbles << (12 - SKEW) & 0x80008000) | (nibbles << (AT - SKEW) & 0x00070007 << AT);
     return nibbles * ((1 << 12 | 1 << AT) >> SKEW) & (0x80008000 | 0x00070007 << AT);
 }
@@ -96,8 +102,8 @@ INLINE u32 permute_bytes(u32 a, u32 b, u32 selectors)
     return a;
 }
 
-/* The table is held as a plane of low bytes and one of high bytes. A permute looks four elements
- * up among 8 entries; another chooses between the halves of the table. */
+/* Looks up four codes with prmt. The table is a plane of low bytes and a plane of high bytes. One
+ * prmt looks up four codes among 8 entries, and another selects between the table's halves. */
 INLINE uint2 pairs_from_table(u32 indices, u32 halves)
 {
     constexpr u32 PLANES[] = {TABLE_PLANES};
@@ -125,7 +131,8 @@ INLINE uint4 e2m1_pairs_times(u32 word, u32 factor)
                      [&](u32 v) { return pair_multiply<ACTIVATION>(v, factor); });
 }
 
-/* element - zero, in the code's order. Exact, but for a table's rounding to 16 bits. */
+/* element - zero for 8 codes, in the code order. The result is exact, except that a table's entries
+ * are rounded to 16 bits. */
 INLINE uint4 decode(CodeVec vec, float zero)
 {
     u32 first = vec.words[0], last = vec.words[BITS / 4 - 1];
@@ -150,12 +157,13 @@ INLINE uint4 decode(CodeVec vec, float zero)
     return {front.x, front.y, back.x, back.y};
 }
 
-/* NVFP4 folds its scale into the multiplication that E2M1 needs anyway. The product is exact, but
- * 448 * 2^E2M1_SHORTFALL would overflow, so a factor of 2^7 is left for the sums. */
+/* NVFP4 folds its scale into the multiplication that E2M1 needs anyway. The result is exact, but
+ * the multiplier 448 * 2^E2M1_SHIFT would overflow, so a factor of 2^7 is deferred to the sums. */
 constexpr bool FOLDED_SCALE = CODE == E2M1 && GROUP && SCALE_TYPE == E4M3 && !OFFSETS;
 constexpr float DEFERRED_SCALE = FOLDED_SCALE ? 128 : 1;
 
-/* The whole value over SCALED_SHORTFALL, rounded to 16 bits, in the code's order. */
+/* Dequantises 8 codes with their group's zero point, scale and offset. The values are rounded to 16
+ * bits, in the code order, and too small by DEFERRED_SCALE. */
 INLINE uint4 decode_scaled(CodeVec vec, const ScaleGroup &group)
 {
     if (FOLDED_SCALE) {
@@ -169,9 +177,10 @@ INLINE uint4 decode_scaled(CodeVec vec, const ScaleGroup &group)
     return map_pairs(pairs, [&](u32 v) { return pair_fma<ACTIVATION>(v, scale, offset); });
 }
 
-/* The same for the two nibbles of one byte of UINT4, which is both byte 0 and byte 2 of `word`. The
- * high one stays where it is, 16 times too big. bf16 has no room for that beside INTEGER_BASE, so
- * there they stay subnormal, and come out 64 times too small until they are scaled. */
+/* Dequantises the two nibbles of one byte of UINT4, which `word` holds as both byte 0 and byte 2.
+ * The high nibble is not shifted, so it starts 16 times too large. bf16 has no room for that beside
+ * INTEGER_BASE, so there the nibbles are read as subnormals, and are 64 times too small until they
+ * are scaled. */
 INLINE u32 pair_from_nibbles(u32 word, const ScaleGroup &group)
 {
     constexpr u32 NIBBLES = 0x00F0000F;
@@ -185,18 +194,19 @@ INLINE u32 pair_from_nibbles(u32 word, const ScaleGroup &group)
                                 twice(group.offset));
 }
 
-/* A subnormal float's bits count in equal steps, and the tensor cores take subnormals at full
- * speed. So the bare bits of any code, once they lie where a float's would, are its element times
- * 2^-RAW_SHORTFALL: no arithmetic is needed. INT8 comes out 128 too high. */
+/* Raw decoding, for the GEMV. Subnormal floats are evenly spaced, and tensor cores take them at
+ * full speed. So once a code's bits are moved to where a float's would be, they read as its element
+ * times 2^-RAW_SHIFT, with no arithmetic. INT8 comes out 128 too high. */
 constexpr int RAW_SHIFT = CODE == PLAIN || CODE == TABLE4 ? 0
                           : FP8_CODE     ? EXPONENT_BIAS<ACTIVATION> - EXPONENT_BIAS<FP8_TYPE>
                           : CODE == E2M1 ? E2M1_SHIFT
                                          : EXPONENT_BIAS<ACTIVATION> - 1 + INTEGER_BITS;
 
-/* UINT4 leaves its odd nibbles unshifted. They make the back two pairs, which are this much too
- * big. */
+/* decode_raw() leaves the odd nibbles of UINT4 unshifted. They make the last two pairs, which are
+ * too large by this factor. */
 constexpr float RAW_BACK_SCALE = CODE == UINT4 ? 16 : 1;
 
+/* Permutes 8 values of x into the order in which decode_raw() gives the weights. */
 INLINE uint4 to_raw_order(uint4 v)
 {
     if (BITS == 8) return v;

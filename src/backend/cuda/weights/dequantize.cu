@@ -1,8 +1,12 @@
-/* dequantize: rows of a matrix, decoded exactly and rounded once. With EMBED they are the tokens'
- * rows, in f32 and in the order of the inputs; otherwise a range of rows, in 16 bits, for cuBLASLt.
+/* Dequantises rows of a matrix in f32, and rounds them at most once. With EMBED this is the
+ * embedding lookup. Otherwise it converts a range of rows to 16 bits for cuBLASLt.
  *
+ * Layout   With EMBED the output is f32, a row for each token, with any permutation of the columns
+ *          undone. Otherwise it is in the activation type, in the stored order.
+ * Bound    Memory.
+ * Block    One for each row. A thread takes 8 columns at a time.
  * Defines  Those of weights.cuh; EMBED; OUTPUT_PITCH.
- * Bound    Memory. A block takes a row, and a thread 8 columns at a time. */
+ * Check    The CPU back end's embedding and linear. */
 #include "backend/cuda/weights/weights.cuh"
 
 extern "C" __global__ void __launch_bounds__(256) dequantize(const mr_dequantize_arguments a)

@@ -1,4 +1,4 @@
-/* The embedding: the expand kernel, on the rows that the tokens name. */
+/* The embedding operator: dequantize.cu, run on the rows that the token ids name. */
 #include "backend/cuda/runtime/compiler.h"
 #include "backend/cuda/weights/matrix.h"
 

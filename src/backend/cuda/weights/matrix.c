@@ -6,6 +6,8 @@
 
 enum { MAX_GROUP = 128 };
 
+/* A scale group stores its scale, then any zero point, then any offset. Three fields are padded to
+ * four, so that the size is a power of two. */
 static int32_t group_fields(const mr_matrix_format *format)
 {
     return format->zeros && format->offsets ? 4 : 1 + format->zeros + format->offsets;
@@ -33,9 +35,12 @@ mr_matrix_format mr_matrix_format_of(const mr_weight *weight, mr_float_type acti
     if (weight->code == MR_CODE_TABLE4) memcpy(format.table, weight->table, sizeof format.table);
     if (!weight->group_rows) return format;
 
-    /* The widest power of two that no group's edge cuts. */
+    /* The device's scale groups are powers of two up to MAX_GROUP. Take the widest that lies within
+     * one of the checkpoint's groups; those that are wider repeat their scale. */
     int32_t edge = weight->group_columns < weight->columns ? weight->group_columns : MAX_GROUP;
     format.group = MR_MIN(edge & -edge, MAX_GROUP);
+    /* The fields have the type of the checkpoint's scales. They are f32 if there are no scales, or
+     * if a one-byte type would also have to hold zero points or offsets. */
     bool holds_all = mr_span_exists(weight->scales) &&
                      (mr_float_size(weight->scale_type) > 1 || group_fields(&format) == 1);
     format.scale_type = holds_all ? weight->scale_type : MR_F32;
@@ -62,7 +67,7 @@ bool mr_weights_agree(const mr_weight *a, const mr_weight *b, mr_float_type acti
 
 /* ---- Upload ---------------------------------------------------------------------------------- */
 
-/* For rows that need padding, or another float type. */
+/* Converts `count` rows for upload, if they need padding or another float type. */
 static mr_status write_elements(void *out, const mr_transfer *transfer, size_t first, size_t count,
                                 mr_buffer scratch[2], mr_error *err)
 {
@@ -91,7 +96,8 @@ static mr_status write_elements(void *out, const mr_transfer *transfer, size_t f
     return MR_OK;
 }
 
-/* Copies a scale or an offset into a field of a cell, and returns the next field. */
+/* Writes a scale or an offset of `grid` into a scale group's field, and returns the next field.
+ * Without a grid the value is 1. */
 static char *put_field(char *to, mr_float_type type, const mr_weight *weight, const void *grid,
                        size_t index)
 {
@@ -103,13 +109,15 @@ static char *put_field(char *to, mr_float_type type, const mr_weight *weight, co
     return (char *)memcpy(to, &value, sizeof value) + sizeof value;
 }
 
+/* Converts the scales of `count` rows for upload. Every row gets its own scale groups, even if the
+ * checkpoint shares them among rows, as block-wise FP8 does. */
 static mr_status write_scales(void *out, const mr_transfer *transfer, size_t first, size_t count,
                               mr_buffer scratch[2], mr_error *err)
 {
     const mr_weight *weight = transfer->source;
     const mr_matrix_format *format = transfer->layout;
     size_t across = mr_weight_grid_columns(weight), group_bytes = mr_scale_group_bytes(format);
-    /* The rows of the grid that these rows of the matrix lie in. */
+    /* The rows of the checkpoint's scale grid that cover these rows of the matrix. */
     size_t top = first / weight->group_rows, end = (first + count - 1) / weight->group_rows + 1;
     size_t row_bytes = across * mr_float_size(weight->scale_type);
     size_t skipped = top * row_bytes, size = (end - top) * row_bytes;
@@ -210,7 +218,7 @@ mr_status mr_matrix_acquire(mr_gpu_matrix **out, mr_gpu *gpu, const mr_weight *c
     *matrix = (mr_gpu_matrix){gpu->matrices, .n_parts = n_parts, .n_users = 1,
                               .format = mr_matrix_format_of(parts[0], activation_type)};
     gpu->matrices = matrix;
-    /* cuBLASLt's FP8 product always takes a factor for each row. */
+    /* cuBLASLt's scaled FP8 GEMM always needs a factor for each row. */
     matrix->format.row_factors =
         !matrix->format.group && (parts[0]->code == MR_CODE_E4M3 || parts[0]->code == MR_CODE_E5M2);
     for (int32_t i = 0; i < n_parts; i++) {
@@ -261,6 +269,8 @@ mr_status mr_matrices_fill(mr_gpu *gpu, mr_error *err)
 
 /* ---- For the kernels ------------------------------------------------------------------------- */
 
+/* Defines a lookup table, such as NF4's, in two forms: TABLE as f32 bits, and TABLE_PLANES as the
+ * low bytes and then the high bytes of its 16-bit values, for pairs_from_table() in codes.cuh. */
 static void define_table(mr_buffer *defines, const mr_matrix_format *format)
 {
     uint16_t entries[16];
@@ -270,7 +280,7 @@ static void define_table(mr_buffer *defines, const mr_matrix_format *format)
     for (int i = 0; i < 16; i++) {
         planes[i / 4] |= (uint32_t)(entries[i] & 0xFF) << i % 4 * 8;
         planes[4 + i / 4] |= (uint32_t)(entries[i] >> 8) << i % 4 * 8;
-        /* As bits, since %a would print the caller's locale's decimal point. */
+        /* Printed as bits, since %a would use the decimal point of the caller's locale. */
         mr_buffer_printf(defines, "%#x,", mr_f32_bits(format->table[i]));
     }
     mr_buffer_append_string(defines, " TABLE_PLANES=");

@@ -1,7 +1,11 @@
-/* tile_scales: an NVFP4 matrix's scales in cuBLASLt's tiled layout. A block takes 128 rows, and a
- * thread moves four scales of one row at a time.
+/* Copies an NVFP4 matrix's block scales into the tiled layout of cuBLASLt's FP4 GEMM.
  *
- * Defines  Those of weights.cuh. COLUMNS is a multiple of 64. */
+ * Layout   The output is tiles of 128 rows by 4 scales, as mr_tiled_scale_offset() describes. Rows
+ *          past ROWS are zeros.
+ * Block    Takes 128 rows. A thread moves four scales of one row at a time.
+ * Defines  Those of weights.cuh. COLUMNS is a multiple of 64.
+ * Check    Only compiled. On Blackwell, the tuner compares the whole GEMM with the portable kernel
+ *          before it uses it. */
 #include "backend/cuda/weights/weights.cuh"
 
 extern "C" __global__ void __launch_bounds__(256) tile_scales(const mr_dequantize_arguments a)

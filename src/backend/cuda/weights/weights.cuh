@@ -1,13 +1,16 @@
-/* A matrix on the device, and the plain way to read it.
+/* The layout of a weight matrix on the device, and the simple way to dequantise it. codes.cuh has
+ * the fast way.
  *
- * Elements are row-major and in the checkpoint's own order, whatever their code, with rows PITCH
- * bytes apart. So a file's bytes are uploaded as they are, cuBLASLt can share them, and a block may
- * take any run of rows. Each row has its own cells, CELL_PITCH bytes apart, one for every GROUP
- * columns. Both kinds of row end in zeros.
- *
- * Defines  ROWS, COLUMNS, CODE, PITCH; GROUP (0 without cells; otherwise it divides 128),
- *          SCALE_TYPE, CELL_PITCH, ZEROS and OFFSETS (whether cells have them), ZERO (the
- *          zero point where they do not); ROW_FACTORS; TABLE (the bits of 16 floats). */
+ * Layout   Elements are row-major and in the checkpoint's own order, whatever their code (number
+ *          format), with rows PITCH bytes apart. Nothing is repacked for a kernel, so a file's
+ *          bytes are uploaded as they are, cuBLASLt can share them, and a block may take any range
+ *          of rows. A scale group is GROUP adjacent columns of one row. Each row's scales, with any
+ *          zero points and offsets interleaved, are SCALE_PITCH bytes from the next row's. Both
+ *          kinds of row are padded with zeros.
+ * Defines  ROWS, COLUMNS, CODE, PITCH; GROUP, which divides 128, or is 0 without scale groups;
+ *          SCALE_TYPE, SCALE_PITCH; ZEROS and OFFSETS if groups have zero points and offsets; ZERO,
+ *          the zero point if they have none; ROW_FACTORS if each row has an f32 scale; TABLE, the
+ *          bits of 16 floats. */
 #pragma once
 
 #include "backend/cuda/runtime/common.cuh"
@@ -20,7 +23,7 @@ constexpr int GROUP_FIELDS = ZEROS && OFFSETS ? 4 : 1 + ZEROS + OFFSETS;
 constexpr int GROUP_BYTES = GROUP_FIELDS * SIZE<SCALE_TYPE>;
 constexpr int GROUP_COLUMNS = GROUP ? GROUP : 128;
 
-/* value = (element - zero) * scale + offset */
+/* The parameters of one scale group: value = (element - zero) * scale + offset. */
 struct ScaleGroup {
     float scale = 1, zero = ZERO, offset = 0;
     u32 scale_code = 0;
@@ -50,6 +53,7 @@ struct alignas(BITS) CodeVec {
 
 __device__ const u32 table[16] = {TABLE};
 
+/* The value of a code, before any zero point or scale. */
 INLINE float element(u32 code)
 {
     switch (CODE) {
@@ -59,11 +63,11 @@ INLINE float element(u32 code)
     case INT8: return static_cast<signed char>(code);
     case E2M1: return from_e2m1(code);
     case TABLE4: return __uint_as_float(table[code]);
-    default: return __uint_as_float(code | 0x4B000000) - 0x1p23f; /* quicker than a conversion */
+    default: return __uint_as_float(code | 0x4B000000) - 0x1p23f; /* faster than a conversion */
     }
 }
 
-/* Eight values from `column`, a multiple of 8, in f32 and without the row's factor. */
+/* Dequantises 8 weights from `column`, a multiple of 8, in f32. The row factor is not applied. */
 INLINE void read_weights(float (&w)[8], const mr_matrix_arguments &matrix, int row, int column)
 {
     CodeVec vec =
