@@ -30,20 +30,19 @@ static cudaDataType_t data_type(mr_float_type type)
         if (result_) return result_;                                                               \
     } while (0)
 
+#define SET(lt, operation, attribute, value)                                                       \
+    (lt)->cublasLtMatmulDescSetAttribute(operation, attribute, &(value), sizeof(value))
+
 static cublasStatus_t describe_scaling(const mr_cublaslt *lt, cublasLtMatmulDesc_t operation,
                                        const mr_blas_gemm *p)
 {
     if (p->scaling == MR_BLAS_UNSCALED) return 0;
     int32_t mode = p->scaling == MR_BLAS_OUTER ? CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F
                                                : CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3;
-    CHECK(lt->cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, &mode,
-                                             sizeof mode));
-    CHECK(lt->cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, &mode,
-                                             sizeof mode));
-    CHECK(lt->cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
-                                             &p->w_scales, sizeof p->w_scales));
-    return lt->cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
-                                              &p->x_scales, sizeof p->x_scales);
+    CHECK(SET(lt, operation, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode));
+    CHECK(SET(lt, operation, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode));
+    CHECK(SET(lt, operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p->w_scales));
+    return SET(lt, operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, p->x_scales);
 }
 
 static cublasStatus_t describe_preference(const mr_cublaslt *lt,
@@ -56,10 +55,8 @@ static cublasStatus_t describe_preference(const mr_cublaslt *lt,
         preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace, sizeof workspace));
     CHECK(lt->cublasLtMatmulPreferenceSetAttribute(
         preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &reductions, sizeof reductions));
-    const void *operands[] = {p->w, p->x, p->y,
-                              /* The operands A to D, whose alignment attributes have consecutive
-                               * numbers. */
-                              p->y};
+    /* The operands A to D, whose alignment attributes have consecutive numbers. */
+    const void *operands[] = {p->w, p->x, p->y, p->y};
     for (unsigned i = 0; i < MR_COUNT(operands); i++) {
         uint32_t low_bits = (uint32_t)mr_address(operands[i]) | 256,
                  alignment = low_bits & -low_bits;
@@ -76,8 +73,7 @@ static cublasStatus_t describe(descriptors *d, const mr_cublaslt *lt, const mr_b
     bool fp4 = p->scaling == MR_BLAS_NVFP4;
     int32_t transposed = CUBLAS_OP_T;
     CHECK(lt->cublasLtMatmulDescCreate(&d->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-    CHECK(lt->cublasLtMatmulDescSetAttribute(d->operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed,
-                                             sizeof transposed));
+    CHECK(SET(lt, d->operation, CUBLASLT_MATMUL_DESC_TRANSA, transposed));
     CHECK(describe_scaling(lt, d->operation, p));
     CHECK(lt->cublasLtMatrixLayoutCreate(&d->w, fp4 ? CUDA_R_4F_E2M1 : data_type(p->w_type),
                                          p->columns, p->rows, p->columns));

@@ -38,17 +38,14 @@ static void add_nvfp4_blas(mr_gemm_config_list *l)
         add_blas(l, MR_GEMM_BLAS_NVFP4, "cublaslt-nvfp4", 1);
 }
 
-mr_gemm_config mr_portable_config(void)
-{
-    return (mr_gemm_config){"portable", MR_GEMM_PORTABLE, .tokens = 4, .warps = 4, .split_k = 1};
-}
+const mr_gemm_config mr_portable_config = {"portable", MR_GEMM_PORTABLE, .tokens = 4, .warps = 4,
+                                           .split_k = 1};
 
 static void add_configs(mr_gemm_config_list *l)
 {
     const mr_matrix_format *matrix = &l->shape->matrix;
     bool tensor_cores = mr_suits_tensor_cores(matrix), plain = mr_matrix_is_plain(matrix);
     bool tma = mr_tma_gemm_suits(l);
-    mr_gemm_config portable = mr_portable_config();
     if (l->shape->deterministic) {
         if (tma) mr_add_tma_configs(l);
         return;
@@ -58,7 +55,7 @@ static void add_configs(mr_gemm_config_list *l)
     if (tma && l->tokens > MR_MAX_FUSED_TOKENS) mr_add_tma_configs(l);
     if (l->tokens <= GEMV_TOKENS) {
         if (tensor_cores) mr_add_gemv_configs(l);
-        mr_add_gemm_config(l, &portable);
+        mr_add_gemm_config(l, &mr_portable_config);
         if (plain) add_blas(l, MR_GEMM_BLAS, "cublaslt", 1);
         return;
     }
@@ -70,7 +67,7 @@ static void add_configs(mr_gemm_config_list *l)
     /* NVFP4 on cuBLASLt is never the default: it has not been run on a Blackwell card, so it is
      * used only after the tuner has checked its result. */
     if (l->count) add_nvfp4_blas(l);
-    if (l->tokens <= 64) mr_add_gemm_config(l, &portable);
+    if (l->tokens <= 64) mr_add_gemm_config(l, &mr_portable_config);
 }
 
 int mr_list_gemm_configs(mr_gemm_config configs[MR_MAX_GEMM_CONFIGS], const mr_gpu *gpu,
@@ -79,10 +76,9 @@ int mr_list_gemm_configs(mr_gemm_config configs[MR_MAX_GEMM_CONFIGS], const mr_g
     bool hopper = mr_gpu_is_hopper(gpu) &&
                   !(ruled_out & mr_gemm_config_bit(&(mr_gemm_config){.hopper = true}));
     mr_gemm_config_list l = {configs, 0, gpu, shape, 1 << bucket, ruled_out, hopper};
-    mr_gemm_config portable = mr_portable_config();
     add_configs(&l);
     /* The last resorts. Both take any number of tokens, and both are deterministic. */
     if (!l.count && mr_suits_tensor_cores(&shape->matrix)) mr_add_tiled_configs(&l);
-    if (!l.count) mr_add_gemm_config(&l, &portable);
+    if (!l.count) mr_add_gemm_config(&l, &mr_portable_config);
     return l.count;
 }

@@ -98,7 +98,7 @@ static inline unsigned mr_gemm_config_bit(const mr_gemm_config *config)
  * policy: it reads only the limits of `gpu`. */
 int mr_list_gemm_configs(mr_gemm_config configs[MR_MAX_GEMM_CONFIGS], const mr_gpu *gpu,
                          const mr_gemm_shape *shape, int bucket, unsigned ruled_out);
-mr_gemm_config mr_portable_config(void);
+extern const mr_gemm_config mr_portable_config;
 
 /* The GEMV config for one expert's matrix, when a token's `n_active` experts share the SMs equally.
  * Returns false if the shape would need split-K, or does not fit at all. */

@@ -44,10 +44,10 @@ static bool fit_pipeline(mr_gemm_config *config, const mr_gemm_shape *shape, int
                          int32_t budget)
 {
     enum { MIN_STAGES = 3, MAX_STAGES = 12, BARRIER_BYTES = 16 * MAX_STAGES };
-    int32_t copied = config->block_rows + config->tokens,
-            read = MR_ROUND_UP(config->block_rows, TILE_ROWS);
-    int32_t row = slices * SLICE_BYTES, overhang = MR_MAX(16, row * (read - copied));
-    int32_t results = config->tokens * (config->block_rows + 4) * (int32_t)sizeof(float);
+    int32_t rows = config->block_rows, copied = rows + config->tokens;
+    int32_t row = slices * SLICE_BYTES;
+    int32_t overhang = MR_MAX(16, row * (MR_ROUND_UP(rows, TILE_ROWS) - copied));
+    int32_t results = config->tokens * (rows + 4) * (int32_t)sizeof(float);
     int32_t fixed = BARRIER_BYTES + config->tokens * (int32_t)sizeof(float);
     config->tile_k = row / element_bytes(shape);
     config->stages = MR_MIN((budget - fixed - overhang) / (row * copied), MAX_STAGES);
@@ -60,12 +60,12 @@ static bool fit_pipeline(mr_gemm_config *config, const mr_gemm_shape *shape, int
  * rest of the SM than a deeper pipeline would. */
 static bool fit_exclusive(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape)
 {
-    int32_t exclusive = mr_exclusive_shared_bytes(gpu);
+    int32_t over_half = mr_exclusive_shared_bytes(gpu);
     bool fits =
-        (shape->epilogue == MR_EPILOGUE_STORE && fit_pipeline(config, shape, 1, exclusive)) ||
+        (shape->epilogue == MR_EPILOGUE_STORE && fit_pipeline(config, shape, 1, over_half)) ||
         fit_pipeline(config, shape, 2, gpu->shared_bytes) ||
         fit_pipeline(config, shape, 1, gpu->shared_bytes);
-    config->shared_bytes = MR_MAX(config->shared_bytes, exclusive);
+    config->shared_bytes = MR_MAX(config->shared_bytes, over_half);
     return fits;
 }
 
@@ -126,23 +126,18 @@ mr_status mr_tma_gemm_launch(mr_gpu *gpu, const mr_gemm_config *config, const mr
                              mr_grid grid, const mr_gemm_arguments *arguments, mr_error *err)
 {
     enum { SLICE = SLICE_BYTES / 2 };
-    uint64_t pitch = shape->matrix.pitch;
-    int32_t box_rows =
-        shape->epilogue == MR_EPILOGUE_GLU ? config->block_rows / 2 : config->block_rows;
+    uint64_t pitch = shape->matrix.pitch, rows = shape->matrix.rows;
+    int32_t box_rows = config->block_rows / (shape->epilogue == MR_EPILOGUE_GLU ? 2 : 1);
+    int32_t box_slices = config->tile_k * element_bytes(shape) / SLICE_BYTES;
     /* The weights are viewed as [8-row group][K slice][row in the group][column in the slice]. All
      * K slices of a row group are then requested together, so DRAM serves longer runs of each
      * row. */
-    tensor weights = {arguments->matrix.elements,
-                      4,
-                      {SLICE, ROW_GROUP, pitch / SLICE_BYTES, shape->matrix.rows / ROW_GROUP},
-                      {pitch, SLICE_BYTES, ROW_GROUP * pitch},
-                      {SLICE, ROW_GROUP, config->tile_k * element_bytes(shape) / SLICE_BYTES,
-                       box_rows / ROW_GROUP}};
-    tensor x = {arguments->prologue.x,
-                2,
-                {pitch / 2, arguments->n_tokens},
-                {pitch},
-                {SLICE, config->tokens}};
+    tensor weights = {arguments->matrix.elements, 4,
+                      .sizes = {SLICE, ROW_GROUP, pitch / SLICE_BYTES, rows / ROW_GROUP},
+                      .strides = {pitch, SLICE_BYTES, ROW_GROUP * pitch},
+                      .box = {SLICE, ROW_GROUP, box_slices, box_rows / ROW_GROUP}};
+    tensor x = {arguments->prologue.x, 2, .sizes = {pitch / 2, arguments->n_tokens},
+                .strides = {pitch}, .box = {SLICE, config->tokens}};
     mr_tma_gemm_arguments mapped = {.gemm = *arguments};
     MR_TRY(encode(&mapped.weights, gpu, &weights, err));
     MR_TRY(encode(&mapped.x, gpu, &x, err));

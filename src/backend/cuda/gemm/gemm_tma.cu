@@ -100,11 +100,8 @@ INLINE void multiply_stage(float (&sums)[N / 8][4], Stage &stage, int tile, int 
 INLINE void add_stage(float (&sums)[TOKENS / 8][4], Stage &stage, int tile)
 {
     if constexpr (ELEMENT != E4M3) return multiply_stage<true, TOKENS>(sums, stage, tile, 0);
-    constexpr int MMA_TOKENS = TOKENS <= 64 ? TOKENS
-                               : WARPS > 16 ? 32
-                                            /* As many tokens at a time as there are registers
-                                             * for. */
-                                            : 64;
+    /* As many tokens at a time as there are registers for. */
+    constexpr int MMA_TOKENS = TOKENS <= 64 ? TOKENS : WARPS > 16 ? 32 : 64;
     float part[MMA_TOKENS / 8][4];
 #pragma unroll
     for (int first = 0; first < TOKENS; first += MMA_TOKENS) {

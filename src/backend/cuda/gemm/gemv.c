@@ -12,9 +12,8 @@ enum { MIN_PIPELINE_BYTES = 48 << 10 };
 /* An upper bound on sizeof(SharedInput) in gemv_sums.cuh. */
 static int32_t input_bytes(const mr_matrix_format *matrix, int32_t tokens, int32_t columns)
 {
-    bool needs_sums =
-        matrix->zeros || matrix->offsets || matrix->zero || matrix->code == MR_CODE_INT8;
-    int32_t x_sums = needs_sums ? columns / (matrix->group ? matrix->group : 128) : 1;
+    bool has_sum = matrix->zeros || matrix->offsets || matrix->zero || matrix->code == MR_CODE_INT8;
+    int32_t x_sums = has_sum ? columns / (matrix->group ? matrix->group : 128) : 1;
     int32_t table = matrix->code == MR_CODE_TABLE4 ? 32 << 10 : 16;
     return MR_ROUND_UP(tokens * (2 * columns + 64 + 4 * x_sums) + table, 16);
 }
@@ -25,12 +24,12 @@ static int32_t input_bytes(const mr_matrix_format *matrix, int32_t tokens, int32
 static bool fit_gemv(mr_gemm_config *config, const mr_gemm_shape *shape, int32_t n_sms,
                      int32_t budget, int32_t pipeline_bytes)
 {
+    enum { TILE_SUM_BYTES = 16 * sizeof(float) };
     const mr_matrix_format *matrix = &shape->matrix;
     int32_t outputs = mr_gemm_outputs(shape), wave = MR_MAX(1, n_sms / config->split_k), sums = 0;
     for (config->blocks = MR_MIN(wave, MR_DIVIDE_UP(outputs, 2));; config->blocks += wave) {
         int32_t tiles = MR_DIVIDE_UP(MR_DIVIDE_UP(outputs, config->blocks), mr_tile_outputs(shape));
-        sums =
-            (tiles + config->warps - 1) * config->tokens * 16 * (int32_t)sizeof(float) + 2 * tiles;
+        sums = (tiles + config->warps - 1) * config->tokens * TILE_SUM_BYTES + 2 * tiles;
         if (sums <= budget / 5 || tiles == 1) break;
     }
     int32_t k_tiles = MR_DIVIDE_UP(MR_DIVIDE_UP(matrix->columns, config->tile_k), config->split_k);

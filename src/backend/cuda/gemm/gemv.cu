@@ -22,8 +22,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) gemv(const mr_gemm_a
     pdl_wait();
     block.load_x(a, weight, 0);
     block.multiply(a.matrix, a.prefetch);
-    block.for_each_output(
-        a, [&](int token, int output, const EpilogueTerms &terms, float sum, float up) {
-            if (token < a.n_tokens) write_result(a, blockIdx.y, token, output, terms, sum, up);
-        });
+    auto write = [&](int token, int output, const EpilogueTerms &terms, float sum, float up) {
+        if (token < a.n_tokens) write_result(a, blockIdx.y, token, output, terms, sum, up);
+    };
+    block.for_each_output(a, write);
 }

@@ -50,7 +50,8 @@ struct Partition {
         first_k_tile = SPLIT_K == 1 ? 0 : K_TILES * split / SPLIT_K;
         n_k_tiles = SPLIT_K == 1 ? K_TILES : K_TILES * (split + 1) / SPLIT_K - first_k_tile;
     }
-    INLINE int first_weight_tile(int warp) const
+    /* The number of a warp's first weight tile. */
+    INLINE int warp_start(int warp) const
     {
         return u32(n_tiles * n_k_tiles * warp) / WARPS;
     }
@@ -59,8 +60,8 @@ struct Partition {
         u32 warps = 0;
 #pragma unroll
         for (int w = 0; w < WARPS; w++)
-            warps |= (max(first_weight_tile(w), tile * n_k_tiles) <
-                      min(first_weight_tile(w + 1), (tile + 1) * n_k_tiles))
+            warps |= (max(warp_start(w), tile * n_k_tiles) <
+                      min(warp_start(w + 1), (tile + 1) * n_k_tiles))
                      << w;
         return warps;
     }
@@ -77,9 +78,9 @@ struct Cursor {
 
     INLINE Cursor(const Partition &part, int warp)
     {
-        int first = part.first_weight_tile(warp);
+        int first = part.warp_start(warp);
         tile = first / part.n_k_tiles, k_tile = first % part.n_k_tiles;
-        left = part.first_weight_tile(warp + 1) - first;
+        left = part.warp_start(warp + 1) - first;
     }
     INLINE void advance(const Partition &part)
     {

@@ -5,8 +5,8 @@
  *     decode_raw() in codes.cuh).
  *   - A group's scale multiplies the group's sum. Its zero point and offset multiply the sum of x
  *     over the group.
- *   - With fewer than 8 tokens, the MMA's idle N columns keep narrow scale groups apart. Column i *
- *     TOKENS + token sees that token's x in the i-th of MMA_GROUPS groups, and zeros elsewhere.
+ *   - With fewer than 8 tokens, the MMA's idle N columns keep narrow scale groups apart. MMA column
+ *     i * TOKENS + token sees that token's x in scale group i, and zeros in the other groups.
  *
  * Only if the groups are too narrow even for that are the weights themselves scaled. */
 #pragma once
@@ -142,13 +142,13 @@ struct Accumulators {
                 CodeVec vec = vecs[k_block % 2][half];
                 w[half] = LOOKUP    ? input.look_up(vec.words[0])
                           : F16_MMA ? e4m3x8_to_f16({vec.words[0], vec.words[BITS / 4 - 1]})
-                          : RAW     ? decode_raw(vec)
-                                    : decode_scaled(vec, stage.scale_group(g + 8 * half,
-                                                                           Stage::lane_column(k_block),
-                                                                           k_tile));
+                          : RAW
+                              ? decode_raw(vec)
+                              : decode_scaled(vec, stage.group(g + 8 * half,
+                                                               Stage::column_of(k_block), k_tile));
             }
             bool in_group =
-                Stage::lane_column(k_block) / GROUP_COLUMNS % MMA_GROUPS == g / TOKENS % MMA_GROUPS;
+                Stage::column_of(k_block) / GROUP_COLUMNS % MMA_GROUPS == g / TOKENS % MMA_GROUPS;
             uint4 inputs = *(in_group ? x + 4 * k_block : &input.x[0][X_VECS]);
             mma<OPERAND>(front, {w[0].x, w[1].x, w[0].y, w[1].y}, inputs.x, inputs.y);
             mma<OPERAND>(back, {w[0].z, w[1].z, w[0].w, w[1].w}, inputs.z, inputs.w);
@@ -189,7 +189,7 @@ struct Accumulators {
         for (int i = 0; i < 4; i++) {
             u32 mma_column = threadIdx.x % 4 * 2 + i % 2;
             u32 column = first_column + mma_column / TOKENS % MMA_GROUPS * GROUP_COLUMNS;
-            ScaleGroup group = stage.scale_group(threadIdx.x % 32 / 4 + i / 2 * 8, column, k_tile);
+            ScaleGroup group = stage.group(threadIdx.x % 32 / 4 + i / 2 * 8, column, k_tile);
             float sum = take(i);
             float x_sum =
                 X_SUMS ? input.x_sums[mma_column % TOKENS][local_tile * (TILE_K / GROUP_COLUMNS) +

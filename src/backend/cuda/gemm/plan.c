@@ -56,8 +56,8 @@ static bool config_fails(mr_gpu *gpu, mr_gemm_plan *plan, int bucket)
     if (mr_kernel_failed(config->kernel) || mr_kernel_failed(config->dequantize)) return true;
     if (config->kind < MR_GEMM_BLAS || plan->accepted & mr_gemm_config_bit(config)) return false;
     mr_error why;
-    if (mr_gemm_check_blas(gpu, config, plan->gemms, mr_gemm_plan_tokens(plan, bucket), &why) !=
-        MR_OK) {
+    int32_t tokens = mr_gemm_plan_tokens(plan, bucket);
+    if (mr_gemm_check_blas(gpu, config, plan->gemms, tokens, &why) != MR_OK) {
         mr_gpu_note_fallback(gpu, &why);
         return true;
     }

@@ -92,8 +92,8 @@ struct TiledGemm : BlockTile {
             for (int i = 0; i < 2 * TILES; i++) {
                 if (k_block % 2 == 0 && i % 2 == 0)
                     stage.weights.read(vecs[i / 2], top + 8 * i, k_block);
-                ScaleGroup group = stage.weights.scale_group(
-                    top + 8 * i + g, stage.weights.lane_column(k_block), k_tile);
+                ScaleGroup group =
+                    stage.weights.group(top + 8 * i + g, stage.weights.column_of(k_block), k_tile);
                 w[i / 2][i % 2] =
                     to_natural_order(decode_scaled(vecs[i / 2][k_block % 2][i % 2], group));
             }

@@ -64,27 +64,25 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
     /* Starts loading K tile `k_tile`, as one of N threads. A thread copies the same 16 bytes of
      * every DOWN-th row, so its addresses differ only by constants. */
     template <int N>
-    INLINE void fetch(const mr_matrix_arguments &matrix, OutputRange outputs, int k_tile,
-                      u32 thread)
+    INLINE void fetch(const mr_matrix_arguments &matrix, OutputRange outputs, int k_tile, u32 tid)
     {
         constexpr int ACROSS = ROW_BYTES / 16, DOWN = N / ACROSS;
-        u32 row = thread / ACROSS, byte = thread % ACROSS * 16, offset = k_tile * ROW_BYTES + byte;
+        u32 row = tid / ACROSS, byte = tid % ACROSS * 16, offset = k_tile * ROW_BYTES + byte;
         const u8 *from =
-            matrix.elements + size_t(outputs.first + OutputRange::row_offset(row)) * PITCH + offset;
+            matrix.elements + size_t(outputs.first + outputs.row_offset(row)) * PITCH + offset;
         int room =
-            PITCH % ROW_BYTES == 0 || offset < PITCH ? outputs.count - OutputRange::place(row) : 0;
+            PITCH % ROW_BYTES == 0 || offset < PITCH ? outputs.count - outputs.place(row) : 0;
 #pragma unroll
         for (int down = 0; down < HEIGHT; down += DOWN)
             cp_async_evict_first<(ROW_BYTES < 128)>(
                 bytes + place(row + down % 8, byte) + down / 8 * 8 * ROW_BYTES,
-                from + size_t(OutputRange::row_offset(down)) * PITCH,
-                OutputRange::place(down) < room);
-        if constexpr (GROUP != 0) fetch_scales<N>(matrix, outputs, k_tile, thread);
+                from + size_t(outputs.row_offset(down)) * PITCH, outputs.place(down) < room);
+        if constexpr (GROUP != 0) fetch_scales<N>(matrix, outputs, k_tile, tid);
     }
 
     template <int N>
     INLINE void fetch_scales(const mr_matrix_arguments &matrix, OutputRange outputs, int k_tile,
-                             u32 thread)
+                             u32 tid)
     {
         /* GRAIN is the size of one copy, from 4 to 16 bytes. It is small enough to give every
          * thread a copy where possible, so that no thread has to branch. */
@@ -93,15 +91,15 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
         constexpr int GRAIN = FAIR < WHOLE ? FAIR : WHOLE, GRAINS = SCALE_STRIDE / GRAIN;
 #pragma unroll
         for (u32 pass = 0; pass < divide_up(HEIGHT * GRAINS, N); pass++) {
-            u32 i = pass * N + thread, row = i / GRAINS,
+            u32 i = pass * N + tid, row = i / GRAINS,
                 offset = (k_tile * SCALE_BYTES & ~3) + i % GRAINS * GRAIN;
             if (HEIGHT * GRAINS % N == 0 || row < HEIGHT)
-                cp_async<GRAIN>(
-                    bytes + HEIGHT * ROW_BYTES + i * GRAIN,
-                    matrix.scales +
-                        size_t(outputs.first + OutputRange::row_offset(row)) * SCALE_PITCH + offset,
-                    (PITCH % ROW_BYTES == 0 || offset < SCALE_PITCH) &&
-                        OutputRange::place(row) < outputs.count);
+                cp_async<GRAIN>(bytes + HEIGHT * ROW_BYTES + i * GRAIN,
+                                matrix.scales +
+                                    size_t(outputs.first + outputs.row_offset(row)) * SCALE_PITCH +
+                                    offset,
+                                (PITCH % ROW_BYTES == 0 || offset < SCALE_PITCH) &&
+                                    outputs.place(row) < outputs.count);
         }
     }
 
@@ -131,7 +129,7 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
 #pragma unroll
         for (int i = 0; i < 2 * divide_up(K, GROUP_COLUMNS); i++)
             groups[i % 2][i / 2] =
-                scale_group(top + threadIdx.x % 32 / 4 + i % 2 * 8, i / 2 * GROUP_COLUMNS, k_tile);
+                group(top + threadIdx.x % 32 / 4 + i % 2 * 8, i / 2 * GROUP_COLUMNS, k_tile);
     }
 
     /* Dequantises one K block of the 16 rows from `top`, in the natural order. That gives the A
@@ -182,12 +180,12 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
     }
 
     /* A column in the scale group of this lane's vector of a K block. */
-    static INLINE u32 lane_column(int k_block)
+    static INLINE u32 column_of(int k_block)
     {
         return 32 * k_block + (GROUP_COLUMNS < 32 ? threadIdx.x % 4 * 8 : 0);
     }
 
-    INLINE ScaleGroup scale_group(int row, u32 column, u32 k_tile) const
+    INLINE ScaleGroup group(int row, u32 column, u32 k_tile) const
     {
         return ScaleGroup(
             bytes + HEIGHT * ROW_BYTES + row * SCALE_STRIDE + k_tile * SCALE_BYTES % 4, column);

@@ -93,13 +93,12 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
         return multiply(gpu, &self->down, &self->down.gemv, a, down, grid, err);
     }
 
-    int bucket = 4 * n_assignments > 3 * TILE_TOKENS[0] * self->n_experts;
-    const mr_gemm_config *up_config = &self->up.tiled[bucket],
-                         *down_config = &self->down.tiled[bucket];
-    unsigned tiles = max_tiles(self, n_tokens, TILE_TOKENS[bucket]);
+    int large = 4 * n_assignments > 3 * TILE_TOKENS[0] * self->n_experts;
+    const mr_gemm_config *up_config = &self->up.tiled[large],
+                         *down_config = &self->down.tiled[large];
+    unsigned tiles = max_tiles(self, n_tokens, TILE_TOKENS[large]);
     down.output = results;
-    MR_TRY(
-        mr_launch(gpu, self->group[bucket], (mr_grid){MR_DIVIDE_UP(n_tokens, 8), 1, 1}, &a, err));
+    MR_TRY(mr_launch(gpu, self->group[large], (mr_grid){MR_DIVIDE_UP(n_tokens, 8), 1, 1}, &a, err));
     MR_TRY(multiply(gpu, &self->up, up_config, a, up, (mr_grid){up_config->blocks, tiles, 1}, err));
     MR_TRY(multiply(gpu, &self->down, down_config, a, down,
                     (mr_grid){down_config->blocks, tiles, 1}, err));

@@ -72,11 +72,11 @@ static mr_status prepare_candidates(mr_gemm_config configs[MR_MAX_GEMM_CONFIGS],
                                     int bucket, mr_error *err)
 {
     *count = mr_list_gemm_configs(configs, gpu, &plan->shape, bucket, plan->ruled_out);
-    *portable = mr_portable_config();
+    *portable = mr_portable_config;
+    int32_t tokens = mr_gemm_plan_tokens(plan, bucket);
     for (int i = 0; i < *count; i++)
-        MR_TRY(mr_gemm_prepare(&configs[i], gpu, &plan->shape, mr_gemm_plan_tokens(plan, bucket),
-                               err));
-    return mr_gemm_prepare(portable, gpu, &plan->shape, mr_gemm_plan_tokens(plan, bucket), err);
+        MR_TRY(mr_gemm_prepare(&configs[i], gpu, &plan->shape, tokens, err));
+    return mr_gemm_prepare(portable, gpu, &plan->shape, tokens, err);
 }
 
 static mr_status tune_gemm(mr_gpu *gpu, mr_gemm_plan *plan, int bucket, bool in_time, mr_error *err)

@@ -155,22 +155,13 @@ static mr_status upload_part(mr_gpu *gpu, const mr_gpu_matrix *matrix, const mr_
     const mr_matrix_format *format = &matrix->format;
     bool as_stored =
         part->code == format->code && mr_weight_row_bytes(part) == (size_t)format->pitch;
-    mr_transfer elements = {(char *)matrix->arrays.elements + first_row * format->pitch,
-                            part->rows,
-                            format->pitch,
-                            as_stored ? NULL : write_elements,
-                            part->elements,
-                            part,
-                            format};
+    char *to = (char *)matrix->arrays.elements + first_row * format->pitch;
+    mr_transfer elements = {to, part->rows, format->pitch, NULL, part->elements, part, format};
+    if (!as_stored) elements.write_rows = write_elements;
     if (mr_span_exists(part->elements)) MR_TRY(mr_upload_start(gpu, &elements, err));
     if (!format->group) return MR_OK;
-    mr_transfer scales = {(char *)matrix->arrays.scales + first_row * format->scale_pitch,
-                          part->rows,
-                          format->scale_pitch,
-                          write_scales,
-                          {0},
-                          part,
-                          format};
+    to = (char *)matrix->arrays.scales + first_row * format->scale_pitch;
+    mr_transfer scales = {to, part->rows, format->scale_pitch, write_scales, {0}, part, format};
     return mr_upload_start(gpu, &scales, err);
 }
 
