@@ -16,8 +16,9 @@ enum { API_MAX_CHOICES = 128 };
 
 typedef struct api_generation api_generation;
 
-/* In the order in which they come. Events of different choices are interleaved, and an error can
- * cut them short. API_EVENT_END still follows an error, but not a disconnect. */
+/* What an adapter is told, in the order in which it comes; events of different choices interleave.
+ * An error skips ahead to API_EVENT_END. After a disconnect there are no more events, and if
+ * parse() fails or submits nothing there are none at all. */
 typedef enum api_event_kind {
     API_EVENT_START,           /* the choices have been submitted, and the response begins */
     API_EVENT_CHOICE_START,    /* the engine has its first result for a choice */
@@ -42,10 +43,9 @@ typedef enum api_event_kind {
 /* Its pointers are valid only during on_event(). */
 typedef struct api_event {
     api_event_kind kind;
-    size_t index; /* of the choice; 0 for API_EVENT_START and API_EVENT_END */
-    const mr_event
-        *token;       /* the id and any logprobs, for API_EVENT_TOKEN and both LOGPROBS kinds */
-    const char *text; /* for content, reasoning, a call and its arguments; whole characters */
+    size_t index;          /* of the choice; 0 for API_EVENT_START and API_EVENT_END */
+    const mr_event *token; /* the id and any logprobs, for TOKEN and both LOGPROBS events */
+    const char *text;      /* for CONTENT, REASONING, CALL and ARGUMENTS; whole characters */
     size_t length;
 } api_event;
 
@@ -59,8 +59,7 @@ typedef struct api_adapter {
 
     /* The rest is only for adapters that submit choices. Both functions run on the event loop. */
     void (*on_event)(api_generation *gen, const api_event *event); /* appends to `output` */
-    void (*release)(
-        api_generation *gen); /* frees what `state` points to, however the request ends */
+    void (*release)(api_generation *gen); /* frees what `state` holds, however the request ends */
     size_t state_size;
     const char *id_prefix; /* of response ids, such as "chatcmpl-" */
 } api_adapter;
@@ -72,9 +71,9 @@ typedef enum api_finish {
     API_FINISH_TOOL_CALLS,
 } api_finish;
 
-/* One reply, and so one engine request. Adapters may read the first two lines. */
+/* One reply, and so one engine request. Adapters may read the counts and `finish`. */
 typedef struct api_choice {
-    int32_t n_prompt, n_cached, n_generated, n_calls; /* tokens, but the last is tool calls */
+    int32_t n_prompt, n_cached, n_generated, n_calls; /* three counts of tokens; tool calls */
     api_finish finish;
 
     mr_request *request;
@@ -110,8 +109,8 @@ struct api_generation {
     mr_buffer body;
     atomic_bool disconnected;
     bool parsed;                      /* so the generation belongs to the event loop */
-    http_wakeup on_parsed, resume;    /* the second is posted when there may be more to do */
-    double arrived_at, parse_seconds; /* the second is from arrival to the last submission */
+    http_wakeup on_parsed, resume;    /* `resume` is posted when there may be more to do */
+    double arrived_at, parse_seconds; /* `parse_seconds` ends at the last prompt's submission */
     const char *const *stop;          /* a chat's stop strings, which apply from `min_tokens` on */
     size_t n_stop;
     int32_t min_tokens;
@@ -137,15 +136,13 @@ typedef struct api_prompt {
 bool api_should_continue(api_generation *gen);
 
 /* Makes room for all the request's choices; call it once, before api_submit(). More than the server
- * could ever take at once are a 400 that blames `param`. Returns whether there is no error. */
+ * could ever take at once are a 400 that blames `param`. Returns false on an error. */
 bool api_reserve_choices(api_generation *gen, size_t count, const char *param);
 
-/* Submits `count` choices for one prompt, with consecutive seeds. Returns whether there is no
- * error.
+/* Submits `count` choices for one prompt, with consecutive seeds. Returns false on an error.
  *
  * The replies to a raw prompt are all content. A chat must be the request's only prompt. Its
  * replies obey its tool_choice and response_format, and are split into content, reasoning and tool
- * calls; `options.stop` applies to the content only, and must stay valid until the adapter's
- * release(). */
+ * calls. `options.stop` then applies to the content only, and must stay valid until release(). */
 bool api_submit(api_generation *gen, const api_prompt *prompt, mr_request_options options,
                 size_t count);

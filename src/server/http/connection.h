@@ -32,7 +32,7 @@ typedef struct http_exchange {
     size_t sent; /* bytes at the start of `output` */
     bool streaming;
     bool must_close; /* no keep-alive: the connection closes after this response */
-    int n_probes;    /* since a stream last grew, or in all; see http_write_probe() */
+    int n_probes;    /* see http_write_probe(); a stream's next output resets it */
     double next_probe_at;
     char note[192], reason[HTTP_LOG_REASON_BYTES]; /* for the access log */
 } http_exchange;

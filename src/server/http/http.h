@@ -16,9 +16,8 @@ typedef struct http_server http_server;
 typedef struct http_connection http_connection;
 
 typedef struct http_options {
-    uint64_t max_body; /* bytes */
-    double
-        client_timeout; /* seconds for a client to send a whole request, or to read more output */
+    uint64_t max_body;     /* bytes */
+    double client_timeout; /* seconds to send a whole request, or to read more of a response */
     /* The request line and headers have arrived. If this responds, the body is discarded. */
     void (*on_head)(void *user, http_connection *conn);
     /* Otherwise this is called once the body has arrived. It responds now or later. */

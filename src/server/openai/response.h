@@ -14,8 +14,7 @@ typedef struct openai_choice {
 
     /* Chat only: */
     mr_buffer reasoning;
-    mr_buffer
-        calls; /* items of "tool_calls"; if `call_open`, the last lacks its arguments and end */
+    mr_buffer calls; /* items of "tool_calls"; if `call_open`, the last lacks its arguments */
     mr_buffer arguments;
     bool call_open, role_written;
 } openai_choice;
