@@ -236,7 +236,8 @@ INT4, FP8 = ("--quantize", "int4"), ("--quantize", "fp8")
 
 # What fails, a config and options that use it, and what it gives way to.
 FALLBACKS = [
-    ("gemm_tma", DENSE, ("--batch", 16), "cublaslt"),
+    # Long prompts would use cuBLASLt too, in a number of steps that depends on timing.
+    ("gemm_tma", DENSE, ("--batch", 16, "--prompt", 4), "cublaslt"),
     ("gemm_tma", DENSE, ("--deterministic",), "gemm_tiled"),
     ("wgmma", DENSE, (*INT4, "--batch", 32), "gemm_tiled"),
     ("gemm_tiled", DENSE, (*INT4, "--deterministic"), "gemm_portable"),
