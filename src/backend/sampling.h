@@ -1,13 +1,13 @@
-/* Choosing a token from a row of logits. The sampler keeps no state, and a draw does not depend on
- * the other draws of its batch. In order:
+/* Sampling a token from a row of logits. The sampler keeps no state, and a sample does not depend
+ * on the others of its batch. In order:
  *
- *  1. Logprobs come from the row as it is. A NaN or +infinity in it fails the draw.
- *  2. The edits apply, and tokens outside the mask become -infinity.
+ *  1. Logprobs come from the row as it is. A NaN or +infinity in it fails the sample.
+ *  2. The logit adjustments apply, and tokens outside the mask become -infinity.
  *  3. At temperature 0 the largest wins. Otherwise z = (logit - largest) / temperature.
  *  4. top_k keeps all that reach the k-th largest z; top_p then keeps the fewest largest values
  *     whose share of what is left reaches p; min_p then keeps z >= log(min_p). Equal values are
  *     kept or dropped together.
- *  5. The largest z + mr_gumbel() wins, which is a draw from softmax(z).
+ *  5. The largest z + mr_gumbel() wins, which samples from softmax(z): the Gumbel-max trick.
  *
  * Ties for the largest go to the lowest id. */
 #pragma once
@@ -17,12 +17,14 @@
 #include "base/numbers.h"
 #include "millrace.h"
 
-/* logit = (logit > 0 ? logit / divisor : logit * divisor) + addend */
+/* One token's logit bias and penalties:
+ * logit = (logit > 0 ? logit / divisor : logit * divisor) + addend */
 typedef struct mr_logit_adjustment {
     int32_t token;
     float divisor, addend;
 } mr_logit_adjustment;
 
+/* A request for one token. */
 typedef struct mr_sample {
     int32_t row;    /* among the step's rows of logits */
     int32_t slot;   /* where the device keeps the token for the next step, or -1 */
@@ -50,7 +52,7 @@ typedef struct mr_sample_result {
 static inline float mr_gumbel(uint64_t noise, int32_t token)
 {
     /* An exponential variate by log1p of a small uniform one, so that the tail that decides the
-     * draw has the fine spacing of floats near zero. */
+     * sample has the fine spacing of floats near zero. */
     float uniform = ((float)(mr_mix(noise + (uint64_t)token) >> 33) + 0.5f) * 0x1.fffffep-32f;
     return -logf(-log1pf(-uniform));
 }

@@ -9,7 +9,8 @@ void mr_error_set(mr_error *err, mr_status status, const char *format, ...)
 /* Puts "context: " before the message that `err` already holds. */
 void mr_error_prefix(mr_error *err, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* Records a failure and evaluates to its status. A macro, so that analysers see which status. */
+/* Records a failure and evaluates to its status. It is a macro so that analysers see which status,
+ * and so it evaluates `status` twice. */
 #define mr_fail(err, status, ...) (mr_error_set((err), (status), __VA_ARGS__), (status))
 #define mr_fail_memory(err) mr_fail((err), MR_ERR_MEMORY, "out of host memory")
 

@@ -168,31 +168,31 @@ static mr_status read_module(mr_module *module, const mr_dialect_reader *reader)
 
 static mr_status read_or_make(mr_module *module, const mr_dialect_reader *reader)
 {
-    if (module->source->tensors) {
+    if (module->context->tensors) {
         MR_TRY(read_module(module, reader));
         return mr_module_check_leftovers(module);
     }
-    mr_storage storage = {.code = plain_code(module->source->plain_type)};
+    mr_storage storage = {.code = plain_code(module->context->plain_type)};
     if (reader->imply) reader->imply(&storage, module);
-    return mr_weight_randomize(module->weight, &storage, module->source, module->err);
+    return mr_weight_randomize(module->weight, &storage, module->context, module->err);
 }
 
-mr_status mr_weight_load(mr_weight *weight, const mr_weight_reader *source, const char *module,
+mr_status mr_weight_load(mr_weight *weight, const mr_load_context *context, const char *module,
                          mr_weight_role role, int32_t rows, int32_t columns, mr_error *err)
 {
     *weight = (mr_weight){.rows = rows, .columns = columns};
-    weight->name = mr_arena_copy(source->arena, module, strlen(module));
+    weight->name = mr_arena_copy(context->arena, module, strlen(module));
     if (!weight->name) return mr_fail_memory(err);
     mr_error fault = {0};
     mr_module reading = {.name = module,
                          .role = role,
-                         .dialect = mr_dialect_name(source->dialect),
-                         .settings = source->dialect->settings,
-                         .source = source,
+                         .dialect = mr_dialect_name(context->dialect),
+                         .settings = context->dialect->settings,
+                         .context = context,
                          .weight = weight,
                          .err = err,
                          .pattern_fault = &fault};
-    mr_status status = read_or_make(&reading, source->dialect->reader);
+    mr_status status = read_or_make(&reading, context->dialect->reader);
     return fault.status == MR_OK ? status : mr_fail_again(err, &fault);
 }
 
@@ -217,7 +217,7 @@ static mr_status read_kv_scales(float *scales, int32_t n_heads, mr_module *modul
 }
 
 mr_status mr_kv_scales_load(float *key_scales, float *value_scales, int32_t n_kv_heads,
-                            const mr_weight_reader *source, const char *module, mr_error *err)
+                            const mr_load_context *context, const char *module, mr_error *err)
 {
     static const char *const NAMES[][2] = {
         {".k_scale", ".v_scale"},                         /* compressed-tensors */
@@ -226,8 +226,8 @@ mr_status mr_kv_scales_load(float *key_scales, float *value_scales, int32_t n_kv
         {".k_proj.output_scale", ".v_proj.output_scale"}, /* older files */
         {".kv_scale", ".kv_scale"},
     };
-    mr_module attention = {.name = module, .source = source, .err = err};
-    for (size_t i = 0; source->tensors && i < MR_COUNT(NAMES); i++) {
+    mr_module attention = {.name = module, .context = context, .err = err};
+    for (size_t i = 0; context->tensors && i < MR_COUNT(NAMES); i++) {
         if (!mr_module_peek(&attention, NAMES[i][0]) && !mr_module_peek(&attention, NAMES[i][1]))
             continue;
         MR_TRY(read_kv_scales(key_scales, n_kv_heads, &attention, NAMES[i][0]));

@@ -1,4 +1,5 @@
-/* Where dialects end: from a module's raw tensors, however they were quantised, to an mr_weight. */
+/* Reads one module's raw tensors into an mr_weight. A dialect is one library's format for quantised
+ * checkpoints, such as GPTQ's or AWQ's; nothing above this header knows which was used. */
 #pragma once
 
 #include "base/memory.h"
@@ -19,7 +20,8 @@ const char *mr_dialect_name(const mr_dialect *dialect); /* "none", "awq", ... */
 mr_status mr_dialect_check_activations(const mr_dialect *dialect, mr_activations activations,
                                        mr_error *err);
 
-typedef struct mr_weight_reader {
+/* What loading a matrix reads from, and the memory and threads that it may use. */
+typedef struct mr_load_context {
     const mr_dialect *dialect;
     const mr_tensor_table *tensors; /* NULL for random weights, in the format that config implies */
     mr_float_type plain_type;       /* of a random weight that is not quantised */
@@ -31,13 +33,13 @@ typedef struct mr_weight_reader {
     /* May be NULL. A list that starts empty, through which random weights of one shape and format
      * share their arrays. */
     struct mr_random_weight **made;
-} mr_weight_reader;
+} mr_load_context;
 
-/* Gives the bytes of a span, until the next view through this source. */
-static inline mr_status mr_reader_view(const void **bytes, const mr_weight_reader *source,
-                                       mr_span span, mr_error *err)
+/* Gives the bytes of a span, until the next view through this context. */
+static inline mr_status mr_load_view(const void **bytes, const mr_load_context *context,
+                                     mr_span span, mr_error *err)
 {
-    return mr_span_view(bytes, span, source->scratch, source->pool, err);
+    return mr_span_view(bytes, span, context->scratch, context->pool, err);
 }
 
 typedef enum mr_weight_role {
@@ -49,14 +51,14 @@ typedef enum mr_weight_role {
 
 /* Reads the matrix of `module`, such as "model.layers.0.mlp.up_proj", which must have this shape.
  * Any tensor under the module that is not understood, other than its bias, is an error. */
-mr_status mr_weight_load(mr_weight *weight, const mr_weight_reader *source, const char *module,
+mr_status mr_weight_load(mr_weight *weight, const mr_load_context *context, const char *module,
                          mr_weight_role role, int32_t rows, int32_t columns, mr_error *err);
 
 /* Replaces a 16- or 32-bit weight with a quantised one. A random weight stays random. */
-mr_status mr_weight_quantize(mr_weight *weight, mr_quantize format, const mr_weight_reader *source,
+mr_status mr_weight_quantize(mr_weight *weight, mr_quantize format, const mr_load_context *context,
                              mr_error *err);
 
 /* The FP8 cache scales stored for an attention module such as "model.layers.0.self_attn", one for
  * each KV head; 1 where the checkpoint has none. */
 mr_status mr_kv_scales_load(float *key_scales, float *value_scales, int32_t n_kv_heads,
-                            const mr_weight_reader *source, const char *module, mr_error *err);
+                            const mr_load_context *context, const char *module, mr_error *err);

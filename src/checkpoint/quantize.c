@@ -1,4 +1,4 @@
-/* Quantising on load: plain rounding to nearest, with no calibration.
+/* Quantising on load: round-to-nearest (RTN), with no calibration.
  *
  * A row is taken in pieces of one fixed length, the last padded with zeros, and the loops over a
  * piece have no branches, so that compilers make vector code of them. Magnitudes are compared as
@@ -112,23 +112,23 @@ static inline float divisor(float scale)
 }
 
 /* Stores a 16-bit scale, and returns what it became. */
-static inline float store_scale(const quantizer *job, size_t cell, float scale)
+static inline float store_scale(const quantizer *job, size_t group, float scale)
 {
     bool is_f16 = job->to->scale_type == MR_F16;
     uint16_t code = is_f16 ? mr_to_f16(scale) : mr_to_bf16(MR_MIN(scale, 0x1.FEp127f));
-    memcpy(job->scales + cell * sizeof code, &code, sizeof code);
+    memcpy(job->scales + group * sizeof code, &code, sizeof code);
     return is_f16 ? from_f16(code) : mr_from_bf16(code);
 }
 
 /* The range of a group includes zero, so that its zero point is one of the codes. */
 static inline void encode_int4(int32_t *restrict codes, const float *values, const quantizer *job,
-                               size_t cell)
+                               size_t group)
 {
     float above = largest_of(values, INT4_GROUP, UINT32_MAX, 0);
     float below = largest_of(values, INT4_GROUP, UINT32_MAX, 0x80000000);
-    float scale = divisor(store_scale(job, cell, above / 15 + below / 15));
+    float scale = divisor(store_scale(job, group, above / 15 + below / 15));
     int32_t zero = lrintf(fminf(below / scale, 15));
-    job->zeros[cell] = zero;
+    job->zeros[group] = zero;
     for (int i = 0; i < INT4_GROUP; i++) {
         /* Adding 1.5 * 2^23 leaves the rounded quotient in the low bits. */
         int32_t code = mr_f32_bits(values[i] / scale + 0x1.8p23f) - mr_f32_bits(0x1.8p23f) + zero;
@@ -137,9 +137,9 @@ static inline void encode_int4(int32_t *restrict codes, const float *values, con
 }
 
 static inline void encode_nf4(int32_t *restrict codes, const float *values, const quantizer *job,
-                              size_t cell)
+                              size_t group)
 {
-    float scale = divisor(store_scale(job, cell, largest_magnitude(values, NF4_BLOCK)));
+    float scale = divisor(store_scale(job, group, largest_magnitude(values, NF4_BLOCK)));
     float bounds[15];
     for (int j = 0; j < 15; j++) bounds[j] = (mr_nf4_table[j] + mr_nf4_table[j + 1]) / 2;
     for (int i = 0; i < NF4_BLOCK; i++) {
@@ -152,11 +152,11 @@ static inline void encode_nf4(int32_t *restrict codes, const float *values, cons
 }
 
 static inline void encode_nvfp4(int32_t *restrict codes, const float *values, const quantizer *job,
-                                size_t cell, float global)
+                                size_t group, float global)
 {
     uint8_t code =
         to_e4m3(largest_magnitude(values, MR_NVFP4_BLOCK) / divisor(MR_E2M1_MAX * global));
-    job->scales[cell] = code;
+    job->scales[group] = code;
     /* E4M3 is F16 with a smaller bias and fewer bits. */
     float scale = divisor(from_f16(code << 7) * 256 * global);
     for (int i = 0; i < MR_NVFP4_BLOCK; i++)
@@ -172,14 +172,14 @@ static inline void encode_piece(int32_t *restrict codes, const float *values, si
         return;
     }
     uint32_t width = job->to->group_columns;
-    size_t cell = row * mr_weight_grid_columns(job->to) + (uint32_t)first / width;
-    for (size_t at = 0; at < count; at += width, cell++) {
+    size_t group = row * mr_weight_grid_columns(job->to) + (uint32_t)first / width;
+    for (size_t at = 0; at < count; at += width, group++) {
         if (job->format == MR_QUANTIZE_INT4)
-            encode_int4(codes + at, values + at, job, cell);
+            encode_int4(codes + at, values + at, job, group);
         else if (job->format == MR_QUANTIZE_NF4)
-            encode_nf4(codes + at, values + at, job, cell);
+            encode_nf4(codes + at, values + at, job, group);
         else
-            encode_nvfp4(codes + at, values + at, job, cell, job->row_factors[row]);
+            encode_nvfp4(codes + at, values + at, job, group, job->row_factors[row]);
     }
 }
 
@@ -256,10 +256,10 @@ static mr_storage storage_of(mr_quantize format, mr_code plain)
 /* Gives the outline of a quantised weight its arrays. Returns false if memory runs out. */
 static bool allocate(quantizer *job, mr_weight *to, mr_arena *arena)
 {
-    size_t cells = mr_weight_grid_rows(to) * mr_weight_grid_columns(to);
+    size_t n_groups = mr_weight_grid_rows(to) * mr_weight_grid_columns(to);
     job->elements = mr_arena_alloc(arena, to->elements.size, 1);
-    job->scales = mr_arena_alloc(arena, cells, mr_float_size(to->scale_type));
-    job->zeros = mr_arena_alloc(arena, to->zeros ? cells : 0, 1);
+    job->scales = mr_arena_alloc(arena, n_groups, mr_float_size(to->scale_type));
+    job->zeros = mr_arena_alloc(arena, to->zeros ? n_groups : 0, 1);
     job->row_factors = mr_arena_alloc(arena, to->row_factors ? to->rows : 0, sizeof(float));
     to->elements.data = job->elements;
     if (to->scales.data) to->scales.data = job->scales;
@@ -268,7 +268,7 @@ static bool allocate(quantizer *job, mr_weight *to, mr_arena *arena)
     return job->elements && job->scales && job->zeros && job->row_factors;
 }
 
-mr_status mr_weight_quantize(mr_weight *weight, mr_quantize format, const mr_weight_reader *source,
+mr_status mr_weight_quantize(mr_weight *weight, mr_quantize format, const mr_load_context *context,
                              mr_error *err)
 {
     if (format == MR_QUANTIZE_NONE) return MR_OK;
@@ -278,20 +278,20 @@ mr_status mr_weight_quantize(mr_weight *weight, mr_quantize format, const mr_wei
                        weight->name);
     mr_storage storage = storage_of(format, weight->code);
     if (!mr_span_exists(weight->elements))
-        return mr_weight_randomize(weight, &storage, source, err);
+        return mr_weight_randomize(weight, &storage, context, err);
 
     mr_weight plain = *weight, quantized = *weight;
     mr_weight_outline(&quantized, &storage);
     quantizer job = {.from = &plain, .to = &quantized, .format = format};
-    if (!source->sizes_only) {
-        MR_TRY(mr_reader_view(&plain.elements.data, source, weight->elements, err));
-        if (!allocate(&job, &quantized, source->arena)) return mr_fail_memory(err);
+    if (!context->sizes_only) {
+        MR_TRY(mr_load_view(&plain.elements.data, context, weight->elements, err));
+        if (!allocate(&job, &quantized, context->arena)) return mr_fail_memory(err);
         size_t bands = MR_DIVIDE_UP((size_t)weight->rows, BAND);
         if (format == MR_QUANTIZE_NVFP4) {
-            mr_pool_run(source->pool, bands, measure_band, &job);
+            mr_pool_run(context->pool, bands, measure_band, &job);
             set_global_scale(&job);
         }
-        if (!job.not_finite) mr_pool_run(source->pool, bands, encode_band, &job);
+        if (!job.not_finite) mr_pool_run(context->pool, bands, encode_band, &job);
     }
     if (job.not_finite)
         return mr_fail(err, MR_ERR_FORMAT,

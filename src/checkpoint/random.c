@@ -4,7 +4,8 @@
 
 #include "base/error.h"
 
-/* Cells that are drawn; a longer array repeats them. A prime, so that rows differ. */
+/* Scale groups that get random values; a longer array repeats them. A prime, so that rows differ.
+ */
 enum { PERIOD = 4093 };
 
 /* A plausible largest activation, to which static input scales are calibrated. */
@@ -30,7 +31,7 @@ static float spread_of(mr_code code)
 
 /* Random scales of about `size`. Codes that are not symmetric about zero get both signs, which
  * centres the weights. */
-static void draw_scales(float scales[PERIOD], float size, mr_code code)
+static void random_scales(float scales[PERIOD], float size, mr_code code)
 {
     bool symmetric = code == MR_CODE_E4M3 || code == MR_CODE_E5M2 || code == MR_CODE_E2M1;
     for (size_t i = 0; i < PERIOD; i++) {
@@ -72,31 +73,31 @@ static int32_t *shuffle(mr_arena *arena, int32_t count)
 /* Replaces each placeholder with a real array. Returns false if memory runs out. */
 static bool fill_arrays(mr_weight *weight, mr_arena *arena)
 {
-    size_t cells = mr_weight_grid_rows(weight) * mr_weight_grid_columns(weight);
+    size_t n_groups = mr_weight_grid_rows(weight) * mr_weight_grid_columns(weight);
     int middle = 1 << (mr_code_bits(weight->code) - 1);
     float size = 1 / (sqrtf(weight->columns) * spread_of(weight->code));
     float period[PERIOD];
 
     if (weight->row_factors) {
-        draw_scales(period, size, weight->code);
+        random_scales(period, size, weight->code);
         weight->row_factors = repeat_floats(arena, period, weight->rows, MR_F32);
         if (!weight->row_factors) return false;
         size = 1;
     }
     if (weight->scales.data) {
-        draw_scales(period, size, weight->code);
-        weight->scales.data = repeat_floats(arena, period, cells, weight->scale_type);
+        random_scales(period, size, weight->code);
+        weight->scales.data = repeat_floats(arena, period, n_groups, weight->scale_type);
         if (!weight->scales.data) return false;
         if (weight->offsets.data) {
             for (size_t i = 0; i < PERIOD; i++) period[i] *= 0.5f - middle;
-            weight->offsets.data = repeat_floats(arena, period, cells, weight->scale_type);
+            weight->offsets.data = repeat_floats(arena, period, n_groups, weight->scale_type);
             if (!weight->offsets.data) return false;
         }
     }
     if (weight->zeros) {
         uint8_t zeros[PERIOD];
         for (size_t i = 0; i < PERIOD; i++) zeros[i] = middle - 2 + (mr_mix(i) >> 8 & 3);
-        weight->zeros = repeat(arena, zeros, cells, 1);
+        weight->zeros = repeat(arena, zeros, n_groups, 1);
         if (!weight->zeros) return false;
     }
     if (weight->permutation) {
@@ -155,19 +156,19 @@ static bool same_arrays(const mr_weight *a, const mr_weight *b)
 }
 
 mr_status mr_weight_randomize(mr_weight *weight, const mr_storage *storage,
-                              const mr_weight_reader *source, mr_error *err)
+                              const mr_load_context *context, mr_error *err)
 {
     mr_weight_outline(weight, storage);
-    if (source->sizes_only || !mr_code_is_quantized(weight->code)) return MR_OK;
-    if (!source->made) return fill_arrays(weight, source->arena) ? MR_OK : mr_fail_memory(err);
+    if (context->sizes_only || !mr_code_is_quantized(weight->code)) return MR_OK;
+    if (!context->made) return fill_arrays(weight, context->arena) ? MR_OK : mr_fail_memory(err);
 
-    mr_random_weight *twin = *source->made;
+    mr_random_weight *twin = *context->made;
     while (twin && !same_arrays(&twin->weight, weight)) twin = twin->next;
     if (!twin) {
-        twin = mr_arena_alloc(source->arena, 1, sizeof *twin);
-        if (!twin || !fill_arrays(weight, source->arena)) return mr_fail_memory(err);
-        *twin = (mr_random_weight){.next = *source->made, .weight = *weight};
-        *source->made = twin;
+        twin = mr_arena_alloc(context->arena, 1, sizeof *twin);
+        if (!twin || !fill_arrays(weight, context->arena)) return mr_fail_memory(err);
+        *twin = (mr_random_weight){.next = *context->made, .weight = *weight};
+        *context->made = twin;
     }
     weight->scales = twin->weight.scales;
     weight->offsets = twin->weight.offsets;

@@ -1,4 +1,4 @@
-/* Weights made from a config alone, for benchmarks and for sizing a model. */
+/* One random matrix in any storage format. sources/random.c makes whole models of these. */
 #pragma once
 
 #include "checkpoint/dialect.h"
@@ -16,9 +16,9 @@ typedef struct mr_storage {
  * format has point to a placeholder, which is enough to measure and name it. */
 void mr_weight_outline(mr_weight *weight, const mr_storage *storage);
 
-/* The same with real arrays, unless the source wants only sizes. */
+/* The same with real arrays, unless the context wants only sizes. */
 mr_status mr_weight_randomize(mr_weight *weight, const mr_storage *storage,
-                              const mr_weight_reader *source, mr_error *err);
+                              const mr_load_context *context, mr_error *err);
 
 /* Gives a random weight that is not quantised its elements, which a device would otherwise make in
  * a way of its own. They come from its name. */

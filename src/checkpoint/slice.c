@@ -28,17 +28,17 @@ static void copy_band(void *context, size_t band, int worker)
 
 /* `*first` comes as the whole array. One that does not exist is left alone. */
 static mr_status halve(mr_span *first, mr_span *second, halving job, size_t row_bytes,
-                       const mr_weight_reader *source, mr_error *err)
+                       const mr_load_context *context, mr_error *err)
 {
     mr_span whole = *first;
     size_t size = job.rows * row_bytes, start = job.second * row_bytes;
     if (!mr_span_exists(whole)) return MR_OK;
     if (job.step > 1 || job.group > 1) {
-        MR_TRY(mr_reader_view(&job.from, source, whole, err));
+        MR_TRY(mr_load_view(&job.from, context, whole, err));
         job.bytes = row_bytes;
-        job.to = mr_arena_alloc(source->arena, 2, size);
+        job.to = mr_arena_alloc(context->arena, 2, size);
         if (!job.to) return mr_fail_memory(err);
-        mr_pool_run(source->pool, MR_DIVIDE_UP(2 * job.rows, BAND), copy_band, &job);
+        mr_pool_run(context->pool, MR_DIVIDE_UP(2 * job.rows, BAND), copy_band, &job);
         whole = (mr_span){.data = job.to, .size = 2 * size};
         start = size;
     }
@@ -48,38 +48,39 @@ static mr_status halve(mr_span *first, mr_span *second, halving job, size_t row_
 }
 
 mr_status mr_weight_split(mr_weight *first, mr_weight *second, const mr_weight *whole,
-                          bool interleaved, const mr_weight_reader *source, mr_error *err)
+                          bool interleaved, const mr_load_context *context, mr_error *err)
 {
     size_t rows = whole->rows / 2, row_bytes = mr_weight_row_bytes(whole);
-    halving own = {interleaved ? 1 : rows, interleaved ? 2 : 1, 1, .rows = rows}, cells = own;
+    halving own = {interleaved ? 1 : rows, interleaved ? 2 : 1, 1, .rows = rows}, grid = own;
     *first = *whole;
     first->rows = (int32_t)rows;
     if (whole->group_rows > 1 && (interleaved || rows % whole->group_rows != 0)) {
-        cells.group = whole->group_rows; /* blocks straddle the halves: each row gets its cells */
+        grid.group =
+            whole->group_rows; /* blocks straddle the halves: each row gets its own scales */
         first->group_rows = 1;
     } else if (whole->group_rows > 1) {
-        cells.second = cells.rows = rows / whole->group_rows;
+        grid.second = grid.rows = rows / whole->group_rows;
     }
     *second = *first;
     bool stored = mr_span_exists(whole->elements);
     if (!stored) { /* a random weight's values come from its name */
         mr_name name = mr_make_name("%s.up", whole->name);
-        second->name = mr_arena_copy(source->arena, name.text, strlen(name.text));
+        second->name = mr_arena_copy(context->arena, name.text, strlen(name.text));
         if (!second->name) return mr_fail_memory(err);
     }
-    if (source->sizes_only || !stored)
+    if (context->sizes_only || !stored)
         first->elements.size = second->elements.size = rows * row_bytes;
     /* Both halves of a random weight can use the start of its arrays, unless they need more. */
-    if (source->sizes_only || (!stored && cells.group == 1)) return MR_OK;
+    if (context->sizes_only || (!stored && grid.group == 1)) return MR_OK;
 
     size_t across = mr_weight_grid_columns(whole), size = mr_float_size(whole->scale_type);
     mr_span zeros[2] = {{whole->zeros, .size = mr_weight_grid_rows(whole) * across}};
     mr_span factors[2] = {{whole->row_factors, .size = whole->rows * sizeof(float)}};
-    MR_TRY(halve(&first->elements, &second->elements, own, row_bytes, source, err));
-    MR_TRY(halve(&first->scales, &second->scales, cells, across * size, source, err));
-    MR_TRY(halve(&first->offsets, &second->offsets, cells, across * size, source, err));
-    MR_TRY(halve(&zeros[0], &zeros[1], cells, across, source, err));
-    MR_TRY(halve(&factors[0], &factors[1], own, sizeof(float), source, err));
+    MR_TRY(halve(&first->elements, &second->elements, own, row_bytes, context, err));
+    MR_TRY(halve(&first->scales, &second->scales, grid, across * size, context, err));
+    MR_TRY(halve(&first->offsets, &second->offsets, grid, across * size, context, err));
+    MR_TRY(halve(&zeros[0], &zeros[1], grid, across, context, err));
+    MR_TRY(halve(&factors[0], &factors[1], own, sizeof(float), context, err));
     first->zeros = zeros[0].data;
     second->zeros = zeros[1].data;
     first->row_factors = factors[0].data;
@@ -111,19 +112,19 @@ static void transpose_band(void *context, size_t band, int worker)
 }
 
 mr_status mr_weight_transpose(mr_weight *out, const mr_weight *whole, int32_t first, int32_t step,
-                              const mr_weight_reader *source, mr_error *err)
+                              const mr_load_context *context, mr_error *err)
 {
     *out = (mr_weight){.name = whole->name,
                        .rows = whole->columns / step,
                        .columns = whole->rows,
                        .code = whole->code,
                        .elements = mr_span_part(whole->elements, 0, whole->elements.size / step)};
-    if (source->sizes_only) return MR_OK;
+    if (context->sizes_only) return MR_OK;
     transposition job = {whole, first, step, out->rows,
-                         .to = mr_arena_alloc(source->arena, out->elements.size, 1)};
+                         .to = mr_arena_alloc(context->arena, out->elements.size, 1)};
     if (!job.to) return mr_fail_memory(err);
-    MR_TRY(mr_reader_view(&job.elements, source, whole->elements, err));
-    mr_pool_run(source->pool, MR_DIVIDE_UP(job.rows, BAND), transpose_band, &job);
+    MR_TRY(mr_load_view(&job.elements, context, whole->elements, err));
+    mr_pool_run(context->pool, MR_DIVIDE_UP(job.rows, BAND), transpose_band, &job);
     out->elements = (mr_span){.data = job.to, .size = out->elements.size};
     return MR_OK;
 }
@@ -159,11 +160,11 @@ static mr_tensor member_of(const mr_tensor *stack, int32_t index, int32_t count)
     return member;
 }
 
-mr_status mr_weight_load_stack(mr_weight *weights, int32_t count, const mr_weight_reader *source,
+mr_status mr_weight_load_stack(mr_weight *weights, int32_t count, const mr_load_context *context,
                                const char *module, int32_t rows, int32_t columns, mr_error *err)
 {
-    mr_tensor_table found = mr_tensors_under(source->tensors, module);
-    mr_tensor *stacks = mr_arena_alloc(source->arena, 2 * found.count + 1, sizeof *stacks);
+    mr_tensor_table found = mr_tensors_under(context->tensors, module);
+    mr_tensor *stacks = mr_arena_alloc(context->arena, 2 * found.count + 1, sizeof *stacks);
     if (!stacks) return mr_fail_memory(err);
     for (size_t i = 0; i < found.count; i++) {
         const mr_tensor *stack = &found.tensors[i];
@@ -174,13 +175,13 @@ mr_status mr_weight_load_stack(mr_weight *weights, int32_t count, const mr_weigh
                            stack->name, shape, count);
         }
         stacks[i] = *stack;
-        stacks[i].name = module_spelling(stack->name, strlen(module), source->arena);
+        stacks[i].name = module_spelling(stack->name, strlen(module), context->arena);
         if (!stacks[i].name) return mr_fail_memory(err);
     }
     mr_tensors_sort(stacks, found.count);
 
     mr_tensor *members = stacks + found.count;
-    mr_weight_reader one = *source;
+    mr_load_context one = *context;
     one.tensors = &(mr_tensor_table){members, found.count};
     for (int32_t index = 0; index < count; index++) {
         for (size_t i = 0; i < found.count; i++) members[i] = member_of(&stacks[i], index, count);

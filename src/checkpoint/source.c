@@ -2,7 +2,7 @@
 
 void *mr_source_alloc(mr_source *source, size_t count, size_t size)
 {
-    void *memory = mr_arena_alloc(source->reader.arena, count, size);
+    void *memory = mr_arena_alloc(source->context.arena, count, size);
     if (!memory) (void)mr_fail_memory(source->err);
     return memory;
 }
@@ -10,7 +10,7 @@ void *mr_source_alloc(mr_source *source, size_t count, size_t size)
 mr_status mr_source_finish_matrix(mr_weight *weight, mr_source *source, mr_weight_role role)
 {
     if (role == MR_ROLE_LAYER)
-        MR_TRY(mr_weight_quantize(weight, source->quantize, &source->reader, source->err));
+        MR_TRY(mr_weight_quantize(weight, source->quantize, &source->context, source->err));
     source->parameters += (uint64_t)weight->rows * weight->columns;
     source->bytes += mr_weight_bytes(weight);
     return MR_OK;

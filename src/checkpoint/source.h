@@ -1,8 +1,8 @@
 /* Where a model's weights come from: a folder of safetensors files, or random numbers.
  *
  * The model asks by Hugging Face's usual names, "model.layers.0.mlp.up_proj" and "lm_head". Each
- * source knows its own spelling and storage. What it returns points into the reader's arena and the
- * checkpoint's files, and outlives the source. */
+ * source knows its own spelling and storage. What it returns points into the context's arena and
+ * the checkpoint's files, and outlives the source. */
 #pragma once
 
 #include "base/error.h"
@@ -55,7 +55,7 @@ typedef struct mr_source_type {
 
 /* The first group is set by whoever opens the source, and the rest starts as zeros. */
 struct mr_source {
-    mr_weight_reader reader;
+    mr_load_context context;
     mr_quantize quantize; /* for the layers' matrices */
     mr_error *err;        /* where every failure goes */
     const char *family;
@@ -69,7 +69,7 @@ struct mr_source {
     void *state;                /* the type's own, in the arena */
 };
 
-/* Reads reader.tensors, which must not be NULL. */
+/* Reads context.tensors, which must not be NULL. */
 mr_status mr_source_open_folder(mr_source *source);
 
 /* Makes weights in the format that the config implies. A device fills in the elements of matrices

@@ -81,7 +81,7 @@ static mr_status load_parts(mr_linear_op *linear, mr_builder *b, const mr_linear
     if (spec->epilogue == MR_EPILOGUE_GLU && n == 1) {
         mr_weight whole = weights[0];
         MR_TRY(
-            mr_weight_split(weights, &weights[n++], &whole, false, &source->reader, source->err));
+            mr_weight_split(weights, &weights[n++], &whole, false, &source->context, source->err));
     }
     for (; linear->n_parts < n; weights++) {
         MR_TRY(mr_source_finish_matrix(weights, source, spec->role));

@@ -1,5 +1,4 @@
-/* The public mr_chat: a conversation, parsed and rendered once for its ids and its reply parsers.
- */
+/* The public mr_chat: a conversation, parsed and rendered once for its ids and reply parsers. */
 #include "model/chat.h"
 
 #include "base/error.h"

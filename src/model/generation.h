@@ -1,4 +1,4 @@
-/* How a model's authors want it sampled, and what ends its replies. */
+/* generation_config.json: a model's default sampling settings, and its end-of-sequence tokens. */
 #pragma once
 
 #include "base/json.h"

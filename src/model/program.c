@@ -48,24 +48,25 @@ mr_status mr_program_build_from(mr_program **out, const mr_model *model,
 
     const mr_architecture *architecture = &model->architecture;
     mr_buffer scratch = {0};
-    mr_source source = {.reader = {.dialect = model->dialect,
-                                   .tensors = checkpoint ? mr_checkpoint_tensors(checkpoint) : NULL,
-                                   .plain_type = architecture->declared_type,
-                                   .arena = &program->arena,
-                                   .scratch = &scratch,
-                                   .sizes_only = sizes_only},
-                        .quantize = options->quantize,
-                        .err = err,
-                        .family = architecture->family,
-                        .n_layers = architecture->n_layers,
-                        .width = architecture->width,
-                        .has_experts = mr_has_experts(architecture),
-                        .offset_norms = architecture->offset_norms};
+    mr_source source = {
+        .context = {.dialect = model->dialect,
+                    .tensors = checkpoint ? mr_checkpoint_tensors(checkpoint) : NULL,
+                    .plain_type = architecture->declared_type,
+                    .arena = &program->arena,
+                    .scratch = &scratch,
+                    .sizes_only = sizes_only},
+        .quantize = options->quantize,
+        .err = err,
+        .family = architecture->family,
+        .n_layers = architecture->n_layers,
+        .width = architecture->width,
+        .has_experts = mr_has_experts(architecture),
+        .offset_norms = architecture->offset_norms};
     mr_status status = checkpoint ? mr_source_open_folder(&source)
                                   : mr_source_open_random(&source, !model->folder && !sizes_only);
-    if (status == MR_OK && !sizes_only) status = mr_pool_create(&source.reader.pool, 0, err);
+    if (status == MR_OK && !sizes_only) status = mr_pool_create(&source.context.pool, 0, err);
     if (status == MR_OK) status = build(program, architecture, &source, options);
-    mr_pool_free(source.reader.pool);
+    mr_pool_free(source.context.pool);
     mr_buffer_release(&scratch);
     if (status == MR_OK)
         *out = program;

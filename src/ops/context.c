@@ -205,7 +205,8 @@ static mr_status time_once(double *seconds, const timed_work *timed, mr_error *e
 {
     mr_device *device = timed->context->device;
     const mr_backend *backend = device->backend;
-    /* A replay ahead of the timer keeps the device busy while the host launches the timed one. */
+    /* A graph replay before the timer starts keeps the device busy while the host launches the
+     * timed one. */
     if (timed->graph) MR_TRY(backend->replay(device, timed->graph, err));
     MR_TRY(backend->start_timer(device, err));
     MR_TRY(timed->graph ? backend->replay(device, timed->graph, err) : call_work(timed, err));

@@ -73,12 +73,12 @@ static mr_status take_tensors(mr_tensor_table *table, mr_matrix *matrix,
     return MR_OK;
 }
 
-static mr_status load_bias(mr_matrix *matrix, const mr_weight_reader *source, const char *module,
+static mr_status load_bias(mr_matrix *matrix, const mr_load_context *context, const char *module,
                            mr_error *err)
 {
     char *name = mr_format("%s.bias", module);
     if (!name) return mr_fail_memory(err);
-    const mr_tensor *tensor = source->tensors ? mr_tensor_find(source->tensors, name) : NULL;
+    const mr_tensor *tensor = context->tensors ? mr_tensor_find(context->tensors, name) : NULL;
     mr_free(name);
     if (!tensor) return MR_OK;
 
@@ -92,7 +92,7 @@ static mr_status load_bias(mr_matrix *matrix, const mr_weight_reader *source, co
     float *bias = mr_arena_alloc(&matrix->arena, rows, sizeof *bias);
     if (!bias) return mr_fail_memory(err);
     const void *stored;
-    MR_TRY(mr_reader_view(&stored, source, tensor->bytes, err));
+    MR_TRY(mr_load_view(&stored, context, tensor->bytes, err));
     mr_widen(bias, stored, mr_tensor_type(tensor), rows);
     matrix->bias = bias;
     return MR_OK;
@@ -118,17 +118,17 @@ static mr_status load(mr_matrix *matrix, const mr_dialect *dialect, mr_buffer *s
                       const mr_matrix_options *options, mr_error *err)
 {
     mr_tensor_table table = {0};
-    mr_weight_reader source = {.dialect = dialect,
+    mr_load_context context = {.dialect = dialect,
                                .tensors = options->random ? NULL : &table,
                                .plain_type = MR_BF16,
                                .arena = &matrix->arena,
                                .scratch = scratch};
     if (!options->random) MR_TRY(take_tensors(&table, matrix, options, err));
-    MR_TRY(mr_weight_load(&matrix->weight, &source, options->module, MR_ROLE_LAYER, options->rows,
+    MR_TRY(mr_weight_load(&matrix->weight, &context, options->module, MR_ROLE_LAYER, options->rows,
                           options->columns, err));
-    MR_TRY(mr_weight_quantize(&matrix->weight, options->quantize, &source, err));
+    MR_TRY(mr_weight_quantize(&matrix->weight, options->quantize, &context, err));
     mr_weight_format_name(matrix->format, &matrix->weight);
-    return load_bias(matrix, &source, options->module, err);
+    return load_bias(matrix, &context, options->module, err);
 }
 
 static mr_status check_options(mr_matrix_options *options, mr_error *err)

@@ -46,7 +46,7 @@ static void read_matrix(const mr_tensor_table *tensors, const json_t *metadata, 
     mr_dialect *dialect;
     mr_error err;
     if (!succeeded(mr_dialect_open(&dialect, metadata, NULL, &err), &err)) return;
-    mr_weight_reader source = {dialect, tensors, .arena = arena};
+    mr_load_context source = {dialect, tensors, .arena = arena};
     mr_weight weight;
     float row[MOST_EXTENT];
     mr_status status = mr_weight_load(&weight, &source, "m", MR_ROLE_LAYER,

@@ -1,5 +1,6 @@
-/* The attention operator. One pass norms and turns each token's heads and writes the cache; a
- * second takes runs of queries through the cache, a tile of positions at a time.
+/* The attention operator. One pass applies the head norms and RoPE, and writes the KV cache. A
+ * second takes runs of queries through the cache, a tile of positions at a time, with an online
+ * softmax as in FlashAttention.
  *
  * Tiles start at multiples of TILE_POSITIONS, and a query uses only the part of each that it sees.
  * So its sums depend on nothing but its own position, and no unwritten slot is ever read. */
@@ -84,20 +85,21 @@ static int32_t query_column(const mr_attention_op *op, int32_t head)
 }
 
 /* Writes rope->width / 2 cosines, and then as many sines. */
-static void find_turns(float *turns, const mr_rope *rope, int32_t position)
+static void find_rotation(float *rotation, const mr_rope *rope, int32_t position)
 {
     for (int32_t j = 0, half = rope->width / 2; j < half; j++) {
         float angle = (float)position * rope->frequencies[j];
-        turns[j] = cosf(angle) * rope->gain;
-        turns[half + j] = sinf(angle) * rope->gain;
+        rotation[j] = cosf(angle) * rope->gain;
+        rotation[half + j] = sinf(angle) * rope->gain;
     }
 }
 
-static void norm_and_turn(float *head, const mr_op *op, const mr_rmsnorm *norm, const float *turns)
+static void norm_and_rotate(float *head, const mr_op *op, const mr_rmsnorm *norm,
+                            const float *rotation)
 {
     mr_apply_norm(head, op->attention.head_size, norm);
     for (int32_t j = 0, half = op->attention.rope.width / 2; j < half; j++) {
-        float x = head[j], y = head[half + j], cosine = turns[j], sine = turns[half + j];
+        float x = head[j], y = head[half + j], cosine = rotation[j], sine = rotation[half + j];
         head[j] = x * cosine - y * sine;
         head[half + j] = y * cosine + x * sine;
     }
@@ -110,19 +112,19 @@ static void take_token(void *context, size_t token, int worker)
     const mr_attention_op *op = &job->op->attention;
     const mr_view *input = &job->op->src[0];
     int32_t size = op->head_size;
-    float *head = mr_cpu_worker_scratch(job->cpu, worker), *turns = head + size;
-    find_turns(turns, &op->rope, job->batch->positions[token]);
+    float *head = mr_cpu_worker_scratch(job->cpu, worker), *rotation = head + size;
+    find_rotation(rotation, &op->rope, job->batch->positions[token]);
 
     for (int32_t h = 0; h < op->n_heads; h++) {
         float *query = query_of(job, h, token);
         mr_read_values(query, job->operands->src[0], input, token, query_column(op, h), size);
-        norm_and_turn(query, job->op, &op->query_norm, turns);
+        norm_and_rotate(query, job->op, &op->query_norm, rotation);
         for (int32_t i = 0; i < size; i++) query[i] *= op->scale;
     }
     if (op->reads_only) return;
     for (int32_t h = 0; h < op->n_kv_heads; h++) {
         mr_read_values(head, job->operands->src[1], input, token, h * size, size);
-        norm_and_turn(head, job->op, &op->key_norm, turns);
+        norm_and_rotate(head, job->op, &op->key_norm, rotation);
         write_cache(job, KEYS, token, h, head);
         mr_read_values(head, job->operands->src[2], input, token, h * size, size);
         if (op->value_norm.weight) {
@@ -135,7 +137,7 @@ static void take_token(void *context, size_t token, int worker)
 
 /* ---- Attending ------------------------------------------------------------------------------- */
 
-/* A query's softmax so far: its result would be sum / total. */
+/* A query's online softmax so far: its result would be sum / total. */
 typedef struct softmax {
     float largest, total;
     float sum[]; /* [head_size] */

@@ -1,5 +1,5 @@
-/* The CPU's inner loops. plain.c defines them, and simd.h writes them with vectors. Within a set,
- * a result has the same bits whatever is computed beside it. */
+/* The CPU's inner loops. plain.c has them as scalar reference code, and simd.h with vectors for
+ * each instruction set. Within a set, a result's bits do not depend on the rest of the batch. */
 #pragma once
 
 #include "checkpoint/weight.h"
@@ -16,15 +16,15 @@ typedef struct mr_cpu_gemm {
 
 typedef struct mr_cpu_kernels {
     const char *name;
-    void (*multiply)(const mr_cpu_gemm *product);
-    /* As mr_weight_read_row(), but in the order of the stored columns. */
+    void (*multiply)(const mr_cpu_gemm *gemm);
+    /* Dequantises as mr_weight_read_row() does, but in the order of the stored columns. */
     void (*read_stored_row)(float *values, const mr_weight *weight, int32_t row);
-    /* Sets `*largest` to the largest of itself and the values, replaces each value v with
-     * exp(v - *largest), and returns their sum. */
+    /* A step of online softmax: raises `*largest` to the largest of the values, replaces each value
+     * v with exp(v - *largest), and returns their sum. */
     float (*exponentiate)(float *largest, float *values, int32_t count);
-    /* sum[c] = sum[c] * keep + the sum over r of shares[r] * rows[r][c] */
-    void (*blend)(float *sum, float keep, const float *shares, const float *rows, int32_t n_rows,
-                  int32_t n_columns);
+    /* Attention's P V: sum[c] = sum[c] * keep + the sum over r of probabilities[r] * rows[r][c] */
+    void (*blend)(float *sum, float keep, const float *probabilities, const float *rows,
+                  int32_t n_rows, int32_t n_columns);
 } mr_cpu_kernels;
 
 const mr_cpu_kernels *mr_cpu_plain_kernels(void);

@@ -1,4 +1,5 @@
-/* The linear operator. One pass makes each token's x; a second computes the output in tiles. */
+/* The linear operator. One pass is the prologue; a second runs the GEMM and the epilogue in tiles.
+ */
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/quantize.h"
 #include "backend/cpu/values.h"
@@ -7,8 +8,8 @@ enum {
     /* A tile's rows of x stay in the L2 cache while the weights pass by. */
     TILE_TOKENS = 48,
     TILE_ROWS = 48,
-    /* Quantised rows are expanded so many at a time, to stay in the L1 cache. */
-    EXPANDED_ROWS = 4,
+    /* Quantised rows are dequantised so many at a time, to stay in the L1 cache. */
+    DEQUANTIZED_ROWS = 4,
 };
 
 typedef struct linear_job {
@@ -28,10 +29,10 @@ typedef struct tile {
 
 typedef struct tile_scratch {
     float y[TILE_TOKENS][TILE_ROWS], up[TILE_TOKENS][TILE_ROWS];
-    float rows[]; /* [EXPANDED_ROWS][n_columns] */
+    float rows[]; /* [DEQUANTIZED_ROWS][n_columns] */
 } tile_scratch;
 
-/* ---- Inputs ---------------------------------------------------------------------------------- */
+/* ---- Prologue -------------------------------------------------------------------------------- */
 
 static bool needs_own_x(const mr_linear_op *linear, const mr_weight *part)
 {
@@ -64,9 +65,9 @@ static void make_x(void *context, size_t token, int worker)
     }
 }
 
-/* ---- Products -------------------------------------------------------------------------------- */
+/* ---- GEMM ------------------------------------------------------------------------------------ */
 
-/* Whether a weight's elements are its values, in a type that the product reads in place. */
+/* Whether a weight's elements are its values, in a type that the GEMM reads in place. */
 static bool is_plain(const mr_weight *weight)
 {
     return !mr_code_is_quantized(weight->code) && !weight->scales.data && !weight->offsets.data &&
@@ -74,37 +75,37 @@ static bool is_plain(const mr_weight *weight)
 }
 
 /* `at` counts the rows of this part alone. */
-static void multiply_part(float *y, float *expanded, const linear_job *job, int32_t part, tile at)
+static void multiply_part(float *y, float *dequantized, const linear_job *job, int32_t part,
+                          tile at)
 {
     const mr_cpu_kernels *kernels = job->cpu->kernels;
     const mr_weight *weight = job->op->linear.parts[part];
     size_t width = job->n_columns;
-    mr_cpu_gemm product = {.y = y,
-                           .y_stride = TILE_ROWS,
-                           .w = expanded,
-                           .type = MR_F32,
-                           .x = job->part_x[part] + at.first_token * width,
-                           .n_tokens = at.n_tokens,
-                           .n_rows = at.n_rows,
-                           .n_columns = job->n_columns};
+    mr_cpu_gemm gemm = {.y = y,
+                        .y_stride = TILE_ROWS,
+                        .w = dequantized,
+                        .type = MR_F32,
+                        .x = job->part_x[part] + at.first_token * width,
+                        .n_tokens = at.n_tokens,
+                        .n_rows = at.n_rows,
+                        .n_columns = job->n_columns};
     if (is_plain(weight)) {
-        product.w =
-            (const char *)weight->elements.data + at.first_row * mr_weight_row_bytes(weight);
-        product.type = mr_codes[weight->code].float_type;
-        kernels->multiply(&product);
+        gemm.w = (const char *)weight->elements.data + at.first_row * mr_weight_row_bytes(weight);
+        gemm.type = mr_codes[weight->code].float_type;
+        kernels->multiply(&gemm);
         return;
     }
-    for (int32_t done = 0; done < at.n_rows; done += EXPANDED_ROWS) {
-        product.y = y + done;
-        product.n_rows = MR_MIN(at.n_rows - done, EXPANDED_ROWS);
-        for (int32_t r = 0; r < product.n_rows; r++)
-            kernels->read_stored_row(expanded + r * width, weight, at.first_row + done + r);
-        kernels->multiply(&product);
+    for (int32_t done = 0; done < at.n_rows; done += DEQUANTIZED_ROWS) {
+        gemm.y = y + done;
+        gemm.n_rows = MR_MIN(at.n_rows - done, DEQUANTIZED_ROWS);
+        for (int32_t r = 0; r < gemm.n_rows; r++)
+            kernels->read_stored_row(dequantized + r * width, weight, at.first_row + done + r);
+        kernels->multiply(&gemm);
     }
 }
 
 /* y = W x + bias, for a tile that may cross from one part into the next. */
-static void multiply(float y[][TILE_ROWS], float *expanded, const linear_job *job, tile at)
+static void multiply(float y[][TILE_ROWS], float *dequantized, const linear_job *job, tile at)
 {
     const mr_linear_op *linear = &job->op->linear;
     for (int32_t p = 0, part_start = 0; p < linear->n_parts;
@@ -112,14 +113,14 @@ static void multiply(float y[][TILE_ROWS], float *expanded, const linear_job *jo
         int32_t first = MR_MAX(at.first_row, part_start);
         int32_t end = MR_MIN(at.first_row + at.n_rows, part_start + linear->parts[p]->rows);
         tile within = {at.first_token, at.n_tokens, first - part_start, end - first};
-        if (first < end) multiply_part(&y[0][first - at.first_row], expanded, job, p, within);
+        if (first < end) multiply_part(&y[0][first - at.first_row], dequantized, job, p, within);
     }
     if (!linear->bias) return;
     for (int32_t t = 0; t < at.n_tokens; t++)
         for (int32_t r = 0; r < at.n_rows; r++) y[t][r] += linear->bias[at.first_row + r];
 }
 
-/* ---- Outputs --------------------------------------------------------------------------------- */
+/* ---- Epilogue -------------------------------------------------------------------------------- */
 
 static void compute_tile(void *context, size_t index, int worker)
 {
@@ -160,8 +161,8 @@ static void compute_tile(void *context, size_t index, int worker)
 mr_cpu_scratch_size mr_cpu_gemm_scratch(size_t n_tokens, size_t width, size_t n_own_copies)
 {
     return (mr_cpu_scratch_size){.shared = (1 + n_own_copies) * n_tokens * width,
-                                 .per_worker =
-                                     sizeof(tile_scratch) / sizeof(float) + EXPANDED_ROWS * width};
+                                 .per_worker = sizeof(tile_scratch) / sizeof(float) +
+                                               DEQUANTIZED_ROWS * width};
 }
 
 static mr_cpu_scratch_size scratch_size(const mr_op *op, const mr_limits *limits)

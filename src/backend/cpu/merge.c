@@ -1,4 +1,4 @@
-/* The operator that joins branches to the residual stream. */
+/* The merge operator: a residual add, with optional RMSNorms. */
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/values.h"
 

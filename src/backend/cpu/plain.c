@@ -37,12 +37,12 @@ static float exponentiate(float *largest, float *values, int32_t count)
     return sum;
 }
 
-static void blend(float *sum, float keep, const float *shares, const float *rows, int32_t n_rows,
-                  int32_t n_columns)
+static void blend(float *sum, float keep, const float *probabilities, const float *rows,
+                  int32_t n_rows, int32_t n_columns)
 {
     for (int32_t c = 0; c < n_columns; c++) {
         sum[c] *= keep;
-        for (int32_t r = 0; r < n_rows; r++) sum[c] += shares[r] * rows[r * n_columns + c];
+        for (int32_t r = 0; r < n_rows; r++) sum[c] += probabilities[r] * rows[r * n_columns + c];
     }
 }
 

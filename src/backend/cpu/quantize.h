@@ -1,4 +1,4 @@
-/* The reference quantisers of a product's inputs, one row at a time: see mr_input_scheme. */
+/* The reference for activation quantisation, one row at a time: see mr_input_scheme. */
 #pragma once
 
 #include "program/op.h"
@@ -12,5 +12,5 @@ int32_t mr_input_group_size(const mr_input_format *format, int32_t count);
 void mr_quantize_input(uint8_t *codes, float *scales, const float *x, int32_t count,
                        const mr_input_format *format);
 
-/* Replaces each input with the q * s that a product uses. */
+/* Replaces each input with the q * s that a GEMM uses: fake quantisation. */
 void mr_round_input(float *x, int32_t count, const mr_input_format *format);

@@ -1,4 +1,4 @@
-/* The operator on whole rows: a norm or a gate, and perhaps a quantiser. */
+/* The rows operator: RMSNorm or a GLU, and perhaps activation quantisation. */
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/quantize.h"
 #include "backend/cpu/values.h"

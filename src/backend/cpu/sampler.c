@@ -12,10 +12,10 @@ typedef struct cpu_sampler {
     const float *logits;
     const mr_sample *samples;
     int32_t n_samples;
-    mr_sample_result drawn[];
+    mr_sample_result results[];
 } cpu_sampler;
 
-/* The tokens still in the running, in order of id. */
+/* The tokens that the filters have kept so far, in order of id. */
 typedef struct candidates {
     int32_t count;
     int32_t *tokens;
@@ -52,17 +52,17 @@ static void find_top(mr_token_value *top, int32_t n_top, const float *logits, in
     }
 }
 
-static void report_logprobs(mr_sample_result *drawn, const float *logits, int32_t count,
+static void report_logprobs(mr_sample_result *results, const float *logits, int32_t count,
                             int32_t n_top)
 {
     float largest = logits[find_largest(logits, count)];
     double total = 0;
     for (int32_t i = 0; i < count; i++) total += expf(logits[i] - largest);
     float log_total = (float)log(total);
-    drawn->logprob = logits[drawn->token] - largest - log_total;
-    find_top(drawn->top, n_top, logits, count);
+    results->logprob = logits[results->token] - largest - log_total;
+    find_top(results->top, n_top, logits, count);
     for (int32_t i = 0; i < n_top; i++)
-        drawn->top[i].value = i < count ? drawn->top[i].value - largest - log_total : -INFINITY;
+        results->top[i].value = i < count ? results->top[i].value - largest - log_total : -INFINITY;
 }
 
 /* ---- Filters --------------------------------------------------------------------------------- */
@@ -98,38 +98,38 @@ static float find_threshold(const candidates *left, double target)
     return settled < mr_f32_bits(INFINITY) ? -mr_f32_from_bits(settled) : -INFINITY;
 }
 
-static void apply_filters(candidates *left, const mr_sample *draw)
+static void apply_filters(candidates *left, const mr_sample *request)
 {
-    if (draw->top_k > 0 && draw->top_k < left->count) {
+    if (request->top_k > 0 && request->top_k < left->count) {
         for (int32_t i = 0; i < left->count; i++) left->weights[i] = 1;
-        keep_from(left, find_threshold(left, draw->top_k));
+        keep_from(left, find_threshold(left, request->top_k));
     }
-    if (draw->top_p < 1) {
+    if (request->top_p < 1) {
         double total = 0;
         for (int32_t i = 0; i < left->count; i++) {
             left->weights[i] = expf(left->z[i]);
             total += left->weights[i];
         }
-        keep_from(left, find_threshold(left, total * draw->top_p));
+        keep_from(left, find_threshold(left, total * request->top_p));
     }
-    if (draw->min_p > 0) keep_from(left, fminf(logf(draw->min_p), 0));
+    if (request->min_p > 0) keep_from(left, fminf(logf(request->min_p), 0));
 }
 
 /* ---- Drawing --------------------------------------------------------------------------------- */
 
-static void edit_and_mask(float *logits, int32_t count, const mr_sample *draw)
+static void adjust_and_mask(float *logits, int32_t count, const mr_sample *request)
 {
-    for (int32_t i = 0; i < draw->n_adjustments; i++) {
-        const mr_logit_adjustment *adjustment = &draw->adjustments[i];
+    for (int32_t i = 0; i < request->n_adjustments; i++) {
+        const mr_logit_adjustment *adjustment = &request->adjustments[i];
         float logit = logits[adjustment->token];
         logit = logit > 0 ? logit / adjustment->divisor : logit * adjustment->divisor;
         logits[adjustment->token] = logit + adjustment->addend;
     }
-    for (int32_t token = 0; draw->mask && token < count; token++)
-        if (!(draw->mask[token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
+    for (int32_t token = 0; request->mask && token < count; token++)
+        if (!(request->mask[token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
 }
 
-static int32_t race(const candidates *left, uint64_t noise)
+static int32_t gumbel_max(const candidates *left, uint64_t noise)
 {
     int32_t winner = MR_SAMPLE_NO_CANDIDATE;
     float best = -INFINITY;
@@ -143,43 +143,43 @@ static int32_t race(const candidates *left, uint64_t noise)
     return winner;
 }
 
-static int32_t choose(const float *logits, int32_t count, const mr_sample *draw, float *scratch)
+static int32_t choose(const float *logits, int32_t count, const mr_sample *request, float *scratch)
 {
     float *adjusted = memcpy(scratch, logits, count * sizeof *logits);
-    edit_and_mask(adjusted, count, draw);
+    adjust_and_mask(adjusted, count, request);
     int32_t best = find_largest(adjusted, count);
     if (best < 0) return MR_SAMPLE_NO_CANDIDATE;
-    if (draw->temperature == 0 || adjusted[best] == INFINITY) return best;
+    if (request->temperature == 0 || adjusted[best] == INFINITY) return best;
 
     candidates left = {
         .z = adjusted, .weights = scratch + count, .tokens = (int32_t *)(scratch + 2 * count)};
     float largest = adjusted[best];
     for (int32_t token = 0; token < count; token++) {
-        float z = (adjusted[token] - largest) / draw->temperature;
+        float z = (adjusted[token] - largest) / request->temperature;
         left.tokens[left.count] = token;
         left.z[left.count] = z;
         left.count += z > -INFINITY;
     }
-    apply_filters(&left, draw);
-    return race(&left, draw->noise);
+    apply_filters(&left, request);
+    return gumbel_max(&left, request->noise);
 }
 
-static void draw_one(void *context, size_t index, int worker)
+static void sample_one(void *context, size_t index, int worker)
 {
     cpu_sampler *self = context;
-    const mr_sample *draw = &self->samples[index];
+    const mr_sample *request = &self->samples[index];
     int32_t count = self->vocabulary;
-    const float *logits = self->logits + (size_t)draw->row * count;
-    mr_sample_result *drawn = &self->drawn[index];
-    *drawn = (mr_sample_result){.token = draw->forced};
+    const float *logits = self->logits + (size_t)request->row * count;
+    mr_sample_result *results = &self->results[index];
+    *results = (mr_sample_result){.token = request->forced};
     if (!is_sound(logits, count))
-        drawn->token = MR_SAMPLE_NOT_FINITE;
-    else if (draw->forced < 0)
-        drawn->token = choose(logits, count, draw, mr_cpu_worker_scratch(self->cpu, worker));
+        results->token = MR_SAMPLE_NOT_FINITE;
+    else if (request->forced < 0)
+        results->token = choose(logits, count, request, mr_cpu_worker_scratch(self->cpu, worker));
     else if (find_largest(logits, count) < 0)
-        drawn->token = MR_SAMPLE_NO_CANDIDATE;
-    if (drawn->token >= 0 && (draw->logprobs || draw->n_top))
-        report_logprobs(drawn, logits, count, draw->n_top);
+        results->token = MR_SAMPLE_NO_CANDIDATE;
+    if (results->token >= 0 && (request->logprobs || request->n_top))
+        report_logprobs(results, logits, count, request->n_top);
 }
 
 /* ---- The back end's entries ------------------------------------------------------------------ */
@@ -191,7 +191,7 @@ mr_status mr_cpu_prepare_sampler(mr_sampler **out, mr_device *device, int32_t vo
     mr_cpu *cpu = mr_as_cpu(device);
     mr_cpu_scratch_size size = {.per_worker = 3 * (size_t)vocabulary}; /* for candidates */
     MR_TRY(mr_cpu_need_scratch(cpu, size, err));
-    cpu_sampler *self = mr_alloc(1, sizeof *self + max_samples * sizeof *self->drawn);
+    cpu_sampler *self = mr_alloc(1, sizeof *self + max_samples * sizeof *self->results);
     if (!self) return mr_fail_memory(err);
     *self = (cpu_sampler){.cpu = cpu, .vocabulary = vocabulary, .max_samples = max_samples};
     *out = (mr_sampler *)self;
@@ -203,23 +203,23 @@ mr_status mr_cpu_sample(mr_device *device, mr_sampler *sampler, const float *log
 {
     cpu_sampler *self = (cpu_sampler *)sampler;
     if (n_samples > self->max_samples)
-        return mr_fail(err, MR_ERR_ARGUMENT, "%d draws exceed the %d that were prepared for",
+        return mr_fail(err, MR_ERR_ARGUMENT, "%d samples exceed the %d that were prepared for",
                        n_samples, self->max_samples);
     self->logits = logits;
     self->samples = samples;
     self->n_samples = n_samples;
-    mr_pool_run(mr_as_cpu(device)->pool, n_samples, draw_one, self);
+    mr_pool_run(mr_as_cpu(device)->pool, n_samples, sample_one, self);
     for (int32_t i = 0; i < n_samples; i++)
-        if (samples[i].slot >= 0) slots[samples[i].slot] = MR_MAX(self->drawn[i].token, 0);
+        if (samples[i].slot >= 0) slots[samples[i].slot] = MR_MAX(self->results[i].token, 0);
     return MR_OK;
 }
 
-mr_status mr_cpu_collect(mr_sample_result *drawn, mr_device *device, mr_sampler *sampler,
+mr_status mr_cpu_collect(mr_sample_result *results, mr_device *device, mr_sampler *sampler,
                          mr_error *err)
 {
     (void)device, (void)err;
     const cpu_sampler *self = (cpu_sampler *)sampler;
-    for (int32_t i = 0; i < self->n_samples; i++) drawn[i] = self->drawn[i];
+    for (int32_t i = 0; i < self->n_samples; i++) results[i] = self->results[i];
     return MR_OK;
 }
 

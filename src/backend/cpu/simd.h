@@ -3,7 +3,7 @@
  *
  *   TARGET        the attribute that lets a function use the set
  *   LANES         floats in a vector
- *   BLOCK_TOKENS  the product keeps BLOCK_ROWS times so many sums in registers */
+ *   BLOCK_TOKENS  the GEMM keeps BLOCK_ROWS times so many sums in registers */
 #pragma once
 
 #include <math.h>
@@ -96,7 +96,7 @@ INLINE floats decode_few(const uint8_t *bytes, mr_code code, const float table[1
     return decode(padded, code, table);
 }
 
-/* ---- The product ----------------------------------------------------------------------------- */
+/* ---- GEMM ------------------------------------------------------------------------------------ */
 
 /* BLOCK_ROWS rows by n_tokens tokens. Every sum has a vector to itself and takes the columns in one
  * order, whatever the shape of its block: that is why batching changes no bit. */
@@ -158,9 +158,9 @@ INLINE void multiply_code(const mr_cpu_gemm *p, mr_code code)
     }
 }
 
-TARGET static void multiply(const mr_cpu_gemm *product)
+TARGET static void multiply(const mr_cpu_gemm *gemm)
 {
-    const mr_cpu_gemm p = *product; /* a copy, which stores to y cannot touch */
+    const mr_cpu_gemm p = *gemm; /* a copy, which stores to y cannot touch */
     switch (p.type) {
     case MR_BF16: multiply_code(&p, MR_CODE_BF16); break;
     case MR_F16: multiply_code(&p, MR_CODE_F16); break;
@@ -170,41 +170,42 @@ TARGET static void multiply(const mr_cpu_gemm *product)
 
 /* ---- Quantised rows -------------------------------------------------------------------------- */
 
-/* The terms of weight.h's formula in one cell of the grid. */
-typedef struct cell_terms {
+/* The terms of weight.h's formula in one scale group. */
+typedef struct group_terms {
     float zero, scale, offset, factor;
-} cell_terms;
+} group_terms;
 
-INLINE floats apply_terms(floats elements, const cell_terms *cell)
+INLINE floats apply_terms(floats elements, const group_terms *terms)
 {
-    return cell ? ((elements - cell->zero) * cell->scale + cell->offset) * cell->factor : elements;
+    return terms ? ((elements - terms->zero) * terms->scale + terms->offset) * terms->factor
+                 : elements;
 }
 
 INLINE void read_elements(float *values, const uint8_t *bytes, size_t count, mr_code code,
-                          const float table[16], const cell_terms *cell)
+                          const float table[16], const group_terms *terms)
 {
     size_t c = 0, bits = mr_code_bits(code);
     for (; c + LANES <= count; c += LANES, bytes += LANES * bits / 8)
-        store(values + c, apply_terms(decode(bytes, code, table), cell));
+        store(values + c, apply_terms(decode(bytes, code, table), terms));
     if (c == count) return;
-    floats last = apply_terms(decode_few(bytes, code, table, count - c), cell);
+    floats last = apply_terms(decode_few(bytes, code, table, count - c), terms);
     memcpy(values + c, &last, (count - c) * sizeof *values);
 }
 
 INLINE void read_group(float *values, const uint8_t *bytes, size_t count, mr_code code,
-                       const float table[16], const cell_terms *cell)
+                       const float table[16], const group_terms *terms)
 {
     if (code != MR_CODE_TABLE4) {
-        read_elements(values, bytes, count, code, NULL, cell);
+        read_elements(values, bytes, count, code, NULL, terms);
         return;
     }
     float scaled[16]; /* the terms apply to the table, and so cost nothing for each element */
     unrolled_for (int i = 0; i < 16; i += LANES)
-        store(scaled + i, apply_terms(load(table + i), cell));
+        store(scaled + i, apply_terms(load(table + i), terms));
     read_elements(values, bytes, count, code, scaled, NULL);
 }
 
-/* Widens `count` cells of a grid, from `first` on. */
+/* Widens `count` entries of a grid, from `first` on. */
 TARGET static void read_grid(float *values, const uint8_t *grid, mr_float_type type, size_t first,
                              size_t count)
 {
@@ -218,29 +219,29 @@ TARGET static void read_grid(float *values, const uint8_t *grid, mr_float_type t
 INLINE void read_row_of_code(float *values, const mr_weight *weight, int32_t row, mr_code code,
                              const float table[16])
 {
-    enum { CELLS = 64 }; /* widened at a time */
+    enum { GROUPS = 64 }; /* widened at a time */
     const uint8_t *bytes =
         (const uint8_t *)weight->elements.data + row * mr_weight_row_bytes(weight);
     size_t width = weight->columns;
     size_t size = weight->group_rows ? (size_t)weight->group_columns : width;
-    size_t n_cells = MR_DIVIDE_UP(width, size);
-    size_t first_cell = weight->group_rows ? row / weight->group_rows * n_cells : 0;
+    size_t n_groups = MR_DIVIDE_UP(width, size);
+    size_t first_group = weight->group_rows ? row / weight->group_rows * n_groups : 0;
     float factor = weight->row_factors ? weight->row_factors[row] : 1;
 
-    for (size_t done = 0; done < n_cells; done += CELLS) {
-        float scales[CELLS], offsets[CELLS];
-        size_t count = MR_MIN(n_cells - done, (size_t)CELLS), at = first_cell + done;
+    for (size_t done = 0; done < n_groups; done += GROUPS) {
+        float scales[GROUPS], offsets[GROUPS];
+        size_t count = MR_MIN(n_groups - done, (size_t)GROUPS), at = first_group + done;
         if (weight->scales.data)
             read_grid(scales, weight->scales.data, weight->scale_type, at, count);
         if (weight->offsets.data)
             read_grid(offsets, weight->offsets.data, weight->scale_type, at, count);
         for (size_t i = 0, c = done * size; i < count; i++, c += size) {
-            cell_terms cell = {.zero = weight->zeros ? weight->zeros[at + i] : weight->zero,
-                               .scale = weight->scales.data ? scales[i] : 1,
-                               .offset = weight->offsets.data ? offsets[i] : 0,
-                               .factor = factor};
+            group_terms terms = {.zero = weight->zeros ? weight->zeros[at + i] : weight->zero,
+                                 .scale = weight->scales.data ? scales[i] : 1,
+                                 .offset = weight->offsets.data ? offsets[i] : 0,
+                                 .factor = factor};
             read_group(values + c, bytes + c * mr_code_bits(code) / 8, MR_MIN(size, width - c),
-                       code, table, &cell);
+                       code, table, &terms);
         }
     }
 }
@@ -317,26 +318,27 @@ TARGET static float exponentiate(float *largest, float *values, int32_t count)
 
 enum { MOST_BLENDED = 8 }; /* vectors: enough independent sums to keep two adders busy */
 
-INLINE void blend_vectors(float *sum, float keep, const float *shares, const float *rows,
+INLINE void blend_vectors(float *sum, float keep, const float *probabilities, const float *rows,
                           int32_t n_rows, size_t stride, int n_vectors)
 {
     floats sums[MOST_BLENDED];
     unrolled_for (int v = 0; v < n_vectors; v++) sums[v] = load(sum + v * LANES) * keep;
     for (int32_t r = 0; r < n_rows; r++)
         unrolled_for (int v = 0; v < n_vectors; v++)
-            sums[v] = multiply_add(splat(shares[r]), load(rows + r * stride + v * LANES), sums[v]);
+            sums[v] =
+                multiply_add(splat(probabilities[r]), load(rows + r * stride + v * LANES), sums[v]);
     unrolled_for (int v = 0; v < n_vectors; v++) store(sum + v * LANES, sums[v]);
 }
 
-TARGET static void blend(float *sum, float keep, const float *shares, const float *rows,
+TARGET static void blend(float *sum, float keep, const float *probabilities, const float *rows,
                          int32_t n_rows, int32_t n_columns)
 {
     int32_t c = 0;
     unrolled_for (int n = MOST_BLENDED; n > 0; n /= 2)
         for (; c + n * LANES <= n_columns; c += n * LANES)
-            blend_vectors(sum + c, keep, shares, rows + c, n_rows, n_columns, n);
+            blend_vectors(sum + c, keep, probabilities, rows + c, n_rows, n_columns, n);
     for (; c < n_columns; c++) {
         sum[c] *= keep;
-        for (int32_t r = 0; r < n_rows; r++) sum[c] += shares[r] * rows[r * n_columns + c];
+        for (int32_t r = 0; r < n_rows; r++) sum[c] += probabilities[r] * rows[r * n_columns + c];
     }
 }

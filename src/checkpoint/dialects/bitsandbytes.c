@@ -57,7 +57,7 @@ static mr_status read_int8(mr_module *module)
 
     const mr_tensor *largest;
     MR_TRY(mr_module_matrix(&largest, module, ".SCB", NULL, weight->rows, 1));
-    float *factors = mr_arena_alloc(module->source->arena, weight->rows, sizeof *factors);
+    float *factors = mr_arena_alloc(module->context->arena, weight->rows, sizeof *factors);
     if (!factors) return mr_fail_memory(module->err);
     MR_TRY(mr_module_view(&stored, module, largest->bytes));
     mr_widen(factors, stored, mr_tensor_type(largest), weight->rows);
@@ -173,14 +173,14 @@ static mr_status read_scales(mr_module *module, block_scales *blocks)
     weight->scale_type = MR_F32;
     weight->scales = scales->bytes;
     bool is_grid = !blocks->nested_block && (size_t)weight->group_columns == blocks->block;
-    if (is_grid || module->source->sizes_only) return MR_OK;
+    if (is_grid || module->context->sizes_only) return MR_OK;
 
-    MR_TRY(mr_span_load(&blocks->nested_scales, module->source->arena, NULL, module->err));
+    MR_TRY(mr_span_load(&blocks->nested_scales, module->context->arena, NULL, module->err));
     MR_TRY(mr_module_view(&blocks->scales, module, scales->bytes));
-    blocks->grid = mr_arena_alloc(module->source->arena, mr_weight_grid_bytes(weight), 1);
+    blocks->grid = mr_arena_alloc(module->context->arena, mr_weight_grid_bytes(weight), 1);
     if (!blocks->grid) return mr_fail_memory(module->err);
     weight->scales = (mr_span){.data = blocks->grid, .size = mr_weight_grid_bytes(weight)};
-    mr_pool_run(module->source->pool, MR_DIVIDE_UP((size_t)weight->rows, BAND),
+    mr_pool_run(module->context->pool, MR_DIVIDE_UP((size_t)weight->rows, BAND),
                 dequantize_scale_band, blocks);
     return MR_OK;
 }

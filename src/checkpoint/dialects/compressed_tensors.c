@@ -21,7 +21,7 @@ static void imply(mr_storage *storage, const mr_module *module)
                                    : MR_CODE_UINT8,
         .group_rows = scheme.group_rows == MR_WHOLE ? weight->rows : scheme.group_rows,
         .group_columns = scheme.group_columns == MR_WHOLE ? weight->columns : scheme.group_columns,
-        .scale_type = module->source->plain_type,
+        .scale_type = module->context->plain_type,
         .zeros = scheme.asymmetric,
         .permutation = scheme.act_order,
         .input = scheme.input,
@@ -72,9 +72,9 @@ static mr_status read_zeros(mr_module *module, size_t n_groups, const int32_t *g
         return mr_unpack_zeros(module, (mr_packed_zeros){.words = array}, groups);
     }
     MR_TRY(mr_module_matrix(&stored, module, ".weight_zero_point", "I8", rows, n_groups));
-    uint8_t *raised = mr_arena_alloc(module->source->arena, stored->bytes.size, 1);
+    uint8_t *raised = mr_arena_alloc(module->context->arena, stored->bytes.size, 1);
     if (!raised) return mr_fail_memory(module->err);
-    MR_TRY(mr_span_read(raised, stored->bytes, module->source->pool, module->err));
+    MR_TRY(mr_span_read(raised, stored->bytes, module->context->pool, module->err));
     for (size_t i = 0; i < stored->bytes.size; i++) raised[i] += 1 << (bits - 1);
 
     mr_span grid;

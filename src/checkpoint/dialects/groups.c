@@ -22,7 +22,7 @@ static mr_status count_groups(int32_t *sizes, size_t n_groups, const mr_module *
 mr_status mr_sort_groups(const int32_t **groups, mr_module *module, const char *suffix)
 {
     mr_weight *weight = module->weight;
-    mr_arena *arena = module->source->arena;
+    mr_arena *arena = module->context->arena;
     const mr_tensor *index;
     *groups = NULL;
     if (!mr_module_peek(module, suffix)) return MR_OK;
@@ -120,9 +120,9 @@ static mr_status run(mr_span *grid, const mr_module *module, mr_task *task, regr
     MR_TRY(mr_module_view(&job.stored, module, job.from.words.bytes));
     job.rows = mr_weight_grid_rows(module->weight);
     job.columns = mr_weight_grid_columns(module->weight);
-    job.to = mr_arena_alloc(module->source->arena, job.rows * job.columns, value_bytes);
+    job.to = mr_arena_alloc(module->context->arena, job.rows * job.columns, value_bytes);
     if (!job.to) return mr_fail_memory(module->err);
-    mr_pool_run(module->source->pool, MR_DIVIDE_UP(job.rows, BAND), task, &job);
+    mr_pool_run(module->context->pool, MR_DIVIDE_UP(job.rows, BAND), task, &job);
     *grid = (mr_span){.data = job.to, .size = job.rows * job.columns * value_bytes};
     return MR_OK;
 }
@@ -134,7 +134,7 @@ mr_status mr_gather_grid(mr_span *grid, const mr_module *module, mr_group_array 
     bool row_major = array.group_step == 1 && !groups &&
                      array.row_step == mr_weight_grid_columns(module->weight);
     *grid = array.bytes;
-    if (row_major || module->source->sizes_only) return MR_OK;
+    if (row_major || module->context->sizes_only) return MR_OK;
     return run(grid, module, gather_band, job, size);
 }
 

@@ -44,7 +44,7 @@ static void imply(mr_storage *storage, const mr_module *module)
         .code = setting_of(module, "bits", 4) == 4 ? MR_CODE_UINT4 : MR_CODE_UINT8,
         .group_rows = 1,
         .group_columns = group,
-        .scale_type = module->source->plain_type,
+        .scale_type = module->context->plain_type,
         .offsets = true,
     };
 }

@@ -9,7 +9,7 @@ const mr_tensor *mr_module_peek(const mr_module *module, const char *suffix)
 {
     char name[MR_MAX_TENSOR_NAME];
     if (snprintf(name, sizeof name, "%s%s", module->name, suffix) >= (int)sizeof name) return NULL;
-    return mr_tensor_find(module->source->tensors, name);
+    return mr_tensor_find(module->context->tensors, name);
 }
 
 static bool is_taken(const mr_module *module, const mr_tensor *tensor)
@@ -38,7 +38,7 @@ const char *mr_module_choose(const mr_module *module, const char *const *suffixe
 
 bool mr_checkpoint_mentions(const mr_module *module, const char *part)
 {
-    const mr_tensor_table *table = module->source->tensors;
+    const mr_tensor_table *table = module->context->tensors;
     for (size_t i = 0; i < table->count; i++)
         if (strstr(table->tensors[i].name, part)) return true;
     return false;
@@ -114,7 +114,7 @@ static bool is_read_elsewhere(const char *suffix)
 
 static const mr_tensor *first_leftover(const mr_module *module)
 {
-    mr_tensor_table own = mr_tensors_under(module->source->tensors, module->name);
+    mr_tensor_table own = mr_tensors_under(module->context->tensors, module->name);
     for (size_t i = 0; i < own.count; i++) {
         const mr_tensor *tensor = &own.tensors[i];
         const char *suffix = tensor->name + strlen(module->name);
@@ -172,7 +172,7 @@ mr_status mr_module_scales(mr_module *module, const char *suffix, int32_t group_
     const void *stored;
     MR_TRY(mr_module_view(&stored, module, tensor->bytes));
     size_t n_groups = grid_rows * grid_columns;
-    float *factors = use == MR_DIVIDE ? mr_arena_alloc(module->source->arena, n_groups, 4) : NULL;
+    float *factors = use == MR_DIVIDE ? mr_arena_alloc(module->context->arena, n_groups, 4) : NULL;
     if (use == MR_DIVIDE && !factors) return mr_fail_memory(module->err);
     for (size_t i = 0; i < n_groups; i++) {
         float checked;
@@ -209,9 +209,9 @@ mr_status mr_module_simplify(mr_module *module)
     }
     if (!mr_weight_grid_is_row_factors(weight)) return MR_OK;
 
-    float *factors = mr_arena_alloc(module->source->arena, weight->rows, sizeof *factors);
+    float *factors = mr_arena_alloc(module->context->arena, weight->rows, sizeof *factors);
     if (!factors) return mr_fail_memory(module->err);
-    if (!module->source->sizes_only) {
+    if (!module->context->sizes_only) {
         const void *scales;
         MR_TRY(mr_module_view(&scales, module, weight->scales));
         for (int32_t row = 0; row < weight->rows; row++)

@@ -14,7 +14,7 @@ typedef struct mr_module {
     mr_weight_role role;
     const char *dialect; /* its name, for messages */
     const json_t *settings;
-    const mr_weight_reader *source;
+    const mr_load_context *context;
     mr_weight *weight; /* has its name and size */
     mr_error *err;
     mr_error *pattern_fault; /* a failure to match a pattern; overrides `err` */
@@ -48,7 +48,7 @@ mr_status mr_module_check_shape(const mr_module *module, const mr_tensor *tensor
 /* Gives the bytes of a span, until the next view. */
 static inline mr_status mr_module_view(const void **bytes, const mr_module *module, mr_span span)
 {
-    return mr_reader_view(bytes, module->source, span, module->err);
+    return mr_load_view(bytes, module->context, span, module->err);
 }
 
 /* Takes a tensor as the weight's elements, with no repacking. */

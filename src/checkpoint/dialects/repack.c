@@ -29,13 +29,13 @@ static mr_status run(mr_module *module, const mr_tensor *tensor, mr_task *task, 
     job.weight = weight;
     job.from_bytes = tensor->bytes.size;
     job.row_bytes = mr_weight_row_bytes(weight);
-    if (module->source->sizes_only) return MR_OK;
+    if (module->context->sizes_only) return MR_OK;
     const void *stored;
     MR_TRY(mr_module_view(&stored, module, tensor->bytes));
     job.from = stored;
-    job.to = mr_arena_alloc(module->source->arena, weight->rows, job.row_bytes);
+    job.to = mr_arena_alloc(module->context->arena, weight->rows, job.row_bytes);
     if (!job.to) return mr_fail_memory(module->err);
-    mr_pool_run(module->source->pool, MR_DIVIDE_UP((size_t)weight->rows, BAND), task, &job);
+    mr_pool_run(module->context->pool, MR_DIVIDE_UP((size_t)weight->rows, BAND), task, &job);
     weight->elements = (mr_span){.data = job.to, .size = weight->rows * job.row_bytes};
     return MR_OK;
 }

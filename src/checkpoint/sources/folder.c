@@ -19,13 +19,13 @@ static mr_name stored_name(const mr_source *source, mr_name name)
 
 static bool *used_flag(const mr_source *source, const mr_tensor *tensor)
 {
-    return &((folder *)source->state)->used[tensor - source->reader.tensors->tensors];
+    return &((folder *)source->state)->used[tensor - source->context.tensors->tensors];
 }
 
 static bool has(mr_source *source, mr_name prefix, bool skip)
 {
     mr_name stored = stored_name(source, prefix);
-    mr_tensor_table found = mr_tensors_under(source->reader.tensors, stored.text);
+    mr_tensor_table found = mr_tensors_under(source->context.tensors, stored.text);
     for (size_t i = 0; skip && i < found.count; i++) *used_flag(source, &found.tensors[i]) = true;
     return found.count > 0;
 }
@@ -36,12 +36,12 @@ static bool has(mr_source *source, mr_name prefix, bool skip)
 static mr_status read_matrix(mr_weight *out, mr_source *source, const mr_matrix_request *request)
 {
     mr_name module = stored_name(source, request->module);
-    mr_weight_reader reader = source->reader;
-    mr_tensor_table own = mr_tensors_under(reader.tensors, module.text);
-    if (request->like) reader.tensors = &own;
+    mr_load_context context = source->context;
+    mr_tensor_table own = mr_tensors_under(context.tensors, module.text);
+    if (request->like) context.tensors = &own;
     has(source, mr_make_name("%s.weight", request->module.text), true);
-    return mr_weight_load(out, &reader, module.text, request->role, request->rows, request->columns,
-                          source->err);
+    return mr_weight_load(out, &context, module.text, request->role, request->rows,
+                          request->columns, source->err);
 }
 
 /* A convolution's taps come with a further dimension of 1, before or after them. */
@@ -77,12 +77,12 @@ static mr_status read_vector(float *out, mr_float_type *type, mr_source *source,
                              const mr_vector_request *request)
 {
     mr_name name = stored_name(source, request->name);
-    const mr_tensor *tensor = mr_tensor_find(source->reader.tensors, name.text);
+    const mr_tensor *tensor = mr_tensor_find(source->context.tensors, name.text);
     MR_TRY(check_vector(tensor, name, request->rows, request->columns, source->err));
     *used_flag(source, tensor) = true;
     *type = mr_tensor_type(tensor);
     const void *stored;
-    MR_TRY(mr_reader_view(&stored, &source->reader, tensor->bytes, source->err));
+    MR_TRY(mr_load_view(&stored, &source->context, tensor->bytes, source->err));
     mr_widen(out, stored, *type, (size_t)request->rows * request->columns);
     bool is_norm = request->role == MR_VECTOR_NORM || request->role == MR_VECTOR_FINAL_NORM;
     for (int32_t i = 0; is_norm && i < request->columns; i++)
@@ -93,7 +93,7 @@ static mr_status read_vector(float *out, mr_float_type *type, mr_source *source,
 static mr_status read_kv_scales(float *out, mr_source *source, mr_name module, int32_t n_kv_heads)
 {
     mr_name stored = stored_name(source, module);
-    return mr_kv_scales_load(out, out + n_kv_heads, n_kv_heads, &source->reader, stored.text,
+    return mr_kv_scales_load(out, out + n_kv_heads, n_kv_heads, &source->context, stored.text,
                              source->err);
 }
 
@@ -111,7 +111,7 @@ static mr_status check_zero_bias(bool *is_zero, const mr_source *source, const m
     *is_zero = mr_ends_with(tensor->name, ".bias") && mr_tensor_float_type(&type, tensor);
     if (!*is_zero) return MR_OK;
     const void *stored;
-    MR_TRY(mr_reader_view(&stored, &source->reader, tensor->bytes, source->err));
+    MR_TRY(mr_load_view(&stored, &source->context, tensor->bytes, source->err));
     for (size_t i = 0; i < tensor->bytes.size / mr_float_size(type); i++)
         *is_zero &= mr_float_at(stored, type, i) == 0;
     return MR_OK;
@@ -121,7 +121,7 @@ static mr_status check_zero_bias(bool *is_zero, const mr_source *source, const m
  * as stored RoPE frequencies and cache scales, have other endings. */
 static mr_status refuse_leftovers(const mr_source *source, mr_name prefix)
 {
-    mr_tensor_table ours = mr_tensors_under(source->reader.tensors, prefix.text);
+    mr_tensor_table ours = mr_tensors_under(source->context.tensors, prefix.text);
     for (size_t i = 0; i < ours.count; i++) {
         const mr_tensor *tensor = &ours.tensors[i];
         bool parameter =
@@ -164,7 +164,7 @@ static bool has_folded_norms(const mr_source *source, const char *prefix)
 {
     for (int32_t i = 0; i < source->n_layers; i++) {
         mr_name name = mr_make_name("%slayers.%d.linear_attn.conv1d.weight", prefix, i);
-        const mr_tensor *taps = mr_tensor_find(source->reader.tensors, name.text);
+        const mr_tensor *taps = mr_tensor_find(source->context.tensors, name.text);
         if (taps) return taps->rank == 3 && taps->shape[2] == 1;
     }
     return false;
@@ -174,7 +174,7 @@ mr_status mr_source_open_folder(mr_source *source)
 {
     static const mr_source_type TYPE = {read_matrix, read_vector,        read_kv_scales,
                                         has,         read_expert_stacks, finish};
-    const mr_tensor_table *tensors = source->reader.tensors;
+    const mr_tensor_table *tensors = source->context.tensors;
     folder *state = source->state = mr_source_alloc(source, 1, sizeof *state + tensors->count);
     if (!state) return MR_ERR_MEMORY;
     const char *inner_head = "language_model.lm_head";

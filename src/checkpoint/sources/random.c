@@ -24,13 +24,13 @@ static mr_status make_matrix(mr_weight *out, mr_source *source, const mr_matrix_
     const char *name = request->module.text;
     if (request->like) {
         *out = *request->like;
-        out->name = mr_arena_copy(source->reader.arena, name, strlen(name));
+        out->name = mr_arena_copy(source->context.arena, name, strlen(name));
         if (!out->name) return mr_fail_memory(source->err);
     } else {
-        MR_TRY(mr_weight_load(out, &source->reader, name, request->role, request->rows,
+        MR_TRY(mr_weight_load(out, &source->context, name, request->role, request->rows,
                               request->columns, source->err));
     }
-    return state->on_host ? mr_weight_fill_random(out, source->reader.arena, source->err) : MR_OK;
+    return state->on_host ? mr_weight_fill_random(out, source->context.arena, source->err) : MR_OK;
 }
 
 /* `noise` lies within +-1/4. */
@@ -54,14 +54,14 @@ static mr_status make_vector(float *out, mr_float_type *type, mr_source *source,
 {
     random_state *state = source->state;
     size_t count = (size_t)request->rows * request->columns;
-    *type = source->reader.plain_type;
+    *type = source->context.plain_type;
     state->n_values += count;
     if (state->n_values > MAX_VECTOR_VALUES)
         return mr_fail(source->err, MR_ERR_UNSUPPORTED,
                        "config.json calls for more than the limit of %d values in norms and biases",
                        MAX_VECTOR_VALUES);
     uint64_t seed = mr_hash(0, request->name.text, strlen(request->name.text));
-    for (size_t i = 0; i < count && !source->reader.sizes_only; i++) {
+    for (size_t i = 0; i < count && !source->context.sizes_only; i++) {
         float unit = (float)(mr_mix(seed + i) >> 40) * 0x1p-24F;
         out[i] = value_for(request->role, (unit - 0.5F) / 2, source);
     }
@@ -89,7 +89,7 @@ mr_status mr_source_open_random(mr_source *source, bool on_host)
     if (!state) return MR_ERR_MEMORY;
     state->on_host = on_host;
     source->type = &TYPE;
-    source->reader.made = &state->made;
+    source->context.made = &state->made;
     /* Random layers add much the same to every token, which would send all tokens to the same
      * experts. That sum grows with the root of their number; the embedding stays well above it. */
     if (source->has_experts && !on_host)

@@ -20,7 +20,7 @@ static mr_status read_stack(const stacks *s, mr_expert_part part, mr_name module
 {
     has(s, module, ".weight", true);
     mr_name stored = mr_make_name("%s%s", s->stored_layer.text, module.text);
-    return mr_weight_load_stack(s->experts->parts[part], s->experts->count, &s->source->reader,
+    return mr_weight_load_stack(s->experts->parts[part], s->experts->count, &s->source->context,
                                 stored.text, rows, columns, s->source->err);
 }
 
@@ -49,7 +49,8 @@ static mr_status read_fused(const stacks *s, mr_name gate_up, mr_name down)
     for (int32_t e = 0; e < s->experts->count; e++) {
         mr_weight whole = parts[MR_GATE][e];
         MR_TRY(mr_weight_split(&parts[MR_GATE][e], &parts[MR_UP][e], &whole,
-                               s->experts->names->interleaved, &s->source->reader, s->source->err));
+                               s->experts->names->interleaved, &s->source->context,
+                               s->source->err));
     }
     return read_stack(s, MR_DOWN, down, width, inner);
 }
@@ -57,7 +58,7 @@ static mr_status read_fused(const stacks *s, mr_name gate_up, mr_name down)
 /* gpt-oss's 16-bit release stores each matrix as [inputs][outputs]. */
 static mr_status read_transposed(const stacks *s, mr_name gate_up, mr_name down)
 {
-    const mr_weight_reader *reader = &s->source->reader;
+    const mr_load_context *context = &s->source->context;
     mr_error *err = s->source->err;
     mr_weight *gates = s->experts->parts[MR_GATE], *downs = s->experts->parts[MR_DOWN];
     int32_t width = s->source->width, inner = s->experts->inner;
@@ -70,9 +71,9 @@ static mr_status read_transposed(const stacks *s, mr_name gate_up, mr_name down)
                        (mr_code_is_quantized(gates->code) ? gates : downs)->name);
     for (int32_t e = 0; e < s->experts->count; e++) {
         mr_weight fused = gates[e], last = downs[e];
-        MR_TRY(mr_weight_transpose(&gates[e], &fused, 0, 2, reader, err));
-        MR_TRY(mr_weight_transpose(&s->experts->parts[MR_UP][e], &fused, 1, 2, reader, err));
-        MR_TRY(mr_weight_transpose(&downs[e], &last, 0, 1, reader, err));
+        MR_TRY(mr_weight_transpose(&gates[e], &fused, 0, 2, context, err));
+        MR_TRY(mr_weight_transpose(&s->experts->parts[MR_UP][e], &fused, 1, 2, context, err));
+        MR_TRY(mr_weight_transpose(&downs[e], &last, 0, 1, context, err));
     }
     return MR_OK;
 }
@@ -102,7 +103,7 @@ mr_status mr_read_expert_stacks(bool *found, mr_source *source, mr_experts *expe
     if (!fused) return *found ? read_three_stacks(&s) : MR_OK;
 
     mr_name bare = mr_make_name("%s%s", stored_layer.text, gate_up.text);
-    bool transposed = names->interleaved && mr_tensor_find(source->reader.tensors, bare.text);
+    bool transposed = names->interleaved && mr_tensor_find(source->context.tensors, bare.text);
     MR_TRY((transposed ? read_transposed : read_fused)(&s, gate_up, down));
     MR_TRY(read_biases(&s, gate_up, "_bias", MR_GATE, 2));
     return read_biases(&s, down, "_bias", MR_DOWN, 1);

@@ -19,7 +19,7 @@ static mr_status load_head(const mr_weight **out, mr_builder *b)
     MR_TRY(source->type->matrix(head, source, &request));
     bool same = false;
     if (tied && head->code == embedding->code && !mr_code_is_quantized(head->code))
-        MR_TRY(mr_spans_compare(&same, embedding->elements, head->elements, source->reader.pool,
+        MR_TRY(mr_spans_compare(&same, embedding->elements, head->elements, source->context.pool,
                                 source->err));
     if (same) return MR_OK;
     *out = head;

@@ -11,51 +11,50 @@
 
 typedef struct mr_attention_shape {
     int32_t n_heads, n_kv_heads, head_size; /* 0 in a layer that does not attend */
-    int32_t window;                         /* 0 sees everything */
+    int32_t window;                         /* sliding; 0 sees everything */
     mr_rope rope;
-    const float *long_frequencies; /* replace the rope's beyond `short_context`; or NULL */
+    const float *long_frequencies; /* LongRoPE's, for contexts over `short_context`; or NULL */
     float score_scale, score_cap;
-    int32_t kv_layer;     /* whose keys and values it reads: itself, or an earlier layer */
+    int32_t kv_layer;     /* whose KV cache it reads: its own, or an earlier layer's */
     bool keys_are_values; /* one projection gives both */
-    bool head_norms;      /* on queries and keys, before RoPE */
-    bool value_norm;      /* which has no weight */
-    bool gated, sinks;
+    bool head_norms;      /* QK-norm, before RoPE */
+    bool value_norm;      /* RMSNorm of V, with no weight */
+    bool gated, sinks;    /* as in mr_attention_op */
     bool qkv_bias, out_bias;
 } mr_attention_shape;
 
 typedef struct mr_moe_shape {
-    int32_t n_routed, top_k, width; /* 0 in a dense layer */
+    int32_t n_routed, top_k, width; /* width is an expert's intermediate size; 0 if dense */
     int32_t shared_width;           /* 0 if no expert is shared */
     bool renormalize, biased;
     const mr_expert_names *names;
 } mr_moe_shape;
 
 /* x += mixer(norm(x)), by attention or the gated delta rule; then x += ffn(norm(x)), by a dense
- * network, by experts, or by both side by side. In that last case the experts, their router and
- * both results have norms of their own, and each expert has a factor. */
+ * MLP, by a mixture of experts, or by both side by side. */
 typedef struct mr_layer {
     mr_attention_shape attention;
     mr_delta_op delta; /* only its sizes, which are 0 in a layer that attends */
-    int32_t ffn_width; /* of the dense network, or 0 */
+    int32_t ffn_width; /* the MLP's intermediate size, or 0 */
     bool ffn_bias;
     mr_moe_shape experts;
     mr_glu glu;
 } mr_layer;
 
 typedef struct mr_architecture {
-    const char *family;    /* the config's model_type */
-    const char *rope_kind; /* NULL if no layer attends */
-    int32_t width, vocabulary, max_context;
+    const char *family;                     /* the config's model_type */
+    const char *rope_kind;                  /* NULL if no layer attends */
+    int32_t width, vocabulary, max_context; /* width is hidden_size */
     int32_t short_context; /* the longest for which RoPE keeps its first frequencies */
     float norm_epsilon;
     bool offset_norms;      /* stored weights lack the 1 that is added to them */
-    bool output_norms;      /* each branch is normed before it is added */
-    bool scaled_embedding;  /* by the root of its width */
+    bool output_norms;      /* post-norms: each branch is normed before the residual add */
+    bool scaled_embedding;  /* by sqrt(width) */
     bool layer_scalars;     /* each layer ends by scaling the residual stream */
     bool fused_projections; /* qkv_proj and gate_up_proj */
     bool tied_head;
-    float logit_cap;
-    /* A second embedding, of which each layer gates its own slice of this width into x; or 0. */
+    float logit_cap; /* soft-capping, or 0 */
+    /* Per-layer embeddings (PLE): each layer's width of them, or 0; and their table's rows. */
     int32_t layer_input_width, layer_input_vocabulary;
     mr_float_type declared_type; /* of the weights, by the config: f32, bf16 or f16 */
     const mr_layer *layers;

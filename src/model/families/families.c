@@ -12,7 +12,7 @@
 #define QWEN_NAMES "mlp.gate", "mlp.experts", "mlp.switch_mlp", USUAL_PARTS
 
 static const mr_expert_rules MIXTRAL_EXPERTS = {
-    .chosen_key = "num_experts_per_tok",
+    .top_k_key = "num_experts_per_tok",
     .width_key = "intermediate_size",
     .names = {"block_sparse_moe.gate",
               "block_sparse_moe.experts",
@@ -23,14 +23,14 @@ static const mr_expert_rules MIXTRAL_EXPERTS = {
 
 static const mr_expert_rules QWEN3_EXPERTS = {
     .place = MR_EXPERTS_SPARSELY,
-    .chosen_key = "num_experts_per_tok",
+    .top_k_key = "num_experts_per_tok",
     .width_key = "moe_intermediate_size",
     .renormalize_key = "norm_topk_prob",
     .names = {QWEN_NAMES, false},
 };
 
 static const mr_expert_rules QWEN3_5_EXPERTS = {
-    .chosen_key = "num_experts_per_tok",
+    .top_k_key = "num_experts_per_tok",
     .width_key = "moe_intermediate_size",
     .shared_width_key = "shared_expert_intermediate_size",
     .names = {QWEN_NAMES, false},
@@ -38,14 +38,14 @@ static const mr_expert_rules QWEN3_5_EXPERTS = {
 
 static const mr_expert_rules GEMMA4_EXPERTS = {
     .place = MR_EXPERTS_BESIDE_DENSE,
-    .chosen_key = "top_k_experts",
+    .top_k_key = "top_k_experts",
     .width_key = "moe_intermediate_size",
     .names = {"router.proj", "experts", "experts.switch_glu", USUAL_PARTS, false},
 };
 
 /* A softmax over the chosen logits is the whole softmax, renormalised. */
 static const mr_expert_rules GPT_OSS_EXPERTS = {
-    .chosen_key = "num_experts_per_tok",
+    .top_k_key = "num_experts_per_tok",
     .width_key = "intermediate_size",
     .biased = true,
     .names = {"mlp.router", "mlp.experts", "mlp.experts", USUAL_PARTS, .interleaved = true},

@@ -59,7 +59,7 @@ typedef enum mr_expert_place {
 
 typedef struct mr_expert_rules {
     mr_expert_place place;
-    const char *chosen_key, *width_key;
+    const char *top_k_key, *width_key;
     const char *shared_width_key; /* or NULL */
     const char *renormalize_key;  /* NULL: always */
     bool biased;

@@ -195,7 +195,7 @@ static void share_kv(mr_layer *layer, mr_config config, const mr_attention_shape
 
 /* ---- Feed-forward networks ------------------------------------------------------------------- */
 
-static mr_glu read_gate(const reader *read)
+static mr_glu read_glu(const reader *read)
 {
     mr_config config = read->config;
     if (has(read, MR_CLAMPED_GATE)) {
@@ -245,7 +245,7 @@ static mr_moe_shape read_experts(mr_config config, const mr_expert_rules *rules)
         .biased = rules->biased,
         .names = &rules->names,
     };
-    shape.top_k = mr_config_integer(config, rules->chosen_key, MR_REQUIRED, 1, shape.n_routed);
+    shape.top_k = mr_config_integer(config, rules->top_k_key, MR_REQUIRED, 1, shape.n_routed);
     if (rules->shared_width_key)
         shape.shared_width =
             mr_config_integer(config, rules->shared_width_key, MR_REQUIRED, 1, MR_MAX_WIDTH);
@@ -255,7 +255,7 @@ static mr_moe_shape read_experts(mr_config config, const mr_expert_rules *rules)
 static void read_ffn(mr_layer *layer, const reader *read, int32_t index)
 {
     const mr_expert_rules *rules = read->family->experts;
-    layer->glu = read_gate(read);
+    layer->glu = read_glu(read);
     if (has_experts(read, index)) {
         layer->experts = read_experts(read->config, rules);
         if (rules->place != MR_EXPERTS_BESIDE_DENSE) return;

@@ -1,6 +1,8 @@
-/* A frequency that is one unit in the last place off turns position 100,000 by 0.01 radians, so the
- * arithmetic here is f32 wherever transformers' is, step for step. In particular PyTorch computes
- * number / tensor as a reciprocal and a product. */
+/* RoPE's frequencies, with each kind of scaling: linear, Llama 3, YaRN, LongRoPE and so on.
+ *
+ * A frequency that is one unit in the last place off rotates position 100,000 by 0.01 radians, so
+ * the arithmetic here is f32 wherever transformers' is, step for step. In particular PyTorch
+ * computes number / tensor as a reciprocal and a product. */
 #include "model/families/rope.h"
 
 #include <math.h>
@@ -37,7 +39,8 @@ static void scale_linear(rope_work *work)
     for (int32_t j = 0; j < work->width / 2; j++) work->frequencies[j] /= factor;
 }
 
-/* Slows the pairs that turn few times in the original context, and blends towards the others. */
+/* Llama 3's scaling: slows the pairs that rotate few times in the original context, and blends
+ * towards the others. */
 static void scale_llama3(rope_work *work)
 {
     float factor = (float)mr_config_positive(work->settings, "factor", MR_REQUIRED);
@@ -48,16 +51,17 @@ static void scale_llama3(rope_work *work)
     for (int32_t j = 0; j < work->width / 2; j++) {
         float f = work->frequencies[j];
         float wavelength = 1 / f * (float)(2 * M_PI);
-        float turns = 1 / wavelength * (float)work->original_context;
-        float kept = clamp_to_unit((turns - (float)low) / (float)(high - low));
+        float rotations = 1 / wavelength * (float)work->original_context;
+        float kept = clamp_to_unit((rotations - (float)low) / (float)(high - low));
         work->frequencies[j] = (1 - kept) * f / factor + kept * f;
     }
 }
 
-/* The pair, as a real number, that makes `turns` turns in the original context. */
-static double pair_turning(const rope_work *work, double turns)
+/* The pair, as a real number, that rotates so many times in the original context. */
+static double pair_with_rotations(const rope_work *work, double rotations)
 {
-    return work->width * log(work->original_context / (turns * 2 * M_PI)) / (2 * log(work->theta));
+    return work->width * log(work->original_context / (rotations * 2 * M_PI)) /
+           (2 * log(work->theta));
 }
 
 static double yarn_magnitude(double factor, double weight)
@@ -80,8 +84,8 @@ static void scale_yarn(rope_work *work)
     mr_config settings = work->settings;
     double factor =
         mr_config_positive(settings, "factor", (double)work->context / work->original_context);
-    double first = pair_turning(work, mr_config_positive(settings, "beta_fast", 32));
-    double last = pair_turning(work, mr_config_positive(settings, "beta_slow", 1));
+    double first = pair_with_rotations(work, mr_config_positive(settings, "beta_fast", 32));
+    double last = pair_with_rotations(work, mr_config_positive(settings, "beta_slow", 1));
     bool truncate = mr_config_flag(settings, "truncate", true);
     first = fmax(truncate ? floor(first) : first, 0);
     last = fmin(truncate ? ceil(last) : last, work->width - 1);
@@ -107,7 +111,7 @@ static void divide_by_list(float *frequencies, const rope_work *work, const char
         valid = factor > 0 && isfinite(factor);
         frequencies[j] = 1 / (factor * period(work, j));
     }
-    if (!valid) mr_config_reject(work->settings, key, "a positive number for each turned pair");
+    if (!valid) mr_config_reject(work->settings, key, "a positive number for each rotated pair");
 }
 
 static void scale_longrope(rope_work *work)
@@ -121,7 +125,7 @@ static void scale_longrope(rope_work *work)
     work->gain = (float)mr_config_positive(work->settings, "attention_factor", implied);
 }
 
-/* The whole head is paired as usual, but the slower pairs stand still. */
+/* The whole head is paired as usual, but the slower pairs are not rotated. */
 static void scale_proportional(rope_work *work)
 {
     float factor = (float)mr_config_positive(work->settings, "factor", 1);
@@ -200,7 +204,7 @@ static void read_width(rope_work *work, mr_config config, bool may_be_partial, b
 
     int32_t width = (int32_t)(work->width * work->share);
     if (!may_be_partial && !proportional)
-        mr_config_refuse(place, key, "this family turns whole heads");
+        mr_config_refuse(place, key, "this family rotates whole heads");
     else if (share > 1 || width < 2 || width % 2 != 0)
         mr_config_reject(place, key, "a share of the head that comes to an even size");
     else

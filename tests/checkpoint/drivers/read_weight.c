@@ -58,7 +58,7 @@ int main(int argc, char **argv)
     mr_checkpoint *checkpoint = NULL;
     mr_arena arena = {0};
     mr_buffer scratch = {0};
-    mr_weight_reader source = {.plain_type = MR_BF16, .arena = &arena, .scratch = &scratch};
+    mr_load_context source = {.plain_type = MR_BF16, .arena = &arena, .scratch = &scratch};
     mr_weight weight;
     char *tensors = mr_arena_alloc(&arena, strlen(folder) + 32, 1);
     if (!tensors) return 1;
