@@ -146,7 +146,7 @@ def after_attention(x: torch.Tensor, mixed: torch.Tensor, w: Weights) -> torch.T
 def make_step(
     config: Figures, n_layers: int, batch: int, tokens: int, context: int
 ) -> Callable[[], object]:
-    """The usual serving recipe: merged cuBLAS products, compiled glue and fused attention. It has
+    """The usual serving recipe: merged cuBLAS GEMMs, compiled glue and fused attention. It has
     no q/k norms, no pages and no work on the host, all of which is in its favour."""
     hidden, ffn, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
