@@ -40,7 +40,7 @@ file(GLOB_RECURSE LIBRARY_SOURCES CONFIGURE_DEPENDS
   src/base/*.c src/checkpoint/*.c src/program/*.c src/backend/*.c src/runner/*.c src/text/*.c
   src/model/*.c src/engine/*.c src/ops/*.c)
 file(GLOB_RECURSE SERVER_SOURCES CONFIGURE_DEPENDS src/server/*.c)
-file(GLOB PROGRAM_SOURCES CONFIGURE_DEPENDS src/cli/*.c)
+file(GLOB_RECURSE PROGRAM_SOURCES CONFIGURE_DEPENDS src/cli/*.c)
 
 function(embed output header type name base) # and the patterns of the files
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})

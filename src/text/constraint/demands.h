@@ -2,7 +2,7 @@
  * reply. */
 #pragma once
 
-#include "text/constraint/schema.h"
+#include "text/constraint/schema/schema.h"
 #include "text/reply/syntax.h"
 
 typedef struct mr_demands {

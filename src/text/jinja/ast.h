@@ -2,7 +2,7 @@
  * [brackets] may be NULL. */
 #pragma once
 
-#include "text/jinja/value.h"
+#include "text/jinja/values/value.h"
 
 typedef enum jinja_node_kind {
     NODE_LITERAL,     /* value */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/utf8.h"
-#include "text/jinja/unicode.h"
+#include "text/jinja/values/unicode.h"
 
 typedef struct lexer {
     jinja_run *run;

@@ -1,7 +1,7 @@
 /* Splits a template into tokens. Whitespace control is applied here, and comments are dropped. */
 #pragma once
 
-#include "text/jinja/value.h"
+#include "text/jinja/values/value.h"
 
 typedef enum jinja_token_kind {
     TOKEN_END, /* of the template */

@@ -1,7 +1,7 @@
 /* The `loop` variable of a `for` statement, like Jinja2's LoopContext. */
 #pragma once
 
-#include "text/jinja/builtins.h"
+#include "text/jinja/builtins/builtins.h"
 
 /* In `for x in xs if test`, the items are filtered lazily, as by a Python generator, because the
  * test may read a namespace that the body changes. Reading loop.last or loop.length looks ahead, so

@@ -1,5 +1,5 @@
 /* The expression parser: recursive descent, in order from the highest precedence to the lowest. */
-#include "text/jinja/builtins.h"
+#include "text/jinja/builtins/builtins.h"
 #include "text/jinja/parser.h"
 
 void mr_jinja_unexpected(jinja_parser *parser, const char *wanted)

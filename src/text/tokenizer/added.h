@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/memory.h"
-#include "text/tokenizer/normalizer.h"
+#include "text/tokenizer/stages/normalizer.h"
 #include "text/tokenizer/vocab.h"
 
 typedef struct mr_added_token {

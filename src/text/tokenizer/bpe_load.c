@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/utf8.h"
-#include "text/tokenizer/stage.h"
+#include "text/tokenizer/stages/stage.h"
 
 enum { QUOTED_BYTES = 100 }; /* of a token, in a message */
 

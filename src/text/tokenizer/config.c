@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
-#include "text/tokenizer/stage.h"
+#include "text/tokenizer/stages/stage.h"
 
 #define EOT "<|endoftext|>"
 

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/utf8.h"
-#include "text/tokenizer/stage.h"
+#include "text/tokenizer/stages/stage.h"
 
 #define CONFIG "tokenizer_config.json"
 #define MAP "special_tokens_map.json"

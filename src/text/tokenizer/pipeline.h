@@ -8,9 +8,9 @@
 
 #include "text/tokenizer.h"
 #include "text/tokenizer/config.h"
-#include "text/tokenizer/decoder.h"
-#include "text/tokenizer/post_processor.h"
-#include "text/tokenizer/pre_tokenizer.h"
+#include "text/tokenizer/stages/decoder.h"
+#include "text/tokenizer/stages/post_processor.h"
+#include "text/tokenizer/stages/pre_tokenizer.h"
 
 struct mr_tokenizer {
     json_t *settings; /* the stages point into its strings */

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "text/tokenizer/oniguruma.h"
-#include "text/tokenizer/stage.h"
+#include "text/tokenizer/stages/stage.h"
 
 enum { FREE_STEPS = 1024, MAX_HEAP_KIB = 256 << 10 }; /* of one search */
 

@@ -1,0 +1,33 @@
+/* Compiles JSON Schema to a grammar. Everything that the grammar accepts satisfies the schema. The
+ * converse holds only for values written as a model would write them: properties in the schema's
+ * order, bounded whitespace and digits, and extra properties beside named ones only if the schema
+ * has "additionalProperties". */
+#pragma once
+
+#include <jansson.h>
+
+#include "text/constraint/regex/pattern.h"
+
+typedef struct mr_schema_compiler {
+    mr_grammar *grammar;
+    mr_patterns patterns;
+    int32_t space;       /* the rule for white space */
+    mr_interner rules;   /* keyed by conjunction */
+    size_t n_written;    /* rules built so far; the rest are still placeholders */
+    mr_interner scalars; /* rules for strings and numbers, by their keywords */
+    int alternatives;    /* tried so far */
+} mr_schema_compiler;
+
+void mr_schema_compiler_init(mr_schema_compiler *compiler, mr_grammar *grammar);
+void mr_schema_compiler_release(mr_schema_compiler *compiler);
+
+/* A value that satisfies `schema`, or any value for NULL, then `next`. The schema must outlive the
+ * compiler. With `object`, only an object will do. */
+int32_t mr_schema_compile(mr_schema_compiler *compiler, const json_t *schema, bool object,
+                          int32_t next);
+
+/* Any white space, then `next`: none, a space, or a new line and a bounded indentation. */
+static inline int32_t mr_schema_space(mr_schema_compiler *compiler, int32_t next)
+{
+    return mr_grammar_call(compiler->grammar, compiler->space, next);
+}
