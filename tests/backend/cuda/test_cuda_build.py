@@ -1,9 +1,11 @@
 """What can be checked of the CUDA back end with NVIDIA's headers and compiler, but no GPU."""
 
 import functools
+import itertools
 import os
 import re
 import shutil
+import struct
 import sysconfig
 from pathlib import Path
 
@@ -103,6 +105,7 @@ def test_a_wrong_declaration_would_show(right, wrong, probe):
 
 # See cp_async_evict_first(). A descriptor takes an even pair of uniform registers.
 MISCOMPILED_COPY = re.compile(r"LDGSTS[^;]*(?:desc\[UR\d*[13579]\]|\[R\d+\+UR0[]+])[^;]*;")
+SHF_EXECINSTR, INSTRUCTION_BYTES = 4, 16
 
 
 def choose(kernels, name, defines):
@@ -154,8 +157,6 @@ def compile_variants(model, variants, arch, nvrtc, folder):
     for variant, kernel in kernels.items():
         assert kernel.image.startswith(b"\x7fELF"), variant
         assert f"for 'sm_{arch}{'a' * (arch >= 90)}'" in kernel.text, variant
-        if arch == 90:
-            assert not MISCOMPILED_COPY.findall(disassemble(kernel, folder)), variant
     return kernels
 
 
@@ -174,32 +175,51 @@ def test_variants_compile_without_spills_or_known_faults(model, arch, tmp_path):
         if stored and kernel.name in HOT:
             spills[variant] = stored
     assert not spills, "bytes of registers are spilled"
+    if arch == 90:
+        check_copies(kernels, tmp_path)
 
 
 @pytest.mark.parametrize("major, arch", [(12, 80), (12, 90), (13, 90), (13, 120)])
 def test_the_oldest_and_newest_nvrtc_compile_every_kernel(major, arch, tmp_path):
     """One variant of each, or with MILLRACE_TEST_EXHAUSTIVE all of them."""
-    nvrtc, done = Nvrtc.extreme(major), set()
+    nvrtc, done, kernels = Nvrtc.extreme(major), set(), {}
     for model in VARIANTS:
         variants = variants_of(model, arch)
         if not EXHAUSTIVE:
             variants = [(name, d) for name, d in dict(variants).items() if name not in done]
         if variants:
-            compile_variants(model, variants, arch, nvrtc, tmp_path / model)
+            compiled = compile_variants(model, variants, arch, nvrtc, tmp_path / model)
+            kernels |= {f"{model}: {variant}": kernel for variant, kernel in compiled.items()}
         done |= {name for name, _ in variants}
     absent = {"attention_hopper", "gemm_tma"} if arch != 90 else set()
     absent |= {"tile_scales"} if arch < 100 else set()
     assert done == {path.stem for path in CUDA.rglob("*.cu")} - absent
+    if arch == 90:
+        check_copies(kernels, tmp_path)
 
 
-def disassemble(kernel, folder):
+def machine_code(cubin):
+    """The executable sections of an ELF file."""
+    table, entry_size, count = struct.unpack_from("<Q10xHH", cubin, 0x28)
+    sections = [struct.unpack_from("<8xQ8xQQ", cubin, table + i * entry_size) for i in range(count)]
+    return b"".join(cubin[at : at + size] for flags, at, size in sections if flags & SHF_EXECINSTR)
+
+
+def check_copies(kernels, folder):
+    """Of sm_90a kernels. One nvdisasm reads them all, since its start is most of its cost."""
     program = shutil.which("nvdisasm", path=f"{TRITON / 'bin'}:{TOOLKIT / 'bin'}")
     if not program:
         pytest.skip("no nvdisasm; all else was checked")
-    (folder / "cubin").write_bytes(kernel.image)
-    listing = millrace("--print-code", "--no-dataflow", folder / "cubin", program=program)
-    assert "EXIT" in listing
-    return listing
+    codes = {variant: machine_code(kernel.image) for variant, kernel in kernels.items()}
+    (folder / "code").write_bytes(b"".join(codes.values()))
+    listing = millrace("--binary", "SM90a", "--no-dataflow", folder / "code", program=program)
+    instructions = re.findall(r"/\*[0-9a-f]+\*/(.*;)", listing)
+    assert len(instructions) * INSTRUCTION_BYTES == sum(map(len, codes.values()))
+    rest = iter(instructions)
+    for variant, code in codes.items():
+        own = "".join(itertools.islice(rest, len(code) // INSTRUCTION_BYTES))
+        assert "EXIT" in own, variant
+        assert not MISCOMPILED_COPY.findall(own), variant
 
 
 @pytest.mark.parametrize(
@@ -222,6 +242,6 @@ def test_the_variants_cover_every_kernel_and_code():
     assert {name for name, *_ in variants} == kernels >= HOT
 
     codes = re.search(r"enum Code \{(.*?)\}", (CUDA / "weights/weights.cuh").read_text())[1]
-    for product in "gemv", "gemm_tiled":
-        named = " ".join(defines for name, defines, *_ in variants if name == product)
+    for kernel in "gemv", "gemm_tiled":
+        named = " ".join(defines for name, defines, *_ in variants if name == kernel)
         assert set(re.findall(r"\bCODE=(\w+)", named)) == set(re.findall(r"\w+", codes))
