@@ -18,6 +18,7 @@ from support.serving import write_scripted_model
 MOST_BYTES = 10_000_000
 CUE, GREETING = "<greet>", "Hello, world!"
 OURS = ("MILLRACE_LIBRARY", "PYTHONPATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "MAKEFLAGS")
+PIP, OFFLINE = (sys.executable, "-m", "pip"), ("--no-index", "--no-deps")
 
 
 @pytest.fixture
@@ -89,19 +90,31 @@ def test_make_package(model, tmp_path):
         assert f"lib{library}" in depends
 
 
-def test_pip(model, tmp_path):
-    """One test for it all, since the sources are compiled again: unoptimised, to be quick."""
-    git = ("git", "--git-dir", tmp_path / "millrace.git")
-    run(*git, "init", "--bare")
-    run(*git, "-C", ROOT, "--work-tree", ROOT, "add", "--all")
-    run(*git, "-c", "user.name=-", "-c", "user.email=-", "--work-tree", ROOT, "commit", "-m-")
-    pip, offline = (sys.executable, "-m", "pip"), ("--no-index", "--no-deps")
-    url, unoptimised = (
-        f"git+file://{tmp_path}/millrace.git",
-        "--config-settings=cmake.build-type=None",
-    )
-    run(*pip, "wheel", *offline, "--no-build-isolation", "--no-cache-dir", unoptimised, url)
+def build_wheel(folder):
+    """From a commit of the working tree. What the tests' own build has compiled from the same
+    sources by the same command is not compiled again."""
+    git = ("git", "--git-dir", folder / "millrace.git", "-C", ROOT, "--work-tree", ROOT)
+    run(*git[:3], "init", "--bare")
+    run(*git, "add", "--all")
+    run(*git, "-c", "user.name=-", "-c", "user.email=-", "commit", "-m-")
+    assert run(*git, "ls-files", "--others", "src/*.[ch]", "include") == ""  # none is ignored
 
+    with (folder / "commands").open("w") as commands:
+        for entry in json.loads((BUILD / "compile_commands.json").read_text()):
+            words = entry["command"].replace(str(ROOT), "ROOT").split()
+            print(*(word for word in words if word != "-Werror"), file=commands)
+    reuse = {
+        "CMAKE_C_COMPILER_LAUNCHER": Path(__file__).with_name("reuse_object.sh"),
+        "CC": words[0],
+        "BUILT": BUILD,
+        "COMMANDS": commands.name,
+    }
+    url = f"git+file://{folder}/millrace.git"
+    run(*PIP, "wheel", *OFFLINE, "--no-build-isolation", "--no-cache-dir", url, **reuse)
+
+
+def test_pip(model, tmp_path):
+    build_wheel(tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
     version = millrace("--version").split()[1]
     assert wheel.name.startswith(f"millrace-{version}-py3-none-linux_")
@@ -115,7 +128,7 @@ def test_pip(model, tmp_path):
     home = tmp_path / "environment"
     venv.create(home, symlinks=True)
     python, program = home / "bin/python", home / "bin/millrace"
-    run(*pip, "--python", python, "install", *offline, wheel)
+    run(*PIP, "--python", python, "install", *OFFLINE, wheel)
     assert run(program, "run", model, CUE).startswith(GREETING)
     chat = f"import millrace, millrace.ops; print(millrace.Engine('model').chat({CUE!r}))"
     assert run(python, "-c", chat).startswith(GREETING)
