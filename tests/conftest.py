@@ -1,5 +1,6 @@
 """Fixtures for every Python test."""
 
+import gc
 import json
 import os
 from pathlib import Path
@@ -11,6 +12,8 @@ from support.chats import TOKENS, make_chats
 os.environ["MILLRACE_LIBRARY"] = str(BUILD / "libmillrace.so")  # for the Python package
 # torch's threads spin while they wait, which on shared cores makes tiny models many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# torch and transformers bring a million objects, which each full collection would walk again.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session")

@@ -26,6 +26,7 @@ TUNABLES = [
     "malloc.arena_max=1",
     "pthread.stack_cache_size=0",
     "malloc.mmap_threshold=1000000",  # and it need not clear the mock's large buffers
+    "malloc.trim_threshold=100000000",  # nor shrink the heap after each of thousands of runs
 ]
 EXACT_HEAP = ":".join(f"glibc.{tunable}" for tunable in TUNABLES)
 

@@ -1,8 +1,11 @@
 /* The input is a safetensors file, or a JSON object from which one is made. Then a tensor without
  * "data_offsets" is laid out after the last and filled with its "fill", and the module "m" is read
  * as a matrix in the dialect that "__metadata__" describes. */
-#include "checkpoint/safetensors.h"
+#include <math.h>
+
+#include "base/numbers.h"
 #include "checkpoint/dialect.h"
+#include "checkpoint/safetensors.h"
 #include "fuzz.h"
 
 enum { MOST_BYTES = 1 << 16, MOST_EXTENT = 256 };
@@ -16,9 +19,14 @@ static void lay_out(mr_buffer *data, json_t *tensor)
     for (size_t i = 0; i < json_array_size(shape); i++)
         size *= json_number_value(json_array_get(shape, i));
 
+    static char bytes[MOST_BYTES];
     size_t begin = data->length, period = json_string_length(fill);
-    for (size_t i = 0; (double)i < size && data->length < MOST_BYTES; i++)
-        mr_buffer_append(data, period ? json_string_value(fill) + i % period : "<", 1);
+    size_t count = size > 0 ? (size_t)fmin(ceil(size), (double)(MOST_BYTES - begin)) : 0;
+    size_t filled = period ? MR_MIN(period, count) : 1;
+    memcpy(bytes, period ? json_string_value(fill) : "<", filled);
+    for (; filled < count; filled *= 2) /* an instrumented loop over bytes would be slow */
+        memcpy(bytes + filled, bytes, MR_MIN(filled, count - filled));
+    mr_buffer_append(data, bytes, count);
     json_object_set_new(tensor, "data_offsets", json_pack("[I, I]", begin, data->length));
 }
 

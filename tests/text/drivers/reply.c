@@ -32,10 +32,10 @@ static void set_stops(mr_reply_parser *parser, const json_t *list)
     check(mr_reply_parser_set_stops(parser, stop, count, &err));
 }
 
-static json_t *parse(mr_model *model, const json_t *job, const json_t *cuts)
+static json_t *parse(const mr_chat *chat, const json_t *job, const json_t *cuts)
 {
     mr_reply_parser *parser;
-    check(mr_reply_parser_create(&parser, model, field(job, "chat"), &err));
+    check(mr_chat_create_parser(&parser, chat, &err));
     json_t *parts = json_array();
     for (size_t i = 0, from = 0, to; i <= json_array_size(cuts); i++, from = to) {
         if (from == (size_t)json_integer_value(json_object_get(job, "stop_from")))
@@ -55,12 +55,9 @@ static json_t *parse(mr_model *model, const json_t *job, const json_t *cuts)
     return parts;
 }
 
-static json_t *describe_forced(mr_model *model, const json_t *job)
+static json_t *describe_forced(const mr_chat *chat)
 {
-    mr_chat *chat;
-    check(mr_chat_create(&chat, model, field(job, "chat"), &err));
     mr_reply_form form = chat->form;
-    mr_chat_free(chat);
     const mr_forced_text *text = &form.calls->forced;
     const mr_reasoning_syntax *reasoning = form.reasoning_state ? form.reasoning : NULL;
     return json_pack(
@@ -83,11 +80,14 @@ int main(void)
             .size = sizeof options, .without_weights = true, .chat_template = field(job, "source")};
         mr_model *model;
         check(mr_model_open(&model, field(job, "folder"), &options, &err));
+        mr_chat *chat;
+        check(mr_chat_create(&chat, model, field(job, "chat"), &err));
         json_t *runs = json_array();
         for (size_t run = 0; run < json_array_size(cuts); run++)
-            json_array_append_new(runs, parse(model, job, json_array_get(cuts, run)));
+            json_array_append_new(runs, parse(chat, job, json_array_get(cuts, run)));
         json_array_append_new(
-            results, json_pack("{s:o, s:o}", "forced", describe_forced(model, job), "runs", runs));
+            results, json_pack("{s:o, s:o}", "forced", describe_forced(chat), "runs", runs));
+        mr_chat_free(chat);
         mr_model_free(model);
     }
     int failed = !jobs || json_dumpf(results, stdout, 0);
