@@ -1,4 +1,4 @@
-/* The input is a JSON Schema. A reply is drawn from its masks, which must never be empty, must be
+/* The input is a JSON Schema. A reply is sampled from its masks, which must never be empty, must be
  * what the matcher accepts, and may end only after a whole JSON value. */
 #include "base/numbers.h"
 #include "fuzz.h"
@@ -7,7 +7,7 @@
 
 enum { MOST_TOKENS = 48 };
 
-static int32_t draw(const uint32_t *mask, int32_t vocabulary, uint64_t random)
+static int32_t sample(const uint32_t *mask, int32_t vocabulary, uint64_t random)
 {
     for (int32_t i = 0; i < vocabulary; i++) {
         int32_t token = (int32_t)((random % vocabulary + i) % vocabulary);
@@ -36,7 +36,7 @@ static void draw_reply(mr_matcher *matcher, uint64_t random)
     const uint32_t *mask;
     for (int i = 0; i < MOST_TOKENS && succeeded(mr_matcher_mask(&mask, matcher, &err), &err);
          i++) {
-        int32_t token = draw(mask, facts.vocabulary, random = mr_mix(random));
+        int32_t token = sample(mask, facts.vocabulary, random = mr_mix(random));
         require(token >= 0);
         if (token == facts.end_tokens[0]) {
             require_json(&reply);

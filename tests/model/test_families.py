@@ -1,4 +1,4 @@
-"""Gemma, Phi, the mixtures of experts and the hybrids give transformers' logits on each path.
+"""Gemma, Phi, the MoE models and the hybrids give transformers' logits on each path.
 routing.py says how near ties between experts are dealt with."""
 
 import json

@@ -118,7 +118,7 @@ static void bad_steps_are_refused_on_the_host(void **state)
     assert_fails(try_run(read, all, &err), MR_ERR_ARGUMENT, "the plan's hold 16");
 }
 
-/* ---- Linear, norm and gate ------------------------------------------------------------------- */
+/* ---- Linear, RMSNorm and GLU ----------------------------------------------------------------- */
 
 enum { ROWS = 48, COLUMNS = 80, TOKENS = 3 };
 
@@ -151,7 +151,7 @@ static float *gated_plainly(fixture *f, const float *x, const float *norm, const
     return output;
 }
 
-/* As one operator, and as a norm, a product of two parts, and a gate on the halves of its rows. */
+/* As one operator, and as an RMSNorm, a GEMM of two parts, and a GLU on the halves of its rows. */
 static void a_gated_block_from_file_ranges(void **state)
 {
     fixture *f = begin(state, MR_TUNING_OFF);

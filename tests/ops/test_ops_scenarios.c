@@ -1,4 +1,4 @@
-/* Quantised products with known answers, and fused quantisers, as a user of millrace_ops.h writes
+/* Quantised GEMMs with known answers, and fused quantisers, as a user of millrace_ops.h writes
  * them. Uniform weights hide mistakes of order, so a random case follows each kind. */
 #include "ops_fixture.h"
 
@@ -18,8 +18,8 @@ static float *filled(fixture *f, size_t count, float value)
     return values;
 }
 
-static void assert_product(fixture *f, const mr_matrix *matrix, const float *weights,
-                           const float *bias, int32_t rows, int32_t columns)
+static void assert_gemm(fixture *f, const mr_matrix *matrix, const float *weights,
+                        const float *bias, int32_t rows, int32_t columns)
 {
     static const int32_t token_counts[] = {1, 2, 40};
     mr_operator *linear = make_linear(f, (mr_linear_options){.parts = {matrix},
@@ -208,7 +208,7 @@ static void random_fp8_with_bias(void **state)
                                  .quantization_config = "{\"quant_method\": \"fbgemm_fp8\"}",
                                  .tensors = tensors,
                                  .n_tensors = 3};
-    assert_product(f, make_matrix(f, options), weights, bias, ROWS, COLUMNS);
+    assert_gemm(f, make_matrix(f, options), weights, bias, ROWS, COLUMNS);
 }
 
 /* ---- bitsandbytes ---------------------------------------------------------------------------- */
@@ -318,7 +318,7 @@ static void random_bnb_with_blocks_across_rows(void **state)
             weights[i] = w->nested ? nf4_values[code] * (map[indices[i / 64]] * 0.4f + 0.75f)
                                    : fp4_values[code] * absmax[i / 64];
         }
-        assert_product(f, bnb_matrix(f, w), weights, NULL, ROWS, COLUMNS);
+        assert_gemm(f, bnb_matrix(f, w), weights, NULL, ROWS, COLUMNS);
     }
 }
 
@@ -461,7 +461,7 @@ static void a_linear_consumes_quantized_rows(void **state)
             .parts = {matrix}, .max_tokens = N, .activations = MR_ACTIVATIONS_CHECKPOINT};
         mr_operator *whole = make_linear(f, options);
         options.prequantized = true;
-        mr_operator *product = make_linear(f, options);
+        mr_operator *gemm = make_linear(f, options);
         mr_operator *quantizer = make_rows(
             f, (mr_rows_options){.columns = COLUMNS, .max_tokens = N, .consumer = matrix});
 
@@ -471,7 +471,7 @@ static void a_linear_consumes_quantized_rows(void **state)
         void *scales = to_device(f, NULL, mr_quantizer_scale_bytes(info.quantizer, N, COLUMNS));
         must_run(quantizer, .n_tokens = N, .input = bf16_to_device(f, x, COUNT), .output = codes,
                  .output_scales = scales);
-        must_run(product, .n_tokens = N, .input = codes, .input_scales = scales, .output = y);
+        must_run(gemm, .n_tokens = N, .input = codes, .input_scales = scales, .output = y);
         assert_close(bf16_to_host(f, y, (size_t)N * ROWS), multiply(f, whole, x, N, COLUMNS, ROWS),
                      (size_t)N * ROWS, BF16_LIMIT);
     }

@@ -43,7 +43,7 @@ def rms_norm(x, weight):
     return functional.rms_norm(x.float().cpu(), weight.shape, weight.float(), 1e-2)
 
 
-def test_linear_with_norm_bias_and_gate(context, device):
+def test_linear_with_rmsnorm_bias_and_glu(context, device):
     gate, up = [{"weight": normal(ROWS, COLUMNS) / 16, "bias": normal(ROWS)} for _ in range(2)]
     norm, x = normal(COLUMNS), normal(TOKENS, COLUMNS, device=device)
     parts = [ops.Matrix(context, tensors) for tensors in (gate, up)]
@@ -83,7 +83,7 @@ def test_fp8_rows_feed_an_fp8_matrix(context, device):
     check(output, restored @ (codes.float() * row_scales).T)
 
 
-def test_gated_rows_read_halves_of_one_tensor(context, device):
+def test_glu_rows_read_halves_of_one_tensor(context, device):
     rows = ops.Rows(context, COLUMNS, max_tokens=TOKENS, input_stride=2 * COLUMNS, gating="silu")
     gate, up = normal(TOKENS, 2 * COLUMNS, device=device).chunk(2, dim=1)
     output = rows(gate, poisoned(TOKENS, COLUMNS, device=device), up=up)
@@ -173,7 +173,7 @@ def test_work_keeps_its_place_on_the_callers_stream(kernel_cache):
         with torch.cuda.stream(stream):
             linear(x, y)
             torch.cuda.synchronize()
-            torch.cuda._sleep(200_000_000)  # on any other stream, the product would not wait
+            torch.cuda._sleep(200_000_000)  # on any other stream, the GEMM would not wait
             result = linear(x.copy_(late), y).clone()
         torch.cuda.synchronize()
         check(result, late.float().cpu() @ weight.float().T)

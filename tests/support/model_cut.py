@@ -115,7 +115,7 @@ def cut(source, out):
         arrays.update({f"{name}:{key}": array for key, array in packed.items()})
         weight.copy_(unpack(**packed))
 
-    def before_product(module, arguments):
+    def before_linear(module, arguments):
         """Packing a matrix just before its use lets the later ones see the damage."""
         x = arguments[0][mask.bool()]
         share = 8 * (room - size_of(arrays)) / sum(m.weight.numel() for m in linears)
@@ -125,7 +125,7 @@ def cut(source, out):
     table = model.get_input_embeddings().weight
     replace(EMBEDDING, table, torch.eye(table.shape[1]), EMBEDDING_BITS)
     for module in linears:
-        module.register_forward_pre_hook(before_product)
+        module.register_forward_pre_hook(before_linear)
     model.model(ids, attention_mask=mask, use_cache=False)
     np.savez(out / "weights.npz", **arrays)
     return sum(file.stat().st_size for file in out.iterdir())

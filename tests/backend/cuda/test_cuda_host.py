@@ -237,8 +237,8 @@ def test_inspect_keeps_the_deterministic_entries_apart(model, start, cache):
     start("--deterministic")
     for options in (), ("--deterministic",):
         (profile,) = tuning(model, cache, *options)
-        products = [entry for entry in profile["entries"] if "tokens" in entry]
-        assert {entry["deterministic"] for entry in products} == {bool(options)}
+        gemms = [entry for entry in profile["entries"] if "tokens" in entry]
+        assert {entry["deterministic"] for entry in gemms} == {bool(options)}
 
 
 def test_inspect_leaves_out_other_models_and_other_builds(model, start, cache, tmp_path):
@@ -309,7 +309,7 @@ SANITIZED = {
     "dense": ("Qwen3-4B", ""),
     "int4": ("Llama-3.2-1B", "--quantize int4 --kv-dtype fp8"),
     "fp8": ("Llama-3.2-1B", "--quantize fp8"),
-    "experts and merges": ("Gemma-4-26B-A4B-NVFP4", "--activations checkpoint"),
+    "MoE and merges": ("Gemma-4-26B-A4B-NVFP4", "--activations checkpoint"),
     "gated delta": ("Qwen3.5-35B-A3B", ""),
 }
 

@@ -209,7 +209,7 @@ def test_a_step_reads_the_experts_that_its_batch_reaches(run):
 
 
 @pytest.mark.parametrize("driver, in_graphs", [(12020, False), (12030, True)])
-def test_graphs_have_dependent_launches_only_from_cuda_12_3(driver, in_graphs, run):
+def test_cuda_graphs_use_pdl_only_from_cuda_12_3(driver, in_graphs, run):
     _, launches = run("--device", "cuda", MOCK_CUDA_VERSION=driver, MOCK_NVRTC_VERSION="12.2")
     assert any(line.startswith("gemv graph") for line in launches)
     assert any("graph pdl" in line for line in launches) == in_graphs
@@ -226,7 +226,7 @@ def test_graphs_have_dependent_launches_only_from_cuda_12_3(driver, in_graphs, r
         ({"MOCK_CUDA_SMS": 8}, "counts"),
     ],
 )
-def test_attention_polls_only_where_an_sm_is_sure_to_stay_free(machine, form, run):
+def test_split_kv_attention_polls_only_where_an_sm_is_sure_to_stay_free(machine, form, run):
     config = DENSE | {"num_attention_heads": 8, "num_key_value_heads": 8}
     _, launches = run(config=config, **machine)
     assert {"polls", "counts"} & words(line for line in launches if "graph" in line) == {form}

@@ -360,9 +360,9 @@ CUresult cuMemGetInfo_v2(size_t *available, size_t *total) { MAY_FAIL; *availabl
 CUresult cuMemGetAllocationGranularity(size_t *size, const CUmemAllocationProp *p, CUmemAllocationGranularity_flags f) { MAY_FAIL; *size = 2 << 20; return has_trait("no-vmm") ? NOT_SUPPORTED : 0; }
 CUresult cuMemAddressReserve(CUdeviceptr *base, size_t size, size_t alignment, CUdeviceptr hint, unsigned long long f) { return has_trait("no-vmm") ? NOT_SUPPORTED : cuMemAlloc_v2(base, size); }
 CUresult cuMemAddressFree(CUdeviceptr base, size_t size) { return cuMemFree_v2(base); }
-CUresult cuMemCreate(CUmemGenericAllocationHandle *slab, size_t size, const CUmemAllocationProp *p, unsigned long long f) { MAY_FAIL; return create((void **)slab); }
-CUresult cuMemRelease(CUmemGenericAllocationHandle slab) { return destroy(pointer(slab)); }
-CUresult cuMemMap(CUdeviceptr at, size_t size, size_t offset, CUmemGenericAllocationHandle slab, unsigned long long f) { MAY_FAIL; return (size | offset) % (2 << 20) ? INVALID_VALUE : 0; }
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *p, unsigned long long f) { MAY_FAIL; return create((void **)handle); }
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) { return destroy(pointer(handle)); }
+CUresult cuMemMap(CUdeviceptr at, size_t size, size_t offset, CUmemGenericAllocationHandle handle, unsigned long long f) { MAY_FAIL; return (size | offset) % (2 << 20) ? INVALID_VALUE : 0; }
 CUresult cuMemUnmap(CUdeviceptr at, size_t size) { return 0; }
 CUresult cuMemSetAccess(CUdeviceptr at, size_t size, const CUmemAccessDesc *access, size_t count) { MAY_FAIL; return 0; }
 CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t size, CUstream s) { MAY_FAIL; memcpy(to, pointer(from), size); return 0; }

@@ -2,7 +2,7 @@
  * standard input, and one in answer to each.
  *
  *   "schema" or "chat"  the constraint, as JSON text
- *   "walks"             how many replies to draw at random under the masks; answered by "replies"
+ *   "walks"             how many replies to sample at random under the masks; answered by "replies"
  *   "texts"             replies to try as the tokenizer cuts them; answered by "accepted"
  *   "audit"             compare each mask with what the matcher accepts, token by token */
 #include <stdio.h>
@@ -77,7 +77,7 @@ static void audit(driver *d, const uint32_t *mask, const int32_t *tokens, size_t
 }
 
 /* Any allowed token; but now and then one that closes something, so that replies end. */
-static int32_t draw(driver *d, const uint32_t *mask, size_t step)
+static int32_t sample(driver *d, const uint32_t *mask, size_t step)
 {
     bool closing = mr_mix(d->samples++) % 100 < 15 + step / 2;
     int32_t best = -1;
@@ -106,7 +106,7 @@ static json_t *walk(driver *d, bool audited)
     for (; step < MAX_STEPS; step++) {
         const uint32_t *mask = mask_of(d, matcher);
         if (audited) audit(d, mask, tokens, step);
-        tokens[step] = draw(d, mask, step);
+        tokens[step] = sample(d, mask, step);
         require(mr_matcher_accept(matcher, tokens[step], &d->err) == MR_OK, d->err.message);
         if (is_end(d, tokens[step])) break;
         const char *bytes = mr_tokenizer_bytes(&length, d->tokenizer, tokens[step]);
