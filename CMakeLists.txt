@@ -6,6 +6,7 @@ project(millrace VERSION ${version} LANGUAGES C
 
 option(MILLRACE_TESTS "Build the C tests, and make warnings errors" OFF)
 set(MILLRACE_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
+set(MILLRACE_FUZZ "" CACHE STRING "short or long: also build the fuzzers, for such runs (clang)")
 
 set(CMAKE_C_STANDARD 17)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
@@ -19,13 +20,6 @@ endif()
 add_compile_options(-Wall -Wextra $<$<BOOL:${MILLRACE_TESTS}>:-Werror> -Wshadow -Wvla)
 # No contraction, so that the reference arithmetic rounds alike on every processor.
 add_compile_options(-ffp-contract=off)
-if(MILLRACE_SANITIZE)
-  add_compile_options(-O1 -g1) # far quicker to build, and reports still name their lines
-  # GCC guesses wrongly about instrumented code. The plain build keeps this warning.
-  add_compile_options($<$<C_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-  add_compile_options(-fsanitize=${MILLRACE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  add_link_options(-fsanitize=${MILLRACE_SANITIZE})
-endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
@@ -41,6 +35,10 @@ file(GLOB_RECURSE LIBRARY_SOURCES CONFIGURE_DEPENDS
   src/model/*.c src/engine/*.c src/ops/*.c)
 file(GLOB_RECURSE SERVER_SOURCES CONFIGURE_DEPENDS src/server/*.c)
 file(GLOB_RECURSE PROGRAM_SOURCES CONFIGURE_DEPENDS src/cli/*.c)
+
+if(MILLRACE_SANITIZE)
+  include(cmake/sanitize.cmake)
+endif()
 
 function(embed output header type name base) # and the patterns of the files
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})

@@ -3,11 +3,13 @@ MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = Why is the sky blue? Answer in two sentences.
 PREFIX = /usr/local
 PACKAGES = build/packages
+AREA =
 
 # These reach the program as they were typed, with nothing expanded by make or the shell.
 override export MODEL := $(value MODEL)
 override export PROMPT := $(value PROMPT)
 override export PREFIX := $(value PREFIX)
+override export AREA := $(value AREA)
 
 .PHONY: all run install package test fuzz lint format gpu-check clean
 .NOTPARALLEL:
@@ -32,7 +34,7 @@ package: all
 
 test:
 	@scripts/install-packages.sh build python package test
-	@scripts/test.sh
+	@scripts/test.sh "$$AREA"
 
 fuzz:
 	@scripts/install-packages.sh build python test

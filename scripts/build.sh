@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # build.sh FOLDER [-DSETTING...] [TARGET...]: configures a build folder and builds in it.
+# The sanitizers' folders have their settings here.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -10,6 +11,12 @@ fi
 
 folder=$1
 settings=() targets=()
+asan=(-DMILLRACE_TESTS=ON -DMILLRACE_SANITIZE=address,undefined -DCMAKE_C_COMPILER=clang)
+case $folder in
+build-asan) settings=("${asan[@]}" -DMILLRACE_FUZZ=short) ;; # the C tests and fuzzers share objects
+build-fuzz) settings=("${asan[@]}" -DMILLRACE_FUZZ=long) ;;
+build-tsan) settings=(-DMILLRACE_TESTS=ON -DMILLRACE_SANITIZE=thread) ;;
+esac
 for argument in "${@:2}"; do
     if [[ $argument == -D* ]]; then settings+=("$argument"); else targets+=("$argument"); fi
 done

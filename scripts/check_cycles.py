@@ -1,6 +1,7 @@
 """check_cycles.py BUILD: checks that the files of src/ do not call each other in cycles."""
 
 import graphlib
+import itertools
 import json
 import subprocess
 import sys
@@ -36,7 +37,7 @@ def main(build: Path) -> int:
             return status
         except graphlib.CycleError as error:
             cycle, status = error.args[1][::-1], 1
-            links = [f"{a} uses {calls[a][b]} of" for a, b in zip(cycle, cycle[1:], strict=False)]
+            links = [f"{a} uses {calls[a][b]} of" for a, b in itertools.pairwise(cycle)]
             print(*links, cycle[0], file=sys.stderr)
             del calls[cycle[0]][cycle[1]]
 

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # fuzz.sh [TARGET...] [-OPTION...]: runs libFuzzer on some parsers, or all. The options are
-# libFuzzer's. With none, each target gets the same short run from its seeds every time; with any,
-# it builds on its corpus in build-fuzz/corpus. An input that fails is kept in build-fuzz.
+# libFuzzer's. With none, each target gets the same short run from its seeds every time, in
+# build-asan; with any, it builds on its corpus in build-fuzz/corpus. An input that fails is kept in
+# the build folder.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -13,10 +14,9 @@ for argument in "$@"; do
 done
 ((${#targets[@]})) || targets=("${!runs[@]}")
 
-scripts/build.sh build millrace_static
-CC=clang cmake -S tests/fuzz -B build-fuzz -G Ninja >/dev/null
-cmake --build build-fuzz --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
 build=$PWD/build-fuzz
+((${#options[@]})) || build=$PWD/build-asan
+scripts/build.sh "${build##*/}" fuzzers
 cd tests/fuzz
 
 # A seed is a line, in which ⏎ is a newline and ␍ a carriage return. A line that starts with # is a
@@ -42,7 +42,7 @@ for target in "${targets[@]}"; do
     mkdir -p "$corpus"
     write_seeds "$target" "$corpus"
     echo "== Fuzzing the $target parser"
-    "${launch[@]}" "$build/$target" -max_len=4096 -timeout=25 -rss_limit_mb=2048 -print_funcs=0 \
+    "${launch[@]}" "$build/tests/fuzz/fuzz_$target" -max_len=4096 -timeout=25 -rss_limit_mb=2048 -print_funcs=0 \
         -artifact_prefix="$build/$target-" "${chosen[@]}" "$corpus" 2>&1 |
         sed -u '/^###### Recommended/,/^###### End/d; /^INFO:/d'
 done

@@ -54,6 +54,7 @@ for group in "$@"; do
         need groff-base groff --version
         need python3-dev has_python_headers # one of the oracles has no wheel
         need libcmocka-dev pkg-config --exists cmocka
+        need lld ld.lld --version
         need haproxy env PATH="$PATH:/usr/sbin" haproxy -v
         links_a_fuzzer >/dev/null 2>&1 || missing+=(clang libclang-rt-dev)
         clang-tidy-14 --version >/dev/null 2>&1 || need clang-tidy clang-tidy --version

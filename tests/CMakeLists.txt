@@ -1,5 +1,13 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
+# Dozens of programs each hold the whole library, and lld links one in a third of ld's time.
+include(CheckLinkerFlag)
+set(LLD -fuse-ld=lld LINKER:--threads=1)
+check_linker_flag(C "${LLD}" HAS_LLD)
+if(HAS_LLD)
+  add_link_options(${LLD})
+endif()
+
 # In any folder, test_*.c are cmocka programs, drivers/*.c are programs through which the Python
 # tests reach what the command line does not, and the other C files are fixtures.
 file(GLOB_RECURSE UNIT_TESTS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS test_*.c)
@@ -33,10 +41,20 @@ set(WRAPPED mr_arena_alloc mr_arena_copy pthread_create mmap munmap
             open mkostemp mkdir symlink rename fdatasync write pwrite)
 list(TRANSFORM WRAPPED PREPEND LINKER:--wrap=)
 target_link_options(scenarios PUBLIC -rdynamic ${WRAPPED})
-add_executable(fault_sweep faults/sweep.c)
+add_executable(fault_sweep faults/sweep.c empty_kernels.c)
 add_executable(scenario_cost faults/cost.c)
 target_link_libraries(fault_sweep PRIVATE scenarios)
 target_link_libraries(scenario_cost PRIVATE scenarios)
+
+# A sweep creates thousands of engines, and each hashes the kernels' sources. The mock compiler
+# reads none of them, so the sweep's are empty.
+file(GLOB_RECURSE KERNELS RELATIVE ${PROJECT_SOURCE_DIR}/src CONFIGURE_DEPENDS ../src/*.cu)
+list(TRANSFORM KERNELS REPLACE ".+" [[{"\0", ""}, ]])
+list(JOIN KERNELS "" KERNELS)
+file(CONFIGURE OUTPUT empty_kernels.c CONTENT [[
+#include "backend/cuda/runtime/sources.h"
+const mr_kernel_source mr_kernel_sources[] = {${KERNELS}{0, 0}};
+]])
 
 # With this folder on LD_LIBRARY_PATH, the CUDA back end plans and compiles without a GPU.
 add_library(mock_cuda SHARED support/mock_cuda/driver.c)
@@ -55,3 +73,17 @@ set_target_properties(mock_nvrtc PROPERTIES
 target_link_libraries(mock_nvrtc PRIVATE ${CMAKE_DL_LIBS})
 add_custom_command(TARGET mock_nvrtc POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink libnvrtc.so.13 mock_nvrtc/libnvrtc.so.12)
+
+if(MILLRACE_FUZZ)
+  add_subdirectory(fuzz)
+endif()
+
+if(MILLRACE_SANITIZE) # see cmake/sanitize.cmake
+  set(COLD_SOURCES ${UNIT_TESTS} ${FIXTURES})
+  set(SCHEDULER_TESTS ${COLD_SOURCES})
+  list(FILTER SCHEDULER_TESTS INCLUDE REGEX scheduler)
+  list(REMOVE_ITEM COLD_SOURCES ${SCHEDULER_TESTS})
+  set_property(SOURCE ${COLD_SOURCES} PROPERTY COMPILE_OPTIONS ${COLD_OPTIONS})
+  # One thread runs these, so they cannot race. The scheduler itself stays instrumented.
+  set_property(SOURCE ${SCHEDULER_TESTS} PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
+endif()

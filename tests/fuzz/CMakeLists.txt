@@ -1,35 +1,26 @@
-# A project of its own, because libFuzzer needs clang. scripts/fuzz.sh builds and runs it.
-cmake_minimum_required(VERSION 3.20)
-project(millrace_fuzz LANGUAGES C)
-get_filename_component(ROOT ../.. ABSOLUTE)
+# The libFuzzer targets, which need clang and the sanitizers. scripts/fuzz.sh builds and runs them.
 
-set(CMAKE_C_STANDARD 17)
 # Small limits keep inputs quick, so that one which is slow has escaped the count.
-add_compile_definitions(_GNU_SOURCE MR_JINJA_MAX_STEPS=100000 MR_JINJA_MAX_TEXT_MIB=1
-                        MR_JINJA_MAX_MEMORY_MIB=16 MR_GRAMMAR_MAX_NODES=32768)
-add_compile_options(-O1 -gline-tables-only -Wall -Wextra -Werror -Wno-missing-field-initializers
-                    -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
-add_link_options(-fsanitize=fuzzer,address,undefined)
-include_directories(${ROOT}/include ${ROOT}/src)
+target_compile_definitions(millrace_objects PUBLIC MR_JINJA_MAX_STEPS=100000 MR_JINJA_MAX_TEXT_MIB=1
+                           MR_JINJA_MAX_MEMORY_MIB=16 MR_GRAMMAR_MAX_NODES=32768)
 
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET
-                  jansson libpcre2-8 libutf8proc libcurl libcrypto libevent)
+# Only what reads input reports its coverage.
+set(PARSERS ${LIBRARY_SOURCES} ${SERVER_SOURCES})
+list(FILTER PARSERS INCLUDE REGEX "/src/(base|checkpoint|text|model|server)/")
+list(FILTER PARSERS EXCLUDE REGEX "/src/checkpoint/hub[./]")
+set_property(SOURCE ${PARSERS} DIRECTORY ${PROJECT_SOURCE_DIR}
+             APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
+add_compile_options(-fsanitize=fuzzer-no-link)
+add_link_options(-fsanitize=fuzzer)
 
-# Only what reads input is instrumented. The rest comes from the ordinary build.
-file(GLOB_RECURSE PARSERS CONFIGURE_DEPENDS ${ROOT}/src/base/*.c ${ROOT}/src/checkpoint/*.c
-     ${ROOT}/src/text/*.c ${ROOT}/src/model/*.c ${ROOT}/src/server/*.c)
-list(FILTER PARSERS EXCLUDE REGEX "/hub[./]|/server/(server|http/log)\\.c$")
-set(SERVER ${PARSERS})
-list(FILTER SERVER INCLUDE REGEX "/src/server/")
-list(REMOVE_ITEM PARSERS ${SERVER})
-add_library(parsers OBJECT ${PARSERS} fuzz.c mutate.c)
-target_link_libraries(parsers PUBLIC ${ROOT}/build/libmillrace_static.a PkgConfig::DEPS m)
+add_library(fuzz_support OBJECT fuzz.c mutate.c)
+target_link_libraries(fuzz_support PUBLIC millrace_server)
 
+add_custom_target(fuzzers)
 foreach(name json safetensors config tokenizer template schema http request reply)
-  add_executable(${name} ${name}.c)
-  target_link_libraries(${name} PRIVATE parsers)
+  add_executable(fuzz_${name} ${name}.c)
+  target_link_libraries(fuzz_${name} PRIVATE fuzz_support)
+  add_dependencies(fuzzers fuzz_${name})
 endforeach()
-target_sources(request PRIVATE ${SERVER})
-target_compile_definitions(request PRIVATE mr_work_queue_add=run_at_once)
-target_sources(http PRIVATE ${ROOT}/src/server/http/request.c ${ROOT}/src/server/http/error.c)
+target_link_options(fuzz_request PRIVATE
+  LINKER:--wrap=mr_work_queue_add,--defsym=__wrap_mr_work_queue_add=run_at_once)

@@ -1,6 +1,8 @@
 """The scripts behind `make` that make decisions of their own."""
 
+import json
 import os
+import re
 import runpy
 import shutil
 import sys
@@ -33,6 +35,32 @@ def test_layers(tmp_path, folder, include, allowed):
     (tmp_path / folder / "file.c").write_text(f"#include {include}\n")
     result = attempt(SCRIPTS / "check_layers.py", tmp_path, program=sys.executable)
     assert (result.returncode, b"file.c" in result.stderr) == ((0, False) if allowed else (1, True))
+
+
+@pytest.mark.parametrize("last_calls", ["puts", "a", "b"])
+def test_cycles(tmp_path, last_calls):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "scripts").mkdir()
+    script, entries = shutil.copy(SCRIPTS / "check_cycles.py", tmp_path / "scripts"), []
+    for name, callee in ("a", "b"), ("b", "c"), ("c", last_calls):
+        file = tmp_path / "src" / f"{name}.c"
+        call = f"int {callee}(const char *); int {name}(const char *s) {{ return {callee}(s); }}"
+        file.write_text(call)
+        millrace("-c", file, "-o", tmp_path / f"{name}.o", program="cc")
+        entries.append({"file": str(file), "command": f"cc -o {name}.o -c {file}"})
+    (tmp_path / "compile_commands.json").write_text(json.dumps(entries))
+
+    result = attempt(script, tmp_path, program=sys.executable)
+    links = set(re.findall(r"(\w)\.c uses (\w) of", result.stderr.decode()))
+    expected = {"puts": [], "a": ["ab", "bc", "ca"], "b": ["bc", "cb"]}[last_calls]
+    assert (result.returncode, links) == (int(bool(expected)), set(map(tuple, expected)))
+
+
+@pytest.mark.parametrize("area", ["nonsense", "support", "../tests", "base cli"])
+def test_an_unknown_area_is_refused_with_the_list(area):
+    message = refusal(area, status=2, program=SCRIPTS / "test.sh")
+    assert f"there is no area '{area}'" in message
+    assert {"engine", "text", "text/jinja", "fuzz"} <= set(message.split())
 
 
 def test_wheels_are_no_newer_than_the_driver():
