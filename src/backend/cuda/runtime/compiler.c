@@ -133,10 +133,13 @@ static mr_status compile(mr_buffer *image, mr_buffer *report, const mr_kernel *k
     char arch[32];
     write_arch_option(arch, kernel->gpu);
     /* Warnings are off because a shape's constants leave much of a kernel unused, by design. */
-    const char *options[] = {arch, "-std=c++17",         "-default-device",
-                             "-w", "--ptxas-options=-v", "--no-cache"};
-    /* --no-cache exists from 12.9, whose own cache would only duplicate ours. */
-    int n_options = (int)MR_COUNT(options) - (nvrtc->library.version < 12090);
+    const char *options[] = {arch,        "-std=c++17",         "-default-device",
+                             "-w",        "--ptxas-options=-v", "-minimal",
+                             "--no-cache"};
+    /* -minimal, from 12.4, saves parsing the texture and runtime APIs. --no-cache exists from 12.9,
+     * whose own cache would only duplicate ours. */
+    int n_options = (int)MR_COUNT(options) - (nvrtc->library.version < 12090) -
+                    (nvrtc->library.version < 12040);
 
     int n_sources = 0;
     while (mr_kernel_sources[n_sources].name) n_sources++;
