@@ -119,7 +119,8 @@ static void *work(void *argument)
     int worker = atomic_fetch_add(&pool->n_numbered, 1) + 1;
     while (!atomic_load(&pool->closing)) {
         run_unclaimed(pool, worker);
-        for (double until = mr_now() + SPIN_SECONDS; is_idle(pool) && mr_now() < until;) continue;
+        for (double until = mr_now() + SPIN_SECONDS; is_idle(pool) && mr_now() < until;)
+            sched_yield(); /* returns at once, unless another process needs this core */
         if (!is_idle(pool)) continue;
 
         pthread_mutex_lock(&pool->lock);
