@@ -1,5 +1,5 @@
 /* With `deterministic`, logits have the same bits under any load. The model is wide enough for its
- * products to be split, and the text long enough for several tiles of keys. */
+ * GEMMs to be split, and the text long enough for several tiles of keys. */
 #include <string.h>
 
 #include "base/memory.h"

@@ -60,7 +60,7 @@ static void check_product(const mr_cpu_kernels *kernels, mr_float_type type, int
     mr_free(x);
 }
 
-static void products_agree_and_ignore_their_batch(void **state)
+static void gemms_agree_and_ignore_their_batch(void **state)
 {
     static const int32_t WIDTHS[] = {1, 3, 8, 15, 16, 17, 100, 577};
     for (mr_float_type type = MR_F32; type <= MR_F16; type++)
@@ -155,7 +155,7 @@ static void blends_agree(void **state)
 static int test_kernels(const char *name, const mr_cpu_kernels *kernels)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_prestate(products_agree_and_ignore_their_batch, (void *)kernels),
+        cmocka_unit_test_prestate(gemms_agree_and_ignore_their_batch, (void *)kernels),
         cmocka_unit_test_prestate(rows_of_every_code_are_read_exactly, (void *)kernels),
         cmocka_unit_test_prestate(exponentials_are_as_exact_as_floats, (void *)kernels),
         cmocka_unit_test_prestate(blends_agree, (void *)kernels),

@@ -7,29 +7,29 @@
 
 enum { LARGE = 150001 };
 
-static mr_sample plain_draw(float temperature)
+static mr_sample plain_sample(float temperature)
 {
     return (mr_sample){.slot = -1, .forced = -1, .temperature = temperature, .top_p = 1};
 }
 
-static void sample(mr_sample_result *drawn, int32_t *slots, const float *logits, int32_t vocabulary,
-                   const mr_sample *samples, int32_t n_samples)
+static void sample(mr_sample_result *result, int32_t *slots, const float *logits,
+                   int32_t vocabulary, const mr_sample *samples, int32_t n_samples)
 {
     mr_device *cpu;
     mr_sampler *sampler;
     assert_ok(mr_cpu_open(&cpu, &(mr_device_config){.threads = 2}, &err));
     assert_ok(cpu->backend->prepare_sampler(&sampler, cpu, vocabulary, n_samples, &err));
     assert_ok(cpu->backend->sample(cpu, sampler, logits, slots, samples, n_samples, &err));
-    assert_ok(cpu->backend->collect(drawn, cpu, sampler, &err));
+    assert_ok(cpu->backend->collect(result, cpu, sampler, &err));
     cpu->backend->free_sampler(cpu, sampler);
     cpu->backend->close(cpu);
 }
 
-static int32_t sample_one(const float *logits, int32_t vocabulary, mr_sample draw)
+static int32_t sample_one(const float *logits, int32_t vocabulary, mr_sample request)
 {
-    mr_sample_result drawn;
-    sample(&drawn, NULL, logits, vocabulary, &draw, 1);
-    return drawn.token;
+    mr_sample_result result;
+    sample(&result, NULL, logits, vocabulary, &request, 1);
+    return result.token;
 }
 
 /* ---- Distributions --------------------------------------------------------------------------- */
@@ -38,37 +38,37 @@ enum { SMALL = 6 };
 static const float SHARES[SMALL] = {0.1f, 0.4f, 0.05f, 0.25f, 0.1f, 0.1f};
 
 /* `weights` are proportional to the expected frequencies. */
-static void check_frequencies(mr_sample draw, const float weights[SMALL])
+static void check_frequencies(mr_sample request, const float weights[SMALL])
 {
     enum { N = 10000 };
     float logits[SMALL], total = 0;
     for (int t = 0; t < SMALL; t++) logits[t] = logf(SHARES[t]) + 7, total += weights[t];
     mr_sample *samples = mr_alloc(N, sizeof *samples);
-    mr_sample_result *drawn = mr_alloc(N, sizeof *drawn);
-    for (int i = 0; i < N; i++) samples[i] = draw, samples[i].noise = mr_mix(i);
-    sample(drawn, NULL, logits, SMALL, samples, N);
+    mr_sample_result *result = mr_alloc(N, sizeof *result);
+    for (int i = 0; i < N; i++) samples[i] = request, samples[i].noise = mr_mix(i);
+    sample(result, NULL, logits, SMALL, samples, N);
 
     for (int t = 0; t < SMALL; t++) {
         double p = weights[t] / total, count = 0;
-        for (int i = 0; i < N; i++) count += drawn[i].token == t;
+        for (int i = 0; i < N; i++) count += result[i].token == t;
         assert_true(fabs(count - N * p) <= 4 * sqrt(N * p * (1 - p))); /* standard deviations */
     }
     mr_free(samples);
-    mr_free(drawn);
+    mr_free(result);
 }
 
 static mr_sample filtered(int32_t top_k, float top_p, float min_p)
 {
-    mr_sample draw = plain_draw(1);
-    draw.top_k = top_k, draw.top_p = top_p, draw.min_p = min_p;
-    return draw;
+    mr_sample request = plain_sample(1);
+    request.top_k = top_k, request.top_p = top_p, request.min_p = min_p;
+    return request;
 }
 
-static void draws_follow_the_filtered_softmax(void **state)
+static void samples_follow_the_filtered_softmax(void **state)
 {
     (void)state;
-    check_frequencies(plain_draw(1), SHARES);
-    check_frequencies(plain_draw(0.5f), (float[]){4, 64, 1, 25, 4, 4});
+    check_frequencies(plain_sample(1), SHARES);
+    check_frequencies(plain_sample(0.5f), (float[]){4, 64, 1, 25, 4, 4});
     check_frequencies(filtered(2, 1, 0), (float[]){0, 8, 0, 5, 0, 0});
     check_frequencies(filtered(0, 0.6f, 0), (float[]){0, 8, 0, 5, 0, 0});
     check_frequencies(filtered(0, 1, 0.2f), (float[]){2, 8, 0, 5, 2, 2});
@@ -85,16 +85,16 @@ static int by_falling_value(const void *a, const void *b)
                                 : x->token - y->token;
 }
 
-static int32_t draw_by_sorting(const mr_token_value *sorted, const mr_sample *draw)
+static int32_t sample_by_sorting(const mr_token_value *sorted, const mr_sample *request)
 {
-    int32_t n = draw->top_k ? draw->top_k : LARGE, winner = -1;
+    int32_t n = request->top_k ? request->top_k : LARGE, winner = -1;
     double total = 0, before = 0;
     float best = -INFINITY;
     for (int32_t i = 0; i < n; i++)
-        total += expf((sorted[i].value - sorted[0].value) / draw->temperature);
-    for (int32_t i = 0; i < n && before < draw->top_p * total; i++) {
-        float z = (sorted[i].value - sorted[0].value) / draw->temperature;
-        float score = z + mr_gumbel(draw->noise, sorted[i].token);
+        total += expf((sorted[i].value - sorted[0].value) / request->temperature);
+    for (int32_t i = 0; i < n && before < request->top_p * total; i++) {
+        float z = (sorted[i].value - sorted[0].value) / request->temperature;
+        float score = z + mr_gumbel(request->noise, sorted[i].token);
         if (score > best) best = score, winner = sorted[i].token;
         before += expf(z);
     }
@@ -124,14 +124,14 @@ static void a_large_vocabulary_gives_what_sorting_gives(void **state)
         samples[i].logprobs = true;
         samples[i].n_top = i % (MR_MAX_TOP_LOGPROBS + 1);
     }
-    mr_sample_result drawn[N];
-    sample(drawn, NULL, logits, LARGE, samples, N);
+    mr_sample_result result[N];
+    sample(result, NULL, logits, LARGE, samples, N);
     for (int i = 0; i < N; i++) {
-        assert_int_equal(drawn[i].token, draw_by_sorting(sorted, &samples[i]));
-        assert_true(fabs(drawn[i].logprob - (logits[drawn[i].token] - log(total))) < 1e-5);
+        assert_int_equal(result[i].token, sample_by_sorting(sorted, &samples[i]));
+        assert_true(fabs(result[i].logprob - (logits[result[i].token] - log(total))) < 1e-5);
         for (int32_t j = 0; j < samples[i].n_top; j++) {
-            assert_int_equal(drawn[i].top[j].token, sorted[j].token);
-            assert_true(fabs(drawn[i].top[j].value - (sorted[j].value - log(total))) < 1e-5);
+            assert_int_equal(result[i].top[j].token, sorted[j].token);
+            assert_true(fabs(result[i].top[j].value - (sorted[j].value - log(total))) < 1e-5);
         }
     }
     mr_free(logits);
@@ -144,36 +144,36 @@ static void tiny_settings_approach_greedy_choice(void **state)
 {
     (void)state;
     const float logits[] = {-80, 29.9f, 30, -INFINITY, 1};
-    mr_sample samples[] = {plain_draw(0),         plain_draw(1e-4f), plain_draw(1e-45f),
-                           filtered(0, 1e-4f, 0), filtered(0, 0, 0), filtered(1, 1, 0),
+    mr_sample samples[] = {plain_sample(0),       plain_sample(1e-4f), plain_sample(1e-45f),
+                           filtered(0, 1e-4f, 0), filtered(0, 0, 0),   filtered(1, 1, 0),
                            filtered(0, 1, 1)};
     for (int round = 0; round < 20; round++) {
-        mr_sample_result drawn[MR_COUNT(samples)];
+        mr_sample_result result[MR_COUNT(samples)];
         for (size_t i = 0; i < MR_COUNT(samples); i++) samples[i].noise = mr_mix(round);
-        sample(drawn, NULL, logits, MR_COUNT(logits), samples, MR_COUNT(samples));
-        for (size_t i = 0; i < MR_COUNT(samples); i++) assert_int_equal(drawn[i].token, 2);
+        sample(result, NULL, logits, MR_COUNT(logits), samples, MR_COUNT(samples));
+        for (size_t i = 0; i < MR_COUNT(samples); i++) assert_int_equal(result[i].token, 2);
     }
-    assert_int_equal(sample_one((float[]){1, 3, 3}, 3, plain_draw(0)), 1);
+    assert_int_equal(sample_one((float[]){1, 3, 3}, 3, plain_sample(0)), 1);
 }
 
-static void edits_and_masks_touch_only_their_own_draw(void **state)
+static void adjustments_and_masks_touch_only_their_own_sample(void **state)
 {
     (void)state;
     const float logits[] = {4, 3, -1, -1.5f};
     const mr_logit_adjustment halve = {0, 2, 0}, triple = {2, 3, 0}, lift = {3, 1, 6};
     const uint32_t last_two = 0xC;
     mr_sample samples[5];
-    for (int i = 0; i < 5; i++) samples[i] = plain_draw(0), samples[i].logprobs = true;
+    for (int i = 0; i < 5; i++) samples[i] = plain_sample(0), samples[i].logprobs = true;
     samples[0].adjustments = &halve, samples[0].n_adjustments = 1;
     samples[2].adjustments = &lift, samples[2].n_adjustments = 1;
     samples[3].adjustments = &triple, samples[3].n_adjustments = 1, samples[3].mask = &last_two;
     samples[4].mask = &last_two;
-    mr_sample_result drawn[5];
-    sample(drawn, NULL, logits, 4, samples, 5);
+    mr_sample_result result[5];
+    sample(result, NULL, logits, 4, samples, 5);
     for (int i = 0; i < 5; i++) {
-        assert_int_equal(drawn[i].token, ((int[]){1, 0, 3, 3, 2}[i]));
+        assert_int_equal(result[i].token, ((int[]){1, 0, 3, 3, 2}[i]));
         /* Logprobs are the model's own. */
-        assert_true(fabsf(drawn[i].logprob - drawn[1].logprob - (logits[drawn[i].token] - 4)) <
+        assert_true(fabsf(result[i].logprob - result[1].logprob - (logits[result[i].token] - 4)) <
                     1e-6f);
     }
 }
@@ -182,44 +182,44 @@ static void a_single_candidate_still_has_alternatives(void **state)
 {
     (void)state;
     const float logits[] = {0, 2, -INFINITY, 2, 5, 1};
-    mr_sample draw = filtered(1, 1, 0);
-    draw.logprobs = true, draw.n_top = 5;
-    mr_sample_result drawn;
-    sample(&drawn, NULL, logits, 6, &draw, 1);
+    mr_sample request = filtered(1, 1, 0);
+    request.logprobs = true, request.n_top = 5;
+    mr_sample_result result;
+    sample(&result, NULL, logits, 6, &request, 1);
     for (int i = 0; i < 5; i++) {
-        assert_int_equal(drawn.top[i].token, ((int[]){4, 1, 3, 5, 0}[i]));
-        assert_true(isfinite(drawn.top[i].value));
+        assert_int_equal(result.top[i].token, ((int[]){4, 1, 3, 5, 0}[i]));
+        assert_true(isfinite(result.top[i].value));
     }
 }
 
-static void failed_draws_say_why_and_leave_token_0(void **state)
+static void failed_samples_say_why_and_leave_token_0(void **state)
 {
     (void)state;
     const float logits[][3] = {
         {1, NAN, 2}, {1, 2, INFINITY}, {-INFINITY, -INFINITY, -INFINITY}, {1, 2, 3}, {1, 2, 3}};
     const uint32_t nothing = 0;
     mr_sample samples[5];
-    for (int i = 0; i < 5; i++) samples[i] = plain_draw(1), samples[i].row = samples[i].slot = i;
+    for (int i = 0; i < 5; i++) samples[i] = plain_sample(1), samples[i].row = samples[i].slot = i;
     samples[3].mask = &nothing;
     samples[4].forced = 1;
-    mr_sample_result drawn[5];
+    mr_sample_result result[5];
     int32_t slots[] = {9, 9, 9, 9, 9, 9};
-    sample(drawn, slots, (const float *)logits, 3, samples, 5);
+    sample(result, slots, (const float *)logits, 3, samples, 5);
     const int32_t tokens[] = {MR_SAMPLE_NOT_FINITE, MR_SAMPLE_NOT_FINITE, MR_SAMPLE_NO_CANDIDATE,
                               MR_SAMPLE_NO_CANDIDATE, 1};
-    for (int i = 0; i < 5; i++) assert_int_equal(drawn[i].token, tokens[i]);
+    for (int i = 0; i < 5; i++) assert_int_equal(result[i].token, tokens[i]);
     assert_memory_equal(slots, ((int32_t[]){0, 0, 0, 0, 1, 9}), sizeof slots);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(draws_follow_the_filtered_softmax),
+        cmocka_unit_test(samples_follow_the_filtered_softmax),
         cmocka_unit_test(a_large_vocabulary_gives_what_sorting_gives),
         cmocka_unit_test(tiny_settings_approach_greedy_choice),
-        cmocka_unit_test(edits_and_masks_touch_only_their_own_draw),
+        cmocka_unit_test(adjustments_and_masks_touch_only_their_own_sample),
         cmocka_unit_test(a_single_candidate_still_has_alternatives),
-        cmocka_unit_test(failed_draws_say_why_and_leave_token_0),
+        cmocka_unit_test(failed_samples_say_why_and_leave_token_0),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

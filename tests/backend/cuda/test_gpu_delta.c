@@ -143,7 +143,7 @@ static delta_step make_delta_step(trial *t, const step_spec *spec, const mr_op *
 
 /* ---- Running --------------------------------------------------------------------------------- */
 
-/* New memory, unless a recording is tied to the old. */
+/* New memory, unless a CUDA graph is tied to the old. */
 static void *place(side *s, const struct stage *g, const void *old, const void *data, size_t size)
 {
     if (!g->graph) return put(s, data, size);

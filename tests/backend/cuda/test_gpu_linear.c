@@ -9,7 +9,7 @@
 #define SILU .epilogue = MR_EPILOGUE_GLU, .glu = MR_GLU_SILU
 #define GELU .epilogue = MR_EPILOGUE_GLU, .glu = MR_GLU_GELU_TANH
 
-static const linear_spec products[] = {
+static const linear_spec gemms[] = {
     {"bf16_plain", 512, .parts = {BF16(256)}},
     {"bf16_f32_in_and_out", 512, .parts = {BF16(256)}, .other_input = true, .other_output = true},
     {"bf16_qkv", 1024, .parts = {BF16(512), BF16(128), BF16(128)}, .norm = true, .bias = true},
@@ -71,7 +71,7 @@ int main(int argc, char **argv)
 {
     (void)argc;
     const case_list lists[] = {
-        {CASES(products), .prepare = prepare_linear, .check = check_linear},
+        {CASES(gemms), .prepare = prepare_linear, .check = check_linear},
         {CASES(lookups), .prepare = prepare_embed, .check = check_embed},
     };
     return run_trials(argv, lists, MR_COUNT(lists));

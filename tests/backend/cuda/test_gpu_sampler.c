@@ -13,7 +13,7 @@ typedef enum logits_kind {
 
 typedef enum mask_kind { NO_MASK, HALF, ONE_TOKEN, NO_TOKEN } mask_kind;
 
-typedef struct draw_spec {
+typedef struct sample_spec {
     float temperature;
     int32_t top_k;
     float top_p, min_p; /* 0 for all */
@@ -21,54 +21,54 @@ typedef struct draw_spec {
     int32_t n_top;
     bool adjustments, forced;
     mask_kind mask;
-} draw_spec;
+} sample_spec;
 
 typedef struct sampler_spec {
     const char *name;
     logits_kind logits;
-    draw_spec draw;
-    bool varied; /* each draw takes its settings from another case */
+    sample_spec request;
+    bool varied; /* each request takes its settings from another case */
 } sampler_spec;
 
 // clang-format off
 static const sampler_spec cases[] = {
-    {"greedy", PEAKED, .draw = {.temperature = 0}},
-    {"greedy_ties", TIED, .draw = {.temperature = 0}},
-    {"greedy_ignores_filters", PEAKED, .draw = {0, .top_k = 3, .top_p = 0.2f, .min_p = 0.5f}},
-    {"temperature", PEAKED, .draw = {.temperature = 1}},
-    {"temperature_high", FLAT, .draw = {.temperature = 2.5f}},
-    {"temperature_tiny", PEAKED, .draw = {.temperature = 1e-4f}},
-    {"temperature_with_holes", HOLED, .draw = {.temperature = 1.3f}},
-    {"top_k_1", FLAT, .draw = {1, .top_k = 1}},
-    {"top_k_7", FLAT, .draw = {1.5f, .top_k = 7}},
-    {"top_k_2000", FLAT, .draw = {3, .top_k = 2000}},
-    {"top_k_beyond_the_vocabulary", FLAT, .draw = {1, .top_k = 1000000}},
-    {"top_k_ties", TIED, .draw = {4, .top_k = 9}},
-    {"top_k_with_holes", HOLED, .draw = {2, .top_k = 40}},
-    {"top_p", PEAKED, .draw = {1.2f, .top_p = 0.8f}},
-    {"top_p_flat", FLAT, .draw = {1, .top_p = 0.5f}},
-    {"top_p_tiny", FLAT, .draw = {1, .top_p = 1e-4f}},
-    {"top_p_nearly_all", PEAKED, .draw = {1, .top_p = 0.9999f}},
-    {"top_p_ties", TIED, .draw = {2, .top_p = 0.4f}},
-    {"min_p", FLAT, .draw = {1, .min_p = 0.2f}},
-    {"min_p_1", TIED, .draw = {1, .min_p = 1}},
-    {"all_filters", FLAT, .draw = {0.7f, .top_k = 20, .top_p = 0.6f, .min_p = 0.1f}},
-    {"edits_greedy", PEAKED, .draw = {0, .adjustments = true}},
-    {"edits_filtered", PEAKED, .draw = {1, .top_k = 10, .top_p = 0.9f, .adjustments = true}},
-    {"mask_greedy", PEAKED, .draw = {0, .mask = HALF}},
-    {"mask_filtered", FLAT, .draw = {1, .top_k = 5, .top_p = 0.9f, .mask = HALF}},
-    {"mask_of_one_token", PEAKED, .draw = {0.01f, .top_p = 0.5f, .mask = ONE_TOKEN}},
-    {"mask_of_no_token", PEAKED, .draw = {1, .mask = NO_TOKEN}},
-    {"mask_of_no_token_greedy", PEAKED, .draw = {0, .mask = NO_TOKEN}},
-    {"logprobs", PEAKED, .draw = {0, .logprobs = true}},
-    {"logprobs_top_20", FLAT, .draw = {1, .logprobs = true, .n_top = MR_MAX_TOP_LOGPROBS}},
-    {"logprobs_ties", TIED, .draw = {0, .logprobs = true, .n_top = 12}},
-    {"logprobs_with_holes", HOLED, .draw = {1, .logprobs = true, .n_top = MR_MAX_TOP_LOGPROBS}},
-    {"logprobs_before_edits", PEAKED,
-     .draw = {0.8f, .top_k = 1, .logprobs = true, .n_top = 5, .adjustments = true, .mask = HALF}},
-    {"forced", PEAKED, .draw = {1, .logprobs = true, .n_top = 2, .forced = true}},
-    {"not_finite_greedy", SPOILED, .draw = {.temperature = 0}},
-    {"not_finite_sampled", SPOILED, .draw = {1, .top_k = 5, .top_p = 0.9f, .mask = HALF}},
+    {"greedy", PEAKED, .request = {.temperature = 0}},
+    {"greedy_ties", TIED, .request = {.temperature = 0}},
+    {"greedy_ignores_filters", PEAKED, .request = {0, .top_k = 3, .top_p = 0.2f, .min_p = 0.5f}},
+    {"temperature", PEAKED, .request = {.temperature = 1}},
+    {"temperature_high", FLAT, .request = {.temperature = 2.5f}},
+    {"temperature_tiny", PEAKED, .request = {.temperature = 1e-4f}},
+    {"temperature_with_holes", HOLED, .request = {.temperature = 1.3f}},
+    {"top_k_1", FLAT, .request = {1, .top_k = 1}},
+    {"top_k_7", FLAT, .request = {1.5f, .top_k = 7}},
+    {"top_k_2000", FLAT, .request = {3, .top_k = 2000}},
+    {"top_k_beyond_the_vocabulary", FLAT, .request = {1, .top_k = 1000000}},
+    {"top_k_ties", TIED, .request = {4, .top_k = 9}},
+    {"top_k_with_holes", HOLED, .request = {2, .top_k = 40}},
+    {"top_p", PEAKED, .request = {1.2f, .top_p = 0.8f}},
+    {"top_p_flat", FLAT, .request = {1, .top_p = 0.5f}},
+    {"top_p_tiny", FLAT, .request = {1, .top_p = 1e-4f}},
+    {"top_p_nearly_all", PEAKED, .request = {1, .top_p = 0.9999f}},
+    {"top_p_ties", TIED, .request = {2, .top_p = 0.4f}},
+    {"min_p", FLAT, .request = {1, .min_p = 0.2f}},
+    {"min_p_1", TIED, .request = {1, .min_p = 1}},
+    {"all_filters", FLAT, .request = {0.7f, .top_k = 20, .top_p = 0.6f, .min_p = 0.1f}},
+    {"edits_greedy", PEAKED, .request = {0, .adjustments = true}},
+    {"edits_filtered", PEAKED, .request = {1, .top_k = 10, .top_p = 0.9f, .adjustments = true}},
+    {"mask_greedy", PEAKED, .request = {0, .mask = HALF}},
+    {"mask_filtered", FLAT, .request = {1, .top_k = 5, .top_p = 0.9f, .mask = HALF}},
+    {"mask_of_one_token", PEAKED, .request = {0.01f, .top_p = 0.5f, .mask = ONE_TOKEN}},
+    {"mask_of_no_token", PEAKED, .request = {1, .mask = NO_TOKEN}},
+    {"mask_of_no_token_greedy", PEAKED, .request = {0, .mask = NO_TOKEN}},
+    {"logprobs", PEAKED, .request = {0, .logprobs = true}},
+    {"logprobs_top_20", FLAT, .request = {1, .logprobs = true, .n_top = MR_MAX_TOP_LOGPROBS}},
+    {"logprobs_ties", TIED, .request = {0, .logprobs = true, .n_top = 12}},
+    {"logprobs_with_holes", HOLED, .request = {1, .logprobs = true, .n_top = MR_MAX_TOP_LOGPROBS}},
+    {"logprobs_before_adjustments", PEAKED,
+     .request = {0.8f, .top_k = 1, .logprobs = true, .n_top = 5, .adjustments = true, .mask = HALF}},
+    {"forced", PEAKED, .request = {1, .logprobs = true, .n_top = 2, .forced = true}},
+    {"not_finite_greedy", SPOILED, .request = {.temperature = 0}},
+    {"not_finite_sampled", SPOILED, .request = {1, .top_k = 5, .top_p = 0.9f, .mask = HALF}},
     {"varied_batch", PEAKED, .varied = true},
 };
 // clang-format on
@@ -79,14 +79,14 @@ typedef struct samplers {
     mr_sampler *of[MAX_SIDES];
 } samplers;
 
-/* The draws of one case on one vocabulary. */
-typedef struct draw_round {
+/* The samples of one case on one vocabulary. */
+typedef struct sample_round {
     int32_t vocabulary;
     const float *logits;
     mr_sample samples[N_SAMPLES];
     const samplers *samplers;
     const float *device_logits[MAX_SIDES];
-} draw_round;
+} sample_round;
 
 static void prepare(trial *t)
 {
@@ -114,7 +114,7 @@ static float *random_logits(trial *t, logits_kind kind, size_t vocabulary)
 }
 
 /* They fall on the likeliest token and on others, and are large enough to change the winner. */
-static const mr_logit_adjustment *random_edits(trial *t, const float *row, int32_t vocabulary)
+static const mr_logit_adjustment *random_adjustments(trial *t, const float *row, int32_t vocabulary)
 {
     int32_t best = 0;
     for (int32_t i = 0; i < vocabulary; i++)
@@ -139,7 +139,8 @@ static const uint32_t *random_mask(trial *t, mask_kind kind, int32_t vocabulary)
     return mask;
 }
 
-static mr_sample make_draw(trial *t, const draw_round *r, const draw_spec *spec, int32_t index)
+static mr_sample make_sample(trial *t, const sample_round *r, const sample_spec *spec,
+                             int32_t index)
 {
     int32_t row = index * 3 % N_ROWS;
     const float *logits = r->logits + (size_t)row * r->vocabulary;
@@ -154,58 +155,59 @@ static mr_sample make_draw(trial *t, const draw_round *r, const draw_spec *spec,
         .noise = mr_mix(t->seed + index),
         .logprobs = spec->logprobs,
         .n_top = spec->n_top,
-        .adjustments = spec->adjustments ? random_edits(t, logits, r->vocabulary) : NULL,
+        .adjustments = spec->adjustments ? random_adjustments(t, logits, r->vocabulary) : NULL,
         .n_adjustments = spec->adjustments ? N_ADJUSTMENTS : 0,
         .mask = spec->mask ? random_mask(t, spec->mask, r->vocabulary) : NULL,
     };
 }
 
-/* Also checks the slots against what was drawn. */
-static const mr_sample_result *sample(trial *t, int place, const draw_round *r,
+/* Also checks the slots against the results. */
+static const mr_sample_result *sample(trial *t, int place, const sample_round *r,
                                       const mr_sample *samples, int32_t n_samples)
 {
     side *s = &t->sides[place];
     mr_sampler *sampler = r->samplers->of[place];
-    mr_sample_result *drawn = host_array(t, n_samples, sizeof *drawn);
+    mr_sample_result *result = host_array(t, n_samples, sizeof *result);
     int32_t expected[N_SAMPLES];
     for (int i = 0; i < N_SAMPLES; i++) expected[i] = UNTOUCHED;
     int32_t *slots = put(s, expected, sizeof expected);
     ON(s, sample(s->device, sampler, r->device_logits[place], slots, samples, n_samples, &err));
-    ON(s, collect(drawn, s->device, sampler, &err));
+    ON(s, collect(result, s->device, sampler, &err));
     for (int32_t i = 0; i < n_samples; i++)
-        if (samples[i].slot >= 0) expected[samples[i].slot] = MR_MAX(drawn[i].token, 0);
+        if (samples[i].slot >= 0) expected[samples[i].slot] = MR_MAX(result[i].token, 0);
     compare_bytes(s, "slots", fetch(s, slots, sizeof expected, "slots"), expected, sizeof expected);
-    return drawn;
+    return result;
 }
 
-static double noisy_score(const draw_round *r, const mr_sample *draw, int32_t token)
+static double noisy_score(const sample_round *r, const mr_sample *request, int32_t token)
 {
-    float logit = r->logits[(size_t)draw->row * r->vocabulary + token];
-    for (const mr_logit_adjustment *adjustment = draw->adjustments;
-         adjustment && adjustment < draw->adjustments + draw->n_adjustments; adjustment++)
+    float logit = r->logits[(size_t)request->row * r->vocabulary + token];
+    for (const mr_logit_adjustment *adjustment = request->adjustments;
+         adjustment && adjustment < request->adjustments + request->n_adjustments; adjustment++)
         if (adjustment->token == token)
             logit = (logit > 0 ? logit / adjustment->divisor : logit * adjustment->divisor) +
                     adjustment->addend;
-    return (double)logit / draw->temperature + mr_gumbel(draw->noise, token);
+    return (double)logit / request->temperature + mr_gumbel(request->noise, token);
 }
 
 /* Logarithms and sums differ in their last bits. That explains another token only if the two scores
  * all but tie, or if the CPU chooses it too when a filter's edge moves by as little. */
-static bool is_near_tie(trial *t, const draw_round *r, const mr_sample *draw, int32_t ours,
+static bool is_near_tie(trial *t, const sample_round *r, const mr_sample *request, int32_t ours,
                         int32_t reference)
 {
-    if (draw->temperature == 0 || draw->forced >= 0) return false;
+    if (request->temperature == 0 || request->forced >= 0) return false;
     if (ours < 0 || ours >= r->vocabulary || reference < 0) return false;
-    if (fabs(noisy_score(r, draw, ours) - noisy_score(r, draw, reference)) < 1e-5) return true;
-    mr_sample moved[2] = {*draw, *draw};
+    if (fabs(noisy_score(r, request, ours) - noisy_score(r, request, reference)) < 1e-5)
+        return true;
+    mr_sample moved[2] = {*request, *request};
     for (int i = 0; i < 2; i++) {
         float factor = i ? 1 + 1e-5f : 1 - 1e-5f;
         moved[i].slot = -1;
-        if (draw->top_p < 1) moved[i].top_p *= factor;
-        if (draw->min_p < 1) moved[i].min_p *= factor;
+        if (request->top_p < 1) moved[i].top_p *= factor;
+        if (request->min_p < 1) moved[i].min_p *= factor;
     }
-    const mr_sample_result *drawn = sample(t, REFERENCE, r, moved, 2);
-    return drawn[0].token == ours || drawn[1].token == ours;
+    const mr_sample_result *result = sample(t, REFERENCE, r, moved, 2);
+    return result[0].token == ours || result[1].token == ours;
 }
 
 /* An f32 sum of 151,936 terms is good to about sqrt(151,936) * 2^-24, or 2.3e-5, on each side. */
@@ -214,24 +216,24 @@ static bool logprobs_agree(float ours, float reference)
     return ours == reference || fabsf(ours - reference) <= 1e-4f;
 }
 
-static void compare_draw(trial *t, const draw_round *r, int32_t index, const mr_sample_result *ours,
-                         const mr_sample_result *reference)
+static void compare_sample(trial *t, const sample_round *r, int32_t index,
+                           const mr_sample_result *ours, const mr_sample_result *reference)
 {
-    const mr_sample *draw = &r->samples[index];
+    const mr_sample *request = &r->samples[index];
     if (ours->token != reference->token) {
-        if (!is_near_tie(t, r, draw, ours->token, reference->token))
-            complain(t, "vocabulary %d, draw %d of row %d: token %d, not %d", r->vocabulary, index,
-                     draw->row, ours->token, reference->token);
+        if (!is_near_tie(t, r, request, ours->token, reference->token))
+            complain(t, "vocabulary %d, request %d of row %d: token %d, not %d", r->vocabulary,
+                     index, request->row, ours->token, reference->token);
         return;
     }
-    if (!draw->logprobs || ours->token < 0) return;
+    if (!request->logprobs || ours->token < 0) return;
     if (!logprobs_agree(ours->logprob, reference->logprob))
-        complain(t, "vocabulary %d, draw %d: logprob %.7g, not %.7g", r->vocabulary, index,
+        complain(t, "vocabulary %d, request %d: logprob %.7g, not %.7g", r->vocabulary, index,
                  ours->logprob, reference->logprob);
-    for (int32_t i = 0; i < draw->n_top; i++) {
+    for (int32_t i = 0; i < request->n_top; i++) {
         mr_token_value a = ours->top[i], b = reference->top[i];
         if (a.token == b.token && logprobs_agree(a.value, b.value)) continue;
-        complain(t, "vocabulary %d, draw %d: top[%d] is token %d at %.7g, not %d at %.7g",
+        complain(t, "vocabulary %d, request %d: top[%d] is token %d at %.7g, not %d at %.7g",
                  r->vocabulary, index, i, a.token, a.value, b.token, b.value);
         return;
     }
@@ -241,10 +243,10 @@ static void check_round(trial *t, int32_t vocabulary, const samplers *prepared)
 {
     const sampler_spec *spec = t->spec;
     size_t logit_bytes = sizeof(float) * N_ROWS * vocabulary;
-    draw_round r = {vocabulary, random_logits(t, spec->logits, vocabulary), .samplers = prepared};
+    sample_round r = {vocabulary, random_logits(t, spec->logits, vocabulary), .samplers = prepared};
     for (int32_t i = 0; i < N_SAMPLES; i++) {
         const sampler_spec *from = spec->varied ? &cases[i * 3 % (MR_COUNT(cases) - 2)] : spec;
-        r.samples[i] = make_draw(t, &r, &from->draw, i);
+        r.samples[i] = make_sample(t, &r, &from->request, i);
     }
     for (int i = 0; i < t->n_sides; i++)
         r.device_logits[i] = put(&t->sides[i], r.logits, logit_bytes);
@@ -253,12 +255,12 @@ static void check_round(trial *t, int32_t vocabulary, const samplers *prepared)
     const mr_sample_result *ours = sample(t, TESTED, &r, r.samples, N_SAMPLES);
     int earlier = t->n_complaints;
     for (int32_t i = 0; i < N_SAMPLES && t->n_complaints < earlier + 4; i++)
-        compare_draw(t, &r, i, &ours[i], &expected[i]);
+        compare_sample(t, &r, i, &ours[i], &expected[i]);
 
     sample(t, TESTED, &r, NULL, 0);
     int32_t alone = sample(t, TESTED, &r, &r.samples[N_SAMPLES - 2], 1)->token;
     if (alone != ours[N_SAMPLES - 2].token)
-        complain(t, "vocabulary %d: a draw gives %d alone and %d in a batch", vocabulary, alone,
+        complain(t, "vocabulary %d: a request gives %d alone and %d in a batch", vocabulary, alone,
                  ours[N_SAMPLES - 2].token);
     side *tested = &t->sides[TESTED];
     compare_bytes(tested, "the logits afterwards",

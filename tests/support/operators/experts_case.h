@@ -7,7 +7,7 @@
 typedef struct experts_spec {
     const char *name;
     int32_t columns, n_routed, top_k;
-    weight_spec format; /* its rows are an expert's width; its scheme is for both products */
+    weight_spec format; /* its rows are an expert's width; its scheme is for both GEMMs */
     bool shared, biases, factors, raw_weights; /* the last leaves out the renormalising */
     bool own_router_norm;
     bool f16;    /* activations; otherwise bf16 */

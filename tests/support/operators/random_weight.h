@@ -39,5 +39,5 @@ typedef struct weight_spec {
 #define GROUP_FP8 INPUT(E4M3_GROUP, .bound = 0)
 // clang-format on
 
-/* Its values are about 1 / sqrt(columns), so a product keeps the size of its input. */
+/* Its values are about 1 / sqrt(columns), so a GEMM keeps the size of its input. */
 const mr_weight *random_weight(trial *t, const weight_spec *spec, int32_t columns);
