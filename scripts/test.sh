@@ -92,7 +92,7 @@ test_all() {
     stage "C tests under ASan and UBSan" niced 10 c_tests build-asan tests/**/test_*.c
     stage "program under ASan" niced 10 scripts/build.sh build-asan millrace_program # for $cuda
     start "C tests under TSan" niced 10 \
-        c_tests build-tsan tests/engine/**/test_{engine,scheduler}*.c
+        c_tests build-tsan tests/engine/test_engine.c tests/base/test_work_queue.c
     start fuzzers niced 10 scripts/fuzz.sh
     start "CUDA without a GPU" niced 10 python_tests $cuda --dist load -p no:cacheprovider
     finish "C tests under TSan" fuzzers "Python tests" "CUDA without a GPU" lint

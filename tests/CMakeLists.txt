@@ -80,10 +80,6 @@ endif()
 
 if(MILLRACE_SANITIZE) # see cmake/sanitize.cmake
   set(COLD_SOURCES ${UNIT_TESTS} ${FIXTURES})
-  set(SCHEDULER_TESTS ${COLD_SOURCES})
-  list(FILTER SCHEDULER_TESTS INCLUDE REGEX scheduler)
-  list(REMOVE_ITEM COLD_SOURCES ${SCHEDULER_TESTS})
+  list(FILTER COLD_SOURCES EXCLUDE REGEX scheduler)
   set_property(SOURCE ${COLD_SOURCES} PROPERTY COMPILE_OPTIONS ${COLD_OPTIONS})
-  # One thread runs these, so they cannot race. The scheduler itself stays instrumented.
-  set_property(SOURCE ${SCHEDULER_TESTS} PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
 endif()

@@ -18,7 +18,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 
-// NOLINTBEGIN(bugprone-reserved-identifier): the names are glibc's, the sanitizer's and the
+// NOLINTBEGIN(*-reserved-identifier): the names are glibc's, the sanitizer's and the
 // linker's
 
 /* These run before the sanitizer has started. */
@@ -233,4 +233,4 @@ holdings count_holdings(void)
     return held;
 }
 
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(*-reserved-identifier)

@@ -13,7 +13,7 @@
 #include "scenarios.h"
 #include "server/server.h"
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier): the linker's name for the one that does not fail
+// NOLINTNEXTLINE(*-reserved-identifier): the linker's name for the one that does not fail
 __typeof__(pthread_create) __real_pthread_create;
 
 enum { PATIENCE_SECONDS = 30 };

@@ -6,7 +6,7 @@
 static char folder[] = P_tmpdir "/millrace-fuzz-XXXXXX", path[PATH_MAX];
 
 /* A larger block is refused, as a system short of memory would refuse it. */
-const char *__asan_default_options(void) // NOLINT(bugprone-reserved-identifier)
+const char *__asan_default_options(void) // NOLINT(*-reserved-identifier)
 {
     return "allocator_may_return_null=1:max_allocation_size_mb=512";
 }

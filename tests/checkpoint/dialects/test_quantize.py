@@ -114,8 +114,8 @@ def test_logits(format, device, kernel_cache, tmp_path):
     options = ["--device", device, "--quantize", format, "--activations", "16bit"]
     options += ["--tuning", "off", "--cache-dir", kernel_cache]
     ours = oracle.our_logits(folder, fixtures.IDS, *options, prefill=280)
-    in_16_bits = json.loads((folder / "errors.json").read_text())["plain"]["cuda"]
-    limit = 1e-4 if device == "cpu" else 2 * in_16_bits
+    errors = json.loads((folder / "errors.json").read_text())
+    limit = 1e-4 if device == "cpu" else 2 * errors["plain"]["cuda"]
     assert oracle.relative_error(ours, np.load(folder / "logits.npy")) <= limit
 
 

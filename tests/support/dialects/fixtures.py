@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import oracle
+from support import has_gpu, oracle
 from support.dialects import experts
 from support.dialects.cases import CASES
 
@@ -96,6 +96,11 @@ def run(model, round_inputs=None, kv_scales=None):
     return logits.float().numpy()
 
 
+# The 16-bit references are slow on a CPU, and only a GPU's tests read them: here, or from the
+# fixtures that running this file saves.
+FOR_GPU = has_gpu() or __name__ == "__main__"
+
+
 def write_reference(folder, config, decoded, round_inputs=None, kv_scales=None):
     """Saves the f32 logits, and how far from them transformers lands when it rounds as each of our
     devices does: in f32 for the CPU, and in the model's 16-bit type for a GPU."""
@@ -106,17 +111,21 @@ def write_reference(folder, config, decoded, round_inputs=None, kv_scales=None):
     exact = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager")
     for name, parameter in exact.eval().named_parameters():
         parameter.data = decoded[name].float()
-    narrow = copy.deepcopy(exact)
-    for parameter in narrow.parameters():  # and not the RoPE frequencies, as on loading
-        parameter.data = parameter.data.to(getattr(torch, config["torch_dtype"]))
+    models = {"cpu": exact}
+    if FOR_GPU:
+        models["cuda"] = copy.deepcopy(exact)
+        for parameter in models["cuda"].parameters():  # and not the RoPE frequencies, as on loading
+            parameter.data = parameter.data.to(getattr(torch, config["torch_dtype"]))
 
     logits = run(exact)
-    errors = {"plain": {"cuda": oracle.relative_error(run(narrow), logits)}}
+    errors = (
+        {"plain": {"cuda": oracle.relative_error(run(models["cuda"]), logits)}} if FOR_GPU else {}
+    )
     for mode, option in {"round_inputs": round_inputs, "kv_scales": kv_scales}.items():
         if option:
             errors[mode] = {
                 device: oracle.relative_error(run(model, **{mode: option}), logits)
-                for device, model in {"cpu": exact, "cuda": narrow}.items()
+                for device, model in models.items()
             }
     np.save(folder / "logits.npy", logits)
     (folder / "errors.json").write_text(json.dumps(errors))
