@@ -3,6 +3,8 @@
 #include <assert.h>
 #include <math.h>
 
+#include "base/memory.h"
+
 const char *mr_float_name(mr_float_type type)
 {
     static const char *const NAMES[] = {"f32", "bf16", "f16", "e4m3", "e5m2", "e8m0"};
@@ -154,7 +156,8 @@ uint64_t mr_hash(uint64_t seed, const void *data, size_t size)
     uint64_t hash = mr_mix(seed ^ size);
     for (size_t at = 0; at < size; at += sizeof hash) {
         uint64_t word = 0;
-        memcpy(&word, (const char *)data + at, MR_MIN(sizeof word, size - at));
+        mr_copy_usually(&word, (const char *)data + at, MR_MIN(sizeof word, size - at),
+                        sizeof word);
         hash = mr_mix(hash ^ word);
     }
     return hash;

@@ -120,6 +120,12 @@ typedef struct sweep {
     const float *values;
 } sweep;
 
+static void repeat_first_block(void *values, size_t index, int worker)
+{
+    (void)worker;
+    memcpy((float *)values + (index + 1) * SWEEP_BLOCK, values, SWEEP_BLOCK * sizeof(float));
+}
+
 static void read_block(void *context, size_t index, int worker)
 {
     (void)worker;
@@ -143,7 +149,8 @@ static mr_status measure_bandwidth(double *bytes_per_second, mr_device *device, 
     size_t n_blocks = MR_MIN((size_t)512 << 20, available / 4) / block_bytes + 1;
     void *values;
     MR_TRY(mr_cpu_allocate(&values, device, n_blocks * block_bytes, err));
-    mr_cpu_fill_random(cpu, values, MR_F32, n_blocks * SWEEP_BLOCK, 1, 0);
+    mr_cpu_fill_random(cpu, values, MR_F32, SWEEP_BLOCK, 1, 0);
+    mr_pool_run(cpu->pool, n_blocks - 1, repeat_first_block, values);
 
     double best = INFINITY;
     for (int round = 0; round < 5; round++) {
