@@ -20,6 +20,7 @@ endif()
 add_compile_options(-Wall -Wextra $<$<BOOL:${MILLRACE_TESTS}>:-Werror> -Wshadow -Wvla)
 # No contraction, so that the reference arithmetic rounds alike on every processor.
 add_compile_options(-ffp-contract=off)
+add_compile_options(-pipe)
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)

@@ -17,3 +17,16 @@ endif()
 set(COLD_SOURCES ${LIBRARY_SOURCES} ${SERVER_SOURCES} ${PROGRAM_SOURCES})
 list(FILTER COLD_SOURCES EXCLUDE REGEX "/src/(base|backend/cpu|engine)/")
 set_property(SOURCE ${COLD_SOURCES} PROPERTY COMPILE_OPTIONS ${COLD_OPTIONS})
+
+# The CPU's vector loops are the slowest files to instrument. One that no test can run on this
+# processor is left plain: AVX-512 where there is none, and under ThreadSanitizer the portable
+# loops where there is AVX2.
+file(STRINGS /proc/cpuinfo CPU_FLAGS REGEX "^flags" LIMIT_COUNT 1)
+set(SIMD ${PROJECT_SOURCE_DIR}/src/backend/cpu/simd)
+if(NOT CPU_FLAGS MATCHES avx512f)
+  list(APPEND UNRUN_SOURCES ${SIMD}_avx512.c)
+endif()
+if(MILLRACE_SANITIZE STREQUAL thread AND CPU_FLAGS MATCHES avx2 AND CPU_FLAGS MATCHES " fma ")
+  list(APPEND UNRUN_SOURCES ${SIMD}_portable.c)
+endif()
+set_property(SOURCE ${UNRUN_SOURCES} PROPERTY COMPILE_OPTIONS -fno-sanitize=all -g0)

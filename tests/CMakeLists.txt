@@ -8,6 +8,8 @@ if(HAS_LLD)
   add_link_options(${LLD})
 endif()
 
+add_compile_options(-g1) # a failed assertion names its own line
+
 # In any folder, test_*.c are cmocka programs, drivers/*.c are programs through which the Python
 # tests reach what the command line does not, and the other C files are fixtures.
 file(GLOB_RECURSE UNIT_TESTS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS test_*.c)

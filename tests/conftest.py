@@ -13,7 +13,7 @@ os.environ["MILLRACE_LIBRARY"] = str(BUILD / "libmillrace.so")  # for the Python
 # torch's threads spin while they wait, which on shared cores makes tiny models many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # torch and transformers bring a million objects, which each full collection would walk again.
-gc.set_threshold(100_000)
+gc.set_threshold(1_000_000)
 
 
 @pytest.fixture(scope="session")
