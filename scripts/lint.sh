@@ -31,7 +31,8 @@ tidy() {
     fi
     # For its compile commands only. `make test` may be building in the other folders meanwhile.
     cmake -S . -B build-lint -G Ninja -DMILLRACE_TESTS=ON >/dev/null || return
-    sources c | xargs -d '\n' -n 4 -P "$(nproc)" $program "${options[@]}" 2>&1 |
+    # Largest first, so that the cores finish together.
+    sources c | xargs -d '\n' ls -S | xargs -d '\n' -n 4 -P "$(nproc)" $program "${options[@]}" 2>&1 |
         sed -E '/^([0-9]*( warnings? generated\.)?)+$/d' # two may write on one line
 }
 

@@ -72,10 +72,11 @@ niced() { # NICENESS COMMAND...: as nice, but for functions too
     "${@:2}"
 }
 
-prepare() {
-    start venv scripts/install-venv.sh
-    stage build scripts/build.sh build -DMILLRACE_TESTS=ON
-    finish venv
+prepare() { # [COMMAND...]: which needs only the venv, and so runs during the build
+    start build scripts/build.sh build -DMILLRACE_TESTS=ON
+    stage venv scripts/install-venv.sh
+    "$@"
+    finish build
     if grep . "$logs/failed" >&2; then exit 1; fi # the rest needs both
 }
 
@@ -84,8 +85,7 @@ prepare() {
 # keeps them busy to the end.
 test_all() {
     local cuda=tests/backend/cuda
-    prepare
-    start lint niced 19 scripts/lint.sh --quick
+    prepare start lint niced 19 scripts/lint.sh --quick
     stage "call cycles" .venv/bin/python scripts/check_cycles.py build
     stage "C tests" c_tests build tests/**/test_*.c
     start "Python tests" python_tests --ignore $cuda
