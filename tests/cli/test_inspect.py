@@ -126,6 +126,9 @@ def test_a_cache_is_sized_by_each_kind_of_layer():
         ("gpt-oss-20b", "openai--gpt-oss-20b"),
         ("Gemma-4-26B-A4B-NVFP4", "nvidia--Gemma-4-26B-A4B-NVFP4"),
         ("Qwen3.5-35B-A3B", "Qwen--Qwen3.5-35B-A3B"),
+        ("Qwen3-30B-A3B-FP8", "Qwen--Qwen3-30B-A3B-FP8"),
+        ("Qwen3.6-27B-FP8", "Qwen--Qwen3.6-27B-FP8"),
+        ("Qwen3.6-35B-A3B-NVFP4", "nvidia--Qwen3.6-35B-A3B-NVFP4"),
     ],
 )
 def test_the_benchmarks_shapes_are_the_published_ones(ours, published, shared_data):
