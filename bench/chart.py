@@ -33,9 +33,22 @@ def text(x: float, y: float, words: str, style: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words)}</text>'
 
 
+def heading(title: str) -> str:
+    return text(16, 28, title, 'font-size="15" font-weight="bold"')
+
+
+def document(shapes: list[str], height: int) -> str:
+    """It has a background of its own, so that it reads the same on light and dark pages."""
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
+        f'font-family="sans-serif" font-size="13" fill="{INK}">\n'
+        '<rect width="100%" height="100%" fill="white"/>\n' + "\n".join(shapes) + "\n</svg>\n"
+    )
+
+
 def draw(bars: list[Bar], device: str) -> str:
     title = f"Decode at batch 1 on an {device}, as a share of the read bandwidth"
-    shapes, y = [text(16, 28, title, 'font-size="15" font-weight="bold"')], TOP
+    shapes, y = [heading(title)], TOP
     for label, share, note, colour in bars:
         y += 8 * (colour == OURS)
         width = SCALE * share
@@ -51,11 +64,7 @@ def draw(bars: list[Bar], device: str) -> str:
         f'<path d="M{ceiling:.0f} {TOP}V{y}" stroke="{INK}" stroke-dasharray="3"/>',
         text(ceiling, TOP - 6, "ceiling", 'text-anchor="middle"'),
     ]
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 16}" '
-        f'font-family="sans-serif" font-size="13" fill="{INK}">\n'
-        '<rect width="100%" height="100%" fill="white"/>\n' + "\n".join(shapes) + "\n</svg>\n"
-    )
+    return document(shapes, y + 16)
 
 
 def main() -> None:

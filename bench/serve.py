@@ -4,6 +4,7 @@ stream      one greedy stream, against `millrace bench` on the same lengths
 prefix      the first token after a cached prefix, against the same prompt uncached
 schema      decoding under a JSON schema with a large vocabulary, against decoding freely
 throughput  output tokens a second in the steady state, with the batch kept full
+clients     output tokens a second over a whole run of clients that start together; only if named
 
 Options that are not listed here go to millrace.
 """
@@ -111,7 +112,13 @@ class Client:
 
 
 def vocabulary_of(model: Path) -> int:
-    return int(json.loads((model / "config.json").read_text())["vocab_size"])
+    config = json.loads((model / "config.json").read_text())
+    return int(config.get("text_config", config)["vocab_size"])
+
+
+def has_experts(program: Path, model: Path) -> bool:
+    report = subprocess.check_output([str(program), "inspect", str(model), "--json"])
+    return bool(json.loads(report).get("experts"))
 
 
 @contextlib.contextmanager
@@ -214,6 +221,33 @@ async def measure_throughput(client: Client, batch: int, length: int) -> Result:
     return Result("output tok/s, saturated", tokens / seconds, ">= 16,000 on an H200", details)
 
 
+async def measure_clients(
+    client: Client, count: int, n_in: int, n_out: int, temperature: float
+) -> Result:
+    """Each sends one request. The time is from the first request to the last token."""
+    prompts = [client.ids(n_in) for _ in range(count)]
+    unfiltered = {"temperature": temperature, "top_k": 0, "top_p": 1}
+    replies = await asyncio.gather(
+        *(client.stream(Reply(), ids, n_out, seed=n, **unfiltered) for n, ids in enumerate(prompts))
+    )
+    seconds = max(reply.last for reply in replies) - min(reply.sent for reply in replies)
+    waits = [reply.first - reply.sent for reply in replies]
+    details = {"seconds": seconds, "median_first_token_ms": 1e3 * statistics.median(waits)}
+    return Result(f"output tok/s, {count} at once", count * n_out / seconds, "none", details)
+
+
+def measure_client_counts(arguments: argparse.Namespace, options: list[str]) -> Iterator[Result]:
+    """These share one server, which prepares no batch larger than they need. With random weights,
+    greedy sequences fall together and reach too few experts, so those of a MoE model sample."""
+    program, model, (n_in, n_out) = arguments.program, arguments.model, arguments.tokens
+    temperature = float(has_experts(program, model))
+    batch = ["--max-batch", str(max(arguments.clients))]
+    with serving(program, model, batch + options) as client:
+        client.ask(client.ids(n_in), 2)
+        for count in arguments.clients:
+            yield asyncio.run(measure_clients(client, count, n_in, n_out, temperature))
+
+
 def measure_latencies(arguments: argparse.Namespace, options: list[str]) -> Iterator[Result]:
     """These share one server."""
     sections = arguments.sections
@@ -230,13 +264,22 @@ def measure_latencies(arguments: argparse.Namespace, options: list[str]) -> Iter
 
 
 def measure(arguments: argparse.Namespace, options: list[str]) -> Iterator[Result]:
-    if set(arguments.sections) != {"throughput"}:
+    if set(arguments.sections) - {"throughput", "clients"}:
         yield from measure_latencies(arguments, options)
     if "throughput" in arguments.sections:
         batch, length = arguments.batch, arguments.length
         fp8 = ["--quantize", "fp8", "--kv-dtype", "fp8", "--max-batch", str(batch)]
         with serving(arguments.program, arguments.throughput_model, fp8 + options) as client:
             yield asyncio.run(measure_throughput(client, batch, length))
+    if "clients" in arguments.sections:
+        yield from measure_client_counts(arguments, options)
+
+
+def counts(text: str) -> list[int]:
+    numbers = [int(word) for word in text.split(",")]
+    if min(numbers) < 1:
+        raise ValueError(text)
+    return numbers
 
 
 def main() -> None:
@@ -246,13 +289,15 @@ def main() -> None:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
+    add("--sections", nargs="+", choices=[*SECTIONS, "clients"], default=SECTIONS)
     add("--program", type=Path, default=HERE.parent / "build" / "millrace")
     add("--model", type=Path, default=HERE / "models" / "Qwen3-4B")
     add("--prefix", type=int, default=8192, help="cached tokens")
     add("--throughput-model", type=Path, default=HERE / "models" / "Llama-3.1-8B")
     add("--batch", type=int, default=512, help="sequences in the throughput run")
     add("--length", type=int, default=1000, help="of each of its prompts and replies")
+    add("--clients", type=counts, default="1,8,16,64", help="how many start together, in turn")
+    add("--tokens", type=int, nargs=2, default=(4096, 1024), metavar=("IN", "OUT"), help="of each")
     add("--json", type=Path, help="also write the results here")
     arguments, options = parser.parse_known_args()
 

@@ -437,7 +437,8 @@ MR_API void mr_constraint_free(mr_constraint *constraint);
 MR_API mr_status mr_engine_measure_bandwidth(double *bytes_per_second, mr_engine *engine,
                                              mr_error *err);
 
-/* The bytes of weights and KV cache that a decode step of `batch` sequences at `context` reads. */
+/* The bytes of weights and KV cache that a decode step of `batch` sequences at `context` reads.
+ * Experts count as even routing would reach them, and recurrent state twice: read and written. */
 MR_API uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int32_t context);
 
 /* Times each operator in a step of `batch` sequences that each add `tokens` to reach `context`.

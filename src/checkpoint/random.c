@@ -178,7 +178,8 @@ mr_status mr_weight_randomize(mr_weight *weight, const mr_storage *storage,
     return MR_OK;
 }
 
-mr_status mr_weight_fill_random(mr_weight *weight, mr_arena *arena, mr_error *err)
+mr_status mr_weight_fill_random(mr_weight *weight, const float *gains, mr_arena *arena,
+                                mr_error *err)
 {
     mr_float_type type = mr_codes[weight->code].float_type;
     size_t count = (size_t)weight->rows * weight->columns, size = mr_float_size(type);
@@ -188,6 +189,7 @@ mr_status mr_weight_fill_random(mr_weight *weight, mr_arena *arena, mr_error *er
     float bound = sqrtf(3.0f / (float)weight->columns); /* a row's length is then about 1 */
     for (size_t i = 0; i < count; i++) {
         float value = (float)(int16_t)mr_mix(seed + i) * 0x1p-15f * bound;
+        if (gains) value *= gains[i / weight->columns];
         mr_narrow(elements + i * size, type, &value, 1);
     }
     weight->elements = (mr_span){.data = elements, .size = count * size};

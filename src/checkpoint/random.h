@@ -21,5 +21,6 @@ mr_status mr_weight_randomize(mr_weight *weight, const mr_storage *storage,
                               const mr_load_context *context, mr_error *err);
 
 /* Gives a random weight that is not quantised its elements, which a device would otherwise make in
- * a way of its own. They come from its name. */
-mr_status mr_weight_fill_random(mr_weight *weight, mr_arena *arena, mr_error *err);
+ * a way of its own. They come from its name. `gains` is NULL, or has a factor for each row. */
+mr_status mr_weight_fill_random(mr_weight *weight, const float *gains, mr_arena *arena,
+                                mr_error *err);

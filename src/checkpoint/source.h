@@ -60,7 +60,7 @@ struct mr_source {
     mr_error *err;        /* where every failure goes */
     const char *family;
     int32_t n_layers, width;
-    bool has_experts;
+    int32_t top_k;     /* the experts that a token chooses; 0 in a dense model */
     bool offset_norms; /* the family adds 1 to the weights of its norms */
 
     const mr_source_type *type;
@@ -73,8 +73,9 @@ struct mr_source {
 mr_status mr_source_open_folder(mr_source *source);
 
 /* Makes weights in the format that the config implies. A device fills in the elements of matrices
- * in its own way, unless `on_host` asks for the same ones on every device. */
-mr_status mr_source_open_random(mr_source *source, bool on_host);
+ * in its own way, unless `on_host` asks for the same ones on every device. `config` is
+ * config.json, which may ask for skewed routing; see sources/router_skew.h. */
+mr_status mr_source_open_random(mr_source *source, const json_t *config, bool on_host);
 
 /* Zeroed memory that lives as long as the weights; NULL, with the error set, if there is none. */
 void *mr_source_alloc(mr_source *source, size_t count, size_t size);

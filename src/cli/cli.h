@@ -17,7 +17,8 @@ int cli_score(int argc, char **argv);
 int cli_tokenize(int argc, char **argv);
 int cli_inspect(int argc, char **argv);
 int cli_bench(int argc, char **argv);
-int cli_bench_op(int argc, char **argv); /* takes the whole of a `bench` that has --op */
+int cli_bench_op(int argc, char **argv);      /* takes the whole of a `bench` that has --op */
+int cli_bench_batches(int argc, char **argv); /* likewise, with --batches or --prefills */
 int cli_pull(int argc, char **argv);
 int cli_tune(int argc, char **argv);
 int cli_doctor(int argc, char **argv);

@@ -31,11 +31,15 @@ uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int32_t co
 {
     const mr_program *program = engine->program;
     /* Starts from what one token reads as stored, and swaps in what the batch reads as held. */
-    uint64_t bytes = program->stored_bytes - program->idle_bytes + batch * program->state_bytes;
+    uint64_t bytes = program->stored_bytes - program->idle_bytes;
     const mr_step_shape one = {.n_tokens = 1};
-    const mr_step_shape all = {MR_MAX(batch, 1), .on_gpu = engine->device->is_gpu};
-    for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++)
-        bytes = bytes + mr_op_cost(op, &all).matrices - mr_op_cost(op, &one).matrices;
+    const mr_step_shape all = {MR_MAX(batch, 1), batch, .on_gpu = engine->device->is_gpu};
+    for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++) {
+        mr_cost cost = mr_op_cost(op, &all);
+        bytes = bytes + cost.matrices - mr_op_cost(op, &one).matrices;
+        const mr_cache_layout *cache = mr_op_cache(op);
+        if (cache && cache->pool == MR_STATE_POOL) bytes += cost.gathered;
+    }
     for (int32_t g = 0; g < program->n_groups; g++) {
         const mr_cache_group *group = &program->groups[g];
         uint64_t seen = group->window ? MR_MIN(group->window, context) : context;

@@ -60,10 +60,11 @@ mr_status mr_program_build_from(mr_program **out, const mr_model *model,
         .family = architecture->family,
         .n_layers = architecture->n_layers,
         .width = architecture->width,
-        .has_experts = mr_has_experts(architecture),
+        .top_k = mr_top_k_experts(architecture),
         .offset_norms = architecture->offset_norms};
+    bool on_host = !model->folder && !sizes_only;
     mr_status status = checkpoint ? mr_source_open_folder(&source)
-                                  : mr_source_open_random(&source, !model->folder && !sizes_only);
+                                  : mr_source_open_random(&source, model->config, on_host);
     if (status == MR_OK && !sizes_only) status = mr_pool_create(&source.context.pool, 0, err);
     if (status == MR_OK) status = build(program, architecture, &source, options);
     mr_pool_free(source.context.pool);

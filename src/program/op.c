@@ -45,6 +45,14 @@ static double experts_reached(const mr_moe_op *op, int32_t n_tokens)
     return op->n_routed * (1 - missed) + op->shared;
 }
 
+/* The state that the delta rule itself defines: the matrices, and the inputs that the convolution
+ * looks back on. How a back end lays that out, or what it keeps besides, is not counted. */
+static size_t recurrent_bytes(const mr_delta_op *op)
+{
+    size_t matrices = (size_t)op->n_value_heads * op->key_size * op->value_size;
+    return (matrices + (size_t)(op->taps - 1) * mr_delta_channels(op)) * sizeof(float);
+}
+
 mr_cost mr_op_cost(const mr_op *op, const mr_step_shape *shape)
 {
     size_t matrices = matrix_bytes(op, shape->on_gpu);
@@ -53,7 +61,7 @@ mr_cost mr_op_cost(const mr_op *op, const mr_step_shape *shape)
     case MR_OP_ATTENTION:
         return (mr_cost){0, shape->n_attended * 2 * mr_float_size(op->attention.cache.type) *
                                 op->attention.n_kv_heads * op->attention.head_size};
-    case MR_OP_DELTA: return (mr_cost){0, shape->n_sequences * mr_delta_state_bytes(&op->delta)};
+    case MR_OP_DELTA: return (mr_cost){0, 2 * recurrent_bytes(&op->delta) * shape->n_sequences};
     case MR_OP_MOE:
         return (mr_cost){llround(experts_reached(&op->moe, shape->n_tokens) * (double)matrices), 0};
     default: return (mr_cost){matrices, 0};

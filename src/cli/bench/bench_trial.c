@@ -12,7 +12,7 @@ enum { SPARE_STEPS = 1024 };
 enum { STALL_STEPS = 8, MOST_ATTEMPTS = 10 };
 
 typedef struct trial {
-    mr_engine *engine;
+    const cli_bench_engine *bench;
     cli_workload workload;
     mr_engine_stats stats; /* before it began */
     mr_request **requests; /* [batch] */
@@ -24,11 +24,6 @@ typedef struct trial {
     double made_at[2]; /* when the engine made the first two */
 } trial;
 
-static void fill_randomly(int32_t *ids, size_t n_ids, int32_t vocabulary, uint64_t seed)
-{
-    for (size_t i = 0; i < n_ids; i++) ids[i] = (int32_t)(mr_mix(mr_mix(seed) + i) % vocabulary);
-}
-
 /* ---- Plain decoding -------------------------------------------------------------------------- */
 
 static mr_status submit_all(trial *run, mr_error *err)
@@ -39,21 +34,15 @@ static mr_status submit_all(trial *run, mr_error *err)
                                      (run->stats.prefill_chunk - workload->batch + 1);
     for (int32_t i = 0; i < workload->batch; i++) {
         int64_t max_tokens = 1 + workload->generate + (i + 1 < workload->batch ? lead : 0);
-        mr_request_options options = {
-            .size = sizeof options,
-            .max_tokens = (int32_t)MR_MIN(max_tokens, run->stats.context),
-            .ignore_eos = true,
-            .ids_only = true,
-            .no_speculation = true,
-            .group = 1, /* one client, so that its prompts are not throttled */
-        };
+        mr_request_options options = cli_bench_request(run->bench, i, workload->batch);
+        options.max_tokens = (int32_t)MR_MIN(max_tokens, run->stats.context);
         run->submitted_at[i] = mr_now();
-        MR_TRY(mr_engine_submit(&run->requests[i], run->engine,
+        MR_TRY(mr_engine_submit(&run->requests[i], run->bench->engine,
                                 run->prompts + (size_t)i * workload->prompt, workload->prompt,
                                 &options, err));
     }
     mr_engine_stats stats = {.size = sizeof stats};
-    MR_TRY(mr_engine_read_stats(&stats, run->engine, err));
+    MR_TRY(mr_engine_read_stats(&stats, run->bench->engine, err));
     run->stalled = stats.steps - run->stats.steps >= STALL_STEPS;
     return MR_OK;
 }
@@ -68,9 +57,9 @@ static mr_status follow_last(trial *run, bool mark, mr_error *err)
         if (event.kind != MR_EVENT_TOKEN) break;
         if (run->n_seen < 2) run->made_at[run->n_seen] = run->submitted_at[last] + event.seconds;
         run->seen_at[run->n_seen++] = mr_now();
-        if (run->n_seen == 1 && mark) mr_engine_mark_profiler(run->engine, true);
+        if (run->n_seen == 1 && mark) mr_engine_mark_profiler(run->bench->engine, true);
     }
-    if (mark) mr_engine_mark_profiler(run->engine, false);
+    if (mark) mr_engine_mark_profiler(run->bench->engine, false);
     return MR_OK;
 }
 
@@ -100,7 +89,7 @@ static mr_status conclude(cli_timing *timing, trial *run, mr_error *err)
         if (i + 1 < workload->batch) steps = MR_MIN(steps, after);
     }
     mr_engine_stats stats = {.size = sizeof stats};
-    MR_TRY(mr_engine_read_stats(&stats, run->engine, err));
+    MR_TRY(mr_engine_read_stats(&stats, run->bench->engine, err));
     if (steps < 1 || stats.preemptions > run->stats.preemptions)
         return mr_fail(err, MR_ERR_TOO_LONG,
                        "%d sequences of %d + %d tokens did not fit the cache and the context "
@@ -117,12 +106,12 @@ static mr_status conclude(cli_timing *timing, trial *run, mr_error *err)
     return MR_OK;
 }
 
-static mr_status attempt_trial(cli_timing *timing, bool *stalled, mr_engine *engine,
+static mr_status attempt_trial(cli_timing *timing, bool *stalled, const cli_bench_engine *bench,
                                const cli_workload *workload, uint64_t seed, bool mark,
                                mr_error *err)
 {
-    trial run = {engine, *workload, .stats.size = sizeof run.stats};
-    MR_TRY(mr_engine_read_stats(&run.stats, engine, err));
+    trial run = {bench, *workload, .stats.size = sizeof run.stats};
+    MR_TRY(mr_engine_read_stats(&run.stats, bench->engine, err));
     size_t n_ids = (size_t)workload->batch * workload->prompt;
     mr_arena arena = {0};
     run.requests = mr_arena_alloc(&arena, workload->batch, sizeof *run.requests);
@@ -133,7 +122,7 @@ static mr_status attempt_trial(cli_timing *timing, bool *stalled, mr_engine *eng
         mr_arena_release(&arena);
         return mr_fail_memory(err);
     }
-    fill_randomly(run.prompts, n_ids, run.stats.vocabulary, seed);
+    cli_random_tokens(run.prompts, n_ids, run.stats.vocabulary, seed);
 
     mr_status status = submit_all(&run, err);
     if (status == MR_OK) status = follow_last(&run, mark, err);
@@ -146,13 +135,13 @@ static mr_status attempt_trial(cli_timing *timing, bool *stalled, mr_engine *eng
 
 /* After a stall the first requests may use up their context before the last has begun. That says
  * nothing of the workload, so it is tried again, with prompts that are not in the prefix cache. */
-mr_status cli_run_trial(cli_timing *timing, mr_engine *engine, const cli_workload *workload,
-                        uint64_t seed, bool mark, mr_error *err)
+mr_status cli_run_trial(cli_timing *timing, const cli_bench_engine *bench,
+                        const cli_workload *workload, uint64_t seed, bool mark, mr_error *err)
 {
     for (uint64_t attempt = 0;; attempt++) {
         bool stalled = false;
         mr_status status =
-            attempt_trial(timing, &stalled, engine, workload, seed + (attempt << 32), mark, err);
+            attempt_trial(timing, &stalled, bench, workload, seed + (attempt << 32), mark, err);
         bool cut = status == MR_OK ? timing->steps < workload->generate : status == MR_ERR_TOO_LONG;
         if (!cut || !stalled || attempt + 1 == MOST_ATTEMPTS) return status;
     }
@@ -207,7 +196,7 @@ mr_status cli_run_speculative_trial(double *step_seconds, mr_engine *engine,
 
     int32_t *prompt = mr_alloc(workload->prompt, sizeof *prompt);
     if (!prompt) return mr_fail_memory(err);
-    fill_randomly(prompt, workload->prompt, stats.vocabulary, seed);
+    cli_random_tokens(prompt, workload->prompt, stats.vocabulary, seed);
     mr_request *request;
     double now = mr_now();
     mr_status status = mr_engine_submit(&request, engine, prompt, workload->prompt, &options, err);

@@ -1,7 +1,7 @@
 /* One timed trial of `millrace bench`: a batch of requests, timed on the thread that reads them. */
 #pragma once
 
-#include "millrace.h"
+#include "cli/bench/bench_engine.h"
 
 typedef struct cli_workload {
     int32_t prompt, generate, batch;
@@ -15,8 +15,8 @@ typedef struct cli_timing {
 } cli_timing;
 
 /* `seed` picks the prompts. With `mark`, a profiler is told to collect the timed decode steps. */
-mr_status cli_run_trial(cli_timing *timing, mr_engine *engine, const cli_workload *workload,
-                        uint64_t seed, bool mark, mr_error *err);
+mr_status cli_run_trial(cli_timing *timing, const cli_bench_engine *bench,
+                        const cli_workload *workload, uint64_t seed, bool mark, mr_error *err);
 
 enum { CLI_TIMED_DRAFTS = 4 };
 

@@ -130,9 +130,9 @@ mr_status mr_architecture_read(mr_architecture *architecture, const json_t *conf
     return mr_fail(err, fault.status, "config.json: %s", fault.message);
 }
 
-bool mr_has_experts(const mr_architecture *architecture)
+int32_t mr_top_k_experts(const mr_architecture *architecture)
 {
     for (int32_t i = 0; i < architecture->n_layers; i++)
-        if (architecture->layers[i].experts.n_routed) return true;
-    return false;
+        if (architecture->layers[i].experts.n_routed) return architecture->layers[i].experts.top_k;
+    return 0;
 }

@@ -66,4 +66,5 @@ typedef struct mr_architecture {
 mr_status mr_architecture_read(mr_architecture *architecture, const json_t *config, mr_arena *arena,
                                mr_error *err);
 
-bool mr_has_experts(const mr_architecture *architecture);
+/* The experts that a token chooses in a MoE layer; 0 if the model is dense. */
+int32_t mr_top_k_experts(const mr_architecture *architecture);
