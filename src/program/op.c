@@ -61,6 +61,7 @@ mr_cost mr_op_cost(const mr_op *op, const mr_step_shape *shape)
     case MR_OP_ATTENTION:
         return (mr_cost){0, shape->n_attended * 2 * mr_float_size(op->attention.cache.type) *
                                 op->attention.n_kv_heads * op->attention.head_size};
+    /* The state counts twice, since every step reads it and writes it. */
     case MR_OP_DELTA: return (mr_cost){0, 2 * recurrent_bytes(&op->delta) * shape->n_sequences};
     case MR_OP_MOE:
         return (mr_cost){llround(experts_reached(&op->moe, shape->n_tokens) * (double)matrices), 0};

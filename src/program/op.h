@@ -300,10 +300,10 @@ typedef struct mr_step_shape {
     bool on_gpu;
 } mr_step_shape;
 
-/* The bytes that an operator must move in a step, without activations and a device's padding. */
+/* The bytes that an operator must read in a step, without activations and a device's padding. */
 typedef struct mr_cost {
     size_t matrices; /* for MoE, those that even routing is expected to reach */
-    size_t gathered; /* KV cache, embedding rows, or recurrent state twice: read and written */
+    size_t gathered; /* KV cache, recurrent state or embedding rows */
 } mr_cost;
 
 mr_cost mr_op_cost(const mr_op *op, const mr_step_shape *shape);
