@@ -2,11 +2,13 @@
 
 pace         one greedy stream's time between tokens beside each costly request, against its own
 first-token  the steps until a short request's first token, beside the longest prompt
+pause        the longest time between a stream's tokens, while prompts of 32,000 tokens prefill
 
 Options that are not listed here go to millrace.
 """
 
 import argparse
+import asyncio
 import contextlib
 import http.client
 import itertools
@@ -14,6 +16,7 @@ import json
 import multiprocessing
 import re
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,9 +25,15 @@ from typing import Any
 from serve import HERE, PROMPT, TOKEN, Client, serving, with_tokenizer
 
 Request = dict[str, Any]
-SECTIONS = ("pace", "first-token")
+SECTIONS = ("pace", "first-token", "pause")
 MOST_CHOICES, MOST_STOPS, LONGEST_STOP, MOST_LOGPROBS = 128, 64, 4096, 20
 SHORT_PROMPT, PROBES = 16, 8
+LONG_PROMPT, LONG_REPLY = 32_000, 16_000
+STREAMED = {"stream": True, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+
+# Streams, long prompts, and the share of --seconds after which unfinished prompts are cancelled.
+# In the last case the throttle allows full chunks, so only the time limit bounds the pauses.
+PAUSE_CASES = ((1, 1, 0.4), (16, 4, 0.35), (16, 24, 0.25))
 
 # Many readings of the reply stay open under these, and few masks are ever needed twice.
 COSTLY_PATTERNS = {
@@ -48,11 +57,15 @@ def counter(port: int, name: str) -> int:
     return int(re.findall(rf"^vllm:{name}\{{.*\}} (\d+)$", get(port, "/metrics"), re.MULTILINE)[0])
 
 
+def wait_until_idle(port: int) -> None:
+    while counter(port, "num_requests_running") + counter(port, "num_requests_waiting"):
+        time.sleep(0.01)
+
+
 def stream(port: int, request: Request) -> Iterator[bytes]:
     """The answer, as it arrives."""
-    defaults = {"stream": True, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
     with connect(port) as connection:
-        connection.request("POST", "/v1/completions", json.dumps(defaults | request))
+        connection.request("POST", "/v1/completions", json.dumps(STREAMED | request))
         answer = connection.getresponse()
         while data := answer.read1():
             if answer.status != 200 or b'data: {"error"' in data:
@@ -112,8 +125,7 @@ def beside(port: int, make: Callable[[], Request]) -> Iterator[None]:
     finally:
         other.kill()
         other.join()
-    while counter(port, "num_requests_running") + counter(port, "num_requests_waiting"):
-        time.sleep(0.01)
+    wait_until_idle(port)
 
 
 def gaps(client: Client, count: int) -> dict[str, float]:
@@ -153,6 +165,83 @@ def measure_first_token(client: Client, longest: int) -> None:
     print(f"{'first token, at worst':34}{max(steps):6} steps  ({max(milliseconds):.0f} ms)")
 
 
+async def time_tokens(port: int, body: bytes, times: list[float]) -> None:
+    """Sends a request, and notes the time whenever tokens of its answer arrive."""
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    with contextlib.closing(writer):
+        writer.write(head + b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
+        tail = b""
+        while data := await reader.read(1 << 16):
+            if TOKEN in tail[1 - len(TOKEN) :] + data:
+                times.append(time.perf_counter())
+            tail = (tail + data)[-600:]
+    if b"data: [DONE]" not in tail or b'data: {"error"' in tail:
+        raise SystemExit(f"a request failed: {tail.decode(errors='replace')}")
+
+
+async def time_pauses(
+    port: int, streams: list[bytes], prompts: list[bytes], seconds: float
+) -> tuple[list[float], int, float]:
+    """The streams' sorted gaps in milliseconds, the prompts that ended, and the seconds taken."""
+    arrivals: list[list[float]] = [[] for _ in streams]
+    decoding = [
+        asyncio.create_task(time_tokens(port, body, times))
+        for body, times in zip(streams, arrivals, strict=True)
+    ]
+
+    async def await_tokens() -> float:
+        since = time.perf_counter()
+        while not all(times and times[-1] > since for times in arrivals):
+            if (await asyncio.wait(decoding, timeout=0.005))[0]:
+                raise SystemExit("a stream ended before the prompts did; lower --seconds")
+        return time.perf_counter()
+
+    start = await await_tokens()
+    prefilling = [asyncio.create_task(time_tokens(port, body, [])) for body in prompts]
+    ended, _ = await asyncio.wait(prefilling, timeout=seconds)
+    await asyncio.gather(*ended)
+    end = await await_tokens()  # so that a pause still in progress counts
+    pairs = (pair for times in arrivals for pair in itertools.pairwise(times))
+    found = sorted(1e3 * (after - before) for before, after in pairs if after > start)
+    return found, len(ended), end - start
+
+
+def measure_pause(client: Client, longest: int, seconds: float) -> None:
+    def bodies(count: int, length: int, reply: int) -> list[bytes]:
+        """Encoded beforehand, so that sending them does not delay reading the streams."""
+        requests = ({"prompt": client.ids(length), "max_tokens": reply} for _ in range(count))
+        return [json.dumps(STREAMED | request).encode() for request in requests]
+
+    length = min(LONG_PROMPT, longest - 1)
+    for n_streams, n_prompts, share in PAUSE_CASES:
+        streams = bodies(n_streams, SHORT_PROMPT, min(LONG_REPLY, longest - SHORT_PROMPT))
+        prompts = bodies(n_prompts, length, 1)
+        found, n_ended, taken = asyncio.run(
+            time_pauses(client.port, streams, prompts, share * seconds)
+        )
+        name = f"pause of {n_streams} beside {n_prompts} x {length:,}"
+        print(
+            f"{name:34}{found[-1]:6.1f} ms  (median {statistics.median(found):.1f} ms, "
+            f"p99 {found[len(found) * 99 // 100]:.1f} ms; "
+            f"{n_ended} of {n_prompts} prompts ended in {taken:.1f} s)",
+            flush=True,
+        )
+        wait_until_idle(client.port)
+
+
+@contextlib.contextmanager
+def with_vocabulary_size(model: Path) -> Iterator[Path]:
+    """A copy of the config with `vocab_size` at the top, where a multimodal one lacks it."""
+    config = json.loads((model / "config.json").read_text())
+    config.setdefault("vocab_size", config.get("text_config", config)["vocab_size"])
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch, model.name)
+        copy.mkdir()
+        (copy / "config.json").write_text(json.dumps(config))
+        yield copy
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__,
@@ -164,10 +253,12 @@ def main() -> None:
     add("--program", type=Path, default=HERE.parent / "build" / "millrace")
     add("--model", type=Path, default=HERE / "models" / "Qwen3-4B")
     add("--tokens", type=int, default=1024, help="in the stream that is timed")
+    add("--seconds", type=float, default=16, help="that `pause` may spend on prompts, in all")
     arguments, options = parser.parse_known_args()
 
     with (
-        with_tokenizer(arguments.model) as model,
+        with_vocabulary_size(arguments.model) as shape,
+        with_tokenizer(shape) as model,
         serving(arguments.program, model, options) as client,
     ):
         longest = json.loads(get(client.port, "/v1/models"))["data"][0]["max_model_len"]
@@ -176,6 +267,8 @@ def main() -> None:
             measure_pace(client, longest, arguments.tokens)
         if "first-token" in arguments.sections:
             measure_first_token(client, longest)
+        if "pause" in arguments.sections:
+            measure_pause(client, longest, arguments.seconds)
 
 
 if __name__ == "__main__":
