@@ -1,6 +1,7 @@
 /* Creating and freeing an engine: its limits, its device and its KV cache. */
 #include "engine/engine.h"
 
+#include <math.h>
 #include <sys/random.h>
 
 #include "base/error.h"
@@ -14,8 +15,7 @@ enum {
     GPU_SERVING_BATCH = 256,
     CPU_SERVING_BATCH = 32,
     DEFAULT_QUEUE = 4096,
-    /* The token budget of a step, and so the largest prefill chunk: enough to be compute-bound, and
-     * little enough not to stall decoding for long. */
+    /* The token budget of a step, and so the largest prefill chunk: enough to be compute-bound. */
     GPU_CHUNK = 2048,
     CPU_CHUNK = 512,
     /* The smallest useful prefill chunk: up to about this size, a step is memory-bound. */
@@ -23,6 +23,10 @@ enum {
     CPU_MIN_CHUNK = 2,
     MIN_LOGIT_ROWS = 64,
 };
+
+/* The time limit of a step on a GPU while any sequence decodes. It leaves a margin, so that no
+ * stream pauses for 100 ms. The CPU has none: there a decode step alone may take longer. */
+#define GPU_STEP_SECONDS 0.08
 
 /* What unreferenced pages in the prefix cache may take, unless the whole cache is preallocated. */
 #define PREFIX_CACHE_BYTES ((size_t)1 << 30)
@@ -149,7 +153,9 @@ static mr_status set_up_cache(mr_engine *engine, const mr_engine_options *option
         return mr_fail(err, MR_ERR_MEMORY,
                        "the weights and buffers leave no memory for the cache; raise --memory");
     int32_t min_chunk = engine->device->is_gpu ? GPU_MIN_CHUNK : CPU_MIN_CHUNK;
-    return mr_scheduler_init(&engine->scheduler, &engine->cache, &engine->limits, min_chunk, err);
+    double step_seconds = engine->device->is_gpu ? GPU_STEP_SECONDS : INFINITY;
+    return mr_scheduler_init(&engine->scheduler, &engine->cache, &engine->limits, min_chunk,
+                             step_seconds, err);
 }
 
 /* The statistics that never change. */

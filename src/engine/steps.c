@@ -113,9 +113,8 @@ static mr_status collect(mr_steps *steps, mr_queued_step *step, mr_error *err)
     double now = mr_now();
     steps->seconds = now - MR_MAX(steps->collected_at, step->queued_at);
     steps->collected_at = now;
-    const mr_step_plan *plan = &step->plan, *next = &steps->newer.plan;
-    mr_throttle_observe(&steps->scheduler->throttle, &plan->load,
-                        next->n_runs > 0 ? &next->load : &(mr_step_load){0}, steps->seconds);
+    const mr_step_plan *plan = &step->plan;
+    mr_scheduler_observe(steps->scheduler, plan, &steps->newer.plan, steps->seconds);
 
     for (int32_t i = 0, first = 0; i < plan->n_runs; first += plan->runs[i++].n_samples) {
         mr_engine_job *job = (mr_engine_job *)plan->runs[i].sequence;

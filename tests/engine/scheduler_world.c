@@ -1,5 +1,7 @@
 #include "scheduler_world.h"
 
+#include <math.h>
+
 #include "base/memory.h"
 
 static int32_t map_pages(void *user, int32_t group, int32_t wanted)
@@ -24,7 +26,7 @@ world *make_world(mr_limits limits, int32_t block_size, const int32_t *windows, 
     w->limits = limits;
     w->device_pages = MOST_PAGES;
     mr_kv_cache_init(&w->cache, &program, &config);
-    assert_ok(mr_scheduler_init(&w->scheduler, &w->cache, &limits, limits.tokens, &err));
+    assert_ok(mr_scheduler_init(&w->scheduler, &w->cache, &limits, limits.tokens, INFINITY, &err));
     for (int i = 0; i < 2; i++) w->steps[i].plan.runs = w->steps[i].runs;
     return w;
 }
@@ -242,12 +244,11 @@ static void settle(world *w, mr_run *run, const int32_t *results, int64_t step)
 static void collect(world *w, queued_step *step)
 {
     const mr_step_plan *plan = &step->plan, *queued = &w->steps[1].plan;
-    const mr_step_load *next = queued->n_runs > 0 ? &queued->load : &(mr_step_load){0};
     double seconds =
         1 + w->token_cost * plan->n_tokens + w->prompt_cost * (plan->n_tokens > plan->n_runs);
-    if (next->n_extra > 0) seconds = MR_MAX(seconds, w->launch_cost);
+    if (queued->n_runs > 0 && queued->load.n_extra > 0) seconds = MR_MAX(seconds, w->launch_cost);
     w->clock += seconds;
-    if (w->token_cost > 0) mr_throttle_observe(&w->scheduler.throttle, &plan->load, next, seconds);
+    if (w->token_cost > 0) mr_scheduler_observe(&w->scheduler, plan, queued, seconds);
     for (int32_t i = 0; i < plan->n_runs; i++)
         if (step->runs[i].sequence) settle(w, &step->runs[i], step->results[i], step->number);
 }

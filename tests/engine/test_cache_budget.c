@@ -1,4 +1,6 @@
 /* What real models' caches hold and map, on a device that only counts. */
+#include <math.h>
+
 #include "base/memory.h"
 #include "check.h"
 #include "engine/cache/paging.h"
@@ -72,7 +74,7 @@ static void open_cache(cache *c, const mr_program *program, size_t budget)
     }
     assert_true(shares <= budget);
     mr_kv_cache_init(&c->cache, program, &config);
-    assert_ok(mr_scheduler_init(&c->scheduler, &c->cache, &LIMITS, LIMITS.tokens, &err));
+    assert_ok(mr_scheduler_init(&c->scheduler, &c->cache, &LIMITS, LIMITS.tokens, INFINITY, &err));
 }
 
 static void close_cache(cache *c)

@@ -64,6 +64,7 @@ static void run_random_worlds(uint64_t n_worlds, bool has_states, bool speculate
             w->token_cost = between(w, 1, 100) / 100.0;
             w->scheduler.throttle.min_chunk = between(w, 1, 4);
         }
+        if (seed % 4 == 1) w->scheduler.step_seconds = between(w, 1, 10);
         bool device_falls_short = seed % 5 == 0;
         if (device_falls_short) w->device_pages = between(w, 1, w->cache.pools[0].limit + 1);
         for (int round = 0; round < 200; round++) {

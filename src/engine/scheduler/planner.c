@@ -58,6 +58,7 @@ static void add_run(mr_step_plan *plan, mr_sequence *sequence, int32_t n_tokens)
     plan->runs[place] = run;
     plan->n_tokens += n_tokens;
     plan->n_logits += run.n_logits;
+    mr_step_work_add(&plan->work, run.start, n_tokens);
 }
 
 int32_t mr_plan_run(mr_planner *planner, mr_sequence *sequence, int32_t limit)

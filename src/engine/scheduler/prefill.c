@@ -2,9 +2,10 @@
  * start to run.
  *
  * Prompts are served in order: first those that have begun, then those of the clients with the
- * fewest running sequences, in round robin. With several clients, up to half of the tokens go out
- * of turn to the shortest prompts, so a long prompt neither blocks the others nor starves. Prompts
- * of equal length run one after another, which gives the lowest time to first token. */
+ * fewest running sequences, in round robin. With several clients, up to half of the tokens, and
+ * of the time, go out of turn to the shortest prompts, so a long prompt neither blocks the others
+ * nor starves. Prompts of equal length run one after another, which gives the lowest time to first
+ * token. */
 #include "engine/cache/paging.h"
 #include "engine/cache/prefix.h"
 #include "engine/scheduler/planner.h"
@@ -117,6 +118,21 @@ static candidates find_candidates(const mr_planner *planner, bool wants_shortest
     return found;
 }
 
+bool mr_prefill_is_burst(const mr_planner *planner)
+{
+    if (!mr_has_time_limit(planner->scheduler)) return false;
+    mr_sequence *prompt = find_candidates(planner, false).first;
+    if (!prompt || prompt->client->n_sequences > 1) return false;
+    int32_t length = MR_MAX(tokens_left(planner->scheduler, prompt), prompt->uncached);
+    const mr_step_plan *plan = planner->plan;
+    for (const mr_run *run = plan->runs; run < plan->runs + plan->n_runs; run++) {
+        const mr_sequence *stream = run->sequence;
+        if (prompt->arrived_in > stream->prefilled_in || length / 2 > stream->uncached)
+            return false;
+    }
+    return true;
+}
+
 /* ---- Admission ------------------------------------------------------------------------------- */
 
 /* Whether this step already prefills blocks that `sequence` needs. By waiting, it gets them from
@@ -154,6 +170,10 @@ typedef struct token_budget {
     int32_t all;
     int32_t out_of_turn; /* the part of `all` that may go to prompts other than `first` */
     int32_t for_short;   /* what short prompts may have even when `all` is spent */
+    mr_time_limit seconds;
+    /* What the next run in turn, and the next out of turn, may have however long it takes. Only
+     * the step's first run of each kind has any, so that every kind makes progress. */
+    int32_t least_in_turn, least_out_of_turn;
 } token_budget;
 
 static bool is_short(const mr_scheduler *scheduler, mr_sequence *sequence, const token_budget *left)
@@ -181,13 +201,30 @@ static mr_sequence *choose(int32_t *limit, const mr_scheduler *scheduler, candid
     return *limit > 0 ? next.first : NULL;
 }
 
+/* How many of `wanted` tokens there is time for. */
+static int32_t limit_by_time(const mr_planner *planner, const mr_sequence *sequence, bool in_turn,
+                             int32_t wanted, token_budget *left)
+{
+    int32_t *least = in_turn ? &left->least_in_turn : &left->least_out_of_turn;
+    int32_t n_tokens = MR_MIN(*least, wanted);
+    *least = 0;
+    double seconds = in_turn ? left->seconds.all : left->seconds.out_of_turn;
+    int32_t fitting = mr_tokens_in_time(planner, sequence, wanted, seconds);
+    return MR_MAX(n_tokens, fitting);
+}
+
 void mr_plan_prefill(mr_planner *planner, int32_t budget)
 {
     mr_scheduler *scheduler = planner->scheduler;
     const mr_limits *limits = &scheduler->limits;
     mr_step_plan *plan = planner->plan;
     int32_t room = limits->tokens - plan->n_tokens;
-    token_budget left = {budget, MR_MIN(budget, room) / 2, MR_MIN(SHORT_PROMPT, room / 2)};
+    token_budget left = {.all = budget,
+                         .out_of_turn = MR_MIN(budget, room) / 2,
+                         .for_short = MR_MIN(SHORT_PROMPT, room / 2),
+                         .seconds = mr_find_time_limit(planner),
+                         .least_in_turn = scheduler->throttle.min_chunk,
+                         .least_out_of_turn = SHORT_PROMPT};
     bool wants_shortest = scheduler->queues.n_clients > 1;
 
     /* Limiting the attempts bounds the time spent on a long queue of prompts that all wait to share
@@ -208,11 +245,17 @@ void mr_plan_prefill(mr_planner *planner, int32_t budget)
                 continue;
             }
         }
-        int32_t n_tokens = mr_plan_run(planner, sequence, limit);
+        bool in_turn = sequence == next.first;
+        limit = MR_MIN(limit, MR_MIN(mr_pending_tokens(sequence), limits->tokens - plan->n_tokens));
+        int32_t in_time = limit_by_time(planner, sequence, in_turn, limit, &left);
+        int32_t n_tokens = mr_plan_run(planner, sequence, in_time);
+        sequence->prefilled_in = scheduler->n_plans; /* and again when the step has ended */
         int32_t n_charged = MR_MIN(n_tokens, MR_MAX(budget_of(sequence, next, &left), 0));
         plan->load.n_exempt += n_tokens - n_charged;
         left.all -= n_charged;
         left.for_short -= n_tokens;
-        if (sequence != next.first) left.out_of_turn -= n_charged;
+        if (!in_turn) left.out_of_turn -= n_charged;
+        if (in_time < limit && in_turn) return;
+        if (in_time < limit) wants_shortest = false;
     }
 }

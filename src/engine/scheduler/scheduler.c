@@ -5,9 +5,13 @@
 #include "engine/scheduler/planner.h"
 
 mr_status mr_scheduler_init(mr_scheduler *scheduler, mr_kv_cache *cache, const mr_limits *limits,
-                            int32_t min_chunk, mr_error *err)
+                            int32_t min_chunk, double step_seconds, mr_error *err)
 {
-    *scheduler = (mr_scheduler){.cache = cache, .limits = *limits, .throttle.min_chunk = min_chunk};
+    *scheduler = (mr_scheduler){.cache = cache,
+                                .limits = *limits,
+                                .throttle.min_chunk = min_chunk,
+                                .step_seconds = step_seconds};
+    mr_cost_model_init(&scheduler->cost_model);
     return mr_queues_init(&scheduler->queues, limits->sequences) ? MR_OK : mr_fail_memory(err);
 }
 
@@ -19,6 +23,7 @@ void mr_scheduler_release(mr_scheduler *scheduler)
 mr_status mr_scheduler_add(mr_scheduler *scheduler, mr_sequence *sequence, mr_error *err)
 {
     sequence->uncached = 0;
+    sequence->arrived_in = scheduler->n_plans;
     scheduler->short_of_pages = false; /* the new sequence may be next, and may fit */
     return mr_queues_add(&scheduler->queues, sequence) ? MR_OK : mr_fail_memory(err);
 }
@@ -35,6 +40,17 @@ void mr_scheduler_remove(mr_scheduler *scheduler, mr_sequence *sequence)
     mr_paging_truncate(scheduler->cache, sequence, 0);
     mr_queues_remove(&scheduler->queues, sequence);
     scheduler->short_of_pages = false;
+}
+
+void mr_scheduler_observe(mr_scheduler *scheduler, const mr_step_plan *plan,
+                          const mr_step_plan *next, double seconds)
+{
+    mr_throttle_observe(&scheduler->throttle, &plan->load,
+                        next->n_runs > 0 ? &next->load : &(mr_step_load){0}, seconds);
+    mr_time_limit_observe(scheduler, plan, seconds);
+    for (const mr_run *run = plan->runs; run < plan->runs + plan->n_runs; run++)
+        if (run->sequence && run->n_tokens - run->n_drafts > 1)
+            run->sequence->prefilled_in = scheduler->n_plans;
 }
 
 /* ---- Preemption ------------------------------------------------------------------------------ */
@@ -200,6 +216,9 @@ void mr_scheduler_plan(mr_step_plan *plan, mr_scheduler *scheduler)
         /* The light clients got no pages, so the throttle has nobody to protect. */
         load->n_heavy = 0;
         plan_decoding(&planner, INT32_MAX, 0);
+        for_prompts = INT32_MAX;
+    } else if (load->n_heavy > 0 && mr_prefill_is_burst(&planner)) {
+        load->n_heavy = 0;
         for_prompts = INT32_MAX;
     }
     mr_plan_prefill(&planner, for_prompts);

@@ -2,9 +2,12 @@
  * knows nothing of threads or devices.
  *
  * Each step first gives a token to the running sequences that decode, and what is left of its token
- * budget goes to prompts (prefill.c). Fairness is between *clients*: the sequences of one
- * mr_request_options.group. The throttle limits a client that would slow another's decoding, and
- * a free slot in the batch goes to the client with the fewest running sequences.
+ * budget goes to prompts (prefill.c). While any sequence decodes, the prompts get only as many
+ * tokens as let the step end within a time limit.
+ *
+ * Fairness is between *clients*: the sequences of one mr_request_options.group. The throttle limits
+ * a client that would slow another's decoding, and a free slot in the batch goes to the client with
+ * the fewest running sequences.
  *
  * When slots, pages or recurrent states run out, the newest sequence of the client with the most is
  * preempted: it releases its pages and is recomputed later.
@@ -14,6 +17,7 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "engine/scheduler/cost_model.h"
 #include "engine/scheduler/queues.h"
 #include "engine/scheduler/throttle.h"
 
@@ -37,7 +41,8 @@ typedef struct mr_run {
 typedef struct mr_step_plan {
     mr_run *runs; /* the caller's array of limits.sequences; runs of one token come first */
     int32_t n_runs, n_tokens, n_logits, n_drafts;
-    mr_step_load load; /* for the caller to pass to mr_throttle_observe(), with the step's time */
+    mr_step_load load; /* as the throttle sees it */
+    mr_step_work work; /* as the cost model sees it */
     /* A sequence that runs alone and still cannot get a page, for the caller to end; or NULL. */
     mr_sequence *stuck;
 } mr_step_plan;
@@ -47,13 +52,16 @@ typedef struct mr_scheduler {
     mr_limits limits; /* sequences <= logit_rows <= tokens */
     mr_queues queues;
     mr_throttle throttle;
+    mr_cost_model cost_model;
+    double step_seconds; /* the time limit of a step while any sequence decodes; or INFINITY */
+    int32_t n_overruns;  /* how many of the smallest steps have exceeded that limit, in a row */
     bool short_of_pages; /* the next waiting sequence cannot be admitted until pages are released */
     uint64_t n_plans, preemptions;
 } mr_scheduler;
 
-/* `min_chunk` is the throttle's. */
+/* `min_chunk` is the throttle's. The time limit cuts steps to a multiple of it. */
 mr_status mr_scheduler_init(mr_scheduler *scheduler, mr_kv_cache *cache, const mr_limits *limits,
-                            int32_t min_chunk, mr_error *err);
+                            int32_t min_chunk, double step_seconds, mr_error *err);
 void mr_scheduler_release(mr_scheduler *scheduler);
 
 /* Puts a new or a parked sequence in the waiting queue. Its goal must be at most
@@ -72,6 +80,11 @@ void mr_scheduler_remove(mr_scheduler *scheduler, mr_sequence *sequence);
  * appending each sampled token to its sequence, and by parking or removing each sequence that has
  * reached its goal. */
 void mr_scheduler_plan(mr_step_plan *plan, mr_scheduler *scheduler);
+
+/* Learns from a step that took `seconds`. `next` is the plan queued behind it, and has no runs if
+ * there is none. */
+void mr_scheduler_observe(mr_scheduler *scheduler, const mr_step_plan *plan,
+                          const mr_step_plan *next, double seconds);
 
 /* Undoes a run of the last plan whose logits will not be sampled, so that it is scheduled again. If
  * the run overwrote its recurrent state, the sequence is preempted. */
