@@ -16,7 +16,6 @@ import json
 import multiprocessing
 import re
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -230,18 +229,6 @@ def measure_pause(client: Client, longest: int, seconds: float) -> None:
         wait_until_idle(client.port)
 
 
-@contextlib.contextmanager
-def with_vocabulary_size(model: Path) -> Iterator[Path]:
-    """A copy of the config with `vocab_size` at the top, where a multimodal one lacks it."""
-    config = json.loads((model / "config.json").read_text())
-    config.setdefault("vocab_size", config.get("text_config", config)["vocab_size"])
-    with tempfile.TemporaryDirectory() as scratch:
-        copy = Path(scratch, model.name)
-        copy.mkdir()
-        (copy / "config.json").write_text(json.dumps(config))
-        yield copy
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__,
@@ -257,8 +244,7 @@ def main() -> None:
     arguments, options = parser.parse_known_args()
 
     with (
-        with_vocabulary_size(arguments.model) as shape,
-        with_tokenizer(shape) as model,
+        with_tokenizer(arguments.model) as model,
         serving(arguments.program, model, options) as client,
     ):
         longest = json.loads(get(client.port, "/v1/models"))["data"][0]["max_model_len"]
