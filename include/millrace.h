@@ -162,7 +162,7 @@ typedef enum mr_activations {
 
 /* Autotuning: the tuner times a GPU's candidate kernels, and stores its choices in `cache_dir`. */
 typedef enum mr_tuning {
-    MR_TUNING_STARTUP, /* measure what is not stored, within 5 s */
+    MR_TUNING_STARTUP, /* measure what is not stored, within 4 s */
     MR_TUNING_CACHED,  /* use what is stored, and measure nothing */
     MR_TUNING_OFF,     /* use the default kernels */
     MR_TUNING_FULL,    /* measure what is not stored, however long it takes */

@@ -4,8 +4,7 @@
 
 #include "base/error.h"
 
-/* Scale groups that get random values; a longer array repeats them. A prime, so that rows differ.
- */
+/* Scale groups that get random values; longer arrays repeat them. Prime, so rows differ. */
 enum { PERIOD = 4093 };
 
 /* A plausible largest activation, to which static input scales are calibrated. */

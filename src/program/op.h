@@ -238,10 +238,20 @@ static inline size_t mr_delta_history(const mr_delta_op *op, int32_t position)
     return matrices + (size_t)((position + op->taps) % op->taps) * mr_delta_channels(op);
 }
 
+/* A GPU writes S only at every MR_DELTA_LOG_PERIOD-th token, and logs the tokens between;
+ * recurrent/ delta.cuh has the format. The CPU leaves that part of a state alone. */
+#define MR_DELTA_LOG_PERIOD 8
+
+/* The offset, in floats, of a value head's log. The logs follow the ring. */
+static inline size_t mr_delta_log(const mr_delta_op *op, int32_t head)
+{
+    size_t each = 16 + (size_t)(MR_DELTA_LOG_PERIOD - 1) * (op->key_size + op->value_size);
+    return mr_delta_history(op, op->taps - 1) + mr_delta_channels(op) + head * each;
+}
+
 static inline size_t mr_delta_state_bytes(const mr_delta_op *op)
 {
-    size_t floats = mr_delta_history(op, op->taps - 1) + mr_delta_channels(op);
-    return MR_ROUND_UP(floats * sizeof(float), 256);
+    return MR_ROUND_UP(mr_delta_log(op, op->n_value_heads) * sizeof(float), 256);
 }
 
 /* ---- Any operator ---------------------------------------------------------------------------- */
@@ -300,10 +310,10 @@ typedef struct mr_step_shape {
     bool on_gpu;
 } mr_step_shape;
 
-/* The bytes that an operator must read in a step, without activations and a device's padding. */
+/* The bytes that an operator must move in a step, without activations and a device's padding. */
 typedef struct mr_cost {
     size_t matrices; /* for MoE, those that even routing is expected to reach */
-    size_t gathered; /* KV cache, recurrent state or embedding rows */
+    size_t gathered; /* KV cache, embedding rows, or recurrent state both read and written */
 } mr_cost;
 
 mr_cost mr_op_cost(const mr_op *op, const mr_step_shape *shape);

@@ -116,7 +116,8 @@ def test_a_cache_is_sized_by_each_kind_of_layer():
 
     report = inspect(ROOT / "bench/models/Qwen3.5-35B-A3B")
     assert report["kv_bytes_per_token"] == 10 * 2 * 2 * 256 * 2
-    assert report["state_bytes"] == 30 * 4 * (32 * 128 * 128 + 4 * (16 + 16 + 32) * 128)
+    matrices, window, logs = 32 * 128 * 128, 4 * (16 + 16 + 32) * 128, 32 * (16 + 7 * 256)
+    assert report["state_bytes"] == 30 * 4 * (matrices + window + logs)
 
 
 @pytest.mark.parametrize(

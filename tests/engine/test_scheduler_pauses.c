@@ -1,5 +1,4 @@
-/* How long prefill may pause a stream, and what that limit may cost, by a pretend device's clock.
- */
+/* How long prefill may pause a stream, and what that limit may cost, on a simulated clock. */
 #include <math.h>
 
 #include "base/memory.h"

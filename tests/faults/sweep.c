@@ -8,6 +8,7 @@
  * Without "exhaustive", it passes over an occasion that comes by the same calls as an earlier one,
  * and makes only every eighth fault last. It prints how many were tried, and how many runs ended in
  * an error. */
+#include <dlfcn.h>
 #include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -117,6 +118,8 @@ int main(void)
     bool exhaustive = json_is_true(json_object_get(settings, "exhaustive"));
     faults_init();
     run_once(&s, false); /* which loads the libraries that stay */
+    /* This one stays too, but a run may need it only when a kernel fails to compile. */
+    if (s.kind == FAULT_CUDA) dlopen("libcublasLt.so.13", RTLD_LAZY);
     size_t count = run_once(&s, false), n_tried = 0;
     if (s.n_complaints) return 1;
     for (s.occasion = 1; s.occasion <= count; s.occasion++) {

@@ -132,7 +132,7 @@ static void check_fp8_scenario(void **state, fp8_mode mode, int32_t n_tokens)
     assert_true(json_number_value(json_object_get(times, winner)) > 0);
     if (n_tokens == 1)
         assert_true(json_number_value(json_object_get(times, "portable")) > 0);
-    else if (!strstr(winner, "tiled-") && !strstr(winner, "wgmma-") && !strstr(winner, "tma-") &&
+    else if (!strstr(winner, "tiled-") && !strstr(winner, "persistent") && !strstr(winner, "tma") &&
              !strstr(winner, "cublaslt"))
         fail_msg("%s wins at %d tokens, rather than a tensor-core path", winner, n_tokens);
     json_decref(entries);

@@ -4,8 +4,19 @@ ARCHS = (80, 89, 90, 100, 120)
 
 # A spill in these would slow every step.
 HOT = {
-    *("gemv", "gemm_tiled", "gemm_tma", "moe_gemv", "moe_gemm"),
+    *("gemv", "gemm_tiled", "gemm_tma", "gemm_persistent", "gemm_fp8_blocks"),
+    *("moe_gemv_up", "moe_gemv_down", "moe_tiled", "moe_persistent"),
     *("attention_decode", "attention_prefill", "attention_hopper", "delta_decode", "delta_scan"),
+}
+
+# Hopper compiles these only if its own kernels fail, or for odd formats.
+NOT_FOR_HOPPER = {"gemm_tiled", "moe_tiled"}
+HOPPER_ONLY = {
+    "attention_hopper",
+    "gemm_tma",
+    "gemm_persistent",
+    "gemm_fp8_blocks",
+    "moe_persistent",
 }
 
 DEFAULTS = "bench --prompt 8 --generate 1 --tuning off"
@@ -30,6 +41,7 @@ MODELS = {
     "nvfp4": ("Llama-3.1-8B", NVFP4, {}, f"{CANDIDATES} --activations checkpoint"),
     "gemma": ("Gemma-4-26B-A4B-NVFP4", None, {}, DEFAULTS),
     "gpt-oss": ("gpt-oss-20b", None, {}, DEFAULTS),
+    "fp8-experts": ("Qwen3-30B-A3B-FP8", None, {}, DEFAULTS),
     "hybrid": ("Qwen3.5-35B-A3B", None, {}, DEFAULTS),
 }
 
@@ -58,7 +70,9 @@ VARIANTS = {
     "int4": [
         ("gemv", "CODE=UINT4 TOKENS=1 EPILOGUE=GLU"),
         ("gemv", "CODE=UINT4 TOKENS=8 EPILOGUE=ADD"),
-        ("gemm_tiled", "CODE=UINT4 TOKENS=64 EPILOGUE=GLU"),
+        ("gemm_tiled", "CODE=UINT4 TOKENS=64 EPILOGUE=GLU", NOT_HOPPER),
+        ("gemm_tma", "CODE=UINT4 TOKENS=16 EPILOGUE=ADD", HOPPER),
+        ("gemm_persistent", "CODE=UINT4 TOKENS=128 TILES=2 EPILOGUE=GLU", HOPPER),
         ("dequantize", "CODE=UINT4"),
         ("attention_decode", "CACHE_TYPE=E4M3"),
         ("attention_prefill", "CACHE_TYPE=E4M3", NOT_HOPPER),
@@ -68,24 +82,32 @@ VARIANTS = {
         ("gemv", "CODE=CODE_E4M3 TOKENS=1 EPILOGUE=GLU"),
         ("gemm_tma", "CODE=CODE_E4M3 TOKENS=128 EPILOGUE=GLU", HOPPER),
     ],
-    "nf4": [("gemv", "CODE=TABLE4 TOKENS=1"), ("gemm_tiled", "CODE=TABLE4 TOKENS=64")],
+    "nf4": [
+        ("gemv", "CODE=TABLE4 TOKENS=1"),
+        ("gemm_tiled", "CODE=TABLE4 TOKENS=64", NOT_HOPPER),
+        ("gemm_tma", "CODE=TABLE4 TOKENS=64", HOPPER),
+    ],
     "fp8-blocks": [
         ("gemv", "CODE=CODE_E4M3 TOKENS=1"),
-        ("gemm_tiled", "CODE=CODE_E4M3 TOKENS=64"),
+        ("gemm_tiled", "CODE=CODE_E4M3 TOKENS=64", NOT_HOPPER),
+        ("gemm_tma", "CODE=CODE_E4M3 TOKENS=64 TOKEN_MAJOR=1", HOPPER),
+        ("gemm_fp8_blocks", "EPILOGUE=GLU", HOPPER),
     ],
     "e5m2": [
         ("gemv", "CODE=CODE_E5M2 TOKENS=2"),
-        ("gemm_tiled", "CODE=CODE_E5M2 TOKENS=32"),
+        ("gemm_tiled", "CODE=CODE_E5M2 TOKENS=32", NOT_HOPPER),
+        ("gemm_tma", "CODE=CODE_E5M2 TOKENS=32", HOPPER),
         ("attention_prefill", "HEAD_SIZE=96", HOPPER),
     ],
-    "int8": [("gemv", "CODE=INT8 TOKENS=4"), ("gemm_tiled", "CODE=INT8 TOKENS=16")],
+    "int8": [("gemv", "CODE=INT8 TOKENS=4"), ("gemm_tiled", "CODE=INT8 TOKENS=16", NOT_HOPPER)],
     "gptq8-f16": [
         ("gemv", "CODE=UINT8 TOKENS=1 ACTIVATION=F16"),
-        ("gemm_tiled", "CODE=UINT8 TOKENS=64 ACTIVATION=F16"),
+        ("gemm_tiled", "CODE=UINT8 TOKENS=64 ACTIVATION=F16", NOT_HOPPER),
+        ("gemm_tma", "CODE=UINT8 TOKENS=64 ACTIVATION=F16", HOPPER),
     ],
     "nvfp4": [
         ("gemv", "CODE=E2M1 TOKENS=1 EPILOGUE=GLU"),
-        ("gemm_tiled", "CODE=E2M1 TOKENS=16"),
+        ("gemm_tiled", "CODE=E2M1 TOKENS=16", NOT_HOPPER),
         ("gemm_tiled", "CODE=PLAIN", NOT_HOPPER),
         ("gemm_portable", "CODE=E2M1"),
         ("rows", "SCHEME=NVFP4"),
@@ -95,23 +117,29 @@ VARIANTS = {
         ("attention_decode", "HEAD_SIZE=512"),
         ("attention_prefill", "HEAD_SIZE=512", NOT_HOPPER),
         ("attention_hopper", "HEAD_SIZE=512", HOPPER),
-        ("moe_gemv", "CODE=E2M1 EPILOGUE=GLU"),
-        ("moe_gemm", "CODE=E2M1 TOKENS=64"),
+        ("moe_gemv_up", "CODE=E2M1"),
+        ("moe_tiled", "CODE=E2M1 TOKENS=64", NOT_HOPPER),
+        ("moe_persistent", "CODE=E2M1 TOKENS=32 EPILOGUE=GLU", HOPPER),
         ("merge", ""),
     ],
     "gpt-oss": [
         ("attention_decode", "HEAD_SIZE=64 SINKS=1"),
         ("attention_prefill", "HEAD_SIZE=64 WINDOW=128", NOT_HOPPER),
         ("attention_hopper", "HEAD_SIZE=64 WINDOW=128", HOPPER),
-        ("moe_gemv", "SCALE_TYPE=E8M0 EPILOGUE=STORE"),
+        ("moe_gemv_down", "SCALE_TYPE=E8M0"),
+        ("moe_persistent", "SCALE_TYPE=E8M0 TOKENS=128 EPILOGUE=GLU", HOPPER),
+    ],
+    "fp8-experts": [
+        ("moe_gemv_down", "FUSED=1", HOPPER),
+        ("moe_persistent", "TOKENS=128 OUTPUT_CODES=1", HOPPER),
     ],
     "hybrid": [
         ("attention_decode", "HEAD_SIZE=256"),
         ("attention_prefill", "HEAD_SIZE=256", NOT_HOPPER),
         ("attention_hopper", "HEAD_SIZE=256", HOPPER),
-        ("moe_gemv", "CODE=PLAIN EPILOGUE=STORE"),
-        ("moe_gemm", "CODE=PLAIN TOKENS=16"),
-        ("moe_group", ""),
+        ("moe_gemv_down", "CODE=PLAIN"),
+        ("moe_tiled", "CODE=PLAIN TOKENS=16", NOT_HOPPER),
+        ("moe_route", ""),
         ("moe_sum", ""),
         ("delta_decode", ""),
         ("delta_solve", ""),

@@ -15,8 +15,7 @@ typedef struct cli_bench_engine {
  * many sequences. `option` is the one that gave the number. */
 void cli_bench_settle_batch(mr_engine_options *options, int32_t largest, const char *option);
 
-/* Starts an engine without a prefix cache. `bench` starts as zeros; stop it even after a failure.
- */
+/* Starts an engine without a prefix cache. `bench` starts as zeros; stop it even if this fails. */
 mr_status cli_bench_start(cli_bench_engine *bench, const char *model_name,
                           mr_engine_options options, mr_error *err);
 void cli_bench_stop(cli_bench_engine *bench);

@@ -23,8 +23,7 @@ static const struct {
 /* The share of the prior's variance that returns with each step. A cost that no step has shown for
  * thousands of steps is thus unknown again. */
 #define FORGETTING 1e-4
-/* In standard deviations: a prediction's margin, and the error beyond which a time is an outlier.
- */
+/* In standard deviations: a prediction's margin, and the error that makes a time an outlier. */
 #define MARGIN 2.0
 #define OUTLIER 2.0
 /* A small step takes about the same time whatever its tokens, so it says little about a large one.

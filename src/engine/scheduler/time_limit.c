@@ -53,8 +53,7 @@ int32_t mr_tokens_in_time(const mr_planner *planner, const mr_sequence *sequence
                           double seconds)
 {
     if (isinf(seconds) || fits(planner, sequence, n_tokens, seconds)) return n_tokens;
-    /* A GEMM costs as much for part of a tile as for all of it, so the step ends with a whole one.
-     */
+    /* A GEMM costs as much for part of a tile as for all of it, so steps end on a whole one. */
     int32_t tile = planner->scheduler->throttle.min_chunk, fitting = 0;
     for (int32_t n = tile - planner->plan->n_tokens % tile;
          n < n_tokens && fits(planner, sequence, n, seconds); n += tile)

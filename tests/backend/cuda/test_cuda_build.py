@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from support import ROOT, millrace
-from support.kernel_variants import ARCHS, HOT, MODELS, VARIANTS
+from support.kernel_variants import ARCHS, HOPPER_ONLY, HOT, MODELS, NOT_FOR_HOPPER, VARIANTS
 from support.mocked_gpu import Kernel, Nvrtc, cached_kernels, write_real_shape
 
 CUDA = ROOT / "src" / "backend" / "cuda"
@@ -160,8 +160,9 @@ def compile_variants(model, variants, arch, nvrtc, folder):
     return kernels
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("model", VARIANTS)
+@pytest.mark.parametrize(
+    "model, arch", [pair for pair in itertools.product(VARIANTS, ARCHS) if variants_of(*pair)]
+)
 def test_variants_compile_without_spills_or_known_faults(model, arch, tmp_path):
     nvrtc = Nvrtc.usual()
     if arch >= 100 and nvrtc.version < (12, 8):
@@ -191,7 +192,7 @@ def test_the_oldest_and_newest_nvrtc_compile_every_kernel(major, arch, tmp_path)
             compiled = compile_variants(model, variants, arch, nvrtc, tmp_path / model)
             kernels |= {f"{model}: {variant}": kernel for variant, kernel in compiled.items()}
         done |= {name for name, _ in variants}
-    absent = {"attention_hopper", "gemm_tma"} if arch != 90 else set()
+    absent = set(NOT_FOR_HOPPER if arch == 90 else HOPPER_ONLY)
     absent |= {"tile_scales"} if arch < 100 else set()
     assert done == {path.stem for path in CUDA.rglob("*.cu")} - absent
     if arch == 90:

@@ -239,13 +239,13 @@ FALLBACKS = [
     # Long prompts would use cuBLASLt too, in a number of steps that depends on timing.
     ("gemm_tma", DENSE, ("--batch", 16, "--prompt", 4), "cublaslt"),
     ("gemm_tma", DENSE, ("--deterministic",), "gemm_tiled"),
-    ("wgmma", DENSE, (*INT4, "--batch", 32), "gemm_tiled"),
-    ("gemm_tiled", DENSE, (*INT4, "--deterministic"), "gemm_portable"),
+    ("gemm_tma", DENSE, (*INT4, "--batch", 32), "gemm_tiled"),
     ("gemv", DENSE, (), "gemm_portable"),
     ("attention_hopper", DENSE, (), "attention_prefill"),
     ("attention_decode", DENSE, (), "attention_hopper"),
-    ("moe_gemv", MOE, (), "moe_gemm"),
-    ("wgmma", MOE, (), "moe_gemm"),
+    ("moe_gemv_up", MOE, (), "moe_persistent"),
+    ("moe_gemv_down", MOE, (), "moe_persistent"),
+    ("moe_persistent", MOE, (), "moe_tiled"),
 ]
 
 
@@ -257,19 +257,21 @@ def test_an_optional_kernel_that_fails_gives_way(how, failing, config, options, 
     usual, before = run(*options, config=config)
     assert "kernel_fallback" not in usual
     assert failing in words(before)
-    pattern = "HOPPER 1" if failing == "wgmma" else f"/{failing}.cu"
-    report, after = run(*options, config=config, **{how: pattern})
+    report, after = run(*options, config=config, **{how: f"/{failing}.cu"})
     assert "refused by the mock" in report["kernel_fallback"]
     assert failing not in words(after)
 
     def uses(launches):
-        return sum(
-            n
-            for line, n in launches.items()
-            if line.split()[0] == substitute and "wgmma" not in line
-        )
+        return sum(n for line, n in launches.items() if line.split()[0] == substitute)
 
     assert uses(after) > uses(before)
+
+
+@pytest.mark.parametrize("how", ["MOCK_NVRTC_REFUSES", "MOCK_CUDA_NO_LAUNCH"])
+def test_the_portable_gemm_is_the_last_resort(how, run):
+    report, launches = run(*INT4, "--deterministic", **{how: "/gemm_tma.cu,/gemm_tiled.cu"})
+    assert "refused by the mock" in report["kernel_fallback"]
+    assert {word for word in words(launches) if word.startswith("gem")} == {"gemm_portable"}
 
 
 def test_a_cluster_that_the_card_cannot_hold_gives_way(run):
@@ -302,13 +304,13 @@ def test_a_kernel_that_has_no_substitute_is_an_error(bench):
         ({"MOCK_CUBLASLT_VERSION": 120800}, "cublaslt-fp8"),
         ({"MOCK_CUBLASLT_REFUSES": "scales"}, "cublaslt-fp8"),
         ({"MOCK_CUBLASLT_REFUSES": "fp8"}, "cublaslt"),
-        ({"MOCK_CUBLASLT_REFUSES": "all"}, "gemm_tiled"),
-        ({"MOCK_CUBLASLT_REFUSES": "start"}, "gemm_tiled"),
+        ({"MOCK_CUBLASLT_REFUSES": "all"}, None),
+        ({"MOCK_CUBLASLT_REFUSES": "start"}, None),
     ],
 )
 def test_prefill_takes_the_best_that_cublaslt_accepts(machine, gemm, run):
     report, launches = run(*FP8, **machine)
-    assert words(launches) & {"cublaslt-scaled", "cublaslt-fp8", "cublaslt", "gemm_tiled"} == {gemm}
+    assert [word for word in words(launches) if word.startswith("cublaslt")] == [gemm] * bool(gemm)
     assert ("kernel_fallback" in report) == (gemm != "cublaslt-scaled")
 
 
@@ -388,8 +390,8 @@ def test_the_self_test_fails_on_a_card_that_computes_nothing(tmp_path):
     assert (result.returncode, report["device"], report["passed"]) == (1, "Mock", False)
     assert not any(case["passed"] for case in report["cases"])
     assert all(case["error"] >= 1 for case in report["cases"])
-    gemms = {"gemv", "gemm_tma", "gemm_tiled", "wgmma", "cublaslt", "cublaslt-scaled"}
-    others = {"attention_decode", "attention_hopper", "moe_gemv", "moe_gemm", "sample"}
+    gemms = {"gemv", "gemm_tma", "cublaslt", "cublaslt-scaled"}
+    others = {"attention_decode", "attention_hopper", "moe_gemv_up", "moe_persistent", "sample"}
     assert gemms | others | {"graph", "pdl"} <= words(log.read_text().splitlines())
 
 

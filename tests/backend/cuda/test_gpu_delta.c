@@ -104,6 +104,48 @@ static void fill_state(trial *t, float *state, const mr_delta_op *op, int32_t st
                channels * sizeof *state);
 }
 
+/* A head's log, as delta.cuh lays it out. Each entry is a key and then an update. */
+typedef struct delta_log {
+    uint32_t counts[8];
+    float decays[8], entries[];
+} delta_log;
+
+static delta_log *log_in(float *state, const mr_delta_op *op, int32_t head)
+{
+    return (delta_log *)(state + mr_delta_log(op, head));
+}
+
+/* Any number of entries that the position allows. The others stay poisoned. */
+static void fill_logs(trial *t, float *state, const mr_delta_op *op, int32_t start)
+{
+    for (int32_t head = 0; head < op->n_value_heads; head++) {
+        delta_log *log = log_in(state, op, head);
+        uint32_t limit = (start + head) % MR_DELTA_LOG_PERIOD;
+        size_t count = head % 2 ? random_below(&t->seed, limit + 1) : limit;
+        size_t floats = count * (op->key_size + op->value_size);
+        for (int32_t i = 0; i < op->value_size / 16; i++) log->counts[i] = count;
+        for (size_t i = 0; i < count; i++) log->decays[i] = random_between(t, 0.8f, 1);
+        memcpy(log->entries, random_floats(t, floats, 0, 0.15f), floats * sizeof(float));
+    }
+}
+
+/* Applies the logs to the matrices, which gives the state as the CPU keeps it. */
+static void replay_logs(float *state, const mr_delta_op *op)
+{
+    float *element = state;
+    for (int32_t head = 0; head < op->n_value_heads; head++) {
+        const delta_log *log = log_in(state, op, head);
+        for (int32_t at = 0; at < op->key_size * op->value_size; at++, element++) {
+            int32_t key = at / op->value_size, column = at % op->value_size;
+            if (log->counts[column / 16] >= MR_DELTA_LOG_PERIOD) *element = NAN;
+            for (uint32_t i = 0; !isnan(*element) && i < log->counts[column / 16]; i++) {
+                const float *entry = log->entries + (size_t)i * (op->key_size + op->value_size);
+                *element = log->decays[i] * *element + entry[key] * entry[op->key_size + column];
+            }
+        }
+    }
+}
+
 /* Sequences at position 0 have no state. Of the others, every second works in place. */
 static void choose_states(trial *t, delta_step *st, const mr_delta_op *op)
 {
@@ -117,6 +159,7 @@ static void choose_states(trial *t, delta_step *st, const mr_delta_op *op)
         if (start == 0) continue;
         old[s] = turn++ % 2 ? 1 + order[n + s] : new[s];
         fill_state(t, state_in(st->states, op, old[s]), op, start);
+        fill_logs(t, state_in(st->states, op, old[s]), op, start);
     }
     st->batch.old_states = old;
     st->batch.new_states = new;
@@ -152,6 +195,18 @@ static void *place(side *s, const struct stage *g, const void *old, const void *
     return (void *)old;
 }
 
+/* The step's states, for a device that may keep no logs. */
+static const uint8_t *states_for(side *s, const delta_step *st)
+{
+    if (s->device->is_gpu) return st->states;
+    const mr_delta_op *op = &((const delta_state *)s->trial->state)->op.delta;
+    uint8_t *states =
+        memcpy(host_array(s->trial, st->states_bytes, 1), st->states, st->states_bytes);
+    for (int32_t i = 0; i < st->batch.n_sequences; i++)
+        if (st->batch.old_states[i]) replay_logs(state_in(states, op, st->batch.old_states[i]), op);
+    return states;
+}
+
 static void play(side *s, struct stage *g, const delta_step *st)
 {
     const mr_batch *host = &st->batch, old = g->batch;
@@ -163,7 +218,7 @@ static void play(side *s, struct stage *g, const delta_step *st)
     g->batch.new_states = place(s, g, old.new_states, host->new_states, each);
     g->operands.src[0] = place(s, g, g->operands.src[0], st->input, st->input_bytes);
     g->operands.dst = place(s, g, g->operands.dst, NULL, st->output_bytes);
-    g->operands.cache = place(s, g, g->operands.cache, st->states, st->states_bytes);
+    g->operands.cache = place(s, g, g->operands.cache, states_for(s, st), st->states_bytes);
 
     bool records = ((const delta_spec *)s->trial->spec)->recorded;
     if (records && s->device->backend->begin_capture && !g->graph) {
@@ -216,19 +271,21 @@ static void compare_states(side *s, const delta_step *st, const mr_op *op, uint8
                            uint8_t *expected)
 {
     const mr_delta_op *d = &op->delta;
+    uint8_t *before = (uint8_t *)states_for(s, st);
     size_t matrices = mr_delta_history(d, 0);
     size_t ring_bytes = (size_t)d->taps * mr_delta_channels(d) * sizeof(float);
     for (int32_t i = 0; i < st->batch.n_sequences; i++) {
         int32_t index = st->batch.new_states[i];
         float *mine = state_in(ours, d, index), *theirs = state_in(expected, d, index);
+        if (s->device->is_gpu) replay_logs(mine, d);
         compare_rows(s, label(s->trial, st, i, "state, as [head][element],"), mine, theirs,
                      d->n_value_heads, matrices / d->n_value_heads,
                      (tolerance){MR_F32, noise_of(st, i, op->activation_type)});
         compare_bytes(s, label(s->trial, st, i, "history"), mine + matrices, theirs + matrices,
                       ring_bytes);
-        memcpy(mine, state_in(st->states, d, index), matrices * sizeof(float) + ring_bytes);
+        memcpy(mine, state_in(before, d, index), mr_delta_log(d, d->n_value_heads) * sizeof(float));
     }
-    compare_bytes(s, "states that the step should not write", ours, st->states, st->states_bytes);
+    compare_bytes(s, "states that the step should not write", ours, before, st->states_bytes);
 }
 
 static void check_delta(trial *t)
@@ -259,7 +316,7 @@ static void check_delta(trial *t)
 
 // clang-format off
 static const step_spec every_length[] = {
-    {"decode", {{0, 1}, {1, 1}, {2, 1}, {7, 1}, {70000, 1}}},
+    {"decode", {{0, 1}, {1, 1}, {2, 1}, {7, 1}, {70000, 1}, {13, 1}, {5, 1}}},
     {"fresh prompts", {{0, 2}, {0, 3}, {0, 63}, {0, 64}, {0, 65}, {0, 300}}},
     {"continued prompts", {{5, 2}, {6, 2}, {1, 3}, {64, 63}, {7, 64}, {10, 65}, {1003, 300}}},
     {0},
@@ -274,6 +331,13 @@ static const step_spec many_runs[] = {
     {"more runs than one launch takes",
      {{3, 1}, {0, 2}, {1, 5}, {2, 65}, {3, 2}, {0, 3}, {5, 17}, {6, 2}, {7, 63}, {8, 2}, {0, 33},
       {10, 2}, {11, 4}, {12, 2}, {13, 66}, {14, 2}, {15, 9}, {16, 70}, {0, 2}, {18, 31}}},
+    {0},
+};
+
+static const step_spec many_sequences[] = {
+    {"more sequences than there are blocks",
+     {{3, 1}, {0, 1}, {1, 1}, {2, 1}, {30, 1}, {0, 1}, {5, 1}, {6, 1}, {7, 1}, {8, 1}, {9, 1},
+      {10, 1}, {11, 1}, {12, 1}, {13, 1}, {14, 1}, {15, 1}, {16, 1}, {0, 1}, {18, 1}}},
     {0},
 };
 
@@ -295,6 +359,7 @@ static const delta_spec shapes[] = {
     {"delta_128_replay", 2, 4, 128, 128, .steps = decode_steps, .recorded = true},
     {"delta_128_f16_three_to_a_key_head", 1, 3, 128, 128, .steps = every_length, .f16 = true},
     {"delta_128_16_and_32_heads", 16, 32, 128, 128, .steps = mixed},
+    {"delta_128_many_sequences", 12, 36, 128, 128, .steps = many_sequences},
     {"delta_64_32_unaligned_3_taps", 3, 3, 64, 32, .steps = every_length, .taps = 3, .gap = 1},
     /* With hardly any decay, a chunk would overwrite so small a state several times, and lose
      * more to cancellation than a model's heads do. */

@@ -251,9 +251,8 @@ static void log_launch(const CUlaunchConfig *c, const char *recipe, const void *
     const mr_attention_arguments *attention = arguments;
     bool splits = strstr(name, "attention_decode") && c->gridDimZ > 1;
     char line[128];
-    snprintf(line, sizeof line, "%.*s%s%s%s%s", (int)strcspn(name, "."), name,
-             strstr(recipe, "HOPPER 1") ? " wgmma" : "", capturing ? " graph" : "",
-             c->numAttrs ? " pdl" : "",
+    snprintf(line, sizeof line, "%.*s%s%s%s", (int)strcspn(name, "."), name,
+             capturing ? " graph" : "", c->numAttrs ? " pdl" : "",
              !splits            ? ""
              : attention->polls ? " polls"
                                 : " counts");

@@ -24,7 +24,7 @@ static inline void mock_log(const char *event)
     mock_append("MOCK_CUDA_LOG", event);
 }
 
-/* Whether a kernel's recipe holds any of a variable's texts, such as "gemm_tma.cu,HOPPER 1". */
+/* Whether a kernel's recipe holds any of a variable's texts, such as "gemm_tma.cu,TOKENS 8". */
 static inline bool mock_matches(const char *variable, const char *recipe)
 {
     for (const char *text = getenv(variable); text && *text; text += *text == ',') {

@@ -2,17 +2,19 @@
 
 #include <stdio.h>
 
+#include "backend/cpu/quantize.h"
 #include "backend/cpu/values.h"
 #include "step.h"
 
 enum { MOST_TOKENS = 300, MOST_EXPERTS = 256 };
-static const int32_t token_counts[] = {1, 2, 3, 8, 17, 64, MOST_TOKENS};
+static const int32_t token_counts[] = {1, 2, 3, 8, 17, 64, 150, MOST_TOKENS};
 static const mr_limits limits = {MOST_TOKENS, MAX_RUNS, MOST_TOKENS, MOST_TOKENS};
 
 typedef struct experts_state {
     mr_op router, op;
     mr_prepared *routers[MAX_SIDES], *prepared[MAX_SIDES];
     float *router_rows; /* [n_routed][columns] */
+    float *work;        /* two rows of x and two of h */
 } experts_state;
 
 /* ---- The operator ---------------------------------------------------------------------------- */
@@ -83,6 +85,7 @@ void prepare_experts(trial *t)
         .moe = describe_experts(t, spec)};
     state->router = describe_router(t, &state->op, spec);
     state->router_rows = host_array(t, (size_t)spec->n_routed * spec->columns, sizeof(float));
+    state->work = host_array(t, 2 * (size_t)(spec->columns + spec->format.rows), sizeof(float));
     for (int32_t e = 0; e < spec->n_routed; e++)
         mr_weight_read_row(state->router_rows + (size_t)e * spec->columns,
                            state->router.linear.parts[0], e);
@@ -119,6 +122,54 @@ static bool routes_clearly(bool *chosen, float *x, const float *input, const exp
     }
 }
 
+static void round_as_input(float *x, int32_t count, const mr_op *op, const mr_input_format *format)
+{
+    mr_round_values(x, count, op->activation_type);
+    mr_round_input(x, count, format);
+}
+
+/* Whether an expert's quantised h hardly depends on its last bits. FP8 tensor cores keep about 14
+ * bits of a sum, which can tip a large value of h, or the scale of them all, by a whole step. */
+static bool quantizes_clearly(const float *input, int32_t expert, const experts_state *state)
+{
+    const mr_moe_op *op = &state->op.moe;
+    int32_t columns = op->gates->columns, width = op->gates->rows;
+    float *x = state->work, *row = x + columns, *low = row + columns, *high = low + width;
+    mr_apply_norm(memcpy(x, input, columns * sizeof *x), columns, &op->norm);
+    round_as_input(x, columns, &state->op, &op->input);
+    for (int32_t i = 0; i < width; i++) {
+        float sums[2];
+        for (int part = 0; part < 2; part++) {
+            mr_weight_read_row(row, &(part ? op->ups : op->gates)[expert], i);
+            sums[part] = op->gate_up_bias ? op->gate_up_bias[(2 * expert + part) * width + i] : 0;
+            for (int32_t c = 0; c < columns; c++) sums[part] += row[c] * x[c];
+        }
+        low[i] = high[i] = mr_apply_glu(op->glu, sums[0], sums[1]);
+    }
+    int32_t largest = 0;
+    for (int32_t i = 0; i < width; i++) largest = fabsf(low[i]) > fabsf(low[largest]) ? i : largest;
+    /* The largest value moves against the others, since it sets their scale. */
+    for (int32_t i = 0; i < width; i++) {
+        float change = i == largest ? -1e-3f : 1e-3f;
+        low[i] *= 1 - change, high[i] *= 1 + change;
+    }
+    round_as_input(low, width, &state->op, &op->hidden_input);
+    round_as_input(high, width, &state->op, &op->hidden_input);
+    float squares = 0, differences = 0;
+    for (int32_t i = 0; i < width; i++)
+        squares += low[i] * low[i], differences += (high[i] - low[i]) * (high[i] - low[i]);
+    return differences < 0.02f * 0.02f * squares;
+}
+
+/* With one scale for all of h, a row's error can be that of a single value. */
+static bool is_well_conditioned(const float *input, const bool *chosen, const experts_state *state)
+{
+    const mr_moe_op *op = &state->op.moe;
+    for (int32_t e = 0; op->hidden_input.scheme == MR_INPUT_E4M3_TOKEN && e < op->n_routed; e++)
+        if (chosen[e] && !quantizes_clearly(input, e, state)) return false;
+    return true;
+}
+
 /* A crowded batch is one random row, with less and less noise on it until a token routes alike.
  * Tokens differ in size, so that none can borrow another's norm or scale. */
 static const float *random_input(trial *t, int32_t n_tokens, bool crowded)
@@ -136,7 +187,8 @@ static const float *random_input(trial *t, int32_t n_tokens, bool crowded)
                 row[c] = size * noise * random_normal(&t->seed) + (follows ? input[c] : 0);
             accepted = routes_clearly(token ? chosen : first, normed, row, state) &&
                        (!follows || mr_same_bytes(chosen, first, sizeof first));
-            if (follows) noise /= 2;
+            if (follows && !accepted) noise /= 2;
+            accepted = accepted && is_well_conditioned(row, token ? chosen : first, state);
         }
     }
     return input;

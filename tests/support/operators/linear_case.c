@@ -5,7 +5,7 @@
 #include "step.h"
 
 enum { MOST_TOKENS = 300 };
-static const int32_t token_counts[] = {1, 2, 3, 7, 8, 9, 16, 17, 64, 100, MOST_TOKENS};
+static const int32_t token_counts[] = {1, 2, 3, 7, 8, 9, 16, 17, 40, 64, 100, 200, MOST_TOKENS};
 
 typedef struct operator_state {
     mr_op op;
@@ -135,6 +135,19 @@ static void check_size_only(side *s, const char *what, const float *output, size
         complain(s->trial, "%s: %s: outputs of size %g from inputs of size 1", s->name, what, size);
 }
 
+/* A race between a pipeline's loads and its readers spoils only some runs, by little. */
+static void check_repeats(side *s, const char *what, const linear_spec *spec, mr_prepared *prepared,
+                          const mr_operands *operands, const mr_batch *batch, size_t size)
+{
+    const void *first = fetch(s, operands->dst, size, what);
+    void *again = host_array(s->trial, size, 1);
+    for (int32_t i = 0; i < spec->repeats && !s->trial->n_complaints; i++) {
+        ON(s, run(s->device, prepared, operands, batch, &err));
+        ON(s, copy_out(s->device, again, operands->dst, size, &err));
+        compare_bytes(s, what, again, first, size);
+    }
+}
+
 static void check_product_at(trial *t, const linear_spec *spec, const operator_state *state,
                              int32_t n_rows)
 {
@@ -157,6 +170,9 @@ static void check_product_at(trial *t, const linear_spec *spec, const operator_s
                                 .dst = put(s, residual, count * mr_float_size(op->dst.type))};
         ON(s, run(s->device, state->prepared[i], &operands, &batch, &err));
         outputs[i] = fetch_floats(s, operands.dst, count, op->dst.type, what);
+        if (spec->repeats && s->device->is_gpu)
+            check_repeats(s, what, spec, state->prepared[i], &operands, &batch,
+                          count * mr_float_size(op->dst.type));
         if (spec->parts[0].unfilled)
             check_size_only(s, what, outputs[i], count);
         else if (i != REFERENCE)

@@ -10,14 +10,15 @@ typedef struct linear_spec {
     weight_spec parts[MR_MAX_PARTS];
     bool f16; /* activations; otherwise bf16 */
     bool norm, bias, logit_rows, quantize_input;
-    mr_epilogue epilogue;
-    mr_glu glu;
-    float cap;
     /* As in a model, the input is f32 before a norm, and the output is f32 if it is the residual
      * stream or logits. These choose the other type. */
     bool other_input, other_output;
-    bool huge_input;     /* beyond the range of f16 */
+    bool huge_input; /* beyond the range of f16 */
+    mr_epilogue epilogue;
+    mr_glu glu;
+    float cap;
     int32_t most_tokens; /* 0 for 300 */
+    int32_t repeats;     /* further runs on a GPU, which must give the same bits; not with ADD */
 } linear_spec;
 
 void prepare_linear(trial *t);

@@ -12,13 +12,12 @@ typedef struct mr_gemm_arguments {
     void *sums;
     const float *bias;
     void *output;
+    float *output_scales; /* of an epilogue that quantises */
     float factor; /* the epilogue kernel's scale on all sums, if it has no per-token scales */
     float cap;
     int n_tokens;
+    /* The GEMM needs nothing from the kernel before it, which has passed its own PDL wait. So the
+     * two run side by side, and this one waits only as it ends, to keep later kernels in order. */
+    int concurrent;
     mr_prefetch_arguments prefetch; /* the part of the next matrix to prefetch into L2 */
 } mr_gemm_arguments;
-
-typedef struct mr_tma_gemm_arguments {
-    mr_tensor_map weights, x;
-    mr_gemm_arguments gemm;
-} mr_tma_gemm_arguments;

@@ -1,5 +1,5 @@
 /* A list of candidate GEMM configs, and what the files that add to it share: gemv.c, gemm_tiled.c
- * and gemm_tma.c, in the order that configs.c decides. */
+ * and tma/configs.c, in the order that configs.c decides. */
 #pragma once
 
 #include "backend/cuda/gemm/gemm.h"
@@ -7,6 +7,10 @@
 enum {
     /* Every GEMV block repeats a fused prologue, so for more tokens a separate kernel is faster. */
     MR_MAX_FUSED_TOKENS = 2,
+    /* A fused prologue holds the whole row of x in a thread block's registers. */
+    MR_MAX_FUSED_COLUMNS = 16384,
+    /* A matrix with no more rows than this, such as a router, is bound by latency. */
+    MR_FEW_ROWS = 512,
     /* For more tokens, dequantising the weights for cuBLASLt is faster than the tiled GEMM. */
     MR_TILED_TOKENS = 128,
 };
@@ -19,17 +23,14 @@ typedef struct mr_gemm_config_list {
     const mr_gemm_shape *shape;
     int32_t tokens;
     unsigned ruled_out;
-    bool hopper; /* wgmma and TMA may be used */
 } mr_gemm_config_list;
 
 /* Appends `config`, unless it is ruled out, the list has one of that name, or the list is full. */
 void mr_add_gemm_config(mr_gemm_config_list *l, const mr_gemm_config *config);
 
-/* Each appends its kernel's candidates, best guess first. The last requires mr_tma_gemm_suits(). */
+/* Each appends its kernel's candidates, best guess first. */
 void mr_add_gemv_configs(mr_gemm_config_list *l);
 void mr_add_tiled_configs(mr_gemm_config_list *l);
-void mr_add_tma_configs(mr_gemm_config_list *l);
-bool mr_tma_gemm_suits(const mr_gemm_config_list *l);
 
 /* Whether the GEMV and the tiled GEMM can dequantise this format. */
 bool mr_suits_tensor_cores(const mr_matrix_format *matrix);

@@ -3,6 +3,7 @@
 
 #include "backend/cuda/gemm/blas.h"
 #include "backend/cuda/runtime/memory.h"
+#include "backend/cuda/tma/tma.h"
 
 /* The most scratch memory for dequantised weights. In practice only an LM head is larger, and is
  * dequantised and multiplied in chunks of rows. */
@@ -18,7 +19,7 @@ static bool is_quantized_blas(const mr_gemm_config *config)
  * writes the output itself only if the sums need nothing but a store or a residual add. */
 static bool needs_epilogue_kernel(const mr_gemm_config *config, const mr_gemm_shape *shape)
 {
-    if (config->kind < MR_GEMM_BLAS) return config->split_k > 1 && !config->hopper;
+    if (config->kind < MR_GEMM_BLAS) return config->split_k > 1 && !mr_uses_wgmma(config);
     bool scaled = config->kind == MR_GEMM_BLAS || config->kind == MR_GEMM_BLAS_SCALED;
     return !scaled || shape->bias || shape->capped || shape->epilogue == MR_EPILOGUE_GLU ||
            !shape->output_aligned;
@@ -64,26 +65,54 @@ mr_status mr_epilogue_kernel(mr_kernel **out, mr_gpu *gpu, const mr_gemm_shape *
     return mr_kernel_request(out, gpu, "epilogue", &defines, 4, 0, err);
 }
 
+mr_row_format mr_gemm_input_format(const mr_gemm_config *config, const mr_gemm_shape *shape)
+{
+    if (mr_uses_wgmma(config)) return mr_tma_input_format(shape);
+    mr_row_form form = is_quantized_blas(config)      ? MR_ROW_CODES
+                       : config->kind == MR_GEMM_BLAS ? MR_ROW_VALUES
+                                                      : MR_ROW_UNSCALED;
+    return (mr_row_format){form, shape->prologue.activation_type,
+                           .pitch = mr_padded_columns(&shape->matrix)};
+}
+
+void mr_gemm_want_input(mr_gpu *gpu, const mr_gemm_shape *shape, size_t tokens)
+{
+    size_t pitch = mr_padded_columns(&shape->matrix);
+    mr_scratch_want(gpu, MR_SCRATCH_INPUT, tokens * pitch * 2);
+    mr_scratch_want(gpu, MR_SCRATCH_INPUT_SCALES, tokens * sizeof(float));
+    mr_scratch_want(gpu, MR_SCRATCH_INPUT_SCALES,
+                    mr_row_scale_bytes(shape->prologue.scheme, tokens, pitch));
+}
+
+/* A prologue that needs no reduction over the row can treat a long row as several short ones, whose
+ * blocks run on several SMs. Returns how many. */
+static int32_t count_row_pieces(const mr_prologue *p, mr_row_format format)
+{
+    enum { MIN_PIECE = 1024, MAX_PIECE = 2048 };
+    if (p->norm || p->permuted || p->gathered || p->pitch != p->columns ||
+        format.pitch != p->columns ||
+        (p->scheme != MR_INPUT_16BIT && p->scheme != MR_INPUT_E4M3_GROUP))
+        return 1;
+    for (int32_t piece = MAX_PIECE; piece >= MIN_PIECE; piece -= 128)
+        if (p->columns % piece == 0) return p->columns / piece;
+    return 1;
+}
+
 /* Requests the prologue as a kernel of its own, unless it is fused or x is usable as it is. */
 static mr_status prepare_prologue(mr_gemm_config *config, mr_gpu *gpu, const mr_gemm_shape *shape,
                                   size_t tokens, mr_error *err)
 {
-    int32_t pitch = mr_padded_columns(&shape->matrix);
-    if (config->fused ||
-        (mr_prologue_is_identity(&shape->prologue) && shape->prologue.pitch == pitch))
+    enum { MAX_PIECED_TOKENS = 256 }; /* more fill the SMs anyway, and prefer fewer blocks */
+    mr_row_format format = mr_gemm_input_format(config, shape);
+    if (config->fused || (mr_prologue_is_identity(&shape->prologue) &&
+                          shape->prologue.pitch == format.pitch && !format.pair_span))
         return MR_OK;
-    mr_scratch_want(gpu, MR_SCRATCH_INPUT, tokens * pitch * 2);
-    mr_scratch_want(gpu, MR_SCRATCH_INPUT_SCALES, tokens * sizeof(float));
-    if (config->kind == MR_GEMM_BLAS_NVFP4)
-        mr_scratch_want(gpu, MR_SCRATCH_INPUT_SCALES,
-                        mr_tiled_scale_bytes(tokens, pitch / MR_NVFP4_BLOCK));
-    bool codes =
-        is_quantized_blas(config) || (config->kind == MR_GEMM_TMA && mr_both_sides_are_fp8(shape));
-    mr_row_form form = codes                          ? MR_ROW_CODES
-                       : config->kind == MR_GEMM_BLAS ? MR_ROW_VALUES
-                                                      : MR_ROW_UNSCALED;
-    return mr_rows_kernel(&config->prologue, gpu, &shape->prologue, form,
-                          shape->prologue.activation_type, pitch, err);
+    mr_gemm_want_input(gpu, shape, tokens);
+    mr_prologue piece = shape->prologue;
+    config->row_pieces = tokens <= MAX_PIECED_TOKENS ? count_row_pieces(&piece, format) : 1;
+    piece.columns /= config->row_pieces, piece.pitch /= config->row_pieces,
+        format.pitch /= config->row_pieces;
+    return mr_rows_kernel(&config->prologue, gpu, &piece, format, err);
 }
 
 /* Requests cuBLASLt, and any kernel that converts the weights or their scales for it. */
@@ -116,13 +145,11 @@ mr_status mr_gemm_prepare_as(mr_gemm_config *config, mr_gpu *gpu, const mr_gemm_
                      config->tile_k, config->stages, config->blocks, config->fused);
     mr_buffer_printf(defines, "TOKEN_SCALES=%d ", mr_scheme_scales_tokens(shape->prologue.scheme));
     if (config->kind == MR_GEMM_GEMV) mr_prologue_define(defines, &shape->prologue);
-    if (config->kind == MR_GEMM_TMA)
-        mr_buffer_printf(defines, "BLOCK_ROWS=%d ", config->block_rows);
-    if (config->kind == MR_GEMM_TILED)
-        mr_buffer_printf(defines, "TILES=%d HOPPER=%d ", config->tiles, config->hopper);
-    if (config->kind == MR_GEMM_TILED || config->kind == MR_GEMM_TMA)
-        mr_buffer_printf(defines, "BLOCKS_PER_SM=%d ",
-                         config->shared_bytes <= gpu->half_sm_shared_bytes ? 2 : 1);
+    bool shares_sm =
+        config->kind != MR_GEMM_PERSISTENT && config->shared_bytes <= gpu->half_sm_shared_bytes;
+    if (config->kind >= MR_GEMM_TILED)
+        mr_buffer_printf(defines, "TILES=%d BLOCKS_PER_SM=%d ", config->tiles, 1 + shares_sm);
+    if (mr_uses_wgmma(config)) mr_tma_define(defines, config, shape, 1 + shares_sm);
     MR_TRY(mr_kernel_request(&config->kernel, gpu, kernel, defines, config->warps,
                              config->shared_bytes, err));
     if (config->kind == MR_GEMM_GEMV) mr_kernel_set_one_block_per_sm(config->kernel);
@@ -132,7 +159,7 @@ mr_status mr_gemm_prepare_as(mr_gemm_config *config, mr_gpu *gpu, const mr_gemm_
 void mr_gemm_make_optional(const mr_gemm_config *config)
 {
     if (config->kernel)
-        mr_kernel_make_optional(config->kernel, config->hopper ? config->split_k : 1);
+        mr_kernel_make_optional(config->kernel, mr_uses_wgmma(config) ? config->split_k : 1);
     if (config->dequantize) mr_kernel_make_optional(config->dequantize, 1);
 }
 
@@ -142,10 +169,16 @@ mr_status mr_gemm_prepare(mr_gemm_config *config, mr_gpu *gpu, const mr_gemm_sha
     static const char *const KERNELS[] = {[MR_GEMM_PORTABLE] = "gemm_portable",
                                           [MR_GEMM_GEMV] = "gemv",
                                           [MR_GEMM_TILED] = "gemm_tiled",
-                                          [MR_GEMM_TMA] = "gemm_tma"};
+                                          [MR_GEMM_TMA] = "gemm_tma",
+                                          [MR_GEMM_PERSISTENT] = "gemm_persistent"};
     if (config->kind < MR_GEMM_BLAS) {
-        MR_TRY(mr_gemm_prepare_as(config, gpu, shape, tokens, KERNELS[config->kind],
-                                  &(mr_buffer){0}, err));
+        mr_buffer defines = {0};
+        if (config->kind == MR_GEMM_PERSISTENT) mr_tma_define_output(&defines, NULL, NULL);
+        MR_TRY(mr_gemm_prepare_as(config, gpu, shape, tokens,
+                                  config->kind == MR_GEMM_PERSISTENT && config->token_major
+                                      ? "gemm_fp8_blocks"
+                                      : KERNELS[config->kind],
+                                  &defines, err));
     } else {
         MR_TRY(prepare_blas(config, gpu, &shape->matrix, err));
         MR_TRY(prepare_prologue(config, gpu, shape, tokens, err));
@@ -230,8 +263,10 @@ static mr_status run_blas(mr_gpu *gpu, const mr_gemm_config *config, const mr_ge
     return MR_OK;
 }
 
-static mr_grid grid_of(const mr_gemm_config *config, const mr_gemm_shape *shape, int32_t n_tokens)
+static mr_grid grid_of(const mr_gpu *gpu, const mr_gemm_config *config, const mr_gemm_shape *shape,
+                       int32_t n_tokens)
 {
+    if (mr_uses_wgmma(config)) return mr_tma_grid(gpu, config, shape, n_tokens);
     unsigned token_blocks = MR_DIVIDE_UP(n_tokens, config->tokens);
     if (config->kind == MR_GEMM_GEMV) return (mr_grid){config->blocks, config->split_k, 1};
     if (config->kind != MR_GEMM_PORTABLE)
@@ -263,7 +298,8 @@ static mr_prefetch_arguments prefetch_for_next(const mr_gpu *gpu, const mr_gemm_
                                                const mr_gpu_matrix *next, mr_grid grid)
 {
     size_t blocks = (size_t)grid.x * grid.y * grid.z;
-    if (!next || blocks > 4 * (size_t)gpu->card.n_sms) return (mr_prefetch_arguments){0};
+    if (!next || config->kind == MR_GEMM_PERSISTENT || blocks > 4 * (size_t)gpu->card.n_sms)
+        return (mr_prefetch_arguments){0};
     return plan_prefetch(gpu, next, blocks * config->warps, 0,
                          config->kind == MR_GEMM_GEMV ? PREFETCH_BYTES : 3 * PREFETCH_BYTES / 2);
 }
@@ -272,6 +308,13 @@ mr_prefetch_arguments mr_prefetch_range(const mr_gpu *gpu, const mr_gpu_matrix *
 {
     if (!next) return (mr_prefetch_arguments){0};
     return plan_prefetch(gpu, next, warps, PREFETCH_BYTES, PREFETCH_BYTES);
+}
+
+/* Two small kernels come between the grouped GEMM and the next, which gives time for more. */
+mr_prefetch_arguments mr_prefetch_after_grouped(const mr_gpu *gpu, const mr_gpu_matrix *next)
+{
+    if (!next) return (mr_prefetch_arguments){0};
+    return plan_prefetch(gpu, next, gpu->card.n_sms, 0, 3 * PREFETCH_BYTES);
 }
 
 mr_status mr_gemm_begin(mr_gemm_arguments *a, mr_gpu *gpu, const mr_gemm_config *config,
@@ -286,18 +329,22 @@ mr_status mr_gemm_begin(mr_gemm_arguments *a, mr_gpu *gpu, const mr_gemm_config 
         .factor = 1,
         .cap = gemm->cap,
         .n_tokens = operands->n_tokens,
+        .concurrent = operands->concurrent,
     };
     a->prologue.x = operands->x;
     a->prologue.scales = operands->x_scales;
     a->prologue.row_indices = operands->row_indices;
-    if (!config->prologue) return MR_OK;
+    if (!config->prologue || operands->ready) return MR_OK;
     /* The prologue kernel triggers the GEMM early (PDL) only if a GEMM block needs more than half
      * an SM. Smaller blocks would land in pairs on the first SMs to fall free, and unbalance the
      * load. */
     bool exclusive = config->shared_bytes > gpu->half_sm_shared_bytes;
-    mr_rows_arguments rows = {a->prologue, gpu->scratch[MR_SCRATCH_INPUT].memory,
-                              gpu->scratch[MR_SCRATCH_INPUT_SCALES].memory, a->n_tokens,
-                              .early_pdl = exclusive && operands->next};
+    mr_rows_arguments rows = {a->prologue,
+                              gpu->scratch[MR_SCRATCH_INPUT].memory,
+                              gpu->scratch[MR_SCRATCH_INPUT_SCALES].memory,
+                              a->n_tokens * config->row_pieces,
+                              operands->copy,
+                              .early_pdl = exclusive && operands->in_step};
     a->prologue.x = rows.output;
     a->prologue.scales = rows.output_scales;
     return mr_rows_launch(gpu, config->prologue, config->kind == MR_GEMM_BLAS_NVFP4, &rows, err);
@@ -310,10 +357,10 @@ mr_status mr_gemm_run(mr_gpu *gpu, const mr_gemm_config *config, const mr_gemm *
     mr_gemm_arguments a;
     MR_TRY(mr_gemm_begin(&a, gpu, config, gemm, operands, err));
     if (config->kernel) {
-        mr_grid grid = grid_of(config, shape, a.n_tokens);
+        mr_grid grid = grid_of(gpu, config, shape, a.n_tokens);
         a.prefetch = prefetch_for_next(gpu, config, operands->next, grid);
-        MR_TRY(config->kind == MR_GEMM_TMA ? mr_tma_gemm_launch(gpu, config, shape, grid, &a, err)
-                                           : mr_launch(gpu, config->kernel, grid, &a, err));
+        MR_TRY(mr_uses_wgmma(config) ? mr_tma_launch(gpu, config, gemm, &a, err)
+                                     : mr_launch(gpu, config->kernel, grid, &a, err));
     } else {
         MR_TRY(run_blas(gpu, config, shape, &a, err));
     }

@@ -47,8 +47,8 @@ static inline int32_t mr_gemm_outputs(const mr_gemm_shape *shape)
     return shape->epilogue == MR_EPILOGUE_GLU ? shape->matrix.rows / 2 : shape->matrix.rows;
 }
 
-/* Whether the GEMM can run on FP8 tensor cores: weights and activations are both FP8, and neither
- * has more than one scale for a row, so the scales can be applied to the sums. */
+/* Whether cuBLASLt can run the GEMM on FP8 tensor cores: weights and activations are both FP8, and
+ * neither has more than one scale for a row, so the scales can be applied to the sums. */
 static inline bool mr_both_sides_are_fp8(const mr_gemm_shape *shape)
 {
     mr_code code = shape->matrix.code;
@@ -64,6 +64,7 @@ typedef enum mr_gemm_kind {
     MR_GEMM_GEMV,
     MR_GEMM_TILED,
     MR_GEMM_TMA,
+    MR_GEMM_PERSISTENT,
     MR_GEMM_BLAS,        /* in 16 bits; quantised weights are first dequantised into scratch */
     MR_GEMM_BLAS_FP8,    /* in FP8; the epilogue kernel applies the row and token scales */
     MR_GEMM_BLAS_SCALED, /* in FP8; cuBLASLt applies the scales */
@@ -73,24 +74,33 @@ typedef enum mr_gemm_kind {
 typedef struct mr_gemm_config {
     char name[64];
     mr_gemm_kind kind;
-    int32_t tokens;                /* tokens in a thread block's tile */
-    int32_t warps, tile_k, stages; /* each pipeline stage holds tile_k columns */
-    int32_t tiles;                 /* tiled GEMM: 16-row MMA tiles for each warp */
-    int32_t block_rows;            /* TMA GEMM: weight rows in a thread block */
-    int32_t blocks, split_k;       /* thread blocks along the rows, and along the columns */
+    int32_t tokens;                 /* tokens in a thread block's tile */
+    int32_t min_tokens, token_step; /* wgmma: the narrower widths that a tile may be run with */
+    int32_t warps, tile_k, stages;  /* each pipeline stage holds tile_k columns */
+    int32_t tiles;                  /* 16-row MMA tiles for each warp */
+    int32_t block_rows;             /* wgmma: weight rows in a thread block's tile */
+    int32_t blocks, split_k;        /* thread blocks along the rows, and along the columns */
+    bool gathers;                   /* wgmma: x is loaded row by row, as MoE needs */
+    bool token_major;               /* wgmma: tokens are its M, and weights its N */
+    int32_t row_pieces;             /* blocks of the prologue kernel for each token */
     int32_t shared_bytes;
     int32_t heuristic; /* cuBLASLt: an index into its heuristic's results */
-    bool fused;        /* the GEMV kernel runs the prologue itself */
-    bool hopper;       /* the kernel uses wgmma, and reduces split-K within a cluster */
+    bool fused;        /* the GEMV runs the prologue itself, or in MoE the kernel before does */
     /* NULL where the config has no such kernel. With cuBLASLt, `kernel` is NULL. */
     mr_kernel *prologue, *dequantize, *kernel, *epilogue;
 } mr_gemm_config;
+
+/* Whether the kernel is one of tma/, which use wgmma and reduce split-K within a cluster. */
+static inline bool mr_uses_wgmma(const mr_gemm_config *config)
+{
+    return config->kind == MR_GEMM_TMA || config->kind == MR_GEMM_PERSISTENT;
+}
 
 /* A config's bit in a plan's masks. Configs with the same bit are ruled out together: there is a
  * bit for each kind, except that the two wgmma kernels share one. */
 static inline unsigned mr_gemm_config_bit(const mr_gemm_config *config)
 {
-    return 1u << (config->hopper ? MR_GEMM_TMA : config->kind);
+    return 1u << (mr_uses_wgmma(config) ? MR_GEMM_TMA : config->kind);
 }
 
 /* Lists the configs that suit a batch bucket, the default first, and returns their number. There is
@@ -100,14 +110,22 @@ int mr_list_gemm_configs(mr_gemm_config configs[MR_MAX_GEMM_CONFIGS], const mr_g
                          const mr_gemm_shape *shape, int bucket, unsigned ruled_out);
 extern const mr_gemm_config mr_portable_config;
 
-/* The GEMV config for one expert's matrix, when a token's `n_active` experts share the SMs equally.
- * Returns false if the shape would need split-K, or does not fit at all. */
-bool mr_moe_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
-                        int32_t n_active);
-/* The tiled config for one expert's matrix, with `tokens` tokens in a tile. There is one for every
- * matrix that passes mr_suits_tensor_cores(). */
+/* The GEMV configs for one expert's matrices, when a token has `n_active` experts. They return
+ * false if the shape would need split-K, or does not fit at all. */
+bool mr_moe_up_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
+                           int32_t n_active);
+bool mr_moe_down_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
+                             int32_t n_active);
+/* The tiled config for one expert's matrix, with `tokens` tokens in a tile. `reserved` bytes of
+ * shared memory are left for the caller. There is a config for every matrix that passes
+ * mr_suits_tensor_cores(). */
 void mr_moe_tiled_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
-                         int32_t tokens, bool may_use_wgmma);
+                         int32_t tokens, int32_t reserved);
+
+/* The form in which the config's GEMM takes x. */
+mr_row_format mr_gemm_input_format(const mr_gemm_config *config, const mr_gemm_shape *shape);
+/* Asks for scratch memory that holds x after a prologue, in any form. */
+void mr_gemm_want_input(mr_gpu *gpu, const mr_gemm_shape *shape, size_t tokens);
 
 /* Requests the config's kernels, and enough scratch memory for `tokens`. */
 mr_status mr_gemm_prepare(mr_gemm_config *config, mr_gpu *gpu, const mr_gemm_shape *shape,
@@ -166,6 +184,11 @@ typedef struct mr_gemm_operands {
     void *output;
     int32_t n_tokens;
     const mr_gpu_matrix *next; /* the matrix to prefetch, or NULL; see mr_operands.next_linear */
+    bool in_step;              /* within a model's step, where kernels may be triggered early */
+    /* For two GEMMs of one x. The first's prologue kernel leaves a `copy` for the second, which
+     * takes that as an x that is `ready`, and may be `concurrent` as in mr_gemm_arguments. */
+    void *copy;
+    bool ready, concurrent;
 } mr_gemm_operands;
 
 mr_status mr_gemm_run(mr_gpu *gpu, const mr_gemm_config *config, const mr_gemm *gemm,
@@ -181,14 +204,13 @@ mr_status mr_gemm_check_blas(const mr_gpu *gpu, const mr_gemm_config *config, co
 mr_status mr_gemm_begin(mr_gemm_arguments *arguments, mr_gpu *gpu, const mr_gemm_config *config,
                         const mr_gemm *gemm, const mr_gemm_operands *operands, mr_error *err);
 
-/* Encodes the TMA tensor maps of the weights and of x, and launches gemm_tma.cu. */
-mr_status mr_tma_gemm_launch(mr_gpu *gpu, const mr_gemm_config *config, const mr_gemm_shape *shape,
-                             mr_grid grid, const mr_gemm_arguments *arguments, mr_error *err);
-
 /* The range of `next` that a MoE kernel with `warps` warps in all prefetches into L2. It skips as
  * much as a GEMV prefetches, since the linear before the MoE operator has fetched that part. The
  * range is empty if `next` is NULL. */
 mr_prefetch_arguments mr_prefetch_range(const mr_gpu *gpu, const mr_gpu_matrix *next, size_t warps);
+
+/* The same for the persistent grouped GEMM, with a share for each block. */
+mr_prefetch_arguments mr_prefetch_after_grouped(const mr_gpu *gpu, const mr_gpu_matrix *next);
 
 /* The first matrix that a prepared linear reads, or NULL if `prepared` is NULL. */
 const mr_gpu_matrix *mr_linear_matrix(const mr_prepared *prepared);

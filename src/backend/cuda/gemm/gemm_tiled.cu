@@ -1,19 +1,14 @@
-/* Tiled tensor-core GEMM that dequantises weights in registers. It serves batches too large for the
- * GEMV, but too small to repay dequantising the matrix for cuBLASLt. tile.cuh describes the tiling,
- * and tiled_mma.cuh and tiled_wgmma.cuh have the two main loops and their bounds.
+/* Tiled GEMM on mma.sync, which dequantises weights in registers. On cards without wgmma, it serves
+ * batches too large for the GEMV, but too small to repay dequantising the matrix for cuBLASLt.
+ * tiled.cuh has the layout, the bound and the main loop.
  *
  * Block    (token tile, row tile, split). Blocks that read the same weights are adjacent in the
  *          grid, so the later ones hit in L2. A block starts to load weights before its PDL wait.
- * Defines  Those of tile.cuh; HOPPER for the wgmma form; BLOCKS_PER_SM, for the launch bounds.
+ * Defines  Those of tiled.cuh; BLOCKS_PER_SM, for the launch bounds.
  * Check    The CPU back end's linear. */
-#if HOPPER
-#include "backend/cuda/gemm/tiled_wgmma.cuh"
-#else
-#include "backend/cuda/gemm/tiled_mma.cuh"
-#define CLUSTER
-#endif
+#include "backend/cuda/gemm/tiled.cuh"
 
-extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     gemm_tiled(const mr_gemm_arguments a)
 {
     int first = blockIdx.x * TOKENS, count = min(TOKENS, a.n_tokens - first);

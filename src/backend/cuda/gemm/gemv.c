@@ -3,8 +3,6 @@
 
 #include "backend/cuda/gemm/config_list.h"
 
-/* A fused prologue holds the whole row of x in a thread block's registers. */
-enum { MAX_FUSED_COLUMNS = 16384 };
 /* The least weight data in flight for each block: DRAM latency times an SM's share of the
  * bandwidth, plus a margin. */
 enum { MIN_PIPELINE_BYTES = 48 << 10 };
@@ -13,9 +11,15 @@ enum { MIN_PIPELINE_BYTES = 48 << 10 };
 static int32_t input_bytes(const mr_matrix_format *matrix, int32_t tokens, int32_t columns)
 {
     bool has_sum = matrix->zeros || matrix->offsets || matrix->zero || matrix->code == MR_CODE_INT8;
-    int32_t x_sums = has_sum ? columns / (matrix->group ? matrix->group : 128) : 1;
-    int32_t table = matrix->code == MR_CODE_TABLE4 ? 32 << 10 : 16;
-    return MR_ROUND_UP(tokens * (2 * columns + 64 + 4 * x_sums) + table, 16);
+    bool has_scale = matrix->code == MR_CODE_E4M3 && matrix->group == 128;
+    int32_t terms = has_sum || has_scale ? columns / (matrix->group ? matrix->group : 128) : 1;
+    return MR_ROUND_UP(tokens * (2 * columns + 64 + 4 * terms), 16);
+}
+
+/* sizeof(PairTable). */
+static int32_t table_bytes(const mr_matrix_format *matrix)
+{
+    return matrix->code == MR_CODE_TABLE4 ? 32 << 10 : 16;
 }
 
 /* Chooses the number of blocks and of stages. The pipelines get what x and the partial sums leave
@@ -33,8 +37,8 @@ static bool fit_gemv(mr_gemm_config *config, const mr_gemm_shape *shape, int32_t
         if (sums <= budget / 5 || tiles == 1) break;
     }
     int32_t k_tiles = MR_DIVIDE_UP(MR_DIVIDE_UP(matrix->columns, config->tile_k), config->split_k);
-    int32_t fixed = input_bytes(matrix, config->tokens, k_tiles * config->tile_k) + sums +
-                    config->tokens * (config->warps * 8 + 4);
+    int32_t fixed = input_bytes(matrix, config->tokens, k_tiles * config->tile_k) +
+                    table_bytes(matrix) + sums + config->tokens * (config->warps * 8 + 4);
     int32_t stage = config->warps * mr_weight_tile_bytes(matrix, 16, config->tile_k);
     config->stages = MR_MIN(MR_MAX(2, pipeline_bytes / stage), (budget - fixed) / stage);
     config->shared_bytes = MR_ROUND_UP(fixed + config->stages * stage, 16);
@@ -66,7 +70,7 @@ static bool plan_gemv(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_s
     bool ready =
         mr_prologue_is_identity(&shape->prologue) && matrix->columns == mr_padded_columns(matrix);
     config->fused = !ready && config->split_k == 1 && tokens <= MR_MAX_FUSED_TOKENS &&
-                    matrix->columns <= MAX_FUSED_COLUMNS;
+                    matrix->columns <= MR_MAX_FUSED_COLUMNS;
     snprintf(config->name, sizeof config->name, "gemv-%dx%dx%d/%d", style.warps, config->stages,
              style.row_bytes, config->split_k);
     return true;
@@ -121,10 +125,42 @@ void mr_add_gemv_configs(mr_gemm_config_list *l)
             config = *r, *r = *first, *first = config;
 }
 
-bool mr_moe_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
-                        int32_t n_active)
+bool mr_moe_up_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
+                           int32_t n_active)
 {
     return plan_gemv(config, gpu, shape, 1, gpu->card.n_sms / n_active,
                      default_style(&shape->matrix)) &&
            config->split_k == 1;
+}
+
+/* This mirrors struct Shared in moe_gemv_down.cu. A block tries to fit beside one of gate and up,
+ * which takes just over half of an SM. */
+bool mr_moe_down_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
+                             int32_t n_active)
+{
+    enum { BLOCK_ROWS = 32, ROW_BYTES = 128, MAX_WARP_COLUMNS = 1536 };
+    const mr_matrix_format *matrix = &shape->matrix;
+    int32_t n_sms = gpu->card.n_sms, expert_warps = MR_MAX(1, 8 / n_active);
+    *config = (mr_gemm_config){
+        .kind = MR_GEMM_GEMV,
+        .tokens = 1,
+        .warps = expert_warps * n_active,
+        .tile_k = MR_MAX(ROW_BYTES * 8 / mr_code_bits(matrix->code), 128),
+        .blocks = MR_ROUND_UP(MR_DIVIDE_UP(matrix->rows, BLOCK_ROWS), n_sms),
+        .split_k = 1,
+        .fused =
+            matrix->columns <= MAX_WARP_COLUMNS && (!mr_prologue_is_identity(&shape->prologue) ||
+                                                    matrix->columns != mr_padded_columns(matrix)),
+    };
+    int32_t k_tiles = MR_DIVIDE_UP(matrix->columns, config->tile_k);
+    int32_t tiles =
+        MR_DIVIDE_UP(k_tiles, expert_warps) * MR_DIVIDE_UP(matrix->rows, 16 * config->blocks);
+    int32_t fixed = n_active * input_bytes(matrix, 1, k_tiles * config->tile_k) +
+                    table_bytes(matrix) + config->warps * BLOCK_ROWS * (int32_t)sizeof(float);
+    int32_t stage = config->warps * mr_weight_tile_bytes(matrix, 16, config->tile_k);
+    int32_t budget = gpu->half_sm_shared_bytes - (mr_exclusive_shared_bytes(gpu) ? 2048 : 0);
+    if (fixed + 2 * stage > budget) budget = gpu->shared_bytes;
+    config->stages = MR_MIN((budget - fixed) / stage, MR_MAX(tiles, 2));
+    config->shared_bytes = fixed + config->stages * stage;
+    return config->stages >= 2;
 }

@@ -1,5 +1,5 @@
-/* Tensor-core GEMV for 1 to 8 tokens, as phases that gemv.cu and moe_gemv.cu put together. Decode
- * spends most of its time here.
+/* Tensor-core GEMV for 1 to 8 tokens, as phases that gemv.cu and moe_gemv_up.cu put together.
+ * Decode spends most of its time here.
  *
  * Layout   W is as weights.cuh describes, in any code. Weights are the MMA's A operand (M = 16) and
  *          tokens its N = 8 side, so 8 tokens take no more MMAs than one. A block keeps all of x in
@@ -25,6 +25,7 @@ constexpr int MAX_TILES = divide_up(divide_up(OUTPUTS, BLOCKS), TILE_OUTPUTS);
 struct Shared {
     Stage stages[WARPS][STAGES];
     SharedInput input;
+    PairTable table;
     /* Warp w's partial sums of row tile i are at [i + w]. The warps' ranges are in order, so no two
      * partial sums share an index. */
     float sums[MAX_TILES + WARPS - 1][TOKENS][16];
@@ -114,7 +115,8 @@ struct Gemv {
 
     INLINE Gemv(u32 row_block, u32 split) : part(row_block, split)
     {
-        shared.input.start();
+        if (threadIdx.x == 0) shared.input.clear_padding();
+        shared.table.fill();
     }
 
     /* Fills the pipelines. Reads only weights, so it may run before the PDL wait. */
@@ -146,7 +148,7 @@ struct Gemv {
         for (int slot = 0; now.left > 0; slot = slot + 1 < STAGES ? slot + 1 : 0) {
             cp_async_wait<STAGES - 1>();
             __syncwarp();
-            sums.add(shared.stages[warp][slot], shared.input, now.k_tile,
+            sums.add(shared.stages[warp][slot], shared.input, shared.table, now.k_tile,
                      part.first_k_tile + now.k_tile);
             __syncwarp();
             fetch(slot, matrix);
@@ -197,24 +199,6 @@ struct Gemv {
         next.advance(part);
     }
 
-    /* Eight values of x in the MMA's operand type: from the prologue's registers, or from 16-bit
-     * activations. */
-    static INLINE uint4 operand_of(const Row &row, int own)
-    {
-        if (F16_MMA) return e4m3x8_to_f16(row.e4m3_codes(own));
-        float values[8];
-        row.values(values, own);
-        return pairs_of<ACTIVATION>(values);
-    }
-
-    static INLINE uint4 operand_of(uint4 vec)
-    {
-        if (OPERAND == ACTIVATION) return vec;
-        return map_pairs(vec, [](u32 both) {
-            return pair<OPERAND>(unpair<ACTIVATION>(both).x, unpair<ACTIVATION>(both).y);
-        });
-    }
-
     /* Runs the prologue for each token. Every block repeats this work, which saves a kernel. */
     INLINE void compute_x(const mr_gemm_arguments &a, const NormWeight &weight, int first)
     {
@@ -223,12 +207,8 @@ struct Gemv {
             Row row(a.prologue, weight, first + min(token, a.n_tokens - 1), shared.scratch[token]);
             if (TOKEN_SCALES && threadIdx.x == 0) shared.token_scales[token] = row.scale[0];
 #pragma unroll
-            for (int own = 0; own < divide_up(X_VECS, 32 * WARPS); own++) {
-                int vec = vec_column(own) / 8;
-                uint4 values = own < THREAD_VECS ? operand_of(row, own) : uint4{};
-                float sum = X_SUMS ? sum_of_group(values) : 0;
-                if (vec < X_VECS) shared.input.put(token, vec, values, sum);
-            }
+            for (int own = 0; own < divide_up(X_VECS, 32 * WARPS); own++)
+                shared.input.put_own(token, row, own, vec_column(own) / 8 < X_VECS);
         }
     }
 

@@ -35,8 +35,10 @@ constexpr bool LOOKUP = RAW && CODE == TABLE4;
 /* Whether the MMA runs in f16, whatever the activation type. From sm_89 on, one instruction
  * converts two E4M3 weights to f16, where raw bf16 takes three. But f16 is sure to hold x only if x
  * is unscaled E4M3 too. */
-constexpr bool F16_MMA =
-    __CUDA_ARCH__ >= 890 && CODE == CODE_E4M3 && !GROUP && !X_SUMS && E4M3_SCHEME && TOKEN_SCALES;
+constexpr bool F16_MMA = __CUDA_ARCH__ >= 890 && CODE == CODE_E4M3 && !X_SUMS && E4M3_SCHEME &&
+                         (TOKEN_SCALES ? !GROUP : FUSED && GROUP == 128);
+/* x then has group scales, which are applied with the weights'. */
+constexpr bool X_SCALES = F16_MMA && !TOKEN_SCALES;
 constexpr Type OPERAND = F16_MMA ? F16 : ACTIVATION;
 constexpr int CODE_SHIFT = F16_MMA ? 0 : RAW_SHIFT;
 
@@ -72,38 +74,73 @@ INLINE float sum_of_group(const uint4 (&vecs)[4], int k_block)
     return sums[0] + sums[2];
 }
 
-/* x in shared memory, as the MMA's B operand, and what else the inner loop looks up there. */
+/* Eight values of x in the MMA's operand type: from the prologue's registers, or from 16-bit
+ * activations. */
+INLINE uint4 operand_of(const Row &row, int own)
+{
+    if (F16_MMA) return e4m3x8_to_f16(row.e4m3_codes(own));
+    float values[8];
+    row.values(values, own);
+    return pairs_of<ACTIVATION>(values);
+}
+
+INLINE uint4 operand_of(uint4 vec)
+{
+    if (OPERAND == ACTIVATION) return vec;
+    return map_pairs(vec, [](u32 both) {
+        return pair<OPERAND>(unpair<ACTIVATION>(both).x, unpair<ACTIVATION>(both).y);
+    });
+}
+
+/* x in shared memory, as the MMA's B operand. */
 struct SharedInput {
     /* Vectors of 8 values, permuted as the decoded weights are. The padding of 4 puts two tokens in
      * different banks, and x[0][X_VECS] is the vector of zeros for idle MMA columns. */
     uint4 x[TOKENS][X_VECS + 4];
-    /* For each byte of two codes, its pair of table values. Each lane has its own copy, so lookups
-     * have no bank conflicts. */
-    uint4 pairs[LOOKUP ? 256 * 8 : 1];
-    /* The sum of x over each scale group, divided by SUM_SCALE. */
-    float x_sums[TOKENS][X_SUMS ? 8 * X_VECS / GROUP_COLUMNS : 1];
+    /* For each scale group, the sum of x divided by SUM_SCALE, or with X_SCALES the scale of x. */
+    float of_group[TOKENS][X_SUMS || X_SCALES ? 8 * X_VECS / GROUP_COLUMNS : 1];
 
-    INLINE void start()
+    INLINE void clear_padding()
     {
-        if (MMA_GROUPS > 1 && threadIdx.x == 0) x[0][X_VECS] = {};
+        if (MMA_GROUPS > 1) x[0][X_VECS] = {};
+    }
+
+    /* Stores a vector of x. `term` is its scale group's sum or scale, and is used only for a
+     * group's first vector. */
+    INLINE void put(int token, u32 vec, uint4 values, float term)
+    {
+        if ((X_SUMS || X_SCALES) && 8 * vec % GROUP_COLUMNS == 0)
+            of_group[token][8 * vec / GROUP_COLUMNS] = X_SUMS ? term / SUM_SCALE : term;
+        if (X_SHIFT)
+            values = map_pairs(
+                values, [](u32 v) { return pair_multiply<BF16>(v, PAIR_POWER<BF16, X_SHIFT>); });
+        x[token][vec] = RAW ? to_raw_order(values) : to_code_order(values);
+    }
+
+    /* Stores a thread's vector number `own` of the prologue's row, if it is `wanted`. */
+    INLINE void put_own(int token, const Row &row, int own, bool wanted)
+    {
+        uint4 values = own < THREAD_VECS ? operand_of(row, own) : uint4{};
+        float term = X_SUMS                          ? sum_of_group(values)
+                     : X_SCALES && own < THREAD_VECS ? row.scale[own]
+                                                     : 0;
+        if (wanted) put(token, vec_column(own) / 8, values, term);
+    }
+};
+
+/* With LOOKUP: for each byte of two codes, its pair of table values. Each lane has its own copy, so
+ * lookups have no bank conflicts. */
+struct PairTable {
+    uint4 pairs[LOOKUP ? 256 * 8 : 1];
+
+    INLINE void fill()
+    {
         float entry = LOOKUP ? element(threadIdx.x % 16) : 0;
         for (u32 i = threadIdx.x; LOOKUP && i < 256 * 8; i += 32 * WARPS) {
             u32 both = pair<ACTIVATION>(__shfl_sync(ALL_LANES, entry, i / 8 % 16),
                                         __shfl_sync(ALL_LANES, entry, i / 8 / 16));
             pairs[i] = {both, both, both, both};
         }
-    }
-
-    /* Stores a vector of x. `sum` is its scale group's, and is used only for a group's first
-     * vector. */
-    INLINE void put(int token, u32 vec, uint4 values, float sum)
-    {
-        if (X_SUMS && 8 * vec % GROUP_COLUMNS == 0)
-            x_sums[token][8 * vec / GROUP_COLUMNS] = sum / SUM_SCALE;
-        if (X_SHIFT)
-            values = map_pairs(
-                values, [](u32 v) { return pair_multiply<BF16>(v, PAIR_POWER<BF16, X_SHIFT>); });
-        x[token][vec] = RAW ? to_raw_order(values) : to_code_order(values);
     }
 
     INLINE uint4 look_up(u32 word) const
@@ -128,7 +165,8 @@ struct Accumulators {
 
     /* Accumulates one weight tile. `local_tile` counts K tiles from the start of the block's split,
      * and `k_tile` from the start of the row. */
-    INLINE void add(const Stage &stage, const SharedInput &input, int local_tile, int k_tile)
+    INLINE void add(const Stage &stage, const SharedInput &input, const PairTable &table,
+                    int local_tile, int k_tile)
     {
         u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
         const uint4 *x = input.x[g % TOKENS] + local_tile * (TILE_K / 8) + t;
@@ -140,7 +178,7 @@ struct Accumulators {
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 CodeVec vec = vecs[k_block % 2][half];
-                w[half] = LOOKUP    ? input.look_up(vec.words[0])
+                w[half] = LOOKUP    ? table.look_up(vec.words[0])
                           : F16_MMA ? e4m3x8_to_f16({vec.words[0], vec.words[BITS / 4 - 1]})
                           : RAW
                               ? decode_raw(vec)
@@ -191,13 +229,14 @@ struct Accumulators {
             u32 column = first_column + mma_column / TOKENS % MMA_GROUPS * GROUP_COLUMNS;
             ScaleGroup group = stage.group(threadIdx.x % 32 / 4 + i / 2 * 8, column, k_tile);
             float sum = take(i);
-            float x_sum =
-                X_SUMS ? input.x_sums[mma_column % TOKENS][local_tile * (TILE_K / GROUP_COLUMNS) +
-                                                           column / GROUP_COLUMNS]
-                       : 0;
-            if (X_SUMS) sum = fmaf(CODE == INT8 ? -128 : -group.zero, x_sum, sum);
-            scaled[i] = fmaf(sum, group.scale, scaled[i]);
-            if (OFFSETS) scaled[i] = fmaf(x_sum, group.offset, scaled[i]);
+            float term =
+                X_SUMS || X_SCALES
+                    ? input.of_group[mma_column % TOKENS]
+                                    [local_tile * (TILE_K / GROUP_COLUMNS) + column / GROUP_COLUMNS]
+                    : 0;
+            if (X_SUMS) sum = fmaf(CODE == INT8 ? -128 : -group.zero, term, sum);
+            scaled[i] = fmaf(sum, X_SCALES ? group.scale * term : group.scale, scaled[i]);
+            if (OFFSETS) scaled[i] = fmaf(term, group.offset, scaled[i]);
         }
     }
 };

@@ -14,6 +14,7 @@ typedef struct linear {
      * the GLU. Otherwise NULL. */
     mr_kernel *glu;
     mr_gemm_shape glu_shape;
+    bool paired; /* see is_pair() */
 } linear;
 
 static mr_input_format quantizer_of(const mr_linear_op *op, int32_t part)
@@ -80,6 +81,44 @@ const mr_gpu_matrix *mr_linear_matrix(const mr_prepared *prepared)
     return prepared ? ((const linear *)prepared)->gemms[0].matrix : NULL;
 }
 
+/* Whether the GEMMs are a quantised one and a small 16-bit one of the same normed x, as where a
+ * checkpoint leaves the gates of a delta rule unquantised. Run in the usual way, the small one
+ * would add two kernels' latency to every layer. */
+static bool is_pair(const linear *self)
+{
+    if (self->n_gemms != 2 || self->glu) return false;
+    const mr_gemm_shape *first = &self->gemms[0].plan->shape, *second = &self->gemms[1].plan->shape;
+    return first->prologue.norm && !first->prologue.permuted && !second->prologue.permuted &&
+           first->matrix.columns % 8 == 0 && mr_matrix_is_plain(&second->matrix) &&
+           second->prologue.scheme == MR_INPUT_16BIT;
+}
+
+/* Whether a config is one kernel after its prologue, which triggers the next only when told to or
+ * after its PDL wait, and can itself be concurrent. */
+static bool can_overlap(const mr_gemm_config *config)
+{
+    return (config->kind == MR_GEMM_GEMV || config->kind == MR_GEMM_TMA) && !config->epilogue;
+}
+
+/* The first GEMM's prologue serves both, and the second runs beside the first. */
+static mr_status run_pair(mr_gpu *gpu, const linear *self, mr_gemm_operands first, mr_error *err)
+{
+    int bucket = mr_gemm_bucket(first.n_tokens);
+    const mr_gemm_config *large = &self->gemms[0].plan->configs[bucket],
+                         *small = &self->gemms[1].plan->configs[bucket];
+    mr_gemm_operands second = first;
+    second.output = (char *)first.output + self->offsets[1];
+    if (large->prologue && small->prologue) {
+        second.x = first.copy = gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory;
+        second.ready = true;
+    }
+    second.concurrent =
+        can_overlap(large) && can_overlap(small) && (second.ready || !small->prologue);
+    if (first.next) first.next = second.concurrent ? NULL : self->gemms[1].matrix;
+    MR_TRY(mr_gemm_run(gpu, large, &self->gemms[0], &first, err));
+    return mr_gemm_run(gpu, small, &self->gemms[1], &second, err);
+}
+
 static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
                      const mr_batch *batch, mr_error *err)
 {
@@ -91,8 +130,12 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
         .x_scales = operands->src_scales,
         .row_indices = self->logit_rows ? batch->logit_rows : NULL,
         .n_tokens = self->logit_rows ? batch->n_logit_rows : batch->n_tokens,
+        .output = output,
+        .next = mr_linear_matrix(next),
+        .in_step = next != NULL,
     };
     if (!each.n_tokens) return MR_OK;
+    if (self->paired) return run_pair(gpu, self, each, err);
     for (int32_t i = 0; i < self->n_gemms; i++) {
         const mr_gemm *gemm = &self->gemms[i];
         each.output = output + self->offsets[i];
@@ -161,5 +204,9 @@ mr_status mr_gpu_prepare_linear(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
         MR_TRY(prepare_gemm(gemm, gpu, op, first, count, row, shape, max_tokens, err));
         row += gemm->matrix->format.rows;
     }
+    self->paired = is_pair(self);
+    if (self->paired)
+        mr_scratch_want(gpu, MR_SCRATCH_INTERMEDIATE,
+                        (size_t)max_tokens * l->parts[0]->columns * 2);
     return MR_OK;
 }

@@ -5,8 +5,7 @@
  *          lane takes columns 8t to 8t + 7 of a K block, from rows g and g + 8 of a 16-row tile and
  *          from token g. That is not the order in which mma numbers its K index, but a dot product
  *          is the same if both operands are permuted alike. So row-major weights need no repacking,
- *          such as Marlin's. wgmma reads x from shared memory by itself, though, so for wgmma a
- *          lane has to gather its weights in the natural order. */
+ *          such as Marlin's. */
 #pragma once
 
 #include "backend/cuda/gemm/epilogue.cuh"
@@ -41,11 +40,8 @@ struct OutputRange {
     }
 };
 
-/* How lanes will read a tile: in permuted order for mma, or in the natural order for wgmma. */
-enum Order { CODE_ORDER, NATURAL_ORDER };
-
 /* HEIGHT rows by K columns: all the rows' codes, swizzled, and then all their scales. */
-template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) WeightTile {
+template <int HEIGHT, int K> struct alignas(16) WeightTile {
     static constexpr int ROW_BYTES = K * BITS / 8;
     /* The bytes of scales that one row has in the tile. cp.async moves at least 4 bytes, so fewer
      * are copied along with their neighbours. */
@@ -54,11 +50,10 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
 
     u8 bytes[HEIGHT * (ROW_BYTES + (GROUP ? SCALE_STRIDE : 0))];
 
-    /* The offset of a byte of codes. In the natural order, eight rows are read together whatever
-     * the code, so the swizzle is that of 4-bit elements. */
+    /* The offset of a byte of codes. */
     static INLINE int place(int row, int byte)
     {
-        return swizzled<ROW_BYTES, (ORDER == NATURAL_ORDER ? 4 : BITS)>(row, byte);
+        return swizzled<ROW_BYTES, BITS>(row, byte);
     }
 
     /* Starts loading K tile `k_tile`, as one of N threads. A thread copies the same 16 bytes of
@@ -95,8 +90,7 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
                 offset = (k_tile * SCALE_BYTES & ~3) + i % GRAINS * GRAIN;
             if (HEIGHT * GRAINS % N == 0 || row < HEIGHT)
                 cp_async<GRAIN>(bytes + HEIGHT * ROW_BYTES + i * GRAIN,
-                                matrix.scales +
-                                    size_t(outputs.first + outputs.row_offset(row)) * SCALE_PITCH +
+                                scales_of_row(matrix, outputs.first + outputs.row_offset(row)) +
                                     offset,
                                 (PITCH % ROW_BYTES == 0 || offset < SCALE_PITCH) &&
                                     outputs.place(row) < outputs.count);
@@ -121,64 +115,6 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
         }
     }
 
-    /* All the scale groups that rows g and g + 8 have in this weight tile. */
-    using ScaleGroups = ScaleGroup[2][divide_up(K, GROUP_COLUMNS)];
-
-    INLINE void read_scales(ScaleGroups &groups, int top, u32 k_tile) const
-    {
-#pragma unroll
-        for (int i = 0; i < 2 * divide_up(K, GROUP_COLUMNS); i++)
-            groups[i % 2][i / 2] =
-                group(top + threadIdx.x % 32 / 4 + i % 2 * 8, i / 2 * GROUP_COLUMNS, k_tile);
-    }
-
-    /* Dequantises one K block of the 16 rows from `top`, in the natural order. That gives the A
-     * fragments of two wgmma instructions. */
-    INLINE void decode_k_block(uint4 (&operands)[2], const ScaleGroups &groups, int top,
-                               int k_block) const
-    {
-        u32 lane = threadIdx.x % 32;
-        auto at = [&](int half, int column) {
-            return lane_pair(top + lane / 4 + 8 * half, column,
-                             groups[half][column / GROUP_COLUMNS]);
-        };
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            int column = 32 * k_block + 16 * i;
-            if constexpr (BITS == 16)
-                operands[i] =
-                    ldmatrix_x4(bytes + place(top + lane % 16, 2 * column + lane / 16 * 16));
-            else
-                operands[i] = {at(0, column), at(1, column), at(0, column + 8), at(1, column + 8)};
-        }
-    }
-
-    /* Dequantises columns 2t and 2t + 1 of the 8 from `column`. A lane's four such pairs in a K
-     * block make one CodeVec. Across the four calls, the compiler gathers that vector once, and
-     * decodes it once for each scale group that it touches. */
-    INLINE u32 lane_pair(int row, int column, const ScaleGroup &group) const
-    {
-        u32 t = threadIdx.x % 4, k_block = column / 32, i = column / 8 % 4;
-        CodeVec vec;
-        if constexpr (BITS == 4) {
-            uint4 all = *reinterpret_cast<const uint4 *>(bytes + place(row, 16 * k_block));
-            if (CODE == UINT4)
-                return pair_from_nibbles(permute_bytes(word_of(all, i), 0, 0x101 * t), group);
-            u32 own = 0x40 + 0x11 * t;
-            vec.words[0] =
-                low_halves(permute_bytes(all.x, all.y, own), permute_bytes(all.z, all.w, own));
-        } else {
-#pragma unroll
-            for (int j = 0; j < 2; j++) {
-                auto words =
-                    reinterpret_cast<const u32 *>(bytes + place(row, 32 * k_block + 16 * j));
-                vec.words[j] =
-                    permute_bytes(words[t / 2], words[2 + t / 2], 0x5410 + t % 2 * 0x2222);
-            }
-        }
-        return word_of(to_natural_order(decode_scaled(vec, group)), i);
-    }
-
     /* A column in the scale group of this lane's vector of a K block. */
     static INLINE u32 column_of(int k_block)
     {
@@ -196,7 +132,7 @@ template <int HEIGHT, int K, Order ORDER = CODE_ORDER> struct alignas(16) Weight
 INLINE mr_gemm_arguments of_expert(mr_gemm_arguments a, size_t expert)
 {
     a.matrix.elements += expert * ROWS * PITCH;
-    a.matrix.scales += expert * ROWS * SCALE_PITCH;
+    a.matrix.scales += expert * (ROWS / SCALE_ROWS) * SCALE_PITCH;
     a.matrix.row_factors += expert * ROWS;
     a.bias += expert * ROWS;
     return a;

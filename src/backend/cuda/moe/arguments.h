@@ -3,6 +3,9 @@
 
 #include "backend/cuda/gemm/arguments.h"
 
+/* Each expert's count has a 32-byte sector to itself, so that atomics on two do not queue. */
+#define MR_COUNT_STRIDE 8
+
 /* One of the experts that a token is routed to, and the weight of its output. */
 typedef struct mr_active_expert {
     int expert;
@@ -12,21 +15,24 @@ typedef struct mr_active_expert {
 typedef struct mr_routing_arguments {
     const float *logits, *factors; /* the router's output; a scale for each expert, or NULL */
     int logit_pitch;
+    /* Written by moe_route.cu for the kernels after it. An assignment is a token paired with one of
+     * its active experts, and is numbered token * N_ACTIVE + k. */
+    unsigned *counters; /* the length of each routed expert's list; zero between operators */
+    int *assignments;   /* [experts][tokens]: each expert's list of assignments */
+    float *weights;     /* [assignments] */
 } mr_routing_arguments;
 
-/* A tile of the grouped GEMM: `count` entries of `assignments` from `first`, all for `expert`. */
-typedef struct mr_expert_tile {
-    int expert, first, count;
-} mr_expert_tile;
+typedef struct mr_route_arguments {
+    mr_rows_arguments rows;
+    mr_routing_arguments routing;
+} mr_route_arguments;
 
 typedef struct mr_moe_arguments {
     mr_gemm_arguments gemm;
     mr_routing_arguments routing;
-    unsigned *counters;
-    /* Written by moe_group.cu for the kernels after it. An assignment is a token paired with one of
-     * its active experts, and is numbered token * N_ACTIVE + k. */
-    int *assignments; /* [experts][tokens]: each expert's list of assignments */
-    float *weights;
-    mr_expert_tile *tiles;
-    int *n_tiles;
 } mr_moe_arguments;
+
+typedef struct mr_moe_tma_arguments {
+    mr_tensor_map weights;
+    mr_moe_arguments moe;
+} mr_moe_tma_arguments;

@@ -1,57 +1,59 @@
 /* The mixture-of-experts (MoE) operator. Given the router's logits, it takes one of two paths:
  *
  *   - For a few tokens, two GEMV kernels (gate and up, then down) read only the active experts.
- *   - For more, moe_group sorts the tokens by expert, two grouped GEMMs follow, and moe_sum
+ *   - For more, moe_route sorts the tokens by expert, two grouped GEMMs follow, and moe_sum
  *     combines their results.
  *
  * The routing never reaches the host, so both paths can be captured in a CUDA graph. A token's
  * *active* experts are its top-k routed experts and any shared expert. An *assignment* is a token
  * paired with one of them. */
-#include "backend/cuda/gemm/config_list.h"
 #include "backend/cuda/moe/arguments.h"
 #include "backend/cuda/runtime/memory.h"
+#include "backend/cuda/tma/tma.h"
 
-/* GEMV_TOKENS is the largest batch on the GEMV path. MAX_ACTIVE is the size of a warp, since
- * routing.cuh holds one active expert in each lane. */
+/* GEMV_TOKENS is the largest batch on the GEMV path; the persistent GEMM is faster from two tokens.
+ * MAX_ACTIVE is the size of a warp, since routing.cuh holds one active expert in each lane. */
 enum { GEMV_TOKENS = 4, MAX_ACTIVE = 32 };
 
-/* The tokens in a tile of the grouped GEMM. Small tiles suit decode batches, where most experts get
- * few tokens. Large tiles are used once the average expert gets more than 12. */
-static const int32_t TILE_TOKENS[] = {16, 64};
+/* The most tokens in a tile of the grouped GEMM, for small, medium and large batches. */
+enum { N_SIZES = 3 };
+static const int32_t WGMMA_TOKENS[N_SIZES] = {32, 64, 128}, MMA_TOKENS[N_SIZES] = {16, 64, 64};
 
 /* The gate-and-up GEMM or the down GEMM, for all experts. */
 typedef struct projection {
     mr_gemm gemm;
     mr_gemm_shape shape;
-    mr_gemm_config gemv, tiled[MR_COUNT(TILE_TOKENS)];
+    mr_gemm_config gemv, grouped[N_SIZES];
 } projection;
 
 typedef struct mr_gpu_moe {
     mr_prepared base;
     struct mr_gpu_moe *next; /* in the device's list of MoE operators */
+    mr_moe_op op;
     int32_t n_experts, n_active, logit_pitch, max_tokens;
     const float *factors;
     projection up, down;
-    mr_kernel *group[MR_COUNT(TILE_TOKENS)], *sum;
+    mr_kernel *route, *sum;
 } moe;
 
-/* An upper bound on the number of tiles: each expert's last tile may be partly empty. */
-static size_t max_tiles(const moe *self, size_t n_tokens, int32_t tile_tokens)
+/* Points `r` at the arrays in the routing scratch at `base`, and returns the scratch's size. */
+static size_t lay_out_routing(mr_routing_arguments *r, const moe *self, uintptr_t base)
 {
-    size_t assignments = n_tokens * self->n_active;
-    return MR_MIN(assignments, assignments / tile_tokens + self->n_experts);
+    size_t tokens = self->max_tokens, weights = tokens * self->n_active * sizeof *r->weights;
+    r->weights = (float *)base, r->assignments = (int *)(base + weights);
+    return weights + tokens * self->n_experts * sizeof *r->assignments;
 }
 
-/* Points `a` at the arrays in the routing scratch at `base`, and returns the scratch's size. */
-static size_t lay_out_routing(mr_moe_arguments *a, const moe *self, uintptr_t base)
+/* The smallest tiles that hold what the average expert gets with a quarter to spare. A busier
+ * expert takes several tiles, which share its weights in L2. */
+static int size_for(const moe *self, int32_t n_tokens)
 {
-    size_t tokens = self->max_tokens;
-    uintptr_t assignments = base + tokens * self->n_active * sizeof *a->weights;
-    uintptr_t n_tiles = assignments + tokens * self->n_experts * sizeof *a->assignments,
-              tiles = n_tiles + sizeof *a->n_tiles;
-    a->weights = (float *)base, a->assignments = (int *)assignments;
-    a->n_tiles = (int *)n_tiles, a->tiles = (mr_expert_tile *)tiles;
-    return tiles + max_tiles(self, tokens, TILE_TOKENS[0]) * sizeof *a->tiles - base;
+    int size = 0;
+    int64_t assignments = (int64_t)n_tokens * self->n_active;
+    while (size < N_SIZES - 1 &&
+           4 * assignments > 3 * (int64_t)self->up.grouped[size].tokens * self->n_experts)
+        size++;
+    return size;
 }
 
 /* ---- Running --------------------------------------------------------------------------------- */
@@ -59,50 +61,74 @@ static size_t lay_out_routing(mr_moe_arguments *a, const moe *self, uintptr_t ba
 /* Launches a projection, after its prologue kernel if it has one. `operands.n_tokens` counts the
  * rows of x, which for down are assignments, but the MoE kernel is given the number of tokens. */
 static mr_status multiply(mr_gpu *gpu, const projection *p, const mr_gemm_config *config,
-                          mr_moe_arguments a, mr_gemm_operands operands, mr_grid grid,
+                          const mr_moe_arguments *common, mr_gemm_operands operands, mr_grid grid,
                           mr_error *err)
 {
-    int32_t n_tokens = a.gemm.n_tokens;
-    mr_prefetch_arguments prefetch = a.gemm.prefetch;
-    MR_TRY(mr_gemm_begin(&a.gemm, gpu, config, &p->gemm, &operands, err));
-    a.gemm.n_tokens = n_tokens;
-    a.gemm.prefetch = prefetch;
+    mr_moe_tma_arguments a = {.moe = *common};
+    MR_TRY(mr_gemm_begin(&a.moe.gemm, gpu, config, &p->gemm, &operands, err));
+    a.moe.gemm.n_tokens = common->gemm.n_tokens;
+    a.moe.gemm.prefetch = common->gemm.prefetch;
+    a.moe.gemm.output_scales = common->gemm.output_scales;
+    if (!mr_uses_wgmma(config)) return mr_launch(gpu, config->kernel, grid, &a.moe, err);
+    MR_TRY(mr_tma_map_weights(&a.weights, gpu, config, config->block_rows, &p->shape,
+                              p->gemm.matrix, err));
     return mr_launch(gpu, config->kernel, grid, &a, err);
+}
+
+static mr_status run_gemv(mr_gpu *gpu, const moe *self, const mr_operands *operands,
+                          mr_moe_arguments a, mr_error *err)
+{
+    int32_t n_tokens = a.gemm.n_tokens;
+    void *hidden = gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory;
+    mr_gemm_operands up = {.x = operands->src[0], .output = hidden, .n_tokens = n_tokens};
+    mr_gemm_operands down = {
+        .x = hidden, .output = operands->dst, .n_tokens = n_tokens * self->n_active};
+    mr_grid grid = {MR_MAX(self->up.gemv.blocks * self->n_active, gpu->card.n_sms), n_tokens, 1};
+    MR_TRY(multiply(gpu, &self->up, &self->up.gemv, &a, up, grid, err));
+    grid.x = self->down.gemv.blocks;
+    a.gemm.prefetch = mr_prefetch_range(gpu, mr_linear_matrix(operands->next_linear),
+                                        (size_t)grid.x * grid.y * self->down.gemv.warps);
+    return multiply(gpu, &self->down, &self->down.gemv, &a, down, grid, err);
+}
+
+static mr_status run_grouped(mr_gpu *gpu, const moe *self, const mr_operands *operands,
+                             mr_moe_arguments a, mr_error *err)
+{
+    int32_t n_tokens = a.gemm.n_tokens, n_assignments = n_tokens * self->n_active;
+    mr_route_arguments route = {{self->up.gemm.prologue, gpu->scratch[MR_SCRATCH_INPUT].memory,
+                                 gpu->scratch[MR_SCRATCH_INPUT_SCALES].memory,
+                                 .n_tokens = n_tokens},
+                                a.routing};
+    route.rows.prologue.x = operands->src[0];
+    MR_TRY(mr_launch(gpu, self->route, (mr_grid){n_tokens, 1, 1}, &route, err));
+
+    /* FP8 codes fill half of the scratch for h, and their scales follow. */
+    char *hidden = gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory;
+    a.gemm.output_scales = (float *)(hidden + (size_t)n_assignments * self->up.shape.output_pitch);
+    mr_gemm_operands up = {route.rows.output, route.rows.output_scales, .output = hidden, n_tokens};
+    mr_gemm_operands down = {hidden, a.gemm.output_scales, .output = a.gemm.sums, n_assignments};
+
+    int size = size_for(self, n_tokens);
+    mr_grid grid = {gpu->card.n_sms * (mr_uses_wgmma(self->up.grouped) ? 1 : 2), 1, 1};
+    MR_TRY(multiply(gpu, &self->up, &self->up.grouped[size], &a, up, grid, err));
+    a.gemm.prefetch = mr_prefetch_after_grouped(gpu, mr_linear_matrix(operands->next_linear));
+    MR_TRY(multiply(gpu, &self->down, &self->down.grouped[size], &a, down, grid, err));
+    return mr_launch(gpu, self->sum, mr_epilogue_grid(&self->down.shape, n_tokens), &a, err);
 }
 
 static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
                      const mr_batch *batch, mr_error *err)
 {
     const moe *self = (const moe *)prepared;
-    int32_t n_tokens = batch->n_tokens, n_assignments = n_tokens * self->n_active;
-    void *hidden = gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory,
-         *results = gpu->scratch[MR_SCRATCH_SUMS].memory;
-    mr_moe_arguments a = {.gemm = {.sums = results, .output = operands->dst, .n_tokens = n_tokens},
-                          .routing = {operands->src[1], self->factors, self->logit_pitch},
-                          .counters = gpu->scratch[MR_SCRATCH_COUNTERS].memory};
-    lay_out_routing(&a, self, (uintptr_t)gpu->scratch[MR_SCRATCH_ROUTING].memory);
-
-    mr_gemm_operands up = {.x = operands->src[0], .output = hidden, .n_tokens = n_tokens};
-    mr_gemm_operands down = {.x = hidden, .output = operands->dst, .n_tokens = n_assignments};
-    if (n_tokens <= GEMV_TOKENS && self->up.gemv.kernel) {
-        int32_t blocks = MR_MAX(self->up.gemv.blocks, self->down.gemv.blocks) * self->n_active;
-        mr_grid grid = {MR_MAX(blocks, gpu->card.n_sms), n_tokens, 1};
-        MR_TRY(multiply(gpu, &self->up, &self->up.gemv, a, up, grid, err));
-        a.gemm.prefetch = mr_prefetch_range(gpu, mr_linear_matrix(operands->next_linear),
-                                            (size_t)grid.x * grid.y * self->down.gemv.warps);
-        return multiply(gpu, &self->down, &self->down.gemv, a, down, grid, err);
-    }
-
-    int large = 4 * n_assignments > 3 * TILE_TOKENS[0] * self->n_experts;
-    const mr_gemm_config *up_config = &self->up.tiled[large],
-                         *down_config = &self->down.tiled[large];
-    unsigned tiles = max_tiles(self, n_tokens, TILE_TOKENS[large]);
-    down.output = results;
-    MR_TRY(mr_launch(gpu, self->group[large], (mr_grid){MR_DIVIDE_UP(n_tokens, 8), 1, 1}, &a, err));
-    MR_TRY(multiply(gpu, &self->up, up_config, a, up, (mr_grid){up_config->blocks, tiles, 1}, err));
-    MR_TRY(multiply(gpu, &self->down, down_config, a, down,
-                    (mr_grid){down_config->blocks, tiles, 1}, err));
-    return mr_launch(gpu, self->sum, mr_epilogue_grid(&self->down.shape, n_tokens), &a, err);
+    mr_moe_arguments a = {.gemm = {.sums = gpu->scratch[MR_SCRATCH_SUMS].memory,
+                                   .output = operands->dst,
+                                   .n_tokens = batch->n_tokens},
+                          .routing = {operands->src[1], self->factors, self->logit_pitch,
+                                      .counters = gpu->scratch[MR_SCRATCH_COUNTERS].memory}};
+    lay_out_routing(&a.routing, self, (uintptr_t)gpu->scratch[MR_SCRATCH_ROUTING].memory);
+    bool few = batch->n_tokens <= (mr_uses_wgmma(self->up.grouped) ? 1 : GEMV_TOKENS) &&
+               self->up.gemv.kernel;
+    return (few ? run_gemv : run_grouped)(gpu, self, operands, a, err);
 }
 
 /* ---- Preparing ------------------------------------------------------------------------------- */
@@ -123,13 +149,13 @@ static mr_status upload_experts(mr_gpu_matrix **out, mr_gpu *gpu, const mr_weigh
     return status;
 }
 
-static mr_buffer routing_defines(const mr_op *op)
+static mr_buffer routing_defines(const moe *self)
 {
-    const mr_moe_op *e = &op->moe;
+    const mr_moe_op *e = &self->op;
     mr_buffer defines = {0};
     mr_buffer_printf(&defines, "ROUTED=%d TOP_K=%d SHARED_EXPERT=%d RENORMALIZE=%d ADDS=%d ",
                      e->n_routed, e->top_k, e->shared, e->renormalize,
-                     op->moe.epilogue == MR_EPILOGUE_ADD);
+                     e->epilogue == MR_EPILOGUE_ADD);
     return defines;
 }
 
@@ -147,6 +173,7 @@ static mr_status prepare_projection(projection *p, const moe *self, mr_gpu *gpu,
     shape->prologue.power_of_two = quantizer->power_of_two;
     shape->prologue.norm = norm->weight != NULL;
     shape->bias = bias != NULL;
+    shape->deterministic = gpu->config.deterministic;
     shape->output_pitch = mr_gemm_outputs(shape);
     shape->output_aligned = shape->output_pitch % 8 == 0;
     MR_TRY(mr_prologue_constants(&p->gemm.prologue, gpu, norm, quantizer, shape->prologue.columns,
@@ -155,29 +182,68 @@ static mr_status prepare_projection(projection *p, const moe *self, mr_gpu *gpu,
                            (size_t)self->n_experts * shape->matrix.rows * sizeof *bias, err);
 }
 
-static mr_status prepare_tiled(moe *self, mr_gpu *gpu, bool may_use_wgmma, mr_error *err)
+/* Chooses the grouped GEMMs' configs: all on wgmma, or else all on mma. A block also keeps the
+ * experts' counts, and on mma its tile's assignments, in shared memory. */
+static void choose_grouped(moe *self, const mr_gpu *gpu, bool wgmma)
 {
+    int32_t reserved = 2 * MR_ROUND_UP(self->n_experts, 32) * (int32_t)sizeof(int32_t);
     projection *projections[] = {&self->up, &self->down};
-    for (size_t i = 0; i < MR_COUNT(projections); i++) {
-        projection *p = projections[i];
-        int32_t rows_each = p == &self->up ? 1 : self->n_active;
-        for (size_t bucket = 0; bucket < MR_COUNT(TILE_TOKENS); bucket++) {
-            mr_gemm_config *config = &p->tiled[bucket];
-            mr_moe_tiled_config(config, gpu, &p->shape, TILE_TOKENS[bucket], may_use_wgmma);
-            mr_buffer defines = {0};
-            mr_buffer_printf(&defines, "ASSIGNMENTS_PER_ROW=%d ", self->n_active / rows_each);
-            MR_TRY(mr_gemm_prepare_as(config, gpu, &p->shape, self->max_tokens * rows_each,
-                                      "moe_gemm", &defines, err));
-            if (config->hopper) mr_gemm_make_optional(config);
-        }
-    }
+    for (int i = 0; i < 2 * N_SIZES && wgmma; i++)
+        wgmma = mr_moe_persistent_config(&projections[i % 2]->grouped[i / 2], gpu,
+                                         &projections[i % 2]->shape, WGMMA_TOKENS[i / 2], reserved);
+    for (int i = 0; i < 2 * N_SIZES && !wgmma; i++)
+        mr_moe_tiled_config(&projections[i % 2]->grouped[i / 2], gpu, &projections[i % 2]->shape,
+                            MMA_TOKENS[i / 2], reserved + 512);
+}
+
+/* Whether the epilogue of `up` can leave h in the form `input`, which saves down's prologue. */
+static bool can_fuse_hidden(const moe *self, const mr_gemm_config *up, mr_row_format input)
+{
+    const mr_prologue *prologue = &self->down.shape.prologue;
+    if (!mr_uses_wgmma(up) || prologue->columns != input.pitch) return false;
+    if (prologue->scheme == MR_INPUT_16BIT) return true;
+    return input.form == MR_ROW_CODES && prologue->scheme == MR_INPUT_E4M3_GROUP &&
+           (prologue->columns | up->block_rows / 2) % 128 == 0;
+}
+
+/* Requests one grouped GEMM. `output` and `next` are as for mr_tma_define_output(). */
+static mr_status request_grouped(mr_gemm_config *config, const moe *self, mr_gpu *gpu,
+                                 const mr_gemm_shape *shape, const mr_row_format *output,
+                                 mr_error *err)
+{
+    mr_buffer defines = routing_defines(self);
+    int32_t rows = self->max_tokens * self->n_active;
+    if (!mr_uses_wgmma(config))
+        return mr_gemm_prepare_as(config, gpu, shape, rows, "moe_tiled", &defines, err);
+    mr_tma_define_output(&defines, output, &self->down.shape.prologue);
+    MR_TRY(mr_gemm_prepare_as(config, gpu, shape, rows, "moe_persistent", &defines, err));
+    mr_gemm_make_optional(config);
     return MR_OK;
+}
+
+static mr_status prepare_grouped(moe *self, mr_gpu *gpu, bool may_use_wgmma, mr_error *err)
+{
+    choose_grouped(self, gpu, may_use_wgmma);
+    for (int size = 0; size < N_SIZES; size++) {
+        mr_gemm_config *up = &self->up.grouped[size], *down = &self->down.grouped[size];
+        mr_row_format hidden = mr_gemm_input_format(down, &self->down.shape);
+        up->fused = true;
+        down->fused = can_fuse_hidden(self, up, hidden);
+        if (size > size_for(self, self->max_tokens)) continue;
+        MR_TRY(request_grouped(up, self, gpu, &self->up.shape, down->fused ? &hidden : NULL, err));
+        MR_TRY(request_grouped(down, self, gpu, &self->down.shape, NULL, err));
+    }
+    mr_gemm_want_input(gpu, &self->up.shape, self->max_tokens);
+    mr_buffer defines = routing_defines(self);
+    int warps = mr_rows_define(&defines, &self->up.shape.prologue,
+                               mr_gemm_input_format(self->up.grouped, &self->up.shape));
+    return mr_kernel_request(&self->route, gpu, "moe_route", &defines, warps, 0, err);
 }
 
 static bool wgmma_failed(const projection *p)
 {
-    for (size_t bucket = 0; bucket < MR_COUNT(TILE_TOKENS); bucket++)
-        if (p->tiled[bucket].hopper && mr_kernel_failed(p->tiled[bucket].kernel)) return true;
+    for (const mr_gemm_config *config = p->grouped; config < p->grouped + N_SIZES; config++)
+        if (mr_uses_wgmma(config) && mr_kernel_failed(config->kernel)) return true;
     return false;
 }
 
@@ -188,49 +254,41 @@ mr_status mr_gpu_fall_back_moe(bool *changed, mr_gpu *gpu, mr_error *err)
             self->up.gemv.kernel = self->down.gemv.kernel = NULL;
         if (!wgmma_failed(&self->up) && !wgmma_failed(&self->down)) continue;
         *changed = true;
-        MR_TRY(prepare_tiled(self, gpu, false, err));
+        MR_TRY(prepare_grouped(self, gpu, false, err));
     }
     return MR_OK;
 }
 
 /* Prepares the GEMV path. If the rows are too long for a GEMV without split-K, there is no such
  * path, and even one token takes the grouped GEMM. */
-static mr_status prepare_gemv(moe *self, mr_gpu *gpu, const mr_op *op, mr_error *err)
+static mr_status prepare_gemv(moe *self, mr_gpu *gpu, mr_error *err)
 {
-    if (gpu->config.deterministic) return MR_OK; /* the GEMV sums in another order than the GEMM */
-    projection *projections[] = {&self->up, &self->down};
-    for (size_t i = 0; i < MR_COUNT(projections); i++)
-        if (!mr_moe_gemv_config(&projections[i]->gemv, gpu, &projections[i]->shape, self->n_active))
-            return MR_OK;
-    for (size_t i = 0; i < MR_COUNT(projections); i++) {
-        mr_buffer defines = routing_defines(op);
-        MR_TRY(mr_gemm_prepare_as(&projections[i]->gemv, gpu, &projections[i]->shape,
-                                  GEMV_TOKENS * self->n_active, "moe_gemv", &defines, err));
-        mr_gemm_make_optional(&projections[i]->gemv);
+    if (gpu->config.deterministic || /* the GEMV sums in another order than the GEMM */
+        !mr_moe_up_gemv_config(&self->up.gemv, gpu, &self->up.shape, self->n_active) ||
+        !mr_moe_down_gemv_config(&self->down.gemv, gpu, &self->down.shape, self->n_active))
+        return MR_OK;
+    for (int down = 0; down < 2; down++) {
+        projection *p = down ? &self->down : &self->up;
+        mr_buffer defines = routing_defines(self);
+        MR_TRY(mr_gemm_prepare_as(&p->gemv, gpu, &p->shape, GEMV_TOKENS * self->n_active,
+                                  down ? "moe_gemv_down" : "moe_gemv_up", &defines, err));
+        mr_gemm_make_optional(&p->gemv);
     }
-    mr_scratch_want(gpu, MR_SCRATCH_SUMS,
-                    (size_t)GEMV_TOKENS * self->n_active * op->dst.width * sizeof(float));
-    mr_scratch_want(gpu, MR_SCRATCH_COUNTERS,
-                    (size_t)GEMV_TOKENS * self->down.gemv.blocks * sizeof(unsigned));
     return MR_OK;
 }
 
-static mr_status prepare_grouping(moe *self, mr_gpu *gpu, const mr_op *op, mr_error *err)
+/* Requests moe_sum, and the scratch of the grouped path. */
+static mr_status prepare_sum(moe *self, mr_gpu *gpu, const mr_op *op, mr_error *err)
 {
     size_t assignments = (size_t)self->max_tokens * self->n_active;
-    mr_scratch_want(gpu, MR_SCRATCH_ROUTING, lay_out_routing(&(mr_moe_arguments){0}, self, 0));
+    mr_scratch_want(gpu, MR_SCRATCH_ROUTING, lay_out_routing(&(mr_routing_arguments){0}, self, 0));
     mr_scratch_want(gpu, MR_SCRATCH_INTERMEDIATE, assignments * op->moe.gates->rows * 2);
     mr_scratch_want(gpu, MR_SCRATCH_SUMS, assignments * op->dst.width * 2);
-    mr_scratch_want(gpu, MR_SCRATCH_COUNTERS, (1 + (size_t)self->n_experts) * sizeof(unsigned));
-    for (size_t i = 0; i < MR_COUNT(TILE_TOKENS); i++) {
-        mr_buffer defines = routing_defines(op);
-        mr_buffer_printf(&defines, "TOKENS=%d ", TILE_TOKENS[i]);
-        MR_TRY(mr_kernel_request(&self->group[i], gpu, "moe_group", &defines, 8, 0, err));
-    }
-    mr_buffer defines = {0};
-    mr_buffer_printf(&defines, "ACTIVATION=%s N_ACTIVE=%d COLUMNS=%d ADDS=%d ",
-                     mr_type_define(op->activation_type), self->n_active, op->dst.width,
-                     op->moe.epilogue == MR_EPILOGUE_ADD);
+    mr_scratch_want(gpu, MR_SCRATCH_COUNTERS,
+                    (size_t)self->n_experts * MR_COUNT_STRIDE * sizeof(unsigned));
+    mr_buffer defines = routing_defines(self);
+    mr_buffer_printf(&defines, "ACTIVATION=%s COLUMNS=%d ", mr_type_define(op->activation_type),
+                     op->dst.width);
     return mr_kernel_request(&self->sum, gpu, "moe_sum", &defines, 4, 0, err);
 }
 
@@ -282,8 +340,13 @@ mr_status mr_gpu_prepare_moe(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     int32_t n_experts = mr_count_experts(e);
     moe *self = mr_alloc(1, sizeof *self);
     if (!self) return mr_fail_memory(err);
-    *self = (moe){{run, release},          gpu->moes,        n_experts,
-                  mr_experts_per_token(e), op->src[1].width, .max_tokens = limits->tokens};
+    *self = (moe){{run, release},
+                  gpu->moes,
+                  *e,
+                  n_experts,
+                  mr_experts_per_token(e),
+                  op->src[1].width,
+                  .max_tokens = limits->tokens};
     gpu->moes = self;
     *out = &self->base;
 
@@ -301,7 +364,7 @@ mr_status mr_gpu_prepare_moe(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     MR_TRY(prepare_projection(&self->up, self, gpu, op, &e->norm, &e->input, e->gate_up_bias, err));
     MR_TRY(prepare_projection(&self->down, self, gpu, op, &(mr_rmsnorm){0}, &e->hidden_input,
                               e->down_bias, err));
-    MR_TRY(prepare_tiled(self, gpu, mr_gpu_is_hopper(gpu), err));
-    MR_TRY(prepare_gemv(self, gpu, op, err));
-    return prepare_grouping(self, gpu, op, err);
+    MR_TRY(prepare_grouped(self, gpu, mr_gpu_is_hopper(gpu), err));
+    MR_TRY(prepare_gemv(self, gpu, err));
+    return prepare_sum(self, gpu, op, err);
 }

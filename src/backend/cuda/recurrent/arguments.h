@@ -12,5 +12,6 @@ typedef struct mr_delta_arguments {
     const float *convolution, *decay, *a_bias, *norm;
     float epsilon;
     int first;    /* the first token or sequence that this launch takes */
+    int n_single; /* the sequences that decode */
     void *chunks; /* scratch, from delta_solve to delta_scan */
 } mr_delta_arguments;

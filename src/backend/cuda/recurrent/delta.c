@@ -51,7 +51,11 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     a.states = (unsigned char *)operands->cache + self->op.cache.layer_offset;
     a.positions = batch->positions, a.first_token = batch->first_token;
     a.old_states = batch->old_states, a.new_states = batch->new_states;
-    mr_grid heads = {self->op.n_value_heads, batch->n_single, 1};
+    a.n_single = batch->n_single;
+    /* Two blocks of the decode kernel fit on an SM. With an odd number of blocks, each meets heads
+     * at all phases of their logs. */
+    mr_grid heads = {MR_MIN(batch->n_single * self->op.n_value_heads, 2 * gpu->card.n_sms - 1), 1,
+                     1};
     if (batch->n_single > 0) MR_TRY(mr_launch(gpu, self->decode, heads, &a, err));
     return batch->n_single < batch->n_sequences ? prefill(gpu, self, a, batch, err) : MR_OK;
 }
@@ -66,6 +70,8 @@ static mr_buffer shape_defines(const mr_op *op)
                      "ACTIVATION=%s KEY_HEADS=%d VALUE_HEADS=%d KEY_SIZE=%d VALUE_SIZE=%d TAPS=%d ",
                      mr_type_define(op->activation_type), d->n_key_heads, d->n_value_heads,
                      d->key_size, d->value_size, d->taps);
+    mr_buffer_printf(&defines, "LOG_PERIOD=%d LOG_FLOATS=%zu ", MR_DELTA_LOG_PERIOD,
+                     mr_delta_log(d, 1) - mr_delta_log(d, 0));
     mr_buffer_printf(&defines, "INPUT_PITCH=%d Z_COLUMN=%d A_COLUMN=%d B_COLUMN=%d ",
                      op->src[0].width, d->z_column, d->a_column, d->b_column);
     return defines;
@@ -148,7 +154,10 @@ mr_status mr_gpu_prepare_delta(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     MR_TRY(mr_gpu_constant(&a->norm, gpu, d->norm.weight, d->value_size * sizeof(float), err));
 
     mr_buffer defines = shape_defines(op);
-    MR_TRY(mr_kernel_request(&self->decode, gpu, "delta_decode", &defines, d->value_size / 16, 0,
-                             err));
+    /* struct Shared in delta_decode.cu: S, two logs, q | k | v, the norm, and a few sums. */
+    size_t floats = (size_t)(d->key_size + 2) * d->value_size +
+                    2 * (mr_delta_log(d, 1) - mr_delta_log(d, 0)) + 2 * (size_t)d->key_size + 32;
+    MR_TRY(mr_kernel_request(&self->decode, gpu, "delta_decode", &defines, d->value_size / 16,
+                             (int)(floats * sizeof(float)), err));
     return request_prefill(self, gpu, op, limits, err);
 }

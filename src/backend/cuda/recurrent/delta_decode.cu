@@ -2,13 +2,15 @@
  * token. It fuses the convolution, the L2 norms of q and k, the state update and the gated RMSNorm.
  *
  * Layout   See delta.cuh.
- * Bound    Latency for a few sequences; for many, memory: each state is read and written once.
- * Block    (value head, sequence). S, the conv state and all constants are in registers before
- *          the PDL wait, so only the token's own inputs are loaded after it.
+ * Bound    Latency for a few sequences; for many, memory: each S is read once, and written once in
+ *          LOG_PERIOD steps. The other steps only append to the log.
+ * Block    Takes every gridDim.x-th head of all sequences. It fetches the next head's state into
+ *          shared memory while it works on the last in registers, and the first two before its PDL
+ *          wait.
  * Warp     Owns 16 columns of S, which are independent: lane (g, t) has four of them, in every
- *          eighth row. One pass over the old S gives S^T k and S^T q. With the update
- *          u = beta (v - decay S^T k), the output is decay S^T q + (k . q) u, so the new S is
- *          never read.
+ *          eighth row, and in log entry g. One pass over those gives S^T k and S^T q. With the
+ *          update u = beta (v - decay S^T k), the output is decay S^T q + (k . q) u, so the new S
+ *          is never needed.
  * Defines  Those of delta.cuh.
  * Check    The CPU back end's delta operator. */
 #include "backend/cuda/recurrent/delta.cuh"
@@ -16,123 +18,298 @@
 constexpr int WARPS = VALUE_SIZE / 16, THREADS = 32 * WARPS, ROWS = KEY_SIZE / 8;
 constexpr int OWN_CHANNELS = 2 * KEY_SIZE + VALUE_SIZE, PASSES = divide_up(OWN_CHANNELS, THREADS);
 
-/* One channel of the head's q | k | v, with its convolution's weights and inputs. */
-struct Channel {
-    int column;
-    bool owns_conv_state; /* of the value heads that share q and k, only the first stores it */
-    float weights[TAPS], x[TAPS];
+/* The dot products of a vector with q and with k, before those are normalised. */
+struct Dots {
+    float with_q, with_k;
+};
 
-    INLINE void load_conv_state(const mr_delta_arguments &a, const Run &run, int head, int own)
+struct Shared {
+    float4 matrix[ROWS][THREADS]; /* a thread fetches what it will read, and so needs no barrier */
+    Log logs[2];
+    float convolved[OWN_CHANNELS], norm[VALUE_SIZE];
+    Dots dots[LOG_PERIOD + 1]; /* of q, of k and of each logged key */
+    float scratch[WARPS];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host asks for too little memory");
+
+/* One value head of one sequence. */
+struct Head {
+    int index;
+    Run run;
+
+    INLINE Head(const mr_delta_arguments &a, u32 number)
+        : index(number % VALUE_HEADS), run(a, number / VALUE_HEADS, number / VALUE_HEADS, 1)
     {
-        bool is_value = own >= 2 * KEY_SIZE;
-        column = is_value
-                     ? V_COLUMN + head * VALUE_SIZE + own - 2 * KEY_SIZE
-                     : own / KEY_SIZE * K_COLUMN + head / GQA_GROUP * KEY_SIZE + own % KEY_SIZE;
-        owns_conv_state = is_value || head % GQA_GROUP == 0;
+    }
+};
+
+/* What a thread needs of a head's token: its channels of q | k | v with their convolution, and the
+ * gates. Threads that the last pass does not need repeat the last channel. */
+struct Token {
+    float weights[PASSES][TAPS], x[PASSES][TAPS], decay, bias;
+    u16 inputs[PASSES], z, a, b;
+
+    static INLINE int channel(int pass)
+    {
+        return min(pass * THREADS + threadIdx.x, OWN_CHANNELS - 1);
+    }
+    static INLINE int column(int pass, int head)
+    {
+        int own = channel(pass);
+        return own >= 2 * KEY_SIZE
+                   ? V_COLUMN + head * VALUE_SIZE + own - 2 * KEY_SIZE
+                   : own / KEY_SIZE * K_COLUMN + head / GQA_GROUP * KEY_SIZE + own % KEY_SIZE;
+    }
+
+    /* What earlier steps have left, which may be read before the PDL wait. */
+    INLINE void load_past(const mr_delta_arguments &in, const Head &head)
+    {
+        const Run &run = head.run;
+        decay = in.decay[head.index], bias = in.a_bias[head.index];
 #pragma unroll
-        for (int tap = 0; tap < TAPS; tap++) {
-            weights[tap] = a.convolution[column * TAPS + tap];
-            bool earlier = tap < TAPS - 1 && run.from;
-            x[tap] = earlier ? run.from[run.conv_state(tap + 1 - TAPS) + column] : 0;
+        for (int i = 0; i < PASSES * TAPS; i++) {
+            int pass = i / TAPS, tap = i % TAPS, at = column(pass, head.index);
+            weights[pass][tap] = static_cast<const float *>(
+                __builtin_assume_aligned(in.convolution, 16))[at * TAPS + tap];
+            if (tap < TAPS - 1)
+                x[pass][tap] = run.from ? run.from[run.conv_state(tap + 1 - TAPS) + at] : 0;
         }
     }
 
-    INLINE float convolve() const
+    INLINE void load_inputs(const mr_delta_arguments &in, const Head &head, int output)
     {
-        float sum = 0;
+        const u16 *row = in.input + head.run.input(0);
 #pragma unroll
-        for (int tap = 0; tap < TAPS; tap++) sum += weights[tap] * x[tap];
-        return activate<SILU>(sum);
+        for (int pass = 0; pass < PASSES; pass++) inputs[pass] = row[column(pass, head.index)];
+        z = row[Z_COLUMN + head.index * VALUE_SIZE + output];
+        a = row[A_COLUMN + head.index], b = row[B_COLUMN + head.index];
     }
 
-    INLINE void store_conv_state(const Run &run) const
+    /* Also stores the conv state. Of the value heads that share q and k, only the first does so. */
+    INLINE void convolve(float *convolved, const Head &head)
+    {
+        const Run &run = head.run;
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            if (pass * THREADS + threadIdx.x >= OWN_CHANNELS) break;
+            float sum = 0;
+            x[pass][TAPS - 1] = widen<ACTIVATION>(inputs[pass]);
+#pragma unroll
+            for (int tap = 0; tap < TAPS; tap++) sum += weights[pass][tap] * x[pass][tap];
+            convolved[channel(pass)] = activate<SILU>(sum);
+            if (channel(pass) < 2 * KEY_SIZE && head.index % GQA_GROUP) continue;
+#pragma unroll
+            for (int tap = 1; tap < TAPS; tap++)
+                if (tap == TAPS - 1 || run.to != run.from)
+                    run.to[run.conv_state(tap + 1 - TAPS) + column(pass, head.index)] =
+                        x[pass][tap];
+        }
+    }
+};
+
+/* A lane's share of S: four columns of every eighth row. */
+struct Matrix {
+    float rows[ROWS][4];
+
+    static INLINE int row(int i)
+    {
+        return 8 * i + threadIdx.x % 32 / 4;
+    }
+    static INLINE int first_column()
+    {
+        return threadIdx.x / 32 * 16 + threadIdx.x % 4 * 4;
+    }
+
+    INLINE explicit Matrix(const Shared &shared)
     {
 #pragma unroll
-        for (int tap = 1; tap < TAPS; tap++)
-            if (owns_conv_state && (tap == TAPS - 1 || run.to != run.from))
-                run.to[run.conv_state(tap + 1 - TAPS) + column] = x[tap];
+        for (int i = 0; i < ROWS; i++) {
+            float4 four = shared.matrix[i][threadIdx.x];
+            rows[i][0] = four.x, rows[i][1] = four.y, rows[i][2] = four.z, rows[i][3] = four.w;
+        }
+    }
+
+    INLINE void scale(float factor)
+    {
+#pragma unroll
+        for (int i = 0; i < 4 * ROWS; i++) rows[i / 4][i % 4] *= factor;
+    }
+
+    /* Adds factor * k u^T. */
+    INLINE void add_outer(float factor, const float *k, float4 four)
+    {
+        const float u[] = {factor * four.x, factor * four.y, factor * four.z, factor * four.w};
+#pragma unroll
+        for (int i = 0; i < 4 * ROWS; i++) rows[i / 4][i % 4] += k[row(i / 4)] * u[i % 4];
+    }
+
+    INLINE void store(float *state, int head) const
+    {
+#pragma unroll
+        for (int i = 0; i < ROWS; i++)
+            *reinterpret_cast<float4 *>(state + matrix_element(head, row(i), first_column())) = {
+                rows[i][0], rows[i][1], rows[i][2], rows[i][3]};
     }
 };
 
-/* The dot products of four columns of S with q and with k, and of q and k with each other, all
- * before q and k are normalised. */
-struct DotProducts {
-    float with_q[4] = {}, with_k[4] = {}, qq = 0, kk = 0, qk = 0;
+/* A warp's view of a log. The true state is total_decay * S, plus for each entry g its k u^T times
+ * the decay since, which lanes (g, t) have as own_decay. */
+struct Replay {
+    const Log &log;
+    u32 count;
+    float total_decay, own_decay;
 
-    INLINE void add_row(const float (&row)[4], float q, float k)
+    INLINE Replay(const Log &log, u32 limit)
+        : log(log), count(min(log.counts[threadIdx.x / 32], limit))
     {
+        const u32 g = threadIdx.x % 32 / 4;
+        float since = g < count ? log.decays[g] : 1; /* lane 31 has no entry, and so stays 1 */
 #pragma unroll
-        for (int c = 0; c < 4; c++) with_q[c] += row[c] * q, with_k[c] += row[c] * k;
-        qq += q * q, kk += k * k, qk += q * k;
+        for (u32 distance = 4; distance < 32; distance *= 2)
+            since *= __shfl_sync(ALL_LANES, since, min(threadIdx.x % 32 + distance, 31));
+        total_decay = __shfl_sync(ALL_LANES, since, 0);
+        own_decay = __shfl_down_sync(ALL_LANES, since, 4);
     }
 
-    INLINE void reduce()
+    INLINE float4 update_of(u32 entry) const
     {
-        auto total = [](float &x) { x = warp_reduce<4>(x, Sum()); };
-#pragma unroll
-        for (int c = 0; c < 4; c++) total(with_q[c]), total(with_k[c]);
-        total(qq), total(kk), total(qk);
+        return *reinterpret_cast<const float4 *>(&log.entries[entry].u[Matrix::first_column()]);
     }
 };
+
+/* Fills in shared.dots, a vector for each warp. A barrier must follow. */
+INLINE void multiply_keys(Shared &shared, const Replay &replay)
+{
+    const float *q = shared.convolved, *k = q + KEY_SIZE;
+#pragma unroll 1
+    for (u32 i = threadIdx.x / 32; i < replay.count + 2; i += WARPS) {
+        const float *vector = i == 0 ? q : i == 1 ? k : replay.log.entries[i - 2].k;
+        float with_q = 0, with_k = 0;
+#pragma unroll
+        for (int j = 0, at = threadIdx.x % 32; j < divide_up(KEY_SIZE, 32) && at < KEY_SIZE;
+             j++, at += 32)
+            with_q += vector[at] * q[at], with_k += vector[at] * k[at];
+        with_q = warp_reduce(with_q, Sum()), with_k = warp_reduce(with_k, Sum());
+        if (threadIdx.x % 32 == 0) shared.dots[i] = {with_q, with_k};
+    }
+}
+
+/* Multiplies the lane's four columns of the true state by q and k. It contains a barrier. */
+INLINE void multiply_state(Dots (&sums)[4], Shared &shared, const Matrix &matrix,
+                           const Replay &replay)
+{
+    multiply_keys(shared, replay);
+#pragma unroll
+    for (int i = 0; i < ROWS; i++) {
+        float q = shared.convolved[Matrix::row(i)], k = shared.convolved[KEY_SIZE + Matrix::row(i)];
+#pragma unroll
+        for (int c = 0; c < 4; c++)
+            sums[c].with_q += matrix.rows[i][c] * q, sums[c].with_k += matrix.rows[i][c] * k;
+    }
+    __syncthreads();
+    const u32 g = threadIdx.x % 32 / 4;
+    const Dots logged = g < replay.count ? shared.dots[2 + g] : Dots{};
+    const float4 four = g < replay.count ? replay.update_of(g) : float4{};
+    const float u[] = {four.x, four.y, four.z, four.w};
+    auto total = [&](float of_matrix, float of_entry) {
+        return warp_reduce<4>(replay.total_decay * of_matrix + replay.own_decay * of_entry, Sum());
+    };
+#pragma unroll
+    for (int c = 0; c < 4; c++)
+        sums[c] = {total(sums[c].with_q, logged.with_q * u[c]),
+                   total(sums[c].with_k, logged.with_k * u[c])};
+}
+
+/* Starts fetching a head's S, and as much of its log as can hold anything. A state of zeros reads
+ * as such, with an empty log. */
+INLINE void fetch_state(Shared &shared, Log &log, const Head &head)
+{
+    const Run &run = head.run;
+    const float *state = run.from ? run.from : run.to;
+#pragma unroll
+    for (int i = 0; i < ROWS; i++)
+        cp_async_evict_first<true>(
+            &shared.matrix[i][threadIdx.x],
+            state + matrix_element(head.index, Matrix::row(i), Matrix::first_column()), run.from);
+    u32 bytes = sizeof(Log) - (LOG_PERIOD - 1 - run.log_limit(head.index)) * sizeof(Log::Entry);
+#pragma unroll 1
+    for (u32 at = 16 * threadIdx.x; at < bytes; at += 16 * THREADS)
+        cp_async(reinterpret_cast<u8 *>(&log) + at,
+                 reinterpret_cast<const u8 *>(&Log::of(state, head.index)) + at, run.from);
+    cp_async_commit();
+}
+
+/* Records a step: in the log, or with the whole log in S when it is the head's turn or the state is
+ * a new one. */
+INLINE void record(const Head &head, Matrix &matrix, const Replay &replay, float decay,
+                   const float *k, float4 u)
+{
+    const Run &run = head.run;
+    Log &log = Log::of(run.to, head.index);
+    const bool appends = run.to == run.from && run.log_limit(head.index) < LOG_PERIOD - 1;
+    if (threadIdx.x % 32 == 0) log.counts[threadIdx.x / 32] = appends ? replay.count + 1 : 0;
+    if (appends) {
+        Log::Entry &entry = log.entries[replay.count];
+        for (int i = threadIdx.x; i < KEY_SIZE; i += THREADS) entry.k[i] = k[i];
+        if (threadIdx.x % 32 < 4) *reinterpret_cast<float4 *>(&entry.u[Matrix::first_column()]) = u;
+        if (threadIdx.x == 0) log.decays[replay.count] = decay;
+        return;
+    }
+    matrix.scale(decay * replay.total_decay);
+#pragma unroll 1
+    for (u32 i = 0; i < replay.count; i++)
+        matrix.add_outer(decay * __shfl_sync(ALL_LANES, replay.own_decay, 4 * i),
+                         replay.log.entries[i].k, replay.update_of(i));
+    matrix.add_outer(1, k, u);
+    matrix.store(run.to, head.index);
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_decode(const mr_delta_arguments a)
 {
-    __shared__ float convolved[OWN_CHANNELS], scratch[WARPS];
-    const float *q = convolved, *k = q + KEY_SIZE, *v = k + KEY_SIZE;
-    int head = blockIdx.x, g = threadIdx.x % 32 / 4;
-    int first_column = threadIdx.x / 32 * 16 + threadIdx.x % 4 * 4;
-    Run run(a, blockIdx.y, blockIdx.y, 1);
+    extern __shared__ __align__(16) u8 memory[];
+    Shared &shared = *reinterpret_cast<Shared *>(memory);
+    const float *k = shared.convolved + KEY_SIZE, *v = k + KEY_SIZE + Matrix::first_column();
+    const u32 g = threadIdx.x % 32 / 4, n_heads = a.n_single * VALUE_HEADS;
+    const int column = Matrix::first_column() + g % 4; /* this thread's output, if g < 4 */
+    const Head first(a, blockIdx.x);
+    fetch_state(shared, shared.logs[0], first);
+    if (g < 4) shared.norm[column] = a.norm[column];
+    Token token;
+    token.load_past(a, first);
 
-    float matrix[ROWS][4];
-#pragma unroll
-    for (int i = 0; i < ROWS; i++) {
-        int at = matrix_element(head, 8 * i + g, first_column);
-        float4 row = run.from ? *reinterpret_cast<const float4 *>(run.from + at) : float4{};
-        matrix[i][0] = row.x, matrix[i][1] = row.y, matrix[i][2] = row.z, matrix[i][3] = row.w;
-    }
-    /* Threads that the last pass does not need repeat the last channel. */
-    auto own_channel = [](int pass) { return min(pass * THREADS + threadIdx.x, OWN_CHANNELS - 1); };
-    Channel channels[PASSES];
-#pragma unroll
-    for (int pass = 0; pass < PASSES; pass++)
-        channels[pass].load_conv_state(a, run, head, own_channel(pass));
-    HeadConstants constants(a, head);
-    int column = first_column + g % 4; /* the output that this thread writes, if g < 4 */
-    float weight = a.norm[column];
-    pdl_wait();
+#pragma unroll 1
+    for (u32 number = blockIdx.x, turn = 0; number < n_heads; number += gridDim.x, turn ^= 1) {
+        const bool more = number + gridDim.x < n_heads;
+        const Head head(a, number), next(a, more ? number + gridDim.x : number);
+        cp_async_wait<0>();
+        __syncthreads();
+        Matrix matrix(shared);
+        if (more) fetch_state(shared, shared.logs[turn ^ 1], next);
+        const Replay replay(shared.logs[turn], head.run.log_limit(head.index));
+        if (number == blockIdx.x) pdl_wait(), token.load_inputs(a, head, column);
 
-#pragma unroll
-    for (Channel &channel : channels)
-        channel.x[TAPS - 1] = load<ACTIVATION>(a.input, run.input(0) + channel.column);
-    float z = load<ACTIVATION>(a.input, run.input(0) + Z_COLUMN + head * VALUE_SIZE + column);
-    Gates gates = constants.gates(a, run.input(0));
-#pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-        if (pass * THREADS + threadIdx.x >= OWN_CHANNELS) break;
-        convolved[own_channel(pass)] = channels[pass].convolve();
-        channels[pass].store_conv_state(run);
-    }
-    __syncthreads();
+        token.convolve(shared.convolved, head);
+        const Gates gates(widen<ACTIVATION>(token.a), widen<ACTIVATION>(token.b), token.decay,
+                          token.bias);
+        const float gate = activate<SILU>(widen<ACTIVATION>(token.z));
+        if (more) token.load_past(a, next), token.load_inputs(a, next, column);
+        __syncthreads();
 
-    DotProducts sums;
+        Dots sums[4] = {};
+        multiply_state(sums, shared, matrix, replay);
+        const Dots of_q = shared.dots[0], of_k = shared.dots[1];
+        float decay = fast_exp2(gates.log_decay), k_scale = rsqrtf(of_k.with_k + L2NORM_EPSILON);
+        float q_scale = rsqrtf((of_q.with_q + L2NORM_EPSILON) * KEY_SIZE), u[4], y = 0;
 #pragma unroll
-    for (int i = 0; i < ROWS; i++) sums.add_row(matrix[i], q[8 * i + g], k[8 * i + g]);
-    sums.reduce();
-    float decay = fast_exp2(gates.log_decay), k_scale = rsqrtf(sums.kk + L2NORM_EPSILON);
-    float q_scale = rsqrtf((sums.qq + L2NORM_EPSILON) * KEY_SIZE), u[4], y = 0;
-#pragma unroll
-    for (int c = 0; c < 4; c++) {
-        u[c] = k_scale * gates.beta * (v[first_column + c] - decay * k_scale * sums.with_k[c]);
-        if (c == g) y = q_scale * (decay * sums.with_q[c] + sums.qk * u[c]);
-    }
-#pragma unroll
-    for (int i = 0; i < ROWS; i++) {
-        auto updated = [&](int c) { return decay * matrix[i][c] + k[8 * i + g] * u[c]; };
-        *reinterpret_cast<float4 *>(run.to + matrix_element(head, 8 * i + g, first_column)) = {
-            updated(0), updated(1), updated(2), updated(3)};
-    }
+        for (int c = 0; c < 4; c++) {
+            u[c] = k_scale * gates.beta * (v[c] - decay * k_scale * sums[c].with_k);
+            if (c == g) y = q_scale * (decay * sums[c].with_q + of_q.with_k * u[c]);
+        }
+        record(head, matrix, replay, decay, k, {u[0], u[1], u[2], u[3]});
 
-    y *= rsqrtf(block_reduce<WARPS>(y * y, Sum(), scratch) / VALUE_SIZE + a.epsilon);
-    size_t at = size_t(run.first_token) * OUTPUT_PITCH + head * VALUE_SIZE + column;
-    if (g < 4) store<ACTIVATION>(a.output, at, y * weight * activate<SILU>(z));
+        y *= rsqrtf(block_reduce<WARPS>(y * y, Sum(), shared.scratch) / VALUE_SIZE + a.epsilon);
+        if (g < 4)
+            store<ACTIVATION>(a.output, size_t(number) * VALUE_SIZE + column,
+                              y * shared.norm[column] * gate);
+    }
 }

@@ -119,6 +119,18 @@ INLINE void store_conv_state(const mr_delta_arguments &a, const Run &run)
         }
 }
 
+/* Brings a warp's columns of S^T up to date with the tokens that decode has logged. */
+INLINE void replay(Acc (&state)[KEY_TILES], const Log &log, u32 limit, int first_column)
+{
+#pragma unroll 1
+    for (u32 i = 0; i < min(log.counts[first_column / 16], limit); i++)
+#pragma unroll
+        for (int e = 0; e < 8 * KEY_TILES; e++)
+            state[e / 8][e % 8] = log.decays[i] * state[e / 8][e % 8] +
+                                  log.entries[i].k[e / 8 * 16 + Acc::column(e % 8)] *
+                                      log.entries[i].u[first_column + Acc::row(e % 8)];
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const mr_delta_arguments a)
 {
     extern __shared__ __align__(16) u8 memory[];
@@ -142,6 +154,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const mr_delta_
 #pragma unroll
     for (int e = 0; e < 8 * KEY_TILES; e++)
         scan.state[e / 8][e % 8] = run.from ? run.from[element(e)] : 0;
+    if (run.from) replay(scan.state, Log::of(run.from, head), run.log_limit(head), column);
     pdl_wait();
 #pragma unroll 1
     for (int c = 0; c < STAGES - 1; c++) fetch(c);
@@ -161,4 +174,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const mr_delta_
     }
 #pragma unroll
     for (int e = 0; e < 8 * KEY_TILES; e++) run.to[element(e)] = scan.state[e / 8][e % 8];
+    if (threadIdx.x % 32 == 0) Log::of(run.to, head).counts[column / 16] = 0;
 }

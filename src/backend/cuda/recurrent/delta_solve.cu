@@ -68,12 +68,14 @@ INLINE void store_pairs(u16 *to, uint4 pairs)
 INLINE void sum_decays(Shared &shared, ChunkFactors &out, const mr_delta_arguments &a,
                        const Run &run, int head)
 {
-    HeadConstants constants(a, head);
     int lane = threadIdx.x, first = blockIdx.y * CHUNK + 2 * lane;
     Gates tokens[2];
 #pragma unroll
     for (int i = 0; i < 2; i++)
-        if (first + i < run.count) tokens[i] = constants.gates(a, run.input(first + i));
+        if (first + i < run.count)
+            tokens[i] = {load<ACTIVATION>(a.input, run.input(first + i) + A_COLUMN + head),
+                         load<ACTIVATION>(a.input, run.input(first + i) + B_COLUMN + head),
+                         a.decay[head], a.a_bias[head]};
 
     float sum = tokens[0].log_decay + tokens[1].log_decay;
 #pragma unroll

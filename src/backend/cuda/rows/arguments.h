@@ -18,6 +18,7 @@ typedef struct mr_rows_arguments {
     mr_prologue_arguments prologue;
     void *output, *output_scales;
     int n_tokens;
+    void *copy;    /* NULL, or where to leave the rows as they were before quantising, in 16 bits */
     int early_pdl; /* trigger the next kernel before the PDL wait, so that it can load weights */
 } mr_rows_arguments;
 

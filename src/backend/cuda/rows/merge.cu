@@ -40,15 +40,15 @@ struct Fragment {
             if (column(p) < COLUMNS) load8<T>(x[p], array, row * PITCH + column(p));
     }
 
-    INLINE void write(float *row)
+    INLINE void write(float *array, size_t row)
     {
         if (COLUMNS % 8)
             return each([&](float value, int p, int i) {
-                if (column(p) + i < COLUMNS) row[column(p) + i] = value;
+                if (column(p) + i < COLUMNS) array[row * COLUMNS + column(p) + i] = value;
             });
 #pragma unroll
         for (int p = 0; p < VECS; p++)
-            if (column(p) < COLUMNS) store8<F32>(row, column(p), x[p]);
+            if (column(p) < COLUMNS) store8<F32>(array, row * COLUMNS + column(p), x[p]);
     }
 
     INLINE void add(const Fragment &other)
@@ -99,5 +99,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) merge(const mr_merge_ar
     sum_norm.apply(sum, scratch[2]);
     if (!REPLACES) sum.add(before);
     sum.each([&](float &value, int, int) { value *= a.scale; });
-    sum.write(a.output + size_t(blockIdx.x) * COLUMNS);
+    sum.write(a.output, blockIdx.x);
 }

@@ -1,7 +1,7 @@
 /* The GEMM prologue: RMSNorm or a GLU, and then activation quantisation, of one token's row.
  * rows.cu and the GEMV share this code, so with equal WARPS, fusing the prologue changes no bit.
  *
- * Block    Holds the whole row in registers.
+ * Block    Holds the whole row in registers. With ROW_WARPS defined as 1, each warp holds a row.
  * Defines  WARPS, COLUMNS; INPUT_TYPE and INPUT_PITCH of the source; NORM; INPUT_GLU; PERMUTED to
  *          gather the columns, as for GPTQ's act-order (the norm's weight is permuted already);
  *          SCHEME and POWER_OF_TWO, as in mr_input_format; PREQUANTIZED if the source is already
@@ -9,17 +9,21 @@
 #pragma once
 
 #include "backend/cuda/rows/arguments.h"
-#include "backend/cuda/runtime/common.cuh"
+#include "backend/cuda/rows/operand.cuh"
 
 enum Scheme { UNQUANTIZED, E4M3_STATIC, E4M3_TOKEN, E4M3_GROUP, INT8_STATIC, INT8_TOKEN, NVFP4 };
 
-/* A vector is 8 adjacent values. Thread i holds vectors i, i + 32 * WARPS, and so on. */
-constexpr int ROW_VECS = divide_up(COLUMNS, 8), THREAD_VECS = divide_up(ROW_VECS, 32 * WARPS);
+#ifndef ROW_WARPS
+#define ROW_WARPS WARPS
+#endif
+
+/* A vector is 8 adjacent values. Thread i holds vectors i, i + 32 * ROW_WARPS, and so on. */
+constexpr int ROW_VECS = divide_up(COLUMNS, 8), THREAD_VECS = divide_up(ROW_VECS, 32 * ROW_WARPS);
 
 /* The first column of this thread's vector number `own`. */
 INLINE int vec_column(int own)
 {
-    return 8 * (threadIdx.x + own * 32 * WARPS);
+    return 8 * ((ROW_WARPS == 1 ? threadIdx.x % 32 : threadIdx.x) + own * 32 * ROW_WARPS);
 }
 
 /* Where an NVFP4 block scale lies in cuBLASLt's tiled layout; mr_tiled_scale_offset() on the
@@ -61,6 +65,11 @@ struct RowScratch {
     float squares[WARPS], largest[WARPS];
 };
 
+template <class Op> INLINE float row_reduce(float value, Op op, float *scratch)
+{
+    return ROW_WARPS == 1 ? warp_reduce(value, op) : block_reduce<WARPS>(value, op, scratch);
+}
+
 constexpr bool E4M3_SCHEME = SCHEME >= E4M3_STATIC && SCHEME <= E4M3_GROUP;
 
 /* A thread's share of the row after the prologue. The row's values are x * scale. With a
@@ -71,7 +80,7 @@ struct Row {
     u8 block_scale[THREAD_VECS]; /* NVFP4 only: the E4M3 code of the block scale */
 
     INLINE Row(const mr_prologue_arguments &in, const NormWeight &weight, int token,
-               RowScratch &scratch)
+               RowScratch &scratch, void *copy = nullptr)
     {
         if (PREQUANTIZED) {
             read_codes(in, token);
@@ -80,14 +89,16 @@ struct Row {
         read(in, in.row_indices ? in.row_indices[token] : token);
         if (NORM) normalize(weight, in.epsilon, scratch);
         if (NORM || INPUT_GLU || INPUT_TYPE != ACTIVATION) round();
+#pragma unroll
+        for (int p = 0; p < THREAD_VECS; p++)
+            if (NORM && copy && vec_column(p) < COLUMNS)
+                store8<ACTIVATION>(copy, size_t(token) * COLUMNS + vec_column(p), x[p]);
         if (SCHEME) quantize(in, scratch);
     }
 
     INLINE uint2 e4m3_codes(int own) const
     {
-        const float *v = x[own];
-        return {to_e4m3x2(v[0], v[1]) | to_e4m3x2(v[2], v[3]) << 16,
-                to_e4m3x2(v[4], v[5]) | to_e4m3x2(v[6], v[7]) << 16};
+        return to_e4m3x8(x[own]);
     }
 
     /* A vector's values, after any quantisation. With TOKEN_SCALES they are unscaled, and so exact
@@ -162,7 +173,7 @@ struct Row {
     {
         float squares = 0;
         each([&](float value, int, int) { squares = fmaf(value, value, squares); });
-        squares = block_reduce<WARPS>(squares, Sum{}, scratch.squares);
+        squares = row_reduce(squares, Sum{}, scratch.squares);
         float factor = rsqrtf(fmaf(squares, 1.0f / COLUMNS, epsilon));
         each([&](float &value, int p, int i) { value = value * factor * weight.w[p][i]; });
     }
@@ -175,7 +186,7 @@ struct Row {
         if (SCHEME == E4M3_TOKEN || SCHEME == INT8_TOKEN) {
 #pragma unroll
             for (float own : largest) of_row = fmaxf(of_row, own);
-            of_row = block_reduce<WARPS>(of_row, Max{}, scratch.largest);
+            of_row = row_reduce(of_row, Max{}, scratch.largest);
             if (in.bound > 0) of_row = fminf(of_row, in.bound);
         }
 #pragma unroll
@@ -183,12 +194,12 @@ struct Row {
             float s = in.scale;
             if (SCHEME == INT8_TOKEN) s = of_row / 127;
             if (SCHEME == E4M3_TOKEN) s = fmaxf(of_row / 448, 1.0f / (448 * 512));
-            if (SCHEME == E4M3_GROUP) s = fmaxf(warp_reduce<1, 8>(largest[p], Max{}), 1e-4f) / 448;
+            if (SCHEME == E4M3_GROUP) s = e4m3_group_scale(largest[p]);
             if (SCHEME == NVFP4) {
                 block_scale[p] = to_e4m3x2(warp_reduce<1, 1>(largest[p], Max{}) / 6 / s, 0);
                 s *= widen<E4M3>(block_scale[p]);
             }
-            if (POWER_OF_TWO) s = __uint_as_float((__float_as_uint(s) + 0x7FFFFF) & 0x7F800000);
+            if (POWER_OF_TWO) s = round_up_to_power_of_two(s);
             scale[p] = s;
         }
     }
@@ -202,11 +213,7 @@ struct Row {
             float s = scale[p], inverse = __frcp_rn(s);
 #pragma unroll
             for (float &value : x[p]) {
-                /* value / s. The reciprocal and one Newton step round as a division would, in a
-                 * third of the instructions. This form of the step also keeps the sign of a
-                 * zero. */
-                float guess = value * inverse;
-                value = positive ? fmaf(-fmaf(guess, s, -value), inverse, guess) : 0;
+                value = positive ? divide(value, s, inverse) : 0;
                 if (SCHEME == NVFP4) value = from_e2m1(to_e2m1(value));
                 if (SCHEME == INT8_STATIC || SCHEME == INT8_TOKEN)
                     value = fminf(fmaxf(rintf(value) + in.zero, -128), 127) - in.zero;

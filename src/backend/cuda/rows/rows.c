@@ -64,21 +64,27 @@ mr_status mr_prologue_constants(mr_prologue_arguments *out, mr_gpu *gpu, const m
     return status;
 }
 
-mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_prologue *prologue,
-                         mr_row_form form, mr_float_type type, int32_t pitch, mr_error *err)
+int mr_rows_define(mr_buffer *defines, const mr_prologue *prologue, mr_row_format output)
 {
     /* Eight warps, as in the GEMV, so that a norm sums in the same order in both. Rows that would
-     * give a thread over 32 values get more warps. */
+     * give a thread over 32 values get more warps, and short ones without a norm fewer. */
     int warps = MR_MIN(MR_MAX(8, MR_DIVIDE_UP(prologue->columns, 32 * 32)), 32);
+    if (!prologue->norm) warps = MR_MIN(warps, MR_DIVIDE_UP(prologue->columns, 32 * 8));
+    mr_prologue_define(defines, prologue);
+    bool codes = output.form == MR_ROW_CODES;
+    mr_buffer_printf(defines, "TOKEN_SCALES=%d ACTIVATION=%s COLUMNS=%d WARPS=%d ",
+                     output.form != MR_ROW_VALUES && mr_scheme_scales_tokens(prologue->scheme),
+                     mr_type_define(prologue->activation_type), prologue->columns, warps);
+    mr_buffer_printf(defines, "CODES=%d OUTPUT_TYPE=%s OUTPUT_PITCH=%d OUTPUT_SPAN=%d ", codes,
+                     mr_type_define(codes ? MR_F32 : output.type), output.pitch, output.pair_span);
+    return warps;
+}
+
+mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_prologue *prologue,
+                         mr_row_format output, mr_error *err)
+{
     mr_buffer defines = {0};
-    mr_prologue_define(&defines, prologue);
-    bool codes = form == MR_ROW_CODES;
-    mr_buffer_printf(&defines, "TOKEN_SCALES=%d ",
-                     form != MR_ROW_VALUES && mr_scheme_scales_tokens(prologue->scheme));
-    mr_buffer_printf(&defines,
-                     "ACTIVATION=%s COLUMNS=%d WARPS=%d CODES=%d OUTPUT_TYPE=%s OUTPUT_PITCH=%d ",
-                     mr_type_define(prologue->activation_type), prologue->columns, warps, codes,
-                     mr_type_define(codes ? MR_F32 : type), pitch);
+    int warps = mr_rows_define(&defines, prologue, output);
     return mr_kernel_request(out, gpu, "rows", &defines, warps, 0, err);
 }
 
@@ -140,7 +146,7 @@ mr_status mr_gpu_prepare_rows(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     };
     MR_TRY(mr_prologue_constants(&self->constants, gpu, &op->rows.norm, quantizer, prologue.columns,
                                  NULL, err));
-    return mr_rows_kernel(&self->kernel, gpu, &prologue,
-                          prologue.scheme == MR_INPUT_16BIT ? MR_ROW_VALUES : MR_ROW_CODES,
-                          op->dst.type, prologue.columns, err);
+    mr_row_format output = {prologue.scheme == MR_INPUT_16BIT ? MR_ROW_VALUES : MR_ROW_CODES,
+                            op->dst.type, .pitch = prologue.columns};
+    return mr_rows_kernel(&self->kernel, gpu, &prologue, output, err);
 }

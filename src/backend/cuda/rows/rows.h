@@ -38,9 +38,18 @@ typedef enum mr_row_form {
     MR_ROW_CODES,    /* codes and scales, as mr_rows_op lays them out */
 } mr_row_form;
 
-/* Requests rows.cu. `type` is that of the output's values, and `pitch` its row length in
- * elements. */
+typedef struct mr_row_format {
+    mr_row_form form;
+    mr_float_type type; /* of values */
+    int32_t pitch;      /* in elements */
+    int32_t pair_span;  /* the SPAN of store_for_wgmma() in operand.cuh, or 0 to keep the order */
+} mr_row_format;
+
+/* Appends the defines of write_row.cuh, and returns the warps of a block. */
+int mr_rows_define(mr_buffer *defines, const mr_prologue *prologue, mr_row_format output);
+
+/* Requests rows.cu. */
 mr_status mr_rows_kernel(mr_kernel **out, mr_gpu *gpu, const mr_prologue *prologue,
-                         mr_row_form form, mr_float_type type, int32_t pitch, mr_error *err);
+                         mr_row_format output, mr_error *err);
 mr_status mr_rows_launch(mr_gpu *gpu, const mr_kernel *kernel, bool nvfp4_codes,
                          const mr_rows_arguments *arguments, mr_error *err);

@@ -66,6 +66,38 @@ template <Type T> INLINE float2 unpair(u32 both)
     return {widen<T>(both & 0xFFFF), widen<T>(both >> 16)};
 }
 
+/* The pair that has half `HIGH` of `both` twice. ptxas folds this into the instruction that uses
+ * it. */
+template <bool HIGH> INLINE u32 broadcast_half(u32 both)
+{
+    u16 low, high;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(both));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(both) : "h"(HIGH ? high : low));
+    return both;
+}
+
+INLINE u32 low_halves(u32 a, u32 b)
+{
+    return __byte_perm(a, b, 0x5410);
+}
+
+INLINE u32 high_halves(u32 a, u32 b)
+{
+    return __byte_perm(a, b, 0x7632);
+}
+
+/* Regroups 8 values so that the two of each pair were SPAN apart. 1 gives (0 1)(2 3)(4 5)(6 7), 2
+ * gives (0 2)(1 3)(4 6)(5 7), and 4 gives (0 4)(1 5)(2 6)(3 7). */
+template <int SPAN> INLINE uint4 regroup_pairs(uint4 v)
+{
+    if (SPAN == 1) return v;
+    if (SPAN == 2)
+        return {low_halves(v.x, v.y), high_halves(v.x, v.y), low_halves(v.z, v.w),
+                high_halves(v.z, v.w)};
+    return {low_halves(v.x, v.z), high_halves(v.x, v.z), low_halves(v.y, v.w),
+            high_halves(v.y, v.w)};
+}
+
 template <Type T> INLINE u32 pair_fma(u32 a, u32 b, u32 c)
 {
     u32 result;
@@ -288,19 +320,27 @@ INLINE void pdl_wait()
     pdl_launch_dependents();
 }
 
-/* Prefetches this warp's share of `range` into L2, from sm_90. That keeps DRAM busy while one
- * kernel writes its results and the next one reads them. */
-INLINE void prefetch_l2_bulk(const mr_prefetch_arguments &range)
+/* Prefetches `size` bytes, a multiple of 16, into L2. Before sm_90 it does nothing. */
+INLINE void prefetch_l2_range(const void *from, u32 size)
 {
 #if __CUDA_ARCH__ >= 900
-    u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-    u64 warp = (block * blockDim.x + threadIdx.x) / 32;
-    if (range.size && threadIdx.x % 32 == 0)
-        asm volatile(
-            "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(range.base + warp * range.stride),
-            "r"(range.size)
-            : "memory");
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size) : "memory");
 #endif
+}
+
+/* A warp prefetches share number `index` of `range`. */
+INLINE void prefetch_share(const mr_prefetch_arguments &range, u64 index)
+{
+    if (range.size && threadIdx.x % 32 == 0)
+        prefetch_l2_range(range.base + index * range.stride, range.size);
+}
+
+/* Every warp of the grid prefetches its share of `range`. That keeps DRAM busy while one kernel
+ * writes its results and the next one reads them. */
+INLINE void prefetch_l2_bulk(const mr_prefetch_arguments &range)
+{
+    u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    prefetch_share(range, (block * blockDim.x + threadIdx.x) / 32);
 }
 
 /* True in the last of the `n_blocks` blocks that share an atomic counter to get here. That block

@@ -22,6 +22,15 @@ struct MBarrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
                      : "memory");
     }
+    /* The same without a branch, which would make ptxas serialise the wgmmas in flight. */
+    INLINE void arrive_if(bool wanted)
+    {
+        asm volatile(
+            "{\n\t.reg .pred wanted;\n\tsetp.ne.u32 wanted, %1, 0;\n\t"
+            "@wanted mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(shared_address(this)),
+            "r"(u32(wanted))
+            : "memory");
+    }
     /* Arrives, and makes the phase also wait for `bytes` bytes of TMA loads. */
     INLINE void arrive_expect_tx(u32 bytes)
     {
@@ -72,14 +81,14 @@ INLINE void named_barrier_arrive(int number, int threads)
 }
 
 /* Sets a warpgroup's registers per thread. An increase waits for another warpgroup's decrease. */
-template <int REGISTERS> INLINE void setmaxnreg_dec()
+template <int COUNT> INLINE void setmaxnreg_dec()
 {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-template <int REGISTERS> INLINE void setmaxnreg_inc()
+template <int COUNT> INLINE void setmaxnreg_inc()
 {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 /* ---- Clusters -------------------------------------------------------------------------------- */
@@ -106,6 +115,11 @@ INLINE void red_add_v4(float *to, const float (&x)[4])
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]),
                  "f"(x[2]), "f"(x[3])
                  : "memory");
+}
+
+INLINE void red_add_v2(float *to, float x, float y)
+{
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x), "f"(y) : "memory");
 }
 
 /* ---- Shared memory tiles and TMA ------------------------------------------------------------- */
@@ -144,16 +158,18 @@ INLINE void tma_load_2d(void *to, const mr_tensor_map &map, int2 at, MBarrier &b
                  : "memory");
 }
 
-/* TMA load in four dimensions, with an evict-first hint for L2. */
-INLINE void tma_load_4d_evict_first(void *to, const mr_tensor_map &map, int4 at, MBarrier &barrier)
+/* TMA load in five dimensions. With `once`, L2 is told to evict the data first. */
+INLINE void tma_load_5d(void *to, const mr_tensor_map &map, const int (&at)[5], bool once,
+                        MBarrier &barrier)
 {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
-        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)),
-        "l"(policy)
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+        "r"(shared_address(&barrier)), "l"(once ? first : normal)
         : "memory");
 }
 
@@ -169,16 +185,31 @@ INLINE void fence_proxy_async()
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+/* Stores four 8 x 8 matrices of 16-bit elements, transposed. A lane gives the pair at (g, 2t) of
+ * each matrix, and lane i passes the address for column i % 8 of matrix i / 8. */
+INLINE void stmatrix_x4_trans(void *row, uint4 m)
+{
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(row)),
+                 "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+                 : "memory");
+}
+
 /* ---- wgmma ----------------------------------------------------------------------------------- *
  * A warpgroup (four warps) computes c[64 x N] += a[64 x 16] b[16 x N] asynchronously. Each warp
  * has 16 of the rows. Its fragments of c, and of an `a` in registers, are laid out as for N / 8
  * calls of mma(). Nothing else may touch those registers from wgmma_fence() until wgmma_wait(). */
 
 /* A compiler fence, which emits no code: work on these registers is not moved across it. */
-template <int N> INLINE void wgmma_fence_operands(float (&c)[N][4])
+template <int N> INLINE void wgmma_fence_operands(float (*c)[4])
 {
 #pragma unroll
-    for (int i = 0; i < 4 * N; i++) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
+    for (int i = 0; i < N / 2; i++) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
+}
+
+template <int N> INLINE void wgmma_fence_operands(float (&c)[N][4])
+{
+    wgmma_fence_operands<8 * N>(&c[0]);
 }
 
 template <int N> INLINE void wgmma_fence_operands(uint4 (&a)[N])
@@ -207,18 +238,44 @@ template <int PENDING> INLINE void wgmma_wait()
 // clang-format off
 #define NAMES_8 "%0, %1, %2, %3"
 #define NAMES_16 NAMES_8 ", %4, %5, %6, %7"
-#define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define NAMES_64 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_128 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-                           ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SUMS_8(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 1)
-#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
-#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
-#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
+#define NAMES_24 NAMES_16 ", %8, %9, %10, %11"
+#define NAMES_32 NAMES_24 ", %12, %13, %14, %15"
+#define NAMES_40 NAMES_32 ", %16, %17, %18, %19"
+#define NAMES_48 NAMES_40 ", %20, %21, %22, %23"
+#define NAMES_56 NAMES_48 ", %24, %25, %26, %27"
+#define NAMES_64 NAMES_56 ", %28, %29, %30, %31"
+#define NAMES_72 NAMES_64 ", %32, %33, %34, %35"
+#define NAMES_80 NAMES_72 ", %36, %37, %38, %39"
+#define NAMES_88 NAMES_80 ", %40, %41, %42, %43"
+#define NAMES_96 NAMES_88 ", %44, %45, %46, %47"
+#define NAMES_104 NAMES_96 ", %48, %49, %50, %51"
+#define NAMES_112 NAMES_104 ", %52, %53, %54, %55"
+#define NAMES_120 NAMES_112 ", %56, %57, %58, %59"
+#define NAMES_128 NAMES_120 ", %60, %61, %62, %63"
+#define NAMES_136 NAMES_128 ", %64, %65, %66, %67"
+#define NAMES_144 NAMES_136 ", %68, %69, %70, %71"
+#define SUMS(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define SUMS_8 SUMS(0)
+#define SUMS_16 SUMS_8, SUMS(1)
+#define SUMS_24 SUMS_16, SUMS(2)
+#define SUMS_32 SUMS_24, SUMS(3)
+#define SUMS_40 SUMS_32, SUMS(4)
+#define SUMS_48 SUMS_40, SUMS(5)
+#define SUMS_56 SUMS_48, SUMS(6)
+#define SUMS_64 SUMS_56, SUMS(7)
+#define SUMS_72 SUMS_64, SUMS(8)
+#define SUMS_80 SUMS_72, SUMS(9)
+#define SUMS_88 SUMS_80, SUMS(10)
+#define SUMS_96 SUMS_88, SUMS(11)
+#define SUMS_104 SUMS_96, SUMS(12)
+#define SUMS_112 SUMS_104, SUMS(13)
+#define SUMS_120 SUMS_112, SUMS(14)
+#define SUMS_128 SUMS_120, SUMS(15)
+#define SUMS_136 SUMS_128, SUMS(16)
+#define SUMS_144 SUMS_136, SUMS(17)
 #define WGMMA_OF(depth, type, n, rest, ...)                                                        \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n depth ".f32." type "." type                \
-                 " {" NAMES_##n "}, " rest ";" : SUMS_##n(0) : __VA_ARGS__)
+                 " {" NAMES_##n "}, " rest ";" : SUMS_##n    : __VA_ARGS__)
 #define WGMMA(n, ...)                                                                              \
     if constexpr (N == n && T == BF16) WGMMA_OF("k16", "bf16", n, __VA_ARGS__);                    \
     if constexpr (N == n && T == F16) WGMMA_OF("k16", "f16", n, __VA_ARGS__)
@@ -228,16 +285,29 @@ template <int PENDING> INLINE void wgmma_wait()
  * descriptors `a` and `b` are K-major and cover 32 bytes of K: 16 elements, or 32 of E4M3. */
 template <Type T, int N, bool ACCUMULATE> INLINE void wgmma_ss(float (*c)[4], u64 a, u64 b)
 {
-    static_assert(N >= 8 && N <= 128 && !(N & N - 1), "no wgmma of this N is spelled out");
+    static_assert(N % 8 == 0 && N <= 144, "no wgmma of this N is spelled out");
 #define FROM_SHARED(n, names)                                                                      \
     WGMMA(n, names ", 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ACCUMULATE)));                          \
     if constexpr (N == n && T == E4M3)                                                             \
     WGMMA_OF("k32", "e4m3", n, names ", 1, 1", "l"(a), "l"(b), "n"(int(ACCUMULATE)))
     FROM_SHARED(8, "%4, %5, %6");
     FROM_SHARED(16, "%8, %9, %10");
+    FROM_SHARED(24, "%12, %13, %14");
     FROM_SHARED(32, "%16, %17, %18");
+    FROM_SHARED(40, "%20, %21, %22");
+    FROM_SHARED(48, "%24, %25, %26");
+    FROM_SHARED(56, "%28, %29, %30");
     FROM_SHARED(64, "%32, %33, %34");
+    FROM_SHARED(72, "%36, %37, %38");
+    FROM_SHARED(80, "%40, %41, %42");
+    FROM_SHARED(88, "%44, %45, %46");
+    FROM_SHARED(96, "%48, %49, %50");
+    FROM_SHARED(104, "%52, %53, %54");
+    FROM_SHARED(112, "%56, %57, %58");
+    FROM_SHARED(120, "%60, %61, %62");
     FROM_SHARED(128, "%64, %65, %66");
+    FROM_SHARED(136, "%68, %69, %70");
+    FROM_SHARED(144, "%72, %73, %74");
 #undef FROM_SHARED
 }
 
@@ -246,12 +316,16 @@ template <Type T, int N, bool ACCUMULATE> INLINE void wgmma_ss(float (*c)[4], u6
 template <Type T, int N, bool TRANSPOSED = false>
 INLINE void wgmma_rs(float (*c)[4], uint4 a, u64 b)
 {
-    static_assert(N >= 8 && N <= 128 && !(N & N - 1), "no wgmma of this N is spelled out");
+    static_assert(N == 8 || (N % 16 == 0 && N <= 128), "no wgmma of this N is spelled out");
 #define OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(!TRANSPOSED))
     WGMMA(8, "{%4, %5, %6, %7}, %8, 1, 1, 1, %9", OPERANDS);
     WGMMA(16, "{%8, %9, %10, %11}, %12, 1, 1, 1, %13", OPERANDS);
     WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21", OPERANDS);
+    WGMMA(48, "{%24, %25, %26, %27}, %28, 1, 1, 1, %29", OPERANDS);
     WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", OPERANDS);
+    WGMMA(80, "{%40, %41, %42, %43}, %44, 1, 1, 1, %45", OPERANDS);
+    WGMMA(96, "{%48, %49, %50, %51}, %52, 1, 1, 1, %53", OPERANDS);
+    WGMMA(112, "{%56, %57, %58, %59}, %60, 1, 1, 1, %61", OPERANDS);
     WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", OPERANDS);
 #undef OPERANDS
 }

@@ -102,7 +102,7 @@ static mr_status run_gemms(mr_gpu *gpu, void *context, mr_error *err)
     const mr_gemm *gemm = runs->plan->gemms;
     for (int i = 0; i < runs->count; i++) {
         const mr_gemm *next = gemm->next ? gemm->next : runs->plan->gemms;
-        operands.next = next->matrix;
+        operands.next = next->matrix, operands.in_step = true;
         MR_TRY(mr_gemm_run(gpu, runs->config, gemm, &operands, err));
         gemm = next;
     }

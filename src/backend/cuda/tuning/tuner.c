@@ -7,7 +7,7 @@
 #include "base/threads.h"
 
 /* The time for tuning while an engine starts. `millrace tune` has no limit. */
-#define STARTUP_SECONDS 5.0
+#define STARTUP_SECONDS 4.0
 /* A candidate must beat the default by 3%. A smaller gain is noise, and the default is better
  * tested. */
 #define MARGIN 0.97

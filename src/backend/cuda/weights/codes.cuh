@@ -12,19 +12,8 @@
 constexpr bool FP8_CODE = CODE == CODE_E4M3 || CODE == CODE_E5M2;
 constexpr Type FP8_TYPE = CODE == CODE_E4M3 ? E4M3 : E5M2;
 
-/* How far apart the two elements of a pair are in the code order. 1 gives (0 1)(2 3)(4 5)(6 7), 2
- * gives (0 2)(1 3)(4 6)(5 7), and 4 gives (0 4)(1 5)(2 6)(3 7). */
+/* The code order, as the SPAN of regroup_pairs(). */
 constexpr int PAIR_SPAN = CODE == PLAIN || CODE == TABLE4 ? 1 : 16 / BITS;
-
-INLINE u32 low_halves(u32 a, u32 b)
-{
-    return __byte_perm(a, b, 0x5410);
-}
-
-INLINE u32 high_halves(u32 a, u32 b)
-{
-    return __byte_perm(a, b, 0x7632);
-}
 
 INLINE u32 word_of(uint4 v, int i)
 {
@@ -33,12 +22,7 @@ INLINE u32 word_of(uint4 v, int i)
 
 INLINE uint4 to_code_order(uint4 v)
 {
-    if (PAIR_SPAN == 1) return v;
-    if (PAIR_SPAN == 2)
-        return {low_halves(v.x, v.y), high_halves(v.x, v.y), low_halves(v.z, v.w),
-                high_halves(v.z, v.w)};
-    return {low_halves(v.x, v.z), high_halves(v.x, v.z), low_halves(v.y, v.w),
-            high_halves(v.y, v.w)};
+    return regroup_pairs<PAIR_SPAN>(v);
 }
 
 INLINE uint4 to_natural_order(uint4 v)
@@ -157,41 +141,61 @@ INLINE uint4 decode(CodeVec vec, float zero)
     return {front.x, front.y, back.x, back.y};
 }
 
-/* NVFP4 folds its scale into the multiplication that E2M1 needs anyway. The result is exact, but
- * the multiplier 448 * 2^E2M1_SHIFT would overflow, so a factor of 2^7 is deferred to the sums. */
-constexpr bool FOLDED_SCALE = CODE == E2M1 && GROUP && SCALE_TYPE == E4M3 && !OFFSETS;
-constexpr float DEFERRED_SCALE = FOLDED_SCALE ? 128 : 1;
+/* NVFP4 and MXFP4 fold their one-byte scale into the multiplication that E2M1 needs anyway. The
+ * result is exact, but scale * 2^E2M1_SHIFT would overflow, so a factor of 2^DEFERRED_SHIFT is left
+ * to the sums. For E8M0 that covers scales from 2^-92 to 2^41, which only bf16 can hold. */
+constexpr bool FOLDED_SCALE = CODE == E2M1 && GROUP && !OFFSETS &&
+                              (SCALE_TYPE == E4M3 || (SCALE_TYPE == E8M0 && ACTIVATION == BF16));
+/* In bf16, a masked nibble of UINT4 reads as the subnormal q * 2^-133, and one FMA scales it. That
+ * defers a factor in the same way. */
+constexpr bool SUBNORMAL_NIBBLES = CODE == UINT4 && GROUP && ACTIVATION == BF16;
+constexpr int DEFERRED_SHIFT = FOLDED_SCALE && SCALE_TYPE == E4M3  ? 7
+                               : FOLDED_SCALE || SUBNORMAL_NIBBLES ? 40
+                                                                   : 0;
+constexpr float DEFERRED_SCALE = u64(1) << DEFERRED_SHIFT;
+
+/* The pair of multipliers for the scales in bytes `first` and `second` of `codes`. */
+INLINE u32 fold_scales(u32 codes, u32 first, u32 second)
+{
+    constexpr u32 POWER = PAIR_POWER<ACTIVATION, E2M1_SHIFT - DEFERRED_SHIFT>;
+    if (SCALE_TYPE == E8M0)
+        return pair_multiply<BF16>(permute_bytes(codes, 0, 0x4040 + first + 0x100 * second) << 7,
+                                   POWER);
+    /* Each byte is sign-extended to a half, so that one shift places both sign and value. */
+    constexpr int SHIFT = 12 - EXPONENT_BITS<ACTIVATION>;
+    u32 fields = permute_bytes(codes, 0, 0x8080 + 0x11 * first + 0x1100 * second) << SHIFT &
+                 (0x80008000 | 0x007F007F << SHIFT);
+    constexpr u32 REBIAS = PAIR_POWER<ACTIVATION, EXPONENT_BIAS<ACTIVATION> - EXPONENT_BIAS<E4M3>>;
+    return pair_multiply<ACTIVATION>(pair_multiply<ACTIVATION>(fields, REBIAS), POWER);
+}
+
+/* Odd nibbles are not shifted, and so start 16 times too large. The zero point is folded into the
+ * FMA only if its product with the scale is exact, and otherwise subtracted first. */
+INLINE uint4 scale_nibbles(u32 word, const ScaleGroup &group)
+{
+    constexpr bool ONE_FMA = !ZEROS && (ZERO & ZERO - 1) == 0 && !(ZERO && OFFSETS);
+    const float scale = group.scale / DEFERRED_SCALE, offset = group.offset / DEFERRED_SCALE;
+    return map_pairs({0, 1, 2, 3}, [&](u32 i) {
+        u32 nibbles = word >> i / 2 * 8 & 0x000F000F << i % 2 * 4;
+        float even = i % 2 ? 1.0f / 16 : 1;
+        if (ONE_FMA)
+            return pair_fma<BF16>(nibbles, twice(group.scale * (even * 0x1p93f)),
+                                  twice(ZERO ? -ZERO * scale : offset));
+        u32 centred = pair_fma<BF16>(nibbles, twice(even * 0x1p127f), twice(group.zero / -64));
+        return pair_fma<BF16>(centred, twice(64 * scale), twice(offset));
+    });
+}
 
 /* Dequantises 8 codes with their group's zero point, scale and offset. The values are rounded to 16
  * bits, in the code order, and too small by DEFERRED_SCALE. */
 INLINE uint4 decode_scaled(CodeVec vec, const ScaleGroup &group)
 {
-    if (FOLDED_SCALE) {
-        u32 scale = pair_from_odd_bytes<ACTIVATION, E4M3>(group.scale_code * 0x01000100);
-        return e2m1_pairs_times(
-            vec.words[0], pair_multiply<ACTIVATION>(scale, PAIR_POWER<ACTIVATION, E2M1_SHIFT - 7>));
-    }
+    if (FOLDED_SCALE) return e2m1_pairs_times(vec.words[0], fold_scales(group.scale_code, 0, 0));
+    if (SUBNORMAL_NIBBLES) return scale_nibbles(vec.words[0], group);
     uint4 pairs = decode(vec, group.zero);
     if (!GROUP) return pairs;
     u32 scale = twice(group.scale), offset = twice(group.offset);
     return map_pairs(pairs, [&](u32 v) { return pair_fma<ACTIVATION>(v, scale, offset); });
-}
-
-/* Dequantises the two nibbles of one byte of UINT4, which `word` holds as both byte 0 and byte 2.
- * The high nibble is not shifted, so it starts 16 times too large. bf16 has no room for that beside
- * INTEGER_BASE, so there the nibbles are read as subnormals, and are 64 times too small until they
- * are scaled. */
-INLINE u32 pair_from_nibbles(u32 word, const ScaleGroup &group)
-{
-    constexpr u32 NIBBLES = 0x00F0000F;
-    u32 centred =
-        ACTIVATION == F16
-            ? pair_fma<F16>(mask_and_set(word, NIBBLES, INTEGER_PAIR), pair<F16>(1, 1 / 16.0f),
-                            pair<F16>(-INTEGER_BASE - group.zero, -INTEGER_BASE / 16 - group.zero))
-            : pair_fma<BF16>(word & NIBBLES, pair<BF16>(0x1p127f, 0x1p123f),
-                             twice(-group.zero / 64));
-    return pair_fma<ACTIVATION>(centred, twice(group.scale * (ACTIVATION == F16 ? 1 : 64)),
-                                twice(group.offset));
 }
 
 /* Raw decoding, for the GEMV. Subnormal floats are evenly spaced, and tensor cores take them at

@@ -25,6 +25,7 @@ mr_matrix_format mr_matrix_format_of(const mr_weight *weight, mr_float_type acti
         .columns = weight->columns,
         .code = mr_code_bits(weight->code) >= 16 ? plain : weight->code,
         .activation_type = activation_type,
+        .scale_rows = 1,
         .zero = weight->zeros ? 0 : weight->zero,
         .zeros = weight->zeros != NULL,
         .offsets = mr_span_exists(weight->offsets),
@@ -39,9 +40,12 @@ mr_matrix_format mr_matrix_format_of(const mr_weight *weight, mr_float_type acti
      * one of the checkpoint's groups; those that are wider repeat their scale. */
     int32_t edge = weight->group_columns < weight->columns ? weight->group_columns : MAX_GROUP;
     format.group = MR_MIN(edge & -edge, MAX_GROUP);
-    /* The fields have the type of the checkpoint's scales. They are f32 if there are no scales, or
-     * if a one-byte type would also have to hold zero points or offsets. */
-    bool holds_all = mr_span_exists(weight->scales) &&
+    if (format.code == MR_CODE_E4M3 && group_fields(&format) == 1 &&
+        (weight->group_rows | weight->rows) % MR_BLOCK_SCALE_ROWS == 0)
+        format.scale_rows = MR_BLOCK_SCALE_ROWS;
+    /* The fields have the type of the checkpoint's scales. They are f32 if there are no scales, if
+     * rows share them, or if a one-byte type would also have to hold zero points or offsets. */
+    bool holds_all = mr_span_exists(weight->scales) && format.scale_rows == 1 &&
                      (mr_float_size(weight->scale_type) > 1 || group_fields(&format) == 1);
     format.scale_type = holds_all ? weight->scale_type : MR_F32;
     format.scale_pitch = MR_ROUND_UP(
@@ -49,11 +53,17 @@ mr_matrix_format mr_matrix_format_of(const mr_weight *weight, mr_float_type acti
     return format;
 }
 
+static size_t scale_bytes(const mr_matrix_format *format, size_t rows)
+{
+    return rows / format->scale_rows * format->scale_pitch;
+}
+
 size_t mr_cuda_weight_bytes(const mr_weight *weight)
 {
     mr_matrix_format format = mr_matrix_format_of(weight, MR_BF16); /* f16 is no larger */
-    size_t row = format.pitch + format.scale_pitch + (weight->row_factors ? sizeof(float) : 0);
-    return weight->rows * row + (weight->permutation ? weight->columns * sizeof(int32_t) : 0);
+    size_t row = format.pitch + (weight->row_factors ? sizeof(float) : 0);
+    return weight->rows * row + scale_bytes(&format, weight->rows) +
+           (weight->permutation ? weight->columns * sizeof(int32_t) : 0);
 }
 
 bool mr_weights_agree(const mr_weight *a, const mr_weight *b, mr_float_type activation_type)
@@ -109,16 +119,16 @@ static char *put_field(char *to, mr_float_type type, const mr_weight *weight, co
     return (char *)memcpy(to, &value, sizeof value) + sizeof value;
 }
 
-/* Converts the scales of `count` rows for upload. Every row gets its own scale groups, even if the
- * checkpoint shares them among rows, as block-wise FP8 does. */
+/* Converts `count` rows of scales for upload. */
 static mr_status write_scales(void *out, const mr_transfer *transfer, size_t first, size_t count,
                               mr_buffer scratch[2], mr_error *err)
 {
     const mr_weight *weight = transfer->source;
     const mr_matrix_format *format = transfer->layout;
     size_t across = mr_weight_grid_columns(weight), group_bytes = mr_scale_group_bytes(format);
-    /* The rows of the checkpoint's scale grid that cover these rows of the matrix. */
-    size_t top = first / weight->group_rows, end = (first + count - 1) / weight->group_rows + 1;
+    /* The rows of the checkpoint's scale grid that cover these, each of which serves `repeats`. */
+    size_t repeats = MR_MAX(1, weight->group_rows / format->scale_rows);
+    size_t top = first / repeats, end = (first + count - 1) / repeats + 1;
     size_t row_bytes = across * mr_float_size(weight->scale_type);
     size_t skipped = top * row_bytes, size = (end - top) * row_bytes;
     const void *scales, *offsets;
@@ -127,10 +137,12 @@ static mr_status write_scales(void *out, const mr_transfer *transfer, size_t fir
     MR_TRY(mr_span_view(&offsets, mr_span_part(weight->offsets, skipped, size), &scratch[1], NULL,
                         err));
 
-    bool as_stored = scales && group_fields(format) == 1 && format->group == weight->group_columns;
+    bool as_stored = scales && group_fields(format) == 1 &&
+                     format->group == weight->group_columns &&
+                     format->scale_type == weight->scale_type;
     memset(out, 0, count * format->scale_pitch);
     for (size_t row = 0; row < count; row++) {
-        size_t start = ((first + row) / weight->group_rows - top) * across;
+        size_t start = ((first + row) / repeats - top) * across;
         char *group = (char *)out + row * format->scale_pitch;
         if (as_stored)
             memcpy(group, (const char *)scales + start * group_bytes, across * group_bytes);
@@ -160,8 +172,9 @@ static mr_status upload_part(mr_gpu *gpu, const mr_gpu_matrix *matrix, const mr_
     if (!as_stored) elements.write_rows = write_elements;
     if (mr_span_exists(part->elements)) MR_TRY(mr_upload_start(gpu, &elements, err));
     if (!format->group) return MR_OK;
-    to = (char *)matrix->arrays.scales + first_row * format->scale_pitch;
-    mr_transfer scales = {to, part->rows, format->scale_pitch, write_scales, {0}, part, format};
+    to = (char *)matrix->arrays.scales + scale_bytes(format, first_row);
+    mr_transfer scales = {
+        to, part->rows / format->scale_rows, format->scale_pitch, write_scales, {0}, part, format};
     return mr_upload_start(gpu, &scales, err);
 }
 
@@ -181,9 +194,11 @@ static mr_status upload_row_factors(mr_gpu *gpu, mr_gpu_matrix *matrix, mr_error
 static mr_status upload(mr_gpu *gpu, mr_gpu_matrix *matrix, mr_error *err)
 {
     const mr_matrix_format *format = &matrix->format;
-    size_t rows = matrix->n_rows, element_bytes = MR_ROUND_UP(rows * format->pitch, 256);
+    /* TMA reads whole groups of 8 rows. */
+    size_t rows = matrix->n_rows,
+           element_bytes = MR_ROUND_UP(MR_ROUND_UP(rows, 8) * format->pitch, 256);
     void *memory;
-    MR_TRY(mr_gpu_allocate(&memory, &gpu->device, element_bytes + rows * format->scale_pitch, err));
+    MR_TRY(mr_gpu_allocate(&memory, &gpu->device, element_bytes + scale_bytes(format, rows), err));
     matrix->arrays.elements = memory;
     matrix->arrays.scales = matrix->arrays.elements + element_bytes;
     for (int32_t i = 0, row = 0; i < matrix->n_parts; row += matrix->parts[i++]->rows)
@@ -292,5 +307,7 @@ void mr_matrix_define(mr_buffer *defines, const mr_matrix_format *format)
     mr_buffer_printf(defines, "GROUP=%d SCALE_TYPE=%s SCALE_PITCH=%d ZEROS=%d OFFSETS=%d ZERO=%d ",
                      format->group, mr_type_define(format->scale_type), format->scale_pitch,
                      format->zeros, format->offsets, format->zero);
+    mr_buffer_printf(defines, "SCALE_ROWS=%d BITS=%d ", format->scale_rows,
+                     mr_code_bits(format->code));
     define_table(defines, format);
 }

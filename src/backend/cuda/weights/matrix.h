@@ -4,6 +4,10 @@
 #include "backend/cuda/runtime/gpu.h"
 #include "backend/cuda/weights/arguments.h"
 
+/* The rows of block-scaled FP8 that share their scales on the device: the most that a warp of the
+ * TMA GEMM holds. The checkpoint's blocks are usually taller, and repeat their scales. */
+#define MR_BLOCK_SCALE_ROWS 32
+
 /* What a kernel is told of a matrix at compile time. The struct has no padding, so it can be
  * compared as bytes. */
 typedef struct mr_matrix_format {
@@ -12,6 +16,7 @@ typedef struct mr_matrix_format {
     mr_float_type activation_type, scale_type;
     int32_t pitch, scale_pitch; /* bytes in a row of elements, and in a row of scales */
     int32_t group;              /* columns in a scale group, or 0 if there are no groups */
+    int32_t scale_rows;         /* rows that share a row of scales: 1 or MR_BLOCK_SCALE_ROWS */
     int32_t zero;
     bool zeros, offsets, row_factors, permuted;
     float table[16];

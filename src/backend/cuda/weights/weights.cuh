@@ -6,11 +6,12 @@
  *          bytes are uploaded as they are, cuBLASLt can share them, and a block may take any range
  *          of rows. A scale group is GROUP adjacent columns of one row. Each row's scales, with any
  *          zero points and offsets interleaved, are SCALE_PITCH bytes from the next row's. Both
- *          kinds of row are padded with zeros.
- * Defines  ROWS, COLUMNS, CODE, PITCH; GROUP, which divides 128, or is 0 without scale groups;
- *          SCALE_TYPE, SCALE_PITCH; ZEROS and OFFSETS if groups have zero points and offsets; ZERO,
- *          the zero point if they have none; ROW_FACTORS if each row has an f32 scale; TABLE, the
- *          bits of 16 floats. */
+ *          kinds of row are padded with zeros. Block-scaled FP8 has one row of scales for every
+ *          SCALE_ROWS rows.
+ * Defines  ROWS, COLUMNS, CODE, its BITS, PITCH; GROUP, which divides 128, or is 0 without scale
+ *          groups; SCALE_TYPE, SCALE_PITCH, SCALE_ROWS; ZEROS and OFFSETS if groups have zero
+ *          points and offsets; ZERO, the zero point if they have none; ROW_FACTORS if each row has
+ *          an f32 scale; TABLE, the bits of 16 floats. */
 #pragma once
 
 #include "backend/cuda/runtime/common.cuh"
@@ -18,7 +19,6 @@
 
 enum Code { PLAIN, CODE_E4M3, CODE_E5M2, INT8, UINT8, UINT4, E2M1, TABLE4 };
 
-constexpr int BITS = CODE == PLAIN ? 16 : CODE <= UINT8 ? 8 : 4;
 constexpr int GROUP_FIELDS = ZEROS && OFFSETS ? 4 : 1 + ZEROS + OFFSETS;
 constexpr int GROUP_BYTES = GROUP_FIELDS * SIZE<SCALE_TYPE>;
 constexpr int GROUP_COLUMNS = GROUP ? GROUP : 128;
@@ -40,6 +40,11 @@ struct ScaleGroup {
         if (OFFSETS) offset = load<SCALE_TYPE>(scales, 1 + ZEROS);
     }
 };
+
+INLINE const u8 *scales_of_row(const mr_matrix_arguments &matrix, u32 row)
+{
+    return matrix.scales + size_t(row / SCALE_ROWS) * SCALE_PITCH;
+}
 
 /* The codes of 8 adjacent elements. */
 struct alignas(BITS) CodeVec {
@@ -72,7 +77,7 @@ INLINE void read_weights(float (&w)[8], const mr_matrix_arguments &matrix, int r
 {
     CodeVec vec =
         reinterpret_cast<const CodeVec *>(matrix.elements + size_t(row) * PITCH)[column / 8];
-    const u8 *scales = matrix.scales + size_t(row) * SCALE_PITCH;
+    const u8 *scales = scales_of_row(matrix, row);
 #pragma unroll
     for (int i = 0; i < 8; i++) {
         ScaleGroup group(scales, column + i / GROUP_COLUMNS * GROUP_COLUMNS);

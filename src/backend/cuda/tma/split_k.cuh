@@ -1,4 +1,4 @@
-/* Split-K reduction and epilogue of the wgmma kernels (sm_90a). It needs no second kernel.
+/* Split-K reduction and epilogue of gemm_tma.cu. It needs no second kernel.
  *
  * Block    The SPLIT_K blocks of a tile are one cluster. Each block leaves its partial sums in its
  *          own shared memory. Each then reduces a share of the outputs through distributed shared
@@ -15,9 +15,8 @@
 #define CLUSTER
 #endif
 
-/* A block's partial sums for N_ROWS rows. With a GLU, GLU_STRIDE gate rows alternate with their up
- * rows. */
-template <int N_ROWS, int GLU_STRIDE> struct SplitKSums {
+/* A block's partial sums for N_ROWS rows. With a GLU, 8 gate rows alternate with their up rows. */
+template <int N_ROWS> struct SplitKSums {
     float sums[TOKENS][N_ROWS + 4]; /* the padding avoids bank conflicts in put() */
 
     /* Stores a warp's accumulators, for the 16 rows from `top`. */
@@ -29,11 +28,22 @@ template <int N_ROWS, int GLU_STRIDE> struct SplitKSums {
             sums[i / 4 * 8 + 2 * t + i % 2][top + i / 2 % 2 * 8 + g] = tile[i / 4][i % 4];
     }
 
-    /* Reduces the splits, applies the epilogue, and writes token i's results to row row_of(i) of
-     * the output. Every thread of the cluster must call this. */
-    template <int N_THREADS, class F>
-    INLINE void write(const mr_gemm_arguments &a, int first_output, int split, int count,
-                      F row_of) const
+    /* The same for accumulators of 16 tokens from `first`, by GROUPS row groups from `top`. */
+    template <int GROUPS>
+    INLINE void put_token_major(int first, int top, const float (&tile)[GROUPS][4])
+    {
+        u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+#pragma unroll
+        for (int i = 0; i < 2 * GROUPS; i++)
+            *reinterpret_cast<float2 *>(&sums[first + i % 2 * 8 + g][top + i / 2 * 8 + 2 * t]) = {
+                tile[i / 2][i % 2 * 2], tile[i / 2][i % 2 * 2 + 1]};
+    }
+
+    /* Reduces the splits, applies the epilogue, and writes the results of `count` tokens from
+     * `first`. Every thread of the cluster must call this. */
+    template <int N_THREADS>
+    INLINE void write(const mr_gemm_arguments &a, int first_output, int split, int first,
+                      int count) const
     {
         SPLIT_K > 1 ? cluster_sync<true>() : __syncthreads();
         constexpr int ACROSS = N_ROWS / (EPILOGUE == GLU ? 2 : 1) / VECTOR;
@@ -41,11 +51,10 @@ template <int N_ROWS, int GLU_STRIDE> struct SplitKSums {
         for (u32 i = (threadIdx.x / 32 * SPLIT_K + split) * 32 + threadIdx.x % 32;
              i < count * ACROSS; i += SPLIT_K * N_THREADS) {
             u32 token = i / ACROSS, place = i % ACROSS * VECTOR;
-            int row =
-                EPILOGUE == GLU ? place / GLU_STRIDE * 2 * GLU_STRIDE + place % GLU_STRIDE : place;
+            int row = EPILOGUE == GLU ? place / 8 * 16 + place % 8 : place;
             if (first_output + place < OUTPUTS)
-                write_vector(a, row_of(token), first_output + place, reduce_split_k(token, row),
-                             EPILOGUE == GLU ? reduce_split_k(token, row + GLU_STRIDE) : Vector{});
+                write_vector(a, first + token, first_output + place, reduce_split_k(token, row),
+                             EPILOGUE == GLU ? reduce_split_k(token, row + 8) : Vector{});
         }
         /* A block must not exit while others may still read its shared memory. */
         if (SPLIT_K > 1) cluster_sync<false>();
