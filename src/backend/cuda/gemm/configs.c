@@ -75,8 +75,9 @@ static void add_for_many_tokens(mr_gemm_config_list *l, mr_tma_mainloop tma)
     if (tma && tma_leads(l, tma)) mr_add_tma_configs(l);
     add_fp8_blas(l);
     if (tiled && !plain && l->tokens <= MR_TILED_TOKENS) mr_add_tiled_configs(l);
-    add_blas(l, MR_GEMM_BLAS, "cublaslt", plain ? MR_BLAS_HEURISTICS : 1);
-    if (tma) mr_add_tma_configs(l);
+    if (tma != MR_TMA_FP8) add_blas(l, MR_GEMM_BLAS, "cublaslt", plain ? MR_BLAS_HEURISTICS : 1);
+    /* In 16-bit prefill ours at best equal cuBLASLt, and are not worth the tuner's compiles. */
+    if (tma && !(plain && l->tokens > 512 && l->count)) mr_add_tma_configs(l);
     if (tiled && l->tokens <= (plain ? 1 : 4) * MR_TILED_TOKENS) mr_add_tiled_configs(l);
     /* NVFP4 on cuBLASLt is never the default: it has not been run on a Blackwell card, so it is
      * used only after the tuner has checked its result. */
