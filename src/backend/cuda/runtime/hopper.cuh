@@ -158,19 +158,25 @@ INLINE void tma_load_2d(void *to, const mr_tensor_map &map, int2 at, MBarrier &b
                  : "memory");
 }
 
-/* TMA load in five dimensions. With `once`, L2 is told to evict the data first. */
+/* TMA load in five dimensions. With `once`, L2 is told to evict the data first. Otherwise there is
+ * no hint, because an explicit evict_normal is slower than none, by 13% in a 16-bit GEMM. */
 INLINE void tma_load_5d(void *to, const mr_tensor_map &map, const int (&at)[5], bool once,
                         MBarrier &barrier)
 {
-    u64 first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(shared_address(to)),
-        "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
-        "r"(shared_address(&barrier)), "l"(once ? first : normal)
-        : "memory");
+#define LOAD "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define OPERANDS                                                                                   \
+    "r"(shared_address(to)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),            \
+        "r"(at[4]), "r"(shared_address(&barrier))
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    if (once)
+        asm volatile(LOAD ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::OPERANDS,
+                     "l"(policy)
+                     : "memory");
+    else
+        asm volatile(LOAD " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::OPERANDS : "memory");
+#undef LOAD
+#undef OPERANDS
 }
 
 INLINE void prefetch_tensor_map(const mr_tensor_map &map)
