@@ -4,6 +4,9 @@
 #include "backend/cuda/rows/arguments.h"
 #include "backend/cuda/weights/arguments.h"
 
+/* A matrix with no more rows than this, such as a router, is bound by latency. */
+enum { MR_FEW_ROWS = 512 };
+
 /* The argument of the GEMV and GEMM kernels, and of the epilogue kernel. */
 typedef struct mr_gemm_arguments {
     mr_matrix_arguments matrix;
@@ -17,7 +20,8 @@ typedef struct mr_gemm_arguments {
     float cap;
     int n_tokens;
     /* The GEMM needs nothing from the kernel before it, which has passed its own PDL wait. So the
-     * two run side by side, and this one waits only as it ends, to keep later kernels in order. */
+     * two run side by side, and this one waits only as it ends, to keep later kernels in order.
+     * Only for a 16-bit matrix of few rows. */
     int concurrent;
     mr_prefetch_arguments prefetch; /* the part of the next matrix to prefetch into L2 */
 } mr_gemm_arguments;

@@ -9,8 +9,6 @@ enum {
     MR_MAX_FUSED_TOKENS = 2,
     /* A fused prologue holds the whole row of x in a thread block's registers. */
     MR_MAX_FUSED_COLUMNS = 16384,
-    /* A matrix with no more rows than this, such as a router, is bound by latency. */
-    MR_FEW_ROWS = 512,
     /* For more tokens, dequantising the weights for cuBLASLt is faster than the tiled GEMM. */
     MR_TILED_TOKENS = 128,
 };

@@ -19,12 +19,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) gemv(const mr_gemm_a
     Gemv block(blockIdx.x, blockIdx.y);
     block.start(a);
     NormWeight weight(a.prologue);
-    a.concurrent ? __threadfence() : pdl_wait(); /* the fence clears L1 of a stale x */
+    /* The branch would cost a 4-bit step 1 to 2%, so it is compiled only where it can be taken. */
+    const bool concurrent = CODE == PLAIN && ROWS <= MR_FEW_ROWS && a.concurrent;
+    concurrent ? __threadfence() : pdl_wait(); /* the fence clears L1 of a stale x */
     block.load_x(a, weight, 0);
     block.multiply(a.matrix, a.prefetch);
     auto write = [&](int token, int output, const EpilogueTerms &terms, float sum, float up) {
         if (token < a.n_tokens) write_result(a, blockIdx.y, token, output, terms, sum, up);
     };
     block.for_each_output(a, write);
-    if (a.concurrent) pdl_wait();
+    if (concurrent) pdl_wait();
 }

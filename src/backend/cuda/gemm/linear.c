@@ -90,7 +90,7 @@ static bool is_pair(const linear *self)
     const mr_gemm_shape *first = &self->gemms[0].plan->shape, *second = &self->gemms[1].plan->shape;
     return first->prologue.norm && !first->prologue.permuted && !second->prologue.permuted &&
            first->matrix.columns % 8 == 0 && mr_matrix_is_plain(&second->matrix) &&
-           second->prologue.scheme == MR_INPUT_16BIT;
+           second->matrix.rows <= MR_FEW_ROWS && second->prologue.scheme == MR_INPUT_16BIT;
 }
 
 /* Whether a config is one kernel after its prologue, which triggers the next only when told to or
