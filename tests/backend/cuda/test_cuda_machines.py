@@ -167,7 +167,9 @@ def test_an_integrated_gpu_counts_the_page_cache_as_free(bench, run):
 
 
 def test_a_card_without_virtual_memory_management_has_a_plain_cache(run):
-    assert run("--device", "cuda", MOCK_CUDA_TRAITS="no-vmm")[1] == run()[1]
+    (_, plain), (_, usual) = run("--device", "cuda", MOCK_CUDA_TRAITS="no-vmm"), run()
+    del plain["copy_words"], usual["copy_words"]  # the first copy uses it only if it has compiled
+    assert plain == usual
 
 
 def test_the_fit_check_counts_experts_before_it_uploads(bench, tmp_path):
@@ -303,7 +305,8 @@ def test_a_kernel_that_has_no_substitute_is_an_error(bench):
         ({"MOCK_CUDA_VERSION": 12090, "MOCK_NVRTC_VERSION": "12.4"}, "cublaslt-scaled"),
         ({"MOCK_CUBLASLT_VERSION": 120800}, "cublaslt-fp8"),
         ({"MOCK_CUBLASLT_REFUSES": "scales"}, "cublaslt-fp8"),
-        ({"MOCK_CUBLASLT_REFUSES": "fp8"}, "cublaslt"),
+        ({"MOCK_CUBLASLT_REFUSES": "fp8"}, None),  # our FP8 kernel beats dequantising
+        ({"MOCK_CUBLASLT_REFUSES": "fp8", "MOCK_CUDA_ARCH": 89}, "cublaslt"),
         ({"MOCK_CUBLASLT_REFUSES": "all"}, None),
         ({"MOCK_CUBLASLT_REFUSES": "start"}, None),
     ],
