@@ -64,6 +64,8 @@ typedef struct mr_model_options {
     /* Reports a download, on the calling thread. */
     void (*on_progress)(void *user, const char *file, uint64_t done, uint64_t total);
     void *user;
+    /* JSON objects that are merged over config.json and over generation_config.json. */
+    const char *config_overrides, *generation_overrides;
 } mr_model_options;
 
 /* Opens a folder, or a hub name such as "HuggingFaceTB/SmolLM2-135M-Instruct[@revision]", which is
@@ -109,7 +111,8 @@ typedef struct mr_chat mr_chat;
 
 /* Parses a conversation, and renders the prompt that asks for the next reply. `json` is an object
  * in OpenAI's form: "messages", and optionally "tools", "tool_choice", "parallel_tool_calls",
- * "response_format", "reasoning_effort", "enable_thinking", "chat_template_kwargs" and
+ * "response_format", "reasoning_effort" and "verbosity"; and vLLM's "structured_outputs",
+ * "enable_thinking", "thinking_token_budget", "chat_template_kwargs", "continue_final_message" and
  * "add_generation_prompt" (default true).
  *
  * A message or a tool that the model's template would leave out gives MR_ERR_ARGUMENT, which names
@@ -299,6 +302,8 @@ typedef struct mr_request_options {
     /* Requests with the same nonzero group, such as the choices of one prompt, are scheduled as one
      * client. With 0 the request is a client by itself. */
     uint64_t group;
+    const int32_t *stop_tokens; /* more end tokens, which apply even under ignore_eos */
+    size_t n_stop_tokens;
 } mr_request_options;
 
 /* Sets the sampling fields of `options`, whose size the caller sets, to the model's own from
@@ -336,6 +341,7 @@ typedef struct mr_event {
     int32_t cached_tokens; /* of the prompt, found in the prefix cache */
     double queue_seconds;  /* from submission until the request first ran */
     double seconds;        /* from submission until the engine produced this event */
+    int64_t rank;          /* with `logprob`: 1, plus the number of tokens that were likelier */
 } mr_event;
 
 /* Queues a request and returns at once. The prompt and the options are copied.
@@ -384,9 +390,13 @@ typedef enum mr_part_kind {
     MR_PART_NONE, /* nothing more until more text is fed */
     MR_PART_CONTENT,
     MR_PART_REASONING,
-    MR_PART_CALL,      /* a call begins; the text is the function's whole name */
-    MR_PART_ARGUMENTS, /* more of that call's arguments, which join into a JSON object */
-    MR_PART_STOP,      /* a stop string has ended the answer: cancel the request; nothing follows */
+    MR_PART_CALL, /* a call begins; the text is the function's whole name */
+    /* More of that call's arguments, as the model writes them. They join into a JSON object, unless
+     * the reply is cut off inside the call. */
+    MR_PART_ARGUMENTS,
+    /* The text is a stop string, which has ended the answer: cancel the request. Nothing follows.
+     */
+    MR_PART_STOP,
 } mr_part_kind;
 
 /* A parser for one reply to `chat`. It may outlive the chat, but not the model. */
@@ -420,9 +430,10 @@ MR_API mr_part_kind mr_reply_parser_next(const char **text, size_t *length,
 MR_API mr_status mr_constraint_from_schema(mr_constraint **out, mr_model *model, const char *schema,
                                            mr_error *err);
 
-/* The reply obeys the "response_format", "tool_choice" and "parallel_tool_calls" of `chat`, after
- * any reasoning, and the parameters of tools that are "strict". `*out` is NULL if those leave the
- * reply free. */
+/* The reply obeys the "thinking_token_budget" of `chat`; after any reasoning, its
+ * "response_format", "structured_outputs" (a schema, a regex, choices or a GBNF grammar),
+ * "tool_choice" and "parallel_tool_calls"; and the parameters of tools that are "strict". `*out` is
+ * NULL if those leave the reply free. */
 MR_API mr_status mr_chat_create_constraint(mr_constraint **out, const mr_chat *chat, mr_error *err);
 
 /* The same for a conversation as JSON text. Without "messages" the reply is to a raw prompt, and

@@ -121,6 +121,8 @@ ModelOptions = struct(
     chat_template=c_char_p,
     on_progress=OnProgress,
     user=c_void_p,
+    config_overrides=c_char_p,
+    generation_overrides=c_char_p,
 )
 EngineOptions = struct(
     "mr_engine_options",
@@ -209,6 +211,8 @@ RequestOptions = struct(
     reserved=c_bool * 7,
     cache_salt=c_char_p,
     group=c_uint64,
+    stop_tokens=POINTER(c_int32),
+    n_stop_tokens=c_size_t,
 )
 Event = struct(
     "mr_event",
@@ -224,6 +228,7 @@ Event = struct(
     cached_tokens=c_int32,
     queue_seconds=c_double,
     seconds=c_double,
+    rank=c_int64,
 )
 
 # ---- millrace_ops.h ------------------------------------------------------------------------------

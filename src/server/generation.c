@@ -29,6 +29,8 @@ static void free_generation(api_generation *gen)
     http_wakeup_cancel(&gen->resume);
     if (gen->adapter->release) gen->adapter->release(gen);
     mr_free(gen->choices);
+    mr_free(gen->stop);
+    json_decref(gen->stop_field);
     mr_buffer_release(&gen->output);
     mr_free(gen);
 }
@@ -87,7 +89,6 @@ bool api_submit(api_generation *gen, const api_prompt *prompt, mr_request_option
     /* The reply parser needs the special tokens. It also matches the stop strings, in place of the
      * engine, so that they end the content but not reasoning or a tool call. */
     options.keep_special = options.keep_end_tokens = true;
-    gen->stop = options.stop;
     gen->n_stop = options.n_stop;
     gen->min_tokens = options.min_tokens;
     options.n_stop = 0;
@@ -125,6 +126,15 @@ static void emit(api_generation *gen, const api_choice *choice, api_event event)
     gen->adapter->on_event(gen, &event);
 }
 
+/* The generation's own copy of a stop string, which outlives the reply parser's. */
+static const char *find_stop(const api_generation *gen, const char *text, size_t length)
+{
+    for (size_t i = 0; i < gen->n_stop; i++)
+        if (strlen(gen->stop[i]) == length && !memcmp(gen->stop[i], text, length))
+            return gen->stop[i];
+    return NULL;
+}
+
 static mr_status parse_reply(api_generation *gen, api_choice *choice, const mr_event *event,
                              mr_error *err)
 {
@@ -142,7 +152,10 @@ static mr_status parse_reply(api_generation *gen, api_choice *choice, const mr_e
     for (mr_part_kind part; (part = mr_reply_parser_next(&text, &length, parser));) {
         choice->stopped =
             part == MR_PART_STOP || (part == MR_PART_CALL && gen->single_call && choice->n_calls);
+        if (part == MR_PART_STOP) choice->stop = find_stop(gen, text, length);
         if (choice->stopped) break;
+        if (part == MR_PART_REASONING)
+            choice->n_reasoning = choice->n_generated + (event->kind == MR_EVENT_TOKEN);
         choice->n_calls += part == MR_PART_CALL;
         emit(gen, choice, (api_event){KINDS[part], .text = text, .length = length});
     }

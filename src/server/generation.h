@@ -30,8 +30,11 @@ typedef enum api_event_kind {
     API_EVENT_CONTENT,
     API_EVENT_REASONING,
     API_EVENT_CALL,      /* a tool call begins; the text is the function's whole name */
-    API_EVENT_ARGUMENTS, /* more of that call's arguments, which join into a JSON object */
+    API_EVENT_ARGUMENTS, /* more of that call's arguments; see MR_PART_ARGUMENTS */
     API_EVENT_TOKEN,     /* the token is now counted in the usage; a stream should send its delta */
+
+    /* A stream has been silent for some seconds, as in a long queue or prefill. */
+    API_EVENT_IDLE,
 
     API_EVENT_FINISH, /* the choice has its `finish` reason */
     /* This choice and all before it have finished, so these events come in index order: the time to
@@ -43,7 +46,7 @@ typedef enum api_event_kind {
 /* Its pointers are valid only during on_event(). */
 typedef struct api_event {
     api_event_kind kind;
-    size_t index;          /* of the choice; 0 for API_EVENT_START and API_EVENT_END */
+    size_t index;          /* of the choice; 0 for START, IDLE and END */
     const mr_event *token; /* the id and any logprobs, for TOKEN and both LOGPROBS events */
     const char *text;      /* for CONTENT, REASONING, CALL and ARGUMENTS; whole characters */
     size_t length;
@@ -71,10 +74,12 @@ typedef enum api_finish {
     API_FINISH_TOOL_CALLS,
 } api_finish;
 
-/* One reply, and so one engine request. Adapters may read the counts and `finish`. */
+/* One reply, and so one engine request. Adapters may read the fields up to `stop`. */
 typedef struct api_choice {
     int32_t n_prompt, n_cached, n_generated, n_calls; /* three counts of tokens; tool calls */
+    int32_t n_reasoning; /* of the generated tokens, those up to the reasoning's last text */
     api_finish finish;
+    const char *stop; /* the stop string that ended a chat's reply, or NULL */
 
     mr_request *request;
     mr_reply_parser *parser; /* NULL unless the prompt is a chat */
@@ -111,8 +116,9 @@ struct api_generation {
     bool parsed;                      /* so the generation belongs to the event loop */
     http_wakeup on_parsed, resume;    /* `resume` is posted when there may be more to do */
     double arrived_at, parse_seconds; /* `parse_seconds` ends at the last prompt's submission */
-    const char *const *stop;          /* a chat's stop strings, which apply from `min_tokens` on */
-    size_t n_stop;
+    const char **stop;                /* the model's stop strings and the request's */
+    json_t *stop_field;               /* keeps the request's strings alive */
+    size_t n_stop;                    /* those for the reply parser, from `min_tokens` on */
     int32_t min_tokens;
     size_t n_finished;
     size_t n_ended;     /* the first so many choices have had API_EVENT_CHOICE_END */
@@ -143,6 +149,6 @@ bool api_reserve_choices(api_generation *gen, size_t count, const char *param);
  *
  * The replies to a raw prompt are all content. A chat must be the request's only prompt. Its
  * replies obey its tool_choice and response_format, and are split into content, reasoning and tool
- * calls. `options.stop` then applies to the content only, and must stay valid until release(). */
+ * calls. `options.stop` then applies to the content only. */
 bool api_submit(api_generation *gen, const api_prompt *prompt, mr_request_options options,
                 size_t count);

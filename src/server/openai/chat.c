@@ -3,10 +3,10 @@
 
 #include "base/numbers.h"
 #include "server/json_writer.h"
-#include "server/openai/prompt.h"
 #include "server/openai/response.h"
-#include "server/openai/sampling.h"
-#include "server/openai/unsupported.h"
+#include "server/request/prompt.h"
+#include "server/request/sampling.h"
+#include "server/request/unsupported.h"
 
 /* ---- The response ---------------------------------------------------------------------------- */
 
@@ -95,12 +95,13 @@ static const openai_format FORMAT = {"chat.completion", "chat.completion.chunk",
 
 /* ---- The request ----------------------------------------------------------------------------- */
 
-static void read_options(openai_sampling *sampling, api_generation *gen, api_fields fields)
+static void read_options(api_sampling *sampling, api_generation *gen, api_fields fields)
 {
     openai_response *response = gen->state;
     mr_request_options *options = &sampling->options;
-    openai_sampling_read(sampling, gen, fields);
-    options->max_tokens = openai_read_max_tokens(fields, 0, 1);
+    api_sampling_read(sampling, gen, fields);
+    openai_read_response_options(gen, fields);
+    options->max_tokens = api_read_max_tokens(fields, 0, 1);
     options->logprobs = api_get_bool(fields, "logprobs", false);
     options->top_logprobs = api_get_int(fields, "top_logprobs", 0, 0, MR_MAX_TOP_LOGPROBS);
     gen->single_call = !api_get_bool(fields, "parallel_tool_calls", true);
@@ -111,19 +112,19 @@ static void read_options(openai_sampling *sampling, api_generation *gen, api_fie
         http_fail(&gen->error, 400, "include_reasoning",
                   "include_reasoning cannot be false with logprobs or return_token_ids, which "
                   "would show the reasoning");
-    openai_refuse_completion_fields(fields);
+    api_refuse_completion_fields(fields);
 }
 
 static void parse(api_generation *gen, api_fields fields)
 {
-    if (!openai_check_supported(gen, fields)) return;
-    openai_sampling sampling;
+    if (!api_check_supported(gen, fields)) return;
+    api_sampling sampling;
     api_prompt prompt = {0};
     read_options(&sampling, gen, fields);
     openai_reserve_choices(gen, &FORMAT, sampling.n, "n");
-    if (openai_read_messages(&prompt, gen, fields, gen->server->context))
+    if (api_read_messages(&prompt, gen, fields, gen->server->context))
         api_submit(gen, &prompt, sampling.options, sampling.n);
-    openai_prompt_release(&prompt);
+    api_prompt_release(&prompt);
     mr_free(sampling.bias);
 }
 

@@ -4,10 +4,10 @@
 #include "base/error.h"
 #include "base/utf8.h"
 #include "server/json_writer.h"
-#include "server/openai/prompt.h"
 #include "server/openai/response.h"
-#include "server/openai/sampling.h"
-#include "server/openai/unsupported.h"
+#include "server/request/prompt.h"
+#include "server/request/sampling.h"
+#include "server/request/unsupported.h"
 
 enum { DEFAULT_MAX_TOKENS = 16 }; /* OpenAI's */
 
@@ -56,18 +56,19 @@ static const openai_format FORMAT = {"text_completion", "text_completion", write
 
 /* ---- The request ----------------------------------------------------------------------------- */
 
-static void read_options(openai_sampling *sampling, api_generation *gen, api_fields fields)
+static void read_options(api_sampling *sampling, api_generation *gen, api_fields fields)
 {
     mr_request_options *options = &sampling->options;
-    openai_sampling_read(sampling, gen, fields);
-    options->max_tokens = openai_read_max_tokens(fields, DEFAULT_MAX_TOKENS, 0);
+    api_sampling_read(sampling, gen, fields);
+    openai_read_response_options(gen, fields);
+    options->max_tokens = api_read_max_tokens(fields, DEFAULT_MAX_TOKENS, 0);
     options->prompt_only = !options->max_tokens;
     options->keep_special = !api_get_bool(fields, "skip_special_tokens", true);
     options->logprobs = api_get(fields, "logprobs") && !json_is_false(api_get(fields, "logprobs"));
     if (options->logprobs)
         options->top_logprobs = api_get_int(fields, "logprobs", 0, 0, MR_MAX_TOP_LOGPROBS);
     options->score_prompt = api_get_bool(fields, "echo", false) && options->logprobs;
-    openai_refuse_chat_fields(fields);
+    api_refuse_chat_fields(fields);
 }
 
 /* The constraint for "response_format", or NULL. The library reads it from an empty chat. */
@@ -104,14 +105,14 @@ static void read_echo(mr_buffer *echo, api_generation *gen, const json_t *value,
 }
 
 /* Submits the choices of one prompt, and starts each with any echo. */
-static void submit(api_generation *gen, api_fields fields, const openai_sampling *sampling,
+static void submit(api_generation *gen, api_fields fields, const api_sampling *sampling,
                    const json_t *value)
 {
     const openai_response *response = gen->state;
     api_prompt prompt = {0};
     mr_buffer echo = {0};
     size_t first = gen->n_choices;
-    if (openai_read_prompt(&prompt, gen, fields, value, gen->server->context) &&
+    if (api_read_prompt(&prompt, gen, fields, value, gen->server->context) &&
         api_submit(gen, &prompt, sampling->options, sampling->n) &&
         api_get_bool(fields, "echo", false))
         read_echo(&echo, gen, value, &prompt);
@@ -123,7 +124,7 @@ static void submit(api_generation *gen, api_fields fields, const openai_sampling
             add_echo_logprobs(gen->server->model, choice, &(mr_event){.token = prompt.ids[0]});
     }
     mr_buffer_release(&echo);
-    openai_prompt_release(&prompt);
+    api_prompt_release(&prompt);
 }
 
 static void blame_prompt(http_error *error, size_t index)
@@ -134,8 +135,8 @@ static void blame_prompt(http_error *error, size_t index)
 
 static void parse(api_generation *gen, api_fields fields)
 {
-    if (!openai_check_supported(gen, fields)) return;
-    openai_sampling sampling;
+    if (!api_check_supported(gen, fields)) return;
+    api_sampling sampling;
     read_options(&sampling, gen, fields);
     const json_t *prompts = api_get(fields, "prompt"), *first = json_array_get(prompts, 0);
     bool is_batch = json_is_string(first) || json_is_array(first);

@@ -9,6 +9,16 @@ static const char *const FINISH_REASONS[] = {[API_FINISH_STOP] = "stop",
                                              [API_FINISH_LENGTH] = "length",
                                              [API_FINISH_TOOL_CALLS] = "tool_calls"};
 
+void openai_read_response_options(api_generation *gen, api_fields fields)
+{
+    openai_response *response = gen->state;
+    api_fields stream_options = api_get_object(fields, "stream_options");
+    response->include_usage = api_get_bool(stream_options, "include_usage", false);
+    response->continuous_usage = api_get_bool(stream_options, "continuous_usage_stats", false);
+    response->token_ids =
+        api_get_bool(fields, "return_token_ids", false) || !gen->server->has_tokenizer;
+}
+
 void openai_reserve_choices(api_generation *gen, const openai_format *format, size_t count,
                             const char *param)
 {
@@ -33,8 +43,6 @@ void openai_release(api_generation *gen)
     openai_response *response = gen->state;
     for (size_t i = 0; i < gen->n_choices; i++) release_choice(&response->choices[i]);
     mr_free(response->choices);
-    mr_free(response->stop);
-    json_decref(response->stop_field);
     mr_buffer_release(&response->envelope);
 }
 

@@ -30,11 +30,12 @@ typedef struct openai_format {
 typedef struct openai_response {
     const openai_format *format;
     bool include_usage, continuous_usage, token_ids, include_reasoning; /* the request's options */
-    const char **stop;  /* the model's stop strings and the request's */
-    json_t *stop_field; /* keeps the request's strings alive */
     mr_buffer envelope; /* how the response, or each chunk, begins: up to "choices":[ */
     openai_choice *choices;
 } openai_response;
+
+/* Reads the fields that shape the response. */
+void openai_read_response_options(api_generation *gen, api_fields fields);
 
 /* Does api_reserve_choices(), and allocates as many of our own. */
 void openai_reserve_choices(api_generation *gen, const openai_format *format, size_t count,

@@ -1,8 +1,8 @@
 /* The adapters for POST /tokenize and /detokenize, in vLLM's format. They generate nothing. */
 #include "base/numbers.h"
 #include "server/openai/openai.h"
-#include "server/openai/prompt.h"
-#include "server/openai/unsupported.h"
+#include "server/request/prompt.h"
+#include "server/request/unsupported.h"
 
 /* The limit exceeds the context, so that a client can learn how much of a long text to cut. */
 static size_t max_tokens(const api_generation *gen)
@@ -12,13 +12,13 @@ static size_t max_tokens(const api_generation *gen)
 
 static void tokenize(api_generation *gen, api_fields fields)
 {
-    if (!openai_check_supported(gen, fields)) return;
+    if (!api_check_supported(gen, fields)) return;
     api_prompt prompt = {0};
     const json_t *text = api_get(fields, "prompt");
     if (api_get(fields, "messages"))
-        openai_read_messages(&prompt, gen, fields, max_tokens(gen));
+        api_read_messages(&prompt, gen, fields, max_tokens(gen));
     else if (json_is_string(text))
-        openai_read_prompt(&prompt, gen, fields, text, max_tokens(gen));
+        api_read_prompt(&prompt, gen, fields, text, max_tokens(gen));
     else
         http_fail(&gen->error, 400, "prompt", "give a string as prompt, or give messages");
 
@@ -29,12 +29,12 @@ static void tokenize(api_generation *gen, api_fields fields)
             mr_buffer_printf(&gen->output, i ? ",%d" : "%d", prompt.ids[i]);
         mr_buffer_append_string(&gen->output, "]}");
     }
-    openai_prompt_release(&prompt);
+    api_prompt_release(&prompt);
 }
 
 static void detokenize(api_generation *gen, api_fields fields)
 {
-    if (!openai_check_supported(gen, fields)) return;
+    if (!api_check_supported(gen, fields)) return;
     const json_t *tokens = api_get(fields, "tokens");
     bool keep_special = !api_get_bool(fields, "skip_special_tokens", false);
     if (json_array_size(tokens) > max_tokens(gen))

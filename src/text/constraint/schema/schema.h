@@ -16,6 +16,9 @@ typedef struct mr_schema_compiler {
     size_t n_written;    /* rules built so far; the rest are still placeholders */
     mr_interner scalars; /* rules for strings and numbers, by their keywords */
     int alternatives;    /* tried so far */
+    /* The caller sets this for each schema. A keyword that is malformed or cannot be enforced is
+     * then left out, so the grammar may accept values that the schema does not. */
+    bool best_effort;
 } mr_schema_compiler;
 
 void mr_schema_compiler_init(mr_schema_compiler *compiler, mr_grammar *grammar);

@@ -1,4 +1,4 @@
-#include "server/openai/unsupported.h"
+#include "server/request/unsupported.h"
 
 typedef struct field {
     const char *name;
@@ -173,7 +173,7 @@ static void refuse(api_fields fields, const field *table, const char *why)
     }
 }
 
-bool openai_check_supported(api_generation *gen, api_fields fields)
+bool api_check_supported(api_generation *gen, api_fields fields)
 {
     const char *name = api_get_string(fields, "model");
     if (name && *name && !api_find_model(&gen->server->options, name)) {
@@ -185,17 +185,17 @@ bool openai_check_supported(api_generation *gen, api_fields fields)
     return api_should_continue(gen);
 }
 
-void openai_refuse_chat_fields(api_fields fields)
+void api_refuse_chat_fields(api_fields fields)
 {
     refuse(fields, CHAT_ONLY, "is supported only by /v1/chat/completions");
 }
 
-void openai_refuse_completion_fields(api_fields fields)
+void api_refuse_completion_fields(api_fields fields)
 {
     refuse(fields, COMPLETIONS_ONLY, "is supported only by /v1/completions");
 }
 
-void openai_refuse_penalty_fields(api_fields fields)
+void api_refuse_penalty_fields(api_fields fields)
 {
     refuse(fields, PENALTY_MODIFIERS, "is not supported, and would change the penalties in use");
 }

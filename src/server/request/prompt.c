@@ -1,8 +1,8 @@
-#include "server/openai/prompt.h"
+#include "server/request/prompt.h"
 
 #include "base/error.h"
 
-void openai_prompt_release(api_prompt *prompt)
+void api_prompt_release(api_prompt *prompt)
 {
     mr_free(prompt->ids);
     mr_chat_free(prompt->chat);
@@ -20,8 +20,8 @@ static bool check_encoded(api_generation *gen, mr_status status, const char *par
     return http_check(&gen->error, status, param, err);
 }
 
-bool openai_read_prompt(api_prompt *out, api_generation *gen, api_fields fields,
-                        const json_t *value, size_t max_tokens)
+bool api_read_prompt(api_prompt *out, api_generation *gen, api_fields fields, const json_t *value,
+                     size_t max_tokens)
 {
     out->param = "prompt";
     bool add_special = api_get_bool(fields, "add_special_tokens", true);
@@ -75,8 +75,7 @@ static char *take_chat(api_fields fields)
     return text;
 }
 
-bool openai_read_messages(api_prompt *out, api_generation *gen, api_fields fields,
-                          size_t max_tokens)
+bool api_read_messages(api_prompt *out, api_generation *gen, api_fields fields, size_t max_tokens)
 {
     out->param = "messages";
     if (!json_array_size(api_get(fields, "messages")))

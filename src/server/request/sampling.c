@@ -1,4 +1,4 @@
-#include "server/openai/sampling.h"
+#include "server/request/sampling.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "server/openai/unsupported.h"
+#include "server/request/unsupported.h"
 
 enum { MAX_STOPS = 64, MAX_STOP_BYTES = 4096, MAX_BIAS = 100, MAX_SALT_BYTES = 1024 };
 
@@ -18,19 +18,19 @@ static int32_t read_count(api_fields fields, const char *name, int32_t fallback,
     return MR_MIN(count, 1 << 30);
 }
 
-int32_t openai_read_max_tokens(api_fields fields, int32_t fallback, int32_t least)
+int32_t api_read_max_tokens(api_fields fields, int32_t fallback, int32_t least)
 {
     return read_count(fields, "max_completion_tokens",
                       read_count(fields, "max_tokens", fallback, least), least);
 }
 
-static void read_stops(openai_response *response, mr_request_options *options, api_fields fields)
+static void read_stops(api_generation *gen, mr_request_options *options, api_fields fields)
 {
-    const json_t *stop = response->stop_field = json_incref(api_get(fields, "stop"));
+    const json_t *stop = gen->stop_field = json_incref(api_get(fields, "stop"));
     size_t count = json_is_array(stop) ? json_array_size(stop) : stop != NULL;
     if (count > MAX_STOPS)
         http_fail(fields.error, 400, "stop", "stop may hold at most %d strings", MAX_STOPS);
-    const char **strings = response->stop = mr_alloc(options->n_stop + MAX_STOPS, sizeof *strings);
+    const char **strings = gen->stop = mr_alloc(options->n_stop + MAX_STOPS, sizeof *strings);
     if (!strings) {
         http_fail_memory(fields.error);
         return;
@@ -51,7 +51,7 @@ static void read_stops(openai_response *response, mr_request_options *options, a
     options->stop = strings;
 }
 
-static void read_bias(openai_sampling *out, api_fields fields, int32_t vocabulary)
+static void read_bias(api_sampling *out, api_fields fields, int32_t vocabulary)
 {
     json_t *object = api_get_object(fields, "logit_bias").object, *value;
     size_t n_default = out->options.n_logit_bias;
@@ -97,10 +97,10 @@ static void read_filters(mr_request_options *options, api_fields fields)
         api_get_number(fields, "frequency_penalty", options->frequency_penalty, -2, 2);
     if (options->presence_penalty || options->frequency_penalty ||
         (options->repetition_penalty && options->repetition_penalty != 1))
-        openai_refuse_penalty_fields(fields);
+        api_refuse_penalty_fields(fields);
 }
 
-static void read_salt(openai_sampling *out, const api_generation *gen, api_fields fields)
+static void read_salt(api_sampling *out, const api_generation *gen, api_fields fields)
 {
     const char *salt = api_get_string(fields, "cache_salt");
     if (salt && (!*salt || strlen(salt) > MAX_SALT_BYTES))
@@ -110,11 +110,10 @@ static void read_salt(openai_sampling *out, const api_generation *gen, api_field
     out->options.cache_salt = api_get_bool(fields, "cache_prompt", true) ? salt : out->unique_salt;
 }
 
-void openai_sampling_read(openai_sampling *out, api_generation *gen, api_fields fields)
+void api_sampling_read(api_sampling *out, api_generation *gen, api_fields fields)
 {
     const api_server *server = gen->server;
-    openai_response *response = gen->state;
-    *out = (openai_sampling){.options.size = sizeof out->options};
+    *out = (api_sampling){.options.size = sizeof out->options};
     mr_request_options *options = &out->options;
     mr_model_default_sampling(options, server->model);
 
@@ -124,13 +123,8 @@ void openai_sampling_read(openai_sampling *out, api_generation *gen, api_fields 
     options->ignore_eos = api_get_bool(fields, "ignore_eos", false);
     options->ids_only = !server->has_tokenizer;
     read_filters(options, fields);
-    read_stops(response, options, fields);
+    read_stops(gen, options, fields);
     read_salt(out, gen, fields);
     read_bias(out, fields, server->vocabulary);
-
-    api_fields stream_options = api_get_object(fields, "stream_options");
     gen->stream = api_get_bool(fields, "stream", false);
-    response->include_usage = api_get_bool(stream_options, "include_usage", false);
-    response->continuous_usage = api_get_bool(stream_options, "continuous_usage_stats", false);
-    response->token_ids = api_get_bool(fields, "return_token_ids", false) || options->ids_only;
 }

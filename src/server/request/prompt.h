@@ -8,11 +8,10 @@
 #include "server/generation.h"
 
 /* `value` is the "prompt", or one item of a batch of prompts: a string or an array of token ids. */
-bool openai_read_prompt(api_prompt *out, api_generation *gen, api_fields fields,
-                        const json_t *value, size_t max_tokens);
+bool api_read_prompt(api_prompt *out, api_generation *gen, api_fields fields, const json_t *value,
+                     size_t max_tokens);
 
 /* Applies the chat template. Removes the conversation from `fields`, to save memory. */
-bool openai_read_messages(api_prompt *out, api_generation *gen, api_fields fields,
-                          size_t max_tokens);
+bool api_read_messages(api_prompt *out, api_generation *gen, api_fields fields, size_t max_tokens);
 
-void openai_prompt_release(api_prompt *prompt);
+void api_prompt_release(api_prompt *prompt);

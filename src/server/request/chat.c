@@ -1,0 +1,37 @@
+#include "server/request/chat.h"
+
+#include <stdio.h>
+
+#include "server/request/sampling.h"
+
+bool api_submit_chat(api_generation *gen, api_fields fields, const api_prompt *prompt)
+{
+    api_sampling sampling;
+    api_sampling_read(&sampling, gen, fields);
+    sampling.options.max_tokens = api_read_max_tokens(fields, 0, 1);
+    gen->single_call = !api_get_bool(fields, "parallel_tool_calls", true);
+    api_refuse_completion_fields(fields);
+    if (sampling.n > 1) http_fail(&gen->error, 400, "n", "n must be 1: this API has one reply");
+    if (api_reserve_choices(gen, 1, NULL)) api_submit(gen, prompt, sampling.options, 1);
+    mr_free(sampling.bias);
+    return !gen->error.status;
+}
+
+void api_rename_error(http_error *error, const api_field_name *names)
+{
+    while (names->chat && !(error->param && !strcmp(error->param, names->chat))) names++;
+    if (!names->chat) return;
+    error->param = names->own;
+
+    /* An index after the name counts items of the translation, which the client has not seen. */
+    const http_error old = *error;
+    const char *quote = *old.message == '"' ? "\"" : "", *words = old.message + strlen(quote);
+    size_t length = strlen(names->chat);
+    if (strncmp(words, names->chat, length) != 0) return;
+    if (words[length] == '[')
+        snprintf(error->message, sizeof error->message, "%s, as a chat: %.1000s", names->own,
+                 old.message);
+    else
+        snprintf(error->message, sizeof error->message, "%s%s%.1000s", quote, names->own,
+                 words + length);
+}
