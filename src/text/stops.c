@@ -80,7 +80,10 @@ bool mr_stops_filter(mr_buffer *text, mr_stops *stops, bool armed)
         for (mr_stop *stop = stops->items; stop < stops->items + stops->count; stop++) {
             if (!advance(stop, held->data[at])) held->failed = true;
             if (stop->matched == stop->string.length) {
-                if (armed) found = MR_MAX(found, stop->matched);
+                if (armed && stop->matched > found) {
+                    found = stop->matched;
+                    stops->match = stop->string;
+                }
                 stop->matched = stop->borders[stop->matched - 1];
             }
             begun = MR_MAX(begun, stop->matched);
@@ -104,11 +107,12 @@ void mr_stops_flush(mr_buffer *text, mr_stops *stops)
     for (size_t i = 0; i < stops->count; i++) stops->items[i].matched = 0;
 }
 
-bool mr_stops_include(const mr_stops *stops, mr_slice marker)
+mr_slice mr_stops_find(const mr_stops *stops, mr_slice marker)
 {
     for (size_t i = 0; i < stops->count && marker.length; i++)
-        if (mr_slice_equal(mr_slice_trim(stops->items[i].string), marker)) return true;
-    return false;
+        if (mr_slice_equal(mr_slice_trim(stops->items[i].string), marker))
+            return stops->items[i].string;
+    return mr_slice_of("");
 }
 
 bool mr_stops_mention(const mr_stops *stops, mr_slice text)

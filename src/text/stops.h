@@ -12,6 +12,7 @@ typedef struct mr_stops {
     size_t count;
     mr_arena arena;
     mr_buffer held; /* withheld text: a prefix of some stop string */
+    mr_slice match; /* the stop string that mr_stops_filter() last found */
 } mr_stops;
 
 /* Refuses a string that is NULL, empty or not UTF-8. */
@@ -28,8 +29,8 @@ bool mr_stops_filter(mr_buffer *text, mr_stops *stops, bool armed);
 /* Appends the withheld text and resets the matcher. For text that ends without a stop string. */
 void mr_stops_flush(mr_buffer *text, mr_stops *stops);
 
-/* Whether some stop string, with its surrounding whitespace trimmed, equals `marker`. */
-bool mr_stops_include(const mr_stops *stops, mr_slice marker);
+/* The stop string that equals `marker` once its surrounding whitespace is trimmed; else empty. */
+mr_slice mr_stops_find(const mr_stops *stops, mr_slice marker);
 
 /* Whether `text` is a substring of some stop string. */
 bool mr_stops_mention(const mr_stops *stops, mr_slice text);

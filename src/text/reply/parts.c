@@ -39,10 +39,10 @@ static void flush_content(mr_parts *parts)
     enqueue_filtered(parts);
 }
 
-static void stop(mr_parts *parts)
+static void stop(mr_parts *parts, mr_slice string)
 {
     flush_content(parts);
-    enqueue(parts, MR_PART_STOP, mr_slice_of(""));
+    enqueue(parts, MR_PART_STOP, string);
     parts->stopped = true;
 }
 
@@ -53,20 +53,20 @@ static void filter_content(mr_parts *parts, mr_slice text, bool hidden)
     for (size_t i = 0; i < text.length; i++) mr_buffer_append_byte(&parts->hidden, hidden);
     bool found = mr_stops_filter(&parts->filtered, &parts->stops, true);
     enqueue_filtered(parts);
-    if (found) stop(parts);
+    if (found) stop(parts, parts->stops.match);
 }
 
 void mr_parts_close(mr_parts *parts, mr_slice marker, bool may_call)
 {
-    parts->only_calls |= mr_stops_include(&parts->stops, marker);
-    if (parts->only_calls && !may_call) stop(parts);
+    if (!parts->pending.length) parts->pending = mr_stops_find(&parts->stops, marker);
+    if (parts->pending.length && !may_call) stop(parts, parts->pending);
 }
 
 void mr_parts_drop_stops(mr_parts *parts)
 {
     flush_content(parts);
     mr_stops_release(&parts->stops);
-    parts->only_calls = false;
+    parts->pending.length = 0;
 }
 
 /* ---- Parts and whitespace -------------------------------------------------------------------- */
@@ -75,7 +75,7 @@ static void push(mr_parts *parts, mr_part_kind kind, mr_slice text)
 {
     if (!text.length) return;
     bool is_text = kind == MR_PART_CONTENT || kind == MR_PART_REASONING;
-    if (is_text && parts->only_calls) stop(parts);
+    if (is_text && parts->pending.length) stop(parts, parts->pending);
     if (kind == MR_PART_CONTENT) {
         filter_content(parts, text, false);
     } else {

@@ -25,7 +25,7 @@ typedef struct mr_parts {
     mr_stops stops;
     mr_buffer filtered; /* content passing through `stops` */
     mr_buffer hidden;   /* for each byte in `stops`, whether it is from a special token */
-    bool only_calls;    /* any more text stops the reply */
+    mr_slice pending;   /* a stop string that matched a marker: any more text stops the reply */
     bool stopped;
 } mr_parts;
 

@@ -66,7 +66,7 @@ def summary(parts):
         "".join(t for k, t in parts if k == kind) for kind in (CONTENT, REASONING)
     )
     assert STOP not in [kind for kind, _ in parts[:-1]]
-    return reply(content, reasoning, calls, [STOP, ""] in parts)
+    return reply(content, reasoning, calls, any(kind == STOP for kind, _ in parts))
 
 
 class Parser:
@@ -411,7 +411,15 @@ def test_stop_strings(parse, source, stop, text, expected):
 def test_without_tools_a_stop_comes_with_its_last_byte(parse, stop, fed):
     chat = CHAT | {"tools": None}
     by_byte = parse.run(THINKING, ["Hm.</think>\n\na\n\nb"], chat, stop=[stop])[0]["runs"][1]
-    assert by_byte[-1] == [STOP, "", fed]
+    assert by_byte[-1] == [STOP, stop, fed]
+
+
+@pytest.mark.parametrize(
+    ("text", "match"), [("a END b", " END"), ("aEND", "END"), (f"{NOW}b", "\n</tool_call>")]
+)
+def test_a_stop_names_the_string_that_matched(parse, text, match):
+    runs = parse.run(HERMES, [text], stop=["b", "END", " END", "\n</tool_call>"])[0]["runs"]
+    assert [run[-1][:2] for run in runs] == [[STOP, match]] * 4
 
 
 def test_stop_strings_may_be_set_in_the_middle(parse):
