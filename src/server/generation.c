@@ -112,7 +112,7 @@ static mr_status parse(void *payload, int worker, mr_error *err)
     api_generation *gen = *(api_generation **)payload;
     json_t *object = api_should_continue(gen) ? api_parse_body(&gen->body, &gen->error) : NULL;
     mr_buffer_release(&gen->body);
-    if (object) gen->adapter->parse(gen, (api_fields){object, &gen->error});
+    if (object) gen->adapter->parse(gen, (api_fields){object, .error = &gen->error});
     json_decref(object);
     http_wakeup_post(&gen->on_parsed);
     return MR_OK;

@@ -1,5 +1,6 @@
 #include "server/json_writer.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 void api_write_comma(mr_buffer *out)
@@ -24,6 +25,18 @@ void api_write_field(mr_buffer *out, const char *key, const char *text)
         mr_buffer_append_string(out, "null");
 }
 
+void api_write_text(mr_buffer *out, const char *key, const char *text, size_t length)
+{
+    api_write_key(out, key);
+    mr_json_append_string(out, text, length);
+}
+
+void api_write_int(mr_buffer *out, const char *key, int64_t number)
+{
+    api_write_key(out, key);
+    mr_buffer_printf(out, "%" PRId64, number);
+}
+
 static void empty_into(mr_buffer *out, mr_buffer *source)
 {
     out->failed |= source->failed;
@@ -32,8 +45,7 @@ static void empty_into(mr_buffer *out, mr_buffer *source)
 
 void api_flush_string(mr_buffer *out, const char *key, mr_buffer *text)
 {
-    api_write_key(out, key);
-    mr_json_append_string(out, text->data, text->length);
+    api_write_text(out, key, text->data, text->length);
     empty_into(out, text);
 }
 
@@ -44,4 +56,14 @@ void api_flush_array(mr_buffer *out, const char *key, mr_buffer *items)
     mr_buffer_append(out, items->data, items->length);
     mr_buffer_append_byte(out, ']');
     empty_into(out, items);
+}
+
+void api_begin_event(mr_buffer *out, const char *type)
+{
+    mr_buffer_printf(out, "event: %s\ndata: {\"type\":\"%s\"", type, type);
+}
+
+void api_end_event(mr_buffer *out)
+{
+    mr_buffer_append_string(out, "}\n\n");
 }

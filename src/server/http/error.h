@@ -16,7 +16,8 @@ typedef struct http_error {
     int status; /* the HTTP status code */
     http_cause cause;
     char message[1100];
-    const char *param; /* the request field at fault: a static string, or NULL */
+    const char *param; /* the request field at fault: a static string, `path`, or NULL */
+    char path[160];    /* of a nested field, such as input[3].call_id */
 } http_error;
 
 /* Both record an error, unless there is one already. They always return false. */
