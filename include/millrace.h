@@ -254,6 +254,7 @@ typedef struct mr_request mr_request;
 typedef struct mr_constraint mr_constraint;
 
 #define MR_MAX_TOP_LOGPROBS 20
+#define MR_MAX_STOP_TOKENS 256
 
 typedef struct mr_token_value {
     int32_t token;
@@ -302,7 +303,9 @@ typedef struct mr_request_options {
     /* Requests with the same nonzero group, such as the choices of one prompt, are scheduled as one
      * client. With 0 the request is a client by itself. */
     uint64_t group;
-    const int32_t *stop_tokens; /* more end tokens, which apply even under ignore_eos */
+    /* Up to MR_MAX_STOP_TOKENS more end tokens, which apply even under ignore_eos. Like stop
+     * strings, they never cut a constrained value. */
+    const int32_t *stop_tokens;
     size_t n_stop_tokens;
 } mr_request_options;
 

@@ -46,6 +46,7 @@ typedef struct mr_sample {
 typedef struct mr_sample_result {
     int32_t token; /* or one of the failures above, when the slot gets token 0 */
     float logprob;
+    int32_t rank; /* with logprobs: 1, plus the number of larger logits in the row as it is */
     mr_token_value top[MR_MAX_TOP_LOGPROBS]; /* likeliest first, then lowest id */
 } mr_sample_result;
 

@@ -125,6 +125,9 @@ static void logprobs_are_the_models_own(void **state)
         for (int32_t t = 0; t < TINY_VOCABULARY; t++) sum += exp((double)logits[t]);
         for (int32_t t = 0; t < TINY_VOCABULARY; t++) largest = fmaxf(largest, logits[t]);
         assert_true(fabs(event.logprob - (logits[event.token] - log(sum))) < 1e-4);
+        int32_t n_likelier = 0;
+        for (int32_t t = 0; t < TINY_VOCABULARY; t++) n_likelier += logits[t] > logits[event.token];
+        assert_int_equal(event.rank, 1 + n_likelier);
         assert_int_equal(event.n_top, 4);
         assert_true(logits[event.top[0].token] == largest);
         assert_true(fabs(event.top[3].value - (logits[event.top[3].token] - log(sum))) < 1e-4);
@@ -145,6 +148,8 @@ static void a_constraint_masks_every_token(void **state)
                                         "{\"enum\": [\"left\", \"right\"]}", &err));
     /* The constraint overrides min_tokens and ignore_eos once its value is complete. */
     mr_request_options options = {.temperature = 1, .constraint = constraint, .min_tokens = 100};
+    options.stop_tokens = &(int32_t){'t' - ' '}; /* which must not cut the value */
+    options.n_stop_tokens = 1;
     mr_request *requests[6];
     for (int i = 0; i < 6; i++) {
         options.seed = i;
@@ -181,6 +186,22 @@ static void any_end_token_ends_a_reply_unless_suppressed(void **state)
         options.ignore_eos = true;
         tiny_reply reply = generate(*state, random_prompt(1, 5), options);
         assert_true(reply.finish == MR_FINISH_LENGTH && reply.n_tokens == 9 && !*reply.text);
+    }
+}
+
+static void a_stop_token_is_an_end_token_even_under_ignore_eos(void **state)
+{
+    mr_request_options options = {.max_tokens = 9, .ignore_eos = true};
+    options.logit_bias = (mr_token_value[]){{7, 100}, {8, 50}};
+    options.n_logit_bias = 2;
+    options.stop_tokens = (int32_t[]){3, 7, 7};
+    options.n_stop_tokens = 3;
+    for (options.min_tokens = 0; options.min_tokens < 4; options.min_tokens += 3) {
+        tiny_reply reply = generate(*state, random_prompt(1, 5), options);
+        assert_int_equal(reply.finish, MR_FINISH_STOP);
+        assert_int_equal(reply.n_tokens, options.min_tokens + 1);
+        assert_int_equal(reply.tokens[options.min_tokens], 7);
+        assert_string_equal(reply.text, options.min_tokens ? "(((" : "");
     }
 }
 
@@ -263,6 +284,8 @@ static void bad_requests_are_refused_by_name(void **state)
         {{.top_logprobs = 21}, "top_logprobs is 21"},
         {{.logit_bias = &(mr_token_value){97, 1}, .n_logit_bias = 1}, "token 97"},
         {{.logit_bias = &(mr_token_value){3, NAN}, .n_logit_bias = 1}, "token 3 is nan"},
+        {{.stop_tokens = &(int32_t){97}, .n_stop_tokens = 1}, "a stop token is 97"},
+        {{.stop_tokens = (int32_t[257]){0}, .n_stop_tokens = 257}, "at most 256"},
         {{.stop = (const char *[]){""}, .n_stop = 1}, "stop string 1 is empty"},
         {{.stop = (const char *[]){"\xC3"}, .n_stop = 1}, "not UTF-8"},
         {{.stop = (const char *[]){"a"}, .n_stop = 1, .ids_only = true}, "ids_only"},
@@ -385,6 +408,7 @@ int main(void)
         cmocka_unit_test(logprobs_are_the_models_own),
         cmocka_unit_test(a_constraint_masks_every_token),
         cmocka_unit_test(any_end_token_ends_a_reply_unless_suppressed),
+        cmocka_unit_test(a_stop_token_is_an_end_token_even_under_ignore_eos),
         cmocka_unit_test(a_stop_string_ends_a_reply_and_stays_out_of_it),
         cmocka_unit_test(only_what_may_become_a_stop_string_is_held_back),
         cmocka_unit_test(bad_requests_are_refused_by_name),

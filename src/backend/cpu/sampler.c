@@ -57,7 +57,11 @@ static void report_logprobs(mr_sample_result *results, const float *logits, int3
 {
     float largest = logits[find_largest(logits, count)];
     double total = 0;
-    for (int32_t i = 0; i < count; i++) total += expf(logits[i] - largest);
+    results->rank = 1;
+    for (int32_t i = 0; i < count; i++) {
+        total += expf(logits[i] - largest);
+        results->rank += logits[i] > logits[results->token];
+    }
     float log_total = (float)log(total);
     results->logprob = logits[results->token] - largest - log_total;
     find_top(results->top, n_top, logits, count);

@@ -63,45 +63,41 @@ static bool update(mr_adjustments *adjustments, int32_t token, mr_token_record c
     return true;
 }
 
-static bool update_all(mr_adjustments *adjustments, const int32_t *tokens, int32_t n_tokens,
-                       mr_token_record change)
+static bool update_all(mr_adjustments *adjustments, mr_token_list list, mr_token_record change)
 {
-    for (int32_t i = 0; i < n_tokens; i++)
-        if (!update(adjustments, tokens[i], change)) return false;
+    for (int32_t i = 0; i < list.count; i++)
+        if (!update(adjustments, list.tokens[i], change)) return false;
     return true;
 }
 
 bool mr_adjustments_init(mr_adjustments *adjustments, const mr_request_options *options,
-                         const mr_model_facts *facts, const int32_t *prompt, int32_t n_prompt)
+                         mr_token_list end_tokens, mr_token_list prompt)
 {
     *adjustments = (mr_adjustments){
         .repetition = options->repetition_penalty != 0 ? options->repetition_penalty : 1,
         .presence = options->presence_penalty,
         .frequency = options->frequency_penalty,
-        .n_suppressed = options->ignore_eos ? 0 : options->min_tokens,
-        .facts = facts,
+        .n_suppressed = options->min_tokens,
+        .end_tokens = end_tokens,
     };
     for (size_t i = 0; i < options->n_logit_bias; i++) {
         mr_token_value bias = options->logit_bias[i];
         if (!update(adjustments, bias.token, (mr_token_record){.bias = bias.value})) return false;
     }
     if (adjustments->repetition != 1 &&
-        !update_all(adjustments, prompt, n_prompt, (mr_token_record){.in_prompt = true}))
+        !update_all(adjustments, prompt, (mr_token_record){.in_prompt = true}))
         return false;
     return adjustments->n_suppressed == 0 ||
-           update_all(adjustments, facts->end_tokens, facts->n_end_tokens,
-                      (mr_token_record){.suppressed = 1});
+           update_all(adjustments, adjustments->end_tokens, (mr_token_record){.suppressed = 1});
 }
 
 bool mr_adjustments_count_generated(mr_adjustments *adjustments, int32_t token)
 {
-    const mr_model_facts *facts = adjustments->facts;
     bool penalises =
         adjustments->repetition != 1 || adjustments->presence != 0 || adjustments->frequency != 0;
     if (penalises && !update(adjustments, token, (mr_token_record){.generated = 1})) return false;
     if (adjustments->n_suppressed == 0 || --adjustments->n_suppressed > 0) return true;
-    return update_all(adjustments, facts->end_tokens, facts->n_end_tokens,
-                      (mr_token_record){.suppressed = -1});
+    return update_all(adjustments, adjustments->end_tokens, (mr_token_record){.suppressed = -1});
 }
 
 void mr_adjustments_release(mr_adjustments *adjustments)

@@ -4,23 +4,27 @@
 #pragma once
 
 #include "backend/sampling.h"
-#include "model/model.h"
+
+typedef struct mr_token_list {
+    const int32_t *tokens;
+    int32_t count;
+} mr_token_list;
 
 typedef struct mr_adjustments {
     mr_logit_adjustment *entries; /* for the sampler: at most one for a token */
     int32_t count;
 
     float repetition, presence, frequency;
-    int32_t n_suppressed;        /* tokens still to generate while the end tokens are suppressed */
-    const mr_model_facts *facts; /* for the end tokens */
+    int32_t n_suppressed; /* tokens still to generate while the end tokens are suppressed */
+    mr_token_list end_tokens;
     struct mr_token_record *records; /* beside each entry, what it is computed from */
     int32_t capacity;                /* of `entries` and `records`: a power of two */
     int32_t *index; /* [2 * capacity] a hash table by token, of 1 + an entry's index, or 0 */
 } mr_adjustments;
 
-/* These two return false when memory runs out. */
+/* These two return false when memory runs out. `end_tokens` is not copied. */
 bool mr_adjustments_init(mr_adjustments *adjustments, const mr_request_options *options,
-                         const mr_model_facts *facts, const int32_t *prompt, int32_t n_prompt);
+                         mr_token_list end_tokens, mr_token_list prompt);
 bool mr_adjustments_count_generated(mr_adjustments *adjustments, int32_t token);
 
 void mr_adjustments_release(mr_adjustments *adjustments);

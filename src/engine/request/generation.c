@@ -64,10 +64,10 @@ static void request_outputs(mr_outputs *out, mr_engine_job *job, const mr_run *r
 
 /* ---- Accepting results ----------------------------------------------------------------------- */
 
-static bool is_end_token(const mr_model_facts *facts, int32_t token)
+static bool contains(mr_token_list list, int32_t token)
 {
-    for (int32_t i = 0; i < facts->n_end_tokens; i++)
-        if (facts->end_tokens[i] == token) return true;
+    for (int32_t i = 0; i < list.count; i++)
+        if (list.tokens[i] == token) return true;
     return false;
 }
 
@@ -93,15 +93,18 @@ static mr_status append_token(mr_request *request, int32_t token, mr_error *err)
     job->n_generated++;
 
     const mr_matcher *matcher = job->mask_task.matcher;
-    bool ends = is_end_token(&job->engine->facts, token);
+    const mr_model_facts *facts = &job->engine->facts;
+    bool ends = contains((mr_token_list){facts->end_tokens, facts->n_end_tokens}, token);
+    bool in_value = matcher && !mr_matcher_is_free(matcher);
     /* Nothing can follow the end of a constrained reply, even with ignore_eos. */
-    if (ends && (!options->ignore_eos || matcher)) {
+    if ((ends && (!options->ignore_eos || matcher)) ||
+        (!in_value && contains(request->stop_tokens, token))) {
         job->finish = MR_FINISH_STOP;
         return MR_OK;
     }
     job->mask_task.token = token;
     if (options->ids_only) return MR_OK;
-    request->reply.in_value = matcher && !mr_matcher_is_free(matcher);
+    request->reply.in_value = in_value;
     bool silent = ends && !options->keep_end_tokens;
     if (mr_reply_text_push(&request->reply, token, silent, may_stop(request)))
         job->finish = MR_FINISH_STOP;
@@ -138,6 +141,7 @@ static mr_status accept_result(mr_request *request, const mr_sample_result *resu
     event.token = result->token;
     if (wants_logprobs(request, position)) {
         event.logprob = result->logprob;
+        event.rank = result->rank;
         event.top = result->top;
         event.n_top = MR_MIN(request->options.top_logprobs, request->job.engine->facts.vocabulary);
     }

@@ -52,6 +52,23 @@ static mr_status check_bias(const mr_request_options *options, int32_t vocabular
     return MR_OK;
 }
 
+static mr_status check_stop_tokens(const mr_request_options *options, int32_t vocabulary,
+                                   mr_error *err)
+{
+    if (options->n_stop_tokens > 0 && !options->stop_tokens)
+        return mr_fail(err, MR_ERR_ARGUMENT, "stop_tokens is NULL, but n_stop_tokens is not 0");
+    if (options->n_stop_tokens > MR_MAX_STOP_TOKENS)
+        return mr_fail(err, MR_ERR_ARGUMENT,
+                       "there are %zu stop tokens, but at most %d may be given",
+                       options->n_stop_tokens, MR_MAX_STOP_TOKENS);
+    for (size_t i = 0; i < options->n_stop_tokens; i++)
+        if (options->stop_tokens[i] < 0 || options->stop_tokens[i] >= vocabulary)
+            return mr_fail(err, MR_ERR_ARGUMENT,
+                           "a stop token is %d, but the model's ids are 0 to %d",
+                           options->stop_tokens[i], vocabulary - 1);
+    return MR_OK;
+}
+
 /* All rows of a run that verifies drafts are sampled with the same mask and logit adjustments. So a
  * constraint, or a penalty that changes with every token, rules speculation out. */
 static bool can_speculate(const mr_engine *engine, const mr_request_options *options)
@@ -75,6 +92,7 @@ static mr_status check_request(const mr_engine *engine, const int32_t *prompt, s
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "random_drafts needs an engine and a request that can speculate");
     MR_TRY(check_bias(options, engine->facts.vocabulary, err));
+    MR_TRY(check_stop_tokens(options, engine->facts.vocabulary, err));
     if (options->n_stop > 0 && options->ids_only)
         return mr_fail(err, MR_ERR_ARGUMENT, "stop strings need text, which ids_only turns off");
     return mr_stops_check(options->stop, options->n_stop, err);
@@ -107,13 +125,28 @@ static bool set_up_sequence(mr_request *request, const int32_t *prompt)
     return true;
 }
 
+/* Fills request->end_tokens, and returns those that min_tokens must suppress. */
+static mr_token_list copy_end_tokens(mr_request *request)
+{
+    const mr_model_facts *facts = &request->job.engine->facts;
+    const mr_request_options *options = &request->options;
+    int32_t *own = request->end_tokens + facts->n_end_tokens,
+            n_own = (int32_t)options->n_stop_tokens;
+    for (int32_t i = 0; i < facts->n_end_tokens; i++) request->end_tokens[i] = facts->end_tokens[i];
+    for (int32_t i = 0; i < n_own; i++) own[i] = options->stop_tokens[i];
+    request->stop_tokens = (mr_token_list){own, n_own};
+    return options->ignore_eos ? request->stop_tokens
+                               : (mr_token_list){request->end_tokens, facts->n_end_tokens + n_own};
+}
+
 static mr_status set_up(mr_request *request, const int32_t *prompt, mr_error *err)
 {
     const mr_engine *engine = request->job.engine;
     const mr_request_options *options = &request->options;
     int32_t n_prompt = request->n_prompt;
     if (!set_up_sequence(request, prompt) ||
-        !mr_adjustments_init(&request->adjustments, options, &engine->facts, prompt, n_prompt))
+        !mr_adjustments_init(&request->adjustments, options, copy_end_tokens(request),
+                             (mr_token_list){prompt, n_prompt}))
         return mr_fail_memory(err);
     if (can_speculate(engine, options)) {
         int32_t n_random = options->random_drafts, goal = request->job.sequence.goal;
@@ -137,7 +170,8 @@ mr_status mr_engine_submit(mr_request **out, mr_engine *engine, const int32_t *p
     MR_TRY(mr_read_options(&ours, sizeof ours, options, err));
     MR_TRY(check_request(engine, prompt, n_prompt, &ours, err));
 
-    mr_request *request = mr_alloc(1, sizeof *request);
+    size_t n_end_tokens = engine->facts.n_end_tokens + ours.n_stop_tokens;
+    mr_request *request = mr_alloc(1, sizeof *request + n_end_tokens * sizeof *request->end_tokens);
     if (!request) return mr_fail_memory(err);
     request->job = (mr_engine_job){.type = &MR_REQUEST_JOB, .engine = engine, .ref_count = 1};
     request->process = engine->process;

@@ -17,9 +17,11 @@ struct mr_request {
     mr_request_options options;
     int32_t n_prompt;
     double submitted_at;
+    mr_token_list stop_tokens; /* the last items of `end_tokens` */
     mr_adjustments adjustments;
-    mr_drafter *drafter; /* NULL if the request does not speculate */
-    mr_reply_text reply; /* unused with ids_only */
+    mr_drafter *drafter;  /* NULL if the request does not speculate */
+    mr_reply_text reply;  /* unused with ids_only */
+    int32_t end_tokens[]; /* the model's, then the request's stop tokens */
 };
 
 extern const mr_job_type MR_REQUEST_JOB;

@@ -129,6 +129,9 @@ static void a_large_vocabulary_gives_what_sorting_gives(void **state)
     for (int i = 0; i < N; i++) {
         assert_int_equal(result[i].token, sample_by_sorting(sorted, &samples[i]));
         assert_true(fabs(result[i].logprob - (logits[result[i].token] - log(total))) < 1e-5);
+        int32_t n_larger = 0;
+        while (sorted[n_larger].value > logits[result[i].token]) n_larger++;
+        assert_int_equal(result[i].rank, 1 + n_larger);
         for (int32_t j = 0; j < samples[i].n_top; j++) {
             assert_int_equal(result[i].top[j].token, sorted[j].token);
             assert_true(fabs(result[i].top[j].value - (sorted[j].value - log(total))) < 1e-5);

@@ -230,6 +230,9 @@ static void compare_sample(trial *t, const sample_round *r, int32_t index,
     if (!logprobs_agree(ours->logprob, reference->logprob))
         complain(t, "vocabulary %d, request %d: logprob %.7g, not %.7g", r->vocabulary, index,
                  ours->logprob, reference->logprob);
+    if (ours->rank != reference->rank)
+        complain(t, "vocabulary %d, request %d: rank %d, not %d", r->vocabulary, index, ours->rank,
+                 reference->rank);
     for (int32_t i = 0; i < request->n_top; i++) {
         mr_token_value a = ours->top[i], b = reference->top[i];
         if (a.token == b.token && logprobs_agree(a.value, b.value)) continue;

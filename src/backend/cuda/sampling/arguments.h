@@ -18,6 +18,7 @@ typedef struct mr_sampler_input {
 typedef struct mr_sampler_result {
     int token;
     float logprob;
+    int rank;
     struct {
         int token;
         float logprob;

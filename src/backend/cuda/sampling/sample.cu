@@ -3,7 +3,7 @@
  *
  * Layout   Logits are f32 [rows][VOCABULARY].
  * Block    (slice of the vocabulary, sample). Each block reduces its slice to a maximum and a best
- *          token, and the last block to finish merges those. For top-k, top-p, min-p or top
+ *          token, and the last block to finish merges those. For top-k, top-p, min-p or
  *          logprobs, that block then goes through the whole row alone: it finds a lower bound on
  *          the threshold, lists the logits that reach it, and bisects on that short list. The
  *          probabilities for top-p are fixed-point integers, so their sum is the same in any order.
@@ -44,14 +44,14 @@ template <class T, class Op> INLINE T reduce(T value, Op op)
 }
 
 /* A key for argmax: larger for a higher score, and on a tie for a lower token. Zero means none. */
-INLINE u64 rank_of(float score, int token)
+INLINE u64 argmax_key(float score, int token)
 {
     return u64(ordered_key(score)) << 32 | ~u32(token);
 }
 
-INLINE int token_of(u64 rank)
+INLINE int token_of(u64 key)
 {
-    return rank ? ~u32(rank) : NO_CANDIDATE;
+    return key ? ~u32(key) : NO_CANDIDATE;
 }
 
 /* Gumbel noise for a token, as the host's mr_gumbel(). */
@@ -217,9 +217,17 @@ INLINE int sample_filtered(const Logits &logits, float max_logit)
     list.for_each([&](int token, float logit) {
         float z = (logit - max_logit) / params.temperature;
         if (logit >= floor && z >= log_min_p)
-            best = max(best, rank_of(z + gumbel(params.noise, token), token));
+            best = max(best, argmax_key(z + gumbel(params.noise, token), token));
     });
     return token_of(reduce(best, Max{}));
+}
+
+/* 1, plus the number of larger logits. */
+INLINE int rank_of(float logit, const Logits &logits)
+{
+    u64 n_larger = 0;
+    logits.for_each([&](int, float other) { n_larger += other > logit; });
+    return 1 + int(reduce(n_larger, Sum{}));
 }
 
 /* Writes the top logprobs, by repeated argmax over a short list. */
@@ -233,7 +241,7 @@ INLINE void report_top(mr_sampler_result &result, const Logits &logits, float ma
     for (int i = 0, hole = 0; i < min(shared.params.n_top, VOCABULARY); i++) {
         u64 best = 0;
         list.for_each([&](int token, float logit) {
-            if (rank_of(logit, token) < previous) best = max(best, rank_of(logit, token));
+            if (argmax_key(logit, token) < previous) best = max(best, argmax_key(logit, token));
         });
         previous = reduce(best, Max{});
         if (threadIdx.x > 0) continue;
@@ -253,11 +261,11 @@ INLINE mr_sampler_slice summarize(const float *row)
     int begin = blockIdx.x * width, end = min(begin + width, VOCABULARY);
     mr_sampler_slice slice = {};
     u64 best = 0;
-    auto rank_logit = [&](int token, float logit) { best = max(best, rank_of(logit, token)); };
+    auto keep_best = [&](int token, float logit) { best = max(best, argmax_key(logit, token)); };
 
     Logits raw(row, begin, end, false);
     raw.for_each(
-        [&](int token, float logit) { rank_logit(token, logit < INFINITY ? logit : INFINITY); });
+        [&](int token, float logit) { keep_best(token, logit < INFINITY ? logit : INFINITY); });
     best = reduce(best, Max{});
     slice.raw_max = best ? from_ordered_key(best >> 32) : -INFINITY;
     if (params.logprobs) {
@@ -268,15 +276,15 @@ INLINE mr_sampler_slice summarize(const float *row)
     Logits logits(row, begin, end, true);
     if (logits.adjusted) {
         best = 0;
-        logits.for_each(rank_logit);
+        logits.for_each(keep_best);
         best = reduce(best, Max{});
     }
     slice.max_logit = best ? from_ordered_key(best >> 32) : -INFINITY;
     if (params.temperature > 0 && !has_filters(params) && params.forced < 0) {
         best = 0;
         logits.for_each([&](int token, float logit) {
-            rank_logit(token, (logit - slice.max_logit) / params.temperature +
-                                  gumbel(params.noise, token));
+            keep_best(token,
+                      (logit - slice.max_logit) / params.temperature + gumbel(params.noise, token));
         });
         best = reduce(best, Max{});
     }
@@ -309,7 +317,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const mr_sampler_ar
     float log_sum = logf(warp_reduce(slice.raw_sum * expf(slice.raw_max - raw_max), Sum{}));
     if (params.temperature > 0) slice.score += (slice.max_logit - max_logit) / params.temperature;
     int token =
-        token_of(warp_reduce(slice.token < 0 ? 0 : rank_of(slice.score, slice.token), Max{}));
+        token_of(warp_reduce(slice.token < 0 ? 0 : argmax_key(slice.score, slice.token), Max{}));
 
     if (raw_max == INFINITY)
         token = NOT_FINITE;
@@ -319,9 +327,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const mr_sampler_ar
         token = sample_filtered(Logits(row, 0, VOCABULARY, true), max_logit);
 
     mr_sampler_result &result = a.results[blockIdx.y];
-    if (token >= 0 && params.logprobs && params.n_top)
-        report_top(result, Logits(row, 0, VOCABULARY, false), raw_max, log_sum);
+    int rank = 0;
+    if (token >= 0 && params.logprobs) {
+        Logits raw(row, 0, VOCABULARY, false);
+        rank = row[token] == raw_max ? 1 : rank_of(row[token], raw);
+        if (params.n_top) report_top(result, raw, raw_max, log_sum);
+    }
     if (threadIdx.x > 0) return;
+    result.rank = rank;
     result.token = token;
     result.logprob = token >= 0 && params.logprobs ? row[token] - raw_max - log_sum : 0;
     if (params.slot >= 0) a.slots[params.slot] = max(token, 0);
