@@ -65,7 +65,6 @@ def test_without_served_names_any_name_reaches_the_model(server):
 
 
 FOREIGN = {  # a value that would change the answer, and one that would not
-    "thinking_token_budget": (2, -1),
     "reasoning_budget_tokens": (2, -1),
     "thinking": ({"type": "disabled"}, None),
     "separate_reasoning": (False, True),

@@ -71,19 +71,22 @@ static void read_options(api_sampling *sampling, api_generation *gen, api_fields
     api_refuse_chat_fields(fields);
 }
 
-/* The constraint for "response_format", or NULL. The library reads it from an empty chat. */
-static mr_constraint *read_response_format(api_generation *gen, api_fields fields)
+/* The constraint for "response_format" or "structured_outputs", or NULL. The library reads it from
+ * a chat without messages. */
+static mr_constraint *read_constraint(api_generation *gen, api_fields fields)
 {
     json_t *format = api_get_object(fields, "response_format").object;
-    if (!format || !api_should_continue(gen)) return NULL;
+    json_t *outputs = api_get_object(fields, "structured_outputs").object;
+    if (!(format || outputs) || !api_should_continue(gen)) return NULL;
     mr_constraint *constraint = NULL;
-    json_t *object = json_pack("{sO}", "response_format", format);
+    json_t *object =
+        json_pack("{sO*sO*}", "response_format", format, "structured_outputs", outputs);
     char *chat = mr_json_print(object, JSON_COMPACT);
     json_decref(object);
     mr_error err;
     mr_status status = chat ? mr_constraint_from_chat(&constraint, gen->server->model, chat, &err)
                             : mr_fail_memory(&err);
-    http_check(&gen->error, status, "response_format", &err);
+    http_check(&gen->error, status, outputs ? "structured_outputs" : "response_format", &err);
     mr_free(chat);
     return constraint;
 }
@@ -142,7 +145,7 @@ static void parse(api_generation *gen, api_fields fields)
     bool is_batch = json_is_string(first) || json_is_array(first);
     size_t count = is_batch ? json_array_size(prompts) : 1;
     openai_reserve_choices(gen, &FORMAT, count * sampling.n, count > 1 ? "prompt" : "n");
-    mr_constraint *constraint = read_response_format(gen, fields);
+    mr_constraint *constraint = read_constraint(gen, fields);
     sampling.options.constraint = constraint;
 
     for (size_t i = 0; i < count && api_should_continue(gen); i++) {

@@ -15,13 +15,11 @@ static const field UNSUPPORTED[] = {
     {"moderation", NULL},
     {"reasoning", NULL},
     {"suffix", "[\"\"]"},
-    {"verbosity", "[\"medium\"]"},
     {"web_search_options", NULL},
     /* vLLM */
     {"allowed_token_ids", NULL},
     {"bad_words", "[[]]"},
     {"chat_template", NULL},
-    {"continue_final_message", "[false]"},
     {"documents", "[[]]"},
     {"guided_choice", NULL},
     {"guided_grammar", NULL},
@@ -40,8 +38,6 @@ static const field UNSUPPORTED[] = {
     {"return_tokens_as_token_ids", "[false]"},
     {"stop_token_ids", "[[]]"},
     {"structural_tag", NULL},
-    {"structured_outputs", NULL},
-    {"thinking_token_budget", "[-1]"},
     {"truncate_prompt_tokens", NULL},
     {"use_beam_search", "[false]"},
     {"vllm_xargs", "[{}]"},
@@ -127,12 +123,15 @@ static const field UNSUPPORTED[] = {
 
 static const field CHAT_ONLY[] = {
     {"chat_template_kwargs", "[{}]"},
+    {"continue_final_message", "[false]"},
     {"enable_thinking", NULL},
     {"include_reasoning", "[true]"},
     {"reasoning_effort", NULL},
+    {"thinking_token_budget", "[-1]"},
     {"tool_choice", "[\"none\", \"auto\"]"},
     {"tools", "[[]]"},
     {"top_logprobs", "[0]"},
+    {"verbosity", "[\"medium\"]"},
     {0},
 };
 
