@@ -224,11 +224,11 @@ static void handle_event(api_generation *gen, api_choice *choice, const mr_event
 /* Handles the choice's next engine event, and returns whether it did.
  *
  * Back-pressure: while a stream has too much unsent output, events stay in the engine's queue,
- * where they are far smaller than as JSON. The watcher's on_flushed() resumes the generation. */
+ * where they are far smaller than as JSON. The transport resumes the generation. */
 static bool poll_choice(api_generation *gen, api_choice *choice)
 {
     if (choice->finish || gen->error.status) return false;
-    if (gen->stream && http_unsent(gen->conn) + gen->output.length > MAX_UNSENT_BYTES) return false;
+    if (gen->stream && gen->transport->unsent(gen) + gen->output.length > MAX_UNSENT_BYTES) return false;
     mr_event event = {.size = sizeof event};
     mr_error err;
     mr_status status = mr_request_next(&event, choice->request, false, &err);
@@ -256,73 +256,60 @@ static bool run_time_slice(api_generation *gen)
 
 /* ---- The response, on the event loop --------------------------------------------------------- */
 
-static void log_generation(const api_generation *gen)
+static void respond(api_generation *gen)
 {
-    http_log_append(gen->conn, " id=%s prompt=%" PRId64 " cached=%" PRId64 " generated=%" PRId64,
-                    gen->id, gen->usage.prompt, gen->usage.cached, gen->usage.generated);
-    if (!gen->stream || !gen->error.status) return;
-    http_log_append(gen->conn, " failed=%d", gen->error.status); /* the status sent was 200 */
-    http_log_reason(gen->conn, gen->error.message);
-}
-
-/* Sends the whole response, or the end of a stream that has begun, and frees the generation. */
-static void respond(api_generation *gen, bool streaming)
-{
-    if (streaming)
-        http_stream_end(gen->conn, &gen->output);
-    else if (gen->error.status)
-        http_respond_error(gen->conn, &gen->error);
-    else
-        http_respond(gen->conn, 200, NULL, &gen->output);
+    gen->transport->respond(gen);
     free_generation(gen);
 }
 
-static void resume(void *user)
+void api_generation_resume(void *user)
 {
     api_generation *gen = user;
-    if (!gen->parsed) return; /* the engine has tokens already; on_parsed() will come for them */
+    if (!gen->started) return; /* the engine has tokens already; on_parsed() will come for them */
     if (!run_time_slice(gen)) http_wakeup_post(&gen->resume);
     if (gen->stream && gen->output.failed) {
         http_fail_memory(&gen->error);
         mr_buffer_release(&gen->output); /* so that the adapter can write the error */
     }
     if (gen->error.status || gen->n_ended == gen->n_choices) {
-        log_generation(gen);
         gen->adapter->on_event(gen, &(api_event){.kind = API_EVENT_END});
-        respond(gen, gen->stream);
+        respond(gen);
     } else if (gen->stream) {
-        http_stream_write(gen->conn, &gen->output);
+        gen->transport->write_stream(gen);
     }
 }
 
-/* A generation that is still with a worker is freed later, by on_parsed(). */
-static void on_disconnect(void *user)
+void api_generation_idle(void *user)
 {
     api_generation *gen = user;
+    gen->adapter->on_event(gen, &(api_event){.kind = API_EVENT_IDLE});
+    api_generation_resume(gen);
+}
+
+/* A generation that is still with a worker is freed later, by on_parsed(). */
+void api_generation_abandon(api_generation *gen)
+{
     gen->disconnected = true;
-    if (!gen->parsed) return;
-    log_generation(gen);
-    free_generation(gen);
+    if (gen->started) free_generation(gen);
 }
 
 static void on_parsed(void *user)
 {
     api_generation *gen = user;
     gen->server->n_parsing--;
-    gen->parsed = true;
     if (gen->disconnected) {
         free_generation(gen);
     } else if (gen->error.status || !gen->n_choices) {
-        respond(gen, false);
+        respond(gen);
     } else {
-        if (gen->stream) http_stream_begin(gen->conn);
+        gen->started = true;
+        if (gen->stream) gen->transport->begin_stream(gen);
         gen->adapter->on_event(gen, &(api_event){.kind = API_EVENT_START});
-        resume(gen);
+        api_generation_resume(gen);
     }
 }
 
-static api_generation *create(api_server *server, http_connection *conn, const api_adapter *adapter,
-                              mr_buffer body)
+static api_generation *create(api_server *server, const api_adapter *adapter)
 {
     api_generation *gen = mr_alloc(1, sizeof *gen + adapter->state_size);
     if (!gen) return NULL;
@@ -330,10 +317,8 @@ static api_generation *create(api_server *server, http_connection *conn, const a
         .state = gen + 1,
         .server = server,
         .adapter = adapter,
-        .conn = conn,
-        .body = body,
         .on_parsed = {&server->wakeups, on_parsed, .user = gen},
-        .resume = {&server->wakeups, resume, .user = gen},
+        .resume = {&server->wakeups, api_generation_resume, .user = gen},
         .arrived_at = mr_now(),
     };
     if (getrandom(&gen->random, sizeof gen->random, 0) < 0)
@@ -343,17 +328,17 @@ static api_generation *create(api_server *server, http_connection *conn, const a
     return gen;
 }
 
-void api_generation_start(api_server *server, http_connection *conn, const api_adapter *adapter)
+api_generation *api_generation_start(api_server *server, const api_adapter *adapter, mr_buffer body,
+                                     const api_transport *transport, void *client)
 {
-    mr_buffer body = http_take_body(conn);
     bool has_room = !body.failed && server->n_parsing < MAX_PARSING;
-    api_generation *gen = has_room ? create(server, conn, adapter, body) : NULL;
+    api_generation *gen = has_room ? create(server, adapter) : NULL;
+    if (gen) gen->body = body, gen->transport = transport, gen->client = client;
     if (gen && !mr_work_queue_add(&server->workers, parse, &gen, sizeof gen, body.length, NULL)) {
-        http_watch(conn, (http_watcher){on_disconnect, resume, gen});
         server->n_parsing++;
-        return;
+        return gen;
     }
-    http_respond_error(conn, &(http_error){503, .message = HTTP_OVERLOADED});
     mr_buffer_release(&body);
     mr_free(gen);
+    return NULL;
 }

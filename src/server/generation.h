@@ -67,6 +67,17 @@ typedef struct api_adapter {
     const char *id_prefix; /* of response ids, such as "chatcmpl-" */
 } api_adapter;
 
+/* Where a response goes: to an HTTP connection (exchange.h), or to a batch's results (batch/). */
+typedef struct api_transport {
+    /* Delivers `error`, or else `output`; or the end of a stream. The generation is then freed. */
+    void (*respond)(api_generation *gen);
+
+    /* The rest is only for transports that take streams. */
+    void (*begin_stream)(api_generation *gen);
+    void (*write_stream)(api_generation *gen); /* sends `output`, and empties it */
+    size_t (*unsent)(const api_generation *gen);
+} api_transport;
+
 typedef enum api_finish {
     API_UNFINISHED,
     API_FINISH_STOP,
@@ -108,12 +119,15 @@ struct api_generation {
     api_choice *choices;
     size_t n_choices;
 
-    /* These are the core's own: */
+    /* The transport may read these too: */
+    void *client; /* its own */
     const api_adapter *adapter;
-    http_connection *conn;
+    bool started; /* API_EVENT_START has come, and so a stream has begun */
+
+    /* These are the core's own: */
+    const api_transport *transport;
     mr_buffer body;
     atomic_bool disconnected;
-    bool parsed;                      /* so the generation belongs to the event loop */
     http_wakeup on_parsed, resume;    /* `resume` is posted when there may be more to do */
     double arrived_at, parse_seconds; /* `parse_seconds` ends at the last prompt's submission */
     const char **stop;                /* the model's stop strings and the request's */
@@ -125,8 +139,19 @@ struct api_generation {
     size_t next_choice; /* round-robin: the next time slice starts here, modulo `n_choices` */
 };
 
-/* Takes over a request whose body has arrived, and responds to it now or later. */
-void api_generation_start(api_server *server, http_connection *conn, const api_adapter *adapter);
+/* ---- For a transport, on the event loop ------------------------------------------------------ */
+
+/* Takes over `body`. The response comes in a later iteration of the event loop. Returns NULL if the
+ * server has no room for the request. */
+api_generation *api_generation_start(api_server *server, const api_adapter *adapter, mr_buffer body,
+                                     const api_transport *transport, void *client);
+
+/* Cancels a generation whose client has gone. The transport hears no more of it. */
+void api_generation_abandon(api_generation *gen);
+
+/* For a stream that has no unsent output left, and for one that has had none for some seconds. */
+void api_generation_resume(void *user);
+void api_generation_idle(void *user);
 
 /* ---- For an adapter's parse() ---------------------------------------------------------------- */
 

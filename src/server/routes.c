@@ -5,6 +5,7 @@
 #include <strings.h>
 
 #include "server/access.h"
+#include "server/exchange.h"
 #include "server/openai/openai.h"
 #include "server/page.h"
 
@@ -141,7 +142,7 @@ void api_route_head(void *server, http_connection *conn)
 
 void api_route_body(void *server, http_connection *conn)
 {
-    api_generation_start(server, conn, find_route(http_request_of(conn))->post);
+    api_exchange_start(server, conn, find_route(http_request_of(conn))->post);
 }
 
 void api_route_error(mr_buffer *out, const http_request *request, const http_error *error)

@@ -16,6 +16,7 @@
 static const double KEEP_ALIVE_SECONDS = 120; /* longer than load balancers keep idle connections */
 static const double DRAINING_SECONDS = 0.5;   /* lets in a request that was already on its way */
 static const double LINGER_SECONDS = 2;
+static const double IDLE_STREAM_SECONDS = 2;
 
 enum { MAX_HELD_BYTES = 1 << 30, MAX_READ_BYTES = 64 << 10 };
 enum { STATUS_DISCONNECTED = 499 }; /* nginx's; it appears only in the log */
@@ -125,14 +126,16 @@ static bool send_output(http_connection *conn)
     if (conn->phase == HTTP_RECEIVING) return true;
 
     /* The timeout runs only while output is unsent: a long prefill is not the client's fault. */
-    if (http_unsent(conn)) {
-        if (length > 0 || !evtimer_pending(conn->deadline, NULL))
-            http_set_timer(conn, conn->deadline, conn->server->options.client_timeout);
-        return true;
-    }
-    event_del(conn->deadline);
-    if (conn->phase == HTTP_HANDLING && exchange->streaming && exchange->watcher.on_flushed)
+    bool was_idle = exchange->idle;
+    exchange->idle = !http_unsent(conn) && conn->phase == HTTP_HANDLING && exchange->streaming;
+    if (exchange->idle) {
+        http_set_timer(conn, conn->deadline, IDLE_STREAM_SECONDS);
         exchange->watcher.on_flushed(exchange->watcher.user);
+    } else if (!http_unsent(conn)) {
+        event_del(conn->deadline);
+    } else if (length > 0 || was_idle || !evtimer_pending(conn->deadline, NULL)) {
+        http_set_timer(conn, conn->deadline, conn->server->options.client_timeout);
+    }
     return true;
 }
 
@@ -211,6 +214,11 @@ static void on_deadline(evutil_socket_t unused, short what, void *user)
 {
     (void)unused, (void)what;
     http_connection *conn = user;
+    if (conn->phase == HTTP_HANDLING && conn->exchange.idle) {
+        http_set_timer(conn, conn->deadline, IDLE_STREAM_SECONDS);
+        conn->exchange.watcher.on_idle(conn->exchange.watcher.user);
+        return;
+    }
     if (conn->phase != HTTP_RECEIVING) {
         if (http_unsent(conn)) http_log_reason(conn, "the client stopped reading");
         http_connection_close(conn);

@@ -45,6 +45,7 @@ mr_buffer http_take_body(http_connection *conn); /* the caller releases it */
 typedef struct http_watcher {
     void (*on_disconnect)(void *user);
     void (*on_flushed)(void *user); /* a stream has no unsent output left */
+    void (*on_idle)(void *user);    /* and has had none for some seconds; this repeats */
     void *user;
 } http_watcher;
 
