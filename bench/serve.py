@@ -2,7 +2,7 @@
 
 stream      one greedy stream, against `millrace bench` on the same lengths
 prefix      the first token after a cached prefix, against the same prompt uncached
-schema      decoding under a JSON schema with a large vocabulary, against decoding freely
+schema      decoding under JSON schemas, against decoding freely: one stream, and 64 with one each
 throughput  output tokens a second in the steady state, with the batch kept full
 clients     output tokens a second over a whole run of clients that start together; only if named
 
@@ -25,7 +25,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vocabulary import write_tokenizer
+from vocabulary import LETTERS, write_tokenizer
 
 HERE = Path(__file__).resolve().parent
 SECTIONS = ("stream", "prefix", "schema", "throughput")
@@ -180,13 +180,65 @@ def measure_prefix(client: Client, length: int) -> Result:
     return Result("first token, cached / uncached", fast / slow, "<= 0.1", details)
 
 
+def invent_schema(rng: random.Random, nested: bool = False) -> dict[str, Any]:
+    """An object of four to ten properties, whose names and limits no other schema shares."""
+
+    def name() -> str:
+        return "".join(rng.choices(LETTERS, k=rng.randint(4, 12)))
+
+    def value() -> dict[str, Any]:
+        kinds: list[dict[str, Any]] = [
+            {"type": "string"},
+            {"type": "string", "maxLength": rng.randint(20, 200)},
+            {"type": "string", "pattern": f"^[A-Z]{{{rng.randint(2, 5)}}}-[0-9]{{2,8}}$"},
+            {"type": "string", "format": rng.choice(["date", "date-time", "uuid"])},
+            {"enum": [name() for _ in range(rng.randint(2, 8))]},
+            {"type": "integer", "minimum": 0, "maximum": rng.randint(10, 10**6)},
+            {"type": ["number", "null"]},
+            {"type": "boolean"},
+            {"type": "array", "items": {"type": "string", "maxLength": 16}, "maxItems": 3},
+        ]
+        return invent_schema(rng, True) if not nested and rng.random() < 0.1 else rng.choice(kinds)
+
+    properties = {name(): value() for _ in range(rng.randint(4, 10))}
+    return {"type": "object", "properties": properties, "required": [*properties][::2]}
+
+
+def response_format(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "json_schema", "json_schema": {"name": "records", "schema": schema}}
+
+
+async def mean_rate(client: Client, formats: list[dict[str, Any]]) -> float:
+    """Of streams that begin together, one for each response_format."""
+    streams = (
+        client.stream(Reply(), client.ids(16), STEPS, seed=n, temperature=1, response_format=wanted)
+        for n, wanted in enumerate(formats)
+    )
+    return statistics.mean(reply.rate for reply in await asyncio.gather(*streams))
+
+
+def measure_schemas(client: Client, batch: int) -> Result:
+    """Every round has new schemas, so that no mask is ready."""
+    free, bound = [], []
+    for _ in range(REPEATS):
+        schemas = [SCHEMA | {"items": invent_schema(client.rng)} for _ in range(batch)]
+        free.append(asyncio.run(mean_rate(client, [{"type": "text"}] * batch)))
+        bound.append(asyncio.run(mean_rate(client, [*map(response_format, schemas)])))
+    details = {
+        "tok_s": batch * statistics.median(bound),
+        "free_tok_s": batch * statistics.median(free),
+    }
+    ratio = details["tok_s"] / details["free_tok_s"]
+    return Result(f"under {batch} schemas / free", ratio, ">= 0.95", details)
+
+
 def measure_schema(client: Client) -> Result:
     """The first request is judged, since it finds no mask ready."""
     free = statistics.median(client.rates(REPEATS, temperature=1))
-    wanted = {"type": "json_schema", "json_schema": {"name": "records", "schema": SCHEMA}}
+    wanted = response_format(SCHEMA)
     first, *later = client.rates(1 + REPEATS, temperature=1, response_format=wanted)
     details = {"first_tok_s": first, "later_tok_s": statistics.median(later), "free_tok_s": free}
-    return Result("under a schema / free", first / free, ">= 0.85", details)
+    return Result("under a schema / free", first / free, ">= 0.95", details)
 
 
 async def measure_throughput(client: Client, batch: int, length: int) -> Result:
@@ -261,6 +313,7 @@ def measure_latencies(arguments: argparse.Namespace, options: list[str]) -> Iter
                 yield measure_prefix(client, arguments.prefix)
             if "schema" in sections:
                 yield measure_schema(client)
+                yield measure_schemas(client, arguments.schemas)
 
 
 def measure(arguments: argparse.Namespace, options: list[str]) -> Iterator[Result]:
@@ -293,6 +346,7 @@ def main() -> None:
     add("--program", type=Path, default=HERE.parent / "build" / "millrace")
     add("--model", type=Path, default=HERE / "models" / "Qwen3-4B")
     add("--prefix", type=int, default=8192, help="cached tokens")
+    add("--schemas", type=int, default=64, help="streams, each under a schema of its own")
     add("--throughput-model", type=Path, default=HERE / "models" / "Llama-3.1-8B")
     add("--batch", type=int, default=512, help="sequences in the throughput run")
     add("--length", type=int, default=1000, help="of each of its prompts and replies")

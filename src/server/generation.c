@@ -228,7 +228,8 @@ static void handle_event(api_generation *gen, api_choice *choice, const mr_event
 static bool poll_choice(api_generation *gen, api_choice *choice)
 {
     if (choice->finish || gen->error.status) return false;
-    if (gen->stream && gen->transport->unsent(gen) + gen->output.length > MAX_UNSENT_BYTES) return false;
+    if (gen->stream && gen->transport->unsent(gen) + gen->output.length > MAX_UNSENT_BYTES)
+        return false;
     mr_event event = {.size = sizeof event};
     mr_error err;
     mr_status status = mr_request_next(&event, choice->request, false, &err);

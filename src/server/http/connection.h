@@ -31,7 +31,7 @@ typedef struct http_exchange {
     mr_buffer output;
     size_t sent; /* bytes at the start of `output` */
     bool streaming;
-    bool idle; /* the stream has no unsent output, so the deadline is that of on_idle() */
+    bool idle;       /* the stream has no unsent output, so the deadline is that of on_idle() */
     bool must_close; /* no keep-alive: the connection closes after this response */
     int n_probes;    /* see http_write_probe(); a stream's next output resets it */
     double next_probe_at;
