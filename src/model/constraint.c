@@ -3,7 +3,9 @@
 
 #include "model/chat.h"
 #include "model/handle.h"
+#include "text/constraint/ambiguity.h"
 #include "text/constraint/demands.h"
+#include "text/constraint/matcher.h"
 
 enum { MAX_SCHEMA_BYTES = 1 << 20 };
 
@@ -30,25 +32,33 @@ typedef int32_t writer(mr_schema_compiler *compiler, const void *source);
 
 /* `key` is text that decides the grammar. */
 static mr_status find_or_compile(mr_constraint **out, mr_model *model, const char *key,
-                                 writer *write, const void *source, mr_error *err)
+                                 writer *write, const void *source, mr_thinking_budget budget,
+                                 mr_error *err)
 {
-    if (strlen(key) > MAX_SCHEMA_BYTES)
+    if (key && strlen(key) > MAX_SCHEMA_BYTES)
         return mr_fail(err, MR_ERR_UNSUPPORTED, "the schema is longer than %d bytes",
                        MAX_SCHEMA_BYTES);
     const mr_vocabulary *vocabulary;
     MR_TRY(find_vocabulary(&vocabulary, model, err));
-    *out = mr_constraint_cache_find(&model->constraints, key);
-    if (*out) return MR_OK;
-
-    mr_grammar grammar;
-    mr_schema_compiler compiler;
-    mr_grammar_init(&grammar);
-    mr_schema_compiler_init(&compiler, &grammar);
-    mr_status status = mr_grammar_finish(&grammar, write(&compiler, source), err);
-    mr_schema_compiler_release(&compiler);
-    if (status == MR_OK) status = mr_constraint_create(out, &grammar, vocabulary, err);
-    if (status == MR_OK) mr_constraint_cache_keep(&model->constraints, key, *out);
-    mr_grammar_release(&grammar);
+    mr_compiled_grammar *compiled =
+        key ? mr_constraint_cache_find(&model->constraints, mr_slice_of(key)) : NULL;
+    mr_status status = MR_OK;
+    if (key && !compiled) {
+        mr_grammar grammar;
+        mr_schema_compiler compiler;
+        mr_grammar_init(&grammar);
+        mr_schema_compiler_init(&compiler, &grammar);
+        status = mr_grammar_finish(&grammar, write(&compiler, source), err);
+        mr_schema_compiler_release(&compiler);
+        if (status == MR_OK) status = mr_ambiguity_check(&grammar, err);
+        if (status == MR_OK)
+            status = mr_compiled_grammar_create(&compiled, &grammar, vocabulary, err);
+        if (status == MR_OK)
+            mr_constraint_cache_keep(&model->constraints, mr_slice_of(key), compiled);
+        mr_grammar_release(&grammar);
+    }
+    if (status == MR_OK) status = mr_constraint_create(out, compiled, budget, vocabulary, err);
+    mr_compiled_grammar_free(compiled);
     return status;
 }
 
@@ -63,7 +73,8 @@ mr_status mr_constraint_from_schema(mr_constraint **out, mr_model *model, const 
     json_t *parsed;
     *out = NULL;
     MR_TRY(mr_json_argument(&parsed, schema, "the schema", err));
-    mr_status status = find_or_compile(out, model, schema, write_value, parsed, err);
+    mr_status status =
+        find_or_compile(out, model, schema, write_value, parsed, (mr_thinking_budget){0}, err);
     json_decref(parsed);
     return status;
 }
@@ -76,9 +87,11 @@ static int32_t write_reply(mr_schema_compiler *compiler, const void *demands)
 static mr_status enforce(mr_constraint **out, mr_model *model, const mr_demands *demands,
                          mr_error *err)
 {
-    char *key = mr_demands_key(demands);
-    mr_status status =
-        key ? find_or_compile(out, model, key, write_reply, demands, err) : mr_fail_memory(err);
+    mr_thinking_budget budget = mr_thinking_budget_of(&demands->form, demands->thinking_budget);
+    if (!demands->binding && !budget.syntax) return MR_OK;
+    char *key = demands->binding ? mr_demands_key(demands) : NULL;
+    if (demands->binding && !key) return mr_fail_memory(err);
+    mr_status status = find_or_compile(out, model, key, write_reply, demands, budget, err);
     mr_free(key);
     return status;
 }
@@ -89,7 +102,7 @@ mr_status mr_chat_create_constraint(mr_constraint **out, const mr_chat *chat, mr
     *out = NULL;
     mr_status status = mr_demands_read(&demands, chat->conversation, err);
     demands.form = chat->form;
-    if (status == MR_OK && demands.binding) status = enforce(out, chat->model, &demands, err);
+    if (status == MR_OK) status = enforce(out, chat->model, &demands, err);
     mr_demands_release(&demands);
     return status;
 }
@@ -117,8 +130,9 @@ mr_status mr_constraint_from_chat(mr_constraint **out, mr_model *model, const ch
     MR_TRY(mr_json_argument(&parsed, chat, "the conversation", err));
     mr_demands demands;
     mr_status status = mr_demands_read(&demands, parsed, err);
-    if (status == MR_OK && demands.binding) status = find_form(&demands, model, parsed, err);
-    if (status == MR_OK && demands.binding) status = enforce(out, model, &demands, err);
+    if (status == MR_OK && (demands.binding || demands.thinking_budget >= 0))
+        status = find_form(&demands, model, parsed, err);
+    if (status == MR_OK) status = enforce(out, model, &demands, err);
     mr_demands_release(&demands);
     json_decref(parsed);
     return status;

@@ -2,7 +2,7 @@
 
 #include "base/numbers.h"
 
-enum { BUDGET_BYTES = 32 << 20 };
+enum { BUDGET_BYTES = 32 << 20, POSITIONS_PER_STEP = 16 };
 
 static const mr_position *positions_of(size_t *count, const mr_automaton *automaton, int32_t state)
 {
@@ -97,6 +97,12 @@ int32_t mr_automaton_explore(mr_automaton *automaton, int32_t state, uint8_t byt
             high = MR_MIN(high, node->high);
             automaton->scratch[n_taken++] = (mr_position){node->next, positions[i].frame};
         }
+    }
+    automaton->closure.steps += count / POSITIONS_PER_STEP;
+    for (size_t i = 0; i < n_taken; i++) {
+        if (automaton->scratch[i].node != automaton->closure.grammar->cut) continue;
+        automaton->scratch[0] = automaton->scratch[i];
+        n_taken = 1;
     }
     int32_t next = MR_STATE_REJECT;
     if (n_taken) {

@@ -1,8 +1,7 @@
 /* A lazy DFA over the pushdown automaton, as in RE2: states and transitions are computed when a
  * reply or a mask first needs them. A state is the set of positions (closure.h) that the text so
  * far can lead to. Counted repetition and recursion make the number of states unbounded, so the
- * owner starts a new automaton when this one is full. The only possible failure is running out of
- * memory. */
+ * owner starts a new automaton when this one is full. mr_closure_check() tells of a failure. */
 #pragma once
 
 #include "text/constraint/closure.h"

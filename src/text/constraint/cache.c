@@ -1,6 +1,17 @@
 #include "text/constraint/cache.h"
 
-#include <string.h>
+#include "base/numbers.h"
+
+/* A schema in use takes about a megabyte. The count bounds the time of a search. */
+enum { MAX_BYTES = 512 << 20, MAX_ENTRIES = 1024 };
+
+typedef struct mr_cached_grammar {
+    struct mr_cached_grammar *older;
+    mr_compiled_grammar *compiled;
+    uint64_t hash;
+    size_t key_length;
+    char key[];
+} entry;
 
 void mr_constraint_cache_init(mr_constraint_cache *cache)
 {
@@ -8,48 +19,73 @@ void mr_constraint_cache_init(mr_constraint_cache *cache)
     pthread_mutex_init(&cache->lock, NULL);
 }
 
-static void release_entry(mr_cached_constraint entry)
+static void free_entries(entry *first)
 {
-    mr_free(entry.key);
-    mr_constraint_free(entry.constraint);
+    for (entry *older; first; first = older) {
+        older = first->older;
+        mr_compiled_grammar_free(first->compiled);
+        mr_free(first);
+    }
 }
 
 void mr_constraint_cache_release(mr_constraint_cache *cache)
 {
-    for (int i = 0; i < MR_CACHED_CONSTRAINTS; i++) release_entry(cache->entries[i]);
+    free_entries(cache->latest);
     mr_vocabulary_free(cache->vocabulary);
     pthread_mutex_destroy(&cache->lock);
 }
 
-/* Puts `entry` first, in place of the one at `index`. */
-static void promote(mr_constraint_cache *cache, int index, mr_cached_constraint entry)
+/* Puts `latest` first, and unlinks and returns the entries beyond the limits. Grammars grow as they
+ * are used, so their sizes are added up afresh. */
+static entry *put_first(mr_constraint_cache *cache, entry *latest)
 {
-    memmove(cache->entries + 1, cache->entries, index * sizeof entry);
-    cache->entries[0] = entry;
+    latest->older = cache->latest;
+    cache->latest = latest;
+    entry **link = &cache->latest;
+    for (size_t bytes = 0, count = 0; *link && count < MAX_ENTRIES;
+         link = &(*link)->older, count++) {
+        bytes += (*link)->key_length + mr_compiled_grammar_bytes((*link)->compiled);
+        if (bytes > MAX_BYTES) break;
+    }
+    entry *evicted = *link;
+    *link = NULL;
+    return evicted;
 }
 
-mr_constraint *mr_constraint_cache_find(mr_constraint_cache *cache, const char *key)
+static bool has_key(const entry *cached, uint64_t hash, mr_slice key)
 {
-    mr_constraint *found = NULL;
+    return cached->hash == hash && mr_slice_equal((mr_slice){cached->key, cached->key_length}, key);
+}
+
+mr_compiled_grammar *mr_constraint_cache_find(mr_constraint_cache *cache, mr_slice key)
+{
+    uint64_t hash = mr_hash(0, key.data, key.length);
+    mr_compiled_grammar *compiled = NULL;
     pthread_mutex_lock(&cache->lock);
-    for (int i = 0; i < MR_CACHED_CONSTRAINTS && cache->entries[i].key && !found; i++) {
-        if (strcmp(cache->entries[i].key, key) != 0) continue;
-        found = mr_constraint_retain(cache->entries[i].constraint);
-        promote(cache, i, cache->entries[i]);
+    entry **link = &cache->latest, *evicted = NULL;
+    while (*link && !has_key(*link, hash, key)) link = &(*link)->older;
+    entry *found = *link;
+    if (found) {
+        compiled = mr_compiled_grammar_retain(found->compiled);
+        *link = found->older;
+        evicted = put_first(cache, found);
     }
     pthread_mutex_unlock(&cache->lock);
-    return found;
+    free_entries(evicted);
+    return compiled;
 }
 
-void mr_constraint_cache_keep(mr_constraint_cache *cache, const char *key,
-                              mr_constraint *constraint)
+void mr_constraint_cache_keep(mr_constraint_cache *cache, mr_slice key,
+                              mr_compiled_grammar *compiled)
 {
-    char *copy = mr_copy_string(key);
-    if (!copy) return; /* it will be compiled again */
+    entry *fresh = mr_alloc(1, sizeof *fresh + key.length);
+    if (!fresh) return; /* it will be compiled again */
+    *fresh = (entry){.compiled = mr_compiled_grammar_retain(compiled),
+                     .hash = mr_hash(0, key.data, key.length),
+                     .key_length = key.length};
+    memcpy(fresh->key, key.data, key.length);
     pthread_mutex_lock(&cache->lock);
-    mr_cached_constraint oldest = cache->entries[MR_CACHED_CONSTRAINTS - 1];
-    promote(cache, MR_CACHED_CONSTRAINTS - 1,
-            (mr_cached_constraint){copy, mr_constraint_retain(constraint)});
+    entry *evicted = put_first(cache, fresh);
     pthread_mutex_unlock(&cache->lock);
-    release_entry(oldest);
+    free_entries(evicted);
 }

@@ -4,6 +4,10 @@
 
 #include "base/numbers.h"
 
+#ifndef MR_CLOSURE_MAX_STEPS /* the fuzzers set it lower */
+#define MR_CLOSURE_MAX_STEPS (1 << 22)
+#endif
+
 typedef struct mr_call {
     int32_t group; /* calls with the same one share a frame */
     mr_caller caller;
@@ -16,6 +20,20 @@ void mr_closure_release(mr_closure *closure)
     mr_free(closure->slots);
     mr_free(closure->calls);
     mr_free(closure->callers);
+}
+
+static bool is_overrun(const mr_closure *closure)
+{
+    return closure->steps > MR_CLOSURE_MAX_STEPS && closure->grammar->is_unchecked;
+}
+
+mr_status mr_closure_check(const mr_closure *closure, mr_error *err)
+{
+    if (!closure->failed) return MR_OK;
+    if (!is_overrun(closure)) return mr_fail_memory(err);
+    return mr_fail(err, MR_ERR_UNSUPPORTED,
+                   "the grammar is too ambiguous: one token takes more than %d steps",
+                   MR_CLOSURE_MAX_STEPS);
 }
 
 /* ---- The set of visited positions ------------------------------------------------------------ */
@@ -57,7 +75,8 @@ static bool make_room(mr_closure *closure)
 static void visit(mr_closure *closure, int32_t node, int32_t frame)
 {
     if (closure->grammar->nodes[node].kind == MR_NODE_DEAD) return;
-    if (!make_room(closure)) {
+    closure->steps++;
+    if (is_overrun(closure) || !make_room(closure)) {
         closure->failed = true;
         return;
     }
@@ -132,6 +151,7 @@ static void visit_caller(mr_closure *closure, mr_caller caller)
     const mr_node *node = &closure->grammar->nodes[caller.node];
     if (caller.done >= node->low) visit(closure, node->next, caller.parent);
     if (caller.done >= node->high) return;
+    closure->steps++;
     /* Higher counts all behave alike. */
     if (node->high == MR_UNBOUNDED) caller.done = MR_MIN(caller.done, node->low);
     int32_t group = node->kind == MR_NODE_DFA_CHARACTER ? -caller.node : node->other;

@@ -26,7 +26,8 @@ typedef struct mr_position {
 typedef struct mr_closure {
     const mr_grammar *grammar;
     mr_interner frames;
-    bool failed; /* out of memory */
+    bool failed;
+    size_t steps; /* since the owner zeroed it, as it does for each mask and token */
 
     mr_position *visited; /* the work list, which `slots` makes a set too */
     size_t n_visited, visited_capacity;
@@ -39,6 +40,9 @@ typedef struct mr_closure {
 } mr_closure;
 
 void mr_closure_release(mr_closure *closure);
+
+/* Says why it failed: memory ran out, or an unchecked grammar took too many steps. */
+mr_status mr_closure_check(const mr_closure *closure, mr_error *err);
 
 /* The epsilon closure of `from`, keeping only the positions that consume a byte or end the reply.
  * They are sorted by frame and node, and valid until the next call. */

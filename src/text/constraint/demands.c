@@ -89,12 +89,21 @@ static mr_status read_choice(mr_demands *out, const json_t *tools, const json_t 
     return MR_OK;
 }
 
+static mr_status read_budget(mr_demands *out, const json_t *budget, mr_error *err)
+{
+    out->thinking_budget = budget ? json_integer_value(budget) : -1;
+    if (!budget || (json_is_integer(budget) && out->thinking_budget >= -1)) return MR_OK;
+    return mr_fail(err, MR_ERR_ARGUMENT,
+                   "\"thinking_token_budget\" must be a number of tokens, or -1 for no limit");
+}
+
 mr_status mr_demands_read(mr_demands *out, const json_t *chat, mr_error *err)
 {
     *out = (mr_demands){.tools = json_object(),
                         .single_call = json_is_false(mr_json_field(chat, "parallel_tool_calls"))};
     if (!out->tools) return mr_fail_memory(err);
     if (!json_is_object(chat)) return mr_fail(err, MR_ERR_ARGUMENT, "a chat must be a JSON object");
+    MR_TRY(read_budget(out, mr_json_field(chat, "thinking_token_budget"), err));
     MR_TRY(read_format(out, mr_json_field(chat, "response_format"), err));
     MR_TRY(check_tools(mr_json_field(chat, "tools"), err));
     MR_TRY(read_choice(out, mr_json_field(chat, "tools"), mr_json_field(chat, "tool_choice"), err));

@@ -6,11 +6,12 @@
 #include "text/reply/syntax.h"
 
 typedef struct mr_demands {
-    bool binding;    /* there is something to enforce */
+    bool binding;    /* there is a grammar to enforce */
     json_t *content; /* the schema of a reply that is not a call, or NULL for any text */
     json_t *tools;   /* maps each callable tool's name to the schema of its arguments */
     bool must_call, single_call;
-    mr_reply_form form; /* for the caller to fill; zeroed for a raw prompt */
+    int64_t thinking_budget; /* in tokens, or -1 */
+    mr_reply_form form;      /* for the caller to fill; zeroed for a raw prompt */
 } mr_demands;
 
 /* Release `out` even after a failure. */

@@ -112,9 +112,7 @@ int32_t mr_grammar_one_of(mr_grammar *grammar, const char *bytes, int32_t next)
     return start;
 }
 
-/* The KMP transition: the length of the longest prefix of `marker` that is a suffix of its first
- * `matched` bytes followed by `byte`. */
-static size_t matched_after(const char *marker, size_t matched, int byte)
+size_t mr_marker_matched_after(const char *marker, size_t matched, int byte)
 {
     for (size_t kept = matched + 1; kept--;)
         if ((uint8_t)marker[kept] == byte && !memcmp(marker, marker + matched - kept, kept))
@@ -131,8 +129,9 @@ int32_t mr_grammar_until(mr_grammar *grammar, const char *marker, int32_t next, 
     for (size_t i = 0; i < length; i++) {
         mr_grammar_link(grammar, first + i, otherwise);
         for (int low = 0, high; low < 256; low = high + 1) {
-            size_t to = matched_after(marker, i, low);
-            for (high = low; high < 255 && matched_after(marker, i, high + 1) == to;) high++;
+            size_t to = mr_marker_matched_after(marker, i, low);
+            for (high = low; high < 255 && mr_marker_matched_after(marker, i, high + 1) == to;)
+                high++;
             mr_node step = {to ? MR_NODE_MARKER : MR_NODE_BYTE, low, high, first + to, MR_DEAD};
             mr_grammar_link(grammar, first + i, mr_grammar_add(grammar, step));
         }

@@ -42,6 +42,11 @@ typedef struct mr_grammar {
     size_t count, capacity;
     int32_t start;
     int32_t any_character; /* the rule for one character of a JSON string, or MR_DEAD */
+    /* A node, or MR_DEAD. A byte that leads to it ends all other readings of the text, as a cut
+     * does in a PEG. */
+    int32_t cut;
+    /* It holds rules whose ambiguity nothing has bounded, so the automaton limits its own steps. */
+    bool is_unchecked;
     struct mr_requirement *requirements;
     size_t n_requirements, requirements_capacity;
     size_t steps;
@@ -76,8 +81,12 @@ int32_t mr_grammar_one_of(mr_grammar *grammar, const char *bytes, int32_t next);
 /* A literal that ordinary or special tokens may produce, such as "<tool_call>". */
 int32_t mr_grammar_marker(mr_grammar *grammar, const char *text, int32_t next);
 
+/* The KMP transition: the length of the longest prefix of `marker` that is a suffix of its first
+ * `matched` bytes followed by `byte`. */
+size_t mr_marker_matched_after(const char *marker, size_t matched, int byte);
+
 /* Any bytes up to and including the first `marker`, then `next`; or any without it, then
- * `otherwise`. */
+ * `otherwise`. The entry node plus i is where the text ends with i bytes of the marker. */
 int32_t mr_grammar_until(mr_grammar *grammar, const char *marker, int32_t next, int32_t otherwise);
 
 /* `rule` must end in MR_RETURN, and must not be left-recursive. */

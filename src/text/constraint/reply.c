@@ -98,5 +98,8 @@ int32_t mr_demands_write(mr_schema_compiler *compiler, const mr_demands *demands
     int32_t inside =
         mr_grammar_until(g, syntax->close, mr_grammar_text(g, syntax->gap, answer), MR_DEAD);
     if (demands->form.reasoning_state == MR_REASONING_OPEN) return inside;
-    return mr_grammar_either(g, answer, mr_grammar_marker(g, syntax->open, inside));
+    /* The parser takes `open` for reasoning even where the answer could begin with it. */
+    g->cut = mr_grammar_label(g);
+    mr_grammar_link(g, g->cut, inside);
+    return mr_grammar_either(g, answer, mr_grammar_marker(g, syntax->open, g->cut));
 }

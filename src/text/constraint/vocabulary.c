@@ -47,6 +47,7 @@ struct mr_vocabulary {
     int32_t n_end_tokens;
     trie tries[N_TRIES];
     uint32_t *plain_up_to; /* [MAX_PLAIN_CHARACTERS + 1][n_words] */
+    uint32_t *full_mask;
 };
 
 typedef struct spelling {
@@ -54,11 +55,6 @@ typedef struct spelling {
     uint32_t length;
     int32_t token;
 } spelling;
-
-static void allow(uint32_t *mask, int32_t token)
-{
-    mask[token / 32] |= 1u << token % 32;
-}
 
 /* The characters in a plain token, or 0 for any other. */
 static int count_plain(const char *bytes, size_t length)
@@ -77,6 +73,7 @@ static void classify(mr_vocabulary *vocabulary)
     for (int32_t i = 0; i < vocabulary->n_end_tokens; i++)
         vocabulary->classes[vocabulary->end_tokens[i]] = END;
     for (int32_t token = 0; token < vocabulary->n_logits; token++) {
+        mr_mask_allow(vocabulary->full_mask, token);
         if (vocabulary->classes[token] == END) continue;
         size_t length = 0;
         const char *bytes = mr_tokenizer_bytes(&length, vocabulary->tokenizer, token);
@@ -87,7 +84,8 @@ static void classify(mr_vocabulary *vocabulary)
         else if (mr_tokenizer_is_special(vocabulary->tokenizer, token))
             kind = SPECIAL;
         vocabulary->classes[token] = kind;
-        if (kind == PLAIN) allow(vocabulary->plain_up_to + n_plain * vocabulary->n_words, token);
+        if (kind == PLAIN)
+            mr_mask_allow(vocabulary->plain_up_to + n_plain * vocabulary->n_words, token);
     }
     for (size_t i = 0; i < MAX_PLAIN_CHARACTERS * vocabulary->n_words; i++)
         vocabulary->plain_up_to[i + vocabulary->n_words] |= vocabulary->plain_up_to[i];
@@ -155,8 +153,10 @@ mr_status mr_vocabulary_create(mr_vocabulary **out, const mr_tokenizer *tokenize
         .classes = mr_alloc(n_logits, 1),
         .end_tokens = mr_alloc(n_end_tokens, sizeof *end_tokens),
         .plain_up_to = mr_alloc((MAX_PLAIN_CHARACTERS + 1) * n_words, sizeof(uint32_t)),
+        .full_mask = mr_alloc(n_words, sizeof(uint32_t)),
     };
-    if (vocabulary->classes && vocabulary->end_tokens && vocabulary->plain_up_to) {
+    if (vocabulary->classes && vocabulary->end_tokens && vocabulary->plain_up_to &&
+        vocabulary->full_mask) {
         for (int32_t i = 0; i < n_end_tokens; i++)
             if (end_tokens[i] >= 0 && end_tokens[i] < n_logits)
                 vocabulary->end_tokens[vocabulary->n_end_tokens++] = end_tokens[i];
@@ -183,12 +183,50 @@ void mr_vocabulary_free(mr_vocabulary *vocabulary)
     mr_free(vocabulary->classes);
     mr_free(vocabulary->end_tokens);
     mr_free(vocabulary->plain_up_to);
+    mr_free(vocabulary->full_mask);
     mr_free(vocabulary);
 }
 
 size_t mr_vocabulary_mask_words(const mr_vocabulary *vocabulary)
 {
     return vocabulary->n_words;
+}
+
+int32_t mr_vocabulary_size(const mr_vocabulary *vocabulary)
+{
+    return vocabulary->n_logits;
+}
+
+const uint32_t *mr_vocabulary_full_mask(const mr_vocabulary *vocabulary)
+{
+    return vocabulary->full_mask;
+}
+
+static token_class class_of(const mr_vocabulary *vocabulary, int32_t token)
+{
+    return token >= 0 && token < vocabulary->n_logits ? vocabulary->classes[token] : UNUSED;
+}
+
+mr_slice mr_vocabulary_text(const mr_vocabulary *vocabulary, int32_t token)
+{
+    mr_slice text = {"", 0};
+    if (class_of(vocabulary, token) < N_TRIES)
+        text.data = mr_tokenizer_bytes(&text.length, vocabulary->tokenizer, token);
+    return text;
+}
+
+int32_t mr_vocabulary_longest_token(const mr_vocabulary *vocabulary, mr_slice text)
+{
+    trie_node best = {.token = -1};
+    for (const trie *t = vocabulary->tries; t < vocabulary->tries + N_TRIES; t++) {
+        for (size_t i = 0; i < t->count;) {
+            const trie_node *node = &t->nodes[i];
+            bool fits = node->depth < text.length && node->byte == (uint8_t)text.data[node->depth];
+            if (fits && node->token >= 0 && node->depth >= best.depth) best = *node;
+            i = fits ? i + 1 : node->skip;
+        }
+    }
+    return best.token;
 }
 
 typedef struct walker {
@@ -209,6 +247,7 @@ static bool make_room(walker *w, size_t n_states)
         mr_automaton fresh;
         mr_automaton_init(&fresh, w->automaton->closure.grammar);
         mr_automaton_import(w->states, n_states, &fresh, w->automaton);
+        fresh.closure.steps += w->automaton->closure.steps;
         mr_automaton_release(&w->own);
         w->own = fresh;
         w->automaton = &w->own;
@@ -231,7 +270,7 @@ static void walk(walker *w, const trie_node *nodes, size_t begin, size_t end)
             i = node->skip;
         } else {
             path[node->depth + 1] = next;
-            if (node->token >= 0) allow(w->mask, node->token);
+            if (node->token >= 0) mr_mask_allow(w->mask, node->token);
             i++;
         }
     }
@@ -248,8 +287,8 @@ static void walk_in_parts(walker *w, const trie *plain, bool has_room)
     } while (w->states[1] != MR_STATE_REJECT);
 }
 
-bool mr_vocabulary_fill_mask(uint32_t *mask, const mr_vocabulary *vocabulary,
-                             mr_automaton *automaton, int32_t state)
+mr_status mr_vocabulary_fill_mask(uint32_t *mask, const mr_vocabulary *vocabulary,
+                                  mr_automaton *automaton, int32_t state, mr_error *err)
 {
     const trie *plain = &vocabulary->tries[PLAIN], *irregular = &vocabulary->tries[IRREGULAR],
                *special = &vocabulary->tries[SPECIAL];
@@ -257,7 +296,7 @@ bool mr_vocabulary_fill_mask(uint32_t *mask, const mr_vocabulary *vocabulary,
     size_t room = MR_MIN(summary.room, MAX_PLAIN_CHARACTERS), n_words = vocabulary->n_words;
     memcpy(mask, vocabulary->plain_up_to + room * n_words, n_words * sizeof *mask);
     for (int32_t i = 0; summary.may_end && i < vocabulary->n_end_tokens; i++)
-        allow(mask, vocabulary->end_tokens[i]);
+        mr_mask_allow(mask, vocabulary->end_tokens[i]);
 
     walker w = {mask, automaton, .most_bytes = mr_automaton_bytes(automaton) + KEPT_BYTES,
                 .states = {state, state}};
@@ -266,16 +305,15 @@ bool mr_vocabulary_fill_mask(uint32_t *mask, const mr_vocabulary *vocabulary,
             walk(&w, special->nodes, root, special->nodes[root].skip);
     walk(&w, irregular->nodes, 0, irregular->count);
     if (room < MAX_PLAIN_CHARACTERS) walk_in_parts(&w, plain, room);
-    bool failed = w.automaton->closure.failed;
+    mr_status status = mr_closure_check(&w.automaton->closure, err);
     mr_automaton_release(&w.own);
-    return !failed;
+    return status;
 }
 
 int32_t mr_vocabulary_advance(const mr_vocabulary *vocabulary, mr_automaton *automaton,
                               int32_t state, int32_t token)
 {
-    token_class kind =
-        token >= 0 && token < vocabulary->n_logits ? vocabulary->classes[token] : UNUSED;
+    token_class kind = class_of(vocabulary, token);
     if (kind == UNUSED) return MR_STATE_REJECT;
     if (kind == END)
         return mr_automaton_summarize(automaton, state).may_end ? state : MR_STATE_REJECT;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "text/constraint/automaton.h"
+#include "text/slice.h"
 #include "text/tokenizer.h"
 
 typedef struct mr_vocabulary mr_vocabulary;
@@ -12,12 +13,31 @@ mr_status mr_vocabulary_create(mr_vocabulary **out, const mr_tokenizer *tokenize
                                const int32_t *end_tokens, int32_t n_end_tokens, mr_error *err);
 void mr_vocabulary_free(mr_vocabulary *vocabulary);
 
+static inline bool mr_mask_allows(const uint32_t *mask, int32_t token)
+{
+    return mask[token / 32] >> token % 32 & 1;
+}
+
+static inline void mr_mask_allow(uint32_t *mask, int32_t token)
+{
+    mask[token / 32] |= 1u << token % 32;
+}
+
+int32_t mr_vocabulary_size(const mr_vocabulary *vocabulary);
 size_t mr_vocabulary_mask_words(const mr_vocabulary *vocabulary);
 
-/* Writes the mask of the tokens that `state` allows. Returns false when memory
- * runs out. */
-bool mr_vocabulary_fill_mask(uint32_t *mask, const mr_vocabulary *vocabulary,
-                             mr_automaton *automaton, int32_t state);
+/* The mask that allows every logit. */
+const uint32_t *mr_vocabulary_full_mask(const mr_vocabulary *vocabulary);
+
+/* Empty for an end token, and for a logit that has no token. */
+mr_slice mr_vocabulary_text(const mr_vocabulary *vocabulary, int32_t token);
+
+/* The longest token that `text` begins with, special or not; or -1. */
+int32_t mr_vocabulary_longest_token(const mr_vocabulary *vocabulary, mr_slice text);
+
+/* Writes the mask of the tokens that `state` allows. */
+mr_status mr_vocabulary_fill_mask(uint32_t *mask, const mr_vocabulary *vocabulary,
+                                  mr_automaton *automaton, int32_t state, mr_error *err);
 
 /* The state after `token`, or MR_STATE_REJECT if the mask would not allow it. An end token leaves
  * the state as it is. */

@@ -1,16 +1,19 @@
-/* Drives a constraint for test_constraints.py: constraint MODEL, with a JSON object on each line of
- * standard input, and one in answer to each.
+/* Drives a constraint for tests and bench/masks.py: constraint MODEL, with a JSON object on each
+ * line of standard input, and one in answer to each. It has the CPU time of each mask in
+ * "mask_seconds", and that of compiling in "compile_seconds".
  *
  *   "schema" or "chat"  the constraint, as JSON text
  *   "walks"             how many replies to sample at random under the masks; answered by "replies"
  *   "texts"             replies to try as the tokenizer cuts them; answered by "accepted"
- *   "audit"             compare each mask with what the matcher accepts, token by token */
+ *   "prefixes"          lists of tokens; answered by the tokens "allowed" after each, and by
+ * whether it ends "in_free_text". A prefix whose matcher fails has the message instead "audit"
+ * compare each mask with what the matcher accepts, token by token */
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "base/threads.h"
 #include "base/utf8.h"
 #include "model/model.h"
 #include "text/constraint.h"
@@ -23,8 +26,7 @@ typedef struct driver {
     const mr_tokenizer *tokenizer;
     mr_constraint *constraint;
     uint64_t samples;
-    double mask_seconds;
-    size_t n_masks;
+    json_t *mask_seconds;
     mr_error err;
 } driver;
 
@@ -33,6 +35,13 @@ static void require(bool good, const char *what)
     if (good) return;
     fprintf(stderr, "%s\n", what);
     exit(1);
+}
+
+static double cpu_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
 }
 
 static bool allows(const uint32_t *mask, int32_t token)
@@ -50,10 +59,9 @@ static bool is_end(const driver *d, int32_t token)
 static const uint32_t *mask_of(driver *d, mr_matcher *matcher)
 {
     const uint32_t *mask;
-    double start = mr_now();
+    double start = cpu_seconds();
     require(mr_matcher_mask(&mask, matcher, &d->err) == MR_OK, d->err.message);
-    d->mask_seconds += mr_now() - start;
-    d->n_masks++;
+    json_array_append_new(d->mask_seconds, json_real(cpu_seconds() - start));
     return mask;
 }
 
@@ -134,27 +142,50 @@ static bool accepts(driver *d, const json_t *text)
     return accepted;
 }
 
+static json_t *allowed_after(json_t *in_free_text, driver *d, const json_t *prefix)
+{
+    mr_matcher *matcher = matcher_after(d, NULL, 0);
+    const uint32_t *mask;
+    mr_status status = MR_OK;
+    for (size_t i = 0; i < json_array_size(prefix) && status == MR_OK; i++)
+        status = mr_matcher_accept(matcher, json_integer_value(json_array_get(prefix, i)), &d->err);
+    if (status == MR_OK) status = mr_matcher_mask(&mask, matcher, &d->err);
+    json_t *allowed = status == MR_OK ? json_array() : json_string(d->err.message);
+    for (int32_t token = 0; status == MR_OK && token < d->facts.vocabulary; token++)
+        if (allows(mask, token)) json_array_append_new(allowed, json_integer(token));
+    json_array_append_new(in_free_text, json_boolean(mr_matcher_is_free(matcher)));
+    mr_matcher_free(matcher);
+    return allowed;
+}
+
 static json_t *answer(driver *d, const json_t *job)
 {
     const char *schema = json_string_value(json_object_get(job, "schema"));
     const char *chat = json_string_value(json_object_get(job, "chat"));
+    double start = cpu_seconds();
     mr_status status = chat ? mr_constraint_from_chat(&d->constraint, d->model, chat, &d->err)
                             : mr_constraint_from_schema(&d->constraint, d->model, schema, &d->err);
     if (status != MR_OK)
         return json_pack("{sbss}", "unsupported", status == MR_ERR_UNSUPPORTED, "error",
                          d->err.message);
     if (!d->constraint) return json_pack("{sb}", "free", true);
+    double compile_seconds = cpu_seconds() - start;
 
-    json_t *replies = json_array(), *accepted = json_array(), *text;
+    json_t *replies = json_array(), *accepted = json_array(), *allowed = json_array(),
+           *in_free_text = json_array(), *item;
     size_t index;
-    d->samples = d->n_masks = d->mask_seconds = 0;
+    d->samples = 0;
+    d->mask_seconds = json_array();
     for (json_int_t i = json_integer_value(json_object_get(job, "walks")); i > 0; i--)
         json_array_append_new(replies, walk(d, json_is_true(json_object_get(job, "audit"))));
-    json_array_foreach(json_object_get(job, "texts"), index, text)
-        json_array_append_new(accepted, json_boolean(accepts(d, text)));
+    json_array_foreach(json_object_get(job, "texts"), index, item)
+        json_array_append_new(accepted, json_boolean(accepts(d, item)));
+    json_array_foreach(json_object_get(job, "prefixes"), index, item)
+        json_array_append_new(allowed, allowed_after(in_free_text, d, item));
     mr_constraint_free(d->constraint);
-    return json_pack("{sososf}", "replies", replies, "accepted", accepted, "seconds_per_mask",
-                     d->mask_seconds / MR_MAX(d->n_masks, 1));
+    return json_pack("{sososososfso}", "replies", replies, "accepted", accepted, "allowed", allowed,
+                     "in_free_text", in_free_text, "compile_seconds", compile_seconds,
+                     "mask_seconds", d->mask_seconds);
 }
 
 int main(int argc, char **argv)
