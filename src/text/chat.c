@@ -2,6 +2,7 @@
 #include "text/chat.h"
 
 #include "base/error.h"
+#include "text/chat/continuation.h"
 #include "text/chat/files.h"
 #include "text/chat/lossless.h"
 #include "text/chat/probes.h"
@@ -39,12 +40,9 @@ static mr_status check_fields(const json_t *chat, mr_error *err)
     if (json_object_get(extra, "messages"))
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "\"chat_template_kwargs\" cannot replace \"messages\"");
-    if (json_is_true(json_object_get(extra, "continue_final_message")))
-        return mr_fail(err, MR_ERR_ARGUMENT, "\"continue_final_message\" is not supported");
     /* In other servers these fields change the prompt, so they must not be ignored. Other unknown
      * fields are allowed, since `chat` may be a whole request with its sampling options. */
-    static const char *const FOREIGN[] = {"continue_final_message", "chat_template", "documents",
-                                          "functions", "system"};
+    static const char *const FOREIGN[] = {"chat_template", "documents", "functions", "system"};
     for (size_t i = 0; i < MR_COUNT(FOREIGN); i++)
         if (mr_json_is_set(json_object_get(chat, FOREIGN[i])))
             return mr_fail(err, MR_ERR_ARGUMENT, "\"%s\" is not supported", FOREIGN[i]);
@@ -61,9 +59,10 @@ mr_status mr_chat_render(mr_prompt *prompt, const mr_chat_template *chat_templat
         return mr_fail(err, MR_ERR_ARGUMENT, "the model's only chat template needs tools");
     mr_rendering rendering;
     mr_status status = mr_rendering_init(&rendering, variant, chat, err);
+    if (status == MR_OK) status = mr_continuation_read(&rendering, chat, err);
     if (status == MR_OK) status = mr_thinking_translate(&rendering, chat, err);
     if (status == MR_OK) status = mr_render_lossless(&prompt->marked, &rendering, chat, err);
-    if (status == MR_OK) status = mr_thinking_enforce(prompt, &rendering, chat, err);
+    if (status == MR_OK) status = mr_thinking_enforce(prompt, &rendering, err);
     json_decref(rendering.variables);
     return status;
 }

@@ -230,7 +230,7 @@ REQUESTS = {  # a path, a body, and the status and a piece of the usual answer
     ),
     "tokenize": ("/tokenize", {"prompt": "ab"}, 200, "97,98]"),
     "detokenize": ("/detokenize", {"tokens": [97, 98]}, 200, '"ab"'),
-    "refused": (*chat("<greet>", reasoning_effort="low"), 400, "has no effect"),
+    "refused": (*chat("<greet>", reasoning_effort="hgih"), 400, "should be none"),
     "too large": ("/tokenize", {"prompt": "a" * 5000}, 413, "larger than the limit"),
     "models": ("/v1/models", None, 200, "max_model_len"),
     "metrics": ("/metrics", None, 200, "vllm:num_requests_running"),

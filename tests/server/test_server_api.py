@@ -446,7 +446,7 @@ REFUSED = [
     (CHAT, {"response_format": {"type": "xml"}}, "response_format"),
     (CHAT, {"response_format": json_format({"uniqueItems": True})}, "uniqueItems"),
     (CHAT, {"response_format": json_format(False)}, "no value"),
-    (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
+    (CHAT, {"reasoning_effort": "hgih"}, "reasoning_effort"),
     (CHAT, {"functions": [{"name": "f"}]}, "functions"),
     (CHAT, {"skip_special_tokens": False}, "skip_special_tokens"),
     (CHAT, {"guided_regex": "a+"}, "guided_regex"),

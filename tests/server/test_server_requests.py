@@ -138,28 +138,19 @@ def test_the_ways_to_ask_for_no_reasoning_agree(folder, shared_data):
             assert "enable_thinking" in error["message"]
 
 
-@pytest.mark.parametrize(
-    ("name", "efforts"), [("DeepSeek-R1", []), ("gpt-oss", ["low", "medium", "high"])]
-)
-def test_an_effort_is_taken_only_where_it_counts(folder, shared_data, name, efforts):
-    template = shared_data / "templates" / f"{name}.jinja"
-    with serve(folder, "--template", template) as server:
-        for effort in "none", "low", "medium", "high":
-            body = either("a") | {"reasoning_effort": effort}
-            if effort in efforts:
-                assert f"Reasoning: {effort}".encode() in bytes(
-                    token for token in server.post("/tokenize", **body)["tokens"] if token < 256
-                )
-            else:
-                assert refused(server, CHAT, body)["param"] == "reasoning_effort"
+def test_an_effort_reaches_the_template(folder, shared_data):
+    with serve(folder, "--template", shared_data / "templates" / "gpt-oss.jinja") as server:
+        for effort, level in ("none", "low"), ("medium", "medium"), ("max", "high"):
+            tokens = server.post("/tokenize", messages=said("a"), reasoning_effort=effort)["tokens"]
+            assert f"Reasoning: {level}".encode() in bytes(t for t in tokens if t < 256)
 
 
-def test_a_plain_template_refuses_an_effort_and_tools_by_name(folder, tmp_path):
+def test_a_plain_template_refuses_a_misspelt_effort_and_tools_by_name(folder, tmp_path):
     template = tmp_path / "plain.jinja"
     template.write_text("{{ messages[0].content }}")
     with serve(folder, "--template", template) as server:
         tools = [{"type": "function", "function": {"name": "f"}}]
-        for field, value in ("reasoning_effort", "low"), ("tools", tools):
+        for field, value in ("reasoning_effort", "hgih"), ("tools", tools):
             error = refused(server, CHAT, either("a") | {field: value})
             assert error["param"] == field and error["message"].startswith(field)
 

@@ -102,12 +102,14 @@ def reference(source, chat, decode=True):
         for made in message.get("tool_calls") or []:
             with contextlib.suppress(ValueError):
                 made["function"]["arguments"] = json.loads(made["function"]["arguments"])
+    continues = chat.get("continue_final_message", False)
     try:
         rendered, _ = render_jinja_template(
             [messages],
             tools=chat.get("tools"),
             chat_template=source,
-            add_generation_prompt=chat.get("add_generation_prompt", True),
+            add_generation_prompt=chat.get("add_generation_prompt", not continues),
+            continue_final_message=continues,
             **TOKENS | chat.get("chat_template_kwargs", {}),
         )
     except Exception:

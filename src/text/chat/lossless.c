@@ -1,6 +1,7 @@
 #include "text/chat/lossless.h"
 
 #include "base/error.h"
+#include "text/chat/continuation.h"
 
 typedef struct job {
     mr_rendering *rendering;
@@ -68,8 +69,10 @@ static mr_status render(mr_marked_text *out, job *j, const json_t *chat, mr_erro
     const json_t *tools = mr_chat_tools(chat);
     MR_TRY(
         mr_messages_adapt(&j->messages, json_object_get(chat, "messages"), &variant->style, err));
+    if (j->rendering->continues) MR_TRY(mr_continuation_tag(j->messages, err));
     MR_TRY(mr_trace_init(&j->trace, j->messages, tools, err));
-    j->traced = (mr_rendering){variant, mr_json_copy_object(j->rendering->variables), 0};
+    j->traced = (mr_rendering){.variant = variant,
+                               .variables = mr_json_copy_object(j->rendering->variables)};
     /* Tools that "chat_template_kwargs" has replaced are lost, and so get no tags. */
     if (!j->traced.variables || (tools && json_object_get(j->traced.variables, "tools") == tools &&
                                  json_object_set(j->traced.variables, "tools", j->trace.tools)))
@@ -79,7 +82,7 @@ static mr_status render(mr_marked_text *out, job *j, const json_t *chat, mr_erro
     if (status == MR_ERR_ARGUMENT && has_steps(j))
         status = attempt(out, j, variant->all_repairs, err);
     if (j->refused && err && has_steps(j)) name_culprit(j, err);
-    return status;
+    return status == MR_OK && j->rendering->continues ? mr_continuation_cut(out, err) : status;
 }
 
 mr_status mr_render_lossless(mr_marked_text *out, mr_rendering *rendering, const json_t *chat,

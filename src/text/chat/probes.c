@@ -1,6 +1,7 @@
 #include "text/chat/probes.h"
 
 #include "base/error.h"
+#include "text/chat/thinking.h"
 
 /* Examples are JSON with ' for ". Mistral's templates insist on ids of nine characters. */
 #define SAY(role, content) "{'role': '" role "', 'content': " content "}"
@@ -261,6 +262,7 @@ mr_status mr_variant_probe(mr_variant *variant, bool needs_tools, const mr_token
     }
     if (status == MR_OK) learn(&p);
     if (status == MR_OK) status = check_messages(&p, err);
+    if (status == MR_OK) status = mr_thinking_probe(variant, &p.rendering, err);
     json_decref(p.rendering.variables);
     mr_marked_text_release(&p.output);
     return p.failed ? mr_fail_memory(err) : status;

@@ -2,60 +2,150 @@
 
 #include "base/error.h"
 
+/* ---- Levels of effort ------------------------------------------------------------------------ */
+
+enum { NO_EFFORT, MINIMAL, LOW, MEDIUM, HIGH, XHIGH, MAX_EFFORT, N_EFFORTS };
+static const char *const EFFORTS[N_EFFORTS] = {"none", "minimal", "low", "medium",
+                                               "high", "xhigh",   "max"};
+
+/* The index of `word` in `words`, or `count`. */
+static int find_word(const char *const *words, int count, mr_slice word)
+{
+    int i = 0;
+    while (i < count && !mr_slice_is(word, words[i])) i++;
+    return i;
+}
+
 static mr_slice effort_of(const mr_rendering *rendering)
 {
     return mr_json_slice(json_object_get(rendering->variables, "reasoning_effort"));
 }
 
-/* Whether the template itself handles a reasoning_effort of "none". */
-static bool knows_no_effort(const char *source)
+static mr_status set_effort(mr_rendering *rendering, int level, mr_error *err)
 {
-    return strstr(source, "reasoning_effort") && mr_source_names(source, "none");
+    return json_object_set_new(rendering->variables, "reasoning_effort",
+                               json_string(EFFORTS[level]))
+               ? mr_fail_memory(err)
+               : MR_OK;
+}
+
+/* A template may print whatever level it is given, as gpt-oss's does. Its model is then taken to
+ * know OpenAI's original three, and any other that the source names. */
+mr_status mr_thinking_probe(mr_variant *variant, mr_rendering *rendering, mr_error *err)
+{
+    if (!strstr(variant->source, "reasoning_effort")) return MR_OK;
+    for (int level = 0; level < N_EFFORTS; level++) {
+        MR_TRY(set_effort(rendering, level, err));
+        mr_marked_text text = {0};
+        mr_status status = mr_rendering_run_plain(&text, rendering, NULL);
+        mr_marked_text_release(&text);
+        if (status == MR_ERR_MEMORY) return mr_fail_memory(err);
+        if (status != MR_OK) continue;
+        variant->rendered_efforts |= 1u << level;
+        if ((level >= LOW && level <= HIGH) || mr_source_names(variant->source, EFFORTS[level]))
+            variant->known_efforts |= 1u << level;
+    }
+    json_object_del(rendering->variables, "reasoning_effort");
+    return MR_OK;
+}
+
+static bool knows_no_effort(const mr_variant *variant)
+{
+    return variant->known_efforts & 1u << NO_EFFORT;
+}
+
+/* Sets the known level nearest to `wanted`, and the higher of two that are as near. That is never
+ * "none", which would turn reasoning off. */
+static mr_status set_nearest_effort(mr_rendering *rendering, int wanted, mr_error *err)
+{
+    unsigned known = rendering->variant->known_efforts & ~(1u << NO_EFFORT);
+    for (int distance = 0; distance < N_EFFORTS; distance++) {
+        if (known & 1u << (wanted + distance)) return set_effort(rendering, wanted + distance, err);
+        if (distance < wanted && known & 1u << (wanted - distance))
+            return set_effort(rendering, wanted - distance, err);
+    }
+    return MR_OK;
+}
+
+/* A level in "chat_template_kwargs" is addressed to the template, so it stays if that renders it.
+ */
+static mr_status fit_effort(mr_rendering *rendering, const json_t *chat, mr_error *err)
+{
+    const mr_variant *variant = rendering->variant;
+    mr_slice effort = effort_of(rendering);
+    int level = find_word(EFFORTS, N_EFFORTS, effort);
+    bool is_variable = !mr_json_field(chat, "reasoning_effort");
+    if (level < N_EFFORTS)
+        return is_variable && variant->rendered_efforts & 1u << level
+                   ? MR_OK
+                   : set_nearest_effort(rendering, level, err);
+    if (is_variable || (variant->rendered_efforts && mr_source_names(variant->source, effort.data)))
+        return MR_OK;
+    return mr_fail(err, MR_ERR_ARGUMENT,
+                   "reasoning_effort should be none, minimal, low, medium, high, xhigh or max");
+}
+
+/* ---- The request's hints --------------------------------------------------------------------- */
+
+static bool has_switch(const mr_variant *variant)
+{
+    return strstr(variant->source, "enable_thinking");
 }
 
 static mr_status set_switch(mr_rendering *rendering, bool on, mr_error *err)
 {
-    const char *source = rendering->variant->source;
     json_t *variables = rendering->variables;
     int failed = json_object_set(variables, "enable_thinking", json_boolean(on));
     const json_t *thinking = json_object_get(variables, "thinking");
-    if (!strstr(source, "enable_thinking") && (!thinking || json_is_boolean(thinking)))
+    if (!has_switch(rendering->variant) && (!thinking || json_is_boolean(thinking)))
         failed |= json_object_set(variables, "thinking", json_boolean(on));
-    if (!on && knows_no_effort(source))
-        failed |= json_object_set_new(variables, "reasoning_effort", json_string("none"));
     return failed ? mr_fail_memory(err) : MR_OK;
 }
 
-static mr_status adopt_field(json_t *variables, const json_t *chat, const char *name, mr_error *err)
+static mr_status adopt_hints(mr_rendering *rendering, const json_t *chat, mr_error *err)
 {
-    json_t *value = mr_json_field(chat, name), *variable = mr_json_field(variables, name);
-    if (value && variable && !json_equal(value, variable))
-        return mr_fail(err, MR_ERR_ARGUMENT, "%s contradicts its value in chat_template_kwargs",
-                       name);
-    return value && json_object_set(variables, name, value) ? mr_fail_memory(err) : MR_OK;
+    static const char *const VERBOSITIES[] = {"low", "medium", "high"};
+    enum { N_VERBOSITIES = MR_COUNT(VERBOSITIES) };
+    const json_t *effort = mr_json_field(chat, "reasoning_effort");
+    const json_t *verbosity = mr_json_field(chat, "verbosity");
+    if (effort && !json_is_string(effort))
+        return mr_fail(err, MR_ERR_ARGUMENT, "reasoning_effort should be a string");
+    if (verbosity &&
+        find_word(VERBOSITIES, N_VERBOSITIES, mr_json_slice(verbosity)) == N_VERBOSITIES)
+        return mr_fail(err, MR_ERR_ARGUMENT, "verbosity should be low, medium or high");
+    MR_TRY(mr_rendering_adopt(rendering, chat, "verbosity", err));
+    MR_TRY(mr_rendering_adopt(rendering, chat, "reasoning_effort", err));
+    return mr_rendering_adopt(rendering, chat, "enable_thinking", err);
 }
 
 mr_status mr_thinking_translate(mr_rendering *rendering, const json_t *chat, mr_error *err)
 {
-    const json_t *level = mr_json_field(chat, "reasoning_effort");
-    if (level && !json_is_string(level))
-        return mr_fail(err, MR_ERR_ARGUMENT, "reasoning_effort should be a string");
-    MR_TRY(adopt_field(rendering->variables, chat, "reasoning_effort", err));
-    MR_TRY(adopt_field(rendering->variables, chat, "enable_thinking", err));
+    MR_TRY(adopt_hints(rendering, chat, err));
     const json_t *wish = mr_json_field(rendering->variables, "enable_thinking");
     const json_t *thinking = json_object_get(rendering->variables, "thinking");
-    mr_slice effort = effort_of(rendering);
+    bool has_effort = effort_of(rendering).length;
+    bool no_effort = mr_slice_is(effort_of(rendering), "none");
     if (wish && !json_is_boolean(wish))
         return mr_fail(err, MR_ERR_ARGUMENT, "enable_thinking should be true or false");
     if (wish && json_is_boolean(thinking) && wish != thinking)
         return mr_fail(err, MR_ERR_ARGUMENT, "enable_thinking contradicts thinking");
     if (json_is_boolean(thinking)) wish = thinking;
-    if (json_is_true(wish) && mr_slice_is(effort, "none"))
+    if (json_is_true(wish) && no_effort)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "reasoning_effort is \"none\", but enable_thinking or thinking is true");
-    if (!wish && !effort.length) return MR_OK;
-    return set_switch(rendering, wish ? json_is_true(wish) : !mr_slice_is(effort, "none"), err);
+    if (!wish && !has_effort) return MR_OK;
+
+    bool on = wish ? json_is_true(wish) : !no_effort;
+    MR_TRY(set_switch(rendering, on, err));
+    if (has_effort) MR_TRY(fit_effort(rendering, chat, err));
+    if (on) return MR_OK;
+    if (knows_no_effort(rendering->variant)) return set_effort(rendering, NO_EFFORT, err);
+    return no_effort || !has_switch(rendering->variant)
+               ? set_nearest_effort(rendering, MINIMAL, err)
+               : MR_OK;
 }
+
+/* ---- Closing the reasoning ------------------------------------------------------------------- */
 
 /* Renders the last messages again with the current variables, and says whether the output differs
  * from `before`. A template error counts as a difference. */
@@ -87,54 +177,30 @@ static mr_status is_off(bool *off, const mr_prompt *prompt, mr_rendering *render
     return status;
 }
 
-static mr_status enforce_off(mr_prompt *prompt, const mr_reply_form *form, mr_rendering *rendering,
-                             mr_error *err)
+/* The prompt is made to end in an empty block of reasoning, which is how templates with a switch
+ * turn reasoning off. In Harmony that is an empty analysis message, after which the model may still
+ * choose between a call and its answer. */
+mr_status mr_thinking_enforce(mr_prompt *prompt, mr_rendering *rendering, mr_error *err)
 {
-    if (form->reasoning_state == MR_REASONING_NONE || knows_no_effort(prompt->source)) return MR_OK;
-    if (form->reasoning_state == MR_REASONING_OPTIONAL && form->calls->style != MR_CALL_HARMONY) {
-        bool off;
-        MR_TRY(is_off(&off, prompt, rendering, err));
-        /* If the template has no switch, append an empty reasoning block, which is how templates
-         * with a switch turn reasoning off. A model that reasons only on request needs none. */
-        const mr_reasoning_syntax *syntax = form->reasoning;
-        if (!off)
-            mr_buffer_printf(&prompt->marked.text, "%s%s%s%s", syntax->open, syntax->gap,
-                             syntax->close, syntax->gap);
-        return prompt->marked.text.failed ? mr_fail_memory(err) : MR_OK;
-    }
-    return mr_fail(err, MR_ERR_ARGUMENT,
-                   "%s is not supported: this model's chat template cannot turn reasoning off",
-                   mr_slice_is(effort_of(rendering), "none") ? "reasoning_effort \"none\""
-                                                             : "enable_thinking false");
-}
-
-/* Checks that reasoning_effort affects the prompt. For a template with an on/off switch but no
- * levels, any level means "on". */
-static mr_status enforce_level(const mr_prompt *prompt, mr_rendering *rendering, mr_error *err)
-{
-    if (json_object_set_new(rendering->variables, "reasoning_effort", json_string("none")))
-        return mr_fail_memory(err);
-    bool changed;
-    MR_TRY(set_switch(rendering, false, err));
-    MR_TRY(changes(&changed, &prompt->marked, rendering, err));
-    if (changed) return MR_OK;
-    return mr_fail(err, MR_ERR_ARGUMENT,
-                   "reasoning_effort is not supported: it has no effect on this model's chat "
-                   "template");
-}
-
-mr_status mr_thinking_enforce(mr_prompt *prompt, mr_rendering *rendering, const json_t *chat,
-                              mr_error *err)
-{
-    const json_t *variables = rendering->variables;
+    if (!json_is_false(json_object_get(rendering->variables, "enable_thinking")) ||
+        json_is_false(json_object_get(rendering->variables, "add_generation_prompt")) ||
+        knows_no_effort(rendering->variant))
+        return MR_OK;
     mr_reply_form form;
     mr_reply_form_detect(&form, prompt, NULL);
-    if (json_is_false(json_object_get(variables, "add_generation_prompt"))) return MR_OK;
-    /* For a model without reasoning, these kwargs are just variables that its template does not
-     * read. */
-    if (!form.reasoning && !mr_json_field(chat, "reasoning_effort")) return MR_OK;
-    rendering->steps = 0;
-    if (json_is_false(json_object_get(variables, "enable_thinking")))
-        return enforce_off(prompt, &form, rendering, err);
-    return effort_of(rendering).length ? enforce_level(prompt, rendering, err) : MR_OK;
+    const mr_reasoning_syntax *syntax = form.reasoning;
+    mr_buffer *text = &prompt->marked.text;
+    if (form.reasoning_state == MR_REASONING_NONE) return MR_OK;
+    if (form.reasoning_state == MR_REASONING_OPEN) {
+        mr_slice opened = mr_slice_trim(mr_prompt_ending(prompt));
+        size_t end = opened.data + opened.length - text->data;
+        mr_buffer_truncate(text, end - mr_slice_trim(mr_slice_of(syntax->open)).length);
+    } else {
+        bool off;
+        rendering->steps = 0;
+        MR_TRY(is_off(&off, prompt, rendering, err));
+        if (off) return MR_OK;
+    }
+    mr_buffer_printf(text, "%s%s%s%s", syntax->open, syntax->gap, syntax->close, syntax->gap);
+    return text->failed ? mr_fail_memory(err) : MR_OK;
 }

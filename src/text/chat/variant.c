@@ -48,6 +48,17 @@ mr_status mr_rendering_init(mr_rendering *out, const mr_variant *variant, const 
     return failed ? mr_fail_memory(err) : MR_OK;
 }
 
+mr_status mr_rendering_adopt(mr_rendering *rendering, const json_t *chat, const char *name,
+                             mr_error *err)
+{
+    json_t *variables = rendering->variables;
+    json_t *value = mr_json_field(chat, name), *variable = mr_json_field(variables, name);
+    if (value && variable && !json_equal(value, variable))
+        return mr_fail(err, MR_ERR_ARGUMENT, "%s contradicts its value in chat_template_kwargs",
+                       name);
+    return value && json_object_set(variables, name, value) ? mr_fail_memory(err) : MR_OK;
+}
+
 static bool trust_roles(json_t *messages, const json_t *trusted)
 {
     for (size_t i = 0; i < json_array_size(messages); i++) {

@@ -17,6 +17,9 @@ typedef struct mr_variant {
     mr_message_style style;
     unsigned usual_repairs; /* always applied: they fix mislabelling, which no trace detects */
     unsigned all_repairs;   /* applied if the chat is otherwise rejected or loses text */
+    /* The levels of reasoning_effort, as bits from "none" up, that the template renders without an
+     * error; and those of them that its model knows. */
+    unsigned rendered_efforts, known_efforts;
 } mr_variant;
 
 /* Compiles `source`. `tokens` are the special tokens by name. Release `out` after a failure too. */
@@ -28,11 +31,16 @@ typedef struct mr_rendering {
     const mr_variant *variant;
     json_t *variables; /* whose "messages" are those last rendered */
     size_t steps;      /* shared by all attempts, as in mr_jinja_render() */
+    bool continues;    /* the prompt is to end inside the last message */
 } mr_rendering;
 
 /* Sets the variables from `chat`, which may be NULL. The caller releases `variables`. */
 mr_status mr_rendering_init(mr_rendering *out, const mr_variant *variant, const json_t *chat,
                             mr_error *err);
+
+/* Makes a variable of the field `name` of `chat`, unless "chat_template_kwargs" contradicts it. */
+mr_status mr_rendering_adopt(mr_rendering *rendering, const json_t *chat, const char *name,
+                             mr_error *err);
 
 /* Renders adapted `messages`, with `repairs`, in place of what `out` held. */
 mr_status mr_rendering_run(mr_marked_text *out, mr_rendering *rendering, json_t *messages,

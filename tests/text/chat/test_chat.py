@@ -69,7 +69,7 @@ def published(request):
     return template(request.param)
 
 
-def test_published_templates_render_as_in_transformers(published, render):
+def test_published_templates_render_as_in_transformers(published, render, request):
     chats = [
         {"messages": messages, "tools": tools} | settings
         for messages, tools, settings in itertools.product(
@@ -77,13 +77,14 @@ def test_published_templates_render_as_in_transformers(published, render):
         )
     ]
     compared = 0
+    ignores_the_switch = request.node.callspec.id in ("DeepSeek-R1", "gpt-oss")
     for chat, ours in zip(chats, render(published, *chats), strict=True):
         expected = reference(published, chat)
         given = json.dumps(chat, ensure_ascii=False)
         if expected is None or any(given.count(word) > expected.count(word) for word in WORDS):
             continue
         # Wishes about reasoning that a template would ignore have tests of their own.
-        if "think" in given and "is not supported: " in ours.get("error", ""):
+        if '"enable_thinking": false' in given and ignores_the_switch:
             continue
         assert ours == {"text": expected}, chat
         compared += 1
@@ -179,7 +180,6 @@ def calling(arguments):
         ({"messages": [say("assistant", None, audio={"id": "a"})]}, '"audio" is not supported'),
         ({"messages": [say("assistant", "In a word:", prefix=True)]}, '"prefix" is not supported'),
         ({"messages": [say("user", "Look:", images=["AAAA"])]}, '"images" is not supported'),
-        ({"messages": [ASK], "continue_final_message": True}, '"continue_final_message" is not'),
         ({"messages": [ASK], "functions": [{"name": "f"}]}, '"functions" is not supported'),
         ({"messages": [ASK], "documents": [{"text": "a"}]}, '"documents" is not supported'),
         ({"messages": [ASK], "system": "Be brief."}, '"system" is not supported'),

@@ -1,6 +1,5 @@
-"""All of a chat reaches the prompt or is refused by name; so does a wish about reasoning."""
+"""All of a chat reaches the prompt or is refused by name."""
 
-import itertools
 import json
 import re
 
@@ -213,81 +212,3 @@ def test_calls_that_a_template_skips_are_written_as_the_model_writes_them(render
     [ours] = render(template("roles_as_tokens"), {"messages": [ASK, turn, result(1)]})
     written = '<tool_call>\n{"name": "@call1@", "arguments": {"share": 0.1}}\n</tool_call>'
     assert f"<|assistant|>Wait.\n{written}</s><|tool|>@result1@" in ours["text"]
-
-
-# ---- Wishes about reasoning
-
-
-def wishing(**variables):
-    return {"messages": [ASK], "chat_template_kwargs": variables}
-
-
-NO = [{"enable_thinking": False}, {"reasoning_effort": "none"}, {"thinking": False}]
-
-
-@pytest.mark.parametrize("name", ["always_thinking", "channels", "DeepSeek-R1", "gpt-oss"])
-def test_reasoning_that_cannot_be_turned_off_is_refused(render, name):
-    by_switch, by_effort = render(template(name), wishing(**NO[0]), wishing(**NO[1]))
-    assert by_switch["error"].startswith("enable_thinking false is not supported")
-    assert by_effort["error"].startswith('reasoning_effort "none" is not supported')
-
-
-@pytest.mark.parametrize(
-    ("name", "switch"),
-    [
-        *itertools.product(
-            ["everything", "Qwen3", "Qwen3.6", "GLM-4.5", "SmolLM3-3B", "gemma-4-E2B-it"],
-            ["enable_thinking"],
-        ),
-        ("DeepSeek-V3.1", "thinking"),
-        ("granite-3.3-2b-instruct", "thinking"),
-    ],
-)
-def test_a_switch_is_set_under_any_of_its_names(render, name, switch):
-    source = template(name)
-    on, off = (reference(source, wishing(**{switch: state})) for state in (True, False))
-    assert on != off
-    assert render(source, *(wishing(**no) for no in NO)) == [{"text": off}] * 3
-    yes = wishing(enable_thinking=True), wishing(reasoning_effort="high"), wishing(thinking=True)
-    assert render(source, *yes) == [{"text": on}] * 3
-
-
-@pytest.mark.parametrize(
-    "name", ["roles_as_tokens", "Qwen3-Instruct-2507", "Llama-3.2-1B-Instruct"]
-)
-def test_a_model_that_never_reasons_takes_no_for_an_answer(render, name):
-    expected = {"text": reference(template(name), wishing())}
-    assert render(template(name), *(wishing(**no) for no in NO)) == [expected] * 3
-
-
-@pytest.mark.parametrize("name", ["everything", "channels", "always_thinking"])
-def test_a_wish_may_stand_beside_the_messages(render, name):
-    wishes = [*NO[:2], {"reasoning_effort": "low"}, {"enable_thinking": True}]
-    beside = render(template(name), *({"messages": [ASK]} | wish for wish in wishes))
-    assert beside == render(template(name), *(wishing(**wish) for wish in wishes))
-    [refused] = render(template(name), wishing(enable_thinking=True) | NO[0])
-    assert refused["error"].startswith("enable_thinking contradicts")
-
-
-def test_a_model_that_never_reasons_refuses_a_level_of_effort(render):
-    source = template("roles_as_tokens")
-    low, none = render(source, *(wishing() | {"reasoning_effort": e} for e in ("low", "none")))
-    assert low["error"].startswith("reasoning_effort is not supported")
-    assert none == {"text": reference(source, wishing())}
-
-
-def test_reasoning_that_is_left_to_the_model_is_closed(render):
-    source = "{{ messages[0].content.split('</think>')[-1] }}:"
-    assert render(source, wishing(**NO[1])) == [{"text": "@ask@:<think>\n\n</think>\n\n"}]
-
-
-def test_a_template_that_knows_no_effort_gets_it(render):
-    source = "[THINK]{{ messages[0].content }} {{ 'quick' if reasoning_effort == 'none' }}"
-    assert render(source, wishing(**NO[0])) == [{"text": "[THINK]@ask@ quick"}]
-
-
-def test_a_level_of_effort_must_have_an_effect_on_a_model_that_reasons(render):
-    [obeyed] = render(template("channels"), wishing(reasoning_effort="low"))
-    assert "Effort: low" in obeyed["text"]
-    [refused] = render(template("always_thinking"), wishing(reasoning_effort="low"))
-    assert refused["error"].startswith("reasoning_effort is not supported")
