@@ -134,12 +134,21 @@ static bool is_key(const char *given, const char *key)
     return !difference;
 }
 
-bool api_access_has_key(const api_server *server, const http_connection *conn)
+/* The token of an Authorization header, or NULL. */
+static const char *bearer_token(const char *value)
 {
     static const char SCHEME[] = "Bearer ";
-    const char *value = http_request_of(conn)->headers[HTTP_AUTHORIZATION].data;
-    if (!server->options.key) return true;
-    if (!value || strncasecmp(value, SCHEME, strlen(SCHEME)) != 0) return false;
+    if (!value || strncasecmp(value, SCHEME, strlen(SCHEME)) != 0) return NULL;
     value += strlen(SCHEME);
-    return is_key(value + strspn(value, " "), server->options.key);
+    return value + strspn(value, " ");
+}
+
+/* Either header will do, as Anthropic's clients may send a placeholder in the other. */
+bool api_access_has_key(const api_server *server, const http_connection *conn)
+{
+    const mr_buffer *headers = http_request_of(conn)->headers;
+    const char *key = server->options.key;
+    const char *token = bearer_token(headers[HTTP_AUTHORIZATION].data);
+    const char *plain = headers[HTTP_X_API_KEY].data;
+    return !key || (token && is_key(token, key)) || (plain && is_key(plain, key));
 }

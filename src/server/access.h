@@ -9,7 +9,8 @@
  * For an origin that --allow-origin names, it sets the CORS header on the response. */
 bool api_access_check_origin(const api_server *server, http_connection *conn, http_error *error);
 
-/* Whether the request has the API key as its bearer token, or the server has no key. */
+/* Whether the request has the API key as its bearer token or in X-Api-Key, or the server has none.
+ */
 bool api_access_has_key(const api_server *server, const http_connection *conn);
 
 /* Whether `text` is valid as an item of `api_options.origins`. */

@@ -5,6 +5,7 @@
 #include <strings.h>
 
 #include "server/access.h"
+#include "server/anthropic/anthropic.h"
 #include "server/exchange.h"
 #include "server/openai/openai.h"
 #include "server/page.h"
@@ -74,6 +75,8 @@ typedef struct route {
 static const route ROUTES[] = {
     {"/v1/chat/completions", .post = &OPENAI_CHAT},
     {"/v1/completions", .post = &OPENAI_COMPLETIONS},
+    {"/v1/messages", .post = &ANTHROPIC_MESSAGES},
+    {"/v1/messages/count_tokens", .post = &ANTHROPIC_COUNT_TOKENS},
     {MODELS, .get = openai_list_models},
     {MODELS, .get = get_model, .takes_subpaths = true},
     {"/tokenize", .post = &OPENAI_TOKENIZE},
@@ -96,7 +99,8 @@ static void respond_to_preflight(http_connection *conn)
 {
     http_set_header(conn, "Access-Control-Allow-Methods", "GET, POST");
     /* The wildcard does not cover Authorization. */
-    http_set_header(conn, "Access-Control-Allow-Headers", "Authorization, Content-Type, *");
+    http_set_header(conn, "Access-Control-Allow-Headers",
+                    "Authorization, Content-Type, X-Api-Key, *");
     http_set_header(conn, "Access-Control-Max-Age", "600");
     http_respond(conn, 204, NULL, &(mr_buffer){0});
 }
@@ -121,7 +125,8 @@ void api_route_head(void *server, http_connection *conn)
     } else if (!(found && found->get == get_health) && !api_access_has_key(server, conn)) {
         http_set_header(conn, "WWW-Authenticate", "Bearer");
         http_fail(&error, 401, NULL,
-                  "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\"");
+                  "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\" or as "
+                  "\"X-Api-Key: KEY\"");
     } else if (!found) {
         http_fail(
             &error, 404, NULL,

@@ -24,6 +24,7 @@ static const char *const HEADER_NAMES[HTTP_N_HEADERS] = {
     [HTTP_ORIGIN] = "Origin",
     [HTTP_SEC_FETCH_SITE] = "Sec-Fetch-Site",
     [HTTP_TRANSFER_ENCODING] = "Transfer-Encoding",
+    [HTTP_X_API_KEY] = "X-Api-Key",
 };
 
 /* The cause is logged, so it never quotes the request, which may hold a misplaced API key. */

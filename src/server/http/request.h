@@ -18,6 +18,7 @@ typedef enum http_header {
     HTTP_ORIGIN,
     HTTP_SEC_FETCH_SITE,
     HTTP_TRANSFER_ENCODING,
+    HTTP_X_API_KEY,
     HTTP_N_HEADERS,
 } http_header;
 
