@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/memory.h"
+
 void api_write_comma(mr_buffer *out)
 {
     if (out->length && !strchr("[{", out->data[out->length - 1])) mr_buffer_append_byte(out, ',');
@@ -35,6 +37,16 @@ void api_write_int(mr_buffer *out, const char *key, int64_t number)
 {
     api_write_key(out, key);
     mr_buffer_printf(out, "%" PRId64, number);
+}
+
+/* As ASCII, because some clients split a stream at anything that Unicode calls a line's end. */
+void api_write_value(mr_buffer *out, const char *key, const json_t *value)
+{
+    char *text = mr_json_print(value, JSON_COMPACT | JSON_ENSURE_ASCII);
+    out->failed |= !text;
+    api_write_key(out, key);
+    if (text) mr_buffer_append_string(out, text);
+    mr_free(text);
 }
 
 static void empty_into(mr_buffer *out, mr_buffer *source)

@@ -15,6 +15,7 @@ void api_write_field(mr_buffer *out, const char *key, const char *text);
 
 void api_write_text(mr_buffer *out, const char *key, const char *text, size_t length);
 void api_write_int(mr_buffer *out, const char *key, int64_t number);
+void api_write_value(mr_buffer *out, const char *key, const json_t *value);
 
 /* "key":"text" and "key":[items]. Both empty their source, and if it ran out of memory they mark
  * `out` as failed too. */

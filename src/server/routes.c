@@ -9,6 +9,7 @@
 #include "server/exchange.h"
 #include "server/openai/openai.h"
 #include "server/page.h"
+#include "server/responses/responses.h"
 
 /* If the engine has failed, responds with a 503 and returns false. */
 static bool read_stats(mr_engine_stats *stats, api_server *server, http_connection *conn)
@@ -77,6 +78,7 @@ static const route ROUTES[] = {
     {"/v1/completions", .post = &OPENAI_COMPLETIONS},
     {"/v1/messages", .post = &ANTHROPIC_MESSAGES},
     {"/v1/messages/count_tokens", .post = &ANTHROPIC_COUNT_TOKENS},
+    {"/v1/responses", .post = &RESPONSES_CREATE},
     {MODELS, .get = openai_list_models},
     {MODELS, .get = get_model, .takes_subpaths = true},
     {"/tokenize", .post = &OPENAI_TOKENIZE},
@@ -128,9 +130,9 @@ void api_route_head(void *server, http_connection *conn)
                   "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\" or as "
                   "\"X-Api-Key: KEY\"");
     } else if (!found) {
-        http_fail(
-            &error, 404, NULL,
-            "there is no such path; see /v1/chat/completions, /v1/completions and /v1/models");
+        http_fail(&error, 404, NULL,
+                  "there is no such path; see /v1/chat/completions, /v1/completions, "
+                  "/v1/responses, /v1/messages and /v1/models");
     } else if (found->get && is_get) {
         found->get(server, conn);
     } else if (found->get || strcmp(request->method, "POST") != 0) {
