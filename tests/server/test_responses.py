@@ -15,8 +15,9 @@ PATH = "/v1/responses"
 CONTEXT, BLOCK = 4096, 16
 
 # The prompt holds all that the chat does, a cache block of padding, and then the last message.
-TEMPLATE = """{# <think> #}{{ tools | tojson if tools }}{{ reasoning_effort }}{{ messages | tojson }}
-{{- '.' * 16 }}{{ messages[-1].content if messages[-1].content is string }}"""
+TEMPLATE = """{# <think> #}{{ tools | tojson if tools }}{{ reasoning_effort }}
+{{- messages | tojson }}{{ '.' * 16 }}
+{{- messages[-1].content if messages[-1].content is string }}"""
 
 PATCH = '*** é "\\\n😀'
 SCRIPTS = {
@@ -256,9 +257,12 @@ def test_a_failure_ends_a_stream_with_its_item_not_done(server):
     assert server.fetch(PATH, {"input": "<broken>"}).status >= 500
 
 
-def test_fields_of_chat_completions_are_obeyed(server):
-    one_call = create(server, input="<calls>", tools=TOOLS, parallel_tool_calls=False)
-    assert summary(one_call) == REPLIES["<calls>"][:2]
+def test_without_parallel_calls_a_reply_ends_at_its_second(server):
+    response = create(server, input="<calls>", tools=TOOLS, parallel_tool_calls=False)
+    assert summary(response) == REPLIES["<calls>"][:2]
+
+
+def test_extensions_are_obeyed(server):
     assert summary(create(server, input="<stop>", stop="END NOW")) == [("message", None, "Go on. ")]
     hidden = create(server, input="<reason>", include_reasoning=False)
     assert summary(hidden) == REPLIES["<reason>"][1:]
@@ -432,10 +436,14 @@ def test_output_that_is_sent_back_is_the_message_of_chat_completions(server):
     kinds = ["reasoning", "message", "function_call", "message", "function_call"]
     assert [item["type"] for item in output] == kinds
 
-    reply = server.post("/v1/chat/completions", messages=asked, tools=tools)["choices"][0]["message"]
+    reply = server.post("/v1/chat/completions", messages=asked, tools=tools)["choices"][0][
+        "message"
+    ]
     ids = [item["call_id"] for item in output if "call_id" in item]
     calls = [call | {"id": own} for call, own in zip(reply["tool_calls"], ids, strict=True)]
-    turn = say("assistant", reply["content"], reasoning_content=reply["reasoning"], tool_calls=calls)
+    turn = say(
+        "assistant", reply["content"], reasoning_content=reply["reasoning"], tool_calls=calls
+    )
     outputs = [{"type": "function_call_output", "call_id": own, "output": "1"} for own in ids]
     messages = [*asked, turn, *(result(own, "1") for own in ids)]
     request["input"] = [*asked, *output, *outputs]
@@ -455,7 +463,9 @@ def test_a_deferred_tool_is_hidden_only_while_the_client_can_find_it(server):
     search = function("tool_search", parameters={"type": "object"})
     for tools, shown in ([CRM, SEARCH], search), ([CRM, {"type": "tool_search"}], None):
         request = {"input": "<found>", "tools": tools}
-        assert_same_prompt(server, request, messages=messages, tools=[shown or function("crm__find")])
+        assert_same_prompt(
+            server, request, messages=messages, tools=[shown or function("crm__find")]
+        )
     (call,) = create(server, **request)["output"]
     assert (call["type"], call["namespace"], call["name"]) == ("function_call", "crm", "find")
 
