@@ -1,9 +1,9 @@
 /* Constrained decoding, as the engine sees it: a matcher gives a token mask for each step, and is
  * advanced by the sampled token, like XGrammar's GrammarMatcher.
  *
- * In constraint/, a JSON Schema is compiled (schema.h) to a byte-level pushdown automaton
- * (grammar.h). That is determinised lazily (automaton.h), and a mask comes from walking a trie of
- * the vocabulary through it (vocabulary.h). */
+ * In constraint/, a JSON Schema (schema.h), a regex, choices or GBNF (content.h) is compiled to a
+ * byte-level pushdown automaton (grammar.h). That is determinised lazily (automaton.h), and a mask
+ * comes from walking a trie of the vocabulary through it (vocabulary.h). */
 #pragma once
 
 #include "millrace.h"
@@ -11,8 +11,8 @@
 /* One request's state in a constraint. It holds a reference to the constraint.
  *
  * One thread uses it at a time. mr_matcher_mask() and mr_matcher_accept() take a lock that only
- * matchers of the same constraint share, and the other calls never block. Computing a mask fails
- * only when memory runs out. */
+ * matchers of the same grammar share, and the other calls never block. Computing a mask fails
+ * only when memory runs out, or a GBNF grammar or structural tag proves too ambiguous. */
 typedef struct mr_matcher mr_matcher;
 
 mr_status mr_matcher_create(mr_matcher **out, const mr_constraint *constraint, mr_error *err);

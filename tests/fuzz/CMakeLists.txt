@@ -2,7 +2,8 @@
 
 # Small limits keep inputs quick, so that one which is slow has escaped the count.
 target_compile_definitions(millrace_objects PUBLIC MR_JINJA_MAX_STEPS=100000 MR_JINJA_MAX_TEXT_MIB=1
-                           MR_JINJA_MAX_MEMORY_MIB=16 MR_GRAMMAR_MAX_NODES=32768)
+                           MR_JINJA_MAX_MEMORY_MIB=16 MR_GRAMMAR_MAX_NODES=32768
+                           MR_CLOSURE_MAX_STEPS=20000)
 
 # Only what reads input reports its coverage.
 set(PARSERS ${LIBRARY_SOURCES} ${SERVER_SOURCES})
@@ -17,7 +18,7 @@ add_library(fuzz_support OBJECT fuzz.c mutate.c)
 target_link_libraries(fuzz_support PUBLIC millrace_server)
 
 add_custom_target(fuzzers)
-foreach(name json safetensors config tokenizer template schema http request reply)
+foreach(name json safetensors config tokenizer template schema gbnf http request reply)
   add_executable(fuzz_${name} ${name}.c)
   target_link_libraries(fuzz_${name} PRIVATE fuzz_support)
   add_dependencies(fuzzers fuzz_${name})

@@ -5,7 +5,7 @@
 #include "base/numbers.h"
 
 #ifndef MR_CLOSURE_MAX_STEPS /* the fuzzers set it lower */
-#define MR_CLOSURE_MAX_STEPS (1 << 22)
+#define MR_CLOSURE_MAX_STEPS (1 << 21)
 #endif
 
 typedef struct mr_call {

@@ -7,53 +7,41 @@ static bool is(const json_t *value, const char *text)
     return json_is_string(value) && !strcmp(json_string_value(value), text);
 }
 
-static mr_status read_format(mr_demands *out, const json_t *format, mr_error *err)
-{
-    const json_t *type = mr_json_field(format, "type"),
-                 *details = mr_json_field(format, "json_schema");
-    if (!format || is(type, "text")) return MR_OK;
-    if (!is(type, "json_object") && !is(type, "json_schema"))
-        return mr_fail(
-            err, MR_ERR_ARGUMENT,
-            "\"response_format\" must have the \"type\" text, json_object or json_schema");
-    if (is(type, "json_schema") && !json_is_object(details))
-        return mr_fail(
-            err, MR_ERR_ARGUMENT,
-            "\"response_format\" lacks \"json_schema\", the object that holds the \"schema\"");
-    json_t *schema = mr_json_field(is(type, "json_schema") ? details : format, "schema");
-    out->content = schema ? json_incref(schema) : json_pack("{ss}", "type", "object");
-    return out->content ? MR_OK : mr_fail_memory(err);
-}
-
-static mr_status check_tools(const json_t *tools, mr_error *err)
+/* Fills `by_name` with each tool's function. Of two with one name, the first counts. */
+static mr_status index_tools(json_t *by_name, const json_t *tools, mr_error *err)
 {
     enum { MAX_TOOLS = 4096 };
     if (tools && (!json_is_array(tools) || json_array_size(tools) > MAX_TOOLS))
         return mr_fail(err, MR_ERR_ARGUMENT, "\"tools\" must be an array of at most %d", MAX_TOOLS);
     for (size_t i = 0; i < json_array_size(tools); i++) {
         const json_t *tool = json_array_get(tools, i), *type = mr_json_field(tool, "type");
+        const char *name = mr_tool_name(tool);
         if (type && !is(type, "function"))
             return mr_fail(err, MR_ERR_UNSUPPORTED, "tools[%zu] must have the \"type\" function",
                            i);
-        if (!mr_tool_name(tool) || !*mr_tool_name(tool))
+        if (!name || !*name)
             return mr_fail(err, MR_ERR_ARGUMENT, "tools[%zu] lacks a \"function\" with a \"name\"",
                            i);
+        if (!json_object_get(by_name, name) &&
+            json_object_set(by_name, name, (json_t *)mr_tool_function(tool)))
+            return mr_fail_memory(err);
     }
     return MR_OK;
 }
 
 /* Lets the reply call the tool that `mention` names. */
-static mr_status allow_tool(mr_demands *out, const json_t *tools, const json_t *mention,
+static mr_status allow_tool(mr_demands *out, const json_t *by_name, const json_t *mention,
                             mr_error *err)
 {
     const char *name = mr_tool_name(mention);
-    const json_t *function = name ? mr_tools_find(tools, mr_slice_of(name)) : NULL;
+    const json_t *function = name ? json_object_get(by_name, name) : NULL;
     if (!function)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "\"tool_choice\" names \"%.100s\", which is not in \"tools\"",
                        name ? name : "");
     bool strict = json_is_true(mr_json_field(function, "strict"));
     out->binding |= strict;
+    if (strict && json_object_set(out->strict, name, json_true())) return mr_fail_memory(err);
 
     json_t *schema = mr_json_field(function, "parameters");
     if (!strict && !out->must_call)
@@ -63,14 +51,14 @@ static mr_status allow_tool(mr_demands *out, const json_t *tools, const json_t *
     return json_object_set_new(out->tools, name, schema) ? mr_fail_memory(err) : MR_OK;
 }
 
-static mr_status read_choice(mr_demands *out, const json_t *tools, const json_t *choice,
-                             mr_error *err)
+static mr_status read_choice(mr_demands *out, const json_t *tools, const json_t *by_name,
+                             const json_t *choice, mr_error *err)
 {
     const json_t *allowed = tools, *mode = choice, *type = mr_json_field(choice, "type");
     if (is(choice, "none")) return MR_OK;
     if (is(type, "function")) {
         out->must_call = out->single_call = true;
-        return allow_tool(out, tools, choice, err);
+        return allow_tool(out, by_name, choice, err);
     }
     if (is(type, "allowed_tools")) {
         allowed = mr_json_field(mr_json_field(choice, "allowed_tools"), "tools");
@@ -85,8 +73,19 @@ static mr_status read_choice(mr_demands *out, const json_t *tools, const json_t 
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "\"tool_choice\" is required, but there are no \"tools\"");
     for (size_t i = 0; i < json_array_size(allowed); i++)
-        MR_TRY(allow_tool(out, tools, json_array_get(allowed, i), err));
+        MR_TRY(allow_tool(out, by_name, json_array_get(allowed, i), err));
     return MR_OK;
+}
+
+static mr_status read_tools(mr_demands *out, const json_t *chat, mr_error *err)
+{
+    const json_t *tools = mr_json_field(chat, "tools");
+    json_t *by_name = json_object();
+    mr_status status = by_name ? index_tools(by_name, tools, err) : mr_fail_memory(err);
+    if (status == MR_OK)
+        status = read_choice(out, tools, by_name, mr_json_field(chat, "tool_choice"), err);
+    json_decref(by_name);
+    return status;
 }
 
 static mr_status read_budget(mr_demands *out, const json_t *budget, mr_error *err)
@@ -100,31 +99,35 @@ static mr_status read_budget(mr_demands *out, const json_t *budget, mr_error *er
 mr_status mr_demands_read(mr_demands *out, const json_t *chat, mr_error *err)
 {
     *out = (mr_demands){.tools = json_object(),
+                        .strict = json_object(),
+                        .continues = json_is_true(mr_json_field(chat, "continue_final_message")),
                         .single_call = json_is_false(mr_json_field(chat, "parallel_tool_calls"))};
-    if (!out->tools) return mr_fail_memory(err);
+    if (!out->tools || !out->strict) return mr_fail_memory(err);
     if (!json_is_object(chat)) return mr_fail(err, MR_ERR_ARGUMENT, "a chat must be a JSON object");
     MR_TRY(read_budget(out, mr_json_field(chat, "thinking_token_budget"), err));
-    MR_TRY(read_format(out, mr_json_field(chat, "response_format"), err));
-    MR_TRY(check_tools(mr_json_field(chat, "tools"), err));
-    MR_TRY(read_choice(out, mr_json_field(chat, "tools"), mr_json_field(chat, "tool_choice"), err));
-    out->binding |= out->content || out->must_call;
+    MR_TRY(mr_content_read(&out->content, chat, err));
+    MR_TRY(read_tools(out, chat, err));
+    out->binding |= out->content.kind != MR_CONTENT_FREE || out->must_call;
     return MR_OK;
 }
 
 void mr_demands_release(mr_demands *demands)
 {
-    json_decref(demands->content);
+    json_decref(demands->content.source);
+    json_decref(demands->strict);
     json_decref(demands->tools);
 }
 
 char *mr_demands_key(const mr_demands *demands)
 {
     const mr_reply_form *form = &demands->form;
-    json_t *schemas = json_pack("[O?O]", demands->content, demands->tools);
+    json_t *schemas =
+        json_pack("[O?O?O?]", demands->content.source, demands->tools, demands->strict);
     char *text = mr_json_print(schemas, JSON_COMPACT);
-    char *key = text ? mr_format("reply %p %p %d %d %d %s", (const void *)form->calls,
+    char *key = text ? mr_format("%p %p %d %d %d %d %d %d %s", (const void *)form->calls,
                                  (const void *)form->reasoning, form->reasoning_state,
-                                 demands->must_call, demands->single_call, text)
+                                 demands->must_call, demands->single_call, demands->continues,
+                                 demands->content.kind, demands->content.is_compact, text)
                      : NULL;
     mr_free(text);
     json_decref(schemas);

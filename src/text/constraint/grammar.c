@@ -7,11 +7,6 @@
 #include "base/memory.h"
 #include "base/utf8.h"
 
-#ifndef MR_GRAMMAR_MAX_NODES /* the fuzzers set it lower */
-#define MR_GRAMMAR_MAX_NODES (1 << 20)
-#endif
-enum { MAX_NODES = MR_GRAMMAR_MAX_NODES, MAX_STEPS = 64 * MAX_NODES };
-
 typedef struct mr_requirement {
     int32_t node;
     const char *tool;
@@ -19,7 +14,8 @@ typedef struct mr_requirement {
 
 void mr_grammar_init(mr_grammar *grammar)
 {
-    *grammar = (mr_grammar){0};
+    *grammar = (mr_grammar){
+        .subject = "schema", .max_nodes = MR_GRAMMAR_MAX_NODES, .max_steps = MR_GRAMMAR_MAX_STEPS};
     mr_grammar_add(grammar, (mr_node){.kind = MR_NODE_DEAD});
     mr_grammar_add(grammar, (mr_node){.kind = MR_NODE_RETURN});
 }
@@ -47,19 +43,20 @@ int32_t mr_grammar_fail(mr_grammar *grammar, mr_status status, const char *forma
 bool mr_grammar_count_steps(mr_grammar *grammar, size_t steps)
 {
     grammar->steps += steps;
-    if (grammar->steps > MAX_STEPS)
+    if (grammar->steps > grammar->max_steps)
         mr_grammar_fail(grammar, MR_ERR_UNSUPPORTED,
-                        "the schema is too large: it takes more than %d steps to compile",
-                        MAX_STEPS);
+                        "the %s is too large: it takes more than %zu steps to compile",
+                        grammar->subject, grammar->max_steps);
     return !mr_grammar_failed(grammar);
 }
 
 int32_t mr_grammar_add(mr_grammar *grammar, mr_node node)
 {
     if (mr_grammar_failed(grammar)) return MR_DEAD;
-    if (grammar->count == MAX_NODES)
+    if (grammar->count == grammar->max_nodes)
         return mr_grammar_fail(grammar, MR_ERR_UNSUPPORTED,
-                               "the schema is too large: it needs more than %d states", MAX_NODES);
+                               "the %s is too large: it needs more than %zu states",
+                               grammar->subject, grammar->max_nodes);
     if (!mr_reserve(&grammar->nodes, &grammar->capacity, grammar->count + 1))
         return mr_grammar_fail_memory(grammar);
     grammar->nodes[grammar->count] = node;
@@ -223,9 +220,10 @@ mr_status mr_grammar_finish(mr_grammar *grammar, int32_t start, mr_error *err)
     for (size_t i = 0; i < grammar->n_requirements; i++) {
         mr_requirement part = grammar->requirements[i];
         if (grammar->nodes[part.node].kind != MR_NODE_DEAD) continue;
-        return part.tool ? mr_fail(err, MR_ERR_ARGUMENT,
-                                   "tool \"%.100s\": no value can satisfy the schema", part.tool)
-                         : mr_fail(err, MR_ERR_ARGUMENT, "no value can satisfy the schema");
+        return part.tool
+                   ? mr_fail(err, MR_ERR_ARGUMENT,
+                             "tool \"%.100s\": no value can satisfy the schema", part.tool)
+                   : mr_fail(err, MR_ERR_ARGUMENT, "no value can satisfy the %s", grammar->subject);
     }
     return MR_OK;
 }

@@ -10,6 +10,11 @@
 
 #define MR_UNBOUNDED INT32_MAX
 
+#ifndef MR_GRAMMAR_MAX_NODES /* the fuzzers set it lower */
+#define MR_GRAMMAR_MAX_NODES (1 << 20)
+#endif
+enum { MR_GRAMMAR_MAX_STEPS = 64 * MR_GRAMMAR_MAX_NODES };
+
 enum { MR_DEAD, MR_RETURN }; /* the first two nodes of every grammar, and their kinds */
 
 typedef enum mr_node_kind {
@@ -50,7 +55,9 @@ typedef struct mr_grammar {
     struct mr_requirement *requirements;
     size_t n_requirements, requirements_capacity;
     size_t steps;
-    mr_error failure; /* the first */
+    size_t max_nodes, max_steps; /* the owner may lower them */
+    const char *subject;         /* what messages call its source */
+    mr_error failure;            /* the first */
 } mr_grammar;
 
 void mr_grammar_init(mr_grammar *grammar);

@@ -521,7 +521,7 @@ def test_whole_replies(tmp_path, name):
 def test_a_tool_that_nothing_satisfies_is_named(tmp_path):
     write_text_model(tmp_path)
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}{{ tools }}")
-    tools = [function("add", ADD), function("never", strict(a=False))]
+    tools = [function("add", ADD), function("never", strict(a=False), strict=True)]
     with Driver(tmp_path) as driver:
         answer = driver(chat=CHAT | REQUIRED | {"tools": tools})
     assert 'tool "never": no value' in answer["error"]

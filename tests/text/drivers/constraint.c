@@ -17,6 +17,7 @@
 #include "base/utf8.h"
 #include "model/model.h"
 #include "text/constraint.h"
+#include "text/slice.h"
 
 enum { MAX_STEPS = 3000 };
 
@@ -120,7 +121,8 @@ static json_t *walk(driver *d, bool audited)
         const char *bytes = mr_tokenizer_bytes(&length, d->tokenizer, tokens[step]);
         mr_buffer_append(&text, bytes, length);
     }
-    json_t *reply = step < MAX_STEPS ? json_stringn(text.data, text.length) : json_null();
+    json_t *reply =
+        step < MAX_STEPS ? json_stringn(mr_slice_buffer(&text).data, text.length) : json_null();
     mr_buffer_release(&text);
     mr_matcher_free(matcher);
     return reply ? reply : json_false();
