@@ -185,6 +185,66 @@ static void refuse_unsupported(mr_config file)
             mr_config_refuse(file, at->key, "remove the key to generate without it");
 }
 
+/* ---- Overrides ------------------------------------------------------------------------------- */
+
+static const struct overridable {
+    const char *key;
+    bool implies_sampling; /* vLLM has no do_sample, so its users never give one */
+} OVERRIDABLE[] = {
+    {"temperature", true},
+    {"top_k", true},
+    {"top_p", true},
+    {"min_p", true},
+    {.key = "do_sample"},
+    {.key = "repetition_penalty"},
+    {.key = "presence_penalty"},
+    {.key = "frequency_penalty"},
+    {.key = "max_new_tokens"},
+    {.key = "stop_strings"},
+    {.key = "suppress_tokens"},
+    {.key = "bad_words_ids"},
+    {.key = END_KEY},
+};
+
+static bool is_setting(const char *key)
+{
+    for (size_t i = 0; i < MR_COUNT(OVERRIDABLE); i++)
+        if (!strcmp(key, OVERRIDABLE[i].key)) return true;
+    for (size_t i = 0; i < MR_COUNT(UNSUPPORTED); i++)
+        if (!strcmp(key, UNSUPPORTED[i].key)) return true;
+    return false;
+}
+
+/* A file may hold keys for other programs, but an override is meant to have an effect. */
+static void override(json_t *settings, mr_config given)
+{
+    bool failed = false;
+    for (size_t i = 0; i < MR_COUNT(OVERRIDABLE); i++)
+        if (OVERRIDABLE[i].implies_sampling && mr_config_get(given, OVERRIDABLE[i].key))
+            failed |= json_object_set(settings, "do_sample", json_true()) != 0;
+    const char *key;
+    json_t *value;
+    json_object_foreach((json_t *)given.values, key, value)
+    {
+        if (!is_setting(key))
+            mr_config_refuse(given, key,
+                             "the settings include temperature, top_k, top_p, min_p, the penalties "
+                             "and max_new_tokens");
+        failed |= json_object_set(settings, key, value) != 0;
+    }
+    if (failed) (void)mr_fail_memory(given.fault);
+}
+
+/* transformers has no presence or frequency penalty, so only the overrides give one. */
+static float read_penalty(mr_config given, const char *key)
+{
+    const json_t *value = mr_config_get(given, key);
+    if (json_is_number(value) && fabs(json_number_value(value)) <= 2)
+        return (float)json_number_value(value);
+    if (value) mr_config_reject(given, key, "from -2 to 2");
+    return 0;
+}
+
 /* ---- The whole ------------------------------------------------------------------------------- */
 
 /* As in transformers, what `outer` leaves unset comes from the text model's part. */
@@ -202,7 +262,7 @@ static json_t *merge_sections(mr_config outer, mr_config text)
 }
 
 mr_status mr_generation_read(mr_generation *generation, const char *folder, const json_t *config,
-                             int32_t vocabulary, mr_arena *arena, mr_error *err)
+                             json_t *overrides, int32_t vocabulary, mr_arena *arena, mr_error *err)
 {
     json_t *settings;
     *generation = (mr_generation){0};
@@ -219,7 +279,10 @@ mr_status mr_generation_read(mr_generation *generation, const char *folder, cons
     const char *name = settings && fault.status == MR_OK ? OWN_FILE : "config.json";
     if (!settings && fault.status == MR_OK) settings = merge_sections(outer, text);
 
-    mr_config file = {settings, &fault};
+    mr_config file = {settings, &fault}, given = {overrides, &fault};
+    if (fault.status == MR_OK) override(settings, given);
+    read.defaults.presence_penalty = read_penalty(given, "presence_penalty");
+    read.defaults.frequency_penalty = read_penalty(given, "frequency_penalty");
     read_end_tokens(&read, file);
     read_sampling(&read.defaults, file);
     read_bans(&read, file, arena);

@@ -13,9 +13,9 @@ typedef struct mr_generation {
 
 /* Reads the folder's generation_config.json, or in its absence the same keys in `config`. A setting
  * that would change a reply is obeyed or refused. The end tokens are those of both files. Lists
- * are put in `arena`. */
+ * are put in `arena`. The keys of `overrides`, which may be NULL, replace the file's. */
 mr_status mr_generation_read(mr_generation *generation, const char *folder, const json_t *config,
-                             int32_t vocabulary, mr_arena *arena, mr_error *err);
+                             json_t *overrides, int32_t vocabulary, mr_arena *arena, mr_error *err);
 
 /* Passes over an id that is an end token already, or that the model cannot generate. */
 void mr_generation_add_end_token(mr_generation *generation, int64_t id);

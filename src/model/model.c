@@ -6,6 +6,12 @@
 #include "checkpoint/hub.h"
 #include "checkpoint/shards.h"
 #include "model/handle.h"
+#include "model/overrides.h"
+
+/* mr_model_options' two, parsed. Either may be NULL. */
+typedef struct overrides {
+    json_t *config, *generation;
+} overrides;
 
 static mr_status refuse_file(const char *path, mr_error *err)
 {
@@ -55,25 +61,29 @@ static mr_status refuse_adapter(const char *folder, mr_error *err)
     return status;
 }
 
-static mr_status read_configs(mr_model *model, mr_error *err)
+static mr_status read_configs(mr_model *model, overrides given, mr_error *err)
 {
     MR_TRY(mr_json_load_optional(&model->config, model->folder, "config.json", err));
     if (!model->config) return explain_missing_config(model->folder, err);
     MR_TRY(refuse_adapter(model->folder, err));
+    MR_TRY(mr_overrides_apply(model->config, given.config, err));
     MR_TRY(mr_architecture_read(&model->architecture, model->config, &model->arena, err));
     MR_TRY(mr_dialect_open(&model->dialect, model->config, model->folder, err));
-    return mr_generation_read(&model->generation, model->folder, model->config,
+    return mr_generation_read(&model->generation, model->folder, model->config, given.generation,
                               model->architecture.vocabulary, &model->arena, err);
 }
 
 static mr_status open_model(mr_model *model, const char *name, const mr_model_options *options,
-                            mr_error *err)
+                            overrides given, mr_error *err)
 {
     MR_TRY(find_folder(model, name, options, err));
 
     /* The text of a model that cannot run is still of use, but its weights are not. */
     mr_error fault = {0};
-    mr_status status = read_configs(model, &fault);
+    mr_status status = read_configs(model, given, &fault);
+    if (status != MR_OK && status != MR_ERR_MEMORY && model->config &&
+        (given.config || given.generation))
+        mr_error_prefix(&fault, "with the overrides");
     if (status != MR_OK) model->load_error = fault;
     if (status == MR_ERR_MEMORY || (!model->config && !options->without_weights))
         return mr_fail_again(err, &fault);
@@ -96,7 +106,15 @@ mr_status mr_model_open(mr_model **out, const char *name, const mr_model_options
     if (!model) return mr_fail_memory(err);
     mr_constraint_cache_init(&model->constraints);
 
-    mr_status status = open_model(model, name, &ours, err);
+    overrides given = {0};
+    mr_status status =
+        mr_overrides_parse(&given.config, ours.config_overrides, "config_overrides", err);
+    if (status == MR_OK)
+        status = mr_overrides_parse(&given.generation, ours.generation_overrides,
+                                    "generation_overrides", err);
+    if (status == MR_OK) status = open_model(model, name, &ours, given, err);
+    json_decref(given.config);
+    json_decref(given.generation);
     if (status == MR_OK)
         *out = model;
     else
@@ -178,6 +196,8 @@ void mr_model_default_sampling(mr_request_options *options, const mr_model *mode
     options->top_p = own->top_p;
     options->min_p = own->min_p;
     options->repetition_penalty = own->repetition_penalty;
+    if (!options->presence_penalty) options->presence_penalty = own->presence_penalty;
+    if (!options->frequency_penalty) options->frequency_penalty = own->frequency_penalty;
     if (!options->max_tokens) options->max_tokens = own->max_tokens;
     if (own->n_logit_bias && !options->n_logit_bias) {
         options->logit_bias = own->logit_bias;
