@@ -38,6 +38,14 @@ static void get_health(api_server *server, http_connection *conn)
     }
 }
 
+static void get_version(api_server *server, http_connection *conn)
+{
+    (void)server;
+    mr_buffer body = {0};
+    mr_buffer_printf(&body, "{\"version\":\"%s\"}", mr_version());
+    http_respond(conn, 200, NULL, &body);
+}
+
 static void get_metrics(api_server *server, http_connection *conn)
 {
     mr_engine_stats stats;
@@ -85,6 +93,7 @@ static const route ROUTES[] = {
     {"/detokenize", .post = &OPENAI_DETOKENIZE},
     {"/health", .get = get_health},
     {"/metrics", .get = get_metrics},
+    {"/version", .get = get_version},
 };
 
 static const route *find_route(const http_request *request)

@@ -6,13 +6,22 @@
  * thread wakes the event loop when they have tokens, and the adapter formats the response. */
 #pragma once
 
-#include "millrace.h"
+#include "base/json.h"
 #include "server/http/listener.h"
+
+/* What holds for every request, beside the model's generation settings. Zero is none. */
+typedef struct api_defaults {
+    json_t *template_kwargs; /* beneath each request's "chat_template_kwargs" */
+    int32_t max_tokens;      /* caps a request's own */
+    bool seeded;             /* requests without a seed draw theirs from `seed`, not at random */
+    uint64_t seed;
+} api_defaults;
 
 typedef struct api_options {
     const char *const *names; /* served model names; responses carry the first */
     size_t n_names;
-    bool only_these_names;      /* otherwise any name reaches the model */
+    bool only_these_names; /* otherwise any name reaches the model */
+    api_defaults defaults;
     const char *key;            /* the API key, or NULL */
     const char *const *origins; /* allowed by CORS; "*" is any */
     size_t n_origins;

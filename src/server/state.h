@@ -1,6 +1,8 @@
 /* The state of a running server, shared by the routes, the generation core and the adapters. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "base/memory.h"
 #include "base/work_queue.h"
 #include "server/http/http.h"
@@ -19,7 +21,8 @@ typedef struct api_server {
     int64_t started;    /* Unix time */
     http_listener listener;
 
-    http_wakeup_queue wakeups; /* has its own lock */
+    http_wakeup_queue wakeups;    /* has its own lock */
+    atomic_uint_fast64_t n_seeds; /* drawn from options.defaults.seed */
 
     /* For the event loop's thread only: */
     struct event_base *loop;

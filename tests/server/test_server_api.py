@@ -449,7 +449,6 @@ REFUSED = [
     (CHAT, {"reasoning_effort": "hgih"}, "reasoning_effort"),
     (CHAT, {"functions": [{"name": "f"}]}, "functions"),
     (CHAT, {"skip_special_tokens": False}, "skip_special_tokens"),
-    (CHAT, {"guided_regex": "a+"}, "guided_regex"),
     (CHAT, {"messages": said("a" * 2000)}, "2000"),
     (PLAIN, {"prompt": None}, "prompt"),
     (PLAIN, {"prompt": []}, "prompt"),

@@ -4,6 +4,7 @@
 #include "base/numbers.h"
 #include "server/json_writer.h"
 #include "server/openai/response.h"
+#include "server/request/aliases.h"
 #include "server/request/prompt.h"
 #include "server/request/sampling.h"
 #include "server/request/unsupported.h"
@@ -46,9 +47,11 @@ static void on_event(api_generation *gen, const api_event *event)
     openai_choice *choice = &response->choices[event->index];
     switch (event->kind) {
     case API_EVENT_CHOICE_START: openai_write_chunk(gen, event->index); break; /* the role, alone */
-    case API_EVENT_LOGPROBS:
-        openai_add_chat_logprobs(&choice->logprobs, gen->server->model, event->token);
+    case API_EVENT_LOGPROBS: {
+        mr_event token = openai_keep_top(event->token, response->n_top);
+        openai_add_chat_logprobs(&choice->logprobs, gen->server->model, &token);
         break;
+    }
     case API_EVENT_REASONING:
         if (response->include_reasoning)
             mr_buffer_append(&choice->reasoning, event->text, event->length);
@@ -91,7 +94,8 @@ static void write_fields(api_generation *gen, openai_choice *choice)
         api_write_field(out, "logprobs", NULL);
 }
 
-static const openai_format FORMAT = {"chat.completion", "chat.completion.chunk", write_fields};
+static const openai_format FORMAT = {"chat.completion", "chat.completion.chunk", write_fields,
+                                     .one_prompt = true};
 
 /* ---- The request ----------------------------------------------------------------------------- */
 
@@ -99,15 +103,14 @@ static void read_options(api_sampling *sampling, api_generation *gen, api_fields
 {
     openai_response *response = gen->state;
     mr_request_options *options = &sampling->options;
-    api_sampling_read(sampling, gen, fields);
-    openai_read_response_options(gen, fields);
-    options->max_tokens = api_read_max_tokens(fields, 0, 1);
+    api_sampling_read(sampling, gen, fields, API_CHAT_PROMPT);
     options->logprobs = api_get_bool(fields, "logprobs", false);
     options->top_logprobs = api_get_int(fields, "top_logprobs", 0, 0, MR_MAX_TOP_LOGPROBS);
     gen->single_call = !api_get_bool(fields, "parallel_tool_calls", true);
     response->include_reasoning = api_get_bool(fields, "include_reasoning", true);
     if (options->top_logprobs && !options->logprobs)
         http_fail(&gen->error, 400, "top_logprobs", "top_logprobs needs logprobs to be true");
+    openai_read_response_options(options, gen, fields);
     if (!response->include_reasoning && (options->logprobs || response->token_ids))
         http_fail(&gen->error, 400, "include_reasoning",
                   "include_reasoning cannot be false with logprobs or return_token_ids, which "
@@ -122,10 +125,12 @@ static void parse(api_generation *gen, api_fields fields)
     api_prompt prompt = {0};
     read_options(&sampling, gen, fields);
     openai_reserve_choices(gen, &FORMAT, sampling.n, "n");
-    if (api_read_messages(&prompt, gen, fields, gen->server->context))
+    if (api_read_messages(&prompt, gen, fields, gen->server->context) &&
+        api_check_fits(gen, &prompt, &sampling.options))
         api_submit(gen, &prompt, sampling.options, sampling.n);
     api_prompt_release(&prompt);
-    mr_free(sampling.bias);
+    api_sampling_release(&sampling);
+    api_blame_alias(fields);
 }
 
 const api_adapter OPENAI_CHAT = {

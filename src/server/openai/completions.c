@@ -5,11 +5,10 @@
 #include "base/utf8.h"
 #include "server/json_writer.h"
 #include "server/openai/response.h"
+#include "server/request/aliases.h"
 #include "server/request/prompt.h"
 #include "server/request/sampling.h"
 #include "server/request/unsupported.h"
-
-enum { DEFAULT_MAX_TOKENS = 16 }; /* OpenAI's */
 
 /* ---- The response ---------------------------------------------------------------------------- */
 
@@ -32,15 +31,16 @@ static void on_event(api_generation *gen, const api_event *event)
 {
     const openai_response *response = gen->state;
     openai_choice *choice = &response->choices[event->index];
-    if (event->kind == API_EVENT_PROMPT_LOGPROBS) {
-        add_echo_logprobs(gen->server->model, choice, event->token);
+    if (event->kind == API_EVENT_PROMPT_LOGPROBS && response->echo_logprobs) {
+        mr_event token = openai_keep_top(event->token, response->n_top);
+        add_echo_logprobs(gen->server->model, choice, &token);
     } else if (event->kind == API_EVENT_LOGPROBS) {
+        mr_event token = openai_keep_top(event->token, response->n_top);
         if (!gen->choices[event->index].n_generated)
             choice->logprobs.offset = mr_utf8_count(choice->text.data, choice->text.length);
-        openai_add_text_logprobs(&choice->logprobs, gen->server->model, event->token);
-    } else {
-        openai_on_event(gen, event);
+        openai_add_text_logprobs(&choice->logprobs, gen->server->model, &token);
     }
+    openai_on_event(gen, event);
 }
 
 static void write_fields(api_generation *gen, openai_choice *choice)
@@ -52,22 +52,23 @@ static void write_fields(api_generation *gen, openai_choice *choice)
         api_write_field(&gen->output, "logprobs", NULL);
 }
 
-static const openai_format FORMAT = {"text_completion", "text_completion", write_fields};
+static const openai_format FORMAT = {"text_completion", "text_completion", write_fields,
+                                     .one_prompt = false};
 
 /* ---- The request ----------------------------------------------------------------------------- */
 
 static void read_options(api_sampling *sampling, api_generation *gen, api_fields fields)
 {
+    openai_response *response = gen->state;
     mr_request_options *options = &sampling->options;
-    api_sampling_read(sampling, gen, fields);
-    openai_read_response_options(gen, fields);
-    options->max_tokens = api_read_max_tokens(fields, DEFAULT_MAX_TOKENS, 0);
-    options->prompt_only = !options->max_tokens;
+    api_sampling_read(sampling, gen, fields, API_RAW_PROMPT);
     options->keep_special = !api_get_bool(fields, "skip_special_tokens", true);
     options->logprobs = api_get(fields, "logprobs") && !json_is_false(api_get(fields, "logprobs"));
     if (options->logprobs)
         options->top_logprobs = api_get_int(fields, "logprobs", 0, 0, MR_MAX_TOP_LOGPROBS);
-    options->score_prompt = api_get_bool(fields, "echo", false) && options->logprobs;
+    response->echo_logprobs = api_get_bool(fields, "echo", false) && options->logprobs;
+    options->score_prompt = response->echo_logprobs;
+    openai_read_response_options(options, gen, fields);
     api_refuse_chat_fields(fields);
 }
 
@@ -91,6 +92,7 @@ static mr_constraint *read_constraint(api_generation *gen, api_fields fields)
     return constraint;
 }
 
+/* `value` is the prompt as it was given, or NULL if it may have been truncated. */
 static void read_echo(mr_buffer *echo, api_generation *gen, const json_t *value,
                       const api_prompt *prompt)
 {
@@ -116,14 +118,15 @@ static void submit(api_generation *gen, api_fields fields, const api_sampling *s
     mr_buffer echo = {0};
     size_t first = gen->n_choices;
     if (api_read_prompt(&prompt, gen, fields, value, gen->server->context) &&
+        api_check_fits(gen, &prompt, &sampling->options) &&
         api_submit(gen, &prompt, sampling->options, sampling->n) &&
         api_get_bool(fields, "echo", false))
-        read_echo(&echo, gen, value, &prompt);
+        read_echo(&echo, gen, api_get(fields, "truncate_prompt_tokens") ? NULL : value, &prompt);
     if (echo.failed) http_fail_memory(&gen->error);
     for (size_t i = first; i < gen->n_choices; i++) {
         openai_choice *choice = &response->choices[i];
         mr_buffer_append(&choice->text, echo.data, echo.length);
-        if (sampling->options.score_prompt) /* the engine has no event for the first token */
+        if (response->echo_logprobs) /* the engine has no event for the first token */
             add_echo_logprobs(gen->server->model, choice, &(mr_event){.token = prompt.ids[0]});
     }
     mr_buffer_release(&echo);
@@ -153,7 +156,8 @@ static void parse(api_generation *gen, api_fields fields)
         if (count > 1 && gen->error.status == 400) blame_prompt(&gen->error, i);
     }
     mr_constraint_free(constraint);
-    mr_free(sampling.bias);
+    api_sampling_release(&sampling);
+    api_blame_alias(fields);
 }
 
 const api_adapter OPENAI_COMPLETIONS = {

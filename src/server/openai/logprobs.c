@@ -134,3 +134,26 @@ void openai_flush_text_logprobs(mr_buffer *out, openai_logprobs *logprobs)
     api_flush_array(out, "text_offset", &logprobs->offsets);
     mr_buffer_append_byte(out, '}');
 }
+
+static void write_ranked(mr_buffer *out, mr_model *model, mr_token_value entry, int64_t rank)
+{
+    api_write_comma(out);
+    mr_buffer_printf(out, "\"%d\":{\"logprob\":", entry.token);
+    write_value(out, entry.value);
+    api_write_int(out, "rank", rank);
+    api_write_key(out, "decoded_token");
+    write_token(out, model, entry.token, false);
+    mr_buffer_append_byte(out, '}');
+}
+
+void openai_add_prompt_logprobs(mr_buffer *out, mr_model *model, const mr_event *event)
+{
+    int64_t rank = event->rank;
+    for (int32_t i = 0; i < event->n_top; i++) /* so that tied tokens have a rank each */
+        if (event->top[i].token == event->token) rank = i + 1;
+    mr_buffer_append_string(out, ",{");
+    write_ranked(out, model, (mr_token_value){event->token, event->logprob}, rank);
+    for (int32_t i = 0; i < event->n_top; i++)
+        if (event->top[i].token != event->token) write_ranked(out, model, event->top[i], i + 1);
+    mr_buffer_append_byte(out, '}');
+}

@@ -15,6 +15,9 @@ typedef struct openai_logprobs {
 void openai_add_chat_logprobs(openai_logprobs *logprobs, mr_model *model, const mr_event *event);
 void openai_flush_chat_logprobs(mr_buffer *out, openai_logprobs *logprobs);
 
+/* An item of vLLM's "prompt_logprobs": the token and the likeliest, by id and with their ranks. */
+void openai_add_prompt_logprobs(mr_buffer *out, mr_model *model, const mr_event *event);
+
 /* An event of kind MR_EVENT_NONE stands for a prompt's first token, whose logprob is null. */
 void openai_add_text_logprobs(openai_logprobs *logprobs, mr_model *model, const mr_event *event);
 void openai_flush_text_logprobs(mr_buffer *out, openai_logprobs *logprobs);

@@ -10,6 +10,7 @@
 typedef struct openai_choice {
     mr_buffer text, token_ids;
     openai_logprobs logprobs;
+    mr_buffer prompt_logprobs; /* the items after the first token's null */
     const char *finish_reason;
 
     /* Chat only: */
@@ -24,18 +25,26 @@ typedef struct openai_format {
     const char *object, *chunk_object; /* the "object" of a whole response, and of a chunk */
     /* Writes the endpoint's own fields of a choice to the output, and empties their buffers. */
     void (*write_fields)(api_generation *gen, openai_choice *choice);
+    bool one_prompt; /* so "prompt_logprobs" is a field of the response, not of each choice */
 } openai_format;
 
 /* The adapter's state, which api_generation.state points to. */
 typedef struct openai_response {
     const openai_format *format;
     bool include_usage, continuous_usage, token_ids, include_reasoning; /* the request's options */
-    mr_buffer envelope; /* how the response, or each chunk, begins: up to "choices":[ */
+    bool prompt_logprobs, echo_logprobs;
+    int32_t n_top, n_prompt_top; /* alternatives to show: in "logprobs", and in "prompt_logprobs" */
+    mr_buffer envelope;          /* how the response, or each chunk, begins: up to "choices":[ */
     openai_choice *choices;
 } openai_response;
 
-/* Reads the fields that shape the response. */
-void openai_read_response_options(api_generation *gen, api_fields fields);
+/* Reads the fields that shape the response. `options` has what "logprobs" needs, and gains what
+ * "prompt_logprobs" does. */
+void openai_read_response_options(mr_request_options *options, api_generation *gen,
+                                  api_fields fields);
+
+/* The engine reports as many alternatives as either field needs. This keeps the first `n_top`. */
+mr_event openai_keep_top(const mr_event *token, int32_t n_top);
 
 /* Does api_reserve_choices(), and allocates as many of our own. */
 void openai_reserve_choices(api_generation *gen, const openai_format *format, size_t count,

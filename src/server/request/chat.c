@@ -2,18 +2,21 @@
 
 #include <stdio.h>
 
+#include "server/request/aliases.h"
 #include "server/request/sampling.h"
 
 bool api_submit_chat(api_generation *gen, api_fields fields, const api_prompt *prompt)
 {
     api_sampling sampling;
-    api_sampling_read(&sampling, gen, fields);
-    sampling.options.max_tokens = api_read_max_tokens(fields, 0, 1);
+    api_sampling_read(&sampling, gen, fields, API_CHAT_PROMPT);
     gen->single_call = !api_get_bool(fields, "parallel_tool_calls", true);
     api_refuse_completion_fields(fields);
+    api_refuse_untranslated_fields(fields);
     if (sampling.n > 1) http_fail(&gen->error, 400, "n", "n must be 1: this API has one reply");
-    if (api_reserve_choices(gen, 1, NULL)) api_submit(gen, prompt, sampling.options, 1);
-    mr_free(sampling.bias);
+    if (api_check_fits(gen, prompt, &sampling.options) && api_reserve_choices(gen, 1, NULL))
+        api_submit(gen, prompt, sampling.options, 1);
+    api_sampling_release(&sampling);
+    api_blame_alias(fields);
     return !gen->error.status;
 }
 

@@ -10,6 +10,8 @@
 #include "server/request/unsupported.h"
 
 enum { MAX_STOPS = 64, MAX_STOP_BYTES = 4096, MAX_BIAS = 100, MAX_SALT_BYTES = 1024 };
+enum { NO_LIMIT = -1 };
+enum { DEFAULT_RAW_TOKENS = 16 }; /* OpenAI's */
 
 /* A count beyond any context or vocabulary is clamped, which does not change its meaning. */
 static int32_t read_count(api_fields fields, const char *name, int32_t fallback, int32_t least)
@@ -18,10 +20,47 @@ static int32_t read_count(api_fields fields, const char *name, int32_t fallback,
     return MR_MIN(count, 1 << 30);
 }
 
-int32_t api_read_max_tokens(api_fields fields, int32_t fallback, int32_t least)
+/* llama.cpp's -1 is no limit. */
+static int32_t read_limit(api_fields fields, const char *name, int32_t fallback, int32_t least)
 {
-    return read_count(fields, "max_completion_tokens",
-                      read_count(fields, "max_tokens", fallback, least), least);
+    const json_t *value = api_get(fields, name);
+    return json_number_value(value) == NO_LIMIT ? NO_LIMIT
+                                                : read_count(fields, name, fallback, least);
+}
+
+static void read_max_tokens(mr_request_options *options, api_fields fields, api_prompt_kind kind,
+                            int32_t cap)
+{
+    int32_t least = kind == API_RAW_PROMPT ? 0 : 1;
+    int32_t limit = read_limit(fields, "max_tokens",
+                               kind == API_RAW_PROMPT ? DEFAULT_RAW_TOKENS : NO_LIMIT, least);
+    limit = read_limit(fields, "max_completion_tokens", limit, least);
+    options->prompt_only = limit == 0;
+    options->max_tokens = limit == NO_LIMIT || (cap && limit > cap) ? cap : limit;
+}
+
+static uint64_t read_seed(api_generation *gen, api_fields fields)
+{
+    const api_defaults *defaults = &gen->server->options.defaults;
+    if (defaults->seeded && !api_get(fields, "seed"))
+        return mr_mix(mr_mix(defaults->seed) + gen->server->n_seeds++);
+    return api_get_int(fields, "seed", gen->random, INT64_MIN, INT64_MAX);
+}
+
+static void read_stop_tokens(api_sampling *out, api_fields fields, int32_t vocabulary)
+{
+    const char *name = "stop_token_ids";
+    const json_t *list = api_get(fields, name);
+    if (json_array_size(list) > MR_MAX_STOP_TOKENS)
+        http_fail(fields.error, 400, name, "%s may hold at most %d ids", name, MR_MAX_STOP_TOKENS);
+    if (!list || fields.error->status) return;
+    size_t count;
+    out->options.stop_tokens = out->stop_tokens = api_token_ids(&count, list, name, fields.error);
+    out->options.n_stop_tokens = out->stop_tokens ? count : 0;
+    for (size_t i = 0; i < out->options.n_stop_tokens; i++)
+        if (out->stop_tokens[i] >= vocabulary)
+            http_fail(fields.error, 400, name, "%s has %d, which is not a token id below %d", name,
+                      out->stop_tokens[i], vocabulary);
 }
 
 static void read_stops(api_generation *gen, mr_request_options *options, api_fields fields)
@@ -110,7 +149,8 @@ static void read_salt(api_sampling *out, const api_generation *gen, api_fields f
     out->options.cache_salt = api_get_bool(fields, "cache_prompt", true) ? salt : out->unique_salt;
 }
 
-void api_sampling_read(api_sampling *out, api_generation *gen, api_fields fields)
+void api_sampling_read(api_sampling *out, api_generation *gen, api_fields fields,
+                       api_prompt_kind kind)
 {
     const api_server *server = gen->server;
     *out = (api_sampling){.options.size = sizeof out->options};
@@ -118,13 +158,21 @@ void api_sampling_read(api_sampling *out, api_generation *gen, api_fields fields
     mr_model_default_sampling(options, server->model);
 
     out->n = api_get_int(fields, "n", 1, 1, API_MAX_CHOICES);
-    options->seed = api_get_int(fields, "seed", gen->random, INT64_MIN, INT64_MAX);
+    options->seed = read_seed(gen, fields);
     options->min_tokens = read_count(fields, "min_tokens", 0, 0);
     options->ignore_eos = api_get_bool(fields, "ignore_eos", false);
     options->ids_only = !server->has_tokenizer;
+    read_max_tokens(options, fields, kind, server->options.defaults.max_tokens);
     read_filters(options, fields);
+    read_stop_tokens(out, fields, server->vocabulary);
     read_stops(gen, options, fields);
     read_salt(out, gen, fields);
     read_bias(out, fields, server->vocabulary);
     gen->stream = api_get_bool(fields, "stream", false);
+}
+
+void api_sampling_release(api_sampling *sampling)
+{
+    mr_free(sampling->bias);
+    mr_free(sampling->stop_tokens);
 }

@@ -1,5 +1,7 @@
 #include "server/request/unsupported.h"
 
+#include "server/request/aliases.h"
+
 typedef struct field {
     const char *name;
     const char *neutral; /* a JSON array of the values that make it a no-op; or NULL */
@@ -13,7 +15,6 @@ static const field UNSUPPORTED[] = {
     {"functions", "[[]]"},
     {"modalities", "[[\"text\"]]"},
     {"moderation", NULL},
-    {"reasoning", NULL},
     {"suffix", "[\"\"]"},
     {"web_search_options", NULL},
     /* vLLM */
@@ -21,36 +22,26 @@ static const field UNSUPPORTED[] = {
     {"bad_words", "[[]]"},
     {"chat_template", NULL},
     {"documents", "[[]]"},
-    {"guided_choice", NULL},
-    {"guided_grammar", NULL},
-    {"guided_json", NULL},
-    {"guided_regex", NULL},
     {"guided_whitespace_pattern", NULL},
     {"include_stop_str_in_output", "[false]"},
     {"length_penalty", "[1]"},
     {"logits_processors", "[[]]"},
     {"logprob_token_ids", "[[]]"},
     {"prompt_embeds", NULL},
-    {"prompt_logprobs", NULL},
     {"repetition_detection", NULL},
     {"return_prompt_text", "[false]"},
     {"return_token_strs", "[false]"},
     {"return_tokens_as_token_ids", "[false]"},
-    {"stop_token_ids", "[[]]"},
-    {"structural_tag", NULL},
-    {"truncate_prompt_tokens", NULL},
     {"use_beam_search", "[false]"},
     {"vllm_xargs", "[{}]"},
     {"watermarking", "[false]"},
     /* SGLang */
     {"custom_logit_processor", NULL},
     {"custom_params", "[{}]"},
-    {"ebnf", NULL},
     {"extra_key", NULL},
     {"input_ids", NULL},
     {"lora_path", NULL},
     {"no_stop_trim", "[false]"},
-    {"regex", NULL},
     {"return_hidden_states", "[false]"},
     {"return_prompt_token_ids", "[false]"},
     {"return_routed_experts", "[false]"},
@@ -66,8 +57,6 @@ static const field UNSUPPORTED[] = {
     {"dry_multiplier", "[0]"},
     {"dynatemp_range", "[0]"},
     {"generation_prompt", "[\"\"]"},
-    {"grammar", "[\"\"]"},
-    {"json_schema", NULL},
     {"lora", "[[]]"},
     {"min_keep", "[0, 1]"},
     {"mirostat", "[0]"},
@@ -82,7 +71,6 @@ static const field UNSUPPORTED[] = {
     {"reasoning_budget", "[-1]"},
     {"reasoning_budget_tokens", "[-1]"},
     {"reasoning_format", "[\"auto\", \"deepseek\"]"},
-    {"repeat_penalty", "[1]"},
     {"response_fields", "[[]]"},
     {"return_tokens", "[false]"},
     {"samplers", NULL},
@@ -141,6 +129,13 @@ static const field COMPLETIONS_ONLY[] = {
     {0},
 };
 
+/* These shape a response in ways that the translated APIs have no place for. */
+static const field UNTRANSLATED[] = {
+    {"include_reasoning", "[true]"},
+    {"prompt_logprobs", NULL},
+    {0},
+};
+
 static const field PENALTY_MODIFIERS[] = {
     {"penalize_nl", "[true]"},
     {"repeat_last_n", "[-1]"},
@@ -153,12 +148,8 @@ static bool is_neutral(const json_t *value, const field *known, http_error *erro
     if (known->neutral && mr_json_argument(&neutrals, known->neutral, known->name, NULL))
         http_fail_memory(error);
     bool found = false;
-    for (size_t i = 0; i < json_array_size(neutrals); i++) {
-        const json_t *neutral = json_array_get(neutrals, i);
-        found |= json_is_number(value) && json_is_number(neutral)
-                     ? json_number_value(value) == json_number_value(neutral)
-                     : json_equal(value, neutral);
-    }
+    for (size_t i = 0; i < json_array_size(neutrals); i++)
+        found |= api_same_value(value, json_array_get(neutrals, i));
     json_decref(neutrals);
     return found;
 }
@@ -181,6 +172,7 @@ bool api_check_supported(api_generation *gen, api_fields fields)
                   "the model \"%.200s\" is not served here; see /v1/models", name);
     }
     refuse(fields, UNSUPPORTED, "is not supported");
+    api_resolve_aliases(fields);
     return api_should_continue(gen);
 }
 
@@ -192,6 +184,11 @@ void api_refuse_chat_fields(api_fields fields)
 void api_refuse_completion_fields(api_fields fields)
 {
     refuse(fields, COMPLETIONS_ONLY, "is supported only by /v1/completions");
+}
+
+void api_refuse_untranslated_fields(api_fields fields)
+{
+    refuse(fields, UNTRANSLATED, "is not supported by this API; use /v1/chat/completions");
 }
 
 void api_refuse_penalty_fields(api_fields fields)
