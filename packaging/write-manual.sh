@@ -6,12 +6,13 @@ program=$1
 # Turns a command's help into a section. The options that commands share are only named in it.
 section() {
     "$program" "$@" --help | sed 's/\\/\\e/g; s/-/\\-/g' | awk -v only="${only:-}" '
-        /^[A-Z][a-z ]*:$/ {
+        /^[A-Z][A-Za-z ]*:$/ {
             title = substr($0, 1, length($0) - 1)
-            if (!only && title != "Options") shared = shared (shared ? " and " : "") toupper(title)
+            is_shared = title ~ /^(Model|Engine|Device) options$/
+            if (!only && is_shared) shared = shared (shared ? ", " : "") toupper(title)
             next
         }
-        only ? title != only : title && title != "Options" { next }
+        only ? title != only : is_shared { next }
         !NF { next }
         sub(/^Usage: /, "") { print ".SS " $0; next }
         /^  \\-/ {
@@ -48,10 +49,10 @@ END
             section bench --op attention | sed '1s/bench/& \\-\\-op NAME/'
         fi
     done
-    echo ".SH ENGINE OPTIONS"
-    only="Engine options" section run
-    echo ".SH DEVICE OPTIONS"
-    only="Device options" section run
+    for title in "Engine options" "Device options" "Model options"; do
+        echo ".SH ${title^^}"
+        only=$title section run
+    done
     cat <<'END'
 .SH EXIT STATUS
 0 for success, 1 for a failure, and 2 for a usage error.

@@ -4,7 +4,7 @@
 #include "cli/cli.h"
 
 typedef struct cli_section {
-    const char *title; /* in the help */
+    const char *title; /* in the help; NULL leaves the section out of it */
     const cli_option *options;
 } cli_section;
 

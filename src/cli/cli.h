@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "millrace.h"
+#include "server/server.h"
 
 /* ---- Commands -------------------------------------------------------------------------------- */
 
@@ -36,10 +37,11 @@ typedef struct cli_list {
  *   {"--json", NULL, "print one JSON object", .flag = &json},
  *   {"--port", "N", "the port to listen on", .integer = &port, .min = 0, .max = 65535},
  *   {"--op", "attention|linear", "what to measure", .choice = &op},
- */
+ *
+ * An option with no destination is accepted and does nothing, unless it has a `refusal`. */
 typedef struct cli_option {
     const char *name;
-    const char *value; /* its name in the help */
+    const char *value; /* its name in the help; NULL if it takes none */
     const char *help;
     bool *flag;
     const char **text;
@@ -49,10 +51,17 @@ typedef struct cli_option {
     uint64_t *seed;   /* any 64-bit integer */
     uint64_t *bytes;  /* such as 8G, 1.5GiB or 4096; units are powers of 1024 */
     int *choice;      /* the place of the word among those in `value` */
+    json_t **json;    /* an object, into which each use is merged */
     double min, max;
     bool once; /* a second `text`, which starts as NULL, is refused and does not replace it */
-    const char *alias; /* another spelling of the name */
-    bool *given;       /* optional: set if the option appears */
+    const char *alias;   /* another spelling of the name */
+    bool *given;         /* optional: set if the option appears */
+    bool several;        /* a `list` takes all the words up to the next option */
+    bool tokens;         /* an `integer` may be written as 4k (4,000) or 4K (4,096) */
+    const char *zero;    /* words for an `integer` of 0, such as "auto|-1" */
+    const char *member;  /* the value is this one member of `json` */
+    const char *refusal; /* why it is not supported, */
+    const char *only;    /* unless its value is one of these, such as "auto|1" */
 } cli_option;
 
 typedef struct cli_operand {
@@ -61,15 +70,28 @@ typedef struct cli_operand {
     bool optional;
 } cli_operand;
 
+typedef struct cli_source {
+    const char *name; /* a folder, or a hub name */
+    bool without_weights;
+    const char *template_path;                       /* or NULL for the model's own */
+    json_t *config_overrides, *generation_overrides; /* or NULL */
+} cli_source;
+
 typedef struct cli_syntax {
     const char *summary;       /* for the help */
     cli_operand operands[2];   /* unused ones are zero */
     const cli_option *options; /* up to one without a name; or NULL */
     mr_engine_options *engine; /* if given, the shared options are taken too, and change it */
     bool device_only;          /* of those, only the ones that need no model */
+    cli_source *model;         /* if given, the model options are taken too, and change it */
+    /* If given beside `model`, so are the options of a command that answers API requests. They set
+     * the names and `defaults` here, and the model's template. */
+    api_options *requests;
+    const cli_option *compatible, *unlisted; /* more tables, the second left out of the help */
 } cli_syntax;
 
-/* Fills the destinations. Exits after --help, and with CLI_USAGE after a usage error. */
+/* Fills the destinations. Exits after --help, and with CLI_USAGE after a usage error. What
+ * `model` and `requests` gain lives until the program exits, as argv does. */
 void cli_parse(const cli_syntax *syntax, int argc, char **argv);
 
 /* Reports a usage error that only the command can see, and exits with CLI_USAGE. */
@@ -78,12 +100,6 @@ _Noreturn void cli_usage_error(const char *command, const char *format, ...)
 
 /* ---- Models and outcomes --------------------------------------------------------------------- */
 
-typedef struct cli_source {
-    const char *name; /* a folder, or a hub name */
-    bool without_weights;
-    const char *template_path; /* or NULL for the model's own */
-} cli_source;
-
 /* mr_model_open(), with any download shown on standard error. */
 mr_status cli_open_model(mr_model **out, cli_source source, mr_error *err);
 
@@ -91,6 +107,9 @@ mr_status cli_open_model(mr_model **out, cli_source source, mr_error *err);
  * the engine even after a failure. */
 mr_status cli_start_engine(mr_engine **out, mr_engine_stats *stats, mr_model *model,
                            const mr_engine_options *options, mr_error *err);
+
+/* Fails if the model's chat template would refuse every chat because of `defaults`. */
+mr_status cli_check_defaults(mr_model *model, const api_defaults *defaults, mr_error *err);
 
 /* An on_progress that writes to standard error. Its `user` is a zeroed cli_progress. */
 typedef struct cli_progress {

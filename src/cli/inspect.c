@@ -183,23 +183,24 @@ static mr_status print_report(const char *json, mr_tuning tuning, mr_error *err)
 
 int cli_inspect(int argc, char **argv)
 {
-    const char *name = NULL;
+    cli_source source = {.without_weights = true};
     bool as_json = false;
     mr_engine_options engine = {.size = sizeof engine};
     const cli_option own[] = {{"--json", NULL, "print one JSON object", .flag = &as_json}, {0}};
     const cli_syntax syntax = {
         .summary =
             "Says what a model is, what it needs and whether it runs. Needs only its config.",
-        .operands = {{.name = "MODEL", .text = &name}},
+        .operands = {{.name = "MODEL", .text = &source.name}},
         .options = own,
         .engine = &engine,
+        .model = &source,
     };
     cli_parse(&syntax, argc, argv);
 
     mr_error err;
     mr_model *model;
     char *json = NULL;
-    mr_status status = cli_open_model(&model, (cli_source){name, .without_weights = true}, &err);
+    mr_status status = cli_open_model(&model, source, &err);
     if (status == MR_OK) status = mr_model_describe(&json, model, &engine, &err);
     if (status == MR_OK && as_json) puts(json);
     if (status == MR_OK && !as_json) status = print_report(json, engine.tuning, &err);

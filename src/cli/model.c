@@ -32,20 +32,54 @@ void cli_show_progress(void *user, const char *file, uint64_t done, uint64_t tot
     if (finished || !terminal) fputc('\n', stderr);
 }
 
+/* Gives NULL if there are none. */
+static mr_status print_overrides(char **text, json_t *overrides, mr_error *err)
+{
+    return json_object_size(overrides) ? mr_json_finish(text, json_incref(overrides), err) : MR_OK;
+}
+
 mr_status cli_open_model(mr_model **out, cli_source source, mr_error *err)
 {
     *out = NULL;
-    char *chat_template = NULL;
+    char *chat_template = NULL, *config = NULL, *generation = NULL;
     size_t length;
     if (source.template_path)
         MR_TRY(cli_read_text(&chat_template, &length, source.template_path, CLI_TIDY, err));
+    mr_status status = print_overrides(&config, source.config_overrides, err);
+    if (status == MR_OK) status = print_overrides(&generation, source.generation_overrides, err);
     const mr_model_options options = {.size = sizeof options,
                                       .without_weights = source.without_weights,
                                       .chat_template = chat_template,
                                       .on_progress = cli_show_progress,
-                                      .user = &(cli_progress){0}};
-    mr_status status = mr_model_open(out, source.name, &options, err);
+                                      .user = &(cli_progress){0},
+                                      .config_overrides = config,
+                                      .generation_overrides = generation};
+    if (status == MR_OK) status = mr_model_open(out, source.name, &options, err);
     mr_free(chat_template);
+    mr_free(config);
+    mr_free(generation);
+    return status;
+}
+
+/* `kwargs` may be NULL. */
+static mr_status try_chat(mr_model *model, json_t *kwargs, mr_error *err)
+{
+    char *text;
+    mr_chat *chat;
+    json_t *sample = json_pack("{s[{ssss}]sO*}", "messages", "role", "user", "content", "Hello",
+                               "chat_template_kwargs", kwargs);
+    MR_TRY(mr_json_finish(&text, sample, err));
+    mr_status status = mr_chat_create(&chat, model, text, err);
+    mr_chat_free(chat);
+    mr_free(text);
+    return status;
+}
+
+mr_status cli_check_defaults(mr_model *model, const api_defaults *defaults, mr_error *err)
+{
+    if (!defaults->template_kwargs || try_chat(model, NULL, NULL) != MR_OK) return MR_OK;
+    mr_status status = try_chat(model, defaults->template_kwargs, err);
+    if (status != MR_OK) mr_error_prefix(err, "--default-chat-template-kwargs");
     return status;
 }
 

@@ -1,9 +1,14 @@
-/* The options that every command with an engine shares. */
+/* The options that commands share: for a model, its engine, the device and API requests. */
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/buffer.h"
+#include "base/file.h"
 #include "cli/arguments.h"
+#include "cli/values.h"
+
+/* ---- The engine and the device --------------------------------------------------------------- */
 
 /* Reads ":N" for a positive N, if that comes next. */
 static bool read_field(int32_t *value, const char **text)
@@ -43,7 +48,8 @@ typedef struct spelled_values {
     int tuning, kv_dtype, quantize, activations, speculate;
 } spelled_values;
 
-static void apply(mr_engine_options *engine, const spelled_values *given, const char *command)
+static void apply_engine(mr_engine_options *engine, const spelled_values *given,
+                         const char *command)
 {
     static const mr_tuning tunings[] = {MR_TUNING_OFF, MR_TUNING_CACHED, MR_TUNING_STARTUP};
     engine->size = sizeof *engine;
@@ -61,10 +67,72 @@ static void apply(mr_engine_options *engine, const spelled_values *given, const 
                         engine->device);
 }
 
+/* ---- The model and requests ------------------------------------------------------------------ */
+
+/* A program parses one command line, whose values live until it exits. */
+static struct {
+    json_t *config_overrides, *generation_overrides, *template_kwargs;
+    cli_list names;
+    char *name_at_revision;
+} kept;
+
+static void apply_requests(api_options *api, const char *model_name)
+{
+    api->only_these_names = kept.names.count;
+    if (!kept.names.count) cli_read_value(&(cli_option){.list = &kept.names}, model_name);
+    api->names = kept.names.items;
+    api->n_names = kept.names.count;
+    if (json_object_size(kept.template_kwargs))
+        api->defaults.template_kwargs = kept.template_kwargs;
+    /* Opening the model refuses one that is out of range. */
+    double cap = json_number_value(json_object_get(kept.generation_overrides, "max_new_tokens"));
+    if (cap >= 1 && cap <= INT32_MAX) api->defaults.max_tokens = (int32_t)cap;
+}
+
+static void apply_revision(cli_source *model, const char *revision, const char *command)
+{
+    if (mr_is_folder(model->name) || strchr(model->name, '@'))
+        cli_usage_error(command, "--revision is for a hub name without @REVISION, not for '%s'",
+                        model->name);
+    model->name = kept.name_at_revision = mr_format("%s@%s", model->name, revision);
+    cli_require_memory(model->name);
+}
+
+/* ---- The tables ------------------------------------------------------------------------------ */
+
 void cli_parse(const cli_syntax *syntax, int argc, char **argv)
 {
     mr_engine_options unused = {0}, *engine = syntax->engine ? syntax->engine : &unused;
     spelled_values given = {NULL, -1, -1, -1, -1, -1};
+    cli_source no_model = {0}, *model = syntax->model ? syntax->model : &no_model;
+    api_defaults no_defaults = {0},
+                 *defaults = syntax->requests ? &syntax->requests->defaults : &no_defaults;
+    const char *revision = NULL;
+    model->config_overrides = kept.config_overrides = json_object();
+    model->generation_overrides = kept.generation_overrides = json_object();
+    kept.template_kwargs = json_object();
+    cli_require_memory(kept.config_overrides && kept.generation_overrides && kept.template_kwargs);
+
+    const cli_option request_options[] = {
+        {"--served-model-name", "NAME...", "that requests must use; default any",
+         .list = &kept.names, .several = true},
+        {"--template", "FILE", "replaces the model's chat template", .text = &model->template_path,
+         .alias = "--chat-template"},
+        {"--default-chat-template-kwargs", "JSON",
+         "such as {\"enable_thinking\": false}; a request's own win",
+         .json = &kept.template_kwargs},
+        {"--seed", "N", "from which requests without a seed draw theirs", .seed = &defaults->seed,
+         .given = &defaults->seeded},
+        {0},
+    };
+    const cli_option model_options[] = {
+        {"--revision", "NAME", "a hub model's branch, tag or commit", .text = &revision},
+        {"--hf-overrides", "JSON", "merged over config.json, as for YaRN",
+         .json = &model->config_overrides},
+        {"--override-generation-config", "JSON", "merged over generation_config.json",
+         .json = &model->generation_overrides},
+        {0},
+    };
     const cli_option device_options[] = {
         {"--device", "auto|cpu|cuda[:N]", "where to run; auto takes a GPU if there is one",
          .text = &engine->device},
@@ -82,7 +150,8 @@ void cli_parse(const cli_syntax *syntax, int argc, char **argv)
     };
     const cli_option engine_options[] = {
         {"--context", "N", "most tokens in a sequence; default: the model's",
-         .integer = &engine->context, .min = 1, .alias = "--max-model-len"},
+         .integer = &engine->context, .min = 1, .tokens = true, .zero = "auto|-1",
+         .alias = "--max-model-len"},
         {"--memory", "SIZE", "cap on weights, buffers and cache, such as 8G",
          .bytes = &engine->memory},
         {"--gpu-memory-utilization", "SHARE", "that cap as a share of the device's memory",
@@ -90,7 +159,8 @@ void cli_parse(const cli_syntax *syntax, int argc, char **argv)
         {"--max-batch", "N", "most sequences in a step", .integer = &engine->max_batch, .min = 1,
          .max = 1024, .alias = "--max-num-seqs"},
         {"--prefill-chunk", "N", "most tokens in a step; default 2048 (CPU: 512)",
-         .integer = &engine->prefill_chunk, .min = 1},
+         .integer = &engine->prefill_chunk, .min = 1, .tokens = true,
+         .alias = "--max-num-batched-tokens"},
         {"--block-size", "N", "tokens in a cache page; default 16", .integer = &engine->block_size,
          .min = 1},
         {"--kv-dtype", "auto|fp8|fp8_e4m3", "the cache's number format", .choice = &given.kv_dtype,
@@ -102,18 +172,26 @@ void cli_parse(const cli_syntax *syntax, int argc, char **argv)
         {"--speculate", "off|ngram", "check drafts from the context, several tokens a step",
          .choice = &given.speculate},
         {"--no-prefix-cache", NULL, "compute every prompt in full",
-         .flag = &engine->no_prefix_cache},
+         .flag = &engine->no_prefix_cache, .alias = "--no-enable-prefix-caching"},
         {"--deterministic", NULL, "the same logits, bit for bit, whatever the load",
          .flag = &engine->deterministic},
         {0},
     };
 
-    cli_section sections[3];
+    cli_section sections[7];
     int n_sections = 0;
     if (syntax->options) sections[n_sections++] = (cli_section){"Options", syntax->options};
+    if (syntax->requests)
+        sections[n_sections++] = (cli_section){"Request options", request_options};
+    if (syntax->model) sections[n_sections++] = (cli_section){"Model options", model_options};
     if (syntax->engine && !syntax->device_only)
         sections[n_sections++] = (cli_section){"Engine options", engine_options};
     if (syntax->engine) sections[n_sections++] = (cli_section){"Device options", device_options};
+    if (syntax->compatible)
+        sections[n_sections++] = (cli_section){"Options as in vLLM", syntax->compatible};
+    if (syntax->unlisted) sections[n_sections++] = (cli_section){NULL, syntax->unlisted};
     cli_read_arguments(syntax, sections, n_sections, argc, argv);
-    apply(engine, &given, argv[0]);
+    apply_engine(engine, &given, argv[0]);
+    if (syntax->requests) apply_requests(syntax->requests, model->name);
+    if (revision) apply_revision(model, revision, argv[0]);
 }

@@ -197,6 +197,7 @@ static void parse(conversation *run, int argc, char **argv)
                      {"PROMPT", .text = &run->prompt_argument, .optional = true}},
         .options = options,
         .engine = &run->options,
+        .model = &run->source,
     };
     cli_parse(&syntax, argc, argv);
     if (run->raw && run->system_argument)

@@ -13,7 +13,8 @@
 enum { ROWS = 256 };
 
 typedef struct scoring {
-    const char *model_name, *text_path, *ids_path, *logits_path;
+    cli_source source;
+    const char *text_path, *ids_path, *logits_path;
     int32_t prefill;
     bool json;
     mr_engine_options options;
@@ -96,7 +97,7 @@ static mr_status prepare(scoring *job, mr_error *err)
     const char *path = cli_input_name(input);
     if (job->logits_path) MR_TRY(cli_output_open(&job->logits, job->logits_path, input, err));
     if (job->ids_path) MR_TRY(cli_read_ids(&job->ids, &job->n_ids, job->ids_path, err));
-    MR_TRY(cli_open_model(&job->model, (cli_source){.name = job->model_name}, err));
+    MR_TRY(cli_open_model(&job->model, job->source, err));
     context_range context;
     MR_TRY(read_context_range(&context, job, err));
     if (job->text_path) MR_TRY(encode_text(job, context.longest, err));
@@ -181,9 +182,10 @@ int cli_score(int argc, char **argv)
         {0},
     };
     cli_parse(&(cli_syntax){"Measures the perplexity of a text: of each token after the first.",
-                            {{"MODEL", .text = &job.model_name}},
+                            {{"MODEL", .text = &job.source.name}},
                             options,
-                            .engine = &job.options},
+                            .engine = &job.options,
+                            .model = &job.source},
               argc, argv);
     if (!job.text_path == !job.ids_path)
         cli_usage_error(argv[0], "give either --text FILE or --ids FILE");

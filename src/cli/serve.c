@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "cli/cli.h"
+#include "cli/vllm.h"
 #include "server/access.h"
 #include "server/server.h"
 
@@ -18,6 +19,7 @@ typedef struct settings {
     int32_t port;
     mr_engine_options engine;
     api_options api;
+    cli_vllm vllm;
 } settings;
 
 /* Standard output is kept for the address, which programs read. */
@@ -40,7 +42,7 @@ static mr_status describe(mr_engine *engine, bool has_tokenizer, bool has_templa
     return MR_OK;
 }
 
-static mr_status serve(const settings *given, mr_error *err)
+static mr_status serve(settings *given, mr_error *err)
 {
     http_listener listener;
     MR_TRY(http_listener_bind(&listener, given->host, given->port, err));
@@ -53,7 +55,11 @@ static mr_status serve(const settings *given, mr_error *err)
     mr_status status = cli_open_model(&model, given->model, err);
     bool has_tokenizer, has_template;
     if (status == MR_OK) status = mr_model_check_text(&has_tokenizer, &has_template, model, err);
+    if (status == MR_OK) status = cli_check_defaults(model, &given->api.defaults, err);
+    if (status == MR_OK) status = cli_vllm_quantize(&given->engine, &given->vllm, model, err);
     if (status == MR_OK) status = mr_engine_create(&engine, model, &given->engine, err);
+    if (status == MR_OK)
+        status = cli_vllm_report_dtype(&given->vllm, model, engine, given->engine, err);
     if (status == MR_OK) status = describe(engine, has_tokenizer, has_template, err);
     if (status == MR_OK)
         status = api_serve(&listener, model, engine, &given->api, err);
@@ -98,18 +104,14 @@ int cli_serve(int argc, char **argv)
         .engine = {.size = sizeof given.engine, .preallocate = true},
         .api = {.max_body = DEFAULT_BODY, .quit = quit},
     };
-    cli_list keys = {0}, names = {0}, origins = {0};
+    cli_list keys = {0}, origins = {0};
     float timeout = DEFAULT_TIMEOUT;
     const cli_option options[] = {
         {"--host", "ADDRESS", "where to listen; default 127.0.0.1", .text = &given.host},
         {"--port", "N", "default 8000; 0 takes a free one", .integer = &given.port, .max = 65535},
         {"--api-key", "KEY", "that clients must send; default $MILLRACE_API_KEY", .list = &keys},
-        {"--served-model-name", "NAME", "that requests must use; default any; may be repeated",
-         .list = &names},
         {"--allow-origin", "ORIGIN", "lets its web pages call; * for any; may be repeated",
          .list = &origins},
-        {"--template", "FILE", "replaces the model's chat template",
-         .text = &given.model.template_path, .alias = "--chat-template"},
         {"--max-queue", "N", "most requests waiting beyond a full batch",
          .integer = &given.engine.max_queue, .min = 1},
         {"--max-body", "SIZE", "largest request; default 32M", .bytes = &given.api.max_body},
@@ -120,20 +122,21 @@ int cli_serve(int argc, char **argv)
         {0},
     };
     const cli_syntax syntax = {
-        .summary = "Serves the OpenAI API over HTTP. --max-batch defaults to 256 (CPU: 32).",
+        .summary =
+            "Serves the OpenAI API over HTTP. --max-batch defaults to 256 (CPU: 32).\n"
+            "It takes a `vllm serve` line: options that cannot change an answer are accepted.",
         .operands = {{"MODEL", .text = &given.model.name}},
         .options = options,
         .engine = &given.engine,
+        .model = &given.model,
+        .requests = &given.api,
     };
-    cli_parse(&syntax, argc, argv);
+    cli_vllm_parse(&given.vllm, syntax, argc, argv);
     for (size_t i = 0; i < origins.count; i++)
         if (!api_access_is_origin(origins.items[i]))
             cli_usage_error(argv[0], "--allow-origin takes * or SCHEME://HOST[:PORT], not '%s'",
                             origins.items[i]);
     given.model.without_weights = given.engine.random_weights;
-    given.api.names = names.count ? names.items : &given.model.name;
-    given.api.n_names = names.count ? names.count : 1;
-    given.api.only_these_names = names.count;
     given.api.origins = origins.items;
     given.api.n_origins = origins.count;
     given.api.client_timeout = timeout;
@@ -145,7 +148,6 @@ int cli_serve(int argc, char **argv)
     if (status == MR_OK) status = serve(&given, &err);
     mr_free(key);
     mr_free(keys.items);
-    mr_free(names.items);
     mr_free(origins.items);
     return cli_finish(status, &err);
 }

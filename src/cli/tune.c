@@ -28,7 +28,7 @@ static mr_status report(const mr_engine_stats *stats, const mr_engine_options *o
 
 int cli_tune(int argc, char **argv)
 {
-    const char *name = NULL;
+    cli_source source = {0};
     mr_engine_options options = {.tuning = MR_TUNING_FULL, .preallocate = true};
     const cli_option own[] = {
         {"--random-weights", NULL, "fill the weights on the device; needs only the config",
@@ -39,9 +39,10 @@ int cli_tune(int argc, char **argv)
         .summary =
             "Compiles a model's kernels and times their candidates, however long that takes.\n"
             "Give the options that the model will be run with, such as --max-batch.",
-        .operands = {{"MODEL", .text = &name}},
+        .operands = {{"MODEL", .text = &source.name}},
         .options = own,
         .engine = &options,
+        .model = &source,
     };
     cli_parse(&syntax, argc, argv);
     if (options.tuning != MR_TUNING_FULL)
@@ -51,7 +52,7 @@ int cli_tune(int argc, char **argv)
     mr_model *model;
     mr_engine *engine = NULL;
     mr_engine_stats stats;
-    cli_source source = {name, .without_weights = options.random_weights};
+    source.without_weights = options.random_weights;
     mr_status status = cli_open_model(&model, source, &err);
     double start = mr_now();
     if (status == MR_OK) status = cli_start_engine(&engine, &stats, model, &options, &err);

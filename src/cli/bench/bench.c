@@ -11,7 +11,7 @@
 enum { MOST_REPEATS = 100, WARM_UP_STEPS = 8 };
 
 typedef struct benchmark {
-    const char *model_name;
+    cli_source source;
     cli_workload workload;
     int32_t repeats;
     bool json, profile;
@@ -31,7 +31,7 @@ static mr_status start_engine(benchmark *bench, mr_error *err)
 {
     const cli_workload *workload = &bench->workload;
     const mr_engine_stats *stats = &bench->under_test.stats;
-    MR_TRY(cli_bench_start(&bench->under_test, bench->model_name, bench->options, err));
+    MR_TRY(cli_bench_start(&bench->under_test, bench->source, bench->options, err));
     if (workload->prompt > stats->longest_sequence - workload->generate)
         return mr_fail(
             err, MR_ERR_TOO_LONG,
@@ -226,9 +226,10 @@ int cli_bench(int argc, char **argv)
         &(cli_syntax){"Measures prefill and decode by the caller's clock.\n"
                       "For several sizes in one run, see 'millrace bench --batches 1 --help'.\n"
                       "For one operator instead, see 'millrace bench --op attention --help'.",
-                      {{"MODEL", .text = &bench.model_name}},
+                      {{"MODEL", .text = &bench.source.name}},
                       options,
-                      .engine = &bench.options},
+                      .engine = &bench.options,
+                      .model = &bench.source},
         argc, argv);
     cli_bench_settle_batch(&bench.options, workload->batch, "--batch");
 

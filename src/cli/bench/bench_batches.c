@@ -20,7 +20,7 @@ typedef struct size_list {
 } size_list;
 
 typedef struct benchmark {
-    const char *model_name;
+    cli_source source;
     size_list batches, prefills;
     int32_t context, steps;
     bool json;
@@ -80,7 +80,7 @@ static mr_status time_prefill(double *seconds, const benchmark *bench, int32_t l
 static mr_status measure(benchmark *bench, mr_error *err)
 {
     cli_bench_engine *under_test = &bench->under_test;
-    MR_TRY(cli_bench_start(under_test, bench->model_name, bench->options, err));
+    MR_TRY(cli_bench_start(under_test, bench->source, bench->options, err));
     MR_TRY(check_sizes(bench, err));
     int32_t longest = MR_MAX(largest(&bench->prefills), bench->batches.count ? bench->context : 0);
     bench->routed_tokens = MR_MIN(longest, under_test->stats.prefill_chunk);
@@ -204,9 +204,10 @@ int cli_bench_batches(int argc, char **argv)
     };
     cli_parse(
         &(cli_syntax){"Measures several batch sizes and prompt lengths, by the caller's clock.",
-                      {{"MODEL", .text = &bench.model_name}},
+                      {{"MODEL", .text = &bench.source.name}},
                       options,
-                      .engine = &bench.options},
+                      .engine = &bench.options,
+                      .model = &bench.source},
         argc, argv);
     if (!batches && !prefills) cli_usage_error(argv[0], "give --batches or --prefills");
     bench.batches = read_sizes("--batches", batches, LARGEST_BATCH);

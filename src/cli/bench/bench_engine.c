@@ -16,10 +16,10 @@ void cli_bench_settle_batch(mr_engine_options *options, int32_t largest, const c
                         option);
 }
 
-mr_status cli_bench_start(cli_bench_engine *bench, const char *model_name,
-                          mr_engine_options options, mr_error *err)
+mr_status cli_bench_start(cli_bench_engine *bench, cli_source source, mr_engine_options options,
+                          mr_error *err)
 {
-    cli_source source = {model_name, .without_weights = options.random_weights};
+    source.without_weights = options.random_weights;
     MR_TRY(cli_open_model(&bench->model, source, err));
     options.no_prefix_cache = true;
     MR_TRY(mr_engine_create(&bench->engine, bench->model, &options, err));

@@ -1,7 +1,7 @@
 /* The engine that `millrace bench` measures, and the requests that it sends. */
 #pragma once
 
-#include "millrace.h"
+#include "cli/cli.h"
 
 typedef struct cli_bench_engine {
     mr_model *model;
@@ -16,8 +16,8 @@ typedef struct cli_bench_engine {
 void cli_bench_settle_batch(mr_engine_options *options, int32_t largest, const char *option);
 
 /* Starts an engine without a prefix cache. `bench` starts as zeros; stop it even if this fails. */
-mr_status cli_bench_start(cli_bench_engine *bench, const char *model_name,
-                          mr_engine_options options, mr_error *err);
+mr_status cli_bench_start(cli_bench_engine *bench, cli_source source, mr_engine_options options,
+                          mr_error *err);
 void cli_bench_stop(cli_bench_engine *bench);
 
 /* Refuses a batch of sequences of `length` tokens that the cache cannot hold. */

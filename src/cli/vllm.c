@@ -1,0 +1,226 @@
+#include "cli/vllm.h"
+
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "cli/values.h"
+
+/* ---- Options that are accepted or refused ---------------------------------------------------- */
+
+#define ONE_DEVICE "a model runs on one device"
+#define NO_LORA "LoRA adapters are not served; merge the adapter into the weights"
+#define NO_DRAFTS "draft models and MTP heads are not run; leave it out, or use --speculate ngram"
+#define NO_TLS "the server speaks plain HTTP; put a proxy in front of it for TLS"
+
+static const cli_option UNLISTED[] = {
+    /* We detect the syntax of replies, and run no model's code. */
+    {.name = "--enable-auto-tool-choice"},
+    {.name = "--enable-reasoning"},
+    {.name = "--trust-remote-code"},
+    {"--code-revision", .value = "NAME"},
+    {"--reasoning-parser", .value = "NAME"},
+    {"--reasoning-parser-plugin", .value = "FILE"},
+    {"--tool-call-parser", .value = "NAME"},
+    {"--tool-parser-plugin", .value = "FILE"},
+    /* What we always do. */
+    {.name = "--enable-chunked-prefill"},
+    {.name = "--enable-prefix-caching"},
+    {.name = "--enable-prompt-tokens-details"},
+    {.name = "--language-model-only"},
+    /* For images and audio, which requests cannot hold. */
+    {.name = "--skip-mm-profiling"},
+    {"--allowed-local-media-path", .value = "DIR"},
+    {"--limit-mm-per-prompt", .value = "JSON"},
+    {"--media-io-kwargs", .value = "JSON"},
+    {"--mm-encoder-tp-mode", .value = "NAME"},
+    {"--mm-processor-cache-gb", .value = "N"},
+    {"--mm-processor-cache-type", .value = "NAME"},
+    {"--mm-processor-kwargs", .value = "JSON"},
+    /* vLLM's own kernels, processes and logs. */
+    {.name = "--async-scheduling"},
+    {.name = "--disable-custom-all-reduce"},
+    {.name = "--disable-log-requests"},
+    {.name = "--disable-log-stats"},
+    {.name = "--disable-uvicorn-access-log"},
+    {.name = "--enable-flashinfer-autotune"},
+    {.name = "--enable-log-requests"},
+    {.name = "--enforce-eager"},
+    {"--enable-expert-parallel", .alias = "-ep"},
+    {"--api-server-count", .value = "N"},
+    {"--attention-backend", .value = "NAME"},
+    {"--compilation-config", "JSON", .alias = "-cc"},
+    {"--distributed-executor-backend", .value = "NAME"},
+    {"--guided-decoding-backend", .value = "NAME"},
+    {"--mamba-cache-mode", .value = "NAME"},
+    {"--max-cudagraph-capture-size", .value = "N"},
+    {"--max-log-len", .value = "N"},
+    {"--max-seq-len-to-capture", .value = "N"},
+    {"--moe-backend", .value = "NAME"},
+    {"--stream-interval", .value = "N"},
+    {"--swap-space", .value = "N"},
+    {"--uvicorn-log-level", .value = "NAME"},
+
+    /* Refused, but for the values that ask for what we do. */
+    {"--tensor-parallel-size", "N", .alias = "-tp", .only = "1", .refusal = ONE_DEVICE},
+    {"--pipeline-parallel-size", "N", .alias = "-pp", .only = "1", .refusal = ONE_DEVICE},
+    {"--data-parallel-size", "N", .alias = "-dp", .only = "1", .refusal = ONE_DEVICE},
+    {"--cpu-offload-gb", "N", .only = "0", .refusal = ONE_DEVICE},
+    {"--runner", "NAME", .alias = "--task", .only = "auto|generate",
+     .refusal = "models only generate text"},
+    {"--config-format", "NAME", .only = "auto|hf|mistral", .refusal = "config.json is read"},
+    {"--tokenizer-mode", "NAME", .only = "auto|hf|slow",
+     .refusal =
+         "prompts come from tokenizer.json and the chat template; leave it out to use those"},
+    {"--chat-template-content-format", "NAME", .only = "auto",
+     .refusal = "the template decides the form of content"},
+    {"--logprobs-mode", "NAME", .only = "raw_logprobs",
+     .refusal = "logprobs are the model's own, before penalties and filters"},
+    {"--mamba-ssm-cache-dtype", "NAME", .only = "auto|float32",
+     .refusal = "recurrent state is float32"},
+
+    /* Refused. */
+    {"--speculative-config", "JSON", .alias = "-sc", .refusal = NO_DRAFTS},
+    {"--speculative-model", "NAME", .alias = "--spec-model", .refusal = NO_DRAFTS},
+    {"--spec-method", "NAME", .refusal = NO_DRAFTS},
+    {"--enable-lora", .refusal = NO_LORA},
+    {"--lora-modules", "NAME=PATH", .refusal = NO_LORA},
+    {"--max-cpu-loras", "N", .refusal = NO_LORA},
+    {"--max-lora-rank", "N", .refusal = NO_LORA},
+    {"--max-loras", "N", .refusal = NO_LORA},
+    {"--ssl-certfile", "FILE", .refusal = NO_TLS},
+    {"--ssl-keyfile", "FILE", .refusal = NO_TLS},
+    {"--allowed-origins", "LIST", .refusal = "give each with --allow-origin"},
+    {"--config", "FILE", .refusal = "give its options on the command line"},
+    {"--download-dir", "DIR", .refusal = "set HF_HUB_CACHE"},
+    {"--hf-token", "TOKEN", .refusal = "set HF_TOKEN"},
+    {"--kv-cache-memory-bytes", "SIZE", .refusal = "--memory caps the weights and cache together"},
+    {0},
+};
+
+/* ---- Options that are obeyed ----------------------------------------------------------------- */
+
+/* --generation-config vllm: sample at temperature 1, unless the overrides say otherwise. */
+static void neutralise_sampling(json_t *overrides)
+{
+    json_t *neutral = json_pack("{sb sn sn sn sn sn sn}", "do_sample", true, "temperature", "top_k",
+                                "top_p", "min_p", "repetition_penalty", "max_new_tokens");
+    cli_require_memory(neutral && !json_object_update_missing(overrides, neutral));
+    json_decref(neutral);
+}
+
+void cli_vllm_parse(cli_vllm *out, cli_syntax syntax, int argc, char **argv)
+{
+    static const char *const DTYPES[] = {NULL, "f16", "f16", "bf16", "f32", "f32"};
+    cli_source *model = syntax.model;
+    const char *tokenizer = NULL, *load_format = "auto";
+    int dtype = 0, generation_config = 0;
+    *out = (cli_vllm){0};
+    const cli_option obeyed[] = {
+        {"--model", "MODEL", "in place of the argument", .text = &model->name, .once = true},
+        {"--tokenizer", "MODEL", "must be the model itself", .text = &tokenizer},
+        {"--dtype", "auto|half|float16|bfloat16|float|float32",
+         "the checkpoint decides; a note says if it differs", .choice = &dtype},
+        {"--quantization", "NAME", "the checkpoint's; or fp8, to quantise 16-bit weights",
+         .text = &out->quantization, .alias = "-q"},
+        {"--generation-config", "auto|vllm", "vllm drops the model's sampling defaults",
+         .choice = &generation_config},
+        {"--load-format", "NAME", "dummy is --random-weights", .text = &load_format,
+         .only = "auto|dummy|hf|safetensors|fastsafetensors|runai_streamer|mistral|bitsandbytes",
+         .refusal = "weights are read from safetensors files"},
+        {"--rope-scaling", "JSON", "that key of --hf-overrides", .json = &model->config_overrides,
+         .member = "rope_scaling"},
+        {"--rope-theta", "N", "that key of --hf-overrides", .json = &model->config_overrides,
+         .member = "rope_theta"},
+        {0},
+    };
+    syntax.compatible = obeyed;
+    syntax.unlisted = UNLISTED;
+    cli_parse(&syntax, argc, argv);
+
+    size_t length = strcspn(model->name, "@"); /* without a revision */
+    if (tokenizer &&
+        (strncmp(tokenizer, model->name, length) != 0 || strcspn(tokenizer, "@") != length))
+        cli_usage_error(argv[0],
+                        "--tokenizer %s is not supported: the model's own is read; "
+                        "put another's files in the model's folder",
+                        tokenizer);
+    out->dtype = DTYPES[dtype];
+    if (generation_config) neutralise_sampling(model->generation_overrides);
+    if (!strcasecmp(load_format, "dummy")) syntax.engine->random_weights = true;
+    if (!strcasecmp(load_format, "bitsandbytes") && !out->quantization)
+        out->quantization = "bitsandbytes";
+}
+
+/* vLLM's names for each of our dialects, which often name a kernel too. */
+static const struct dialect {
+    const char *name, *methods;
+    mr_quantize on_load; /* what vLLM makes of 16-bit weights */
+} DIALECTS[] = {
+    {"fp8", "fp8", MR_QUANTIZE_FP8},
+    {"bitsandbytes", "bitsandbytes", MR_QUANTIZE_NF4},
+    {"awq", .methods = "awq|awq_marlin|auto_awq|moe_wna16"},
+    {"gptq", .methods = "gptq|gptq_marlin|auto_gptq|moe_wna16"},
+    {"compressed-tensors", .methods = "compressed-tensors|compressed_tensors"},
+    {"fbgemm_fp8", .methods = "fbgemm_fp8"},
+    {"modelopt", .methods = "modelopt|modelopt_fp4|modelopt_mixed"},
+    {"mxfp4", .methods = "mxfp4|gpt_oss_mxfp4"},
+};
+
+static mr_status match_dialect(mr_quantize *quantize, const char *method, const char *stored,
+                               mr_error *err)
+{
+    bool plain = !strcmp(stored, "none");
+    for (const struct dialect *at = DIALECTS; at < DIALECTS + MR_COUNT(DIALECTS); at++) {
+        if (!cli_read_choice(&(int){0}, at->methods, method)) continue;
+        if (!strcmp(stored, at->name)) return MR_OK;
+        if (!plain || !at->on_load) continue;
+        if (*quantize && *quantize != at->on_load)
+            return mr_fail(err, MR_ERR_ARGUMENT, "--quantization %s contradicts --quantize",
+                           method);
+        *quantize = at->on_load;
+        return MR_OK;
+    }
+    if (plain)
+        return mr_fail(err, MR_ERR_ARGUMENT,
+                       "--quantization is %s, but the checkpoint is not quantised; leave it out, "
+                       "or see --quantize",
+                       method);
+    return mr_fail(err, MR_ERR_ARGUMENT,
+                   "--quantization is %s, but the checkpoint is quantised by %s; leave it out",
+                   method, stored);
+}
+
+mr_status cli_vllm_quantize(mr_engine_options *options, const cli_vllm *given, mr_model *model,
+                            mr_error *err)
+{
+    if (!given->quantization) return MR_OK;
+    json_t *facts;
+    MR_TRY(cli_describe_config(&facts, model, err));
+    /* A model that cannot run has none, and creating its engine will say why. */
+    const char *stored = json_string_value(json_object_get(facts, "quantization"));
+    mr_status status =
+        stored ? match_dialect(&options->quantize, given->quantization, stored, err) : MR_OK;
+    json_decref(facts);
+    return status;
+}
+
+mr_status cli_vllm_report_dtype(const cli_vllm *given, mr_model *model, mr_engine *engine,
+                                mr_engine_options options, mr_error *err)
+{
+    if (!given->dtype) return MR_OK;
+    mr_engine_stats stats = {.size = sizeof stats};
+    MR_TRY(mr_engine_read_stats(&stats, engine, err));
+    if (stats.cpu_reason) options.device = "cpu";
+    char *text;
+    json_t *facts;
+    MR_TRY(mr_model_describe(&text, model, &options, err));
+    MR_TRY(cli_take_json(&facts, text, err));
+    const char *used = json_string_value(json_object_get(facts, "activation_dtype"));
+    if (used && strcmp(used, given->dtype) != 0)
+        fprintf(stderr,
+                "note: --dtype asks for %s, but this checkpoint runs in %s on this device\n",
+                given->dtype, used);
+    json_decref(facts);
+    return MR_OK;
+}
