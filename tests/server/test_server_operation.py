@@ -134,7 +134,7 @@ def test_a_wait_in_the_queue_is_not_the_clients_fault(impatient):
 def test_a_prompt_that_the_cache_cannot_hold_is_refused_at_once(tmp_path):
     model = write_config(tmp_path, num_hidden_layers=32, head_dim=128, num_attention_heads=2)
     with Server(model, *TINY, "--memory", "100M", "--max-batch", 2) as server:
-        with pytest.raises(openai.BadRequestError, match=r"20000 tokens.* \d+") as caught:
+        with pytest.raises(openai.BadRequestError, match=r"length is \d+ tokens.* 20000") as caught:
             server.client.completions.create(model="", prompt=[1] * 20000)
         assert caught.value.code == "context_length_exceeded"
         longest = server.client.models.list().data[0].max_model_len
