@@ -77,9 +77,7 @@ size_t mr_messages_current_turn(const json_t *messages)
     size_t start = json_array_size(messages);
     for (; start; start--) {
         const json_t *message = json_array_get(messages, start - 1);
-        if (mr_message_role(message) & (MR_ROLE_USER | MR_ROLE_ASSISTANT) &&
-            !mr_message_n_calls(message))
-            break;
+        if (mr_message_role(message) != MR_ROLE_TOOL && !mr_message_n_calls(message)) break;
     }
     return start;
 }
@@ -185,26 +183,22 @@ static mr_status adapt_reasoning(json_t *message, const mr_message_style *style,
                                             : MR_OK;
 }
 
-/* Converts a call's arguments to JSON text or to an object, whichever the template expects. Text
- * that does not parse as an object stays text, since a reply may have been cut off inside a
- * call. */
+/* Converts a call's arguments to JSON text or to an object, whichever the template expects. Any
+ * that are not an object stay as they are, since a reply may have been cut off inside a call. */
 static mr_status adapt_arguments(json_t *function, const mr_message_style *style, mr_error *err)
 {
-    const json_t *arguments = json_object_get(function, "arguments");
-    if (!arguments) return MR_OK;
-    if (json_is_object(arguments)) {
-        if (!style->text_arguments) return MR_OK;
-        mr_buffer text = {0};
-        mr_json_append(&text, arguments);
-        return put(function, "arguments", mr_json_take_string(&text), err);
-    }
-    if (!json_is_string(arguments))
-        return mr_fail(err, MR_ERR_ARGUMENT, "arguments should be a JSON object");
+    const json_t *arguments = mr_json_field(function, "arguments");
     mr_slice text = mr_json_slice(arguments);
-    if (!text.length)
-        return put(function, "arguments", style->text_arguments ? json_string("{}") : json_object(),
-                   err);
-    if (style->text_arguments) return MR_OK;
+    bool blank = json_is_string(arguments) && !has_text(arguments);
+    if (style->text_arguments) {
+        mr_buffer written = {0};
+        if (!arguments || blank)
+            mr_buffer_append_string(&written, "{}");
+        else
+            mr_json_append(&written, arguments);
+        return put(function, "arguments", mr_json_take_string(&written), err);
+    }
+    if (blank) return put(function, "arguments", json_object(), err);
 
     json_t *decoded = NULL;
     if (mr_json_decode(&decoded, text.data, text.length, "", 0, NULL) == MR_ERR_MEMORY)

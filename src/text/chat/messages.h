@@ -37,8 +37,8 @@ bool mr_message_has_text(const json_t *message); /* other than whitespace */
 /* Appends the content: parts with a newline between, and a tool's structured result as JSON. */
 void mr_message_append_text(mr_buffer *out, const json_t *message);
 
-/* The index at which the current turn's tool calls and results begin: just after the last user
- * message, or the last assistant message without tool calls. */
+/* The index at which the current turn's tool calls and results begin: just after the last
+ * message that is neither. */
 size_t mr_messages_current_turn(const json_t *messages);
 
 /* The roles, other than "tool", whose messages carry more than one "name". Such names tell speakers

@@ -173,16 +173,20 @@ static void probe_repairs(prober *p)
         {MR_REPAIR_NAMES, NAMED("a") "," ANSWER "," NAMED("b")},
         {MR_REPAIR_FOLD_SYSTEM, SYSTEM "," USER "," ANSWER},
         {MR_REPAIR_MERGE_SYSTEM, SYSTEM "," SYSTEM "," USER},
+        {MR_REPAIR_ALTERNATE, USER "," USER "," ANSWER "," ANSWER "," USER},
+        {MR_REPAIR_LATE_SYSTEM, USER "," SYSTEM "," ANSWER "," SAY("developer", "'@'") "," USER},
         {MR_REPAIR_CALLS_AS_TEXT, USER "," ROUND("''", 1)},
+        {MR_REPAIR_SHORT_IDS, USER "," ROUND("''", 10)},
+        {MR_REPAIR_STRAY_RESULTS, USER "," ROUND("''", 1) "," ANSWER "," RESULT(2)},
+        {MR_REPAIR_NAME_RESULTS, USER "," CALLS("''", CALL(1)) "," RESULT(2)},
         {MR_REPAIR_RESULT_AS_TEXT,
          USER "," CALLS("''", CALL(1)) "," RESULT_WITH(1, "{'content': 1, 'error': 2}")},
         {MR_REPAIR_WRAP_ARGUMENTS, USER "," CALLS("''", CALL_WITH(1, "'{'")) "," RESULT(1)},
+        {MR_REPAIR_WRAP_ARGUMENTS, USER "," CALLS("''", CALL_WITH(1, "['@']")) "," RESULT(1)},
         {MR_REPAIR_SINGLE_CALLS | MR_REPAIR_PAIR_RESULTS,
          USER "," CALLS("''", CALL(1) "," CALL(2)) "," RESULT(1) "," RESULT(2)},
         {MR_REPAIR_SPLIT_CURRENT, THIS_TURN},
-        {MR_REPAIR_SPLIT_CURRENT | MR_REPAIR_ALTERNATE, THIS_TURN},
         {MR_REPAIR_SPLIT_EARLIER, EARLIER_TURN},
-        {MR_REPAIR_SPLIT_EARLIER | MR_REPAIR_ALTERNATE, EARLIER_TURN},
         {MR_REPAIR_THINK_TAGS, REASONED},
         {MR_REPAIR_PLAIN_THINKING, REASONED},
     };
@@ -196,14 +200,23 @@ static void probe_repairs(prober *p)
     }
 }
 
+/* A trace would replace the assistant's text, so this example goes without one. */
+static void probe_quoted_channel(prober *p)
+{
+    if (render(p, USER "," ANSWER "," USER) &&
+        !render(p, USER "," SAY("assistant", "'<|channel|>final<|message|>'") "," USER))
+        p->variant->all_repairs |= MR_REPAIR_QUOTED_CHANNEL;
+}
+
 static void learn(prober *p)
 {
     probe_arguments(p);
     probe_parts(p);
     probe_reasoning_keys(p);
     if (mislabels_results(p)) p->variant->usual_repairs = MR_REPAIR_PAIR_RESULTS;
-    p->variant->all_repairs = p->variant->usual_repairs | MR_REPAIR_NULLS;
+    p->variant->all_repairs = p->variant->usual_repairs | MR_REPAIR_FIELDS | MR_REPAIR_USER_FIRST;
     probe_repairs(p);
+    probe_quoted_channel(p);
 }
 
 /* ---- Turn tokens ----------------------------------------------------------------------------- */

@@ -81,6 +81,12 @@ static json_t *tag_parameters(mr_trace *trace, const json_t *schema, tagged plac
             (json_is_object(property) && is_keyword(place.parameter)))
             put(trace, property, "description", tag_text(trace, description, place));
     }
+    /* Where there are no properties, these keywords hold all of the parameters. */
+    static const char *const INDIRECT[] = {"$ref", "allOf", "anyOf", "oneOf"};
+    for (size_t i = 0; i < MR_COUNT(INDIRECT) && !json_object_size(given); i++) {
+        json_t *value = json_object_get(schema, INDIRECT[i]);
+        if (value) put(trace, copy, INDIRECT[i], tag_value(trace, value, place));
+    }
     return copy;
 }
 
@@ -214,7 +220,7 @@ mr_status mr_trace_check(mr_trace *trace, mr_slice output, mr_error *err)
         if (!place.field)
             return mr_fail(
                 err, MR_ERR_ARGUMENT,
-                "tools[%zu]: the model's chat template does not show all of it to the model; "
+                "tools[%zu]: the model's chat template takes no tools, or drops some of this one; "
                 "send no \"tools\", or set \"tool_choice\" to \"none\"",
                 place.index);
         const json_t *role = json_object_get(json_array_get(trace->messages, place.index), "role");

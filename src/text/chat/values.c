@@ -43,3 +43,15 @@ json_t *mr_json_copy_object(json_t *object)
     json_decref(copy);
     return NULL;
 }
+
+json_t *mr_tool_wrap(json_t *tool)
+{
+    json_t *function = mr_json_field(tool, "function"), *id = json_object_get(tool, "id");
+    json_t *copy = function ? mr_json_copy_object(tool) : json_pack("{s:O*}", "id", id);
+    int failed = json_object_set_new(copy, "type", json_string("function"));
+    failed |=
+        json_object_set_new(copy, "function", mr_json_copy_object(function ? function : tool));
+    if (!failed) return copy;
+    json_decref(copy);
+    return NULL;
+}

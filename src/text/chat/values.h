@@ -13,3 +13,7 @@ void mr_json_append(mr_buffer *out, const json_t *value);
 /* These give NULL when memory runs out. The first releases the buffer. */
 json_t *mr_json_take_string(mr_buffer *buffer);
 json_t *mr_json_copy_object(json_t *object); /* shallow */
+
+/* A copy of a tool or a call, and of its "function", with that wrapper and "type" if it lacks them.
+ */
+json_t *mr_tool_wrap(json_t *tool);

@@ -136,6 +136,9 @@ def test_tojson_keeps_order_spacing_and_characters(render):
         ({"a": 1}, {"a": 1}),
         ('{"a": ', '{"a": '),
         ("[1]", "[1]"),
+        (" ", {}),
+        (7, 7),
+        (None, None),
     ],
 )
 def test_arguments_reach_the_template_as_an_object_if_they_are_one(render, given, decoded):
@@ -146,11 +149,6 @@ def test_arguments_reach_the_template_as_an_object_if_they_are_one(render, given
 
 
 CONTRADICTION = {"enable_thinking": True, "reasoning_effort": "none"}
-
-
-def calling(arguments):
-    made = {"function": {"name": "f", "arguments": arguments}}
-    return {"messages": [ASK, say("assistant", None, tool_calls=[made])]}
 
 
 @pytest.mark.parametrize(
@@ -184,8 +182,6 @@ def calling(arguments):
         ({"messages": [ASK], "documents": [{"text": "a"}]}, '"documents" is not supported'),
         ({"messages": [ASK], "system": "Be brief."}, '"system" is not supported'),
         ({"messages": [ASK], "reasoning_effort": 3}, "reasoning_effort should be a string"),
-        (calling(7), "messages[1]: tool_calls[0]: arguments should be a JSON object"),
-        (calling(None), "arguments should be a JSON object"),
     ],
 )
 def test_malformed_chats_are_refused(render, chat, words):

@@ -121,11 +121,10 @@ def test_every_text_reaches_the_prompt_or_is_refused_by_name(name, render):
         ("everything", [ASK, say("User", "x")], 'messages[1]: .* content of this "User" message'),
         ("everything", [ASK, ANSWER, say("function", "")], 'messages[2]: .* "function" message'),
         ("always_thinking", [ASK, *loop(1)], "messages[1]: .* leaves out the tool_calls"),
-        ("channels", [ASK, ANSWER, SYSTEM, AGAIN], 'messages[2]: .* "system" message'),
-        ("alternating", [ASK, ANSWER] * 9 + [ASK] * 4, "messages[19]: .* must alternate"),
+        ("alternating", [ASK, ANSWER] * 9 + [say("User", "x")] * 4, "messages[18]: .* alternate"),
         ("Qwen2.5-Instruct", [ASK, say("User", "x")], 'messages[1]: .* "User" message'),
         ("Phi-3.5-mini-instruct", [ASK, ANSWER, result(1)], 'messages[2]: .* "tool" message'),
-        ("gemma-3-it", [ASK, ANSWER, ASK, ASK], "messages[3]: .* must alternate"),
+        ("gemma-3-it", [ASK, ANSWER, result(1)], "messages[2]: .* must alternate"),
     ],
 )
 def test_a_refusal_names_the_message(render, name, messages, words):
@@ -141,19 +140,21 @@ def test_a_template_without_tools_refuses_them_unless_none_is_chosen(render, nam
     refused, *taken = render(
         template(name), chat, chat | {"tool_choice": "none"}, chat | {"tools": []}
     )
-    assert refused["error"].startswith("tools[0]: ")
+    assert refused["error"].startswith("tools[0]: the model's chat template takes no tools")
     assert taken == [{"text": reference(template(name), {"messages": [ASK]})}] * 2
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_parameter_named_like_a_keyword_is_shown_or_refused(render, name):
+def test_a_parameter_named_like_a_keyword_is_shown_if_tools_are(render, name):
     keywords = ["description", "type", "properties", "required", "nullable", "items", "return"]
     schemas = [{word: {"type": "string", "description": "@where@"}} for word in keywords]
-    chats = [{"messages": [ASK], "tools": [tool("f", "F", schema)]} for schema in schemas]
+    chats = [{"messages": [ASK], "tools": [tool("f", "@weather@", schema)]} for schema in schemas]
     for chat, ours in zip(chats, render(template(name), *chats), strict=True):
         theirs = reference(template(name), chat)
         if theirs and "@where@" in theirs:
             assert ours == {"text": theirs}
+        elif theirs and "@weather@" in theirs:
+            assert "@where@" in ours["text"]
         else:
             assert re.match(r"tools(\[0\])?: ", ours["error"])
 
@@ -163,7 +164,7 @@ def test_a_template_must_show_a_tools_description_and_parameters(render):
     chat = {"messages": [ASK], "tools": TOOLS}
     assert render(source, chat)[0]["error"].startswith("tools[0]: ")
     [ours] = render(source.replace("X", "{{ t.function.description }}"), chat)
-    assert ours["error"] == 'tools[0]: the model\'s chat template leaves out the parameter "@town@"'
+    assert texts(ours) == texts(chat)
     chat["tools"] = [tool("f", "", {"town": {"type": "string"}})]
     [ours] = render(source.replace("X", "{{ t.function.parameters.properties | list }}"), chat)
     assert ours["text"].endswith("f['town']")
