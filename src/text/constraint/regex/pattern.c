@@ -71,6 +71,13 @@ const mr_range *mr_set_ranges(size_t *count, const mr_patterns *patterns, int32_
     return set < 0 ? NULL : patterns->sets.items[set].key;
 }
 
+void mr_ranges_add_set(mr_ranges *ranges, int32_t set, mr_patterns *patterns)
+{
+    size_t count;
+    const mr_range *items = mr_set_ranges(&count, patterns, set);
+    for (size_t i = 0; i < count; i++) mr_ranges_add(ranges, items[i].low, items[i].high, patterns);
+}
+
 /* The number of the set of characters that are in both, or -1 if there are none. */
 static int32_t intersect_sets(mr_patterns *patterns, int32_t first, int32_t second)
 {
@@ -122,7 +129,8 @@ static int32_t unlike(mr_patterns *patterns, const char **names, size_t count, s
     mr_grammar *grammar = patterns->grammar;
     if (at > MAX_NAME_BYTES)
         return mr_grammar_fail(grammar, MR_ERR_UNSUPPORTED,
-                               "a property's name is longer than %d bytes", MAX_NAME_BYTES);
+                               "a property's name or an excluded constant is longer than %d bytes",
+                               MAX_NAME_BYTES);
     size_t i = 0;
     while (i < count && !names[i][at]) i++;
     int32_t start = i ? MR_DEAD : MR_RETURN;
@@ -227,6 +235,27 @@ mr_pattern mr_pattern_intersect(mr_patterns *patterns, mr_pattern first, mr_patt
                                       : (mr_pattern){start, size, first.is_nfa || second.is_nfa};
 }
 
+/* Whether the product that was built last, from `start` on, matches any text. */
+static bool can_end(const mr_grammar *grammar, int32_t start)
+{
+    bool found = false;
+    for (size_t i = start; start != MR_DEAD && i < grammar->count; i++)
+        found |= grammar->nodes[i].next == MR_RETURN;
+    return found;
+}
+
+mr_pattern mr_pattern_both(mr_patterns *patterns, mr_pattern first, mr_pattern second)
+{
+    if (first.start < 0 || second.start < 0) return first.start < 0 ? second : first;
+    mr_grammar *grammar = patterns->grammar;
+    size_t before = grammar->count;
+    mr_pattern both = mr_pattern_intersect(patterns, first, second, MR_ANY_LENGTH);
+    if (can_end(grammar, both.start)) return both;
+    mr_grammar_count_steps(grammar, PAIRING_STEPS * (grammar->count - before));
+    grammar->count = before; /* nothing refers to those nodes */
+    return MR_NO_TEXT;
+}
+
 bool mr_pattern_matches(mr_patterns *patterns, mr_pattern pattern, mr_range length, mr_slice text)
 {
     mr_grammar *grammar = patterns->grammar;
@@ -234,9 +263,7 @@ bool mr_pattern_matches(mr_patterns *patterns, mr_pattern pattern, mr_range leng
     int32_t start =
         mr_pattern_intersect(patterns, literal(patterns, text.data, text.length), pattern, length)
             .start;
-    bool matches = false;
-    for (size_t i = start; start != MR_DEAD && i < grammar->count; i++)
-        matches |= grammar->nodes[i].next == MR_RETURN;
+    bool matches = can_end(grammar, start);
     mr_grammar_count_steps(grammar, PAIRING_STEPS * (grammar->count - before));
     grammar->count = before; /* nothing refers to those nodes */
     return matches;

@@ -45,6 +45,7 @@ typedef struct mr_patterns {
 void mr_patterns_release(mr_patterns *patterns);
 
 void mr_ranges_add(mr_ranges *ranges, int32_t low, int32_t high, mr_patterns *patterns);
+void mr_ranges_add_set(mr_ranges *ranges, int32_t set, mr_patterns *patterns);
 
 /* Interns the set of the characters in `ranges`, or its complement, and returns its number.
  * Releases `ranges`. */
@@ -64,6 +65,11 @@ mr_pattern mr_pattern_none_of(mr_patterns *patterns, const char **names, size_t 
 mr_pattern mr_pattern_intersect(mr_patterns *patterns, mr_pattern first, mr_pattern second,
                                 mr_range length);
 
+/* The texts that both match, and those that a DFA does not. These take and give MR_ANY_TEXT. The
+ * first gives MR_NO_TEXT for a product that matches nothing. */
+mr_pattern mr_pattern_both(mr_patterns *patterns, mr_pattern first, mr_pattern second);
+mr_pattern mr_pattern_complement(mr_patterns *patterns, mr_pattern pattern);
+
 /* Whether `text` has `length` characters and matches `pattern`, which may be MR_ANY_TEXT. */
 bool mr_pattern_matches(mr_patterns *patterns, mr_pattern pattern, mr_range length, mr_slice text);
 
@@ -72,5 +78,5 @@ bool mr_pattern_matches(mr_patterns *patterns, mr_pattern pattern, mr_range leng
  * which counts towards its size. */
 mr_pattern mr_pattern_from_regex(mr_patterns *patterns, mr_slice regex, int32_t copies);
 
-/* The texts of a JSON Schema "format"; for some formats, their customary subset. */
-mr_pattern mr_pattern_from_format(mr_patterns *patterns, const char *format, int32_t copies);
+/* Says why the syntax of `regex` would be refused, without failing the grammar for that. */
+mr_status mr_regex_check(mr_patterns *patterns, mr_slice regex, mr_error *err);

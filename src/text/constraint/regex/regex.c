@@ -103,19 +103,12 @@ static int32_t category_set(mr_patterns *patterns, const char *name, size_t leng
     return *set = mr_set_create(patterns, &ranges, false);
 }
 
-static void add_set(mr_ranges *ranges, mr_patterns *patterns, int32_t set)
-{
-    size_t count;
-    const mr_range *items = mr_set_ranges(&count, patterns, set);
-    for (size_t i = 0; i < count; i++) mr_ranges_add(ranges, items[i].low, items[i].high, patterns);
-}
-
 static void add_property(mr_ranges *ranges, parser *p)
 {
     const char *name = take(p, "{") ? p->at : NULL;
     const char *close = name ? memchr(name, '}', p->end - name) : NULL;
     if (close && close > name && close - name <= 2) {
-        add_set(ranges, p->patterns, category_set(p->patterns, name, close - name));
+        mr_ranges_add_set(ranges, category_set(p->patterns, name, close - name), p->patterns);
         p->at = close + 1;
     }
     if (!ranges->count)
@@ -145,7 +138,7 @@ static void add_class(mr_ranges *ranges, parser *p, char letter)
     else
         for (const mr_range *s = name == 'd' ? DIGITS : name == 'w' ? WORD : SPACES; s->high; s++)
             mr_ranges_add(&members, s->low, s->high, p->patterns);
-    add_set(ranges, p->patterns, mr_set_create(p->patterns, &members, letter != name));
+    mr_ranges_add_set(ranges, mr_set_create(p->patterns, &members, letter != name), p->patterns);
 }
 
 static int32_t take_code(parser *p, char letter)
@@ -350,12 +343,40 @@ static int32_t build(parser *p, const term *t, int32_t next)
     return start;
 }
 
+static term *parse(parser *p)
+{
+    term *whole = parse_choice(p, 0);
+    if (going(p)) refuse(p, MR_ERR_ARGUMENT, "a ) that closes nothing");
+    return whole;
+}
+
+static void check_length(mr_grammar *grammar, mr_slice regex)
+{
+    if (regex.length > MAX_REGEX_BYTES)
+        mr_grammar_fail(grammar, MR_ERR_UNSUPPORTED, "\"pattern\" is longer than %d bytes",
+                        MAX_REGEX_BYTES);
+}
+
+mr_status mr_regex_check(mr_patterns *patterns, mr_slice regex, mr_error *err)
+{
+    mr_grammar *grammar = patterns->grammar;
+    if (mr_grammar_failed(grammar)) return mr_fail_again(err, &grammar->failure);
+    parser p = {patterns, regex.data, regex.data, .end = regex.data + regex.length};
+    check_length(grammar, regex);
+    parse(&p);
+    mr_arena_release(&p.terms);
+    if (!mr_grammar_failed(grammar)) return MR_OK;
+    mr_status status = mr_fail_again(err, &grammar->failure);
+    if (status != MR_ERR_MEMORY) grammar->failure = (mr_error){0};
+    mr_grammar_count_steps(grammar, 0); /* fails again if that limit was the cause */
+    return status;
+}
+
 static mr_pattern compile(mr_patterns *patterns, mr_slice regex, int32_t copies)
 {
     mr_grammar *grammar = patterns->grammar;
     parser p = {patterns, regex.data, regex.data, .end = regex.data + regex.length};
-    term *whole = parse_choice(&p, 0);
-    if (going(&p)) refuse(&p, MR_ERR_ARGUMENT, "a ) that closes nothing");
+    term *whole = parse(&p);
     bool parsed = !mr_grammar_failed(grammar);
     p.built.first = mr_grammar_label(grammar);
     p.built.start = build(&p, whole, p.built.first);
@@ -369,9 +390,7 @@ static mr_pattern compile(mr_patterns *patterns, mr_slice regex, int32_t copies)
 
 mr_pattern mr_pattern_from_regex(mr_patterns *patterns, mr_slice regex, int32_t copies)
 {
-    if (regex.length > MAX_REGEX_BYTES)
-        mr_grammar_fail(patterns->grammar, MR_ERR_UNSUPPORTED,
-                        "\"pattern\" is longer than %d bytes", MAX_REGEX_BYTES);
+    check_length(patterns->grammar, regex);
     if (!mr_grammar_count_steps(patterns->grammar, regex.length / 16)) return MR_NO_TEXT;
     char key[sizeof copies + MAX_REGEX_BYTES];
     memcpy(key, &copies, sizeof copies);

@@ -1,8 +1,6 @@
-/* JSON Schema's string formats, as regular expressions. Each accepts only valid values, but leaves
- * out rare forms such as quoted email addresses and leap seconds. */
-#include <string.h>
+#include "text/constraint/schema/formats.h"
 
-#include "text/constraint/regex/pattern.h"
+#include "base/memory.h"
 
 #define YEAR "(?:[1-9]\\d{3}|0[1-9]\\d\\d|00[1-9]\\d|000[1-9])"
 #define FOURS "(?:0[48]|[2468][048]|[13579][26])"
@@ -45,29 +43,46 @@
 
 #define WHOLE(regex) "^(?:" regex ")$"
 
-static const struct {
-    const char *name, *regex;
-} FORMATS[] = {
-    {"date", WHOLE(DATE)},
-    {"time", WHOLE(TIME)},
-    {"date-time", WHOLE(DATE "T" TIME)},
-    {"duration", WHOLE(DURATION)},
-    {"email", WHOLE(MAILBOX "@" DOMAIN)},
-    {"hostname", WHOLE(HOST)},
-    {"ipv4", WHOLE(IPV4)},
-    {"ipv6", WHOLE(IPV6)},
-    {"uuid", WHOLE(HEX "{8}(?:-" HEX "{4}){3}-" HEX "{12}")},
-    {"uri", WHOLE(URI)},
-    {"uri-reference", WHOLE(URI "|" RELATIVE_URI)},
-    {"json-pointer", WHOLE("(?:/(?:[^/~]|~[01])*)*")},
+#define BASE64 "[A-Za-z0-9+/]"
+#define POINTER "(?:/(?:[^/~]|~[01])*)*"
+#define UUID HEX "{8}(?:-" HEX "{4}){3}-" HEX "{12}"
+#define VARIABLE "\\w+(?::[1-9]\\d{0,2}|\\*)?"
+#define TEMPLATE                                                                                   \
+    "(?:[\\w.~!$&()*+,;=:@/?#-]|%" HEX "{2}|\\{[+#./;?&]?" VARIABLE "(?:," VARIABLE ")*\\})*"
+
+#define ANY_DATE "^\\d{4}-\\d\\d-\\d\\d"
+#define ANY_SCHEME "^[a-zA-Z][a-zA-Z0-9+.-]*:"
+
+static const mr_string_format FORMATS[] = {
+    {"date", WHOLE(DATE), ANY_DATE "$"},
+    {"time", WHOLE(TIME), "^\\d\\d:\\d\\d:\\d\\d"},
+    {"date-time", WHOLE(DATE "T" TIME), ANY_DATE "[Tt ]"},
+    {"duration", WHOLE(DURATION), "^[+-]?[Pp]"},
+    {"email", WHOLE(MAILBOX "@" DOMAIN), "@"},
+    {"idn-email", WHOLE(MAILBOX "@" DOMAIN), "@"},
+    {"hostname", WHOLE(HOST), "^[\\w.-]+$"},
+    {"idn-hostname", WHOLE(HOST), "^[^ /:@]+$"},
+    {"ipv4", WHOLE(IPV4), "^\\d+(?:\\.\\d+){3}$"},
+    {"ipv6", WHOLE(IPV6), "^" HEX "*:" HEX "*:"},
+    {"uuid", WHOLE(UUID), UUID},
+    {"uri", WHOLE(URI), ANY_SCHEME},
+    {"iri", WHOLE(URI), ANY_SCHEME},
+    {"uri-reference", WHOLE(URI "|" RELATIVE_URI), "^[^ ]*$"},
+    {"iri-reference", WHOLE(URI "|" RELATIVE_URI), "^[^ ]*$"},
+    {"uri-template", WHOLE(TEMPLATE), ""},
+    {"json-pointer", WHOLE(POINTER), WHOLE(POINTER)},
+    {"relative-json-pointer", WHOLE("(?:0|[1-9]\\d*)(?:#|" POINTER ")"), "^\\d"},
+    /* These come from OpenAPI, pydantic and Ajv. A validator need not know them. */
+    {"url", WHOLE(URI), ""},
+    {"byte", WHOLE("(?:" BASE64 "{4})*(?:" BASE64 "{2}==|" BASE64 "{3}=)?"), ""},
+    {.name = "binary"},
+    {.name = "password"},
+    {.name = "path"},
 };
 
-mr_pattern mr_pattern_from_format(mr_patterns *patterns, const char *format, int32_t copies)
+const mr_string_format *mr_string_format_find(const char *name)
 {
     for (size_t i = 0; i < MR_COUNT(FORMATS); i++)
-        if (!strcmp(format, FORMATS[i].name))
-            return mr_pattern_from_regex(patterns, mr_slice_of(FORMATS[i].regex), copies);
-    mr_grammar_fail(patterns->grammar, MR_ERR_UNSUPPORTED,
-                    "the string \"format\" \"%.100s\" cannot be enforced", format);
-    return MR_NO_TEXT;
+        if (!strcmp(name, FORMATS[i].name)) return &FORMATS[i];
+    return NULL;
 }

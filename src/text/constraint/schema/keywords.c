@@ -1,14 +1,13 @@
 #include "text/constraint/schema/keywords.h"
 
-#include <ctype.h>
 #include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
-#include "base/buffer.h"
-#include "base/memory.h"
+#include "text/constraint/schema/formula.h"
 
 typedef enum shape {
+    ANNOTATION,
+    ANYTHING,
+    BOOLEAN,
     TEXT,
     NUMBER,
     POSITIVE,
@@ -18,28 +17,24 @@ typedef enum shape {
     NAMES,
     TYPES,
     MAP,
+    DEPENDENCIES,
     SCHEMA,
     SCHEMAS,
     ITEMS,
-    /* These keywords cannot be enforced, and are accepted only with a value that constrains
-     * nothing: */
-    NEVER,
-    UNLESS_FALSE,
-    UNLESS_TRUE,
-    UNLESS_ZERO,
-    UNLESS_ANY_STRING,
 } shape;
 
 static const char *const EXPECTED[] = {
+    [BOOLEAN] = "true or false",
     [TEXT] = "a string",
     [NUMBER] = "a number",
     [POSITIVE] = "a number above 0",
     [BOUND] = "a number",
     [COUNT] = "a whole number that is not negative",
     [LIST] = "an array",
-    [NAMES] = "an array of strings",
+    [NAMES] = "an array of strings without U+0000",
     [TYPES] = "a string or an array of strings",
     [MAP] = "an object",
+    [DEPENDENCIES] = "an object of schemas or of arrays of strings",
     [SCHEMA] = "a schema",
     [SCHEMAS] = "an array of schemas that is not empty",
     [ITEMS] = "a schema",
@@ -50,11 +45,18 @@ static const struct {
     shape shape;
 } KEYWORDS[] = {
     {"type", TYPES},
+    {"const", ANYTHING},
     {"enum", LIST},
     {"$ref", TEXT},
+    {"$dynamicRef", TEXT},
+    {"$recursiveRef", TEXT},
     {"allOf", SCHEMAS},
     {"anyOf", SCHEMAS},
     {"oneOf", SCHEMAS},
+    {"not", SCHEMA},
+    {"if", SCHEMA},
+    {"then", SCHEMA},
+    {"else", SCHEMA},
     {"minLength", COUNT},
     {"maxLength", COUNT},
     {"pattern", TEXT},
@@ -67,118 +69,107 @@ static const struct {
     {"items", ITEMS},
     {"prefixItems", LIST},
     {"additionalItems", SCHEMA},
+    {"unevaluatedItems", SCHEMA},
     {"minItems", COUNT},
     {"maxItems", COUNT},
+    {"uniqueItems", BOOLEAN},
+    {"contains", SCHEMA},
+    {"minContains", COUNT},
+    {"maxContains", COUNT},
     {"properties", MAP},
-    {"required", NAMES},
+    {"patternProperties", MAP},
     {"additionalProperties", SCHEMA},
-    {"uniqueItems", UNLESS_FALSE},
-    {"minProperties", UNLESS_ZERO},
-    {"propertyNames", UNLESS_ANY_STRING},
-    {"unevaluatedItems", UNLESS_TRUE},
-    {"unevaluatedProperties", UNLESS_TRUE},
-    {"maxProperties", NEVER},
-    {"patternProperties", NEVER},
-    {"dependencies", NEVER},
-    {"dependentRequired", NEVER},
-    {"dependentSchemas", NEVER},
-    {"contains", NEVER},
-    {"minContains", NEVER},
-    {"maxContains", NEVER},
-    {"not", NEVER},
-    {"if", NEVER},
-    {"then", NEVER},
-    {"else", NEVER},
-    {"$dynamicRef", NEVER},
-    {"$recursiveRef", NEVER},
+    {"unevaluatedProperties", SCHEMA},
+    {"required", NAMES},
+    {"propertyNames", SCHEMA},
+    {"minProperties", COUNT},
+    {"maxProperties", COUNT},
+    {"dependencies", DEPENDENCIES},
+    {"dependentRequired", DEPENDENCIES},
+    {"dependentSchemas", DEPENDENCIES},
 };
 
-static bool is_array_of_strings(const json_t *value)
+static shape shape_of(const char *keyword)
 {
-    for (size_t i = 0; i < json_array_size(value); i++)
-        if (!json_is_string(json_array_get(value, i))) return false;
+    for (size_t i = 0; i < MR_COUNT(KEYWORDS); i++)
+        if (!strcmp(keyword, KEYWORDS[i].name)) return KEYWORDS[i].shape;
+    return ANNOTATION;
+}
+
+static bool is_schema(const json_t *value)
+{
+    return json_is_object(value) || json_is_boolean(value);
+}
+
+static bool is_array_of_names(const json_t *value)
+{
+    for (size_t i = 0; i < json_array_size(value); i++) {
+        const json_t *name = json_array_get(value, i);
+        if (!json_is_string(name) || strlen(json_string_value(name)) < json_string_length(name))
+            return false;
+    }
     return json_is_array(value);
+}
+
+static bool is_map_of_dependencies(const json_t *value)
+{
+    const char *name;
+    json_t *dependency;
+    json_object_foreach((json_t *)value, name, dependency)
+    {
+        if (!is_schema(dependency) && !is_array_of_names(dependency)) return false;
+    }
+    return json_is_object(value);
 }
 
 static bool has_shape(const json_t *value, shape wanted)
 {
     double number = json_is_number(value) ? json_number_value(value) : NAN;
-    const char *type = json_string_value(json_object_get(value, "type"));
-    bool is_schema = json_is_object(value) || json_is_boolean(value);
     switch (wanted) {
+    case BOOLEAN: return json_is_boolean(value);
     case TEXT: return json_is_string(value);
     case NUMBER: return json_is_number(value);
     case POSITIVE: return number > 0;
     case BOUND: return json_is_number(value) || json_is_boolean(value); /* as in draft 4 */
     case COUNT: return number >= 0 && number == floor(number);
     case LIST: return json_is_array(value);
-    case NAMES: return is_array_of_strings(value);
-    case TYPES: return json_is_string(value) || is_array_of_strings(value);
+    case NAMES: return is_array_of_names(value);
+    case TYPES: return json_is_string(value) || is_array_of_names(value);
     case MAP: return json_is_object(value);
-    case SCHEMA: return is_schema;
+    case DEPENDENCIES: return is_map_of_dependencies(value);
+    case SCHEMA: return is_schema(value);
     case SCHEMAS: return json_array_size(value) > 0;
-    case ITEMS: return is_schema || json_is_array(value); /* a tuple, before draft 2020 */
-    case UNLESS_FALSE: return json_is_false(value);
-    case UNLESS_TRUE: return json_is_true(value);
-    case UNLESS_ZERO: return number == 0;
-    case UNLESS_ANY_STRING: return json_object_size(value) == 1 && type && !strcmp(type, "string");
-    case NEVER: break;
-    }
-    return false;
-}
-
-void mr_keywords_check(mr_grammar *grammar, const json_t *schema)
-{
-    for (size_t i = 0; i < MR_COUNT(KEYWORDS); i++) {
-        const json_t *value = json_object_get(schema, KEYWORDS[i].name);
-        if (!value || has_shape(value, KEYWORDS[i].shape)) continue;
-        if (KEYWORDS[i].shape >= NEVER)
-            mr_grammar_fail(grammar, MR_ERR_UNSUPPORTED,
-                            "the schema keyword \"%s\" cannot be enforced", KEYWORDS[i].name);
-        else
-            mr_grammar_fail(grammar, MR_ERR_ARGUMENT, "the schema keyword \"%s\" must be %s",
-                            KEYWORDS[i].name, EXPECTED[KEYWORDS[i].shape]);
+    case ITEMS: return is_schema(value) || json_is_array(value); /* a tuple, before draft 2020 */
+    default: return true;
     }
 }
 
-/* Reads and unescapes one segment of a JSON Pointer in a URI fragment, and returns the rest. */
-static const char *read_step(mr_buffer *step, const char *at)
+const char *mr_keyword_expectation(const char *keyword, const json_t *value)
 {
-    for (; *at && *at != '/'; at++) {
-        char byte = *at;
-        if (byte == '~' && (at[1] == '0' || at[1] == '1')) {
-            byte = *++at == '0' ? '~' : '/';
-        } else if (byte == '%' && isxdigit((uint8_t)at[1]) && isxdigit((uint8_t)at[2])) {
-            byte = strtol((char[]){at[1], at[2], '\0'}, NULL, 16);
-            at += 2;
-        }
-        mr_buffer_append_byte(step, byte);
-    }
-    return at;
+    shape wanted = shape_of(keyword);
+    return has_shape(value, wanted) ? NULL : EXPECTED[wanted];
 }
 
-const json_t *mr_keywords_resolve(mr_grammar *grammar, const json_t *root, const char *reference)
+bool mr_keyword_asserts(const char *keyword)
 {
-    if (reference[0] != '#' || (reference[1] && reference[1] != '/')) {
-        mr_grammar_fail(grammar, MR_ERR_UNSUPPORTED,
-                        "\"$ref\" must point into the schema itself, as \"#/$defs/name\" does, "
-                        "but is \"%.200s\"",
-                        reference);
-        return NULL;
-    }
-    const json_t *target = root;
-    for (const char *at = reference + 1; *at && target;) {
-        mr_buffer step = {0};
-        at = read_step(&step, at + 1);
-        const char *name = step.data ? step.data : "";
-        if (step.failed) mr_grammar_fail_memory(grammar);
-        target = json_is_array(target) && isdigit((uint8_t)name[0])
-                     ? json_array_get(target, strtoul(name, NULL, 10))
-                     : json_object_get(target, name);
-        mr_buffer_release(&step);
-    }
-    if (!target)
-        mr_grammar_fail(grammar, MR_ERR_ARGUMENT, "\"$ref\" \"%.200s\" points to nothing",
-                        reference);
-    return target;
+    return shape_of(keyword) != ANNOTATION;
+}
+
+int mr_keyword_types(const char **unknown, const json_t *type)
+{
+    static const struct {
+        const char *name;
+        int types;
+    } NAMED[] = {{"null", MR_TYPE_NULL},       {"boolean", MR_TYPE_BOOLEAN},
+                 {"integer", MR_TYPE_INTEGER}, {"number", MR_TYPE_NUMBER},
+                 {"string", MR_TYPE_STRING},   {"array", MR_TYPE_ARRAY},
+                 {"object", MR_TYPE_OBJECT}};
+    int types = 0;
+    for (size_t i = 0; i < json_array_size(type) && types >= 0; i++)
+        types |= mr_keyword_types(unknown, json_array_get(type, i));
+    if (json_is_array(type)) return types;
+    for (size_t i = 0; i < MR_COUNT(NAMED); i++)
+        if (!strcmp(json_string_value(type), NAMED[i].name)) return NAMED[i].types;
+    *unknown = json_string_value(type);
+    return -1;
 }

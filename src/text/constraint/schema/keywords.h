@@ -1,13 +1,15 @@
-/* Which keywords of JSON Schema can be enforced, and what their values must look like. */
+/* What the values of JSON Schema's keywords must look like. */
 #pragma once
 
 #include <jansson.h>
+#include <stdbool.h>
 
-#include "text/constraint/grammar.h"
+/* NULL if `value` suits `keyword`, or else what it should be, as in "a number". Keywords that JSON
+ * Schema does not define are annotations, as the standard says, and take any value. */
+const char *mr_keyword_expectation(const char *keyword, const json_t *value);
 
-/* Fails the grammar for a keyword of this schema object that is malformed or cannot be enforced.
- * Keywords that JSON Schema does not define are annotations, as the standard says. */
-void mr_keywords_check(mr_grammar *grammar, const json_t *schema);
+/* Whether the keyword can assert something. */
+bool mr_keyword_asserts(const char *keyword);
 
-/* The schema that a "$ref" names, or NULL after failing the grammar. */
-const json_t *mr_keywords_resolve(mr_grammar *grammar, const json_t *root, const char *reference);
+/* The MR_TYPE_ bits for the value of "type", or -1 with the first name that is unknown. */
+int mr_keyword_types(const char **unknown, const json_t *type);

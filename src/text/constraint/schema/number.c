@@ -10,26 +10,38 @@
 /* A digit's place is its power of ten. The number of digits is limited, so that the model must end
  * a number. The limits match what a 64-bit integer and a double can hold, unless the schema's
  * bounds lie further out. */
-enum { HIGHEST_PLACE = 17, LOWEST_PLACE = -20, MAX_MODULUS = 4096 };
+enum { HIGHEST_PLACE = 17, LOWEST_PLACE = -20 };
+
+/* A number that must not be a multiple has only the digits that a double keeps. */
+enum { EXACT_DIGITS = 15 };
+
+enum { NO_MULTIPLE = -1 }; /* a remainder, once a digit below the divisor's last is not 0 */
 
 typedef struct decimal {
     char digits[32]; /* no zeros at either end, so zero has none */
     int top, bottom; /* the places of the first and the last */
 } decimal;
 
+/* modulus x 10^unit_place */
+typedef struct divisor {
+    long long modulus;
+    int unit_place;
+} divisor;
+
 typedef struct magnitudes {
     mr_grammar *grammar;
     decimal low, high;
     int lowest_place;
-    int modulus, unit_place; /* a multiple of modulus x 10^unit_place */
+    divisor required, forbidden; /* each with a modulus of 0 if there is none */
     int32_t next;
     mr_interner built; /* memo: the node built for each `progress` */
 } magnitudes;
 
-/* The DFA state before the digit at `place`. `remainder` is the value so far, modulo `modulus`. */
+/* The DFA state before the digit at `place`. */
 typedef struct progress {
-    int place, remainder;
-    int at_low, at_high; /* the digits so far equal the bound's, so it limits the next */
+    int place;
+    int required, forbidden; /* the remainders of the digits so far, by each divisor */
+    int at_low, at_high;     /* the digits so far equal the bound's, so it limits the next */
 } progress;
 
 void mr_number_print(char text[32], long double value)
@@ -73,12 +85,70 @@ static int digit_at(const decimal *number, int place)
     return inside ? number->digits[number->top - place] - '0' : 0;
 }
 
+long double mr_number_of(const json_t *number)
+{
+    if (json_is_integer(number)) return json_integer_value(number);
+    return json_real_value(number);
+}
+
+static divisor to_divisor(long double value)
+{
+    decimal number = to_decimal(value);
+    return (divisor){strtoll(number.digits, NULL, 10), number.bottom};
+}
+
+static int remainder_after(divisor by, int remainder, int place, int digit)
+{
+    if (!by.modulus || remainder == NO_MULTIPLE) return remainder;
+    if (place < by.unit_place) return digit ? NO_MULTIPLE : remainder;
+    return (remainder * 10 + digit) % by.modulus;
+}
+
+/* Whether a number that ends before `place` is a multiple. */
+static bool ends_as_multiple(divisor by, int remainder, int place)
+{
+    for (; place >= by.unit_place && remainder > 0; place--)
+        remainder = remainder_after(by, remainder, place, 0);
+    return !remainder;
+}
+
+bool mr_number_can_divide(long double factor)
+{
+    return to_divisor(factor).modulus <= MR_MAX_MODULUS;
+}
+
+bool mr_number_is_multiple(mr_grammar *grammar, long double value, long double factor)
+{
+    enum { PRINT_STEPS = 256 };
+    mr_grammar_count_steps(grammar, PRINT_STEPS);
+    decimal number = to_decimal(value);
+    divisor by = to_divisor(factor);
+    int remainder = 0;
+    for (int place = number.top; place >= number.bottom; place--)
+        remainder = remainder_after(by, remainder, place, digit_at(&number, place));
+    return ends_as_multiple(by, remainder, number.bottom - 1);
+}
+
+long double mr_number_common_multiple(long double a, long double b)
+{
+    enum { MAX_PLACES_APART = 9 };
+    divisor fine = to_divisor(a), coarse = to_divisor(b);
+    if (fine.unit_place > coarse.unit_place) return mr_number_common_multiple(b, a);
+    if (coarse.unit_place - fine.unit_place > MAX_PLACES_APART) return 0;
+    for (int place = fine.unit_place; place < coarse.unit_place; place++) coarse.modulus *= 10;
+    long long common = coarse.modulus;
+    while (common % fine.modulus) common += coarse.modulus;
+    char text[48];
+    snprintf(text, sizeof text, "%llde%d", common, fine.unit_place);
+    double multiple = strtod(text, NULL);
+    return isfinite(multiple) && mr_number_can_divide(multiple) ? multiple : 0;
+}
+
 static bool may_end_before(const magnitudes *m, progress at)
 {
     if (at.place >= 0 || (at.at_low && m->low.bottom <= at.place)) return false;
-    for (int place = at.place; place >= m->unit_place && at.remainder; place--)
-        at.remainder = at.remainder * 10 % m->modulus;
-    return !at.remainder;
+    return ends_as_multiple(m->required, at.required, at.place) &&
+           !(m->forbidden.modulus && ends_as_multiple(m->forbidden, at.forbidden, at.place));
 }
 
 static int32_t rest_of_number(magnitudes *m, progress at);
@@ -87,15 +157,14 @@ static int32_t next_digit(magnitudes *m, progress at, int least)
 {
     int low = digit_at(&m->low, at.place), high = digit_at(&m->high, at.place);
     int first = MR_MAX(at.at_low ? low : 0, least), last = at.at_high ? high : 9;
-    bool counts = at.place >= m->unit_place;
-    if (!counts) last = 0;
+    if (m->required.modulus && at.place < m->required.unit_place) last = 0;
 
     int32_t targets[10], start = MR_DEAD;
     for (int digit = first; digit <= last; digit++) {
-        int remainder = counts ? (at.remainder * 10 + digit) % m->modulus : at.remainder;
-        targets[digit] =
-            rest_of_number(m, (progress){at.place - 1, remainder, at.at_low && digit == low,
-                                         at.at_high && digit == high});
+        progress after = {at.place - 1, remainder_after(m->required, at.required, at.place, digit),
+                          remainder_after(m->forbidden, at.forbidden, at.place, digit),
+                          at.at_low && digit == low, at.at_high && digit == high};
+        targets[digit] = rest_of_number(m, after);
     }
     for (int from = first, to; from <= last; from = to + 1) {
         for (to = from; to < last && targets[to + 1] == targets[from];) to++;
@@ -131,7 +200,11 @@ static int32_t unsigned_number(magnitudes m, long double low, long double high, 
 
     int32_t start = MR_DEAD;
     for (int place = MR_MAX(m.low.top, 0); place <= highest; place++) {
-        progress at = {place, 0, true, m.high.top <= place};
+        if (m.forbidden.modulus && !integer) {
+            m.lowest_place = MR_MIN(place + 1 - EXACT_DIGITS, 0);
+            mr_interner_release(&m.built);
+        }
+        progress at = {place, 0, 0, true, m.high.top <= place};
         start = mr_grammar_either(m.grammar, start, next_digit(&m, at, place > 0));
     }
     mr_interner_release(&m.built);
@@ -148,21 +221,11 @@ static int32_t optional_exponent(mr_grammar *g)
 
 int32_t mr_number_rule(mr_grammar *grammar, mr_number_limits limits)
 {
-    magnitudes m = {.grammar = grammar, .modulus = 1, .unit_place = -400, .next = MR_RETURN};
-    if (limits.multiple) {
-        decimal multiple = to_decimal(limits.multiple);
-        long long modulus = strtoll(multiple.digits, NULL, 10);
-        if (modulus > MAX_MODULUS)
-            return mr_grammar_fail(
-                grammar, MR_ERR_UNSUPPORTED,
-                "\"multipleOf\" can be enforced only for a whole number up to %d "
-                "times a power of ten",
-                MAX_MODULUS);
-        m.modulus = modulus;
-        m.unit_place = multiple.bottom;
-    } else if (!limits.integer && isinf(limits.low) && isinf(limits.high)) {
+    magnitudes m = {grammar, .required = to_divisor(limits.multiple),
+                    .forbidden = to_divisor(limits.not_multiple), .next = MR_RETURN};
+    if (!limits.integer && !limits.multiple && !limits.not_multiple && limits.low == -INFINITY &&
+        limits.high == INFINITY)
         m.next = optional_exponent(grammar);
-    }
     int32_t positive = unsigned_number(m, limits.low, limits.high, limits.integer);
     int32_t negative =
         limits.low < 0 ? unsigned_number(m, -limits.high, -limits.low, limits.integer) : MR_DEAD;

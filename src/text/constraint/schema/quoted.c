@@ -137,6 +137,12 @@ int32_t mr_quoted_pattern(mr_patterns *patterns, mr_pattern pattern, mr_range le
         grammar, pattern.is_nfa ? mr_ambiguity_of_nfa(pattern.size) : MR_COST_DFA, start);
 }
 
+int32_t mr_quoted_string(mr_patterns *patterns, mr_pattern pattern, mr_range length, int32_t next)
+{
+    return pattern.start < 0 ? mr_quoted_any_text(patterns, length, next)
+                             : mr_quoted_pattern(patterns, pattern, length, next);
+}
+
 int32_t mr_quoted_literal(mr_grammar *grammar, const char *text, size_t length, int32_t next)
 {
     next = quote(grammar, next);

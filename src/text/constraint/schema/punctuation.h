@@ -1,0 +1,21 @@
+/* JSON's punctuation around items and properties, with the white space that may go with it. Each
+ * piece is followed by `next`. The quotes of strings are in quoted.h. */
+#pragma once
+
+#include "text/constraint/schema/formula.h"
+
+/* An array or an object, by `type`, up to its end: the opening bracket and then `first`, or else
+ * nothing more if it may be `empty`. What follows `first` ends with mr_punctuation_close(). */
+int32_t mr_punctuation_open(mr_schema_compiler *compiler, int type, int32_t first, bool empty);
+
+/* The closing bracket, which ends the rule. */
+int32_t mr_punctuation_close(mr_schema_compiler *compiler, int type);
+
+int32_t mr_punctuation_comma(mr_schema_compiler *compiler, int32_t next);
+
+/* A key and its colon: a known `name`, or any key that `rule` matches. */
+int32_t mr_punctuation_name(mr_schema_compiler *compiler, const char *name, int32_t next);
+int32_t mr_punctuation_key(mr_schema_compiler *compiler, int32_t rule, int32_t next);
+
+/* The rule for white space. */
+int32_t mr_punctuation_space(mr_grammar *grammar);
