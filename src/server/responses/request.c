@@ -100,6 +100,7 @@ static void translate_format(api_fields request, api_fields format)
     if (type == JSON_OBJECT)
         api_set(request, "response_format", json_pack("{ss}", "type", TYPES[type]));
     if (type != JSON_SCHEMA || !api_require(format, "schema")) return;
+    api_get_object(format, "schema");
     api_remove(format, "type");
     api_set(request, "response_format",
             json_pack("{ss,sO}", "type", TYPES[type], "json_schema", format.object));

@@ -174,6 +174,7 @@ static void parse(api_generation *gen, api_fields fields)
     state->output.gen = gen;
     state->include_reasoning = api_get_bool(fields, "include_reasoning", true);
     bool truncates = api_get_enum(fields, "truncation", TRUNCATIONS, 0);
+    api_get_object(fields, "metadata");
     write_head(&state->head, gen, fields);
     responses_request_translate(fields, &state->tools);
     if (gen->error.status) return;

@@ -119,6 +119,17 @@ static void show(reader *r, api_fields tool, responses_tool_kind kind, json_t *c
 
 /* ---- Reading tools --------------------------------------------------------------------------- */
 
+/* Whether the model may call a tool itself, and not only through a hosted program. */
+static bool is_direct(api_fields tool)
+{
+    const json_t *callers = api_get_array(tool, "allowed_callers");
+    for (size_t i = 0; i < json_array_size(callers); i++) {
+        const char *caller = json_string_value(json_array_get(callers, i));
+        if (caller && !strcmp(caller, "direct")) return true;
+    }
+    return !callers;
+}
+
 static void add_tool(reader *r, api_fields tool, responses_tool_kind kind, const char *name)
 {
     json_t *chat_name = join_name(r->namespace, name);
@@ -142,7 +153,8 @@ static bool add_named_tool(reader *r, api_fields tool)
     const char *type = api_require_string(tool, "type");
     bool is_custom = !strcmp(type, "custom");
     if (!is_custom && strcmp(type, "function") != 0) return false;
-    add_tool(r, tool, is_custom ? RESPONSES_CUSTOM : RESPONSES_FUNCTION, read_name(tool, "name"));
+    const char *name = read_name(tool, "name");
+    if (is_direct(tool)) add_tool(r, tool, is_custom ? RESPONSES_CUSTOM : RESPONSES_FUNCTION, name);
     return true;
 }
 
