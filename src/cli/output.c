@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -11,7 +10,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
-#include "base/memory.h"
+#include "cli/signals.h"
 
 /* ---- The temporary file ----
  * It has no name while it is written, so that even SIGKILL leaves nothing. Where the file system
@@ -20,26 +19,9 @@
 static char
     temp_path[PATH_MAX + sizeof "millrace.2147483647.part"]; /* at file scope for the handler */
 
-static void remove_temp_and_end(int signal_number)
+static void remove_temp(void)
 {
     unlink(temp_path);
-    signal(signal_number, SIG_DFL);
-    raise(signal_number);
-}
-
-/* A signal that is ignored, as SIGHUP is under nohup, or that has a handler, stays as it is. */
-static void remove_temp_on_signals(void)
-{
-    static const int harmless[] = {SIGCHLD, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
-    sigset_t endings;
-    sigfillset(&endings);
-    for (size_t i = 0; i < MR_COUNT(harmless); i++) sigdelset(&endings, harmless[i]);
-    for (int number = 1; number < NSIG; number++) {
-        struct sigaction now;
-        if (sigismember(&endings, number) == 1 && sigaction(number, NULL, &now) == 0 &&
-            now.sa_handler == SIG_DFL)
-            signal(number, remove_temp_and_end);
-    }
 }
 
 static FILE *as_stream(int descriptor)
@@ -59,7 +41,7 @@ static FILE *open_temp(cli_output *output)
 
     snprintf(temp_path, sizeof temp_path, "%.*smillrace.%d.part", length, output->target,
              (int)getpid());
-    remove_temp_on_signals();
+    cli_on_fatal_signal(remove_temp);
     unlink(temp_path); /* of a process with our id that was killed */
     if (mr_is_file(output->unnamed)) return as_stream(descriptor);
     if (descriptor >= 0) close(descriptor);

@@ -80,10 +80,11 @@ static mr_status read_reply(cli_reply *reply, const cli_generator *gen, mr_reque
     return reply->text.failed || reply->reasoning.failed ? mr_fail_memory(err) : MR_OK;
 }
 
-static void explain_cut(const cli_reply *reply, const cli_generator *gen)
+static void explain_cut(cli_reply *reply, const cli_generator *gen)
 {
     fflush(stdout);
     bool at_limit = reply->n_ids == (size_t)gen->options.max_tokens;
+    reply->ran_out_of_room = !at_limit;
     if (at_limit && gen->limit_is_given)
         fprintf(stderr, "millrace: the reply was cut at --max-tokens %zu\n", reply->n_ids);
     else if (at_limit)
@@ -100,9 +101,10 @@ static void explain_cut(const cli_reply *reply, const cli_generator *gen)
 }
 
 static mr_status generate(cli_reply *reply, const cli_generator *gen, const int32_t *prompt,
-                          mr_reply_parser *parser, mr_error *err)
+                          const mr_constraint *constraint, mr_reply_parser *parser, mr_error *err)
 {
     mr_request_options options = gen->options;
+    options.constraint = constraint;
     options.on_ready = gen->interrupt ? wake : NULL;
     options.user = gen->interrupt;
     if (parser) { /* which looks for stop strings in the answer alone */
@@ -129,6 +131,18 @@ static mr_status name_budget(mr_status status, const cli_generator *gen, mr_erro
     return mr_fail(err, status, "the prompt is longer than the context of %d tokens", gen->context);
 }
 
+mr_status cli_raw_constraint(mr_constraint **out, const cli_generator *gen, mr_error *err)
+{
+    *out = NULL;
+    json_t *output = json_object_get(gen->fields, "structured_outputs");
+    if (!output) return MR_OK;
+    char *json;
+    MR_TRY(mr_json_finish(&json, json_pack("{s:O}", "structured_outputs", output), err));
+    mr_status status = mr_constraint_from_chat(out, gen->model, json, err);
+    mr_free(json);
+    return status;
+}
+
 mr_status cli_continue_text(cli_reply *reply, const cli_generator *gen, const char *text,
                             mr_error *err)
 {
@@ -136,7 +150,10 @@ mr_status cli_continue_text(cli_reply *reply, const cli_generator *gen, const ch
     mr_status status = mr_model_encode_within(&ids, &reply->n_prompt, gen->model, text,
                                               strlen(text), true, gen->context, err);
     MR_TRY(name_budget(status, gen, err));
-    status = generate(reply, gen, ids, NULL, err);
+    mr_constraint *constraint;
+    status = cli_raw_constraint(&constraint, gen, err);
+    if (status == MR_OK) status = generate(reply, gen, ids, constraint, NULL, err);
+    mr_constraint_free(constraint);
     mr_free(ids);
     return status;
 }
@@ -147,26 +164,55 @@ static mr_status answer_chat(cli_reply *reply, const cli_generator *gen, const m
     int32_t *ids;
     mr_status status = mr_chat_encode(&ids, &reply->n_prompt, chat, false, gen->context, err);
     MR_TRY(name_budget(status, gen, err));
-    mr_reply_parser *parser;
-    status = mr_chat_create_parser(&parser, chat, err);
-    if (status == MR_OK) status = generate(reply, gen, ids, parser, err);
+    mr_constraint *constraint;
+    mr_reply_parser *parser = NULL;
+    status = mr_chat_create_constraint(&constraint, chat, err);
+    if (status == MR_OK) status = mr_chat_create_parser(&parser, chat, err);
+    if (status == MR_OK) status = generate(reply, gen, ids, constraint, parser, err);
     mr_reply_parser_free(parser);
+    mr_constraint_free(constraint);
     mr_free(ids);
+    return status;
+}
+
+static mr_status create_chat(mr_chat **out, const cli_generator *gen, json_t *messages,
+                             mr_error *err)
+{
+    json_t *object = json_pack("{s:O}", "messages", messages);
+    if (json_object_update(object, gen->fields) != 0) {
+        json_decref(object);
+        return mr_fail_memory(err);
+    }
+    char *json;
+    MR_TRY(mr_json_finish(&json, object, err));
+    mr_status status = mr_chat_create(out, gen->model, json, err);
+    mr_free(json);
+    if (status == MR_ERR_UNSUPPORTED)
+        mr_error_set(err, status, "%s. With --raw no template is used.", err->message);
     return status;
 }
 
 mr_status cli_answer(cli_reply *reply, const cli_generator *gen, json_t *messages, mr_error *err)
 {
-    char *json;
-    MR_TRY(mr_json_finish(&json, json_pack("{s:O}", "messages", messages), err));
     mr_chat *chat;
-    mr_status status = mr_chat_create(&chat, gen->model, json, err);
-    mr_free(json);
-    if (status == MR_ERR_UNSUPPORTED)
-        mr_error_set(err, status, "%s. With --raw no template is used.", err->message);
-    if (status == MR_OK) status = answer_chat(reply, gen, chat, err);
+    MR_TRY(create_chat(&chat, gen, messages, err));
+    mr_status status = answer_chat(reply, gen, chat, err);
     mr_chat_free(chat);
     return status;
+}
+
+mr_status cli_prompt_fits(bool *fits, const cli_generator *gen, json_t *messages, size_t limit,
+                          mr_error *err)
+{
+    mr_chat *chat = NULL;
+    int32_t *ids = NULL;
+    size_t n_ids = 0;
+    mr_status status = create_chat(&chat, gen, messages, err);
+    if (status == MR_OK) status = mr_chat_encode(&ids, &n_ids, chat, false, limit, err);
+    *fits = status == MR_OK && n_ids <= limit;
+    mr_free(ids);
+    mr_chat_free(chat);
+    return status == MR_ERR_TOO_LONG ? MR_OK : status;
 }
 
 void cli_reply_release(cli_reply *reply)
@@ -177,9 +223,14 @@ void cli_reply_release(cli_reply *reply)
     *reply = (cli_reply){0};
 }
 
+json_t *cli_message(const char *role, const char *text, size_t length)
+{
+    return json_pack("{s:s, s:s%}", "role", role, "content", text, length);
+}
+
 mr_status cli_add_message(json_t *messages, const char *role, const char *text, size_t length,
                           mr_error *err)
 {
-    json_t *message = json_pack("{s:s, s:s%}", "role", role, "content", text, length);
+    json_t *message = cli_message(role, text, length);
     return json_array_append_new(messages, message) == 0 ? MR_OK : mr_fail_memory(err);
 }

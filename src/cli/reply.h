@@ -17,7 +17,8 @@ typedef struct cli_generator {
     mr_model *model;
     mr_engine *engine;
     mr_request_options options;
-    int32_t context;
+    json_t *fields;                    /* of every chat, beside its "messages" */
+    int32_t context, longest_sequence; /* the second is less if the KV cache holds less */
     bool limit_is_given;      /* options.max_tokens is the user's, and not the model's default */
     bool quiet;               /* do not print the text as it comes */
     cli_interrupt *interrupt; /* or NULL */
@@ -29,6 +30,7 @@ typedef struct cli_reply {
     int32_t *ids;
     size_t n_ids, capacity, n_prompt;
     mr_finish finish;
+    bool ran_out_of_room;               /* it was cut because the context or the KV cache is full */
     double first_seconds, last_seconds; /* from submission until those tokens were read */
 } cli_reply;
 
@@ -39,8 +41,13 @@ mr_status cli_continue_text(cli_reply *reply, const cli_generator *gen, const ch
 mr_status cli_answer(cli_reply *reply, const cli_generator *gen, json_t *messages, mr_error *err);
 void cli_reply_release(cli_reply *reply);
 
-mr_status cli_add_message(json_t *messages, const char *role, const char *text, size_t length,
+/* Whether the prompt for `messages` has at most `limit` tokens. */
+mr_status cli_prompt_fits(bool *fits, const cli_generator *gen, json_t *messages, size_t limit,
                           mr_error *err);
 
-/* Chats on the terminal until its user leaves. `messages` may hold a system message. */
-mr_status cli_chat(const cli_generator *gen, json_t *messages, mr_error *err);
+/* The constraint that `gen->fields` put on a raw prompt's reply, or NULL. */
+mr_status cli_raw_constraint(mr_constraint **out, const cli_generator *gen, mr_error *err);
+
+json_t *cli_message(const char *role, const char *text, size_t length); /* NULL if out of memory */
+mr_status cli_add_message(json_t *messages, const char *role, const char *text, size_t length,
+                          mr_error *err);

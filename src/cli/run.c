@@ -7,9 +7,10 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/threads.h"
+#include "cli/chat.h"
 #include "cli/cli.h"
 #include "cli/input.h"
-#include "cli/reply.h"
+#include "cli/structured.h"
 
 typedef struct conversation {
     cli_source source;
@@ -17,6 +18,7 @@ typedef struct conversation {
     bool raw, json;
     mr_request_options given; /* a sampling field is negative unless it was */
     cli_list stops;
+    cli_structured structured;
     mr_engine_options options;
 
     char *prompt; /* NULL for a chat */
@@ -96,6 +98,15 @@ static mr_status add_stops(mr_request_options *options, cli_list *given, mr_erro
     return MR_OK;
 }
 
+/* A chat would find a fault in a schema, regex or grammar only after the user's first message. */
+static mr_status check_constraint(const cli_generator *gen, mr_error *err)
+{
+    mr_constraint *constraint;
+    MR_TRY(cli_raw_constraint(&constraint, gen, err));
+    mr_constraint_free(constraint);
+    return MR_OK;
+}
+
 static mr_status start(conversation *run, mr_error *err)
 {
     run->messages = json_array();
@@ -104,8 +115,10 @@ static mr_status start(conversation *run, mr_error *err)
     MR_TRY(read_prompt(run, err));
 
     cli_generator *gen = &run->gen;
+    MR_TRY(cli_structured_fields(&gen->fields, &run->structured, err));
     double began = mr_now();
     MR_TRY(cli_open_model(&gen->model, run->source, err));
+    if (!run->prompt) MR_TRY(check_constraint(gen, err));
     mr_engine_stats stats;
     MR_TRY(cli_start_engine(&gen->engine, &stats, gen->model, &run->options, err));
     run->load_seconds = mr_now() - began;
@@ -113,6 +126,7 @@ static mr_status start(conversation *run, mr_error *err)
     gen->quiet = run->json;
     gen->limit_is_given = run->given.max_tokens > 0;
     gen->context = stats.context;
+    gen->longest_sequence = stats.longest_sequence;
     return add_stops(&gen->options, &run->stops, err);
 }
 
@@ -158,6 +172,36 @@ static mr_status reply_once(conversation *run, mr_error *err)
 
 /* ---- The command ----------------------------------------------------------------------------- */
 
+static bool is_standard_input(const char *path)
+{
+    return path && strcmp(path, "-") == 0;
+}
+
+static void check_options(const conversation *run, const char *command)
+{
+    const cli_structured *form = &run->structured;
+    if (run->raw && run->system_argument)
+        cli_usage_error(command, "--system needs the chat template that --raw turns off");
+    if (run->raw && form->thinking_budget >= 0)
+        cli_usage_error(command,
+                        "--thinking-token-budget needs the chat template that --raw turns off");
+    if (run->raw && run->source.template_path)
+        cli_usage_error(command, "give either --raw or --template");
+    if (!!form->schema_path + !!form->regex + !!form->choices.count + !!form->grammar_path > 1)
+        cli_usage_error(command, "give only one of --schema, --regex, --choice and --grammar");
+    int n_piped_files = is_standard_input(run->source.template_path) +
+                        is_standard_input(form->schema_path) +
+                        is_standard_input(form->grammar_path);
+    if (n_piped_files + is_piped(run) > 1)
+        cli_usage_error(command, "standard input can give just one: the schema, the grammar, the "
+                                 "template or the prompt");
+    if ((run->raw || run->json) && !run->prompt_argument && !is_piped(run))
+        cli_usage_error(command, "%s needs a prompt", run->raw ? "--raw" : "--json");
+    for (size_t i = 0; i < run->stops.count; i++)
+        if (!*run->stops.items[i])
+            cli_usage_error(command, "--stop needs a text that is not empty");
+}
+
 static void parse(conversation *run, int argc, char **argv)
 {
     mr_request_options *given = &run->given;
@@ -169,6 +213,8 @@ static void parse(conversation *run, int argc, char **argv)
         .repetition_penalty = -1,
         .seed = (uint32_t)mr_mix(mr_mix(getpid()) + (uint64_t)(1e9 * mr_now())),
     };
+    cli_structured *form = &run->structured;
+    form->thinking_budget = -1;
     const cli_option options[] = {
         {"--raw", NULL, "continue the prompt as it is, with no chat template", .flag = &run->raw},
         {"--system", "TEXT", "a system message", .text = &run->system_argument, .once = true},
@@ -187,6 +233,15 @@ static void parse(conversation *run, int argc, char **argv)
         {"--seed", "N", "default: a random one", .seed = &given->seed},
         {"--stop", "TEXT", "end the reply before this; may be repeated", .list = &run->stops},
         {"--ignore-eos", NULL, "go on past end tokens", .flag = &given->ignore_eos},
+        {"--schema", "FILE", "the answer is JSON that satisfies this JSON Schema",
+         .text = &form->schema_path, .once = true},
+        {"--regex", "PATTERN", "the whole answer matches this", .text = &form->regex, .once = true},
+        {"--choice", "TEXT", "the answer is one of these; repeat it for each",
+         .list = &form->choices},
+        {"--grammar", "FILE", "the answer follows this GBNF grammar", .text = &form->grammar_path,
+         .once = true},
+        {"--thinking-token-budget", "N", "most tokens of reasoning before the answer",
+         .integer = &form->thinking_budget},
         {"--json", NULL, "print one JSON object when the reply is complete", .flag = &run->json},
         {0},
     };
@@ -200,17 +255,7 @@ static void parse(conversation *run, int argc, char **argv)
         .model = &run->source,
     };
     cli_parse(&syntax, argc, argv);
-    if (run->raw && run->system_argument)
-        cli_usage_error(argv[0], "--system needs the chat template that --raw turns off");
-    if (run->raw && run->source.template_path)
-        cli_usage_error(argv[0], "give either --raw or --template");
-    if (run->source.template_path && !strcmp(run->source.template_path, "-") && is_piped(run))
-        cli_usage_error(argv[0], "standard input can give the template or the prompt, not both");
-    if ((run->raw || run->json) && !run->prompt_argument && !is_piped(run))
-        cli_usage_error(argv[0], "%s needs a prompt", run->raw ? "--raw" : "--json");
-    for (size_t i = 0; i < run->stops.count; i++)
-        if (!*run->stops.items[i])
-            cli_usage_error(argv[0], "--stop needs a text that is not empty");
+    check_options(run, argv[0]);
 }
 
 int cli_run(int argc, char **argv)
@@ -225,6 +270,8 @@ int cli_run(int argc, char **argv)
     mr_model_free(run.gen.model);
     json_decref(run.messages);
     mr_free(run.prompt);
+    json_decref(run.gen.fields);
     mr_free((void *)run.stops.items);
+    mr_free((void *)run.structured.choices.items);
     return cli_finish(status, &err);
 }
