@@ -395,6 +395,7 @@ UNENFORCEABLE = {
     "alternatives": {
         "type": "null",
         "allOf": [{"anyOf": [{"minimum": 9 * i + j} for j in range(9)]} for i in range(9)],
+        "not": {"const": None},
     },
     "too ambiguous": {"anyOf": [string(pattern=f"^a*{i}$") for i in range(257)]},
     "read in many ways": {"anyOf": [string(pattern=f"{i}.{{32}}$") for i in range(9)]},
