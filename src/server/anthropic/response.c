@@ -156,7 +156,7 @@ static void add_text(api_generation *gen, anthropic_response *response, const ch
     bool is_omitted = response->block == ANTHROPIC_THINKING && response->omit_thinking;
     if (!gen->stream || is_omitted || response->block == ANTHROPIC_TOOL_USE)
         mr_buffer_append(&response->text, text, length);
-    if (!gen->stream) return;
+    if (!gen->stream || gen->error.status) return;
     begin_delta(gen, BLOCKS[response->block].delta_type);
     api_write_text(&gen->output, BLOCKS[response->block].key, text, is_omitted ? 0 : length);
     end_delta(gen);
