@@ -4,12 +4,13 @@ import copy
 import json
 import random
 import uuid
+from itertools import dropwhile
 
 import openai
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
-from support.serving import CALL, Server, strict_json, write_scripted_model
+from support.serving import CALL, Server, send, strict_json, write_scripted_model
 
 PATH = "/v1/responses"
 CONTEXT, BLOCK = 4096, 16
@@ -76,7 +77,7 @@ def stream(server, **fields):
     *blocks, nothing = response.text.split("\n\n")
     assert not nothing
     events = []
-    for block in blocks:
+    for block in (block for block in blocks if block != ":"):
         name, data = block.splitlines()
         events.append(strict_json(data.removeprefix("data: ")))
         assert name == f"event: {EVENT.validate_python(events[-1], strict=True).type}"
@@ -135,6 +136,7 @@ def create(server, **fields):
     whole = server.post(PATH, **fields)
     Response.model_validate(whole, strict=True)
     created, in_progress, *events, last = stream(server, **fields)
+    events = [*dropwhile(lambda event: event["type"] == "response.in_progress", events)]
     response = last["response"]
     assert without_ids(response) == without_ids(whole)
     assert last["type"] == f"response.{whole['status']}"
@@ -255,6 +257,17 @@ def test_a_failure_ends_a_stream_with_its_item_not_done(server):
     assert [item["status"] for item in response["output"]] == ["incomplete"]
     assert not [event for event in events if event["type"].endswith(".done")]
     assert server.fetch(PATH, {"input": "<broken>"}).status >= 500
+
+
+def test_a_stream_that_waits_repeats_an_event(tmp_path):
+    with Server(write_scripted_model(tmp_path), "--threads", 1, "--max-num-seqs", 1) as server:
+        endless = send(server.connect(), PATH, {"input": "<forever>"})
+        server.wait_for(num_requests_running=1)
+        with server.client.responses.stream(model="m", input="<greet>") as events:
+            waiting = [next(events).type for _ in range(3)]
+            endless.close()
+            assert waiting[1:] == ["response.in_progress"] * 2
+            assert events.get_final_response().output_text == "Hello, world!\u2028"
 
 
 def test_without_parallel_calls_a_reply_ends_at_its_second(server):
