@@ -93,13 +93,13 @@ static void translate_reasoning(api_fields request)
 /* "name", "schema" and "strict" stand beside "type" here, and inside "json_schema" in a chat. */
 static void translate_format(api_fields request, api_fields format)
 {
-    enum { TEXT, JSON_OBJECT, JSON_SCHEMA };
+    enum { TEXT, ANY_OBJECT, SCHEMA };
     static const char *const TYPES[] = {"text", "json_object", "json_schema", NULL};
     api_require(format, "type");
     int type = api_get_enum(format, "type", TYPES, TEXT);
-    if (type == JSON_OBJECT)
+    if (type == ANY_OBJECT)
         api_set(request, "response_format", json_pack("{ss}", "type", TYPES[type]));
-    if (type != JSON_SCHEMA || !api_require(format, "schema")) return;
+    if (type != SCHEMA || !api_require(format, "schema")) return;
     api_get_object(format, "schema");
     api_remove(format, "type");
     api_set(request, "response_format",
