@@ -246,10 +246,15 @@ def test_tool_choice(create):
         return [block.name for block in reply.content if block.type == "tool_use"]
 
     assert calls("<calls>", type="auto") == ["now", "add"]
-    assert calls("<calls>", type="auto", disable_parallel_tool_use=True) == ["now"]
     assert calls("<calls>", type="none") == calls("<greet>", type="auto") == []
     assert calls("<greet>", type="any", disable_parallel_tool_use=True) == ["now"]
     assert calls("<greet>", type="tool", name="now") == ["now"]
+
+
+def test_without_parallel_calls_a_reply_ends_at_its_second(create):
+    choice = {"type": "auto", "disable_parallel_tool_use": True}
+    reply = create(**ask("<calls>", tools=TOOLS, tool_choice=choice))
+    assert ([block.name for block in reply.content[1:]], reply.stop_reason) == (["now"], "tool_use")
 
 
 def test_a_format_binds_the_text(create):
