@@ -1,12 +1,13 @@
 """Any number of prompts, run together as one client of the engine."""
 
+import asyncio
 import contextlib
-import secrets
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ._async_stream import AsyncStream
 from ._handle import Handle
 from ._library import Error, check_list
 from ._model import Prompt
@@ -41,31 +42,40 @@ def _check(request: Request, stats: Mapping[str, Any]) -> None:
     request.create_constraint()
 
 
-def _prepare(
-    settings: Settings, prompts: Iterable[Prompt], stats: Mapping[str, Any]
-) -> deque[Request]:
-    """Encodes every prompt first, so that a bad prompt is found before any work could be lost."""
-    check_list(prompts, "the prompts of generate_batch()")
-    requests: deque[Request] = deque()
-    group = secrets.randbits(64) | 1
-    for index, prompt in enumerate(prompts):
-        with _naming_prompt(index):
-            request = Request(settings, prompt)
-            _check(request, stats)
-        request.options.group = group
-        request.options.seed = (request.options.seed + index) % 2**64
-        requests.append(request)
-    return requests
+class Batch:
+    """The requests of one call. Every prompt is encoded first, so that a bad one is found before
+    any work could be lost."""
+
+    def __init__(
+        self, settings: Settings, prompts: Iterable[Prompt], n: int | None, stats: Mapping[str, Any]
+    ) -> None:
+        check_list(prompts, "the prompts of generate_batch()")
+        self.n = n or 1
+        # Twice the batch size keeps the engine busy, and leaves its queue to others.
+        self.max_running: int = 2 * stats["max_batch"]
+        self.waiting: deque[Request] = deque()
+        for index, prompt in enumerate(prompts):
+            with _naming_prompt(index):
+                request = Request(settings, prompt)
+                _check(request, stats)
+            self.waiting += request.choices(n, index)
+
+    def naming(self, index: int) -> contextlib.AbstractContextManager[None]:
+        """Puts the prompt's number before the errors of the request at `index`."""
+        return _naming_prompt(index // self.n)
+
+    def by_prompt(self, replies: list[Reply]) -> list[list[Reply]]:
+        return [replies[start : start + self.n] for start in range(0, len(replies), self.n)]
 
 
-def _read_all(running: dict[int, Stream]) -> None:
+def _read_all(batch: Batch, running: dict[int, Stream]) -> None:
     """Reads every stream, since a chat's stop strings are found only as it is read. Removes those
     that have ended, and waits a little if none had anything new."""
     idle = True
     for index, stream in list(running.items()):
-        with _naming_prompt(index):
+        with batch.naming(index):
             for _ in range(_EVENTS_IN_A_TURN):
-                if stream.reply.finish_reason or not stream._read(stream._handle):
+                if stream.reply.finish_reason or not stream._read():
                     break
                 idle = False
         if stream.reply.finish_reason:
@@ -75,31 +85,60 @@ def _read_all(running: dict[int, Stream]) -> None:
         next(iter(running.values()))._ready.wait()
 
 
-def run_batch(
-    engine: Handle, settings: Settings, prompts: Iterable[Prompt], stats: Mapping[str, Any]
-) -> list[Reply]:
-    waiting = _prepare(settings, prompts, stats)
+def run_batch(engine: Handle, batch: Batch) -> list[Reply]:
     replies: list[Reply] = []
     running: dict[int, Stream] = {}
     try:
-        while waiting or running:
-            # Twice the batch size keeps the engine busy, and leaves its queue to others.
-            while waiting and len(running) < 2 * stats["max_batch"]:
+        while batch.waiting or running:
+            while batch.waiting and len(running) < batch.max_running:
                 index = len(replies)
                 try:
-                    with _naming_prompt(index):
-                        running[index] = Stream(engine, waiting[0])
+                    with batch.naming(index):
+                        running[index] = Stream(engine, batch.waiting[0])
                 except Error as error:
                     if error.status == "busy":
                         break
                     raise
-                waiting.popleft()
+                batch.waiting.popleft()
                 replies.append(running[index].reply)
             if running:
-                _read_all(running)
+                _read_all(batch, running)
             else:
                 time.sleep(_BUSY_SECONDS)
     finally:
         for stream in running.values():
             stream.close()
+    return replies
+
+
+async def _run_when_admitted(engine: Handle, request: Request) -> Reply:
+    constraint = await asyncio.to_thread(request.create_constraint)
+    while True:
+        try:
+            stream = AsyncStream(engine, request, constraint)
+        except Error as error:
+            if error.status != "busy":
+                raise
+            await asyncio.sleep(_BUSY_SECONDS)
+        else:
+            async with stream:
+                return await stream.result()
+
+
+async def run_batch_async(engine: Handle, batch: Batch) -> list[Reply]:
+    replies = [Reply() for _ in batch.waiting]
+
+    async def work() -> None:
+        while batch.waiting:
+            index = len(replies) - len(batch.waiting)
+            with batch.naming(index):
+                replies[index] = await _run_when_admitted(engine, batch.waiting.popleft())
+
+    workers = [asyncio.create_task(work()) for _ in range(min(batch.max_running, len(replies)))]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)
     return replies

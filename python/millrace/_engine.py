@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
-from ctypes import byref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
-from . import _abi
+from ._base_engine import BaseEngine
 from ._batch import run_batch
-from ._handle import Handle, Owner
-from ._library import call, call_for_json, lib
-from ._model import Chat, Json, Model, Prompt
-from ._options import EngineOptions, RequestOptions, device_fields
+from ._library import call_for_json, lib
+from ._model import Prompt, make_chat
+from ._options import ChatOptions, Json, RequestOptions
 from ._reply import Reply
-from ._request import Request, Settings
 from ._session import Session
 from ._stream import Stream
 
@@ -29,54 +25,83 @@ def describe_system() -> dict[str, Any]:
     return call_for_json(lib.mr_system_describe, None)
 
 
-class Engine(Owner):
+class Engine(BaseEngine):
     """One copy of a model's weights on a device. Calls from all threads are batched together.
 
     A prompt is a text to continue, its token ids, or a Chat to answer.
     """
 
-    def __init__(
-        self, model: Model | str | os.PathLike[str], **options: Unpack[EngineOptions]
-    ) -> None:
-        settings = _abi.EngineOptions(**device_fields(options))
-        if not isinstance(model, Model):
-            model = Model(model, without_weights=settings.random_weights)
-        self.model = model = model._share()
-        needs = model._handle, settings
-        self._owned = Handle(
-            lib.mr_engine_create, lib.mr_engine_free, model._handle, byref(settings), needs=needs
-        )
-        self._context = self.stats()["context"]
+    @overload
+    def stream(
+        self, prompt: Prompt, *, n: None = None, **options: Unpack[RequestOptions]
+    ) -> Stream: ...
+    @overload
+    def stream(
+        self, prompt: Prompt, *, n: int, **options: Unpack[RequestOptions]
+    ) -> list[Stream]: ...
+    def stream(
+        self, prompt: Prompt, *, n: int | None = None, **options: Unpack[RequestOptions]
+    ) -> Stream | list[Stream]:
+        """Queues a request, or one for each of `n` choices, and does not wait for a token."""
+        engine, request = self._handle, self._request(prompt, options)
+        if n is None:
+            return Stream(engine, request)
+        return [Stream(engine, choice) for choice in request.choices(n)]
 
-    def close(self) -> None:
-        super().close()
-        self.model.close()
-
-    def stream(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Stream:
-        """Queues a request and returns at once."""
-        return Stream(self._handle, Request(self._settings(options), prompt))
-
-    def generate(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Reply:
+    @overload
+    def generate(
+        self, prompt: Prompt, *, n: None = None, **options: Unpack[RequestOptions]
+    ) -> Reply: ...
+    @overload
+    def generate(
+        self, prompt: Prompt, *, n: int, **options: Unpack[RequestOptions]
+    ) -> list[Reply]: ...
+    def generate(
+        self, prompt: Prompt, *, n: int | None = None, **options: Unpack[RequestOptions]
+    ) -> Reply | list[Reply]:
+        """Gives a reply, or a list of `n` of them. Choice i is sampled with `seed` + i."""
+        if n is not None:
+            return self.generate_batch([prompt], n=n, **options)[0]
         stream = self.stream(prompt, **options)
         try:  # `with` would leave the request running if Ctrl-C fell in __enter__()
             return stream.result()
         finally:
             stream.close()
 
-    def chat(self, messages: str | Sequence[Json], **options: Unpack[RequestOptions]) -> Reply:
-        """Answers a list of messages, or one user message. For tools, give generate() a Chat."""
-        if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
-        return self.generate(Chat(messages), **options)
+    @overload
+    def chat(
+        self, messages: str | Sequence[Json], *, n: None = None, **options: Unpack[ChatOptions]
+    ) -> Reply: ...
+    @overload
+    def chat(
+        self, messages: str | Sequence[Json], *, n: int, **options: Unpack[ChatOptions]
+    ) -> list[Reply]: ...
+    def chat(
+        self,
+        messages: str | Sequence[Json],
+        *,
+        n: int | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Reply | list[Reply]:
+        """Answers a list of messages, or one user message. It also takes the fields of a Chat."""
+        chat, rest = make_chat(messages, options)
+        return self.generate(chat, n=n, **rest)
 
+    @overload
     def generate_batch(
-        self, prompts: Iterable[Prompt], **options: Unpack[RequestOptions]
-    ) -> list[Reply]:
-        """Runs any number of prompts together. Prompt i is sampled with `seed` + i."""
-        return run_batch(self._handle, self._settings(options), prompts, self.stats())
-
-    def _settings(self, options: RequestOptions) -> Settings:
-        return Settings(self.model, options, self._context)
+        self, prompts: Iterable[Prompt], *, n: None = None, **options: Unpack[RequestOptions]
+    ) -> list[Reply]: ...
+    @overload
+    def generate_batch(
+        self, prompts: Iterable[Prompt], *, n: int, **options: Unpack[RequestOptions]
+    ) -> list[list[Reply]]: ...
+    def generate_batch(
+        self, prompts: Iterable[Prompt], *, n: int | None = None, **options: Unpack[RequestOptions]
+    ) -> list[Reply] | list[list[Reply]]:
+        """Runs any number of prompts together. The seeds count up from `seed`."""
+        engine, batch = self._handle, self._batch(prompts, n, options)
+        replies = run_batch(engine, batch)
+        return replies if n is None else batch.by_prompt(replies)
 
     def session(self) -> Session:
         return Session(self._handle, self.stats())
@@ -84,15 +109,5 @@ class Engine(Owner):
     def logits(self, prompt: Prompt) -> Logits:
         """The logits after each token of the prompt, as [tokens, vocabulary]."""
         with self.session() as session:
-            tokens = Request(self._settings({}), prompt).tokens
+            tokens = self._request(prompt, {}).tokens
             return session.append(tokens, len(tokens))
-
-    def stats(self) -> dict[str, Any]:
-        """The fields of mr_engine_stats, such as "device", "running" and "cache_use"."""
-        engine, stats = self._handle, _abi.EngineStats()
-        call(lib.mr_engine_read_stats, byref(stats), engine)
-        fields = {field[0]: getattr(stats, field[0]) for field in stats._fields_[1:]}
-        return {
-            name: value.decode() if isinstance(value, bytes) else value
-            for name, value in fields.items()
-        }

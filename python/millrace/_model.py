@@ -6,19 +6,25 @@ import ctypes
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import byref, c_bool, c_char_p, c_size_t, c_void_p
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, cast
 
 from . import _abi
 from ._handle import Handle, Owner
 from ._library import call, call_for_ids, call_for_json, json_text, lib, token_array
-from ._options import EngineOptions, device_fields
+from ._options import (
+    ChatOptions,
+    Effort,
+    EngineOptions,
+    Json,
+    RequestOptions,
+    Verbosity,
+    device_fields,
+)
 from ._waiting import in_background
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-Json = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,30 @@ class Chat:
     tools: Sequence[Json] | None = None
     tool_choice: str | Json | None = None
     chat_template_kwargs: Json | None = None
+    _: KW_ONLY
+    parallel_tool_calls: bool | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
+    continue_final_message: bool | None = None
 
 
 Prompt = str | Sequence[int] | Chat
+
+
+def make_chat(messages: str | Sequence[Json], options: ChatOptions) -> tuple[Chat, RequestOptions]:
+    """A Chat with its share of `options`, and the rest of them. A string is a user's message."""
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    rest: dict[str, Any] = dict(options)
+    own = {name: rest.pop(name) for name in options if name in Chat.__dataclass_fields__}
+    return Chat(messages, **own), cast(RequestOptions, rest)
+
+
+def _overrides(given: Json | None, name: str) -> bytes | None:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"{name} must be a dictionary, not {type(given).__name__}")
+    return None if given is None else json_text(dict(given))
 
 
 def _open(path: bytes, options: _abi.Struct) -> Handle:
@@ -41,7 +68,8 @@ def _open(path: bytes, options: _abi.Struct) -> Handle:
 class Model(Owner):
     """A folder, or a hub name that is downloaded if need be. It uses no device.
 
-    `on_progress` is told a file's name, its bytes so far and its size, on another thread.
+    `on_progress` is told a file's name, its bytes so far and its size, on another thread. The
+    overrides are merged over config.json and generation_config.json.
     """
 
     _survives_fork = True
@@ -53,9 +81,16 @@ class Model(Owner):
         without_weights: bool = False,
         chat_template: str | None = None,
         on_progress: Callable[[str, int, int], object] | None = None,
+        config_overrides: Json | None = None,
+        generation_overrides: Json | None = None,
     ) -> None:
         path = _abi.convert(c_char_p, os.fsencode(name), "a model's name")
-        options = _abi.ModelOptions(without_weights=without_weights, chat_template=chat_template)
+        options = _abi.ModelOptions(
+            without_weights=without_weights,
+            chat_template=chat_template,
+            config_overrides=_overrides(config_overrides, "config_overrides"),
+            generation_overrides=_overrides(generation_overrides, "generation_overrides"),
+        )
         if on_progress is not None:
             if not callable(on_progress):
                 raise TypeError(f"on_progress must be a function, not {on_progress!r}")

@@ -6,6 +6,9 @@ from typing import Any, Literal, TypedDict
 
 from ._library import path_bytes
 
+Json = Mapping[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 Quantize = Literal["fp8", "int4", "nvfp4", "nf4"]
 Activations = Literal["auto", "16bit", "checkpoint"]
 KvDtype = Literal["auto", "fp8"]
@@ -53,7 +56,12 @@ class RequestOptions(TypedDict, total=False):
     frequency_penalty: float
     logit_bias: Mapping[int, float]
     stop: str | Sequence[str]
-    schema: Mapping[str, Any]
+    stop_tokens: Sequence[int]
+    schema: Json
+    regex: str
+    choice: Sequence[str]
+    grammar: str
+    thinking_token_budget: int
     ignore_eos: bool
     keep_special: bool
     ids_only: bool
@@ -61,6 +69,19 @@ class RequestOptions(TypedDict, total=False):
     top_logprobs: int
     no_speculation: bool
     cache_salt: str
+
+
+class ChatOptions(RequestOptions, total=False):
+    """Those of a request, and the fields of a Chat."""
+
+    tools: Sequence[Json]
+    tool_choice: str | Json
+    chat_template_kwargs: Json
+    parallel_tool_calls: bool
+    enable_thinking: bool
+    reasoning_effort: Effort
+    verbosity: Verbosity
+    continue_final_message: bool
 
 
 def device_fields(options: DeviceOptions) -> dict[str, Any]:

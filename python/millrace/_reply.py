@@ -1,14 +1,34 @@
 """What a request gives, piece by piece and as a whole."""
 
-import ctypes
-from collections.abc import Iterator
-from ctypes import byref, c_size_t, c_void_p
+import json
+import secrets
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from . import _abi
-from ._handle import Handle
-from ._library import call, lib
+
+@dataclass
+class ToolCall:
+    name: str
+    arguments: str = ""  # a JSON object; in a Reply's `partial_call`, the start of one
+    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
+
+    @property
+    def parsed_arguments(self) -> dict[str, Any]:
+        return dict(json.loads(self.arguments))
+
+    def result(self, content: object) -> dict[str, Any]:
+        """The tool's turn, to append to the messages of a chat. Anything but text becomes JSON."""
+        text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        return {"role": "tool", "tool_call_id": self.id, "content": text}
+
+
+@dataclass
+class CallDelta:
+    """More of a tool call, as the model writes it."""
+
+    index: int  # of the call, in the reply
+    name: str
+    arguments: str = ""
 
 
 @dataclass
@@ -20,25 +40,24 @@ class Piece:
     reasoning: str = ""
     logprob: float | None = None
     top_logprobs: dict[int, float] = field(default_factory=dict)  # likeliest first
-
-
-@dataclass
-class ToolCall:
-    name: str
-    arguments: str = ""  # a JSON object, unless the reply was cut short
+    rank: int | None = None  # with `logprob`: 1 for the likeliest token
+    call_deltas: list[CallDelta] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)  # those now known to be whole
 
 
 @dataclass
 class Reply:
     text: str = ""
     reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)  # only whole ones
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: Literal["stop", "length", "cancelled"] | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    ranks: list[int] = field(default_factory=list)
+    partial_call: ToolCall | None = None  # the call that is being written, or was cut off
 
     def __str__(self) -> str:
         return self.text
@@ -50,32 +69,12 @@ class Reply:
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:
-            # Mistral's templates refuse any id but nine letters and digits.
             message["tool_calls"] = [
-                {"id": f"call{i:05}", "type": "function", "function": dict(vars(tool_call))}
-                for i, tool_call in enumerate(self.tool_calls)
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in self.tool_calls
             ]
         return message
-
-
-class ReplyParser:
-    """Splits the reply to a chat into content, reasoning and tool calls."""
-
-    def __init__(self, model: Handle, chat: Handle, options: _abi.Struct) -> None:
-        """`options` give the stop strings, and min_tokens."""
-        create, free = lib.mr_chat_create_parser, lib.mr_reply_parser_free
-        self._handle = Handle(create, free, chat, needs=model)
-        self._options = options
-
-    def begin_token(self, index: int) -> None:
-        """Call it before feeding the text of the reply's token `index`."""
-        options = self._options
-        if index == options.min_tokens and options.n_stop:
-            call(lib.mr_reply_parser_set_stops, self._handle, options.stop, options.n_stop)
-
-    def feed(self, text: bytes, last: bool) -> Iterator[tuple[str, str]]:
-        """The kind and the text of each part that is now complete."""
-        call(lib.mr_reply_parser_feed, self._handle, text, len(text), last)
-        part, length = c_void_p(), c_size_t()
-        while kind := lib.mr_reply_parser_next(byref(part), byref(length), self._handle).name:
-            yield kind, ctypes.string_at(part, length.value).decode()

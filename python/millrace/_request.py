@@ -1,5 +1,6 @@
 """From a prompt and keyword arguments to what the library is given for a request."""
 
+import copy
 import secrets
 from collections.abc import Mapping
 from ctypes import byref, c_char_p, c_float, c_int32
@@ -10,9 +11,10 @@ from ._handle import Handle
 from ._library import array, check_list, json_text, lib, token_array
 from ._model import Chat, Model, Prompt
 from ._options import RequestOptions
-from ._reply import ReplyParser
+from ._parser import ReplyParser
 
 _KEYWORDS = RequestOptions.__optional_keys__
+_FORMATS = ("schema", "regex", "choice", "grammar")
 _MODELS_OWN = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -46,13 +48,27 @@ def _logprobs(given: Mapping[str, Any]) -> dict[str, Any]:
     return {"logprobs": wanted, "top_logprobs": count}
 
 
-def _options(model: Handle, options: RequestOptions) -> _abi.Struct:
-    """The model's own sampling and a random seed, unless `options` say otherwise. Their stop
+def _take_demands(given: dict[str, Any]) -> dict[str, Any]:
+    """Moves the options that constrain the reply out of `given`, into the fields of a chat."""
+    demands: dict[str, Any] = {}
+    if (budget := given.pop("thinking_token_budget", None)) is not None:
+        demands["thinking_token_budget"] = _abi.convert(c_int32, budget, "thinking_token_budget")
+    formats = {name: given.pop(name) for name in _FORMATS if name in given}
+    if len(formats) > 1:
+        raise ValueError(f"give only one of {' and '.join(formats)}")
+    if "choice" in formats:
+        check_list(formats["choice"], "choice")
+        formats["choice"] = list(formats["choice"])
+    if "schema" in formats:
+        demands["response_format"] = {"type": "json_schema", "json_schema": formats}
+    elif formats:
+        demands["structured_outputs"] = formats
+    return demands
+
+
+def _options(model: Handle, given: dict[str, Any]) -> _abi.Struct:
+    """The model's own sampling and a random seed, unless `given` says otherwise. Its stop
     strings and biases add to the model's."""
-    if unknown := options.keys() - _KEYWORDS:
-        raise TypeError(f"there is no option {min(unknown)!r}")
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    given.pop("schema", None)
     own = _abi.RequestOptions()
     lib.mr_model_default_sampling(byref(own), model)
     own_stops = [] if given.get("ids_only") else own.stop[: own.n_stop]
@@ -62,6 +78,8 @@ def _options(model: Handle, options: RequestOptions) -> _abi.Struct:
     fields: dict[str, Any] = {name: getattr(own, name) for name in _MODELS_OWN}
     fields |= {"seed": secrets.randbits(64)} | given | {"stop": stop, "n_stop": len(stop)}
     fields |= {"logit_bias": array(_abi.TokenValue, bias), "n_logit_bias": len(bias)}
+    ends = token_array(given.get("stop_tokens", ()))
+    fields |= {"stop_tokens": ends, "n_stop_tokens": len(ends)}
     result = _abi.RequestOptions(**fields | _logprobs(given))
 
     # To the library, 0 would mean the default.
@@ -78,11 +96,15 @@ class Settings:
 
     def __init__(self, model: Model, options: RequestOptions, context: int) -> None:
         self.model, self.context = model, context
-        self.options = _options(model._handle, options)
-        self.format: dict[str, Any] = {}
-        if (schema := options.get("schema")) is not None:
-            details = {"schema": schema}
-            self.format = {"response_format": {"type": "json_schema", "json_schema": details}}
+        if unknown := options.keys() - _KEYWORDS:
+            name = min(unknown)
+            if name in Chat.__dataclass_fields__:
+                raise TypeError(f"{name} is a field of a Chat; give it there, or to chat()")
+            raise TypeError(f"there is no option {name!r}")
+        given = {name: value for name, value in options.items() if value is not None}
+        self.demands = _take_demands(given)
+        self.options = _options(model._handle, given)
+        self.group = secrets.randbits(64) | 1
 
 
 class Request:
@@ -95,7 +117,7 @@ class Request:
         self.chat: Handle | None = None
         if isinstance(prompt, Chat):
             self._adapt_to_parser()
-            self.chat = model._parse(prompt, **settings.format)
+            self.chat = model._parse(prompt, **settings.demands)
             self.tokens = model._encode(self.chat, False, context)
         elif isinstance(prompt, str):
             self.tokens = model._encode(prompt, True, context)
@@ -110,12 +132,25 @@ class Request:
         if not self.options.ids_only:  # with which the library refuses stop strings
             self.options.n_stop = 0
 
+    def choices(self, n: int | None, index: int = 0) -> list["Request"]:
+        """`n` copies, or one, for the prompt at `index` of a call. All the copies of one call are
+        scheduled as one client, and their seeds count up."""
+        count = 1 if n is None else _abi.convert(c_int32, n, "n")
+        if count < 1:
+            raise ValueError(f"n must be above 0, not {count}")
+        copies = [copy.copy(self) for _ in range(count)]
+        for offset, request in enumerate(copies, index * count):
+            request.options = _abi.RequestOptions.from_buffer_copy(self.options)
+            request.options.group = self.settings.group
+            request.options.seed = (self.options.seed + offset) % 2**64
+        return copies
+
     def create_constraint(self) -> Handle | None:
         free, model = lib.mr_constraint_free, self.settings.model._handle
         if self.chat:
             return Handle(lib.mr_chat_create_constraint, free, self.chat, needs=model)
-        if self.settings.format:
-            text = json_text(self.settings.format)
+        if self.settings.demands:
+            text = json_text(self.settings.demands)
             return Handle(lib.mr_constraint_from_chat, free, model, text, needs=model)
         return None
 

@@ -28,6 +28,11 @@ class Semaphore:
         deadline = divmod(time.time_ns() + 100_000_000, 1_000_000_000)
         _libc.sem_timedwait(self._memory, (c_long * 2)(*deadline))
 
+    def clear(self) -> None:
+        """Forgets the posts so far."""
+        while _libc.sem_trywait(self._memory) == 0:
+            pass
+
 
 def in_background(work: Callable[[], T]) -> T:
     """The result of `work`, which runs on to its end if the caller is interrupted."""

@@ -1,10 +1,12 @@
 """The Python package: generating, logits, threads, Ctrl-C and lifetimes."""
 
+import asyncio
 import gc
 import itertools
 import json
 import os
 import pickle
+import re
 import signal
 import sys
 import threading
@@ -15,7 +17,7 @@ import millrace
 import numpy as np
 import pytest
 import support
-from millrace import Chat, Engine, Model, ToolCall, _library
+from millrace import AsyncEngine, Chat, Engine, Model, _library
 from support import oracle
 from support.serving import eventually, write_scripted_model
 
@@ -24,17 +26,6 @@ FOREVER = "<forever>"
 
 def said(text):
     return [{"role": "user", "content": text}]
-
-
-@pytest.fixture(scope="module")
-def scripted_folder(tmp_path_factory):
-    return write_scripted_model(tmp_path_factory.mktemp("scripted"))
-
-
-@pytest.fixture
-def scripted(scripted_folder):
-    with Engine(scripted_folder, device="cpu", threads=1, max_batch=2, max_queue=2) as engine:
-        yield engine
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +94,30 @@ def test_seeds(reference):
     assert second.token_ids == engine.generate(prompt, seed=6, **options).token_ids
     unseeded = [engine.generate(prompt, **options).token_ids for _ in range(2)]
     assert unseeded[0] != unseeded[1]
+
+
+def test_choices_count_their_seeds_up(reference):
+    engine, prompt = Engine(reference.folder, device="cpu"), reference.ids[:4]
+    options = {"temperature": 2, "max_tokens": 12, "ignore_eos": True, "ids_only": True}
+    alone = [engine.generate(prompt, seed=5 + i, **options).token_ids for i in range(4)]
+    assert len(set(map(tuple, alone))) == 4
+    options["seed"] = 5
+    for replies in [
+        engine.generate(prompt, n=4, **options),
+        [stream.result() for stream in engine.stream(prompt, n=4, **options)],
+        itertools.chain(*engine.generate_batch([prompt] * 2, n=2, **options)),
+        asyncio.run(AsyncEngine(engine).generate(prompt, n=4, **options)),
+    ]:
+        assert [reply.token_ids for reply in replies] == alone
+
+
+def test_a_rank_counts_the_likelier_tokens(reference):
+    engine, prompt = Engine(reference.folder, device="cpu"), reference.ids[:9]
+    token = int(np.argsort(-reference.logits[8])[30])
+    options = {"max_tokens": 1, "ids_only": True, "logit_bias": {token: 100}}
+    stream = engine.stream(prompt, logprobs=True, **options)
+    assert [(piece.token, piece.rank) for piece in stream] == [(token, 31)]
+    assert (stream.reply.ranks, engine.generate(prompt, **options).ranks) == ([31], [])
 
 
 def test_a_top_p_of_zero_leaves_the_likeliest_token(reference):
@@ -200,21 +215,48 @@ def test_stop_strings_and_biases_add_to_the_models(tmp_path):
     assert len(engine.generate("<greet>", ids_only=True).token_ids) == 4
 
 
-def test_reasoning_and_tool_calls(scripted):
-    reply = scripted.chat("<reason>")
-    assert (reply.reasoning, reply.text) == ("Let me see.", "Forty-two")
-
-    tools = [{"type": "function", "function": {"name": name}} for name in ("now", "add")]
-    reply = scripted.generate(Chat(said("<calls>"), tools))
-    assert reply.tool_calls == [ToolCall("now", "{}"), ToolCall("add", '{"a": 1, "b": "é"}')]
-    history = Chat([*said("<calls>"), reply.message, *said("<greet>")])
-    assert "now{}add{'a': 1, 'b': 'é'}One moment." in scripted.model.render(history)
-
-
 @pytest.mark.parametrize("prompt", ["<greet>", Chat(said("<reason>"))])
 def test_a_schema_is_enforced(scripted, prompt):
     reply = scripted.generate(prompt, schema={"enum": [{"a": 1}]}, temperature=0, max_tokens=200)
     assert json.loads(reply.text) == {"a": 1}
+
+
+@pytest.mark.parametrize("prompt", ["<greet>", Chat(said("<reason>"))])
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"regex": r"x\d{3}"}, r"x\d{3}"),
+        ({"choice": ("yes", "no")}, "yes|no"),
+        ({"grammar": 'root ::= "a" [0-9] "b"'}, r"a\db"),
+    ],
+)
+def test_other_constraints_are_enforced(scripted, prompt, constraint, pattern):
+    reply = scripted.generate(prompt, **constraint, temperature=0, max_tokens=200)
+    assert re.fullmatch(pattern, reply.text)
+
+
+def test_a_budget_ends_the_reasoning(scripted):
+    reply = scripted.chat("<reason>", thinking_token_budget=1, temperature=0)
+    assert reply.reasoning == "Let me"
+
+
+def test_stop_tokens_end_a_reply(scripted):
+    second = scripted.generate("<greet>").token_ids[1]
+    for prompt in "<greet>", Chat(said("<greet>")):
+        reply = scripted.generate(prompt, stop_tokens=[second])
+        assert (reply.text, reply.finish_reason) == ("Hello", "stop")
+
+
+def test_overrides_are_merged_over_the_models_files(scripted_folder):
+    engine = Engine(
+        scripted_folder,
+        device="cpu",
+        config_overrides={"max_position_embeddings": 64},
+        generation_overrides={"stop_strings": ["world"]},
+    )
+    assert (engine.stats()["context"], engine.generate("<greet>").text) == (64, "Hello, ")
+    with pytest.raises(ValueError, match="give the overrides to Model"):
+        Engine(engine.model, config_overrides={})
 
 
 def test_a_batch_may_exceed_the_queue(scripted):
@@ -246,6 +288,12 @@ def test_a_batch_may_exceed_the_queue(scripted):
         ("a", {"temperature": 1e40}, ValueError, "temperature cannot be"),
         ("a", {"temperature": float("nan")}, millrace.Error, "temperature"),
         ("a", {"seed": -1}, ValueError, "seed cannot be -1"),
+        ("a", {"n": 0}, ValueError, "n must be above 0"),
+        ("a", {"n": True}, TypeError, "n must be an integer"),
+        ("a", {"regex": "a", "choice": ["a"]}, ValueError, "only one of regex and choice"),
+        ("a", {"choice": "yes"}, TypeError, "choice must be a list"),
+        ("a", {"regex": "("}, millrace.Error, "regex"),
+        ("a", {"stop_tokens": "a"}, TypeError, "must be a list"),
         ("a", {"stop": 5}, TypeError, "stop must be a list"),
         ("a", {"logit_bias": [(1, 2)]}, TypeError, "logit_bias must map"),
         ("a", {"logit_bias": {"1": 2}}, TypeError, "a key of logit_bias"),
@@ -283,6 +331,7 @@ def test_a_bad_request_is_named(scripted, prompt, options, error, words):
         (lambda engine: engine.session().append([1], True), "n_logits"),
         (lambda engine: engine.generate_batch("ab"), "must be a list"),
         (lambda engine: Engine(engine.model, deterministic="no"), "deterministic"),
+        (lambda engine: Model("folder", config_overrides="{}"), "must be a dictionary"),
         (lambda engine: Model("folder", on_progress=True), "on_progress"),
     ],
 )
@@ -298,7 +347,7 @@ def test_a_count_as_logprobs_gives_so_many_alternatives(scripted, count):
     assert [len(top) for top in reply.top_logprobs] == [count, count]
 
 
-def test_a_batchs_requests_are_one_group(scripted, monkeypatch):
+def test_a_batch_or_a_prompts_choices_are_one_group(scripted, monkeypatch):
     groups, submit = [], _library.lib.mr_engine_submit
 
     def spy(*arguments):
@@ -308,7 +357,9 @@ def test_a_batchs_requests_are_one_group(scripted, monkeypatch):
     monkeypatch.setattr(_library.lib, "mr_engine_submit", spy)
     for _ in range(2):
         scripted.generate_batch(["a", Chat(said("b"))])
-    assert 0 != groups[0] == groups[1] != groups[2] == groups[3] != 0
+    scripted.generate("a", n=2)
+    scripted.stream("a", n=2)
+    assert groups[::2] == groups[1::2] and len(set(groups) - {0}) == 4
 
 
 def test_a_batch_waits_for_a_queue_that_others_have_filled(scripted_folder):

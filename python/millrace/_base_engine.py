@@ -1,0 +1,73 @@
+"""What Engine and AsyncEngine have in common."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from ctypes import byref
+from typing import TYPE_CHECKING, Any
+
+from . import _abi
+from ._batch import Batch
+from ._handle import Handle, Owner
+from ._library import call, lib
+from ._model import Model, Prompt
+from ._options import EngineOptions, Json, RequestOptions, device_fields
+from ._request import Request, Settings
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class BaseEngine(Owner):
+    model: Model
+
+    def __init__(
+        self,
+        model: BaseEngine | Model | str | os.PathLike[str],
+        *,
+        config_overrides: Json | None = None,
+        generation_overrides: Json | None = None,
+        **options: Unpack[EngineOptions],
+    ) -> None:
+        """Loads a folder, a hub name or a Model; or shares another engine's weights and batch."""
+        settings = _abi.EngineOptions(**device_fields(options))
+        if not isinstance(model, BaseEngine | Model):
+            model = Model(
+                model,
+                without_weights=settings.random_weights,
+                config_overrides=config_overrides,
+                generation_overrides=generation_overrides,
+            )
+        elif config_overrides is not None or generation_overrides is not None:
+            raise ValueError("the model is open already; give the overrides to Model()")
+        if isinstance(model, BaseEngine):
+            if options:
+                raise ValueError(f"the engine is loaded already, and cannot take {min(options)}")
+            self._owned, self.model = model._handle, model.model._share()
+        else:
+            self.model = model._share()
+            source = self.model._handle
+            create, free = lib.mr_engine_create, lib.mr_engine_free
+            self._owned = Handle(create, free, source, byref(settings), needs=(source, settings))
+        self._context: int = self.stats()["context"]
+
+    def close(self) -> None:
+        super().close()
+        self.model.close()
+
+    def stats(self) -> dict[str, Any]:
+        """The fields of mr_engine_stats, such as "device", "running" and "cache_use"."""
+        engine, stats = self._handle, _abi.EngineStats()
+        call(lib.mr_engine_read_stats, byref(stats), engine)
+        fields = {field[0]: getattr(stats, field[0]) for field in stats._fields_[1:]}
+        return {
+            name: value.decode() if isinstance(value, bytes) else value
+            for name, value in fields.items()
+        }
+
+    def _request(self, prompt: Prompt, options: RequestOptions) -> Request:
+        return Request(Settings(self.model, options, self._context), prompt)
+
+    def _batch(self, prompts: Iterable[Prompt], n: int | None, options: RequestOptions) -> Batch:
+        return Batch(Settings(self.model, options, self._context), prompts, n, self.stats())
