@@ -275,10 +275,8 @@ def test_without_parallel_calls_a_reply_ends_at_its_second(server):
     assert summary(response) == REPLIES["<calls>"][:2]
 
 
-def test_extensions_are_obeyed(server):
+def test_an_extension_is_obeyed(server):
     assert summary(create(server, input="<stop>", stop="END NOW")) == [("message", None, "Go on. ")]
-    hidden = create(server, input="<reason>", include_reasoning=False)
-    assert summary(hidden) == REPLIES["<reason>"][1:]
 
 
 def test_the_format_binds_the_answer(server):
@@ -538,6 +536,7 @@ REFUSED = [
     ({"text": {"format": {"type": "yaml"}}}, "text.format.type"),
     ({"reasoning": "low"}, "reasoning"),
     ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
+    ({"include_reasoning": False}, "include_reasoning"),
     ({"max_output_tokens": 0}, "max_output_tokens"),
     ({"temperature": 3}, "temperature"),
     ({"truncation": "left"}, "truncation"),
@@ -561,6 +560,11 @@ def test_a_refusal_names_the_field(server):
         error = refusal(server, **{"input": "a", "stream": True} | fields)
         assert (error["type"], error["param"]) == ("invalid_request_error", path), error
         assert error["message"].startswith(f"{path} ")
+
+
+def test_no_member_of_reasoning_is_ignored(server):
+    error = refusal(server, input="a", reasoning={"effort": "low", "depth": 3})
+    assert error["message"] == "reasoning.depth is not supported"
 
 
 @pytest.mark.parametrize("truncation", ["disabled", "auto"])

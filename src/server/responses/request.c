@@ -75,11 +75,13 @@ static void forget_earlier_reasoning(const json_t *messages)
     }
 }
 
+/* Members that other APIs define, such as "max_tokens", are left for chat completions to judge. */
 static void translate_reasoning(api_fields request)
 {
     enum { AUTO, ALL_TURNS, CURRENT_TURN };
     static const char *const CONTEXTS[] = {"auto", "all_turns", "current_turn", NULL};
     static const char *const MODES[] = {"standard", NULL};
+    static const char *const OWN[] = {"effort", "mode", "context", "summary", "generate_summary"};
     api_fields reasoning = api_get_object(request, "reasoning");
     const char *effort = api_get_string(reasoning, "effort");
     if (effort) api_set(request, "reasoning_effort", json_string(effort));
@@ -87,7 +89,7 @@ static void translate_reasoning(api_fields request)
     if (api_get_enum(reasoning, "context", CONTEXTS, AUTO) == CURRENT_TURN &&
         !request.error->status)
         forget_earlier_reasoning(api_get(request, "messages"));
-    api_remove(request, "reasoning");
+    for (size_t i = 0; i < MR_COUNT(OWN); i++) api_remove(reasoning, OWN[i]);
 }
 
 /* "name", "schema" and "strict" stand beside "type" here, and inside "json_schema" in a chat. */

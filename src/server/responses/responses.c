@@ -13,7 +13,6 @@
 
 typedef struct response {
     mr_buffer head; /* how the response object begins: the fields that do not change */
-    bool include_reasoning;
     responses_tools tools;
     responses_output output;
 } response;
@@ -142,9 +141,7 @@ static void on_event(api_generation *gen, const api_event *event)
         break;
     case API_EVENT_IDLE: keep_alive(gen, output); break;
     case API_EVENT_CONTENT: responses_output_add_content(output, text, length); break;
-    case API_EVENT_REASONING:
-        if (state->include_reasoning) responses_output_add_reasoning(output, text, length);
-        break;
+    case API_EVENT_REASONING: responses_output_add_reasoning(output, text, length); break;
     case API_EVENT_CALL:
         responses_output_add_call(output, responses_tools_find(&state->tools, text, length), text,
                                   length);
@@ -172,7 +169,6 @@ static void parse(api_generation *gen, api_fields fields)
     static const char *const TRUNCATIONS[] = {"disabled", "auto", NULL};
     response *state = gen->state;
     state->output.gen = gen;
-    state->include_reasoning = api_get_bool(fields, "include_reasoning", true);
     bool truncates = api_get_enum(fields, "truncation", TRUNCATIONS, 0);
     api_get_object(fields, "metadata");
     write_head(&state->head, gen, fields);
