@@ -1,5 +1,6 @@
 /* The input's first byte picks a syntax, its second the kind of chat, and the rest is a reply. The
- * parts must be the same whether it comes whole or in pieces, and arguments must be an object. */
+ * parts must be the same whether it comes whole or in pieces. Arguments must be an object, but
+ * those of the last call of a reply that may have been cut off can be the start of one. */
 #include "base/numbers.h"
 #include "fuzz.h"
 #include "model/model.h"
@@ -18,6 +19,7 @@ static const char *const EVIDENCE[] = {
     "<｜tool▁outputs▁begin｜> think>",
     "<｜tool▁calls▁begin｜>",
     "<|start_header_id|>ipython",
+    "<|/tool|> <response></response>",
 };
 
 static const char CHAT[] =
@@ -35,16 +37,22 @@ static void detect_forms(void)
         mr_reply_form_detect(&forms[i], &(mr_prompt){.source = EVIDENCE[i]}, chat);
 }
 
-static void require_object(const char *text, size_t length)
+static void end_call(mr_buffer *arguments, bool may_be_cut)
 {
+    if (!arguments->length) return;
     json_error_t problem;
-    json_t *value = json_loadb(text, length, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &problem);
-    require(json_is_object(value) || json_error_code(&problem) == json_error_null_byte_in_key);
+    json_t *value = json_loadb(arguments->data, arguments->length,
+                               JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &problem);
+    require(arguments->data[0] == '{');
+    require(value || json_error_code(&problem) == json_error_null_byte_in_key ||
+            (may_be_cut && json_error_code(&problem) == json_error_premature_end_of_input));
     json_decref(value);
+    mr_buffer_release(arguments);
 }
 
 /* The parts in a row, each run of one kind behind a byte that UTF-8 lacks. */
-static mr_buffer parse(const mr_reply_form *form, mr_slice reply, size_t piece, bool stops)
+static mr_buffer parse(const mr_reply_form *form, mr_slice reply, size_t piece, bool stops,
+                       mr_finish finish)
 {
     const mr_tokenizer *tokenizer;
     mr_reply_parser *parser;
@@ -52,7 +60,8 @@ static mr_buffer parse(const mr_reply_form *form, mr_slice reply, size_t piece, 
     require(mr_reply_parser_start(&parser, form, mr_chat_tools(chat), tokenizer, NULL) == MR_OK);
     static const char *const STOP[] = {"aab", "\n\n", "}<", "</think>", "</tool_call>", "<|end|>"};
     require(mr_reply_parser_set_stops(parser, STOP, stops ? MR_COUNT(STOP) : 0, NULL) == MR_OK);
-    mr_buffer parts = {0};
+    if (finish) mr_reply_parser_set_finish(parser, finish);
+    mr_buffer parts = {0}, arguments = {0};
     mr_buffer_append_byte(&parts, '>');
     mr_part_kind kind, previous = MR_PART_NONE;
     for (size_t at = 0; at <= reply.length; at += piece) {
@@ -61,12 +70,20 @@ static mr_buffer parse(const mr_reply_form *form, mr_slice reply, size_t piece, 
                 MR_OK);
         for (const char *text; (kind = mr_reply_parser_next(&text, &length, parser));) {
             require(is_utf8(text, length) && previous != MR_PART_STOP);
-            if (kind == MR_PART_ARGUMENTS) require_object(text, length);
+            if (kind == MR_PART_ARGUMENTS) {
+                require(previous == MR_PART_CALL || previous == MR_PART_ARGUMENTS);
+                mr_buffer_append(&arguments, text, length);
+            } else {
+                require(length && previous != MR_PART_CALL);
+                end_call(&arguments, false);
+            }
             if (kind != previous) mr_buffer_append_byte(&parts, (char)(0xF8 + kind));
             mr_buffer_append(&parts, text, length);
             previous = kind;
         }
     }
+    require(previous != MR_PART_CALL);
+    end_call(&arguments, finish != MR_FINISH_STOP);
     mr_reply_parser_free(parser);
     return parts;
 }
@@ -77,12 +94,17 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (size < 2) return 0;
     mr_reply_form form = forms[(uint8_t)(data[0] - 'a') % MR_COUNT(forms)];
     form.may_call = !(data[1] & 1);
-    form.json_content = data[1] & 2;
+    form.answer = !(data[1] & 2)  ? MR_ANSWER_FREE
+                  : data[1] & 128 ? MR_ANSWER_EXACT
+                                  : MR_ANSWER_JSON;
+    mr_finish finish = !(data[1] & 64) ? MR_FINISH_NONE
+                       : data[1] & 16  ? MR_FINISH_LENGTH
+                                       : MR_FINISH_STOP;
     form.reasoning_state = form.reasoning && data[1] & 4 ? MR_REASONING_OPEN : MR_REASONING_NONE;
 
     mr_slice reply = {(const char *)data + 2, size - 2};
-    mr_buffer whole = parse(&form, reply, size, data[1] & 8);
-    mr_buffer pieces = parse(&form, reply, 1 + size % 3, data[1] & 8);
+    mr_buffer whole = parse(&form, reply, size, data[1] & 8, finish);
+    mr_buffer pieces = parse(&form, reply, 1 + size % 3, data[1] & 8, finish);
     require(whole.length == pieces.length && mr_same_bytes(whole.data, pieces.data, whole.length));
     mr_buffer_release(&whole);
     mr_buffer_release(&pieces);

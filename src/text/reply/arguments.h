@@ -1,24 +1,34 @@
-/* Converts a tool call's arguments from each syntax's native style to JSON text. A function that
- * returns false may have moved the cursor and written partial output. */
+/* The arguments of one call, in whichever form the model writes them, as a growing JSON object.
+ * Its closing brace is held back until the whole call has been read, since what follows the
+ * arguments can still show that they were misread. */
 #pragma once
 
-#include "text/reply/cursor.h"
-#include "text/reply/syntax.h"
+#include "text/reply/converter.h"
+#include "text/reply/tags.h"
 
-#define MR_GEMMA_QUOTE "<|\"|>"
+typedef enum mr_arguments_form {
+    MR_ARGUMENTS_NONE,
+    MR_ARGUMENTS_OBJECT,   /* in JSON, or in the syntax's own notation */
+    MR_ARGUMENTS_KEYWORDS, /* of a Python call */
+    MR_ARGUMENTS_TAGS,
+    MR_ARGUMENTS_STRING, /* that holds an object, as in OpenAI's wire form */
+} mr_arguments_form;
 
-/* Parses JSON. Gives NULL if the text is invalid, or if memory ran out, which also sets
- * out->failed. Integers are read as reals, so that large ones do not overflow. */
-json_t *mr_decode_json(mr_buffer *out, mr_slice text);
+typedef struct mr_arguments {
+    const mr_call_syntax *syntax;
+    mr_arguments_form form;
+    bool is_object; /* `json` is the start of the object, and may be sent */
+    mr_buffer json;
+    mr_converter converter;
+    mr_tag_reader tags;
+} mr_arguments;
 
-/* Moves over one valid JSON value, after any whitespace, and gives its text. */
-bool mr_read_json(mr_slice *value, mr_buffer *out, mr_cursor *in);
+/* Forgets the last call. */
+void mr_arguments_clear(mr_arguments *arguments);
+void mr_arguments_release(mr_arguments *arguments);
 
-/* Copies a JSON object as it was written, so that its numbers keep their digits. */
-bool mr_read_json_arguments(mr_buffer *out, mr_cursor *in);
+/* `parameters` is the tool's schema, or NULL. MR_ARGUMENTS_NONE is whole at once. */
+void mr_arguments_begin(mr_arguments *arguments, mr_arguments_form form, const json_t *parameters);
 
-bool mr_read_gemma_arguments(mr_buffer *out, mr_cursor *in);
-
-/* `schema` is the tool's "parameters", or NULL. */
-bool mr_read_tagged_arguments(mr_buffer *out, mr_cursor *in, const mr_call_syntax *syntax,
-                              const json_t *schema);
+/* Running out of memory sets json.failed. */
+mr_progress mr_arguments_step(mr_arguments *arguments, mr_cursor *in);

@@ -1,129 +1,270 @@
 #include "text/reply/calls.h"
 
-#include "text/reply/arguments.h"
+#include "text/reply/malformed.h"
 
-static void add_terminated(mr_buffer *calls, mr_slice text)
+static const json_t *find_parameters(const mr_call_reader *reader)
 {
-    mr_slice_append(calls, text);
-    mr_buffer_append_byte(calls, '\0');
+    const json_t *tool = mr_tools_find(reader->rules.tools, mr_slice_buffer(&reader->name));
+    return json_object_get(tool, "parameters");
 }
 
-/* ---- {"name": ..., "arguments": ...} --------------------------------------------------------- */
-
-/* Some models write the arguments as OpenAI's wire form has them, in a string. */
-static bool add_object_arguments(mr_buffer *calls, mr_slice text)
+static void forget_call(mr_call_reader *reader)
 {
-    if (!text.length || mr_slice_is(text, "null")) text = mr_slice_of("{}");
-    json_t *string = text.data[0] == '"' ? mr_decode_json(calls, text) : NULL;
-    if (string) text = mr_slice_trim(mr_json_slice(string));
-    mr_cursor inside = {.at = text.data, .end = text.data + text.length};
-    bool valid = mr_read_json_arguments(calls, &inside) && inside.at == inside.end;
-    mr_buffer_append_byte(calls, '\0');
-    json_decref(string);
-    return valid;
+    reader->has_arguments = reader->is_announced = reader->is_malformed = false;
+    reader->n_sent = 0;
+    mr_buffer_truncate(&reader->name, 0);
+    mr_buffer_truncate(&reader->written, 0);
+    mr_arguments_clear(&reader->arguments);
 }
 
-static bool read_object(mr_call_reader *reader, mr_cursor *in, bool bare)
-{
-    mr_slice name = {"", 0}, arguments = {"", 0}, ignored;
-    if (!cursor_expect(in, "{")) return false;
-    do {
-        mr_slice key, *value = &ignored;
-        if (!mr_read_json(&key, &reader->calls, in) || !cursor_expect(in, ":")) return false;
-        if (mr_slice_is(key, "\"name\""))
-            value = &name;
-        else if (mr_slice_is(key, "\"arguments\"") || mr_slice_is(key, "\"parameters\""))
-            value = &arguments;
-        else if (!mr_slice_is(key, "\"id\"") && !mr_slice_is(key, "\"type\""))
-            return false; /* dropping an unknown key would lose text */
-        if (!mr_read_json(value, &reader->calls, in)) return false;
-    } while (cursor_expect(in, ","));
-    if (!cursor_take(in, "}")) return false;
+/* ---- Output ---------------------------------------------------------------------------------- */
 
-    json_t *decoded = mr_decode_json(&reader->calls, name);
-    name = mr_json_slice(decoded);
-    bool valid = name.length && !memchr(name.data, 0, name.length) &&
-                 (!bare || (arguments.length && mr_tools_find(reader->tools, name)));
-    if (valid) add_terminated(&reader->calls, name);
-    json_decref(decoded);
-    return valid && add_object_arguments(&reader->calls, arguments);
+/* A name goes out with the opening brace, since clients read empty arguments as {}. */
+static void send(mr_call_reader *reader)
+{
+    mr_slice json = mr_slice_buffer(&reader->arguments.json);
+    if (!reader->name.length || !reader->arguments.is_object || !json.length) return;
+    if (reader->parts && !reader->is_announced)
+        mr_parts_add_call(reader->parts, mr_slice_buffer(&reader->name));
+    if (reader->parts)
+        mr_parts_add_arguments(reader->parts, mr_slice_part(json, reader->n_sent, json.length));
+    reader->is_announced = true;
+    reader->n_sent = json.length;
 }
 
-static bool read_objects(mr_call_reader *reader, mr_cursor *in, bool bare)
+static void complete(mr_call_reader *reader)
 {
-    if (!cursor_expect(in, "[")) return read_object(reader, in, bare);
-    do {
-        if (!read_object(reader, in, bare)) return false;
-    } while (cursor_expect(in, ","));
-    return cursor_take(in, "]");
+    mr_buffer *json = &reader->arguments.json;
+    if (reader->is_malformed)
+        mr_end_malformed(json, find_parameters(reader),
+                         mr_slice_trim(mr_slice_buffer(&reader->written)));
+    else
+        mr_buffer_append_byte(json, '}');
+    send(reader);
 }
 
-/* ---- A name, then arguments ------------------------------------------------------------------ */
+/* ---- Up to the end of the arguments ---------------------------------------------------------- */
 
-static bool read_named(mr_call_reader *reader, mr_cursor *in)
+/* A function here that returns false has changed nothing but the cursor. */
+
+static void end_arguments(mr_call_reader *reader)
 {
-    const mr_call_syntax *syntax = reader->syntax;
-    if (!cursor_expect(in, syntax->name_open)) return false;
-    cursor_skip_space(in);
-    mr_slice name = mr_slice_trim(cursor_take_word(in, "<>[{\"`"));
-    if (cursor_take(in, syntax->id_open)) cursor_take_word(in, "[");
-    if (!name.length || !cursor_expect(in, syntax->name_close)) return false;
-    add_terminated(&reader->calls, name);
-
-    const json_t *schema = json_object_get(mr_tools_find(reader->tools, name), "parameters");
-    bool valid = syntax->style == MR_CALL_TAGS
-                     ? mr_read_tagged_arguments(&reader->calls, in, syntax, schema)
-                 : syntax->style == MR_CALL_GEMMA ? mr_read_gemma_arguments(&reader->calls, in)
-                                                  : mr_read_json_arguments(&reader->calls, in);
-    mr_buffer_append_byte(&reader->calls, '\0');
-    return valid && cursor_expect(in, syntax->arguments_close);
+    reader->phase = reader->in_object ? MR_AT_MEMBER : MR_AT_TAIL;
 }
 
-bool mr_read_calls(mr_call_reader *reader, mr_cursor *in, bool bare)
+static void begin_arguments(mr_call_reader *reader, mr_arguments_form form)
 {
-    const mr_call_syntax *syntax = reader->syntax;
-    mr_buffer_truncate(&reader->calls, 0);
-    if (!(syntax->style == MR_CALL_OBJECT ? read_objects(reader, in, bare)
-                                          : read_named(reader, in)))
+    reader->has_arguments = true;
+    reader->phase = MR_IN_ARGUMENTS;
+    mr_arguments_begin(&reader->arguments, form, find_parameters(reader));
+    if (form == MR_ARGUMENTS_NONE) end_arguments(reader);
+}
+
+static bool follow_head(mr_call_reader *reader, const mr_head *head)
+{
+    if (head->name.length && reader->name.length) return false;
+    if (head->next == MR_NEXT_ARGUMENTS && reader->has_arguments) return false;
+    /* Without its opener, an object that has only a name could be ordinary JSON. */
+    if (head->next == MR_NEXT_TAIL &&
+        !(reader->name.length && (reader->has_arguments || reader->rules.opened)))
         return false;
-    if (cursor_expect(in, syntax->close)) return true;
-    /* A reply that ends after the arguments, before or inside `close`, still counts as a call. */
-    if (!cursor_ends_within(in, mr_slice_of(syntax->close))) return false;
-    in->at = in->end;
-    return true;
-}
 
-/* ---- Harmony --------------------------------------------------------------------------------- */
-
-bool mr_read_harmony_header(mr_harmony_header *header, mr_cursor *in)
-{
-    *header = (mr_harmony_header){0};
-    if (cursor_expect(in, "<|start|>")) cursor_take(in, "assistant");
-    for (bool has_channel = false; !cursor_expect(in, "<|message|>");) {
-        if (cursor_take(in, "to=")) {
-            header->recipient = cursor_take_word(in, " <");
-        } else if (cursor_take(in, "<|channel|>")) {
-            has_channel = true;
-            header->is_reasoning = cursor_take(in, "analysis");
-            if (!header->is_reasoning && !cursor_take(in, "commentary") &&
-                !cursor_take(in, "final"))
-                return false;
-        } else if (cursor_take(in, "<|constrain|>")) {
-            cursor_take_word(in, "<");
-        } else if (!has_channel || !(cursor_take(in, "json") || cursor_take(in, "code"))) {
-            return false;
-        }
+    for (size_t i = 0; i < head->name.length; i++) {
+        i += head->name_is_escaped && head->name.data[i] == '\\';
+        mr_buffer_append_byte(&reader->name, head->name.data[i]);
+    }
+    reader->in_array |= head->in_array;
+    reader->in_fence |= head->in_fence;
+    reader->in_object |= head->next == MR_NEXT_MEMBER;
+    if (head->next == MR_NEXT_ARGUMENTS) {
+        begin_arguments(reader, head->form);
+    } else if (head->next == MR_NEXT_MEMBER) {
+        reader->phase = MR_AT_MEMBER;
+    } else {
+        if (!reader->has_arguments) begin_arguments(reader, MR_ARGUMENTS_NONE);
+        reader->phase = MR_AT_TAIL;
     }
     return true;
 }
 
-bool mr_read_harmony_call(mr_call_reader *reader, mr_cursor *in, mr_slice recipient)
+static bool read_head(mr_call_reader *reader, mr_cursor *in)
 {
-    mr_cursor name = {.at = recipient.data, .end = recipient.data + recipient.length};
-    if (!cursor_take(&name, "functions.") && !mr_tools_find(reader->tools, recipient)) return false;
-    mr_buffer_truncate(&reader->calls, 0);
-    add_terminated(&reader->calls, (mr_slice){name.at, name.end - name.at});
-    bool valid = name.at < name.end && mr_read_json_arguments(&reader->calls, in);
-    mr_buffer_append_byte(&reader->calls, '\0');
-    return valid;
+    const mr_call_rules *rules = &reader->rules;
+    mr_head head = {.name = {"", 0}};
+    bool valid = true;
+    if (reader->phase == MR_AT_HEAD) {
+        valid = mr_read_head(&head, rules, in);
+    } else if (reader->phase == MR_AT_BODY) {
+        valid = mr_read_body(&head, rules, in);
+    } else if (reader->phase == MR_AT_NEXT_OBJECT) {
+        cursor_take_spaced(in, ",");
+        cursor_take_spaced(in, "{");
+    } else if (reader->is_announced && !cursor_sees(in, ",") && !cursor_sees(in, "\"")) {
+        head.next = MR_NEXT_TAIL;
+    } else {
+        valid = mr_read_member(&head, rules, in);
+    }
+    return valid && !cursor_waits(in) && follow_head(reader, &head);
+}
+
+static bool read_arguments(mr_call_reader *reader, mr_cursor *in)
+{
+    mr_progress result = mr_arguments_step(&reader->arguments, in);
+    if (result == MR_PROGRESS_DONE) end_arguments(reader);
+    return result != MR_PROGRESS_FAILED;
+}
+
+static bool skip_malformed(mr_call_reader *reader, mr_cursor *in)
+{
+    bool ends = mr_sees_call_end(in, reader->rules.syntax);
+    if (cursor_waits(in) || (!ends && in->at == in->end)) return false;
+    if (ends) {
+        cursor_skip_space(in);
+        reader->phase = MR_AT_TAIL;
+    } else {
+        cursor_take_run(in, "<[`");
+    }
+    return true;
+}
+
+/* ---- After the arguments --------------------------------------------------------------------- */
+
+/* Moves over closing brackets, however many the model wrote, and any trailing comma. */
+static void skip_brackets(const mr_call_reader *reader, mr_cursor *in)
+{
+    for (;;) {
+        const char *start = in->at;
+        bool comma = cursor_take_spaced(in, ",");
+        if (cursor_take_spaced(in, "}") || (reader->in_array && cursor_take_spaced(in, "]")))
+            continue;
+        if (!comma || !mr_sees_call_end(in, reader->rules.syntax)) in->at = start;
+        return;
+    }
+}
+
+static bool sees_next_object(mr_cursor *in)
+{
+    const char *start = in->at;
+    cursor_take_spaced(in, ",");
+    bool found = cursor_sees(in, "{");
+    in->at = start;
+    return found;
+}
+
+/* Gives MR_CALL_READING if the text shows that the arguments were closed too early. */
+static mr_call_outcome read_tail(const mr_call_reader *reader, mr_cursor *in)
+{
+    const mr_call_syntax *syntax = reader->rules.syntax;
+    skip_brackets(reader, in);
+    if (reader->in_object && sees_next_object(in)) return MR_CALL_NEXT;
+    bool goes_on = cursor_sees_any(in, "\"'") || cursor_sees(in, ",");
+    if (goes_on && !cursor_ran_out(in)) return MR_CALL_READING;
+    bool closed = cursor_take_spaced(in, syntax->arguments_close);
+    if (reader->in_fence) cursor_take_spaced(in, "```");
+    if (syntax->close) closed = cursor_take_spaced(in, syntax->close);
+    if (closed) return MR_CALL_CLOSED;
+    if (cursor_sees_last(in) || !cursor_ran_out(in)) return MR_CALL_UNCLOSED;
+    in->at = in->end; /* part of a marker */
+    return MR_CALL_CUT;
+}
+
+/* ---- Text that does not fit ------------------------------------------------------------------ */
+
+/* Whether the model finished a reply that ends inside a call. Unless the parser was told, the sign
+ * is a closing marker, which a missing quote has put inside a string. */
+static bool was_finished(const mr_call_reader *reader, const mr_cursor *in)
+{
+    if (in->ending != MR_END_UNEXPLAINED) return in->ending == MR_END_OF_TURN;
+    const mr_call_syntax *syntax = reader->rules.syntax;
+    const char *closer = mr_call_closer(syntax);
+    mr_slice text = mr_slice_trim(mr_slice_buffer(&reader->written));
+    return closer &&
+           (mr_slice_ends(text, mr_slice_of(closer)) ||
+            (syntax->group_open && mr_slice_ends(text, mr_slice_of(syntax->group_close))));
+}
+
+static mr_call_outcome run_out(mr_call_reader *reader, mr_cursor *in)
+{
+    mr_slice_append(&reader->written, (mr_slice){in->at, in->end - in->at});
+    in->at = in->end;
+    bool finished = was_finished(reader, in);
+    if (!reader->is_announced) return finished ? MR_CALL_REJECTED : MR_CALL_CUT;
+    reader->is_malformed |= finished;
+    if (reader->is_malformed || reader->phase == MR_AT_MEMBER) complete(reader);
+    return MR_CALL_CUT;
+}
+
+static mr_call_outcome recover(mr_call_reader *reader, mr_cursor *in)
+{
+    if (cursor_ran_out(in)) return run_out(reader, in);
+    if (!reader->is_announced) return MR_CALL_REJECTED;
+    reader->is_malformed = true;
+    reader->phase = MR_IN_MALFORMED;
+    return MR_CALL_READING;
+}
+
+/* ---- Steps ----------------------------------------------------------------------------------- */
+
+mr_call_outcome mr_call_reader_step(mr_call_reader *reader, mr_cursor *in)
+{
+    const char *start = in->at;
+    bool had_arguments = reader->has_arguments;
+    mr_call_outcome outcome = MR_CALL_READING;
+    bool fits;
+    if (reader->phase == MR_AT_TAIL) {
+        outcome = read_tail(reader, in);
+        fits = outcome != MR_CALL_READING;
+    } else if (reader->phase == MR_IN_ARGUMENTS) {
+        fits = read_arguments(reader, in);
+    } else {
+        fits =
+            reader->phase == MR_IN_MALFORMED ? skip_malformed(reader, in) : read_head(reader, in);
+    }
+    if (cursor_waits(in)) return MR_CALL_READING;
+    if (!fits) {
+        in->at = start;
+        return recover(reader, in);
+    }
+    if (outcome == MR_CALL_READING) {
+        if (had_arguments) mr_slice_append(&reader->written, cursor_since(in, start));
+        send(reader);
+        return outcome;
+    }
+    complete(reader);
+    if (outcome == MR_CALL_NEXT) {
+        forget_call(reader);
+        reader->phase = MR_AT_NEXT_OBJECT;
+    }
+    return outcome;
+}
+
+void mr_call_reader_begin(mr_call_reader *reader, mr_parts *parts, mr_names names, bool opened,
+                          const mr_slice *name)
+{
+    forget_call(reader);
+    reader->parts = parts;
+    reader->rules.names = names;
+    reader->rules.opened = opened;
+    reader->in_object = reader->in_array = reader->in_fence = false;
+    reader->phase = name ? MR_AT_BODY : MR_AT_HEAD;
+    if (name) mr_slice_append(&reader->name, *name);
+}
+
+void mr_call_reader_init(mr_call_reader *reader, const mr_call_syntax *syntax, json_t *tools)
+{
+    *reader = (mr_call_reader){.rules = {.syntax = syntax, .tools = json_incref(tools)},
+                               .arguments.syntax = syntax};
+}
+
+void mr_call_reader_release(mr_call_reader *reader)
+{
+    json_decref(reader->rules.tools);
+    mr_buffer_release(&reader->name);
+    mr_buffer_release(&reader->written);
+    mr_arguments_release(&reader->arguments);
+}
+
+bool mr_call_reader_failed(const mr_call_reader *reader)
+{
+    return reader->name.failed || reader->written.failed || reader->arguments.json.failed;
 }

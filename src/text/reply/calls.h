@@ -1,27 +1,54 @@
-/* Parses complete tool calls. A call is reported only once it is complete and well formed, so its
- * arguments are always a JSON object, and a malformed call can still be returned as content. */
+/* Reads one tool call, or one array of them, and streams it to the parts.
+ *
+ * A call is announced once its name is known and its arguments have begun. Until then, text that
+ * does not fit shows that it was no call. From then on, such text makes it malformed
+ * (malformed.h). */
 #pragma once
 
-#include "text/reply/cursor.h"
-#include "text/reply/syntax.h"
+#include "text/reply/head.h"
+#include "text/reply/parts.h"
+
+typedef enum mr_call_outcome {
+    MR_CALL_READING,
+    MR_CALL_REJECTED, /* nothing was announced, and the text is no call */
+    MR_CALL_CUT,      /* the reply ended inside the call; all of it has been consumed */
+    MR_CALL_NEXT,     /* a call is complete, and another object follows it */
+    MR_CALL_UNCLOSED, /* a call is complete, with no marker that closes it */
+    MR_CALL_CLOSED,
+} mr_call_outcome;
 
 typedef struct mr_call_reader {
-    const mr_call_syntax *syntax;
-    json_t *tools;
-    mr_buffer calls; /* the result: alternating names and arguments, each NUL-terminated */
+    mr_call_rules rules;
+    mr_parts *parts; /* NULL to read without output */
+    bool in_object, in_array, in_fence;
+
+    /* The present call. */
+    enum {
+        MR_AT_HEAD,
+        MR_AT_BODY,
+        MR_AT_NEXT_OBJECT,
+        MR_AT_MEMBER,
+        MR_IN_ARGUMENTS,
+        MR_IN_MALFORMED,
+        MR_AT_TAIL,
+    } phase;
+    bool has_arguments, is_announced, is_malformed;
+    mr_buffer name;
+    mr_arguments arguments;
+    size_t n_sent;     /* bytes of the arguments' JSON */
+    mr_buffer written; /* the model's text, from the start of the arguments */
 } mr_call_reader;
 
-/* Reads what follows the syntax's `open`, up to the end of its `close`. A `bare` call had no
- * `open`, and could be ordinary JSON: it must name one of the tools, and have arguments. */
-bool mr_read_calls(mr_call_reader *reader, mr_cursor *in, bool bare);
+/* Keeps a reference to `tools`. */
+void mr_call_reader_init(mr_call_reader *reader, const mr_call_syntax *syntax, json_t *tools);
+void mr_call_reader_release(mr_call_reader *reader);
 
-/* The header of a message in harmony, the format of gpt-oss. It ends with <|message|>. */
-typedef struct mr_harmony_header {
-    bool is_reasoning;
-    mr_slice recipient;
-} mr_harmony_header;
+/* Begins at a call's first marker. With a `name`, begins at its arguments. */
+void mr_call_reader_begin(mr_call_reader *reader, mr_parts *parts, mr_names names, bool opened,
+                          const mr_slice *name);
 
-bool mr_read_harmony_header(mr_harmony_header *header, mr_cursor *in);
+/* Gives MR_CALL_READING, with nothing changed, if the cursor then waits. */
+mr_call_outcome mr_call_reader_step(mr_call_reader *reader, mr_cursor *in);
 
-/* Reads the body of a message to `recipient`, which must be a function. */
-bool mr_read_harmony_call(mr_call_reader *reader, mr_cursor *in, mr_slice recipient);
+/* Whether memory ran out. */
+bool mr_call_reader_failed(const mr_call_reader *reader);

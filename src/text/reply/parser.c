@@ -1,219 +1,86 @@
 /* A state machine. Each step looks at the front of the unread text, and either waits for more or
- * classifies some of it for good. cursor.h explains why chunk boundaries cannot affect the
- * result. */
+ * classifies some of it. cursor.h explains why chunk boundaries cannot affect the result. Tool
+ * calls are the job of detector.h. */
 #include "text/reply/parser.h"
 
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/utf8.h"
-#include "text/reply/arguments.h"
-#include "text/reply/calls.h"
-#include "text/reply/parts.h"
+#include "text/reply/detector.h"
+#include "text/reply/harmony.h"
 
-/* An incomplete tool call is parsed again as text arrives, which would be quadratic. So beyond
- * LONG_CALL_BYTES of unread text, it is parsed only after a byte that could end it, and each byte
- * received pays for READINGS_PER_BYTE bytes of parsing. That keeps the total linear. */
-enum { LONG_CALL_BYTES = 4096, READINGS_PER_BYTE = 64 };
-
-typedef enum parser_state {
-    AT_START, /* no content since the start or the last marker: reasoning or a bare call may come */
-    AT_HEADER, /* of a harmony message */
-    IN_CONTENT,
-    IN_REASONING,
-} parser_state;
+/* How far one step can see: enough for a call's markers with its name, a key or a number. */
+enum { WINDOW_BYTES = 512 };
 
 struct mr_reply_parser {
     mr_reply_form form;
-    mr_call_reader reader;
     mr_slice *specials; /* the text of each special token */
     size_t n_specials;
-    bool begins_marker[256]; /* the bytes at which plain text may end */
+    bool begins_special[256];
+    bool ends_plain_text[256]; /* the bytes that may begin a marker, a special token or a call */
 
-    parser_state state;
-    bool in_broken_call; /* in a malformed call, whose markers are content even if special */
-    bool ended;
-    mr_buffer raw;    /* an incomplete UTF-8 sequence */
-    mr_buffer unread; /* whole characters */
-    bool may_end;     /* a byte that could end a call has come since it was last read */
-    size_t credit;    /* how many bytes of a long call may still be parsed again */
+    mr_place place;
+    bool has_reasoned, has_called;
+    bool in_answer_tags;
+    bool quotes_call; /* an opener was text, so the call's other markers are too, even if special */
+    mr_detector detector;
     mr_parts parts;
+
+    mr_buffer partial; /* an incomplete UTF-8 sequence */
+    mr_buffer text;    /* whole characters: those not yet read, and any that may be read again */
+    size_t n_dropped;  /* bytes of the reply before `text` */
+    size_t n_read;     /* bytes of the reply */
+    mr_text_end ending;
+    bool ended;
 };
 
-/* ---- Steps ----------------------------------------------------------------------------------- */
+/* ---- Text ------------------------------------------------------------------------------------ */
 
-/* A take_ function that returns bool says whether it recognised the text. If it hit the end of the
- * text, it changes nothing but the cursor, and the step is repeated later. */
-
-static bool must_wait(const mr_reply_parser *parser, const mr_cursor *in)
-{
-    return in->hit_end && !parser->ended;
-}
+/* A take_ function that returns bool says whether it recognised the text. If the cursor then waits,
+ * it has changed nothing else, and the step is repeated later. */
 
 static bool is_harmony(const mr_reply_parser *parser)
 {
     return parser->form.calls->style == MR_CALL_HARMONY;
 }
 
-static void add_text(mr_reply_parser *parser, const char *from, const char *to)
+/* Whether text at this place would begin a value whose every byte counts. */
+static bool begins_exact_content(const mr_reply_parser *parser)
 {
-    mr_slice text = {from, to - from};
+    return parser->form.answer == MR_ANSWER_EXACT && parser->place == MR_AT_START &&
+           !parser->has_called;
+}
+
+static void begin_content(mr_reply_parser *parser)
+{
+    parser->place = MR_IN_CONTENT;
+    if (parser->form.answer == MR_ANSWER_EXACT) mr_parts_resume(&parser->parts);
+}
+
+static void add_text(mr_reply_parser *parser, mr_slice text)
+{
+    if (begins_exact_content(parser)) begin_content(parser);
     mr_parts_add_text(&parser->parts,
-                      parser->state == IN_REASONING ? MR_PART_REASONING : MR_PART_CONTENT, text);
-    if (parser->state == AT_START && mr_slice_trim(text).length) parser->state = IN_CONTENT;
+                      parser->place == MR_IN_REASONING ? MR_PART_REASONING : MR_PART_CONTENT, text);
+    if (parser->form.may_call) mr_prose_add(&parser->detector.prose, text);
+    if (parser->place == MR_AT_START && mr_slice_trim(text).length) parser->place = MR_IN_CONTENT;
     /* Without tools no call can follow, so trailing whitespace is released at once. A stop string
      * that ends in whitespace can then match without delay. */
-    if (parser->state == IN_CONTENT && !parser->form.may_call) mr_parts_keep_space(&parser->parts);
+    if (parser->place == MR_IN_CONTENT && !parser->form.may_call)
+        mr_parts_keep_space(&parser->parts);
 }
 
-static void note_close(mr_reply_parser *parser, const char *marker)
+static void take_plain_text(mr_reply_parser *parser, mr_cursor *in)
 {
-    if (marker) mr_parts_close(&parser->parts, mr_slice_of(marker), parser->form.may_call);
-}
-
-static void add_calls(mr_reply_parser *parser)
-{
-    const mr_buffer *calls = &parser->reader.calls;
-    for (size_t at = 0; at < calls->length && !calls->failed;) {
-        mr_slice name = mr_slice_of(calls->data + at),
-                 arguments = mr_slice_of(name.data + name.length + 1);
-        mr_parts_add_call(&parser->parts, name, arguments);
-        at += name.length + arguments.length + 2;
-    }
-    const mr_call_syntax *syntax = parser->form.calls;
-    note_close(parser, syntax->close ? syntax->close : syntax->arguments_close);
-    parser->state = AT_START;
-    parser->in_broken_call = false;
-}
-
-/* A call truncated by the end of the reply is returned as content. Stop strings are disabled for
- * it, because a match inside it would hide the truncation. */
-static void keep_truncated_call(mr_reply_parser *parser, const mr_cursor *in)
-{
-    if (in->hit_end) mr_parts_drop_stops(&parser->parts);
-}
-
-static void take_header(mr_reply_parser *parser, mr_cursor *in)
-{
-    const char *start = in->at;
-    mr_harmony_header header;
-    bool valid = mr_read_harmony_header(&header, in);
-    const char *body = in->at;
-    bool is_call = valid && header.recipient.length && parser->form.may_call &&
-                   mr_read_harmony_call(&parser->reader, in, header.recipient);
-    if (must_wait(parser, in)) return;
-    if (is_call) {
-        add_calls(parser);
-        return;
-    }
-    parser->state = valid && header.is_reasoning ? IN_REASONING : IN_CONTENT;
-    if (header.recipient.length) { /* a malformed call, or a call to a tool that was not offered */
-        keep_truncated_call(parser, in);
-        add_text(parser, start, body);
-        in->at = body;
-    } else if (!valid) { /* plain text, unless the reply was cut off in a header */
-        in->at = in->hit_end && memchr(start, '<', body - start) ? in->end : start;
-    }
-}
-
-static bool take_message_end(mr_reply_parser *parser, mr_cursor *in)
-{
-    const char *start = in->at;
-    bool begins_next = cursor_take(in, "<|start|>") || cursor_take(in, "<|channel|>");
-    if (!begins_next && !cursor_take(in, "<|end|>") && !cursor_take(in, "<|call|>") &&
-        !cursor_take(in, "<|return|>"))
-        return false;
-    if (begins_next) {
-        mr_harmony_header header;
-        in->at = start;
-        bool valid = mr_read_harmony_header(&header, in);
-        in->at = start;
-        if (!valid || must_wait(parser, in)) return false;
-    }
-    if (parser->state == IN_REASONING)
-        mr_parts_break(&parser->parts);
-    else
-        mr_parts_close(&parser->parts, (mr_slice){start, in->at - start}, parser->form.may_call);
-    if (parser->state == IN_CONTENT && parser->parts.has_content) /* sets two messages apart */
-        mr_parts_add_text(&parser->parts, MR_PART_CONTENT, mr_slice_of("\n"));
-    parser->state = AT_HEADER;
-    return true;
-}
-
-static bool take_reasoning_marker(mr_reply_parser *parser, mr_cursor *in)
-{
-    const mr_reasoning_syntax *syntax = parser->form.reasoning;
-    if (!syntax) return false;
-    /* A model may repeat the marker with which its prompt ended. */
-    bool may_open =
-        parser->state == AT_START || (parser->state == IN_REASONING && parser->parts.after_marker);
-    if (may_open && cursor_take_slice(in, mr_slice_trim(mr_slice_of(syntax->open))))
-        parser->state = IN_REASONING;
-    else if (parser->state == IN_REASONING && !must_wait(parser, in) &&
-             cursor_take(in, syntax->close))
-        parser->state = AT_START;
-    else
-        return false;
-    mr_parts_break(&parser->parts);
-    if (parser->state == AT_START) note_close(parser, syntax->close);
-    return true;
-}
-
-static bool take_calls(mr_reply_parser *parser, mr_cursor *in)
-{
-    const mr_call_syntax *syntax = parser->form.calls;
-    if (!parser->form.may_call || parser->state == IN_REASONING) return false;
-    if (parser->state == AT_START && parser->parts.after_marker &&
-        cursor_take(in, syntax->group_close)) {
-        note_close(parser, syntax->group_close);
-        return true;
-    }
-
-    const char *start = in->at;
-    bool marked = cursor_take(in, syntax->group_open);
-    const char *after_marker = in->at;
-    if (marked) cursor_skip_space(in);
-    bool opened = cursor_take(in, syntax->open);
-    if (opened) after_marker = in->at;
-    bool bare =
-        !opened && syntax->bare && parser->state == AT_START && (*start == '{' || *start == '[');
-    bool valid = (opened || bare) && mr_read_calls(&parser->reader, in, bare);
-    if (must_wait(parser, in)) return true;
-    if (valid) {
-        add_calls(parser);
-        return true;
-    }
-    if (marked || opened || bare) keep_truncated_call(parser, in);
-    in->at = after_marker;
-    if (!marked && !opened) return false;
-    add_text(parser, start, after_marker);
-    parser->in_broken_call = true;
-    return true;
-}
-
-static bool belongs_to_calls(const mr_call_syntax *syntax, mr_slice token)
-{
-    const char *markers[] = {
-        syntax->close,
-        syntax->group_close,
-        syntax->name_open,
-        syntax->name_close,
-        syntax->id_open,
-        syntax->arguments_close,
-        syntax->key_open,
-        syntax->key_close,
-        syntax->value_open,
-        syntax->value_close,
-        syntax->style == MR_CALL_GEMMA ? MR_GEMMA_QUOTE : NULL,
-    };
-    for (size_t i = 0; i < MR_COUNT(markers); i++)
-        if (markers[i] && memmem(markers[i], strlen(markers[i]), token.data, token.length))
-            return true;
-    return false;
+    const char *start = in->at++;
+    while (in->at < in->end && !parser->ends_plain_text[(unsigned char)*in->at]) in->at++;
+    add_text(parser, cursor_since(in, start));
 }
 
 static bool take_special(mr_reply_parser *parser, mr_cursor *in)
 {
     const char *start = in->at;
+    if (!parser->begins_special[(unsigned char)*start]) return false;
     mr_slice longest = {start, 0};
     for (size_t i = 0; i < parser->n_specials; i++) {
         mr_slice token = parser->specials[i];
@@ -222,74 +89,210 @@ static bool take_special(mr_reply_parser *parser, mr_cursor *in)
             longest = token;
         in->at = start;
     }
-    if (!longest.length || must_wait(parser, in)) return false;
+    if (!longest.length || cursor_waits(in)) return false;
     in->at += longest.length;
-    if (parser->in_broken_call && belongs_to_calls(parser->form.calls, longest))
-        add_text(parser, start, in->at);
-    else if (parser->state != IN_REASONING)
+    if (parser->quotes_call && mr_is_call_marker(parser->form.calls, longest))
+        add_text(parser, longest);
+    else if (parser->place != MR_IN_REASONING)
         mr_parts_add_special(&parser->parts, longest);
     return true;
 }
 
-static void take_plain_text(mr_reply_parser *parser, mr_cursor *in)
+static void note_close(mr_reply_parser *parser, const char *marker)
 {
-    const char *start = in->at++;
-    while (in->at < in->end && !parser->begins_marker[(unsigned char)*in->at]) in->at++;
-    add_text(parser, start, in->at);
+    if (marker) mr_parts_close(&parser->parts, mr_slice_of(marker), parser->form.may_call);
 }
+
+/* Begins a new stretch of text, after a marker or a call. */
+static void move_to(mr_reply_parser *parser, mr_place place)
+{
+    parser->place = place;
+    parser->quotes_call = false;
+    parser->detector.prose = (mr_prose){0};
+}
+
+/* ---- Harmony --------------------------------------------------------------------------------- */
+
+static void take_header(mr_reply_parser *parser, mr_cursor *in)
+{
+    const char *start = in->at;
+    size_t offset = cursor_offset(in);
+    mr_harmony_header header;
+    mr_read_harmony_header(&header, in);
+    if (cursor_waits(in)) return;
+    mr_slice name = mr_harmony_function(&header, parser->detector.reader.rules.tools);
+    if (parser->form.may_call && name.length &&
+        mr_detector_begin_message(&parser->detector, offset, name))
+        return;
+    if (header.recipient.length && !header.has_body && cursor_ran_out(in)) return; /* cut off */
+    if (header.is_reasoning)
+        parser->place = MR_IN_REASONING;
+    else
+        begin_content(parser);
+    /* A call that cannot be read, or one to a tool that was not offered. */
+    if (header.recipient.length) add_text(parser, cursor_since(in, start));
+}
+
+static bool take_message_end(mr_reply_parser *parser, mr_cursor *in)
+{
+    const char *start = in->at;
+    if (!mr_take_message_end(in) && !mr_sees_harmony_header(in)) return false;
+    if (cursor_waits(in)) return false;
+    if (parser->place == MR_IN_REASONING)
+        mr_parts_break(&parser->parts);
+    else
+        mr_parts_close(&parser->parts, cursor_since(in, start), parser->form.may_call);
+    if (parser->place == MR_IN_CONTENT && parser->parts.has_content) /* sets two messages apart */
+        mr_parts_add_text(&parser->parts, MR_PART_CONTENT, mr_slice_of("\n"));
+    parser->place = MR_AT_HEADER;
+    return true;
+}
+
+/* ---- Reasoning ------------------------------------------------------------------------------- */
+
+static bool take_reasoning_open(mr_reply_parser *parser, mr_cursor *in)
+{
+    /* A model may repeat the marker with which its prompt ended. */
+    bool may_open = parser->place == MR_AT_START ||
+                    (parser->place == MR_IN_REASONING && parser->parts.after_marker);
+    if (begins_exact_content(parser))
+        may_open = parser->form.reasoning_state == MR_REASONING_OPTIONAL && !parser->has_reasoned;
+    mr_slice marker = mr_slice_trim(mr_slice_of(parser->form.reasoning->open));
+    if (!may_open || !cursor_take_slice(in, marker)) return false;
+    mr_parts_break(&parser->parts);
+    move_to(parser, MR_IN_REASONING);
+    return true;
+}
+
+static bool take_reasoning_close(mr_reply_parser *parser, mr_cursor *in)
+{
+    const mr_reasoning_syntax *syntax = parser->form.reasoning;
+    if (parser->place != MR_IN_REASONING || !cursor_take(in, syntax->close)) return false;
+    if (parser->form.answer == MR_ANSWER_EXACT) cursor_take(in, syntax->gap);
+    if (cursor_waits(in)) return false;
+    mr_parts_break(&parser->parts);
+    note_close(parser, syntax->close);
+    move_to(parser, MR_AT_START);
+    parser->has_reasoned = true;
+    return true;
+}
+
+static bool take_answer_tag(mr_reply_parser *parser, mr_cursor *in)
+{
+    const mr_reasoning_syntax *syntax = parser->form.reasoning;
+    bool may_open = parser->place == MR_AT_START && parser->has_reasoned &&
+                    parser->form.answer == MR_ANSWER_FREE;
+    if (parser->in_answer_tags ? !cursor_take(in, syntax->answer_close)
+                               : !may_open || !cursor_take(in, syntax->answer_open))
+        return false;
+    parser->in_answer_tags = !parser->in_answer_tags;
+    mr_parts_break(&parser->parts);
+    return true;
+}
+
+/* ---- Calls ----------------------------------------------------------------------------------- */
+
+static bool take_call(mr_reply_parser *parser, mr_cursor *in)
+{
+    const mr_call_syntax *syntax = parser->form.calls;
+    const char *start = in->at;
+    bool follows_call = parser->has_called && parser->parts.after_marker;
+    if (follows_call && cursor_take(in, syntax->group_close)) {
+        note_close(parser, syntax->group_close);
+        return true;
+    }
+    if (cursor_waits(in)) return false;
+    if (follows_call && syntax->group_open && cursor_ran_out(in)) { /* part of a marker */
+        in->at = in->end;
+        return true;
+    }
+    if (mr_detector_begin(&parser->detector, in, parser->place)) return true;
+    if (!mr_take_opener(in, syntax)) return false;
+    mr_prose_quote_call(&parser->detector.prose);
+    add_text(parser, cursor_since(in, start));
+    parser->quotes_call = true;
+    return true;
+}
+
+static void read_call(mr_reply_parser *parser, mr_cursor *in)
+{
+    if (!mr_detector_step(&parser->detector, in)) return;
+    note_close(parser, mr_call_closer(parser->form.calls));
+    move_to(parser, parser->place == MR_IN_REASONING ? MR_IN_REASONING : MR_AT_START);
+    parser->has_called = true;
+}
+
+/* ---- Steps ----------------------------------------------------------------------------------- */
 
 static bool take_marker(mr_reply_parser *parser, mr_cursor *in)
 {
-    /* Under "response_format" the content is JSON, so marker-like text in its strings is just
-     * text. */
-    if (parser->state == IN_CONTENT && parser->form.json_content) return false;
+    /* In a constrained value, text that looks like a marker is just text. */
+    if (parser->place == MR_IN_CONTENT && parser->form.answer != MR_ANSWER_FREE) return false;
     if (is_harmony(parser)) {
-        if (take_message_end(parser, in) || must_wait(parser, in)) return true;
-    } else {
-        if (take_reasoning_marker(parser, in) || must_wait(parser, in)) return true;
-        if (take_calls(parser, in) || must_wait(parser, in)) return true;
+        if (take_message_end(parser, in) || cursor_waits(in)) return true;
+        return take_special(parser, in);
     }
-    return take_special(parser, in) || must_wait(parser, in);
+    if (parser->form.reasoning) {
+        if (take_reasoning_open(parser, in) || cursor_waits(in)) return true;
+        if (take_reasoning_close(parser, in) || cursor_waits(in)) return true;
+        if (take_answer_tag(parser, in) || cursor_waits(in)) return true;
+    }
+    if (parser->form.may_call && (take_call(parser, in) || cursor_waits(in))) return true;
+    return !begins_exact_content(parser) && take_special(parser, in);
 }
 
 static void step(mr_reply_parser *parser, mr_cursor *in)
 {
-    if (parser->state == AT_HEADER)
+    if (parser->detector.is_active)
+        read_call(parser, in);
+    else if (parser->place == MR_AT_HEADER)
         take_header(parser, in);
-    else if (!take_marker(parser, in))
+    else if (!take_marker(parser, in) && !cursor_waits(in))
         take_plain_text(parser, in);
+}
+
+static mr_cursor open_window(const mr_reply_parser *parser)
+{
+    mr_slice text = mr_slice_buffer(&parser->text);
+    mr_cursor in = {.end = text.data + text.length,
+                    .reply = text.data,
+                    .n_dropped = parser->n_dropped,
+                    .ending = parser->ended ? parser->ending : MR_END_OF_CHUNK};
+    cursor_rewind(&in, parser->n_read);
+    if (in.end - in.at > WINDOW_BYTES) {
+        in.end = in.at + WINDOW_BYTES - mr_utf8_unfinished(in.at, WINDOW_BYTES);
+        in.ending = MR_END_OF_WINDOW;
+    }
+    return in;
+}
+
+static bool has_failed(const mr_reply_parser *parser)
+{
+    return parser->partial.failed || parser->text.failed || mr_parts_failed(&parser->parts) ||
+           mr_call_reader_failed(&parser->detector.reader);
+}
+
+static void read_text(mr_reply_parser *parser)
+{
+    const mr_detector *detector = &parser->detector;
+    while (!has_failed(parser)) {
+        mr_cursor in = open_window(parser);
+        if (in.at == in.end && !detector->is_active) break;
+        step(parser, &in);
+        if (cursor_waits(&in)) break;
+        parser->n_read = cursor_offset(&in);
+    }
+    size_t keep_from = detector->is_active ? detector->start : parser->n_read;
+    if (keep_from > parser->n_dropped)
+        mr_buffer_drop_front(&parser->text, keep_from - parser->n_dropped);
+    parser->n_dropped = keep_from;
 }
 
 /* ---- Feeding --------------------------------------------------------------------------------- */
 
-static void read_unread(mr_reply_parser *parser)
+void mr_reply_parser_set_finish(mr_reply_parser *parser, mr_finish finish)
 {
-    const char *at = parser->unread.data, *end = at + parser->unread.length;
-    while (at < end) {
-        mr_cursor in = {.at = at, .end = end};
-        step(parser, &in);
-        if (must_wait(parser, &in)) break;
-        at = in.at;
-    }
-    mr_buffer_drop_front(&parser->unread, at - parser->unread.data);
-}
-
-static bool could_end_call(mr_slice text)
-{
-    return memchr(text.data, '}', text.length) || memchr(text.data, ']', text.length) ||
-           memchr(text.data, '>', text.length);
-}
-
-static bool is_worth_reading(mr_reply_parser *parser, mr_slice fresh)
-{
-    size_t length = parser->unread.length;
-    parser->credit += READINGS_PER_BYTE * fresh.length;
-    parser->may_end |= could_end_call(fresh);
-    if (parser->ended || length < LONG_CALL_BYTES + fresh.length) return length;
-    if (!parser->may_end || parser->credit < length) return false;
-    parser->credit -= length;
-    parser->may_end = false;
-    return true;
+    if (parser) parser->ending = finish == MR_FINISH_STOP ? MR_END_OF_TURN : MR_END_CUT;
 }
 
 mr_status mr_reply_parser_feed(mr_reply_parser *parser, const char *text, size_t length, bool last,
@@ -300,21 +303,18 @@ mr_status mr_reply_parser_feed(mr_reply_parser *parser, const char *text, size_t
     if (parser->ended)
         return mr_fail(err, MR_ERR_ARGUMENT, "text was fed after the last of the reply");
     parser->ended = last;
-    mr_buffer *raw = &parser->raw;
-    mr_slice fresh = {text ? text : "", length};
-    mr_slice_append(raw, fresh);
-    if (raw->length) {
-        size_t whole = raw->length - (last ? 0 : mr_utf8_unfinished(raw->data, raw->length));
-        mr_utf8_append_repaired(&parser->unread, raw->data, whole);
-        mr_buffer_drop_front(raw, whole);
+    mr_buffer *partial = &parser->partial;
+    mr_buffer_append(partial, text, length);
+    if (partial->length) {
+        size_t unfinished = last ? 0 : mr_utf8_unfinished(partial->data, partial->length);
+        mr_utf8_append_repaired(&parser->text, partial->data, partial->length - unfinished);
+        mr_buffer_drop_front(partial, partial->length - unfinished);
     }
-    if (is_worth_reading(parser, fresh)) read_unread(parser);
-    if (last && parser->state != IN_REASONING && parser->state != AT_HEADER)
+    read_text(parser);
+    if (last && parser->place != MR_IN_REASONING && parser->place != MR_AT_HEADER)
         mr_parts_keep_space(&parser->parts);
     if (last) mr_parts_drop_stops(&parser->parts);
-    bool failed = raw->failed || parser->unread.failed || parser->reader.calls.failed ||
-                  mr_parts_failed(&parser->parts);
-    return failed ? mr_fail_memory(err) : MR_OK;
+    return has_failed(parser) ? mr_fail_memory(err) : MR_OK;
 }
 
 mr_part_kind mr_reply_parser_next(const char **text, size_t *length, mr_reply_parser *parser)
@@ -338,7 +338,7 @@ static bool collect_specials(mr_reply_parser *parser, const mr_tokenizer *tokeni
         if (!token.length) continue;
         if (!mr_reserve(&parser->specials, &capacity, parser->n_specials + 1)) return false;
         parser->specials[parser->n_specials++] = token;
-        parser->begins_marker[(unsigned char)token.data[0]] = true;
+        parser->begins_special[(unsigned char)token.data[0]] = true;
     }
     return true;
 }
@@ -348,10 +348,19 @@ mr_status mr_reply_parser_set_stops(mr_reply_parser *parser, const char *const *
 {
     if (!parser) return mr_fail(err, MR_ERR_ARGUMENT, "the parser is NULL");
     MR_TRY(mr_stops_check(stop, n_stop, err));
-    if (parser->form.json_content) return MR_OK;
+    if (parser->form.answer != MR_ANSWER_FREE) return MR_OK;
     mr_parts_drop_stops(&parser->parts);
     bool copied = mr_stops_init(&parser->parts.stops, stop, n_stop);
     return copied && !mr_parts_failed(&parser->parts) ? MR_OK : mr_fail_memory(err);
+}
+
+static mr_place first_place(const mr_reply_parser *parser)
+{
+    const mr_reply_form *form = &parser->form;
+    if (form->reasoning_state == MR_REASONING_OPEN) return MR_IN_REASONING;
+    if (is_harmony(parser)) return form->continues ? MR_IN_CONTENT : MR_AT_HEADER;
+    /* A constraint lets calls come in place of its value, even after continued text. */
+    return form->prose.run && form->answer == MR_ANSWER_FREE ? MR_IN_CONTENT : MR_AT_START;
 }
 
 mr_status mr_reply_parser_start(mr_reply_parser **out, const mr_reply_form *form, json_t *tools,
@@ -363,16 +372,14 @@ mr_status mr_reply_parser_start(mr_reply_parser **out, const mr_reply_form *form
         mr_reply_parser_free(parser);
         return mr_fail_memory(err);
     }
-    /* The first bytes of every syntax's markers. */
-    for (const char *first = "<[{;"; *first; first++)
-        parser->begins_marker[(unsigned char)*first] = true;
     parser->form = *form;
-    parser->reader = (mr_call_reader){.syntax = form->calls, .tools = json_incref(tools)};
-    parser->state = is_harmony(parser) ? AT_HEADER : AT_START;
-    if (form->reasoning_state == MR_REASONING_OPEN) {
-        parser->state = IN_REASONING;
-        mr_parts_break(&parser->parts);
-    }
+    mr_detector_init(&parser->detector, &parser->form, tools, &parser->parts);
+    /* These are the first bytes of every syntax's markers. */
+    for (int byte = 1; byte < 256; byte++)
+        parser->ends_plain_text[byte] = strchr("<[;", byte) || parser->begins_special[byte] ||
+                                        (form->may_call && parser->detector.begins_call[byte]);
+    parser->place = first_place(parser);
+    if (parser->place == MR_IN_REASONING && !form->prose.run) mr_parts_break(&parser->parts);
     *out = parser;
     return MR_OK;
 }
@@ -380,10 +387,9 @@ mr_status mr_reply_parser_start(mr_reply_parser **out, const mr_reply_form *form
 void mr_reply_parser_free(mr_reply_parser *parser)
 {
     if (!parser) return;
-    json_decref(parser->reader.tools);
-    mr_buffer_release(&parser->reader.calls);
-    mr_buffer_release(&parser->raw);
-    mr_buffer_release(&parser->unread);
+    mr_detector_release(&parser->detector);
+    mr_buffer_release(&parser->partial);
+    mr_buffer_release(&parser->text);
     mr_parts_release(&parser->parts);
     mr_free(parser->specials);
     mr_free(parser);

@@ -113,13 +113,17 @@ void mr_parts_add_text(mr_parts *parts, mr_part_kind kind, mr_slice text)
     hold_space(parts, core.data + core.length, text.data + text.length);
 }
 
-void mr_parts_add_call(mr_parts *parts, mr_slice name, mr_slice arguments)
+void mr_parts_add_call(mr_parts *parts, mr_slice name)
 {
     if (parts->has_content && !parts->after_marker) parts->gap = parts->space.length;
     mr_buffer_truncate(&parts->space, parts->gap);
     parts->after_marker = true;
     push(parts, MR_PART_CALL, name);
-    push(parts, MR_PART_ARGUMENTS, arguments);
+}
+
+void mr_parts_add_arguments(mr_parts *parts, mr_slice json)
+{
+    push(parts, MR_PART_ARGUMENTS, json);
 }
 
 void mr_parts_break(mr_parts *parts)
@@ -127,6 +131,11 @@ void mr_parts_break(mr_parts *parts)
     mr_buffer_truncate(&parts->space, 0);
     parts->gap = 0;
     parts->after_marker = true;
+}
+
+void mr_parts_resume(mr_parts *parts)
+{
+    parts->after_marker = false;
 }
 
 void mr_parts_keep_space(mr_parts *parts)

@@ -30,10 +30,14 @@ typedef struct mr_parts {
 } mr_parts;
 
 void mr_parts_add_text(mr_parts *parts, mr_part_kind kind, mr_slice text);
-void mr_parts_add_call(mr_parts *parts, mr_slice name, mr_slice arguments);
+void mr_parts_add_call(mr_parts *parts, mr_slice name);
+void mr_parts_add_arguments(mr_parts *parts, mr_slice json);
 
 /* Records a marker: drops the held whitespace, and any blank lines that follow. */
 void mr_parts_break(mr_parts *parts);
+
+/* Keeps the whitespace that follows the last marker, after all. */
+void mr_parts_resume(mr_parts *parts);
 
 /* Emits the held whitespace as content. Called once no marker can follow it. */
 void mr_parts_keep_space(mr_parts *parts);

@@ -7,10 +7,11 @@
 /* In both tables, the first row whose signature occurs in the template's source is chosen. */
 
 static const mr_reasoning_syntax REASONING[] = {
-    {"<|channel|>", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", ""},
-    {"<|channel>", "<|channel>thought\n", "<channel|>", ""},
-    {"[THINK]", "[THINK]", "[/THINK]", ""},
-    {"think>", "<think>", "</think>", "\n\n"},
+    {"<|channel|>", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "", NULL, NULL},
+    {"<|channel>", "<|channel>thought\n", "<channel|>", "", NULL, NULL},
+    {"[THINK]", "[THINK]", "[/THINK]", "", NULL, NULL},
+    {"<response></response>", "<think>", "</think>", "\n\n", "<response>", "</response>"},
+    {"think>", "<think>", "</think>", "\n\n", NULL, NULL},
 };
 
 /* Forced text is in the order of its struct: before the content; before, after and between the
@@ -84,6 +85,15 @@ static const mr_call_syntax CALLS[] = {
         .open = "[TOOL_CALLS]",
     },
     {
+        .name = "Phi-4-mini",
+        .signature = "<|/tool|>",
+        .forced = {"", "<|tool_call|>[", "]<|/tool_call|>", ", ", "{\"name\": \"",
+                   "\", \"arguments\": ", "}"},
+        .style = MR_CALL_OBJECT,
+        .open = "<|tool_call|>",
+        .close = "<|/tool_call|>",
+    },
+    {
         .name = "Granite",
         .signature = "<|tool_call|>",
         .forced = {"", "<|tool_call|>[", "]", ", ", "{\"name\": \"", "\", \"arguments\": ", "}"},
@@ -124,6 +134,7 @@ static const mr_call_syntax CALLS[] = {
         .style = MR_CALL_OBJECT,
         .open = "<|python_tag|>",
         .group_close = ";",
+        .method = ".call",
         .bare = true,
     },
     {
@@ -152,6 +163,53 @@ static mr_reasoning_state find_state(const mr_reasoning_syntax *syntax, mr_slice
     return closed ? MR_REASONING_NONE : MR_REASONING_OPTIONAL;
 }
 
+static bool is_continued(const json_t *chat)
+{
+    const json_t *wish = mr_json_field(chat, "continue_final_message");
+    const json_t *extra = json_object_get(chat, "chat_template_kwargs");
+    return json_is_true(wish ? wish : json_object_get(extra, "continue_final_message"));
+}
+
+/* The reply goes on from the request's own text, which may have left its reasoning open. */
+static void continue_message(mr_reply_form *form, const mr_prompt *prompt)
+{
+    const mr_reasoning_syntax *syntax = form->reasoning;
+    form->continues = true;
+    if (form->calls->style == MR_CALL_HARMONY && form->reasoning_state == MR_REASONING_OPTIONAL)
+        form->reasoning_state = MR_REASONING_NONE; /* the prompt has the message's header */
+    const mr_marked_text *marked = &prompt->marked;
+    if (!marked->n_marks || mr_prompt_ending(prompt).length) return;
+    mr_slice all = mr_slice_buffer(&marked->text);
+    size_t start = marked->marks[marked->n_marks - 1].start;
+    mr_slice text = mr_slice_part(all, start, all.length);
+    mr_prose_add(&form->prose, text);
+    bool is_open =
+        syntax &&
+        (ends_with(mr_slice_part(all, 0, start), syntax->open) ||
+         mr_slice_starts(mr_slice_trim(text), mr_slice_trim(mr_slice_of(syntax->open)))) &&
+        !memmem(text.data, text.length, syntax->close, strlen(syntax->close));
+    form->reasoning_state = is_open ? MR_REASONING_OPEN : MR_REASONING_NONE;
+}
+
+static mr_slice type_of(const json_t *chat, const char *field)
+{
+    return mr_json_slice(json_object_get(json_object_get(chat, field), "type"));
+}
+
+static mr_answer_kind find_answer_kind(const json_t *chat)
+{
+    static const char *const EXACT[] = {"regex", "choice", "grammar", "structural_tag"};
+    const json_t *outputs = json_object_get(chat, "structured_outputs");
+    mr_slice format = type_of(chat, "response_format");
+    for (size_t i = 0; i < MR_COUNT(EXACT); i++)
+        if (mr_json_field(outputs, EXACT[i]) || mr_slice_is(format, EXACT[i]))
+            return MR_ANSWER_EXACT;
+    bool is_json = (format.length && !mr_slice_is(format, "text")) ||
+                   mr_json_field(outputs, "json") ||
+                   json_is_true(json_object_get(outputs, "json_object"));
+    return is_json ? MR_ANSWER_JSON : MR_ANSWER_FREE;
+}
+
 void mr_reply_form_detect(mr_reply_form *form, const mr_prompt *prompt, const json_t *chat)
 {
     *form = (mr_reply_form){0};
@@ -161,7 +219,7 @@ void mr_reply_form_detect(mr_reply_form *form, const mr_prompt *prompt, const js
         if (strstr(prompt->source, REASONING[i].signature)) form->reasoning = &REASONING[i];
     form->reasoning_state = find_state(form->reasoning, mr_prompt_ending(prompt));
     form->may_call = json_array_size(mr_chat_tools(chat)) > 0;
-    const char *format =
-        json_string_value(json_object_get(json_object_get(chat, "response_format"), "type"));
-    form->json_content = format && strcmp(format, "text") != 0;
+    form->limits_tools = mr_slice_is(type_of(chat, "tool_choice"), "allowed_tools");
+    form->answer = find_answer_kind(chat);
+    if (is_continued(chat)) continue_message(form, prompt);
 }

@@ -20,12 +20,14 @@
 #pragma once
 
 #include "text/chat.h"
+#include "text/reply/prose.h"
 
 /* In both kinds of syntax, `signature` is a substring that identifies it in a template's source. */
 typedef struct mr_reasoning_syntax {
     const char *signature;
     const char *open, *close;
     const char *gap; /* the whitespace that the model was taught to write after `close` */
+    const char *answer_open, *answer_close; /* may be around the answer that follows; or NULL */
 } mr_reasoning_syntax;
 
 /* The literal pieces of the grammar above. An absent one is "", except for `between_calls`. */
@@ -54,6 +56,7 @@ typedef struct mr_call_syntax {
     const char *group_open, *group_close; /* around all calls */
     const char *name_open, *name_close;
     const char *id_open; /* after the name, before an id that is dropped */
+    const char *method;  /* after the name, before the keyword arguments of a Python call */
     const char *arguments_close;
     const char *key_open, *key_close, *value_open, *value_close; /* MR_CALL_TAGS */
     mr_call_style style;
@@ -67,13 +70,22 @@ typedef enum mr_reasoning_state {
     MR_REASONING_OPEN,     /* the prompt ends inside it */
 } mr_reasoning_state;
 
+typedef enum mr_answer_kind {
+    MR_ANSWER_FREE,
+    MR_ANSWER_JSON,  /* a constrained value, in which nothing is a marker or a stop string */
+    MR_ANSWER_EXACT, /* the same for a regex, a grammar and the like, where all whitespace counts */
+} mr_answer_kind;
+
 /* The expected format of the reply to one chat. Its pointers are to static data. */
 typedef struct mr_reply_form {
     const mr_call_syntax *calls;          /* Hermes JSON if the template shows no other */
     const mr_reasoning_syntax *reasoning; /* NULL if the template has none */
     mr_reasoning_state reasoning_state;
+    mr_answer_kind answer;
     bool may_call;     /* there are tools, and "tool_choice" is not "none" */
-    bool json_content; /* "response_format" asks for JSON */
+    bool limits_tools; /* "tool_choice" allows only some of them */
+    bool continues;    /* the prompt ends inside the message, by "continue_final_message" */
+    mr_prose prose;    /* the text that it continues */
 } mr_reply_form;
 
 /* `prompt` is the rendering of `chat`. */

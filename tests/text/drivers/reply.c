@@ -1,13 +1,14 @@
-/* Parses many replies in one process. Standard input is a JSON array of cases:
- * {"folder", "source", "chat": JSON text, "text", "cuts": [[byte offsets]]}, and optionally "stop",
- * set once "stop_from" bytes are fed. For each, standard output has {"forced": the syntax's text,
- * "runs": for each list of cuts, [[kind, text, bytes fed]]}. */
+/* Parses many replies to one chat. Standard input is {"folder", "source", "chat": JSON text,
+ * "runs": [[text, [byte offsets to cut it at]]]}, and optionally "finish", an mr_finish, and
+ * "stop", set once "stop_from" bytes are fed. Standard output is {"forced": the syntax's text,
+ * "runs": for each, [[kind, text, bytes fed]]}. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/error.h"
 #include "base/memory.h"
 #include "model/chat.h"
+#include "text/reply/parser.h"
 
 static mr_error err;
 
@@ -32,18 +33,19 @@ static void set_stops(mr_reply_parser *parser, const json_t *list)
     check(mr_reply_parser_set_stops(parser, stop, count, &err));
 }
 
-static json_t *parse(const mr_chat *chat, const json_t *job, const json_t *cuts)
+static json_t *parse(const mr_chat *chat, const json_t *job, mr_slice reply, const json_t *cuts)
 {
     mr_reply_parser *parser;
     check(mr_chat_create_parser(&parser, chat, &err));
+    mr_finish finish = json_integer_value(json_object_get(job, "finish"));
+    if (finish) mr_reply_parser_set_finish(parser, finish);
     json_t *parts = json_array();
     for (size_t i = 0, from = 0, to; i <= json_array_size(cuts); i++, from = to) {
         if (from == (size_t)json_integer_value(json_object_get(job, "stop_from")))
             set_stops(parser, json_object_get(job, "stop"));
         bool last = i == json_array_size(cuts);
-        to = last ? json_string_length(json_object_get(job, "text"))
-                  : (size_t)json_integer_value(json_array_get(cuts, i));
-        check(mr_reply_parser_feed(parser, field(job, "text") + from, to - from, last, &err));
+        to = last ? reply.length : (size_t)json_integer_value(json_array_get(cuts, i));
+        check(mr_reply_parser_feed(parser, reply.data + from, to - from, last, &err));
         const char *text;
         size_t length;
         for (mr_part_kind kind; (kind = mr_reply_parser_next(&text, &length, parser));)
@@ -73,25 +75,23 @@ static json_t *describe_forced(const mr_chat *chat)
 
 int main(void)
 {
-    json_t *jobs = json_loadf(stdin, JSON_ALLOW_NUL, NULL), *results = json_array();
-    for (size_t i = 0; i < json_array_size(jobs); i++) {
-        const json_t *job = json_array_get(jobs, i), *cuts = json_object_get(job, "cuts");
-        mr_model_options options = {
-            .size = sizeof options, .without_weights = true, .chat_template = field(job, "source")};
-        mr_model *model;
-        check(mr_model_open(&model, field(job, "folder"), &options, &err));
-        mr_chat *chat;
-        check(mr_chat_create(&chat, model, field(job, "chat"), &err));
-        json_t *runs = json_array();
-        for (size_t run = 0; run < json_array_size(cuts); run++)
-            json_array_append_new(runs, parse(chat, job, json_array_get(cuts, run)));
+    json_t *job = json_loadf(stdin, JSON_ALLOW_NUL, NULL), *runs = json_array();
+    mr_model_options options = {
+        .size = sizeof options, .without_weights = true, .chat_template = field(job, "source")};
+    mr_model *model;
+    check(mr_model_open(&model, field(job, "folder"), &options, &err));
+    mr_chat *chat;
+    check(mr_chat_create(&chat, model, field(job, "chat"), &err));
+    for (size_t i = 0; i < json_array_size(json_object_get(job, "runs")); i++) {
+        const json_t *run = json_array_get(json_object_get(job, "runs"), i);
         json_array_append_new(
-            results, json_pack("{s:o, s:o}", "forced", describe_forced(chat), "runs", runs));
-        mr_chat_free(chat);
-        mr_model_free(model);
+            runs, parse(chat, job, mr_json_slice(json_array_get(run, 0)), json_array_get(run, 1)));
     }
-    int failed = !jobs || json_dumpf(results, stdout, 0);
-    json_decref(results);
-    json_decref(jobs);
+    json_t *result = json_pack("{s:o, s:o}", "forced", describe_forced(chat), "runs", runs);
+    int failed = json_dumpf(result, stdout, 0);
+    json_decref(result);
+    json_decref(job);
+    mr_chat_free(chat);
+    mr_model_free(model);
     return failed;
 }
