@@ -91,6 +91,7 @@ static int32_t category_set(mr_patterns *patterns, const char *name, size_t leng
     }
     int32_t *set = &patterns->categories.items[number].value;
     if (*set >= 0) return *set;
+    if (!mr_grammar_count_steps(patterns->grammar, MR_LAST_CHARACTER / 4)) return -1;
 
     mr_ranges ranges = {0};
     for (int32_t low = 0, high; low <= MR_LAST_CHARACTER; low = high + 1) {

@@ -153,9 +153,9 @@ static void read_array(const reading *r)
                            mr_schema_keep(r->compiler, value)));
 }
 
-const mr_formula *mr_atom_of_properties(mr_schema_compiler *compiler, json_t *value)
+const mr_formula *mr_atom_of_dependency(mr_schema_compiler *compiler, json_t *value)
 {
-    return mr_formula_atom(compiler, MR_PROPERTIES, MR_TYPE_OBJECT, 0,
+    return mr_formula_atom(compiler, MR_PROPERTIES, MR_TYPE_OBJECT, 1,
                            mr_schema_keep(compiler, value));
 }
 

@@ -55,11 +55,10 @@ static void expand_not_one_of(expansion *e, const mr_formula *choice)
     exclude_others(&branch, choice, SIZE_MAX);
     add_branch(e, &branch);
     for (size_t i = 0; i < choice->count && !mr_grammar_failed(compiler->grammar); i++) {
+        mr_conjunction one = with(&e->rest, choice->parts[i]);
         for (size_t j = 0; j < i; j++) {
-            const mr_formula *two =
-                mr_formula_pair(compiler, MR_ALL_OF, choice->parts[j], choice->parts[i]);
-            if (mr_conjunction_excludes(&e->rest, two)) continue;
-            branch = with(&e->rest, two);
+            if (mr_conjunction_excludes(&one, choice->parts[j])) continue;
+            branch = with(&one, choice->parts[j]);
             add_branch(e, &branch);
         }
     }

@@ -32,6 +32,25 @@ static void add_term(mr_conjunction *all, const mr_formula *term)
                         MR_MAX_TERMS);
 }
 
+/* Negating an MR_ALL_OF is a choice of the part that fails, unless the types leave only one. */
+static void add_negated_all_of(mr_conjunction *all, const mr_formula *negation)
+{
+    const mr_formula *whole = negation->parts[0], *failing = &MR_ALWAYS;
+    size_t n_failing = 0;
+    mr_grammar_count_steps(all->compiler->grammar, whole->count);
+    for (size_t i = 0; i < whole->count; i++) {
+        const mr_formula *part = whole->parts[i];
+        int types = part->kind == MR_OF_TYPE ? ~part->types : part->types; /* that can fail it */
+        if (part->kind != MR_NOT && !(types & all->types)) continue;
+        failing = part;
+        n_failing++;
+    }
+    if (n_failing > 1)
+        add_term(all, negation);
+    else
+        mr_conjunction_add(all, mr_formula_not(all->compiler, failing));
+}
+
 void mr_conjunction_add(mr_conjunction *all, const mr_formula *formula)
 {
     const mr_formula *core = mr_formula_without_not(formula);
@@ -43,6 +62,8 @@ void mr_conjunction_add(mr_conjunction *all, const mr_formula *formula)
     else if (formula->kind == MR_NOT && core->kind == MR_ANY_OF)
         for (size_t i = 0; i < core->count; i++)
             mr_conjunction_add(all, mr_formula_not(all->compiler, core->parts[i]));
+    else if (formula->kind == MR_NOT && core->kind == MR_ALL_OF)
+        add_negated_all_of(all, formula);
     else
         add_term(all, formula);
 }
@@ -116,6 +137,21 @@ static bool lacks_required_property(const mr_conjunction *all, const mr_formula 
     return false;
 }
 
+/* Whether an object is sure to satisfy an atom that has only "properties", as the "if" of a tagged
+ * union has. */
+static bool implies_properties(const mr_conjunction *all, const mr_formula *atom, int lookahead)
+{
+    json_t *properties = json_object_get(atom->value, "properties");
+    if (!properties || json_object_size(atom->value) > 1) return false;
+    for (void *at = json_object_iter(properties); at; at = json_object_iter_next(properties, at)) {
+        mr_key key = {.name = json_object_iter_key(at)};
+        mr_conjunction value = mr_conjunction_property(all, key);
+        const mr_formula *asked = mr_formula_of_property(all->compiler, atom, key);
+        if (!excludes(&value, mr_formula_not(all->compiler, asked), lookahead)) return false;
+    }
+    return true;
+}
+
 static bool lacks_branch(const mr_conjunction *all, int index, int lookahead)
 {
     const mr_formula *choice = all->terms[index];
@@ -138,10 +174,13 @@ static bool is_empty(const mr_conjunction *all, int lookahead)
 
     mr_range size = mr_conjunction_size(all, all->types);
     if (size.low > size.high) return true;
-    for (int i = 0; lookahead && all->types == MR_TYPE_OBJECT && i < all->count; i++)
-        if (all->terms[i]->kind == MR_PROPERTIES &&
-            lacks_required_property(all, all->terms[i], lookahead - 1))
+    for (int i = 0; lookahead && all->types == MR_TYPE_OBJECT && i < all->count; i++) {
+        const mr_formula *atom = mr_formula_without_not(all->terms[i]);
+        if (atom->kind == MR_PROPERTIES &&
+            (atom == all->terms[i] ? lacks_required_property(all, atom, lookahead - 1)
+                                   : implies_properties(all, atom, lookahead - 1)))
             return true;
+    }
     for (int i = 0; lookahead && i < all->count; i++) /* only the first, or the work multiplies */
         if (all->terms[i]->kind == MR_ANY_OF || all->terms[i]->kind == MR_ONE_OF)
             return lacks_branch(all, i, lookahead - 1);

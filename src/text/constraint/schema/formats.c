@@ -50,6 +50,14 @@
 #define TEMPLATE                                                                                   \
     "(?:[\\w.~!$&()*+,;=:@/?#-]|%" HEX "{2}|\\{[+#./;?&]?" VARIABLE "(?:," VARIABLE ")*\\})*"
 
+/* Regexes whose groups nest two deep, and whose ranges cannot run backwards. */
+#define ESCAPE "\\\\[dDsSwWnrt^$\\\\.*+?()[\\]{}|/]"
+#define CLASS "\\[\\^?(?:a-[zf]|A-[ZF]|[01]-9|[^\\\\[\\]^-]|" ESCAPE ")+-?\\]"
+#define QUANTIFIER "(?:(?:[*+?]|\\{(?:\\d{1,3},?|[01],[1-9]\\d{0,2})\\})[?]?)?"
+#define TERMS(group) "(?:[$^|]|(?:[^\\\\^$*+?()[\\]{}|]|" ESCAPE "|" CLASS group ")" QUANTIFIER ")*"
+#define GROUP(terms) "|\\((?:\\?:)?" terms "\\)"
+#define REGEX TERMS(GROUP(TERMS(GROUP(TERMS("")))))
+
 #define ANY_DATE "^\\d{4}-\\d\\d-\\d\\d"
 #define ANY_SCHEME "^[a-zA-Z][a-zA-Z0-9+.-]*:"
 
@@ -72,6 +80,7 @@ static const mr_string_format FORMATS[] = {
     {"uri-template", WHOLE(TEMPLATE), ""},
     {"json-pointer", WHOLE(POINTER), WHOLE(POINTER)},
     {"relative-json-pointer", WHOLE("(?:0|[1-9]\\d*)(?:#|" POINTER ")"), "^\\d"},
+    {"regex", WHOLE(REGEX), ""},
     /* These come from OpenAPI, pydantic and Ajv. A validator need not know them. */
     {"url", WHOLE(URI), ""},
     {"byte", WHOLE("(?:" BASE64 "{4})*(?:" BASE64 "{2}==|" BASE64 "{3}=)?"), ""},

@@ -7,7 +7,7 @@
 #include "base/numbers.h"
 #include "base/utf8.h"
 
-enum { MAX_HEIGHT = 256, FORMULA_STEPS = 16, VALUE_STEPS = 64 };
+enum { MAX_HEIGHT = 256, FORMULA_STEPS = 16, VALUE_STEPS = 256 };
 
 const mr_formula MR_ALWAYS = {MR_OF_TYPE, .types = MR_TYPE_ANY};
 const mr_formula MR_NEVER = {MR_OF_TYPE, .types = 0};

@@ -38,7 +38,8 @@ typedef enum mr_formula_kind {
     MR_CONTAINS, /* `value` is a schema */
     MR_UNIQUE_ITEMS,
     /* `value` has "properties", "patternProperties", "additionalProperties" and "required". The
-     * parts are an MR_PATTERN for each key of "patternProperties". */
+     * parts are an MR_PATTERN for each key of "patternProperties". `number` is 1 if the atom stands
+     * for a dependency, whose names do not describe the object. */
     MR_PROPERTIES,
     MR_PROPERTY_NAMES, /* `value` is a schema */
     MR_UNENFORCEABLE,  /* `value` is the message that says why, and `number` its status */

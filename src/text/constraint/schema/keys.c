@@ -99,8 +99,9 @@ static bool is_open(const mr_conjunction *all, size_t n_invited)
     for (int i = 0; i < all->count; i++) {
         const mr_formula *atom = all->terms[i];
         if (atom->kind != MR_PROPERTIES) continue;
-        if (json_object_get(atom->value, "additionalProperties")) return true;
-        describes |= json_object_get(atom->value, "properties") != NULL;
+        if (all->compiler->open_objects || json_object_get(atom->value, "additionalProperties"))
+            return true;
+        describes |= !atom->number && json_object_get(atom->value, "properties");
         has_patterns |= atom->count > 0;
     }
     size_t least = mr_conjunction_size(all, MR_TYPE_OBJECT).low;

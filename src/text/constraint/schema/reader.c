@@ -12,7 +12,7 @@ static const mr_formula *read_schema(mr_schema_compiler *compiler, const json_t 
 /* Refuses at once what is wrong whatever the value's type, and gives its stand-in. */
 static const mr_formula *refused(mr_schema_compiler *compiler, const mr_formula *unenforceable)
 {
-    if (!mr_grammar_failed(compiler->grammar)) mr_formula_refuse(compiler, unenforceable);
+    mr_formula_refuse(compiler, unenforceable);
     return unenforceable;
 }
 #define MALFORMED(compiler, ...)                                                                   \
@@ -166,13 +166,13 @@ static const mr_formula *read_dependencies(mr_schema_compiler *compiler, json_t 
     {
         for (size_t i = 0; i < json_array_size(dependency); i++) {
             const char *other = json_string_value(json_array_get(dependency, i));
-            const mr_formula *broken = mr_atom_of_properties(
+            const mr_formula *broken = mr_atom_of_dependency(
                 compiler, json_pack("{s[s]s{sb}}", "required", name, "properties", other, false));
             mr_formulas_add(&parts, compiler, mr_formula_not(compiler, broken));
         }
         if (json_is_array(dependency)) continue;
         const mr_formula *present =
-            mr_atom_of_properties(compiler, json_pack("{s[s]}", "required", name));
+            mr_atom_of_dependency(compiler, json_pack("{s[s]}", "required", name));
         const mr_formula *then = read_schema(compiler, dependency, depth + 1);
         mr_formulas_add(&parts, compiler, conditional(compiler, present, then, &MR_ALWAYS));
     }

@@ -79,6 +79,7 @@ int32_t mr_schema_compile(mr_schema_compiler *compiler, const json_t *schema, bo
     mr_grammar *g = compiler->grammar;
     mr_document document = {g, .root = schema};
     compiler->document = &document;
+    compiler->open_objects = !object && json_object_get(schema, "$schema");
     mr_conjunction all = mr_conjunction_of_anything(compiler);
     if (object) all.types = MR_TYPE_OBJECT;
     mr_conjunction_add(&all, mr_schema_read(compiler, schema));
