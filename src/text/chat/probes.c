@@ -111,7 +111,7 @@ static bool shows_parts(prober *p, const char *example)
     const char *first =
         render(p, example) && p->output.text.data ? strstr(p->output.text.data, "@first@") : NULL;
     const char *second = first ? strstr(first, "@second@") : NULL;
-    return second && !memmem(first, second - first, "}, {", 4);
+    return second && !memmem(first, second - first, "type", 4);
 }
 
 static void probe_parts(prober *p)

@@ -139,6 +139,19 @@ def test_a_later_system_message_stays_in_place_as_text_or_as_parts(render, name)
     assert texts(as_text) == texts(developer) == texts(chats[0])
 
 
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_a_text_part_and_reasoning_under_another_name_change_nothing(render, name):
+    def chat(content, key):
+        made = say("assistant", content("@plan@"), tool_calls=[call("a")], **{key: "@why@"})
+        answer, result = say("assistant", content("@a@")), say("tool", content("@result@"))
+        asked = say("user", content("@ask@"))
+        return {"messages": [asked, answer, asked, made, result | {"tool_call_id": "a"}]}
+
+    forms = [(str, "reasoning_content"), (parts, "reasoning_content"), (str, "reasoning")]
+    plain, *others = render(template(name), *itertools.starmap(chat, forms))
+    assert "@why@" in plain["text"] and others == [plain, plain]
+
+
 @pytest.mark.parametrize("name", ["Mistral-Nemo-Instruct-2407", "Mistral-7B-Instruct-v0.3"])
 def test_ids_become_nine_characters_and_still_match(render, name):
     ids = ["call_Qx7Lm2Vb9T0k4Rz8Wn3Hc5Jd", "call_Qx7Lm2Vb9T0k4Rz8Wn3Hc5Je", "abcDEF123", "é", 7]
