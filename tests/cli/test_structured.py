@@ -20,7 +20,8 @@ def model(tmp_path_factory):
 @pytest.mark.parametrize("raw", [[], ["--raw"]])
 def test_each_form_holds_the_answer(model, raw):
     def answer(*options, stdin=""):
-        return millrace("run", model, "<greet>", *raw, *options, stdin=stdin).removesuffix("\n")
+        greedy = "--temperature", 0, "--max-tokens", 50  # by chance it could begin to reason
+        return millrace("run", model, "<greet>", *raw, *greedy, *options, stdin=stdin)[:-1]
 
     assert answer().startswith("Hello, world!")
     assert re.fullmatch(r"é\d{3}", answer("--regex", r"é\d{3}"))
