@@ -53,11 +53,11 @@ typedef struct cli_option {
     int *choice;      /* the place of the word among those in `value` */
     json_t **json;    /* an object, into which each use is merged */
     double min, max;
-    bool once; /* a second `text`, which starts as NULL, is refused and does not replace it */
+    bool once;    /* a second `text`, which starts as NULL, is refused and does not replace it */
+    bool several; /* a `list` takes all the words up to the next option */
+    bool tokens;  /* an `integer` may be written as 4k (4,000) or 4K (4,096) */
     const char *alias;   /* another spelling of the name */
     bool *given;         /* optional: set if the option appears */
-    bool several;        /* a `list` takes all the words up to the next option */
-    bool tokens;         /* an `integer` may be written as 4k (4,000) or 4K (4,096) */
     const char *zero;    /* words for an `integer` of 0, such as "auto|-1" */
     const char *member;  /* the value is this one member of `json` */
     const char *refusal; /* why it is not supported, */

@@ -39,7 +39,7 @@ static double read_tokens(const char *text, char **end)
 static bool read_number(const cli_option *option, const char *text)
 {
     char *end;
-    if (option->zero && cli_read_choice(&(int){0}, option->zero, text)) {
+    if (option->integer && option->zero && cli_read_choice(&(int){0}, option->zero, text)) {
         *option->integer = 0;
         return true;
     }
