@@ -243,6 +243,29 @@ def test_every_overflow_is_worded_as_agents_expect(server):
     assert reply(server, PLAIN, [5] * CONTEXT, max_tokens=0) == ("", "length")
 
 
+def test_a_call_is_streamed_in_pieces_and_may_be_cut(server):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("now", "add")]
+
+    def pieces(**fields):
+        chunks = ask(server, CHAT, "<calls>", tools=tools, stream=True, **fields)
+        choices = [chunk["choices"][0] for chunk in chunks]
+        calls = [call for choice in choices for call in choice["delta"].get("tool_calls", [])]
+        first, *later = (call for call in calls if call["index"] == 1)
+        assert re.fullmatch("[a-zA-Z0-9]{9}", first["id"]) and first["function"]["name"] == "add"
+        assert all(call.keys() == {"index", "function"} for call in later)
+        arguments = [call["function"]["arguments"] for call in (first, *later)]
+        (whole,) = ask(server, CHAT, "<calls>", tools=tools, **fields)["choices"]
+        assert whole["message"]["tool_calls"][1]["function"]["arguments"] == "".join(arguments)
+        assert whole["finish_reason"] == choices[-1]["finish_reason"]
+        return [*filter(None, arguments)], whole["finish_reason"]
+
+    arguments, finish = pieces()
+    assert len(arguments) > 1 and finish == "tool_calls"
+    assert json.loads("".join(arguments)) == {"a": 1, "b": "é"}
+    cut, finish = pieces(max_tokens=5)
+    assert "".join(arguments).startswith("".join(cut)) and finish == "length"
+
+
 # ---- The server's defaults -----------------------------------------------------------------------
 
 SHOW_VARIABLES = (
