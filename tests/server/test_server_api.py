@@ -442,7 +442,7 @@ REFUSED = [
         "sub",
     ),
     (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0]"),
-    (CHAT, {"tools": [tool("f", a={"not": {}})], "tool_choice": "required"}, '"not"'),
+    (CHAT, {"tools": [tool("f", strict=True, a={"uniqueItems": True})]}, "uniqueItems"),
     (CHAT, {"response_format": {"type": "xml"}}, "response_format"),
     (CHAT, {"response_format": json_format({"uniqueItems": True})}, "uniqueItems"),
     (CHAT, {"response_format": json_format(False)}, "no value"),
