@@ -239,16 +239,27 @@ def test_why_a_reply_ends(create):
     assert (reply.stop_reason, reply.content[0].text) == ("max_tokens", "again " * 3)
 
 
+def test_the_models_own_stop_string_ends_its_turn(model):
+    with Server(model, "--override-generation-config", '{"stop_strings": ["END"]}') as server:
+        reply = server.post(MESSAGES, **ask("<stop>", stop_sequences=["never"]))
+    assert reply["content"] == [text("Go on. ")]
+    assert (reply["stop_reason"], reply["stop_sequence"]) == ("end_turn", None)
+
+
+# Under a mask a script breaks off, and the model samples at random from what is allowed.
+MASKED = {"thinking": {"type": "disabled"}, "max_tokens": 200, "extra_body": {"seed": 1}}
+
+
 def test_tool_choice(create):
-    def calls(cue, **choice):
-        strict = [{"name": "now", "strict": True, "input_schema": {"const": {"n": 1}}}]
-        reply = create(**ask(cue, tools=TOOLS if cue == "<calls>" else strict, tool_choice=choice))
+    def calls(cue, tools, **choice):
+        reply = create(**ask(cue, tools=tools, tool_choice=choice, **MASKED))
         return [block.name for block in reply.content if block.type == "tool_use"]
 
-    assert calls("<calls>", type="auto") == ["now", "add"]
-    assert calls("<calls>", type="none") == calls("<greet>", type="auto") == []
-    assert calls("<greet>", type="any", disable_parallel_tool_use=True) == ["now"]
-    assert calls("<greet>", type="tool", name="now") == ["now"]
+    strict = [{"name": "now", "strict": True, "input_schema": {"const": {"n": 1}}}]
+    assert calls("<calls>", TOOLS, type="auto") == ["now", "add"]
+    assert calls("<calls>", TOOLS, type="none") == calls("<greet>", TOOLS, type="auto") == []
+    assert calls("<greet>", strict, type="any", disable_parallel_tool_use=True) == ["now"]
+    assert calls("<greet>", [TOOLS[0], *strict], type="tool", name="now") == ["now"]
 
 
 def test_without_parallel_calls_a_reply_ends_at_its_second(create):
@@ -259,7 +270,7 @@ def test_without_parallel_calls_a_reply_ends_at_its_second(create):
 
 def test_a_format_binds_the_text(create):
     form = {"type": "json_schema", "schema": {"enum": [{"a": 1}]}}
-    reply = create(**ask("<greet>", output_config={"format": form}, max_tokens=200))
+    reply = create(**ask("<greet>", output_config={"format": form}, **MASKED))
     assert json.loads(reply.content[-1].text) == {"a": 1}
 
 
@@ -549,6 +560,11 @@ def test_every_error_has_anthropics_shape(server, client):
         list(client.messages.create(**ask("<broken>"), stream=True))
 
 
+def test_an_unknown_model_is_not_found(model):
+    with Server(model, "--threads", 1, "--served-model-name", "only") as server:
+        assert '"any"' in refusal(server, ask(HI), status=404, kind="not_found_error")
+
+
 def test_the_key_comes_in_either_header(model):
     with Server(model, "--threads", 1, key="sesame") as server:
         for name in "api_key", "auth_token":
@@ -607,6 +623,7 @@ def test_mutated_requests_are_answered_or_refused(server):
                 del owner[key]
             else:
                 owner[key] = copy.deepcopy(rng.choice(values))
+        request["seed"] = 1
         if request.get("max_tokens") in (50, 32000, 2**62):
             request["max_tokens"] = 2
         response = server.fetch(rng.choice([MESSAGES, COUNT]), request)
