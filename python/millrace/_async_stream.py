@@ -17,6 +17,9 @@ class AsyncStream(Reader):
     Closing it, dropping it, or cancelling a task that waits for it cancels the request.
     """
 
+    reply: Reply
+    """All that has been read so far."""
+
     def __init__(self, engine: Handle, request: Request, constraint: Handle | None) -> None:
         self._watcher = current_watcher()
         super().__init__(engine, request, constraint, self._watcher.ready)

@@ -22,9 +22,6 @@ def _is_whole(tool_call: ToolCall) -> bool:
 class Reader(Owner):
     """Turns a request's events into pieces, and adds them to its reply."""
 
-    reply: Reply
-    """All that has been read so far."""
-
     def __init__(
         self, engine: Handle, request: Request, constraint: Handle | None, ready: Semaphore
     ) -> None:

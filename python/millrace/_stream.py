@@ -17,6 +17,9 @@ class Stream(Reader):
     Closing it, dropping it, or Ctrl-C while it waits cancels the request.
     """
 
+    reply: Reply
+    """All that has been read so far."""
+
     def __init__(self, engine: Handle, request: Request) -> None:
         self._reading = threading.Lock()
         super().__init__(engine, request, request.create_constraint(), Semaphore())

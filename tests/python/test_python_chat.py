@@ -1,7 +1,8 @@
 """Chats from Python: reasoning, tools and the history."""
 
 import pytest
-from millrace import Chat, Model, ToolCall
+from millrace import Chat, Engine, Model, ToolCall
+from support.serving import write_scripted_model
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("now", "add")]
 CALLS = [ToolCall("now", "{}"), ToolCall("add", '{"a": 1, "b": "é"}')]
@@ -38,6 +39,40 @@ def test_tool_choice_is_obeyed(scripted):
     options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
     reply = scripted.chat("<reason>", tools=[now], max_tokens=300, **options)
     assert [(call.name, call.parsed_arguments) for call in reply.tool_calls] == [("now", {})]
+
+
+def test_calls_stream_in_pieces(scripted):
+    pieces = list(scripted.stream(Chat(said("<calls>"), TOOLS)))
+    assert [call for piece in pieces for call in piece.tool_calls] == CALLS
+    for index, call in enumerate(CALLS):
+        deltas = [delta for p in pieces for delta in p.call_deltas if delta.index == index]
+        assert {delta.name for delta in deltas} == {call.name}
+        assert "".join(delta.arguments for delta in deltas) == call.arguments
+    assert sum(any(delta.index == 1 for delta in p.call_deltas) for p in pieces) > 1
+
+
+def test_a_call_that_is_cut_off_is_not_among_the_whole_ones(scripted):
+    reply = scripted.chat("<calls>", tools=TOOLS, max_tokens=5)
+    assert (reply.finish_reason, reply.text, reply.tool_calls) == (
+        "length",
+        "One moment.",
+        CALLS[:1],
+    )
+    assert reply.partial_call.name == "add"
+    assert CALLS[1].arguments.startswith(reply.partial_call.arguments)
+    assert len(reply.message["tool_calls"]) == 1
+
+
+def test_a_call_that_is_cut_between_its_parameters_is_not_whole(tmp_path):
+    """The parser takes a call that lacks its closing tags, but only the model may end one so."""
+    script = ["<tool_call>\n<function=add>\n", "<parameter=a>\n1\n</parameter>\n"]
+    script += ["<parameter=b>\n2\n</parameter>\n</function>\n</tool_call>"]
+    source = "{# <parameter= #}{{ tools }}{{ messages[0].content }}"
+    model = Model(write_scripted_model(tmp_path, {"<xml>": script}), chat_template=source)
+    engine = Engine(model, device="cpu", threads=1)
+    cut, whole = (engine.chat("<xml>", tools=TOOLS, max_tokens=n) for n in (2, 3))
+    assert (cut.tool_calls, cut.partial_call.name) == ([], "add")
+    assert list(whole.tool_calls[0].parsed_arguments) == ["a", "b"]
 
 
 def test_a_final_message_is_continued(scripted):
