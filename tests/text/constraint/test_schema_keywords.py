@@ -33,6 +33,11 @@ CASES = {
         ['{"x1": 6, "xy": 9, "a1": "s"}', "{}"],
         ['{"x1": 4}', '{"x1": 8}', '{"x1": 5.5}', '{"xx1": 8}', '{"\\u0078": "s"}', '{"y": 1}'],
     ),
+    "many patterns": (
+        OBJECT | {"patternProperties": {f"^p{i}_": {"const": i} for i in range(20)}},
+        ['{"p19_a": 19, "p1_": 1}'],
+        ['{"p1_": 19}'],
+    ),
     "propertyNames": (
         having(long=INTEGER, a=INTEGER)
         | {"propertyNames": {"maxLength": 2}, "additionalProperties": True},

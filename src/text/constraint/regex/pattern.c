@@ -235,27 +235,6 @@ mr_pattern mr_pattern_intersect(mr_patterns *patterns, mr_pattern first, mr_patt
                                       : (mr_pattern){start, size, first.is_nfa || second.is_nfa};
 }
 
-/* Whether the product that was built last, from `start` on, matches any text. */
-static bool can_end(const mr_grammar *grammar, int32_t start)
-{
-    bool found = false;
-    for (size_t i = start; start != MR_DEAD && i < grammar->count; i++)
-        found |= grammar->nodes[i].next == MR_RETURN;
-    return found;
-}
-
-mr_pattern mr_pattern_both(mr_patterns *patterns, mr_pattern first, mr_pattern second)
-{
-    if (first.start < 0 || second.start < 0) return first.start < 0 ? second : first;
-    mr_grammar *grammar = patterns->grammar;
-    size_t before = grammar->count;
-    mr_pattern both = mr_pattern_intersect(patterns, first, second, MR_ANY_LENGTH);
-    if (can_end(grammar, both.start)) return both;
-    mr_grammar_count_steps(grammar, PAIRING_STEPS * (grammar->count - before));
-    grammar->count = before; /* nothing refers to those nodes */
-    return MR_NO_TEXT;
-}
-
 bool mr_pattern_matches(mr_patterns *patterns, mr_pattern pattern, mr_range length, mr_slice text)
 {
     mr_grammar *grammar = patterns->grammar;
@@ -263,7 +242,9 @@ bool mr_pattern_matches(mr_patterns *patterns, mr_pattern pattern, mr_range leng
     int32_t start =
         mr_pattern_intersect(patterns, literal(patterns, text.data, text.length), pattern, length)
             .start;
-    bool matches = can_end(grammar, start);
+    bool matches = false;
+    for (size_t i = start; start != MR_DEAD && i < grammar->count; i++)
+        matches |= grammar->nodes[i].next == MR_RETURN;
     mr_grammar_count_steps(grammar, PAIRING_STEPS * (grammar->count - before));
     grammar->count = before; /* nothing refers to those nodes */
     return matches;

@@ -66,7 +66,7 @@ mr_pattern mr_pattern_intersect(mr_patterns *patterns, mr_pattern first, mr_patt
                                 mr_range length);
 
 /* The texts that both match, and those that a DFA does not. These take and give MR_ANY_TEXT. The
- * first gives MR_NO_TEXT for a product that matches nothing. */
+ * first gives MR_NO_TEXT where two DFAs have no text in common. */
 mr_pattern mr_pattern_both(mr_patterns *patterns, mr_pattern first, mr_pattern second);
 mr_pattern mr_pattern_complement(mr_patterns *patterns, mr_pattern pattern);
 
