@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from support import millrace, refusal
+from support import millrace, refusal, scripted
 from support.serving import write_scripted_model
 from support.terminal import Terminal
 
@@ -18,12 +18,13 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize("raw", [[], ["--raw"]])
-def test_each_form_holds_the_answer(model, raw):
-    def answer(*options, stdin=""):
-        greedy = "--temperature", 0, "--max-tokens", 50  # by chance it could begin to reason
-        return millrace("run", model, "<greet>", *raw, *greedy, *options, stdin=stdin)[:-1]
+def test_each_form_holds_the_answer(tmp_path, raw):
+    scripted.write_scripted_model(tmp_path, ["?", "H", "i", scripted.END])
 
-    assert answer().startswith("Hello, world!")
+    def answer(*options, stdin=""):
+        return millrace("run", tmp_path, "?", *raw, *options, stdin=stdin).removesuffix("\n")
+
+    assert answer() == "Hi"
     assert re.fullmatch(r"é\d{3}", answer("--regex", r"é\d{3}"))
     assert answer("--choice", "yes", "--choice", "no, never") in ("yes", "no, never")
     grammar = '\ufeffroot ::= "(" digit ")"\r\ndigit ::= [0-9]\r\n'
