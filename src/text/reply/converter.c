@@ -194,9 +194,9 @@ static mr_progress read_key(mr_converter *converter, mr_cursor *in)
         mr_buffer_append_byte(&converter->pending, '"');
     } else {
         mr_slice key = converter->notation == MR_NOTATION_GEMMA
-                           ? mr_slice_trim(cursor_take_word(in, ":{}<"))
+                           ? mr_slice_trim(cursor_take_word(in, ":,{}<"))
                            : cursor_take_name(in);
-        if (!key.length || *key.data == ',' || in->hit_end) return MR_PROGRESS_FAILED;
+        if (!key.length || in->hit_end) return MR_PROGRESS_FAILED;
         mr_json_append_string(&converter->pending, key.data, key.length);
     }
     converter->expected = MR_EXPECT_COLON;

@@ -54,6 +54,7 @@ typedef enum meaning {
     QUOTATION_END,
     END,
     NEXT_KEY, /* the value ends without its closing tag */
+    DAMAGE,
 } meaning;
 
 static bool take_quoted_head(mr_cursor *in, const mr_call_syntax *syntax)
@@ -72,6 +73,33 @@ static bool take_closing_tags(mr_cursor *in, const mr_call_syntax *syntax, bool 
     return !in_string || cursor_sees(in, syntax->open) || cursor_sees_last(in);
 }
 
+static bool may_be_in_string(const struct mr_tagged_value *value)
+{
+    return value->has_quotes || mr_parameter_may_be_string(&value->parameter);
+}
+
+/* Whether a parameter's name follows, with the tag before it damaged or missing. */
+static bool sees_broken_key(const mr_tag_reader *reader, mr_cursor *in)
+{
+    const char *start = in->at;
+    cursor_skip_space(in);
+    cursor_take(in, "<");
+    mr_slice key = cursor_take_name(in);
+    if (cursor_take(in, "=")) key = cursor_take_name(in);
+    bool found = cursor_take(in, reader->syntax->key_close) &&
+                 mr_parameter_find(reader->parameters, key).declared;
+    in->at = start;
+    return found;
+}
+
+/* From after a value's closing tag. */
+static meaning judge_closing_tag(const mr_tag_reader *reader, mr_cursor *in)
+{
+    if (cursor_sees(in, reader->syntax->key_open) || mr_sees_call_end(in, reader->syntax))
+        return END;
+    return may_be_in_string(&reader->value) && !sees_broken_key(reader, in) ? CLOSING_TAG : DAMAGE;
+}
+
 /* Leaves the cursor where the next key would be, if the value ends. */
 static meaning read_tags(const mr_tag_reader *reader, mr_cursor *in, bool begins_line)
 {
@@ -79,12 +107,10 @@ static meaning read_tags(const mr_tag_reader *reader, mr_cursor *in, bool begins
     const struct mr_tagged_value *value = &reader->value;
     const char *start = in->at;
     if (value->in_quotation) return cursor_take(in, syntax->arguments_close) ? QUOTATION_END : TEXT;
-    if (cursor_take(in, syntax->value_close))
-        return cursor_sees(in, syntax->key_open) || mr_sees_call_end(in, syntax) ? END
-                                                                                 : CLOSING_TAG;
+    if (cursor_take(in, syntax->value_close)) return judge_closing_tag(reader, in);
     if (take_quoted_head(in, syntax)) return QUOTATION_START;
 
-    bool in_string = value->has_quotes || mr_parameter_may_be_string(&value->parameter);
+    bool in_string = may_be_in_string(value);
     mr_slice key;
     in->at = start;
     bool is_key = (begins_line || !value->is_padded || !in_string) && take_key(&key, in, syntax) &&
@@ -140,7 +166,7 @@ static mr_progress read_value(mr_buffer *out, mr_tag_reader *reader, mr_cursor *
                         ? TEXT
                         : read_tags(reader, in, newline || (value->is_padded && !value->has_text));
     if (cursor_waits(in) || (cursor_ran_out(in) && found != END)) return MR_PROGRESS_FAILED;
-    if (found == NEXT_KEY && value->holds_tags) return MR_PROGRESS_FAILED;
+    if (found == DAMAGE || (found == NEXT_KEY && value->holds_tags)) return MR_PROGRESS_FAILED;
     if (found == END || found == NEXT_KEY) {
         reader->split_a_value |= found == NEXT_KEY;
         end_value(out, reader);

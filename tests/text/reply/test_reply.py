@@ -22,7 +22,6 @@ from support.replies import (
     STOP,
     THINKING,
     XML,
-    Parser,
     forced_reply,
     joined,
     reply,
@@ -30,11 +29,6 @@ from support.replies import (
     weather,
     xml,
 )
-
-
-@pytest.fixture(scope="module")
-def parse(tmp_path_factory):
-    return Parser(tmp_path_factory.mktemp("reply"))
 
 
 @pytest.mark.parametrize("source", SOURCES)

@@ -18,18 +18,11 @@ from support.replies import (
     SOURCES,
     THINKING,
     XML,
-    Parser,
     forced_reply,
     reply,
     weather,
     xml,
 )
-
-
-@pytest.fixture(scope="module")
-def parse(tmp_path_factory):
-    return Parser(tmp_path_factory.mktemp("reply"))
-
 
 OSLO = weather(days=3, zone="Oslo")
 BODY = '{"days": 3, "zone": "Oslo"}'
@@ -179,6 +172,15 @@ MALFORMED = [
     (XML, xml(zone="Oslo", days=3).replace("</parameter>", "</parameter> and", 1)),
     (XML, xml(zone="Oslo").replace("</parameter>", "</parameter> and")),
     (XML, xml(zone="Oslo", days=3).replace("days>", "days")),
+    (XML, xml(zone="Oslo", days=3).replace("<parameter=days", "parameter=days")),
+    (XML, xml(zone="Oslo", days=3, x=1).replace("<parameter=x", "x")),
+    (
+        GLM,
+        GLM_CALL.replace("code", "zone", 1).replace(
+            "<arg_key>zone</arg_key>\n<arg_value>O", "code</arg_key>\n<arg_value>O"
+        ),
+    ),
+    (GEMMA, '<|tool_call>call:get_weather{zone:<|"|>Oslo<|"|>,days3,code:1}<tool_call|>'),
     (XML, xml(zone="Oslo\n<parameter=days>\n1", days=3)),
     (XML, xml(zone="Oslo\n<function=f>\n<parameter=x>", days=3)),
 ]

@@ -16,17 +16,10 @@ from support.replies import (
     MORE_ARGUMENTS,
     NOW,
     UNEXPLAINED,
-    Parser,
     joined,
     reply,
     summary,
 )
-
-
-@pytest.fixture(scope="module")
-def parse(tmp_path_factory):
-    return Parser(tmp_path_factory.mktemp("reply"))
-
 
 # Each template's syntax, the token that ends its turn, and whether it shows reasoning.
 PUBLISHED = {
