@@ -49,6 +49,9 @@ mr_status mr_json_decode(json_t **out, const char *text, size_t length, const ch
         line += text[i] == '\n';
         column = text[i] == '\n' ? 1 : column + mr_utf8_count(text + i, 1);
     }
+    if (!length || !memchr(text, '\n', length)) /* which may be one line of a longer file */
+        return mr_fail(err, MR_ERR_ARGUMENT, "%s is not valid JSON: column %zu: %s", name, column,
+                       fault.what);
     return mr_fail(err, MR_ERR_ARGUMENT, "%s is not valid JSON: line %zu, column %zu: %s", name,
                    line, column, fault.what);
 }

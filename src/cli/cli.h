@@ -14,6 +14,7 @@ enum { CLI_SUCCESS, CLI_FAILURE, CLI_USAGE };
 /* argv[0] is the command's name. Each returns the program's exit status. */
 int cli_run(int argc, char **argv);
 int cli_serve(int argc, char **argv);
+int cli_batch(int argc, char **argv);
 int cli_score(int argc, char **argv);
 int cli_tokenize(int argc, char **argv);
 int cli_inspect(int argc, char **argv);

@@ -13,7 +13,8 @@ static const struct {
     const char *summary;
 } commands[] = {
     {"run", cli_run, "answer a prompt, or chat"},
-    {"serve", cli_serve, "serve the OpenAI API over HTTP"},
+    {"serve", cli_serve, "serve the OpenAI and Anthropic APIs over HTTP"},
+    {"batch", cli_batch, "answer a file of API requests"},
     {"score", cli_score, "measure perplexity, and write logits"},
     {"tokenize", cli_tokenize, "turn text into token ids and back, or render a chat"},
     {"inspect", cli_inspect, "describe a model, and say whether it runs here"},

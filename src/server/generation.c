@@ -317,6 +317,7 @@ static api_generation *create(api_server *server, const api_adapter *adapter)
     *gen = (api_generation){
         .state = gen + 1,
         .server = server,
+        .number = server->next_number++,
         .adapter = adapter,
         .on_parsed = {&server->wakeups, on_parsed, .user = gen},
         .resume = {&server->wakeups, api_generation_resume, .user = gen},

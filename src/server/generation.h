@@ -112,6 +112,7 @@ struct api_generation {
     api_server *server;
     char id[48];     /* of the response */
     uint64_t random; /* for ids, the default seed and the scheduler's group */
+    uint64_t number; /* in the order of arrival, or of a batch's input */
     bool logprobs;   /* were requested */
     struct {
         int64_t prompt, cached, generated;

@@ -96,13 +96,19 @@ static const route ROUTES[] = {
     {"/version", .get = get_version},
 };
 
-static const route *find_route(const http_request *request)
+static const route *find_route(const char *path)
 {
     for (const route *at = ROUTES; at < ROUTES + MR_COUNT(ROUTES); at++) {
-        const char *rest = after(request->path.data, at->path);
+        const char *rest = after(path, at->path);
         if (rest && (at->takes_subpaths || !rest[strspn(rest, "/")])) return at;
     }
     return NULL;
+}
+
+const api_adapter *api_route_adapter(const char *path)
+{
+    const route *found = find_route(path);
+    return found ? found->post : NULL;
 }
 
 /* A CORS preflight request, whose origin has been checked. */
@@ -119,7 +125,7 @@ static void respond_to_preflight(http_connection *conn)
 void api_route_head(void *server, http_connection *conn)
 {
     const http_request *request = http_request_of(conn);
-    const route *found = find_route(request);
+    const route *found = find_route(request->path.data);
     const api_page_file *page_file = api_page_find(request->path.data);
     const mr_buffer *coding = &request->headers[HTTP_CONTENT_ENCODING];
     bool is_get = !strcmp(request->method, "GET") || !strcmp(request->method, "HEAD");
@@ -158,11 +164,11 @@ void api_route_head(void *server, http_connection *conn)
 
 void api_route_body(void *server, http_connection *conn)
 {
-    api_exchange_start(server, conn, find_route(http_request_of(conn))->post);
+    api_exchange_start(server, conn, api_route_adapter(http_request_of(conn)->path.data));
 }
 
 void api_route_error(mr_buffer *out, const http_request *request, const http_error *error)
 {
-    const route *found = request->path.data ? find_route(request) : NULL;
-    (found && found->post ? found->post->write_error : openai_write_error)(out, error);
+    const api_adapter *adapter = request->path.data ? api_route_adapter(request->path.data) : NULL;
+    (adapter ? adapter->write_error : openai_write_error)(out, error);
 }

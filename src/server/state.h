@@ -1,8 +1,6 @@
 /* The state of a running server, shared by the routes, the generation core and the adapters. */
 #pragma once
 
-#include <stdatomic.h>
-
 #include "base/memory.h"
 #include "base/work_queue.h"
 #include "server/http/http.h"
@@ -21,8 +19,7 @@ typedef struct api_server {
     int64_t started;    /* Unix time */
     http_listener listener;
 
-    http_wakeup_queue wakeups;    /* has its own lock */
-    atomic_uint_fast64_t n_seeds; /* drawn from options.defaults.seed */
+    http_wakeup_queue wakeups; /* has its own lock */
 
     /* For the event loop's thread only: */
     struct event_base *loop;
@@ -30,9 +27,17 @@ typedef struct api_server {
     http_server *http;
     mr_work_queue workers;
     api_metrics metrics;
+    uint64_t next_number;       /* of a generation */
     size_t n_parsing;           /* requests that are queued for a worker thread, or with one */
     bool draining, interrupted; /* by a first signal, and by a second */
 } api_server;
+
+/* Sets up all but `listener` and `http`. `on_signal` gets SIGTERM and SIGINT on the event loop.
+ * Release the server even after a failure, once every generation has ended or been abandoned. */
+mr_status api_server_init(api_server *server, mr_model *model, mr_engine *engine,
+                          const api_options *options, event_callback_fn on_signal, void *user,
+                          mr_error *err);
+void api_server_release(api_server *server);
 
 /* The served model name that a request for the model `name` reaches, or NULL if there is none. */
 static inline const char *api_find_model(const api_options *options, const char *name)

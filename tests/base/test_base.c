@@ -66,7 +66,7 @@ static void bad_json_is_told_with_its_place(void **state)
 {
     (void)state;
     const char *cases[][2] = {
-        {"", "line 1, column 1: the text ends too soon"},
+        {"", "JSON: column 1: the text ends too soon"},
         {"[1,\n \"\u00E9\" 2]", "line 2, column 6: expected ',' or ']'"},
         {"{\"a\": NaN}", "column 7: expected a value"},
         {"{'a': 1}", "column 2: expected a key in double quotes"},

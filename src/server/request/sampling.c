@@ -43,7 +43,7 @@ static uint64_t read_seed(api_generation *gen, api_fields fields)
 {
     const api_defaults *defaults = &gen->server->options.defaults;
     if (defaults->seeded && !api_get(fields, "seed"))
-        return mr_mix(mr_mix(defaults->seed) + gen->server->n_seeds++);
+        return mr_mix(mr_mix(defaults->seed) + gen->number);
     return api_get_int(fields, "seed", gen->random, INT64_MIN, INT64_MAX);
 }
 
