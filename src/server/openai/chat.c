@@ -106,7 +106,6 @@ static void read_options(api_sampling *sampling, api_generation *gen, api_fields
     api_sampling_read(sampling, gen, fields, API_CHAT_PROMPT);
     options->logprobs = api_get_bool(fields, "logprobs", false);
     options->top_logprobs = api_get_int(fields, "top_logprobs", 0, 0, MR_MAX_TOP_LOGPROBS);
-    gen->single_call = !api_get_bool(fields, "parallel_tool_calls", true);
     response->include_reasoning = api_get_bool(fields, "include_reasoning", true);
     if (options->top_logprobs && !options->logprobs)
         http_fail(&gen->error, 400, "top_logprobs", "top_logprobs needs logprobs to be true");

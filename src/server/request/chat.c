@@ -9,7 +9,6 @@ bool api_submit_chat(api_generation *gen, api_fields fields, const api_prompt *p
 {
     api_sampling sampling;
     api_sampling_read(&sampling, gen, fields, API_CHAT_PROMPT);
-    gen->single_call = !api_get_bool(fields, "parallel_tool_calls", true);
     api_refuse_completion_fields(fields);
     api_refuse_untranslated_fields(fields);
     if (sampling.n > 1) http_fail(&gen->error, 400, "n", "n must be 1: this API has one reply");

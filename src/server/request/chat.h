@@ -11,8 +11,8 @@
 #include "server/request/prompt.h"
 #include "server/request/unsupported.h"
 
-/* Reads the sampling parameters, "stream", "max_tokens" and "parallel_tool_calls", and submits one
- * choice. Returns false on an error. */
+/* Reads the sampling parameters, "stream" and "max_tokens", and submits one choice.
+ * Returns false on an error. */
 bool api_submit_chat(api_generation *gen, api_fields fields, const api_prompt *prompt);
 
 typedef struct api_field_name {

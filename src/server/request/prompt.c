@@ -158,6 +158,7 @@ bool api_read_messages(api_prompt *out, api_generation *gen, api_fields fields, 
     if (!json_array_size(api_get(fields, "messages")))
         http_fail(&gen->error, 400, "messages", "messages must be an array that is not empty");
     bool add_special = api_get_bool(fields, "add_special_tokens", false);
+    gen->single_call = !api_get_bool(fields, "parallel_tool_calls", true);
     truncation cut = read_truncation(gen, fields, max_tokens);
     char *text =
         api_should_continue(gen) ? take_chat(fields, &gen->server->options.defaults) : NULL;
