@@ -67,13 +67,13 @@ size_t mr_json_unescape(mr_buffer *out, const char *text, size_t length)
         return 2;
     }
     int32_t code = read_unit(text, length);
-    bool paired = code >= 0xD800 && code < 0xE000;
-    if (paired) {
-        int32_t low = read_unit(text + 6, length - 6);
-        if (code >= 0xDC00 || low < 0xDC00 || low >= 0xE000) return 0;
-        code = 0x10000 + ((code - 0xD800) << 10) + (low - 0xDC00);
-    }
     if (code < 0) return 0;
+    int32_t low = read_unit(text + 6, length - 6);
+    bool paired = code >= 0xD800 && code < 0xDC00 && low >= 0xDC00 && low < 0xE000;
+    if (paired)
+        code = 0x10000 + ((code - 0xD800) << 10) + (low - 0xDC00);
+    else if (code >= 0xD800 && code < 0xE000)
+        code = 0xFFFD; /* JavaScript's clients cut a tool's result inside an emoji */
     mr_utf8_append(out, code);
     return paired ? 12 : 6;
 }

@@ -24,5 +24,6 @@ typedef struct mr_json_fault {
  * the nesting. */
 json_t *mr_json_read(const char *text, size_t length, size_t flags, mr_json_fault *fault);
 
-/* Appends the character of the escape that `text` begins with. Gives its length, or 0 if none. */
+/* Appends the character of the escape that `text` begins with. Gives its length, or 0 if none.
+ * Half of a surrogate pair becomes U+FFFD. */
 size_t mr_json_unescape(mr_buffer *out, const char *text, size_t length);

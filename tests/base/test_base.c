@@ -71,7 +71,7 @@ static void bad_json_is_told_with_its_place(void **state)
         {"{\"a\": NaN}", "column 7: expected a value"},
         {"{'a': 1}", "column 2: expected a key in double quotes"},
         {"\"a\xFF\"", "column 3: a string is not UTF-8"},
-        {"\"\\ud800\"", "column 2: a string holds a control character or a bad escape"},
+        {"\"\\ud80g\"", "column 2: a string holds a control character or a bad escape"},
         {"{\"\\u0000\": 1}", "a key holds \\u0000"},
         {"9223372036854775808", "a number is too large"},
         {"1e999", "a number is too large"},

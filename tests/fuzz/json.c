@@ -1,5 +1,6 @@
 /* The input is JSON, or not. Our reader must take exactly what jansson's does, and give the same
- * value; and as a reader of models' files it must take at least that. */
+ * value; and as a reader of models' files it must take at least that. Only ours takes half of a
+ * surrogate pair. */
 #include "fuzz.h"
 
 static void require_same(json_t *ours, const json_t *theirs)
@@ -18,12 +19,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     const char *text = (const char *)data;
     for (size_t i = 0; i < MR_COUNT(FLAGS); i++) {
         /* jansson passes over a zero byte after a number or a word, which no JSON may hold. */
+        json_error_t why = {0};
         json_t *theirs =
-            memchr(text, 0, size) ? NULL : json_loadb(text, size, FLAGS[i] | JSON_ALLOW_NUL, NULL);
+            memchr(text, 0, size) ? NULL : json_loadb(text, size, FLAGS[i] | JSON_ALLOW_NUL, &why);
         json_t *ours;
         mr_error err;
         if (succeeded(mr_json_decode(&ours, text, size, "x", FLAGS[i], &err), &err)) {
-            require_same(ours, theirs);
+            strstr(why.text, "invalid Unicode") ? json_decref(ours) : require_same(ours, theirs);
         } else if (strstr(err.message, "nested more than")) {
             json_decref(theirs);
             continue;

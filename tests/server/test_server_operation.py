@@ -61,7 +61,7 @@ def test_without_a_tokenizer_each_token_is_a_chunk_of_ids(server):
     [
         (b"", "not valid JSON"),
         (b'{"prompt": "\xff"}', "not valid JSON"),
-        (b'{"prompt": "\\ud800"}', "not valid JSON"),
+        (b'{"prompt": "\\ud80g"}', "not valid JSON"),
         (b'{"temperature": NaN}', "not valid JSON"),
         (b"[]", "JSON object"),
         (b'{"a":' + b"[" * 100_000, "128 deep"),

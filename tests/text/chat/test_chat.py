@@ -236,6 +236,11 @@ def test_parts_reach_a_template_that_refuses_other_chats(render):
     assert render(source, chat) == [{"text": "ab"}]
 
 
+def test_half_of_a_surrogate_pair_becomes_a_replacement_character(render):
+    chat = {"messages": [say("user", "sleet \ud83d later \ude0a \ud83d😊\ud83d")]}
+    assert render(FIRST, chat) == [{"text": "sleet \ufffd later \ufffd \ufffd😊\ufffd"}]
+
+
 def test_tool_choice_none_hides_the_tools(render):
     chat = {"messages": [HI], "tools": TOOLS, "tool_choice": "none"}
     assert render(FIRST + " {{ tools }}", chat) == [{"text": "hi None"}]
