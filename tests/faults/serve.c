@@ -101,7 +101,9 @@ mr_status serve(trial *t, mr_error *err)
     MR_TRY(serve_quietly(&e, t, err));
     mask(e.answer, "Date:", "\r");
     mask(e.answer, "\"id\":\"", "\"");
+    mask(e.answer, "_id\":\"", "\"");
     mask(e.answer, "\"created\":", ",");
+    mask(e.answer, "\"created_at\":", ",");
     if (!usual.length) usual = e;
     if (usual.status != number_of(t, "status") || !strstr(usual.answer, text_of(t, "holds")))
         return mr_fail(err, MR_ERR_IO, "the usual answer is %s", usual.answer);
@@ -109,7 +111,9 @@ mr_status serve(trial *t, mr_error *err)
 
     /* Each way of failing is one that a client cannot miss, and all that comes before is right. */
     const char *chunk = strstr(e.answer, "data: {\"error\":");
-    bool refused = e.status == 503 && strstr(e.answer, "\r\n\r\n{\"error\":");
+    if (!chunk) chunk = strstr(e.answer, "event: response.failed");
+    if (!chunk) chunk = strstr(e.answer, "event: error\n");
+    bool refused = e.status == 503 && strstr(e.answer, "\"error\":{");
     if (refused ||
         ((chunk || e.result != CURLE_OK) &&
          mr_same_bytes(e.answer, usual.answer, chunk ? (size_t)(chunk - e.answer) : e.length)))

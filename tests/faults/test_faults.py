@@ -215,11 +215,32 @@ def chat(cue, **fields):
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("now", "add")]
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 SCORED = {"prompt": ["<emoji>", [1, 2]], "echo": True, "logprobs": 1, "return_token_ids": True}
+RESPONSE = {"input": "<calls>", "tools": [{"type": "function"} | t["function"] for t in TOOLS]}
+MESSAGE = {
+    "system": [{"type": "text", "text": "Hi"}],
+    "messages": [
+        {"role": "user", "content": "a"},
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "1", "name": "now", "input": {}}],
+        },
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "1", "content": "<calls>"}],
+        },
+    ],
+    "tools": [tool["function"] | {"input_schema": {}} for tool in TOOLS],
+    "max_tokens": 20,
+}
 REQUESTS = {  # a path, a body, and the status and a piece of the usual answer
     "reasoning": (*chat("<reason>", logprobs=True, best_of=1), 200, "Forty-two"),
     "streamed reasoning": (*chat("<reason>", logprobs=True, **STREAM), 200, "-two"),
     "calls": (*chat("<calls>", tools=TOOLS), 200, '"name":"add"'),
     "streamed calls": (*chat("<calls>", tools=TOOLS, **STREAM), 200, '"name":"add"'),
+    "response": ("/v1/responses", RESPONSE, 200, '"name":"add"'),
+    "streamed response": ("/v1/responses", RESPONSE | {"stream": True}, 200, '"name":"add"'),
+    "message": ("/v1/messages", MESSAGE, 200, '"name":"add"'),
+    "streamed message": ("/v1/messages", MESSAGE | {"stream": True}, 200, '"name":"add"'),
     "completions": ("/v1/completions", SCORED | {"n": 2}, 200, '"index":3'),
     "streamed completion": ("/v1/completions", SCORED | STREAM | {"prompt": "<emoji>"}, 200, " so"),
     "format": (
