@@ -53,7 +53,9 @@ endfunction()
 # Kernels are compiled on the user's machine, so their sources go into the library.
 embed(kernel_sources.c backend/cuda/runtime/sources.h mr_kernel_source mr_kernel_sources src
   src/backend/cuda/*.cu src/backend/cuda/*.cuh src/backend/cuda/arguments.h)
-embed(page_files.c server/page.h api_page_file api_page_files src/server/page src/server/page/*)
+include(cmake/marked.cmake)
+embed(page_files.c server/page.h api_page_file api_page_files src/server/page
+  src/server/page/* ${MARKED_SCRIPT})
 
 add_library(millrace_objects OBJECT ${LIBRARY_SOURCES} kernel_sources.c)
 target_include_directories(millrace_objects PUBLIC include src)
@@ -80,6 +82,7 @@ set_target_properties(millrace_program PROPERTIES OUTPUT_NAME millrace)
 if(SKBUILD) # pip is building a wheel, which can hold no symbolic links
   install(TARGETS millrace DESTINATION millrace)
   install(TARGETS millrace_program DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  install(FILES ${MARKED_NOTICE} DESTINATION ${SKBUILD_METADATA_DIR}/licenses)
   return()
 endif()
 

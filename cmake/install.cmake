@@ -6,7 +6,8 @@ install(TARGETS millrace_program)
 install(TARGETS millrace EXPORT millrace INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/ TYPE INCLUDE)
 install(DIRECTORY docs/ TYPE DOC)
-install(FILES LICENSE TYPE DOC)
+install(FILES LICENSE ${MARKED_NOTICE} TYPE DOC)
+install(FILES packaging/millrace.service DESTINATION lib/systemd/system) # never lib64
 
 set(cmake_folder ${CMAKE_INSTALL_LIBDIR}/cmake/millrace)
 install(EXPORT millrace NAMESPACE millrace:: FILE millraceConfig.cmake DESTINATION ${cmake_folder})

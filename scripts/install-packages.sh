@@ -36,6 +36,8 @@ for group in "$@"; do
         need libssl-dev pkg-config --exists libcrypto
         need libevent-dev pkg-config --exists libevent
         need libedit-dev pkg-config --exists libedit
+        # The chat page can do without it, so only where apt can bring it.
+        command -v apt-get >/dev/null && need libjs-marked ls /usr/share/javascript/marked/marked.min.js
         need ca-certificates ls /etc/ssl/certs/ca-*.crt
         ;;
     python) need python3-venv python3 -c 'import ensurepip' ;;

@@ -10,6 +10,7 @@ import subprocess
 from support.serving import eventually
 
 CHROMIUM = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+LAN_HOST = "lan.test"  # loopback, under a name that the browser does not trust as it does that
 
 
 class Browser(contextlib.AbstractContextManager):
@@ -18,6 +19,9 @@ class Browser(contextlib.AbstractContextManager):
     def __init__(self, profile):
         flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage"]
         flags += ["--no-proxy-server", "--disable-background-networking", "--remote-debugging-pipe"]
+        flags += [
+            f"--host-resolver-rules=MAP {LAN_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        ]
         on_3_and_4 = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "-"]
         self.process = subprocess.Popen(
             [*on_3_and_4, CHROMIUM, *flags, f"--user-data-dir={profile}"],
@@ -58,7 +62,8 @@ class Browser(contextlib.AbstractContextManager):
         return message["result"]
 
     def evaluate(self, expression):
-        answer = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
+        options = {"returnByValue": True, "awaitPromise": True, "userGesture": True}
+        answer = self.call("Runtime.evaluate", expression=expression, **options)
         assert "exceptionDetails" not in answer, answer
         return answer["result"].get("value")
 
@@ -76,7 +81,15 @@ class Browser(contextlib.AbstractContextManager):
     def enter(self, text):
         """Types into whatever has the focus, and presses Enter."""
         self.call("Input.insertText", text=text)
-        self.call("Input.dispatchKeyEvent", type="keyDown", key="Enter", text="\r")
+        self.press("Enter")
+
+    def press(self, key, **options):
+        code = {"Enter": 13, "Tab": 9, "Escape": 27}.get(key, 0)
+        options |= {"windowsVirtualKeyCode": code, "text": "\r" if key == "Enter" else ""}
+        self.call("Input.dispatchKeyEvent", type="keyDown", key=key, **options)
+
+    def paste(self):
+        self.press("Paste", commands=["paste"])
 
     def screenshot(self):
         return base64.b64decode(self.call("Page.captureScreenshot")["data"])

@@ -27,9 +27,9 @@ export async function cacheUse() {
 }
 
 // Yields the chunks of a reply, each with the usage so far.
-export async function* chat(messages, signal) {
+export async function* chat(fields, signal) {
   const stream_options = { include_usage: true, continuous_usage_stats: true };
-  const body = JSON.stringify({ messages, stream: true, stream_options });
+  const body = JSON.stringify({ ...fields, stream: true, stream_options });
   const response = await request("v1/chat/completions", { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let pending = ""; ; ) {
