@@ -310,8 +310,9 @@ typedef struct mr_request_options {
 } mr_request_options;
 
 /* Sets the sampling fields of `options`, whose size the caller sets, to the model's own from
- * generation_config.json. Where the caller has set none, it also sets `max_tokens`, `logit_bias`
- * (the tokens that the model suppresses) and `stop`; those arrays live as long as the model. */
+ * generation_config.json. Where the caller has set none, it also sets `max_tokens`, the presence
+ * and frequency penalties, `logit_bias` (the tokens that the model suppresses) and `stop`; those
+ * arrays live as long as the model. */
 MR_API void mr_model_default_sampling(mr_request_options *options, const mr_model *model);
 
 typedef enum mr_event_kind {

@@ -15,7 +15,15 @@ from ._parser import ReplyParser
 
 _KEYWORDS = RequestOptions.__optional_keys__
 _FORMATS = ("schema", "regex", "choice", "grammar")
-_MODELS_OWN = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_MODELS_OWN = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 
 def _stops(given: Any) -> list[Any]:

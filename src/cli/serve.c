@@ -123,7 +123,7 @@ int cli_serve(int argc, char **argv)
     };
     const cli_syntax syntax = {
         .summary =
-            "Serves the OpenAI API over HTTP. --max-batch defaults to 256 (CPU: 32).\n"
+            "Serves OpenAI's and Anthropic's APIs. --max-batch defaults to 256 (CPU: 32).\n"
             "It takes a `vllm serve` line: options that cannot change an answer are accepted.",
         .operands = {{"MODEL", .text = &given.model.name}},
         .options = options,

@@ -167,8 +167,11 @@ void api_route_body(void *server, http_connection *conn)
     api_exchange_start(server, conn, api_route_adapter(http_request_of(conn)->path.data));
 }
 
+/* A path below an adapter's, such as /v1/messages/batches, belongs to the same API. */
 void api_route_error(mr_buffer *out, const http_request *request, const http_error *error)
 {
-    const api_adapter *adapter = request->path.data ? api_route_adapter(request->path.data) : NULL;
-    (adapter ? adapter->write_error : openai_write_error)(out, error);
+    const api_adapter *adapter = &OPENAI_CHAT;
+    for (const route *at = ROUTES; request->path.data && at < ROUTES + MR_COUNT(ROUTES); at++)
+        if (at->post && after(request->path.data, at->path)) adapter = at->post;
+    adapter->write_error(out, error);
 }

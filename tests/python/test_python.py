@@ -259,6 +259,13 @@ def test_overrides_are_merged_over_the_models_files(scripted_folder):
         Engine(engine.model, config_overrides={})
 
 
+def test_a_penalty_of_the_overrides_is_a_default(scripted_folder):
+    engine = Engine(scripted_folder, device="cpu", generation_overrides={"frequency_penalty": 2})
+    options = {"max_tokens": 60, "temperature": 0}
+    assert engine.generate(FOREVER, frequency_penalty=0, **options).text == "again " * 60
+    assert engine.generate(FOREVER, **options).text != "again " * 60
+
+
 def test_a_batch_may_exceed_the_queue(scripted):
     replies = scripted.generate_batch([FOREVER, "<second end>"] * 10, max_tokens=300)
     assert [reply.text for reply in replies] == ["again " * 300, "Bye"] * 10

@@ -565,6 +565,11 @@ def test_an_unknown_model_is_not_found(model):
         assert '"any"' in refusal(server, ask(HI), status=404, kind="not_found_error")
 
 
+def test_an_unknown_path_of_this_api_is_not_found_in_its_shape(server):
+    response = server.fetch("/v1/messages/batches", {})
+    assert (response.status, json.loads(response.text)["error"]["type"]) == (404, "not_found_error")
+
+
 def test_the_key_comes_in_either_header(model):
     with Server(model, "--threads", 1, key="sesame") as server:
         for name in "api_key", "auth_token":
