@@ -412,9 +412,14 @@ MR_API mr_status mr_reply_parser_create(mr_reply_parser **out, mr_model *model, 
 MR_API void mr_reply_parser_free(mr_reply_parser *parser);
 
 /* Sets stop strings, which are copied. From now on they end the content and are left out of it.
- * They are not matched in reasoning, in tool calls, or in the JSON of a "response_format". */
+ * They are not matched in reasoning, in tool calls, or in a constrained value. */
 MR_API mr_status mr_reply_parser_set_stops(mr_reply_parser *parser, const char *const *stop,
                                            size_t n_stop, mr_error *err);
+
+/* Says why the reply ends; call it before the last feed. After MR_FINISH_STOP, a call that lacks
+ * its end is mended or marked as malformed. After any other reason it stays unfinished. A parser
+ * that is not told takes a call as finished only if it ends with its closing marker. */
+MR_API void mr_reply_parser_set_finish(mr_reply_parser *parser, mr_finish finish);
 
 /* Feeds the text of a request made with keep_special. `last` says that no more will come. */
 MR_API mr_status mr_reply_parser_feed(mr_reply_parser *parser, const char *text, size_t length,

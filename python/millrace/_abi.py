@@ -380,6 +380,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mr_session_length": (c_size_t, P),
     "mr_reply_parser_free": (None, P),
     "mr_reply_parser_set_stops": (Status, P, P, c_size_t, P),
+    "mr_reply_parser_set_finish": (None, P, Finish),
     "mr_reply_parser_feed": (Status, P, P, c_size_t, c_bool, P),
     "mr_reply_parser_next": (PartKind, P, P, P),
     "mr_constraint_from_chat": (Status, P, P, P, P),

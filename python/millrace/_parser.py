@@ -24,8 +24,11 @@ class ReplyParser:
         if index == options.min_tokens and options.n_stop:
             call(lib.mr_reply_parser_set_stops, self._handle, options.stop, options.n_stop)
 
-    def feed(self, text: bytes, last: bool) -> Iterator[tuple[str, str]]:
+    def feed(self, text: bytes, finish: _abi.Enum) -> Iterator[tuple[str, str]]:
         """The kind and the text of each part that is now complete."""
+        last = bool(finish.name)
+        if last:
+            lib.mr_reply_parser_set_finish(self._handle, finish)
         call(lib.mr_reply_parser_feed, self._handle, text, len(text), last)
         part, length = c_void_p(), c_size_t()
         while kind := lib.mr_reply_parser_next(byref(part), byref(length), self._handle).name:

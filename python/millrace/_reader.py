@@ -66,17 +66,15 @@ class Reader(Owner):
         self._has_event = False
         if event.kind.name == "token":
             self._add_token(piece)
-        text, last = ctypes.string_at(event.text, event.length), event.kind.name == "end"
-        parts = self._parser.feed(text, last) if self._parser else [("content", text.decode())]
+        text, parser = ctypes.string_at(event.text, event.length), self._parser
+        parts = parser.feed(text, event.finish) if parser else [("content", text.decode())]
         for kind, part in parts:
             self._add_part(piece, kind, part)
         reply.text += piece.text
         reply.reasoning += piece.reasoning
         reply.cached_tokens = event.cached_tokens
         reply.finish_reason = reply.finish_reason or event.finish.name
-        # At the end the parser may close a call that the model left open. That is the model's
-        # meaning only if it had stopped of itself.
-        if reply.finish_reason == "stop" or (reply.finish_reason and not piece.call_deltas):
+        if reply.finish_reason:
             self._end_call(piece)
         return piece
 

@@ -145,8 +145,9 @@ static mr_status parse_reply(api_generation *gen, api_choice *choice, const mr_e
     mr_reply_parser *parser = choice->parser;
     if (event->kind == MR_EVENT_TOKEN && choice->n_generated == gen->min_tokens && gen->n_stop)
         MR_TRY(mr_reply_parser_set_stops(parser, gen->stop, gen->n_stop, err));
-    MR_TRY(
-        mr_reply_parser_feed(parser, event->text, event->length, event->kind == MR_EVENT_END, err));
+    bool last = event->kind == MR_EVENT_END;
+    if (last) mr_reply_parser_set_finish(parser, event->finish);
+    MR_TRY(mr_reply_parser_feed(parser, event->text, event->length, last, err));
     const char *text;
     size_t length;
     for (mr_part_kind part; (part = mr_reply_parser_next(&text, &length, parser));) {

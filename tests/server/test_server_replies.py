@@ -1,6 +1,5 @@
 """What a client gets when the model writes a call slowly, wrongly or only in part."""
 
-
 import pytest
 from support.chats import tool
 from support.serving import TEMPLATE, Server, write_scripted_model
@@ -39,6 +38,7 @@ SCRIPTS = {
         ),
         "lacks its first closer": ([XML.replace("3\n</parameter>", "3")], called()),
         "lacks its last closer": ([XML.replace("Oslo\n</parameter>", "Oslo")], called()),
+        "ends the turn unclosed": ([XML.partition("\n</function>")[0]], called()),
         "has a Python list": (
             [TOWNS, "</function>\n</tool_call>"],
             called(arguments='{"towns": ["Oslo", "Alta"]}'),
