@@ -128,7 +128,7 @@ static void remember_words(cli_editor *editor, const mr_buffer *paste)
 }
 
 /* The libedit command that CLI_PASTE_BEGIN is bound to. */
-static unsigned char insert_paste(EditLine *libedit, int key)
+static unsigned char insert_paste(EditLine *libedit, wint_t key)
 {
     (void)key;
     cli_editor *editor = editor_of(libedit);
@@ -162,7 +162,8 @@ static void configure(cli_editor *editor, bool has_terminal)
     el_set(libedit, EL_HIST, history, editor->history);
     el_set(libedit, EL_GETCFN, get_key);
     if (!has_terminal) return;
-    el_set(libedit, EL_ADDFN, "insert-paste", "Insert pasted text", insert_paste);
+    /* el_set() would leak its wide copies of these names. */
+    el_wset(libedit, EL_ADDFN, L"insert-paste", L"Insert pasted text", insert_paste);
     el_set(libedit, EL_BIND, CLI_PASTE_BEGIN, "insert-paste", NULL);
     /* The kernel must not swap CR and LF while we edit (-d), nor cut lines between edits (-x). */
     el_set(libedit, EL_SETTY, "-d", "-icrnl", "-inlcr", NULL);
