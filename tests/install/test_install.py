@@ -45,10 +45,15 @@ def size_of(folder):
     return sum(path.lstat().st_size for path in folder.rglob("*"))
 
 
+def has_marked():
+    return "built without marked" not in (BUILD / "marked/marked.js").read_text()
+
+
 def check_prefix(prefix, model):
     """The program runs, and so does an example built through pkg-config."""
     assert run(prefix / "bin/millrace", "run", model, CUE).startswith(GREETING)
     assert size_of(prefix) < MOST_BYTES
+    assert (prefix / "share/doc/millrace/LICENSE.marked").is_file() == has_marked()
     (library,) = prefix.rglob("libmillrace.so.0")
     search = {"PKG_CONFIG_PATH": library.parent / "pkgconfig"}
     flags = run("pkg-config", "--cflags", "--libs", "millrace", **search).split()
@@ -61,6 +66,7 @@ def test_make_install(model, tmp_path):
     make("install", f"DESTDIR={tmp_path}/stage", "PREFIX=/opt/mill")
     prefix = tmp_path / "stage/opt/mill"
     check_prefix(prefix, model)
+    assert (prefix / "lib/systemd/system/millrace.service").is_file()
     assert (prefix / "share/man/man1/millrace.1").is_file()
     assert (prefix / "share/bash-completion/completions/millrace").is_file()
 
@@ -73,6 +79,22 @@ def test_make_install(model, tmp_path):
     run("cmake", "-B", "user", f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", "user")
     assert run("user/linear", "cpu") == "64 128 192 256\n-32 -64 -96 -128\n"
+
+
+def test_the_systemd_unit_is_valid(tmp_path):
+    if not shutil.which("systemd-analyze"):
+        pytest.skip("systemd-analyze is not installed")
+    unit = (ROOT / "packaging/millrace.service").read_text()
+    assert "\nExecStart=millrace " in unit  # which systemd looks for only under /usr
+    (tmp_path / "millrace.service").write_text(unit.replace("=millrace serve", f"={PROGRAM} serve"))
+    command = ["systemd-analyze", "verify", "--man=no", tmp_path / "millrace.service"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "millrace.service" not in result.stderr  # a misspelt setting is only a warning
+
+
+def test_the_dockerfile_takes_the_wheels_of_the_cuda_extra():
+    wheels = re.search(r'ARG CUDA_WHEELS="(.*)"', (ROOT / "packaging/Dockerfile").read_text())[1]
+    assert f"\ncuda = {json.dumps(wheels.split())}" in (ROOT / "pyproject.toml").read_text()
 
 
 def test_make_package(model, tmp_path):
@@ -121,6 +143,8 @@ def test_pip(model, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         assert sum(file.file_size for file in archive.infolist()) < MOST_BYTES
         assert "millrace/py.typed" in archive.namelist()
+        notice = f"millrace-{version}.dist-info/licenses/LICENSE.marked"
+        assert (notice in archive.namelist()) == has_marked()
         metadata = archive.read(f"millrace-{version}.dist-info/METADATA").decode()
     extra = re.findall(r"Requires-Dist: ([a-z-]+).*extra == .cuda.$", metadata, re.M)
     assert extra == ["nvidia-cuda-nvrtc", "nvidia-cublas"]
