@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "base/file.h"
-#include "base/json_reader.h"
 #include "base/memory.h"
 #include "base/utf8.h"
 
@@ -60,7 +59,7 @@ mr_status mr_json_argument(json_t **out, const char *text, const char *name, mr_
 {
     *out = NULL;
     if (!text) return mr_fail(err, MR_ERR_ARGUMENT, "%s is NULL", name);
-    return mr_json_decode(out, text, strlen(text), name, JSON_DECODE_ANY, err);
+    return mr_json_decode(out, text, strlen(text), name, MR_JSON_REQUEST, err);
 }
 
 /* ---- Models' files --------------------------------------------------------------------------- */

@@ -5,6 +5,7 @@
 #include <jansson.h>
 
 #include "base/buffer.h"
+#include "base/json_reader.h"
 #include "millrace.h"
 
 /* A value costs up to 240 bytes of memory, and code that walks a document recurses. */
@@ -15,8 +16,10 @@ enum { MR_JSON_MAX_DEPTH = 128, MR_JSON_MAX_VALUES = 1 << 22 };
 mr_status mr_json_decode(json_t **out, const char *text, size_t length, const char *name,
                          size_t flags, mr_error *err);
 
-/* The same for a string argument of the public API, which may hold any JSON value. NULL is an
- * error. */
+/* The flags for what a client or a caller sends. */
+enum { MR_JSON_REQUEST = JSON_DECODE_ANY | MR_JSON_ROUND_INTEGERS };
+
+/* The same for a string argument of the public API, as MR_JSON_REQUEST. NULL is an error. */
 mr_status mr_json_argument(json_t **out, const char *text, const char *name, mr_error *err);
 
 /* Parses a model's file, and also takes what Python writes but JSON lacks: a byte-order mark,

@@ -147,7 +147,13 @@ static json_t *read_number(reader *in)
     errno = 0;
     json_int_t integer = strtoll(text, NULL, 10);
     if (!errno) return json_integer(integer);
-    return in->flags & MR_JSON_LIKE_PYTHON ? to_real(in, text) : fail(in, "a number is too large");
+    if (in->flags & MR_JSON_LIKE_PYTHON) return to_real(in, text);
+    if (!(in->flags & MR_JSON_ROUND_INTEGERS)) return fail(in, "a number is too large");
+    json_t *real = to_real(in, text);
+    long double closer = strtold(text, NULL); /* exact up to 2^64 */
+    if (real && fabs(json_real_value(real)) > fabsl(closer))
+        json_real_set(real, nextafter(json_real_value(real), 0));
+    return real;
 }
 
 /* ---- Values ---------------------------------------------------------------------------------- */

@@ -7,8 +7,13 @@
 
 #include "base/buffer.h"
 
-/* An extra parsing flag, for the Python extensions that mr_json_parse() describes. */
-enum { MR_JSON_LIKE_PYTHON = 1 << 16 };
+/* Extra parsing flags. */
+enum {
+    MR_JSON_LIKE_PYTHON = 1 << 16, /* the extensions that mr_json_parse() describes */
+    /* An integer beyond 64 bits becomes a real, rounded towards zero so that a range around zero
+     * does not grow. Generated schemas give 2^64 - 1 as the "maximum" of an unsigned field. */
+    MR_JSON_ROUND_INTEGERS = 1 << 17,
+};
 
 /* jansson holds only finite numbers. NaN is stored as the second largest double, which fails every
  * range check. */

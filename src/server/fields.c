@@ -15,7 +15,7 @@ json_t *api_parse_body(const mr_buffer *body, http_error *error)
     json_t *value;
     mr_error err;
     mr_status status = mr_json_decode(&value, text + start, body->length - start, "the body",
-                                      JSON_DECODE_ANY, &err);
+                                      MR_JSON_REQUEST, &err);
     if (json_is_object(value)) return value;
     /* Compressed data and UTF-16 both stop being UTF-8 text within two bytes. */
     if (body->length >= 2 && mr_utf8_valid_length(text, strlen(text)) < 2)

@@ -62,6 +62,16 @@ static void json_takes_what_python_writes(void **state)
     assert_fails(mr_json_parse(&json, "{\n,", 3, "x.json", 0, &err), MR_ERR_FORMAT, "line 2");
 }
 
+static void a_requests_huge_integers_are_rounded_towards_zero(void **state)
+{
+    (void)state;
+    json_t *json;
+    assert_ok(mr_json_argument(&json, "[18446744073709551615, -18446744073709551616]", "", &err));
+    assert_true(json_real_value(json_array_get(json, 0)) == 0x1p64 - 2048);
+    assert_true(json_real_value(json_array_get(json, 1)) == -0x1p64);
+    json_decref(json);
+}
+
 static void bad_json_is_told_with_its_place(void **state)
 {
     (void)state;
@@ -73,13 +83,14 @@ static void bad_json_is_told_with_its_place(void **state)
         {"\"a\xFF\"", "column 3: a string is not UTF-8"},
         {"\"\\ud80g\"", "column 2: a string holds a control character or a bad escape"},
         {"{\"\\u0000\": 1}", "a key holds \\u0000"},
-        {"9223372036854775808", "a number is too large"},
         {"1e999", "a number is too large"},
         {"{} {}", "column 4: more follows the value"},
     };
     json_t *json;
     for (size_t i = 0; i < MR_COUNT(cases); i++)
         assert_fails(mr_json_argument(&json, cases[i][0], "x", &err), MR_ERR_ARGUMENT, cases[i][1]);
+    assert_fails(mr_json_decode(&json, "[9223372036854775808]", 21, "x", 0, &err), MR_ERR_ARGUMENT,
+                 "a number is too large");
 }
 
 static void options_of_other_versions_are_read(void **state)
@@ -125,6 +136,7 @@ int main(void)
         cmocka_unit_test(small_floats_round_to_nearest_even),
         cmocka_unit_test(broken_characters_become_one_replacement_each),
         cmocka_unit_test(json_takes_what_python_writes),
+        cmocka_unit_test(a_requests_huge_integers_are_rounded_towards_zero),
         cmocka_unit_test(bad_json_is_told_with_its_place),
         cmocka_unit_test(options_of_other_versions_are_read),
         cmocka_unit_test(a_pool_runs_each_task_once),

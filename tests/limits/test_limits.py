@@ -164,12 +164,11 @@ def test_a_template_pays_for_all_that_it_reads(work, cost):
     assert "limit of 100000000 steps" in cost("render", template=template, chat=chat)["error"]
 
 
-def choices(count):
-    return {"anyOf": [{"title": str(i)} for i in range(count)]}
+def choices(count, k=0):
+    return {"anyOf": [{"minimum": 1000 * k + i} for i in range(count)]}
 
 
 ENUMS = [{"enum": list(range(start, start + 10_000))} for start in (0, 10_000)]
-NAMES = {"type": "null", "required": [str(i) for i in range(50_000)]}
 STEPS = "more than 67108864 steps"
 SCHEMAS = [
     ({"title": "a" * 2**20}, "longer than 1048576 bytes"),
@@ -177,13 +176,12 @@ SCHEMAS = [
     ({"pattern": "((a{999}){999}){999}"}, "more than 1048576 states"),
     ({"pattern": "a" * 8193}, "longer than 8192 bytes"),
     ({"pattern": "(" * 65 + ")" * 65}, "nested too deeply"),
-    ({"allOf": [{}] * 33}, "more than 32 schemas"),
-    ({"type": "null", "allOf": [choices(100)] * 3, "enum": []}, "200000 alternatives"),
-    ({"allOf": ENUMS} | choices(1000), STEPS),
+    ({"allOf": [{"minimum": i} for i in range(129)]}, "more than 128 assertions"),
     (
-        {"allOf": [choices(400), {"anyOf": [{"$ref": "#/$defs/a"}] * 400}], "$defs": {"a": NAMES}},
-        STEPS,
+        {"type": "null", "not": {"const": None}, "allOf": [choices(100, k) for k in range(3)]},
+        "200000 alternatives",
     ),
+    ({"allOf": ENUMS} | choices(1000), STEPS),
 ]
 
 

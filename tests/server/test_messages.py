@@ -216,14 +216,29 @@ def test_blocks_keep_the_order_in_which_they_were_written(create):
     assert reply.usage.output_tokens_details.thinking_tokens == 2
 
 
-@pytest.mark.parametrize(
-    ("cue", "limit", "whole_calls"), [("<calls>", 5, 1), ("<gives up>", 50, 0)]
-)
-def test_half_a_call_is_never_one_to_run(server, cue, limit, whole_calls):
-    request = ask(cue, tools=TOOLS, max_tokens=limit)
+def test_a_call_that_the_model_gives_up_is_marked_as_malformed(create):
+    call = create(**ask("<gives up>", tools=TOOLS)).content[-1]
+    assert call.input["b"] == {"malformed": True}
+    assert call.input["malformed_arguments"].endswith('"unfinis')
+
+
+def test_integers_beyond_64_bits_do_not_end_a_conversation(create):
+    schema = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 2**64 - 1}}}
+    call = {"type": "tool_use", "id": "1", "name": "now", "input": {"n": 10**30}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "<greet>"}
+    history = ask("a", say("assistant", [call]), say("user", [result]))
+    reply = create(**history, tools=[{"name": "now", "strict": True, "input_schema": schema}])
+    assert reply.content[0].text.startswith("Hello")
+    with pytest.raises(anthropic.BadRequestError, match=r"smaller than 2\^63"):
+        form = {"type": "json_schema", "schema": {"enum": [[10**30]]}}
+        create(**history, output_config={"format": form})
+
+
+def test_half_a_call_is_never_one_to_run(server):
+    request = ask("<calls>", tools=TOOLS, max_tokens=5)
     whole = server.post(MESSAGES, **request)
     streamed = assemble(read_stream(server.fetch(MESSAGES, request | {"stream": True})))
-    assert [block["type"] for block in whole["content"]] == ["text"] + ["tool_use"] * whole_calls
+    assert [block["type"] for block in whole["content"]] == ["text", "tool_use"]
     assert "tool_call" not in whole["content"][0]["text"]
     assert whole["stop_reason"] == streamed["stop_reason"] == "max_tokens"
     assert streamed["content"][-1]["input"].startswith('{"a": ')

@@ -75,7 +75,7 @@ static mr_status read_line(batch_requests *requests, const char *text, size_t le
     if (memchr(text, '\0', length) || mr_utf8_valid_length(text, length) < length)
         return mr_fail(err, MR_ERR_ARGUMENT, "it is not UTF-8 text; save the file as UTF-8");
     json_t *line;
-    mr_status status = mr_json_decode(&line, text, length, "the line", JSON_DECODE_ANY, err);
+    mr_status status = mr_json_decode(&line, text, length, "the line", MR_JSON_REQUEST, err);
     if (status == MR_OK) status = check_line(requests, line, err);
     if (status == MR_OK) status = add_request(requests, line, number, settings, err);
     json_decref(line);

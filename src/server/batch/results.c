@@ -44,7 +44,7 @@ static mr_status read_line(bool *kept, batch_requests *requests, const char *tex
                 mr_same_bytes(text, LINE_START, MR_MIN(length, strlen(LINE_START)));
     if (torn || strspn(text, " \t\r\n") == length) return MR_OK;
     json_t *line;
-    mr_status status = mr_json_decode(&line, text, length, "the line", JSON_DECODE_ANY, err);
+    mr_status status = mr_json_decode(&line, text, length, "the line", MR_JSON_REQUEST, err);
     if (status == MR_OK) status = read_result(kept, requests, line, err);
     json_decref(line);
     return status;

@@ -6,7 +6,8 @@
 
 typedef enum shape {
     ANNOTATION,
-    ANYTHING,
+    CONSTANT,
+    CONSTANTS,
     BOOLEAN,
     TEXT,
     NUMBER,
@@ -24,6 +25,8 @@ typedef enum shape {
 } shape;
 
 static const char *const EXPECTED[] = {
+    [CONSTANT] = "a value whose numbers are smaller than 2^63",
+    [CONSTANTS] = "an array whose numbers are smaller than 2^63",
     [BOOLEAN] = "true or false",
     [TEXT] = "a string",
     [NUMBER] = "a number",
@@ -45,8 +48,8 @@ static const struct {
     shape shape;
 } KEYWORDS[] = {
     {"type", TYPES},
-    {"const", ANYTHING},
-    {"enum", LIST},
+    {"const", CONSTANT},
+    {"enum", CONSTANTS},
     {"$ref", TEXT},
     {"$dynamicRef", TEXT},
     {"$recursiveRef", TEXT},
@@ -122,10 +125,26 @@ static bool is_map_of_dependencies(const json_t *value)
     return json_is_object(value);
 }
 
+/* A larger number may be an integer that was rounded when it was read. */
+static bool is_exact(const json_t *value)
+{
+    for (size_t i = 0; i < json_array_size(value); i++)
+        if (!is_exact(json_array_get(value, i))) return false;
+    const char *name;
+    json_t *member;
+    json_object_foreach((json_t *)value, name, member)
+    {
+        if (!is_exact(member)) return false;
+    }
+    return !json_is_real(value) || fabs(json_real_value(value)) < 0x1p63;
+}
+
 static bool has_shape(const json_t *value, shape wanted)
 {
     double number = json_is_number(value) ? json_number_value(value) : NAN;
     switch (wanted) {
+    case CONSTANT: return is_exact(value);
+    case CONSTANTS: return json_is_array(value) && is_exact(value);
     case BOOLEAN: return json_is_boolean(value);
     case TEXT: return json_is_string(value);
     case NUMBER: return json_is_number(value);
