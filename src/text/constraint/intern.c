@@ -18,10 +18,26 @@ static bool grow_slots(mr_interner *table)
     return true;
 }
 
+/* mr_hash() is one chain of multiplications, which is slow for a token mask. So
+ * a long key is first folded in independent lanes. */
+static uint32_t hash_of(const char *key, size_t size)
+{
+    uint64_t lanes[8] = {0}, word;
+    if (size < sizeof lanes) return mr_hash(0, key, size);
+    for (; size >= sizeof lanes; size -= sizeof lanes) {
+        for (size_t i = 0; i < MR_COUNT(lanes); i++, key += sizeof word) {
+            memcpy(&word, key, sizeof word);
+            word = (lanes[i] ^ word) * 0x9E3779B97F4A7C15u;
+            lanes[i] = word << 31 | word >> 33;
+        }
+    }
+    return mr_hash(mr_hash(0, lanes, sizeof lanes), key, size);
+}
+
 int32_t mr_intern(mr_interner *table, const void *key, size_t size)
 {
     if (2 * table->count >= table->n_slots && !grow_slots(table)) return -1;
-    uint32_t hash = mr_hash(0, key, size);
+    uint32_t hash = hash_of(key, size);
     size_t slot = hash & (table->n_slots - 1);
     for (; table->slots[slot]; slot = (slot + 1) & (table->n_slots - 1)) {
         const mr_interned *item = &table->items[table->slots[slot] - 1];

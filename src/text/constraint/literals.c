@@ -2,15 +2,13 @@
 
 #include <stdlib.h>
 
-#include "base/numbers.h"
+#include "text/constraint/trie.h"
 
 enum { MAX_DEPTH = 256 }; /* of recursion; further branches share nothing */
 
-static int compare_literals(const void *left, const void *right)
+static int compare_literals(const void *a, const void *b)
 {
-    mr_slice a = ((const mr_literal *)left)->text, b = ((const mr_literal *)right)->text;
-    int order = memcmp(a.data, b.data, MR_MIN(a.length, b.length));
-    return order ? order : (a.length > b.length) - (a.length < b.length);
+    return mr_compare_texts(((const mr_literal *)a)->text, ((const mr_literal *)b)->text);
 }
 
 /* The length of the common prefix of two literals, which is at least `at`. */

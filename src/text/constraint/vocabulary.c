@@ -1,21 +1,21 @@
 /* A mask comes from walking a trie of the tokens through the automaton, and skipping a subtree at
  * its first rejected byte. That is fast wherever the grammar allows few bytes. Inside a JSON string
  * nearly the whole trie would be walked. So the "plain" tokens, made of whole characters that need
- * no escape, have a separate trie and precomputed masks by length, which leaves a few per cent to
- * walk. XGrammar's context-independent tokens are the same idea.
+ * no escape, have separate tries and precomputed masks by length, which leaves a few per cent to
+ * walk. XGrammar's context-independent tokens are the same idea. Elsewhere, alphabets.h spares the
+ * walk of most plain tokens.
  *
- * No plain token can close a string, so each regex DFA walks the plain trie separately. DFAs that
+ * No plain token can close a string, so each regex DFA walks the plain tries separately. DFAs that
  * are active together then cost the sum of their states, rather than the product. */
 #include "text/constraint/vocabulary.h"
 
-#include <stdlib.h>
-
 #include "base/numbers.h"
 #include "base/utf8.h"
+#include "text/constraint/alphabets.h"
+#include "text/constraint/trie.h"
 
 enum {
-    MAX_PLAIN_CHARACTERS = 32,
-    MAX_TOKEN_BYTES = 1024, /* longer tokens are never allowed */
+    MAX_PLAIN_CHARACTERS = MR_MAX_WORD_CHARACTERS,
     /* While one mask is computed, at most this many bytes of new states go into the caller's
      * automaton. Matchers keep automatons alive, so without this limit each of a request's choices
      * could fill one. */
@@ -23,20 +23,15 @@ enum {
     OWN_BYTES = 32 << 20, /* for a temporary automaton, which takes any further states */
 };
 
-/* Nodes lie in depth-first order, so a walk reads memory from front to back. */
-typedef struct trie_node {
-    uint8_t byte;
-    uint16_t depth; /* bytes before this one */
-    int32_t token;  /* that ends here, or -1 */
-    uint32_t skip;  /* the first node after this one's subtree */
-} trie_node;
-
-typedef struct trie {
-    trie_node *nodes;
-    size_t count;
-} trie;
-
-typedef enum token_class { PLAIN, IRREGULAR, SPECIAL, N_TRIES, END = N_TRIES, UNUSED } token_class;
+/* The classes before IRREGULAR are of plain tokens: the words over each alphabet, and the rest. */
+typedef enum token_class {
+    MIXED = MR_N_ALPHABETS,
+    IRREGULAR,
+    SPECIAL,
+    N_TRIES,
+    END = N_TRIES,
+    UNUSED,
+} token_class;
 
 struct mr_vocabulary {
     const mr_tokenizer *tokenizer;
@@ -45,16 +40,11 @@ struct mr_vocabulary {
     uint8_t *classes; /* [n_logits] */
     int32_t *end_tokens;
     int32_t n_end_tokens;
-    trie tries[N_TRIES];
+    mr_trie tries[N_TRIES];
     uint32_t *plain_up_to; /* [MAX_PLAIN_CHARACTERS + 1][n_words] */
+    uint32_t *words_over;  /* [MR_N_ALPHABETS][n_words] */
     uint32_t *full_mask;
 };
-
-typedef struct spelling {
-    const char *bytes;
-    uint32_t length;
-    int32_t token;
-} spelling;
 
 /* The characters in a plain token, or 0 for any other. */
 static int count_plain(const char *bytes, size_t length)
@@ -78,62 +68,30 @@ static void classify(mr_vocabulary *vocabulary)
         size_t length = 0;
         const char *bytes = mr_tokenizer_bytes(&length, vocabulary->tokenizer, token);
         int n_plain = count_plain(bytes, length);
-        token_class kind = n_plain ? PLAIN : IRREGULAR;
-        if (!length || length > MAX_TOKEN_BYTES)
+        token_class kind = n_plain ? mr_alphabet_of((mr_slice){bytes, length}) : IRREGULAR;
+        if (!length || length > MR_MAX_TOKEN_BYTES)
             kind = UNUSED;
         else if (mr_tokenizer_is_special(vocabulary->tokenizer, token))
             kind = SPECIAL;
         vocabulary->classes[token] = kind;
-        if (kind == PLAIN)
+        if (kind < MIXED) mr_mask_allow(vocabulary->words_over + kind * vocabulary->n_words, token);
+        if (kind < IRREGULAR)
             mr_mask_allow(vocabulary->plain_up_to + n_plain * vocabulary->n_words, token);
     }
     for (size_t i = 0; i < MAX_PLAIN_CHARACTERS * vocabulary->n_words; i++)
         vocabulary->plain_up_to[i + vocabulary->n_words] |= vocabulary->plain_up_to[i];
 }
 
-static int compare_spellings(const void *left, const void *right)
-{
-    const spelling *a = left, *b = right;
-    int order = memcmp(a->bytes, b->bytes, MR_MIN(a->length, b->length));
-    return order ? order : (int)a->length - (int)b->length;
-}
-
-static bool build_trie(trie *out, const spelling *sorted, size_t count)
-{
-    uint32_t path[MAX_TOKEN_BYTES]; /* the nodes of the previous token */
-    size_t depth = 0, capacity = 0;
-    for (size_t i = 0; i < count; i++) {
-        const spelling *now = &sorted[i];
-        /* The last byte is never shared, so two tokens of one spelling become siblings. */
-        size_t shared = 0;
-        while (shared < depth && shared + 1 < now->length &&
-               sorted[i - 1].bytes[shared] == now->bytes[shared])
-            shared++;
-        while (depth > shared) out->nodes[path[--depth]].skip = out->count;
-        if (!mr_reserve(&out->nodes, &capacity, out->count + now->length)) return false;
-        for (; depth < now->length; depth++) {
-            int32_t token = depth + 1 == now->length ? now->token : -1;
-            path[depth] = out->count;
-            out->nodes[out->count++] = (trie_node){now->bytes[depth], depth, token, 0};
-        }
-    }
-    while (depth) out->nodes[path[--depth]].skip = out->count;
-    return true;
-}
-
 static bool build_tries(mr_vocabulary *vocabulary)
 {
-    spelling *spellings = mr_alloc(vocabulary->n_logits, sizeof *spellings);
+    mr_spelling *spellings = mr_alloc(vocabulary->n_logits, sizeof *spellings);
     bool built = spellings;
     for (int kind = 0; kind < N_TRIES && built; kind++) {
-        size_t count = 0, length;
-        for (int32_t token = 0; token < vocabulary->n_logits; token++) {
-            if (vocabulary->classes[token] != kind) continue;
-            const char *bytes = mr_tokenizer_bytes(&length, vocabulary->tokenizer, token);
-            spellings[count++] = (spelling){bytes, length, token};
-        }
-        qsort(spellings, count, sizeof *spellings, compare_spellings);
-        built = build_trie(&vocabulary->tries[kind], spellings, count);
+        size_t count = 0;
+        for (int32_t token = 0; token < vocabulary->n_logits; token++)
+            if (vocabulary->classes[token] == kind)
+                spellings[count++] = (mr_spelling){mr_vocabulary_text(vocabulary, token), token};
+        built = mr_trie_build(&vocabulary->tries[kind], spellings, count);
     }
     mr_free(spellings);
     return built;
@@ -153,10 +111,11 @@ mr_status mr_vocabulary_create(mr_vocabulary **out, const mr_tokenizer *tokenize
         .classes = mr_alloc(n_logits, 1),
         .end_tokens = mr_alloc(n_end_tokens, sizeof *end_tokens),
         .plain_up_to = mr_alloc((MAX_PLAIN_CHARACTERS + 1) * n_words, sizeof(uint32_t)),
+        .words_over = mr_alloc(MR_N_ALPHABETS * n_words, sizeof(uint32_t)),
         .full_mask = mr_alloc(n_words, sizeof(uint32_t)),
     };
     if (vocabulary->classes && vocabulary->end_tokens && vocabulary->plain_up_to &&
-        vocabulary->full_mask) {
+        vocabulary->words_over && vocabulary->full_mask) {
         for (int32_t i = 0; i < n_end_tokens; i++)
             if (end_tokens[i] >= 0 && end_tokens[i] < n_logits)
                 vocabulary->end_tokens[vocabulary->n_end_tokens++] = end_tokens[i];
@@ -183,6 +142,7 @@ void mr_vocabulary_free(mr_vocabulary *vocabulary)
     mr_free(vocabulary->classes);
     mr_free(vocabulary->end_tokens);
     mr_free(vocabulary->plain_up_to);
+    mr_free(vocabulary->words_over);
     mr_free(vocabulary->full_mask);
     mr_free(vocabulary);
 }
@@ -217,16 +177,12 @@ mr_slice mr_vocabulary_text(const mr_vocabulary *vocabulary, int32_t token)
 
 int32_t mr_vocabulary_longest_token(const mr_vocabulary *vocabulary, mr_slice text)
 {
-    trie_node best = {.token = -1};
-    for (const trie *t = vocabulary->tries; t < vocabulary->tries + N_TRIES; t++) {
-        for (size_t i = 0; i < t->count;) {
-            const trie_node *node = &t->nodes[i];
-            bool fits = node->depth < text.length && node->byte == (uint8_t)text.data[node->depth];
-            if (fits && node->token >= 0 && node->depth >= best.depth) best = *node;
-            i = fits ? i + 1 : node->skip;
-        }
+    const mr_trie_node *best = NULL;
+    for (int kind = 0; kind < N_TRIES; kind++) {
+        const mr_trie_node *found = mr_trie_longest_match(&vocabulary->tries[kind], text);
+        if (found && (!best || found->depth >= best->depth)) best = found;
     }
-    return best.token;
+    return best ? best->token : -1;
 }
 
 typedef struct walker {
@@ -236,7 +192,7 @@ typedef struct walker {
     size_t most_bytes;
     /* [0] is the state whose mask is wanted, [1] the part of it being walked, and the rest are the
      * states after each byte of the current token. */
-    int32_t states[2 + MAX_TOKEN_BYTES];
+    int32_t states[2 + MR_MAX_TOKEN_BYTES];
 } walker;
 
 /* If the automaton is full, switches to a new one and imports the first `n_states` states. Returns
@@ -257,11 +213,11 @@ static bool make_room(walker *w, size_t n_states)
 }
 
 /* Allows the tokens in nodes [begin, end) that the automaton takes from the state of the walk. */
-static void walk(walker *w, const trie_node *nodes, size_t begin, size_t end)
+static void walk(walker *w, const mr_trie_node *nodes, size_t begin, size_t end)
 {
     int32_t *path = w->states + 1;
     for (size_t i = begin; i < end && !w->automaton->closure.failed;) {
-        const trie_node *node = &nodes[i];
+        const mr_trie_node *node = &nodes[i];
         int32_t next = w->automaton->states[path[node->depth]].after[node->byte];
         if (next == MR_STATE_UNKNOWN) {
             if (make_room(w, 2 + node->depth))
@@ -276,12 +232,28 @@ static void walk(walker *w, const trie_node *nodes, size_t begin, size_t end)
     }
 }
 
-static void walk_in_parts(walker *w, const trie *plain, bool has_room)
+static void allow_plain(walker *w, const mr_vocabulary *vocabulary)
+{
+    size_t n_words = vocabulary->n_words;
+    for (int kind = 0; kind <= MIXED && w->states[1] != MR_STATE_REJECT; kind++) {
+        int reach =
+            kind < MIXED ? mr_alphabet_reach(kind, w->automaton, w->states[1], w->most_bytes) : -1;
+        if (reach < 0) {
+            walk(w, vocabulary->tries[kind].nodes, 0, vocabulary->tries[kind].count);
+            continue;
+        }
+        const uint32_t *words = vocabulary->words_over + kind * n_words,
+                       *short_enough = vocabulary->plain_up_to + reach * n_words;
+        for (size_t i = 0; i < n_words; i++) w->mask[i] |= words[i] & short_enough[i];
+    }
+}
+
+static void walk_in_parts(walker *w, const mr_vocabulary *vocabulary, bool has_room)
 {
     w->states[1] = mr_automaton_rest(w->automaton, w->states[0], has_room);
     size_t cursor = 0;
     do {
-        walk(w, plain->nodes, 0, plain->count);
+        allow_plain(w, vocabulary);
         if (!make_room(w, 1)) return;
         w->states[1] = mr_automaton_next_dfa(&cursor, w->automaton, w->states[0]);
     } while (w->states[1] != MR_STATE_REJECT);
@@ -290,8 +262,8 @@ static void walk_in_parts(walker *w, const trie *plain, bool has_room)
 mr_status mr_vocabulary_fill_mask(uint32_t *mask, const mr_vocabulary *vocabulary,
                                   mr_automaton *automaton, int32_t state, mr_error *err)
 {
-    const trie *plain = &vocabulary->tries[PLAIN], *irregular = &vocabulary->tries[IRREGULAR],
-               *special = &vocabulary->tries[SPECIAL];
+    const mr_trie *irregular = &vocabulary->tries[IRREGULAR],
+                  *special = &vocabulary->tries[SPECIAL];
     mr_state_summary summary = mr_automaton_summarize(automaton, state);
     size_t room = MR_MIN(summary.room, MAX_PLAIN_CHARACTERS), n_words = vocabulary->n_words;
     memcpy(mask, vocabulary->plain_up_to + room * n_words, n_words * sizeof *mask);
@@ -304,7 +276,7 @@ mr_status mr_vocabulary_fill_mask(uint32_t *mask, const mr_vocabulary *vocabular
         if (summary.marker[special->nodes[root].byte])
             walk(&w, special->nodes, root, special->nodes[root].skip);
     walk(&w, irregular->nodes, 0, irregular->count);
-    if (room < MAX_PLAIN_CHARACTERS) walk_in_parts(&w, plain, room);
+    if (room < MAX_PLAIN_CHARACTERS) walk_in_parts(&w, vocabulary, room);
     mr_status status = mr_closure_check(&w.automaton->closure, err);
     mr_automaton_release(&w.own);
     return status;

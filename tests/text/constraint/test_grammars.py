@@ -183,13 +183,18 @@ def test_random_grammars_accept_what_they_derive(drive):
     assert n_compiled > 100
 
 
-@pytest.mark.parametrize(
-    "regex",
-    ["[a-z]{0,40}", r"\w{3}[a-z ]+\.", "[^e]{1,9}e", r"\S{2,6} .{0,35}", "(a|[a-z]b){0,9},"],
-)
-def test_masks_hold_exactly_the_tokens_that_are_accepted(drive, regex):
-    replies = drive({"regex": regex}, walks=2, audit=True)["replies"]
-    assert all(re.fullmatch(regex, reply, re.ASCII) for reply in replies)
+def test_masks_hold_exactly_the_words_that_are_accepted(tmp_path):
+    """A mask takes the words over an alphabet without trying them, where it can prove that all fit."""
+    rng = random.Random(0)
+    alphabets = ["abz", "aZ", "a0_", "aZ9", " ae", " aZ", "aé日한", " Zж", "a\u3000\u1680.", "e"]
+    added = {"".join(rng.choices(a, k=n)) for a in alphabets for n in [*range(2, 12), 31, 32, 33]}
+    sets = ["[a-z]", "[a-y]", "[a-zA-Z ]", r"\w", r"\S", ".", "[^e]", "[^日]", "(?:[a-z]{2})"]
+    counts = ["{0,3}", "{2,9}", "{0,32}", "{4}", "+", "?"]
+    with Driver(write_text_model(tmp_path, added=sorted(added))) as driver:
+        for _ in range(150):
+            parts = [rng.choice(sets) + rng.choice(counts) for _ in range(rng.randint(1, 2))]
+            chat = {"structured_outputs": {"regex": "".join(parts)}}
+            assert driver(chat=chat, walks=1, steps=3, audit=True)["replies"] != [False], parts
 
 
 def doubling(depth):

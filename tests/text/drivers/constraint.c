@@ -4,6 +4,7 @@
  *
  *   "schema" or "chat"  the constraint, as JSON text
  *   "walks"             how many replies to sample at random under the masks; answered by "replies"
+ *   "steps"             the most tokens in each of those
  *   "texts"             replies to try as the tokenizer cuts them; answered by "accepted"
  *   "prefixes"          lists of tokens; answered by the tokens "allowed" after each, and by
  * whether it ends "in_free_text". A prefix whose matcher fails has the message instead "audit"
@@ -106,13 +107,13 @@ static int32_t sample(driver *d, const uint32_t *mask, size_t step)
 }
 
 /* The reply; null if it did not end; or false if it is not UTF-8. */
-static json_t *walk(driver *d, bool audited)
+static json_t *walk(driver *d, size_t most_steps, bool audited)
 {
     int32_t tokens[MAX_STEPS];
     mr_matcher *matcher = matcher_after(d, tokens, 0);
     mr_buffer text = {0};
     size_t step = 0, length;
-    for (; step < MAX_STEPS; step++) {
+    for (; step < most_steps; step++) {
         const uint32_t *mask = mask_of(d, matcher);
         if (audited) audit(d, mask, tokens, step);
         tokens[step] = sample(d, mask, step);
@@ -122,7 +123,7 @@ static json_t *walk(driver *d, bool audited)
         mr_buffer_append(&text, bytes, length);
     }
     json_t *reply =
-        step < MAX_STEPS ? json_stringn(mr_slice_buffer(&text).data, text.length) : json_null();
+        step < most_steps ? json_stringn(mr_slice_buffer(&text).data, text.length) : json_null();
     mr_buffer_release(&text);
     mr_matcher_free(matcher);
     return reply ? reply : json_false();
@@ -175,11 +176,13 @@ static json_t *answer(driver *d, const json_t *job)
 
     json_t *replies = json_array(), *accepted = json_array(), *allowed = json_array(),
            *in_free_text = json_array(), *item;
-    size_t index;
+    const json_t *steps = json_object_get(job, "steps");
+    size_t index, most_steps = steps ? MR_MIN(json_integer_value(steps), MAX_STEPS) : MAX_STEPS;
     d->samples = 0;
     d->mask_seconds = json_array();
     for (json_int_t i = json_integer_value(json_object_get(job, "walks")); i > 0; i--)
-        json_array_append_new(replies, walk(d, json_is_true(json_object_get(job, "audit"))));
+        json_array_append_new(replies,
+                              walk(d, most_steps, json_is_true(json_object_get(job, "audit"))));
     json_array_foreach(json_object_get(job, "texts"), index, item)
         json_array_append_new(accepted, json_boolean(accepts(d, item)));
     json_array_foreach(json_object_get(job, "prefixes"), index, item)
