@@ -100,7 +100,6 @@ mr_status mr_demands_read(mr_demands *out, const json_t *chat, mr_error *err)
 {
     *out = (mr_demands){.tools = json_object(),
                         .strict = json_object(),
-                        .continues = json_is_true(mr_json_field(chat, "continue_final_message")),
                         .single_call = json_is_false(mr_json_field(chat, "parallel_tool_calls"))};
     if (!out->tools || !out->strict) return mr_fail_memory(err);
     if (!json_is_object(chat)) return mr_fail(err, MR_ERR_ARGUMENT, "a chat must be a JSON object");
@@ -126,7 +125,7 @@ char *mr_demands_key(const mr_demands *demands)
     char *text = mr_json_print(schemas, JSON_COMPACT);
     char *key = text ? mr_format("%p %p %d %d %d %d %d %d %s", (const void *)form->calls,
                                  (const void *)form->reasoning, form->reasoning_state,
-                                 demands->must_call, demands->single_call, demands->continues,
+                                 demands->must_call, demands->single_call, form->continues,
                                  demands->content.kind, demands->content.is_compact, text)
                      : NULL;
     mr_free(text);

@@ -10,7 +10,6 @@ typedef struct mr_demands {
     json_t *tools;  /* maps each callable tool's name to the schema of its arguments */
     json_t *strict; /* has the names of those that are "strict" */
     bool must_call, single_call;
-    bool continues;          /* the prompt ends inside the message that the reply goes on with */
     int64_t thinking_budget; /* in tokens, or -1 */
     mr_reply_form form;      /* for the caller to fill; zeroed for a raw prompt */
 } mr_demands;

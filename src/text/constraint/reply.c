@@ -133,9 +133,9 @@ int32_t mr_reply_write(mr_schema_compiler *compiler, const mr_demands *demands)
     const mr_reasoning_syntax *syntax = demands->form.reasoning;
     mr_reasoning_state state = demands->form.reasoning_state;
     if (demands->content.is_compact) compiler->space = MR_RETURN;
-    bool continues = demands->continues && state != MR_REASONING_OPEN;
+    bool continues = demands->form.continues && state == MR_REASONING_NONE;
     int32_t answer = write_answer(compiler, demands, continues);
-    if (state == MR_REASONING_NONE || continues) return answer;
+    if (state == MR_REASONING_NONE) return answer;
     int32_t inside =
         mr_grammar_until(g, syntax->close, mr_grammar_text(g, syntax->gap, answer), MR_DEAD);
     if (state == MR_REASONING_OPEN) return inside;

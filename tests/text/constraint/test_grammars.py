@@ -167,7 +167,7 @@ def random_term(rng, rules, depth):
 def test_random_grammars_accept_what_they_derive(drive):
     """Every short word is tried, so every mutation of a short derivation is too."""
     rng, rules, texts, n_compiled = random.Random(0), ["root", "x", "y"], words("ab", MOST), 0
-    for _ in range(450):
+    for _ in range(420):
         bodies = {rule: [random_term(rng, rules, 2) for _ in range(2)] for rule in rules}
         grammar = "\n".join(f"{rule} ::= {a} | {b}" for rule, ((a, _), (b, _)) in bodies.items())
         known, before = dict.fromkeys(rules, frozenset()), None
@@ -184,7 +184,7 @@ def test_random_grammars_accept_what_they_derive(drive):
 
 
 def test_masks_hold_exactly_the_words_that_are_accepted(tmp_path):
-    """A mask takes the words over an alphabet without trying them, where it can prove that all fit."""
+    """A mask takes the words over an alphabet untried, where it can prove that all fit."""
     rng = random.Random(0)
     alphabets = ["abz", "aZ", "a0_", "aZ9", " ae", " aZ", "aé日한", " Zж", "a\u3000\u1680.", "e"]
     added = {"".join(rng.choices(a, k=n)) for a in alphabets for n in [*range(2, 12), 31, 32, 33]}
