@@ -7,7 +7,7 @@ mr_thinking_budget mr_thinking_budget_of(const mr_reply_form *form, int64_t toke
     if (tokens < 0 || form->reasoning_state == MR_REASONING_NONE) return (mr_thinking_budget){0};
     return (mr_thinking_budget){form->reasoning, tokens,
                                 .in_reasoning = form->reasoning_state == MR_REASONING_OPEN,
-                                .may_reopen = form->calls->style == MR_CALL_HARMONY};
+                                .has_channels = form->calls->style == MR_CALL_HARMONY};
 }
 
 static void take_byte(mr_thinking_budget *budget, uint8_t byte)
@@ -20,15 +20,13 @@ static void take_byte(mr_thinking_budget *budget, uint8_t byte)
     const char *marker = budget->in_reasoning ? budget->syntax->close : budget->syntax->open;
     size_t before = budget->matched;
     budget->matched = mr_marker_matched_after(marker, before, byte);
-    bool is_over = false;
     if (!marker[budget->matched]) {
-        is_over = budget->in_reasoning;
         budget->in_reasoning ^= true;
         budget->matched = 0;
-    } else if (!budget->in_reasoning && budget->matched <= before) {
-        is_over = before || !isspace(byte);
+    } else if (!budget->in_reasoning && !budget->has_channels && budget->matched <= before &&
+               (before || !isspace(byte))) {
+        budget->syntax = NULL; /* the answer has begun */
     }
-    if (is_over && !budget->may_reopen) budget->syntax = NULL;
 }
 
 void mr_thinking_budget_advance(mr_thinking_budget *budget, mr_slice token)
@@ -44,7 +42,8 @@ void mr_thinking_budget_advance(mr_thinking_budget *budget, mr_slice token)
  * harmony's <|channel|>, it may not name the channel of reasoning. */
 static bool is_naming_channel(const mr_thinking_budget *budget)
 {
-    return budget->was_enforced && budget->matched == strlen(budget->syntax->signature);
+    return budget->has_channels && budget->was_enforced &&
+           budget->matched == strlen(budget->syntax->signature);
 }
 
 bool mr_thinking_budget_restricts(const mr_thinking_budget *budget)

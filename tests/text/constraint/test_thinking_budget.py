@@ -81,6 +81,11 @@ def test_reasoning_that_ends_in_time_is_left_alone(thinking):
     assert thinking.allowed(3, reply) == thinking.everything
 
 
+def test_reasoning_that_opens_again_has_no_new_budget(thinking):
+    reply = thinking.ids("x", "</think>", "\n", "<think>")
+    assert thinking.allowed(1, reply) == thinking.ids("</think>")
+
+
 def test_only_the_start_of_a_reply_opens_reasoning(tmp_path):
     with model_with(tmp_path, "{# <think> #}") as model:
         assert model.allowed(0, model.ids("Write ", "<think>")) == model.everything
