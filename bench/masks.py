@@ -59,9 +59,19 @@ def prose(rng: random.Random) -> Json:
     return tools(rng, 1) | {"tool_choice": "auto"}
 
 
+def gbnf(rng: random.Random) -> Json:
+    grammar = rf"""
+        root  ::= "[" value ("," value){{4,9}} "]"
+        value ::= [0-9]{{1,9}} | "\"" text "\"" | "[" value "]"
+        text  ::= [^"\\\x00-\x1F]{{0,{rng.randint(20, 999)}}}
+    """
+    return {"structured_outputs": {"grammar": grammar}}
+
+
 WORKLOADS: dict[str, tuple[int, Callable[[random.Random], Json]]] = {
     "records": (64, records),
     "wide patterns": (32, wide_patterns),
+    "GBNF": (32, gbnf),
     "prose": (32, prose),
     "500 tools": (8, lambda rng: tools(rng, 500)),
 }

@@ -8,8 +8,15 @@
         "\xE3\xE3\x81\xBF" ANY, "\xE4\xEC" ANY ANY, "\xED\xED\x80\x9F" ANY
 
 static const char *const ALPHABETS[MR_N_ALPHABETS][11] = {
-    {"az"},       {"az", "AZ"},       {"az", "09", "__"},         {"az", "AZ", "09", "__"},
-    {"  ", "az"}, {"  ", "az", "AZ"}, {"az", "AZ", BEYOND_ASCII}, {"  ", "az", "AZ", BEYOND_ASCII},
+    {"az"},
+    {"az", "AZ"},
+    {"az", "09", "__"},
+    {"az", "AZ", "09", "__"},
+    {"  ", "az"},
+    {"  ", "az", "AZ"},
+    {"az", "AZ", BEYOND_ASCII},
+    {"  ", "az", "AZ", BEYOND_ASCII},
+    {" !", "#[", "]~", BEYOND_ASCII}, /* with all the ASCII that a JSON string takes as it is */
 };
 
 /* The bytes of the character at `text` if the alphabet has it, or else 0. */

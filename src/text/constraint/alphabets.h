@@ -6,7 +6,8 @@
 #include "text/constraint/automaton.h"
 #include "text/slice.h"
 
-enum { MR_N_ALPHABETS = 8, MR_MAX_WORD_CHARACTERS = 32 };
+/* The widest alphabet has all the characters of the others. */
+enum { MR_WIDEST_ALPHABET = 8, MR_N_ALPHABETS, MR_MAX_WORD_CHARACTERS = 32 };
 
 /* The first alphabet that has all the characters of `text`, or MR_N_ALPHABETS. `text` is UTF-8. */
 int mr_alphabet_of(mr_slice text);

@@ -1,7 +1,5 @@
 #include "text/constraint/content.h"
 
-#include <assert.h>
-
 #include "base/json.h"
 #include "text/constraint/gbnf/gbnf.h"
 #include "text/constraint/literals.h"
@@ -104,7 +102,6 @@ int32_t mr_content_write(mr_schema_compiler *compiler, const mr_content *content
         [MR_CONTENT_STRUCTURAL_TAG] = {"structural_tag", write_structural_tag},
     };
     mr_grammar *g = compiler->grammar;
-    assert(content->kind != MR_CONTENT_FREE);
     if (mr_grammar_failed(g)) return MR_DEAD;
     g->subject = KINDS[content->kind].name;
     int32_t start =

@@ -4,7 +4,6 @@
 #include "text/constraint/schema/schema.h"
 
 typedef enum mr_content_kind {
-    MR_CONTENT_FREE,
     MR_CONTENT_JSON,
     MR_CONTENT_REGEX,
     MR_CONTENT_CHOICE,
@@ -14,7 +13,7 @@ typedef enum mr_content_kind {
 
 typedef struct mr_content {
     mr_content_kind kind;
-    json_t *source;  /* a reference to the schema, regex, choices, GBNF or structural tag */
+    json_t *source;  /* a reference to the schema, regex and so on; NULL for free text */
     bool is_compact; /* JSON has no white space between its tokens */
 } mr_content;
 

@@ -131,7 +131,7 @@ mr_status mr_content_read(mr_content *out, const json_t *chat, mr_error *err)
     json_t *structured = mr_json_field(chat, "structured_outputs");
     MR_TRY(read_format(out, mr_json_field(chat, "response_format"), err));
     if (!structured) return MR_OK;
-    if (out->kind == MR_CONTENT_FREE) return read_structured(out, structured, err);
+    if (!out->source) return read_structured(out, structured, err);
     return mr_fail(err, MR_ERR_ARGUMENT,
                    "\"structured_outputs\" and \"response_format\" both constrain the reply; "
                    "give one");

@@ -106,7 +106,7 @@ mr_status mr_demands_read(mr_demands *out, const json_t *chat, mr_error *err)
     MR_TRY(read_budget(out, mr_json_field(chat, "thinking_token_budget"), err));
     MR_TRY(mr_content_read(&out->content, chat, err));
     MR_TRY(read_tools(out, chat, err));
-    out->binding |= out->content.kind != MR_CONTENT_FREE || out->must_call;
+    out->binding |= out->content.source || out->must_call;
     return MR_OK;
 }
 

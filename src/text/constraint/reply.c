@@ -117,9 +117,8 @@ static int32_t write_answer(mr_schema_compiler *compiler, const mr_demands *dema
 
     int32_t calls = write_calls(compiler, demands), content = MR_DEAD;
     if (!demands->must_call)
-        content = demands->content.kind == MR_CONTENT_FREE
-                      ? write_free_text(g, syntax, !continues, calls)
-                      : mr_content_write(compiler, &demands->content);
+        content = demands->content.source ? mr_content_write(compiler, &demands->content)
+                                          : write_free_text(g, syntax, !continues, calls);
     if (continues && calls_come_first) return content;
     calls = mr_grammar_marker(g, syntax->forced.before_name, calls);
     calls = mr_grammar_marker(g, syntax->forced.before_calls, calls);

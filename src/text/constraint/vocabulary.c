@@ -42,7 +42,7 @@ struct mr_vocabulary {
     int32_t n_end_tokens;
     mr_trie tries[N_TRIES];
     uint32_t *plain_up_to; /* [MAX_PLAIN_CHARACTERS + 1][n_words] */
-    uint32_t *words_over;  /* [MR_N_ALPHABETS][n_words] */
+    uint32_t *words_over;  /* [MR_N_ALPHABETS][n_words]; the widest has the others' too */
     uint32_t *full_mask;
 };
 
@@ -74,7 +74,10 @@ static void classify(mr_vocabulary *vocabulary)
         else if (mr_tokenizer_is_special(vocabulary->tokenizer, token))
             kind = SPECIAL;
         vocabulary->classes[token] = kind;
-        if (kind < MIXED) mr_mask_allow(vocabulary->words_over + kind * vocabulary->n_words, token);
+        if (kind < MIXED) {
+            mr_mask_allow(vocabulary->words_over + kind * vocabulary->n_words, token);
+            mr_mask_allow(vocabulary->words_over + MR_WIDEST_ALPHABET * vocabulary->n_words, token);
+        }
         if (kind < IRREGULAR)
             mr_mask_allow(vocabulary->plain_up_to + n_plain * vocabulary->n_words, token);
     }
@@ -232,20 +235,25 @@ static void walk(walker *w, const mr_trie_node *nodes, size_t begin, size_t end)
     }
 }
 
+/* Allows the words over an alphabet without a walk, if that is possible. */
+static bool allow_words(walker *w, const mr_vocabulary *vocabulary, int alphabet)
+{
+    int reach = mr_alphabet_reach(alphabet, w->automaton, w->states[1], w->most_bytes);
+    if (reach < 0) return false;
+    size_t n_words = vocabulary->n_words;
+    const uint32_t *words = vocabulary->words_over + alphabet * n_words,
+                   *short_enough = vocabulary->plain_up_to + reach * n_words;
+    for (size_t i = 0; i < n_words; i++) w->mask[i] |= words[i] & short_enough[i];
+    return true;
+}
+
 static void allow_plain(walker *w, const mr_vocabulary *vocabulary)
 {
-    size_t n_words = vocabulary->n_words;
-    for (int kind = 0; kind <= MIXED && w->states[1] != MR_STATE_REJECT; kind++) {
-        int reach =
-            kind < MIXED ? mr_alphabet_reach(kind, w->automaton, w->states[1], w->most_bytes) : -1;
-        if (reach < 0) {
+    if (w->states[1] == MR_STATE_REJECT) return;
+    for (int kind = allow_words(w, vocabulary, MR_WIDEST_ALPHABET) ? MIXED : 0; kind <= MIXED;
+         kind++)
+        if (kind >= MR_WIDEST_ALPHABET || !allow_words(w, vocabulary, kind))
             walk(w, vocabulary->tries[kind].nodes, 0, vocabulary->tries[kind].count);
-            continue;
-        }
-        const uint32_t *words = vocabulary->words_over + kind * n_words,
-                       *short_enough = vocabulary->plain_up_to + reach * n_words;
-        for (size_t i = 0; i < n_words; i++) w->mask[i] |= words[i] & short_enough[i];
-    }
 }
 
 static void walk_in_parts(walker *w, const mr_vocabulary *vocabulary, bool has_room)

@@ -186,9 +186,20 @@ def test_random_grammars_accept_what_they_derive(drive):
 def test_masks_hold_exactly_the_words_that_are_accepted(tmp_path):
     """A mask takes the words over an alphabet untried, where it can prove that all fit."""
     rng = random.Random(0)
-    alphabets = ["abz", "aZ", "a0_", "aZ9", " ae", " aZ", "aé日한", " Zж", "a\u3000\u1680.", "e"]
+    alphabets = ["abz", "aZ", "a0_", "aZ9", " ae", " aZ", "aé日한", " Zж", "a\u3000\u1680.", "#~ e"]
     added = {"".join(rng.choices(a, k=n)) for a in alphabets for n in [*range(2, 12), 31, 32, 33]}
-    sets = ["[a-z]", "[a-y]", "[a-zA-Z ]", r"\w", r"\S", ".", "[^e]", "[^日]", "(?:[a-z]{2})"]
+    sets = [
+        "[a-z]",
+        "[a-y]",
+        "[a-zA-Z ]",
+        r"\w",
+        r"\S",
+        ".",
+        "[^e]",
+        "[^日]",
+        "[^~]",
+        "(?:[a-z]{2})",
+    ]
     counts = ["{0,3}", "{2,9}", "{0,32}", "{4}", "+", "?"]
     with Driver(write_text_model(tmp_path, added=sorted(added))) as driver:
         for _ in range(150):
