@@ -179,6 +179,28 @@ def test_constraining_a_chat(chat, sweep):
     sweep("constrain", chat=chat)
 
 
+TAG = {"structures": [{"begin": "<a", "end": ">", "schema": {"type": "null"}}], "triggers": ["<"]}
+OUTPUTS = {
+    "grammar": 'root ::= root "a" | b{2,3} [^x]\nb ::= "é"? .',
+    "regex": "[a-z]{1,9}é",
+    "choice": ["a", "ab"],
+    "json": '{"type": "integer"}',
+    "structural_tag": TAG,
+}
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_compiling_a_structured_output(kind, sweep):
+    sweep("constrain", chat=json.dumps({"structured_outputs": {kind: OUTPUTS[kind]}}))
+
+
+def test_falling_back_for_a_tool_that_is_not_strict(sweep):
+    schemas = {'a "b': {"type": "integer"}, "c": {"properties": {}}}
+    tools = [{"function": {"name": name, "parameters": value}} for name, value in schemas.items()]
+    chat = {"messages": [{"role": "user", "content": "?"}], "thinking_token_budget": 1}
+    sweep("constrain", chat=json.dumps(chat | {"tools": tools, "tool_choice": "required"}))
+
+
 @each("seed", seeds("reply"))
 def test_parsing_a_reply(seed, sweep):
     chat = {"messages": [{"role": "user", "content": "?"}], "tools": [{"function": {"name": "f"}}]}

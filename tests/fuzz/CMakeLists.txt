@@ -18,7 +18,7 @@ add_library(fuzz_support OBJECT fuzz.c mutate.c)
 target_link_libraries(fuzz_support PUBLIC millrace_server)
 
 add_custom_target(fuzzers)
-foreach(name json safetensors config tokenizer template schema gbnf http request reply)
+foreach(name json safetensors config tokenizer template schema gbnf http request reply batch)
   add_executable(fuzz_${name} ${name}.c)
   target_link_libraries(fuzz_${name} PRIVATE fuzz_support)
   add_dependencies(fuzzers fuzz_${name})

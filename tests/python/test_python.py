@@ -259,6 +259,11 @@ def test_overrides_are_merged_over_the_models_files(scripted_folder):
         Engine(engine.model, config_overrides={})
 
 
+def test_a_thinking_budget_leaves_ignore_eos_alone(scripted):
+    reply = scripted.chat("<reason>", thinking_token_budget=1, ignore_eos=True, max_tokens=30)
+    assert (len(reply.token_ids), reply.finish_reason) == (30, "length")
+
+
 def test_a_penalty_of_the_overrides_is_a_default(scripted_folder):
     engine = Engine(scripted_folder, device="cpu", generation_overrides={"frequency_penalty": 2})
     options = {"max_tokens": 60, "temperature": 0}

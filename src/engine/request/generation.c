@@ -96,8 +96,8 @@ static mr_status append_token(mr_request *request, int32_t token, mr_error *err)
     const mr_model_facts *facts = &job->engine->facts;
     bool ends = contains((mr_token_list){facts->end_tokens, facts->n_end_tokens}, token);
     bool in_value = matcher && !mr_matcher_is_free(matcher);
-    /* Nothing can follow the end of a constrained reply, even with ignore_eos. */
-    if ((ends && (!options->ignore_eos || matcher)) ||
+    /* Nothing can follow the end of a constrained value, even with ignore_eos. */
+    if ((ends && (!options->ignore_eos || in_value)) ||
         (!in_value && contains(request->stop_tokens, token))) {
         job->finish = MR_FINISH_STOP;
         return MR_OK;
