@@ -171,6 +171,7 @@ def test_a_file_as_windows_saves_it(model):
     [
         (b'{"custom_id": "b",}', "the line is not valid JSON: column 19"),
         (json.dumps([chat("b")]).encode(), "each line must be one JSON object"),
+        (json.dumps(chat("b"), indent=1).encode(), "each line must be one JSON object"),
         (json.dumps(chat("b")).encode("utf-16"), "it is not UTF-8 text"),
         (json.dumps(chat("a")).encode(), 'the custom_id "a" is that of line 1 too'),
         (json.dumps(chat(7)).encode(), '"custom_id" must be a string'),

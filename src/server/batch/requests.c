@@ -9,6 +9,8 @@
 #include "base/utf8.h"
 #include "server/routes.h"
 
+#define NOT_JSON_LINES "each line must be one JSON object, with no array around them"
+
 /* The field if it is a string without U+0000, or NULL. */
 static const char *get_text(const json_t *object, const char *name)
 {
@@ -21,9 +23,7 @@ static mr_status check_line(const batch_requests *requests, const json_t *line, 
 {
     const char *custom_id = get_text(line, "custom_id"), *method = get_text(line, "method"),
                *url = get_text(line, "url");
-    if (!json_is_object(line))
-        return mr_fail(err, MR_ERR_ARGUMENT,
-                       "each line must be one JSON object, with no array around them");
+    if (!json_is_object(line)) return mr_fail(err, MR_ERR_ARGUMENT, NOT_JSON_LINES);
     if (!custom_id) return mr_fail(err, MR_ERR_ARGUMENT, "\"custom_id\" must be a string");
     const batch_request *earlier = batch_requests_find(requests, custom_id);
     if (earlier)
@@ -74,6 +74,8 @@ static mr_status read_line(batch_requests *requests, const char *text, size_t le
     if (strspn(text, " \t\r") >= length) return MR_OK;
     if (memchr(text, '\0', length) || mr_utf8_valid_length(text, length) < length)
         return mr_fail(err, MR_ERR_ARGUMENT, "it is not UTF-8 text; save the file as UTF-8");
+    if (strspn(text, "[{ \t\r") >= length) /* as indented JSON begins */
+        return mr_fail(err, MR_ERR_ARGUMENT, NOT_JSON_LINES);
     json_t *line;
     mr_status status = mr_json_decode(&line, text, length, "the line", MR_JSON_REQUEST, err);
     if (status == MR_OK) status = check_line(requests, line, err);
