@@ -356,6 +356,6 @@ def test_default_sampling_can_be_replaced_dropped_and_seeded(tmp_path):
         assert sample(replaced, seed=1) == sample(usual, seed=1, **wanted)
         assert sample(replaced, seed=1) != sample(replaced, seed=1, presence_penalty=0)
         neutral = {"temperature": 1, "top_k": 0, "repetition_penalty": 1}
-        assert sample(dropped, seed=1) == sample(usual, seed=1, **neutral) != sample(usual, seed=1)
         drawn = [sample(dropped), sample(dropped)]
         assert drawn == [sample(twin), sample(twin)] and drawn[0] != drawn[1]
+        assert sample(dropped, seed=1) == sample(usual, seed=1, **neutral) != sample(usual, seed=1)

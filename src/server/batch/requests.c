@@ -40,10 +40,16 @@ static mr_status check_line(const batch_requests *requests, const json_t *line, 
     return MR_OK;
 }
 
+static uint64_t hash_text(uint64_t seed, const char *text)
+{
+    return mr_hash(seed, text, strlen(text) + 1);
+}
+
 static mr_status add_request(batch_requests *requests, const json_t *line, size_t number,
                              uint64_t settings, mr_error *err)
 {
-    const char *custom_id = get_text(line, "custom_id"), *url = get_text(line, "url");
+    const char *custom_id = json_string_value(json_object_get(line, "custom_id"));
+    const char *url = json_string_value(json_object_get(line, "url"));
     json_t *body = json_object_get(line, "body");
     json_object_del(body, "stream"); /* a result is always whole */
     if (!mr_reserve(&requests->items, &requests->capacity, requests->count + 1) ||
@@ -58,10 +64,7 @@ static mr_status add_request(batch_requests *requests, const json_t *line, size_
     };
     if (!request->body) return mr_fail_memory(err);
 
-    uint64_t hash = settings;
-    const char *parts[] = {custom_id, url, request->body};
-    for (size_t i = 0; i < MR_COUNT(parts); i++)
-        hash = mr_hash(hash, parts[i], strlen(parts[i]) + 1);
+    uint64_t hash = hash_text(hash_text(hash_text(settings, custom_id), url), request->body);
     snprintf(request->id, sizeof request->id, "batch_req_%016" PRIx64, hash);
     return MR_OK;
 }
