@@ -29,6 +29,7 @@ class Reader(Owner):
         tokens, settings = request.tokens, request.options
         self.reply = Reply(prompt_tokens=len(tokens))
         self._parser = request.create_parser()
+        self._single_call = request.single_call
         self._logprobs = settings.logprobs
         self._event, self._has_event = _abi.Event(), False
         self._ready = ready
@@ -69,6 +70,10 @@ class Reader(Owner):
         text, parser = ctypes.string_at(event.text, event.length), self._parser
         parts = parser.feed(text, event.finish) if parser else [("content", text.decode())]
         for kind, part in parts:
+            if kind == "stop" or (kind == "call" and self._single_call and reply.partial_call):
+                self.cancel()
+                reply.finish_reason = "stop"
+                break
             self._add_part(piece, kind, part)
         reply.text += piece.text
         reply.reasoning += piece.reasoning
@@ -104,9 +109,6 @@ class Reader(Owner):
         elif kind == "arguments" and (tool_call := reply.partial_call):
             tool_call.arguments += text
             piece.call_deltas.append(CallDelta(len(reply.tool_calls), tool_call.name, text))
-        elif kind == "stop":
-            self.cancel()
-            reply.finish_reason = "stop"
 
     def _end_call(self, piece: Piece) -> None:
         if (tool_call := self.reply.partial_call) and _is_whole(tool_call):

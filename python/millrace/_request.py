@@ -123,6 +123,7 @@ class Request:
         self.settings = settings  # which keeps what the options point to
         self.options = _abi.RequestOptions.from_buffer_copy(settings.options)
         self.chat: Handle | None = None
+        self.single_call = isinstance(prompt, Chat) and prompt.parallel_tool_calls is False
         if isinstance(prompt, Chat):
             self._adapt_to_parser()
             self.chat = model._parse(prompt, **settings.demands)

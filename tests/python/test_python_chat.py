@@ -41,6 +41,11 @@ def test_tool_choice_is_obeyed(scripted):
     assert [(call.name, call.parsed_arguments) for call in reply.tool_calls] == [("now", {})]
 
 
+def test_without_parallel_calls_a_reply_ends_at_its_second(scripted):
+    reply = scripted.chat("<calls>", tools=TOOLS, parallel_tool_calls=False)
+    assert (reply.tool_calls, reply.partial_call, reply.finish_reason) == (CALLS[:1], None, "stop")
+
+
 def test_calls_stream_in_pieces(scripted):
     pieces = list(scripted.stream(Chat(said("<calls>"), TOOLS)))
     assert [call for piece in pieces for call in piece.tool_calls] == CALLS
