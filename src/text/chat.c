@@ -21,6 +21,19 @@ static const mr_variant *choose_variant(const mr_chat_template *chat_template, c
 
 /* ---- Rendering ------------------------------------------------------------------------------- */
 
+static mr_status check_tool(const json_t *function, size_t index, mr_error *err)
+{
+    if (!json_is_object(function))
+        return mr_fail(err, MR_ERR_ARGUMENT, "tools[%zu] should be an object", index);
+    const json_t *description = mr_json_field(function, "description");
+    if (description && !json_is_string(description))
+        return mr_fail(err, MR_ERR_ARGUMENT, "tools[%zu]: description should be a string", index);
+    const json_t *strict = mr_json_field(function, "strict");
+    if (strict && !json_is_boolean(strict))
+        return mr_fail(err, MR_ERR_ARGUMENT, "tools[%zu]: strict should be true or false", index);
+    return MR_OK;
+}
+
 static mr_status check_fields(const json_t *chat, mr_error *err)
 {
     if (!json_is_object(chat))
@@ -29,8 +42,7 @@ static mr_status check_fields(const json_t *chat, mr_error *err)
     if (tools && !json_is_array(tools))
         return mr_fail(err, MR_ERR_ARGUMENT, "\"tools\" should be an array");
     for (size_t i = 0; i < json_array_size(tools); i++)
-        if (!json_is_object(mr_tool_function(json_array_get(tools, i))))
-            return mr_fail(err, MR_ERR_ARGUMENT, "tools[%zu] should be an object", i);
+        MR_TRY(check_tool(mr_tool_function(json_array_get(tools, i)), i, err));
     const json_t *generate = mr_json_field(chat, "add_generation_prompt");
     if (generate && !json_is_boolean(generate))
         return mr_fail(err, MR_ERR_ARGUMENT, "\"add_generation_prompt\" should be true or false");

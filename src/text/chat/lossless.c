@@ -87,11 +87,17 @@ static mr_status repair_tools(bool *changed, job *j, mr_error *err)
 
 /* ---- Naming what the template refuses -------------------------------------------------------- */
 
-/* Whether the first `count` messages (or, for 0, a lone user message) fail with the same error. */
-static bool refuses_alike(job *j, size_t count, const mr_error *refusal)
+static json_t *first_messages(const job *j, size_t count)
 {
     json_t *prefix = json_array();
     for (size_t i = 0; i < count; i++) json_array_append(prefix, json_array_get(j->messages, i));
+    return prefix;
+}
+
+/* Whether the first `count` messages (or, for 0, a lone user message) fail with the same error. */
+static bool refuses_alike(job *j, size_t count, const mr_error *refusal)
+{
+    json_t *prefix = first_messages(j, count);
     mr_marked_text text = {0};
     mr_error err;
     mr_status status = count ? mr_rendering_run(&text, j->rendering, prefix,
@@ -100,6 +106,24 @@ static bool refuses_alike(job *j, size_t count, const mr_error *refusal)
     mr_marked_text_release(&text);
     json_decref(prefix);
     return status != MR_OK && !strcmp(err.message, refusal->message);
+}
+
+/* A template that knows no tools refuses a result as a turn out of order, which hides the cause. So
+ * if the first `count` messages lose the tools or a call, that loss replaces the refusal. */
+static bool name_earlier_loss(job *j, size_t count, mr_error *refusal)
+{
+    json_t *prefix = first_messages(j, count);
+    mr_trace trace;
+    mr_marked_text text = {0};
+    bool is_lost = mr_trace_init(&trace, prefix, j->tools, NULL) == MR_OK &&
+                   (!j->tools || !json_object_set(j->traced.variables, "tools", trace.tools)) &&
+                   mr_rendering_run(&text, &j->traced, trace.messages,
+                                    j->rendering->variant->all_repairs, NULL) == MR_OK &&
+                   mr_trace_check(&trace, mr_slice_buffer(&text.text), refusal) != MR_OK;
+    mr_marked_text_release(&text);
+    mr_trace_release(&trace);
+    json_decref(prefix);
+    return is_lost;
 }
 
 /* A template's error does not say which message caused it, so bisect to find that message. */
@@ -116,7 +140,8 @@ static void name_culprit(job *j, mr_error *refusal)
         size_t middle = taken + (refused - taken) / 2;
         *(refuses_alike(j, middle, refusal) ? &refused : &taken) = middle;
     }
-    if (has_steps(j)) mr_error_prefix(refusal, "messages[%zu]", taken);
+    if (has_steps(j) && !(taken && name_earlier_loss(j, taken, refusal)))
+        mr_error_prefix(refusal, "messages[%zu]", taken);
 }
 
 /* ---- The attempts ---------------------------------------------------------------------------- */

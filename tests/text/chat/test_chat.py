@@ -166,6 +166,8 @@ CONTRADICTION = {"enable_thinking": True, "reasoning_effort": "none"}
         ({"messages": [say("assistant", "", tool_calls=[{}])]}, "should have a name"),
         ({"messages": [ASK], "tools": {}}, '"tools" should be an array'),
         ({"messages": [ASK], "tools": [1]}, "tools[0] should be an object"),
+        ({"messages": [ASK], "tools": [{"name": "f", "strict": "true"}]}, "tools[0]: strict"),
+        ({"messages": [ASK], "tools": [{"name": "f", "description": ["a"]}]}, "]: description"),
         ({"messages": [ASK], "chat_template_kwargs": []}, "should be an object"),
         ({"messages": [ASK], "chat_template_kwargs": {"messages": []}}, "cannot replace"),
         ({"messages": [ASK], "chat_template_kwargs": {"enable_thinking": "no"}}, "true or false"),

@@ -125,6 +125,7 @@ def test_every_text_reaches_the_prompt_or_is_refused_by_name(name, render):
         ("Qwen2.5-Instruct", [ASK, say("User", "x")], 'messages[1]: .* "User" message'),
         ("Phi-3.5-mini-instruct", [ASK, ANSWER, result(1)], 'messages[2]: .* "tool" message'),
         ("gemma-3-it", [ASK, ANSWER, result(1)], "messages[2]: .* must alternate"),
+        ("gemma-3-it", [ASK, *loop(1)], "messages[1]: .* leaves out the tool_calls"),
     ],
 )
 def test_a_refusal_names_the_message(render, name, messages, words):
@@ -137,9 +138,11 @@ def test_a_refusal_names_the_message(render, name, messages, words):
 )
 def test_a_template_without_tools_refuses_them_unless_none_is_chosen(render, name):
     chat = {"messages": [ASK], "tools": TOOLS}
-    refused, *taken = render(
-        template(name), chat, chat | {"tool_choice": "none"}, chat | {"tools": []}
+    later = chat | {"messages": [ASK, *loop(1)]}
+    refused, refused_later, *taken = render(
+        template(name), chat, later, chat | {"tool_choice": "none"}, chat | {"tools": []}
     )
+    assert refused_later == refused
     assert refused["error"].startswith("tools[0]: the model's chat template takes no tools")
     assert taken == [{"text": reference(template(name), {"messages": [ASK]})}] * 2
 
