@@ -22,6 +22,8 @@ LINES = {
     "--limit-mm-per-prompt.image 4 --max_model_len=auto --max-num-batched-tokens 8K": 2000,
     "--trust-remote-code --mamba_ssm_cache_dtype float32 --no-enable-chunked-prefill --dtype auto "
     "--no-enable-lora --max-num-seqs 4 --seed 0 --generation-config auto --async-scheduling": 2000,
+    "--disable-cascade-attn --safetensors-load-strategy eager --performance-mode throughput "
+    "--exclude-tools-when-tool-choice-none --gdn-prefill-backend triton": 2000,
 }
 
 
