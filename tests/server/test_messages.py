@@ -553,6 +553,10 @@ REFUSALS = [
     ({"mcp_servers": [{}]}, "mcp_servers is not supported"),
     ({"temperature": 9}, "temperature must be"),
     ({"n": 2}, "n must be 1"),
+    ({"logprobs": True}, "logprobs is not supported"),
+    ({"top_logprobs": 2}, "top_logprobs is not supported"),
+    ({"return_token_ids": True}, "return_token_ids is not supported"),
+    ({"text": {"format": {"type": "json_object"}}}, "text is not supported"),
 ]
 
 

@@ -548,6 +548,8 @@ REFUSED = [
     ({"context_management": [{"type": "compaction"}]}, "context_management"),
     ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm"),
     ({"top_logprobs": 1}, "top_logprobs"),
+    ({"previous_input_messages": [say("user", "a")]}, "previous_input_messages"),
+    ({"output_config": {"effort": "low"}}, "output_config"),
     ({"include": ["message.output_text.logprobs"]}, "include"),
     ({"messages": [say("user", "a")]}, "messages"),
     ({"max_tokens": 1}, "max_tokens"),

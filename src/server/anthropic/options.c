@@ -80,6 +80,8 @@ static void translate_output_config(api_fields request)
     if (api_get(config, "task_budget")) api_refuse(config, "task_budget", "is not supported");
     translate_format(request, api_get_object(config, "format"));
     translate_format(request, api_get_object(request, "output_format")); /* its name in the beta */
+    api_remove(request, "output_config");
+    api_remove(request, "output_format");
 }
 
 bool anthropic_translate_options(api_fields request)

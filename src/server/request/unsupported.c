@@ -22,11 +22,13 @@ static const field UNSUPPORTED[] = {
     {"bad_words", "[[]]"},
     {"chat_template", NULL},
     {"documents", "[[]]"},
+    {"enable_response_messages", "[false]"},
     {"guided_whitespace_pattern", NULL},
     {"include_stop_str_in_output", "[false]"},
     {"length_penalty", "[1]"},
     {"logits_processors", "[[]]"},
     {"logprob_token_ids", "[[]]"},
+    {"previous_input_messages", "[[]]"},
     {"prompt_embeds", NULL},
     {"repetition_detection", NULL},
     {"return_prompt_text", "[false]"},
@@ -84,25 +86,31 @@ static const field UNSUPPORTED[] = {
     {"xtc_probability", "[0]"},
     /* Generation settings under the names of other APIs and of transformers */
     {"bad_words_ids", "[[]]"},
+    {"conversation", "[\"\"]"},
     {"do_sample", NULL},
     {"epsilon_cutoff", "[0]"},
     {"eta_cutoff", "[0]"},
     {"extra_body", "[{}]"}, /* an argument of OpenAI's client, which should have been unpacked */
     {"format", NULL},
+    {"input", "[\"\", []]"},
     {"instructions", "[\"\"]"},
     {"max_length", NULL},
     {"max_new_tokens", NULL},
     {"max_output_tokens", NULL},
+    {"mcp_servers", "[[]]"},
     {"min_new_tokens", "[0]"},
     {"no_repeat_ngram_size", "[0]"},
     {"num_beams", "[1]"},
     {"options", "[{}]"},
+    {"output_config", "[{}]"},
+    {"output_format", NULL},
     {"previous_response_id", NULL},
     {"sampling_params", "[{}]"},
     {"stop_sequences", "[[]]"},
     {"stop_strings", "[[]]"},
     {"suppress_tokens", "[[]]"},
     {"system", "[\"\"]"},
+    {"text", "[\"\", {}]"},
     {"think", NULL},
     {"thinking", NULL},
     {"thinking_budget", "[-1]"},
@@ -131,9 +139,8 @@ static const field COMPLETIONS_ONLY[] = {
 
 /* These shape a response in ways that the translated APIs have no place for. */
 static const field UNTRANSLATED[] = {
-    {"include_reasoning", "[true]"},
-    {"prompt_logprobs", NULL},
-    {0},
+    {"include_reasoning", "[true]"}, {"logprobs", "[false, 0]"}, {"prompt_logprobs", NULL},
+    {"return_token_ids", "[false]"}, {"top_logprobs", "[0]"},    {0},
 };
 
 static const field PENALTY_MODIFIERS[] = {

@@ -18,7 +18,6 @@ const api_field_name RESPONSES_FIELD_NAMES[] = {
 };
 
 #define STATELESS "this server stores nothing, so send the whole conversation as input"
-#define CHAT_ONLY "use /v1/chat/completions"
 
 static const struct {
     const char *name, *advice;
@@ -28,9 +27,6 @@ static const struct {
     {"prompt", STATELESS},
     {"background", "this server stores nothing, so wait for the response or stream it"},
     {"context_management", "shorten the input in the client"},
-    {"logprobs", CHAT_ONLY},
-    {"top_logprobs", CHAT_ONLY},
-    {"return_token_ids", CHAT_ONLY},
 };
 
 /* Whether a value asks for anything: it is not false, 0, "" or []. */
@@ -57,7 +53,8 @@ static void refuse_unsupported(api_fields request)
         if (!wanted)
             api_refuse(request, "include", "must be an array of strings");
         else if (!strcmp(wanted, "message.output_text.logprobs"))
-            api_refuse(request, "include", "\"%s\" is not supported: " CHAT_ONLY, wanted);
+            api_refuse(request, "include", "\"%s\" is not supported: use /v1/chat/completions",
+                       wanted);
     }
     api_fields cache = api_get_object(request, "prompt_cache_options");
     if (api_get_bool(cache, "prewarm", false))
