@@ -69,8 +69,7 @@ def stream(port: int, request: Request) -> Iterator[bytes]:
         while data := answer.read1():
             if answer.status != 200 or b'data: {"error"' in data:
                 raise SystemExit(f"a request failed: {data[-600:].decode(errors='replace')}")
-            if data.strip():  # and so not a keep-alive
-                yield data
+            yield data
 
 
 def costly_requests(client: Client, longest: int) -> dict[str, Callable[[], Request]]:

@@ -131,22 +131,6 @@ def test_a_wait_in_the_queue_is_not_the_clients_fault(impatient):
         assert patient.getresponse().status == 200
 
 
-def test_a_stream_that_waits_long_gets_blank_lines(tmp_path):
-    chat = {"model": "m", "messages": [{"role": "user", "content": "<greet>"}], "stream": True}
-    with Server(write_scripted_model(tmp_path), "--threads", 1, "--max-num-seqs", 1) as server:
-        blocker = send(server.connect(), PLAIN, ENDLESS)
-        server.wait_for(num_requests_running=1)
-        chunks = server.client.chat.completions.create(**chat)
-        with contextlib.closing(send(server.connect(), "/v1/chat/completions", chat)) as patient:
-            response = patient.getresponse()
-            assert response.read(2) == b"\n\n"
-            blocker.close()
-            assert (
-                read_events(response.read().decode())[-1]["choices"][0]["finish_reason"] == "stop"
-            )
-        assert "".join(c.choices[0].delta.content or "" for c in chunks) == "Hello, world!\u2028"
-
-
 def test_a_prompt_that_the_cache_cannot_hold_is_refused_at_once(tmp_path):
     model = write_config(tmp_path, num_hidden_layers=32, head_dim=128, num_attention_heads=2)
     with Server(model, *TINY, "--memory", "100M", "--max-batch", 2) as server:

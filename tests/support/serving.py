@@ -153,7 +153,6 @@ def strict_json(text):
 def read_events(text):
     *events, done, nothing = text.split("\n\n")
     assert (done, nothing) == ("data: [DONE]", "")
-    events = [event for event in events if event]  # without keep-alives
     assert all(event.startswith("data: ") for event in events)
     return [strict_json(event.removeprefix("data: ")) for event in events]
 

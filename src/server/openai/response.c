@@ -4,15 +4,11 @@
 #include <time.h>
 
 #include "base/numbers.h"
-#include "base/threads.h"
 #include "server/json_writer.h"
 
 static const char *const FINISH_REASONS[] = {[API_FINISH_STOP] = "stop",
                                              [API_FINISH_LENGTH] = "length",
                                              [API_FINISH_TOOL_CALLS] = "tool_calls"};
-
-/* Well below the timeouts of proxies, which start at 30 seconds. */
-static const double KEEP_ALIVE_SECONDS = 10;
 
 void openai_read_response_options(mr_request_options *options, api_generation *gen,
                                   api_fields fields)
@@ -99,7 +95,6 @@ static void begin(api_generation *gen, openai_response *response)
     api_write_field(out, "model", gen->server->options.names[0]);
     mr_buffer_append_string(out, ",\"choices\":[");
     if (out->failed) http_fail_memory(&gen->error);
-    response->written_at = mr_now();
 }
 
 static void write_choice(api_generation *gen, const openai_response *response, size_t index)
@@ -143,9 +138,8 @@ static void close_with_usage(api_generation *gen)
 void openai_write_chunk(api_generation *gen, size_t index)
 {
     if (!gen->stream) return;
-    openai_response *response = gen->state;
+    const openai_response *response = gen->state;
     mr_buffer *out = &gen->output;
-    response->written_at = mr_now();
     mr_buffer_append(out, response->envelope.data, response->envelope.length);
     write_choice(gen, response, index);
     if (response->continuous_usage)
@@ -168,14 +162,6 @@ static bool write_delta(api_generation *gen, const openai_choice *choice, size_t
     return true;
 }
 
-/* Blank lines are no event. Benchmark clients would time an empty chunk as the first token, and
- * those that read every other line as JSON would fail on a comment. */
-static void keep_alive(api_generation *gen, const openai_response *response)
-{
-    if (mr_now() - response->written_at >= KEEP_ALIVE_SECONDS)
-        mr_buffer_append_string(&gen->output, "\n\n");
-}
-
 static void end_stream(api_generation *gen, const openai_response *response)
 {
     mr_buffer *out = &gen->output;
@@ -196,7 +182,6 @@ void openai_on_event(api_generation *gen, const api_event *event)
     openai_choice *choice = &response->choices[event->index];
     switch (event->kind) {
     case API_EVENT_START: begin(gen, response); break;
-    case API_EVENT_IDLE: keep_alive(gen, response); break;
     case API_EVENT_PROMPT_LOGPROBS: add_prompt_logprobs(gen, event); break;
     case API_EVENT_CONTENT: mr_buffer_append(&choice->text, event->text, event->length); break;
     case API_EVENT_TOKEN:

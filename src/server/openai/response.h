@@ -35,7 +35,6 @@ typedef struct openai_response {
     bool prompt_logprobs, echo_logprobs;
     int32_t n_top, n_prompt_top; /* alternatives to show: in "logprobs", and in "prompt_logprobs" */
     mr_buffer envelope;          /* how the response, or each chunk, begins: up to "choices":[ */
-    double written_at;           /* when a stream began, or last had a chunk */
     openai_choice *choices;
 } openai_response;
 

@@ -38,7 +38,6 @@ export async function* chat(fields, signal) {
     const events = (pending + value).split("\n\n");
     pending = events.pop();
     for (const event of events) {
-      if (!event) continue; // a keep-alive
       const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
