@@ -59,6 +59,14 @@ def prose(rng: random.Random) -> Json:
     return tools(rng, 1) | {"tool_choice": "auto"}
 
 
+def raw_strings(rng: random.Random, **bounds: int) -> Json:
+    """A tool that writes a file."""
+    properties = {f"text_{rng.randrange(10**6)}": {"type": "string"} | bounds for _ in range(2)}
+    parameters = {"type": "object", "properties": properties, "required": [*properties]}
+    function = {"name": "write", "parameters": parameters, "strict": True}
+    return tools(rng, 0) | {"tools": [{"type": "function", "function": function}]}
+
+
 def gbnf(rng: random.Random) -> Json:
     grammar = rf"""
         root  ::= "[" value ("," value){{4,9}} "]"
@@ -73,22 +81,31 @@ WORKLOADS: dict[str, tuple[int, Callable[[random.Random], Json]]] = {
     "wide patterns": (32, wide_patterns),
     "GBNF": (32, gbnf),
     "prose": (32, prose),
+    "strings": (16, raw_strings),
+    "counted strings": (16, lambda rng: raw_strings(rng, maxLength=rng.randint(200, 9999))),
     "500 tools": (8, lambda rng: tools(rng, 500)),
 }
+# What shows each syntax of calls in a template.
+SYNTAXES = {"json": "", "xml": "<parameter=", "glm": "<arg_key>", "gemma": "<|tool_call>"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--driver", type=Path, default=HERE.parent / "build/tests/constraint")
     parser.add_argument("--only", choices=WORKLOADS)
+    parser.add_argument("--syntax", choices=SYNTAXES, default="json")
     arguments = parser.parse_args()
     with with_tokenizer(HERE / "models" / "Qwen3-4B") as model:
-        (model / "chat_template.jinja").write_text("{{ messages[0].content }}{{ tools }}")
+        template = "{{ messages[0].content }}{{ tools }}" + SYNTAXES[arguments.syntax]
+        (model / "chat_template.jinja").write_text(template)
         for name, (count, invent) in WORKLOADS.items():
             if arguments.only not in (None, name):
                 continue
             rng = random.Random(0)
-            jobs = [{"chat": json.dumps(invent(rng)), "walks": 1} for _ in range(1 + count)]
+            jobs = [
+                {"chat": json.dumps(invent(rng)), "walks": 1, "steps": 500}
+                for _ in range(1 + count)
+            ]
             lines = subprocess.check_output(
                 [arguments.driver, model], input="\n".join(map(json.dumps, jobs)), text=True
             )

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/threads.h"
+#include "server/request/chat_fields.h"
 
 enum { MAX_PARSING = 4096, MAX_UNSENT_BYTES = 256 << 10 };
 
@@ -95,7 +96,8 @@ bool api_submit(api_generation *gen, const api_prompt *prompt, mr_request_option
 
     mr_constraint *constraint;
     mr_error err;
-    http_check(&gen->error, mr_chat_create_constraint(&constraint, prompt->chat, &err), NULL, &err);
+    if (mr_chat_create_constraint(&constraint, prompt->chat, &err) != MR_OK)
+        http_check(&gen->error, err.status, api_refused_field(&err, NULL), &err);
     options.constraint = constraint;
     submit_choices(gen, prompt, options, count);
     mr_constraint_free(constraint);

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "server/request/chat_fields.h"
 #include "server/request/template_kwargs.h"
 
 void api_prompt_release(api_prompt *prompt)
@@ -111,39 +112,15 @@ bool api_read_prompt(api_prompt *out, api_generation *gen, api_fields fields, co
 
 /* ---- Chats ----------------------------------------------------------------------------------- */
 
-/* The fields that mr_chat_create() reads. */
-static const char *const CHAT_FIELDS[] = {"messages",
-                                          "tools",
-                                          "tool_choice",
-                                          "parallel_tool_calls",
-                                          "response_format",
-                                          "structured_outputs",
-                                          "add_generation_prompt",
-                                          "continue_final_message",
-                                          "verbosity",
-                                          "thinking_token_budget",
-                                          "reasoning_effort",
-                                          "enable_thinking",
-                                          "chat_template_kwargs"};
-
-/* The "param" for an error of mr_chat_create(), whose message begins with the field at fault. */
-static const char *refused_field(const mr_error *err)
-{
-    const char *words = err->message + (*err->message == '"');
-    for (size_t i = 0; i < MR_COUNT(CHAT_FIELDS); i++)
-        if (!strncmp(words, CHAT_FIELDS[i], strlen(CHAT_FIELDS[i]))) return CHAT_FIELDS[i];
-    return "messages";
-}
-
-/* Moves CHAT_FIELDS out of the request into JSON text, for mr_free(). */
+/* Moves API_CHAT_FIELDS out of the request into JSON text, for mr_free(). */
 static char *take_chat(api_fields fields, const api_defaults *defaults)
 {
     json_t *chat = json_object();
     int failed = !chat;
-    for (size_t i = 0; i < MR_COUNT(CHAT_FIELDS); i++) {
-        json_t *value = api_get(fields, CHAT_FIELDS[i]);
-        if (value) failed |= json_object_set(chat, CHAT_FIELDS[i], value);
-        json_object_del(fields.object, CHAT_FIELDS[i]);
+    for (const char *const *field = API_CHAT_FIELDS; *field; field++) {
+        json_t *value = api_get(fields, *field);
+        if (value) failed |= json_object_set(chat, *field, value);
+        json_object_del(fields.object, *field);
     }
     failed |= !api_add_template_kwargs(chat, defaults->template_kwargs);
     char *text = failed ? NULL : mr_json_print(chat, JSON_COMPACT);
@@ -165,7 +142,7 @@ bool api_read_messages(api_prompt *out, api_generation *gen, api_fields fields, 
     mr_error err;
     if (api_should_continue(gen) &&
         mr_chat_create(&out->chat, gen->server->model, text, &err) != MR_OK)
-        http_check(&gen->error, err.status, refused_field(&err), &err);
+        http_check(&gen->error, err.status, api_refused_field(&err, "messages"), &err);
     mr_free(text);
     if (!api_should_continue(gen)) return false;
     mr_status status =

@@ -7,7 +7,7 @@
     "\xC3\xDF" ANY, "\xE0\xE0\xA0\xBF" ANY, "\xE1\xE1\x80\x99" ANY, "\xE1\xE1\x9B\xBF" ANY,        \
         "\xE3\xE3\x81\xBF" ANY, "\xE4\xEC" ANY ANY, "\xED\xED\x80\x9F" ANY
 
-static const char *const ALPHABETS[MR_N_ALPHABETS][11] = {
+static const char *const ALPHABETS[MR_N_ALPHABETS][12] = {
     {"az"},
     {"az", "AZ"},
     {"az", "09", "__"},
@@ -16,7 +16,8 @@ static const char *const ALPHABETS[MR_N_ALPHABETS][11] = {
     {"  ", "az", "AZ"},
     {"az", "AZ", BEYOND_ASCII},
     {"  ", "az", "AZ", BEYOND_ASCII},
-    {" !", "#[", "]~", BEYOND_ASCII}, /* with all the ASCII that a JSON string takes as it is */
+    /* All the ASCII that a JSON string takes as it is, but for the < that may end a raw one. */
+    {" !", "#;", "=[", "]~", BEYOND_ASCII},
 };
 
 /* The bytes of the character at `text` if the alphabet has it, or else 0. */

@@ -100,7 +100,8 @@ int32_t mr_automaton_explore(mr_automaton *automaton, int32_t state, uint8_t byt
     }
     automaton->closure.steps += count / POSITIONS_PER_STEP;
     for (size_t i = 0; i < n_taken; i++) {
-        if (automaton->scratch[i].node != automaton->closure.grammar->cut) continue;
+        if (automaton->closure.grammar->nodes[automaton->scratch[i].node].kind != MR_NODE_CUT)
+            continue;
         automaton->scratch[0] = automaton->scratch[i];
         n_taken = 1;
     }
@@ -188,6 +189,21 @@ int32_t mr_automaton_rest(mr_automaton *automaton, int32_t state, bool has_room)
         if (is_kept) automaton->scratch[n_kept++] = positions[i];
     }
     return state_of(automaton, automaton->scratch, n_kept);
+}
+
+int32_t mr_automaton_representative(mr_automaton *automaton, int32_t state, int32_t length)
+{
+    int32_t distance = length + automaton->closure.grammar->most_room;
+    size_t count;
+    const mr_position *positions = positions_of(&count, automaton, state);
+    if (!reserve_scratch(automaton, count)) return MR_STATE_REJECT;
+    bool differs = false;
+    for (size_t i = 0; i < count; i++) {
+        int32_t frame = mr_closure_stop_counting(&automaton->closure, positions[i].frame, distance);
+        automaton->scratch[i] = (mr_position){positions[i].node, frame};
+        differs |= frame != positions[i].frame;
+    }
+    return differs ? state_from(automaton, automaton->scratch, count) : state;
 }
 
 mr_state_summary mr_automaton_summarize(const mr_automaton *automaton, int32_t state)

@@ -57,6 +57,10 @@ int32_t mr_automaton_next_dfa(size_t *cursor, mr_automaton *automaton, int32_t s
  * strings that account for the summary's `room`. */
 int32_t mr_automaton_rest(mr_automaton *automaton, int32_t state, bool has_room);
 
+/* A state that takes the same texts of up to `length` bytes. A long counted string passes through a
+ * new state with each character, and most of those give the same one here. */
+int32_t mr_automaton_representative(mr_automaton *automaton, int32_t state, int32_t length);
+
 mr_state_summary mr_automaton_summarize(const mr_automaton *automaton, int32_t state);
 
 /* Computes and caches a transition. */

@@ -143,17 +143,38 @@ void mr_closure_import(int32_t *numbers, mr_closure *closure, const mr_closure *
     }
 }
 
+enum { NOT_COUNTING = INT32_MAX }; /* a register's value */
+
+static int32_t stop_own_count(mr_closure *closure, int32_t frame, int32_t distance)
+{
+    size_t count;
+    const mr_caller *callers = mr_closure_callers(&count, closure, frame);
+    const mr_node *call = count == 1 ? &closure->grammar->nodes[callers->node] : NULL;
+    if (!call || call->kind != MR_NODE_REGISTER || call->high == MR_UNBOUNDED ||
+        callers->done < call->low || call->high - callers->done <= distance ||
+        !reserve_callers(closure, 1))
+        return frame;
+    *closure->callers = (mr_caller){callers->node, NOT_COUNTING, callers->parent};
+    return make_frame(closure, 1);
+}
+
+int32_t mr_closure_stop_counting(mr_closure *closure, int32_t frame, int32_t distance)
+{
+    size_t count;
+    const mr_caller *callers = mr_closure_callers(&count, closure, frame);
+    if (count != 1) return frame;
+    int32_t parent = stop_own_count(closure, callers->parent, distance);
+    if (parent == callers->parent) return stop_own_count(closure, frame, distance);
+    *closure->callers = (mr_caller){callers->node, callers->done, parent};
+    return make_frame(closure, 1);
+}
+
 /* ---- Following ------------------------------------------------------------------------------- */
 
-/* Continues after the caller, calls its rule again, or both, as its repetition bounds allow. */
-static void visit_caller(mr_closure *closure, mr_caller caller)
+static void add_call(mr_closure *closure, mr_caller caller)
 {
     const mr_node *node = &closure->grammar->nodes[caller.node];
-    if (caller.done >= node->low) visit(closure, node->next, caller.parent);
-    if (caller.done >= node->high) return;
     closure->steps++;
-    /* Higher counts all behave alike. */
-    if (node->high == MR_UNBOUNDED) caller.done = MR_MIN(caller.done, node->low);
     int32_t group = node->kind == MR_NODE_DFA_CHARACTER ? -caller.node : node->other;
     if (mr_reserve(&closure->calls, &closure->calls_capacity, closure->n_calls + 1))
         closure->calls[closure->n_calls++] = (mr_call){group, caller};
@@ -161,10 +182,49 @@ static void visit_caller(mr_closure *closure, mr_caller caller)
         closure->failed = true;
 }
 
+/* Without an upper bound, the counts from the lower one on all behave alike. */
+static int32_t saturated(const mr_node *call, int32_t count)
+{
+    return call->high == MR_UNBOUNDED ? MR_MIN(count, call->low) : count;
+}
+
+/* Continues after the caller, calls its rule again, or both, as its repetition bounds allow. */
+static void visit_caller(mr_closure *closure, mr_caller caller)
+{
+    const mr_node *node = &closure->grammar->nodes[caller.node];
+    if (caller.done >= node->low) visit(closure, node->next, caller.parent);
+    if (caller.done >= node->high || node->kind == MR_NODE_REGISTER) return;
+    caller.done = saturated(node, caller.done);
+    add_call(closure, caller);
+}
+
+/* The register's value after `node`, or -1 if its condition fails. */
+static int32_t register_after(const mr_node *node, const mr_node *call, int32_t value)
+{
+    if (node->kind == MR_NODE_COUNT && value == NOT_COUNTING) return value;
+    if (node->kind == MR_NODE_COUNT)
+        return value <= call->high - node->low ? saturated(call, value + node->high) : -1;
+    bool is_set = value >> node->low & 1;
+    return is_set == (node->kind == MR_NODE_TEST_BIT) ? value | 1 << node->low : -1;
+}
+
+static void use_register(mr_closure *closure, const mr_node *node, int32_t frame)
+{
+    size_t count, kept = 0;
+    const mr_caller *callers = mr_closure_callers(&count, closure, frame);
+    if (!reserve_callers(closure, count)) return;
+    for (size_t i = 0; i < count; i++) {
+        mr_caller caller = callers[i];
+        caller.done = register_after(node, &closure->grammar->nodes[caller.node], caller.done);
+        if (caller.done >= 0) closure->callers[kept++] = caller;
+    }
+    if (kept) visit(closure, node->next, make_frame(closure, kept));
+}
+
 static void follow(mr_closure *closure, mr_position at)
 {
     const mr_node *node = &closure->grammar->nodes[at.node];
-    if (node->kind == MR_NODE_FORK) {
+    if (node->kind == MR_NODE_FORK || node->kind == MR_NODE_CUT) {
         visit(closure, node->next, at.frame);
         visit(closure, node->other, at.frame);
     } else if (mr_node_calls(node)) {
@@ -172,8 +232,14 @@ static void follow(mr_closure *closure, mr_position at)
     } else if (node->kind == MR_NODE_RETURN) {
         size_t count;
         const mr_caller *callers = mr_closure_callers(&count, closure, at.frame);
-        for (const mr_caller *c = callers; count--; c++)
-            visit_caller(closure, (mr_caller){c->node, c->done + 1, c->parent});
+        for (const mr_caller *c = callers; count--; c++) {
+            bool repeats = mr_node_calls(&closure->grammar->nodes[c->node]);
+            visit_caller(closure, (mr_caller){c->node, c->done + repeats, c->parent});
+        }
+    } else if (node->kind == MR_NODE_REGISTER) {
+        add_call(closure, (mr_caller){at.node, 0, at.frame});
+    } else if (node->kind > MR_NODE_REGISTER) {
+        use_register(closure, node, at.frame);
     }
 }
 

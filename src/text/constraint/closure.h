@@ -10,9 +10,9 @@
 
 enum { MR_NO_FRAME = -1 };
 
-/* A return address: the node that called a rule, the repetitions that it had completed, and its own
- * frame. A frame is a sorted array of callers. Frames are interned, so equal stacks have equal
- * numbers. */
+/* A return address: the node that called a rule, the repetitions that it had completed (or its
+ * register), and its own frame. A frame is a sorted array of callers. Frames are interned, so equal
+ * stacks have equal numbers. */
 typedef struct mr_caller {
     int32_t node, done, parent;
 } mr_caller;
@@ -50,6 +50,10 @@ const mr_position *mr_closure_find(size_t *count, mr_closure *closure, const mr_
                                    size_t n_from);
 
 const mr_caller *mr_closure_callers(size_t *count, const mr_closure *closure, int32_t frame);
+
+/* The like frame in which a register no longer counts, if it has reached its lower bound and is
+ * more than `distance` below its upper one. That is the frame's own register, or its parent's. */
+int32_t mr_closure_stop_counting(mr_closure *closure, int32_t frame, int32_t distance);
 
 /* Copies the frames of `old` that are flagged in `numbers`, with their ancestors, and stores their
  * new numbers in `numbers`. If `closure` had no frames, their order is preserved. */

@@ -121,14 +121,19 @@ static mr_status find_mask(const uint32_t **mask, mr_grammar_cursor *cursor, mr_
     mr_compiled_grammar *compiled = cursor->compiled;
     mr_automaton *automaton = &cursor->epoch->automaton;
     mr_interner *masks = &cursor->epoch->masks;
-    if (!automaton->states[cursor->state].mask) {
-        MR_TRY(mr_vocabulary_fill_mask(compiled->scratch, compiled->vocabulary, automaton,
-                                       cursor->state, err));
+    *mask = automaton->states[cursor->state].mask;
+    if (*mask) return MR_OK;
+    int32_t state = mr_automaton_representative(automaton, cursor->state,
+                                                mr_vocabulary_most_bytes(compiled->vocabulary));
+    MR_TRY(mr_closure_check(&automaton->closure, err));
+    if (!automaton->states[state].mask) {
+        MR_TRY(mr_vocabulary_fill_mask(compiled->scratch, compiled->vocabulary, automaton, state,
+                                       err));
         int32_t number = mr_intern(masks, compiled->scratch, mask_bytes(compiled->vocabulary));
         if (number < 0) return mr_fail_memory(err);
-        automaton->states[cursor->state].mask = masks->items[number].key;
+        automaton->states[state].mask = masks->items[number].key;
     }
-    *mask = automaton->states[cursor->state].mask;
+    *mask = automaton->states[cursor->state].mask = automaton->states[state].mask;
     return MR_OK;
 }
 

@@ -2,23 +2,23 @@
 
 #include "base/json.h"
 #include "text/constraint/gbnf/gbnf.h"
-#include "text/constraint/literals.h"
+#include "text/constraint/triggers.h"
 #include "text/constraint/unquoted.h"
 
 enum { MAX_SCHEMA_BYTES = 1 << 20, MAX_TRIGGER_BYTES = 64, MAX_STRUCTURES = 4096 };
 
-int32_t mr_content_write_json(mr_schema_compiler *compiler, const json_t *schema, bool object,
-                              int32_t next)
+int32_t mr_content_write_json(mr_schema_compiler *compiler, const json_t *schema,
+                              const mr_call_syntax *syntax, int32_t next)
 {
     if (json_dumpb(schema, NULL, 0, JSON_COMPACT | JSON_ENCODE_ANY) > MAX_SCHEMA_BYTES)
         return mr_grammar_fail(compiler->grammar, MR_ERR_UNSUPPORTED,
                                "the schema is longer than %d bytes", MAX_SCHEMA_BYTES);
-    return mr_schema_compile(compiler, schema, object, next);
+    return mr_schema_compile(compiler, schema, syntax, next);
 }
 
 static int32_t write_json(mr_schema_compiler *compiler, const json_t *schema)
 {
-    return mr_content_write_json(compiler, schema, false, MR_RETURN);
+    return mr_content_write_json(compiler, schema, NULL, MR_RETURN);
 }
 
 static int32_t write_regex(mr_schema_compiler *compiler, const json_t *regex)
@@ -62,7 +62,7 @@ static int32_t write_structure(mr_schema_compiler *compiler, const json_t *struc
         return mr_grammar_fail(g, MR_ERR_ARGUMENT,
                                "each of its \"structures\" needs a \"begin\" that starts with the "
                                "trigger, a \"schema\" and an \"end\"");
-    int32_t value = mr_content_write_json(compiler, schema, false, mr_grammar_marker(g, end, next));
+    int32_t value = mr_content_write_json(compiler, schema, NULL, mr_grammar_marker(g, end, next));
     return mr_grammar_marker(g, begin + strlen(trigger), mr_grammar_require(g, value, NULL));
 }
 
@@ -81,7 +81,8 @@ static int32_t write_structural_tag(mr_schema_compiler *compiler, const json_t *
                                "of up to %d bytes in \"triggers\"",
                                MAX_STRUCTURES, MAX_TRIGGER_BYTES);
     int32_t triggered = mr_grammar_label(g),
-            text = mr_grammar_until(g, trigger, triggered, MR_RETURN);
+            text =
+                mr_grammar_until(g, &(mr_literal){mr_slice_of(trigger), triggered}, 1, MR_RETURN);
     for (size_t i = 0; i < count; i++)
         mr_grammar_link(g, triggered,
                         write_structure(compiler, json_array_get(structures, i), trigger, text));

@@ -85,7 +85,7 @@ static mr_status read_constraint(mr_content *out, const constraint_field *field,
     json_t *source;
     if (field->fits == is_document && json_is_string(value))
         MR_TRY(mr_json_decode(&source, json_string_value(value), json_string_length(value),
-                              "the text in \"structured_outputs\"", JSON_DECODE_ANY, err));
+                              "\"structured_outputs\" has text that", JSON_DECODE_ANY, err));
     else
         source = json_is_true(value) ? any_object() : json_incref(value);
     return keep(out, field->kind, source, err);
@@ -127,8 +127,8 @@ static mr_status read_structured(mr_content *out, json_t *structured, mr_error *
 
 mr_status mr_content_read(mr_content *out, const json_t *chat, mr_error *err)
 {
-    *out = (mr_content){0};
     json_t *structured = mr_json_field(chat, "structured_outputs");
+    *out = (mr_content){.field = structured ? "structured_outputs" : "response_format"};
     MR_TRY(read_format(out, mr_json_field(chat, "response_format"), err));
     if (!structured) return MR_OK;
     if (!out->source) return read_structured(out, structured, err);

@@ -2,13 +2,15 @@
 
 #include <string.h>
 
+#include "base/utf8.h"
+
 static bool is(const json_t *value, const char *text)
 {
     return json_is_string(value) && !strcmp(json_string_value(value), text);
 }
 
 /* Fills `by_name` with each tool's function. Of two with one name, the first counts. */
-static mr_status index_tools(json_t *by_name, const json_t *tools, mr_error *err)
+static mr_status index_tools(json_t *by_name, json_t *labels, const json_t *tools, mr_error *err)
 {
     enum { MAX_TOOLS = 4096 };
     if (tools && (!json_is_array(tools) || json_array_size(tools) > MAX_TOOLS))
@@ -22,8 +24,11 @@ static mr_status index_tools(json_t *by_name, const json_t *tools, mr_error *err
         if (!name || !*name)
             return mr_fail(err, MR_ERR_ARGUMENT, "tools[%zu] lacks a \"function\" with a \"name\"",
                            i);
-        if (!json_object_get(by_name, name) &&
-            json_object_set(by_name, name, (json_t *)mr_tool_function(tool)))
+        if (json_object_get(by_name, name)) continue;
+        int shown = (int)mr_utf8_valid_length(name, strnlen(name, 100));
+        if (json_object_set(by_name, name, (json_t *)mr_tool_function(tool)) ||
+            json_object_set_new(labels, name,
+                                json_sprintf("tools[%zu]: tool \"%.*s\"", i, shown, name)))
             return mr_fail_memory(err);
     }
     return MR_OK;
@@ -81,7 +86,8 @@ static mr_status read_tools(mr_demands *out, const json_t *chat, mr_error *err)
 {
     const json_t *tools = mr_json_field(chat, "tools");
     json_t *by_name = json_object();
-    mr_status status = by_name ? index_tools(by_name, tools, err) : mr_fail_memory(err);
+    mr_status status =
+        by_name ? index_tools(by_name, out->labels, tools, err) : mr_fail_memory(err);
     if (status == MR_OK)
         status = read_choice(out, tools, by_name, mr_json_field(chat, "tool_choice"), err);
     json_decref(by_name);
@@ -100,8 +106,9 @@ mr_status mr_demands_read(mr_demands *out, const json_t *chat, mr_error *err)
 {
     *out = (mr_demands){.tools = json_object(),
                         .strict = json_object(),
+                        .labels = json_object(),
                         .single_call = json_is_false(mr_json_field(chat, "parallel_tool_calls"))};
-    if (!out->tools || !out->strict) return mr_fail_memory(err);
+    if (!out->tools || !out->strict || !out->labels) return mr_fail_memory(err);
     if (!json_is_object(chat)) return mr_fail(err, MR_ERR_ARGUMENT, "a chat must be a JSON object");
     MR_TRY(read_budget(out, mr_json_field(chat, "thinking_token_budget"), err));
     MR_TRY(mr_content_read(&out->content, chat, err));
@@ -113,6 +120,7 @@ mr_status mr_demands_read(mr_demands *out, const json_t *chat, mr_error *err)
 void mr_demands_release(mr_demands *demands)
 {
     json_decref(demands->content.source);
+    json_decref(demands->labels);
     json_decref(demands->strict);
     json_decref(demands->tools);
 }
@@ -123,11 +131,12 @@ char *mr_demands_key(const mr_demands *demands)
     json_t *schemas =
         json_pack("[O?O?O?]", demands->content.source, demands->tools, demands->strict);
     char *text = mr_json_print(schemas, JSON_COMPACT);
-    char *key = text ? mr_format("%p %p %d %d %d %d %d %d %s", (const void *)form->calls,
-                                 (const void *)form->reasoning, form->reasoning_state,
-                                 demands->must_call, demands->single_call, form->continues,
-                                 demands->content.kind, demands->content.is_compact, text)
-                     : NULL;
+    char *key =
+        text ? mr_format("%p %p %d %d %d %d %d %d %d %d %d %s", (const void *)form->calls,
+                         (const void *)form->reasoning, form->reasoning_state, demands->must_call,
+                         demands->single_call, form->continues, form->may_call, form->limits_tools,
+                         form->answer, demands->content.kind, demands->content.is_compact, text)
+             : NULL;
     mr_free(text);
     json_decref(schemas);
     return key;

@@ -9,6 +9,7 @@ typedef struct mr_demands {
     mr_content content;
     json_t *tools;  /* maps each callable tool's name to the schema of its arguments */
     json_t *strict; /* has the names of those that are "strict" */
+    json_t *labels; /* maps each name to what messages call the tool */
     bool must_call, single_call;
     int64_t thinking_budget; /* in tokens, or -1 */
     mr_reply_form form;      /* for the caller to fill; zeroed for a raw prompt */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "text/constraint/ambiguity.h"
+#include "text/constraint/calls.h"
 #include "text/constraint/reply.h"
 
 /* Trying tools one by one may take twice the work that one grammar is allowed, and each tool an
@@ -30,9 +31,9 @@ static mr_status compile(mr_grammar *out, trial *alone, const mr_demands *demand
         out->max_steps = TRIAL_STEPS;
         out->max_nodes = TRIAL_STEPS / STEPS_PER_NODE;
     }
-    int32_t start = alone ? mr_reply_write_arguments(&compiler, demands,
-                                                     json_object_iter_key(alone->tool), MR_RETURN)
-                          : mr_reply_write(&compiler, demands);
+    int32_t start =
+        alone ? mr_calls_write_arguments(&compiler, demands, json_object_iter_key(alone->tool))
+              : mr_reply_write(&compiler, demands);
     mr_status status = mr_grammar_finish(out, start, err);
     if (alone)
         alone->work = out->steps + STEPS_PER_NODE * out->count +
@@ -88,6 +89,22 @@ static mr_status retry(mr_grammar *out, mr_demands *demands, trial *trials, size
     return status;
 }
 
+/* Makes the message begin with the field at fault. A limit on the whole grammar is the fault of the
+ * tools, unless the content passes it alone. */
+static void blame(mr_error *failure, mr_grammar *scratch, const mr_demands *demands)
+{
+    mr_slice message = mr_slice_of(failure->message);
+    if (mr_slice_starts(message, mr_slice_of("tools[")) ||
+        mr_slice_starts(message, mr_slice_of("\"tool_choice\"")))
+        return;
+    mr_demands content = {.content = demands->content};
+    bool is_content =
+        !json_object_size(demands->tools) || (content.content.source && !demands->must_call &&
+                                              can_retry(compile(scratch, NULL, &content, NULL)));
+    const char *field = is_content ? demands->content.field : "tools";
+    if (field) mr_error_prefix(failure, "%s", field);
+}
+
 mr_status mr_demands_compile(mr_grammar *out, mr_demands *demands, mr_error *err)
 {
     mr_error failure; /* apart, so that `err` is untouched if a retry succeeds */
@@ -105,5 +122,6 @@ mr_status mr_demands_compile(mr_grammar *out, mr_demands *demands, mr_error *err
         if (count) status = retry(out, demands, trials, count, &failure);
         mr_free(trials);
     }
+    if (can_retry(status)) blame(&failure, out, demands);
     return status == MR_OK ? MR_OK : mr_fail_again(err, &failure);
 }

@@ -6,5 +6,5 @@
 #include "text/constraint/demands.h"
 
 /* Gives a finished grammar; release it even after a failure. Replaces the schemas at fault in
- * `demands`. */
+ * `demands`. A message begins with the field of the chat that is at fault. */
 mr_status mr_demands_compile(mr_grammar *out, mr_demands *demands, mr_error *err);

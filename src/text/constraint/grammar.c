@@ -117,25 +117,6 @@ size_t mr_marker_matched_after(const char *marker, size_t matched, int byte)
     return 0;
 }
 
-int32_t mr_grammar_until(mr_grammar *grammar, const char *marker, int32_t next, int32_t otherwise)
-{
-    size_t length = strlen(marker);
-    int32_t first = grammar->count; /* first + i: the text ends with i bytes of the marker */
-    for (size_t i = 0; i <= length; i++) mr_grammar_label(grammar);
-    mr_grammar_link(grammar, first + length, next);
-    for (size_t i = 0; i < length; i++) {
-        mr_grammar_link(grammar, first + i, otherwise);
-        for (int low = 0, high; low < 256; low = high + 1) {
-            size_t to = mr_marker_matched_after(marker, i, low);
-            for (high = low; high < 255 && mr_marker_matched_after(marker, i, high + 1) == to;)
-                high++;
-            mr_node step = {to ? MR_NODE_MARKER : MR_NODE_BYTE, low, high, first + to, MR_DEAD};
-            mr_grammar_link(grammar, first + i, mr_grammar_add(grammar, step));
-        }
-    }
-    return mr_grammar_failed(grammar) ? MR_DEAD : first;
-}
-
 int32_t mr_grammar_repeat(mr_grammar *grammar, int32_t rule, int32_t low, int32_t high,
                           int32_t next)
 {
@@ -146,6 +127,17 @@ int32_t mr_grammar_repeat(mr_grammar *grammar, int32_t rule, int32_t low, int32_
 int32_t mr_grammar_call(mr_grammar *grammar, int32_t rule, int32_t next)
 {
     return mr_grammar_repeat(grammar, rule, 1, 1, next);
+}
+
+int32_t mr_grammar_cut(mr_grammar *grammar, int32_t next)
+{
+    return mr_grammar_add(grammar, (mr_node){MR_NODE_CUT, .next = next});
+}
+
+int32_t mr_grammar_register(mr_grammar *grammar, mr_node node)
+{
+    if (node.kind == MR_NODE_COUNT && node.low > grammar->most_room) grammar->most_room = node.low;
+    return node.next == MR_DEAD ? MR_DEAD : mr_grammar_add(grammar, node);
 }
 
 int32_t mr_grammar_label(mr_grammar *grammar)
@@ -172,8 +164,9 @@ int32_t mr_grammar_require(mr_grammar *grammar, int32_t node, const char *tool)
 static bool can_finish(const mr_node *node, const bool *alive)
 {
     if (node->kind == MR_NODE_FORK) return alive[node->next] || alive[node->other];
-    if (mr_node_calls(node) && node->low > 0 && !alive[node->other]) return false;
-    return alive[node->next];
+    bool needs_other = node->kind == MR_NODE_REGISTER || node->kind == MR_NODE_TEST_BIT ||
+                       (mr_node_calls(node) && node->low > 0);
+    return alive[node->next] && (!needs_other || alive[node->other]);
 }
 
 /* Finds the live nodes by a breadth-first search backwards from MR_RETURN, and marks the rest dead.
@@ -221,8 +214,7 @@ mr_status mr_grammar_finish(mr_grammar *grammar, int32_t start, mr_error *err)
         mr_requirement part = grammar->requirements[i];
         if (grammar->nodes[part.node].kind != MR_NODE_DEAD) continue;
         return part.tool
-                   ? mr_fail(err, MR_ERR_ARGUMENT,
-                             "tool \"%.100s\": no value can satisfy the schema", part.tool)
+                   ? mr_fail(err, MR_ERR_ARGUMENT, "%s: no value can satisfy the schema", part.tool)
                    : mr_fail(err, MR_ERR_ARGUMENT, "no value can satisfy the %s", grammar->subject);
     }
     return MR_OK;

@@ -21,10 +21,18 @@ typedef enum mr_node_kind {
     MR_NODE_DEAD = MR_DEAD,     /* matches nothing */
     MR_NODE_RETURN = MR_RETURN, /* ends a rule, or the reply */
     MR_NODE_FORK,               /* epsilon moves to `next` and `other` */
-    MR_NODE_BYTE,               /* a byte from `low` to `high`, then `next` */
-    MR_NODE_MARKER,             /* the same, but a special token may supply the byte */
-    MR_NODE_REPEAT,             /* the rule at `other`, `low` to `high` times, then `next` */
-    MR_NODE_DFA_CHARACTER,      /* the same, for a regex DFA; its frame is not shared */
+    MR_NODE_CUT,    /* an epsilon move to `next`; a byte that leads here ends all other readings */
+    MR_NODE_BYTE,   /* a byte from `low` to `high`, then `next` */
+    MR_NODE_MARKER, /* the same, but a special token may supply the byte */
+    MR_NODE_REPEAT, /* the rule at `other`, `low` to `high` times, then `next` */
+    MR_NODE_DFA_CHARACTER, /* the same, for a regex DFA; its frame is not shared */
+    /* The rule at `other` once, then `next`. Its frame has a register, which starts at 0 and must
+     * end at `low` or above. That spares a copy of the rule for each count or subset. */
+    MR_NODE_REGISTER,
+    /* Only in such a rule. Each is an epsilon move to `next`, on a condition: */
+    MR_NODE_COUNT,    /* `low` more fit within the caller's `high`; adds `high` */
+    MR_NODE_SET_BIT,  /* the bit `low` is clear; sets it */
+    MR_NODE_TEST_BIT, /* the bit `low` is set, which is impossible if the node `other` is dead */
     /* Only in a pattern (pattern.h), whose symbols are code points: */
     MR_NODE_SET,   /* a character of the set numbered `low`, then `next` */
     MR_NODE_BEGIN, /* `next`, at the beginning of the text */
@@ -47,9 +55,7 @@ typedef struct mr_grammar {
     size_t count, capacity;
     int32_t start;
     int32_t any_character; /* the rule for one character of a JSON string, or MR_DEAD */
-    /* A node, or MR_DEAD. A byte that leads to it ends all other readings of the text, as a cut
-     * does in a PEG. */
-    int32_t cut;
+    int32_t most_room;     /* the highest `low` of an MR_NODE_COUNT */
     /* It holds rules whose ambiguity nothing has bounded, so the automaton limits its own steps. */
     bool is_unchecked;
     struct mr_requirement *requirements;
@@ -92,23 +98,25 @@ int32_t mr_grammar_marker(mr_grammar *grammar, const char *text, int32_t next);
  * `matched` bytes followed by `byte`. */
 size_t mr_marker_matched_after(const char *marker, size_t matched, int byte);
 
-/* Any bytes up to and including the first `marker`, then `next`; or any without it, then
- * `otherwise`. The entry node plus i is where the text ends with i bytes of the marker. */
-int32_t mr_grammar_until(mr_grammar *grammar, const char *marker, int32_t next, int32_t otherwise);
-
 /* `rule` must end in MR_RETURN, and must not be left-recursive. */
 int32_t mr_grammar_repeat(mr_grammar *grammar, int32_t rule, int32_t low, int32_t high,
                           int32_t next);
 int32_t mr_grammar_call(mr_grammar *grammar, int32_t rule, int32_t next);
+
+/* As a cut does in a PEG. */
+int32_t mr_grammar_cut(mr_grammar *grammar, int32_t next);
+
+/* A node that uses a register (MR_NODE_REGISTER), or MR_DEAD if `next` is. */
+int32_t mr_grammar_register(mr_grammar *grammar, mr_node node);
 
 /* For loops and forward references: a placeholder node with no edges, and the call that adds an
  * epsilon edge from it. */
 int32_t mr_grammar_label(mr_grammar *grammar);
 void mr_grammar_link(mr_grammar *grammar, int32_t label, int32_t target);
 
-/* Requires that some value satisfies `node`, and returns it. `node` begins the arguments of `tool`,
- * or with NULL a reply's content. If it is unsatisfiable, mr_grammar_finish() fails, even if the
- * reply has other alternatives. The name is not copied. */
+/* Requires that some value satisfies `node`, and returns it. `node` begins the arguments of the
+ * tool that messages call `tool`, or with NULL a reply's content. If it is unsatisfiable,
+ * mr_grammar_finish() fails, even if the reply has other alternatives. The name is not copied. */
 int32_t mr_grammar_require(mr_grammar *grammar, int32_t node, const char *tool);
 
 /* Prunes each node from which the end cannot be reached, so that every prefix that the grammar

@@ -65,7 +65,11 @@ mr_status mr_matcher_mask(const uint32_t **mask, mr_matcher *matcher, mr_error *
     const uint32_t *allowed = mr_vocabulary_full_mask(vocabulary);
     *mask = NULL;
     if (matcher->cursor.compiled) MR_TRY(mr_grammar_cursor_mask(&allowed, &matcher->cursor, err));
-    if (mr_thinking_budget_restricts(&matcher->budget)) {
+    /* A call inside the reasoning is finished first, or the closing marker could land in a string.
+     */
+    bool in_call =
+        matcher->budget.in_reasoning && !matcher->budget.matched && !mr_matcher_is_free(matcher);
+    if (mr_thinking_budget_restricts(&matcher->budget) && !in_call) {
         mr_thinking_budget_narrow(matcher->narrowed, &matcher->budget, vocabulary, allowed);
         allowed = matcher->narrowed;
     }

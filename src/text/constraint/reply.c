@@ -1,145 +1,171 @@
+/* Wherever the reply parser would begin a call to a strict tool, the mask must have left its free
+ * text for the grammar of that call. So each such place is a trigger here, or else the parser
+ * refuses strict tools there (reply/detector.c). */
 #include "text/constraint/reply.h"
 
-#include "text/constraint/literals.h"
+#include "text/constraint/calls.h"
+#include "text/constraint/triggers.h"
 
-int32_t mr_reply_write_arguments(mr_schema_compiler *compiler, const mr_demands *demands,
-                                 const char *tool, int32_t next)
+enum { MAX_NEWLINES = 2 }; /* that templates put around reasoning */
+
+typedef struct writer {
+    mr_schema_compiler *compiler;
+    mr_grammar *g;
+    const mr_demands *demands;
+    const mr_call_syntax *syntax;
+    mr_arena arena;
+    mr_calls calls;
+} writer;
+
+/* The parser drops these, unless every byte of the content counts. */
+static int32_t write_newlines(writer *w, int32_t next)
 {
-    compiler->best_effort = !json_object_get(demands->strict, tool);
-    int32_t start =
-        mr_content_write_json(compiler, json_object_get(demands->tools, tool), true, next);
-    compiler->best_effort = false;
-    return mr_grammar_require(compiler->grammar, start, tool);
+    if (w->demands->form.answer == MR_ANSWER_EXACT || w->syntax->messages) return next;
+    return mr_grammar_repeat(w->g, mr_grammar_text(w->g, "\n", MR_RETURN), 0, MAX_NEWLINES, next);
 }
 
-/* Whether the parser is sure to find the end of a name that stands between markers. */
-static bool is_plain_name(const char *name)
+/* ---- Free text ------------------------------------------------------------------------------- */
+
+/* The body of a harmony message, then `after_end`; or a last one, then `otherwise`. */
+static int32_t write_message_body(writer *w, int32_t after_end, int32_t otherwise)
 {
-    for (const uint8_t *c = (const uint8_t *)name; *c; c++)
-        if (*c <= ' ' || strchr("\"\\<>[]{}", *c)) return false;
-    return true;
+    const mr_message_syntax *messages = w->syntax->messages;
+    mr_literal triggers[1 + MR_COUNT(messages->reserved)] = {
+        {mr_slice_of(messages->end), after_end}};
+    for (size_t i = 1; i < MR_COUNT(triggers); i++)
+        triggers[i] = (mr_literal){mr_slice_of(messages->reserved[i - 1]), MR_DEAD};
+    return mr_grammar_until(w->g, triggers, MR_COUNT(triggers), otherwise);
 }
 
-/* A tool's name as a call spells it, in `arena`. */
-static mr_slice spell_name(mr_grammar *g, mr_arena *arena, const mr_demands *demands,
-                           const char *name)
+/* Messages of free text, from the body of the first. A call may follow each. */
+static int32_t write_free_messages(writer *w)
 {
-    if (is_plain_name(name)) return mr_slice_of(name);
-    if (demands->form.calls->style != MR_CALL_OBJECT) {
-        if (json_object_get(demands->strict, name))
-            mr_grammar_fail(g, MR_ERR_ARGUMENT,
-                            "a strict tool's name cannot have a space, quote or bracket in this "
-                            "model's calls");
-        return mr_slice_of(name);
+    mr_grammar *g = w->g;
+    int32_t header = mr_grammar_label(g);
+    int32_t another = mr_grammar_marker(g, w->syntax->messages->next, header);
+    int32_t body = write_message_body(w, mr_grammar_either(g, another, MR_RETURN), MR_RETURN);
+    mr_grammar_link(g, header, w->calls.all);
+    mr_grammar_link(g, header, mr_grammar_marker(g, w->syntax->forced.before_content, body));
+    mr_grammar_link(g, header, mr_grammar_marker(g, w->syntax->messages->preamble, body));
+    return body;
+}
+
+/* The trigger `opener`, which leads to the first name by the rest of the text that comes before. */
+static mr_literal write_opener(writer *w, const char *opener)
+{
+    const mr_forced_text *text = &w->syntax->forced;
+    mr_slice marker = mr_slice_of(opener);
+    const char *lead = text->before_name;
+    int32_t next = w->calls.at_name;
+    if (mr_slice_starts(mr_slice_of(text->before_calls), marker)) {
+        next = mr_grammar_marker(w->g, lead, next);
+        lead = text->before_calls;
     }
-    mr_buffer quoted = {0};
-    mr_json_append_string(&quoted, name, strlen(name));
-    const char *copy = quoted.failed ? NULL : mr_arena_copy(arena, quoted.data, quoted.length);
-    mr_slice spelling = copy ? (mr_slice){copy + 1, quoted.length - 2} : mr_slice_of("");
-    if (!copy) mr_grammar_fail_memory(g);
-    mr_buffer_release(&quoted);
-    return spelling;
+    if (mr_slice_starts(mr_slice_of(lead), marker)) lead += marker.length;
+    return (mr_literal){marker, mr_grammar_marker(w->g, lead, next)};
 }
 
-/* Any tool's name and its arguments, then `next`. */
-static int32_t write_tools(mr_schema_compiler *compiler, const mr_demands *demands, int32_t next)
+/* Free text, which switches to the calls once it opens one. */
+static int32_t write_free_text(writer *w, bool at_start)
 {
-    mr_grammar *g = compiler->grammar;
-    mr_arena arena = {0};
-    mr_literal *names = mr_arena_alloc(&arena, json_object_size(demands->tools), sizeof *names);
-    if (!names) return mr_grammar_fail_memory(g);
-    size_t count = 0;
-    for (void *at = json_object_iter(demands->tools); at && !mr_grammar_failed(g);
-         at = json_object_iter_next(demands->tools, at)) {
-        const char *name = json_object_iter_key(at);
-        int32_t arguments = mr_reply_write_arguments(compiler, demands, name, next);
-        arguments = mr_grammar_marker(g, demands->form.calls->forced.after_name, arguments);
-        names[count++] = (mr_literal){spell_name(g, &arena, demands, name), arguments};
-        if (mr_grammar_failed(g)) mr_error_prefix(&g->failure, "tool \"%.100s\"", name);
-    }
-    int32_t start = mr_grammar_literals(g, names, count);
-    mr_arena_release(&arena);
-    return start;
-}
-
-/* From the name of the first call to the end of the reply. */
-static int32_t write_calls(mr_schema_compiler *compiler, const mr_demands *demands)
-{
-    mr_grammar *g = compiler->grammar;
-    const mr_forced_text *text = &demands->form.calls->forced;
-    int32_t start = mr_grammar_label(g), rest = mr_grammar_marker(g, text->after_calls, MR_RETURN);
-    if (text->between_calls && !demands->single_call) {
-        int32_t another = mr_grammar_marker(g, text->before_name, start);
-        rest = mr_grammar_either(g, rest, mr_grammar_marker(g, text->between_calls, another));
-    }
-    rest = mr_grammar_marker(g, text->after_arguments, rest);
-    mr_grammar_link(g, start, write_tools(compiler, demands, rest));
-    return start;
-}
-
-/* Free text, which switches to the `calls` grammar once it opens a tool call. XGrammar calls this a
- * structural tag with a trigger. */
-static int32_t write_free_text(mr_grammar *g, const mr_call_syntax *syntax, bool at_start,
-                               int32_t calls)
-{
-    const mr_forced_text *text = &syntax->forced;
-    const char *opener = syntax->open ? syntax->open : text->before_name;
-    const char *lead = *text->before_calls ? text->before_calls : text->before_name;
-    if (*text->before_calls) calls = mr_grammar_marker(g, text->before_name, calls);
-    if (syntax->group_open) opener = syntax->group_open;
-    if (!strncmp(lead, opener, strlen(opener))) lead += strlen(opener);
-    int32_t start = mr_grammar_until(g, opener, mr_grammar_marker(g, lead, calls), MR_RETURN);
-    if (!syntax->bare || !at_start) return start;
+    mr_grammar *g = w->g;
+    const mr_call_syntax *syntax = w->syntax;
+    if (syntax->messages) return write_free_messages(w);
+    size_t count = w->calls.n_heads;
+    mr_literal *triggers = mr_arena_alloc(&w->arena, count + 2, sizeof *triggers);
+    if (!triggers) return mr_grammar_fail_memory(g);
+    if (count) memcpy(triggers, w->calls.heads, count * sizeof *triggers);
+    triggers[count++] = write_opener(w, syntax->open);
+    if (syntax->group_open) triggers[count++] = write_opener(w, syntax->group_open);
+    int32_t text = mr_grammar_until(g, triggers, count, MR_RETURN);
+    if (syntax->text_follows && w->calls.after != MR_DEAD && !w->demands->single_call)
+        mr_grammar_link(g, w->calls.after, text);
+    if (!syntax->bare || !at_start) return text;
 
     /* In this syntax a leading "{" opens a call too, so free text may not begin with one. */
-    int32_t opened = mr_grammar_marker(g, (char[]){opener[0], '\0'}, start + 1);
-    for (int byte = '!'; byte < 256; byte++)
-        if (byte != '{' && byte != (uint8_t)opener[0])
-            opened = mr_grammar_either(g, opened, mr_grammar_range(g, byte, byte, start));
-    return opened;
+    int32_t start = MR_DEAD;
+    for (int byte = '!'; byte < 256; byte++) {
+        mr_node step = {byte == *syntax->open ? MR_NODE_MARKER : MR_NODE_BYTE, byte, byte,
+                        mr_grammar_after_byte(g, text, byte), MR_DEAD};
+        if (byte != '{') start = mr_grammar_either(g, start, mr_grammar_add(g, step));
+    }
+    return start;
 }
 
-/* With `continues`, the prompt has begun the content. */
-static int32_t write_answer(mr_schema_compiler *compiler, const mr_demands *demands, bool continues)
+/* ---- The answer and the reasoning ------------------------------------------------------------ */
+
+/* Content, with its header unless the prompt `continues` it. */
+static int32_t write_content(writer *w, bool continues)
 {
-    mr_grammar *g = compiler->grammar;
-    const mr_call_syntax *syntax = demands->form.calls;
-    if (!syntax) {
-        int32_t content = mr_content_write(compiler, &demands->content);
-        return demands->content.kind == MR_CONTENT_JSON ? mr_schema_space(compiler, content)
-                                                        : content;
-    }
-    bool calls_come_first = *syntax->forced.before_content || syntax->bare;
-    if (continues && calls_come_first && demands->must_call)
+    mr_grammar *g = w->g;
+    const mr_content *content = &w->demands->content;
+    if (w->demands->must_call) return MR_DEAD;
+    int32_t body =
+        content->source ? mr_content_write(w->compiler, content) : write_free_text(w, !continues);
+    if (continues) return body;
+    int32_t start = mr_grammar_marker(g, w->syntax->forced.before_content, body);
+    if (content->source || !w->syntax->messages) return start;
+    return mr_grammar_either(g, start, mr_grammar_marker(g, w->syntax->messages->preamble, body));
+}
+
+/* From inside the reasoning. A call in it is held to its schema, and the reply may end with it,
+ * before or after the closing marker. The parser then takes it for a call of the answer. */
+static int32_t write_reasoning(writer *w, int32_t answer)
+{
+    mr_grammar *g = w->g;
+    const mr_reply_form *form = &w->demands->form;
+    if (w->syntax->messages)
+        return write_message_body(w, mr_grammar_marker(g, w->syntax->messages->next, answer),
+                                  MR_DEAD);
+    const char *close = form->reasoning->close;
+    int32_t after_call = mr_grammar_label(g);
+    mr_literal triggers[] = {
+        {mr_slice_of(close), answer},
+        {mr_slice_of(w->syntax->forced.before_name), mr_grammar_call(g, w->calls.one, after_call)}};
+    int32_t text = mr_grammar_until(g, triggers, 1 + mr_masks_calls_in_reasoning(form), MR_DEAD);
+    int32_t closed = mr_grammar_marker(g, close, write_newlines(w, MR_RETURN));
+    mr_grammar_link(g, after_call, text);
+    mr_grammar_link(g, after_call, write_newlines(w, mr_grammar_either(g, closed, MR_RETURN)));
+    return text;
+}
+
+static int32_t write_reply(writer *w)
+{
+    mr_grammar *g = w->g;
+    const mr_reply_form *form = &w->demands->form;
+    bool continues = form->continues && form->reasoning_state == MR_REASONING_NONE;
+    bool calls_come_first = *w->syntax->forced.before_content || w->syntax->bare;
+    if (continues && calls_come_first && w->demands->must_call)
         return mr_grammar_fail(g, MR_ERR_ARGUMENT,
                                "\"tool_choice\" requires a call, which in this model's syntax "
                                "cannot follow the text of \"continue_final_message\"");
-
-    int32_t calls = write_calls(compiler, demands), content = MR_DEAD;
-    if (!demands->must_call)
-        content = demands->content.source ? mr_content_write(compiler, &demands->content)
-                                          : write_free_text(g, syntax, !continues, calls);
+    w->calls = mr_calls_write(w->compiler, &w->arena, w->demands);
+    int32_t content = write_content(w, continues);
     if (continues && calls_come_first) return content;
-    calls = mr_grammar_marker(g, syntax->forced.before_name, calls);
-    calls = mr_grammar_marker(g, syntax->forced.before_calls, calls);
-    return mr_grammar_either(g, calls,
-                             mr_grammar_marker(g, syntax->forced.before_content, content));
+    int32_t calls = write_newlines(w, w->calls.all), answer = mr_grammar_either(g, calls, content);
+    if (form->reasoning_state == MR_REASONING_NONE) return answer;
+
+    const char *gap = form->reasoning->gap;
+    if (form->answer == MR_ANSWER_EXACT) calls = mr_grammar_text(g, gap, calls);
+    if (w->demands->content.source || w->syntax->bare) content = mr_grammar_text(g, gap, content);
+    int32_t inside = write_reasoning(w, mr_grammar_either(g, calls, content));
+    if (form->reasoning_state == MR_REASONING_OPEN) return inside;
+    /* The parser takes `open` for reasoning even where the answer could begin with it. */
+    int32_t open =
+        write_newlines(w, mr_grammar_marker(g, form->reasoning->open, mr_grammar_cut(g, inside)));
+    return mr_grammar_either(g, answer, open);
 }
 
 int32_t mr_reply_write(mr_schema_compiler *compiler, const mr_demands *demands)
 {
-    mr_grammar *g = compiler->grammar;
-    const mr_reasoning_syntax *syntax = demands->form.reasoning;
-    mr_reasoning_state state = demands->form.reasoning_state;
     if (demands->content.is_compact) compiler->space = MR_RETURN;
-    bool continues = demands->form.continues && state == MR_REASONING_NONE;
-    int32_t answer = write_answer(compiler, demands, continues);
-    if (state == MR_REASONING_NONE) return answer;
-    int32_t inside =
-        mr_grammar_until(g, syntax->close, mr_grammar_text(g, syntax->gap, answer), MR_DEAD);
-    if (state == MR_REASONING_OPEN) return inside;
-    /* The parser takes `open` for reasoning even where the answer could begin with it. */
-    g->cut = mr_grammar_label(g);
-    mr_grammar_link(g, g->cut, inside);
-    return mr_grammar_either(g, answer, mr_grammar_marker(g, syntax->open, g->cut));
+    if (!demands->form.calls) { /* a raw prompt */
+        int32_t content = mr_content_write(compiler, &demands->content);
+        return demands->content.kind == MR_CONTENT_JSON ? mr_schema_space(compiler, content)
+                                                        : content;
+    }
+    writer w = {compiler, compiler->grammar, demands, .syntax = demands->form.calls};
+    int32_t start = write_reply(&w);
+    mr_arena_release(&w.arena);
+    return start;
 }

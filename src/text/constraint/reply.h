@@ -3,9 +3,5 @@
 
 #include "text/constraint/demands.h"
 
-/* Each returns its entry node. */
+/* Returns its entry node. */
 int32_t mr_reply_write(mr_schema_compiler *compiler, const mr_demands *demands);
-
-/* The arguments of one of the tools, then `next`. */
-int32_t mr_reply_write_arguments(mr_schema_compiler *compiler, const mr_demands *demands,
-                                 const char *tool, int32_t next);

@@ -2,40 +2,62 @@
 
 #include "base/numbers.h"
 
-/* A byte with the bits `lead` set, and `tail` bytes after it, which together spell a number in
- * `range`. The range is split wherever the later bytes would depend on the first. */
-static int32_t write_range(mr_grammar *g, mr_range range, int lead, int tail, int32_t next)
+const mr_range MR_UTF8_ZONES[] = {
+    {0, 0x7F}, {0x80, 0x7FF}, {0x800, 0xFFFF}, {0x10000, MR_LAST_CHARACTER}};
+
+/* The ranges of a set that have not been passed. */
+typedef struct set_cursor {
+    const mr_range *ranges;
+    size_t count;
+} set_cursor;
+
+/* The set's first character from `code` on, or one beyond the last. Passes the ranges before it. */
+static int32_t first_from(set_cursor *set, int32_t code)
 {
-    if (range.low > range.high) return MR_DEAD;
-    int32_t rest = (1 << 6 * tail) - 1, first = range.low >> 6 * tail,
-            last = range.high >> 6 * tail;
-    mr_range later = {range.low & rest, range.high & rest};
-    if (first < last && (later.low || later.high < rest)) {
-        int32_t split = later.low ? (range.low | rest) + 1 : range.high & ~rest;
-        int32_t below = write_range(g, (mr_range){range.low, split - 1}, lead, tail, next);
-        return mr_grammar_either(g, below,
-                                 write_range(g, (mr_range){split, range.high}, lead, tail, next));
+    while (set->count && set->ranges->high < code) set->ranges++, set->count--;
+    return set->count ? MR_MAX(code, set->ranges->low) : MR_LAST_CHARACTER + 1;
+}
+
+/* Encodes the set's characters in `zone` as UTF-8. The current byte has the bits `lead` set, and
+ * `tail` bytes and then `after` follow it. The result is a trie, so it is deterministic even for a
+ * set like \p{L}. */
+static int32_t encode_utf8(mr_grammar *grammar, set_cursor *set, mr_range zone, int lead, int tail,
+                           int32_t after)
+{
+    int shift = 6 * tail;
+    int32_t rest = (1 << shift) - 1, bits = lead ? 0x3F : 0x7F, start = MR_DEAD;
+    for (int32_t from = zone.low, to; (from = first_from(set, from)) <= zone.high; from = to + 1) {
+        mr_range block = {from, MR_MIN(from | rest, zone.high)}; /* all with this byte */
+        int32_t end = MR_MIN(set->ranges->high, zone.high);
+        to = !(from & rest) && end >= (from | rest) ? ((end + 1) & ~rest) - 1 : block.high;
+        int32_t next = tail ? encode_utf8(grammar, set, block, 0x80, tail - 1, after) : after;
+        next = mr_grammar_range(grammar, lead | (from >> shift & bits), lead | (to >> shift & bits),
+                                next);
+        start = mr_grammar_either(grammar, start, next);
     }
-    if (tail) next = write_range(g, later, 0x80, tail - 1, next);
-    return mr_grammar_range(g, lead | first, lead | last, next);
+    return start;
+}
+
+int32_t mr_unquoted_within(mr_patterns *patterns, int32_t set, mr_range within, int32_t next)
+{
+    static const int LEADS[] = {0, 0xC0, 0xE0, 0xF0};
+    mr_grammar *g = patterns->grammar;
+    int32_t start = MR_DEAD;
+    set_cursor rest;
+    rest.ranges = mr_set_ranges(&rest.count, patterns, set);
+    for (size_t tail = 0; tail < MR_COUNT(LEADS) && !mr_grammar_failed(g); tail++) {
+        mr_range zone = {MR_MAX(within.low, MR_UTF8_ZONES[tail].low),
+                         MR_MIN(within.high, MR_UTF8_ZONES[tail].high)};
+        if (zone.low <= zone.high)
+            start =
+                mr_grammar_either(g, start, encode_utf8(g, &rest, zone, LEADS[tail], tail, next));
+    }
+    return start;
 }
 
 int32_t mr_unquoted_character(mr_patterns *patterns, int32_t set, int32_t next)
 {
-    static const int32_t FIRST_CODES[] = {0, 0x80, 0x800, 0x10000, MR_LAST_CHARACTER + 1};
-    static const int LEADS[] = {0, 0xC0, 0xE0, 0xF0};
-    mr_grammar *g = patterns->grammar;
-    int32_t start = MR_DEAD;
-    size_t count;
-    const mr_range *ranges = mr_set_ranges(&count, patterns, set);
-    for (size_t i = 0; i < count && !mr_grammar_failed(g); i++) {
-        for (size_t tail = 0; tail < MR_COUNT(LEADS); tail++) {
-            mr_range part = {MR_MAX(ranges[i].low, FIRST_CODES[tail]),
-                             MR_MIN(ranges[i].high, FIRST_CODES[tail + 1] - 1)};
-            start = mr_grammar_either(g, start, write_range(g, part, LEADS[tail], tail, next));
-        }
-    }
-    return start;
+    return mr_unquoted_within(patterns, set, (mr_range){0, MR_LAST_CHARACTER}, next);
 }
 
 /* Whether a ) closes nothing, and so would close the group that anchors the regex. */

@@ -36,6 +36,7 @@ typedef enum token_class {
 struct mr_vocabulary {
     const mr_tokenizer *tokenizer;
     int32_t n_logits;
+    int32_t most_bytes;
     size_t n_words;
     uint8_t *classes; /* [n_logits] */
     int32_t *end_tokens;
@@ -74,6 +75,8 @@ static void classify(mr_vocabulary *vocabulary)
         else if (mr_tokenizer_is_special(vocabulary->tokenizer, token))
             kind = SPECIAL;
         vocabulary->classes[token] = kind;
+        if (kind != UNUSED)
+            vocabulary->most_bytes = MR_MAX(vocabulary->most_bytes, (int32_t)length);
         if (kind < MIXED) {
             mr_mask_allow(vocabulary->words_over + kind * vocabulary->n_words, token);
             mr_mask_allow(vocabulary->words_over + MR_WIDEST_ALPHABET * vocabulary->n_words, token);
@@ -153,6 +156,11 @@ void mr_vocabulary_free(mr_vocabulary *vocabulary)
 size_t mr_vocabulary_mask_words(const mr_vocabulary *vocabulary)
 {
     return vocabulary->n_words;
+}
+
+int32_t mr_vocabulary_most_bytes(const mr_vocabulary *vocabulary)
+{
+    return vocabulary->most_bytes;
 }
 
 int32_t mr_vocabulary_size(const mr_vocabulary *vocabulary)

@@ -24,6 +24,7 @@ static inline void mr_mask_allow(uint32_t *mask, int32_t token)
 }
 
 int32_t mr_vocabulary_size(const mr_vocabulary *vocabulary);
+int32_t mr_vocabulary_most_bytes(const mr_vocabulary *vocabulary); /* in one token */
 size_t mr_vocabulary_mask_words(const mr_vocabulary *vocabulary);
 
 /* The mask that allows every logit. */

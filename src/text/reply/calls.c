@@ -2,10 +2,10 @@
 
 #include "text/reply/malformed.h"
 
-static const json_t *find_parameters(const mr_call_reader *reader)
+static const json_t *find_in_tool(const mr_call_reader *reader, const char *field)
 {
-    const json_t *tool = mr_tools_find(reader->rules.tools, mr_slice_buffer(&reader->name));
-    return json_object_get(tool, "parameters");
+    return json_object_get(mr_tools_find(reader->rules.tools, mr_slice_buffer(&reader->name)),
+                           field);
 }
 
 static void forget_call(mr_call_reader *reader)
@@ -36,7 +36,7 @@ static void complete(mr_call_reader *reader)
 {
     mr_buffer *json = &reader->arguments.json;
     if (reader->is_malformed)
-        mr_end_malformed(json, find_parameters(reader),
+        mr_end_malformed(json, find_in_tool(reader, "parameters"),
                          mr_slice_trim(mr_slice_buffer(&reader->written)));
     else
         mr_buffer_append_byte(json, '}');
@@ -55,8 +55,9 @@ static void end_arguments(mr_call_reader *reader)
 static void begin_arguments(mr_call_reader *reader, mr_arguments_form form)
 {
     reader->has_arguments = true;
+    reader->is_strict = json_is_true(find_in_tool(reader, "strict"));
     reader->phase = MR_IN_ARGUMENTS;
-    mr_arguments_begin(&reader->arguments, form, find_parameters(reader));
+    mr_arguments_begin(&reader->arguments, form, find_in_tool(reader, "parameters"));
     if (form == MR_ARGUMENTS_NONE) end_arguments(reader);
 }
 

@@ -33,6 +33,7 @@ typedef struct mr_call_reader {
         MR_AT_TAIL,
     } phase;
     bool has_arguments, is_announced, is_malformed;
+    bool is_strict; /* known once its arguments have begun */
     mr_buffer name;
     mr_arguments arguments;
     size_t n_sent;     /* bytes of the arguments' JSON */

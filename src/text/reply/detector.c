@@ -35,6 +35,39 @@ static bool is_doubtful(const mr_detector *detector, mr_place place, bool opened
     return detector->form->calls->style == MR_CALL_OBJECT || detector->prose.in_sentence;
 }
 
+static bool sees_name_between(const mr_detector *detector, mr_cursor *in, const char *before)
+{
+    const json_t *tools = detector->reader.rules.tools;
+    const char *after = detector->form->calls->forced.after_name;
+    if (!cursor_take(in, before)) return false;
+    const char *name = in->at;
+    for (size_t i = 0; i < json_array_size(tools); i++, in->at = name)
+        if (cursor_take(in, mr_tool_name(json_array_get(tools, i))) && cursor_take(in, after))
+            return true;
+    return false;
+}
+
+/* The names that a doubtful call may have. It can be to a strict tool if it begins exactly as a
+ * mask expects one to, since the mask has then held it to the schema. */
+static mr_names names_in_doubt(const mr_detector *detector, mr_cursor *in, mr_place place)
+{
+    const mr_reply_form *form = detector->form;
+    const char *start = in->at;
+    bool is_masked;
+    if (place == MR_IN_REASONING)
+        is_masked =
+            mr_masks_calls_in_reasoning(form) && cursor_take(in, form->calls->forced.before_name);
+    else if (is_bare(detector, place))
+        is_masked = !detector->has_begun && !form->continues &&
+                    (form->answer == MR_ANSWER_FREE
+                         ? *start == '{'
+                         : sees_name_between(detector, in, form->calls->forced.before_name));
+    else
+        is_masked = sees_name_between(detector, in, mr_masked_head_without_opener(form));
+    in->at = start;
+    return is_masked ? MR_NAMES_OFFERED : MR_NAMES_NOT_STRICT;
+}
+
 bool mr_detector_begin(mr_detector *detector, mr_cursor *in, mr_place place)
 {
     size_t offset = cursor_offset(in);
@@ -45,14 +78,15 @@ bool mr_detector_begin(mr_detector *detector, mr_cursor *in, mr_place place)
     if (cursor_waits(in) || !(opened || may_lack_opener(detector, in, place))) return false;
 
     bool on_trial = offset >= detector->calls_until && is_doubtful(detector, place, opened);
-    mr_names names = opened && !on_trial        ? MR_NAMES_ANY
-                     : is_bare(detector, place) ? MR_NAMES_OFFERED
-                                                : MR_NAMES_NOT_STRICT;
+    mr_names names = opened && !on_trial ? MR_NAMES_ANY : names_in_doubt(detector, in, place);
+    if (cursor_waits(in)) return false;
     /* No mask has seen such a call, so it could be to a tool that is not allowed. */
     if (names == MR_NAMES_NOT_STRICT && detector->form->limits_tools) return false;
     detector->is_active = true;
     detector->start = offset;
     detector->in_reasoning = place == MR_IN_REASONING;
+    detector->is_bare = is_bare(detector, place);
+    detector->has_begun |= !detector->in_reasoning;
     detector->on_trial = on_trial;
     detector->after_call = false;
     mr_call_reader_begin(&detector->reader, on_trial ? NULL : detector->parts, names, opened, NULL);
@@ -107,22 +141,28 @@ static void judge_sequel(mr_detector *detector, mr_cursor *in)
     in->at = next;
     bool opened = sees_opener(detector, in);
     bool another = opened || may_lack_opener(detector, in, MR_IN_CONTENT);
+    mr_place place = detector->in_reasoning ? MR_IN_REASONING : MR_IN_CONTENT;
+    mr_names names = another ? names_in_doubt(detector, in, place) : MR_NAMES_NOT_STRICT;
     if (cursor_waits(in)) return;
     if (is_last) {
         accept(detector, in);
     } else if (another && !reasoning_ends) {
         detector->after_call = false;
-        mr_call_reader_begin(&detector->reader, NULL, MR_NAMES_NOT_STRICT, opened, NULL);
+        mr_call_reader_begin(&detector->reader, NULL, names, opened, NULL);
     } else {
         in->at = start;
         reject(detector, in);
     }
 }
 
-/* A fragment that prose quotes must not swallow the end of the reasoning, or a real call. */
+/* A fragment that prose quotes must not swallow the end of the reasoning, or a real call. A mask
+ * leaves no call unfinished, so markers in one that it has seen are text. */
 static bool overruns(const mr_detector *detector, mr_cursor *in)
 {
-    if (detector->reader.phase != MR_IN_ARGUMENTS) return false;
+    const mr_call_reader *reader = &detector->reader;
+    bool is_masked = detector->form->masks_calls && reader->rules.names == MR_NAMES_OFFERED &&
+                     (detector->in_reasoning || reader->is_strict);
+    if (reader->phase != MR_IN_ARGUMENTS || is_masked) return false;
     const char *start = in->at;
     bool found = take_reasoning_close(detector, in) || sees_opener(detector, in);
     in->at = start;
@@ -155,7 +195,7 @@ static bool was_call(const mr_detector *detector)
     const mr_call_reader *reader = &detector->reader;
     return reader->rules.opened || reader->is_announced ||
            (reader->in_object && reader->name.length) ||
-           (reader->rules.names == MR_NAMES_OFFERED && detector->form->answer == MR_ANSWER_FREE);
+           (detector->is_bare && detector->form->answer == MR_ANSWER_FREE);
 }
 
 static bool read_call(mr_detector *detector, mr_cursor *in)

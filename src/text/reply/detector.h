@@ -31,6 +31,9 @@ typedef struct mr_detector {
     bool is_active;
     bool on_trial;
     bool in_reasoning;
+    bool is_bare; /* the syntax itself lets this call go without an opener */
+    /* Something that is no content has begun the answer, so a mask takes the rest for free text. */
+    bool has_begun;
     bool after_call; /* on trial, and at the text that follows a call */
 } mr_detector;
 

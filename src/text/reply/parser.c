@@ -91,6 +91,7 @@ static bool take_special(mr_reply_parser *parser, mr_cursor *in)
     }
     if (!longest.length || cursor_waits(in)) return false;
     in->at += longest.length;
+    parser->detector.has_begun |= parser->place == MR_AT_START;
     if (parser->quotes_call && mr_is_call_marker(parser->form.calls, longest))
         add_text(parser, longest);
     else if (parser->place != MR_IN_REASONING)
@@ -207,7 +208,7 @@ static bool take_call(mr_reply_parser *parser, mr_cursor *in)
         return true;
     }
     if (mr_detector_begin(&parser->detector, in, parser->place)) return true;
-    if (!mr_take_opener(in, syntax)) return false;
+    if (cursor_waits(in) || !mr_take_opener(in, syntax)) return false;
     mr_prose_quote_call(&parser->detector.prose);
     add_text(parser, cursor_since(in, start));
     parser->quotes_call = true;

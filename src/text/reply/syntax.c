@@ -14,14 +14,26 @@ static const mr_reasoning_syntax REASONING[] = {
     {"think>", "<think>", "</think>", "\n\n", NULL, NULL},
 };
 
+static const mr_message_syntax HARMONY_MESSAGES = {
+    .headers = {{"<|channel|>commentary to=functions.", ""},
+                {" to=functions.", "<|channel|>commentary"}},
+    .content_types = {" <|constrain|>json", "<|constrain|>json", " json", ""},
+    .body_open = "<|message|>",
+    .preamble = "<|channel|>commentary<|message|>",
+    .end = "<|end|>",
+    .next = "<|start|>assistant",
+    .reserved = {"<|start|>", "<|channel|>", "<|call|>", "<|return|>"},
+};
+
 /* Forced text is in the order of its struct: before the content; before, after and between the
- * calls; before the name, after the name and after the arguments. */
+ * calls; before the name, after the name and after the arguments; before and after an id. */
 static const mr_call_syntax CALLS[] = {
     {
         .name = "harmony",
         .signature = "<|channel|>",
         .forced = {"<|channel|>final<|message|>", "", "", NULL,
                    "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", ""},
+        .messages = &HARMONY_MESSAGES,
         .style = MR_CALL_HARMONY,
     },
     {
@@ -32,12 +44,12 @@ static const mr_call_syntax CALLS[] = {
         .open = "<|tool_call>",
         .close = "<tool_call|>",
         .name_open = "call:",
+        .text_follows = true,
     },
     {
         .name = "Qwen XML",
         .signature = "<parameter=",
-        .forced = {"", "", "", "\n", "<tool_call>\n<function=", ">\n",
-                   "\n</function>\n</tool_call>"},
+        .forced = {"", "", "", "\n", "<tool_call>\n<function=", ">\n", "</function>\n</tool_call>"},
         .style = MR_CALL_TAGS,
         .open = "<tool_call>",
         .close = "</tool_call>",
@@ -48,11 +60,12 @@ static const mr_call_syntax CALLS[] = {
         .key_close = ">",
         .value_close = "</parameter>",
         .padded_values = true,
+        .python_constants = true,
     },
     {
         .name = "GLM",
         .signature = "<arg_key>",
-        .forced = {"", "", "", "\n", "<tool_call>", "\n", "\n</tool_call>"},
+        .forced = {"", "", "", "\n", "<tool_call>", "\n", "</tool_call>"},
         .style = MR_CALL_TAGS,
         .open = "<tool_call>",
         .arguments_close = "</tool_call>",
@@ -73,14 +86,16 @@ static const mr_call_syntax CALLS[] = {
     {
         .name = "Mistral array, SentencePiece",
         .signature = "[TOOL_CALLS] [",
-        .forced = {"", "[TOOL_CALLS] [", "]", ", ", "{\"name\": \"", "\", \"arguments\": ", "}"},
+        .forced = {"", "[TOOL_CALLS] [", "]", ", ", "{\"name\": \"", "\", \"arguments\": ", "}",
+                   ", \"id\": \"", "\""},
         .style = MR_CALL_OBJECT,
         .open = "[TOOL_CALLS]",
     },
     {
         .name = "Mistral array",
         .signature = "[TOOL_CALLS]",
-        .forced = {"", "[TOOL_CALLS][", "]", ", ", "{\"name\": \"", "\", \"arguments\": ", "}"},
+        .forced = {"", "[TOOL_CALLS][", "]", ", ", "{\"name\": \"", "\", \"arguments\": ", "}",
+                   ", \"id\": \"", "\""},
         .style = MR_CALL_OBJECT,
         .open = "[TOOL_CALLS]",
     },
@@ -210,6 +225,35 @@ static mr_answer_kind find_answer_kind(const json_t *chat)
     return is_json ? MR_ANSWER_JSON : MR_ANSWER_FREE;
 }
 
+static bool masks_calls(const json_t *chat)
+{
+    const json_t *tools = mr_chat_tools(chat);
+    for (size_t i = 0; i < json_array_size(tools); i++)
+        if (json_is_true(json_object_get(mr_tool_function(json_array_get(tools, i)), "strict")))
+            return true;
+    return mr_slice_is(mr_json_slice(json_object_get(chat, "tool_choice")), "required");
+}
+
+/* Whether the parser looks for calls in doubtful places, and may accept one to any tool. */
+static bool recovers_calls(const mr_reply_form *form)
+{
+    return form->may_call && !form->limits_tools && form->answer == MR_ANSWER_FREE;
+}
+
+const char *mr_masked_head_without_opener(const mr_reply_form *form)
+{
+    const mr_call_syntax *syntax = form->calls;
+    bool is_distinct = syntax->style == MR_CALL_TAGS && syntax->name_open;
+    return is_distinct && recovers_calls(form) ? syntax->name_open : NULL;
+}
+
+bool mr_masks_calls_in_reasoning(const mr_reply_form *form)
+{
+    const mr_call_syntax *syntax = form->calls;
+    return recovers_calls(form) && !syntax->messages && !syntax->bare &&
+           !*syntax->forced.before_calls;
+}
+
 void mr_reply_form_detect(mr_reply_form *form, const mr_prompt *prompt, const json_t *chat)
 {
     *form = (mr_reply_form){0};
@@ -219,7 +263,8 @@ void mr_reply_form_detect(mr_reply_form *form, const mr_prompt *prompt, const js
         if (strstr(prompt->source, REASONING[i].signature)) form->reasoning = &REASONING[i];
     form->reasoning_state = find_state(form->reasoning, mr_prompt_ending(prompt));
     form->may_call = json_array_size(mr_chat_tools(chat)) > 0;
-    form->limits_tools = mr_slice_is(type_of(chat, "tool_choice"), "allowed_tools");
+    form->limits_tools = type_of(chat, "tool_choice").length > 0;
+    form->masks_calls = masks_calls(chat);
     form->answer = find_answer_kind(chat);
     if (is_continued(chat)) continue_message(form, prompt);
 }

@@ -2,18 +2,19 @@
  * a chat uses. One description serves both the reply parser (the counterpart of vLLM's reasoning
  * and tool-call parsers) and constrained decoding.
  *
- * Under a constraint, a reply is exactly this text, followed by an end token:
+ * Under a constraint, a reply is this text, followed by an end token:
  *
  *   reply     = reasoning answer
  *   reasoning = ANY close gap                  under MR_REASONING_OPEN
  *             | [open ANY close gap]           under MR_REASONING_OPTIONAL
  *             | nothing                        under MR_REASONING_NONE
  *   answer    = before_content JSON            for "response_format"
- *             | before_calls call {between_calls call} after_calls
- *   call      = before_name NAME after_name ARGUMENTS after_arguments
+ *             | [before_content ANY] [calls]
+ *   calls     = before_calls call {between_calls call} after_calls
+ *   call      = before_name NAME after_name ARGUMENTS [before_id ID after_id] after_arguments
  *
- * ANY is text without `close`, and NAME is a tool's name, verbatim. ARGUMENTS is a JSON object in
- * every syntax, since the parser accepts one wherever it accepts the syntax's native style.
+ * ANY is free text, and NAME is a tool's name, verbatim. ARGUMENTS are in the syntax's style.
+ * constraint/reply.c has the details.
  *
  * A marker is a delimiter such as <think> or <tool_call>. Markers are written as in text decoded
  * with special tokens kept, and may be or contain special tokens. */
@@ -30,13 +31,29 @@ typedef struct mr_reasoning_syntax {
     const char *answer_open, *answer_close; /* may be around the answer that follows; or NULL */
 } mr_reasoning_syntax;
 
-/* The literal pieces of the grammar above. An absent one is "", except for `between_calls`. */
+/* The literal pieces of the grammar above. An absent one is "", unless it says otherwise. */
 typedef struct mr_forced_text {
     const char *before_content;
     const char *before_calls, *after_calls;
     const char *between_calls; /* NULL if a reply holds one call at most */
     const char *before_name, *after_name, *after_arguments;
+    const char *before_id, *after_id; /* NULL if no id follows the arguments */
 } mr_forced_text;
+
+/* One way to write what surrounds a name, in a syntax that has several. */
+typedef struct mr_call_header {
+    const char *before_name, *after_name;
+} mr_call_header;
+
+/* What harmony has beside `forced`. */
+typedef struct mr_message_syntax {
+    mr_call_header headers[2]; /* each goes on with one of `content_types`, and `body_open` */
+    const char *content_types[4];
+    const char *body_open;
+    const char *preamble;    /* the header of text that comes before a call */
+    const char *end, *next;  /* these end a message, and lead to the header of the next */
+    const char *reserved[4]; /* the other markers at which the parser ends a message */
+} mr_message_syntax;
 
 typedef enum mr_call_style {
     MR_CALL_OBJECT,  /* {"name": ..., "arguments": {...}}, or a JSON array of those */
@@ -50,6 +67,7 @@ typedef struct mr_call_syntax {
     const char *name;
     const char *signature;
     mr_forced_text forced;
+    const mr_message_syntax *messages; /* MR_CALL_HARMONY */
 
     /* The markers that the parser accepts, with any whitespace around each. NULL is no marker. */
     const char *open, *close;             /* around one call, or one array of them */
@@ -60,8 +78,10 @@ typedef struct mr_call_syntax {
     const char *arguments_close;
     const char *key_open, *key_close, *value_open, *value_close; /* MR_CALL_TAGS */
     mr_call_style style;
-    bool padded_values; /* a newline on each side of a value belongs to its tags */
-    bool bare;          /* a reply may begin with a call that has no `open` */
+    bool padded_values;    /* a newline on each side of a value belongs to its tags */
+    bool python_constants; /* some templates print a value as True, False or None */
+    bool text_follows;     /* templates put a message's content after its calls */
+    bool bare;             /* a reply may begin with a call that has no `open` */
 } mr_call_syntax;
 
 typedef enum mr_reasoning_state {
@@ -83,10 +103,18 @@ typedef struct mr_reply_form {
     mr_reasoning_state reasoning_state;
     mr_answer_kind answer;
     bool may_call;     /* there are tools, and "tool_choice" is not "none" */
-    bool limits_tools; /* "tool_choice" allows only some of them */
+    bool limits_tools; /* "tool_choice" names one, or allows only some */
+    bool masks_calls;  /* a tool is "strict", or "tool_choice" is "required" */
     bool continues;    /* the prompt ends inside the message, by "continue_final_message" */
     mr_prose prose;    /* the text that it continues */
 } mr_reply_form;
+
+/* Where `before_name` would begin without its opener, if a mask looks for that in free text, as it
+ * does for "<function=NAME>"; else NULL. */
+const char *mr_masked_head_without_opener(const mr_reply_form *form);
+
+/* Whether a mask takes `before_name` in the reasoning for the start of a call. */
+bool mr_masks_calls_in_reasoning(const mr_reply_form *form);
 
 /* `prompt` is the rendering of `chat`. */
 void mr_reply_form_detect(mr_reply_form *form, const mr_prompt *prompt, const json_t *chat);

@@ -5,10 +5,7 @@
 #include "base/memory.h"
 #include "text/reply/converter.h"
 
-enum {
-    MAX_SCHEMAS = 200,      /* visited for one value; this also stops circular references */
-    MAX_CONSTANT_BYTES = 64 /* where a string is allowed, a longer number is taken for one */
-};
+enum { MAX_CONSTANT_BYTES = 64 }; /* more than this is a string, a container or many digits */
 
 enum {
     STRING = 1 << JSON_STRING,
@@ -18,12 +15,6 @@ enum {
 };
 
 /* ---- Schemas --------------------------------------------------------------------------------- */
-
-/* A schema, and all that it takes in by "$ref", "anyOf", "oneOf" and "allOf". */
-typedef struct alternatives {
-    const json_t *schemas[MAX_SCHEMAS];
-    size_t count;
-} alternatives;
 
 static const json_t *follow_reference(const json_t *root, const json_t *schema)
 {
@@ -37,21 +28,23 @@ static const json_t *follow_reference(const json_t *root, const json_t *schema)
     return root;
 }
 
-static void add_schema(alternatives *all, const json_t *schema)
+static void add_schema(mr_alternatives *all, const json_t *schema)
 {
-    if (schema && all->count < MAX_SCHEMAS) all->schemas[all->count++] = schema;
+    if (schema && all->count < MR_MAX_ALTERNATIVES) all->schemas[all->count++] = schema;
 }
 
-static void collect(alternatives *all, const json_t *root, const json_t *schema)
+static void collect(mr_alternatives *all, const json_t *root, const json_t *const *schemas,
+                    size_t count)
 {
     static const char *const LISTS[] = {"anyOf", "oneOf", "allOf"};
     all->count = 0;
-    add_schema(all, schema);
+    for (size_t i = 0; i < count; i++) add_schema(all, schemas[i]);
     for (size_t at = 0; at < all->count; at++) {
         add_schema(all, follow_reference(root, all->schemas[at]));
         for (size_t list = 0; list < MR_COUNT(LISTS); list++) {
             const json_t *members = json_object_get(all->schemas[at], LISTS[list]);
-            for (size_t i = 0; i < json_array_size(members) && all->count < MAX_SCHEMAS; i++)
+            for (size_t i = 0; i < json_array_size(members) && all->count < MR_MAX_ALTERNATIVES;
+                 i++)
                 add_schema(all, json_array_get(members, i));
         }
     }
@@ -72,34 +65,48 @@ static unsigned named_type(const json_t *name)
     return 0;
 }
 
+/* A listed string does not count where "type" rules it out. */
 static unsigned own_types(const json_t *schema)
 {
     const json_t *type = json_object_get(schema, "type");
     const json_t *choices = json_object_get(schema, "enum");
     const json_t *constant = json_object_get(schema, "const");
-    unsigned types = named_type(type) | (constant ? 1u << json_typeof(constant) : 0);
-    if (json_is_true(json_object_get(schema, "nullable"))) types |= 1 << JSON_NULL; /* OpenAPI */
-    for (size_t i = 0; i < json_array_size(type); i++) types |= named_type(json_array_get(type, i));
+    unsigned named = named_type(type), listed = constant ? 1u << json_typeof(constant) : 0;
+    for (size_t i = 0; i < json_array_size(type); i++) named |= named_type(json_array_get(type, i));
     for (size_t i = 0; i < json_array_size(choices); i++)
-        types |= 1u << json_typeof(json_array_get(choices, i));
-    return types;
+        listed |= 1u << json_typeof(json_array_get(choices, i));
+    bool nullable = json_is_true(json_object_get(schema, "nullable")); /* OpenAPI */
+    return named | (named ? listed & ~STRING : listed) | (nullable ? 1 << JSON_NULL : 0);
+}
+
+void mr_parameters_alternatives(mr_alternatives *out, const json_t *parameters)
+{
+    collect(out, parameters, &parameters, 1);
+}
+
+void mr_parameter_alternatives(mr_alternatives *out, const mr_parameter *parameter)
+{
+    collect(out, parameter->root, parameter->schemas, MR_COUNT(parameter->schemas));
 }
 
 mr_parameter mr_parameter_find(const json_t *parameters, mr_slice key)
 {
     mr_parameter found = {.root = parameters};
-    alternatives objects, values;
-    collect(&objects, parameters, parameters);
-    for (size_t i = 0; i < objects.count && !found.declared; i++) {
-        const json_t *properties = json_object_get(objects.schemas[i], "properties");
-        const json_t *property = json_object_getn(properties, key.data, key.length);
-        found.declared = property;
-        if (property || !found.schema)
-            found.schema =
-                property ? property : json_object_get(objects.schemas[i], "additionalProperties");
+    mr_alternatives all;
+    mr_parameters_alternatives(&all, parameters);
+    size_t count = 0;
+    for (size_t i = 0; key.data && i < all.count && count < MR_COUNT(found.schemas); i++) {
+        const json_t *properties = json_object_get(all.schemas[i], "properties");
+        found.schemas[count] = json_object_getn(properties, key.data, key.length);
+        count += found.schemas[count] != NULL;
     }
-    collect(&values, parameters, found.schema);
-    for (size_t i = 0; i < values.count; i++) found.types |= own_types(values.schemas[i]);
+    found.declared = count;
+    for (size_t i = 0; !found.declared && i < all.count && count < MR_COUNT(found.schemas); i++) {
+        found.schemas[count] = json_object_get(all.schemas[i], "additionalProperties");
+        count += found.schemas[count] != NULL;
+    }
+    mr_parameter_alternatives(&all, &found);
+    for (size_t i = 0; i < all.count; i++) found.types |= own_types(all.schemas[i]);
     return found;
 }
 
@@ -111,8 +118,8 @@ static bool is_text(const json_t *value, mr_slice text)
 /* Whether the schema names this very string, as in "enum": ["None", null]. */
 static bool lists_string(const mr_parameter *parameter, mr_slice text)
 {
-    alternatives all;
-    collect(&all, parameter->root, parameter->schema);
+    mr_alternatives all;
+    mr_parameter_alternatives(&all, parameter);
     for (size_t at = 0; at < all.count; at++) {
         const json_t *choices = json_object_get(all.schemas[at], "enum");
         if (is_text(json_object_get(all.schemas[at], "const"), text)) return true;
@@ -134,12 +141,27 @@ bool mr_parameter_may_be_string(const mr_parameter *parameter)
     return allowed_types(parameter) & STRING;
 }
 
+bool mr_parameter_reads(const mr_parameter *parameter, json_type type)
+{
+    return !mr_parameter_may_be_string(parameter) || allowed_types(parameter) & 1u << type;
+}
+
+static bool begins_number(mr_slice text)
+{
+    size_t length = 0;
+    while (length < text.length && text.data[length] &&
+           strchr("0123456789+-.eE", text.data[length]))
+        length++;
+    return length && length == text.length;
+}
+
 bool mr_parameter_is_string(const mr_parameter *parameter, mr_slice prefix)
 {
     unsigned types = allowed_types(parameter);
     if (types == STRING) return true;
     if (!(types & STRING) || prefix.length <= MAX_CONSTANT_BYTES) return false;
     mr_slice start = mr_slice_trim(mr_slice_part(prefix, 0, MAX_CONSTANT_BYTES));
+    if (types & NUMBER && begins_number(start)) return false;
     return !(types & CONTAINER) || (start.length && *start.data != '{' && *start.data != '[');
 }
 

@@ -4,15 +4,33 @@
 
 #include "text/slice.h"
 
-/* One parameter of a tool. */
+enum { MR_MAX_ALTERNATIVES = 200 }; /* this also stops circular references */
+
+/* Some schemas, and all that they take in by "$ref", "anyOf", "oneOf" and "allOf". */
+typedef struct mr_alternatives {
+    const json_t *schemas[MR_MAX_ALTERNATIVES];
+    size_t count;
+} mr_alternatives;
+
+/* One parameter of a tool. It has no padding, so that it can be a hash key. */
 typedef struct mr_parameter {
-    const json_t *root;   /* the tool's "parameters", or NULL */
-    const json_t *schema; /* NULL if it says nothing about this parameter */
-    bool declared;        /* it is among the "properties" */
-    unsigned types;       /* a bit for each json_type that the schema mentions */
+    const json_t *root; /* the tool's "parameters", or NULL */
+    /* What the first branches of `root` that declare it say; or else those that speak of all other
+     * keys. The rest are NULL. */
+    const json_t *schemas[16];
+    unsigned declared; /* how many of those are among the "properties" */
+    unsigned types;    /* a bit for each json_type that the schemas mention */
 } mr_parameter;
 
+/* A `key` whose data is NULL stands for any that is not declared. */
 mr_parameter mr_parameter_find(const json_t *parameters, mr_slice key);
+
+/* The schemas that are read for the keys of a tool, and for the value of one parameter. */
+void mr_parameters_alternatives(mr_alternatives *out, const json_t *parameters);
+void mr_parameter_alternatives(mr_alternatives *out, const mr_parameter *parameter);
+
+/* Whether text that spells a value of `type` is taken for one, unless it is a listed string. */
+bool mr_parameter_reads(const mr_parameter *parameter, json_type type);
 
 bool mr_parameter_may_be_string(const mr_parameter *parameter);
 

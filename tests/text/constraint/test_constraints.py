@@ -485,7 +485,7 @@ REPLIES = {
         ["1", "<think>a</</think>\n\n1"],
         ["<think>1", "<think></think>"],
     ),
-    "is reasoning": ("<think>\n", REQUIRED, [f"a</think>\n\n{HERMES}"], [HERMES]),
+    "is reasoning": ("<think>\n", REQUIRED, [f"a</think>\n\n{HERMES}", HERMES], ["a", "a</think>"]),
     "strict": (
         "",
         STRICT,

@@ -5,6 +5,7 @@
  *   "schema" or "chat"  the constraint, as JSON text
  *   "walks"             how many replies to sample at random under the masks; answered by "replies"
  *   "steps"             the most tokens in each of those
+ *   "closers"           the first bytes of the tokens that those favour, so that they end
  *   "texts"             replies to try as the tokenizer cuts them; answered by "accepted"
  *   "prefixes"          lists of tokens; answered by the tokens "allowed" after each, and by
  * whether it ends "in_free_text". A prefix whose matcher fails has the message instead "audit"
@@ -28,6 +29,7 @@ typedef struct driver {
     const mr_tokenizer *tokenizer;
     mr_constraint *constraint;
     uint64_t samples;
+    const char *closers;
     json_t *mask_seconds;
     mr_error err;
 } driver;
@@ -96,7 +98,7 @@ static int32_t sample(driver *d, const uint32_t *mask, size_t step)
         if (!allows(mask, token)) continue;
         size_t length;
         const char *bytes = mr_tokenizer_bytes(&length, d->tokenizer, token);
-        bool closes = is_end(d, token) || (length && strchr("\"]}<", bytes[0]));
+        bool closes = is_end(d, token) || (length && strchr(d->closers, bytes[0]));
         uint64_t score = mr_mix(d->samples++) >> 1 | (uint64_t)(closing && closes) << 63;
         if (score < best_score) continue;
         best = token;
@@ -178,6 +180,8 @@ static json_t *answer(driver *d, const json_t *job)
            *in_free_text = json_array(), *item;
     const json_t *steps = json_object_get(job, "steps");
     size_t index, most_steps = steps ? MR_MIN(json_integer_value(steps), MAX_STEPS) : MAX_STEPS;
+    const char *closers = json_string_value(json_object_get(job, "closers"));
+    d->closers = closers ? closers : "\"]}<";
     d->samples = 0;
     d->mask_seconds = json_array();
     for (json_int_t i = json_integer_value(json_object_get(job, "walks")); i > 0; i--)

@@ -235,8 +235,11 @@ def test_a_call_that_no_mask_has_seen_is_not_recovered_for_a_strict_tool(parse):
     strict = tool("get_weather", "", {})
     strict["function"]["strict"] = True
     bare = TAGGED.removeprefix("<tool_call>\n")
-    assert parse(XML, bare, tools=[strict]) == reply(bare)
-    assert parse(THINKING, hermes(BODY), tools=[strict]) == reply("", hermes(BODY))
+    loose, in_reasoning = bare.replace(">\n", ">", 1), hermes(BODY).replace(">\n", ">", 1)
+    assert parse(XML, bare, tools=[strict]) == OSLO
+    assert parse(XML, loose, tools=[strict]) == reply(loose)
+    assert parse(THINKING, hermes(BODY), tools=[strict]) == OSLO
+    assert parse(THINKING, in_reasoning, tools=[strict]) == reply("", in_reasoning)
     assert parse(XML, TAGGED, tools=[strict]) == OSLO
     allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "now"}}]}
     only_now = {"type": "allowed_tools", "allowed_tools": allowed}

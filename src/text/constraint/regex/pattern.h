@@ -1,6 +1,6 @@
 /* A pattern is a finite automaton over Unicode code points, for a string's "pattern", "format" and
  * length limits. Its nodes are stored in the grammar and end in MR_RETURN. It cannot be matched
- * directly; quoted.h converts it to the bytes of a JSON string. */
+ * directly; schema/strings.h converts it to the bytes of a string. */
 #pragma once
 
 #include "text/constraint/grammar.h"

@@ -8,8 +8,11 @@ enum { MR_MAX_TERMS = 128 };
 
 typedef struct mr_conjunction {
     mr_schema_compiler *compiler;
-    int16_t types;       /* the MR_TYPE_ bits that are left */
-    int16_t best_effort; /* the compiler's, so that it is part of a hash key */
+    const struct mr_parameter *parameter; /* in MR_FORM_PARAMETER and MR_FORM_RAW */
+    uint8_t types;                        /* the MR_TYPE_ bits that are left */
+    uint8_t best_effort;                  /* the compiler's, so that it is part of a hash key */
+    uint8_t form;                         /* an mr_value_form */
+    uint8_t mistakable; /* in MR_FORM_RAW, the types that the text must not look like */
     int32_t count;
     const mr_formula *terms[MR_MAX_TERMS]; /* last, so that a hash key can omit unused entries */
 } mr_conjunction;
@@ -19,7 +22,7 @@ static inline size_t mr_conjunction_bytes(const mr_conjunction *all)
     return offsetof(mr_conjunction, terms) + all->count * sizeof *all->terms;
 }
 
-/* The conjunction that any value satisfies. */
+/* The conjunction that any value satisfies, as a part of the value whose rule is being built. */
 mr_conjunction mr_conjunction_of_anything(mr_schema_compiler *compiler);
 
 void mr_conjunction_add(mr_conjunction *all, const mr_formula *formula);

@@ -3,7 +3,7 @@
 #include "text/constraint/ambiguity.h"
 #include "text/constraint/schema/number.h"
 #include "text/constraint/schema/punctuation.h"
-#include "text/constraint/schema/quoted.h"
+#include "text/constraint/schema/strings.h"
 
 json_t *mr_constants_allowed(const mr_conjunction *all, const json_t *candidates,
                              const mr_formula *known)
@@ -50,15 +50,17 @@ int32_t mr_constant_rule(mr_schema_compiler *compiler, const json_t *value)
     mr_grammar *g = compiler->grammar;
     if (json_is_object(value) || json_is_array(value))
         return write_container(compiler, (json_t *)value);
-    if (json_is_string(value))
-        return mr_quoted_literal(g, json_string_value(value), json_string_length(value), MR_RETURN);
+    if (json_is_string(value)) return mr_string_literal(compiler, mr_json_slice(value), MR_RETURN);
     if (json_is_number(value)) {
         char digits[32];
         mr_number_print(digits, mr_number_of(value));
         return mr_grammar_text(g, digits, MR_RETURN);
     }
     const char *word = json_is_null(value) ? "null" : json_is_true(value) ? "true" : "false";
-    return mr_grammar_text(g, word, MR_RETURN);
+    int32_t start = mr_grammar_text(g, word, MR_RETURN);
+    /* One of Gemma's templates prints null as Python does. */
+    if (!json_is_null(value) || compiler->form != MR_FORM_GEMMA) return start;
+    return mr_grammar_either(g, start, mr_grammar_text(g, "None", MR_RETURN));
 }
 
 int32_t mr_constants_rule(const mr_conjunction *all, const json_t *candidates,
@@ -70,6 +72,7 @@ int32_t mr_constants_rule(const mr_conjunction *all, const json_t *candidates,
     size_t cost = 0;
     for (size_t i = 0; i < json_array_size(allowed); i++) {
         const json_t *value = json_array_get(allowed, i);
+        if (all->mistakable && mr_string_is_mistaken(all, mr_json_slice(value))) continue;
         start = mr_grammar_either(g, start, mr_constant_rule(all->compiler, value));
         cost += json_is_array(value) || json_is_object(value) ? MR_COST_CONTAINER : MR_COST_LITERAL;
     }

@@ -1,10 +1,15 @@
 #include "text/constraint/schema/keys.h"
 
+#include <stdlib.h>
+#include <strings.h>
+
 #include "base/numbers.h"
-#include "text/constraint/schema/quoted.h"
+#include "text/constraint/schema/document.h"
 #include "text/constraint/schema/reader.h"
 #include "text/constraint/schema/rules.h"
+#include "text/constraint/schema/strings.h"
 #include "text/constraint/schema/texts.h"
+#include "text/reply/types.h"
 
 enum { MAX_TESTS = 64, NAME_STEPS = 16, NOT_BUILT = -1 };
 
@@ -47,6 +52,36 @@ static void add_names(mr_keys *keys, const mr_conjunction *all, bool negated)
         for (size_t j = 0; j < json_array_size(names); j++)
             add_name(keys, json_string_value(json_array_get(names, j)), !negated, !negated);
     }
+}
+
+/* The reply parser types a value by any branch of the schema that declares its key. So such a key
+ * is never one of the unnamed, whose values are all typed alike. */
+static void add_declared_names(mr_keys *keys)
+{
+    mr_alternatives objects;
+    mr_parameters_alternatives(&objects, keys->compiler->document->root);
+    for (size_t i = 0; i < objects.count; i++) {
+        json_t *names = json_object_get(objects.schemas[i], "properties");
+        for (void *at = json_object_iter(names); at; at = json_object_iter_next(names, at))
+            add_name(keys, json_object_iter_key(at), false, false);
+    }
+}
+
+static int compare_names(const void *a, const void *b)
+{
+    const char *first = ((const mr_key_class *)a)->key.name,
+               *second = ((const mr_key_class *)b)->key.name;
+    int order = strcasecmp(first, second);
+    return order ? order : strcmp(first, second);
+}
+
+/* As Jinja's dictsort does. */
+static void sort_names(mr_keys *keys)
+{
+    if (!keys->count || mr_grammar_failed(keys->compiler->grammar)) return;
+    qsort(keys->items, keys->count, sizeof *keys->items, compare_names);
+    for (size_t i = 0; i < keys->count; i++)
+        json_integer_set(json_object_get(keys->names, keys->items[i].key.name), i);
 }
 
 static void add_test(mr_keys *keys, const mr_formula *test)
@@ -114,6 +149,8 @@ void mr_keys_find(mr_keys *keys, const mr_conjunction *all)
     add_names(keys, all, false);
     bool open = is_open(all, keys->count);
     add_names(keys, all, true);
+    if (all->form == MR_FORM_TAGS) add_declared_names(keys);
+    if (all->form == MR_FORM_GEMMA) sort_names(keys);
     keys->n_named = keys->count;
     add_tests(keys, all);
     add_classes(keys, MR_ANY_TEXT, 0, 0);
@@ -177,5 +214,5 @@ int32_t mr_keys_rule(mr_keys *keys, size_t index, int checksum)
     mr_pattern pattern = mr_pattern_both(patterns, keys->items[index].pattern, unnamed_keys(keys));
     if (checksum != MR_ANY_CHECKSUM)
         pattern = mr_pattern_both(patterns, pattern, with_checksum(patterns, checksum));
-    return *rule = mr_quoted_string(patterns, pattern, MR_ANY_LENGTH, MR_RETURN);
+    return *rule = mr_string_key_rule(keys->compiler, pattern);
 }

@@ -1,5 +1,6 @@
 /* An object is written as an automaton whose states lie between its properties. Named properties
- * come in order and at most once, and any others after them.
+ * come in order and at most once, and any others after them. In a call, most objects are written by
+ * unordered.h instead.
  *
  * The others may repeat a key, and a reader then keeps the last value. So a duplicate never counts
  * towards "minProperties", and a value meets a goal only if no duplicate can undo that. */
@@ -8,8 +9,11 @@
 #include "base/numbers.h"
 #include "text/constraint/ambiguity.h"
 #include "text/constraint/schema/keys.h"
+#include "text/constraint/schema/parameters.h"
 #include "text/constraint/schema/punctuation.h"
 #include "text/constraint/schema/rules.h"
+#include "text/constraint/schema/strings.h"
+#include "text/constraint/schema/unordered.h"
 
 /* Counting unnamed keys takes a state for each subset of the checksums. Under "maxProperties", each
  * that brings the object no nearer to its end takes a state too. */
@@ -99,9 +103,10 @@ static int32_t next_property(writer *w, progress at)
 /* All that may follow a property. */
 static int32_t write_rest(writer *w, progress at)
 {
-    return mr_grammar_either(w->compiler->grammar,
-                             mr_punctuation_comma(w->compiler, next_property(w, at)),
-                             may_close(w, at) ? w->close : MR_DEAD);
+    int32_t another = mr_punctuation_comma(w->compiler, next_property(w, at));
+    return mr_punctuation_value_end(
+        w->compiler,
+        mr_grammar_either(w->compiler->grammar, another, may_close(w, at) ? w->close : MR_DEAD));
 }
 
 static progress with_one_more(progress at, uint64_t open, bool is_new)
@@ -129,7 +134,7 @@ static int32_t write_named(writer *w)
 {
     const mr_key_class *named = &w->keys.items[w->at.position];
     const prospect *here = &w->prospects[w->at.position];
-    mr_conjunction value = mr_conjunction_property(w->all, named->key);
+    mr_conjunction value = mr_parameter_value(w->all, named->key);
     mr_slot slot = {.deferrable = here[1].reachable, .after = after_named, .context = w};
     for (int i = 0; i < w->goals.count; i++)
         if (w->at.open & mr_goal_bit(i)) slot.witnesses[i] = witness_at(w, i, w->at.position);
@@ -153,7 +158,9 @@ static int32_t write_value(writer *w, const mr_conjunction *value, const mr_conj
     if (!nearer && next.room != MR_UNBOUNDED) next.idle++;
     int32_t any =
         invited || next.open != w->at.open ? mr_rule_call(value, write_rest(w, next)) : MR_DEAD;
-    int32_t last = next.open && !next.lacking ? mr_rule_call(witness, w->close) : MR_DEAD;
+    int32_t last = next.open && !next.lacking
+                       ? mr_rule_call(witness, mr_punctuation_value_end(w->compiler, w->close))
+                       : MR_DEAD;
     return mr_ambiguity_either(w->compiler->grammar, any, last);
 }
 
@@ -168,7 +175,7 @@ static int32_t write_class(writer *w, size_t index)
     bool invited = w->keys.items[index].invited;
     uint64_t open = w->at.open;
     if (!invited && !open) return MR_DEAD;
-    mr_conjunction value = mr_conjunction_property(w->all, w->keys.items[index].key);
+    mr_conjunction value = mr_parameter_value(w->all, w->keys.items[index].key);
     mr_conjunction witness = value;
     if (!value.types) return MR_DEAD;
     for (int i = 0; i < w->goals.count; i++) {
@@ -200,12 +207,12 @@ static int32_t write_class(writer *w, size_t index)
 static int32_t write_counted(writer *w)
 {
     mr_grammar *g = w->compiler->grammar;
-    int32_t property = MR_DEAD;
+    int32_t property = MR_DEAD, end = mr_punctuation_value_end(w->compiler, MR_RETURN);
     for (size_t i = w->keys.n_named; i < w->keys.count; i++) {
         if (!w->keys.items[i].invited) continue;
-        mr_conjunction value = mr_conjunction_property(w->all, w->keys.items[i].key);
-        property = mr_ambiguity_either(
-            g, property, write_key(w, i, MR_ANY_CHECKSUM, mr_rule_call(&value, MR_RETURN)));
+        mr_conjunction value = mr_parameter_value(w->all, w->keys.items[i].key);
+        property = mr_ambiguity_either(g, property,
+                                       write_key(w, i, MR_ANY_CHECKSUM, mr_rule_call(&value, end)));
     }
     int32_t another = mr_punctuation_comma(w->compiler, mr_grammar_call(g, property, MR_RETURN));
     return mr_grammar_call(g, property, mr_grammar_repeat(g, another, 0, w->at.room - 1, w->close));
@@ -221,7 +228,7 @@ static int32_t write_unnamed(writer *w)
     return start;
 }
 
-static int32_t write_object(writer *w, mr_range size)
+static int32_t write_in_order(writer *w, mr_range size)
 {
     mr_grammar *g = w->compiler->grammar;
     if ((size_t)size.low > w->keys.n_named + MAX_COUNTED_KEYS) {
@@ -242,6 +249,22 @@ static int32_t write_object(writer *w, mr_range size)
     return mr_ambiguity_add_cost(
         g, MR_COST_CONTAINER + w->keys.n_named * MR_COST_LITERAL,
         mr_punctuation_open(w->compiler, MR_TYPE_OBJECT, first, may_close(w, start)));
+}
+
+static int32_t write_object(writer *w, mr_range size)
+{
+    size_t n_required = 0;
+    for (size_t i = 0; i < w->keys.n_named; i++) {
+        n_required += w->keys.items[i].required;
+        if (w->all->form == MR_FORM_TAGS &&
+            !mr_string_is_bare_key(w->compiler, w->keys.items[i].key.name))
+            return mr_parameters_as_json(w->all);
+    }
+    bool counts = (size_t)size.low > n_required || size.high != MR_UNBOUNDED;
+    if (w->all->form == MR_FORM_JSON || counts || w->goals.count ||
+        w->keys.n_named > MR_MAX_UNORDERED_KEYS)
+        return write_in_order(w, size);
+    return mr_unordered_rule(w->all, &w->keys);
 }
 
 int32_t mr_object_rule(const mr_conjunction *all)

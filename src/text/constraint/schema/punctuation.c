@@ -1,41 +1,70 @@
 #include "text/constraint/schema/punctuation.h"
 
-#include "text/constraint/schema/quoted.h"
+#include "text/constraint/schema/strings.h"
 
 enum { MAX_INDENTATION = 20 };
+
+/* Between tags, each property has its own tags and there is nothing else. */
+static int32_t mark(mr_schema_compiler *compiler, const char *text, int32_t next)
+{
+    return compiler->form == MR_FORM_TAGS ? next : mr_grammar_text(compiler->grammar, text, next);
+}
 
 int32_t mr_punctuation_open(mr_schema_compiler *compiler, int type, int32_t first, bool empty)
 {
     mr_grammar *g = compiler->grammar;
     int32_t inside = mr_grammar_either(g, mr_schema_space(compiler, first),
                                        empty ? mr_punctuation_close(compiler, type) : MR_DEAD);
-    return mr_grammar_text(g, type == MR_TYPE_ARRAY ? "[" : "{", inside);
+    return mark(compiler, type == MR_TYPE_ARRAY ? "[" : "{", inside);
 }
 
 int32_t mr_punctuation_close(mr_schema_compiler *compiler, int type)
 {
     const char *bracket = type == MR_TYPE_ARRAY ? "]" : "}";
-    return mr_schema_space(compiler, mr_grammar_text(compiler->grammar, bracket, MR_RETURN));
+    return mr_schema_space(compiler, mark(compiler, bracket, MR_RETURN));
 }
 
 int32_t mr_punctuation_comma(mr_schema_compiler *compiler, int32_t next)
 {
-    return mr_grammar_text(compiler->grammar, ",", mr_schema_space(compiler, next));
+    return mark(compiler, ",", mr_schema_space(compiler, next));
 }
 
-static int32_t colon(mr_schema_compiler *compiler, int32_t next)
+static int32_t before_key(mr_schema_compiler *compiler, int32_t next)
 {
-    return mr_grammar_text(compiler->grammar, ":", mr_schema_space(compiler, next));
+    if (compiler->form != MR_FORM_TAGS) return next;
+    return mr_grammar_marker(compiler->grammar, compiler->syntax->key_open, next);
+}
+
+static int32_t after_key(mr_schema_compiler *compiler, int32_t next)
+{
+    mr_grammar *g = compiler->grammar;
+    const mr_call_syntax *syntax = compiler->syntax;
+    if (compiler->form != MR_FORM_TAGS)
+        return mr_grammar_text(g, ":", mr_schema_space(compiler, next));
+    if (syntax->value_open) next = mr_grammar_marker(g, syntax->value_open, next);
+    return mr_grammar_marker(g, syntax->key_close, mr_grammar_text(g, "\n", next));
 }
 
 int32_t mr_punctuation_name(mr_schema_compiler *compiler, const char *name, int32_t next)
 {
-    return mr_quoted_literal(compiler->grammar, name, strlen(name), colon(compiler, next));
+    bool is_bare = compiler->form == MR_FORM_TAGS ||
+                   (compiler->form == MR_FORM_GEMMA && mr_string_is_bare_key(compiler, name));
+    next = after_key(compiler, next);
+    return is_bare ? before_key(compiler, mr_grammar_text(compiler->grammar, name, next))
+                   : mr_string_literal(compiler, mr_slice_of(name), next);
 }
 
 int32_t mr_punctuation_key(mr_schema_compiler *compiler, int32_t rule, int32_t next)
 {
-    return mr_grammar_call(compiler->grammar, rule, colon(compiler, next));
+    return before_key(compiler,
+                      mr_grammar_call(compiler->grammar, rule, after_key(compiler, next)));
+}
+
+int32_t mr_punctuation_value_end(mr_schema_compiler *compiler, int32_t next)
+{
+    mr_grammar *g = compiler->grammar;
+    if (compiler->form != MR_FORM_TAGS) return next;
+    return mr_grammar_marker(g, compiler->syntax->value_close, mr_grammar_text(g, "\n", next));
 }
 
 int32_t mr_punctuation_space(mr_grammar *grammar)

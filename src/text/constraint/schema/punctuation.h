@@ -1,5 +1,5 @@
-/* JSON's punctuation around items and properties, with the white space that may go with it. Each
- * piece is followed by `next`. The quotes of strings are in quoted.h. */
+/* The punctuation around items and properties in the form of the rule being built, with the white
+ * space that may go with it. Each piece is followed by `next`. Quotes are in strings.h. */
 #pragma once
 
 #include "text/constraint/schema/formula.h"
@@ -16,6 +16,9 @@ int32_t mr_punctuation_comma(mr_schema_compiler *compiler, int32_t next);
 /* A key and its colon: a known `name`, or any key that `rule` matches. */
 int32_t mr_punctuation_name(mr_schema_compiler *compiler, const char *name, int32_t next);
 int32_t mr_punctuation_key(mr_schema_compiler *compiler, int32_t rule, int32_t next);
+
+/* What follows a property's value: nothing, except between tags. */
+int32_t mr_punctuation_value_end(mr_schema_compiler *compiler, int32_t next);
 
 /* The rule for white space. */
 int32_t mr_punctuation_space(mr_grammar *grammar);

@@ -1,16 +1,16 @@
-/* Byte-level grammars for JSON strings: the quotes, UTF-8 and escapes. Each is followed by
- * `next`. */
+/* Byte-level grammars for JSON strings: the quotes, UTF-8 and escapes. */
 #pragma once
 
 #include "text/constraint/regex/pattern.h"
 
-/* Any string of `length` characters, each in any valid encoding: raw, \n-style or \uXXXX. */
-int32_t mr_quoted_any_text(mr_patterns *patterns, mr_range length, int32_t next);
+/* The rule for any string of `length` characters, each in any valid encoding: raw, \n-style or
+ * \uXXXX. */
+int32_t mr_quoted_any_text(mr_patterns *patterns, mr_range length);
 
-/* mr_quoted_any_text() for MR_ANY_TEXT, and mr_quoted_pattern() for any other pattern. */
-int32_t mr_quoted_string(mr_patterns *patterns, mr_pattern pattern, mr_range length, int32_t next);
-
-/* These allow only the canonical encoding of each character, so two strings are equal exactly if
- * their bytes are. */
-int32_t mr_quoted_pattern(mr_patterns *patterns, mr_pattern pattern, mr_range length, int32_t next);
+/* The rule for one character of a set, and a whole string followed by `next`. These allow only the
+ * canonical encoding of each character, so two strings are equal exactly if their bytes are. */
+int32_t mr_quoted_character(mr_patterns *patterns, int32_t set);
 int32_t mr_quoted_literal(mr_grammar *grammar, const char *text, size_t length, int32_t next);
+
+/* The rule for \/ and \uXXXX, where a surrogate comes only in a pair. */
+int32_t mr_quoted_optional_escape(mr_grammar *grammar);

@@ -6,7 +6,7 @@
 #include "base/numbers.h"
 #include "text/constraint/ambiguity.h"
 #include "text/constraint/schema/number.h"
-#include "text/constraint/schema/quoted.h"
+#include "text/constraint/schema/strings.h"
 #include "text/constraint/schema/texts.h"
 
 static int32_t write_string(const mr_conjunction *all)
@@ -20,7 +20,7 @@ static int32_t write_string(const mr_conjunction *all)
         if (all->terms[i]->kind != MR_MIN_SIZE && all->terms[i]->kind != MR_MAX_SIZE)
             pattern = mr_pattern_both(patterns, pattern,
                                       mr_texts_of(all->compiler, all->terms[i], copies));
-    return mr_quoted_string(patterns, pattern, length, MR_RETURN);
+    return mr_string_rule(all->compiler, pattern, length, all->mistakable);
 }
 
 /* The least number above `bound` that is still above it for a reader who uses doubles. */
@@ -129,6 +129,7 @@ static int32_t call_once_built(const mr_conjunction *all, int types,
     mr_schema_compiler *compiler = all->compiler;
     mr_conjunction own = mr_conjunction_of_anything(compiler);
     own.types = all->types & types;
+    own.mistakable = all->mistakable;
     for (int i = 0; i < all->count; i++) mr_conjunction_add(&own, all->terms[i]);
     int32_t number = mr_intern(&compiler->scalars, &own, mr_conjunction_bytes(&own));
     if (number < 0) return mr_grammar_fail_memory(compiler->grammar);

@@ -5,6 +5,7 @@
 #include "text/constraint/schema/constants.h"
 #include "text/constraint/schema/document.h"
 #include "text/constraint/schema/objects.h"
+#include "text/constraint/schema/parameters.h"
 #include "text/constraint/schema/punctuation.h"
 #include "text/constraint/schema/reader.h"
 #include "text/constraint/schema/rules.h"
@@ -19,6 +20,8 @@ void mr_schema_compiler_init(mr_schema_compiler *compiler, mr_grammar *grammar)
 void mr_schema_compiler_release(mr_schema_compiler *compiler)
 {
     mr_patterns_release(&compiler->patterns);
+    mr_interner_release(&compiler->parameters);
+    mr_interner_release(&compiler->texts);
     mr_interner_release(&compiler->formulas);
     json_decref(compiler->kept);
     mr_interner_release(&compiler->shared);
@@ -64,6 +67,7 @@ static int32_t write_value(const mr_conjunction *all)
                    {MR_TYPE_OBJECT, mr_object_rule}};
     mr_grammar *g = all->compiler->grammar;
     const mr_formula *constants = mr_conjunction_find(all, MR_ENUM);
+    if (constants && all->form == MR_FORM_TAGS) return mr_parameters_as_json(all);
     if (constants) return mr_constants_rule(all, constants->value, constants);
     check_terms(all);
     int32_t start = MR_DEAD;
@@ -73,22 +77,36 @@ static int32_t write_value(const mr_conjunction *all)
     return start;
 }
 
-int32_t mr_schema_compile(mr_schema_compiler *compiler, const json_t *schema, bool object,
-                          int32_t next)
+static mr_value_form form_of_arguments(const mr_call_syntax *syntax)
+{
+    if (syntax->style == MR_CALL_TAGS) return MR_FORM_TAGS;
+    return syntax->style == MR_CALL_GEMMA ? MR_FORM_GEMMA : MR_FORM_JSON_IN_CALL;
+}
+
+int32_t mr_schema_compile(mr_schema_compiler *compiler, const json_t *schema,
+                          const mr_call_syntax *syntax, int32_t next)
 {
     mr_grammar *g = compiler->grammar;
     mr_document document = {g, .root = schema};
     compiler->document = &document;
-    compiler->open_objects = !object && json_object_get(schema, "$schema");
+    compiler->syntax = syntax;
+    compiler->open_objects = !syntax && json_object_get(schema, "$schema");
     mr_conjunction all = mr_conjunction_of_anything(compiler);
-    if (object) all.types = MR_TYPE_OBJECT;
+    if (syntax) {
+        all.types = MR_TYPE_OBJECT;
+        all.form = form_of_arguments(syntax);
+    }
     mr_conjunction_add(&all, mr_schema_read(compiler, schema));
     int32_t start = mr_rule_call(&all, next);
     while (compiler->n_written < compiler->rules.count && !mr_grammar_failed(g)) {
         mr_interned rule = compiler->rules.items[compiler->n_written++];
         memcpy(&all, rule.key, rule.size);
-        mr_grammar_link(g, rule.value, mr_choices_expand(&all, write_value));
+        compiler->form = all.form;
+        mr_grammar_link(g, rule.value,
+                        all.form == MR_FORM_PARAMETER ? mr_parameter_rule(&all)
+                                                      : mr_choices_expand(&all, write_value));
     }
+    compiler->form = MR_FORM_JSON;
     compiler->document = NULL;
     mr_document_release(&document);
     return start;
