@@ -88,6 +88,7 @@ int32_t mr_grammar_until(mr_grammar *grammar, const mr_literal *triggers, size_t
 
 int32_t mr_grammar_after_byte(const mr_grammar *grammar, int32_t text, uint8_t byte)
 {
+    if (text == MR_DEAD) return MR_DEAD;
     const mr_node *node = &grammar->nodes[text];
     if (node->kind == MR_NODE_BYTE || node->kind == MR_NODE_MARKER)
         return node->low <= byte && byte <= node->high ? node->next : MR_DEAD;
