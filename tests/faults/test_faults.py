@@ -201,6 +201,14 @@ def test_falling_back_for_a_tool_that_is_not_strict(sweep):
     sweep("constrain", chat=json.dumps(chat | {"tools": tools, "tool_choice": "required"}))
 
 
+@each("evidence", EVIDENCE)
+def test_masking_calls_in_each_syntax(evidence, sweep):
+    properties = {"a": {"type": "string", "maxLength": 3}, "b": {"type": ["integer", "string"]}}
+    tools = [{"function": {"name": "f", "strict": True, "parameters": {"properties": properties}}}]
+    chat = {"messages": [{"role": "user", "content": "?"}], "tools": tools}
+    sweep("constrain", template="{{ messages }}{{ tools }}" + evidence, chat=json.dumps(chat))
+
+
 @each("seed", seeds("reply"))
 def test_parsing_a_reply(seed, sweep):
     chat = {"messages": [{"role": "user", "content": "?"}], "tools": [{"function": {"name": "f"}}]}
