@@ -53,6 +53,7 @@ for group in "$@"; do
         need abigail-tools abidiff --version
         need curl curl --version
         need git git --version
+        need iproute2 env PATH="$PATH:/usr/sbin:/sbin" ip -V # for Codex's network namespace
         need groff-base groff --version
         need python3-dev has_python_headers # one of the oracles has no wheel
         need libcmocka-dev pkg-config --exists cmocka
