@@ -2,7 +2,7 @@
 #include "model/chat.h"
 #include "model/handle.h"
 #include "text/constraint/fallback.h"
-#include "text/constraint/matcher.h"
+#include "text/constraint/masks/matcher.h"
 
 static mr_status find_vocabulary(const mr_vocabulary **out, mr_model *model, mr_error *err)
 {

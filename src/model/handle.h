@@ -8,7 +8,7 @@
 #include "model/families/architecture.h"
 #include "model/generation.h"
 #include "model/model.h"
-#include "text/constraint/cache.h"
+#include "text/constraint/masks/cache.h"
 
 /* The tokenizer and the chat template, parsed on a thread of their own while the weights load. */
 typedef struct mr_model_text {

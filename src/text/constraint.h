@@ -2,8 +2,9 @@
  * advanced by the sampled token, like XGrammar's GrammarMatcher.
  *
  * In constraint/, a JSON Schema (schema.h), a regex, choices or GBNF (content.h) is compiled to a
- * byte-level pushdown automaton (grammar.h). That is determinised lazily (automaton.h), and a mask
- * comes from walking a trie of the vocabulary through it (vocabulary.h). */
+ * byte-level pushdown automaton (grammar.h). In constraint/masks/, that is determinised lazily
+ * (automaton.h), and a mask comes from walking a trie of the vocabulary through it
+ * (vocabulary.h). */
 #pragma once
 
 #include "millrace.h"

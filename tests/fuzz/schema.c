@@ -6,7 +6,7 @@
 #include "model/handle.h"
 #include "text/constraint.h"
 #include "text/constraint/fallback.h"
-#include "text/constraint/matcher.h"
+#include "text/constraint/masks/matcher.h"
 #include "text/reply/parser.h"
 
 enum { MOST_TOKENS = 48, MOST_CALL_TOKENS = 128 };

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "text/constraint/trie.h"
+#include "text/constraint/masks/trie.h"
 
 enum { MAX_DEPTH = 256 }; /* of recursion; further branches share nothing */
 

@@ -104,7 +104,7 @@ CLAUDE_CODE = [
     say("user", parts("@interrupted@")),
     say("assistant", "", tool_calls=[call("toolu_02")]),
     say("tool", "@again@", tool_call_id="toolu_02"),
-    say("system", "@todo@"),
+    say("system", "@plan@"),
 ]
 
 

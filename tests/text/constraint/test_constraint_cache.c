@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "check.h"
-#include "text/constraint/cache.h"
+#include "text/constraint/masks/cache.h"
 
 enum { MOST_ENTRIES = 1024 };
 

@@ -2,8 +2,8 @@
  * form, a ::= a x | y, is built as y x*, and any other is refused. */
 #include "text/constraint/gbnf/gbnf.h"
 
-#include "text/constraint/closure.h"
 #include "text/constraint/gbnf/parser.h"
+#include "text/constraint/masks/closure.h"
 #include "text/constraint/unquoted.h"
 
 typedef mr_gbnf_term term;

@@ -1,4 +1,4 @@
-#include "text/constraint/automaton.h"
+#include "text/constraint/masks/automaton.h"
 
 #include "base/numbers.h"
 

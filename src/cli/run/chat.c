@@ -1,4 +1,4 @@
-#include "cli/chat.h"
+#include "cli/run/chat.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
-#include "cli/entry.h"
+#include "cli/run/entry.h"
 
 typedef struct chat {
     cli_generator gen;

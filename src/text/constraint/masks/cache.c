@@ -1,4 +1,4 @@
-#include "text/constraint/cache.h"
+#include "text/constraint/masks/cache.h"
 
 #include "base/numbers.h"
 

@@ -2,7 +2,7 @@
  * immutable once built, and may be used from any number of threads. */
 #pragma once
 
-#include "text/constraint/automaton.h"
+#include "text/constraint/masks/automaton.h"
 #include "text/slice.h"
 #include "text/tokenizer.h"
 

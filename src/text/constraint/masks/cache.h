@@ -5,7 +5,7 @@
 
 #include <pthread.h>
 
-#include "text/constraint/compiled.h"
+#include "text/constraint/masks/compiled.h"
 
 typedef struct mr_constraint_cache {
     pthread_mutex_t lock;

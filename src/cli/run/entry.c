@@ -1,4 +1,4 @@
-#include "cli/entry.h"
+#include "cli/run/entry.h"
 
 #include <ctype.h>
 #include <string.h>

@@ -7,10 +7,10 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/threads.h"
-#include "cli/chat.h"
 #include "cli/cli.h"
 #include "cli/input.h"
-#include "cli/structured.h"
+#include "cli/run/chat.h"
+#include "cli/run/structured.h"
 
 typedef struct conversation {
     cli_source source;

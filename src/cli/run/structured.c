@@ -1,4 +1,4 @@
-#include "cli/structured.h"
+#include "cli/run/structured.h"
 
 #include "base/error.h"
 #include "cli/input.h"

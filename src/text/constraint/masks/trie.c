@@ -1,4 +1,4 @@
-#include "text/constraint/trie.h"
+#include "text/constraint/masks/trie.h"
 
 #include <stdlib.h>
 

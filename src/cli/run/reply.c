@@ -1,4 +1,4 @@
-#include "cli/reply.h"
+#include "cli/run/reply.h"
 
 #include <stdio.h>
 

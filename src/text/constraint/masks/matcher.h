@@ -2,8 +2,8 @@
  * also implements text/constraint.h. */
 #pragma once
 
-#include "text/constraint/budget.h"
-#include "text/constraint/compiled.h"
+#include "text/constraint/masks/budget.h"
+#include "text/constraint/masks/compiled.h"
 
 /* Keeps its own reference to `compiled`, which is NULL if any text will do. The vocabulary must
  * outlive all matchers. */

@@ -1,4 +1,4 @@
-#include "text/constraint/closure.h"
+#include "text/constraint/masks/closure.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "text/constraint/budget.h"
+#include "text/constraint/masks/budget.h"
 
 #include "base/utf8.h"
 

@@ -1,4 +1,4 @@
-#include "cli/tty_mode.h"
+#include "cli/run/tty_mode.h"
 
 #include <errno.h>
 #include <signal.h>

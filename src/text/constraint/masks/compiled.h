@@ -2,7 +2,7 @@
  * XGrammar's CompiledGrammar. It is reference-counted, and any thread may use it. */
 #pragma once
 
-#include "text/constraint/vocabulary.h"
+#include "text/constraint/masks/vocabulary.h"
 
 typedef struct mr_compiled_grammar mr_compiled_grammar;
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "cli/editor.h"
+#include "cli/run/editor.h"
 
 #define CLI_QUOTE "\"\"\""
 

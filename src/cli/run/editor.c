@@ -1,4 +1,4 @@
-#include "cli/editor.h"
+#include "cli/run/editor.h"
 
 #include <errno.h>
 #include <histedit.h>
@@ -12,8 +12,8 @@
 #include "base/memory.h"
 #include "base/utf8.h"
 #include "cli/input.h"
+#include "cli/run/tty_mode.h"
 #include "cli/terminal.h"
-#include "cli/tty_mode.h"
 
 enum { HISTORY_LINES = 1000, MAX_PASTE_BYTES = CLI_MAX_TEXT_MIB << 20 };
 

@@ -7,12 +7,12 @@
  *
  * No plain token can close a string, so each regex DFA walks the plain tries separately. DFAs that
  * are active together then cost the sum of their states, rather than the product. */
-#include "text/constraint/vocabulary.h"
+#include "text/constraint/masks/vocabulary.h"
 
 #include "base/numbers.h"
 #include "base/utf8.h"
-#include "text/constraint/alphabets.h"
-#include "text/constraint/trie.h"
+#include "text/constraint/masks/alphabets.h"
+#include "text/constraint/masks/trie.h"
 
 enum {
     MAX_PLAIN_CHARACTERS = MR_MAX_WORD_CHARACTERS,

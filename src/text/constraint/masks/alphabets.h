@@ -3,7 +3,7 @@
  * trie needs no walk. llguidance calls such sets of tokens slices. */
 #pragma once
 
-#include "text/constraint/automaton.h"
+#include "text/constraint/masks/automaton.h"
 #include "text/slice.h"
 
 /* The widest alphabet has all the characters of the others. */

@@ -1,4 +1,4 @@
-#include "text/constraint/compiled.h"
+#include "text/constraint/masks/compiled.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

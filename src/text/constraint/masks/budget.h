@@ -3,7 +3,7 @@
  * compiled grammar serves any budget, and a budget needs no grammar. */
 #pragma once
 
-#include "text/constraint/vocabulary.h"
+#include "text/constraint/masks/vocabulary.h"
 #include "text/reply/syntax.h"
 
 /* A zeroed one limits nothing. Each reply has its own copy. */

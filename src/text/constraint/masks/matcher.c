@@ -1,4 +1,4 @@
-#include "text/constraint/matcher.h"
+#include "text/constraint/masks/matcher.h"
 
 #include <stdatomic.h>
 

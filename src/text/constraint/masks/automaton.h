@@ -4,7 +4,7 @@
  * owner starts a new automaton when this one is full. mr_closure_check() tells of a failure. */
 #pragma once
 
-#include "text/constraint/closure.h"
+#include "text/constraint/masks/closure.h"
 
 enum { MR_STATE_REJECT, MR_STATE_UNKNOWN = -1 };
 

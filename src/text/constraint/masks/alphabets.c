@@ -1,4 +1,4 @@
-#include "text/constraint/alphabets.h"
+#include "text/constraint/masks/alphabets.h"
 
 /* A class of characters is the lowest and the highest value of each byte of their UTF-8. These have
  * the letters of most scripts, and leave out the blocks with a character that \s matches. */

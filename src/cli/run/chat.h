@@ -1,7 +1,7 @@
 /* The terminal chat: its turns and its commands. */
 #pragma once
 
-#include "cli/reply.h"
+#include "cli/run/reply.h"
 
 /* Chats until the user leaves. `messages` may hold a system message. */
 mr_status cli_chat(const cli_generator *gen, json_t *messages, mr_error *err);
