@@ -171,9 +171,13 @@ typedef enum mr_tuning {
     MR_TUNING_FULL,    /* measure what is not stored, however long it takes */
 } mr_tuning;
 
+/* Speculative decoding: where the drafts come from, unless mr_engine_options.draft gives a model.
+ */
 typedef enum mr_speculate {
     MR_SPECULATE_OFF,
-    MR_SPECULATE_NGRAM, /* speculative decoding, with drafts from n-gram prompt lookup */
+    MR_SPECULATE_NGRAM, /* n-gram prompt lookup */
+    MR_SPECULATE_AUTO,  /* the checkpoint's MTP head, if it has one and that fits; else none */
+    MR_SPECULATE_MTP,   /* the checkpoint's MTP head, which it must have */
 } mr_speculate;
 
 typedef struct mr_engine_options {
@@ -201,6 +205,14 @@ typedef struct mr_engine_options {
     bool no_prefix_cache;  /* compute every prompt in full */
     bool deterministic;    /* bit-identical logits whatever the batch, chunks, cache or tuning */
     const char *cache_dir; /* compiled kernels and tuning; default $XDG_CACHE_HOME/millrace */
+    /* The most drafts in a round, up to 15; default 7, or a DFlash drafter's own number. The engine
+     * chooses how many pay, down to none, unless `fixed_drafts` makes it always take the most. */
+    int32_t draft_tokens;
+    bool fixed_drafts;
+    /* A drafter for the model, which must outlive the engine: a smaller model with the same tokens,
+     * or a DFlash, EAGLE-3 or Gemma assistant checkpoint. It turns speculation on, and excludes
+     * MR_SPECULATE_NGRAM and MR_SPECULATE_MTP. */
+    mr_model *draft;
 } mr_engine_options;
 
 /* Describes a model, as it would be run with `options`, in a JSON object (for mr_free). Needs only
@@ -243,6 +255,10 @@ typedef struct mr_engine_stats {
     const char *cpu_reason;      /* why the device "auto" fell back to the CPU; else NULL */
     uint64_t max_requests;       /* running and waiting; one more gives MR_ERR_BUSY */
     const char *kernel_fallback; /* why a slower GPU kernel replaced the first choice; else NULL */
+    const char *drafter; /* such as "MTP" or "n-gram"; NULL if the engine does not speculate */
+    const char
+        *drafter_reason;  /* why MR_SPECULATE_AUTO left the checkpoint's head out; else NULL */
+    int64_t draft_tokens; /* that option, as it took effect */
 } mr_engine_stats;
 
 /* Fills `stats`, whose size the caller sets. Fails, with the cause, once the device has failed. */

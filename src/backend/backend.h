@@ -23,8 +23,22 @@ typedef struct mr_limits {
     int32_t context; /* tokens in a sequence */
 } mr_limits;
 
-/* The most tokens in a draft verification batch, which is the most that the GEMV takes. */
-#define MR_MAX_VERIFIED_TOKENS 8
+/* A *round* of speculation drafts n_tokens - 1 tokens after each sequence's anchor, and verifies
+ * them. In each of a round's batches, all runs have the same length, of at most 1 + MR_MAX_DRAFTS,
+ * and their tokens may yet be rejected. The arrays are in device memory.
+ *
+ * A pass that drafts has c = n_logit_rows / n_sequences rows of logits for each sequence. Row
+ * s * c + i gives draft j = first_draft + i of sequence s, which is the token at position
+ * starts[s] + 1 + j. It is sampled with params[s], and with the noise of that position. */
+typedef struct mr_round {
+    int32_t n_tokens;              /* that a sequence has in verification; 0 outside a round */
+    int32_t first_draft;           /* the drafts that earlier passes have made; 0 in verification */
+    const int32_t *starts;         /* [n_sequences] the positions of the anchors */
+    const mr_draft_params *params; /* [n_sequences] */
+    int32_t *drafts;               /* [n_sequences][MR_MAX_DRAFTS], a part of mr_batch.slots */
+    /* How many drafts sampling has accepted: by sequence, where it starts as 0; and by slot. */
+    int32_t *accepted, *slot_accepted;
+} mr_round;
 
 /* A ragged batch. The arrays are in device memory, and stay unchanged while the step runs.
  * Operators that work row by row read only n_tokens. */
@@ -32,7 +46,6 @@ typedef struct mr_batch {
     int32_t n_tokens, n_sequences, n_logit_rows;
     int32_t n_single;           /* the first so many sequences decode: one token each */
     int32_t longest_run;        /* the most tokens that any sequence has here */
-    bool verifies_drafts;       /* all decode, and some continue others in the same pages */
     const int32_t *tokens;      /* [n_tokens] an id, or -1 - slot for the id that `slots` holds */
     const int32_t *positions;   /* [n_tokens] consecutive within a sequence */
     const int32_t *sequences;   /* [n_tokens] the sequence that each belongs to */
@@ -43,10 +56,11 @@ typedef struct mr_batch {
      * negative. */
     const int32_t *first_page[MR_MAX_CACHE_GROUPS];
     const int32_t *pages;
-    const int32_t *slots; /* each slot's last sampled token */
+    const int32_t *slots; /* each slot's last sampled token, and then round.drafts */
     /* [n_sequences] the recurrent state that each continues from, and the one that it leaves. They
      * may be the same, but no sequence reads or writes what another writes, except the spare. */
     const int32_t *old_states, *new_states;
+    mr_round round;
 } mr_batch;
 
 /* The recurrent state that reads as zeros, whatever it holds, and takes the writes of padding. */
@@ -119,14 +133,28 @@ typedef struct mr_backend {
     void (*free_prepared)(mr_device *device, mr_prepared *prepared);
 
     /* Sampling. Each sample(), even of no rows, is followed by one collect() before the next,
-     * and that waits for no more than the work queued up to the sample(). */
+     * and that waits for no more than the work queued up to the sample(). `round` is NULL unless
+     * the logits are those of a round's verification. */
     mr_status (*prepare_sampler)(mr_sampler **out, mr_device *device, int32_t vocabulary,
                                  int32_t max_samples, mr_error *err);
     mr_status (*sample)(mr_device *device, mr_sampler *sampler, const float *logits, int32_t *slots,
-                        const mr_sample *samples, int32_t n_samples, mr_error *err);
+                        const mr_sample *samples, int32_t n_samples, const mr_round *round,
+                        mr_error *err);
     mr_status (*collect)(mr_sample_result *results, mr_device *device, mr_sampler *sampler,
                          mr_error *err);
     void (*free_sampler)(mr_device *device, mr_sampler *sampler);
+
+    /* Rounds. post_drafts() queues a copy to the host of up to max_samples * MR_MAX_DRAFTS tokens,
+     * and collect_drafts() waits for no more than that. */
+    mr_status (*post_drafts)(mr_device *device, mr_sampler *sampler, const int32_t *drafts,
+                             int32_t count, mr_error *err);
+    mr_status (*collect_drafts)(int32_t *drafts, mr_device *device, mr_sampler *sampler,
+                                mr_error *err);
+    /* Queues positions[i] += slot_accepted[slots[i]], for each i < count where slots[i] is not -1.
+     * Later work may read the positions as it would after copy_in(). */
+    mr_status (*advance_positions)(mr_device *device, mr_sampler *sampler, int32_t *positions,
+                                   const int32_t *slots, int32_t count,
+                                   const int32_t *slot_accepted, mr_error *err);
 
     /* CUDA graphs; optional, all or none. Between begin and end, run() is captured and not done.
      * A replay reads the batch's arrays anew, but keeps its counts and pointers. end_capture() is

@@ -9,7 +9,11 @@
  *     kept or dropped together.
  *  5. The largest z + mr_gumbel() wins, which samples from softmax(z): the Gumbel-max trick.
  *
- * Ties for the largest go to the lowest id. */
+ * Ties for the largest go to the lowest id.
+ *
+ * In a round, a sequence's samples are consecutive, and are of its first so many rows. The first
+ * whose token differs from its `draft` is the sequence's last: only that token goes to the slot,
+ * and the number of samples before it is mr_round.accepted. All of them still get a result. */
 #pragma once
 
 #include <math.h>
@@ -36,9 +40,29 @@ typedef struct mr_sample {
     int32_t n_top; /* at most MR_MAX_TOP_LOGPROBS */
     int32_t n_adjustments;
     const mr_logit_adjustment *adjustments; /* at most one for a token */
+    /* Up to MR_MAX_DRAFTS more, each of which replaces any earlier adjustment of its token. The
+     * rows of a round thus share one list of adjustments, though each follows other drafts. */
+    int32_t n_revisions;
+    const mr_logit_adjustment *revisions;
+    int32_t draft; /* in a round: the next row's token, or -1 in the sequence's last sample */
     const uint32_t *mask; /* bit t % 32 of word t / 32 allows token t; NULL allows all */
-    uint64_t noise;       /* a hash of the request's seed and the token's position */
+    uint64_t noise;       /* mr_sample_noise() */
 } mr_sample;
+
+/* How a drafter samples for a sequence. With the target's own noise, its drafts hold more often. */
+typedef struct mr_draft_params {
+    uint64_t seed;
+    float temperature;
+    int32_t top_k;
+    float top_p, min_p;
+} mr_draft_params;
+
+/* The Gumbel noise depends only on the seed and the position, so batching, preemption and
+ * speculation cannot change it. */
+static inline uint64_t mr_sample_noise(uint64_t seed, int32_t position)
+{
+    return mr_mix(mr_mix(seed) + (uint64_t)position);
+}
 
 #define MR_SAMPLE_NOT_FINITE (-1)
 #define MR_SAMPLE_NO_CANDIDATE (-2)

@@ -38,6 +38,11 @@ typedef struct mr_program_options {
     mr_kv_dtype kv_dtype;
     mr_quantize quantize;
     mr_activations activations;
+    /* Speculation. MR_SPECULATE_AUTO takes the checkpoint's MTP head if it has one, and without a
+     * drafter leaves the program with no rounds. `draft` is NULL or outlives the program. */
+    mr_speculate speculate;
+    const mr_model *draft;
+    int32_t draft_tokens; /* 0 for the drafter's default */
     /* Refuses an operator that the device does not run. NULL accepts all. */
     mr_status (*check_op)(const mr_op *op, mr_error *err);
 } mr_program_options;

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/sized.h"
+#include "program/op.h"
 
 enum { LARGEST_BLOCK_SIZE = 4096, LARGEST_BATCH = 1024, LARGEST_QUEUE = 1 << 30 };
 
@@ -29,11 +30,16 @@ mr_status mr_read_engine_options(mr_engine_options *options, const mr_engine_opt
         {"quantize", options->quantize, MR_QUANTIZE_NF4},
         {"activations", options->activations, MR_ACTIVATIONS_CHECKPOINT},
         {"tuning", options->tuning, MR_TUNING_FULL},
-        {"speculate", options->speculate, MR_SPECULATE_NGRAM},
+        {"speculate", options->speculate, MR_SPECULATE_MTP},
+        {"draft_tokens", options->draft_tokens, MR_MAX_DRAFTS},
     };
     for (size_t i = 0; i < MR_COUNT(numbers); i++)
         if (!(numbers[i].value >= 0 && numbers[i].value <= numbers[i].high))
             return mr_fail(err, MR_ERR_ARGUMENT, "%s is %.10g, but must be from 0 to %.10g",
                            numbers[i].name, numbers[i].value, numbers[i].high);
+    if (options->draft &&
+        (options->speculate == MR_SPECULATE_NGRAM || options->speculate == MR_SPECULATE_MTP))
+        return mr_fail(err, MR_ERR_ARGUMENT,
+                       "--draft and --speculate each name a drafter; give only one of them");
     return MR_OK;
 }

@@ -23,6 +23,7 @@ int32_t mr_op_weights(mr_weight_field fields[MR_MAX_PARTS], const mr_op *op)
 const mr_cache_layout *mr_op_cache(const mr_op *op)
 {
     if (op->kind == MR_OP_ATTENTION) return &op->attention.cache;
+    if (op->kind == MR_OP_SHIFT) return &op->shift.cache;
     return op->kind == MR_OP_DELTA ? &op->delta.cache : NULL;
 }
 

@@ -9,6 +9,9 @@
 #define MR_MAX_PARTS 4
 #define MR_MAX_SRC 3
 
+/* The most drafts that a round of speculation verifies for one sequence. */
+#define MR_MAX_DRAFTS 15
+
 /* ---- What several operators use -------------------------------------------------------------- */
 
 /* RMSNorm over a row or a head: y = x / sqrt(mean(x * x) + epsilon) * weight. */
@@ -46,7 +49,10 @@ typedef struct mr_cache_layout {
 
 /* ---- Embedding ------------------------------------------------------------------------------- */
 
-/* dst[token] = table[id] * scale, in f32. It has no source: the ids come from the batch. */
+/* dst[token] = table[id] * scale, in f32. It has no source: the ids come from the batch. An id past
+ * the table reads its last row, since a draft model's table may have less padding than the
+ * target's.
+ */
 typedef struct mr_embed_op {
     const mr_weight *table;
     float scale;
@@ -194,6 +200,10 @@ typedef struct mr_attention_op {
     float cap;          /* soft-capping, if not 0: a scaled score s becomes cap * tanh(s / cap) */
     const float *sinks; /* [n_heads] or NULL: one more score for the softmax, with no value */
     int32_t window;     /* sliding: position p sees p - window + 1 to p; 0 sees everything */
+    /* These three are for drafters, which attend only in rounds, and only from position 1 on. */
+    bool skips_first;   /* position 0 is never seen */
+    bool skips_own;     /* with `reads_only`: a token sees only the positions before its own */
+    bool bidirectional; /* a token also sees the later ones of its run, at distances below window */
     mr_cache_layout cache;
 } mr_attention_op;
 
@@ -213,10 +223,14 @@ static inline int32_t mr_window_start(int32_t position, int32_t window)
  *
  *   S *= exp(g);  S += beta k (v - S^T k)^T;  dst = norm(S^T q) * silu(z)
  *
- * A sequence's recurrent state is S and the last taps - 1 inputs of the convolution. */
+ * A sequence's recurrent state is S and the last taps - 1 inputs of the convolution. A run of a
+ * round (mr_round) leaves a state that serves every position from the round's start to the run's
+ * end. The next run, of any kind, picks one by where it starts, so rejected drafts need no undoing.
+ */
 typedef struct mr_delta_op {
     int32_t n_key_heads, n_value_heads, key_size, value_size, taps;
     int32_t z_column, a_column, b_column; /* where they start in a row of src[0] */
+    int32_t round_tokens;                 /* the most that a sequence has in a round, or 0 */
     const float *convolution;             /* [channels][taps]; the last tap is the token's own */
     const float *decay, *a_bias;          /* [n_value_heads]; the decay is negative */
     mr_rmsnorm norm;                      /* over a value head */
@@ -254,6 +268,41 @@ static inline size_t mr_delta_state_bytes(const mr_delta_op *op)
     return MR_ROUND_UP(mr_delta_log(op, op->n_value_heads) * sizeof(float), 256);
 }
 
+/* ---- Drafters -------------------------------------------------------------------------------- */
+
+/* Joins rows, each after a norm of its own, if it has one. The sources are f32, and dst.column says
+ * where in a row of dst they start:  dst[token] = [norm(src[0]); norm(src[1]); norm(src[2])] */
+typedef struct mr_concat_op {
+    int32_t widths[MR_MAX_SRC]; /* the columns that it takes of each source; 0 if there is none */
+    mr_rmsnorm norms[MR_MAX_SRC];
+} mr_concat_op;
+
+/* Gives each position the hidden state of the position before, even if another step computed that
+ * or the prefix cache supplied it. For that, a slice of each KV page holds two rows of `width`, of
+ * the activation type: position p goes to row p % 2. The second row lets a run of one token be
+ * undone. The rows of src[0] and dst are f32.
+ *
+ *   load    dst[token] = src[0][token - 1]; for the first of a run, the cache's row for the
+ * position before, or zeros at position 0. Without a source, every run has one token. store stores
+ * a run's last row in each page that the run reaches. In a round, a run ends after its accepted
+ * drafts. There is no dst. */
+typedef struct mr_shift_op {
+    int32_t width;
+    bool stores;
+    mr_cache_layout cache; /* its type is the activation type */
+} mr_shift_op;
+
+static inline size_t mr_shift_slice_bytes(int32_t width, mr_float_type type)
+{
+    return MR_ROUND_UP(2 * width * mr_float_size(type), 16);
+}
+
+/* Samples a draft from each row of f32 logits in src[0], as mr_round describes. There is no dst. A
+ * row that has nothing to choose from, or is not finite, gives token 0. */
+typedef struct mr_sample_op {
+    int32_t vocabulary; /* only the first so many of a row may be chosen */
+} mr_sample_op;
+
 /* ---- Any operator ---------------------------------------------------------------------------- */
 
 typedef enum mr_op_kind {
@@ -264,6 +313,9 @@ typedef enum mr_op_kind {
     MR_OP_MERGE,
     MR_OP_MOE,
     MR_OP_DELTA,
+    MR_OP_CONCAT,
+    MR_OP_SHIFT,
+    MR_OP_SAMPLE,
 } mr_op_kind;
 
 /* An operand: a row-major [rows][width] array, of which the operator may use only some columns. */
@@ -271,7 +323,7 @@ typedef struct mr_view {
     int32_t width;      /* the row pitch, in elements; 0 if there is no such operand */
     mr_float_type type; /* f32, or the activation type */
     int32_t value;      /* in a program: the index of the mr_value that holds it */
-    int32_t column;     /* in a program: where a source starts in each row; a multiple of 4 */
+    int32_t column;     /* in a program: where it starts in each row; a multiple of 4 */
 } mr_view;
 
 typedef struct mr_op {
@@ -288,6 +340,9 @@ typedef struct mr_op {
         mr_merge_op merge;
         mr_moe_op moe;
         mr_delta_op delta;
+        mr_concat_op concat;
+        mr_shift_op shift;
+        mr_sample_op sample;
     };
 } mr_op;
 

@@ -4,7 +4,7 @@
 
 #include "program/op.h"
 
-#define MR_MAX_VALUES 16
+#define MR_MAX_VALUES 24
 #define MR_MAX_CACHE_GROUPS 4
 
 /* The cache has a pool of pages for each group, and one pool whose pages are recurrent states. */
@@ -24,13 +24,18 @@ typedef struct mr_value {
 typedef enum mr_pass_id {
     MR_PASS_BODY, /* the embedding and the layers */
     MR_PASS_HEAD, /* the LM head, which a step that wants no logits leaves out */
+    /* The others are a drafter's, and any of them may be empty. */
+    MR_PASS_DRAFT_CONTEXT, /* after those two, on the same batch: fills the drafter's KV cache */
+    MR_PASS_DRAFT_STORE,   /* on that batch too, in a round after sampling: see mr_shift_op */
+    MR_PASS_DRAFT_START,   /* once before a round's first draft, on the same batch as that */
+    MR_PASS_DRAFT,         /* makes the next draft of each sequence, or all of them at once */
     MR_N_PASSES,
 } mr_pass_id;
 
-/* Operators `first` to `end - 1` of the program. */
+/* Operators `first` to `end - 1` of the program. A drafter's passes may overlap each other. */
 typedef struct mr_pass {
     int32_t first, end;
-    int32_t output; /* the value that holds its result; the head's is the f32 logits */
+    int32_t output; /* the value that holds its result; the head's and the draft's are f32 logits */
 } mr_pass;
 
 /* The attention layers that keep the same tokens for the same time, and so share page tables. */
@@ -38,6 +43,21 @@ typedef struct mr_cache_group {
     size_t page_bytes;
     int32_t window; /* 0 keeps every token */
 } mr_cache_group;
+
+/* A drafter that is part of the program, and the batch that its MR_PASS_DRAFT takes. A sequence has
+ * computed n positions, and its *anchor* is the token at position n.
+ *
+ *   autoregressive   Runs once for each draft. Pass j has one token a sequence, at position n + j:
+ *                    the anchor, or the draft before. Every token has a row of logits.
+ *   block            Runs once, with the anchor and then mask tokens, from position n on. For k
+ *                    drafts, tokens 1 to k have rows of logits. */
+typedef struct mr_program_drafter {
+    const char *name;     /* such as "MTP"; NULL if the program has no drafter */
+    int32_t block_tokens; /* at most 1 + MR_MAX_DRAFTS; 0 if it is autoregressive */
+    int32_t mask_token;
+    bool holds_position; /* every autoregressive pass is at position n */
+    uint64_t parameters, stored_bytes;
+} mr_program_drafter;
 
 typedef struct mr_program {
     const mr_op *ops;
@@ -51,7 +71,11 @@ typedef struct mr_program {
     mr_cache_group groups[MR_MAX_CACHE_GROUPS];
     size_t state_bytes; /* a sequence's recurrent state, over all layers; 0 if it has none */
 
-    /* The checkpoint's weights, norms and biases included. A tied head counts once. */
+    int32_t max_drafts; /* of a sequence in a round, whoever makes them; 0 if there are no rounds */
+    mr_program_drafter drafter;
+
+    /* The checkpoint's weights, norms and biases included, but not a drafter's. A tied head counts
+     * once. */
     uint64_t parameters, stored_bytes;
     uint64_t idle_bytes; /* that decoding one token leaves unread: tables, and unchosen experts */
     bool tied_head;

@@ -135,7 +135,7 @@ static mr_status check_states(mr_write_set *written, const mr_step_sequence *seq
  * token. That replays a CUDA graph, and has split-KV for long contexts, which prefill lacks. */
 static bool can_verify_as_decode(const mr_packer *packer, const mr_step *step)
 {
-    return packer->pads && !step->has_states && step->n_tokens <= MR_MAX_VERIFIED_TOKENS &&
+    return false && packer->pads && !step->has_states && step->n_tokens <= MR_MAX_VERIFIED_TOKENS &&
            step->n_logit_rows == step->n_tokens && step->longest_run > 1;
 }
 

@@ -5,6 +5,8 @@
 #include "runner/cache.h"
 #include "runner/step.h"
 
+#define MR_MAX_VERIFIED_TOKENS 8
+
 typedef struct mr_packer {
     const mr_program *program;
     mr_limits limits;

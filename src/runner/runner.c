@@ -167,7 +167,7 @@ mr_status mr_runner_sample(mr_runner *runner, const mr_sample *samples, int32_t 
     for (int32_t i = 0; i < n_samples; i++) MR_TRY(check_sample(runner, &samples[i], err));
     MR_TRY(run_deferred(runner, err));
     MR_TRY(runner->backend->sample(runner->device, runner->sampler, logits_on_device(runner),
-                                   runner->slots, samples, n_samples, err));
+                                   runner->slots, samples, n_samples, NULL, err));
     runner->uncollected = true;
     return MR_OK;
 }

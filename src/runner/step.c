@@ -76,7 +76,6 @@ mr_batch mr_step_batch(const mr_step *step, const void *block)
                       .n_logit_rows = step->n_logit_rows,
                       .n_single = step->n_single,
                       .longest_run = step->longest_run,
-                      .verifies_drafts = step->key.verifies_drafts,
                       .tokens = words + at.tokens,
                       .positions = words + at.positions,
                       .sequences = words + at.sequences,

@@ -169,7 +169,7 @@ static void decode_steps_are_padded_and_replayed(void **state)
 
 static void drafts_are_verified_in_a_decode_step(void **state)
 {
-    static const int32_t BUCKETS[MR_MAX_VERIFIED_TOKENS + 1] = {0, 1, 2, 4, 4, 8, 8, 8, 8};
+    static const int32_t BUCKETS[9] = {0, 1, 2, 4, 4, 8, 8, 8, 8};
     fixture *f = *state;
     start(f, f->graphed.device);
     int32_t done[2] = {0};

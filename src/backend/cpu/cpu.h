@@ -83,7 +83,8 @@ void mr_cpu_read_quantized_row(float *x, const mr_operands *operands, size_t tok
 mr_status mr_cpu_prepare_sampler(mr_sampler **out, mr_device *device, int32_t vocabulary,
                                  int32_t max_samples, mr_error *err);
 mr_status mr_cpu_sample(mr_device *device, mr_sampler *sampler, const float *logits, int32_t *slots,
-                        const mr_sample *samples, int32_t n_samples, mr_error *err);
+                        const mr_sample *samples, int32_t n_samples, const mr_round *round,
+                        mr_error *err);
 mr_status mr_cpu_collect(mr_sample_result *results, mr_device *device, mr_sampler *sampler,
                          mr_error *err);
 void mr_cpu_free_sampler(mr_device *device, mr_sampler *sampler);

@@ -203,8 +203,10 @@ mr_status mr_cpu_prepare_sampler(mr_sampler **out, mr_device *device, int32_t vo
 }
 
 mr_status mr_cpu_sample(mr_device *device, mr_sampler *sampler, const float *logits, int32_t *slots,
-                        const mr_sample *samples, int32_t n_samples, mr_error *err)
+                        const mr_sample *samples, int32_t n_samples, const mr_round *round,
+                        mr_error *err)
 {
+    (void)round;
     cpu_sampler *self = (cpu_sampler *)sampler;
     if (n_samples > self->max_samples)
         return mr_fail(err, MR_ERR_ARGUMENT, "%d samples exceed the %d that were prepared for",

@@ -23,7 +23,6 @@
 
 /* A step that verifies drafts has at most 1 + MR_MAX_DRAFTS tokens over all its sequences: up to
  * eight tokens, a step costs little more than reading the weights. */
-#define MR_MAX_DRAFTS 7
 
 /* A *run*: the consecutive tokens of one sequence that one step computes. If start equals
  * sequence->n_tokens, its one token is the one that the previous step sampled, which is still only

@@ -19,7 +19,7 @@ static void sample(mr_sample_result *result, int32_t *slots, const float *logits
     mr_sampler *sampler;
     assert_ok(mr_cpu_open(&cpu, &(mr_device_config){.threads = 2}, &err));
     assert_ok(cpu->backend->prepare_sampler(&sampler, cpu, vocabulary, n_samples, &err));
-    assert_ok(cpu->backend->sample(cpu, sampler, logits, slots, samples, n_samples, &err));
+    assert_ok(cpu->backend->sample(cpu, sampler, logits, slots, samples, n_samples, NULL, &err));
     assert_ok(cpu->backend->collect(result, cpu, sampler, &err));
     cpu->backend->free_sampler(cpu, sampler);
     cpu->backend->close(cpu);

@@ -171,7 +171,8 @@ static const mr_sample_result *sample(trial *t, int place, const sample_round *r
     int32_t expected[N_SAMPLES];
     for (int i = 0; i < N_SAMPLES; i++) expected[i] = UNTOUCHED;
     int32_t *slots = put(s, expected, sizeof expected);
-    ON(s, sample(s->device, sampler, r->device_logits[place], slots, samples, n_samples, &err));
+    ON(s,
+       sample(s->device, sampler, r->device_logits[place], slots, samples, n_samples, NULL, &err));
     ON(s, collect(result, s->device, sampler, &err));
     for (int32_t i = 0; i < n_samples; i++)
         if (samples[i].slot >= 0) expected[samples[i].slot] = MR_MAX(result[i].token, 0);

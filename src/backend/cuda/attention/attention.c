@@ -75,7 +75,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
      * In a draft verification batch tokens attend to each other, so cache_write stores them all
      * first. */
     int32_t n_decoded = self->plan->decode ? batch->n_single : 0;
-    a.kv_written = batch->verifies_drafts && !op->reads_only;
+    a.kv_written = false;
     a.first = a.kv_written ? 0 : n_decoded;
     if (a.first < batch->n_tokens)
         MR_TRY(write_cache(gpu, self, &a, batch->n_tokens - a.first, err));

@@ -101,9 +101,11 @@ static const void *put_extra(char **next, const void *bytes, size_t size)
 }
 
 mr_status mr_gpu_sample(mr_device *device, mr_sampler *sampler, const float *logits, int32_t *slots,
-                        const mr_sample *samples, int32_t n_samples, mr_error *err)
+                        const mr_sample *samples, int32_t n_samples, const mr_round *round,
+                        mr_error *err)
 {
     mr_gpu *gpu = mr_gpu_enter(device);
+    (void)round;
     mr_sampler_arguments *a = &sampler->arguments;
     MR_TRY(reserve_extras(gpu, sampler, samples, n_samples, err));
     char *extras = sampler->extras;
