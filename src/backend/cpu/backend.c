@@ -46,7 +46,8 @@ static const mr_cpu_operator *const OPERATORS[] = {
     [MR_OP_EMBED] = &mr_cpu_embed_operator,         [MR_OP_LINEAR] = &mr_cpu_linear_operator,
     [MR_OP_ATTENTION] = &mr_cpu_attention_operator, [MR_OP_ROWS] = &mr_cpu_rows_operator,
     [MR_OP_MERGE] = &mr_cpu_merge_operator,         [MR_OP_MOE] = &mr_cpu_moe_operator,
-    [MR_OP_DELTA] = &mr_cpu_delta_operator,
+    [MR_OP_DELTA] = &mr_cpu_delta_operator,         [MR_OP_CONCAT] = &mr_cpu_concat_operator,
+    [MR_OP_SHIFT] = &mr_cpu_shift_operator,         [MR_OP_SAMPLE] = &mr_cpu_sample_operator,
 };
 
 static void free_prepared(mr_device *device, mr_prepared *prepared)
@@ -193,6 +194,9 @@ static const mr_backend BACKEND = {
     .sample = mr_cpu_sample,
     .collect = mr_cpu_collect,
     .free_sampler = mr_cpu_free_sampler,
+    .post_drafts = mr_cpu_post_drafts,
+    .collect_drafts = mr_cpu_collect_drafts,
+    .advance_positions = mr_cpu_advance_positions,
     .wait = already_done,
     .start_timer = start_timer,
     .stop_timer = stop_timer,

@@ -69,7 +69,7 @@ typedef struct mr_cpu_operator {
 
 extern const mr_cpu_operator mr_cpu_embed_operator, mr_cpu_linear_operator,
     mr_cpu_attention_operator, mr_cpu_rows_operator, mr_cpu_merge_operator, mr_cpu_moe_operator,
-    mr_cpu_delta_operator;
+    mr_cpu_delta_operator, mr_cpu_concat_operator, mr_cpu_shift_operator, mr_cpu_sample_operator;
 
 /* The scratch of any linear operator in which so many parts quantise or permute their inputs. */
 mr_cpu_scratch_size mr_cpu_gemm_scratch(size_t n_tokens, size_t width, size_t n_own_copies);
@@ -78,7 +78,12 @@ mr_cpu_scratch_size mr_cpu_gemm_scratch(size_t n_tokens, size_t width, size_t n_
 void mr_cpu_read_quantized_row(float *x, const mr_operands *operands, size_t token, int32_t width,
                                const mr_input_format *format);
 
-/* ---- sampler.c: entries of mr_backend -------------------------------------------------------- */
+/* ---- sampler.c: sampling one row, and entries of mr_backend ---------------------------------- */
+
+/* A token, or a failure as in mr_sample_result. It takes a worker's part of the scratch. */
+int32_t mr_cpu_sample_token(const float *logits, int32_t count, const mr_sample *request,
+                            float *scratch);
+mr_cpu_scratch_size mr_cpu_sampling_scratch(int32_t vocabulary);
 
 mr_status mr_cpu_prepare_sampler(mr_sampler **out, mr_device *device, int32_t vocabulary,
                                  int32_t max_samples, mr_error *err);
@@ -88,3 +93,10 @@ mr_status mr_cpu_sample(mr_device *device, mr_sampler *sampler, const float *log
 mr_status mr_cpu_collect(mr_sample_result *results, mr_device *device, mr_sampler *sampler,
                          mr_error *err);
 void mr_cpu_free_sampler(mr_device *device, mr_sampler *sampler);
+mr_status mr_cpu_post_drafts(mr_device *device, mr_sampler *sampler, const int32_t *drafts,
+                             int32_t count, mr_error *err);
+mr_status mr_cpu_collect_drafts(int32_t *drafts, mr_device *device, mr_sampler *sampler,
+                                mr_error *err);
+mr_status mr_cpu_advance_positions(mr_device *device, mr_sampler *sampler, int32_t *positions,
+                                   const int32_t *slots, int32_t count,
+                                   const int32_t *slot_accepted, mr_error *err);

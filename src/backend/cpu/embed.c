@@ -14,7 +14,8 @@ static void run_embed(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
     float *row = cpu->scratch;
     for (int32_t t = 0; t < batch->n_tokens; t++) {
         int32_t id = batch->tokens[t];
-        mr_weight_read_row(row, table, id >= 0 ? id : batch->slots[-1 - id]);
+        if (id < 0) id = batch->slots[-1 - id];
+        mr_weight_read_row(row, table, MR_MIN(id, table->rows - 1));
         for (int32_t c = 0; c < table->columns; c++) row[c] *= op->embed.scale;
         mr_write_values(operands->dst, &op->dst, t, 0, row, table->columns);
     }

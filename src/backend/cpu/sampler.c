@@ -12,6 +12,7 @@ typedef struct cpu_sampler {
     const float *logits;
     const mr_sample *samples;
     int32_t n_samples;
+    int32_t *drafts, n_drafts; /* a copy of those that were posted */
     mr_sample_result results[];
 } cpu_sampler;
 
@@ -121,16 +122,21 @@ static void apply_filters(candidates *left, const mr_sample *request)
 
 /* ---- Drawing --------------------------------------------------------------------------------- */
 
-static void adjust_and_mask(float *logits, int32_t count, const mr_sample *request)
+/* Each adjustment starts from the raw logit, so a token's last one is the one that counts. */
+static void adjust(float *adjusted, const float *logits, const mr_logit_adjustment *adjustments,
+                   int32_t count)
 {
-    for (int32_t i = 0; i < request->n_adjustments; i++) {
-        const mr_logit_adjustment *adjustment = &request->adjustments[i];
-        float logit = logits[adjustment->token];
-        logit = logit > 0 ? logit / adjustment->divisor : logit * adjustment->divisor;
-        logits[adjustment->token] = logit + adjustment->addend;
+    for (int32_t i = 0; i < count; i++) {
+        float logit = logits[adjustments[i].token];
+        logit = logit > 0 ? logit / adjustments[i].divisor : logit * adjustments[i].divisor;
+        adjusted[adjustments[i].token] = logit + adjustments[i].addend;
     }
-    for (int32_t token = 0; request->mask && token < count; token++)
-        if (!(request->mask[token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
+}
+
+static void apply_mask(float *logits, int32_t count, const uint32_t *mask)
+{
+    for (int32_t token = 0; token < count; token++)
+        if (!(mask[token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
 }
 
 static int32_t gumbel_max(const candidates *left, uint64_t noise)
@@ -150,7 +156,9 @@ static int32_t gumbel_max(const candidates *left, uint64_t noise)
 static int32_t choose(const float *logits, int32_t count, const mr_sample *request, float *scratch)
 {
     float *adjusted = memcpy(scratch, logits, count * sizeof *logits);
-    adjust_and_mask(adjusted, count, request);
+    adjust(adjusted, logits, request->adjustments, request->n_adjustments);
+    adjust(adjusted, logits, request->revisions, request->n_revisions);
+    if (request->mask) apply_mask(adjusted, count, request->mask);
     int32_t best = find_largest(adjusted, count);
     if (best < 0) return MR_SAMPLE_NO_CANDIDATE;
     if (request->temperature == 0 || adjusted[best] == INFINITY) return best;
@@ -168,6 +176,19 @@ static int32_t choose(const float *logits, int32_t count, const mr_sample *reque
     return gumbel_max(&left, request->noise);
 }
 
+int32_t mr_cpu_sample_token(const float *logits, int32_t count, const mr_sample *request,
+                            float *scratch)
+{
+    if (!is_sound(logits, count)) return MR_SAMPLE_NOT_FINITE;
+    if (request->forced < 0) return choose(logits, count, request, scratch);
+    return find_largest(logits, count) < 0 ? MR_SAMPLE_NO_CANDIDATE : request->forced;
+}
+
+mr_cpu_scratch_size mr_cpu_sampling_scratch(int32_t vocabulary)
+{
+    return (mr_cpu_scratch_size){.per_worker = 3 * (size_t)vocabulary}; /* for candidates */
+}
+
 static void sample_one(void *context, size_t index, int worker)
 {
     cpu_sampler *self = context;
@@ -175,15 +196,29 @@ static void sample_one(void *context, size_t index, int worker)
     int32_t count = self->vocabulary;
     const float *logits = self->logits + (size_t)request->row * count;
     mr_sample_result *results = &self->results[index];
-    *results = (mr_sample_result){.token = request->forced};
-    if (!is_sound(logits, count))
-        results->token = MR_SAMPLE_NOT_FINITE;
-    else if (request->forced < 0)
-        results->token = choose(logits, count, request, mr_cpu_worker_scratch(self->cpu, worker));
-    else if (find_largest(logits, count) < 0)
-        results->token = MR_SAMPLE_NO_CANDIDATE;
+    float *scratch = mr_cpu_worker_scratch(self->cpu, worker);
+    *results = (mr_sample_result){.token = mr_cpu_sample_token(logits, count, request, scratch)};
     if (results->token >= 0 && (request->logprobs || request->n_top))
         report_logprobs(results, logits, count, request->n_top);
+}
+
+/* Gives each sequence's last token to its slot. Outside a round, every sample is a sequence. */
+static void fill_slots(const cpu_sampler *self, int32_t *slots, const mr_round *round)
+{
+    bool ended = false;
+    for (int32_t i = 0; i < self->n_samples; i++) {
+        const mr_sample *request = &self->samples[i];
+        int32_t token = self->results[i].token;
+        if (round) {
+            int32_t n_before = request->row % round->n_tokens;
+            if (ended && n_before > 0) continue;
+            ended = token < 0 || token != request->draft;
+            if (!ended) continue;
+            round->accepted[request->row / round->n_tokens] = n_before;
+            if (request->slot >= 0) round->slot_accepted[request->slot] = n_before;
+        }
+        if (request->slot >= 0) slots[request->slot] = MR_MAX(token, 0);
+    }
 }
 
 /* ---- The back end's entries ------------------------------------------------------------------ */
@@ -193,11 +228,12 @@ mr_status mr_cpu_prepare_sampler(mr_sampler **out, mr_device *device, int32_t vo
 {
     *out = NULL;
     mr_cpu *cpu = mr_as_cpu(device);
-    mr_cpu_scratch_size size = {.per_worker = 3 * (size_t)vocabulary}; /* for candidates */
-    MR_TRY(mr_cpu_need_scratch(cpu, size, err));
-    cpu_sampler *self = mr_alloc(1, sizeof *self + max_samples * sizeof *self->results);
+    MR_TRY(mr_cpu_need_scratch(cpu, mr_cpu_sampling_scratch(vocabulary), err));
+    size_t sample_bytes = sizeof(mr_sample_result) + MR_MAX_DRAFTS * sizeof(int32_t);
+    cpu_sampler *self = mr_alloc(1, sizeof *self + max_samples * sample_bytes);
     if (!self) return mr_fail_memory(err);
     *self = (cpu_sampler){.cpu = cpu, .vocabulary = vocabulary, .max_samples = max_samples};
+    self->drafts = (int32_t *)(self->results + max_samples);
     *out = (mr_sampler *)self;
     return MR_OK;
 }
@@ -206,7 +242,6 @@ mr_status mr_cpu_sample(mr_device *device, mr_sampler *sampler, const float *log
                         const mr_sample *samples, int32_t n_samples, const mr_round *round,
                         mr_error *err)
 {
-    (void)round;
     cpu_sampler *self = (cpu_sampler *)sampler;
     if (n_samples > self->max_samples)
         return mr_fail(err, MR_ERR_ARGUMENT, "%d samples exceed the %d that were prepared for",
@@ -215,8 +250,7 @@ mr_status mr_cpu_sample(mr_device *device, mr_sampler *sampler, const float *log
     self->samples = samples;
     self->n_samples = n_samples;
     mr_pool_run(mr_as_cpu(device)->pool, n_samples, sample_one, self);
-    for (int32_t i = 0; i < n_samples; i++)
-        if (samples[i].slot >= 0) slots[samples[i].slot] = MR_MAX(self->results[i].token, 0);
+    fill_slots(self, slots, round);
     return MR_OK;
 }
 
@@ -233,4 +267,36 @@ void mr_cpu_free_sampler(mr_device *device, mr_sampler *sampler)
 {
     (void)device;
     mr_free(sampler);
+}
+
+mr_status mr_cpu_post_drafts(mr_device *device, mr_sampler *sampler, const int32_t *drafts,
+                             int32_t count, mr_error *err)
+{
+    (void)device;
+    cpu_sampler *self = (cpu_sampler *)sampler;
+    if (count > self->max_samples * MR_MAX_DRAFTS)
+        return mr_fail(err, MR_ERR_ARGUMENT, "%d drafts exceed the %d that were prepared for",
+                       count, self->max_samples * MR_MAX_DRAFTS);
+    for (int32_t i = 0; i < count; i++) self->drafts[i] = drafts[i];
+    self->n_drafts = count;
+    return MR_OK;
+}
+
+mr_status mr_cpu_collect_drafts(int32_t *drafts, mr_device *device, mr_sampler *sampler,
+                                mr_error *err)
+{
+    (void)device, (void)err;
+    const cpu_sampler *self = (cpu_sampler *)sampler;
+    for (int32_t i = 0; i < self->n_drafts; i++) drafts[i] = self->drafts[i];
+    return MR_OK;
+}
+
+mr_status mr_cpu_advance_positions(mr_device *device, mr_sampler *sampler, int32_t *positions,
+                                   const int32_t *slots, int32_t count,
+                                   const int32_t *slot_accepted, mr_error *err)
+{
+    (void)device, (void)sampler, (void)err;
+    for (int32_t i = 0; i < count; i++)
+        if (slots[i] >= 0) positions[i] += slot_accepted[slots[i]];
+    return MR_OK;
 }

@@ -9,8 +9,8 @@
  *          probabilities for top-p are fixed-point integers, so their sum is the same in any order.
  * Defines  VOCABULARY.
  * Check    The CPU back end's sampler, whose tokens it must choose. */
-#include "backend/cuda/runtime/common.cuh"
 #include "backend/cuda/sampling/arguments.h"
+#include "backend/cuda/sampling/gumbel.cuh"
 
 constexpr int WARPS = 32, THREADS = 32 * WARPS, WORDS = divide_up(VOCABULARY, 32),
               MAX_LISTED = 2048;
@@ -52,12 +52,6 @@ INLINE u64 argmax_key(float score, int token)
 INLINE int token_of(u64 key)
 {
     return key ? ~u32(key) : NO_CANDIDATE;
-}
-
-/* Gumbel noise for a token, as the host's mr_gumbel(). */
-INLINE float gumbel(u64 noise, int token)
-{
-    return -logf(-log1pf(-(float(u32(mix(noise + token) >> 33)) + 0.5f) * 0x1.fffffep-32f));
 }
 
 /* The logits of tokens [begin, end): raw, or after the sample's adjustments and token mask. */
