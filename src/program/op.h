@@ -200,10 +200,12 @@ typedef struct mr_attention_op {
     float cap;          /* soft-capping, if not 0: a scaled score s becomes cap * tanh(s / cap) */
     const float *sinks; /* [n_heads] or NULL: one more score for the softmax, with no value */
     int32_t window;     /* sliding: position p sees p - window + 1 to p; 0 sees everything */
-    /* These three are for drafters, which attend only in rounds, and only from position 1 on. */
+    /* These three are for drafters, which attend only in rounds, and only from position 1 on. A
+     * token that sees no position gives zeros. */
     bool skips_first;   /* position 0 is never seen */
     bool skips_own;     /* with `reads_only`: a token sees only the positions before its own */
     bool bidirectional; /* a token also sees the later ones of its run, at distances below window */
+    int32_t round_tokens; /* the most that a sequence has in a round, or 0 */
     mr_cache_layout cache;
 } mr_attention_op;
 

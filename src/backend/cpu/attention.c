@@ -146,11 +146,24 @@ typedef struct softmax {
 /* A task: some query heads of consecutive tokens of one sequence. */
 typedef struct query_run {
     int32_t first_token, n_tokens, first_position;
+    int32_t length; /* of the sequence, with all its tokens in this step */
     int32_t first_head;
     float *keys, *values; /* [TILE_POSITIONS][head_size] */
     float *scores;        /* [RUN_TOKENS][TILE_POSITIONS] */
     float *softmaxes;     /* [task_heads][RUN_TOKENS] */
 } query_run;
+
+/* The query at `position` sees the positions from first_seen() to before end_of_seen(). */
+static int32_t first_seen(const mr_attention_op *op, int32_t position)
+{
+    return MR_MAX(mr_window_start(position, op->window), op->skips_first ? 1 : 0);
+}
+
+static int32_t end_of_seen(const mr_attention_op *op, const query_run *run, int32_t position)
+{
+    if (!op->bidirectional) return op->skips_own ? position : position + 1;
+    return op->window ? position + MR_MIN(op->window, run->length - position) : run->length;
+}
 
 /* In floats, and a whole number of cache lines. */
 static size_t softmax_size(const mr_attention_op *op)
@@ -192,8 +205,8 @@ static void attend_to_tile(const attention_job *job, const query_run *run, int32
                        .n_columns = op->head_size});
     for (int32_t t = 0; t < run->n_tokens; t++) {
         int32_t position = run->first_position + t;
-        int32_t from = MR_MAX(mr_window_start(position, op->window), first) - first;
-        int32_t to = MR_MIN(position + 1, end) - first;
+        int32_t from = MR_MAX(first_seen(op, position), first) - first;
+        int32_t to = MR_MIN(end_of_seen(op, run, position), end) - first;
         if (from < to)
             extend_softmax(softmax_of(run, op, head, t), job,
                            run->scores + t * TILE_POSITIONS + from,
@@ -207,9 +220,11 @@ static query_run start_run(const attention_job *job, size_t index, int worker)
     /* The last runs see the most positions, so they go first. */
     size_t tasks_per_run = op->n_heads / job->task_heads;
     const int32_t *start = &job->run_starts[job->n_runs - 1 - index / tasks_per_run];
+    int32_t last_token = job->batch->first_token[job->batch->sequences[start[0]] + 1] - 1;
     query_run run = {.first_token = start[0],
                      .n_tokens = start[1] - start[0],
                      .first_position = job->batch->positions[start[0]],
+                     .length = job->batch->positions[last_token] + 1,
                      .first_head = index % tasks_per_run * job->task_heads,
                      .keys = mr_cpu_worker_scratch(job->cpu, worker)};
     run.values = run.keys + TILE_POSITIONS * op->head_size;
@@ -232,7 +247,7 @@ static void write_result(const attention_job *job, softmax *state, size_t token,
 {
     const mr_attention_op *op = &job->op->attention;
     int32_t size = op->head_size;
-    for (int32_t i = 0; i < size; i++) state->sum[i] /= state->total;
+    for (int32_t i = 0; state->total != 0 && i < size; i++) state->sum[i] /= state->total;
     if (op->gated) {
         mr_read_values(gates, job->operands->src[0], &job->op->src[0], token,
                        query_column(op, head) + size, size);
@@ -249,10 +264,9 @@ static void attend(void *context, size_t index, int worker)
     int32_t sequence = job->batch->sequences[run.first_token];
     int32_t kv_head = run.first_head / (op->n_heads / op->n_kv_heads);
 
-    int32_t length = run.first_position + run.n_tokens;
-    for (int32_t first = mr_window_start(run.first_position, op->window), end; first < length;
-         first = end) {
-        end = first + MR_MIN(TILE_POSITIONS - first % TILE_POSITIONS, length - first);
+    int32_t limit = end_of_seen(op, &run, run.first_position + run.n_tokens - 1);
+    for (int32_t first = first_seen(op, run.first_position), end; first < limit; first = end) {
+        end = first + MR_MIN(TILE_POSITIONS - first % TILE_POSITIONS, limit - first);
         read_cache(run.keys, job, KEYS, sequence, kv_head, first, end);
         read_cache(run.values, job, VALUES, sequence, kv_head, first, end);
         for (int32_t h = 0; h < job->task_heads; h++) attend_to_tile(job, &run, h, first, end);

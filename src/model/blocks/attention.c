@@ -72,6 +72,7 @@ static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention
                             .scale = shape->score_scale,
                             .cap = shape->score_cap,
                             .window = shape->window};
+    op->round_tokens = b->program->max_drafts ? 1 + b->program->max_drafts : 0;
     /* LongRoPE: cached keys cannot be rotated again, so the engine's context chooses for good. */
     if (shape->long_frequencies && b->options->context > b->architecture->short_context)
         op->rope.frequencies = shape->long_frequencies;
