@@ -106,7 +106,7 @@ KvDtype = enum("mr_kv_dtype", "auto", "fp8")
 Quantize = enum("mr_quantize", None, "fp8", "int4", "nvfp4", "nf4")
 Activations = enum("mr_activations", "auto", "16bit", "checkpoint")
 Tuning = enum("mr_tuning", "startup", "cached", "off", "full")
-Speculate = enum("mr_speculate", "off", "ngram")
+Speculate = enum("mr_speculate", "off", "ngram", "auto", "mtp")
 EventKind = enum("mr_event_kind", None, "prompt", "token", "end")
 Finish = enum("mr_finish", None, "stop", "length", "cancelled")
 PartKind = enum("mr_part_kind", None, "content", "reasoning", "call", "arguments", "stop")
@@ -150,6 +150,9 @@ EngineOptions = struct(
     no_prefix_cache=c_bool,
     deterministic=c_bool,
     cache_dir=c_char_p,
+    draft_tokens=c_int32,
+    fixed_drafts=c_bool,
+    draft=c_void_p,
 )
 EngineStats = struct(
     "mr_engine_stats",
@@ -176,6 +179,9 @@ EngineStats = struct(
     cpu_reason=c_char_p,
     max_requests=c_uint64,
     kernel_fallback=c_char_p,
+    drafter=c_char_p,
+    drafter_reason=c_char_p,
+    draft_tokens=c_int64,
 )
 TokenValue = struct("mr_token_value", token=c_int32, value=c_float)
 RequestOptions = struct(

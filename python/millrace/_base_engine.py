@@ -11,8 +11,8 @@ from . import _abi
 from ._batch import Batch
 from ._handle import Handle, Owner
 from ._library import call, lib
-from ._model import Model, Prompt
-from ._options import EngineOptions, Json, RequestOptions, device_fields
+from ._model import EngineSettings, Model, Prompt
+from ._options import EngineOptions, Json, RequestOptions
 from ._request import Request, Settings
 
 if TYPE_CHECKING:
@@ -31,11 +31,11 @@ class BaseEngine(Owner):
         **options: Unpack[EngineOptions],
     ) -> None:
         """Loads a folder, a hub name or a Model; or shares another engine's weights and batch."""
-        settings = _abi.EngineOptions(**device_fields(options))
+        settings = EngineSettings(options)
         if not isinstance(model, BaseEngine | Model):
             model = Model(
                 model,
-                without_weights=settings.random_weights,
+                without_weights=settings.struct.random_weights,
                 config_overrides=config_overrides,
                 generation_overrides=generation_overrides,
             )
@@ -47,9 +47,10 @@ class BaseEngine(Owner):
             self._owned, self.model = model._handle, model.model._share()
         else:
             self.model = model._share()
-            source = self.model._handle
+            settings.open_draft(settings.struct.random_weights)
+            source, struct = self.model._handle, byref(settings.struct)
             create, free = lib.mr_engine_create, lib.mr_engine_free
-            self._owned = Handle(create, free, source, byref(settings), needs=(source, settings))
+            self._owned = Handle(create, free, source, struct, needs=(source, settings))
         self._context: int = self.stats()["context"]
 
     def close(self) -> None:

@@ -133,8 +133,9 @@ class Model(Owner):
 
     def describe(self, **options: Unpack[EngineOptions]) -> dict[str, Any]:
         """What `millrace inspect --json` prints."""
-        settings = _abi.EngineOptions(**device_fields(options))
-        return call_for_json(lib.mr_model_describe, self._handle, byref(settings))
+        settings = EngineSettings(options)
+        settings.open_draft(without_weights=True)
+        return call_for_json(lib.mr_model_describe, self._handle, byref(settings.struct))
 
     def _share(self) -> Model:
         """Another owner of the same model, which stays open if this one is closed. A forked child
@@ -158,3 +159,29 @@ class Model(Owner):
         return call_for_ids(
             lib.mr_model_encode_within, self._handle, data, len(data), add_special, max_tokens
         )
+
+
+class EngineSettings:
+    """An mr_engine_options, and the drafter that it points to."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        """Checks the options, before anything is downloaded."""
+        fields = device_fields(options)
+        self._draft = fields.pop("draft", None)
+        if not isinstance(self._draft, Model | str | os.PathLike | None):
+            kind = type(self._draft).__name__
+            raise TypeError(f"draft must be a name, a path or a Model, not {kind}")
+        speculate = fields.get("speculate")
+        self.struct = _abi.EngineOptions(**fields)
+        if self._draft is not None and speculate not in (None, "auto"):
+            raise ValueError(f"draft contradicts speculate={speculate!r}")
+        for name in ("draft_tokens", "fixed_drafts"):
+            if speculate == "off" and fields.get(name):
+                raise ValueError(f"{name} contradicts speculate='off'")
+
+    def open_draft(self, without_weights: bool) -> None:
+        if isinstance(self._draft, Model):
+            self._draft = self._draft._share()
+        elif self._draft is not None:
+            self._draft = Model(self._draft, without_weights=without_weights)
+        self.struct.draft = self._draft and self._draft._handle.pointer

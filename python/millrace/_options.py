@@ -2,9 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ._library import path_bytes
+
+if TYPE_CHECKING:
+    from ._model import Model
 
 Json = Mapping[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -36,7 +39,10 @@ class EngineOptions(DeviceOptions, total=False):
     kv_dtype: KvDtype
     quantize: Quantize | None
     activations: Activations
-    speculate: Literal["off", "ngram"]
+    speculate: Literal["auto", "off", "ngram", "mtp"]
+    draft: "Model | str | os.PathLike[str] | None"
+    draft_tokens: int
+    fixed_drafts: bool
     random_weights: bool
     preallocate: bool
     no_prefix_cache: bool
