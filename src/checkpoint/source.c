@@ -37,3 +37,21 @@ mr_status mr_source_new_vector(float **out, mr_source *source, const mr_vector_r
     *out = mr_source_alloc(source, (size_t)request->rows * request->columns, sizeof **out);
     return *out ? mr_source_vector(*out, source, request) : MR_ERR_MEMORY;
 }
+
+mr_status mr_source_token_list(const int32_t **out, mr_source *source,
+                               const mr_token_list_request *request)
+{
+    int32_t *ids = mr_source_alloc(source, request->count, sizeof *ids);
+    bool *listed = mr_source_alloc(source, request->vocabulary, sizeof *listed);
+    if (!ids || !listed) return MR_ERR_MEMORY;
+    MR_TRY(source->type->token_list(ids, source, request));
+    for (int32_t i = 0; i < request->count; i++) {
+        if (listed[ids[i]])
+            return mr_fail(source->err, MR_ERR_FORMAT, "%s names token %d twice",
+                           request->name.text, ids[i]);
+        listed[ids[i]] = true;
+    }
+    source->bytes += request->count * sizeof *ids;
+    *out = ids;
+    return MR_OK;
+}

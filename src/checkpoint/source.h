@@ -34,6 +34,13 @@ typedef struct mr_vector_request {
     int32_t rows, columns;
 } mr_vector_request;
 
+/* A tensor of integers that lists distinct token ids. */
+typedef struct mr_token_list_request {
+    mr_name name;
+    int32_t count, vocabulary;
+    bool offsets; /* what is stored at index i is the id minus i */
+} mr_token_list_request;
+
 typedef struct mr_source mr_source;
 typedef struct mr_experts mr_experts;
 
@@ -45,6 +52,8 @@ typedef struct mr_source_type {
                         const mr_vector_request *request);
     /* Gives the FP8 KV cache's scales for an attention module: [keys, values][n_kv_heads]. */
     mr_status (*kv_scales)(float *out, mr_source *source, mr_name module, int32_t n_kv_heads);
+    /* Reads a list of token ids, and refuses one that lies outside the vocabulary. */
+    mr_status (*token_list)(int32_t *out, mr_source *source, const mr_token_list_request *request);
     /* Whether the name of any stored tensor starts so. With `skip`, such tensors may go unread. */
     bool (*has)(mr_source *source, mr_name prefix, bool skip);
     /* Optional: reads a layer's experts if they are stored stacked, and says whether they are. */
@@ -88,3 +97,8 @@ mr_status mr_source_finish_matrix(mr_weight *weight, mr_source *source, mr_weigh
 mr_status mr_source_matrix(mr_weight *out, mr_source *source, const mr_matrix_request *request);
 mr_status mr_source_vector(float *out, mr_source *source, const mr_vector_request *request);
 mr_status mr_source_new_vector(float **out, mr_source *source, const mr_vector_request *request);
+
+/* Reads a list of token ids into the arena, refuses one that repeats an id, and counts its bytes.
+ */
+mr_status mr_source_token_list(const int32_t **out, mr_source *source,
+                               const mr_token_list_request *request);

@@ -16,6 +16,7 @@ int32_t mr_op_weights(mr_weight_field fields[MR_MAX_PARTS], const mr_op *op)
         fields[1] = (mr_weight_field){&op->moe.ups, mr_count_experts(&op->moe)};
         fields[2] = (mr_weight_field){&op->moe.downs, mr_count_experts(&op->moe)};
         return 3;
+    case MR_OP_CENTROID_HEAD: fields[0] = (mr_weight_field){&op->centroid_head.head, 1}; return 1;
     default: return 0;
     }
 }
@@ -66,6 +67,9 @@ mr_cost mr_op_cost(const mr_op *op, const mr_step_shape *shape)
     case MR_OP_DELTA: return (mr_cost){0, 2 * recurrent_bytes(&op->delta) * shape->n_sequences};
     case MR_OP_MOE:
         return (mr_cost){llround(experts_reached(&op->moe, shape->n_tokens) * (double)matrices), 0};
+    case MR_OP_CENTROID_HEAD:
+        return (mr_cost){0,
+                         matrices / op->src[1].width * op->centroid_head.top_k * shape->n_tokens};
     default: return (mr_cost){matrices, 0};
     }
 }

@@ -305,6 +305,24 @@ typedef struct mr_sample_op {
     int32_t vocabulary; /* only the first so many of a row may be chosen */
 } mr_sample_op;
 
+/* Spreads the logits of a reduced vocabulary over a row of the whole one, all in f32:
+ * dst[token][tokens[i]] = src[0][token][i], and -infinity elsewhere. */
+typedef struct mr_scatter_op {
+    const int32_t *tokens; /* [src[0].width] distinct, and below dst.width */
+} mr_scatter_op;
+
+/* An LM head for a vocabulary that is divided into clusters of equal size, which reads only the
+ * rows of the best clusters. src[0] is x, and src[1] has a score for each cluster's centroid, both
+ * in f32. The top_k scores choose: ties go to the lowest index, and a NaN counts as the largest.
+ *
+ *   dst[token][id] = head[id] norm(x) if id is in a chosen cluster, and -infinity elsewhere */
+typedef struct mr_centroid_head_op {
+    const mr_weight *head; /* [dst.width][src[0].width] */
+    mr_rmsnorm norm;       /* not optional */
+    const int32_t *tokens; /* [cluster][dst.width / src[1].width] every id, once */
+    int32_t top_k;
+} mr_centroid_head_op;
+
 /* ---- Any operator ---------------------------------------------------------------------------- */
 
 typedef enum mr_op_kind {
@@ -318,6 +336,8 @@ typedef enum mr_op_kind {
     MR_OP_CONCAT,
     MR_OP_SHIFT,
     MR_OP_SAMPLE,
+    MR_OP_SCATTER,
+    MR_OP_CENTROID_HEAD,
 } mr_op_kind;
 
 /* An operand: a row-major [rows][width] array, of which the operator may use only some columns. */
@@ -345,6 +365,8 @@ typedef struct mr_op {
         mr_concat_op concat;
         mr_shift_op shift;
         mr_sample_op sample;
+        mr_scatter_op scatter;
+        mr_centroid_head_op centroid_head;
     };
 } mr_op;
 

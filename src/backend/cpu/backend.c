@@ -43,11 +43,18 @@ typedef struct cpu_prepared {
 } cpu_prepared;
 
 static const mr_cpu_operator *const OPERATORS[] = {
-    [MR_OP_EMBED] = &mr_cpu_embed_operator,         [MR_OP_LINEAR] = &mr_cpu_linear_operator,
-    [MR_OP_ATTENTION] = &mr_cpu_attention_operator, [MR_OP_ROWS] = &mr_cpu_rows_operator,
-    [MR_OP_MERGE] = &mr_cpu_merge_operator,         [MR_OP_MOE] = &mr_cpu_moe_operator,
-    [MR_OP_DELTA] = &mr_cpu_delta_operator,         [MR_OP_CONCAT] = &mr_cpu_concat_operator,
-    [MR_OP_SHIFT] = &mr_cpu_shift_operator,         [MR_OP_SAMPLE] = &mr_cpu_sample_operator,
+    [MR_OP_EMBED] = &mr_cpu_embed_operator,
+    [MR_OP_LINEAR] = &mr_cpu_linear_operator,
+    [MR_OP_ATTENTION] = &mr_cpu_attention_operator,
+    [MR_OP_ROWS] = &mr_cpu_rows_operator,
+    [MR_OP_MERGE] = &mr_cpu_merge_operator,
+    [MR_OP_MOE] = &mr_cpu_moe_operator,
+    [MR_OP_DELTA] = &mr_cpu_delta_operator,
+    [MR_OP_CONCAT] = &mr_cpu_concat_operator,
+    [MR_OP_SHIFT] = &mr_cpu_shift_operator,
+    [MR_OP_SAMPLE] = &mr_cpu_sample_operator,
+    [MR_OP_SCATTER] = &mr_cpu_scatter_operator,
+    [MR_OP_CENTROID_HEAD] = &mr_cpu_centroid_head_operator,
 };
 
 static void free_prepared(mr_device *device, mr_prepared *prepared)

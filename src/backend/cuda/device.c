@@ -69,6 +69,8 @@ static const struct {
     [MR_OP_MERGE] = {mr_gpu_prepare_merge, mr_gpu_check_merge},
     [MR_OP_MOE] = {mr_gpu_prepare_moe, mr_gpu_check_moe},
     [MR_OP_DELTA] = {mr_gpu_prepare_delta, mr_gpu_check_delta},
+    [MR_OP_SCATTER] = {mr_gpu_prepare_scatter, NULL},
+    [MR_OP_CENTROID_HEAD] = {mr_gpu_prepare_centroid_head, mr_gpu_check_centroid_head},
 };
 
 mr_status mr_cuda_check_op(const mr_op *op, mr_error *err)

@@ -54,23 +54,30 @@ static bool has_shape(const mr_tensor *tensor, int64_t rows, int64_t columns)
            MR_MAX(shape[1], shape[2]) == columns;
 }
 
+static bool holds_ids(const mr_tensor *tensor)
+{
+    return mr_tensor_is(tensor, "I64") || mr_tensor_is(tensor, "I32");
+}
+
 static mr_status check_vector(const mr_tensor *tensor, mr_name name, int32_t rows, int32_t columns,
-                              mr_error *err)
+                              bool ids, mr_error *err)
 {
     if (!tensor)
         return mr_fail(err, MR_ERR_FORMAT,
                        "the checkpoint lacks %s, which config.json calls for; check that the two "
                        "belong together",
                        name.text);
-    if (has_shape(tensor, rows, columns) && mr_tensor_is_plain(tensor)) return MR_OK;
+    if (has_shape(tensor, rows, columns) && (ids ? holds_ids : mr_tensor_is_plain)(tensor))
+        return MR_OK;
 
     char shape[128];
     mr_tensor_shape_text(shape, tensor);
     mr_name wanted = rows > 1 ? mr_make_name("%d, %d", rows, columns) : mr_make_name("%d", columns);
     return mr_fail(err, MR_ERR_FORMAT,
-                   "%s is %s of shape %s, but config.json calls for 16- or 32-bit floats of shape "
-                   "[%s]; check that the two belong together",
-                   name.text, tensor->dtype, shape, wanted.text);
+                   "%s is %s of shape %s, but config.json calls for %s of shape [%s]; check that "
+                   "the two belong together",
+                   name.text, tensor->dtype, shape,
+                   ids ? "32- or 64-bit integers" : "16- or 32-bit floats", wanted.text);
 }
 
 static mr_status read_vector(float *out, mr_float_type *type, mr_source *source,
@@ -78,7 +85,7 @@ static mr_status read_vector(float *out, mr_float_type *type, mr_source *source,
 {
     mr_name name = stored_name(source, request->name);
     const mr_tensor *tensor = mr_tensor_find(source->context.tensors, name.text);
-    MR_TRY(check_vector(tensor, name, request->rows, request->columns, source->err));
+    MR_TRY(check_vector(tensor, name, request->rows, request->columns, false, source->err));
     *used_flag(source, tensor) = true;
     *type = mr_tensor_type(tensor);
     const void *stored;
@@ -95,6 +102,34 @@ static mr_status read_kv_scales(float *out, mr_source *source, mr_name module, i
     mr_name stored = stored_name(source, module);
     return mr_kv_scales_load(out, out + n_kv_heads, n_kv_heads, &source->context, stored.text,
                              source->err);
+}
+
+static int64_t integer_at(const char *stored, size_t size, size_t index)
+{
+    int64_t wide;
+    int32_t narrow;
+    memcpy(size == sizeof wide ? (void *)&wide : &narrow, stored + index * size, size);
+    return size == sizeof wide ? wide : narrow;
+}
+
+static mr_status read_token_list(int32_t *out, mr_source *source,
+                                 const mr_token_list_request *request)
+{
+    mr_name name = stored_name(source, request->name);
+    const mr_tensor *tensor = mr_tensor_find(source->context.tensors, name.text);
+    MR_TRY(check_vector(tensor, name, 1, request->count, true, source->err));
+    const void *stored;
+    MR_TRY(mr_load_view(&stored, &source->context, tensor->bytes, source->err));
+    for (int32_t i = 0; i < request->count; i++) {
+        int64_t value = integer_at(stored, tensor->bytes.size / request->count, i);
+        int32_t base = request->offsets ? i : 0;
+        if (value < -base || value >= request->vocabulary - base)
+            return mr_fail(source->err, MR_ERR_FORMAT,
+                           "%s[%d] is %lld, which names a token outside the vocabulary of %d",
+                           name.text, i, (long long)value, request->vocabulary);
+        out[i] = base + (int32_t)value;
+    }
+    return MR_OK;
 }
 
 static mr_status read_expert_stacks(bool *found, mr_source *source, mr_experts *experts)
@@ -172,8 +207,8 @@ static bool has_folded_norms(const mr_source *source, const char *prefix)
 
 mr_status mr_source_open_folder(mr_source *source)
 {
-    static const mr_source_type TYPE = {read_matrix, read_vector,        read_kv_scales,
-                                        has,         read_expert_stacks, finish};
+    static const mr_source_type TYPE = {
+        read_matrix, read_vector, read_kv_scales, read_token_list, has, read_expert_stacks, finish};
     const mr_tensor_table *tensors = source->context.tensors;
     folder *state = source->state = mr_source_alloc(source, 1, sizeof *state + tensors->count);
     if (!state) return MR_ERR_MEMORY;

@@ -98,6 +98,16 @@ static mr_status make_kv_scales(float *out, mr_source *source, mr_name module, i
     return MR_OK;
 }
 
+/* The multiples of a prime that exceeds any vocabulary are distinct, and spread over all of it. */
+static mr_status make_token_list(int32_t *out, mr_source *source,
+                                 const mr_token_list_request *request)
+{
+    (void)source;
+    for (int32_t i = 0; i < request->count; i++)
+        out[i] = (int32_t)(i * INT64_C(2654435761) % request->vocabulary);
+    return MR_OK;
+}
+
 static bool has_nothing(mr_source *source, mr_name prefix, bool skip)
 {
     (void)source, (void)prefix, (void)skip;
@@ -106,7 +116,7 @@ static bool has_nothing(mr_source *source, mr_name prefix, bool skip)
 
 mr_status mr_source_open_random(mr_source *source, const json_t *config, bool on_host)
 {
-    static const mr_source_type TYPE = {make_matrix, make_vector, make_kv_scales,
+    static const mr_source_type TYPE = {make_matrix, make_vector, make_kv_scales, make_token_list,
                                         .has = has_nothing};
     random_state *state = source->state = mr_source_alloc(source, 1, sizeof *state);
     if (!state) return MR_ERR_MEMORY;

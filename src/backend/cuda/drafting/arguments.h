@@ -1,0 +1,30 @@
+/* The arguments of this folder's kernels. Both the host and the kernels include this. */
+#pragma once
+
+#include "backend/cuda/runtime/arguments.h"
+#include "backend/cuda/weights/arguments.h"
+
+/* ---- Logits for a part of the vocabulary ----------------------------------------------------- */
+
+/* Each of these kernels has blocks of so many warps. */
+enum { MR_LOGITS_WARPS = 8 };
+
+/* What a block takes: logits in scatter.cu, centroids in centroid_top_k.cu, and rows of the head in
+ * centroid_logits.cu. At batch 1, real shapes then make about one wave. */
+enum { MR_SCATTER_BLOCK = 1024, MR_CENTROID_BLOCK = 32, MR_HEAD_ROW_BLOCK = 32 };
+
+typedef struct mr_scatter_arguments {
+    const float *reduced;
+    const int *columns; /* for each token id, its column of `reduced`, or -1 */
+    float *logits;
+} mr_scatter_arguments;
+
+typedef struct mr_centroid_arguments {
+    mr_matrix_arguments head;
+    const int *permutation; /* of the head's columns; may be NULL */
+    const int *tokens;      /* [cluster][CLUSTER_SIZE] */
+    mr_rmsnorm_arguments norm;
+    const float *x, *scores;
+    int *chosen; /* [row][TOP_K] clusters, from the first kernel to the second */
+    float *logits;
+} mr_centroid_arguments;
