@@ -65,6 +65,7 @@ size_t mr_held_matrix_bytes(const mr_program *program, bool on_gpu)
 
 size_t mr_held_weight_bytes(const mr_program *program, bool on_gpu)
 {
-    size_t vectors = program->stored_bytes - mr_held_matrix_bytes(program, false);
+    size_t vectors = program->stored_bytes + program->drafter.stored_bytes -
+                     mr_held_matrix_bytes(program, false);
     return vectors + mr_held_matrix_bytes(program, on_gpu);
 }

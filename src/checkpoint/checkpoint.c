@@ -138,5 +138,5 @@ void mr_checkpoint_free(mr_checkpoint *checkpoint)
 
 const mr_tensor_table *mr_checkpoint_tensors(const mr_checkpoint *checkpoint)
 {
-    return &checkpoint->table;
+    return checkpoint ? &checkpoint->table : NULL;
 }

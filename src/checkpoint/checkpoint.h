@@ -11,5 +11,5 @@ mr_status mr_checkpoint_open(mr_checkpoint **out, const char *folder, const json
                              mr_error *err);
 void mr_checkpoint_free(mr_checkpoint *checkpoint);
 
-/* Valid as long as the checkpoint. */
+/* Valid as long as the checkpoint; NULL for NULL. */
 const mr_tensor_table *mr_checkpoint_tensors(const mr_checkpoint *checkpoint);

@@ -126,6 +126,11 @@ const char *mr_dialect_name(const mr_dialect *dialect)
     return dialect->reader->name;
 }
 
+bool mr_dialect_quantizes(const mr_dialect *dialect)
+{
+    return dialect->settings != NULL;
+}
+
 mr_status mr_dialect_check_activations(const mr_dialect *dialect, mr_activations activations,
                                        mr_error *err)
 {

@@ -1,8 +1,9 @@
 /* Where a model's weights come from: a folder of safetensors files, or random numbers.
  *
- * The model asks by Hugging Face's usual names, "model.layers.0.mlp.up_proj" and "lm_head". Each
- * source knows its own spelling and storage. What it returns points into the context's arena and
- * the checkpoint's files, and outlives the source. */
+ * The model asks by Hugging Face's usual names, "model.layers.0.mlp.up_proj", "lm_head" and
+ * "mtp.fc". Each source knows its own spelling of those three prefixes, and its storage. Any other
+ * name, such as a drafter's "fc", is taken as it is. What it returns points into the context's
+ * arena and the checkpoint's files, and outlives the source. */
 #pragma once
 
 #include "base/error.h"
@@ -15,6 +16,7 @@ typedef struct mr_matrix_request {
     /* For an expert: the layer's first one, which has the same format. A dialect may search all of
      * its settings or tensor names for each matrix, which is too slow for tens of thousands. */
     const mr_weight *like;
+    bool bare; /* it is the 16- or 32-bit tensor named `module`, with no ".weight" */
 } mr_matrix_request;
 
 /* What a small tensor is for, which decides what values a random one gets. */
@@ -40,6 +42,13 @@ typedef struct mr_token_list_request {
     int32_t count, vocabulary;
     bool offsets; /* what is stored at index i is the id minus i */
 } mr_token_list_request;
+
+/* Which of a checkpoint's tensors a source is for, and so must not leave unread. */
+typedef enum mr_source_part {
+    MR_PART_DECODER, /* the layers and the LM head */
+    MR_PART_MTP,     /* mtp.* */
+    MR_PART_WHOLE,   /* all, in a drafter's own checkpoint */
+} mr_source_part;
 
 typedef struct mr_source mr_source;
 typedef struct mr_experts mr_experts;
@@ -67,6 +76,7 @@ struct mr_source {
     mr_load_context context;
     mr_quantize quantize; /* for the layers' matrices */
     mr_error *err;        /* where every failure goes */
+    mr_source_part part;
     const char *family;
     int32_t n_layers, width;
     int32_t top_k;     /* the experts that a token chooses; 0 in a dense model */
@@ -80,6 +90,9 @@ struct mr_source {
 
 /* Reads context.tensors, which must not be NULL. */
 mr_status mr_source_open_folder(mr_source *source);
+
+/* How the names of a checkpoint's MTP tensors start, or NULL if it has none. */
+const char *mr_mtp_prefix(const mr_tensor_table *tensors);
 
 /* Makes weights in the format that the config implies. A device fills in the elements of matrices
  * in its own way, unless `on_host` asks for the same ones on every device. `config` is

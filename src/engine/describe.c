@@ -93,6 +93,8 @@ static bool put_needs(json_t *report, const mr_program *program, uint64_t weight
 {
     uint64_t cache = cache_bytes(program, context);
     uint64_t per_token = cache_bytes(program, 1) / program->block_size;
+    const char *drafter = program->drafter.name;
+    if (!drafter && program->max_drafts) drafter = "n-gram";
     json_t *formats = json_object();
     mr_program_weights(program, add_format, &formats);
 
@@ -103,6 +105,8 @@ static bool put_needs(json_t *report, const mr_program *program, uint64_t weight
     failed |= add_to(report, "parameters", program->parameters);
     failed |= add_to(report, "weight_bytes", program->stored_bytes);
     failed |= add_to(report, "step_weight_bytes", program->stored_bytes - program->idle_bytes);
+    failed |= put(report, "drafter", drafter ? json_string(drafter) : json_null());
+    failed |= add_to(report, "drafter_bytes", program->drafter.stored_bytes);
     failed |= add_to(report, "kv_bytes_per_token", per_token);
     failed |= add_to(report, "context", context);
     failed |= add_to(report, "kv_bytes", cache);
@@ -122,12 +126,13 @@ static bool put_tuning(json_t *report, const mr_program *program, const mr_engin
 
 /* ---- The verdict ----------------------------------------------------------------------------- */
 
-/* Opens the weights of a folder that has some. `*out` stays NULL beside a lone config, and in the
- * hub's cache, which may rightly be incomplete. */
+/* Opens the weights of a folder that has some, if its model has not. `*out` stays NULL beside a
+ * lone config, and in the hub's cache, which may rightly be incomplete. */
 static mr_status open_stored_weights(mr_checkpoint **out, const mr_model *model, mr_error *err)
 {
     json_t *names;
-    if (model->from_hub) return MR_OK;
+    if (!model || model->checkpoint || model->from_hub || model->load_error.status != MR_OK)
+        return MR_OK;
     MR_TRY(mr_list_folder(&names, model->folder, err));
     bool any = false;
     for (void *at = json_object_iter(names); at; at = json_object_iter_next(names, at)) {
@@ -155,6 +160,9 @@ static mr_status choose_options(mr_program_options *chosen, const mr_engine_opti
         .kv_dtype = options->kv_dtype,
         .quantize = options->quantize,
         .activations = options->activations,
+        .speculate = options->speculate,
+        .draft = options->draft,
+        .draft_tokens = options->draft_tokens,
         .check_op = cuda ? mr_cuda_check_op : NULL,
     };
     return MR_OK;
@@ -181,18 +189,18 @@ static mr_status check_limits(const mr_program *program, uint64_t weights,
 
 /* Adds the figures to `report`, and fails with whatever would stop the model from running. Without
  * a checkpoint, the matrices are taken to be as the config says. */
-static mr_status examine(json_t *report, const mr_model *model, const mr_checkpoint *checkpoint,
+static mr_status examine(json_t *report, const mr_model *model, mr_checkpoints checkpoints,
                          const mr_engine_options *options, const mr_program_options *chosen,
                          mr_error *err)
 {
     const char *dialect = mr_dialect_name(model->dialect);
     mr_program *program;
-    mr_status status = mr_program_build_from(&program, model, checkpoint, true, chosen, err);
+    mr_status status = mr_program_build_from(&program, model, checkpoints, true, chosen, err);
     if (status == MR_ERR_UNSUPPORTED && chosen->for_gpu && mr_device_is_auto(options->device)) {
         mr_program_options on_cpu = *chosen; /* as an engine would do */
         on_cpu.for_gpu = on_cpu.has_fp8 = false;
         on_cpu.check_op = NULL;
-        return examine(report, model, checkpoint, options, &on_cpu, err);
+        return examine(report, model, checkpoints, options, &on_cpu, err);
     }
     MR_TRY(status);
 
@@ -211,13 +219,17 @@ static mr_status examine(json_t *report, const mr_model *model, const mr_checkpo
 static mr_status judge(json_t *report, const mr_model *model, const mr_engine_options *options,
                        const mr_program_options *chosen, mr_error *err)
 {
-    if (model->load_error.status != MR_OK) return mr_fail_again(err, &model->load_error);
-    mr_checkpoint *opened = NULL;
-    if (!model->checkpoint && !options->random_weights)
-        MR_TRY(open_stored_weights(&opened, model, err));
-    const mr_checkpoint *checkpoint = options->random_weights ? NULL : model->checkpoint;
-    mr_status status = examine(report, model, opened ? opened : checkpoint, options, chosen, err);
-    mr_checkpoint_free(opened);
+    MR_TRY(mr_model_check_runs(model, err));
+    if (options->random_weights)
+        return examine(report, model, (mr_checkpoints){0}, options, chosen, err);
+    mr_checkpoint *target = NULL, *draft = NULL;
+    mr_status status = open_stored_weights(&target, model, err);
+    if (status == MR_OK) status = open_stored_weights(&draft, options->draft, err);
+    mr_checkpoints checkpoints = {target ? target : model->checkpoint,
+                                  draft || !options->draft ? draft : options->draft->checkpoint};
+    if (status == MR_OK) status = examine(report, model, checkpoints, options, chosen, err);
+    mr_checkpoint_free(target);
+    mr_checkpoint_free(draft);
     return status;
 }
 

@@ -26,12 +26,34 @@ mr_op *mr_emit(mr_builder *b, mr_op_kind kind, const char *name, mr_view src, mr
     return op;
 }
 
+void mr_emit_again(mr_builder *b, mr_pass ops)
+{
+    for (int32_t i = ops.first; i < ops.end; i++) b->ops[b->program->n_ops++] = b->ops[i];
+}
+
 void mr_end_pass(mr_builder *b, mr_pass_id id, mr_view output, mr_extent rows)
 {
     mr_program *program = b->program;
-    int32_t first = id > 0 ? program->passes[id - 1].end : 0;
-    program->passes[id] = (mr_pass){first, program->n_ops, output.value};
+    program->passes[id] = (mr_pass){b->pass_start, program->n_ops, output.value};
     program->values[output.value].rows = rows;
+    b->pass_start = program->n_ops;
+}
+
+/* ---- The cache ------------------------------------------------------------------------------- */
+
+mr_cache_layout mr_place_in_cache(mr_builder *b, int32_t window, mr_float_type type, size_t bytes)
+{
+    mr_program *program = b->program;
+    int32_t pool = 0;
+    while (pool < program->n_groups && program->groups[pool].window != window) pool++;
+    assert(pool < MR_MAX_CACHE_GROUPS); /* a config has one window, and a program two configs */
+    program->n_groups = MR_MAX(program->n_groups, pool + 1);
+
+    mr_cache_group *group = &program->groups[pool];
+    mr_cache_layout layout = {pool, type, program->block_size, .layer_offset = group->page_bytes};
+    group->page_bytes += MR_ROUND_UP(bytes, 16);
+    group->window = window;
+    return layout;
 }
 
 /* ---- Weights --------------------------------------------------------------------------------- */
@@ -48,6 +70,14 @@ mr_status mr_load_norm(mr_rmsnorm *out, mr_builder *b, const char *module, int32
     float *weight = NULL;
     mr_name name = mr_make_name("%s.weight", module ? module : "");
     if (module) MR_TRY(mr_load_vector(&weight, b, name.text, MR_VECTOR_NORM, 1, width));
+    *out = (mr_rmsnorm){weight, b->architecture->norm_epsilon};
+    return MR_OK;
+}
+
+mr_status mr_load_final_norm(mr_rmsnorm *out, mr_builder *b, int32_t width)
+{
+    float *weight;
+    MR_TRY(mr_load_vector(&weight, b, "norm.weight", MR_VECTOR_FINAL_NORM, 1, width));
     *out = (mr_rmsnorm){weight, b->architecture->norm_epsilon};
     return MR_OK;
 }
@@ -118,7 +148,7 @@ mr_status mr_emit_linear(mr_builder *b, const mr_linear_spec *spec, mr_view src,
 mr_status mr_open_branch(mr_branch *out, mr_builder *b, mr_view residual, const char *pre_norm,
                          const char *post_norm)
 {
-    out->residual = residual;
+    out->residual = out->input = residual;
     out->output = post_norm ? mr_declare(b, "branch", residual.width, MR_F32) : residual;
     out->epilogue = post_norm ? MR_EPILOGUE_STORE : MR_EPILOGUE_ADD;
     MR_TRY(mr_load_norm(&out->pre_norm, b, pre_norm, residual.width));

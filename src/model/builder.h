@@ -4,18 +4,39 @@
 #include "model/families/architecture.h"
 #include "model/model.h"
 
+#define MR_MAX_FEATURES 16
+
+/* The target's hidden states that a drafter reads, side by side in one value. */
+typedef struct mr_features {
+    int32_t count;
+    int32_t states[MR_MAX_FEATURES]; /* i is the input of layer i, or the output of layer i - 1 */
+    bool in_f32;                     /* rather than the activation type */
+
+    /* The target's body fills in the rest. */
+    mr_view view;                       /* [tokens][count][the target's width] */
+    mr_rmsnorm *norms[MR_MAX_FEATURES]; /* of each copy; none unless the drafter loads one */
+} mr_features;
+
+/* A program's target has one builder, and its drafter another. */
 typedef struct mr_builder {
     const mr_architecture *architecture;
     const mr_program_options *options;
     mr_source *source; /* its `err` takes every failure */
     mr_program *program;
-    mr_op *ops; /* the program's */
+    mr_op *ops;                      /* the program's */
+    const struct mr_builder *target; /* for a drafter, the target's, which is done; else NULL */
+    mr_features features;            /* in the target's */
 
-    int32_t layer;                 /* the one being built */
-    mr_name path;                  /* starts the names of its weights: "model.layers.0." */
-    const mr_weight *embedding;    /* for a tied head */
-    mr_cache_layout *layer_caches; /* [n_layers], for layers that read another's KV cache */
-    const mr_attention_op *group_owners[MR_MAX_CACHE_GROUPS]; /* each group's first layer */
+    int32_t pass_start; /* the first operator of the pass being built */
+    int32_t layer;      /* the one being built */
+    mr_name path;       /* starts the names of its weights: "model.layers.0." */
+
+    /* What has been built so far. */
+    const mr_weight *embedding;
+    float embedding_scale;
+    const mr_op **attention; /* [n_layers] each layer's, which follows its QKV projection */
+    const mr_op *head;
+    uint64_t idle_bytes; /* as in mr_program */
 } mr_builder;
 
 /* ---- Values and operators -------------------------------------------------------------------- */
@@ -31,8 +52,22 @@ static inline mr_op *mr_last_op(const mr_builder *b)
     return &b->ops[b->program->n_ops - 1];
 }
 
+/* Appends copies of earlier operators, which then share their weights. */
+void mr_emit_again(mr_builder *b, mr_pass ops);
+
 /* Makes a pass of the operators since the last one. */
 void mr_end_pass(mr_builder *b, mr_pass_id id, mr_view output, mr_extent rows);
+
+/* ---- The cache ------------------------------------------------------------------------------- */
+
+/* Takes a slice of the pages of the cache group with this window, or starts that group. */
+mr_cache_layout mr_place_in_cache(mr_builder *b, int32_t window, mr_float_type type, size_t bytes);
+
+/* The most tokens that a sequence has in a round, or 0 if the program has no rounds. */
+static inline int32_t mr_round_tokens(const mr_builder *b)
+{
+    return b->program->max_drafts ? 1 + b->program->max_drafts : 0;
+}
 
 /* ---- Weights, by their names after b->path --------------------------------------------------- */
 
@@ -41,6 +76,9 @@ mr_status mr_load_vector(float **out, mr_builder *b, const char *name, mr_vector
 
 /* With a NULL `module` there is no norm. */
 mr_status mr_load_norm(mr_rmsnorm *out, mr_builder *b, const char *module, int32_t width);
+
+/* The module "norm", before an LM head. */
+mr_status mr_load_final_norm(mr_rmsnorm *out, mr_builder *b, int32_t width);
 
 /* Whether this program's GEMMs quantise their activations to the format. */
 bool mr_builder_quantizes(const mr_builder *b, const mr_input_format *format);
@@ -85,6 +123,7 @@ mr_status mr_emit_linear(mr_builder *b, const mr_linear_spec *spec, mr_view src,
  * `epilogue`: that is the residual add itself, unless a post-norm comes between. */
 typedef struct mr_branch {
     mr_view residual, output;
+    mr_view input; /* the residual, unless a drafter gives its block another, of any width */
     mr_rmsnorm pre_norm, post_norm;
     mr_epilogue epilogue;
 } mr_branch;

@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 
 #include "checkpoint/dialect.h"
-#include "model/families/architecture.h"
+#include "model/drafters/drafter.h"
 #include "model/generation.h"
 #include "model/model.h"
 #include "text/constraint/masks/cache.h"
@@ -37,9 +37,13 @@ struct mr_model {
 
     /* Why the model cannot run. What follows is complete only while the status is MR_OK. */
     mr_error load_error;
+    mr_drafter drafter; /* if it has a kind, the model is only that, and the next two are empty */
     mr_architecture architecture;
     mr_generation generation;
     mr_dialect *dialect;
     mr_checkpoint *checkpoint; /* NULL if opened without weights */
     mr_arena arena;
 };
+
+/* Fails, with the reason, for a model that cannot be an engine's target. */
+mr_status mr_model_check_runs(const mr_model *model, mr_error *err);

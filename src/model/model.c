@@ -61,14 +61,22 @@ static mr_status refuse_adapter(const char *folder, mr_error *err)
     return status;
 }
 
+static mr_status read_architecture(mr_model *model, mr_error *err)
+{
+    MR_TRY(mr_drafter_read(&model->drafter, model->config, &model->arena, err));
+    if (!model->drafter.kind)
+        MR_TRY(mr_architecture_read(&model->architecture, model->config, &model->arena, err));
+    return mr_dialect_open(&model->dialect, model->config, model->folder, err);
+}
+
 static mr_status read_configs(mr_model *model, overrides given, mr_error *err)
 {
     MR_TRY(mr_json_load_optional(&model->config, model->folder, "config.json", err));
     if (!model->config) return explain_missing_config(model->folder, err);
     MR_TRY(refuse_adapter(model->folder, err));
     MR_TRY(mr_overrides_apply(model->config, given.config, err));
-    MR_TRY(mr_architecture_read(&model->architecture, model->config, &model->arena, err));
-    MR_TRY(mr_dialect_open(&model->dialect, model->config, model->folder, err));
+    MR_TRY(read_architecture(model, err));
+    if (model->drafter.kind) return MR_OK;
     return mr_generation_read(&model->generation, model->folder, model->config, given.generation,
                               model->architecture.vocabulary, &model->arena, err);
 }
@@ -130,8 +138,7 @@ mr_status mr_model_from_config(mr_model **out, json_t *config, mr_error *err)
     mr_constraint_cache_init(&model->constraints);
     model->config = json_incref(config);
 
-    mr_status status = mr_architecture_read(&model->architecture, config, &model->arena, err);
-    if (status == MR_OK) status = mr_dialect_open(&model->dialect, config, NULL, err);
+    mr_status status = read_architecture(model, err);
     if (status == MR_OK)
         *out = model;
     else
@@ -164,10 +171,26 @@ mr_status mr_model_pull(char **folder, const char *name, const mr_model_options 
     return *folder ? MR_OK : mr_fail_memory(err);
 }
 
+mr_status mr_model_check_runs(const mr_model *model, mr_error *err)
+{
+    if (model->load_error.status != MR_OK) return mr_fail_again(err, &model->load_error);
+    if (!model->drafter.kind) return MR_OK;
+    return mr_fail(err, MR_ERR_ARGUMENT,
+                   "this is a drafter (%s), which cannot run alone; run the model that it was made "
+                   "for, and give this one as --draft",
+                   model->drafter.traits.name);
+}
+
+bool mr_model_has_mtp(const mr_model *model, bool random_weights)
+{
+    const mr_checkpoint *checkpoint = random_weights ? NULL : model->checkpoint;
+    return mr_mtp_exists(&model->architecture, model->config, mr_checkpoint_tensors(checkpoint));
+}
+
 mr_status mr_model_read_sizes(mr_model_facts *facts, const mr_model *model, mr_error *err)
 {
     *facts = (mr_model_facts){0};
-    if (model->load_error.status != MR_OK) return mr_fail_again(err, &model->load_error);
+    MR_TRY(mr_model_check_runs(model, err));
     *facts = (mr_model_facts){
         .vocabulary = model->architecture.vocabulary,
         .max_context = model->architecture.max_context,

@@ -30,6 +30,9 @@ mr_status mr_model_read_facts(mr_model_facts *facts, mr_model *model, mr_error *
 /* The same without the end tokens, so that weights can load while the tokenizer is parsed. */
 mr_status mr_model_read_sizes(mr_model_facts *facts, const mr_model *model, mr_error *err);
 
+/* Whether MR_SPECULATE_AUTO finds an MTP head, usable or not. */
+bool mr_model_has_mtp(const mr_model *model, bool random_weights);
+
 typedef struct mr_program_options {
     bool for_gpu; /* values and cache in the checkpoint's 16-bit type, rather than f32 */
     bool has_fp8; /* decides MR_ACTIVATIONS_AUTO */
@@ -52,11 +55,15 @@ typedef struct mr_program_options {
 mr_status mr_program_build(mr_program **out, const mr_model *model,
                            const mr_program_options *options, mr_error *err);
 
-/* The same for a model that has no load error, from any checkpoint, or with NULL from random
- * weights. With `sizes_only` the weights are checked, but the program can only be measured. */
-mr_status mr_program_build_from(mr_program **out, const mr_model *model,
-                                const mr_checkpoint *checkpoint, bool sizes_only,
-                                const mr_program_options *options, mr_error *err);
+/* Where a program's weights are. NULL stands for random ones. */
+typedef struct mr_checkpoints {
+    const mr_checkpoint *target, *draft;
+} mr_checkpoints;
+
+/* The same for a model that can run, from any checkpoints. With `sizes_only` the weights are
+ * checked, but the program can only be measured. */
+mr_status mr_program_build_from(mr_program **out, const mr_model *model, mr_checkpoints checkpoints,
+                                bool sizes_only, const mr_program_options *options, mr_error *err);
 
 /* Refuses the options that cannot be honoured for this program. */
 mr_status mr_program_check_options(const mr_program *program, const mr_engine_options *options,

@@ -1,6 +1,8 @@
-/* From an opened model to its program: opens the source of its weights, and builds the decoder. */
+/* From an opened model to its program: opens the sources of the weights, and builds the decoder and
+ * any drafter. */
 #include "model/decoder.h"
 #include "model/handle.h"
+#include "model/speculation.h"
 
 /* A page holds a slice for each layer of its pool, so its size is known only at the end. */
 static void set_page_sizes(mr_builder *b)
@@ -14,60 +16,123 @@ static void set_page_sizes(mr_builder *b)
     }
 }
 
-static mr_status build(mr_program *program, const mr_architecture *architecture, mr_source *source,
-                       const mr_program_options *options)
+/* Opens a source that has what the target and its drafter share: the memory and the threads. */
+static mr_status open_source(mr_source *source, const mr_model *model,
+                             const mr_architecture *architecture, const mr_checkpoint *checkpoint)
 {
-    int32_t n_layers = architecture->n_layers;
-    mr_builder b = {architecture,
-                    options,
-                    source,
-                    program,
-                    .ops = mr_source_alloc(source, MR_DECODER_OPS(n_layers), sizeof(mr_op)),
-                    .layer_caches = mr_source_alloc(source, n_layers, sizeof(mr_cache_layout))};
-    if (!b.ops || !b.layer_caches) return MR_ERR_MEMORY;
-    program->ops = b.ops;
-    program->vocabulary = architecture->vocabulary;
-    program->block_size = options->block_size ? options->block_size : MR_DEFAULT_BLOCK_SIZE;
-    MR_TRY(mr_build_decoder(&b));
-    if (source->type->finish) MR_TRY(source->type->finish(source));
-    set_page_sizes(&b);
-    program->parameters = source->parameters, program->stored_bytes = source->bytes;
-    for (int32_t i = 0; options->check_op && i < program->n_ops; i++)
-        MR_TRY(options->check_op(&program->ops[i], source->err));
+    source->context.dialect = model->dialect;
+    source->context.tensors = mr_checkpoint_tensors(checkpoint);
+    source->context.plain_type = architecture->declared_type;
+    source->family = architecture->family;
+    source->n_layers = architecture->n_layers, source->width = architecture->width;
+    source->top_k = mr_top_k_experts(architecture);
+    source->offset_norms = architecture->offset_norms;
+    bool on_host = !model->folder && !source->context.sizes_only;
+    return checkpoint ? mr_source_open_folder(source)
+                      : mr_source_open_random(source, model->config, on_host);
+}
+
+static mr_status start(mr_builder *b, const mr_model *model, const mr_checkpoint *checkpoint)
+{
+    mr_source *source = b->source;
+    MR_TRY(mr_dialect_check_activations(model->dialect, b->options->activations, source->err));
+    MR_TRY(open_source(source, model, b->architecture, checkpoint));
+    b->attention = mr_source_alloc(source, b->architecture->n_layers, sizeof(mr_op *));
+    b->pass_start = b->program->n_ops;
+    return b->attention ? MR_OK : MR_ERR_MEMORY;
+}
+
+static mr_status finish(const mr_builder *b)
+{
+    return b->source->type->finish ? b->source->type->finish(b->source) : MR_OK;
+}
+
+static mr_status check_ops(const mr_builder *b, int32_t first, int32_t end)
+{
+    for (int32_t i = first; b->options->check_op && i < end; i++)
+        MR_TRY(b->options->check_op(&b->ops[i], b->source->err));
     return MR_OK;
 }
 
-mr_status mr_program_build_from(mr_program **out, const mr_model *model,
-                                const mr_checkpoint *checkpoint, bool sizes_only,
-                                const mr_program_options *options, mr_error *err)
+static mr_status build_target(mr_builder *b, const mr_model *model, const mr_checkpoint *checkpoint)
+{
+    mr_program *program = b->program;
+    MR_TRY(start(b, model, checkpoint));
+    MR_TRY(mr_build_decoder(b));
+    MR_TRY(finish(b));
+    program->parameters = b->source->parameters, program->stored_bytes = b->source->bytes;
+    program->tied_head = b->head->linear.parts[0] == b->embedding;
+    program->idle_bytes = b->idle_bytes;
+    return check_ops(b, 0, program->n_ops);
+}
+
+static mr_status build_drafter(const mr_builder *target, mr_source source,
+                               const mr_speculation *chosen, const mr_checkpoint *checkpoint)
+{
+    const mr_drafter *drafter = &chosen->drafter;
+    mr_program *program = target->program;
+    mr_builder b = {&drafter->architecture, target->options, &source, program, target->ops,
+                    .target = target};
+    source.part = drafter->kind->part;
+    /* --quantize is about the target, and a drafter may be quantised already. */
+    if (mr_dialect_quantizes(chosen->owner->dialect)) source.quantize = MR_QUANTIZE_NONE;
+    program->drafter = drafter->traits;
+    MR_TRY(start(&b, chosen->owner, checkpoint));
+    MR_TRY(drafter->kind->build(&b, drafter));
+    MR_TRY(finish(&b));
+    program->drafter.parameters = source.parameters, program->drafter.stored_bytes = source.bytes;
+    return check_ops(&b, program->passes[MR_PASS_HEAD].end, program->n_ops);
+}
+
+/* Each source starts as a copy of `blank`. */
+static mr_status build(mr_program *program, const mr_model *model, mr_checkpoints checkpoints,
+                       const mr_source *blank, const mr_program_options *options)
+{
+    mr_speculation chosen;
+    MR_TRY(mr_choose_speculation(&chosen, model, mr_checkpoint_tensors(checkpoints.target), options,
+                                 &program->arena, blank->err));
+    size_t n_ops = MR_DECODER_OPS(model->architecture.n_layers) +
+                   MR_DRAFTER_OPS(chosen.drafter.architecture.n_layers);
+    mr_source source = *blank;
+    mr_builder b = {&model->architecture,
+                    options,
+                    &source,
+                    program,
+                    mr_source_alloc(&source, n_ops, sizeof(mr_op)),
+                    .features = chosen.features};
+    if (!b.ops) return MR_ERR_MEMORY;
+    program->ops = b.ops;
+    program->vocabulary = model->architecture.vocabulary;
+    program->block_size = options->block_size ? options->block_size : MR_DEFAULT_BLOCK_SIZE;
+    program->max_drafts = chosen.max_drafts;
+
+    MR_TRY(build_target(&b, model, checkpoints.target));
+    if (chosen.drafter.kind) {
+        mr_status status = build_drafter(&b, *blank, &chosen,
+                                         options->draft ? checkpoints.draft : checkpoints.target);
+        if (status != MR_OK)
+            mr_error_prefix(blank->err, options->draft ? "the drafter" : "the MTP head");
+        MR_TRY(status);
+    }
+    set_page_sizes(&b);
+    return MR_OK;
+}
+
+mr_status mr_program_build_from(mr_program **out, const mr_model *model, mr_checkpoints checkpoints,
+                                bool sizes_only, const mr_program_options *options, mr_error *err)
 {
     *out = NULL;
-    MR_TRY(mr_dialect_check_activations(model->dialect, options->activations, err));
     mr_program *program = mr_alloc(1, sizeof *program);
     if (!program) return mr_fail_memory(err);
 
-    const mr_architecture *architecture = &model->architecture;
     mr_buffer scratch = {0};
-    mr_source source = {
-        .context = {.dialect = model->dialect,
-                    .tensors = checkpoint ? mr_checkpoint_tensors(checkpoint) : NULL,
-                    .plain_type = architecture->declared_type,
-                    .arena = &program->arena,
-                    .scratch = &scratch,
-                    .sizes_only = sizes_only},
+    mr_source blank = {
+        .context = {.arena = &program->arena, .scratch = &scratch, .sizes_only = sizes_only},
         .quantize = options->quantize,
-        .err = err,
-        .family = architecture->family,
-        .n_layers = architecture->n_layers,
-        .width = architecture->width,
-        .top_k = mr_top_k_experts(architecture),
-        .offset_norms = architecture->offset_norms};
-    bool on_host = !model->folder && !sizes_only;
-    mr_status status = checkpoint ? mr_source_open_folder(&source)
-                                  : mr_source_open_random(&source, model->config, on_host);
-    if (status == MR_OK && !sizes_only) status = mr_pool_create(&source.context.pool, 0, err);
-    if (status == MR_OK) status = build(program, architecture, &source, options);
-    mr_pool_free(source.context.pool);
+        .err = err};
+    mr_status status = sizes_only ? MR_OK : mr_pool_create(&blank.context.pool, 0, err);
+    if (status == MR_OK) status = build(program, model, checkpoints, &blank, options);
+    mr_pool_free(blank.context.pool);
     mr_buffer_release(&scratch);
     if (status == MR_OK)
         *out = program;
@@ -76,34 +141,37 @@ mr_status mr_program_build_from(mr_program **out, const mr_model *model,
     return status;
 }
 
+/* A model with a load error has no checkpoint either, but that error says more. */
+static mr_status find_checkpoint(const mr_checkpoint **out, const mr_model *model, const char *role,
+                                 mr_error *err)
+{
+    *out = model->checkpoint;
+    if (*out || model->load_error.status != MR_OK) return MR_OK;
+    return mr_fail(err, MR_ERR_ARGUMENT,
+                   "the %s was opened without its weights, so it can only run random ones", role);
+}
+
 mr_status mr_program_build(mr_program **out, const mr_model *model,
                            const mr_program_options *options, mr_error *err)
 {
     *out = NULL;
-    if (model->load_error.status != MR_OK) return mr_fail_again(err, &model->load_error);
-    if (!options->random_weights && !model->checkpoint)
-        return mr_fail(err, MR_ERR_ARGUMENT,
-                       "the model was opened without its weights, so it can only run random ones");
-    const mr_checkpoint *checkpoint = options->random_weights ? NULL : model->checkpoint;
+    MR_TRY(mr_model_check_runs(model, err));
+    mr_checkpoints checkpoints = {0};
+    if (!options->random_weights) MR_TRY(find_checkpoint(&checkpoints.target, model, "model", err));
+    if (!options->random_weights && options->draft)
+        MR_TRY(find_checkpoint(&checkpoints.draft, options->draft, "drafter", err));
     /* Quantising is slow, so the device gets the chance to refuse before it. */
     if (options->check_op && options->quantize != MR_QUANTIZE_NONE) {
-        MR_TRY(mr_program_build_from(out, model, checkpoint, true, options, err));
+        MR_TRY(mr_program_build_from(out, model, checkpoints, true, options, err));
         mr_program_free(*out);
     }
-    return mr_program_build_from(out, model, checkpoint, false, options, err);
+    return mr_program_build_from(out, model, checkpoints, false, options, err);
 }
 
 mr_status mr_program_check_options(const mr_program *program, const mr_engine_options *options,
                                    mr_error *err)
 {
-    if (program->state_bytes && options->speculate != MR_SPECULATE_OFF)
-        return mr_fail(err, MR_ERR_UNSUPPORTED,
-                       "this model has recurrent state, which cannot take back a rejected draft; "
-                       "leave --speculate off");
-    if (program->state_bytes && options->deterministic)
-        return mr_fail(err, MR_ERR_UNSUPPORTED,
-                       "this model has gated-delta layers, which round differently in prefill and "
-                       "in decode; leave --deterministic off");
+    (void)program;
     if (options->deterministic && options->attention == MR_ATTENTION_SPLIT)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "--deterministic never splits a context; leave --attention at auto");

@@ -84,6 +84,9 @@ typedef struct mr_program {
 
 void mr_program_free(mr_program *program);
 
+/* Whether any of the operators has this array of matrices. */
+bool mr_weights_are_used(const mr_weight *weights, const mr_op *ops, int32_t n_ops);
+
 /* Visits each array of the program's matrices once. Two passes may share one, such as a tied head.
  */
 typedef void mr_weight_visitor(void *user, const mr_weight *weights, int32_t count);

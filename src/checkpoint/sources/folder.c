@@ -4,17 +4,23 @@
 #include "checkpoint/sources/stacks.h"
 
 typedef struct folder {
-    const char *prefix, *head; /* what the checkpoint has for "model." and "lm_head" */
-    float norm_offset;         /* what is added to a norm's stored weights */
-    bool used[];               /* for each tensor */
+    const char *prefix, *head,
+        *mtp;          /* what the checkpoint has for "model.", "lm_head" and "mtp." */
+    float norm_offset; /* what is added to a norm's stored weights */
+    bool used[];       /* for each tensor */
 } folder;
 
 static mr_name stored_name(const mr_source *source, mr_name name)
 {
     const folder *state = source->state;
-    if (strncmp(name.text, "model.", strlen("model.")) == 0)
-        return mr_make_name("%s%s", state->prefix, name.text + strlen("model."));
-    return mr_make_name("%s%s", state->head, name.text + strlen("lm_head"));
+    const char *const spellings[][2] = {
+        {"model.", state->prefix}, {"lm_head", state->head}, {"mtp.", state->mtp}};
+    for (size_t i = 0; i < MR_COUNT(spellings); i++) {
+        size_t length = strlen(spellings[i][0]);
+        if (spellings[i][1] && strncmp(name.text, spellings[i][0], length) == 0)
+            return mr_make_name("%s%s", spellings[i][1], name.text + length);
+    }
+    return name;
 }
 
 static bool *used_flag(const mr_source *source, const mr_tensor *tensor)
@@ -32,24 +38,58 @@ static bool has(mr_source *source, mr_name prefix, bool skip)
 
 /* ---- Reading --------------------------------------------------------------------------------- */
 
+/* Finds a tensor that must be there, and notes that it is used. */
+static mr_status take(const mr_tensor **out, mr_source *source, mr_name name)
+{
+    mr_name stored = stored_name(source, name);
+    *out = mr_tensor_find(source->context.tensors, stored.text);
+    if (!*out)
+        return mr_fail(source->err, MR_ERR_FORMAT,
+                       "the checkpoint lacks %s, which config.json calls for; check that the two "
+                       "belong together",
+                       stored.text);
+    *used_flag(source, *out) = true;
+    return MR_OK;
+}
+
+/* Shows the dialect a tensor that has no ".weight" as if it had. */
+static mr_status read_bare_matrix(mr_weight *out, mr_source *source,
+                                  const mr_matrix_request *request)
+{
+    const mr_tensor *bare;
+    MR_TRY(take(&bare, source, request->module));
+    mr_name name = mr_make_name("%s.weight", bare->name);
+    mr_tensor renamed = *bare;
+    renamed.name = name.text;
+    mr_load_context context = source->context;
+    context.tensors = &(mr_tensor_table){&renamed, 1};
+    return mr_weight_load(out, &context, bare->name, request->role, request->rows, request->columns,
+                          source->err);
+}
+
 /* The dialect refuses any other tensor of the module that it does not understand. */
 static mr_status read_matrix(mr_weight *out, mr_source *source, const mr_matrix_request *request)
 {
+    if (request->bare) return read_bare_matrix(out, source, request);
     mr_name module = stored_name(source, request->module);
     mr_load_context context = source->context;
     mr_tensor_table own = mr_tensors_under(context.tensors, module.text);
     if (request->like) context.tensors = &own;
-    has(source, mr_make_name("%s.weight", request->module.text), true);
+    mr_tensor_table parts = mr_tensors_under(&own, mr_make_name("%s.", module.text).text);
+    for (const mr_tensor *part = parts.tensors; part < parts.tensors + parts.count; part++)
+        *used_flag(source, part) |= !mr_ends_with(part->name, ".bias");
     return mr_weight_load(out, &context, module.text, request->role, request->rows,
                           request->columns, source->err);
 }
 
-/* A convolution's taps come with a further dimension of 1, before or after them. */
+/* A convolution's taps come with a further dimension of 1, before or after them. The rows, too, may
+ * have two dimensions. */
 static bool has_shape(const mr_tensor *tensor, int64_t rows, int64_t columns)
 {
     const int64_t *shape = tensor->shape;
     if (tensor->rank <= 1) return rows == 1 && (tensor->rank ? shape[0] : 1) == columns;
     if (tensor->rank == 2) return shape[0] == rows && shape[1] == columns;
+    if (tensor->rank == 3 && shape[0] * shape[1] == rows && shape[2] == columns) return true;
     return tensor->rank == 3 && shape[0] == rows && MR_MIN(shape[1], shape[2]) == 1 &&
            MR_MAX(shape[1], shape[2]) == columns;
 }
@@ -59,14 +99,9 @@ static bool holds_ids(const mr_tensor *tensor)
     return mr_tensor_is(tensor, "I64") || mr_tensor_is(tensor, "I32");
 }
 
-static mr_status check_vector(const mr_tensor *tensor, mr_name name, int32_t rows, int32_t columns,
-                              bool ids, mr_error *err)
+static mr_status check_vector(const mr_tensor *tensor, int32_t rows, int32_t columns, bool ids,
+                              mr_error *err)
 {
-    if (!tensor)
-        return mr_fail(err, MR_ERR_FORMAT,
-                       "the checkpoint lacks %s, which config.json calls for; check that the two "
-                       "belong together",
-                       name.text);
     if (has_shape(tensor, rows, columns) && (ids ? holds_ids : mr_tensor_is_plain)(tensor))
         return MR_OK;
 
@@ -76,17 +111,16 @@ static mr_status check_vector(const mr_tensor *tensor, mr_name name, int32_t row
     return mr_fail(err, MR_ERR_FORMAT,
                    "%s is %s of shape %s, but config.json calls for %s of shape [%s]; check that "
                    "the two belong together",
-                   name.text, tensor->dtype, shape,
+                   tensor->name, tensor->dtype, shape,
                    ids ? "32- or 64-bit integers" : "16- or 32-bit floats", wanted.text);
 }
 
 static mr_status read_vector(float *out, mr_float_type *type, mr_source *source,
                              const mr_vector_request *request)
 {
-    mr_name name = stored_name(source, request->name);
-    const mr_tensor *tensor = mr_tensor_find(source->context.tensors, name.text);
-    MR_TRY(check_vector(tensor, name, request->rows, request->columns, false, source->err));
-    *used_flag(source, tensor) = true;
+    const mr_tensor *tensor;
+    MR_TRY(take(&tensor, source, request->name));
+    MR_TRY(check_vector(tensor, request->rows, request->columns, false, source->err));
     *type = mr_tensor_type(tensor);
     const void *stored;
     MR_TRY(mr_load_view(&stored, &source->context, tensor->bytes, source->err));
@@ -115,9 +149,9 @@ static int64_t integer_at(const char *stored, size_t size, size_t index)
 static mr_status read_token_list(int32_t *out, mr_source *source,
                                  const mr_token_list_request *request)
 {
-    mr_name name = stored_name(source, request->name);
-    const mr_tensor *tensor = mr_tensor_find(source->context.tensors, name.text);
-    MR_TRY(check_vector(tensor, name, 1, request->count, true, source->err));
+    const mr_tensor *tensor;
+    MR_TRY(take(&tensor, source, request->name));
+    MR_TRY(check_vector(tensor, 1, request->count, true, source->err));
     const void *stored;
     MR_TRY(mr_load_view(&stored, &source->context, tensor->bytes, source->err));
     for (int32_t i = 0; i < request->count; i++) {
@@ -126,7 +160,7 @@ static mr_status read_token_list(int32_t *out, mr_source *source,
         if (value < -base || value >= request->vocabulary - base)
             return mr_fail(source->err, MR_ERR_FORMAT,
                            "%s[%d] is %lld, which names a token outside the vocabulary of %d",
-                           name.text, i, (long long)value, request->vocabulary);
+                           tensor->name, i, (long long)value, request->vocabulary);
         out[i] = base + (int32_t)value;
     }
     return MR_OK;
@@ -152,16 +186,22 @@ static mr_status check_zero_bias(bool *is_zero, const mr_source *source, const m
     return MR_OK;
 }
 
-/* A parameter that we would drop means that the config describes some other model. Buffers, such
- * as stored RoPE frequencies and cache scales, have other endings. */
+/* Buffers, such as stored RoPE frequencies and cache scales, have other endings than a layer's
+ * parameters. A drafter has parameters of any name. */
+static bool is_parameter(const mr_source *source, const char *name)
+{
+    if (source->part == MR_PART_WHOLE)
+        return !mr_ends_with(name, "inv_freq") && !mr_ends_with(name, "_scale");
+    return mr_ends_with(name, ".weight") || mr_ends_with(name, ".bias");
+}
+
+/* A parameter that we would drop means that the config describes some other model. */
 static mr_status refuse_leftovers(const mr_source *source, mr_name prefix)
 {
     mr_tensor_table ours = mr_tensors_under(source->context.tensors, prefix.text);
     for (size_t i = 0; i < ours.count; i++) {
         const mr_tensor *tensor = &ours.tensors[i];
-        bool parameter =
-            mr_ends_with(tensor->name, ".weight") || mr_ends_with(tensor->name, ".bias");
-        if (!parameter || *used_flag(source, tensor)) continue;
+        if (!is_parameter(source, tensor->name) || *used_flag(source, tensor)) continue;
         bool harmless;
         MR_TRY(check_zero_bias(&harmless, source, tensor));
         if (!harmless)
@@ -175,6 +215,9 @@ static mr_status refuse_leftovers(const mr_source *source, mr_name prefix)
 
 static mr_status finish(mr_source *source)
 {
+    if (source->part == MR_PART_WHOLE) return refuse_leftovers(source, (mr_name){""});
+    if (source->part == MR_PART_MTP)
+        return refuse_leftovers(source, stored_name(source, mr_make_name("mtp.")));
     MR_TRY(refuse_leftovers(source, stored_name(source, mr_make_name("lm_head."))));
     return refuse_leftovers(source, stored_name(source, mr_make_name("model.layers.")));
 }
@@ -193,14 +236,24 @@ static const char *find_prefix(const mr_tensor_table *tensors)
     return "model.";
 }
 
+const char *mr_mtp_prefix(const mr_tensor_table *tensors)
+{
+    static const char *const PREFIXES[] = {"mtp.", "model.mtp.", "language_model.mtp.",
+                                           "model.language_model.mtp."};
+    for (size_t i = 0; i < MR_COUNT(PREFIXES); i++)
+        if (mr_tensors_under(tensors, PREFIXES[i]).count) return PREFIXES[i];
+    return NULL;
+}
+
 /* MLX's converter moves a convolution's taps from the last axis to the middle one, and in the same
  * step adds the 1 to the norms. */
-static bool has_folded_norms(const mr_source *source, const char *prefix)
+static bool has_folded_norms(const mr_tensor_table *tensors, const char *prefix)
 {
-    for (int32_t i = 0; i < source->n_layers; i++) {
-        mr_name name = mr_make_name("%slayers.%d.linear_attn.conv1d.weight", prefix, i);
-        const mr_tensor *taps = mr_tensor_find(source->context.tensors, name.text);
-        if (taps) return taps->rank == 3 && taps->shape[2] == 1;
+    mr_tensor_table layers = mr_tensors_under(tensors, mr_make_name("%slayers.", prefix).text);
+    for (size_t i = 0; i < layers.count; i++) {
+        const mr_tensor *taps = &layers.tensors[i];
+        if (mr_ends_with(taps->name, ".linear_attn.conv1d.weight"))
+            return taps->rank == 3 && taps->shape[2] == 1;
     }
     return false;
 }
@@ -214,8 +267,9 @@ mr_status mr_source_open_folder(mr_source *source)
     if (!state) return MR_ERR_MEMORY;
     const char *inner_head = "language_model.lm_head";
     state->prefix = find_prefix(tensors);
+    state->mtp = mr_mtp_prefix(tensors);
     state->head = mr_tensors_under(tensors, inner_head).count ? inner_head : "lm_head";
-    state->norm_offset = source->offset_norms && !has_folded_norms(source, state->prefix) ? 1 : 0;
+    state->norm_offset = source->offset_norms && !has_folded_norms(tensors, state->prefix) ? 1 : 0;
     source->type = &TYPE;
     return MR_OK;
 }

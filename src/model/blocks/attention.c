@@ -1,40 +1,19 @@
 /* Self-attention: one GEMM for Q, K and V; attention over the paged KV cache, with its head norms,
  * RoPE and cache write; and the output projection. */
+#include <assert.h>
+
 #include "model/blocks/blocks.h"
 
 /* ---- The KV cache ---------------------------------------------------------------------------- */
-
-static bool can_share_pages(const mr_attention_op *a, const mr_attention_op *b)
-{
-    return a->window == b->window && a->n_kv_heads == b->n_kv_heads && a->head_size == b->head_size;
-}
-
-/* Gives a layer its slice of the pages of the earlier layers of its kind, or starts a group. */
-static mr_status place_in_cache(mr_attention_op *op, mr_builder *b)
-{
-    mr_program *program = b->program;
-    int32_t pool = 0;
-    while (pool < program->n_groups && !can_share_pages(b->group_owners[pool], op)) pool++;
-    if (pool == MR_MAX_CACHE_GROUPS)
-        return mr_fail(b->source->err, MR_ERR_UNSUPPORTED,
-                       "the model has over %d kinds of attention layer", MR_MAX_CACHE_GROUPS);
-    if (pool == program->n_groups) b->group_owners[program->n_groups++] = op;
-
-    mr_cache_group *group = &program->groups[pool];
-    size_t elements = (size_t)2 * op->n_kv_heads * program->block_size * op->head_size;
-    op->cache = (mr_cache_layout){pool, program->cache_type, program->block_size,
-                                  .layer_offset = group->page_bytes};
-    group->page_bytes += MR_ROUND_UP(elements * mr_float_size(program->cache_type), 16);
-    group->window = op->window;
-    return MR_OK;
-}
 
 /* What a layer needs to write its own keys and values, beside their projections. */
 static mr_status set_up_cache_write(mr_attention_op *op, mr_builder *b,
                                     const mr_attention_shape *shape)
 {
     mr_source *source = b->source;
-    MR_TRY(place_in_cache(op, b));
+    mr_float_type type = b->program->cache_type;
+    size_t elements = (size_t)2 * op->n_kv_heads * b->program->block_size * op->head_size;
+    op->cache = mr_place_in_cache(b, op->window, type, elements * mr_float_size(type));
     if (shape->head_norms)
         MR_TRY(mr_load_norm(&op->key_norm, b, "self_attn.k_norm", op->head_size));
     if (shape->value_norm) {
@@ -52,11 +31,17 @@ static mr_status set_up_cache_write(mr_attention_op *op, mr_builder *b,
 }
 
 /* A layer that shares another's KV cache is still published with K and V tensors of its own. */
-static void share_cache(mr_attention_op *op, mr_builder *b, int32_t owner)
+static void share_cache(mr_attention_op *op, mr_builder *b, const mr_attention_shape *shape)
 {
-    op->cache = b->layer_caches[owner];
+    const mr_builder *owner = shape->reads_target ? b->target : b;
+    op->cache = owner->attention[shape->kv_layer]->attention.cache;
     b->source->type->has(b->source, mr_make_name("%sself_attn.k_", b->path.text), true);
     b->source->type->has(b->source, mr_make_name("%sself_attn.v_", b->path.text), true);
+}
+
+static bool has_own_kv(const mr_builder *b, const mr_attention_shape *shape)
+{
+    return shape->kv_layer == b->layer && !shape->reads_target;
 }
 
 /* ---- The operators --------------------------------------------------------------------------- */
@@ -66,13 +51,16 @@ static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention
     *op = (mr_attention_op){.n_heads = shape->n_heads,
                             .n_kv_heads = shape->n_kv_heads,
                             .head_size = shape->head_size,
-                            .reads_only = shape->kv_layer != b->layer,
+                            .reads_only = !has_own_kv(b, shape),
                             .gated = shape->gated,
                             .rope = shape->rope,
                             .scale = shape->score_scale,
                             .cap = shape->score_cap,
-                            .window = shape->window};
-    op->round_tokens = b->program->max_drafts ? 1 + b->program->max_drafts : 0;
+                            .window = shape->window,
+                            .round_tokens = mr_round_tokens(b),
+                            .skips_first = shape->skips_first,
+                            .skips_own = shape->reads_target,
+                            .bidirectional = shape->bidirectional};
     /* LongRoPE: cached keys cannot be rotated again, so the engine's context chooses for good. */
     if (shape->long_frequencies && b->options->context > b->architecture->short_context)
         op->rope.frequencies = shape->long_frequencies;
@@ -82,11 +70,8 @@ static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention
     if (shape->sinks)
         MR_TRY(mr_load_vector(&sinks, b, "self_attn.sinks", MR_VECTOR_BIAS, 1, shape->n_heads));
     op->sinks = sinks;
-    if (op->reads_only)
-        share_cache(op, b, shape->kv_layer);
-    else
-        MR_TRY(set_up_cache_write(op, b, shape));
-    b->layer_caches[b->layer] = op->cache;
+    if (!op->reads_only) return set_up_cache_write(op, b, shape);
+    share_cache(op, b, shape);
     return MR_OK;
 }
 
@@ -99,7 +84,7 @@ mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, con
                          {{"self_attn.q_proj", queries, cut, query_size}},
                          .biased = shape->qkv_bias,
                          .norm = x->pre_norm};
-    bool own_kv = shape->kv_layer == b->layer;
+    bool own_kv = has_own_kv(b, shape);
     if (b->architecture->fused_projections) {
         in.parts[0] = (mr_matrix_spec){"self_attn.qkv_proj", queries + 2 * keys, cut, size};
     } else if (own_kv) {
@@ -114,13 +99,44 @@ mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, con
     mr_view qkv = mr_declare(b, "projected", mr_linear_rows(&in), b->program->activation_type);
     mr_view mixed = mr_declare(b, "mixed", shape->n_heads * size, b->program->activation_type);
 
-    MR_TRY(mr_emit_linear(b, &in, x->residual, qkv));
+    MR_TRY(mr_emit_linear(b, &in, x->input, qkv));
     mr_op *op = mr_emit(b, MR_OP_ATTENTION, "attention", qkv, mixed);
     if (own_kv) {
         op->src[1] = op->src[2] = qkv;
         op->src[1].column = queries;
         op->src[2].column = queries + (shape->keys_are_values ? 0 : keys);
     }
+    b->attention[b->layer] = op;
     MR_TRY(describe(&op->attention, b, shape));
     return mr_emit_linear(b, &out, mixed, x->output);
+}
+
+void mr_block_cache_write(mr_builder *b, int32_t layer, mr_view src)
+{
+    const mr_op *attention = b->attention[layer];
+    const mr_linear_op *qkv = &attention[-1].linear;
+    assert(qkv->n_parts > 1);
+    int32_t queries = qkv->parts[0]->rows;
+    mr_view kv =
+        mr_declare(b, "projected", attention->src[0].width - queries, b->program->activation_type);
+
+    mr_linear_op *linear = &mr_emit(b, MR_OP_LINEAR, "draft_kv", src, kv)->linear;
+    *linear = (mr_linear_op){.bias = qkv->bias ? qkv->bias + queries : NULL, .norm = qkv->norm};
+    for (int32_t i = 1; i < qkv->n_parts; i++) {
+        linear->parts[linear->n_parts++] = qkv->parts[i];
+        linear->quantize_input |= mr_builder_quantizes(b, &qkv->parts[i]->input);
+    }
+
+    const mr_attention_op *whole = &attention->attention;
+    mr_op *write = mr_emit(b, MR_OP_ATTENTION, "draft_kv_write", kv, (mr_view){0});
+    write->src[1] = write->src[2] = kv;
+    write->src[2].column = attention->src[2].column - queries;
+    write->attention = (mr_attention_op){.n_kv_heads = whole->n_kv_heads,
+                                         .head_size = whole->head_size,
+                                         .key_norm = whole->key_norm,
+                                         .value_norm = whole->value_norm,
+                                         .rope = whole->rope,
+                                         .scale = whole->scale,
+                                         .window = whole->window,
+                                         .cache = whole->cache};
 }

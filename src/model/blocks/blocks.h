@@ -4,7 +4,7 @@
 #include "model/builder.h"
 
 /* Starts the residual stream, and gives the program its activation type, which follows the
- * embedding's. So this block comes first. */
+ * target's embedding. So this block comes first. */
 mr_status mr_block_embedding(mr_builder *b, mr_view residual);
 
 /* The final norm and the LM head, for the rows that need logits. */
@@ -13,6 +13,10 @@ mr_status mr_block_lm_head(mr_builder *b, mr_view residual, mr_view logits);
 /* Token mixers. */
 mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, const mr_branch *x);
 mr_status mr_block_gated_delta(mr_builder *b, const mr_delta_op *shape, const mr_branch *x);
+
+/* Only fills the KV cache of a layer that has been built, with that layer's weights: a GEMM for K
+ * and V, with the same prologue as its QKV projection, and then the write. */
+void mr_block_cache_write(mr_builder *b, int32_t layer, mr_view src);
 
 /* Feed-forward networks. The last is Gemma 4's: it runs both, and closes the branch itself. */
 mr_status mr_block_mlp(mr_builder *b, const mr_layer *layer, const mr_branch *x);
@@ -32,3 +36,32 @@ mr_status mr_block_per_layer_input(mr_builder *b, const mr_per_layer_inputs *inp
 
 /* sqrt(width), rounded to the activation type as it was when the model was trained. */
 float mr_embedding_scale(const mr_builder *b, int32_t width);
+
+/* Layer b->layer, with its norms; `inputs` is read only if the architecture has PLE. And the second
+ * half of a layer alone. */
+mr_status mr_block_layer(mr_builder *b, const mr_per_layer_inputs *inputs, mr_view residual);
+mr_status mr_block_ffn(mr_builder *b, const mr_layer *layer, mr_view residual);
+
+/* ---- For drafters ---------------------------------------------------------------------------- */
+
+/* The target's embedding of the batch's tokens. The target itself has b->target->embedding_scale.
+ */
+void mr_block_target_embedding(mr_builder *b, mr_view dst, float scale);
+
+/* The target's LM head, with its soft-capping, after another norm. It writes "logits". */
+mr_linear_op *mr_block_target_head(mr_builder *b, mr_rmsnorm norm, mr_view src);
+
+/* The last operator is an LM head. On a GPU, a large 16-bit one gives way to a quantised copy,
+ * which changes how often drafts hold but never the reply. */
+mr_status mr_block_shrink_head(mr_builder *b);
+
+/* The last operator is an LM head, which is shrunk if the drafter is autoregressive. Samples drafts
+ * from its logits, and ends MR_PASS_DRAFT. */
+mr_status mr_block_sample_draft(mr_builder *b);
+
+/* Describes a shift that loads, and gives it a slice of KV pages. Some layer must have those. */
+mr_shift_op mr_place_shift(mr_builder *b, int32_t width);
+
+/* Makes MR_PASS_DRAFT_START, which loads the state before the anchor into `previous`, and
+ * MR_PASS_DRAFT_STORE, which stores `state`. */
+void mr_block_shift_passes(mr_builder *b, mr_shift_op shift, mr_view state, mr_view previous);

@@ -33,12 +33,14 @@ mr_status mr_block_embedding(mr_builder *b, mr_view residual)
     b->embedding = table;
 
     mr_program *program = b->program;
-    program->activation_type =
-        b->options->for_gpu ? sixteen_bit_type(table, architecture->declared_type) : MR_F32;
+    if (!b->target)
+        program->activation_type =
+            b->options->for_gpu ? sixteen_bit_type(table, architecture->declared_type) : MR_F32;
     program->cache_type = b->options->kv_dtype == MR_KV_FP8 ? MR_E4M3 : program->activation_type;
 
     float scale = architecture->scaled_embedding ? mr_embedding_scale(b, residual.width) : 1;
     if (source->embedding_scale != 0) scale = source->embedding_scale;
+    b->embedding_scale = scale;
     mr_emit(b, MR_OP_EMBED, "embed", (mr_view){0}, residual)->embed = (mr_embed_op){table, scale};
     return MR_OK;
 }

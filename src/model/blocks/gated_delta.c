@@ -39,10 +39,11 @@ mr_status mr_block_gated_delta(mr_builder *b, const mr_delta_op *shape, const mr
     mr_view projected = mr_declare(b, "projected", mr_linear_rows(&in), program->activation_type);
     mr_view mixed = mr_declare(b, "mixed", values, program->activation_type);
 
-    MR_TRY(mr_emit_linear(b, &in, x->residual, projected));
+    MR_TRY(mr_emit_linear(b, &in, x->input, projected));
     mr_delta_op *op = &mr_emit(b, MR_OP_DELTA, "delta", projected, mixed)->delta;
     *op = *shape;
     op->z_column = channels, op->b_column = channels + values, op->a_column = op->b_column + heads;
+    op->round_tokens = mr_round_tokens(b);
     op->cache = (mr_cache_layout){MR_STATE_POOL, MR_F32, .layer_offset = program->state_bytes};
     program->state_bytes += mr_delta_state_bytes(op);
     MR_TRY(load_vectors(op, b));

@@ -23,24 +23,24 @@ static mr_status load_head(const mr_weight **out, mr_builder *b)
                                 source->err));
     if (same) return MR_OK;
     *out = head;
-    b->program->idle_bytes += mr_weight_bytes(embedding);
+    b->idle_bytes += mr_weight_bytes(embedding);
     return mr_source_finish_matrix(head, source, MR_ROLE_HEAD);
 }
 
 mr_status mr_block_lm_head(mr_builder *b, mr_view residual, mr_view logits)
 {
     const mr_weight *head;
-    float *norm;
+    mr_rmsnorm norm;
     MR_TRY(load_head(&head, b));
-    MR_TRY(mr_load_vector(&norm, b, "norm.weight", MR_VECTOR_FINAL_NORM, 1, residual.width));
-    b->program->tied_head = head == b->embedding;
+    MR_TRY(mr_load_final_norm(&norm, b, residual.width));
     mr_emit(b, MR_OP_LINEAR, "head", residual, logits)->linear = (mr_linear_op){
         .parts = {head},
         .n_parts = 1,
-        .norm = {norm, b->architecture->norm_epsilon},
+        .norm = norm,
         .logit_rows = true,
         .quantize_input = mr_builder_quantizes(b, &head->input),
         .cap = b->architecture->logit_cap,
     };
+    b->head = mr_last_op(b);
     return MR_OK;
 }

@@ -22,6 +22,6 @@ mr_status mr_block_mlp(mr_builder *b, const mr_layer *layer, const mr_branch *x)
                                  .epilogue = x->epilogue};
 
     mr_view hidden = mr_declare(b, "hidden", inner, b->program->activation_type);
-    MR_TRY(mr_emit_linear(b, &gate_up, x->residual, hidden));
+    MR_TRY(mr_emit_linear(b, &gate_up, x->input, hidden));
     return mr_emit_linear(b, &down, hidden, x->output);
 }

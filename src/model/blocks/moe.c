@@ -51,7 +51,7 @@ static mr_status load_routed(mr_experts *experts, mr_moe_op *op, mr_builder *b,
     uint64_t before = b->source->bytes;
     MR_TRY(mr_experts_load(experts, b->source));
     uint64_t each = (b->source->bytes - before) / shape->n_routed;
-    b->program->idle_bytes += each * (shape->n_routed - shape->top_k);
+    b->idle_bytes += each * (shape->n_routed - shape->top_k);
     return MR_OK;
 }
 
@@ -97,7 +97,7 @@ mr_status mr_block_moe(mr_builder *b, const mr_layer *layer, const mr_branch *x)
 mr_status mr_block_mlp_and_moe(mr_builder *b, const mr_layer *layer, const mr_branch *x)
 {
     int32_t width = x->residual.width;
-    mr_branch dense = {x->residual, mr_declare(b, "branch", width, MR_F32),
+    mr_branch dense = {x->residual, mr_declare(b, "branch", width, MR_F32), x->input,
                        .pre_norm = x->pre_norm};
     MR_TRY(mr_block_mlp(b, layer, &dense));
 

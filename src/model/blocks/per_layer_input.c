@@ -17,7 +17,7 @@ mr_status mr_block_per_layer_embedding(mr_per_layer_inputs *out, mr_builder *b, 
     mr_weight *table = mr_source_alloc(b->source, 1, sizeof *table);
     if (!table) return MR_ERR_MEMORY;
     MR_TRY(mr_source_matrix(table, b->source, &request));
-    b->program->idle_bytes += mr_weight_bytes(table);
+    b->idle_bytes += mr_weight_bytes(table);
     mr_emit(b, MR_OP_EMBED, "embed_inputs", (mr_view){0}, out->embedded)->embed =
         (mr_embed_op){table, mr_embedding_scale(b, each)};
 

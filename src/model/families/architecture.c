@@ -99,6 +99,7 @@ static void read_architecture(mr_architecture *architecture, mr_config outer, mr
         .scaled_embedding = traits & MR_SCALED_EMBEDDING,
         .layer_scalars = traits & MR_LAYER_SCALARS,
         .fused_projections = traits & MR_FUSED_PROJECTIONS,
+        .may_have_mtp = traits & MR_MAY_HAVE_MTP,
         .tied_head = mr_config_flag(outer, tied, mr_config_flag(config, tied, false)),
         .declared_type = read_declared_type(outer, config),
         .n_layers = mr_config_integer(config, "num_hidden_layers", MR_REQUIRED, 1, MR_MAX_LAYERS),

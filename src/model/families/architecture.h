@@ -21,6 +21,9 @@ typedef struct mr_attention_shape {
     bool value_norm;      /* RMSNorm of V, with no weight */
     bool gated, sinks;    /* as in mr_attention_op */
     bool qkv_bias, out_bias;
+    /* For drafters. */
+    bool skips_first, bidirectional; /* as in mr_attention_op */
+    bool reads_target; /* kv_layer is a layer of the target, which has yet to see the token */
 } mr_attention_shape;
 
 typedef struct mr_moe_shape {
@@ -53,7 +56,8 @@ typedef struct mr_architecture {
     bool layer_scalars;     /* each layer ends by scaling the residual stream */
     bool fused_projections; /* qkv_proj and gate_up_proj */
     bool tied_head;
-    float logit_cap; /* soft-capping, or 0 */
+    bool may_have_mtp; /* the family is published with an MTP head that we run */
+    float logit_cap;   /* soft-capping, or 0 */
     /* Per-layer embeddings (PLE): each layer's width of them, or 0; and their table's rows. */
     int32_t layer_input_width, layer_input_vocabulary;
     mr_float_type declared_type; /* of the weights, by the config: f32, bf16 or f16 */

@@ -54,7 +54,8 @@ static const mr_expert_rules GPT_OSS_EXPERTS = {
 #define OPTIONAL_BIASES .qkv_bias = MR_BIAS_IF_SET, .out_bias = MR_BIAS_IF_SET
 #define GEMMA (MR_OUTPUT_NORMS | MR_SCALED_EMBEDDING | MR_HIDDEN_ACTIVATION | MR_LAYER_TYPES)
 #define QWEN3_5                                                                                    \
-    (MR_OFFSET_NORMS | MR_HEAD_NORMS | MR_GATED_ATTENTION | MR_PARTIAL_ROPE | MR_LAYER_TYPES)
+    (MR_OFFSET_NORMS | MR_HEAD_NORMS | MR_GATED_ATTENTION | MR_PARTIAL_ROPE | MR_LAYER_TYPES |     \
+     MR_MAY_HAVE_MTP)
 
 // clang-format off
 static const mr_family FAMILIES[] = {

@@ -49,6 +49,7 @@ typedef enum mr_trait {
     MR_SHARED_KV = 1 << 22,         /* num_kv_shared_layers, use_double_wide_mlp */
     MR_LAYER_INPUTS = 1 << 23,      /* hidden_size_per_layer_input */
     MR_HIDDEN_ACTIVATION = 1 << 24, /* in place of hidden_act */
+    MR_MAY_HAVE_MTP = 1 << 25,      /* mtp_num_hidden_layers */
 } mr_trait;
 
 typedef enum mr_expert_place {

@@ -1,0 +1,48 @@
+/* A decoder layer:  x += mixer(norm(x))     attention, or the gated delta rule
+ *                   x += ffn(norm(x))       an MLP, a mixture of experts, or both */
+#include <assert.h>
+
+#include "model/blocks/blocks.h"
+
+static mr_status add_mixer(mr_builder *b, const mr_layer *layer, mr_view residual)
+{
+    mr_branch x;
+    MR_TRY(mr_open_branch(&x, b, residual, "input_layernorm",
+                          b->architecture->output_norms ? "post_attention_layernorm" : NULL));
+    MR_TRY(layer->attention.n_heads ? mr_block_attention(b, &layer->attention, &x)
+                                    : mr_block_gated_delta(b, &layer->delta, &x));
+    mr_close_branch(b, "mixer_merge", &x);
+    return MR_OK;
+}
+
+mr_status mr_block_ffn(mr_builder *b, const mr_layer *layer, mr_view residual)
+{
+    mr_branch x;
+    MR_TRY(b->architecture->output_norms
+               ? mr_open_branch(&x, b, residual, "pre_feedforward_layernorm",
+                                "post_feedforward_layernorm")
+               : mr_open_branch(&x, b, residual, "post_attention_layernorm", NULL));
+    if (layer->ffn_width && layer->experts.n_routed) return mr_block_mlp_and_moe(b, layer, &x);
+    MR_TRY(layer->ffn_width ? mr_block_mlp(b, layer, &x) : mr_block_moe(b, layer, &x));
+    mr_close_branch(b, "ffn_merge", &x);
+    return MR_OK;
+}
+
+/* x *= layer_scalar. A family that has it also has post-norms, so a merge ends each layer. */
+static mr_status scale_layer(mr_builder *b)
+{
+    float *scalar;
+    MR_TRY(mr_load_vector(&scalar, b, "layer_scalar", MR_VECTOR_LAYER_SCALAR, 1, 1));
+    assert(mr_last_op(b)->kind == MR_OP_MERGE);
+    mr_last_op(b)->merge.scale = *scalar;
+    return MR_OK;
+}
+
+mr_status mr_block_layer(mr_builder *b, const mr_per_layer_inputs *inputs, mr_view residual)
+{
+    const mr_architecture *model = b->architecture;
+    MR_TRY(add_mixer(b, &model->layers[b->layer], residual));
+    MR_TRY(mr_block_ffn(b, &model->layers[b->layer], residual));
+    if (model->layer_input_width) MR_TRY(mr_block_per_layer_input(b, inputs, residual));
+    return model->layer_scalars ? scale_layer(b) : MR_OK;
+}

@@ -1,0 +1,130 @@
+/* The multi-token prediction (MTP) head of Qwen3.5 and later: one more layer of the model's own
+ * kind, in the model's checkpoint. With h[i] the target's state after its final norm,
+ *
+ *     z = norm(layer(fc([norm_e(embed(x[i + 1])); norm_h(h[i])])))
+ *
+ * and the target's LM head turns z into the logits of x[i + 2]. The next draft takes z for h.
+ *
+ * We keep this row at position i + 1, which RoPE cannot tell from i. A KV page then depends on no
+ * token beyond it, as the prefix cache requires. */
+#include "model/blocks/blocks.h"
+#include "model/drafters/drafter.h"
+#include "model/families/config.h"
+
+#define LAYERS_KEY "mtp_num_hidden_layers"
+
+/* ---- The passes ------------------------------------------------------------------------------ */
+
+/* state = norm_h(final_norm(x)) */
+static void emit_state(mr_builder *b, mr_rmsnorm final_norm, mr_rmsnorm norm_h, mr_view x,
+                       mr_view state)
+{
+    mr_emit(b, MR_OP_MERGE, "draft_state", x, state)->merge =
+        (mr_merge_op){.input_norm = final_norm, .sum_norm = norm_h, .scale = 1, .replaces = true};
+}
+
+/* x = fc([norm_e(embed(token)); previous]) */
+static mr_status add_input(mr_builder *b, mr_view previous, mr_view x)
+{
+    mr_view joined = mr_declare(b, "projected", 2 * x.width, b->program->activation_type);
+    mr_block_target_embedding(b, x, 1);
+    mr_op *join = mr_emit(b, MR_OP_CONCAT, "draft_join", x, joined);
+    join->src[1] = previous;
+    join->concat = (mr_concat_op){.widths = {x.width, x.width}};
+    MR_TRY(mr_load_norm(&join->concat.norms[0], b, "pre_fc_norm_embedding", x.width));
+    const mr_linear_spec fc = {"draft_fc", .parts = {{"fc", .rows = x.width}}};
+    return mr_emit_linear(b, &fc, joined, x);
+}
+
+static mr_status build(mr_builder *b, const mr_drafter *drafter)
+{
+    int32_t width = drafter->architecture.width;
+    mr_view x = mr_declare(b, "residual", width, MR_F32);
+    mr_view state = mr_declare(b, "draft_state", width, MR_F32);
+    mr_view previous = mr_declare(b, "draft_previous", width, MR_F32);
+    mr_rmsnorm norm_h, norm;
+    b->path = mr_make_name("mtp.");
+    MR_TRY(mr_load_norm(&norm_h, b, "pre_fc_norm_hidden", width));
+    MR_TRY(mr_load_final_norm(&norm, b, width));
+
+    MR_TRY(add_input(b, previous, x));
+    mr_pass input = {b->pass_start, b->program->n_ops, x.value};
+    b->path = mr_make_name("mtp.layers.0.");
+    MR_TRY(mr_block_layer(b, NULL, x));
+    emit_state(b, norm, norm_h, x, previous);
+    mr_block_target_head(b, norm, x);
+    MR_TRY(mr_block_sample_draft(b));
+
+    mr_shift_op shift = mr_place_shift(b, width);
+    emit_state(b, b->target->head->linear.norm, norm_h, x, state);
+    mr_emit(b, MR_OP_SHIFT, "draft_shift", state, previous)->shift = shift;
+    mr_emit_again(b, input);
+    mr_block_cache_write(b, 0, x);
+    mr_end_pass(b, MR_PASS_DRAFT_CONTEXT, x, MR_TOKEN_ROWS);
+
+    mr_block_shift_passes(b, shift, state, previous);
+    return MR_OK;
+}
+
+/* ---- The config ------------------------------------------------------------------------------ */
+
+static const json_t *text_config(const json_t *config)
+{
+    const json_t *inner = mr_json_field(config, "text_config");
+    return inner ? inner : config;
+}
+
+/* A conversion may drop the tensors and keep the key, or the other way round. */
+static const char *what_is_missing(const mr_architecture *target, const json_t *config,
+                                   const mr_tensor_table *tensors)
+{
+    const json_t *layers = mr_json_field(text_config(config), LAYERS_KEY);
+    if (!target->may_have_mtp) return "Millrace runs only those of Qwen3.5 and later";
+    if (json_is_number(layers) && json_number_value(layers) == 0)
+        return "config.json has " LAYERS_KEY " 0";
+    if (tensors) return mr_mtp_prefix(tensors) ? NULL : "its checkpoint has no mtp.* tensors";
+    return layers ? NULL : "config.json lacks " LAYERS_KEY;
+}
+
+bool mr_mtp_exists(const mr_architecture *target, const json_t *config,
+                   const mr_tensor_table *tensors)
+{
+    return !what_is_missing(target, config, tensors);
+}
+
+static const mr_layer *last_attention_layer(const mr_architecture *target)
+{
+    for (int32_t i = target->n_layers - 1; i >= 0; i--)
+        if (target->layers[i].attention.n_heads) return &target->layers[i];
+    return NULL;
+}
+
+mr_status mr_mtp_read(mr_drafter *drafter, const mr_architecture *target, const json_t *config,
+                      const mr_tensor_table *tensors, mr_arena *arena, mr_error *err)
+{
+    static const mr_drafter_kind KIND = {MR_PART_MTP, .build = build};
+    const char *missing = what_is_missing(target, config, tensors);
+    if (missing)
+        return mr_fail(err, MR_ERR_ARGUMENT,
+                       "this %s model has no MTP head: %s; use --speculate ngram, or --draft",
+                       target->family, missing);
+
+    mr_error fault = {0};
+    mr_config text = {text_config(config), &fault};
+    const mr_layer *like = last_attention_layer(target);
+    if (mr_config_integer(text, LAYERS_KEY, 1, 1, INT32_MAX) > 1)
+        mr_config_refuse(text, LAYERS_KEY, "the head must have one layer");
+    if (mr_config_flag(text, "mtp_use_dedicated_embeddings", false))
+        mr_config_refuse(text, "mtp_use_dedicated_embeddings", "the head must share the model's");
+    if (!like) mr_config_refuse(text, LAYERS_KEY, "the model must have a full-attention layer");
+    if (fault.status != MR_OK)
+        return mr_fail(err, fault.status, "the MTP head: config.json: %s", fault.message);
+
+    mr_layer *layer = mr_arena_alloc(arena, 1, sizeof *layer);
+    if (!layer) return mr_fail_memory(err);
+    *layer = *like;
+    layer->attention.kv_layer = 0, layer->attention.skips_first = true;
+    *drafter = (mr_drafter){&KIND, {.name = "MTP"}, .architecture = *target};
+    drafter->architecture.layers = layer, drafter->architecture.n_layers = 1;
+    return MR_OK;
+}
