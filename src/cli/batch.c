@@ -136,11 +136,12 @@ static mr_status answer(batch_requests *requests, batch_results *results, const 
     mr_engine_stats stats;
     mr_engine_options options = given->engine;
     options.max_queue = BATCH_MAX_QUEUE;
-    mr_status status = cli_open_model(&model, given->model, err);
+    mr_status status = cli_open_with_draft(&model, &options, given->model, err);
     if (status == MR_OK) status = cli_check_defaults(model, &given->api.defaults, err);
     if (status == MR_OK) status = cli_start_engine(&engine, &stats, model, &options, err);
     if (status == MR_OK) status = run_shown(requests, results, model, engine, given, err);
     mr_engine_free(engine);
+    mr_model_free(options.draft);
     mr_model_free(model);
     return status;
 }

@@ -27,6 +27,8 @@ int cli_doctor(int argc, char **argv);
 
 /* ---- Command lines --------------------------------------------------------------------------- */
 
+enum { CLI_MAX_DRAFT_TOKENS = 15 };
+
 /* Every use of an option that may be repeated. `items` is for mr_free(), and points into argv. */
 typedef struct cli_list {
     const char **items;
@@ -72,7 +74,8 @@ typedef struct cli_operand {
 } cli_operand;
 
 typedef struct cli_source {
-    const char *name; /* a folder, or a hub name */
+    const char *name;  /* a folder, or a hub name */
+    const char *draft; /* likewise, of a drafter for it; or NULL */
     bool without_weights;
     const char *template_path;                       /* or NULL for the model's own */
     json_t *config_overrides, *generation_overrides; /* or NULL */
@@ -104,8 +107,15 @@ _Noreturn void cli_usage_error(const char *command, const char *format, ...)
 /* mr_model_open(), with any download shown on standard error. */
 mr_status cli_open_model(mr_model **out, cli_source source, mr_error *err);
 
-/* mr_engine_create(), and its first statistics. Tells a terminal why "auto" chose the CPU. Free
- * the engine even after a failure. */
+/* The same, and the source's drafter, if any, as options->draft. Free both even after a failure. */
+mr_status cli_open_with_draft(mr_model **out, mr_engine_options *options, cli_source source,
+                              mr_error *err);
+
+/* Names the engine's drafter on standard error, or says why the checkpoint's was left out. */
+void cli_print_drafter(const mr_engine_stats *stats, const mr_engine_options *options);
+
+/* mr_engine_create(), and its first statistics. Tells a terminal why "auto" chose the CPU, and the
+ * drafter. Free the engine even after a failure. */
 mr_status cli_start_engine(mr_engine **out, mr_engine_stats *stats, mr_model *model,
                            const mr_engine_options *options, mr_error *err);
 

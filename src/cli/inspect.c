@@ -74,6 +74,9 @@ static void print_needs(const json_t *report)
         const char *format = json_object_iter_key(at);
         printf("               %s in %s\n", bytes(formats, format).text, format);
     }
+    if (json_is_string(json_object_get(report, "drafter")))
+        printf("drafter      %s, %s\n", text(report, "drafter"),
+               bytes(report, "drafter_bytes").text);
     printf("cache        %s a token in %s\n", bytes(report, "kv_bytes_per_token").text,
            text(report, "kv_dtype"));
     printf("memory       %s for the weights and %lld tokens\n", bytes(report, "memory_bytes").text,
@@ -200,11 +203,12 @@ int cli_inspect(int argc, char **argv)
     mr_error err;
     mr_model *model;
     char *json = NULL;
-    mr_status status = cli_open_model(&model, source, &err);
+    mr_status status = cli_open_with_draft(&model, &engine, source, &err);
     if (status == MR_OK) status = mr_model_describe(&json, model, &engine, &err);
     if (status == MR_OK && as_json) puts(json);
     if (status == MR_OK && !as_json) status = print_report(json, engine.tuning, &err);
     mr_free(json);
+    mr_model_free(engine.draft);
     mr_model_free(model);
     return cli_finish(status, &err);
 }

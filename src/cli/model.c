@@ -61,6 +61,17 @@ mr_status cli_open_model(mr_model **out, cli_source source, mr_error *err)
     return status;
 }
 
+mr_status cli_open_with_draft(mr_model **out, mr_engine_options *options, cli_source source,
+                              mr_error *err)
+{
+    MR_TRY(cli_open_model(out, source, err));
+    if (!source.draft) return MR_OK;
+    const cli_source draft = {source.draft, .without_weights = source.without_weights};
+    mr_status status = cli_open_model(&options->draft, draft, err);
+    if (status != MR_OK) mr_error_prefix(err, "the drafter");
+    return status;
+}
+
 /* `kwargs` may be NULL. */
 static mr_status try_chat(mr_model *model, json_t *kwargs, mr_error *err)
 {
@@ -83,13 +94,24 @@ mr_status cli_check_defaults(mr_model *model, const api_defaults *defaults, mr_e
     return status;
 }
 
+void cli_print_drafter(const mr_engine_stats *stats, const mr_engine_options *options)
+{
+    if (stats->drafter)
+        fprintf(stderr, "Drafter: %s, %s%d %s a round\n", stats->drafter,
+                options->fixed_drafts ? "" : "up to ", (int)stats->draft_tokens,
+                stats->draft_tokens == 1 ? "token" : "tokens");
+    else if (stats->drafter_reason)
+        fprintf(stderr, "Drafter: none (%s)\n", stats->drafter_reason);
+}
+
 mr_status cli_start_engine(mr_engine **out, mr_engine_stats *stats, mr_model *model,
                            const mr_engine_options *options, mr_error *err)
 {
     *stats = (mr_engine_stats){.size = sizeof *stats};
     MR_TRY(mr_engine_create(out, model, options, err));
     MR_TRY(mr_engine_read_stats(stats, *out, err));
-    if (stats->cpu_reason && isatty(STDERR_FILENO))
-        fprintf(stderr, "millrace: running on the CPU: %s\n", stats->cpu_reason);
+    if (!isatty(STDERR_FILENO)) return MR_OK;
+    if (stats->cpu_reason) fprintf(stderr, "millrace: running on the CPU: %s\n", stats->cpu_reason);
+    cli_print_drafter(stats, options);
     return MR_OK;
 }

@@ -57,7 +57,6 @@ static void apply_engine(mr_engine_options *engine, const spelled_values *given,
     if (given->kv_dtype >= 0) engine->kv_dtype = given->kv_dtype ? MR_KV_FP8 : MR_KV_AUTO;
     if (given->quantize >= 0) engine->quantize = (mr_quantize)(MR_QUANTIZE_FP8 + given->quantize);
     if (given->activations >= 0) engine->activations = (mr_activations)given->activations;
-    if (given->speculate >= 0) engine->speculate = (mr_speculate)given->speculate;
     if (given->attention && !read_attention(engine, given->attention))
         cli_usage_error(command,
                         "--attention takes auto, direct or split:PARTITION[:THRESHOLD], not '%s'",
@@ -65,6 +64,27 @@ static void apply_engine(mr_engine_options *engine, const spelled_values *given,
     if (engine->device && !names_device(engine->device))
         cli_usage_error(command, "--device takes auto, cpu, cuda or cuda:N, not '%s'",
                         engine->device);
+}
+
+/* `choice` is that of --speculate, or -1 to keep the command's default. */
+static void apply_speculation(mr_engine_options *engine, int choice, const char *draft,
+                              const char *command)
+{
+    static const struct {
+        const char *word;
+        mr_speculate value;
+    } CHOICES[] = {{"auto", MR_SPECULATE_AUTO},
+                   {"off", MR_SPECULATE_OFF},
+                   {"ngram", MR_SPECULATE_NGRAM},
+                   {"mtp", MR_SPECULATE_MTP}};
+    if (choice >= 0) engine->speculate = CHOICES[choice].value;
+    if (draft && choice >= 0 && engine->speculate != MR_SPECULATE_AUTO)
+        cli_usage_error(command, "--draft contradicts --speculate %s", CHOICES[choice].word);
+    if (draft || engine->speculate != MR_SPECULATE_OFF) return;
+    if (engine->draft_tokens || engine->fixed_drafts)
+        cli_usage_error(
+            command, "%s %s", engine->draft_tokens ? "--draft-tokens" : "--fixed-drafts",
+            choice >= 0 ? "contradicts --speculate off" : "needs --speculate or --draft");
 }
 
 /* ---- The model and requests ------------------------------------------------------------------ */
@@ -169,8 +189,17 @@ void cli_parse(const cli_syntax *syntax, int argc, char **argv)
          .choice = &given.quantize},
         {"--activations", "auto|16bit|checkpoint", "whether activations are quantised",
          .choice = &given.activations},
-        {"--speculate", "off|ngram", "check drafts from the context, several tokens a step",
+        {"--speculate", "auto|off|ngram|mtp",
+         engine->speculate == MR_SPECULATE_AUTO
+             ? "the drafter; default auto: the model's MTP head, if any"
+             : "the drafter; default off",
          .choice = &given.speculate},
+        {"--draft", "MODEL", "a draft model, DFlash, EAGLE-3 or Gemma assistant",
+         .text = &model->draft, .once = true},
+        {"--draft-tokens", "N", "most drafts in a round; default 7, or DFlash's own",
+         .integer = &engine->draft_tokens, .min = 1, .max = CLI_MAX_DRAFT_TOKENS},
+        {"--fixed-drafts", NULL, "always draft that many, even where fewer would be faster",
+         .flag = &engine->fixed_drafts},
         {"--no-prefix-cache", NULL, "compute every prompt in full",
          .flag = &engine->no_prefix_cache, .alias = "--no-enable-prefix-caching"},
         {"--deterministic", NULL, "the same logits, bit for bit, whatever the load",
@@ -192,6 +221,7 @@ void cli_parse(const cli_syntax *syntax, int argc, char **argv)
     if (syntax->unlisted) sections[n_sections++] = (cli_section){NULL, syntax->unlisted};
     cli_read_arguments(syntax, sections, n_sections, argc, argv);
     apply_engine(engine, &given, argv[0]);
+    apply_speculation(engine, given.speculate, model->draft, argv[0]);
     if (syntax->requests) apply_requests(syntax->requests, model->name);
     if (revision) apply_revision(model, revision, argv[0]);
 }

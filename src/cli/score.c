@@ -97,7 +97,7 @@ static mr_status prepare(scoring *job, mr_error *err)
     const char *path = cli_input_name(input);
     if (job->logits_path) MR_TRY(cli_output_open(&job->logits, job->logits_path, input, err));
     if (job->ids_path) MR_TRY(cli_read_ids(&job->ids, &job->n_ids, job->ids_path, err));
-    MR_TRY(cli_open_model(&job->model, job->source, err));
+    MR_TRY(cli_open_with_draft(&job->model, &job->options, job->source, err));
     context_range context;
     MR_TRY(read_context_range(&context, job, err));
     if (job->text_path) MR_TRY(encode_text(job, context.longest, err));
@@ -199,6 +199,7 @@ int cli_score(int argc, char **argv)
     mr_free(job.ids);
     mr_session_free(job.session);
     mr_engine_free(job.engine);
+    mr_model_free(job.options.draft);
     mr_model_free(job.model);
     return cli_finish(status, &err);
 }

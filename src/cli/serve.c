@@ -23,7 +23,8 @@ typedef struct settings {
 } settings;
 
 /* Standard output is kept for the address, which programs read. */
-static mr_status describe(mr_engine *engine, bool has_tokenizer, bool has_template, mr_error *err)
+static mr_status describe(mr_engine *engine, const mr_engine_options *options, bool has_tokenizer,
+                          bool has_template, mr_error *err)
 {
     mr_engine_stats stats = {.size = sizeof stats};
     MR_TRY(mr_engine_read_stats(&stats, engine, err));
@@ -35,6 +36,7 @@ static mr_status describe(mr_engine *engine, bool has_tokenizer, bool has_templa
     if (stats.longest_sequence < stats.context)
         fprintf(stderr, ", as the cache cannot hold %d; --memory gives it more", stats.context);
     fprintf(stderr, "\nKV cache: %.1f MiB\n", stats.cache_bytes / 1048576.0);
+    cli_print_drafter(&stats, options);
     if (!has_tokenizer)
         fputs("The model has no tokenizer.json, so prompts and replies are token ids.\n", stderr);
     else if (!has_template)
@@ -52,7 +54,7 @@ static mr_status serve(settings *given, mr_error *err)
 
     mr_model *model;
     mr_engine *engine = NULL;
-    mr_status status = cli_open_model(&model, given->model, err);
+    mr_status status = cli_open_with_draft(&model, &given->engine, given->model, err);
     bool has_tokenizer, has_template;
     if (status == MR_OK) status = mr_model_check_text(&has_tokenizer, &has_template, model, err);
     if (status == MR_OK) status = cli_check_defaults(model, &given->api.defaults, err);
@@ -60,12 +62,14 @@ static mr_status serve(settings *given, mr_error *err)
     if (status == MR_OK) status = mr_engine_create(&engine, model, &given->engine, err);
     if (status == MR_OK)
         status = cli_vllm_report_dtype(&given->vllm, model, engine, given->engine, err);
-    if (status == MR_OK) status = describe(engine, has_tokenizer, has_template, err);
+    if (status == MR_OK)
+        status = describe(engine, &given->engine, has_tokenizer, has_template, err);
     if (status == MR_OK)
         status = api_serve(&listener, model, engine, &given->api, err);
     else
         close(listener.descriptor);
     mr_engine_free(engine);
+    mr_model_free(given->engine.draft);
     mr_model_free(model);
     return status;
 }

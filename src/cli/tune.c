@@ -53,11 +53,12 @@ int cli_tune(int argc, char **argv)
     mr_engine *engine = NULL;
     mr_engine_stats stats;
     source.without_weights = options.random_weights;
-    mr_status status = cli_open_model(&model, source, &err);
+    mr_status status = cli_open_with_draft(&model, &options, source, &err);
     double start = mr_now();
     if (status == MR_OK) status = cli_start_engine(&engine, &stats, model, &options, &err);
     if (status == MR_OK) status = report(&stats, &options, mr_now() - start, &err);
     mr_engine_free(engine);
+    mr_model_free(options.draft);
     mr_model_free(model);
     return cli_finish(status, &err);
 }

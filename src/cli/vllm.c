@@ -5,12 +5,12 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "cli/values.h"
+#include "cli/vllm_speculation.h"
 
 /* ---- Options that are accepted or refused ---------------------------------------------------- */
 
 #define ONE_DEVICE "a model runs on one device"
 #define NO_LORA "LoRA adapters are not served; merge the adapter into the weights"
-#define NO_DRAFTS "draft models and MTP heads are not run; leave it out, or use --speculate ngram"
 #define NO_TLS "the server speaks plain HTTP; put a proxy in front of it for TLS"
 
 static const cli_option UNLISTED[] = {
@@ -87,9 +87,6 @@ static const cli_option UNLISTED[] = {
      .refusal = "recurrent state is float32"},
 
     /* Refused. */
-    {"--speculative-config", "JSON", .alias = "-sc", .refusal = NO_DRAFTS},
-    {"--speculative-model", "NAME", .alias = "--spec-model", .refusal = NO_DRAFTS},
-    {"--spec-method", "NAME", .refusal = NO_DRAFTS},
     {"--enable-lora", .refusal = NO_LORA},
     {"--lora-modules", "NAME=PATH", .refusal = NO_LORA},
     {"--max-cpu-loras", "N", .refusal = NO_LORA},
@@ -123,6 +120,7 @@ void cli_vllm_parse(cli_vllm *out, cli_syntax syntax, int argc, char **argv)
     const char *tokenizer = NULL, *load_format = "auto";
     int dtype = 0, generation_config = 0;
     *out = (cli_vllm){0};
+    cli_vllm_speculation *speculation = cli_vllm_speculation_start();
     const cli_option obeyed[] = {
         {"--model", "MODEL", "in place of the argument", .text = &model->name, .once = true},
         {"--tokenizer", "MODEL", "must be the model itself", .text = &tokenizer},
@@ -139,11 +137,19 @@ void cli_vllm_parse(cli_vllm *out, cli_syntax syntax, int argc, char **argv)
          .member = "rope_scaling"},
         {"--rope-theta", "N", "that key of --hf-overrides", .json = &model->config_overrides,
          .member = "rope_theta"},
+        {"--speculative-config", "JSON", "sets --speculate, --draft and --draft-tokens",
+         .json = &speculation->config, .alias = "-sc"},
+        {"--spec-method", "NAME", "its method", .json = &speculation->members, .member = "method"},
+        {"--spec-model", "MODEL", "its model", .json = &speculation->members, .member = "model",
+         .alias = "--speculative-model"},
+        {"--spec-tokens", "N", "its num_speculative_tokens", .json = &speculation->members,
+         .member = "num_speculative_tokens", .alias = "--num-speculative-tokens"},
         {0},
     };
     syntax.compatible = obeyed;
     syntax.unlisted = UNLISTED;
     cli_parse(&syntax, argc, argv);
+    cli_vllm_speculation_apply(speculation, syntax.engine, model, argv[0]);
 
     size_t length = strcspn(model->name, "@"); /* without a revision */
     if (tokenizer &&

@@ -8,7 +8,7 @@
 #include "cli/bench/bench_trial.h"
 #include "cli/cli.h"
 
-enum { MOST_REPEATS = 100, WARM_UP_STEPS = 8 };
+enum { MOST_REPEATS = 100, WARM_UP_STEPS = 8, RANDOM_DRAFTS = 4 };
 
 typedef struct benchmark {
     cli_source source;
@@ -19,8 +19,10 @@ typedef struct benchmark {
 
     cli_bench_engine under_test;
     cli_timing timing;     /* the medians */
+    uint64_t step_bytes;   /* of a plain step */
     double ceiling;        /* measured read bandwidth, in bytes a second */
     double verify_seconds; /* seconds of a step that verifies drafts, or 0 */
+    int32_t n_drafts;      /* in that step */
     double busiest;        /* the busiest expert's load over the mean, or 0 */
     json_t *decode_profile, *prefill_profile;
 } benchmark;
@@ -78,10 +80,19 @@ static mr_status time_trials(benchmark *bench, mr_error *err)
 
 static mr_status time_speculative_trials(benchmark *bench, mr_error *err)
 {
+    /* Lookups find nothing in random text, so random tokens stand in for their drafts. */
+    mr_engine_options options = bench->options;
+    bool random_drafts = options.speculate == MR_SPECULATE_NGRAM;
+    if (random_drafts && !options.draft_tokens) options.draft_tokens = RANDOM_DRAFTS;
+    MR_TRY(cli_bench_restart_with_drafter(&bench->under_test, options, err));
+    cli_print_drafter(&bench->under_test.stats, &(mr_engine_options){.fixed_drafts = true});
+    if (!bench->under_test.stats.drafter) return MR_OK;
+    bench->n_drafts = (int32_t)bench->under_test.stats.draft_tokens;
+
     double seconds[1 + MOST_REPEATS]; /* the first is a warm-up */
     for (int32_t i = 0; i <= bench->repeats; i++)
-        MR_TRY(cli_run_speculative_trial(&seconds[i], bench->under_test.engine, &bench->workload, i,
-                                         err));
+        MR_TRY(cli_run_speculative_trial(&seconds[i], &bench->under_test, &bench->workload,
+                                         random_drafts, i, err));
     qsort(seconds + 1, bench->repeats, sizeof *seconds, by_value);
     bench->verify_seconds = seconds[1 + bench->repeats / 2];
     return MR_OK;
@@ -100,12 +111,12 @@ static int32_t profiled_chunk(const benchmark *bench)
     return MR_MIN(bench->workload.prompt, bench->under_test.stats.prefill_chunk);
 }
 
-static mr_status measure(benchmark *bench, mr_error *err)
+static mr_status measure_plain(benchmark *bench, mr_error *err)
 {
     MR_TRY(start_engine(bench, err));
     MR_TRY(time_trials(bench, err));
-    if (bench->options.speculate != MR_SPECULATE_OFF && bench->workload.batch == 1)
-        MR_TRY(time_speculative_trials(bench, err));
+    bench->step_bytes = mr_engine_step_bytes(bench->under_test.engine, bench->workload.batch,
+                                             bench->timing.mean_context);
     MR_TRY(mr_engine_measure_bandwidth(&bench->ceiling, bench->under_test.engine, err));
     MR_TRY(mr_engine_measure_routing(&bench->busiest, bench->under_test.engine,
                                      profiled_chunk(bench), err));
@@ -114,6 +125,15 @@ static mr_status measure(benchmark *bench, mr_error *err)
                         bench->timing.mean_context, err));
     return profile_step(&bench->prefill_profile, bench, 1, profiled_chunk(bench),
                         bench->workload.prompt, err);
+}
+
+static mr_status measure(benchmark *bench, mr_error *err)
+{
+    MR_TRY(measure_plain(bench, err));
+    if (!cli_bench_speculates(&bench->source, &bench->options)) return MR_OK;
+    if (bench->workload.batch == 1) return time_speculative_trials(bench, err);
+    fputs("note: a drafter is timed only at --batch 1\n", stderr);
+    return MR_OK;
 }
 
 /* ---- Reporting ------------------------------------------------------------------------------- */
@@ -144,26 +164,25 @@ static mr_status report(const benchmark *bench, mr_error *err)
 {
     const cli_workload *workload = &bench->workload;
     const cli_timing *timing = &bench->timing;
-    uint64_t step_bytes =
-        mr_engine_step_bytes(bench->under_test.engine, workload->batch, timing->mean_context);
     double prefill_rate = (double)workload->batch * workload->prompt / timing->prefill_seconds;
     double decode_rate = workload->batch / timing->step_seconds;
-    double read_rate = (double)step_bytes / timing->step_seconds;
+    double read_rate = (double)bench->step_bytes / timing->step_seconds;
     if (bench->json) {
         json_t *profile = bench->profile ? json_pack("{s:O, s:O}", "decode", bench->decode_profile,
                                                      "prefill", bench->prefill_profile)
                                          : NULL;
         // clang-format off
         return cli_print_json(json_pack(
-            "{s:s, s:i, s:i, s:i, s:f, s:f, s:f, s:f, s:i, s:i, s:I, s:f, s:f, s:o*, s:o*, s:s*, s:o*}",
+            "{s:s, s:i, s:i, s:i, s:f, s:f, s:f, s:f, s:i, s:i, s:I, s:f, s:f, s:o*, s:o*, s:o*, s:s*, s:o*}",
             "device", bench->under_test.stats.device,
             "prompt", workload->prompt, "generate", workload->generate, "batch", workload->batch,
             "prefill_tok_s", prefill_rate, "prefill_ms", 1e3 * timing->prefill_seconds,
             "decode_tok_s", decode_rate, "ms_per_step", 1e3 * timing->step_seconds,
             "timed_steps", timing->steps, "mean_context", timing->mean_context,
-            "bytes_per_step", (json_int_t)step_bytes, "read_ceiling_gb_s", bench->ceiling / 1e9,
+            "bytes_per_step", (json_int_t)bench->step_bytes, "read_ceiling_gb_s", bench->ceiling / 1e9,
             "ceiling_share", read_rate / bench->ceiling,
             "speculative_step_ms", bench->verify_seconds > 0 ? json_real(1e3 * bench->verify_seconds) : NULL,
+            "draft_tokens", bench->n_drafts ? json_integer(bench->n_drafts) : NULL,
             "busiest_expert", bench->busiest > 0 ? json_real(bench->busiest) : NULL,
             "kernel_fallback", bench->under_test.stats.kernel_fallback,
             "profile", profile), err);
@@ -178,7 +197,7 @@ static mr_status report(const benchmark *bench, mr_error *err)
            decode_rate, 1e3 * timing->step_seconds, read_rate / 1e9,
            100 * read_rate / bench->ceiling, bench->ceiling / 1e9);
     if (bench->verify_seconds > 0)
-        printf("%d drafts %26.3f ms a step   %.2f times a plain step\n", CLI_TIMED_DRAFTS,
+        printf("%d drafts %26.3f ms a step   %.2f times a plain step\n", bench->n_drafts,
                1e3 * bench->verify_seconds, bench->verify_seconds / timing->step_seconds);
     cli_bench_print_notes(&bench->under_test, bench->busiest, profiled_chunk(bench));
     if (!bench->profile) return MR_OK;

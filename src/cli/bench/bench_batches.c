@@ -210,6 +210,9 @@ int cli_bench_batches(int argc, char **argv)
                       .model = &bench.source},
         argc, argv);
     if (!batches && !prefills) cli_usage_error(argv[0], "give --batches or --prefills");
+    if (cli_bench_speculates(&bench.source, &bench.options))
+        cli_usage_error(argv[0], "--batches and --prefills time plain decoding; leave them out to "
+                                 "time a drafter");
     bench.batches = read_sizes("--batches", batches, LARGEST_BATCH);
     bench.prefills = read_sizes("--prefills", prefills, LONGEST);
     cli_bench_settle_batch(&bench.options, MR_MAX(largest(&bench.batches), 1), "--batches");

@@ -16,25 +16,50 @@ void cli_bench_settle_batch(mr_engine_options *options, int32_t largest, const c
                         option);
 }
 
+bool cli_bench_speculates(const cli_source *source, const mr_engine_options *options)
+{
+    return source->draft || options->speculate != MR_SPECULATE_OFF;
+}
+
+static mr_status start_engine(cli_bench_engine *bench, mr_engine_options options, mr_error *err)
+{
+    options.no_prefix_cache = true;
+    MR_TRY(mr_engine_create(&bench->engine, bench->model, &options, err));
+    bench->stats.size = sizeof bench->stats;
+    return mr_engine_read_stats(&bench->stats, bench->engine, err);
+}
+
 mr_status cli_bench_start(cli_bench_engine *bench, cli_source source, mr_engine_options options,
                           mr_error *err)
 {
     source.without_weights = options.random_weights;
-    MR_TRY(cli_open_model(&bench->model, source, err));
-    options.no_prefix_cache = true;
-    MR_TRY(mr_engine_create(&bench->engine, bench->model, &options, err));
+    MR_TRY(cli_open_with_draft(&bench->model, &options, source, err));
+    bench->draft = options.draft;
+    options.draft = NULL, options.speculate = MR_SPECULATE_OFF;
+    options.draft_tokens = 0, options.fixed_drafts = false;
+    MR_TRY(start_engine(bench, options, err));
     json_t *facts;
     MR_TRY(cli_describe_config(&facts, bench->model, err));
     bench->state_bytes = json_integer_value(json_object_get(facts, "state_bytes"));
     bench->has_experts = json_integer_value(json_object_get(facts, "experts")) > 0;
     json_decref(facts);
-    bench->stats.size = sizeof bench->stats;
-    return mr_engine_read_stats(&bench->stats, bench->engine, err);
+    return MR_OK;
+}
+
+mr_status cli_bench_restart_with_drafter(cli_bench_engine *bench, mr_engine_options options,
+                                         mr_error *err)
+{
+    mr_engine_free(bench->engine);
+    bench->engine = NULL;
+    options.draft = bench->draft;
+    options.fixed_drafts = true;
+    return start_engine(bench, options, err);
 }
 
 void cli_bench_stop(cli_bench_engine *bench)
 {
     mr_engine_free(bench->engine);
+    mr_model_free(bench->draft);
     mr_model_free(bench->model);
 }
 
@@ -62,7 +87,6 @@ mr_request_options cli_bench_request(const cli_bench_engine *bench, int32_t inde
         .seed = index,
         .ignore_eos = true,
         .ids_only = true,
-        .no_speculation = true,
         .group = 1, /* one client, so that its prompts are not throttled */
     };
 }

@@ -4,7 +4,7 @@
 #include "cli/cli.h"
 
 typedef struct cli_bench_engine {
-    mr_model *model;
+    mr_model *model, *draft;
     mr_engine *engine;
     mr_engine_stats stats; /* as it started */
     uint64_t state_bytes;  /* a sequence's recurrent state, as it is held */
@@ -15,9 +15,16 @@ typedef struct cli_bench_engine {
  * many sequences. `option` is the one that gave the number. */
 void cli_bench_settle_batch(mr_engine_options *options, int32_t largest, const char *option);
 
-/* Starts an engine without a prefix cache. `bench` starts as zeros; stop it even if this fails. */
+bool cli_bench_speculates(const cli_source *source, const mr_engine_options *options);
+
+/* Starts an engine without a prefix cache, and without a drafter, whose upkeep would slow even the
+ * requests that draft nothing. `bench` starts as zeros; stop it even if this fails. */
 mr_status cli_bench_start(cli_bench_engine *bench, cli_source source, mr_engine_options options,
                           mr_error *err);
+
+/* Replaces the engine with one that has the drafter, and always takes all its drafts. */
+mr_status cli_bench_restart_with_drafter(cli_bench_engine *bench, mr_engine_options options,
+                                         mr_error *err);
 void cli_bench_stop(cli_bench_engine *bench);
 
 /* Refuses a batch of sequences of `length` tokens that the cache cannot hold. */

@@ -173,33 +173,35 @@ static mr_status time_steps(double *step_seconds, mr_request *request, double su
     return MR_OK;
 }
 
-mr_status cli_run_speculative_trial(double *step_seconds, mr_engine *engine,
-                                    const cli_workload *workload, uint64_t seed, mr_error *err)
+mr_status cli_run_speculative_trial(double *step_seconds, const cli_bench_engine *bench,
+                                    const cli_workload *workload, bool random_drafts, uint64_t seed,
+                                    mr_error *err)
 {
-    mr_engine_stats stats = {.size = sizeof stats};
-    MR_TRY(mr_engine_read_stats(&stats, engine, err));
+    const mr_engine_stats *stats = &bench->stats;
+    int32_t n_drafts = (int32_t)stats->draft_tokens;
     mr_request_options options = {
         .size = sizeof options,
         /* The last timed step needs room for its drafts too. */
-        .max_tokens = TOKENS_BEFORE_DRAFTS + workload->generate + CLI_TIMED_DRAFTS,
+        .max_tokens = TOKENS_BEFORE_DRAFTS + workload->generate + n_drafts,
         .ignore_eos = true,
         .ids_only = true,
-        .random_drafts = CLI_TIMED_DRAFTS,
+        .random_drafts = random_drafts ? n_drafts : 0,
     };
-    if (options.max_tokens > stats.longest_sequence - workload->prompt)
+    if (options.max_tokens > stats->longest_sequence - workload->prompt)
         return mr_fail(err, MR_ERR_TOO_LONG,
                        "timing drafts takes %d tokens after --prompt %d, but a sequence holds %d",
-                       options.max_tokens, workload->prompt, stats.longest_sequence);
-    if (stats.prefill_chunk <= CLI_TIMED_DRAFTS)
+                       options.max_tokens, workload->prompt, stats->longest_sequence);
+    if (stats->prefill_chunk <= n_drafts)
         return mr_fail(err, MR_ERR_ARGUMENT, "timing %d drafts needs a --prefill-chunk above that",
-                       CLI_TIMED_DRAFTS);
+                       n_drafts);
 
     int32_t *prompt = mr_alloc(workload->prompt, sizeof *prompt);
     if (!prompt) return mr_fail_memory(err);
-    cli_random_tokens(prompt, workload->prompt, stats.vocabulary, seed);
+    cli_random_tokens(prompt, workload->prompt, stats->vocabulary, seed);
     mr_request *request;
     double now = mr_now();
-    mr_status status = mr_engine_submit(&request, engine, prompt, workload->prompt, &options, err);
+    mr_status status =
+        mr_engine_submit(&request, bench->engine, prompt, workload->prompt, &options, err);
     if (status == MR_OK) status = time_steps(step_seconds, request, now, workload->generate, err);
     mr_request_free(request);
     mr_free(prompt);

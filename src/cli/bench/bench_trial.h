@@ -18,9 +18,8 @@ typedef struct cli_timing {
 mr_status cli_run_trial(cli_timing *timing, const cli_bench_engine *bench,
                         const cli_workload *workload, uint64_t seed, bool mark, mr_error *err);
 
-enum { CLI_TIMED_DRAFTS = 4 };
-
-/* The time of a step that verifies that many draft tokens, for one sequence on a speculating
- * engine. */
-mr_status cli_run_speculative_trial(double *step_seconds, mr_engine *engine,
-                                    const cli_workload *workload, uint64_t seed, mr_error *err);
+/* The time of a round, for one sequence on an engine with fixed drafts. With `random_drafts`,
+ * random tokens take the place of the drafter's. */
+mr_status cli_run_speculative_trial(double *step_seconds, const cli_bench_engine *bench,
+                                    const cli_workload *workload, bool random_drafts, uint64_t seed,
+                                    mr_error *err);

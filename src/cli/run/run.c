@@ -1,5 +1,7 @@
 /* millrace run: a reply to one prompt, or a chat. */
 #include <float.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -117,7 +119,7 @@ static mr_status start(conversation *run, mr_error *err)
     cli_generator *gen = &run->gen;
     MR_TRY(cli_structured_fields(&gen->fields, &run->structured, err));
     double began = mr_now();
-    MR_TRY(cli_open_model(&gen->model, run->source, err));
+    MR_TRY(cli_open_with_draft(&gen->model, &run->options, run->source, err));
     if (!run->prompt) MR_TRY(check_constraint(gen, err));
     mr_engine_stats stats;
     MR_TRY(cli_start_engine(&gen->engine, &stats, gen->model, &run->options, err));
@@ -132,7 +134,13 @@ static mr_status start(conversation *run, mr_error *err)
 
 /* ---- One reply ------------------------------------------------------------------------------- */
 
-static json_t *describe_reply(const conversation *run, const cli_reply *reply)
+static double acceptance_rate(const mr_engine_stats *stats)
+{
+    return (double)stats->accepted_tokens / (double)MR_MAX(stats->drafted_tokens, 1);
+}
+
+static json_t *describe_reply(const conversation *run, const cli_reply *reply,
+                              const mr_engine_stats *stats)
 {
     json_t *ids = json_array();
     for (size_t i = 0; i < reply->n_ids; i++) {
@@ -141,10 +149,8 @@ static json_t *describe_reply(const conversation *run, const cli_reply *reply)
         return NULL;
     }
     double decoding = reply->last_seconds - reply->first_seconds;
-    mr_engine_stats stats = {.size = sizeof stats}; /* this reply is all that the engine has done */
-    mr_engine_read_stats(&stats, run->gen.engine, NULL);
     // clang-format off
-    return json_pack("{s:s%, s:s%, s:o, s:s, s:I, s:I, s:f, s:f, s:f, s:I, s:I, s:I}",
+    return json_pack("{s:s%, s:s%, s:o, s:s, s:I, s:I, s:f, s:f, s:f, s:s?, s:I, s:I, s:I, s:f}",
                      "text", reply->text.data, reply->text.length,
                      "reasoning", reply->reasoning.data, reply->reasoning.length,
                      "token_ids", ids,
@@ -154,10 +160,23 @@ static json_t *describe_reply(const conversation *run, const cli_reply *reply)
                      "load_ms", 1e3 * run->load_seconds,
                      "first_token_ms", 1e3 * reply->first_seconds,
                      "decode_tok_s", decoding > 0 ? (double)(reply->n_ids - 1) / decoding : 0.0,
-                     "drafts", (json_int_t)stats.drafts,
-                     "drafted_tokens", (json_int_t)stats.drafted_tokens,
-                     "accepted_tokens", (json_int_t)stats.accepted_tokens);
+                     "drafter", stats->drafter,
+                     "drafts", (json_int_t)stats->drafts,
+                     "drafted_tokens", (json_int_t)stats->drafted_tokens,
+                     "accepted_tokens", (json_int_t)stats->accepted_tokens,
+                     "acceptance_rate", acceptance_rate(stats));
     // clang-format on
+}
+
+static mr_status report_reply(const conversation *run, const cli_reply *reply, mr_error *err)
+{
+    mr_engine_stats stats = {.size = sizeof stats}; /* this reply is all that the engine has done */
+    MR_TRY(mr_engine_read_stats(&stats, run->gen.engine, err));
+    if (run->json) return cli_print_json(describe_reply(run, reply, &stats), err);
+    if (stats.drafted_tokens && isatty(STDERR_FILENO))
+        fprintf(stderr, "millrace: %.0f%% of %" PRIu64 " drafted tokens were accepted\n",
+                100 * acceptance_rate(&stats), stats.drafted_tokens);
+    return MR_OK;
 }
 
 static mr_status reply_once(conversation *run, mr_error *err)
@@ -165,7 +184,7 @@ static mr_status reply_once(conversation *run, mr_error *err)
     cli_reply reply = {0};
     mr_status status = run->raw ? cli_continue_text(&reply, &run->gen, run->prompt, err)
                                 : cli_answer(&reply, &run->gen, run->messages, err);
-    if (status == MR_OK && run->json) status = cli_print_json(describe_reply(run, &reply), err);
+    if (status == MR_OK) status = report_reply(run, &reply, err);
     cli_reply_release(&reply);
     return status;
 }
@@ -267,6 +286,7 @@ int cli_run(int argc, char **argv)
     if (status == MR_OK)
         status = run.prompt ? reply_once(&run, &err) : cli_chat(&run.gen, run.messages, &err);
     mr_engine_free(run.gen.engine);
+    mr_model_free(run.options.draft);
     mr_model_free(run.gen.model);
     json_decref(run.messages);
     mr_free(run.prompt);
