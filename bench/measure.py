@@ -20,7 +20,7 @@ Peer = tuple[str, ...]  # the arguments of peers.py
 
 HERE = Path(__file__).resolve().parent
 TIMEOUT = 300  # seconds for any one process
-CHAT = ("Tell me about rivers.", "--raw", "--temperature", "0", "--ignore-eos")
+CHAT = ("Tell me about rivers.", "--raw", "--temperature=0", "--ignore-eos", "--speculate=off")
 
 
 class Unmeasured(Exception):

@@ -39,7 +39,8 @@ def main() -> None:
     scores = []
     for settings in SETTINGS:
         options = [arguments.model, "--device", arguments.device, *settings]
-        size = report(arguments.program, "inspect", *options)["weight_bytes"] / 1e6
+        facts = report(arguments.program, "inspect", *options, "--speculate=off")
+        size = facts["weight_bytes"] / 1e6
         scores.append(report(arguments.program, "score", *options, "--text", arguments.text))
         perplexity = scores[-1]["perplexity"]
         change = perplexity / scores[0]["perplexity"] - 1

@@ -135,7 +135,8 @@ def with_tokenizer(shape: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def serving(program: Path, model: Path, options: list[str]) -> Iterator[Client]:
-    command = [str(program), "serve", str(model), "--random-weights", "--port", "0", *options]
+    command = [str(program), "serve", str(model), "--random-weights", "--port", "0"]
+    command += ["--speculate", "off", *options]
     start = time.perf_counter()
     with (
         tempfile.TemporaryFile("w+") as log,

@@ -224,7 +224,7 @@ def start_section(lab: Lab, checkpoint: Path | None) -> Section:
 
     def memory() -> Reading:
         peak = gpu_bytes(lab.millrace("run", given(), *CHAT, "--max-tokens", 256), "peak_gpu_bytes")
-        weights = lab.millrace("inspect", given())["weight_bytes"]
+        weights = lab.millrace("inspect", given(), "--speculate=off")["weight_bytes"]
         return (
             peak - weights
         ) / 1e9, f"{peak / 1e9:.2f} GB at most, {weights / 1e9:.2f} of weights"
@@ -259,7 +259,8 @@ def quantized_section(lab: Lab) -> Section:
         return ratio(prefill(lab, LARGE, form=form), prefill(lab, LARGE), "tok/s")
 
     def stored_bytes(form: str) -> int:
-        return int(lab.millrace("inspect", *stored_as(lab, LARGE, form))["weight_bytes"])
+        facts = lab.millrace("inspect", *stored_as(lab, LARGE, form), "--speculate=off")
+        return int(facts["weight_bytes"])
 
     def memory(form: str) -> Reading:
         """All that a run takes beyond what the bf16 run needs besides its weights."""
