@@ -17,6 +17,10 @@ int32_t mr_op_weights(mr_weight_field fields[MR_MAX_PARTS], const mr_op *op)
         fields[2] = (mr_weight_field){&op->moe.downs, mr_count_experts(&op->moe)};
         return 3;
     case MR_OP_CENTROID_HEAD: fields[0] = (mr_weight_field){&op->centroid_head.head, 1}; return 1;
+    case MR_OP_SELECTOR:
+        fields[0] = (mr_weight_field){&op->selector.predecessors, 1};
+        fields[1] = (mr_weight_field){&op->selector.successors, 1};
+        return 2;
     default: return 0;
     }
 }
@@ -70,6 +74,9 @@ mr_cost mr_op_cost(const mr_op *op, const mr_step_shape *shape)
     case MR_OP_CENTROID_HEAD:
         return (mr_cost){0,
                          matrices / op->src[1].width * op->centroid_head.top_k * shape->n_tokens};
+    case MR_OP_SELECTOR:
+        return (mr_cost){0, mr_weight_row_bytes(op->selector.successors) * shape->n_tokens *
+                                (op->selector.top_k + 1)};
     default: return (mr_cost){matrices, 0};
     }
 }

@@ -323,6 +323,35 @@ typedef struct mr_centroid_head_op {
     int32_t top_k;
 } mr_centroid_head_op;
 
+/* DFlash 2's dynamic convolution: causal and depthwise, within a run and with zeros before it. A
+ * tap is the sum of a weight for each column, and one that the token computes for each group of
+ * columns. Those are d[taps][dst.width / group_size], in a row of src[1], which is f32.
+ *
+ *   y[t][c] = sum over j < taps of (base[j][c] + d[t][j][c / group_size]) * src[0][t - j][c]
+ *
+ * src[0] is as wide as dst, and is not dst. */
+typedef struct mr_convolution_op {
+    int32_t taps, group_size;
+    int32_t dynamic_column; /* where d starts in a row of src[1] */
+    const float *base;      /* [taps][dst.width]; the first tap is the token's own */
+    mr_epilogue epilogue;   /* stores or adds */
+} mr_convolution_op;
+
+#define MR_MAX_CANDIDATES 32
+
+/* DFlash 2's candidate selector, which drafts a whole block as mr_round describes. src[0] is f32
+ * logits, and src[1] has an f32 row h for each of their rows. There is no dst. A row's candidates
+ * are its top_k logits. After the token a, which is the run's first token or the draft before, it
+ * chooses the candidate b with the largest
+ *
+ *   logits[b] + dot(predecessors[a] * h, successors[b]) + temperature * mr_gumbel(b)
+ *
+ * A NaN counts as -infinity, and ties go to the lowest id. The sampler's filters do not apply. */
+typedef struct mr_selector_op {
+    const mr_weight *predecessors, *successors; /* codebooks [vocabulary][rank], not quantised */
+    int32_t top_k; /* at most MR_MAX_CANDIDATES, and at most the vocabulary */
+} mr_selector_op;
+
 /* ---- Any operator ---------------------------------------------------------------------------- */
 
 typedef enum mr_op_kind {
@@ -338,6 +367,8 @@ typedef enum mr_op_kind {
     MR_OP_SAMPLE,
     MR_OP_SCATTER,
     MR_OP_CENTROID_HEAD,
+    MR_OP_CONVOLUTION,
+    MR_OP_SELECTOR,
 } mr_op_kind;
 
 /* An operand: a row-major [rows][width] array, of which the operator may use only some columns. */
@@ -367,6 +398,8 @@ typedef struct mr_op {
         mr_sample_op sample;
         mr_scatter_op scatter;
         mr_centroid_head_op centroid_head;
+        mr_convolution_op convolution;
+        mr_selector_op selector;
     };
 } mr_op;
 

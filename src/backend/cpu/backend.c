@@ -55,6 +55,8 @@ static const mr_cpu_operator *const OPERATORS[] = {
     [MR_OP_SAMPLE] = &mr_cpu_sample_operator,
     [MR_OP_SCATTER] = &mr_cpu_scatter_operator,
     [MR_OP_CENTROID_HEAD] = &mr_cpu_centroid_head_operator,
+    [MR_OP_CONVOLUTION] = &mr_cpu_convolution_operator,
+    [MR_OP_SELECTOR] = &mr_cpu_selector_operator,
 };
 
 static void free_prepared(mr_device *device, mr_prepared *prepared)

@@ -71,6 +71,8 @@ static const struct {
     [MR_OP_DELTA] = {mr_gpu_prepare_delta, mr_gpu_check_delta},
     [MR_OP_SCATTER] = {mr_gpu_prepare_scatter, NULL},
     [MR_OP_CENTROID_HEAD] = {mr_gpu_prepare_centroid_head, mr_gpu_check_centroid_head},
+    [MR_OP_CONVOLUTION] = {mr_gpu_prepare_convolution, NULL},
+    [MR_OP_SELECTOR] = {mr_gpu_prepare_selector, mr_gpu_check_selector},
 };
 
 mr_status mr_cuda_check_op(const mr_op *op, mr_error *err)

@@ -28,3 +28,30 @@ typedef struct mr_centroid_arguments {
     int *chosen; /* [row][TOP_K] clusters, from the first kernel to the second */
     float *logits;
 } mr_centroid_arguments;
+
+/* ---- DFlash 2 -------------------------------------------------------------------------------- */
+
+typedef struct mr_convolution_arguments {
+    const void *input;
+    const float *dynamic, *base;
+    void *output;
+    const int *sequences, *first_token;
+} mr_convolution_arguments;
+
+/* The device's form of mr_draft_params. */
+struct mr_selector_params {
+    unsigned long long seed;
+    float temperature, filters[3];
+};
+
+/* The arrays of 64 bits hold logits with their tokens, as candidate_key() packs them. */
+typedef struct mr_selector_arguments {
+    const float *logits, *hidden;
+    const unsigned char *predecessors, *successors;
+    unsigned long long *chunk_maxima, *candidates;
+    unsigned *counters; /* one for each row */
+    const int *tokens, *slots, *first_token, *starts;
+    const struct mr_selector_params *params;
+    int *drafts;
+    int n_drafts; /* of each sequence */
+} mr_selector_arguments;
