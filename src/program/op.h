@@ -244,25 +244,51 @@ static inline int32_t mr_delta_channels(const mr_delta_op *op)
     return 2 * op->n_key_heads * op->key_size + op->n_value_heads * op->value_size;
 }
 
-/* The offset, in floats, of the convolution's input at a position, which may be as low as
- * 1 - taps. A layer's state is each value head's S, and then a ring buffer of inputs,
- * [taps][channels]. The ring has one row more than the convolution looks back, so a token
- * overwrites nothing that another head has yet to read. */
+/* A layer's state has three parts, whose offsets below are in floats:
+ *
+ *   each value head's S, as it was before the position that its log calls the base
+ *   a ring buffer of the convolution's inputs, [rows][channels]
+ *   each value head's log of the tokens from the base on [ReplaySSM]
+ *
+ * The ring holds a whole round beside what the convolution looks back on, so a round or a single
+ * token overwrites nothing that another head has yet to read. */
+static inline int32_t mr_delta_ring_rows(const mr_delta_op *op)
+{
+    return op->taps - 1 + MR_MAX(op->round_tokens, 1);
+}
+
+/* The convolution's input at a position, which may be as low as minus the ring's rows. */
 static inline size_t mr_delta_history(const mr_delta_op *op, int32_t position)
 {
     size_t matrices = (size_t)op->n_value_heads * op->key_size * op->value_size;
-    return matrices + (size_t)((position + op->taps) % op->taps) * mr_delta_channels(op);
+    int32_t rows = mr_delta_ring_rows(op);
+    return matrices + (size_t)((position + rows) % rows) * mr_delta_channels(op);
 }
 
-/* A GPU writes S only at every MR_DELTA_LOG_PERIOD-th token, and logs the tokens between;
- * recurrent/ delta.cuh has the format. The CPU leaves that part of a state alone. */
-#define MR_DELTA_LOG_PERIOD 8
+/* A log is MR_DELTA_LOG_BASES copies of the base, as int32_t; then each entry's decay; and then
+ * each entry's k[key_size] and u[value_size]. An entry stands for S = decay S + k u^T, and a run
+ * replays the first start - base of them. A state of random bytes, as in a profile, has no valid
+ * base, so that count is always checked. */
+#define MR_DELTA_LOG_BASES 8 /* on a GPU, each 16 columns of S have their own copy */
+#define MR_DELTA_LOG_PERIOD                                                                        \
+    8 /* a GPU's decode writes S once in so many tokens, and logs the rest */
 
-/* The offset, in floats, of a value head's log. The logs follow the ring. */
+static inline int32_t mr_delta_log_capacity(const mr_delta_op *op)
+{
+    return MR_MAX(op->round_tokens, MR_DELTA_LOG_PERIOD - 1);
+}
+
+/* An entry's k, from the start of its log. */
+static inline size_t mr_delta_log_entry(const mr_delta_op *op, int32_t entry)
+{
+    return MR_DELTA_LOG_BASES + MR_ROUND_UP(mr_delta_log_capacity(op), 8) +
+           (size_t)entry * (op->key_size + op->value_size);
+}
+
 static inline size_t mr_delta_log(const mr_delta_op *op, int32_t head)
 {
-    size_t each = 16 + (size_t)(MR_DELTA_LOG_PERIOD - 1) * (op->key_size + op->value_size);
-    return mr_delta_history(op, op->taps - 1) + mr_delta_channels(op) + head * each;
+    return mr_delta_history(op, 0) + (size_t)mr_delta_ring_rows(op) * mr_delta_channels(op) +
+           head * mr_delta_log_entry(op, mr_delta_log_capacity(op));
 }
 
 static inline size_t mr_delta_state_bytes(const mr_delta_op *op)

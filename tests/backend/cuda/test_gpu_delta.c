@@ -1,17 +1,15 @@
 /* The gated delta rule: outputs, new states, and that nothing else is read or written. */
 #include <stdio.h>
 
+#include "rollback_case.h"
 #include "step.h"
 
 typedef struct delta_spec {
     const char *name;
-    int32_t key_heads, value_heads, key_size, value_size;
+    delta_shape shape;
     const step_spec *steps; /* ends at one without a name */
-    float decay;            /* typical; 0 spreads the heads from 0.001 to 10 */
-    int32_t taps;           /* 0 for 4 */
-    int32_t gap;            /* columns before z, which can leave rows unaligned */
-    bool f16;
-    bool alike;    /* tokens are nearly the same, which makes a chunk's equations hardest */
+    bool in_rounds;         /* the steps' tokens may yet be rejected */
+    int32_t first_draft;
     bool recorded; /* the first step is recorded, and replayed for all */
 } delta_spec;
 
@@ -34,49 +32,11 @@ typedef struct delta_step {
     size_t input_bytes, output_bytes, states_bytes;
 } delta_step;
 
-enum { OTHER_LAYERS = 256 }; /* bytes on each side of ours in a state */
-
-/* The comparison takes errors to be spread evenly, so no channel may be much louder than others. */
-static float *random_convolution(trial *t, size_t channels, int32_t taps)
-{
-    float *weights = random_floats(t, channels * taps, 0, 1);
-    for (float *w = weights; w < weights + channels * taps; w += taps) {
-        float length = 0;
-        for (int32_t tap = 0; tap < taps; tap++) length = hypotf(length, w[tap]);
-        for (int32_t tap = 0; tap < taps; tap++) w[tap] /= length;
-    }
-    return weights;
-}
-
 static void prepare_delta(trial *t)
 {
     const delta_spec *spec = t->spec;
     delta_state *state = t->state = host_array(t, 1, sizeof *state);
-    mr_delta_op op = {spec->key_heads, spec->value_heads, spec->key_size, spec->value_size,
-                      .taps = spec->taps ? spec->taps : 4};
-    int32_t heads = op.n_value_heads, values = heads * op.value_size;
-    op.z_column = mr_delta_channels(&op) + spec->gap;
-    op.b_column = op.z_column + values;
-    op.a_column = op.b_column + heads;
-    op.convolution = random_convolution(t, mr_delta_channels(&op), op.taps);
-    op.a_bias = random_floats(t, heads, 0, 0.5f);
-    /* Near a head's usual mean square, so that both count, and so that the norm cannot magnify
-     * the rounding errors of a head whose terms happen to cancel. */
-    float epsilon = 1.6f / (float)(op.key_size * op.key_size);
-    op.norm = (mr_rmsnorm){random_floats(t, op.value_size, 1, 0.3f), epsilon};
-    float *decay = host_array(t, heads, sizeof *decay);
-    for (int32_t h = 0; h < heads; h++) {
-        float typical = spec->decay ? spec->decay : powf(10, 4.0f * h / (heads - 1) - 3);
-        decay[h] = -typical * random_between(t, 0.5f, 1.5f);
-    }
-    op.decay = decay;
-    op.cache.layer_offset = OTHER_LAYERS;
-    op.cache.page_bytes = mr_delta_state_bytes(&op) + 2 * OTHER_LAYERS;
-
-    mr_float_type type = spec->f16 ? MR_F16 : MR_BF16;
-    int32_t width = spec->gap ? op.a_column + heads : MR_ROUND_UP(op.a_column + heads, 8);
-    state->op = (mr_op){MR_OP_DELTA, "delta", type, {{width, .type = type}}, {values, .type = type},
-                        .delta = op};
+    state->op = make_delta_op(t, &spec->shape);
     mr_limits limits = {.context = 1 << 20};
     for (const step_spec *s = spec->steps; s->name; s++) {
         mr_batch batch = make_step(t, s, 1 << 20, 0, 0).batch;
@@ -89,77 +49,53 @@ static void prepare_delta(trial *t)
 
 /* ---- A step's data --------------------------------------------------------------------------- */
 
-static float *state_in(uint8_t *states, const mr_delta_op *op, int32_t index)
+/* The inputs have been through the activation type. The ring's idle rows stay poisoned. */
+static void fill_state(trial *t, float *state, const mr_op *op, int32_t start, int32_t first_draft)
 {
-    return (float *)(states + index * op->cache.page_bytes + op->cache.layer_offset);
-}
-
-/* The ring's idle row stays poisoned. */
-static void fill_state(trial *t, float *state, const mr_delta_op *op, int32_t start)
-{
-    size_t matrices = mr_delta_history(op, 0), channels = mr_delta_channels(op);
+    const mr_delta_op *d = &op->delta;
+    size_t matrices = mr_delta_history(d, 0), channels = mr_delta_channels(d);
     memcpy(state, random_floats(t, matrices, 0, 0.1f), matrices * sizeof *state);
-    for (int32_t position = start - (op->taps - 1); position < start; position++)
-        memcpy(state + mr_delta_history(op, position), random_floats(t, channels, 0, 1),
-               channels * sizeof *state);
+    for (int32_t position = start - first_draft - (d->taps - 1); position < start; position++)
+        mr_widen(state + mr_delta_history(d, position),
+                 narrowed(t, random_floats(t, channels, 0, 1), channels, op->src[0].type),
+                 op->src[0].type, channels);
 }
 
-/* A head's log, as delta.cuh lays it out. Each entry is a key and then an update. */
-typedef struct delta_log {
-    uint32_t counts[8];
-    float decays[8], entries[];
-} delta_log;
-
-static delta_log *log_in(float *state, const mr_delta_op *op, int32_t head)
-{
-    return (delta_log *)(state + mr_delta_log(op, head));
-}
-
-/* Any number of entries that the position allows. The others stay poisoned. */
-static void fill_logs(trial *t, float *state, const mr_delta_op *op, int32_t start)
+/* As many entries as decoding leaves at most, or in odd heads any number that may be there. The
+ * others stay poisoned. */
+static void fill_logs(trial *t, float *state, const mr_delta_op *op, int32_t start, int32_t least)
 {
     for (int32_t head = 0; head < op->n_value_heads; head++) {
-        delta_log *log = log_in(state, op, head);
-        uint32_t limit = (start + head) % MR_DELTA_LOG_PERIOD;
-        size_t count = head % 2 ? random_below(&t->seed, limit + 1) : limit;
-        size_t floats = count * (op->key_size + op->value_size);
-        for (int32_t i = 0; i < op->value_size / 16; i++) log->counts[i] = count;
-        for (size_t i = 0; i < count; i++) log->decays[i] = random_between(t, 0.8f, 1);
-        memcpy(log->entries, random_floats(t, floats, 0, 0.15f), floats * sizeof(float));
-    }
-}
-
-/* Applies the logs to the matrices, which gives the state as the CPU keeps it. */
-static void replay_logs(float *state, const mr_delta_op *op)
-{
-    float *element = state;
-    for (int32_t head = 0; head < op->n_value_heads; head++) {
-        const delta_log *log = log_in(state, op, head);
-        for (int32_t at = 0; at < op->key_size * op->value_size; at++, element++) {
-            int32_t key = at / op->value_size, column = at % op->value_size;
-            if (log->counts[column / 16] >= MR_DELTA_LOG_PERIOD) *element = NAN;
-            for (uint32_t i = 0; !isnan(*element) && i < log->counts[column / 16]; i++) {
-                const float *entry = log->entries + (size_t)i * (op->key_size + op->value_size);
-                *element = log->decays[i] * *element + entry[key] * entry[op->key_size + column];
-            }
-        }
+        float *log = state + mr_delta_log(op, head);
+        int32_t limit = (start + head) % MR_DELTA_LOG_PERIOD;
+        int32_t most = op->round_tokens ? mr_delta_log_capacity(op) : limit;
+        int32_t count = head % 2 ? (int32_t)random_below(&t->seed, most + 1) : limit;
+        count = MR_MAX(count, least);
+        int32_t base = start - count;
+        size_t floats = (size_t)count * (op->key_size + op->value_size);
+        for (int32_t i = 0; i < op->value_size / 16; i++) memcpy(log + i, &base, sizeof base);
+        for (int32_t i = 0; i < count; i++)
+            log[MR_DELTA_LOG_BASES + i] = random_between(t, 0.8f, 1);
+        memcpy(log + mr_delta_log_entry(op, 0), random_floats(t, floats, 0, 0.15f),
+               floats * sizeof(float));
     }
 }
 
 /* Sequences at position 0 have no state. Of the others, every second works in place. */
-static void choose_states(trial *t, delta_step *st, const mr_delta_op *op)
+static void choose_states(trial *t, delta_step *st, const mr_op *op)
 {
     int32_t n = st->batch.n_sequences, *order = random_order(t, 2 * n);
     int32_t *old = host_array(t, n, sizeof *old), *new = host_array(t, n, sizeof *new);
-    st->states_bytes = (1 + 2 * n) * op->cache.page_bytes;
+    st->states_bytes = (1 + 2 * n) * op->delta.cache.page_bytes;
     st->states = memset(host_array(t, st->states_bytes, 1), POISON, st->states_bytes);
     for (int32_t s = 0, turn = 0; s < n; s++) {
         int32_t start = st->batch.positions[st->batch.first_token[s]];
         new[s] = 1 + order[s];
         if (start == 0) continue;
         old[s] = turn++ % 2 ? 1 + order[n + s] : new[s];
-        fill_state(t, state_in(st->states, op, old[s]), op, start);
-        fill_logs(t, state_in(st->states, op, old[s]), op, start);
+        float *state = delta_state_in(st->states, &op->delta, old[s]);
+        fill_state(t, state, op, start, st->batch.round.first_draft);
+        fill_logs(t, state, &op->delta, start, st->batch.round.first_draft);
     }
     st->batch.old_states = old;
     st->batch.new_states = new;
@@ -169,18 +105,14 @@ static delta_step make_delta_step(trial *t, const step_spec *spec, const mr_op *
 {
     delta_step st = {spec->name, .batch = make_step(t, spec, 1 << 20, 0, 0).batch};
     size_t n_tokens = st.batch.n_tokens, width = op->src[0].width;
-    float *input = random_floats(t, n_tokens * width, 0, 1);
-    if (((const delta_spec *)t->spec)->alike)
-        for (size_t i = width; i < n_tokens * width; i++)
-            input[i] = input[i % width] + 0.3f * input[i];
-    /* Bounded, since a rare large gate would make one element's error stand out. */
-    for (size_t token = 0; token < n_tokens; token++)
-        for (int32_t c = 0; c < op->dst.width; c++)
-            input[token * width + op->delta.z_column + c] = random_between(t, -2, 2);
-    st.input = narrowed(t, input, n_tokens * width, op->src[0].type);
+    const delta_spec *all = t->spec;
+    if (all->in_rounds)
+        st.batch.round =
+            (mr_round){all->first_draft + st.batch.longest_run, .first_draft = all->first_draft};
+    st.input = random_delta_rows(t, &all->shape, op, n_tokens);
     st.input_bytes = n_tokens * width * mr_float_size(op->src[0].type);
     st.output_bytes = n_tokens * op->dst.width * mr_float_size(op->dst.type);
-    choose_states(t, &st, &op->delta);
+    choose_states(t, &st, op);
     return st;
 }
 
@@ -195,18 +127,6 @@ static void *place(side *s, const struct stage *g, const void *old, const void *
     return (void *)old;
 }
 
-/* The step's states, for a device that may keep no logs. */
-static const uint8_t *states_for(side *s, const delta_step *st)
-{
-    if (s->device->is_gpu) return st->states;
-    const mr_delta_op *op = &((const delta_state *)s->trial->state)->op.delta;
-    uint8_t *states =
-        memcpy(host_array(s->trial, st->states_bytes, 1), st->states, st->states_bytes);
-    for (int32_t i = 0; i < st->batch.n_sequences; i++)
-        if (st->batch.old_states[i]) replay_logs(state_in(states, op, st->batch.old_states[i]), op);
-    return states;
-}
-
 static void play(side *s, struct stage *g, const delta_step *st)
 {
     const mr_batch *host = &st->batch, old = g->batch;
@@ -218,7 +138,7 @@ static void play(side *s, struct stage *g, const delta_step *st)
     g->batch.new_states = place(s, g, old.new_states, host->new_states, each);
     g->operands.src[0] = place(s, g, g->operands.src[0], st->input, st->input_bytes);
     g->operands.dst = place(s, g, g->operands.dst, NULL, st->output_bytes);
-    g->operands.cache = place(s, g, g->operands.cache, states_for(s, st), st->states_bytes);
+    g->operands.cache = place(s, g, g->operands.cache, st->states, st->states_bytes);
 
     bool records = ((const delta_spec *)s->trial->spec)->recorded;
     if (records && s->device->backend->begin_capture && !g->graph) {
@@ -234,6 +154,13 @@ static void play(side *s, struct stage *g, const delta_step *st)
 
 /* ---- Comparing ------------------------------------------------------------------------------- */
 
+static const char *form_of(const delta_step *st, int32_t sequence)
+{
+    return st->batch.round.n_tokens        ? "round"
+           : sequence < st->batch.n_single ? "decode"
+                                           : "prefill";
+}
+
 static const char *label(trial *t, const delta_step *st, int32_t sequence, const char *what)
 {
     const int32_t *first = &st->batch.first_token[sequence];
@@ -242,16 +169,17 @@ static const char *label(trial *t, const delta_step *st, int32_t sequence, const
                                                         : "from nothing";
     char *text = host_array(t, 200, 1);
     snprintf(text, 200, "%s: %s %s of sequence %d (%d tokens at %d, %s)", st->name,
-             sequence < st->batch.n_single ? "decode" : "prefill", what, sequence,
-             first[1] - first[0], st->batch.positions[first[0]], from);
+             form_of(st, sequence), what, sequence, first[1] - first[0],
+             st->batch.positions[first[0]], from);
     return text;
 }
 
-/* Decoding is all f32, with fast exponentials. Prefill rounds q, k, v, S, T, P, V - K S, N and O on
- * the way, and independent errors add in squares. */
+/* Decoding and rounds are all f32, with fast exponentials. Prefill rounds q, k, v, S, T, P, V - K
+ * S, N and O on the way, and independent errors add in squares. */
 static double noise_of(const delta_step *st, int32_t sequence, mr_float_type type)
 {
-    return sequence < st->batch.n_single ? 1e-5 : sqrt(9) * roundoff(type);
+    return st->batch.round.n_tokens || sequence < st->batch.n_single ? 1e-5
+                                                                     : sqrt(9) * roundoff(type);
 }
 
 /* A sequence is one row. A single token's terms can all but cancel, while their errors do not. */
@@ -267,25 +195,39 @@ static void compare_outputs(side *s, const delta_step *st, const mr_op *op, cons
     }
 }
 
+/* A round's state is compared at its start, at its end, and halfway. */
+static void compare_matrices(side *s, const delta_step *st, int32_t sequence, const mr_op *op,
+                             const float *ours, const float *expected)
+{
+    const mr_delta_op *d = &op->delta;
+    trial *t = s->trial;
+    int32_t end = st->batch.positions[st->batch.first_token[sequence + 1] - 1] + 1;
+    int32_t n_tokens = st->batch.round.n_tokens;
+    const int32_t positions[] = {end, end - n_tokens, end - n_tokens / 2};
+    for (size_t i = 0; i < (n_tokens ? MR_COUNT(positions) : 1); i++) {
+        char what[60];
+        snprintf(what, sizeof what, "state at %d, as [head][element],", positions[i]);
+        compare_rows(s, label(t, st, sequence, what), delta_matrices_at(t, ours, d, positions[i]),
+                     delta_matrices_at(t, expected, d, positions[i]), d->n_value_heads,
+                     (size_t)d->key_size * d->value_size,
+                     (tolerance){MR_F32, noise_of(st, sequence, op->activation_type)});
+    }
+}
+
 static void compare_states(side *s, const delta_step *st, const mr_op *op, uint8_t *ours,
                            uint8_t *expected)
 {
     const mr_delta_op *d = &op->delta;
-    uint8_t *before = (uint8_t *)states_for(s, st);
-    size_t matrices = mr_delta_history(d, 0);
-    size_t ring_bytes = (size_t)d->taps * mr_delta_channels(d) * sizeof(float);
+    size_t ring = mr_delta_history(d, 0), ring_bytes = (mr_delta_log(d, 0) - ring) * sizeof(float);
     for (int32_t i = 0; i < st->batch.n_sequences; i++) {
         int32_t index = st->batch.new_states[i];
-        float *mine = state_in(ours, d, index), *theirs = state_in(expected, d, index);
-        if (s->device->is_gpu) replay_logs(mine, d);
-        compare_rows(s, label(s->trial, st, i, "state, as [head][element],"), mine, theirs,
-                     d->n_value_heads, matrices / d->n_value_heads,
-                     (tolerance){MR_F32, noise_of(st, i, op->activation_type)});
-        compare_bytes(s, label(s->trial, st, i, "history"), mine + matrices, theirs + matrices,
-                      ring_bytes);
-        memcpy(mine, state_in(before, d, index), mr_delta_log(d, d->n_value_heads) * sizeof(float));
+        float *mine = delta_state_in(ours, d, index), *theirs = delta_state_in(expected, d, index);
+        compare_matrices(s, st, i, op, mine, theirs);
+        compare_bytes(s, label(s->trial, st, i, "history"), mine + ring, theirs + ring, ring_bytes);
+        memcpy(mine, delta_state_in(st->states, d, index),
+               mr_delta_log(d, d->n_value_heads) * sizeof(float));
     }
-    compare_bytes(s, "states that the step should not write", ours, before, st->states_bytes);
+    compare_bytes(s, "states that the step should not write", ours, st->states, st->states_bytes);
 }
 
 static void check_delta(trial *t)
@@ -351,20 +293,20 @@ static const step_spec decode_steps[] = {
 };
 
 static const delta_spec shapes[] = {
-    {"delta_128", 2, 4, 128, 128, .steps = every_length},
-    {"delta_128_strong_decay", 2, 4, 128, 128, .steps = mixed, .decay = 30},
-    {"delta_128_weak_decay", 2, 4, 128, 128, .steps = long_prompt, .decay = 1e-4f},
-    {"delta_128_tokens_alike", 2, 4, 128, 128, .steps = mixed, .alike = true},
-    {"delta_128_many_runs", 2, 4, 128, 128, .steps = many_runs},
-    {"delta_128_replay", 2, 4, 128, 128, .steps = decode_steps, .recorded = true},
-    {"delta_128_f16_three_to_a_key_head", 1, 3, 128, 128, .steps = every_length, .f16 = true},
-    {"delta_128_16_and_32_heads", 16, 32, 128, 128, .steps = mixed},
-    {"delta_128_many_sequences", 12, 36, 128, 128, .steps = many_sequences},
-    {"delta_64_32_unaligned_3_taps", 3, 3, 64, 32, .steps = every_length, .taps = 3, .gap = 1},
+    {"delta_128", {2, 4, 128, 128, .round_tokens = 0}, .steps = every_length},
+    {"delta_128_strong_decay", {2, 4, 128, 128, .decay = 30}, .steps = mixed},
+    {"delta_128_weak_decay", {2, 4, 128, 128, .decay = 1e-4f}, .steps = long_prompt},
+    {"delta_128_tokens_alike", {2, 4, 128, 128, .alike = true}, .steps = mixed},
+    {"delta_128_many_runs", {2, 4, 128, 128, .round_tokens = 0}, .steps = many_runs},
+    {"delta_128_replay", {2, 4, 128, 128, .round_tokens = 0}, .steps = decode_steps, .recorded = true},
+    {"delta_128_f16_three_to_a_key_head", {1, 3, 128, 128, .f16 = true}, .steps = every_length},
+    {"delta_128_16_and_32_heads", {16, 32, 128, 128, .round_tokens = 0}, .steps = mixed},
+    {"delta_128_many_sequences", {12, 36, 128, 128, .round_tokens = 0}, .steps = many_sequences},
+    {"delta_64_32_unaligned_3_taps", {3, 3, 64, 32, .taps = 3, .gap = 1}, .steps = every_length},
     /* With hardly any decay, a chunk would overwrite so small a state several times, and lose
      * more to cancellation than a model's heads do. */
-    {"delta_16_64", 2, 4, 16, 64, .steps = every_length, .decay = 0.1f},
-    {"delta_32_16_f16", 1, 2, 32, 16, .steps = mixed, .f16 = true},
+    {"delta_16_64", {2, 4, 16, 64, .decay = 0.1f}, .steps = every_length},
+    {"delta_32_16_f16", {1, 2, 32, 16, .f16 = true}, .steps = mixed},
 };
 // clang-format on
 

@@ -70,8 +70,10 @@ static mr_buffer shape_defines(const mr_op *op)
                      "ACTIVATION=%s KEY_HEADS=%d VALUE_HEADS=%d KEY_SIZE=%d VALUE_SIZE=%d TAPS=%d ",
                      mr_type_define(op->activation_type), d->n_key_heads, d->n_value_heads,
                      d->key_size, d->value_size, d->taps);
-    mr_buffer_printf(&defines, "LOG_PERIOD=%d LOG_FLOATS=%zu ", MR_DELTA_LOG_PERIOD,
-                     mr_delta_log(d, 1) - mr_delta_log(d, 0));
+    mr_buffer_printf(&defines, "RING_ROWS=%d ROUND_TOKENS=%d ", mr_delta_ring_rows(d),
+                     d->round_tokens);
+    mr_buffer_printf(&defines, "LOG_PERIOD=%d LOG_CAPACITY=%d LOG_FLOATS=%zu ", MR_DELTA_LOG_PERIOD,
+                     mr_delta_log_capacity(d), mr_delta_log(d, 1) - mr_delta_log(d, 0));
     mr_buffer_printf(&defines, "INPUT_PITCH=%d Z_COLUMN=%d A_COLUMN=%d B_COLUMN=%d ",
                      op->src[0].width, d->z_column, d->a_column, d->b_column);
     return defines;
@@ -156,7 +158,8 @@ mr_status mr_gpu_prepare_delta(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     mr_buffer defines = shape_defines(op);
     /* struct Shared in delta_decode.cu: S, two logs, q | k | v, the norm, and a few sums. */
     size_t floats = (size_t)(d->key_size + 2) * d->value_size +
-                    2 * (mr_delta_log(d, 1) - mr_delta_log(d, 0)) + 2 * (size_t)d->key_size + 32;
+                    2 * mr_delta_log_entry(d, MR_DELTA_LOG_PERIOD - 1) + 2 * (size_t)d->key_size +
+                    32;
     MR_TRY(mr_kernel_request(&self->decode, gpu, "delta_decode", &defines, d->value_size / 16,
                              (int)(floats * sizeof(float)), err));
     return request_prefill(self, gpu, op, limits, err);

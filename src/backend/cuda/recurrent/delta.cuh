@@ -2,11 +2,11 @@
  *
  * Layout   An input row holds q | k | v from column 0, and the gates z, a and b at their own
  *          columns. A state is f32: each value head's matrix S[KEY_SIZE][VALUE_SIZE], and then the
- *          conv state, a ring of the convolution's last inputs, [TAPS][CHANNELS]; and then each
- *          value head's Log.
- * Defines  ACTIVATION; KEY_HEADS, VALUE_HEADS, KEY_SIZE, VALUE_SIZE; TAPS, the width of the causal
- *          convolution; INPUT_PITCH, the elements in an input row; Z_COLUMN, A_COLUMN, B_COLUMN;
- *          LOG_PERIOD, and LOG_FLOATS, the host's count of a Log. */
+ *          conv state, a ring of the convolution's last inputs, [RING_ROWS][CHANNELS]; and then
+ * each value head's Log. Defines  ACTIVATION; KEY_HEADS, VALUE_HEADS, KEY_SIZE, VALUE_SIZE; TAPS,
+ * the width of the causal convolution; INPUT_PITCH, the elements in an input row; Z_COLUMN,
+ * A_COLUMN, B_COLUMN; RING_ROWS; ROUND_TOKENS, the most in a round of speculation, or 0;
+ * LOG_PERIOD; LOG_CAPACITY, the entries of a Log, and LOG_FLOATS, the host's count of one. */
 #pragma once
 
 #include "backend/cuda/recurrent/arguments.h"
@@ -37,11 +37,19 @@ struct Run {
     {
     }
 
-    /* The most entries that a head's Log can have. Heads take turns to write S, so that all steps
-     * move about as many bytes. */
+    /* The most entries that delta_decode leaves in a head's Log. Heads take turns to write S, so
+     * that all steps move about as many bytes. */
     INLINE u32 log_limit(int head) const
     {
         return u32(start + head) % LOG_PERIOD;
+    }
+
+    /* The entries of a head's Log that come before the run. Only a round leaves more than the
+     * limit. A state of random bytes, as in a profile, counts as being at the limit. */
+    INLINE u32 count_entries(u32 base, int head) const
+    {
+        u32 count = start - base, limit = log_limit(head);
+        return ROUND_TOKENS && from && count <= LOG_CAPACITY ? count : min(count, limit);
     }
 
     /* Offsets of a token's row in the input and in the conv state. `token` counts from the start of
@@ -52,7 +60,7 @@ struct Run {
     }
     INLINE int conv_state(int token) const /* as the host's mr_delta_history() */
     {
-        return KEY_SIZE * OUTPUT_PITCH + u32(start + token + TAPS) % TAPS * CHANNELS;
+        return KEY_SIZE * OUTPUT_PITCH + u32(start + token + RING_ROWS) % RING_ROWS * CHANNELS;
     }
 };
 
@@ -62,21 +70,29 @@ INLINE int matrix_element(int head, int key, int column)
     return (head * KEY_SIZE + key) * VALUE_SIZE + column;
 }
 
-/* The tokens that a head has decoded since its S was last written [ReplaySSM]. Reading S and a few
- * entries moves 40% fewer bytes than reading and writing S. An entry stands for S = decay S + k
- * u^T. */
-struct Log {
-    /* The entries that hold, for each 16 columns of S. One warp owns those columns in every kernel,
-     * so a count needs no barrier. */
-    u32 counts[8];
-    float decays[8];
+/* The tokens that a head has taken since its S was last written [ReplaySSM]. Reading S and a few
+ * entries moves 40% fewer bytes than reading and writing S, and a run that starts earlier just
+ * replays fewer. An entry stands for S = decay S + k u^T. */
+template <int ENTRIES> struct LogPrefix {
+    /* The position of the first entry, for each 16 columns of S. One warp owns those columns in
+     * every kernel, so a base needs no barrier. */
+    u32 bases[8];
+    float decays[divide_up(LOG_CAPACITY, 8) * 8];
     struct Entry {
         float k[KEY_SIZE], u[VALUE_SIZE];
-    } entries[LOG_PERIOD - 1];
+    } entries[ENTRIES];
 
+    /* The size of all that comes before an entry. */
+    static INLINE u32 bytes_before(u32 entry)
+    {
+        return sizeof(LogPrefix) - (ENTRIES - entry) * sizeof(Entry);
+    }
+};
+
+struct Log : LogPrefix<LOG_CAPACITY> {
     static INLINE size_t offset(int head)
     {
-        return KEY_SIZE * OUTPUT_PITCH + TAPS * CHANNELS + head * LOG_FLOATS;
+        return KEY_SIZE * OUTPUT_PITCH + RING_ROWS * CHANNELS + head * LOG_FLOATS;
     }
     static INLINE const Log &of(const float *state, int head)
     {
@@ -87,7 +103,7 @@ struct Log {
         return *reinterpret_cast<Log *>(state + offset(head));
     }
 };
-static_assert(sizeof(Log) == 4 * LOG_FLOATS && LOG_PERIOD <= 8, "the host counts another size");
+static_assert(sizeof(Log) == 4 * LOG_FLOATS, "the host counts another size");
 
 INLINE void load_inputs(float (&x)[8], const mr_delta_arguments &a, size_t index)
 {

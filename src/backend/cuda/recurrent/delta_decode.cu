@@ -23,9 +23,13 @@ struct Dots {
     float with_q, with_k;
 };
 
+/* As much of a log as this kernel ever leaves. */
+using ShortLog = LogPrefix<LOG_PERIOD - 1>;
+static_assert(LOG_PERIOD <= 8, "lanes (g, t) take entry g");
+
 struct Shared {
     float4 matrix[ROWS][THREADS]; /* a thread fetches what it will read, and so needs no barrier */
-    Log logs[2];
+    ShortLog logs[2];
     float convolved[OWN_CHANNELS], norm[VALUE_SIZE];
     Dots dots[LOG_PERIOD + 1]; /* of q, of k and of each logged key */
     float scratch[WARPS];
@@ -119,6 +123,10 @@ struct Matrix {
     {
         return threadIdx.x / 32 * 16 + threadIdx.x % 4 * 4;
     }
+    static INLINE float4 own_columns(const float *vector)
+    {
+        return *reinterpret_cast<const float4 *>(vector + first_column());
+    }
 
     INLINE explicit Matrix(const Shared &shared)
     {
@@ -155,12 +163,11 @@ struct Matrix {
 /* A warp's view of a log. The true state is total_decay * S, plus for each entry g its k u^T times
  * the decay since, which lanes (g, t) have as own_decay. */
 struct Replay {
-    const Log &log;
+    const ShortLog &log;
     u32 count;
     float total_decay, own_decay;
 
-    INLINE Replay(const Log &log, u32 limit)
-        : log(log), count(min(log.counts[threadIdx.x / 32], limit))
+    INLINE Replay(const ShortLog &log, u32 count) : log(log), count(count)
     {
         const u32 g = threadIdx.x % 32 / 4;
         float since = g < count ? log.decays[g] : 1; /* lane 31 has no entry, and so stays 1 */
@@ -173,7 +180,7 @@ struct Replay {
 
     INLINE float4 update_of(u32 entry) const
     {
-        return *reinterpret_cast<const float4 *>(&log.entries[entry].u[Matrix::first_column()]);
+        return Matrix::own_columns(log.entries[entry].u);
     }
 };
 
@@ -220,9 +227,9 @@ INLINE void multiply_state(Dots (&sums)[4], Shared &shared, const Matrix &matrix
                    total(sums[c].with_k, logged.with_k * u[c])};
 }
 
-/* Starts fetching a head's S, and as much of its log as can hold anything. A state of zeros reads
- * as such, with an empty log. */
-INLINE void fetch_state(Shared &shared, Log &log, const Head &head)
+/* Starts fetching a head's S, and as much of its log as this kernel can have left. A state of zeros
+ * reads as such. */
+INLINE void fetch_state(Shared &shared, ShortLog &log, const Head &head)
 {
     const Run &run = head.run;
     const float *state = run.from ? run.from : run.to;
@@ -231,7 +238,7 @@ INLINE void fetch_state(Shared &shared, Log &log, const Head &head)
         cp_async_evict_first<true>(
             &shared.matrix[i][threadIdx.x],
             state + matrix_element(head.index, Matrix::row(i), Matrix::first_column()), run.from);
-    u32 bytes = sizeof(Log) - (LOG_PERIOD - 1 - run.log_limit(head.index)) * sizeof(Log::Entry);
+    u32 bytes = Log::bytes_before(run.log_limit(head.index));
 #pragma unroll 1
     for (u32 at = 16 * threadIdx.x; at < bytes; at += 16 * THREADS)
         cp_async(reinterpret_cast<u8 *>(&log) + at,
@@ -239,15 +246,36 @@ INLINE void fetch_state(Shared &shared, Log &log, const Head &head)
     cp_async_commit();
 }
 
-/* Records a step: in the log, or with the whole log in S when it is the head's turn or the state is
- * a new one. */
-INLINE void record(const Head &head, Matrix &matrix, const Replay &replay, float decay,
-                   const float *k, float4 u)
+/* Applies a log, straight from global memory, to the S that has been fetched. That is slow, but
+ * only the first step after a round can find more entries than fetch_state() brings. */
+INLINE void apply_long_log(Shared &shared, const Head &head, u32 count)
+{
+    const Log &log = Log::of(head.run.from, head.index);
+#pragma unroll 1
+    for (u32 entry = 0; entry < count; entry++) {
+        const float4 u = Matrix::own_columns(log.entries[entry].u);
+        const float decay = log.decays[entry];
+#pragma unroll
+        for (int i = 0; i < ROWS; i++) {
+            float4 &s = shared.matrix[i][threadIdx.x];
+            float k = log.entries[entry].k[Matrix::row(i)];
+            s = {decay * s.x + k * u.x, decay * s.y + k * u.y, decay * s.z + k * u.z,
+                 decay * s.w + k * u.w};
+        }
+    }
+}
+
+/* Records a step: in the log, or with the whole log in S when it is the head's turn, the state is
+ * a new one or the log was long. */
+INLINE void record(const Head &head, Matrix &matrix, const Replay &replay, bool was_long,
+                   float decay, const float *k, float4 u)
 {
     const Run &run = head.run;
     Log &log = Log::of(run.to, head.index);
-    const bool appends = run.to == run.from && run.log_limit(head.index) < LOG_PERIOD - 1;
-    if (threadIdx.x % 32 == 0) log.counts[threadIdx.x / 32] = appends ? replay.count + 1 : 0;
+    const bool appends =
+        run.to == run.from && run.log_limit(head.index) < LOG_PERIOD - 1 && !was_long;
+    if (threadIdx.x % 32 == 0)
+        log.bases[threadIdx.x / 32] = appends ? run.start - replay.count : run.start + 1;
     if (appends) {
         Log::Entry &entry = log.entries[replay.count];
         for (int i = threadIdx.x; i < KEY_SIZE; i += THREADS) entry.k[i] = k[i];
@@ -283,9 +311,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_decode(const mr_d
         const Head head(a, number), next(a, more ? number + gridDim.x : number);
         cp_async_wait<0>();
         __syncthreads();
+        const ShortLog &log = shared.logs[turn];
+        const u32 count = head.run.count_entries(log.bases[threadIdx.x / 32], head.index);
+        const bool is_long = ROUND_TOKENS && count > head.run.log_limit(head.index);
+        if (is_long) apply_long_log(shared, head, count);
         Matrix matrix(shared);
         if (more) fetch_state(shared, shared.logs[turn ^ 1], next);
-        const Replay replay(shared.logs[turn], head.run.log_limit(head.index));
+        const Replay replay(log, is_long ? 0 : count);
         if (number == blockIdx.x) pdl_wait(), token.load_inputs(a, head, column);
 
         token.convolve(shared.convolved, head);
@@ -305,7 +337,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_decode(const mr_d
             u[c] = k_scale * gates.beta * (v[c] - decay * k_scale * sums[c].with_k);
             if (c == g) y = q_scale * (decay * sums[c].with_q + of_q.with_k * u[c]);
         }
-        record(head, matrix, replay, decay, k, {u[0], u[1], u[2], u[3]});
+        record(head, matrix, replay, is_long, decay, k, {u[0], u[1], u[2], u[3]});
 
         y *= rsqrtf(block_reduce<WARPS>(y * y, Sum(), shared.scratch) / VALUE_SIZE + a.epsilon);
         if (g < 4)

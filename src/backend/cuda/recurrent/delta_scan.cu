@@ -119,11 +119,12 @@ INLINE void store_conv_state(const mr_delta_arguments &a, const Run &run)
         }
 }
 
-/* Brings a warp's columns of S^T up to date with the tokens that decode has logged. */
-INLINE void replay(Acc (&state)[KEY_TILES], const Log &log, u32 limit, int first_column)
+/* Brings a warp's columns of S^T up to date with the tokens in the head's log. */
+INLINE void replay(Acc (&state)[KEY_TILES], const Run &run, int head, int first_column)
 {
+    const Log &log = Log::of(run.from, head);
 #pragma unroll 1
-    for (u32 i = 0; i < min(log.counts[first_column / 16], limit); i++)
+    for (u32 i = 0; i < run.count_entries(log.bases[first_column / 16], head); i++)
 #pragma unroll
         for (int e = 0; e < 8 * KEY_TILES; e++)
             state[e / 8][e % 8] = log.decays[i] * state[e / 8][e % 8] +
@@ -154,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const mr_delta_
 #pragma unroll
     for (int e = 0; e < 8 * KEY_TILES; e++)
         scan.state[e / 8][e % 8] = run.from ? run.from[element(e)] : 0;
-    if (run.from) replay(scan.state, Log::of(run.from, head), run.log_limit(head), column);
+    if (run.from) replay(scan.state, run, head, column);
     pdl_wait();
 #pragma unroll 1
     for (int c = 0; c < STAGES - 1; c++) fetch(c);
@@ -174,5 +175,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const mr_delta_
     }
 #pragma unroll
     for (int e = 0; e < 8 * KEY_TILES; e++) run.to[element(e)] = scan.state[e / 8][e % 8];
-    if (threadIdx.x % 32 == 0) Log::of(run.to, head).counts[column / 16] = 0;
+    if (threadIdx.x % 32 == 0) Log::of(run.to, head).bases[column / 16] = run.start + run.count;
 }
