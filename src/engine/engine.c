@@ -22,6 +22,8 @@ enum {
     GPU_MIN_CHUNK = 128,
     CPU_MIN_CHUNK = 2,
     MIN_LOGIT_ROWS = 64,
+    /* An MTP head fits if it leaves room for the context that was asked for, or else for this. */
+    USEFUL_CONTEXT = 32768,
 };
 
 /* The time limit of a step on a GPU while any sequence decodes. It leaves a margin, so that no
@@ -60,7 +62,9 @@ static mr_limits choose_limits(const mr_engine *engine, const mr_engine_options 
     mr_limits limits = {.context = context};
     limits.tokens = (int32_t)MR_MIN(chunk, (int64_t)limits.context * batch);
     limits.sequences = MR_MIN(batch, limits.tokens);
-    limits.logit_rows = MR_MIN(MR_MAX(batch, MIN_LOGIT_ROWS), limits.tokens);
+    int32_t run = MR_MAX(1 + engine->program->max_drafts, engine->program->drafter.block_tokens);
+    int32_t rows = MR_MAX(batch, MR_MIN(batch * run, MR_MAX_ROUND_TOKENS));
+    limits.logit_rows = MR_MIN(MR_MAX(rows, MIN_LOGIT_ROWS), limits.tokens);
     return limits;
 }
 
@@ -85,9 +89,19 @@ static mr_status build_program(mr_engine *engine, const mr_engine_options *optio
         .kv_dtype = options->kv_dtype,
         .quantize = options->quantize,
         .activations = options->activations,
+        .speculate = options->speculate,
+        .draft = options->draft,
+        .draft_tokens = options->draft_tokens,
         .check_op = engine->device->is_gpu ? mr_cuda_check_op : NULL,
     };
     return mr_program_build(&engine->program, engine->model, &program_options, err);
+}
+
+/* Whether the engine should start without the checkpoint's MTP head, if it cannot with it. */
+static bool head_is_optional(const mr_engine *engine, const mr_engine_options *options)
+{
+    return options->speculate == MR_SPECULATE_AUTO && !options->draft &&
+           mr_model_has_mtp(engine->model, options->random_weights);
 }
 
 /* Opens the device and builds the program for it. If "auto" chose a GPU that does not support the
@@ -99,7 +113,7 @@ static mr_status choose_device(mr_engine *engine, const mr_engine_options *optio
     mr_error why;
     if (build_program(engine, options, &why) == MR_OK) return MR_OK;
     if (why.status != MR_ERR_UNSUPPORTED || !engine->device->is_gpu ||
-        !mr_device_is_auto(config.name))
+        !mr_device_is_auto(config.name) || head_is_optional(engine, options))
         return mr_fail_again(err, &why);
 
     engine->device->backend->close(engine->device);
@@ -154,8 +168,42 @@ static mr_status set_up_cache(mr_engine *engine, const mr_engine_options *option
                        "the weights and buffers leave no memory for the cache; raise --memory");
     int32_t min_chunk = engine->device->is_gpu ? GPU_MIN_CHUNK : CPU_MIN_CHUNK;
     double step_seconds = engine->device->is_gpu ? GPU_STEP_SECONDS : INFINITY;
-    return mr_scheduler_init(&engine->scheduler, &engine->cache, &engine->limits, min_chunk,
-                             step_seconds, err);
+    MR_TRY(mr_scheduler_init(&engine->scheduler, &engine->cache, &engine->limits, min_chunk,
+                             step_seconds, err));
+    mr_scheduler_allow_rounds(&engine->scheduler, engine->program);
+    return MR_OK;
+}
+
+static void unload(mr_engine *engine)
+{
+    mr_scheduler_release(&engine->scheduler);
+    mr_kv_cache_release(&engine->cache);
+    mr_runner_free(engine->runner);
+    if (engine->device) engine->device->backend->close(engine->device);
+    mr_program_free(engine->program);
+    engine->runner = NULL, engine->device = NULL, engine->program = NULL;
+}
+
+static mr_status start_with_head(mr_engine *engine, const mr_engine_options *options, mr_error *err)
+{
+    MR_TRY(load(engine, options, err));
+    MR_TRY(set_up_cache(engine, options, err));
+    int32_t needed =
+        options->context ? options->context : MR_MIN(engine->limits.context, USEFUL_CONTEXT);
+    if (engine->longest >= needed) return MR_OK;
+    return mr_fail(err, MR_ERR_MEMORY, "with it the cache would hold only %d of %d tokens",
+                   engine->longest, needed);
+}
+
+static mr_status start(mr_engine *engine, mr_engine_options options, mr_error *err)
+{
+    if (head_is_optional(engine, &options)) {
+        if (start_with_head(engine, &options, &engine->no_drafter) == MR_OK) return MR_OK;
+        unload(engine);
+        options.speculate = MR_SPECULATE_OFF;
+    }
+    MR_TRY(load(engine, &options, err));
+    return set_up_cache(engine, &options, err);
 }
 
 /* The statistics that never change. */
@@ -176,6 +224,11 @@ static mr_engine_stats fixed_stats(const mr_engine *engine)
             engine->device->fallback.status ? engine->device->fallback.message : NULL,
         .max_requests = engine->max_requests,
         .weight_bytes = mr_held_weight_bytes(program, engine->device->is_gpu),
+        .drafter = program->drafter.name ? program->drafter.name
+                   : program->max_drafts ? "n-gram"
+                                         : NULL,
+        .drafter_reason = engine->no_drafter.status ? engine->no_drafter.message : NULL,
+        .draft_tokens = program->max_drafts,
     };
     for (int32_t g = 0; g < program->n_groups; g++)
         stats.cache_bytes += program->groups[g].page_bytes * engine->cache.pools[g].limit;
@@ -195,14 +248,13 @@ mr_status mr_engine_create(mr_engine **out, mr_model *model, const mr_engine_opt
     engine->model = model;
     engine->process = mr_fork_depth();
     engine->prefix_cache = !ours.no_prefix_cache;
-    engine->speculates = ours.speculate != MR_SPECULATE_OFF;
+    engine->fixed_drafts = ours.fixed_drafts;
     pthread_mutex_init(&engine->lock, NULL);
     mr_timed_cond_init(&engine->work_ready);
     pthread_cond_init(&engine->masks.changed, NULL);
     pthread_cond_init(&engine->work_done, NULL);
 
-    mr_status status = load(engine, &ours, err);
-    if (status == MR_OK) status = set_up_cache(engine, &ours, err);
+    mr_status status = start(engine, ours, err);
     if (status == MR_OK) status = mr_model_read_facts(&engine->facts, model, err);
     if (status == MR_OK) {
         engine->max_requests =
@@ -223,11 +275,7 @@ void mr_engine_free(mr_engine *engine)
     mr_loop_stop(engine);
     mr_masks_stop(engine);
     mr_arena_release(&engine->steps.arena);
-    mr_scheduler_release(&engine->scheduler);
-    mr_kv_cache_release(&engine->cache);
-    mr_runner_free(engine->runner);
-    if (engine->device) engine->device->backend->close(engine->device);
-    mr_program_free(engine->program);
+    unload(engine);
     pthread_cond_destroy(&engine->work_done);
     pthread_cond_destroy(&engine->work_ready);
     pthread_cond_destroy(&engine->masks.changed);

@@ -8,7 +8,7 @@
  *   request/      generation requests, the first type of job; they draft with speculation/
  *   session.c     sessions, whose appends are the second type
  *   loop.c        the engine's thread, and the calls by which other threads reach it
- *   masks.c       threads that compute the token masks of constrained jobs
+ *   masks.c       threads that compute the token masks of constrained jobs, with row_masks.c
  *   steps.c       runs the scheduler's plans on the device
  *   scheduler/    plans each step
  *   cache/        accounts for KV pages, and keeps the prefix cache */
@@ -32,8 +32,9 @@ struct mr_engine {
     mr_limits limits;
     int32_t longest;      /* the most positions that the cache can hold for one sequence */
     int32_t max_requests; /* running and waiting together */
-    bool prefix_cache, speculates;
-    unsigned process; /* mr_fork_depth() of the process that has the engine's threads */
+    bool prefix_cache, fixed_drafts;
+    mr_error no_drafter; /* why MR_SPECULATE_AUTO left the head out; else its status is MR_OK */
+    unsigned process;    /* mr_fork_depth() of the process that has the engine's threads */
     pthread_t thread;
     bool has_thread;
 

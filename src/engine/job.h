@@ -16,8 +16,9 @@ typedef struct mr_engine_job {
     /* One reference is the caller's, one the engine's from submission to the end, and one a mask
      * task's while that is in flight. */
     atomic_int ref_count;
-    mr_mask_task mask_task; /* unused if it has no matcher */
-    bool cancelled;         /* under the engine's lock */
+    mr_mask_task mask_task;   /* unused unless it is constrained */
+    mr_draft_params sampling; /* if it generates: what a drafter needs to know of that */
+    bool cancelled;           /* under the engine's lock */
 
     /* From submission to the end, these belong to the engine's thread. */
     int32_t n_generated;        /* tokens sampled and appended to the sequence */
@@ -32,7 +33,7 @@ typedef struct mr_engine_job {
 typedef struct mr_outputs {
     /* Given to the job. */
     int32_t first_row;  /* the run's first, among the step's rows of logits */
-    mr_sample *samples; /* room for one sample a row */
+    mr_sample *samples; /* room for one sample a row, those of drafts included */
 
     /* Set by the job, if it wants them. */
     int32_t n_samples; /* that it has written to `samples` */
@@ -51,7 +52,8 @@ typedef struct mr_job_type {
     mr_status (*begin)(mr_engine_job *job, mr_error *err);
 
     /* Lock not held. Says what the job wants from a run that has logits. By then the run's forward
-     * pass is queued, and the job's previous run has been accepted. */
+     * pass is queued, the job's previous run has been accepted, and any drafts follow the
+     * sequence's tokens. */
     void (*request_outputs)(mr_outputs *out, mr_engine_job *job, const mr_run *run);
 
     /* Lock not held. Takes a collected run and its run->n_samples results. To end the job it sets
@@ -68,6 +70,11 @@ typedef struct mr_job_type {
     /* Any thread, lock held or not. Frees the job when its last reference goes. */
     void (*destroy)(mr_engine_job *job);
 } mr_job_type;
+
+static inline bool mr_job_is_constrained(const mr_engine_job *job)
+{
+    return job->mask_task.rows.matchers[0] != NULL;
+}
 
 static inline bool mr_job_has_ended(const mr_engine_job *job)
 {

@@ -1,5 +1,6 @@
 /* The engine's main loop. Each iteration takes in new jobs, cancellations and engine calls, runs a
  * step, and announces the jobs that have ended. With nothing to do, the thread sleeps. */
+#include <math.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -112,7 +113,8 @@ static void run_calls(mr_engine *engine)
  *
  * A job whose last mask was quick is awaited for a fraction of a step's time. If a mask is still
  * missing after that, mr_steps_sample() undoes that job's run. A client that is alone holds nobody
- * up, so it is awaited with no timeout, until other input arrives. */
+ * up, so it is awaited with no timeout, until other input arrives. Otherwise the masks of
+ * drafts get only half of the time, and the drafts that have none by then count as rejected. */
 static void exchange_masks(mr_engine *engine)
 {
     mr_steps *steps = &engine->steps;
@@ -122,6 +124,7 @@ static void exchange_masks(mr_engine *engine)
     double timeout = steps->seconds / (engine->device->is_gpu ? 2 : 4);
     for (int32_t i = 0; i < steps->n_need_masks; i++) {
         mr_engine_job *job = steps->need_masks[i];
+        job->mask_task.deadline = alone ? INFINITY : mr_now() + timeout / 2;
         mr_masks_post(&engine->masks, job, alone || job->mask_task.seconds < timeout);
     }
     steps->n_need_masks = 0;
@@ -145,6 +148,10 @@ static void run_step(mr_engine *engine)
     mr_status status = mr_steps_overlap(&engine->steps, drain, &error);
     pthread_mutex_lock(&engine->lock);
     announce_ended(engine);
+
+    pthread_mutex_unlock(&engine->lock);
+    if (status == MR_OK) status = mr_steps_read_drafts(&engine->steps, &error);
+    pthread_mutex_lock(&engine->lock);
     exchange_masks(engine);
 
     pthread_mutex_unlock(&engine->lock);
@@ -212,7 +219,7 @@ mr_status mr_loop_submit(mr_engine *engine, mr_engine_job *job, mr_error *err)
     } else if (job->type->counted && engine->n_requests >= engine->max_requests) {
         status = mr_fail(err, MR_ERR_BUSY, "the queue is full, with %d requests; try again shortly",
                          engine->n_requests);
-    } else if (job->mask_task.matcher) {
+    } else if (mr_job_is_constrained(job)) {
         status = mr_masks_start(engine, err);
     }
     if (status == MR_OK) {

@@ -30,8 +30,7 @@ static mr_engine_job *take_posted(mr_masks *masks)
 static void compute(mr_mask_task *task)
 {
     double start = mr_now();
-    if (task->token < 0 || mr_matcher_accept(task->matcher, task->token, &task->error) == MR_OK)
-        mr_matcher_mask(&task->mask, task->matcher, &task->error);
+    mr_row_masks_compute(&task->rows, task->deadline, &task->error);
     task->seconds = mr_now() - start;
 }
 
@@ -57,7 +56,7 @@ static void *work(void *context)
         }
         task->next = masks->done;
         masks->done = job;
-        if (task->awaited_in != masks->round || --masks->n_awaited == 0)
+        if (task->awaited_in != masks->batch || --masks->n_awaited == 0)
             pthread_cond_signal(&engine->work_ready);
     }
     pthread_mutex_unlock(&engine->lock);
@@ -94,7 +93,7 @@ void mr_masks_post(mr_masks *masks, mr_engine_job *job, bool awaited)
 {
     atomic_fetch_add(&job->ref_count, 1);
     job->sequence.paused = true;
-    job->mask_task.awaited_in = masks->round - !awaited;
+    job->mask_task.awaited_in = masks->batch - !awaited;
     job->mask_task.next = NULL;
     *(masks->posted ? &masks->last_posted->mask_task.next : &masks->posted) = job;
     masks->last_posted = job;
@@ -119,6 +118,6 @@ void mr_masks_take(mr_engine *engine)
         mr_job_unref(job);
     }
     masks->done = NULL;
-    masks->round++;
+    masks->batch++;
     masks->n_awaited = 0;
 }

@@ -34,7 +34,8 @@ uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int32_t co
     uint64_t bytes = program->stored_bytes - program->idle_bytes;
     const mr_step_shape one = {.n_tokens = 1};
     const mr_step_shape all = {MR_MAX(batch, 1), batch, .on_gpu = engine->device->is_gpu};
-    for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++) {
+    for (const mr_op *op = program->ops; op < program->ops + program->passes[MR_PASS_HEAD].end;
+         op++) {
         mr_cost cost = mr_op_cost(op, &all);
         bytes = bytes + cost.matrices - mr_op_cost(op, &one).matrices;
         const mr_cache_layout *cache = mr_op_cache(op);

@@ -13,9 +13,10 @@ mr_status mr_steps_init(mr_steps *steps, mr_runner *runner, mr_scheduler *schedu
     steps->sequences = mr_arena_alloc(&steps->arena, n_runs, sizeof *steps->sequences);
     steps->samples = mr_arena_alloc(&steps->arena, n_rows, sizeof *steps->samples);
     steps->results = mr_arena_alloc(&steps->arena, n_rows, sizeof *steps->results);
+    steps->drafts = mr_arena_alloc(&steps->arena, n_runs, MR_MAX_DRAFTS * sizeof *steps->drafts);
     steps->need_masks = mr_arena_alloc(&steps->arena, n_runs, sizeof(mr_engine_job *));
     bool allocated = steps->older.plan.runs && steps->newer.plan.runs && steps->sequences &&
-                     steps->samples && steps->results && steps->need_masks;
+                     steps->samples && steps->results && steps->drafts && steps->need_masks;
     return allocated ? MR_OK : mr_fail_memory(err);
 }
 
@@ -50,7 +51,7 @@ static void end_stuck(mr_steps *steps, mr_engine_job *job)
     mr_steps_end_job(steps, job);
 }
 
-/* ---- The three parts of a step: forward, sample and collect ---------------------------------- */
+/* ---- The parts of a step: forward, read the drafts, sample and collect ----------------------- */
 
 /* A job's first run starts where its cached prefix ends. Its tokens are still only the prompt. */
 static void count_first_run(mr_steps *steps, mr_engine_job *job, const mr_run *run)
@@ -61,34 +62,76 @@ static void count_first_run(mr_steps *steps, mr_engine_job *job, const mr_run *r
     steps->stats.cached_tokens += run->start;
 }
 
+static mr_step_sequence describe_run(const mr_run *run)
+{
+    const mr_sequence *sequence = run->sequence;
+    bool is_known = run->start < sequence->n_tokens;
+    mr_step_sequence part = {.tokens = is_known ? sequence->tokens + run->start : NULL,
+                             .n_tokens = run->n_tokens,
+                             .start = run->start,
+                             .n_logits = run->n_logits,
+                             .slot = sequence->slot,
+                             .old_state = run->old_state,
+                             .new_state = run->new_state,
+                             .unsettled = run->unsettled};
+    for (int32_t g = 0; g < MR_MAX_CACHE_GROUPS; g++) part.pages[g] = sequence->tables[g].pages;
+    if (run->n_drafts > 0 && sequence->drafts_on_device) {
+        part.params = &((const mr_engine_job *)sequence)->sampling;
+    } else {
+        part.drafts = sequence->tokens + sequence->n_tokens;
+        part.n_drafts = run->n_drafts;
+    }
+    return part;
+}
+
 static mr_status forward(mr_steps *steps, const mr_step_plan *plan, mr_error *err)
 {
     for (int32_t i = 0; i < plan->n_runs; i++) {
         const mr_run *run = &plan->runs[i];
-        const mr_sequence *sequence = run->sequence;
-        const int32_t *tokens =
-            run->start < sequence->n_tokens ? sequence->tokens + run->start : NULL;
-        steps->sequences[i] = (mr_step_sequence){.tokens = tokens,
-                                                 .n_tokens = run->n_tokens,
-                                                 .start = run->start,
-                                                 .n_logits = run->n_logits,
-                                                 .slot = sequence->slot,
-                                                 .old_state = run->old_state,
-                                                 .new_state = run->new_state};
-        for (int32_t g = 0; g < MR_MAX_CACHE_GROUPS; g++)
-            steps->sequences[i].pages[g] = sequence->tables[g].pages;
-
+        steps->sequences[i] = describe_run(run);
         mr_engine_job *job = (mr_engine_job *)run->sequence;
         if (job->started_at == 0 && job->type->counted) count_first_run(steps, job, run);
     }
     steps->stats.steps++;
-    return mr_runner_forward(steps->runner, steps->sequences, plan->n_runs, err);
+    return mr_runner_forward_round(steps->runner, steps->sequences, plan->n_runs, plan->n_drafts,
+                                   err);
+}
+
+static mr_status fetch_drafts(mr_steps *steps, const mr_step_plan *plan, mr_error *err)
+{
+    bool fetched = false;
+    for (int32_t i = 0; i < plan->n_runs && plan->n_drafts > 0; i++) {
+        mr_sequence *sequence = plan->runs[i].sequence;
+        if (!steps->sequences[i].params) continue;
+        if (!fetched) MR_TRY(mr_runner_read_drafts(steps->drafts, steps->runner, err));
+        fetched = true;
+        if (sequence)
+            memcpy(sequence->tokens + sequence->n_tokens, steps->drafts + (size_t)i * MR_MAX_DRAFTS,
+                   plan->runs[i].n_drafts * sizeof *steps->drafts);
+    }
+    return MR_OK;
+}
+
+mr_status mr_steps_read_drafts(mr_steps *steps, mr_error *err)
+{
+    mr_status status = fetch_drafts(steps, &steps->newer.plan, err);
+    if (status != MR_OK) steps->newer.plan.n_runs = 0;
+    for (int32_t i = 0; i < steps->n_need_masks && status == MR_OK; i++) {
+        const mr_sequence *sequence = &steps->need_masks[i]->sequence;
+        mr_row_masks *rows = &steps->need_masks[i]->mask_task.rows;
+        /* The device's drafts are those of the queued round, and the host's are for a later one. */
+        rows->n_drafts = sequence->drafts_on_device ? sequence->unsettled : sequence->n_drafts;
+        memcpy(rows->drafts, sequence->tokens + sequence->n_tokens,
+               rows->n_drafts * sizeof *rows->drafts);
+    }
+    return status;
 }
 
 static mr_status sample(mr_steps *steps, mr_step_plan *plan, mr_error *err)
 {
     int32_t n_samples = 0;
-    for (int32_t i = 0, row = 0; i < plan->n_runs; row += plan->runs[i++].n_logits) {
+    for (int32_t i = 0, row = 0; i < plan->n_runs;
+         row += plan->runs[i++].n_logits + plan->n_drafts) {
         mr_run *run = &plan->runs[i];
         mr_engine_job *job = (mr_engine_job *)run->sequence;
         if (!job || run->n_logits == 0) continue;
@@ -123,9 +166,10 @@ static mr_status collect(mr_steps *steps, mr_queued_step *step, mr_error *err)
         job->type->accept(job, &plan->runs[i], steps->results + first, now);
         if (mr_job_has_ended(job))
             mr_steps_end_job(steps, job);
-        else if (job->mask_task.matcher && job->n_generated > n_before)
+        else if (mr_job_is_constrained(job) && job->n_generated > n_before)
             steps->need_masks[steps->n_need_masks++] = job;
     }
+    mr_scheduler_settle_starts(&steps->newer.plan);
     return MR_OK;
 }
 

@@ -2,8 +2,8 @@
  * thread calls these functions.
  *
  * Scheduling overlaps with the device's work, as in SGLang's overlap scheduler: the forward pass of
- * step n + 1 is queued before the results of step n are read. Steps around drafts are the
- * exception (mr_scheduler_must_wait). */
+ * step n + 1 is queued before the results of step n are read. That holds for rounds too,
+ * unless their drafts come from the host (mr_scheduler_must_wait). */
 #pragma once
 
 #include "base/memory.h"
@@ -24,15 +24,16 @@ typedef struct mr_steps {
     /* Between iterations of the engine's loop only `older` has runs: its sampling is queued, but
      * its results are not collected. */
     mr_queued_step older, newer;
-    mr_step_sequence *sequences; /* these three are scratch for the runner's calls */
+    mr_step_sequence *sequences; /* these four are scratch for the runner's calls */
     mr_sample *samples;
     mr_sample_result *results;
+    int32_t *drafts;
 
     double collected_at, seconds; /* when the last step was collected, and how long it took */
     bool stalled;                 /* nothing was in flight, and the last plan had nothing to run */
 
     /* Lists that the loop acts on and then empties. */
-    mr_engine_job **need_masks; /* constrained jobs that have a new token */
+    mr_engine_job **need_masks; /* constrained jobs that have new tokens */
     int32_t n_need_masks;
     mr_engine_job *ended; /* jobs that have left the scheduler, latest first */
 
@@ -50,13 +51,19 @@ static inline bool mr_steps_pending(const mr_steps *steps)
     return steps->older.plan.n_runs > 0;
 }
 
-/* Each iteration of the loop calls the next two functions in turn. They are separate so that it can
- * post masks and announce ended jobs in between, without waiting for the CPU back end, which does
- * all of a step's work in the second. A failure is the runner's, and leaves no step in flight. */
+/* Each iteration of the loop calls the next three functions in turn. They are separate so that it
+ * can announce ended jobs and post masks in between, without waiting for the CPU back end, which
+ * does a step's work only in the last two. A failure is the runner's, and leaves no step in flight.
+ */
 
 /* Plans the next step and queues its forward pass, unless `drain` is set or drafts make it wait.
  * Then waits for the previous step, and gives its results to the jobs. */
 mr_status mr_steps_overlap(mr_steps *steps, bool drain, mr_error *err);
+
+/* If that step is a round, waits for its drafts and gives them to the sequences. The device
+ * verifies them meanwhile. Also tells the jobs in `need_masks` which drafts their masks must
+ * follow. */
+mr_status mr_steps_read_drafts(mr_steps *steps, mr_error *err);
 
 /* Queues the sampling for that forward pass, and copies out any rows of logits that jobs want. */
 mr_status mr_steps_sample(mr_steps *steps, mr_error *err);

@@ -1,6 +1,6 @@
 /* A caller's sequences and page tables, checked on the host so that no kernel can stray. */
 #include "ops/ops.h"
-#include "runner/step.h"
+#include "runner/write_set.h"
 
 mr_status mr_plan_create(mr_plan **out, mr_context *context, int32_t n_pages, int32_t block_size,
                          mr_error *err)

@@ -82,6 +82,9 @@ typedef struct mr_program {
     mr_arena arena; /* what the operators point to */
 } mr_program;
 
+/* The most tokens that a round has over all its sequences. A larger step is compute-bound. */
+#define MR_MAX_ROUND_TOKENS 256
+
 void mr_program_free(mr_program *program);
 
 /* Whether any of the operators has this array of matrices. */

@@ -21,7 +21,8 @@ static size_t value_bytes(const mr_runner *runner, int32_t index)
 
 static size_t slot_bytes(const mr_runner *runner)
 {
-    return runner->limits.sequences * sizeof(int32_t);
+    size_t each = runner->program->drafter.name ? 1 + MR_MAX_DRAFTS : 1;
+    return each * runner->limits.sequences * sizeof(int32_t);
 }
 
 static size_t all_buffer_bytes(const mr_runner *runner)
@@ -115,13 +116,22 @@ int32_t mr_runner_grow_cache(mr_runner *runner, int32_t pool, int32_t wanted)
 
 static mr_status allocate_on_host(mr_runner *runner, mr_error *err)
 {
-    /* There are at most as many buckets as batch sizes, with drafts and without. */
-    size_t n_keys = (size_t)runner->limits.sequences + MR_MAX_VERIFIED_TOKENS;
+    /* There are at most as many buckets as batch sizes, and a round has two graphs. */
+    size_t n_keys = (size_t)runner->limits.sequences * (1 + 2 * runner->program->max_drafts);
     runner->graphs = mr_alloc(n_keys, sizeof *runner->graphs);
     runner->prepared = mr_alloc(runner->program->n_ops, sizeof *runner->prepared);
     if (!runner->prepared || !runner->graphs) return mr_fail_memory(err);
     bool has_graphs = runner->backend->begin_capture != NULL;
     return mr_packer_init(&runner->packer, runner->program, &runner->limits, has_graphs, err);
+}
+
+static mr_status clear(mr_runner *runner, void *memory, size_t size, mr_error *err)
+{
+    void *zeros = mr_alloc(size, 1);
+    if (!zeros) return mr_fail_memory(err);
+    mr_status status = runner->backend->copy_in(runner->device, memory, zeros, size, err);
+    mr_free(zeros);
+    return status;
 }
 
 static mr_status allocate_on_device(mr_runner *runner, mr_error *err)
@@ -133,18 +143,41 @@ static mr_status allocate_on_device(mr_runner *runner, mr_error *err)
     size_t step_bytes = mr_largest_step_bytes(runner->program, &runner->limits);
     MR_TRY(backend->allocate(&runner->step, device, step_bytes, err));
     MR_TRY(backend->allocate(&runner->slots, device, slot_bytes(runner), err));
-    /* Zeroes the slots: the packer's block is still all zeros, and is the larger. */
-    return backend->copy_in(device, runner->slots, runner->packer.step, slot_bytes(runner), err);
+    MR_TRY(clear(runner, runner->slots, slot_bytes(runner), err));
+    if (!runner->program->max_drafts) return MR_OK;
+    size_t counts = runner->limits.sequences * sizeof(int32_t);
+    MR_TRY(backend->allocate(&runner->slot_accepted, device, counts, err));
+    return clear(runner, runner->slot_accepted, counts, err);
+}
+
+/* Operators that only draft have no prefill to be prepared for. */
+static mr_limits limits_of(const mr_runner *runner, int32_t op)
+{
+    mr_limits limits = runner->limits;
+    const mr_pass *passes = runner->program->passes;
+    for (const mr_pass *pass = passes; pass < passes + MR_PASS_DRAFT_START; pass++)
+        if (op >= pass->first && op < pass->end) return limits;
+    limits.tokens = limits.logit_rows;
+    return limits;
+}
+
+/* A round's padding attends to a position that it has not written. */
+static mr_status clear_spare_pages(mr_runner *runner, mr_error *err)
+{
+    for (int32_t g = 0; runner->program->max_drafts && g < runner->program->n_groups; g++)
+        MR_TRY(clear(runner, runner->cache[g].region.base, runner->cache[g].page_bytes, err));
+    return MR_OK;
 }
 
 static mr_status prepare(mr_runner *runner, mr_error *err)
 {
     const mr_backend *backend = runner->backend;
     const mr_program *program = runner->program;
-    mr_limits limits = mr_limits_with_drafts(runner->limits);
-    for (int32_t i = 0; i < program->n_ops; i++)
+    for (int32_t i = 0; i < program->n_ops; i++) {
+        mr_limits limits = limits_of(runner, i);
         MR_TRY(
             backend->prepare(&runner->prepared[i], runner->device, &program->ops[i], &limits, err));
+    }
     MR_TRY(backend->prepare_sampler(&runner->sampler, runner->device, program->vocabulary,
                                     runner->limits.logit_rows, err));
     return backend->finish_preparing(runner->device, err);
@@ -165,7 +198,8 @@ static mr_status load(mr_runner *runner, size_t cap, mr_error *err)
     MR_TRY(allocate_on_host(runner, err));
     MR_TRY(allocate_on_device(runner, err));
     MR_TRY(prepare(runner, err));
-    return reserve_cache(runner, cap, err);
+    MR_TRY(reserve_cache(runner, cap, err));
+    return clear_spare_pages(runner, err);
 }
 
 mr_status mr_runner_create(mr_runner **out, mr_device *device, const mr_program *program,
@@ -201,6 +235,7 @@ void mr_runner_free(mr_runner *runner)
         if (runner->values[v]) backend->release(device, runner->values[v]);
     if (runner->step) backend->release(device, runner->step);
     if (runner->slots) backend->release(device, runner->slots);
+    if (runner->slot_accepted) backend->release(device, runner->slot_accepted);
     mr_cache_release(runner->cache, device);
 
     mr_packer_release(&runner->packer);

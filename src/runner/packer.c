@@ -2,13 +2,25 @@
 
 #include "base/error.h"
 
+/* The most sequences that a round has room for. */
+static int32_t round_capacity(const mr_program *program, const mr_limits *limits, int32_t n_drafts)
+{
+    int32_t each = MR_MAX(1 + n_drafts, program->drafter.block_tokens);
+    return MR_MIN(MR_MIN(limits->logit_rows, MR_MAX_ROUND_TOKENS) / each, limits->sequences);
+}
+
 size_t mr_largest_step_bytes(const mr_program *program, const mr_limits *limits)
 {
     mr_step step = mr_empty_step(program);
     step.n_tokens = limits->tokens, step.n_logit_rows = limits->logit_rows;
-    step.n_sequences = mr_limits_with_drafts(*limits).sequences;
+    step.n_sequences = step.n_single = limits->sequences;
+    size_t bytes = mr_step_bytes(&step);
+    for (int32_t n = 1; n <= program->max_drafts; n++) {
+        mr_step round = mr_round_step(program, round_capacity(program, limits, n), n, 0);
+        bytes = MR_MAX(bytes, mr_step_bytes(&round));
+    }
     size_t table = MR_DIVIDE_UP((size_t)limits->context, program->block_size);
-    return mr_step_bytes(&step) + table * step.n_sequences * step.n_groups * sizeof(int32_t);
+    return bytes + table * step.n_sequences * step.n_groups * sizeof(int32_t);
 }
 
 int32_t mr_batch_bucket(const mr_limits *limits, int32_t n_sequences)
@@ -36,39 +48,45 @@ void mr_packer_release(mr_packer *packer)
 
 /* ---- Checks ---------------------------------------------------------------------------------- */
 
+static mr_status check_ids(const mr_packer *packer, const int32_t *ids, int32_t count,
+                           mr_error *err)
+{
+    int32_t vocabulary = packer->program->vocabulary;
+    for (int32_t i = 0; i < count; i++)
+        if (ids[i] < 0 || ids[i] >= vocabulary)
+            return mr_fail(err, MR_ERR_ARGUMENT, "token id %d is outside the vocabulary of %d",
+                           ids[i], vocabulary);
+    return MR_OK;
+}
+
 static mr_status check_sequence(const mr_packer *packer, const mr_step_sequence *sequence,
                                 mr_error *err)
 {
-    int32_t n = sequence->n_tokens, vocabulary = packer->program->vocabulary;
+    int32_t n = sequence->n_tokens;
     if (n < 1 || sequence->start < 0 || sequence->n_logits < 0 || sequence->n_logits > n)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "a sequence cannot add %d tokens at position %d with %d rows of logits", n,
                        sequence->start, sequence->n_logits);
-    if (n > packer->limits.context - sequence->start)
-        return mr_fail(err, MR_ERR_TOO_LONG, "%d tokens at position %d exceed the context of %d", n,
-                       sequence->start, packer->limits.context);
-    if (!sequence->tokens) {
-        if (n == 1 && sequence->slot >= 0 && sequence->slot < packer->limits.sequences)
-            return MR_OK;
-        return mr_fail(err, MR_ERR_ARGUMENT,
-                       "cannot take %d tokens from slot %d: there are %d slots of one token", n,
-                       sequence->slot, packer->limits.sequences);
-    }
-    for (int32_t i = 0; i < n; i++)
-        if (sequence->tokens[i] < 0 || sequence->tokens[i] >= vocabulary)
-            return mr_fail(err, MR_ERR_ARGUMENT, "token id %d is outside the vocabulary of %d",
-                           sequence->tokens[i], vocabulary);
-    return MR_OK;
+    if (sequence->unsettled < 0 ||
+        sequence->unsettled > (sequence->tokens ? 0 : packer->program->max_drafts))
+        return mr_fail(err, MR_ERR_ARGUMENT, "a sequence cannot follow %d unsettled drafts",
+                       sequence->unsettled);
+    if (sequence->tokens) return check_ids(packer, sequence->tokens, n, err);
+    if (n == 1 && sequence->slot >= 0 && sequence->slot < packer->limits.sequences) return MR_OK;
+    return mr_fail(err, MR_ERR_ARGUMENT,
+                   "cannot take %d tokens from slot %d: there are %d slots of one token", n,
+                   sequence->slot, packer->limits.sequences);
 }
 
-static mr_status check_pages(const mr_program *program, const mr_step_sequence *sequence,
-                             int32_t group, int32_t n_usable, mr_error *err)
+static mr_status check_pages(const mr_step *step, const mr_program *program,
+                             const mr_step_sequence *sequence, int32_t group, int32_t n_usable,
+                             mr_error *err)
 {
     const int32_t *table = sequence->pages[group];
     if (!table)
         return mr_fail(err, MR_ERR_ARGUMENT, "a sequence has no pages in cache group %d", group);
     int32_t first, end;
-    mr_step_page_range(&first, &end, program, group, sequence);
+    mr_step_page_range(&first, &end, step, program, group, sequence);
     for (int32_t i = first; i < end; i++)
         if (table[i] <= MR_SPARE_PAGE || table[i] >= n_usable)
             return mr_fail(err, MR_ERR_ARGUMENT,
@@ -77,8 +95,22 @@ static mr_status check_pages(const mr_program *program, const mr_step_sequence *
     return MR_OK;
 }
 
+/* Checks the positions that a sequence may write. */
+static mr_status check_reach(const mr_packer *packer, const mr_step *step,
+                             const mr_step_sequence *sequence, const mr_cache_memory *pools,
+                             mr_error *err)
+{
+    int32_t reach = mr_step_reach(step, sequence);
+    if (reach > packer->limits.context - sequence->start)
+        return mr_fail(err, MR_ERR_TOO_LONG, "%d tokens at position %d exceed the context of %d",
+                       reach, sequence->start, packer->limits.context);
+    for (int32_t g = 0; g < step->n_groups; g++)
+        MR_TRY(check_pages(step, packer->program, sequence, g, pools[g].n_usable, err));
+    return MR_OK;
+}
+
 static mr_status count(mr_step *step, const mr_packer *packer, const mr_step_sequence *sequences,
-                       int32_t n_sequences, const mr_cache_memory *pools, mr_error *err)
+                       int32_t n_sequences, mr_error *err)
 {
     const mr_limits *limits = &packer->limits;
     if (n_sequences < 1 || n_sequences > limits->sequences)
@@ -95,9 +127,25 @@ static mr_status count(mr_step *step, const mr_packer *packer, const mr_step_seq
         if (s->n_tokens == 1 && step->n_single != step->n_sequences)
             return mr_fail(err, MR_ERR_ARGUMENT,
                            "sequences of one token must come first in a step");
-        for (int32_t g = 0; g < step->n_groups; g++)
-            MR_TRY(check_pages(packer->program, s, g, pools[g].n_usable, err));
         mr_step_count(step, s);
+    }
+    return MR_OK;
+}
+
+static mr_status check_round(const mr_packer *packer, const mr_step_sequence *sequences,
+                             int32_t n_sequences, int32_t n_drafts, mr_error *err)
+{
+    const mr_program *program = packer->program;
+    if (n_drafts < 0 || n_drafts > program->max_drafts ||
+        n_sequences > round_capacity(program, &packer->limits, n_drafts))
+        return mr_fail(err, MR_ERR_ARGUMENT, "there is no round of %d sequences with %d drafts",
+                       n_sequences, n_drafts);
+    for (const mr_step_sequence *s = sequences; s < sequences + n_sequences; s++) {
+        if (s->n_tokens != 1 || s->n_logits != 1 || s->start == 0 || s->n_drafts > n_drafts ||
+            (s->params && !program->drafter.name))
+            return mr_fail(err, MR_ERR_ARGUMENT, "sequence %d cannot take part in a round",
+                           (int)(s - sequences));
+        MR_TRY(check_ids(packer, s->drafts, s->n_drafts, err));
     }
     return MR_OK;
 }
@@ -131,59 +179,48 @@ static mr_status check_states(mr_write_set *written, const mr_step_sequence *seq
 
 /* ---- Packing --------------------------------------------------------------------------------- */
 
-/* Whether a step can run as a draft verification batch: a decode step with a sequence for each
- * token. That replays a CUDA graph, and has split-KV for long contexts, which prefill lacks. */
-static bool can_verify_as_decode(const mr_packer *packer, const mr_step *step)
+/* The header of the step that runs, given that of the sequences alone. */
+static mr_step choose_header(const mr_packer *packer, const mr_step *asked, int32_t n_drafts)
 {
-    return false && packer->pads && !step->has_states && step->n_tokens <= MR_MAX_VERIFIED_TOKENS &&
-           step->n_logit_rows == step->n_tokens && step->longest_run > 1;
-}
-
-static int32_t split_into_tokens(mr_step_sequence singles[MR_MAX_VERIFIED_TOKENS],
-                                 const mr_step_sequence *sequences, int32_t n_sequences)
-{
-    int32_t n = 0;
-    for (const mr_step_sequence *s = sequences; s < sequences + n_sequences; s++)
-        for (int32_t i = 0; i < s->n_tokens; i++, n++) {
-            singles[n] = *s;
-            singles[n].tokens = s->tokens ? s->tokens + i : NULL;
-            singles[n].start += i;
-            singles[n].n_tokens = singles[n].n_logits = 1;
-        }
-    return n;
+    const mr_limits *limits = &packer->limits;
+    int32_t n = asked->n_sequences;
+    bool pads = packer->pads && asked->n_tokens == n && asked->n_logit_rows == n;
+    int32_t bucket = pads ? mr_batch_bucket(limits, n) : 0;
+    if (n_drafts == 0) return pads ? mr_decode_step(packer->program, bucket) : *asked;
+    bucket = MR_MIN(bucket, round_capacity(packer->program, limits, n_drafts));
+    mr_step round = mr_round_step(packer->program, MR_MAX(n, bucket), n_drafts, limits->sequences);
+    round.key.bucket = bucket;
+    return round;
 }
 
 mr_status mr_packer_pack(mr_packer *packer, const mr_step_sequence *sequences, int32_t n_sequences,
-                         const mr_cache_memory *pools, mr_error *err)
+                         int32_t n_drafts, const mr_cache_memory *pools, mr_error *err)
 {
     const mr_program *program = packer->program;
     packer->n_logits = 0;
     mr_step asked, *step = packer->step;
-    MR_TRY(count(&asked, packer, sequences, n_sequences, pools, err));
+    MR_TRY(count(&asked, packer, sequences, n_sequences, err));
+    if (n_drafts) MR_TRY(check_round(packer, sequences, n_sequences, n_drafts, err));
+    *step = choose_header(packer, &asked, n_drafts);
+    packer->unsettled = packer->drafts = false;
+    for (const mr_step_sequence *s = sequences; s < sequences + n_sequences; s++) {
+        MR_TRY(check_reach(packer, step, s, pools, err));
+        packer->unsettled |= s->unsettled > 0;
+        packer->drafts |= n_drafts && s->params;
+    }
     if (asked.has_states)
         MR_TRY(check_states(&packer->written, sequences, n_sequences, pools[MR_STATE_POOL].n_usable,
                             err));
-
-    mr_step_sequence singles[MR_MAX_VERIFIED_TOKENS];
-    mr_limits limits = packer->limits;
-    bool verifies_drafts = can_verify_as_decode(packer, &asked);
-    if (verifies_drafts) {
-        n_sequences = split_into_tokens(singles, sequences, n_sequences);
-        sequences = singles;
-        limits.sequences = MR_MAX_VERIFIED_TOKENS;
-    }
-    bool pads = packer->pads && asked.n_tokens == n_sequences && asked.n_logit_rows == n_sequences;
-    *step = pads ? mr_decode_step(program, mr_batch_bucket(&limits, n_sequences)) : asked;
-    step->key.verifies_drafts = verifies_drafts;
     mr_step_pack(step, program, sequences, n_sequences);
 
+    int32_t n_tokens = asked.n_tokens + n_sequences * n_drafts;
     for (int32_t g = 0, size = program->block_size; g < step->n_groups; g++) {
-        int64_t slot = mr_step_find_conflict(step, asked.n_tokens, g, size, &packer->written);
+        int64_t slot = mr_step_find_conflict(step, n_tokens, g, size, &packer->written);
         if (slot >= 0)
             return mr_fail(err, MR_ERR_ARGUMENT,
                            "slot %d of page %d in cache group %d would be written twice",
                            (int)(slot % size), (int)(slot / size), g);
     }
-    packer->n_logits = asked.n_logit_rows;
+    packer->n_logits = asked.n_logit_rows + n_sequences * n_drafts;
     return MR_OK;
 }

@@ -3,9 +3,7 @@
 #pragma once
 
 #include "runner/cache.h"
-#include "runner/step.h"
-
-#define MR_MAX_VERIFIED_TOKENS 8
+#include "runner/write_set.h"
 
 typedef struct mr_packer {
     const mr_program *program;
@@ -14,15 +12,10 @@ typedef struct mr_packer {
 
     mr_step *step;    /* the last one packed, in a block of mr_largest_step_bytes() */
     int32_t n_logits; /* its rows of logits without the padding */
+    bool unsettled;   /* any of its sequences is */
+    bool drafts;      /* any of its sequences takes drafts from the program */
     mr_write_set written;
 } mr_packer;
-
-/* What operators must be prepared for: draft verification has a sequence for each token. */
-static inline mr_limits mr_limits_with_drafts(mr_limits limits)
-{
-    limits.sequences = MR_MAX(limits.sequences, MR_MIN(limits.tokens, MR_MAX_VERIFIED_TOKENS));
-    return limits;
-}
 
 size_t mr_largest_step_bytes(const mr_program *program, const mr_limits *limits);
 
@@ -33,6 +26,7 @@ mr_status mr_packer_init(mr_packer *packer, const mr_program *program, const mr_
                          bool pads, mr_error *err);
 void mr_packer_release(mr_packer *packer);
 
-/* Allocates nothing. After a failure there are no logits, and the step must not run. */
+/* Packs an ordinary step, or with `n_drafts` a round. Allocates nothing. After a failure there are
+ * no logits, and the step must not run. */
 mr_status mr_packer_pack(mr_packer *packer, const mr_step_sequence *sequences, int32_t n_sequences,
-                         const mr_cache_memory *pools, mr_error *err);
+                         int32_t n_drafts, const mr_cache_memory *pools, mr_error *err);

@@ -76,13 +76,26 @@ static mr_status fill_operands(mr_runner *runner, const mr_op *op, mr_error *err
 
 /* ---- Timing ---------------------------------------------------------------------------------- */
 
+/* A drafter's operators are left out. */
+static mr_selection named(const mr_runner *runner, const char *name)
+{
+    int32_t passes = runner->packer.step->key.passes & (1 << MR_PASS_BODY | 1 << MR_PASS_HEAD);
+    return (mr_selection){passes, name};
+}
+
+static int32_t count_timed_ops(const mr_runner *runner)
+{
+    bool has_head = runner->packer.step->n_logit_rows > 0;
+    return runner->program->passes[has_head ? MR_PASS_HEAD : MR_PASS_BODY].end;
+}
+
 static mr_status time_repeats(double *seconds_each, mr_runner *runner, const char *name,
                               mr_graph *graph, int repeats, mr_error *err)
 {
     MR_TRY(runner->backend->start_timer(runner->device, err));
     for (int i = 0; i < repeats; i++)
         MR_TRY(graph ? runner->backend->replay(runner->device, graph, err)
-                     : mr_runner_run(runner, runner->packer.step, name, err));
+                     : mr_runner_run(runner, runner->packer.step, named(runner, name), err));
     MR_TRY(runner->backend->stop_timer(seconds_each, runner->device, err));
     *seconds_each /= repeats;
     return MR_OK;
@@ -92,7 +105,7 @@ static mr_status time_name(double *seconds, mr_runner *runner, const char *name,
 {
     mr_graph *graph = NULL;
     if (runner->packer.step->key.bucket)
-        MR_TRY(mr_runner_capture(&graph, runner, runner->packer.step, name, err));
+        MR_TRY(mr_runner_capture(&graph, runner, runner->packer.step, named(runner, name), err));
     /* The first run warms up, and says how many fit the time. */
     mr_status status = time_repeats(seconds, runner, name, graph, 1, err);
     if (status == MR_OK) {
@@ -115,7 +128,7 @@ static mr_status add_row(json_t *rows, mr_runner *runner, const mr_op *first, co
 {
     int count = 0;
     size_t bytes = 0;
-    for (const mr_op *op = first; op < runner->program->ops + runner->program->n_ops; op++) {
+    for (const mr_op *op = first; op < runner->program->ops + count_timed_ops(runner); op++) {
         if (strcmp(op->name, first->name) != 0) continue;
         MR_TRY(fill_operands(runner, op, err));
         bytes += bytes_read(runner, op, batch);
@@ -134,9 +147,8 @@ static mr_status add_rows(json_t *rows, mr_runner *runner, mr_error *err)
     mr_batch batch = mr_step_batch(runner->packer.step, runner->packer.step);
     for (int32_t g = 0; g < program->n_groups; g++) MR_TRY(fill_pages(runner, &batch, g, err));
     MR_TRY(fill_states(runner, &batch, err));
-    for (int32_t op = 0; op < program->n_ops; op++)
-        if (is_first_of_name(program, &program->ops[op]) &&
-            mr_runner_selects(runner, runner->packer.step, NULL, op))
+    for (int32_t op = 0; op < count_timed_ops(runner); op++)
+        if (is_first_of_name(program, &program->ops[op]))
             MR_TRY(add_row(rows, runner, &program->ops[op], &batch, err));
     return MR_OK;
 }
@@ -145,8 +157,7 @@ mr_status mr_runner_profile(json_t **out, mr_runner *runner, const mr_step_seque
                             int32_t n_sequences, mr_error *err)
 {
     *out = NULL;
-    MR_TRY(mr_runner_pack(runner, sequences, n_sequences, err));
-    MR_TRY(mr_runner_send_step(runner, err));
+    MR_TRY(mr_runner_send(runner, sequences, n_sequences, err));
     json_t *rows = json_array();
     mr_status status = rows ? add_rows(rows, runner, err) : mr_fail_memory(err);
     if (status == MR_OK)

@@ -42,12 +42,11 @@ mr_status mr_runner_measure_routing(double *busiest, mr_runner *runner,
                                     const mr_step_sequence *sequence, mr_error *err)
 {
     *busiest = 0;
-    MR_TRY(mr_runner_pack(runner, sequence, 1, err));
-    MR_TRY(mr_runner_send_step(runner, err));
-    for (int32_t i = 0, n_run = 0; i < runner->program->n_ops; i++) {
+    MR_TRY(mr_runner_send(runner, sequence, 1, err));
+    for (int32_t i = 0, n_run = 0; i < runner->program->passes[MR_PASS_BODY].end; i++) {
         const mr_op *op = &runner->program->ops[i];
         if (op->kind != MR_OP_MOE || !op->moe.n_routed) continue;
-        while (n_run < i) MR_TRY(mr_runner_run_op(runner, runner->packer.step, NULL, n_run++, err));
+        while (n_run < i) MR_TRY(mr_runner_run_op(runner, runner->packer.step, n_run++, err));
         MR_TRY(measure(busiest, runner, op, err));
     }
     return MR_OK;

@@ -1,80 +1,19 @@
-/* Runs steps: operator by operator, or for decode steps by replaying a CUDA graph. */
+/* Runs steps: operator by operator, or for decode steps and rounds by replaying CUDA graphs. */
 #include "runner/state.h"
 
-/* ---- Operators ------------------------------------------------------------------------------- */
+/* ---- Graphs ---------------------------------------------------------------------------------- */
 
-bool mr_runner_selects(const mr_runner *runner, const mr_step *step, const char *name, int32_t op)
+static mr_status find_graph(mr_graph **out, mr_runner *runner, const mr_step *step, int32_t passes,
+                            mr_error *err)
 {
-    int32_t pass = 0;
-    while (op >= runner->program->passes[pass].end) pass++;
-    return step->key.passes >> pass & 1 &&
-           (!name || strcmp(runner->program->ops[op].name, name) == 0);
-}
-
-static bool skips_prefetch(const mr_op *op)
-{
-    return op->kind == MR_OP_LINEAR && op->linear.skips_prefetch;
-}
-
-/* The linear whose weights an operator may prefetch into L2; it may be in the next pass. */
-static const mr_prepared *prefetch_target(const mr_runner *runner, const mr_step *step,
-                                          const char *name, int32_t index)
-{
-    const mr_op *ops = runner->program->ops;
-    if (skips_prefetch(&ops[index])) return NULL;
-    for (int32_t i = index + 1; i < runner->program->n_ops; i++)
-        if (ops[i].kind == MR_OP_LINEAR && !skips_prefetch(&ops[i]) &&
-            mr_runner_selects(runner, step, name, i))
-            return runner->prepared[i];
-    return NULL;
-}
-
-mr_status mr_runner_run_op(mr_runner *runner, const mr_step *step, const char *name, int32_t index,
-                           mr_error *err)
-{
-    const mr_op *op = &runner->program->ops[index];
-    const mr_cache_layout *cache = mr_op_cache(op);
-    mr_operands operands = {.dst = runner->values[op->dst.value],
-                            .cache = cache ? runner->cache[cache->pool].region.base : NULL,
-                            .next_linear = prefetch_target(runner, step, name, index)};
-    for (const mr_view *src = op->src; src < op->src + MR_MAX_SRC && src->width; src++)
-        operands.src[src - op->src] =
-            (const char *)runner->values[src->value] + src->column * mr_float_size(src->type);
-    mr_batch batch = mr_step_batch(step, runner->step);
-    batch.slots = runner->slots;
-    return runner->backend->run(runner->device, runner->prepared[index], &operands, &batch, err);
-}
-
-mr_status mr_runner_run(mr_runner *runner, const mr_step *step, const char *name, mr_error *err)
-{
-    for (int32_t op = 0; op < runner->program->n_ops; op++)
-        if (mr_runner_selects(runner, step, name, op))
-            MR_TRY(mr_runner_run_op(runner, step, name, op, err));
-    return MR_OK;
-}
-
-mr_status mr_runner_capture(mr_graph **out, mr_runner *runner, const mr_step *step,
-                            const char *name, mr_error *err)
-{
-    *out = NULL;
-    MR_TRY(runner->backend->begin_capture(runner->device, err));
-    mr_status status = mr_runner_run(runner, step, name, err);
-    if (status == MR_OK) return runner->backend->end_capture(out, runner->device, err);
-
-    mr_graph *partial = NULL;
-    mr_error consequence;
-    if (runner->backend->end_capture(&partial, runner->device, &consequence) == MR_OK)
-        runner->backend->free_graph(runner->device, partial);
-    return status;
-}
-
-static mr_status find_graph(mr_graph **out, mr_runner *runner, const mr_step *step, mr_error *err)
-{
+    mr_graph_key key = step->key;
+    key.passes = passes;
     mr_keyed_graph *entry = runner->graphs, *end = entry + runner->n_graphs;
-    while (entry < end && !mr_same_bytes(&entry->key, &step->key, sizeof step->key)) entry++;
+    while (entry < end && !mr_same_bytes(&entry->key, &key, sizeof key)) entry++;
     if (entry == end) {
-        MR_TRY(mr_runner_capture(&entry->graph, runner, step, NULL, err));
-        entry->key = step->key;
+        MR_TRY(
+            mr_runner_capture(&entry->graph, runner, step, (mr_selection){.passes = passes}, err));
+        entry->key = key;
         runner->n_graphs++;
     }
     *out = entry->graph;
@@ -86,49 +25,94 @@ mr_status mr_runner_warm(mr_runner *runner, mr_error *err)
     for (int32_t n = 1; runner->packer.pads && mr_batch_bucket(&runner->limits, n) >= n; n++) {
         mr_step step = mr_decode_step(runner->program, mr_batch_bucket(&runner->limits, n));
         mr_graph *graph;
-        MR_TRY(find_graph(&graph, runner, &step, err));
+        MR_TRY(find_graph(&graph, runner, &step, step.key.passes, err));
     }
     return MR_OK;
 }
 
 /* ---- The forward pass ------------------------------------------------------------------------ */
 
-mr_status mr_runner_send_step(mr_runner *runner, mr_error *err)
+static mr_status queue_passes(mr_runner *runner, int32_t passes, mr_error *err)
 {
     const mr_step *step = runner->packer.step;
-    return runner->backend->copy_in(runner->device, runner->step, step, mr_step_bytes(step), err);
-}
-
-static mr_status queue_step(mr_runner *runner, mr_error *err)
-{
-    const mr_step *step = runner->packer.step;
-    MR_TRY(mr_runner_send_step(runner, err));
-    if (!step->key.bucket) return mr_runner_run(runner, step, NULL, err);
+    if (!step->key.bucket)
+        return mr_runner_run(runner, step, (mr_selection){.passes = passes}, err);
     mr_graph *graph;
-    MR_TRY(find_graph(&graph, runner, step, err));
+    MR_TRY(find_graph(&graph, runner, step, passes, err));
     return runner->backend->replay(runner->device, graph, err);
 }
 
-static mr_status run_deferred(mr_runner *runner, mr_error *err)
+static mr_status send_step(mr_runner *runner, mr_error *err)
 {
-    if (!runner->deferred) return MR_OK;
-    runner->deferred = false;
-    return queue_step(runner, err);
+    const mr_step *step = runner->packer.step;
+    MR_TRY(runner->backend->copy_in(runner->device, runner->step, step, mr_step_bytes(step), err));
+    if (!runner->packer.unsettled) return MR_OK;
+    mr_step_positions all = mr_step_unsettled(step, runner->step);
+    return runner->backend->advance_positions(runner->device, runner->sampler, all.positions,
+                                              all.slots, all.count, runner->slot_accepted, err);
 }
 
-mr_status mr_runner_pack(mr_runner *runner, const mr_step_sequence *sequences, int32_t n_sequences,
+/* Drafting is a graph of its own, so that the host can prepare to sample the drafts' rows while the
+ * device verifies them. */
+static mr_status queue_drafts(mr_runner *runner, mr_error *err)
+{
+    if (runner->stage != MR_STAGE_PACKED) return MR_OK;
+    runner->stage = MR_STAGE_QUEUED; /* after a failure, nothing more may run */
+    MR_TRY(send_step(runner, err));
+    if (runner->packer.drafts) {
+        mr_round round = mr_runner_batch(runner, runner->packer.step).round;
+        int32_t count = runner->packer.n_logits / round.n_tokens * MR_MAX_DRAFTS;
+        MR_TRY(queue_passes(runner, MR_DRAFT_PASSES, err));
+        MR_TRY(runner->backend->post_drafts(runner->device, runner->sampler, round.drafts, count,
+                                            err));
+    }
+    runner->stage = MR_STAGE_DRAFTED;
+    return MR_OK;
+}
+
+/* Queues whatever of the packed step is not queued yet. */
+static mr_status queue_step(mr_runner *runner, mr_error *err)
+{
+    MR_TRY(queue_drafts(runner, err));
+    if (runner->stage == MR_STAGE_QUEUED) return MR_OK;
+    runner->stage = MR_STAGE_QUEUED;
+    return queue_passes(runner, runner->packer.step->key.passes, err);
+}
+
+static mr_status pack(mr_runner *runner, const mr_step_sequence *sequences, int32_t n_sequences,
+                      int32_t n_drafts, mr_error *err)
+{
+    MR_TRY(queue_step(runner, err));
+    return mr_packer_pack(&runner->packer, sequences, n_sequences, n_drafts, runner->cache, err);
+}
+
+mr_status mr_runner_send(mr_runner *runner, const mr_step_sequence *sequences, int32_t n_sequences,
                          mr_error *err)
 {
-    MR_TRY(run_deferred(runner, err));
-    return mr_packer_pack(&runner->packer, sequences, n_sequences, runner->cache, err);
+    MR_TRY(pack(runner, sequences, n_sequences, 0, err));
+    return send_step(runner, err);
+}
+
+mr_status mr_runner_forward_round(mr_runner *runner, const mr_step_sequence *sequences,
+                                  int32_t n_sequences, int32_t n_drafts, mr_error *err)
+{
+    MR_TRY(pack(runner, sequences, n_sequences, n_drafts, err));
+    runner->stage = MR_STAGE_PACKED;
+    return runner->device->is_gpu ? queue_step(runner, err) : MR_OK;
 }
 
 mr_status mr_runner_forward(mr_runner *runner, const mr_step_sequence *sequences,
                             int32_t n_sequences, mr_error *err)
 {
-    MR_TRY(mr_runner_pack(runner, sequences, n_sequences, err));
-    runner->deferred = !runner->device->is_gpu;
-    return runner->deferred ? MR_OK : queue_step(runner, err);
+    return mr_runner_forward_round(runner, sequences, n_sequences, 0, err);
+}
+
+mr_status mr_runner_read_drafts(int32_t *drafts, mr_runner *runner, mr_error *err)
+{
+    if (!runner->packer.drafts || runner->packer.n_logits == 0)
+        return mr_fail(err, MR_ERR_ARGUMENT, "the last step made no drafts");
+    MR_TRY(queue_drafts(runner, err));
+    return runner->backend->collect_drafts(drafts, runner->device, runner->sampler, err);
 }
 
 /* ---- Results --------------------------------------------------------------------------------- */
@@ -155,6 +139,9 @@ static mr_status check_sample(const mr_runner *runner, const mr_sample *sample, 
     MR_TRY(check_index(sample->n_top, 0, MR_MAX_TOP_LOGPROBS + 1, "the number of logprobs", err));
     for (int32_t i = 0; i < sample->n_adjustments; i++)
         MR_TRY(check_index(sample->adjustments[i].token, 0, vocabulary, "a biased token", err));
+    MR_TRY(check_index(sample->n_revisions, 0, MR_MAX_DRAFTS + 1, "the number of revisions", err));
+    for (int32_t i = 0; i < sample->n_revisions; i++)
+        MR_TRY(check_index(sample->revisions[i].token, 0, vocabulary, "a revised token", err));
     return MR_OK;
 }
 
@@ -165,11 +152,16 @@ mr_status mr_runner_sample(mr_runner *runner, const mr_sample *samples, int32_t 
         return mr_fail(err, MR_ERR_ARGUMENT, "the last samples have not been collected");
     MR_TRY(check_index(n_samples, 0, runner->limits.logit_rows + 1, "the number of samples", err));
     for (int32_t i = 0; i < n_samples; i++) MR_TRY(check_sample(runner, &samples[i], err));
-    MR_TRY(run_deferred(runner, err));
+    MR_TRY(queue_step(runner, err));
+    const mr_step *step = runner->packer.step;
+    bool is_round = step->key.n_drafts > 0 && runner->packer.n_logits > 0;
+    mr_round round = mr_runner_batch(runner, step).round;
     MR_TRY(runner->backend->sample(runner->device, runner->sampler, logits_on_device(runner),
-                                   runner->slots, samples, n_samples, NULL, err));
+                                   runner->slots, samples, n_samples, is_round ? &round : NULL,
+                                   err));
     runner->uncollected = true;
-    return MR_OK;
+    if (!is_round) return MR_OK;
+    return mr_runner_run(runner, step, (mr_selection){.passes = 1 << MR_PASS_DRAFT_STORE}, err);
 }
 
 mr_status mr_runner_collect(mr_sample_result *results, mr_runner *runner, mr_error *err)
@@ -186,7 +178,7 @@ mr_status mr_runner_read_logits(float *logits, mr_runner *runner, int32_t first_
     if (first_row < 0 || n_rows < 0 || n_rows > runner->packer.n_logits - first_row)
         return mr_fail(err, MR_ERR_ARGUMENT, "cannot read %d rows from row %d of %d rows of logits",
                        n_rows, first_row, runner->packer.n_logits);
-    MR_TRY(run_deferred(runner, err));
+    MR_TRY(queue_step(runner, err));
     if (n_rows == 0) return runner->backend->wait(runner->device, err);
     size_t width = runner->program->vocabulary;
     return runner->backend->copy_out(runner->device, logits,

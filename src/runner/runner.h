@@ -38,7 +38,17 @@ mr_status mr_runner_warm(mr_runner *runner, mr_error *err);
 mr_status mr_runner_forward(mr_runner *runner, const mr_step_sequence *sequences,
                             int32_t n_sequences, mr_error *err);
 
-/* Queues the sampling of rows, perhaps none, of the last forward pass. They are copied. */
+/* The same for a round (mr_round), which is an ordinary step if `n_drafts` is 0. Each sequence
+ * gives only its anchor, and gets 1 + n_drafts rows of logits. */
+mr_status mr_runner_forward_round(mr_runner *runner, const mr_step_sequence *sequences,
+                                  int32_t n_sequences, int32_t n_drafts, mr_error *err);
+
+/* Waits for the drafts, though not for their verification, of a round in which the program drafted.
+ * They go to drafts[n_sequences][MR_MAX_DRAFTS]. */
+mr_status mr_runner_read_drafts(int32_t *drafts, mr_runner *runner, mr_error *err);
+
+/* Queues the sampling of rows, perhaps none, of the last forward pass. They are copied. A round
+ * needs this call to end it. */
 mr_status mr_runner_sample(mr_runner *runner, const mr_sample *samples, int32_t n_samples,
                            mr_error *err);
 

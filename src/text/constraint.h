@@ -19,6 +19,10 @@ typedef struct mr_matcher mr_matcher;
 mr_status mr_matcher_create(mr_matcher **out, const mr_constraint *constraint, mr_error *err);
 void mr_matcher_free(mr_matcher *matcher);
 
+/* Puts `*to` where `from` is, so that drafts can be tried on it. If it is NULL, it is created;
+ * otherwise it has the same constraint. */
+mr_status mr_matcher_copy(mr_matcher **to, const mr_matcher *from, mr_error *err);
+
 /* Gives the token mask: one bit for each of the model's logits, as in mr_sample.mask. It is valid
  * until the next call on this matcher. End tokens are allowed only where the reply may end. */
 mr_status mr_matcher_mask(const uint32_t **mask, mr_matcher *matcher, mr_error *err);

@@ -1,6 +1,7 @@
 #include "scheduler_world.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "base/memory.h"
 
@@ -23,12 +24,20 @@ world *make_world(mr_limits limits, int32_t block_size, const int32_t *windows, 
         config.n_pages[g] = n_pages + 1;
     }
     config.n_pages[MR_STATE_POOL] = n_states + 1;
+    limits.context = CONTEXT;
     w->limits = limits;
     w->device_pages = MOST_PAGES;
     mr_kv_cache_init(&w->cache, &program, &config);
     assert_ok(mr_scheduler_init(&w->scheduler, &w->cache, &limits, limits.tokens, INFINITY, &err));
     for (int i = 0; i < 2; i++) w->steps[i].plan.runs = w->steps[i].runs;
     return w;
+}
+
+void let_speculate(world *w, int speculates, int32_t max_drafts, int32_t block_tokens)
+{
+    w->speculates = speculates;
+    mr_scheduler_allow_rounds(&w->scheduler, &(mr_program){.max_drafts = max_drafts,
+                                                           .drafter.block_tokens = block_tokens});
 }
 
 int32_t between(world *w, int32_t low, int32_t high)
@@ -43,68 +52,112 @@ static int32_t token_after(uint64_t history)
     return (int32_t)(history % 3);
 }
 
-static void write_run(world *w, const mr_run *run)
+/* Drafts for the positions after `anchor`, given the history up to it. */
+static void make_drafts(world *w, int32_t *drafts, int32_t n_drafts, uint64_t history)
 {
-    client *c = (client *)run->sequence;
-    const mr_sequence *s = run->sequence;
-    int32_t block_size = w->cache.block_size;
-    if (c->first_start < 0) c->first_start = run->start;
-    for (int32_t p = run->start; p < run->start + run->n_tokens; p++) {
-        bool on_host = p < s->n_tokens + run->n_drafts;
-        if (!on_host) assert_true(p == s->n_tokens && run->n_tokens == 1);
-        int32_t token = on_host ? s->tokens[p] : w->slots[s->slot];
-        c->history[p] = mr_mix((p ? c->history[p - 1] : 0) + token);
-        for (int32_t g = 0; g < w->cache.n_groups; g++) {
-            int32_t page = s->tables[g].pages[p / block_size];
-            assert_in_range(page, 1, w->cache.pools[g].n_mapped - 1);
-            const mr_page *entry = &w->cache.pools[g].pages[page];
-            assert_true(entry->ref_count == 1 && !entry->published);
-            w->memory[g][page][p % block_size].value = c->history[p];
-            w->memory[g][page][p % block_size].step = w->n_steps;
-            w->memory[g][page][p % block_size].writer = c;
-        }
+    for (int32_t i = 0; i < n_drafts; i++) {
+        drafts[i] = (token_after(history) + (between(w, 0, 3) == 0)) % 3;
+        history = mr_mix(history + drafts[i]);
     }
 }
 
-static void attend(const world *w, const mr_run *run)
+static void write_position(world *w, client *c, int32_t p, int32_t token)
+{
+    int32_t block_size = w->cache.block_size;
+    assert_in_range(p, 0, w->limits.context - 1);
+    c->history[p] = mr_mix((p ? c->history[p - 1] : 0) + token);
+    for (int32_t g = 0; g < w->cache.n_groups; g++) {
+        int32_t page = c->sequence.tables[g].pages[p / block_size];
+        assert_in_range(page, 1, w->cache.pools[g].n_mapped - 1);
+        const mr_page *entry = &w->cache.pools[g].pages[page];
+        assert_true(entry->ref_count == 1 && !entry->published);
+        w->memory[g][page][p % block_size].value = c->history[p];
+        w->memory[g][page][p % block_size].step = w->n_steps;
+        w->memory[g][page][p % block_size].writer = c;
+    }
+}
+
+static void write_run(world *w, queued_step *step, int32_t index)
+{
+    const mr_run *run = &step->runs[index];
+    client *c = (client *)run->sequence;
+    const mr_sequence *s = run->sequence;
+    int32_t start = step->starts[index], *drafts = step->drafts[index];
+    if (c->first_start < 0) c->first_start = start;
+    bool on_host = run->start < s->n_tokens;
+    if (!on_host) assert_true(run->start == s->n_tokens && run->n_tokens == 1);
+    for (int32_t p = start; p < start + run->n_tokens; p++)
+        write_position(w, c, p, on_host ? s->tokens[p] : w->slots[s->slot]);
+    if (step->plan.n_drafts == 0) return;
+
+    if (s->drafts_on_device)
+        make_drafts(w, drafts, run->n_drafts, c->history[start]);
+    else
+        memcpy(drafts, s->tokens + s->n_tokens, run->n_drafts * sizeof *drafts);
+    for (int32_t i = 0; i < MR_MAX(step->plan.n_drafts, w->scheduler.block_tokens - 1); i++)
+        write_position(w, c, start + 1 + i, i < run->n_drafts ? drafts[i] : 7);
+}
+
+static void attend(const world *w, const mr_run *run, int32_t start)
 {
     const client *c = (const client *)run->sequence;
     int32_t block_size = w->cache.block_size;
     for (int32_t g = 0; g < w->cache.n_groups; g++) {
         int32_t window = w->cache.groups[g].window;
-        int32_t first = window ? MR_MAX(0, run->start - window + 1) : 0;
-        for (int32_t p = first; p < run->start + run->n_tokens; p++) {
+        for (int32_t p = mr_window_start(start, window); p < start + run->n_tokens; p++) {
             int32_t page = run->sequence->tables[g].pages[p / block_size], slot = p % block_size;
             assert_true(w->memory[g][page][slot].value == c->history[p]);
             assert_true(w->memory[g][page][slot].step < w->n_steps ||
                         w->memory[g][page][slot].writer == c);
         }
         /* A window gives back what it has passed. */
-        assert_true(run->sequence->tables[g].first >= first / block_size);
+        assert_true(run->sequence->tables[g].first >=
+                    mr_window_start(run->start, window) / block_size);
     }
 }
 
+static void read_state(const world *w, const mr_run *run, int32_t start)
+{
+    const struct world_state *state = &w->states[run->old_state];
+    assert_in_range(start, state->first, state->last);
+    assert_true(state->values[start - state->first] ==
+                ((const client *)run->sequence)->history[start - 1]);
+    assert_true(state->step < w->n_steps);
+}
+
 /* All writes of a step come first, so that any which could race with a read spoils it. */
-static void carry_states(world *w, const mr_step_plan *plan)
+static void carry_states(world *w, const queued_step *step)
 {
     const mr_pages *pool = &w->cache.pools[MR_STATE_POOL];
-    for (const mr_run *run = plan->runs; run < plan->runs + plan->n_runs; run++) {
-        const uint64_t *history = ((const client *)run->sequence)->history;
+    for (int32_t i = 0; i < step->plan.n_runs; i++) {
+        const mr_run *run = &step->runs[i];
+        int32_t start = step->starts[i], end = start + run->n_tokens + step->plan.n_drafts;
         assert_in_range(run->new_state, 1, pool->n_mapped - 1);
         assert_true(pool->pages[run->new_state].ref_count == 1);
         assert_false(pool->pages[run->new_state].published);
-        assert_true(w->states[run->new_state].step < w->n_steps);
-        if (run->start > 0 && run->old_state == run->new_state)
-            assert_true(w->states[run->old_state].value == history[run->start - 1]);
-        w->states[run->new_state].value = history[run->start + run->n_tokens - 1];
-        w->states[run->new_state].step = w->n_steps;
+        struct world_state *state = &w->states[run->new_state];
+        assert_true(state->step < w->n_steps);
+        if (start > 0 && run->old_state == run->new_state) read_state(w, run, start);
+        *state = (struct world_state){step->plan.n_drafts ? start : end, end, .step = w->n_steps};
+        for (int32_t p = state->first; p <= end; p++)
+            state->values[p - state->first] = ((const client *)run->sequence)->history[p - 1];
     }
-    for (const mr_run *run = plan->runs; run < plan->runs + plan->n_runs; run++) {
-        const uint64_t *history = ((const client *)run->sequence)->history;
-        if (run->start == 0 || run->old_state == run->new_state) continue;
-        assert_true(w->states[run->old_state].value == history[run->start - 1]);
-        assert_true(w->states[run->old_state].step < w->n_steps);
-    }
+    for (int32_t i = 0; i < step->plan.n_runs; i++)
+        if (step->starts[i] > 0 && step->runs[i].old_state != step->runs[i].new_state)
+            read_state(w, &step->runs[i], step->starts[i]);
+}
+
+static void sample_run(world *w, queued_step *step, int32_t index)
+{
+    const mr_run *run = &step->runs[index];
+    const uint64_t *history =
+        ((client *)run->sequence)->history + step->starts[index] + run->n_tokens - 1;
+    int32_t *results = step->results[index], accepted = 0;
+    for (int32_t d = 0; d <= run->n_drafts; d++) results[d] = token_after(history[d]);
+    while (accepted < run->n_drafts && results[accepted] == step->drafts[index][accepted])
+        accepted++;
+    if (run->n_logits > 0) w->slots[run->sequence->slot] = results[accepted];
+    if (step->plan.n_drafts > 0) w->slot_accepted[run->sequence->slot] = accepted;
 }
 
 static void run_on_device(world *w, queued_step *step)
@@ -121,22 +174,17 @@ static void run_on_device(world *w, queued_step *step)
         assert_in_range(run->sequence->slot, 0, w->limits.sequences - 1);
         assert_false(slots_used >> run->sequence->slot & 1);
         slots_used |= 1u << run->sequence->slot;
-        n_tokens += run->n_tokens;
-        n_logits += run->n_logits;
-        write_run(w, run);
+        n_tokens += run->n_tokens + plan->n_drafts;
+        n_logits += run->n_logits + plan->n_drafts;
+        step->starts[i] = run->start + (run->unsettled ? w->slot_accepted[run->sequence->slot] : 0);
+        assert_true(step->starts[i] <= run->start + run->unsettled);
+        write_run(w, step, i);
     }
     assert_true(n_tokens <= w->limits.tokens && n_logits <= w->limits.logit_rows);
-    if (plan->n_drafts > 0) assert_in_range(n_tokens, 2, 1 + MR_MAX_DRAFTS);
-    if (w->cache.has_states) carry_states(w, plan);
+    if (w->cache.has_states) carry_states(w, step);
     for (int32_t i = 0; i < plan->n_runs; i++) {
-        const mr_run *run = &plan->runs[i];
-        attend(w, run);
-        const uint64_t *history = ((client *)run->sequence)->history;
-        int32_t last_known = run->start + run->n_tokens - 1 - run->n_drafts;
-        for (int32_t d = 0; d <= run->n_drafts; d++)
-            step->results[i][d] = token_after(history[last_known + d]);
-        if (run->n_logits > 0 && run->n_drafts == 0)
-            w->slots[run->sequence->slot] = step->results[i][0];
+        attend(w, &plan->runs[i], step->starts[i]);
+        sample_run(w, step, i);
     }
 }
 
@@ -164,10 +212,13 @@ void start_job(world *w, client *c, int32_t goal, int32_t next_logit)
 
 void submit(world *w, client *c, uint64_t family, int32_t n_prompt, int32_t n_reply, bool scores)
 {
-    assert_true(mr_sequence_reserve(&c->sequence, &w->cache, CONTEXT + 1 + MR_MAX_DRAFTS));
+    assert_true(mr_sequence_reserve(&c->sequence, &w->cache, CONTEXT + MR_LOOKAHEAD));
     fill_tokens(c, 0, n_prompt, family);
     c->n_prompt = n_prompt;
-    c->sequence.prefix_caching = true;
+    c->sequence.prefix_caching = c->sequence.generates = true;
+    c->sequence.drafts_on_device = w->speculates == DEVICE_DRAFTS && between(w, 0, 7) > 0;
+    c->sequence.n_drafts = c->sequence.drafts_on_device ? MR_MAX_DRAFTS : 0;
+    c->sequence.fixed_drafts = w->speculates && between(w, 0, 3) > 0;
     start_job(w, c, n_prompt - 1 + n_reply, scores ? 0 : n_prompt - 1);
 }
 
@@ -185,43 +236,48 @@ void answer(world *w, client *c)
     c->state = ANSWERED;
 }
 
-/* Drafts that are right, each but for one time in four. */
 static void draft(world *w, client *c)
 {
     mr_sequence *s = &c->sequence;
     uint64_t history = mr_mix(c->history[s->n_tokens - 2] + s->tokens[s->n_tokens - 1]);
     s->n_drafts = between(w, 0, 2) ? between(w, 1, MR_MAX_DRAFTS) : 0;
-    for (int32_t p = s->n_tokens; p < s->n_tokens + s->n_drafts; p++) {
-        s->tokens[p] = (token_after(history) + (between(w, 0, 3) == 0)) % 3;
-        history = mr_mix(history + s->tokens[p]);
-    }
+    make_drafts(w, s->tokens + s->n_tokens, s->n_drafts, history);
 }
 
-static void accept_drafts(world *w, mr_run *run, const int32_t *results)
+/* Appends the accepted drafts, and returns how many they are. */
+static int32_t accept_drafts(world *w, mr_run *run, const int32_t *drafts, const int32_t *results)
 {
     mr_sequence *s = run->sequence;
     int32_t n = 0, stop_at = ((client *)s)->stop_at;
-    for (; n < run->n_drafts && s->tokens[s->n_tokens] == results[n] && s->n_tokens + 1 != stop_at;
+    for (; n < run->n_drafts && drafts[n] == results[n] && s->n_tokens + 1 != stop_at &&
+           s->n_tokens < s->goal;
          n++)
-        s->n_tokens++;
+        s->tokens[s->n_tokens++] = drafts[n];
     w->n_accepted += n;
     w->n_rejected += run->n_drafts - n;
-    mr_run_set_drafts(run, n);
+    s->tokens[s->n_tokens] = results[n];
+    mr_scheduler_settle_run(&w->scheduler, run, n,
+                            s->n_tokens + 1 == stop_at || s->n_tokens == s->goal);
+    return n;
 }
 
-static void settle(world *w, mr_run *run, const int32_t *results, int64_t step)
+static void settle(world *w, queued_step *queued, int32_t index)
 {
+    mr_run *run = &queued->runs[index];
+    const int32_t *results = queued->results[index];
+    int64_t step = queued->number;
     client *c = (client *)run->sequence;
     mr_sequence *s = &c->sequence;
-    if (run->n_drafts > 0) accept_drafts(w, run, results);
+    assert_int_equal(run->start, queued->starts[index]);
+    if (run->n_drafts > 0) results += accept_drafts(w, run, queued->drafts[index], results);
     int32_t end = run->start + run->n_tokens;
     /* Every row that was asked for comes once and in order, whatever was preempted or cached. */
     if (run->n_logits > 0) assert_int_equal(end - run->n_logits, c->rows_from + c->n_rows);
     c->n_rows += run->n_logits;
     if (!c->is_session && run->n_logits > 0 && end >= c->n_prompt) {
         assert_int_equal(end, s->n_tokens);
-        s->tokens[s->n_tokens++] = results[run->n_drafts];
-        if (w->speculates && !s->may_undo) draft(w, c);
+        s->tokens[s->n_tokens++] = *results;
+        if (w->speculates == HOST_DRAFTS) draft(w, c);
         s->paused = w->masks_are_late && s->may_undo && between(w, 0, 3) == 0;
         if (end == c->n_prompt)
             c->first_token_in = step;
@@ -244,13 +300,14 @@ static void settle(world *w, mr_run *run, const int32_t *results, int64_t step)
 static void collect(world *w, queued_step *step)
 {
     const mr_step_plan *plan = &step->plan, *queued = &w->steps[1].plan;
-    double seconds =
-        1 + w->token_cost * plan->n_tokens + w->prompt_cost * (plan->n_tokens > plan->n_runs);
+    double seconds = 1 + w->token_cost * plan->n_tokens * (1 + plan->n_drafts) +
+                     w->prompt_cost * (plan->n_tokens > plan->n_runs);
     if (queued->n_runs > 0 && queued->load.n_extra > 0) seconds = MR_MAX(seconds, w->launch_cost);
     w->clock += seconds;
     if (w->token_cost > 0) mr_scheduler_observe(&w->scheduler, plan, queued, seconds);
     for (int32_t i = 0; i < plan->n_runs; i++)
-        if (step->runs[i].sequence) settle(w, &step->runs[i], step->results[i], step->number);
+        if (step->runs[i].sequence) settle(w, step, i);
+    mr_scheduler_settle_starts(&w->steps[1].plan);
 }
 
 /* Undoes the runs of paused sequences, and resumes some. Returns whether any was paused. */

@@ -27,7 +27,8 @@ typedef struct client {
 
 typedef struct queued_step {
     mr_run runs[MOST_BATCH];
-    int32_t results[MOST_BATCH][1 + MR_MAX_DRAFTS];
+    int32_t starts[MOST_BATCH]; /* as the device has them */
+    int32_t drafts[MOST_BATCH][MR_MAX_DRAFTS], results[MOST_BATCH][1 + MR_MAX_DRAFTS];
     mr_step_plan plan;
     int64_t number;
 } queued_step;
@@ -43,13 +44,14 @@ typedef struct world {
         int64_t step;
         const client *writer;
     } memory[2][MOST_PAGES][LARGEST_BLOCK];
-    struct {
-        uint64_t value;
+    struct world_state {
+        int32_t first, last; /* the positions at which a run may go on from it */
+        uint64_t values[2 + MR_MAX_DRAFTS];
         int64_t step;
     } states[MOST_PAGES];
-    int32_t slots[MOST_BATCH];
+    int32_t slots[MOST_BATCH], slot_accepted[MOST_BATCH];
     queued_step steps[2];
-    bool speculates;
+    enum { NO_DRAFTS, HOST_DRAFTS, DEVICE_DRAFTS } speculates;
     bool masks_are_late; /* now and then, for sequences that may_undo */
     /* A step takes 1, and so much for each token. The throttle is told, unless this is 0. */
     double token_cost, prompt_cost; /* the second is added if it has any run of a prompt */
@@ -62,6 +64,9 @@ typedef struct world {
 world *make_world(mr_limits limits, int32_t block_size, const int32_t *windows, int32_t n_groups,
                   int32_t n_pages, int32_t n_states, size_t keep);
 
+/* Requests then have drafts that are right, each but for one time in four. */
+void let_speculate(world *w, int speculates, int32_t max_drafts, int32_t block_tokens);
+
 /* Runs it out, checks that every page is free, and frees it. */
 void end_world(world *w);
 int32_t between(world *w, int32_t low, int32_t high);
@@ -72,6 +77,6 @@ void start_job(world *w, client *c, int32_t goal, int32_t next_logit);
 void submit(world *w, client *c, uint64_t family, int32_t n_prompt, int32_t n_reply, bool scores);
 void answer(world *w, client *c);
 
-/* One round of the engine's loop. Returns whether there was anything to do. */
+/* One iteration of the engine's loop. Returns whether there was anything to do. */
 bool turn(world *w, bool drain);
 void run_until_idle(world *w);

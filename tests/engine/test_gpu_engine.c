@@ -181,7 +181,7 @@ static void checking_drafts_agrees_with_decoding(void **state)
 {
     (void)state;
     mr_engine_options options = tested_device();
-    options.speculate = MR_SPECULATE_NGRAM;
+    options.speculate = MR_SPECULATE_NGRAM, options.fixed_drafts = true;
     for (options.max_batch = 1; options.max_batch <= N_RIVALS; options.max_batch++) {
         tiny_engine tiny = open_tiny_engine(SOME_WINDOWS, options);
         compare_drafting_with_decoding(&tiny, options.max_batch);

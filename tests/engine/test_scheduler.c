@@ -53,12 +53,14 @@ static world *make_random_world(uint64_t seed, bool has_states)
     return w;
 }
 
-static void run_random_worlds(uint64_t n_worlds, bool has_states, bool speculates)
+static void run_random_worlds(uint64_t n_worlds, bool has_states, int speculates)
 {
     uint64_t preemptions = 0, hits = 0, stuck = 0, accepted = 0, rejected = 0, undone = 0;
     for (uint64_t seed = 1; seed <= n_worlds; seed++) {
         world *w = make_random_world(mr_mix(seed), has_states);
-        w->speculates = speculates;
+        int32_t max_drafts = between(w, 1, seed % 3 ? 4 : MR_MAX_DRAFTS);
+        bool by_blocks = speculates == DEVICE_DRAFTS && seed % 7 == 0;
+        if (speculates) let_speculate(w, speculates, max_drafts, by_blocks ? max_drafts + 1 : 0);
         w->masks_are_late = true;
         if (seed % 2) {
             w->token_cost = between(w, 1, 100) / 100.0;
@@ -79,32 +81,35 @@ static void run_random_worlds(uint64_t n_worlds, bool has_states, bool speculate
         accepted += w->n_accepted;
         rejected += w->n_rejected;
         undone += w->n_undone;
-        if (!speculates) assert_int_equal(w->n_waits, 0);
+        if (speculates != HOST_DRAFTS) assert_int_equal(w->n_waits, 0);
         for (int i = 0; i < N_CLIENTS; i++)
             hits += !w->clients[i].is_session && w->clients[i].first_start > 0;
         end_world(w);
     }
     /* Every path was taken. */
     assert_true(preemptions > 1000 && hits > 1000 && stuck > 100 && undone > 1000);
-    assert_int_equal(accepted > 1000 && rejected > 1000, speculates);
+    assert_int_equal(accepted > 1000 && rejected > 1000, speculates != NO_DRAFTS);
 }
 
 static void any_mix_answers_everyone_and_frees_every_page(void **state)
 {
     (void)state;
-    run_random_worlds(1500, false, false);
+    run_random_worlds(1500, false, NO_DRAFTS);
 }
 
 static void any_mix_carries_each_state_and_frees_them_all(void **state)
 {
     (void)state;
-    run_random_worlds(1500, true, false);
+    run_random_worlds(1500, true, NO_DRAFTS);
 }
 
 static void any_mix_takes_back_its_rejected_drafts(void **state)
 {
     (void)state;
-    run_random_worlds(500, false, true);
+    for (int has_states = 0; has_states <= 1; has_states++) {
+        run_random_worlds(600, has_states, HOST_DRAFTS);
+        run_random_worlds(1000, has_states, DEVICE_DRAFTS);
+    }
 }
 
 /* ---- Particular policies --------------------------------------------------------------------- */
@@ -155,39 +160,39 @@ static void prompts_that_arrive_together_are_computed_once(void **state)
 }
 
 /* Offers drafts for the first `n_drafting` of a decoding batch, and gives the next step's plan. */
-static mr_step_plan plan_with_drafts(int batch, int n_drafting, int32_t *shortest_run, bool *waited)
+static mr_step_plan plan_with_drafts(int batch, int n_drafting, bool on_device, bool *waited)
 {
-    world *w = make_world((mr_limits){.tokens = 32, .sequences = 6, .logit_rows = 32}, 4,
+    world *w = make_world((mr_limits){.tokens = 32, .sequences = 6, .logit_rows = 11}, 4,
                           (int32_t[]){0}, 1, 100, 0, SIZE_MAX);
+    let_speculate(w, NO_DRAFTS, 7, 0);
     for (int i = 0; i < batch; i++) submit(w, &w->clients[i], i, 3, 30, false);
     for (int i = 0; i < 3; i++) turn(w, false);
-    for (int i = 0; i < n_drafting; i++) w->clients[i].sequence.n_drafts = MR_MAX_DRAFTS;
+    for (int i = 0; i < n_drafting; i++) {
+        mr_sequence *sequence = &w->clients[i].sequence;
+        sequence->n_drafts = 7, sequence->fixed_drafts = true,
+        sequence->drafts_on_device = on_device;
+    }
     turn(w, false);
-    *waited = w->n_waits > 0;
-    if (*waited) turn(w, false);
+    if (w->n_waits > 0) turn(w, false);
     mr_step_plan plan = w->steps[0].plan;
-    *shortest_run = INT32_MAX;
-    for (int32_t i = 0; i < plan.n_runs; i++)
-        *shortest_run = MR_MIN(*shortest_run, plan.runs[i].n_tokens);
+    run_until_idle(w);
+    *waited = w->n_waits > 0;
     end_world(w);
     return plan;
 }
 
-static void drafts_share_a_small_step_and_only_they_make_the_host_wait(void **state)
+static void a_round_takes_the_rows_there_are_and_waits_only_for_the_hosts_drafts(void **state)
 {
     (void)state;
     const struct {
-        int batch, n_drafting, n_drafts, shortest_run;
-    } cases[] = {{1, 0, 0, 1}, {1, 1, 7, 8}, {2, 2, 6, 4}, {3, 1, 5, 1},
-                 {3, 3, 5, 2}, {4, 4, 4, 2}, {5, 5, 0, 1}};
-    for (size_t i = 0; i < MR_COUNT(cases); i++) {
-        int32_t shortest_run;
-        bool waited;
+        int batch, n_drafting, n_drafts;
+    } cases[] = {{1, 0, 0}, {1, 1, 7}, {2, 2, 4}, {3, 1, 2}, {5, 5, 1}};
+    for (size_t i = 0; i < 2 * MR_COUNT(cases); i++) {
+        bool waited, on_device = i % 2;
         mr_step_plan plan =
-            plan_with_drafts(cases[i].batch, cases[i].n_drafting, &shortest_run, &waited);
-        assert_int_equal(plan.n_drafts, cases[i].n_drafts);
-        assert_int_equal(shortest_run, cases[i].shortest_run);
-        assert_int_equal(waited, cases[i].n_drafts > 0);
+            plan_with_drafts(cases[i / 2].batch, cases[i / 2].n_drafting, on_device, &waited);
+        assert_int_equal(plan.n_drafts, cases[i / 2].n_drafts);
+        assert_int_equal(waited, plan.n_drafts > 0 && !on_device);
     }
 }
 
@@ -348,7 +353,7 @@ int main(void)
         cmocka_unit_test(any_mix_takes_back_its_rejected_drafts),
         cmocka_unit_test(prompts_share_a_step_with_decoding),
         cmocka_unit_test(prompts_that_arrive_together_are_computed_once),
-        cmocka_unit_test(drafts_share_a_small_step_and_only_they_make_the_host_wait),
+        cmocka_unit_test(a_round_takes_the_rows_there_are_and_waits_only_for_the_hosts_drafts),
         cmocka_unit_test(the_least_recently_used_prefix_goes_first_and_from_its_end),
         cmocka_unit_test(a_window_needs_only_the_end_of_a_cached_prefix),
         cmocka_unit_test(a_modest_cache_is_reused_rather_than_grown),

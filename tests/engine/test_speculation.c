@@ -19,7 +19,7 @@ static void assert_drafts(const char *prompt, const char *reply, const char *cou
     assert_non_null(drafter);
     for (size_t i = 0; reply[i]; i++) {
         tokens[n_tokens++] = (unsigned char)reply[i];
-        int32_t count = drafter->propose(drafter, tokens, n_tokens, MR_MAX_DRAFTS);
+        int32_t count = drafter->propose(drafter, tokens, n_tokens, 7);
         seen[i] = (char)('0' + count);
         for (int32_t d = 0; d < count; d++) drafts[d] = (char)tokens[n_tokens + d];
         drafts[count] = '\0';
@@ -49,7 +49,8 @@ static void misses_raise_the_match_that_is_required_and_hits_lower_it(void **sta
 
 /* ---- Replies --------------------------------------------------------------------------------- */
 
-static const mr_engine_options SPECULATING = {.speculate = MR_SPECULATE_NGRAM, .block_size = 4};
+static const mr_engine_options SPECULATING = {
+    .speculate = MR_SPECULATE_NGRAM, .block_size = 4, .fixed_drafts = true};
 
 /* Little but these letters: a text full of repeats, of which some go on and some do not. */
 static const mr_token_value FEW_LETTERS[] = {{'a' - ' ', 32}, {'b' - ' ', 30}, {'c' - ' ', 29}};
@@ -106,12 +107,15 @@ static void every_option_gives_the_reply_of_plain_decoding(void **state)
         {.temperature = 1}, /* to the context's end */
         {.temperature = 1, .max_tokens = 41, .top_k = 2, .top_p = 0.95f, .top_logprobs = 3},
         {.temperature = 1, .max_tokens = 40, .repetition_penalty = 3},
+        {.temperature = 1, .max_tokens = 40, .presence_penalty = 1, .frequency_penalty = 0.3f},
         {.temperature = 1, .max_tokens = 40, .score_prompt = true},
         {.temperature = 1, .stop = stop, .n_stop = 2},
         {.temperature = 1, .stop = stop, .n_stop = 2, .min_tokens = 25},
     };
-    for (size_t i = 0; i < MR_COUNT(cases); i++)
+    for (size_t i = 0; i < MR_COUNT(cases); i++) {
         assert_true(compare(SOME_WINDOWS, SPECULATING, in_few_letters(cases[i])).accepted_tokens);
+        assert_true(compare(RECURRENT, SPECULATING, in_few_letters(cases[i])).accepted_tokens);
+    }
 }
 
 static void an_end_token_comes_as_soon_as_min_tokens_allows(void **state)
@@ -158,27 +162,11 @@ static void small_limits_only_shorten_the_drafts(void **state)
     assert_int_equal(stats.drafted_tokens, stats.drafts);
 }
 
-static void some_requests_do_not_speculate(void **state)
+static void a_request_can_decline(void **state)
 {
     (void)state;
-    const mr_request_options cases[] = {
-        {.max_tokens = 30, .presence_penalty = 1},
-        {.max_tokens = 30, .frequency_penalty = 0.1f},
-        {.max_tokens = 30, .no_speculation = true},
-    };
-    for (size_t i = 0; i < MR_COUNT(cases); i++)
-        assert_int_equal(compare(NO_WINDOWS, SPECULATING, in_few_letters(cases[i])).drafts, 0);
-
-    tiny_engine tiny = open_tiny_engine(NO_WINDOWS, SPECULATING);
-    mr_constraint *constraint;
-    assert_ok(
-        mr_constraint_from_schema(&constraint, tiny.model, "{\"const\": \"aaaaaaaaabbb\"}", &err));
-    mr_request_options options = in_few_letters((mr_request_options){.constraint = constraint});
-    tiny_reply reply = generate(&tiny, random_prompt(1, 5), options);
-    assert_non_null(strstr(reply.text, "\"aaaaaaaaabbb\""));
-    assert_int_equal(stats_of(&tiny).drafts, 0);
-    mr_constraint_free(constraint);
-    close_tiny_engine(&tiny);
+    mr_request_options options = {.max_tokens = 30, .no_speculation = true};
+    assert_int_equal(compare(NO_WINDOWS, SPECULATING, in_few_letters(options)).drafts, 0);
 }
 
 /* ---- Among other requests -------------------------------------------------------------------- */
@@ -246,41 +234,25 @@ static void cancelling_spoils_neither_the_reply_nor_the_cache(void **state)
     close_tiny_engine(&plain);
 }
 
-static void drafts_stop_under_load(void **state)
-{
-    (void)state;
-    mr_request_options options = in_few_letters((mr_request_options){.max_tokens = 40});
-    for (int batch = 1; batch <= 5; batch++) {
-        tiny_engine tiny = open_tiny_engine(NO_WINDOWS, SPECULATING);
-        mr_request *requests[5];
-        tiny_gate gate;
-        close_gate(&gate, &tiny);
-        for (int i = 0; i < batch; i++)
-            requests[i] = submit_prompt(&tiny, random_prompt(1 + i, 9), options);
-        open_gate(&gate);
-        for (int i = 0; i < batch; i++) assert_int_equal(read_reply(requests[i]).n_tokens, 40);
-        mr_engine_stats stats = stats_of(&tiny);
-        assert_int_equal(stats.drafts > 0, batch < 5);
-        assert_int_equal(stats.steps < 30, batch < 5);
-        close_tiny_engine(&tiny);
-    }
-}
-
 /* ---- Bad input ------------------------------------------------------------------------------- */
 
 static void what_cannot_speculate_is_refused_by_name(void **state)
 {
     (void)state;
-    mr_model *hybrid = open_tiny_model(RECURRENT);
+    mr_model *model = open_tiny_model(NO_WINDOWS);
     mr_engine *engine;
-    mr_engine_options options = {sizeof options, "cpu", .speculate = MR_SPECULATE_NGRAM,
+    mr_engine_options options = {sizeof options, "cpu", .speculate = MR_SPECULATE_MTP,
                                  .random_weights = true};
-    assert_fails(mr_engine_create(&engine, hybrid, &options, &err), MR_ERR_UNSUPPORTED,
-                 "recurrent state");
+    assert_fails(mr_engine_create(&engine, model, &options, &err), MR_ERR_ARGUMENT, "no MTP head");
+    options.draft = model;
+    assert_fails(mr_engine_create(&engine, model, &options, &err), MR_ERR_ARGUMENT, "only one");
     options.speculate++;
-    assert_fails(mr_engine_create(&engine, hybrid, &options, &err), MR_ERR_ARGUMENT,
-                 "speculate is 2");
-    mr_model_free(hybrid);
+    assert_fails(mr_engine_create(&engine, model, &options, &err), MR_ERR_ARGUMENT,
+                 "speculate is 4");
+    options.speculate = MR_SPECULATE_OFF, options.draft_tokens = 16;
+    assert_fails(mr_engine_create(&engine, model, &options, &err), MR_ERR_ARGUMENT,
+                 "draft_tokens is 16");
+    mr_model_free(model);
 
     tiny_engine plain = open_tiny_engine(NO_WINDOWS, (mr_engine_options){0});
     mr_request *request;
@@ -302,11 +274,10 @@ int main(void)
         cmocka_unit_test(an_end_token_comes_as_soon_as_min_tokens_allows),
         cmocka_unit_test(a_drafted_end_token_ends_the_reply),
         cmocka_unit_test(small_limits_only_shorten_the_drafts),
-        cmocka_unit_test(some_requests_do_not_speculate),
+        cmocka_unit_test(a_request_can_decline),
         cmocka_unit_test(a_reply_is_the_same_however_it_is_run),
         cmocka_unit_test(the_prefix_cache_keeps_a_reply_and_no_rejected_draft),
         cmocka_unit_test(cancelling_spoils_neither_the_reply_nor_the_cache),
-        cmocka_unit_test(drafts_stop_under_load),
         cmocka_unit_test(what_cannot_speculate_is_refused_by_name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -167,21 +167,68 @@ static void decode_steps_are_padded_and_replayed(void **state)
     assert_int_equal(f->graphed.n_runs, 0);
 }
 
-static void drafts_are_verified_in_a_decode_step(void **state)
+/* Queues a round of the first `n` texts, whose drafts are right up to `accepted`, and checks those
+ * rows. `unsettled` is what the host has not seen of the round before. */
+static void check_round(fixture *f, int32_t n, int32_t start, int32_t unsettled, int32_t accepted)
 {
-    static const int32_t BUCKETS[9] = {0, 1, 2, 4, 4, 8, 8, 8, 8};
-    fixture *f = *state;
-    start(f, f->graphed.device);
-    int32_t done[2] = {0};
-    for (int round = 0; round < 28; round++) {
-        int32_t n_single = round % 2, length = 2 + round / 2 % (7 - n_single);
-        mr_step_sequence step[] = {part_of(f, 0, done[0], 1), part_of(f, 1, done[1], length)};
-        check_step(f, step + 1 - n_single, 1 + n_single);
-        done[0] += n_single, done[1] += length;
-        assert_int_equal(f->graphed.replayed_sequences, BUCKETS[n_single + length]);
+    enum { DRAFTS = 3 };
+    mr_step_sequence step[SEQUENCES];
+    mr_sample samples[SEQUENCES * (1 + DRAFTS)];
+    int32_t drafts[SEQUENCES][DRAFTS];
+    for (int32_t s = 0, row = 0; s < n; s++) {
+        const int32_t *next = &f->texts[s][start + 1];
+        step[s] = part_of(f, s, start - unsettled, 1);
+        if (start > 1) step[s].tokens = NULL, step[s].unsettled = DRAFTS;
+        step[s].drafts = drafts[s], step[s].n_drafts = DRAFTS;
+        for (int32_t i = 0; i <= DRAFTS; i++, row++) {
+            if (i < DRAFTS) drafts[s][i] = (next[i] + (i == accepted)) % TOY_VOCABULARY;
+            samples[row] =
+                (mr_sample){row, s, next[i], .top_p = 1, .draft = i < DRAFTS ? drafts[s][i] : -1};
+        }
     }
+    assert_ok(mr_runner_forward_round(f->runner, step, n, DRAFTS, &err));
+    for (int32_t i = 0; i < n * (1 + accepted); i++) {
+        logits_row logits;
+        int32_t s = i % n, row = i / n;
+        assert_ok(mr_runner_read_logits(logits, f->runner, s * (1 + DRAFTS) + row, 1, &err));
+        assert_memory_equal(logits, f->expected[s][start + row], sizeof logits);
+    }
+    mr_sample_result results[MR_COUNT(samples)];
+    assert_ok(mr_runner_sample(f->runner, samples, n * (1 + DRAFTS), &err));
+    assert_ok(mr_runner_collect(results, f->runner, &err));
+}
+
+static void rounds_replay_a_graph_and_follow_each_other_on_the_device(void **state)
+{
+    fixture *f = *state;
+    f->toy.program.max_drafts = 3;
+    start(f, f->graphed.device);
+    mr_step_sequence first[] = {part_of(f, 0, 0, 1), part_of(f, 1, 0, 1), part_of(f, 2, 0, 1)};
+    check_step(f, first, 3);
+    int32_t done = 1, accepted = 0;
+    for (int round = 0; round < 28; round++) {
+        int32_t unsettled = accepted;
+        accepted = round * round / 3 % 4;
+        check_round(f, 3, done, unsettled, accepted);
+        assert_int_equal(f->graphed.replayed_sequences, 4);
+        done += 1 + accepted;
+    }
+    mr_step_sequence last = part_of(f, 2, done - accepted, 1);
+    last.tokens = NULL, last.unsettled = 3;
+    logits_row logits;
+    assert_ok(mr_runner_forward(f->runner, &last, 1, &err));
+    assert_ok(mr_runner_read_logits(logits, f->runner, 0, 1, &err));
+    assert_memory_equal(logits, f->expected[2][done], sizeof logits);
     assert_int_equal(f->graphed.n_graphs, 3);
     assert_int_equal(f->graphed.n_runs, 0);
+
+    last = part_of(f, 0, CONTEXT - 3, 1);
+    assert_fails(mr_runner_forward_round(f->runner, &last, 1, 3, &err), MR_ERR_TOO_LONG,
+                 "4 tokens");
+    assert_fails(mr_runner_forward_round(f->runner, &last, 1, 4, &err), MR_ERR_ARGUMENT,
+                 "4 drafts");
+    assert_fails(mr_runner_forward_round(f->runner, first, 1, 3, &err), MR_ERR_ARGUMENT,
+                 "cannot take part");
 }
 
 static void batch_buckets_end_at_the_limit(void **state)
@@ -317,7 +364,7 @@ static void a_copy_of_a_steps_bytes_is_the_whole_step(void **state)
         {(int32_t[]){4, 6, 7}, 3, 0, 1, .pages = {(int32_t[]){7, 1}}}};
     mr_packer packer;
     assert_ok(mr_packer_init(&packer, &program, &LIMITS, true, &err));
-    assert_ok(mr_packer_pack(&packer, sequences, 2, pools, &err));
+    assert_ok(mr_packer_pack(&packer, sequences, 2, 0, pools, &err));
     mr_step *copy = mr_copy(packer.step, mr_step_bytes(packer.step));
     mr_packer_release(&packer);
 
@@ -341,7 +388,7 @@ static void states_are_checked_and_padding_takes_the_spare(void **state)
     mr_step_sequence three[3];
     for (int32_t s = 0; s < 3; s++)
         three[s] = (mr_step_sequence){NULL, 1, s, 1, .old_state = 5, .new_state = 1 + s};
-    assert_ok(mr_packer_pack(&packer, three, 3, pools, &err));
+    assert_ok(mr_packer_pack(&packer, three, 3, 0, pools, &err));
     mr_batch batch = mr_step_batch(packer.step, packer.step);
     assert_memory_equal(batch.old_states, ((int32_t[]){MR_SPARE_STATE, 5, 5, MR_SPARE_STATE}), 16);
     assert_memory_equal(batch.new_states, ((int32_t[]){1, 2, 3, MR_SPARE_STATE}), 16);
@@ -356,7 +403,8 @@ static void states_are_checked_and_padding_takes_the_spare(void **state)
     for (size_t i = 0; i < MR_COUNT(BAD); i++) {
         three[2].old_state = BAD[i].old_state;
         three[2].new_state = BAD[i].new_state;
-        assert_fails(mr_packer_pack(&packer, three, 3, pools, &err), MR_ERR_ARGUMENT, BAD[i].words);
+        assert_fails(mr_packer_pack(&packer, three, 3, 0, pools, &err), MR_ERR_ARGUMENT,
+                     BAD[i].words);
     }
     mr_packer_release(&packer);
 }
@@ -461,7 +509,7 @@ int main(void)
         TEST(a_pool_of_nan_and_any_batching_change_no_bit),
         TEST(threads_change_no_bit),
         TEST(decode_steps_are_padded_and_replayed),
-        TEST(drafts_are_verified_in_a_decode_step),
+        TEST(rounds_replay_a_graph_and_follow_each_other_on_the_device),
         TEST(batch_buckets_end_at_the_limit),
         TEST(a_failed_capture_is_ended_and_dropped),
         TEST(pages_before_a_window_are_neither_sent_nor_read),

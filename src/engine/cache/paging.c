@@ -73,7 +73,8 @@ static bool alloc_state(mr_kv_cache *cache, mr_sequence *sequence)
     assert(sequence->snapshot == MR_NO_PAGE);
     bool alone = holds_state_alone(cache, sequence);
     bool published = alone && pool->pages[sequence->state].published;
-    if (alone && !published && !sequence->may_undo) return true;
+    bool is_wanted = sequence->may_undo || mr_prefix_awaits_state(cache, sequence);
+    if (alone && !published && !is_wanted) return true;
     int32_t fresh = mr_pages_alloc(pool);
     if (fresh != MR_NO_PAGE) {
         sequence->snapshot = sequence->state;
@@ -93,9 +94,9 @@ static bool unref_state(mr_kv_cache *cache, int32_t *state)
     return true;
 }
 
-int32_t mr_paging_extend(mr_kv_cache *cache, mr_sequence *sequence, int32_t n_tokens)
+int32_t mr_paging_reserve(mr_kv_cache *cache, mr_sequence *sequence, int32_t length)
 {
-    int32_t n_blocks = mr_kv_cache_blocks(cache, sequence->computed + n_tokens);
+    int32_t n_blocks = mr_kv_cache_blocks(cache, length);
     assert(n_blocks <= sequence->capacity);
     for (int32_t g = 0; g < cache->n_groups; g++) {
         struct mr_page_table *table = &sequence->tables[g];
@@ -107,13 +108,20 @@ int32_t mr_paging_extend(mr_kv_cache *cache, mr_sequence *sequence, int32_t n_to
                 table->end++;
         }
     }
-    n_tokens = MR_MIN(n_tokens, (int64_t)n_blocks * cache->block_size - sequence->computed);
+    return (int32_t)MR_MIN(length, (int64_t)n_blocks * cache->block_size);
+}
+
+int32_t mr_paging_extend(mr_kv_cache *cache, mr_sequence *sequence, int32_t n_tokens)
+{
+    n_tokens =
+        mr_paging_reserve(cache, sequence, sequence->computed + n_tokens) - sequence->computed;
     return n_tokens > 0 && cache->has_states && !alloc_state(cache, sequence) ? 0 : n_tokens;
 }
 
 bool mr_paging_undo_run(mr_kv_cache *cache, mr_sequence *sequence, int32_t start)
 {
     sequence->computed = start;
+    sequence->unsettled = 0;
     if (!cache->has_states) return true;
     unref_state(cache, &sequence->state);
     sequence->state = sequence->snapshot;
@@ -169,5 +177,5 @@ void mr_paging_truncate(mr_kv_cache *cache, mr_sequence *sequence, int32_t lengt
         mr_prefix_discard_saved(cache, sequence);
     }
     sequence->computed = length;
-    sequence->n_published = 0;
+    sequence->unsettled = sequence->n_published = 0;
 }

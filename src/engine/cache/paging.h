@@ -22,6 +22,10 @@ bool mr_paging_has_room(const mr_kv_cache *cache, const mr_sequence *sequence, i
  * the caller must schedule a run. */
 int32_t mr_paging_extend(mr_kv_cache *cache, mr_sequence *sequence, int32_t n_tokens);
 
+/* Allocates pages for drafts, up to position `length` - 1, and returns how many positions from 0 on
+ * have pages. */
+int32_t mr_paging_reserve(mr_kv_cache *cache, mr_sequence *sequence, int32_t length);
+
 /* Undoes the last run, which began at `start`. Returns false if there is no recurrent state to go
  * back to, as when the run updated it in place; the caller must then truncate to 0. */
 bool mr_paging_undo_run(mr_kv_cache *cache, mr_sequence *sequence, int32_t start);

@@ -185,17 +185,18 @@ static void publish_block(mr_kv_cache *cache, int32_t pool, int32_t page, mr_seq
                      block_tokens(cache, sequence, block));
 }
 
-/* Publishes the current state as a snapshot. That needs no copy: the next run reads this state and
+/* Publishes a state as a snapshot. That needs no copy: the next run reads this state and
  * writes another. A snapshot that is at no mark is temporary and the next snapshot replaces it, so
  * a reply leaves one near its end, wherever that turns out to be. */
-static void publish_state(mr_kv_cache *cache, mr_sequence *sequence, int32_t n_blocks)
+static void publish_state(mr_kv_cache *cache, mr_sequence *sequence, int32_t state,
+                          int32_t n_blocks)
 {
     if (find_block(cache, MR_STATE_POOL, sequence, n_blocks - 1) != MR_NO_PAGE) return;
     if (sequence->temporary_snapshot > 0)
         mr_pages_unpublish(
             &cache->pools[MR_STATE_POOL],
             find_block(cache, MR_STATE_POOL, sequence, sequence->temporary_snapshot - 1));
-    publish_block(cache, MR_STATE_POOL, sequence->state, sequence, n_blocks - 1);
+    publish_block(cache, MR_STATE_POOL, state, sequence, n_blocks - 1);
     sequence->temporary_snapshot = n_blocks;
     for (int m = 0; m < MR_MARKS; m++)
         if (sequence->marks[m] == n_blocks) sequence->temporary_snapshot = 0;
@@ -212,8 +213,28 @@ void mr_prefix_publish(mr_kv_cache *cache, mr_sequence *sequence)
         for (int32_t g = 0; g < cache->n_groups; g++)
             if (sequence->tables[g].pages[b] != MR_NO_PAGE)
                 publish_block(cache, g, sequence->tables[g].pages[b], sequence, b);
-    if (sequence->state != MR_NO_PAGE && sequence->computed == complete * cache->block_size)
-        publish_state(cache, sequence, complete);
+    if (sequence->state != MR_NO_PAGE && sequence->unsettled == 0 &&
+        sequence->computed == complete * cache->block_size)
+        publish_state(cache, sequence, sequence->state, complete);
+}
+
+static bool ends_a_block(const mr_kv_cache *cache, const mr_sequence *sequence, int32_t start,
+                         int32_t end)
+{
+    return sequence->prefix_caching && end / cache->block_size > start / cache->block_size;
+}
+
+bool mr_prefix_awaits_state(const mr_kv_cache *cache, const mr_sequence *sequence)
+{
+    return sequence->unsettled > 0 && ends_a_block(cache, sequence, sequence->computed - 1,
+                                                   sequence->computed + sequence->unsettled);
+}
+
+void mr_prefix_publish_round(mr_kv_cache *cache, mr_sequence *sequence, int32_t state,
+                             int32_t start, int32_t end)
+{
+    if (state != MR_NO_PAGE && ends_a_block(cache, sequence, start, end))
+        publish_state(cache, sequence, state, end / cache->block_size);
 }
 
 bool mr_prefix_is_worth_keeping(const mr_kv_cache *cache, const mr_sequence *sequence,

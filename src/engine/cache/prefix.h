@@ -33,6 +33,16 @@ int32_t mr_prefix_limit_run(const mr_kv_cache *cache, const mr_sequence *sequenc
  * Without prefix caching it only takes the private snapshot, if the sequence is at save_at. */
 void mr_prefix_publish(mr_kv_cache *cache, mr_sequence *sequence);
 
+/* A round may pass the end of a block, rather than stop at it. Its state then serves as the
+ * snapshot there, since it serves every position of the round (mr_delta_op).
+ *
+ * The first function says whether the round in flight may do so, in which case the next run should
+ * leave that state as it is. The second publishes `state`, of a round that began at `start` and
+ * whose accepted tokens end at `end`. */
+bool mr_prefix_awaits_state(const mr_kv_cache *cache, const mr_sequence *sequence);
+void mr_prefix_publish_round(mr_kv_cache *cache, mr_sequence *sequence, int32_t state,
+                             int32_t start, int32_t end);
+
 /* Rolls the recurrent state back to the sequence's private snapshot, and returns the length there.
  * Returns 0, and changes nothing, if that snapshot is missing or lies beyond `length`. */
 int32_t mr_prefix_restore(mr_kv_cache *cache, mr_sequence *sequence, int32_t length);

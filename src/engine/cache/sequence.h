@@ -15,11 +15,17 @@ enum {
     MR_MARKS,
 };
 
+/* How often drafts have held lately, given that those before them did. Both counts decay. */
+typedef struct mr_acceptance {
+    float hits, trials;
+} mr_acceptance;
+
 /* A zeroed sequence is empty. */
 typedef struct mr_sequence {
     int32_t *tokens;
-    int32_t n_tokens;    /* known to the host; the device may have sampled one more */
+    int32_t n_tokens;    /* known to the host; the device may have sampled more */
     int32_t computed;    /* positions that are in the KV cache, or will be once queued steps run */
+    int32_t unsettled;   /* drafts in queued rounds: `computed` grows by those that are accepted */
     bool prefix_caching; /* it reuses pages from the prefix cache, and publishes its own */
     uint64_t salt;       /* it shares pages only with sequences that have the same salt */
 
@@ -27,13 +33,19 @@ typedef struct mr_sequence {
      * the last known token are sampled to give the next token. */
     int32_t goal;       /* positions to compute in all */
     int32_t next_logit; /* the first position whose logits are wanted and not yet scheduled */
-    int32_t n_drafts;   /* draft tokens after tokens[n_tokens - 1], for a step to verify */
     int32_t save_at;    /* without prefix caching: a length to snapshot, for rewinding; or 0 */
     uint64_t group;     /* its client, as in mr_request_options */
     bool paused;        /* it keeps its place in the queues, but must not run */
     /* Its runs may have to be undone, so they write a new recurrent state, if one is available,
      * instead of updating the old one in place. */
     bool may_undo;
+
+    /* What it offers to a round of speculation (rounds.c). */
+    bool generates;        /* it samples its tokens, and so can take part */
+    int32_t n_drafts;      /* the most drafts that it can have */
+    bool drafts_on_device; /* the round makes them; otherwise they follow tokens[n_tokens - 1] */
+    bool fixed_drafts;     /* they are to be verified, whether or not that pays */
+    mr_acceptance acceptance;
 
     /* Its place in the KV cache (paging.c). */
     int32_t capacity; /* in blocks, of `tokens`, `hashes` and each page table */

@@ -39,6 +39,17 @@ static bool double_capacity(mr_adjustments *adjustments)
     return true;
 }
 
+static mr_logit_adjustment entry_for(const mr_adjustments *adjustments, int32_t token,
+                                     const mr_token_record *record)
+{
+    float divisor = record->in_prompt || record->generated ? adjustments->repetition : 1;
+    float addend = record->bias;
+    if (record->generated)
+        addend -= adjustments->presence + adjustments->frequency * record->generated;
+    if (record->suppressed) addend -= SUPPRESSION_PENALTY;
+    return (mr_logit_adjustment){token, divisor, addend};
+}
+
 /* Adds `change` to the token's record, which starts blank, and recomputes the token's entry. */
 static bool update(mr_adjustments *adjustments, int32_t token, mr_token_record change)
 {
@@ -53,13 +64,7 @@ static bool update(mr_adjustments *adjustments, int32_t token, mr_token_record c
     record->generated += change.generated;
     record->suppressed += change.suppressed;
     record->in_prompt |= change.in_prompt;
-
-    float divisor = record->in_prompt || record->generated ? adjustments->repetition : 1;
-    float addend = record->bias;
-    if (record->generated)
-        addend -= adjustments->presence + adjustments->frequency * record->generated;
-    if (record->suppressed) addend -= SUPPRESSION_PENALTY;
-    adjustments->entries[*bucket - 1] = (mr_logit_adjustment){token, divisor, addend};
+    adjustments->entries[*bucket - 1] = entry_for(adjustments, token, record);
     return true;
 }
 
@@ -91,11 +96,29 @@ bool mr_adjustments_init(mr_adjustments *adjustments, const mr_request_options *
            update_all(adjustments, adjustments->end_tokens, (mr_token_record){.suppressed = 1});
 }
 
+static bool penalises(const mr_adjustments *adjustments)
+{
+    return adjustments->repetition != 1 || adjustments->presence != 0 ||
+           adjustments->frequency != 0;
+}
+
+bool mr_adjustments_revise(mr_logit_adjustment *revisions, const mr_adjustments *adjustments,
+                           const int32_t *drafts, int32_t n_drafts)
+{
+    if (!penalises(adjustments)) return false;
+    for (int32_t i = 0; i < n_drafts; i++) {
+        int32_t bucket = adjustments->count ? *find_bucket(adjustments, drafts[i]) : 0;
+        mr_token_record record = bucket ? adjustments->records[bucket - 1] : (mr_token_record){0};
+        for (int32_t j = 0; j <= i; j++) record.generated += drafts[j] == drafts[i];
+        revisions[i] = entry_for(adjustments, drafts[i], &record);
+    }
+    return true;
+}
+
 bool mr_adjustments_count_generated(mr_adjustments *adjustments, int32_t token)
 {
-    bool penalises =
-        adjustments->repetition != 1 || adjustments->presence != 0 || adjustments->frequency != 0;
-    if (penalises && !update(adjustments, token, (mr_token_record){.generated = 1})) return false;
+    if (penalises(adjustments) && !update(adjustments, token, (mr_token_record){.generated = 1}))
+        return false;
     if (adjustments->n_suppressed == 0 || --adjustments->n_suppressed > 0) return true;
     return update_all(adjustments, adjustments->end_tokens, (mr_token_record){.suppressed = -1});
 }

@@ -27,4 +27,9 @@ bool mr_adjustments_init(mr_adjustments *adjustments, const mr_request_options *
                          mr_token_list end_tokens, mr_token_list prompt);
 bool mr_adjustments_count_generated(mr_adjustments *adjustments, int32_t token);
 
+/* Gives the mr_sample.revisions for the row after `n_drafts` drafts, of which each earlier row
+ * takes one fewer. Returns false if drafts change no adjustment. */
+bool mr_adjustments_revise(mr_logit_adjustment *revisions, const mr_adjustments *adjustments,
+                           const int32_t *drafts, int32_t n_drafts);
+
 void mr_adjustments_release(mr_adjustments *adjustments);

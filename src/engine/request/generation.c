@@ -1,17 +1,13 @@
 /* The engine's side of a request: what to sample from each run, and how the results become the
- * reply and its events. Draft verification is here too. */
+ * reply and its events. */
 #include "base/error.h"
 #include "base/threads.h"
 #include "engine/request/request.h"
 
-/* Below this, sampling is greedy in effect, and dividing by the temperature could overflow. */
-#define MIN_TEMPERATURE 1e-7f
-
 static mr_status begin(mr_engine_job *job, mr_error *err)
 {
     (void)err;
-    job->mask_task.token = -1;
-    if (job->mask_task.matcher) mr_masks_post(&job->engine->masks, job, false);
+    if (mr_job_is_constrained(job)) mr_masks_post(&job->engine->masks, job, false);
     return MR_OK;
 }
 
@@ -25,40 +21,74 @@ static bool wants_logprobs(const mr_request *request, int32_t position)
     return position < request->n_prompt || options->logprobs || options->top_logprobs > 0;
 }
 
-static void set_sampling_params(mr_sample *sample, const mr_request *request, int32_t position)
+static mr_sample blank_sample(const mr_request *request, int32_t row, int32_t position)
 {
-    const mr_request_options *options = &request->options;
-    sample->temperature = options->temperature < MIN_TEMPERATURE ? 0 : options->temperature;
-    sample->top_k = options->top_k < request->job.engine->facts.vocabulary ? options->top_k : 0;
-    sample->top_p = options->top_p > 0 ? options->top_p : 1;
-    sample->min_p = options->min_p;
-    /* The Gumbel noise depends only on the seed and the position, so batching, preemption and
-     * speculation cannot change it. */
-    sample->noise = mr_mix(mr_mix(options->seed) + (uint64_t)position);
-    sample->adjustments = request->adjustments.entries;
-    sample->n_adjustments = request->adjustments.count;
-    sample->mask = request->job.mask_task.mask;
+    return (mr_sample){
+        .row = row,
+        .slot = -1,
+        .forced = -1,
+        .draft = -1,
+        .top_p = 1,
+        .logprobs = wants_logprobs(request, position),
+        .n_top = MR_MIN(request->options.top_logprobs, request->job.engine->facts.vocabulary),
+    };
+}
+
+/* The drafts whose rows can be sampled. They stop at the reply's end, where min_tokens stops
+ * suppressing the end tokens, and where the token masks do. */
+static int32_t count_usable_drafts(const mr_request *request, const mr_run *run)
+{
+    const mr_sequence *sequence = run->sequence;
+    int32_t n_drafts = MR_MIN(run->n_drafts, sequence->goal - 1 - run->start);
+    int32_t n_suppressed = request->adjustments.n_suppressed;
+    if (n_suppressed > 0) n_drafts = MR_MIN(n_drafts, n_suppressed - 1);
+    if (!mr_job_is_constrained(&request->job)) return n_drafts;
+    return mr_row_masks_cover(&request->job.mask_task.rows, sequence->tokens + sequence->n_tokens,
+                              n_drafts);
+}
+
+/* Samples the reply's next token from `row`, and one more after each draft. Verification needs no
+ * rejection sampling: each row is sampled just as plain decoding would sample it, provided that the
+ * drafts before it were right. */
+static void sample_reply(mr_outputs *out, mr_request *request, const mr_run *run, int32_t row)
+{
+    const mr_engine_job *job = &request->job;
+    const int32_t *drafts = job->sequence.tokens + job->sequence.n_tokens;
+    int32_t n_drafts = count_usable_drafts(request, run);
+    bool revises =
+        mr_adjustments_revise(request->revisions, &request->adjustments, drafts, n_drafts);
+    for (int32_t i = 0; i <= n_drafts; i++) {
+        int32_t position = run->start + run->n_tokens + i;
+        mr_sample *sample = &out->samples[out->n_samples++];
+        *sample = blank_sample(request, row + i, position);
+        sample->slot = job->sequence.slot;
+        sample->temperature = job->sampling.temperature;
+        sample->top_k = job->sampling.top_k;
+        sample->top_p = job->sampling.top_p;
+        sample->min_p = job->sampling.min_p;
+        sample->noise = mr_sample_noise(job->sampling.seed, position);
+        sample->adjustments = request->adjustments.entries;
+        sample->n_adjustments = request->adjustments.count;
+        sample->revisions = request->revisions;
+        sample->n_revisions = revises ? i : 0;
+        sample->mask = job->mask_task.rows.masks[i];
+        if (i < n_drafts) sample->draft = drafts[i];
+    }
 }
 
 /* Each row of logits predicts the token at the next position. Within the prompt that token is
  * known, so the sampler is forced to it and only reports its logprob. */
 static void request_outputs(mr_outputs *out, mr_engine_job *job, const mr_run *run)
 {
-    const mr_request *request = (mr_request *)job;
+    mr_request *request = (mr_request *)job;
     for (int32_t i = 0; i < run->n_logits; i++) {
-        int32_t position = mr_run_first_logit(run) + 1 + i;
-        bool in_prompt = position < request->n_prompt;
-        if (!in_prompt && request->options.prompt_only) break;
-        out->samples[out->n_samples++] = (mr_sample){
-            .row = out->first_row + i,
-            /* With drafts, the host decides which result comes next, so the device keeps none. */
-            .slot = in_prompt || run->n_drafts > 0 ? -1 : job->sequence.slot,
-            .forced = in_prompt ? job->sequence.tokens[position] : -1,
-            .top_p = 1,
-            .logprobs = wants_logprobs(request, position),
-            .n_top = MR_MIN(request->options.top_logprobs, job->engine->facts.vocabulary),
-        };
-        if (!in_prompt) set_sampling_params(&out->samples[i], request, position);
+        int32_t position = mr_run_first_logit(run) + 1 + i, row = out->first_row + i;
+        if (position < request->n_prompt) {
+            out->samples[out->n_samples] = blank_sample(request, row, position);
+            out->samples[out->n_samples++].forced = job->sequence.tokens[position];
+        } else if (job->sequence.generates) {
+            sample_reply(out, request, run, row);
+        }
     }
 }
 
@@ -84,15 +114,15 @@ static mr_status append_token(mr_request *request, int32_t token, mr_error *err)
     const mr_request_options *options = &request->options;
     mr_engine_job *job = &request->job;
     mr_sequence *sequence = &job->sequence;
-    /* Leave room for drafts, or for the next token, which gets a page before the host sees it. */
-    int32_t length = sequence->n_tokens + 1 + MR_MAX_DRAFTS;
+    int32_t length = sequence->n_tokens + 1 + MR_LOOKAHEAD;
     if (!mr_sequence_reserve(sequence, &job->engine->cache, length) ||
         !mr_adjustments_count_generated(&request->adjustments, token))
         return mr_fail_memory(err);
     sequence->tokens[sequence->n_tokens++] = token;
     job->n_generated++;
 
-    const mr_matcher *matcher = job->mask_task.matcher;
+    mr_row_masks *rows = &job->mask_task.rows;
+    const mr_matcher *matcher = rows->matchers[rows->n_tokens]; /* of the row that gave the token */
     const mr_model_facts *facts = &job->engine->facts;
     bool ends = contains((mr_token_list){facts->end_tokens, facts->n_end_tokens}, token);
     bool in_value = matcher && !mr_matcher_is_free(matcher);
@@ -102,7 +132,7 @@ static mr_status append_token(mr_request *request, int32_t token, mr_error *err)
         job->finish = MR_FINISH_STOP;
         return MR_OK;
     }
-    job->mask_task.token = token;
+    if (matcher) rows->tokens[rows->n_tokens++] = token;
     if (options->ids_only) return MR_OK;
     request->reply.in_value = in_value;
     bool silent = ends && !options->keep_end_tokens;
@@ -150,43 +180,40 @@ static mr_status accept_result(mr_request *request, const mr_sample_result *resu
     return MR_OK;
 }
 
-/* All rows of a run are sampled with the same logit adjustments, so drafts must stop short of the
- * point where min_tokens stops suppressing the end tokens. */
-static void propose_drafts(mr_request *request)
+static void settle(mr_engine_job *job, mr_run *run, int32_t n_accepted)
 {
-    mr_sequence *sequence = &request->job.sequence;
-    int32_t n_suppressed = request->options.min_tokens - request->job.n_generated;
-    int32_t limit = n_suppressed > 0 ? MR_MIN(n_suppressed - 1, MR_MAX_DRAFTS) : MR_MAX_DRAFTS;
-    sequence->n_drafts =
-        request->drafter->propose(request->drafter, sequence->tokens, sequence->n_tokens, limit);
+    mr_engine_stats *stats = &job->engine->steps.stats;
+    int32_t n_drafted = MR_MIN(run->n_drafts, job->sequence.goal - 1 - run->start);
+    stats->drafts += n_drafted > 0;
+    stats->drafted_tokens += n_drafted;
+    stats->accepted_tokens += n_accepted;
+    bool ends = mr_job_has_ended(job) || run->start + 1 + n_accepted == job->sequence.goal;
+    mr_scheduler_settle_run(&job->engine->scheduler, run, n_accepted, ends);
 }
 
-/* Draft verification needs no rejection sampling. Each row is sampled just as plain decoding would
- * sample it, provided that the drafts before it were right. So results are accepted up to and
- * including the first that differs from its draft. */
+/* In a round, results are accepted up to and including the first that differs from its draft, as
+ * the device has done already. */
 static void accept_run(mr_engine_job *job, mr_run *run, const mr_sample_result *results, double now)
 {
     mr_request *request = (mr_request *)job;
+    mr_sequence *sequence = &job->sequence;
     int32_t n_before = job->n_generated;
     bool drafts_match = true;
     for (int32_t i = 0; i < run->n_samples && drafts_match && !mr_job_has_ended(job); i++) {
         int32_t position = mr_run_first_logit(run) + 1 + i;
-        if (i < run->n_drafts) drafts_match = results[i].token == job->sequence.tokens[position];
+        if (i < run->n_drafts) drafts_match = results[i].token == sequence->tokens[position];
         accept_result(request, &results[i], position, now, &job->error);
     }
 
-    mr_engine_stats *stats = &job->engine->steps.stats;
     int32_t n_new = job->n_generated - n_before;
-    stats->generated_tokens += n_new;
-    if (run->n_drafts > 0) {
-        stats->drafts++;
-        stats->drafted_tokens += run->n_drafts;
-        mr_run_set_drafts(run, MR_MAX(n_new - 1, 0));
-        stats->accepted_tokens += run->n_drafts;
-    }
+    job->engine->steps.stats.generated_tokens += n_new;
+    if (run->n_drafts > 0) settle(job, run, MR_MAX(n_new - 1, 0));
     if (job->finish == MR_FINISH_NONE && mr_run_is_last(run)) job->finish = MR_FINISH_LENGTH;
     if (run->n_samples == 0 || mr_job_has_ended(job)) return; /* end() will wake the reader */
-    if (request->drafter && n_new > 0) propose_drafts(request);
+    if (request->drafter && n_new > 0)
+        sequence->n_drafts =
+            request->drafter->propose(request->drafter, sequence->tokens, sequence->n_tokens,
+                                      job->engine->program->max_drafts);
     mr_event_queue_wake(&request->event_queue);
 }
 
@@ -215,7 +242,7 @@ static void end(mr_engine_job *job)
 static void destroy(mr_engine_job *job)
 {
     mr_request *request = (mr_request *)job;
-    mr_matcher_free(job->mask_task.matcher);
+    mr_row_masks_release(&job->mask_task.rows);
     mr_sequence_release(&job->sequence);
     mr_free(request->drafter);
     mr_adjustments_release(&request->adjustments);

@@ -5,6 +5,11 @@
 #include "base/sized.h"
 #include "base/threads.h"
 
+enum { MAX_RANDOM_DRAFTS = 7 };
+
+/* Below this, sampling is greedy in effect, and dividing by the temperature could overflow. */
+#define MIN_TEMPERATURE 1e-7f
+
 /* ---- Checking -------------------------------------------------------------------------------- */
 
 static mr_status check_numbers(const mr_request_options *options, mr_error *err)
@@ -25,7 +30,7 @@ static mr_status check_numbers(const mr_request_options *options, mr_error *err)
         {"presence_penalty", options->presence_penalty, -1e9, 1e9},
         {"frequency_penalty", options->frequency_penalty, -1e9, 1e9},
         {"top_logprobs", options->top_logprobs, 0, MR_MAX_TOP_LOGPROBS},
-        {"random_drafts", options->random_drafts, 0, MR_MAX_DRAFTS},
+        {"random_drafts", options->random_drafts, 0, MAX_RANDOM_DRAFTS},
     };
     for (size_t i = 0; i < MR_COUNT(numbers); i++)
         if (!(numbers[i].value >= numbers[i].low && numbers[i].value <= numbers[i].high))
@@ -69,12 +74,9 @@ static mr_status check_stop_tokens(const mr_request_options *options, int32_t vo
     return MR_OK;
 }
 
-/* All rows of a run that verifies drafts are sampled with the same mask and logit adjustments. So a
- * constraint, or a penalty that changes with every token, rules speculation out. */
 static bool can_speculate(const mr_engine *engine, const mr_request_options *options)
 {
-    return engine->speculates && !options->no_speculation && !options->constraint &&
-           options->presence_penalty == 0 && options->frequency_penalty == 0;
+    return engine->program->max_drafts > 0 && !options->no_speculation;
 }
 
 static mr_status check_request(const mr_engine *engine, const int32_t *prompt, size_t n_prompt,
@@ -106,7 +108,7 @@ static bool set_up_sequence(mr_request *request, const int32_t *prompt)
     const mr_request_options *options = &request->options;
     mr_sequence *sequence = &request->job.sequence;
     int32_t n_prompt = request->n_prompt;
-    if (!mr_sequence_reserve(sequence, &engine->cache, n_prompt + 1)) return false;
+    if (!mr_sequence_reserve(sequence, &engine->cache, n_prompt + MR_LOOKAHEAD)) return false;
     memcpy(sequence->tokens, prompt, n_prompt * sizeof *prompt);
     sequence->n_tokens = n_prompt;
     sequence->prefix_caching = engine->prefix_cache;
@@ -114,6 +116,7 @@ static bool set_up_sequence(mr_request *request, const int32_t *prompt)
         sequence->salt =
             mr_hash(engine->cache.salt, options->cache_salt, strlen(options->cache_salt));
     sequence->group = options->group;
+    sequence->generates = !options->prompt_only;
     sequence->may_undo = options->constraint != NULL;
 
     /* The reply's last token is sampled but never run, so it needs a place in the context but no
@@ -139,6 +142,35 @@ static mr_token_list copy_end_tokens(mr_request *request)
                                : (mr_token_list){request->end_tokens, facts->n_end_tokens + n_own};
 }
 
+static mr_draft_params read_sampling(const mr_request_options *options, int32_t vocabulary)
+{
+    return (mr_draft_params){
+        .seed = options->seed,
+        .temperature = options->temperature < MIN_TEMPERATURE ? 0 : options->temperature,
+        .top_k = options->top_k < vocabulary ? options->top_k : 0,
+        .top_p = options->top_p > 0 ? options->top_p : 1,
+        .min_p = options->min_p,
+    };
+}
+
+static bool set_up_drafter(mr_request *request, const int32_t *prompt)
+{
+    const mr_engine *engine = request->job.engine;
+    mr_sequence *sequence = &request->job.sequence;
+    int32_t n_random = request->options.random_drafts;
+    if (n_random > 0)
+        request->drafter = mr_random_drafter_create(n_random);
+    else if (engine->program->drafter.name)
+        request->drafter = mr_learned_drafter_create();
+    else
+        request->drafter = mr_ngram_drafter_create(prompt, request->n_prompt, sequence->goal);
+    if (!request->drafter) return false;
+    sequence->fixed_drafts = n_random > 0 || engine->fixed_drafts;
+    sequence->drafts_on_device = request->drafter->on_device;
+    if (sequence->drafts_on_device) sequence->n_drafts = engine->program->max_drafts;
+    return true;
+}
+
 static mr_status set_up(mr_request *request, const int32_t *prompt, mr_error *err)
 {
     const mr_engine *engine = request->job.engine;
@@ -148,16 +180,13 @@ static mr_status set_up(mr_request *request, const int32_t *prompt, mr_error *er
         !mr_adjustments_init(&request->adjustments, options, copy_end_tokens(request),
                              (mr_token_list){prompt, n_prompt}))
         return mr_fail_memory(err);
-    if (can_speculate(engine, options)) {
-        int32_t n_random = options->random_drafts, goal = request->job.sequence.goal;
-        request->drafter = n_random > 0 ? mr_random_drafter_create(n_random)
-                                        : mr_ngram_drafter_create(prompt, n_prompt, goal);
-        if (!request->drafter) return mr_fail_memory(err);
-    }
+    request->job.sampling = read_sampling(options, engine->facts.vocabulary);
+    if (can_speculate(engine, options) && !set_up_drafter(request, prompt))
+        return mr_fail_memory(err);
     if (!options->ids_only)
         MR_TRY(mr_reply_text_init(&request->reply, engine->model, options, prompt, n_prompt, err));
     if (!options->constraint) return MR_OK;
-    return mr_matcher_create(&request->job.mask_task.matcher, options->constraint, err);
+    return mr_matcher_create(&request->job.mask_task.rows.matchers[0], options->constraint, err);
 }
 
 mr_status mr_engine_submit(mr_request **out, mr_engine *engine, const int32_t *prompt,

@@ -19,9 +19,10 @@ struct mr_request {
     double submitted_at;
     mr_token_list stop_tokens; /* the last items of `end_tokens` */
     mr_adjustments adjustments;
-    mr_drafter *drafter;  /* NULL if the request does not speculate */
-    mr_reply_text reply;  /* unused with ids_only */
-    int32_t end_tokens[]; /* the model's, then the request's stop tokens */
+    mr_logit_adjustment revisions[MR_MAX_DRAFTS]; /* of `adjustments`, by the round's drafts */
+    mr_drafter *drafter;                          /* NULL if the request does not speculate */
+    mr_reply_text reply;                          /* unused with ids_only */
+    int32_t end_tokens[];                         /* the model's, then the request's stop tokens */
 };
 
 extern const mr_job_type MR_REQUEST_JOB;

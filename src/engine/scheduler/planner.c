@@ -46,6 +46,7 @@ static void add_run(mr_step_plan *plan, mr_sequence *sequence, int32_t n_tokens)
                   .start = sequence->computed,
                   .n_tokens = n_tokens,
                   .n_logits = MR_MAX(0, end - sequence->next_logit),
+                  .unsettled = sequence->unsettled,
                   .old_state = sequence->snapshot ? sequence->snapshot : sequence->state,
                   .new_state = sequence->state};
     sequence->computed = end;

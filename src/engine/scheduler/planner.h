@@ -1,5 +1,6 @@
-/* The scheduler's internals. scheduler.c plans a step's decoding and drafts, prefill.c plans its
- * prompts within the time that time_limit.c allows, and both add their runs through planner.c. */
+/* The scheduler's internals. scheduler.c plans a step's decoding, prefill.c plans its
+ * prompts within the time that time_limit.c allows, and both add their runs through planner.c.
+ * rounds.c then adds drafts. */
 #pragma once
 
 #include "engine/scheduler/scheduler.h"
@@ -62,3 +63,8 @@ bool mr_prefill_is_burst(const mr_planner *planner);
 
 /* Admits waiting sequences, and adds prefill runs of about `budget` tokens in all. */
 void mr_plan_prefill(mr_planner *planner, int32_t budget);
+
+/* ---- rounds.c -------------------------------------------------------------------------------- */
+
+/* Makes a round of a finished plan, if it only decodes and drafts would pay. */
+void mr_plan_round(mr_planner *planner);

@@ -49,8 +49,9 @@ void mr_scheduler_observe(mr_scheduler *scheduler, const mr_step_plan *plan,
                         next->n_runs > 0 ? &next->load : &(mr_step_load){0}, seconds);
     mr_time_limit_observe(scheduler, plan, seconds);
     for (const mr_run *run = plan->runs; run < plan->runs + plan->n_runs; run++)
-        if (run->sequence && run->n_tokens - run->n_drafts > 1)
-            run->sequence->prefilled_in = scheduler->n_plans;
+        if (run->sequence && run->n_tokens > 1) run->sequence->prefilled_in = scheduler->n_plans;
+    if (plan->n_tokens == plan->n_runs)
+        mr_draft_policy_observe(&scheduler->draft_policy, plan->n_runs, plan->n_drafts, seconds);
 }
 
 /* ---- Preemption ------------------------------------------------------------------------------ */
@@ -73,65 +74,6 @@ void mr_scheduler_undo_run(mr_scheduler *scheduler, const mr_run *run)
     sequence->next_logit -= run->n_logits;
     if (!mr_paging_undo_run(scheduler->cache, sequence, run->start))
         mr_preempt(scheduler, sequence);
-}
-
-/* ---- Draft verification ---------------------------------------------------------------------- */
-
-/* In a larger batch, the sequences without drafts would lose more than the others could gain. */
-enum { MAX_SEQUENCES_WITH_DRAFTS = 4 };
-
-/* How many drafts the step could verify. It verifies none unless every run is a single token. */
-static int32_t room_for_drafts(const mr_scheduler *scheduler, const mr_step_plan *plan)
-{
-    if (plan->n_tokens > plan->n_runs || plan->n_runs > MAX_SEQUENCES_WITH_DRAFTS) return 0;
-    return MR_MIN(1 + MR_MAX_DRAFTS, scheduler->limits.logit_rows) - plan->n_runs;
-}
-
-/* How many drafts could extend a decode run. Its token must be the last that the host knows. */
-static int32_t drafts_after(const mr_run *run)
-{
-    const mr_sequence *sequence = run->sequence;
-    if (run->n_logits == 0 || run->start != sequence->n_tokens - 1) return 0;
-    return MR_MIN(sequence->n_drafts, sequence->goal - sequence->n_tokens);
-}
-
-void mr_run_set_drafts(mr_run *run, int32_t n_drafts)
-{
-    run->n_drafts = n_drafts;
-    run->n_tokens = run->n_logits = 1 + n_drafts;
-    run->sequence->computed = run->sequence->next_logit = run->start + run->n_tokens;
-}
-
-/* Divides the room equally among the runs that have drafts, and moves those runs to the end of the
- * plan, since runs of one token come first. */
-static void add_drafts(mr_step_plan *plan, mr_scheduler *scheduler)
-{
-    int32_t room = room_for_drafts(scheduler, plan), n_sharing = 0;
-    if (room == 0) return;
-    for (int32_t i = 0; i < plan->n_runs; i++) n_sharing += drafts_after(&plan->runs[i]) > 0;
-
-    for (int32_t i = plan->n_runs - 1, n_single = plan->n_runs; n_sharing > 0; i--) {
-        mr_run run = plan->runs[i];
-        if (drafts_after(&run) == 0) continue;
-        int32_t share = (room - plan->n_drafts) / n_sharing--;
-        int32_t n_drafts =
-            mr_paging_extend(scheduler->cache, run.sequence, MR_MIN(drafts_after(&run), share));
-        if (n_drafts == 0) continue;
-        mr_run_set_drafts(&run, n_drafts);
-        plan->runs[i] = plan->runs[--n_single];
-        plan->runs[n_single] = run;
-        plan->n_drafts += n_drafts;
-    }
-    plan->n_tokens += plan->n_drafts;
-    plan->n_logits += plan->n_drafts;
-}
-
-bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_step_plan *plan)
-{
-    if (room_for_drafts(scheduler, plan) == 0) return plan->n_drafts > 0;
-    for (int32_t i = 0; i < plan->n_runs; i++)
-        if (plan->runs[i].sequence && plan->runs[i].sequence->n_drafts > 0) return true;
-    return false;
 }
 
 /* ---- Planning -------------------------------------------------------------------------------- */
@@ -223,5 +165,5 @@ void mr_scheduler_plan(mr_step_plan *plan, mr_scheduler *scheduler)
     }
     mr_plan_prefill(&planner, for_prompts);
     load->n_extra = plan->n_tokens - load->n_base;
-    add_drafts(plan, scheduler);
+    mr_plan_round(&planner);
 }

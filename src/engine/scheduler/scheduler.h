@@ -12,26 +12,30 @@
  * When slots, pages or recurrent states run out, the newest sequence of the client with the most is
  * preempted: it releases its pages and is recomputed later.
  *
- * A small step that only decodes also verifies drafts. Drafts get what is left over, and never cost
- * another sequence its slot or its pages. */
+ * A step that only decodes may become a round of speculation (rounds.c). Drafts get what is left
+ * over, and never cost another sequence its slot or its pages. */
 #pragma once
 
 #include "backend/backend.h"
 #include "engine/scheduler/cost_model.h"
+#include "engine/scheduler/draft_policy.h"
 #include "engine/scheduler/queues.h"
 #include "engine/scheduler/throttle.h"
 
-/* A step that verifies drafts has at most 1 + MR_MAX_DRAFTS tokens over all its sequences: up to
- * eight tokens, a step costs little more than reading the weights. */
+/* The positions past its known tokens for which a sequence's host arrays must have room: those of a
+ * round in flight, of the round behind it, and of the token after that. */
+#define MR_LOOKAHEAD (2 * (1 + MR_MAX_DRAFTS) + 1)
 
 /* A *run*: the consecutive tokens of one sequence that one step computes. If start equals
  * sequence->n_tokens, its one token is the one that the previous step sampled, which is still only
- * on the device. */
+ * on the device. In a round that token is the anchor, and its drafts are not counted in n_tokens or
+ * n_logits until they are accepted. */
 typedef struct mr_run {
     mr_sequence *sequence;
     int32_t start, n_tokens;
     int32_t n_logits;             /* its last n_logits tokens need logits */
-    int32_t n_drafts;             /* its last n_drafts tokens are drafts */
+    int32_t n_drafts;             /* in a round: the rows after the anchor that are not padding */
+    int32_t unsettled;            /* the most by which the round before may still raise `start` */
     int32_t old_state, new_state; /* the recurrent states that it reads and writes */
     int32_t n_samples;            /* for the caller: how many of its rows were sampled */
 } mr_run;
@@ -39,7 +43,8 @@ typedef struct mr_run {
 /* The batch of one step. */
 typedef struct mr_step_plan {
     mr_run *runs; /* the caller's array of limits.sequences; runs of one token come first */
-    int32_t n_runs, n_tokens, n_logits, n_drafts;
+    int32_t n_runs, n_tokens, n_logits;
+    int32_t n_drafts;  /* in a round: the rows that every run has after its anchor */
     mr_step_load load; /* as the throttle sees it */
     mr_step_work work; /* as the cost model sees it */
     /* A sequence that runs alone and still cannot get a page, for the caller to end; or NULL. */
@@ -52,8 +57,10 @@ typedef struct mr_scheduler {
     mr_queues queues;
     mr_throttle throttle;
     mr_cost_model cost_model;
-    double step_seconds; /* the time limit of a step while any sequence decodes; or INFINITY */
-    int32_t n_overruns;  /* how many of the smallest steps have exceeded that limit, in a row */
+    mr_draft_policy draft_policy;
+    int32_t block_tokens; /* as in mr_program_drafter */
+    double step_seconds;  /* the time limit of a step while any sequence decodes; or INFINITY */
+    int32_t n_overruns;   /* how many of the smallest steps have exceeded that limit, in a row */
     bool short_of_pages; /* the next waiting sequence cannot be admitted until pages are released */
     uint64_t n_plans, preemptions;
 } mr_scheduler;
@@ -61,6 +68,8 @@ typedef struct mr_scheduler {
 /* `min_chunk` is the throttle's. The time limit cuts steps to a multiple of it. */
 mr_status mr_scheduler_init(mr_scheduler *scheduler, mr_kv_cache *cache, const mr_limits *limits,
                             int32_t min_chunk, double step_seconds, mr_error *err);
+/* Lets steps become rounds, as far as the program is prepared for them. */
+void mr_scheduler_allow_rounds(mr_scheduler *scheduler, const mr_program *program);
 void mr_scheduler_release(mr_scheduler *scheduler);
 
 /* Puts a new or a parked sequence in the waiting queue. Its goal must be at most
@@ -90,15 +99,17 @@ void mr_scheduler_observe(mr_scheduler *scheduler, const mr_step_plan *plan,
 void mr_scheduler_undo_run(mr_scheduler *scheduler, const mr_run *run);
 
 /* Whether the caller must process the results of `plan`, the last one, before it plans again. That
- * is so if the step verifies drafts, or if the next step is likely to: drafts can only follow a
- * token that the host knows. */
+ * is so if the next step is likely to verify the host's drafts, which can only follow a token that
+ * the host knows. */
 bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_step_plan *plan);
 
-/* Resizes a decode run to one token and `n_drafts` drafts, and moves its sequence's `computed` to
- * match. After verification the caller cuts the run back to the accepted drafts, as soon as it has
- * appended the tokens; otherwise a block with a rejected draft could be published. The rejected
- * drafts' pages stay allocated, and are overwritten. */
-void mr_run_set_drafts(mr_run *run, int32_t n_drafts);
+/* Adds the accepted drafts to a run that had some, once the caller has appended its tokens. The
+ * rejected drafts' pages stay allocated, and are overwritten. `ends` says that the sequence stops
+ * here, perhaps short of what the device has accepted. */
+void mr_scheduler_settle_run(mr_scheduler *scheduler, mr_run *run, int32_t n_accepted, bool ends);
+
+/* Gives the runs of `next` their true starts, once those of the plan before are settled. */
+void mr_scheduler_settle_starts(mr_step_plan *next);
 
 /* The position of the run's first token that has logits. */
 static inline int32_t mr_run_first_logit(const mr_run *run)

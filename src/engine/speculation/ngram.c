@@ -106,7 +106,8 @@ mr_drafter *mr_ngram_drafter_create(const int32_t *prompt, int32_t n_prompt, int
     while (size < ENTRIES_PER_TOKEN * expected) size *= 2;
     ngram_drafter *drafter = mr_alloc(1, sizeof *drafter + size * sizeof *drafter->latest);
     if (!drafter) return NULL;
-    *drafter = (ngram_drafter){{propose}, .n_seen = n_prompt, .required = MIN_MATCH, .size = size};
+    *drafter = (ngram_drafter){
+        {.propose = propose}, .n_seen = n_prompt, .required = MIN_MATCH, .size = size};
     for (int32_t end = 1; end <= n_prompt; end++)
         for (size_t i = 0; i < MR_COUNT(NGRAMS); i++) index_ngram(drafter, prompt, end, NGRAMS[i]);
     return &drafter->base;

@@ -19,6 +19,6 @@ static int32_t propose(mr_drafter *base, int32_t *tokens, int32_t n_tokens, int3
 mr_drafter *mr_random_drafter_create(int32_t count)
 {
     random_drafter *drafter = mr_alloc(1, sizeof *drafter);
-    if (drafter) *drafter = (random_drafter){{propose}, count};
+    if (drafter) *drafter = (random_drafter){{.propose = propose}, count};
     return (mr_drafter *)drafter;
 }

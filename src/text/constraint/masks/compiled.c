@@ -166,6 +166,13 @@ mr_status mr_grammar_cursor_accept(mr_grammar_cursor *cursor, int32_t token, mr_
     return status;
 }
 
+void mr_grammar_cursor_copy(mr_grammar_cursor *to, const mr_grammar_cursor *from)
+{
+    if (from->epoch) atomic_fetch_add(&from->epoch->references, 1);
+    release_epoch(to->epoch);
+    *to = *from;
+}
+
 void mr_grammar_cursor_release(mr_grammar_cursor *cursor)
 {
     release_epoch(cursor->epoch);

@@ -26,4 +26,5 @@ typedef struct mr_grammar_cursor {
 /* As mr_matcher_mask() and mr_matcher_accept(). */
 mr_status mr_grammar_cursor_mask(const uint32_t **mask, mr_grammar_cursor *cursor, mr_error *err);
 mr_status mr_grammar_cursor_accept(mr_grammar_cursor *cursor, int32_t token, mr_error *err);
+void mr_grammar_cursor_copy(mr_grammar_cursor *to, const mr_grammar_cursor *from);
 void mr_grammar_cursor_release(mr_grammar_cursor *cursor);

@@ -59,6 +59,14 @@ void mr_matcher_free(mr_matcher *matcher)
     mr_free(matcher);
 }
 
+mr_status mr_matcher_copy(mr_matcher **to, const mr_matcher *from, mr_error *err)
+{
+    if (!*to) MR_TRY(mr_matcher_create(to, from->constraint, err));
+    mr_grammar_cursor_copy(&(*to)->cursor, &from->cursor);
+    (*to)->budget = from->budget;
+    return MR_OK;
+}
+
 mr_status mr_matcher_mask(const uint32_t **mask, mr_matcher *matcher, mr_error *err)
 {
     const mr_vocabulary *vocabulary = matcher->constraint->vocabulary;
