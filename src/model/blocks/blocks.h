@@ -51,12 +51,15 @@ void mr_block_target_embedding(mr_builder *b, mr_view dst, float scale);
 /* The target's LM head, with its soft-capping, after another norm. It writes "logits". */
 mr_linear_op *mr_block_target_head(mr_builder *b, mr_rmsnorm norm, mr_view src);
 
+/* Declares f32 values that only an autoregressive MR_PASS_DRAFT uses, and that so need few rows. */
+mr_view mr_declare_logit_rows(mr_builder *b, const char *name, int32_t width);
+
 /* The last operator is an LM head. On a GPU, a large 16-bit one gives way to a quantised copy,
  * which changes how often drafts hold but never the reply. */
 mr_status mr_block_shrink_head(mr_builder *b);
 
-/* The last operator is an LM head, which is shrunk if the drafter is autoregressive. Samples drafts
- * from its logits, and ends MR_PASS_DRAFT. */
+/* Samples drafts from the last operator's logits, and ends MR_PASS_DRAFT. If that operator is a
+ * linear and the drafter is autoregressive, the head is first shrunk. */
 mr_status mr_block_sample_draft(mr_builder *b);
 
 /* Describes a shift that loads, and gives it a slice of KV pages. Some layer must have those. */

@@ -21,6 +21,13 @@ mr_linear_op *mr_block_target_head(mr_builder *b, mr_rmsnorm norm, mr_view src)
     return linear;
 }
 
+mr_view mr_declare_logit_rows(mr_builder *b, const char *name, int32_t width)
+{
+    mr_view view = mr_declare(b, name, width, MR_F32);
+    b->program->values[view.value].rows = MR_LOGIT_ROWS;
+    return view;
+}
+
 mr_status mr_block_shrink_head(mr_builder *b)
 {
     mr_source *source = b->source;
@@ -43,7 +50,8 @@ mr_status mr_block_sample_draft(mr_builder *b)
 {
     mr_program *program = b->program;
     mr_view logits = mr_last_op(b)->dst;
-    if (!program->drafter.block_tokens) MR_TRY(mr_block_shrink_head(b));
+    if (!program->drafter.block_tokens && mr_last_op(b)->kind == MR_OP_LINEAR)
+        MR_TRY(mr_block_shrink_head(b));
     mr_emit(b, MR_OP_SAMPLE, "draft_sample", logits, (mr_view){0})->sample =
         (mr_sample_op){MR_MIN(logits.width, program->vocabulary)};
     mr_end_pass(b, MR_PASS_DRAFT, logits, MR_LOGIT_ROWS);

@@ -42,6 +42,16 @@ struct mr_drafter {
 mr_status mr_drafter_read(mr_drafter *drafter, const json_t *config, mr_arena *arena,
                           mr_error *err);
 
+extern const mr_drafter_kind mr_assistant_kind, mr_eagle_kind;
+
+/* For a kind's read(): mr_architecture_read() of `config` with the keys of `changes`, which is
+ * released. NULL, a failed construction, is out of memory. */
+mr_status mr_drafter_read_layers(mr_architecture *out, const json_t *config, json_t *changes,
+                                 mr_arena *arena, mr_error *err);
+
+/* For a kind's match(): refuses a target whose config has another value for `key`. */
+mr_status mr_drafter_match_size(const char *key, int32_t wanted, int32_t found, mr_error *err);
+
 /* A plain model as a drafter. The result points into the architecture. */
 mr_drafter mr_draft_model(const mr_architecture *architecture);
 

@@ -12,6 +12,7 @@
 typedef struct mr_attention_shape {
     int32_t n_heads, n_kv_heads, head_size; /* 0 in a layer that does not attend */
     int32_t window;                         /* sliding; 0 sees everything */
+    int32_t declared_window; /* the config's, even where it covers the whole context */
     mr_rope rope;
     const float *long_frequencies; /* LongRoPE's, for contexts over `short_context`; or NULL */
     float score_scale, score_cap;

@@ -150,6 +150,7 @@ static mr_attention_shape read_attention(const reader *read, layer_type type, in
         .qkv_bias = read_bias(config, "attention_bias", read->family->qkv_bias),
         .out_bias = read_bias(config, "attention_bias", read->family->out_bias),
     };
+    shape.declared_window = shape.window;
     read_heads(&shape, config, "num_key_value_heads", "head_dim");
     if (has(read, MR_GLOBAL_HEADS)) read_global_heads(&shape, config, type, index);
     if (has(read, MR_SCORE_CAP))
