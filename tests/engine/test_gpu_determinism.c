@@ -17,6 +17,10 @@ enum { TEXT = 450, MIXES = 50, MOST_RIVALS = 70, REPLY = 12 };
     "{" WIDE ", \"model_type\": \"qwen3_moe\", \"num_experts\": 12, \"num_experts_per_tok\": 3, "  \
     "\"moe_intermediate_size\": 256}"
 
+#define HYBRID                                                                                     \
+    "{" WIDE ", \"model_type\": \"qwen3_5_text\", \"full_attention_interval\": 2, "                \
+    "\"linear_num_key_heads\": 2, \"linear_num_value_heads\": 4, \"mtp_num_hidden_layers\": 1}"
+
 typedef struct subject {
     tiny_engine tiny;
     int32_t text[TEXT];
@@ -120,7 +124,8 @@ static void check_mixes(const char *shape, mr_engine_options options, mr_tuning 
         if (mix == MIXES / 2) {
             assert_true(stats_of(&s->tiny).cached_tokens >= TEXT);
             options.prefill_chunk = 100;
-            options.speculate = MR_SPECULATE_NGRAM;
+            options.speculate = strstr(shape, "mtp_") ? MR_SPECULATE_MTP : MR_SPECULATE_NGRAM;
+            options.fixed_drafts = true;
             options.tuning = later_tuning;
             start_engine(s, options);
         }
@@ -148,6 +153,12 @@ static void experts_of_four_bits_keep_their_bits(void **state)
     check_mixes(EXPERTS, (mr_engine_options){.quantize = MR_QUANTIZE_INT4}, MR_TUNING_OFF);
 }
 
+static void a_hybrid_and_its_mtp_head_keep_their_bits(void **state)
+{
+    (void)state;
+    check_mixes(HYBRID, (mr_engine_options){0}, MR_TUNING_OFF);
+}
+
 static void without_the_option_bits_do_change(void **state)
 {
     (void)state;
@@ -163,12 +174,9 @@ static void what_cannot_be_deterministic_is_refused(void **state)
     mr_engine_options options = {sizeof options, "cpu", .random_weights = true,
                                  .deterministic = true};
     mr_engine *engine;
-    mr_model *hybrid = open_tiny_model(RECURRENT), *dense = open_tiny_model(NO_WINDOWS);
-    assert_fails(mr_engine_create(&engine, hybrid, &options, &err), MR_ERR_UNSUPPORTED,
-                 "gated-delta layers");
+    mr_model *dense = open_tiny_model(NO_WINDOWS);
     options.attention = MR_ATTENTION_SPLIT, options.attention_partition = 64;
     assert_fails(mr_engine_create(&engine, dense, &options, &err), MR_ERR_ARGUMENT, "--attention");
-    mr_model_free(hybrid);
     mr_model_free(dense);
 }
 
@@ -178,6 +186,7 @@ int main(void)
         cmocka_unit_test(bf16_keeps_its_bits_even_when_tuned),
         cmocka_unit_test(quantised_weights_activations_and_cache_keep_their_bits),
         cmocka_unit_test(experts_of_four_bits_keep_their_bits),
+        cmocka_unit_test(a_hybrid_and_its_mtp_head_keep_their_bits),
         cmocka_unit_test(without_the_option_bits_do_change),
         cmocka_unit_test(what_cannot_be_deterministic_is_refused),
     };

@@ -26,16 +26,16 @@ static json_t *make_attention_config(tiny_layers layers)
     // clang-format on
 }
 
-/* RECURRENT has a gated-delta layer on each side of its attention. */
+/* RECURRENT has a gated-delta layer on each side of its attention, and an MTP head. */
 static json_t *make_config(tiny_layers layers)
 {
     if (layers != RECURRENT) return make_attention_config(layers);
     json_t *config = make_attention_config(NO_WINDOWS);
     // clang-format off
-    json_object_update_new(config, json_pack("{s:s, s:i, s:i, s:i, s:i, s:i, s:i}",
+    json_object_update_new(config, json_pack("{s:s, s:i, s:i, s:i, s:i, s:i, s:i, s:i}",
         "model_type", "qwen3_5_text", "num_hidden_layers", 3, "full_attention_interval", 2,
         "linear_num_key_heads", 1, "linear_num_value_heads", 2,
-        "linear_key_head_dim", 32, "linear_value_head_dim", 32));
+        "linear_key_head_dim", 32, "linear_value_head_dim", 32, "mtp_num_hidden_layers", 1));
     // clang-format on
     return config;
 }
@@ -266,7 +266,7 @@ void run_in_every_way(tiny_reply replies[N_WAYS][N_RIVALS], tiny_layers layers,
 
     tiny = open_tiny_engine(layers, engine_options);
     run_rivals(replies[IN_A_BATCH], &tiny, options);
-    assert_in_range(stats_of(&tiny).steps, engine_options.speculate ? 31 : 62, 80);
+    assert_in_range(stats_of(&tiny).steps, engine_options.speculate ? 16 : 62, 80);
     close_tiny_engine(&tiny);
 }
 

@@ -268,7 +268,7 @@ static void pages_before_a_window_are_neither_sent_nor_read(void **state)
     int32_t first_seen = (100 - TOY_WINDOW + 1) / TOY_BLOCK_SIZE, end = 100 / TOY_BLOCK_SIZE + 1;
     for (int32_t i = 0; i < first_seen; i++) f->tables[0][1][i] = MR_SPARE_PAGE;
     check_step(f, &next, 1);
-    int32_t arrays = (3 + 7) * 4; /* the header and the arrays, in pieces of 16 bytes */
+    int32_t arrays = (4 + 7) * 4; /* the header and the arrays, in pieces of 16 bytes */
     assert_int_equal(f->graphed.copied_bytes, 4 * (arrays + end + (end - first_seen)));
 }
 

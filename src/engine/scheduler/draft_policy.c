@@ -10,6 +10,10 @@
 #define SHARED_DECAY 0.98f
 /* The share of a step's time that a draft is assumed to add, until that has been measured. */
 #define UNTIMED_DRAFT 0.03
+/* A step that takes under this share of its usual time shows that the load has changed, as when a
+ * long context has ended. The other times are then too high to be tried, and so are forgotten.
+ * Times that are too low correct themselves. */
+#define SUDDEN_DROP 0.75
 /* The share of the time that probes may lose. Each is charged at least LEAST_LOSS of a step, and no
  * more than MOST_CREDIT steps can be saved up. */
 #define PROBE_SHARE 0.005
@@ -61,21 +65,24 @@ static double expected_tokens(const mr_draft_offers *offers, int32_t n_drafts)
 
 /* ---- Time ------------------------------------------------------------------------------------ */
 
-void mr_draft_policy_observe(mr_draft_policy *policy, int32_t n_sequences, int32_t n_drafts,
-                             double seconds)
-{
-    if (n_sequences > MR_MAX_ROUND_SEQUENCES) return;
-    float *times = policy->times[n_sequences][n_drafts].seconds;
-    memmove(times + 1, times, (MR_STEP_TIMES - 1) * sizeof *times);
-    times[0] = (float)seconds;
-    policy->credit = fmin(policy->credit + PROBE_SHARE * seconds, MOST_CREDIT * seconds);
-}
-
 /* The median of three times, the lesser of two, or else 0. */
 static double measured_seconds(const mr_step_times *times)
 {
     const float *t = times->seconds;
     return fmaxf(fminf(t[0], t[1]), fminf(fmaxf(t[0], t[1]), t[2]));
+}
+
+void mr_draft_policy_observe(mr_draft_policy *policy, int32_t n_sequences, int32_t n_drafts,
+                             double seconds)
+{
+    if (n_sequences > MR_MAX_ROUND_SEQUENCES) return;
+    mr_step_times *of_batch = policy->times[n_sequences];
+    if (seconds < SUDDEN_DROP * measured_seconds(&of_batch[n_drafts]))
+        memset(of_batch, 0, sizeof policy->times[n_sequences]);
+    float *times = of_batch[n_drafts].seconds;
+    memmove(times + 1, times, (MR_STEP_TIMES - 1) * sizeof *times);
+    times[0] = (float)seconds;
+    policy->credit = fmin(policy->credit + PROBE_SHARE * seconds, MOST_CREDIT * seconds);
 }
 
 /* A plain step at this batch size must have been timed. */
