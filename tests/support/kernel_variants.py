@@ -7,6 +7,7 @@ HOT = {
     *("gemv", "gemm_tiled", "gemm_tma", "gemm_persistent", "gemm_fp8_blocks"),
     *("moe_gemv_up", "moe_gemv_down", "moe_tiled", "moe_persistent"),
     *("attention_decode", "attention_prefill", "attention_hopper", "delta_decode", "delta_scan"),
+    *("attention_verify", "attention_merge"),
 }
 
 # Hopper compiles these only if its own kernels fail, or for odd formats.
@@ -42,6 +43,8 @@ MODELS = {
     "gemma": ("Gemma-4-26B-A4B-NVFP4", None, {}, DEFAULTS),
     "gpt-oss": ("gpt-oss-20b", None, {}, DEFAULTS),
     "fp8-experts": ("Qwen3-30B-A3B-FP8", None, {}, DEFAULTS),
+    "verify": ("Qwen3.6-27B-FP8", None, {}, f"{DEFAULTS} --speculate ngram --draft-tokens 7"),
+    "verify-gemma": ("Gemma-4-26B-A4B-NVFP4", None, {}, f"{DEFAULTS} --speculate ngram"),
     "hybrid": ("Qwen3.5-35B-A3B", None, {}, DEFAULTS),
 }
 
@@ -133,6 +136,12 @@ VARIANTS = {
         ("moe_gemv_down", "FUSED=1", HOPPER),
         ("moe_persistent", "TOKENS=128 OUTPUT_CODES=1", HOPPER),
     ],
+    "verify": [
+        ("attention_verify", "HEAD_SIZE=256 TEAM_WARPS=1", HOPPER),
+        ("attention_verify", "HEAD_SIZE=256 TEAM_WARPS=4"),
+        ("attention_merge", ""),
+    ],
+    "verify-gemma": [("attention_verify", "HEAD_SIZE=512 TEAM_WARPS=4", HOPPER)],
     "hybrid": [
         ("attention_decode", "HEAD_SIZE=256"),
         ("attention_prefill", "HEAD_SIZE=256", NOT_HOPPER),

@@ -48,6 +48,7 @@ static bool has_own_kv(const mr_builder *b, const mr_attention_shape *shape)
 
 static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention_shape *shape)
 {
+    bool autoregressive = shape->skips_first || shape->reads_target; /* a drafter's runs of one */
     *op = (mr_attention_op){.n_heads = shape->n_heads,
                             .n_kv_heads = shape->n_kv_heads,
                             .head_size = shape->head_size,
@@ -57,7 +58,7 @@ static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention
                             .scale = shape->score_scale,
                             .cap = shape->score_cap,
                             .window = shape->window,
-                            .round_tokens = mr_round_tokens(b),
+                            .round_tokens = autoregressive ? 1 : mr_round_tokens(b),
                             .skips_first = shape->skips_first,
                             .skips_own = shape->reads_target,
                             .bidirectional = shape->bidirectional};
@@ -138,5 +139,6 @@ void mr_block_cache_write(mr_builder *b, int32_t layer, mr_view src)
                                          .rope = whole->rope,
                                          .scale = whole->scale,
                                          .window = whole->window,
+                                         .round_tokens = whole->round_tokens,
                                          .cache = whole->cache};
 }

@@ -60,6 +60,10 @@ mr_op describe_attention(trial *t, const attention_spec *spec)
         .scale = 1.7f / sqrtf((float)spec->head_size),
         .cap = spec->cap,
         .window = spec->window,
+        .skips_first = spec->skips_first,
+        .skips_own = spec->skips_own,
+        .bidirectional = spec->bidirectional,
+        .round_tokens = spec->round_tokens,
         .cache = describe_cache(t, spec, narrow),
     };
     if (spec->norms) {
@@ -90,6 +94,16 @@ void prepare_attention(trial *t)
         state->prepared[i] = prepare_op(&t->sides[i], &state->op, &attention_limits);
     if (spec->fp8_cache && spec->n_heads)
         state->reading = prepare_op(&t->sides[REFERENCE], &state->reading_op, &attention_limits);
+}
+
+step make_attention_step(trial *t, const step_spec *spec, const mr_attention_op *op)
+{
+    step st = make_step(t, spec, op->cache.block_size, op->window, op->cache.pool);
+    mr_batch *batch = &st.batch;
+    if (batch->longest_run <= op->round_tokens &&
+        batch->n_tokens == batch->n_sequences * batch->longest_run)
+        batch->round.n_tokens = MR_MAX(batch->longest_run, 2);
+    return st;
 }
 
 /* ---- The pool -------------------------------------------------------------------------------- */
@@ -124,11 +138,13 @@ uint8_t *random_pool(trial *t, const mr_attention_op *op, const step *st)
     memset(pool, POISON, st->n_pages * op->cache.page_bytes);
     float *head = host_array(t, op->head_size, sizeof *head);
     for (int32_t s = 0; s < batch->n_sequences; s++) {
-        int32_t end = op->reads_only ? batch->positions[batch->first_token[s + 1] - 1] + 1
-                                     : batch->positions[batch->first_token[s]];
-        for (int32_t position = 0; position < end; position++) {
+        int32_t start = batch->positions[batch->first_token[s]];
+        int32_t last = batch->positions[batch->first_token[s + 1] - 1];
+        int32_t begin = MR_MAX(mr_window_start(start, op->window), op->skips_first ? 1 : 0);
+        int32_t end = !op->reads_only ? start : op->skips_own ? last : last + 1;
+        for (int32_t position = begin; position < end; position++) {
             int32_t page = page_of(op, st, s, position);
-            for (int32_t plane = 0; page && plane < 2 * op->n_kv_heads; plane++) {
+            for (int32_t plane = 0; plane < 2 * op->n_kv_heads; plane++) {
                 float reach = 1.8f / plane_scale(op, plane);
                 for (int32_t i = 0; i < op->head_size; i++)
                     head[i] = random_between(t, -reach, reach);
@@ -245,17 +261,21 @@ static void compare_pools(trial *t, const step_spec *spec, const step *st, const
     }
 }
 
+static const void *random_input(trial *t, const mr_op *op, const step *st)
+{
+    size_t count = (size_t)st->batch.n_tokens * op->src[0].width;
+    float size = op->attention.key_norm.weight ? 0.5f : 1;
+    return narrowed(t, random_floats(t, count, 0, size), count, op->src[0].type);
+}
+
 void check_attention(trial *t)
 {
     const attention_state *state = t->state;
     const mr_op *op = &state->op;
     const mr_attention_op *attention = &op->attention;
     for (const step_spec *spec = ((const attention_spec *)t->spec)->steps; spec->name; spec++) {
-        step st = make_step(t, spec, attention->cache.block_size, attention->window,
-                            attention->cache.pool);
-        size_t count = (size_t)st.batch.n_tokens * op->src[0].width;
-        float size = attention->key_norm.weight ? 0.5f : 1;
-        const void *input = narrowed(t, random_floats(t, count, 0, size), count, op->src[0].type);
+        step st = make_attention_step(t, spec, attention);
+        const void *input = random_input(t, op, &st);
         const uint8_t *pool = random_pool(t, attention, &st);
 
         outcome *outcomes = host_array(t, t->n_sides, sizeof *outcomes);
@@ -263,5 +283,53 @@ void check_attention(trial *t)
             outcomes[i] = attend(&t->sides[i], op, state->prepared[i], &st, input, pool);
         if (attention->n_heads) compare_outputs(t, spec, &st, input, outcomes);
         compare_pools(t, spec, &st, pool, outcomes);
+    }
+}
+
+/* The decode step of the last token of each run, in the same pages. */
+static step last_tokens(trial *t, const step *round)
+{
+    const mr_batch *from = &round->batch;
+    int32_t count = from->n_sequences;
+    int32_t *numbers = host_array(t, count + 1, sizeof *numbers);
+    int32_t *positions = host_array(t, count, sizeof *positions);
+    for (int32_t s = 0; s < count; s++) {
+        numbers[s + 1] = s + 1;
+        positions[s] = from->positions[from->first_token[s + 1] - 1];
+    }
+    step st = *round;
+    st.batch.n_tokens = st.batch.n_single = count, st.batch.longest_run = 1;
+    st.batch.sequences = st.batch.first_token = numbers, st.batch.positions = positions;
+    st.batch.round.n_tokens = 0;
+    return st;
+}
+
+void check_rounds_change_no_bit(trial *t)
+{
+    const attention_state *state = t->state;
+    const mr_op *op = &state->op;
+    side *s = &t->sides[TESTED];
+    size_t in_bytes = op->src[0].width * mr_float_size(op->src[0].type), width = op->dst.width;
+    char text[96];
+    for (const step_spec *spec = ((const attention_spec *)t->spec)->steps; spec->name; spec++) {
+        step round = make_attention_step(t, spec, &op->attention), prompts = round;
+        prompts.batch.round.n_tokens = 0;
+        const char *input = random_input(t, op, &round);
+        const uint8_t *pool = random_pool(t, &op->attention, &round);
+        outcome verified = attend(s, op, state->prepared[TESTED], &round, input, pool);
+        outcome prefilled = attend(s, op, state->prepared[TESTED], &prompts, input, pool);
+        compare_bytes(s, label(text, spec, "against prefill"), verified.output, prefilled.output,
+                      round.batch.n_tokens * width * sizeof(float));
+
+        step singles = last_tokens(t, &round);
+        const int32_t *ends = round.batch.first_token + 1;
+        char *rows = host_array(t, singles.batch.n_tokens, in_bytes);
+        for (int32_t i = 0; i < singles.batch.n_tokens; i++)
+            memcpy(rows + i * in_bytes, input + (ends[i] - 1) * in_bytes, in_bytes);
+        outcome decoded = attend(s, op, state->prepared[TESTED], &singles, rows, verified.pool);
+        for (int32_t i = 0; i < singles.batch.n_tokens; i++)
+            compare_bytes(s, label(text, spec, "against decode"),
+                          verified.output + (ends[i] - 1) * width, decoded.output + i * width,
+                          width * sizeof(float));
     }
 }

@@ -96,7 +96,7 @@ static const float *play(side *s, stage *g, const step *st, const uint8_t *pool,
 /* Each token comes from its sequence's slot, as in the engine. */
 static step make_decode_step(trial *t, const step_spec *spec, const mr_attention_op *attention)
 {
-    step st = make_step(t, spec, attention->cache.block_size, attention->window, 0);
+    step st = make_attention_step(t, spec, attention);
     int32_t *tokens = host_array(t, st.batch.n_tokens, sizeof *tokens);
     for (int32_t i = 0; i < st.batch.n_tokens; i++) tokens[i] = -1 - i;
     st.batch.tokens = tokens;

@@ -14,14 +14,17 @@ typedef struct mr_attention_arguments {
     mr_rmsnorm_arguments query_norm, key_norm, value_norm;
     float rope_gain, scale, cap;
     int first; /* the first token or sequence that cache_write and prefill take */
-    /* Split-KV, for decode only. A context of fewer than `threshold` tokens is not split. A longer
-     * one is cut into partitions of `partition` tokens. If that is 0, it is cut evenly into parts
-     * of about min_split_tokens or more, and, unless it is very long, into at most splits_to_fill,
-     * the number of splits that gives every SM a block. */
+    /* Split-KV, for decode and verify. A context of fewer than `threshold` tokens is not split. A
+     * longer one is cut into partitions of `partition` tokens. If that is 0, it is cut evenly into
+     * parts of about min_split_tokens or more, and, unless it is very long, into at most
+     * splits_to_fill, the number of splits that gives every SM a block. */
     int partition, threshold, min_split_tokens, splits_to_fill;
-    int kv_written;    /* cache_write has stored the decoded tokens' keys and values */
     int in_model_step; /* part of a model's step, so the next kernel is triggered at once (PDL) */
     int polls;         /* the last split may spin-wait for the others; see merge_and_write() */
-    /* A split-KV partial for each block, and then the atomic counters. All zero between kernels. */
+    /* Decode: a split-KV partial for each block, and then the atomic counters, all zero between
+     * kernels. Verify: a Partial for each of [tokens][heads][max_splits]. */
     void *split_buffers;
+    /* Verify only: the tokens of each run, the grid's splits, and the lanes that share the merge of
+     * four columns, a power of two. */
+    int run_tokens, max_splits, merge_lanes;
 } mr_attention_arguments;

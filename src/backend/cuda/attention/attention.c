@@ -1,9 +1,11 @@
 /* Paged attention, host side. Sequences with one new token run attention_decode. The others run
- * cache_write, and then attention_hopper or attention_prefill. */
+ * cache_write, and then attention_hopper or attention_prefill; or, in a round of speculation, the
+ * kernels of verify.c. */
 #include "backend/cuda/attention/attention.h"
 
 #include <math.h>
 
+#include "backend/cuda/attention/heads.h"
 #include "backend/cuda/runtime/memory.h"
 
 /* The most value columns whose accumulators fit a warp's registers, at 16 query rows. Prefill takes
@@ -32,10 +34,6 @@ static mr_status decode(mr_gpu *gpu, const mr_attention *self, mr_attention_argu
     int32_t splits = config->attention == MR_ATTENTION_DIRECT || (size_t)blocks >= split_limit(gpu)
                          ? 1
                          : MR_MAX(a.splits_to_fill, fit ? MIN_SPLITS : 2);
-    if (config->attention == MR_ATTENTION_SPLIT) {
-        a.partition = config->attention_partition;
-        a.threshold = config->attention_threshold ? config->attention_threshold : a.partition + 1;
-    }
     /* Polling must not deadlock. Up to `blocks` blocks poll, and while they are fewer than the SMs,
      * one SM is always left for the splits that they wait for, in whatever order blocks start.
      * Under MIG, n_sms counts our instance's SMs; under MPS, other processes may hold any of
@@ -56,6 +54,23 @@ static mr_status write_cache(mr_gpu *gpu, const mr_attention *self, const mr_att
     return mr_launch(gpu, self->plan->write, (mr_grid){n_tokens, blocks_per_token, 1}, a, err);
 }
 
+/* Takes the sequences from a->first on. */
+static mr_status prefill(mr_gpu *gpu, const mr_attention *self, const mr_attention_arguments *a,
+                         const mr_batch *batch, mr_error *err)
+{
+    const mr_attention_op *op = &self->op.attention;
+    if (!self->plan->prefill)
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "on the GPU, a drafter's attention takes a run of %d tokens only in a round "
+                       "that it was prepared for",
+                       batch->longest_run);
+    MR_TRY(write_cache(gpu, self, a, batch->n_tokens - a->first, err));
+    int32_t rows = batch->longest_run * (op->n_heads / op->n_kv_heads);
+    mr_grid grid = {op->n_kv_heads * self->plan->v_slices,
+                    MR_DIVIDE_UP(rows, self->plan->prefill_rows), batch->n_sequences - a->first};
+    return mr_launch(gpu, self->plan->prefill, grid, a, err);
+}
+
 static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
                      const mr_batch *batch, mr_error *err)
 {
@@ -65,50 +80,38 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     a.queries = operands->src[0], a.keys = operands->src[1], a.values = operands->src[2];
     a.rotated_queries = gpu->scratch[MR_SCRATCH_INPUT].memory;
     a.output = operands->dst;
-    a.in_model_step = operands->next_linear != NULL;
+    /* Only a model has rounds, and its step may end in a drafter's cache writes. */
+    a.in_model_step = operands->next_linear || op->round_tokens;
     a.cache = (unsigned char *)operands->cache + op->cache.layer_offset;
     a.positions = batch->positions, a.sequences = batch->sequences,
     a.first_token = batch->first_token;
     a.first_page = batch->first_page[op->cache.pool], a.pages = batch->pages;
 
-    /* Prefill goes first, since a sequence may decode from pages that another fills in this step.
-     * In a draft verification batch tokens attend to each other, so cache_write stores them all
-     * first. */
-    int32_t n_decoded = self->plan->decode ? batch->n_single : 0;
-    a.kv_written = false;
-    a.first = a.kv_written ? 0 : n_decoded;
-    if (a.first < batch->n_tokens)
-        MR_TRY(write_cache(gpu, self, &a, batch->n_tokens - a.first, err));
     if (!op->n_heads) {
-        gpu->pdl_next = false; /* the next kernel might read these pages before its PDL wait */
+        MR_TRY(write_cache(gpu, self, &a, batch->n_tokens, err));
+        /* A later kernel might read these pages before its PDL wait. Within a model's step that
+         * would be an attention that writes them too, and there is none. */
+        if (!a.in_model_step) gpu->pdl_next = false;
         return MR_OK;
     }
-    if (n_decoded < batch->n_tokens) {
-        int32_t rows = batch->longest_run * (op->n_heads / op->n_kv_heads);
-        mr_grid grid = {op->n_kv_heads * self->plan->v_slices,
-                        MR_DIVIDE_UP(rows, self->plan->prefill_rows), batch->n_sequences - a.first};
-        MR_TRY(mr_launch(gpu, self->plan->prefill, grid, &a, err));
+    int32_t n_decoded = self->plan->decode ? batch->n_single : 0;
+    if (n_decoded < batch->n_tokens && batch->round.n_tokens && self->verify.merge) {
+        MR_TRY(write_cache(gpu, self, &a, batch->n_tokens, err));
+        return mr_verify_launch(gpu, &self->verify, op, a, batch, err);
     }
+    /* Prefill goes first, since a sequence may decode from pages that another fills in this step.
+     */
+    a.first = n_decoded;
+    if (n_decoded < batch->n_tokens) MR_TRY(prefill(gpu, self, &a, batch, err));
     return n_decoded ? decode(gpu, self, a, n_decoded, err) : MR_OK;
 }
 
 /* ---- Preparing ------------------------------------------------------------------------------- */
 
-static mr_buffer head_defines(const mr_op *op)
+/* The prefill kernels lack these masks, so the operator's other kernels have no fallback. */
+static bool has_drafter_mask(const mr_attention_op *op)
 {
-    const mr_attention_op *a = &op->attention;
-    mr_buffer defines = {0};
-    mr_buffer_printf(
-        &defines, "ACTIVATION=%s HEADS=%d KV_HEADS=%d HEAD_SIZE=%d INPUT_PITCH=%d READS_ONLY=%d ",
-        mr_type_define(op->activation_type), a->n_heads, a->n_kv_heads, a->head_size,
-        op->src[0].width, a->reads_only);
-    mr_buffer_printf(
-        &defines, "QUERY_NORM=%d KEY_NORM=%d ROPE_WIDTH=%d WINDOW=%d CACHE_TYPE=%s BLOCK_SIZE=%d ",
-        a->query_norm.weight != NULL, a->key_norm.weight != NULL, a->rope.width, a->window,
-        mr_type_define(a->cache.type), a->cache.block_size);
-    mr_buffer_printf(&defines, "VALUE_NORM=%d OUTPUT_GATES=%d SOFTCAP=%d SINKS=%d ",
-                     a->value_norm.weight != NULL, a->gated, a->cap != 0, a->sinks != NULL);
-    return defines;
+    return op->skips_first || op->skips_own || op->bidirectional;
 }
 
 static mr_status request_decode(mr_attention_plan *plan, mr_gpu *gpu, const mr_op *op,
@@ -116,8 +119,8 @@ static mr_status request_decode(mr_attention_plan *plan, mr_gpu *gpu, const mr_o
 {
     const mr_attention_op *a = &op->attention;
     int32_t gqa_group = a->n_heads / a->n_kv_heads, heads = MR_MIN(gqa_group, 8);
-    int32_t row = a->head_size * (int32_t)mr_float_size(a->cache.type), stage = 16 * (row | 16);
-    int32_t partials = heads * (a->head_size + 4) * (int32_t)sizeof(float);
+    int32_t row = a->head_size * (int32_t)mr_float_size(a->cache.type);
+    int32_t stage = mr_kv_stage_bytes(a), partials = heads * mr_partial_bytes(a);
     int32_t fixed = heads * (a->head_size + 8) * 2 + 2 * row;
     /* A head over 128 needs more registers than two blocks of 8 warps could have on one SM. With 8
      * warps, an H200 reads its pages at 4.2 TB/s at batch 64. Neither blocks of 4 warps nor keeping
@@ -134,18 +137,18 @@ static mr_status request_decode(mr_attention_plan *plan, mr_gpu *gpu, const mr_o
                (size_t)MIN_SPLITS * gpu->card.n_sms);
     mr_scratch_want(gpu, MR_SCRATCH_COUNTERS,
                     blocks * ((size_t)heads * a->head_size * 6 + sizeof(unsigned)));
-    mr_buffer defines = head_defines(op);
+    mr_buffer defines = mr_head_defines(op);
     mr_buffer_printf(&defines, "WARPS=%d STAGES=%d ", warps, stages);
     MR_TRY(mr_kernel_request(&plan->decode, gpu, "attention_decode", &defines, warps,
                              fixed + warps * MR_MAX(stages * stage, partials), err));
-    mr_kernel_make_optional(plan->decode, 1);
+    if (!has_drafter_mask(a)) mr_kernel_make_optional(plan->decode, 1);
     return MR_OK;
 }
 
 static mr_buffer prefill_defines(const mr_attention_plan *plan, const mr_op *op, int32_t m_tiles,
                                  int32_t keys)
 {
-    mr_buffer defines = head_defines(op);
+    mr_buffer defines = mr_head_defines(op);
     mr_buffer_printf(&defines, "BLOCK_M=%d M_TILES=%d BLOCK_N=%d VALUE_COLUMNS=%d ",
                      plan->prefill_rows, m_tiles, keys, op->attention.head_size / plan->v_slices);
     return defines;
@@ -208,8 +211,25 @@ mr_status mr_gpu_fall_back_attention(bool *changed, mr_gpu *gpu, mr_error *err)
         if (mr_kernel_failed(prefill))
             MR_TRY(request_portable_prefill(plan, gpu, &plan->users->op, err));
         *changed |= plan->prefill != prefill;
+        for (mr_attention *user = plan->users; user; user = user->next)
+            if (mr_verify_failed(&user->verify)) user->verify = (mr_verify_plan){0};
     }
     return MR_OK;
+}
+
+/* Deterministic mode runs everything on the prefill kernel. The kernels round differently, and only
+ * prefill's order of summation depends on nothing but the positions. Drafters are exempt, since
+ * their results change no reply. */
+static mr_status request_attending(mr_attention_plan *plan, mr_attention *self, mr_gpu *gpu,
+                                   mr_error *err)
+{
+    const mr_attention_op *a = &self->op.attention;
+    bool has_prefill = !has_drafter_mask(a);
+    if (has_prefill) MR_TRY(request_prefill(plan, gpu, &self->op, &self->limits, err));
+    if (has_prefill && gpu->config.deterministic) return MR_OK;
+    if (a->round_tokens > 1)
+        MR_TRY(mr_verify_request(&self->verify, gpu, &self->op, has_prefill, err));
+    return request_decode(plan, gpu, &self->op, &self->limits, err);
 }
 
 /* Requests the operator's kernels, and adds it to the plan for its shape. Equal requests share a
@@ -217,14 +237,8 @@ mr_status mr_gpu_fall_back_attention(bool *changed, mr_gpu *gpu, mr_error *err)
 static mr_status join_plan(mr_attention *self, mr_gpu *gpu, mr_error *err)
 {
     mr_attention_plan wanted = {.next = gpu->attention_plans};
-    if (self->op.attention.n_heads) {
-        /* Deterministic mode decodes with the prefill kernel. The two kernels round differently,
-         * and only prefill's order of summation depends on nothing but the positions. */
-        if (!gpu->config.deterministic)
-            MR_TRY(request_decode(&wanted, gpu, &self->op, &self->limits, err));
-        MR_TRY(request_prefill(&wanted, gpu, &self->op, &self->limits, err));
-    }
-    mr_buffer defines = head_defines(&self->op);
+    if (self->op.attention.n_heads) MR_TRY(request_attending(&wanted, self, gpu, err));
+    mr_buffer defines = mr_head_defines(&self->op);
     MR_TRY(mr_kernel_request(&wanted.write, gpu, "cache_write", &defines, 4, 0, err));
 
     mr_attention_plan *plan = gpu->attention_plans;
@@ -294,6 +308,11 @@ mr_status mr_gpu_prepare_attention(mr_prepared **out, mr_gpu *gpu, const mr_op *
     mr_attention_arguments *a = &self->constants;
     a->page_bytes = from->cache.page_bytes;
     a->rope_gain = from->rope.gain, a->scale = from->scale, a->cap = fabsf(from->cap);
+    const mr_device_config *config = &gpu->config;
+    if (config->attention == MR_ATTENTION_SPLIT) {
+        a->partition = config->attention_partition;
+        a->threshold = config->attention_threshold ? config->attention_threshold : a->partition + 1;
+    }
     size_t head = from->head_size * sizeof(float), scales = from->n_kv_heads * sizeof(float);
     const float *frequencies = from->rope.width ? from->rope.frequencies : NULL;
     MR_TRY(mr_gpu_constant(&a->frequencies, gpu, frequencies, from->rope.width / 2 * sizeof(float),

@@ -1,11 +1,10 @@
 /* The attention operator's host state, which the tuner also reads. */
 #pragma once
 
-#include "backend/cuda/attention/arguments.h"
-#include "backend/cuda/runtime/compiler.h"
+#include "backend/cuda/attention/verify.h"
 
 /* The kernels and tile sizes that all attention operators of one shape share. Without `decode`, the
- * prefill kernel takes single tokens too. */
+ * prefill kernel takes single tokens too. Operators with a drafter's mask have no `prefill`. */
 typedef struct mr_attention_plan {
     struct mr_attention_plan *next;
     mr_kernel *decode, *write, *prefill;
@@ -21,6 +20,7 @@ typedef struct mr_attention {
     mr_prepared base;
     struct mr_attention *next; /* among its plan's users */
     mr_attention_plan *plan;
+    mr_verify_plan verify;
     mr_op op;
     mr_limits limits;
     /* The arguments that are the same in every step. */

@@ -6,7 +6,8 @@
  * Defines  ACTIVATION; HEADS, KV_HEADS, HEAD_SIZE (a multiple of 16); INPUT_PITCH; CACHE_TYPE
  *          (ACTIVATION or E4M3); BLOCK_SIZE (tokens in a page); ROPE_WIDTH (a multiple of 4);
  *          WINDOW (the sliding window, or 0). Flags for the options of mr_attention_op:
- *          READS_ONLY, QUERY_NORM, KEY_NORM, VALUE_NORM, OUTPUT_GATES, SOFTCAP, SINKS. */
+ *          READS_ONLY, QUERY_NORM, KEY_NORM, VALUE_NORM, OUTPUT_GATES, SOFTCAP, SINKS; and
+ *          SKIPS_FIRST, SKIPS_OWN and BIDIRECTIONAL, which the prefill kernels are never given. */
 #pragma once
 
 #include "backend/cuda/attention/arguments.h"
@@ -107,6 +108,19 @@ struct PagedKv {
 INLINE int window_start(int position)
 {
     return WINDOW ? max(0, position + 1 - WINDOW) : 0;
+}
+
+/* The token at `position`, in a sequence of `length`, sees from first_seen() to before
+ * end_of_seen(). */
+INLINE int first_seen(int position)
+{
+    return SKIPS_FIRST ? max(window_start(position), 1) : window_start(position);
+}
+
+INLINE int end_of_seen(int position, int length)
+{
+    if (!BIDIRECTIONAL) return position + !SKIPS_OWN;
+    return WINDOW ? position + min(WINDOW, length - position) : length;
 }
 
 /* Scales scores for a softmax in base 2: a key's weight is exp2(softcap(q . k) * factor). An FP8

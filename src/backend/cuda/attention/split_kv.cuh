@@ -1,12 +1,39 @@
-/* Split-KV partial results of decode attention, and their merge: first among the warps of a block,
- * and then among blocks. As in FlashDecoding, each partial is rescaled to the common maximum;
- * unlike there, the merge needs no second kernel. */
+/* Split-KV: how a context is divided among blocks, and how their partial results merge. As in
+ * FlashDecoding, each partial is rescaled to the common maximum. Unlike there, decode needs no
+ * second kernel for that. */
 #pragma once
 
 #include "backend/cuda/attention/heads.cuh"
 
-/* A block takes a head tile: up to 8 query heads of one GQA group, since mma's N is 8. */
-constexpr int GQA_TILES = divide_up(GQA_GROUP, 8), TILE_HEADS = GQA_GROUP < 8 ? GQA_GROUP : 8;
+/* How the cached tokens [begin, end) of a sequence of `length` are split among up to `grid` blocks.
+ * `partition` counts tiles of 16 tokens, and n_own_tiles of the tiles are this block's.
+ * `long_tiles` of them are worth a split even when every SM is busy. */
+struct KvSplit {
+    int begin, end, partition, n_splits, n_own_tiles;
+
+    INLINE KvSplit(const mr_attention_arguments &a, int begin, int end, int length, int grid,
+                   int long_tiles)
+        : begin(begin), end(end)
+    {
+        int n_tiles = divide_up(end, 16) - begin / 16;
+        int parts = max(min(divide_up(16 * n_tiles, a.min_split_tokens), a.splits_to_fill),
+                        n_tiles / long_tiles);
+        partition =
+            a.partition ? divide_up(a.partition, 16) : divide_up(n_tiles, max(1, min(parts, grid)));
+        if (length - begin < a.threshold || !n_tiles) partition = max(n_tiles, 1);
+        n_splits = max(1, min(grid, divide_up(n_tiles, partition)));
+        int left_over = n_tiles % (grid * partition) - int(blockIdx.z) * partition;
+        n_own_tiles = n_tiles / (grid * partition) * partition + max(0, min(left_over, partition));
+    }
+    /* The first position of this block's tile number `own`. */
+    INLINE int first_position(u32 own) const
+    {
+        u32 round = own < partition ? 0 : own / partition;
+        return 16 * (begin / 16 + (blockIdx.z + round * (gridDim.z - 1)) * partition + own);
+    }
+};
+
+constexpr int HEAD_VECS = HEAD_SIZE / 4;
 
 /* One head's online-softmax state over part of the context. The output is acc / row_sum. */
 struct alignas(16) Partial {
@@ -17,6 +44,11 @@ struct alignas(16) Partial {
 struct Partial4 {
     float4 acc = {};
     float row_max = -1e30f, row_sum = 0;
+
+    static INLINE Partial4 of(const Partial &p, u32 vec)
+    {
+        return {reinterpret_cast<const float4 *>(p.acc)[vec], p.row_max, p.row_sum};
+    }
 
     /* Merges `others` into this partial. The common maximum is found first, so that the terms are
      * independent of each other. */
@@ -43,11 +75,16 @@ struct Partial4 {
 
     INLINE void write_output(u16 *to, float factor, uint2 gates) const
     {
-        factor /= row_sum;
+        factor = SKIPS_OWN && row_sum == 0 ? 0 : factor / row_sum; /* it may have seen nothing */
         *reinterpret_cast<uint2 *>(to) = {gated_pair({acc.x * factor, acc.y * factor}, gates.x),
                                           gated_pair({acc.z * factor, acc.w * factor}, gates.y)};
     }
 };
+
+/* ---- The merge within the decode kernel ------------------------------------------------------ */
+
+/* A block takes a head tile: up to 8 query heads of one GQA group, since mma's N is 8. */
+constexpr int GQA_TILES = divide_up(GQA_GROUP, 8), TILE_HEADS = GQA_GROUP < 8 ? GQA_GROUP : 8;
 
 /* Split-KV partial result for four columns. Each word is encoded to be non-zero, so the merging
  * block can poll the data itself. That saves two of the four trips to L2 that an atomic counter
@@ -75,7 +112,7 @@ struct EncodedPartial {
     }
 };
 
-constexpr int HEAD_VECS = HEAD_SIZE / 4, TILE_VECS = TILE_HEADS * HEAD_VECS;
+constexpr int TILE_VECS = TILE_HEADS * HEAD_VECS;
 
 /* One block's partials in global memory, as two arrays so that a warp's accesses are coalesced. All
  * words are zero until the block stores them. */
