@@ -18,10 +18,19 @@ static bool put(json_t *object, const char *key, json_t *value)
     return json_object_set_new(object, key, value) != 0;
 }
 
-static bool add_to(json_t *totals, const char *key, uint64_t amount)
+static bool put_count(json_t *object, const char *key, uint64_t count)
 {
-    json_int_t before = json_integer_value(json_object_get(totals, key));
-    return put(totals, key, json_integer(before + (json_int_t)amount));
+    return put(object, key, json_integer((json_int_t)count));
+}
+
+/* A message may quote a path, and a path need not be UTF-8. */
+static json_t *message_text(const char *message)
+{
+    mr_buffer text = {0};
+    mr_utf8_append_repaired(&text, message, strlen(message));
+    json_t *value = text.failed ? NULL : json_string(text.data ? text.data : "");
+    mr_buffer_release(&text);
+    return value;
 }
 
 /* Where layers differ, the sizes are those of the first that has them. */
@@ -72,7 +81,8 @@ static void add_format(void *formats, const mr_weight *weights, int32_t count)
     json_t **totals = formats;
     char name[64];
     mr_weight_format_name(name, weights);
-    if (!add_to(*totals, name, count * mr_weight_bytes(weights))) return;
+    json_int_t before = json_integer_value(json_object_get(*totals, name));
+    if (!put_count(*totals, name, before + count * mr_weight_bytes(weights))) return;
     json_decref(*totals);
     *totals = NULL;
 }
@@ -102,16 +112,17 @@ static bool put_needs(json_t *report, const mr_program *program, uint64_t weight
     failed |= put(report, "tied_head", json_boolean(program->tied_head));
     failed |= put(report, "activation_dtype", json_string(mr_float_name(program->activation_type)));
     failed |= put(report, "kv_dtype", json_string(mr_float_name(program->cache_type)));
-    failed |= add_to(report, "parameters", program->parameters);
-    failed |= add_to(report, "weight_bytes", program->stored_bytes);
-    failed |= add_to(report, "step_weight_bytes", program->stored_bytes - program->idle_bytes);
+    failed |= put_count(report, "parameters", program->parameters);
+    failed |= put_count(report, "weight_bytes", program->stored_bytes);
+    failed |= put_count(report, "step_weight_bytes", program->stored_bytes - program->idle_bytes);
     failed |= put(report, "drafter", drafter ? json_string(drafter) : json_null());
-    failed |= add_to(report, "drafter_bytes", program->drafter.stored_bytes);
-    failed |= add_to(report, "kv_bytes_per_token", per_token);
-    failed |= add_to(report, "context", context);
-    failed |= add_to(report, "kv_bytes", cache);
-    failed |= add_to(report, "state_bytes", program->state_bytes);
-    return failed | add_to(report, "memory_bytes", weights + cache + program->state_bytes);
+    failed |= put(report, "drafter_reason", json_null());
+    failed |= put_count(report, "drafter_bytes", program->drafter.stored_bytes);
+    failed |= put_count(report, "kv_bytes_per_token", per_token);
+    failed |= put_count(report, "context", context);
+    failed |= put_count(report, "kv_bytes", cache);
+    failed |= put_count(report, "state_bytes", program->state_bytes);
+    return failed | put_count(report, "memory_bytes", weights + cache + program->state_bytes);
 }
 
 static bool put_tuning(json_t *report, const mr_program *program, const mr_engine_options *options)
@@ -216,18 +227,35 @@ static mr_status examine(json_t *report, const mr_model *model, mr_checkpoints c
     return status;
 }
 
+/* As an engine does, MR_SPECULATE_AUTO leaves out an MTP head that is damaged or does not fit. */
+static mr_status examine_with_head(json_t *report, const mr_model *model,
+                                   mr_checkpoints checkpoints, const mr_engine_options *options,
+                                   const mr_program_options *chosen, mr_error *err)
+{
+    mr_status status = examine(report, model, checkpoints, options, chosen, err);
+    if (status == MR_OK || status == MR_ERR_MEMORY || chosen->speculate != MR_SPECULATE_AUTO ||
+        chosen->draft)
+        return status;
+    mr_error why = *err;
+    mr_program_options plain = *chosen;
+    plain.speculate = MR_SPECULATE_OFF;
+    MR_TRY(examine(report, model, checkpoints, options, &plain, err));
+    return put(report, "drafter_reason", message_text(why.message)) ? mr_fail_memory(err) : MR_OK;
+}
+
 static mr_status judge(json_t *report, const mr_model *model, const mr_engine_options *options,
                        const mr_program_options *chosen, mr_error *err)
 {
     MR_TRY(mr_model_check_runs(model, err));
     if (options->random_weights)
-        return examine(report, model, (mr_checkpoints){0}, options, chosen, err);
+        return examine_with_head(report, model, (mr_checkpoints){0}, options, chosen, err);
     mr_checkpoint *target = NULL, *draft = NULL;
     mr_status status = open_stored_weights(&target, model, err);
     if (status == MR_OK) status = open_stored_weights(&draft, options->draft, err);
     mr_checkpoints checkpoints = {target ? target : model->checkpoint,
                                   draft || !options->draft ? draft : options->draft->checkpoint};
-    if (status == MR_OK) status = examine(report, model, checkpoints, options, chosen, err);
+    if (status == MR_OK)
+        status = examine_with_head(report, model, checkpoints, options, chosen, err);
     mr_checkpoint_free(target);
     mr_checkpoint_free(draft);
     return status;
@@ -241,16 +269,6 @@ static mr_status judge_text(json_t *report, mr_model *model, mr_error *err)
     bool failed = put(report, "has_tokenizer", json_boolean(has_tokenizer)) ||
                   put(report, "has_chat_template", json_boolean(has_template));
     return failed ? mr_fail_memory(err) : status;
-}
-
-/* A message may quote a path, and a path need not be UTF-8. */
-static json_t *message_text(const char *message)
-{
-    mr_buffer text = {0};
-    mr_utf8_append_repaired(&text, message, strlen(message));
-    json_t *value = text.failed ? NULL : json_string(text.data ? text.data : "");
-    mr_buffer_release(&text);
-    return value;
 }
 
 mr_status mr_model_describe(char **json, mr_model *model, const mr_engine_options *options,

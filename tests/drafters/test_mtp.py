@@ -1,0 +1,207 @@
+"""The MTP head of Qwen3.5 gives its oracle's logits, however it is stored, or is refused."""
+
+import functools
+import json
+
+import pytest
+from support import attempt, drafting, families, millrace, mtp, oracle
+from support.dialects import fixtures
+from support.dialects.cases import CASES
+
+# Dense and wrapped, with more drafts than a page has room for; MoE and bare, with one tensor for
+# each expert; MoE and wrapped, with fused experts and a tied head.
+MODELS = {
+    "qwen3_5": (7, {}),
+    "qwen3_5_moe_text": (3, {"attention_bias": True}),
+    "qwen3_5_moe": (2, {"tie_word_embeddings": True}),
+}
+
+
+def stored(config, head):
+    return families.one_by_one(head) if config["model_type"] == "qwen3_5_moe_text" else head
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_every_draft_has_the_logits_of_the_oracle(family, device, kernel_cache, tmp_path):
+    k, overrides = MODELS[family]
+    if device == "cuda" and "moe" in family:  # in 16 bits, a near tie would choose other experts
+        overrides = overrides | {"num_experts": 2}
+    config = mtp.config_of(family, **overrides)
+    if family in families.WRAPPERS:
+        config["tie_word_embeddings"] = config["text_config"]["tie_word_embeddings"]
+    head = mtp.random_head(config)
+    mtp.write_checkpoint(tmp_path, config, stored(config, head), shards=2)
+    make_oracle = functools.partial(mtp.make_oracle, tmp_path, head)
+    drafting.check_drafter(
+        tmp_path, make_oracle, device, kernel_cache, speculate="auto", draft_tokens=k
+    )
+
+
+def first_rounds(folder, **options):
+    request = {"prompt": oracle.random_ids(20), "max_tokens": 4, "temperature": 0}
+    return drafting.run(folder, [[request]], speculate="mtp", device="cpu", **options)["rounds"]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "family", "quantized"),
+    [
+        ("fp8-block", "qwen3_5_moe_text", True),
+        ("modelopt-nvfp4", "qwen3_5_moe_text", False),
+        ("modelopt-nvfp4", "qwen3_5_moe", False),
+        ("gptq-v1", "qwen3_5", True),
+        ("awq", "qwen3_5", False),
+        ("ct-w4a16", "qwen3_5_moe_text", True),
+    ],
+)
+def test_a_quantised_checkpoint_may_quantise_its_head_or_not(dialect, family, quantized, tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+    if "moe" in family:
+        sizes |= {"num_experts": 3, "moe_intermediate_size": 128}
+        sizes |= {"shared_expert_intermediate_size": 128}
+    case, config = CASES[dialect], mtp.config_of(family, **sizes)
+    head = mtp.random_head(config)
+    plain = families.published(config, oracle.random_tensors(config)) | stored(config, head)
+
+    written, decoded = {}, {name: tensor.float() for name, tensor in plain.items()}
+    for name, tensor in plain.items():
+        module = name.removesuffix(".weight")
+        if name.endswith("_proj.weight") and (quantized or not name.startswith("mtp.")):
+            tensors, values = fixtures.write_module(case, case.write, module, tensor)
+            written, decoded[name] = written | tensors, values.float().contiguous()
+        else:
+            written[name] = tensor
+    fixtures.save(tmp_path / "quantized", case, config, written)
+    oracle.write_checkpoint(tmp_path / "decoded", config, decoded)
+
+    ours, reference = (first_rounds(tmp_path / name) for name in ("quantized", "decoded"))
+    assert ours
+    for one, other in zip(ours, reference, strict=True):
+        assert oracle.relative_error(one.logits, other.logits) < 1e-4
+
+
+@pytest.fixture(scope="module")
+def parts():
+    config = mtp.config_of("qwen3_5_text")
+    return config, oracle.random_tensors(config), mtp.random_head(config)
+
+
+def inspect(folder, *options):
+    result = attempt("inspect", folder, "--json", *options)
+    return json.loads(result.stdout)
+
+
+def test_the_head_is_counted_apart_from_the_model(parts, tmp_path):
+    config, model, head = parts
+    oracle.write_checkpoint(tmp_path, config, model | head)
+    off, auto = (inspect(tmp_path, "--speculate", choice) for choice in ("off", "auto"))
+    assert (off["drafter"], off["drafter_bytes"]) == (None, 0)
+    assert (auto["drafter"], auto["drafter_bytes"]) == ("MTP", sum(t.nbytes for t in head.values()))
+    for key in ("parameters", "weight_bytes", "step_weight_bytes", "tied_head"):
+        assert auto[key] == off[key]
+    grown = sum(auto[key] - off[key] for key in ("kv_bytes", "state_bytes", "drafter_bytes"))
+    assert auto["memory_bytes"] - off["memory_bytes"] >= grown > auto["drafter_bytes"]
+    assert inspect(tmp_path, "--speculate", "ngram")["drafter"] == "n-gram"
+
+    tight = inspect(tmp_path, "--context", 4096, "--memory", off["memory_bytes"])
+    assert tight["supported"] and tight["drafter"] is None and "memory" in tight["drafter_reason"]
+
+
+def test_quantize_covers_the_head(parts, tmp_path):
+    config, model, head = parts
+    oracle.write_checkpoint(tmp_path, config, model | head)
+    plain, small = (inspect(tmp_path, *options) for options in ((), ("--quantize", "fp8")))
+    assert small["drafter_bytes"] == pytest.approx(plain["drafter_bytes"] / 2, rel=0.05)
+    exact, rounded = (first_rounds(tmp_path, quantize=fp8)[0].logits[0] for fp8 in (0, 1))
+    assert 1e-3 < oracle.relative_error(rounded, exact) < 0.3
+
+
+@pytest.mark.parametrize("prefix", ["model.mtp.", "language_model.mtp."])
+def test_the_head_may_have_another_prefix_and_no_keys(prefix, parts, tmp_path):
+    config, model, head = parts
+    usual = oracle.write_checkpoint(tmp_path / "usual", config, model | head)
+    keyless = {key: value for key, value in config.items() if not key.startswith("mtp")}
+    other = model | families.renamed(head, r"^mtp\.", prefix)
+    other = oracle.write_checkpoint(tmp_path / "other", keyless, other)
+    assert (first_rounds(other)[0].logits == first_rounds(usual)[0].logits).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "with_tensors", "message"),
+    [
+        ({}, False, "its checkpoint has no mtp.* tensors"),
+        ({"mtp_num_hidden_layers": 0}, True, "config.json has mtp_num_hidden_layers 0"),
+    ],
+)
+def test_a_model_without_a_head_says_what_is_missing(
+    change, with_tensors, message, parts, tmp_path
+):
+    config, model, head = parts
+    oracle.write_checkpoint(tmp_path, config | change, model | (head if with_tensors else {}))
+    auto = inspect(tmp_path, "--speculate", "auto")
+    assert (auto["supported"], auto["drafter"], auto["drafter_reason"]) == (True, None, None)
+    assert f"no MTP head: {message}" in inspect(tmp_path, "--speculate", "mtp")["reason"]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (families.config_of("qwen3_5"), "config.json lacks mtp_num_hidden_layers"),
+        (mtp.config_of("qwen3"), "only those of Qwen3.5 and later"),
+    ],
+)
+def test_a_config_alone_says_whether_there_is_a_head(config, message, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert message in inspect(tmp_path, "--speculate", "mtp")["reason"]
+
+
+NORM = "mtp.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "tensors", "message"),
+    [
+        ({"mtp_num_hidden_layers": 2}, {}, "mtp_num_hidden_layers is 2, which is not supported"),
+        ({"mtp_num_hidden_layers": "one"}, {}, 'mtp_num_hidden_layers is "one", but should be'),
+        ({"mtp_use_dedicated_embeddings": True}, {}, "mtp_use_dedicated_embeddings is true"),
+        ({}, {NORM: None}, f"lacks {NORM}"),
+        ({}, {"mtp.fc.weight": "mtp.layers.0.mlp.up_proj.weight"}, "mtp.fc.weight"),
+        ({}, {"mtp.layers.1.input_layernorm.weight": NORM}, "holds mtp.layers.1.input_layernorm"),
+    ],
+)
+def test_a_bad_head_is_named_and_the_model_runs_without(change, tensors, message, parts, tmp_path):
+    config, model, head = parts
+    head = head | {name: like and head[like].clone() for name, like in tensors.items()}
+    head = {name: tensor for name, tensor in head.items() if tensor is not None}
+    oracle.write_checkpoint(tmp_path, config | change, model | head)
+    reason = inspect(tmp_path, "--speculate", "mtp")["reason"]
+    assert reason.startswith("the MTP head: ") and message in reason
+    auto = inspect(tmp_path, "--speculate", "auto")
+    assert (auto["supported"], auto["drafter"], auto["drafter_reason"]) == (True, None, reason)
+
+
+def test_published_configs_have_a_head_in_the_format_that_they_say(shared_data):
+    folders = [
+        path for path in (shared_data / "configs").glob("*Qwen3.[56]*") if "mlx" not in path.name
+    ]
+    assert len(folders) >= 6
+    for folder in folders:
+        on_cpu = json.loads(millrace("inspect", folder, "--json", "--device", "cpu"))
+        assert on_cpu["drafter"] == "MTP", folder
+        if "27B" in folder.name:  # 425M parameters, of which 52M are in fc
+            size = 425e6 + 52e6 if "FP8" in folder.name else 2 * 425e6
+            assert on_cpu["drafter_bytes"] == pytest.approx(size, rel=0.01), folder
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_gpu_drafts_with_a_quantised_copy_of_a_large_lm_head(tied, tmp_path):
+    def extra_bytes(vocabulary):
+        config = mtp.config_of(
+            "qwen3_5_text", hidden_size=1024, vocab_size=vocabulary, tie_word_embeddings=tied
+        )
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        gpu, cpu = (inspect(tmp_path, "--device", device) for device in ("cuda", "cpu"))
+        assert gpu["weight_bytes"] == cpu["weight_bytes"]
+        return gpu["drafter_bytes"] - cpu["drafter_bytes"]
+
+    assert extra_bytes(131072) == 0
+    assert extra_bytes(131073) == 131073 * (1024 // 2 + 3 * 1024 // 128)

@@ -1,0 +1,82 @@
+"""Tiny Qwen3.5 checkpoints with an MTP head, and the `speculators` library as its oracle."""
+
+import functools
+
+from support import families, oracle
+from support.drafting import import_alone
+
+# The oracle's names for the modules outside the decoder layer.
+OWN_MODULES = {
+    "fc": "input_proj",
+    "pre_fc_norm_embedding": "token_layernorm",
+    "pre_fc_norm_hidden": "hidden_layernorm",
+    "norm": "final_layernorm",
+}
+
+
+def config_of(family, **overrides):
+    keys = {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}
+    return families.config_of(family, **keys | overrides)
+
+
+def random_head(config):
+    """The head's tensors, with any experts fused. Another model lends its attention layer."""
+    import torch
+
+    lender = oracle.random_tensors(config, seed=1)
+    head = {
+        name.replace("model.layers.1.", "mtp.layers.0."): tensor
+        for name, tensor in lender.items()
+        if name.startswith("model.layers.1.")
+    }
+    width, generator = len(lender["model.norm.weight"]), torch.Generator().manual_seed(2)
+    for module in OWN_MODULES:
+        shape, scale = (
+            ((width, 2 * width), (2 * width) ** -0.5) if module == "fc" else (width, 0.25)
+        )
+        head[f"mtp.{module}.weight"] = (torch.randn(shape, generator=generator) * scale).bfloat16()
+    return head
+
+
+def write_checkpoint(folder, config, head, shards=1):
+    tensors = families.published(config, oracle.random_tensors(config))
+    return oracle.write_checkpoint(folder, config, tensors | head, shards)
+
+
+def load_layer(target, head):
+    definitions = import_alone("speculators.models.mtp.model_definitions")
+    layer = definitions.mtp_model_classes[target.config.model_type].first_layer_class(target.config)
+    state = {name.removeprefix("mtp.layers.0."): tensor for name, tensor in head.items()}
+    for ours, theirs in OWN_MODULES.items():
+        state[f"{theirs}.weight"] = state.pop(f"mtp.{ours}.weight")
+    layer.load_state_dict(state)
+    return layer.to(target.device, target.dtype).eval()
+
+
+def make_oracle(folder, head, dtype):
+    """Row i, at position i, takes the target's state i and token i + 1."""
+    import torch
+
+    target = oracle.load_model(folder, dtype)
+    layer, body, device = load_layer(target, head), target.model, target.device
+
+    @functools.cache
+    def states_of(tokens):
+        return body(torch.tensor([tokens], device=device), use_cache=False).last_hidden_state
+
+    def last_output(states, tokens):
+        positions = torch.arange(len(tokens), device=device)[None]
+        mask = torch.full((len(tokens),) * 2, -torch.inf, dtype=target.dtype, device=device).triu(1)
+        embedded = body.embed_tokens(torch.tensor([tokens], device=device))
+        rope = body.rotary_emb(states, positions.expand(3, 1, -1))
+        return layer(states, embedded, mask[None, None], positions, rope)[:, -1:]
+
+    @torch.inference_mode()
+    def logits(tokens, anchor, drafts):
+        states = states_of(tokens)[:, :anchor]
+        for j in range(len(drafts)):
+            output = last_output(states, [*tokens[1 : anchor + 1], *drafts[:j]])
+            states = torch.cat([states, output], 1)
+        return target.lm_head(states[0, anchor:]).float().cpu().numpy()
+
+    return logits
