@@ -10,6 +10,9 @@
 #include "checkpoint/dialect.h"
 #include "checkpoint/random.h"
 
+/* A large matrix, such as an LM head, is read from its file this much at a time. */
+enum { SLAB_BYTES = 64 << 20 };
+
 enum { PIECE = 128, INT4_GROUP = 128, NF4_BLOCK = 64, BAND = 16 /* rows */ };
 
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
@@ -19,7 +22,9 @@ enum { PIECE = 128, INT4_GROUP = 128, NF4_BLOCK = 64, BAND = 16 /* rows */ };
 #endif
 
 typedef struct quantizer {
-    const mr_weight *from, *to;
+    mr_weight from; /* a slab: some rows of the plain matrix, from first_row on */
+    const mr_weight *to;
+    size_t first_row;
     mr_quantize format;
     uint8_t *elements, *scales, *zeros;
     float *row_factors;
@@ -188,8 +193,8 @@ static inline void encode_row(const quantizer *job, size_t row)
     uint8_t *to = job->elements + row * mr_weight_row_bytes(job->to), bytes[PIECE];
     float values[PIECE];
     int32_t codes[PIECE] = {0};
-    for (size_t first = 0; first < (size_t)job->from->columns; first += PIECE) {
-        size_t count = load_piece(values, job->from, row, first);
+    for (size_t first = 0; first < (size_t)job->from.columns; first += PIECE) {
+        size_t count = load_piece(values, &job->from, row - job->first_row, first);
         encode_piece(codes, values, count, job, row, first);
         if (job->format == MR_QUANTIZE_FP8) {
             for (int i = 0; i < PIECE; i++) bytes[i] = codes[i];
@@ -203,7 +208,7 @@ static inline void encode_row(const quantizer *job, size_t row)
 
 static size_t band_end(const quantizer *job, size_t band)
 {
-    return MR_MIN((band + 1) * BAND, (size_t)job->from->rows);
+    return MR_MIN((band + 1) * BAND, (size_t)job->from.rows);
 }
 
 /* NVFP4's global scale depends on every row, so they are all measured first. */
@@ -212,7 +217,7 @@ VECTORIZED static void measure_band(void *context, size_t band, int worker)
     (void)worker;
     quantizer *job = context;
     for (size_t row = band * BAND; row < band_end(job, band); row++) {
-        job->row_factors[row] = row_magnitude(job->from, row);
+        job->row_factors[row] = row_magnitude(&job->from, row);
         if (!isfinite(job->row_factors[row])) job->not_finite = true;
     }
 }
@@ -222,10 +227,11 @@ VECTORIZED static void encode_band(void *context, size_t band, int worker)
     (void)worker;
     quantizer *job = context;
     for (size_t row = band * BAND; row < band_end(job, band); row++) {
-        float magnitude = job->format == MR_QUANTIZE_NVFP4 ? 0 : row_magnitude(job->from, row);
-        if (job->format == MR_QUANTIZE_FP8) job->row_factors[row] = magnitude / MR_E4M3_MAX;
+        float magnitude = job->format == MR_QUANTIZE_NVFP4 ? 0 : row_magnitude(&job->from, row);
+        if (job->format == MR_QUANTIZE_FP8)
+            job->row_factors[job->first_row + row] = magnitude / MR_E4M3_MAX;
         if (isfinite(magnitude))
-            encode_row(job, row);
+            encode_row(job, job->first_row + row);
         else
             job->not_finite = true;
     }
@@ -234,9 +240,9 @@ VECTORIZED static void encode_band(void *context, size_t band, int worker)
 static void set_global_scale(quantizer *job)
 {
     float largest = 0;
-    for (int32_t row = 0; row < job->from->rows; row++)
+    for (int32_t row = 0; row < job->from.rows; row++)
         largest = MR_MAX(largest, job->row_factors[row]);
-    for (int32_t row = 0; row < job->from->rows; row++)
+    for (int32_t row = 0; row < job->from.rows; row++)
         job->row_factors[row] = largest / (MR_E2M1_MAX * MR_E4M3_MAX);
 }
 
@@ -268,6 +274,29 @@ static bool allocate(quantizer *job, mr_weight *to, mr_arena *arena)
     return job->elements && job->scales && job->zeros && job->row_factors;
 }
 
+/* NVFP4 takes the whole matrix as one slab, for its global scale. */
+static mr_status encode_slabs(quantizer *job, const mr_weight *whole,
+                              const mr_load_context *context, mr_error *err)
+{
+    bool global = job->format == MR_QUANTIZE_NVFP4;
+    size_t row_bytes = mr_weight_row_bytes(whole), rows = whole->rows;
+    size_t step = global ? rows : MR_DIVIDE_UP((size_t)SLAB_BYTES, row_bytes);
+    mr_weight *slab = &job->from;
+    for (; job->first_row < rows && !job->not_finite; job->first_row += step) {
+        slab->rows = (int32_t)MR_MIN(step, rows - job->first_row);
+        mr_span span =
+            mr_span_part(whole->elements, job->first_row * row_bytes, slab->rows * row_bytes);
+        MR_TRY(mr_load_view(&slab->elements.data, context, span, err));
+        size_t bands = MR_DIVIDE_UP((size_t)slab->rows, BAND);
+        if (global) {
+            mr_pool_run(context->pool, bands, measure_band, job);
+            set_global_scale(job);
+        }
+        if (!job->not_finite) mr_pool_run(context->pool, bands, encode_band, job);
+    }
+    return MR_OK;
+}
+
 mr_status mr_weight_quantize(mr_weight *weight, mr_quantize format, const mr_load_context *context,
                              mr_error *err)
 {
@@ -280,18 +309,12 @@ mr_status mr_weight_quantize(mr_weight *weight, mr_quantize format, const mr_loa
     if (!mr_span_exists(weight->elements))
         return mr_weight_randomize(weight, &storage, context, err);
 
-    mr_weight plain = *weight, quantized = *weight;
+    mr_weight quantized = *weight;
     mr_weight_outline(&quantized, &storage);
-    quantizer job = {.from = &plain, .to = &quantized, .format = format};
+    quantizer job = {.from = *weight, .to = &quantized, .format = format};
     if (!context->sizes_only) {
-        MR_TRY(mr_load_view(&plain.elements.data, context, weight->elements, err));
         if (!allocate(&job, &quantized, context->arena)) return mr_fail_memory(err);
-        size_t bands = MR_DIVIDE_UP((size_t)weight->rows, BAND);
-        if (format == MR_QUANTIZE_NVFP4) {
-            mr_pool_run(context->pool, bands, measure_band, &job);
-            set_global_scale(&job);
-        }
-        if (!job.not_finite) mr_pool_run(context->pool, bands, encode_band, &job);
+        MR_TRY(encode_slabs(&job, weight, context, err));
     }
     if (job.not_finite)
         return mr_fail(err, MR_ERR_FORMAT,

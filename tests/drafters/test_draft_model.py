@@ -107,7 +107,7 @@ def test_quantize_leaves_a_quantised_drafter_as_it_is(tmp_path):
 
 def test_a_large_lm_head_of_its_own_is_replaced_unless_it_is_tied(tmp_path):
     sizes, target = {"hidden_size": 1024, "vocab_size": 140000}, write_model(tmp_path / "target")
-    plain, small = 140000 * 2048, 140000 * (512 + 24)
+    plain, small = 140000 * 2048, 140000 * (1024 + 4)
     for tied, growth in [(True, small), (False, small - plain)]:
         draft = write_model(tmp_path / str(tied), tie_word_embeddings=tied, **sizes)
         gpu, cpu = (inspect(target, draft, "--device", device) for device in ("cuda", "cpu"))

@@ -4,7 +4,7 @@ import functools
 import json
 
 import pytest
-from support import attempt, drafting, families, millrace, mtp, oracle
+from support import ROOT, attempt, drafting, families, mtp, oracle
 from support.dialects import fixtures
 from support.dialects.cases import CASES
 
@@ -85,31 +85,31 @@ def parts():
     return config, oracle.random_tensors(config), mtp.random_head(config)
 
 
-def inspect(folder, *options):
-    result = attempt("inspect", folder, "--json", *options)
+def inspect(folder, speculate, *options):
+    result = attempt("inspect", folder, "--json", "--speculate", speculate, *options)
     return json.loads(result.stdout)
 
 
 def test_the_head_is_counted_apart_from_the_model(parts, tmp_path):
     config, model, head = parts
     oracle.write_checkpoint(tmp_path, config, model | head)
-    off, auto = (inspect(tmp_path, "--speculate", choice) for choice in ("off", "auto"))
+    off, auto = (inspect(tmp_path, choice) for choice in ("off", "auto"))
     assert (off["drafter"], off["drafter_bytes"]) == (None, 0)
     assert (auto["drafter"], auto["drafter_bytes"]) == ("MTP", sum(t.nbytes for t in head.values()))
     for key in ("parameters", "weight_bytes", "step_weight_bytes", "tied_head"):
         assert auto[key] == off[key]
     grown = sum(auto[key] - off[key] for key in ("kv_bytes", "state_bytes", "drafter_bytes"))
     assert auto["memory_bytes"] - off["memory_bytes"] >= grown > auto["drafter_bytes"]
-    assert inspect(tmp_path, "--speculate", "ngram")["drafter"] == "n-gram"
+    assert inspect(tmp_path, "ngram")["drafter"] == "n-gram"
 
-    tight = inspect(tmp_path, "--context", 4096, "--memory", off["memory_bytes"])
+    tight = inspect(tmp_path, "auto", "--context", 4096, "--memory", off["memory_bytes"])
     assert tight["supported"] and tight["drafter"] is None and "memory" in tight["drafter_reason"]
 
 
 def test_quantize_covers_the_head(parts, tmp_path):
     config, model, head = parts
     oracle.write_checkpoint(tmp_path, config, model | head)
-    plain, small = (inspect(tmp_path, *options) for options in ((), ("--quantize", "fp8")))
+    plain, small = (inspect(tmp_path, "mtp", *options) for options in ((), ("--quantize", "fp8")))
     assert small["drafter_bytes"] == pytest.approx(plain["drafter_bytes"] / 2, rel=0.05)
     exact, rounded = (first_rounds(tmp_path, quantize=fp8)[0].logits[0] for fp8 in (0, 1))
     assert 1e-3 < oracle.relative_error(rounded, exact) < 0.3
@@ -137,9 +137,9 @@ def test_a_model_without_a_head_says_what_is_missing(
 ):
     config, model, head = parts
     oracle.write_checkpoint(tmp_path, config | change, model | (head if with_tensors else {}))
-    auto = inspect(tmp_path, "--speculate", "auto")
+    auto = inspect(tmp_path, "auto")
     assert (auto["supported"], auto["drafter"], auto["drafter_reason"]) == (True, None, None)
-    assert f"no MTP head: {message}" in inspect(tmp_path, "--speculate", "mtp")["reason"]
+    assert f"no MTP head: {message}" in inspect(tmp_path, "mtp")["reason"]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_a_model_without_a_head_says_what_is_missing(
 )
 def test_a_config_alone_says_whether_there_is_a_head(config, message, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert message in inspect(tmp_path, "--speculate", "mtp")["reason"]
+    assert message in inspect(tmp_path, "mtp")["reason"]
 
 
 NORM = "mtp.norm.weight"
@@ -173,9 +173,9 @@ def test_a_bad_head_is_named_and_the_model_runs_without(change, tensors, message
     head = head | {name: like and head[like].clone() for name, like in tensors.items()}
     head = {name: tensor for name, tensor in head.items() if tensor is not None}
     oracle.write_checkpoint(tmp_path, config | change, model | head)
-    reason = inspect(tmp_path, "--speculate", "mtp")["reason"]
+    reason = inspect(tmp_path, "mtp")["reason"]
     assert reason.startswith("the MTP head: ") and message in reason
-    auto = inspect(tmp_path, "--speculate", "auto")
+    auto = inspect(tmp_path, "auto")
     assert (auto["supported"], auto["drafter"], auto["drafter_reason"]) == (True, None, reason)
 
 
@@ -185,11 +185,27 @@ def test_published_configs_have_a_head_in_the_format_that_they_say(shared_data):
     ]
     assert len(folders) >= 6
     for folder in folders:
-        on_cpu = json.loads(millrace("inspect", folder, "--json", "--device", "cpu"))
+        on_cpu = inspect(folder, "auto", "--device", "cpu")
         assert on_cpu["drafter"] == "MTP", folder
         if "27B" in folder.name:  # 425M parameters, of which 52M are in fc
             size = 425e6 + 52e6 if "FP8" in folder.name else 2 * 425e6
             assert on_cpu["drafter_bytes"] == pytest.approx(size, rel=0.01), folder
+
+
+@pytest.mark.parametrize(
+    "published",
+    [
+        "Qwen--Qwen3.5-27B",
+        "Qwen--Qwen3.5-35B-A3B",
+        "Qwen--Qwen3.6-27B-FP8",
+        "nvidia--Qwen3.6-35B-A3B-NVFP4",
+    ],
+)
+def test_the_benchmarks_shapes_have_the_published_heads(published, shared_data):
+    ours = inspect(ROOT / "bench/models" / published.partition("--")[2], "mtp")
+    theirs = inspect(shared_data / "configs" / published, "mtp")
+    for key in ("drafter_bytes", "formats", "memory_bytes"):
+        assert ours[key] == theirs[key]
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -199,9 +215,9 @@ def test_a_gpu_drafts_with_a_quantised_copy_of_a_large_lm_head(tied, tmp_path):
             "qwen3_5_text", hidden_size=1024, vocab_size=vocabulary, tie_word_embeddings=tied
         )
         (tmp_path / "config.json").write_text(json.dumps(config))
-        gpu, cpu = (inspect(tmp_path, "--device", device) for device in ("cuda", "cpu"))
+        gpu, cpu = (inspect(tmp_path, "mtp", "--device", device) for device in ("cuda", "cpu"))
         assert gpu["weight_bytes"] == cpu["weight_bytes"]
         return gpu["drafter_bytes"] - cpu["drafter_bytes"]
 
     assert extra_bytes(131072) == 0
-    assert extra_bytes(131073) == 131073 * (1024 // 2 + 3 * 1024 // 128)
+    assert extra_bytes(131073) == 131073 * (1024 + 4)

@@ -3,7 +3,8 @@
 #include "model/blocks/blocks.h"
 
 /* An autoregressive drafter reads its LM head once for each draft, and a large vocabulary makes
- * that most of its cost. So above this size a GPU gets a quantised copy. */
+ * that most of its cost. So above this size a GPU gets a copy in FP8. int4 would save a little more
+ * time, but loses more drafts than that is worth; docs/models.md has the figures. */
 #define LARGE_HEAD_BYTES ((size_t)256 << 20)
 
 void mr_block_target_embedding(mr_builder *b, mr_view dst, float scale)
@@ -38,7 +39,8 @@ mr_status mr_block_shrink_head(mr_builder *b)
     mr_weight *copy = mr_source_alloc(source, 1, sizeof *copy);
     if (!copy) return MR_ERR_MEMORY;
     *copy = *plain;
-    MR_TRY(mr_weight_quantize(copy, MR_QUANTIZE_INT4, &source->context, source->err));
+    MR_TRY(mr_weight_quantize(copy, MR_QUANTIZE_FP8, &source->context, source->err));
+    copy->input = plain->input; /* only the weights */
     *head = copy;
     source->bytes += mr_weight_bytes(copy);
     if (!mr_weights_are_used(plain, b->ops, b->program->n_ops))
