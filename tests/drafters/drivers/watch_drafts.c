@@ -21,7 +21,7 @@ static struct {
     mr_backend table;
     const mr_backend *real;
     mr_engine *engine;
-    json_t *specs[MOST_REQUESTS]; /* a request's seed is its index here */
+    json_t *specs[MOST_REQUESTS]; /* a request's seed is 1 + its index here */
     mr_request *requests[MOST_REQUESTS];
     size_t n_requests;
     json_t *drafts;
@@ -78,18 +78,20 @@ static void note_draft(const mr_batch *batch, int32_t row)
     int32_t *draft = &round->drafts[sequence * MR_MAX_DRAFTS + index];
     mr_draft_params params;
     fetch(&params, &round->params[sequence], sizeof params);
+    if (!params.seed) return; /* this sequence takes no drafts */
+    int request = (int)params.seed - 1;
     fetch(&anchor, &round->starts[sequence], sizeof anchor);
     fetch(&proposed, draft, sizeof proposed);
     save_logits(row);
 
-    const json_t *list = json_object_get(watch.specs[params.seed], "forced");
+    const json_t *list = json_object_get(watch.specs[request], "forced");
     const json_t *forced = json_array_get(list, anchor + 1 + index);
     int32_t token = forced ? (int32_t)json_integer_value(forced) : proposed;
     check(watch.real->copy_in(watch.engine->device, draft, &token, sizeof token, &error));
     json_array_append_new(watch.drafts,
-                          json_pack("{s:i, s:i, s:i, s:i, s:i, s:i}", "request", (int)params.seed,
-                                    "anchor", anchor, "index", index, "proposed", proposed, "token",
-                                    token, "batch", batch->n_sequences));
+                          json_pack("{s:i, s:i, s:i, s:i, s:i, s:i}", "request", request, "anchor",
+                                    anchor, "index", index, "proposed", proposed, "token", token,
+                                    "batch", batch->n_sequences));
 }
 
 static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands *operands,
@@ -129,7 +131,7 @@ static mr_status submit_wave(mr_engine *engine, void *wave, mr_error *err)
             .size = sizeof options,
             .max_tokens = number(spec, "max_tokens"),
             .temperature = (float)json_number_value(json_object_get(spec, "temperature")),
-            .seed = watch.n_requests,
+            .seed = 1 + watch.n_requests,
             .ignore_eos = true,
             .ids_only = true};
         mr_status status = mr_engine_submit(&watch.requests[watch.n_requests++], engine, prompt,
