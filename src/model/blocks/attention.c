@@ -112,26 +112,35 @@ mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, con
     return mr_emit_linear(b, &out, mixed, x->output);
 }
 
-void mr_block_cache_write(mr_builder *b, int32_t layer, mr_view src)
-{
-    const mr_op *attention = b->attention[layer];
-    const mr_linear_op *qkv = &attention[-1].linear;
-    assert(qkv->n_parts > 1);
-    int32_t queries = qkv->parts[0]->rows;
-    mr_view kv =
-        mr_declare(b, "projected", attention->src[0].width - queries, b->program->activation_type);
+/* ---- Filling the cache alone ----------------------------------------------------------------- */
 
-    mr_linear_op *linear = &mr_emit(b, MR_OP_LINEAR, "draft_kv", src, kv)->linear;
-    *linear = (mr_linear_op){.bias = qkv->bias ? qkv->bias + queries : NULL, .norm = qkv->norm};
+static const mr_linear_op *projection_of(const mr_op *attention)
+{
+    return &attention[-1].linear;
+}
+
+/* The columns of the projection's output that are not queries. */
+static int32_t kv_width(const mr_op *attention)
+{
+    return attention->src[0].width - attention->src[1].column;
+}
+
+static void append_kv_parts(mr_linear_op *linear, const mr_builder *b, const mr_linear_op *qkv)
+{
+    assert(qkv->n_parts > 1);
     for (int32_t i = 1; i < qkv->n_parts; i++) {
         linear->parts[linear->n_parts++] = qkv->parts[i];
         linear->quantize_input |= mr_builder_quantizes(b, &qkv->parts[i]->input);
     }
+}
 
+/* `kv` starts at the layer's keys. */
+static void emit_write(mr_builder *b, const mr_op *attention, mr_view kv)
+{
     const mr_attention_op *whole = &attention->attention;
     mr_op *write = mr_emit(b, MR_OP_ATTENTION, "draft_kv_write", kv, (mr_view){0});
     write->src[1] = write->src[2] = kv;
-    write->src[2].column = attention->src[2].column - queries;
+    write->src[2].column += attention->src[2].column - attention->src[1].column;
     write->attention = (mr_attention_op){.n_kv_heads = whole->n_kv_heads,
                                          .head_size = whole->head_size,
                                          .key_norm = whole->key_norm,
@@ -141,4 +150,45 @@ void mr_block_cache_write(mr_builder *b, int32_t layer, mr_view src)
                                          .window = whole->window,
                                          .round_tokens = whole->round_tokens,
                                          .cache = whole->cache};
+}
+
+void mr_block_cache_write(mr_builder *b, int32_t layer, mr_view src)
+{
+    const mr_op *attention = b->attention[layer];
+    const mr_linear_op *qkv = projection_of(attention);
+    mr_view kv = mr_declare(b, "projected", kv_width(attention), b->program->activation_type);
+    mr_linear_op *linear = &mr_emit(b, MR_OP_LINEAR, "draft_kv", src, kv)->linear;
+    *linear = (mr_linear_op){.bias = qkv->bias ? qkv->bias + attention->src[1].column : NULL,
+                             .norm = qkv->norm};
+    append_kv_parts(linear, b, qkv);
+    emit_write(b, attention, kv);
+}
+
+static mr_status write_together(mr_builder *b, const mr_op *const *layers, int32_t count,
+                                mr_view src)
+{
+    int32_t width = kv_width(layers[0]), queries = layers[0]->src[1].column;
+    mr_view kv = mr_declare(b, "projected", count * width, b->program->activation_type);
+    float *bias = NULL;
+    if (projection_of(layers[0])->bias) {
+        bias = mr_source_alloc(b->source, kv.width, sizeof *bias);
+        if (!bias) return MR_ERR_MEMORY;
+    }
+    mr_linear_op *linear = &mr_emit(b, MR_OP_LINEAR, "draft_kv", src, kv)->linear;
+    *linear = (mr_linear_op){.bias = bias};
+    for (int32_t i = 0; i < count; i++, kv.column += width) {
+        const mr_linear_op *qkv = projection_of(layers[i]);
+        append_kv_parts(linear, b, qkv);
+        if (bias) memcpy(bias + kv.column, qkv->bias + queries, width * sizeof *bias);
+        emit_write(b, layers[i], kv);
+    }
+    return MR_OK;
+}
+
+mr_status mr_block_all_cache_writes(mr_builder *b, mr_view src)
+{
+    enum { MOST = MR_MAX_PARTS / 2 };
+    for (int32_t first = 0, n = b->architecture->n_layers; first < n; first += MOST)
+        MR_TRY(write_together(b, b->attention + first, MR_MIN(n - first, MOST), src));
+    return MR_OK;
 }

@@ -3,6 +3,7 @@
 
 static const mr_drafter_kind *const KINDS[] = {
     &mr_assistant_kind,
+    &mr_dflash_kind,
     &mr_eagle_kind,
     NULL,
 };

@@ -42,7 +42,7 @@ struct mr_drafter {
 mr_status mr_drafter_read(mr_drafter *drafter, const json_t *config, mr_arena *arena,
                           mr_error *err);
 
-extern const mr_drafter_kind mr_assistant_kind, mr_eagle_kind;
+extern const mr_drafter_kind mr_assistant_kind, mr_dflash_kind, mr_eagle_kind;
 
 /* For a kind's read(): mr_architecture_read() of `config` with the keys of `changes`, which is
  * released. NULL, a failed construction, is out of memory. */
