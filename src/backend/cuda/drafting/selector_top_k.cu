@@ -45,7 +45,9 @@ template <int COUNT, class Key> INLINE void block_top_k(u64 *top, Key key)
     u64 keys[divide_up(COUNT, THREADS)], last_keys[divide_up(FINALISTS, 32)];
 #pragma unroll
     for (int k = 0; k * THREADS < COUNT; k++)
-        keys[k] = k * THREADS + threadIdx.x < COUNT ? key(k * THREADS + threadIdx.x) : 0;
+        keys[k] = COUNT % THREADS == 0 || k * THREADS + threadIdx.x < COUNT
+                      ? key(k * THREADS + threadIdx.x)
+                      : 0;
     u64 own = warp_top_k(keys);
     if (lane < TOP_K) finalists[threadIdx.x / 32 * TOP_K + lane] = own;
     __syncthreads();
