@@ -45,6 +45,7 @@ MODELS = {
     "fp8-experts": ("Qwen3-30B-A3B-FP8", None, {}, DEFAULTS),
     "verify": ("Qwen3.6-27B-FP8", None, {}, f"{DEFAULTS} --speculate ngram --draft-tokens 7"),
     "verify-gemma": ("Gemma-4-26B-A4B-NVFP4", None, {}, f"{DEFAULTS} --speculate ngram"),
+    "mtp": ("Qwen3.6-27B-FP8", None, {}, f"{DEFAULTS} --speculate mtp"),
     "hybrid": ("Qwen3.5-35B-A3B", None, {}, DEFAULTS),
 }
 
@@ -66,6 +67,7 @@ VARIANTS = {
         ("rows", "NORM=1"),
         ("epilogue", "EPILOGUE=GLU"),
         ("sample", ""),
+        ("advance_positions", ""),
         ("copy_words", ""),
         ("fill_random", ""),
         ("read_all", ""),
@@ -142,6 +144,7 @@ VARIANTS = {
         ("attention_merge", ""),
     ],
     "verify-gemma": [("attention_verify", "HEAD_SIZE=512 TEAM_WARPS=4", HOPPER)],
+    "mtp": [("concat", ""), ("shift", "STORES=0"), ("shift", "STORES=1"), ("sample_drafts", "")],
     "hybrid": [
         ("attention_decode", "HEAD_SIZE=256"),
         ("attention_prefill", "HEAD_SIZE=256", NOT_HOPPER),

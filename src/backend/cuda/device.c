@@ -54,7 +54,7 @@ static mr_status fill_random(mr_device *device, void *to, mr_float_type type, si
 static void free_prepared(mr_device *device, mr_prepared *prepared)
 {
     if (!prepared) return;
-    prepared->release(mr_gpu_enter(device), prepared);
+    if (prepared->release) prepared->release(mr_gpu_enter(device), prepared);
     mr_free(prepared);
 }
 
@@ -69,6 +69,9 @@ static const struct {
     [MR_OP_MERGE] = {mr_gpu_prepare_merge, mr_gpu_check_merge},
     [MR_OP_MOE] = {mr_gpu_prepare_moe, mr_gpu_check_moe},
     [MR_OP_DELTA] = {mr_gpu_prepare_delta, mr_gpu_check_delta},
+    [MR_OP_CONCAT] = {mr_gpu_prepare_concat, NULL},
+    [MR_OP_SHIFT] = {mr_gpu_prepare_shift, NULL},
+    [MR_OP_SAMPLE] = {mr_gpu_prepare_sample, NULL},
     [MR_OP_SCATTER] = {mr_gpu_prepare_scatter, NULL},
     [MR_OP_CENTROID_HEAD] = {mr_gpu_prepare_centroid_head, mr_gpu_check_centroid_head},
     [MR_OP_CONVOLUTION] = {mr_gpu_prepare_convolution, NULL},
@@ -173,6 +176,9 @@ static const mr_backend BACKEND = {
     .sample = mr_gpu_sample,
     .collect = mr_gpu_collect,
     .free_sampler = mr_gpu_free_sampler,
+    .post_drafts = mr_gpu_post_drafts,
+    .collect_drafts = mr_gpu_collect_drafts,
+    .advance_positions = mr_gpu_advance_positions,
     .begin_capture = mr_gpu_begin_capture,
     .end_capture = mr_gpu_end_capture,
     .replay = mr_gpu_replay,

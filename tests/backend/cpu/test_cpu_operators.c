@@ -406,6 +406,21 @@ static void attention_rounds_where_the_definition_does(void **state)
     check_attention(MR_BF16, MR_E4M3, true, 0x1p-9 / 10);
 }
 
+/* ---- Embedding ------------------------------------------------------------------------------- */
+
+static void an_id_past_the_table_reads_its_last_row(void **state)
+{
+    (void)state;
+    const float elements[][2] = {{1, 2}, {3, 4}, {5, 6}};
+    const int32_t tokens[] = {1, 3, -1, -2}, slots[] = {INT32_MAX, 0};
+    mr_weight table = {.rows = 3, .columns = 2, .elements.data = elements};
+    mr_op op = {MR_OP_EMBED, "embed", MR_F32, .dst = {2, MR_F32}, .embed = {&table, 2}};
+    float rows[8];
+    run_once(&op, &(mr_operands){.dst = rows},
+             &(mr_batch){.n_tokens = 4, .tokens = tokens, .slots = slots});
+    assert_memory_equal(rows, ((float[]){6, 8, 10, 12, 10, 12, 2, 4}), sizeof rows);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -415,6 +430,7 @@ int main(void)
         cmocka_unit_test(experts_follow_the_definition_whatever_the_batch),
         cmocka_unit_test(a_merge_norms_each_branch_and_their_sum),
         cmocka_unit_test(attention_rounds_where_the_definition_does),
+        cmocka_unit_test(an_id_past_the_table_reads_its_last_row),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -181,6 +181,20 @@ static void adjustments_and_masks_touch_only_their_own_sample(void **state)
     }
 }
 
+static void a_revision_replaces_what_came_before(void **state)
+{
+    (void)state;
+    const float logits[] = {4, 3, 2.5f, 1};
+    const mr_logit_adjustment adjustments[] = {{0, 2, 0}, {3, 1, -9}};
+    const mr_logit_adjustment revisions[] = {{1, 1, -1}, {0, 1, -1}, {3, 1, 2.25f}, {3, 1, 1}};
+    /* The adjusted rows are 2 3 2.5 -8, 2 2 2.5 -8, 3 2 2.5 -8, 3 2 2.5 3.25 and 3 2 2.5 2. */
+    const int32_t winners[] = {1, 2, 0, 3, 0};
+    mr_sample request = plain_sample(0);
+    request.adjustments = adjustments, request.n_adjustments = 2, request.revisions = revisions;
+    for (; request.n_revisions <= 4; request.n_revisions++)
+        assert_int_equal(sample_one(logits, 4, request), winners[request.n_revisions]);
+}
+
 static void a_single_candidate_still_has_alternatives(void **state)
 {
     (void)state;
@@ -221,6 +235,7 @@ int main(void)
         cmocka_unit_test(a_large_vocabulary_gives_what_sorting_gives),
         cmocka_unit_test(tiny_settings_approach_greedy_choice),
         cmocka_unit_test(adjustments_and_masks_touch_only_their_own_sample),
+        cmocka_unit_test(a_revision_replaces_what_came_before),
         cmocka_unit_test(a_single_candidate_still_has_alternatives),
         cmocka_unit_test(failed_samples_say_why_and_leave_token_0),
     };

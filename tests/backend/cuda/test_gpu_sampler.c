@@ -5,6 +5,9 @@ enum { N_ROWS = 5, N_SAMPLES = 24, N_ADJUSTMENTS = 30, UNTOUCHED = -7 };
 
 typedef enum logits_kind {
     PEAKED,  /* like a model's */
+    FALLING, /* the likely tokens are neighbours, at the lowest ids */
+    STEPPED, /* rounded as if to bf16, so that a few share each of the largest values */
+    SPARSE,  /* a few dozen are not -infinity */
     FLAT,    /* thousands of tokens share the weight */
     TIED,    /* few distinct values, the largest among them */
     HOLED,   /* most are -infinity */
@@ -19,7 +22,7 @@ typedef struct sample_spec {
     float top_p, min_p; /* 0 for all */
     bool logprobs;
     int32_t n_top;
-    bool adjustments, forced;
+    bool adjustments, revisions, forced;
     mask_kind mask;
 } sample_spec;
 
@@ -41,6 +44,12 @@ static const sampler_spec cases[] = {
     {"temperature_with_holes", HOLED, .request = {.temperature = 1.3f}},
     {"top_k_1", FLAT, .request = {1, .top_k = 1}},
     {"top_k_7", FLAT, .request = {1.5f, .top_k = 7}},
+    {"top_k_64", FLAT, .request = {9, .top_k = 64}},
+    {"top_k_65", FLAT, .request = {9, .top_k = 65}},
+    {"top_k_among_neighbours", FALLING, .request = {9, .top_k = 50, .top_p = 0.95f}},
+    {"top_k_with_a_few_ties", STEPPED, .request = {9, .top_k = 20, .top_p = 0.8f}},
+    {"top_k_of_a_sparse_row", SPARSE, .request = {9, .top_k = 20, .top_p = 0.95f}},
+    {"top_k_beyond_a_sparse_row", SPARSE, .request = {9, .top_k = 49}},
     {"top_k_2000", FLAT, .request = {3, .top_k = 2000}},
     {"top_k_beyond_the_vocabulary", FLAT, .request = {1, .top_k = 1000000}},
     {"top_k_ties", TIED, .request = {4, .top_k = 9}},
@@ -55,6 +64,11 @@ static const sampler_spec cases[] = {
     {"all_filters", FLAT, .request = {0.7f, .top_k = 20, .top_p = 0.6f, .min_p = 0.1f}},
     {"edits_greedy", PEAKED, .request = {0, .adjustments = true}},
     {"edits_filtered", PEAKED, .request = {1, .top_k = 10, .top_p = 0.9f, .adjustments = true}},
+    {"revisions_alone", PEAKED, .request = {1, .revisions = true}},
+    {"revisions_greedy", PEAKED, .request = {0, .adjustments = true, .revisions = true}},
+    {"revisions_top_k", PEAKED,
+     .request = {3, .top_k = 20, .adjustments = true, .revisions = true, .mask = HALF}},
+    {"revisions_top_p", PEAKED, .request = {1, .top_p = 0.9f, .adjustments = true, .revisions = true}},
     {"mask_greedy", PEAKED, .request = {0, .mask = HALF}},
     {"mask_filtered", FLAT, .request = {1, .top_k = 5, .top_p = 0.9f, .mask = HALF}},
     {"mask_of_one_token", PEAKED, .request = {0.01f, .top_p = 0.5f, .mask = ONE_TOKEN}},
@@ -67,6 +81,7 @@ static const sampler_spec cases[] = {
     {"logprobs_before_adjustments", PEAKED,
      .request = {0.8f, .top_k = 1, .logprobs = true, .n_top = 5, .adjustments = true, .mask = HALF}},
     {"forced", PEAKED, .request = {1, .logprobs = true, .n_top = 2, .forced = true}},
+    {"not_finite_forced", SPOILED, .request = {1, .top_k = 5, .forced = true}},
     {"not_finite_greedy", SPOILED, .request = {.temperature = 0}},
     {"not_finite_sampled", SPOILED, .request = {1, .top_k = 5, .top_p = 0.9f, .mask = HALF}},
     {"varied_batch", PEAKED, .varied = true},
@@ -101,6 +116,9 @@ static float *random_logits(trial *t, logits_kind kind, size_t vocabulary)
     float *logits = random_floats(t, N_ROWS * vocabulary, -1, kind == FLAT ? 1 : 4);
     for (size_t i = 0; i < N_ROWS * vocabulary; i++) {
         if (kind == TIED) logits[i] = fminf(roundf(logits[i] / 2) * 2, 4);
+        if (kind == FALLING) logits[i] -= 8 * log1pf((float)(i % vocabulary));
+        if (kind == STEPPED) logits[i] = roundf(logits[i] * 2) / 2;
+        if (kind == SPARSE && random_below(&t->seed, vocabulary) >= 30) logits[i] = -INFINITY;
         if (kind == HOLED && i % 7) logits[i] = -INFINITY;
     }
     /* The ends of a row are where a loop goes wrong. */
@@ -125,6 +143,18 @@ static const mr_logit_adjustment *random_adjustments(trial *t, const float *row,
                                                random_between(t, 0.6f, 2),
                                                i == 3 ? -INFINITY : random_between(t, -8, 14)};
     return adjustments;
+}
+
+/* Two in three are of tokens that have an adjustment, and the later ones repeat the earlier. */
+static const mr_logit_adjustment *random_revisions(trial *t, const float *row, int32_t vocabulary)
+{
+    const mr_logit_adjustment *others = random_adjustments(t, row, vocabulary);
+    mr_logit_adjustment *revisions = host_array(t, MR_MAX_DRAFTS, sizeof *revisions);
+    for (int32_t i = 0; i < MR_MAX_DRAFTS; i++) {
+        revisions[i] = others[i];
+        revisions[i].token = (others[i % 9].token + (i % 3 == 2)) % vocabulary;
+    }
+    return revisions;
 }
 
 /* The bits past the vocabulary are set, and must be ignored. */
@@ -157,6 +187,8 @@ static mr_sample make_sample(trial *t, const sample_round *r, const sample_spec 
         .n_top = spec->n_top,
         .adjustments = spec->adjustments ? random_adjustments(t, logits, r->vocabulary) : NULL,
         .n_adjustments = spec->adjustments ? N_ADJUSTMENTS : 0,
+        .revisions = spec->revisions ? random_revisions(t, logits, r->vocabulary) : NULL,
+        .n_revisions = spec->revisions ? MR_MAX_DRAFTS - index % 8 : 0,
         .mask = spec->mask ? random_mask(t, spec->mask, r->vocabulary) : NULL,
     };
 }
@@ -182,12 +214,13 @@ static const mr_sample_result *sample(trial *t, int place, const sample_round *r
 
 static double noisy_score(const sample_round *r, const mr_sample *request, int32_t token)
 {
+    mr_logit_adjustment last = {token, 1, 0};
+    for (int32_t i = 0; i < request->n_adjustments; i++)
+        if (request->adjustments[i].token == token) last = request->adjustments[i];
+    for (int32_t i = 0; i < request->n_revisions; i++)
+        if (request->revisions[i].token == token) last = request->revisions[i];
     float logit = r->logits[(size_t)request->row * r->vocabulary + token];
-    for (const mr_logit_adjustment *adjustment = request->adjustments;
-         adjustment && adjustment < request->adjustments + request->n_adjustments; adjustment++)
-        if (adjustment->token == token)
-            logit = (logit > 0 ? logit / adjustment->divisor : logit * adjustment->divisor) +
-                    adjustment->addend;
+    logit = (logit > 0 ? logit / last.divisor : logit * last.divisor) + last.addend;
     return (double)logit / request->temperature + mr_gumbel(request->noise, token);
 }
 
@@ -249,8 +282,12 @@ static void check_round(trial *t, int32_t vocabulary, const samplers *prepared)
     size_t logit_bytes = sizeof(float) * N_ROWS * vocabulary;
     sample_round r = {vocabulary, random_logits(t, spec->logits, vocabulary), .samplers = prepared};
     for (int32_t i = 0; i < N_SAMPLES; i++) {
-        const sampler_spec *from = spec->varied ? &cases[i * 3 % (MR_COUNT(cases) - 2)] : spec;
+        const sampler_spec *from = spec->varied ? &cases[i * 5 % (MR_COUNT(cases) - 1)] : spec;
         r.samples[i] = make_sample(t, &r, &from->request, i);
+        /* Some share a list of adjustments, and take less of it, or more, than the one before. */
+        if (i % 8 < 5 || !r.samples[i].n_adjustments || !r.samples[i - 1].n_adjustments) continue;
+        r.samples[i].adjustments = r.samples[i - 1].adjustments;
+        if (i % 8 == 6) r.samples[i].n_adjustments /= 4;
     }
     for (int i = 0; i < t->n_sides; i++)
         r.device_logits[i] = put(&t->sides[i], r.logits, logit_bytes);

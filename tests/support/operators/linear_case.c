@@ -216,7 +216,8 @@ void prepare_embed(trial *t)
     state->head = prepare_product(t, &state->head_spec, (mr_linear_op){{table}, .n_parts = 1});
 }
 
-/* The first and last rows of the table, others at random, and some by way of a slot. */
+/* The first and last rows of the table, ids past it, others at random, and some by way of a slot.
+ */
 static step random_lookups(trial *t, int32_t n_tokens, int32_t vocabulary)
 {
     step st = make_plain_step(t, n_tokens);
@@ -228,6 +229,7 @@ static step random_lookups(trial *t, int32_t n_tokens, int32_t vocabulary)
                                : (int32_t)random_below(&t->seed, vocabulary);
     tokens[n_tokens / 2] = 0;
     tokens[0] = vocabulary - 1;
+    if (n_tokens > 3) tokens[3] = vocabulary, tokens[2] = -1, slots[0] = INT32_MAX;
     st.batch.tokens = tokens;
     st.batch.slots = slots;
     return st;

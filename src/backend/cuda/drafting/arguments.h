@@ -2,7 +2,53 @@
 #pragma once
 
 #include "backend/cuda/runtime/arguments.h"
+#include "backend/cuda/sampling/arguments.h"
 #include "backend/cuda/weights/arguments.h"
+
+/* ---- Concat, shift and sample ---------------------------------------------------------------- */
+
+typedef struct mr_concat_part {
+    const float *input;
+    mr_rmsnorm_arguments norm;
+    int pitch, width;
+    int column; /* where it goes in a row of the output */
+} mr_concat_part;
+
+typedef struct mr_concat_arguments {
+    mr_concat_part parts[3];
+    void *output;
+    int output_pitch;
+} mr_concat_arguments;
+
+/* The arrays of integers are mr_batch's. */
+typedef struct mr_shift_arguments {
+    const float *input;
+    float *output;
+    unsigned char *cache; /* the operator's slice of page 0 */
+    const int *positions, *sequences, *first_token, *first_page, *pages;
+    const int *accepted; /* NULL outside a round */
+    unsigned long long page_bytes;
+    int input_pitch, output_pitch, block_size;
+} mr_shift_arguments;
+
+/* The device's form of mr_draft_params. */
+typedef struct mr_draft_sampling {
+    unsigned long long seed;
+    float temperature;
+    int top_k;
+    float top_p, min_p;
+} mr_draft_sampling;
+
+typedef struct mr_sample_drafts_arguments {
+    const float *logits;
+    int pitch, rows_each; /* of logits; the second is for a sequence */
+    /* These four are mr_round's. */
+    const mr_draft_sampling *params;
+    const int *starts;
+    int *drafts;
+    int first_draft;
+    mr_sampler_scratch scratch;
+} mr_sample_drafts_arguments;
 
 /* ---- Logits for a part of the vocabulary ----------------------------------------------------- */
 

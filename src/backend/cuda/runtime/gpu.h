@@ -123,7 +123,7 @@ static inline CUdeviceptr mr_address(const void *pointer)
     } while (0)
 
 /* A prepared operator: the first member of each kind's own state. `release` frees what the operator
- * owns, and must accept one whose preparation failed halfway. */
+ * owns, if anything, and must accept one whose preparation failed halfway. */
 struct mr_prepared {
     mr_status (*run)(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
                      const mr_batch *batch, mr_error *err);
@@ -142,8 +142,8 @@ typedef mr_status mr_gpu_preparer(mr_prepared **out, mr_gpu *gpu, const mr_op *o
                                   const mr_limits *limits, mr_error *err);
 mr_gpu_preparer mr_gpu_prepare_embed, mr_gpu_prepare_linear, mr_gpu_prepare_attention,
     mr_gpu_prepare_delta, mr_gpu_prepare_rows, mr_gpu_prepare_merge, mr_gpu_prepare_moe,
-    mr_gpu_prepare_scatter, mr_gpu_prepare_centroid_head, mr_gpu_prepare_convolution,
-    mr_gpu_prepare_selector;
+    mr_gpu_prepare_concat, mr_gpu_prepare_shift, mr_gpu_prepare_sample, mr_gpu_prepare_scatter,
+    mr_gpu_prepare_centroid_head, mr_gpu_prepare_convolution, mr_gpu_prepare_selector;
 
 /* Replaces the optional kernels that have failed with the next best. Sets `*changed` if
  * mr_gpu_finish_pending() must be called again. The reason goes to mr_gpu_note_fallback(). */

@@ -14,16 +14,18 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const mr_dequantize
     pdl_wait();
     int row = EMBED ? a.tokens[blockIdx.x] : a.first_row + blockIdx.x;
     if (row < 0) row = a.slots[-1 - row];
+    if (EMBED) row = min(row, ROWS - 1);
     float factor = row_factor(a.matrix, row) * a.scale;
     size_t start = size_t(blockIdx.x) * OUTPUT_PITCH;
 
 #pragma unroll 4
-    for (int column = threadIdx.x * 8; column < OUTPUT_PITCH; column += 256 * 8) {
+    for (int column = threadIdx.x * 8; column < (EMBED ? COLUMNS : OUTPUT_PITCH);
+         column += 256 * 8) {
         float w[8];
         read_weights(w, a.matrix, row, column);
 #pragma unroll
         for (float &value : w) value *= factor;
-        if (!EMBED || (COLUMNS % 8 == 0 && !a.permutation)) {
+        if (!EMBED || (COLUMNS % 8 == 0 && OUTPUT_PITCH % 4 == 0 && !a.permutation)) {
             store8<EMBED ? F32 : ACTIVATION>(a.output, start + column, w);
             continue;
         }

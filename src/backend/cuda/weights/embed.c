@@ -41,6 +41,6 @@ mr_status mr_gpu_prepare_embed(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
 
     mr_buffer defines = {0};
     mr_matrix_define(&defines, &self->table->format);
-    mr_buffer_printf(&defines, "EMBED=1 OUTPUT_PITCH=%d ", self->table->format.columns);
+    mr_buffer_printf(&defines, "EMBED=1 OUTPUT_PITCH=%d ", op->dst.width);
     return mr_kernel_request(&self->kernel, gpu, "dequantize", &defines, 8, 0, err);
 }
