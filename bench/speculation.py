@@ -66,7 +66,7 @@ def ngram_part(options: dict[str, Any]) -> bool:
         plain = engine.generate_batch(map(user, TASKS.values()), temperature=0, max_tokens=200)
     all_same = True
     for (task, prompt), expected in zip(TASKS.items(), plain, strict=True):
-        with Engine(LARGE, speculate="ngram", **options) as engine:
+        with Engine(LARGE, speculate="ngram", fixed_drafts=True, **options) as engine:
             ids = engine.generate(user(prompt), temperature=0, max_tokens=200).token_ids
             stats = engine.stats()
         drafted, accepted = stats["drafted_tokens"], stats["accepted_tokens"]
@@ -110,10 +110,10 @@ def mtp_holds(head: Head, ids: torch.Tensor) -> Holds:
 
 
 def count_rounds(counts: Counts, holds: Holds, n_prompt: int, length: int, k: int) -> None:
-    """The prompt gives the first token. Rounds give the others, until the text is complete."""
+    """The prompt gives the first token, and the last is not worth drafting."""
     n = n_prompt
-    while n < length - 1:
-        held = holds(n, min(k, length - 1 - n))
+    while n < length - 2:
+        held = holds(n, min(k, length - 2 - n))
         counts.rounds += 1
         counts.accepted += held
         n += held + 1

@@ -171,9 +171,10 @@ class EngineSettings:
         if not isinstance(self._draft, Model | str | os.PathLike | None):
             kind = type(self._draft).__name__
             raise TypeError(f"draft must be a name, a path or a Model, not {kind}")
-        speculate = fields.get("speculate")
-        self.struct = _abi.EngineOptions(**fields)
-        if self._draft is not None and speculate not in (None, "auto"):
+        if fields.get("speculate") is None:
+            fields["speculate"] = "auto"
+        self.struct, speculate = _abi.EngineOptions(**fields), fields["speculate"]
+        if self._draft is not None and speculate != "auto":
             raise ValueError(f"draft contradicts speculate={speculate!r}")
         for name in ("draft_tokens", "fixed_drafts"):
             if speculate == "off" and fields.get(name):

@@ -148,7 +148,9 @@ static mr_status answer(batch_requests *requests, batch_results *results, const 
 
 int cli_batch(int argc, char **argv)
 {
-    settings given = {.engine = {.size = sizeof given.engine, .preallocate = true}};
+    settings given = {.engine = {.size = sizeof given.engine,
+                                 .speculate = MR_SPECULATE_AUTO,
+                                 .preallocate = true}};
     const cli_option options[] = {
         {"--output", "FILE", "for the results, in place of standard output; resumes from it",
          .text = &given.output, .alias = "-o"},

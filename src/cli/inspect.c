@@ -74,9 +74,11 @@ static void print_needs(const json_t *report)
         const char *format = json_object_iter_key(at);
         printf("               %s in %s\n", bytes(formats, format).text, format);
     }
-    if (json_is_string(json_object_get(report, "drafter")))
+    if (number(report, "drafter_bytes"))
         printf("drafter      %s, %s\n", text(report, "drafter"),
                bytes(report, "drafter_bytes").text);
+    else if (json_is_string(json_object_get(report, "drafter")))
+        printf("drafter      %s\n", text(report, "drafter"));
     printf("cache        %s a token in %s\n", bytes(report, "kv_bytes_per_token").text,
            text(report, "kv_dtype"));
     printf("memory       %s for the weights and %lld tokens\n", bytes(report, "memory_bytes").text,
@@ -188,7 +190,7 @@ int cli_inspect(int argc, char **argv)
 {
     cli_source source = {.without_weights = true};
     bool as_json = false;
-    mr_engine_options engine = {.size = sizeof engine};
+    mr_engine_options engine = {.size = sizeof engine, .speculate = MR_SPECULATE_AUTO};
     const cli_option own[] = {{"--json", NULL, "print one JSON object", .flag = &as_json}, {0}};
     const cli_syntax syntax = {
         .summary =

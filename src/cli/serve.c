@@ -105,7 +105,9 @@ int cli_serve(int argc, char **argv)
     settings given = {
         .host = "127.0.0.1",
         .port = DEFAULT_PORT,
-        .engine = {.size = sizeof given.engine, .preallocate = true},
+        .engine = {.size = sizeof given.engine,
+                   .speculate = MR_SPECULATE_AUTO,
+                   .preallocate = true},
         .api = {.max_body = DEFAULT_BODY, .quit = quit},
     };
     cli_list keys = {0}, origins = {0};

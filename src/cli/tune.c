@@ -29,7 +29,8 @@ static mr_status report(const mr_engine_stats *stats, const mr_engine_options *o
 int cli_tune(int argc, char **argv)
 {
     cli_source source = {0};
-    mr_engine_options options = {.tuning = MR_TUNING_FULL, .preallocate = true};
+    mr_engine_options options = {
+        .tuning = MR_TUNING_FULL, .speculate = MR_SPECULATE_AUTO, .preallocate = true};
     const cli_option own[] = {
         {"--random-weights", NULL, "fill the weights on the device; needs only the config",
          .flag = &options.random_weights},

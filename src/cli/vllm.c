@@ -139,11 +139,11 @@ void cli_vllm_parse(cli_vllm *out, cli_syntax syntax, int argc, char **argv)
          .member = "rope_theta"},
         {"--speculative-config", "JSON", "sets --speculate, --draft and --draft-tokens",
          .json = &speculation->config, .alias = "-sc"},
-        {"--spec-method", "NAME", "its method", .json = &speculation->members, .member = "method"},
-        {"--spec-model", "MODEL", "its model", .json = &speculation->members, .member = "model",
+        {"--spec-method", "NAME", "its method", .text = &speculation->method},
+        {"--spec-model", "MODEL", "its model", .text = &speculation->model,
          .alias = "--speculative-model"},
-        {"--spec-tokens", "N", "its num_speculative_tokens", .json = &speculation->members,
-         .member = "num_speculative_tokens", .alias = "--num-speculative-tokens"},
+        {"--spec-tokens", "N", "--draft-tokens", .integer = &syntax.engine->draft_tokens, .min = 1,
+         .max = CLI_MAX_DRAFT_TOKENS, .alias = "--num-speculative-tokens"},
         {0},
     };
     syntax.compatible = obeyed;

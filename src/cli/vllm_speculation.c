@@ -58,14 +58,17 @@ static void check_key(const char *key, const json_t *value, const char *command)
 
 /* ---- Keys that are obeyed -------------------------------------------------------------------- */
 
-/* NULL if it is absent or null. */
-static const char *read_text(const json_t *config, const char *key, const char *command)
+/* `option` is the value of the key's --spec-* option. Gives NULL if neither has one. */
+static const char *read_text(const json_t *config, const char *key, const char *option,
+                             const char *command)
 {
     const json_t *value = json_object_get(config, key);
-    if (!value || json_is_null(value)) return NULL;
+    if (!value || json_is_null(value)) return option;
     const char *text = json_string_value(value);
     if (!text || !*text || strlen(text) != json_string_length(value))
         cli_usage_error(command, CONFIG ": %s takes a name", key);
+    if (option && strcmp(option, text) != 0)
+        cli_usage_error(command, CONFIG ": %s contradicts --spec-%s", key, key);
     return text;
 }
 
@@ -106,9 +109,9 @@ static mr_speculate read_method(const char **draft, const char *method, const ch
 static void apply_drafter(cli_vllm_speculation *given, mr_engine_options *engine, cli_source *model,
                           const char *command)
 {
-    const char *method = read_text(given->config, "method", command);
-    const char *draft = read_text(given->config, "model", command);
-    const char *revision = read_text(given->config, "revision", command);
+    const char *method = read_text(given->config, "method", given->method, command);
+    const char *draft = read_text(given->config, "model", given->model, command);
+    const char *revision = read_text(given->config, "revision", NULL, command);
     if (method || draft) {
         if (model->draft || engine->speculate != MR_SPECULATE_AUTO)
             cli_usage_error(command, CONFIG " and %s each choose the drafter; give only one",
@@ -145,24 +148,17 @@ static void apply_tokens(const json_t *config, mr_engine_options *engine, const 
 cli_vllm_speculation *cli_vllm_speculation_start(void)
 {
     static cli_vllm_speculation kept;
-    kept.config = json_object(), kept.members = json_object();
-    cli_require_memory(kept.config && kept.members);
+    kept.config = json_object();
+    cli_require_memory(kept.config);
     return &kept;
 }
 
 void cli_vllm_speculation_apply(cli_vllm_speculation *given, mr_engine_options *engine,
                                 cli_source *model, const char *command)
 {
-    const char *key;
-    json_t *value;
-    json_object_foreach(given->members, key, value)
-    {
-        const json_t *other = json_object_get(given->config, key);
-        if (other && !json_equal(other, value))
-            cli_usage_error(command, "a --spec-* option contradicts %s of " CONFIG, key);
-    }
-    cli_require_memory(!json_object_update(given->config, given->members));
     apply_drafter(given, engine, model, command);
     apply_tokens(given->config, engine, command);
+    const char *key;
+    json_t *value;
     json_object_foreach(given->config, key, value) check_key(key, value, command);
 }

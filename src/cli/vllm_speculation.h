@@ -4,9 +4,9 @@
 #include "cli/cli.h"
 
 typedef struct cli_vllm_speculation {
-    json_t *config;  /* --speculative-config */
-    json_t *members; /* the --spec-* options, under their keys */
-    char *draft;     /* the model's name with its revision */
+    json_t *config;             /* --speculative-config */
+    const char *method, *model; /* --spec-method and --spec-model; or NULL */
+    char *draft;                /* the model's name with its revision */
 } cli_vllm_speculation;
 
 /* Empty destinations for those options. They live until the program exits, as argv does. */

@@ -114,7 +114,7 @@ def test_a_reply_is_streamed_and_described(model, device):
 def test_a_reply_counts_its_drafts(model):
     counts = ("drafts", "drafted_tokens", "accepted_tokens")
     plain = reply(model, "--raw", "4", "--max-tokens", 30)
-    drafted = reply(model, "--raw", "4", "--max-tokens", 30, "--speculate", "ngram")
+    drafted = reply(model, "--raw", "4", "--max-tokens", 30, "--speculate=ngram", "--fixed-drafts")
     assert drafted["text"] == plain["text"] == 30 * "4"
     assert [plain[key] for key in counts] == [0, 0, 0]
     # Three plain steps find the repeat; then come 4, 7, 7 and 5 drafts, each with a token more.

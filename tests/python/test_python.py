@@ -343,6 +343,7 @@ def test_a_bad_request_is_named(scripted, prompt, options, error, words):
         (lambda engine: engine.session().append([1], True), "n_logits"),
         (lambda engine: engine.generate_batch("ab"), "must be a list"),
         (lambda engine: Engine(engine.model, deterministic="no"), "deterministic"),
+        (lambda engine: Engine(engine.model, draft=engine), "draft must be a name"),
         (lambda engine: Model("folder", config_overrides="{}"), "must be a dictionary"),
         (lambda engine: Model("folder", on_progress=True), "on_progress"),
     ],

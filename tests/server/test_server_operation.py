@@ -163,7 +163,7 @@ def test_metrics_count_a_request(server):
 
 
 def test_metrics_count_drafts(model):
-    with Server(model, *TINY, "--speculate", "ngram") as server:
+    with Server(model, *TINY, "--speculate", "ngram", "--fixed-drafts") as server:
         server.post(PLAIN, **SHORT | {"prompt": [5, 5, 5], "max_tokens": 7, "logit_bias": {5: 100}})
         metrics = server.metrics()
     names = ("drafts", "draft_tokens", "accepted_tokens")

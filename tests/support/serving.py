@@ -157,6 +157,21 @@ def read_events(text):
     return [strict_json(event.removeprefix("data: ")) for event in events]
 
 
+# For write_config(): a hybrid with an MTP head.
+WITH_MTP = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "mtp_num_hidden_layers": 1,
+}
+
+
 def write_config(folder, **overrides):
     """Enough for --random-weights."""
     config = {

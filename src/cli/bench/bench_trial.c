@@ -149,17 +149,13 @@ mr_status cli_run_trial(cli_timing *timing, const cli_bench_engine *bench,
 
 /* ---- Verifying drafts ------------------------------------------------------------------------ */
 
-/* The prompt gives the first token, and the next step is queued before the host sees that. */
-enum { TOKENS_BEFORE_DRAFTS = 2 };
-
-/* Times the steps that give the next `n_tokens`. A step that accepts a draft gives several tokens
- * with one timestamp. */
+/* Times the steps that give `n_tokens` after the first `n_before`. A step that accepts a draft
+ * gives several tokens with one timestamp. */
 static mr_status time_steps(double *step_seconds, mr_request *request, double submitted_at,
-                            int32_t n_tokens, mr_error *err)
+                            int32_t n_before, int32_t n_tokens, mr_error *err)
 {
     mr_event event = {.size = sizeof event};
-    for (int32_t i = 0; i < TOKENS_BEFORE_DRAFTS; i++)
-        MR_TRY(mr_request_next(&event, request, true, err));
+    for (int32_t i = 0; i < n_before; i++) MR_TRY(mr_request_next(&event, request, true, err));
     double began = submitted_at + event.seconds;
     int32_t steps = 0;
     for (int32_t i = 0; i < n_tokens; i++) {
@@ -179,10 +175,13 @@ mr_status cli_run_speculative_trial(double *step_seconds, const cli_bench_engine
 {
     const mr_engine_stats *stats = &bench->stats;
     int32_t n_drafts = (int32_t)stats->draft_tokens;
+    /* The prompt gives the first token, and the next step is queued before the host sees that: too
+     * early for drafts that the host makes. */
+    int32_t n_before = random_drafts ? 2 : 1;
     mr_request_options options = {
         .size = sizeof options,
         /* The last timed step needs room for its drafts too. */
-        .max_tokens = TOKENS_BEFORE_DRAFTS + workload->generate + n_drafts,
+        .max_tokens = n_before + workload->generate + n_drafts,
         .ignore_eos = true,
         .ids_only = true,
         .random_drafts = random_drafts ? n_drafts : 0,
@@ -202,7 +201,8 @@ mr_status cli_run_speculative_trial(double *step_seconds, const cli_bench_engine
     double now = mr_now();
     mr_status status =
         mr_engine_submit(&request, bench->engine, prompt, workload->prompt, &options, err);
-    if (status == MR_OK) status = time_steps(step_seconds, request, now, workload->generate, err);
+    if (status == MR_OK)
+        status = time_steps(step_seconds, request, now, n_before, workload->generate, err);
     mr_request_free(request);
     mr_free(prompt);
     return status;

@@ -279,7 +279,7 @@ static void parse(conversation *run, int argc, char **argv)
 
 int cli_run(int argc, char **argv)
 {
-    conversation run = {0};
+    conversation run = {.options.speculate = MR_SPECULATE_AUTO};
     parse(&run, argc, argv);
     mr_error err;
     mr_status status = start(&run, &err);
