@@ -104,6 +104,16 @@ static mr_status open_shards(mr_checkpoint *checkpoint, const char *folder, json
     return check_index(&checkpoint->table, shards, folder, err);
 }
 
+static mr_status add_mtp_shards(json_t *shards, const json_t *names, mr_error *err)
+{
+    for (size_t i = 0; i < MR_COUNT(MR_MTP_SHARDS); i++) {
+        const char *name = MR_MTP_SHARDS[i];
+        if (!json_object_get(names, name) || json_object_get(shards, name)) continue;
+        if (json_object_set_new(shards, name, json_object()) != 0) return mr_fail_memory(err);
+    }
+    return MR_OK;
+}
+
 mr_status mr_checkpoint_open(mr_checkpoint **out, const char *folder, const json_t *config,
                              mr_error *err)
 {
@@ -116,6 +126,7 @@ mr_status mr_checkpoint_open(mr_checkpoint **out, const char *folder, const json
     mr_status status = mr_list_folder(&names, folder, err);
     if (status == MR_OK) status = mr_shards_choose(&entry, names, config, folder, err);
     if (status == MR_OK) status = mr_shards_list(&shards, folder, entry, err);
+    if (status == MR_OK) status = add_mtp_shards(shards, names, err);
     if (status == MR_OK) status = open_shards(checkpoint, folder, shards, err);
     json_decref(names);
     json_decref(shards);

@@ -143,6 +143,9 @@ static mr_status probe_for_weights(mr_remote *remote, mr_error *err)
 static mr_status fetch_weights(mr_remote *remote, mr_error *err)
 {
     char *entry;
+    /* These come first, as a snapshot that has the other shards counts as whole. */
+    for (size_t i = 0; i < MR_COUNT(MR_MTP_SHARDS); i++)
+        MR_TRY(mr_remote_fetch(remote, MR_MTP_SHARDS[i], false, err));
     if (!remote->listing) MR_TRY(probe_for_weights(remote, err));
     MR_TRY(choose_entry(&entry, remote->repository, remote->listing, err));
 

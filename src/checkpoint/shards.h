@@ -8,6 +8,10 @@
 #define MR_SHARD_INDEX "model.safetensors.index.json"
 #define MR_ADAPTER_CONFIG "adapter_config.json"
 
+/* Quantisers copy an MTP head, which they do not load, to one of these files. It then stands beside
+ * a single shard, or may be missing from the index. */
+static const char *const MR_MTP_SHARDS[] = {"model_mtp.safetensors", "mtp.safetensors"};
+
 /* Lists what is directly in a folder. */
 mr_status mr_list_folder(json_t **names, const char *folder, mr_error *err);
 

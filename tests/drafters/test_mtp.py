@@ -1,12 +1,14 @@
 """The MTP head of Qwen3.5 gives its oracle's logits, however it is stored, or is refused."""
 
+import contextlib
 import functools
 import json
 
 import pytest
-from support import ROOT, attempt, drafting, families, mtp, oracle
+from support import ROOT, attempt, drafting, families, millrace, mtp, oracle
 from support.dialects import fixtures
 from support.dialects.cases import CASES
+from support.mock_hub import NAME, MockHub
 
 # Dense and wrapped, with more drafts than a page has room for; MoE and bare, with one tensor for
 # each expert; MoE and wrapped, with fused experts and a tied head.
@@ -123,6 +125,36 @@ def test_the_head_may_have_another_prefix_and_no_keys(prefix, parts, tmp_path):
     other = model | families.renamed(head, r"^mtp\.", prefix)
     other = oracle.write_checkpoint(tmp_path / "other", keyless, other)
     assert (first_rounds(other)[0].logits == first_rounds(usual)[0].logits).all()
+
+
+@pytest.mark.parametrize(
+    ("file", "shards", "indexed", "lists_files"),
+    [
+        ("model_mtp.safetensors", 1, True, True),  # as compressed-tensors writes it
+        ("mtp.safetensors", 2, False, False),  # as ModelOpt copies it
+        ("extra.safetensors", 2, True, True),
+    ],
+)
+def test_a_head_in_a_file_of_its_own_is_downloaded(
+    file, shards, indexed, lists_files, parts, tmp_path
+):
+    from safetensors.torch import save_file
+
+    config, model, head = parts
+    folder = oracle.write_checkpoint(tmp_path / "model", config, model, shards)
+    save_file(head, folder / file)
+    if indexed:
+        index = folder / "model.safetensors.index.json"
+        whole = dict.fromkeys(model, "model.safetensors")
+        places = json.loads(index.read_text())["weight_map"] if shards > 1 else whole
+        index.write_text(json.dumps({"weight_map": places | dict.fromkeys(head, file)}))
+
+    with contextlib.closing(MockHub()) as hub:
+        hub.lists_files = lists_files
+        hub.publish({path.name: path.read_bytes() for path in folder.iterdir()})
+        env = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}
+        snapshot = millrace("pull", NAME, env=env | {"no_proxy": "127.0.0.1,localhost"}).strip()
+    assert inspect(snapshot, "mtp")["drafter_bytes"] == sum(t.nbytes for t in head.values())
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,14 @@ def test_values_are_those_of_the_formats_own_quantiser(format, shape, dtype, tmp
     assert (np.abs(ours - original) <= np.abs(theirs - original) + 1e-7)[differs].all()
 
 
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_a_matrix_that_is_read_in_two_slabs_has_the_same_values(format, tmp_path):
+    """A slab is 64 MiB."""
+    few = random_matrix(37, 4096, "float32")
+    expected = np.tile(quantized(tmp_path / "few", few, format)[0], (112, 1))
+    assert np.array_equal(quantized(tmp_path / "many", few.repeat(112, 1), format)[0], expected)
+
+
 @pytest.mark.parametrize(
     ("format", "held", "error"),
     [
