@@ -1,5 +1,9 @@
 """The variants of the kernels that are compiled for every architecture, at real models' shapes."""
 
+import shlex
+
+from support import ROOT
+
 ARCHS = (80, 89, 90, 100, 120)
 
 # A spill in these would slow every step.
@@ -8,6 +12,7 @@ HOT = {
     *("moe_gemv_up", "moe_gemv_down", "moe_tiled", "moe_persistent"),
     *("attention_decode", "attention_prefill", "attention_hopper", "delta_decode", "delta_scan"),
     *("attention_verify", "attention_merge"),
+    *("convolution", "selector_top_k", "selector_walk"),
 }
 
 # Hopper compiles these only if its own kernels fail, or for odd formats.
@@ -22,6 +27,7 @@ HOPPER_ONLY = {
 
 DEFAULTS = "bench --prompt 8 --generate 1 --tuning off"
 CANDIDATES = "tune --max-batch 2 --prefill-chunk 16 --memory 30G"
+DFLASH2 = f"{DEFAULTS} --draft {shlex.quote(str(ROOT))}/bench/models/Qwen3.8-27B-DFlash2"
 
 GPTQ8 = {"quant_method": "gptq", "bits": 8, "group_size": 128, "sym": True}
 LLM_INT8 = {"quant_method": "bitsandbytes", "load_in_8bit": True}
@@ -46,6 +52,7 @@ MODELS = {
     "verify": ("Qwen3.6-27B-FP8", None, {}, f"{DEFAULTS} --speculate ngram --draft-tokens 7"),
     "verify-gemma": ("Gemma-4-26B-A4B-NVFP4", None, {}, f"{DEFAULTS} --speculate ngram"),
     "mtp": ("Qwen3.6-27B-FP8", None, {}, f"{DEFAULTS} --speculate mtp"),
+    "dflash2": ("Qwen3.6-27B-FP8", None, {"num_hidden_layers": 64}, DFLASH2),
     "hybrid": ("Qwen3.5-35B-A3B", None, {}, DEFAULTS),
 }
 
@@ -145,6 +152,12 @@ VARIANTS = {
     ],
     "verify-gemma": [("attention_verify", "HEAD_SIZE=512 TEAM_WARPS=4", HOPPER)],
     "mtp": [("concat", ""), ("shift", "STORES=0"), ("shift", "STORES=1"), ("sample_drafts", "")],
+    "dflash2": [
+        ("convolution", "ADDS=0"),
+        ("convolution", "ADDS=1"),
+        ("selector_top_k", ""),
+        ("selector_walk", ""),
+    ],
     "hybrid": [
         ("attention_decode", "HEAD_SIZE=256"),
         ("attention_prefill", "HEAD_SIZE=256", NOT_HOPPER),

@@ -62,7 +62,7 @@ def write_real_shape(folder, name, quantization=None, **changes):
     """A benchmark model's config, with just enough layers to have one of each kind."""
     config = json.loads((ROOT / "bench" / "models" / name / "config.json").read_text())
     text = config.get("text_config", config)
-    text.update(num_hidden_layers=6 if "text_config" in config else 2, **changes)
+    text.update({"num_hidden_layers": 6 if "text_config" in config else 2} | changes)
     if quantization:
         config["quantization_config"] = quantization
     folder.mkdir(exist_ok=True)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import re
+import shlex
 import shutil
 import struct
 import sysconfig
@@ -130,7 +131,7 @@ def compile_variants(model, variants, arch, nvrtc, folder):
     variants from its cache, and has the real compiler make up for the loss."""
     shape, quantization, changes, command = MODELS[model]
     write_real_shape(folder, shape, quantization, **changes)
-    verb, *options = command.split()
+    verb, *options = shlex.split(command)
     plan = functools.partial(
         millrace,
         verb,

@@ -84,12 +84,6 @@ typedef struct mr_convolution_arguments {
     const int *sequences, *first_token;
 } mr_convolution_arguments;
 
-/* The device's form of mr_draft_params. */
-struct mr_selector_params {
-    unsigned long long seed;
-    float temperature, filters[3];
-};
-
 /* The arrays of 64 bits hold logits with their tokens, as candidate_key() packs them. */
 typedef struct mr_selector_arguments {
     const float *logits, *hidden;
@@ -97,7 +91,7 @@ typedef struct mr_selector_arguments {
     unsigned long long *chunk_maxima, *candidates;
     unsigned *counters; /* one for each row */
     const int *tokens, *slots, *first_token, *starts;
-    const struct mr_selector_params *params;
+    const mr_draft_sampling *params;
     int *drafts;
     int n_drafts; /* of each sequence */
 } mr_selector_arguments;

@@ -8,8 +8,6 @@
  * The maxima of a row must fit in one block's registers, which limits the vocabulary. */
 enum { CHUNK = 128, WARP_CHUNKS = 4, WARPS = 8, MAX_VOCABULARY = 1 << 20 };
 
-_Static_assert(sizeof(struct mr_selector_params) == sizeof(mr_draft_params), "they must agree");
-
 typedef struct selector {
     mr_prepared base;
     mr_gpu_matrix *predecessors, *successors;
@@ -34,7 +32,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
         .slots = batch->slots,
         .first_token = batch->first_token,
         .starts = batch->round.starts,
-        .params = (const struct mr_selector_params *)batch->round.params,
+        .params = (const mr_draft_sampling *)batch->round.params,
         .drafts = batch->round.drafts,
         .n_drafts = batch->n_logit_rows / batch->n_sequences,
     };

@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(32 * TOP_K, 1)
 {
     __shared__ u64 scored[MAX_DRAFTS][TOP_K];
     int sequence = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const mr_selector_params params = a.params[sequence];
+    const mr_draft_sampling params = a.params[sequence];
     int position = a.starts[sequence] + 1 + lane, previous = a.tokens[a.first_token[sequence]];
     if (previous < 0) previous = a.slots[-1 - previous];
     pdl_wait();
