@@ -46,9 +46,16 @@ static bool has_own_kv(const mr_builder *b, const mr_attention_shape *shape)
 
 /* ---- The operators --------------------------------------------------------------------------- */
 
+/* A drafter's layers attend only in its draft passes, but a draft model's in verification too. */
+static int32_t longest_round_run(const mr_builder *b, const mr_attention_shape *shape)
+{
+    if (shape->skips_first || shape->reads_target) return 1;
+    int32_t block_tokens = b->target ? b->program->drafter.block_tokens : 0;
+    return block_tokens ? block_tokens : mr_round_tokens(b);
+}
+
 static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention_shape *shape)
 {
-    bool autoregressive = shape->skips_first || shape->reads_target; /* a drafter's runs of one */
     *op = (mr_attention_op){.n_heads = shape->n_heads,
                             .n_kv_heads = shape->n_kv_heads,
                             .head_size = shape->head_size,
@@ -58,7 +65,7 @@ static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention
                             .scale = shape->score_scale,
                             .cap = shape->score_cap,
                             .window = shape->window,
-                            .round_tokens = autoregressive ? 1 : mr_round_tokens(b),
+                            .round_tokens = longest_round_run(b, shape),
                             .skips_first = shape->skips_first,
                             .skips_own = shape->reads_target,
                             .bidirectional = shape->bidirectional};

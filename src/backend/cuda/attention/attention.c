@@ -99,8 +99,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
         MR_TRY(write_cache(gpu, self, &a, batch->n_tokens, err));
         return mr_verify_launch(gpu, &self->verify, op, a, batch, err);
     }
-    /* Prefill goes first, since a sequence may decode from pages that another fills in this step.
-     */
+    /* Prefill goes first: a sequence may decode from pages that another fills in this step. */
     a.first = n_decoded;
     if (n_decoded < batch->n_tokens) MR_TRY(prefill(gpu, self, &a, batch, err));
     return n_decoded ? decode(gpu, self, a, n_decoded, err) : MR_OK;

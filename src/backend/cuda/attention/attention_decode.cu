@@ -13,6 +13,7 @@
  * Defines  Those of decode.cuh; WARPS.
  * Check    The CPU back end's attention. */
 #include "backend/cuda/attention/decode.cuh"
+#include "backend/cuda/attention/split_buffers.cuh"
 
 constexpr int LONG_TILES = 128; /* tiles that are worth a split even when every SM is busy */
 

@@ -1,13 +1,13 @@
 /* attention_merge: merges the split-KV partials of attention_verify, and applies the output gates.
- * A run's partials are too many for one of that kernel's blocks to merge, as decode's last split
- * does.
+ * In decode one block merges them, but a run has up to 16 times as many.
  *
  * Layout   The output is [tokens][HEADS][HEAD_SIZE].
  * Bound    Latency: every load is independent, so it is one trip to L2.
  * Block    (share of the output's columns, token).
- * Warp     merge_lanes lanes share four columns, and each takes up to LANE_SPLITS splits. The order
- * of the sums is fixed. Defines  Those of heads.cuh; WARPS; LANE_SPLITS. Check    The CPU back
- * end's attention. */
+ * Warp     merge_lanes lanes share four columns, and each takes up to LANE_SPLITS splits. The
+ *          order of the sums is fixed.
+ * Defines  Those of heads.cuh; WARPS; LANE_SPLITS.
+ * Check    The CPU back end's attention. */
 #include "backend/cuda/attention/verify.cuh"
 
 constexpr int TOKEN_VECS = HEADS * HEAD_VECS;
@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     const Partial *partials = partials_of(a, token, head);
     pdl_wait();
 
-    /* Loads past the last split repeat it, as in poll_and_merge(). */
+    /* Loads past the last split repeat it, so that no branch keeps them from overlapping. */
     uint2 gates = read_gates(a, token, head, 4 * vec);
     Partial4 total, parts[LANE_SPLITS];
 #pragma unroll

@@ -6,11 +6,12 @@
  * Bound    Memory at long contexts, latency at short ones. Positions before the run are fetched
  *          before the PDL wait.
  * Block    (BLOCK_ROWS rows of one KV head, sequence, split). Where a run has more rows,
- * neighbouring blocks share the KV through L2. Each block finds its own range from the sequence's
- * length, so one CUDA graph serves every length. Warp     Has WARP_ROWS rows. A team of TEAM_WARPS
- * warps thus covers the block's rows, and shares a cp.async pipeline that carries every TEAMS-th
- * tile of 16 tokens. Defines  Those of decode.cuh, with STAGES at least 2; TEAMS; TEAM_WARPS;
- * WARP_ROWS, 8 or 16. Check    The CPU back end's attention. */
+ *          neighbouring blocks share the KV through L2. Each block finds its own range from the
+ *          sequence's length, so one CUDA graph serves every length.
+ * Warp     Has WARP_ROWS rows. A team of TEAM_WARPS warps thus covers the block's rows, and shares
+ *          a cp.async pipeline that carries every TEAMS-th tile of 16 tokens.
+ * Defines  Those of decode.cuh, with STAGES at least 2; TEAMS; TEAM_WARPS; WARP_ROWS, 8 or 16.
+ * Check    The CPU back end's attention. */
 #include "backend/cuda/attention/decode.cuh"
 #include "backend/cuda/attention/verify.cuh"
 
@@ -68,26 +69,19 @@ INLINE void load_queries(Shared &shared, const mr_attention_arguments &a, const 
     }
 }
 
-/* Merges the teams' partials into the block's, in global memory. */
-INLINE void store_partials(const Shared &shared, const mr_attention_arguments &a, const Run &run,
-                           const Rows &rows)
+/* Merges the teams' partials for four columns of a row into the block's, in global memory. */
+INLINE void store_partial(const Shared &shared, const mr_attention_arguments &a, const Run &run,
+                          const Rows &rows, u32 row, u32 vec)
 {
-#pragma unroll 4
-    for (u32 i = threadIdx.x; i < rows.count * HEAD_VECS; i += THREADS) {
-        u32 row = i / HEAD_VECS, vec = i % HEAD_VECS;
-        Partial4 total, parts[TEAMS];
+    Partial4 parts[TEAMS];
 #pragma unroll
-        for (int team = 0; team < TEAMS; team++)
-            parts[team] =
-                Partial4::of(shared.partials[team][row / WARP_ROWS][row % WARP_ROWS], vec);
-        if (TEAMS > 1)
-            total.merge(parts);
-        else
-            total = parts[0];
-        Partial &to = partials_of(a, run.first_token + rows.token(row), rows.head(row))[blockIdx.z];
-        reinterpret_cast<float4 *>(to.acc)[vec] = total.acc;
-        if (vec == 0) to.row_max = total.row_max, to.row_sum = total.row_sum;
-    }
+    for (int team = 0; team < TEAMS; team++)
+        parts[team] = Partial4::of(shared.partials[team][row / WARP_ROWS][row % WARP_ROWS], vec);
+    Partial4 total = TEAMS == 1 ? parts[0] : Partial4{};
+    if (TEAMS > 1) total.merge(parts);
+    Partial &to = partials_of(a, run.first_token + rows.token(row), rows.head(row))[blockIdx.z];
+    reinterpret_cast<float4 *>(to.acc)[vec] = total.acc;
+    if (vec == 0) to.row_max = total.row_max, to.row_sum = total.row_sum;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
@@ -154,5 +148,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     __syncthreads();
     if (row0 < rows.count) softmax.write(shared.partials[team][member]);
     __syncthreads();
-    store_partials(shared, a, run, rows);
+    /* Past the end it repeats the last store, so that no branch keeps the four from overlapping. */
+    for (u32 base = threadIdx.x, count = rows.count * HEAD_VECS; base < count; base += 4 * THREADS)
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            u32 i = min(base + j * THREADS, count - 1);
+            store_partial(shared, a, run, rows, i / HEAD_VECS, i % HEAD_VECS);
+        }
 }

@@ -2,8 +2,8 @@
  * through shared memory, and a warp's online softmax over it.
  *
  * Warp     Computes K Q^T and V^T P^T, so that 16 cached tokens fill mma's M, and the few query
- * rows only its N of 8. Defines  Those of heads.cuh; STAGES, each of which holds 16 keys or 16
- * values. */
+ *          rows only its N of 8.
+ * Defines  Those of heads.cuh; STAGES, each of which holds 16 keys or 16 values. */
 #pragma once
 
 #include "backend/cuda/attention/split_kv.cuh"
