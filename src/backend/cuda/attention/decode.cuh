@@ -22,8 +22,7 @@ template <int PIPELINES, int THREADS> struct KvPipeline {
     Stage *stages;
     int number, thread; /* of this pipeline, and of this thread among its THREADS */
     int n_fetched = 0, stage = 0;
-    /* The lanes look up 32 tiles' pages at once, so that a fetch does not wait for the page table.
-     */
+    /* The lanes look up 32 tiles' pages at once, so that no fetch waits for the page table. */
     int firsts, pages;
 
     /* Among the block's tiles, the one that fetch_next() takes. */
