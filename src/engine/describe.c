@@ -206,14 +206,7 @@ static mr_status examine(json_t *report, const mr_model *model, mr_checkpoints c
 {
     const char *dialect = mr_dialect_name(model->dialect);
     mr_program *program;
-    mr_status status = mr_program_build_from(&program, model, checkpoints, true, chosen, err);
-    if (status == MR_ERR_UNSUPPORTED && chosen->for_gpu && mr_device_is_auto(options->device)) {
-        mr_program_options on_cpu = *chosen; /* as an engine would do */
-        on_cpu.for_gpu = on_cpu.has_fp8 = false;
-        on_cpu.check_op = NULL;
-        return examine(report, model, checkpoints, options, &on_cpu, err);
-    }
-    MR_TRY(status);
+    MR_TRY(mr_program_build_from(&program, model, checkpoints, true, chosen, err));
 
     int32_t context = options->context > 0 ? options->context : model->architecture.short_context;
     bool failed = put_shape(report, &model->architecture);
@@ -221,8 +214,8 @@ static mr_status examine(json_t *report, const mr_model *model, mr_checkpoints c
     uint64_t weights = mr_held_weight_bytes(program, chosen->for_gpu);
     failed |= put_needs(report, program, weights, context);
     if (chosen->for_gpu) failed |= put_tuning(report, program, options);
-    status = failed ? mr_fail_memory(err)
-                    : check_limits(program, weights, &model->architecture, options, err);
+    mr_status status = failed ? mr_fail_memory(err)
+                              : check_limits(program, weights, &model->architecture, options, err);
     mr_program_free(program);
     return status;
 }
@@ -243,19 +236,33 @@ static mr_status examine_with_head(json_t *report, const mr_model *model,
     return put(report, "drafter_reason", message_text(why.message)) ? mr_fail_memory(err) : MR_OK;
 }
 
+/* Likewise, the device "auto" falls back to the CPU. */
+static mr_status examine_on_device(json_t *report, const mr_model *model,
+                                   mr_checkpoints checkpoints, const mr_engine_options *options,
+                                   const mr_program_options *chosen, mr_error *err)
+{
+    mr_status status = examine_with_head(report, model, checkpoints, options, chosen, err);
+    if (status != MR_ERR_UNSUPPORTED || !chosen->for_gpu || !mr_device_is_auto(options->device))
+        return status;
+    mr_program_options on_cpu = *chosen;
+    on_cpu.for_gpu = on_cpu.has_fp8 = false;
+    on_cpu.check_op = NULL;
+    return examine_with_head(report, model, checkpoints, options, &on_cpu, err);
+}
+
 static mr_status judge(json_t *report, const mr_model *model, const mr_engine_options *options,
                        const mr_program_options *chosen, mr_error *err)
 {
     MR_TRY(mr_model_check_runs(model, err));
     if (options->random_weights)
-        return examine_with_head(report, model, (mr_checkpoints){0}, options, chosen, err);
+        return examine_on_device(report, model, (mr_checkpoints){0}, options, chosen, err);
     mr_checkpoint *target = NULL, *draft = NULL;
     mr_status status = open_stored_weights(&target, model, err);
     if (status == MR_OK) status = open_stored_weights(&draft, options->draft, err);
     mr_checkpoints checkpoints = {target ? target : model->checkpoint,
                                   draft || !options->draft ? draft : options->draft->checkpoint};
     if (status == MR_OK)
-        status = examine_with_head(report, model, checkpoints, options, chosen, err);
+        status = examine_on_device(report, model, checkpoints, options, chosen, err);
     mr_checkpoint_free(target);
     mr_checkpoint_free(draft);
     return status;

@@ -4,7 +4,7 @@ import functools
 import json
 
 import pytest
-from support import attempt, drafting, families, oracle
+from support import ROOT, attempt, drafting, families, oracle, refusal
 
 SMALL = {"hidden_size": 104, "intermediate_size": 136}
 
@@ -91,6 +91,11 @@ def test_a_drafter_that_cannot_run_is_named(tmp_path):
     )
     reason = inspect(target, tmp_path / "cut")["reason"]
     assert reason.startswith("the drafter: the checkpoint holds model.layers.1.")
+
+
+def test_a_drafter_that_is_no_model_is_refused_as_one():
+    drafter = ROOT / "bench/models/Qwen3.8-27B-DFlash2"
+    assert "give this one as --draft" in refusal("bench", drafter, "--random-weights")
 
 
 def test_quantize_leaves_a_quantised_drafter_as_it_is(tmp_path):

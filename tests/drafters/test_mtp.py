@@ -5,7 +5,7 @@ import functools
 import json
 
 import pytest
-from support import ROOT, attempt, drafting, families, millrace, mtp, oracle
+from support import ROOT, attempt, drafting, families, has_gpu, millrace, mocked_gpu, mtp, oracle
 from support.dialects import fixtures
 from support.dialects.cases import CASES
 from support.mock_hub import NAME, MockHub
@@ -39,9 +39,9 @@ def test_every_draft_has_the_logits_of_the_oracle(family, device, kernel_cache, 
     )
 
 
-def first_rounds(folder, **options):
+def first_rounds(folder, device="cpu", **options):
     request = {"prompt": oracle.random_ids(20), "max_tokens": 4, "temperature": 0}
-    return drafting.run(folder, [[request]], speculate="mtp", device="cpu", **options)["rounds"]
+    return drafting.run(folder, [[request]], speculate="mtp", device=device, **options)["rounds"]
 
 
 @pytest.mark.parametrize(
@@ -253,3 +253,25 @@ def test_a_gpu_drafts_with_a_quantised_copy_of_a_large_lm_head(tied, tmp_path):
 
     assert extra_bytes(131072) == 0
     assert extra_bytes(131073) == 131073 * (1024 + 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not has_gpu(), reason="no GPU")
+def test_the_copy_is_the_lm_head_in_fp8(kernel_cache, tmp_path):
+    config = mtp.config_of(
+        "qwen3_5_text", hidden_size=1024, vocab_size=131080, tie_word_embeddings=True
+    )
+    head = mtp.random_head(config)
+    mtp.write_checkpoint(tmp_path, config, head)
+    rounds = first_rounds(tmp_path, device="cuda", cache_dir=kernel_cache)
+    reference = functools.partial(mtp.make_oracle, tmp_path, head, fp8_lm_head=True)
+    drafting.check_logits(rounds, reference, "cuda")
+
+
+@pytest.mark.parametrize("name", ["Qwen3.6-27B-FP8", "Qwen3.6-35B-A3B-NVFP4"])
+def test_a_gpu_can_plan_the_heads_of_real_shapes(name, tmp_path):
+    mocked_gpu.write_real_shape(tmp_path, name, num_experts=16)
+    options = ("--random-weights", "--device", "cuda", "--tuning", "off", "--cache-dir", tmp_path)
+    env = mocked_gpu.environment()
+    millrace("bench", tmp_path, "--speculate", "mtp", *options, env=env)
+    assert any("shift" in kernel.name for kernel in mocked_gpu.cached_kernels(tmp_path))

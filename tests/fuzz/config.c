@@ -1,6 +1,16 @@
-/* The input is a config.json. The model is laid out and described, as `inspect` does it. Its
- * own "config" and "generation" are the overrides. */
+/* The input is a config.json. The model is laid out and described, as `inspect` does it, with any
+ * MTP head, and then as the drafter of another. Its own "config" and "generation" are the
+ * overrides. */
 #include "fuzz.h"
+
+static void describe(mr_model *model, const mr_engine_options *options)
+{
+    char *report;
+    mr_error err;
+    if (succeeded(mr_model_describe(&report, model, options, &err), &err))
+        require(!strstr(report, "_bytes\": -"));
+    mr_free(report);
+}
 
 static char *print_member(const json_t *object, const char *key)
 {
@@ -23,12 +33,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     json_decref(input);
     if (!opened) return 0;
 
-    char *report;
     mr_engine_options options = {sizeof options, .tuning = MR_TUNING_OFF, .kv_dtype = size % 2,
-                                 .quantize = size % (MR_QUANTIZE_NF4 + 1)};
-    if (succeeded(mr_model_describe(&report, model, &options, &err), &err))
-        require(!strstr(report, "_bytes\": -"));
-    mr_free(report);
+                                 .quantize = size % (MR_QUANTIZE_NF4 + 1),
+                                 .speculate = MR_SPECULATE_AUTO};
+    describe(model, &options);
+    options.draft = model;
+    describe(fuzz_model(), &options);
     mr_model_free(model);
     return 0;
 }

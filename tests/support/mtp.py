@@ -53,12 +53,17 @@ def load_layer(target, head):
     return layer.to(target.device, target.dtype).eval()
 
 
-def make_oracle(folder, head, dtype):
+def make_oracle(folder, head, dtype, fp8_lm_head=False):
     """Row i, at position i, takes the target's state i and token i + 1."""
     import torch
 
     target = oracle.load_model(folder, dtype)
     layer, body, device = load_layer(target, head), target.model, target.device
+
+    lm_head = target.lm_head.weight.detach()
+    if fp8_lm_head:
+        scales = lm_head.float().abs().amax(1, True) / 448
+        lm_head = ((lm_head / scales).to(torch.float8_e4m3fn).float() * scales).to(target.dtype)
 
     @functools.cache
     def states_of(tokens):
@@ -77,6 +82,6 @@ def make_oracle(folder, head, dtype):
         for j in range(len(drafts)):
             output = last_output(states, [*tokens[1 : anchor + 1], *drafts[:j]])
             states = torch.cat([states, output], 1)
-        return target.lm_head(states[0, anchor:]).float().cpu().numpy()
+        return (states[0, anchor:] @ lm_head.T).float().cpu().numpy()
 
     return logits

@@ -5,15 +5,14 @@ static const mr_drafter_kind *const KINDS[] = {
     &mr_assistant_kind,
     &mr_dflash_kind,
     &mr_eagle_kind,
-    NULL,
 };
 
 mr_status mr_drafter_read(mr_drafter *drafter, const json_t *config, mr_arena *arena, mr_error *err)
 {
-    const mr_drafter_kind *const *kind = KINDS;
-    while (*kind && !(*kind)->recognizes(config)) kind++;
-    *drafter = (mr_drafter){.kind = *kind};
-    return *kind ? (*kind)->read(drafter, config, arena, err) : MR_OK;
+    *drafter = (mr_drafter){0};
+    for (size_t i = 0; i < MR_COUNT(KINDS) && !drafter->kind; i++)
+        if (KINDS[i]->recognizes(config)) drafter->kind = KINDS[i];
+    return drafter->kind ? drafter->kind->read(drafter, config, arena, err) : MR_OK;
 }
 
 mr_status mr_drafter_read_layers(mr_architecture *out, const json_t *config, json_t *changes,
