@@ -1,6 +1,6 @@
 /* A drafter proposes the tokens that a round of speculation verifies. It is built from the same
  * blocks as any model, as further passes of its target's program. Each kind is a row of the table
- * in drafter.c. */
+ * in kinds.c. */
 #pragma once
 
 #include "model/builder.h"

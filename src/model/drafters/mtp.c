@@ -117,7 +117,7 @@ mr_status mr_mtp_read(mr_drafter *drafter, const mr_architecture *target, const 
     if (mr_config_flag(text, "mtp_use_dedicated_embeddings", false))
         mr_config_refuse(text, "mtp_use_dedicated_embeddings", "the head must share the model's");
     if (!like) mr_config_refuse(text, LAYERS_KEY, "the model must have a full-attention layer");
-    if (fault.status != MR_OK)
+    if (!like || fault.status != MR_OK)
         return mr_fail(err, fault.status, "the MTP head: config.json: %s", fault.message);
 
     mr_layer *layer = mr_arena_alloc(arena, 1, sizeof *layer);
