@@ -19,9 +19,11 @@ static const pairing PAIRINGS[] = {
     {RECURRENT, "{\"intermediate_size\": 64}"},
 };
 
+static bool on_cpu; /* every test runs twice */
+
 static mr_engine_options plain_options(void)
 {
-    mr_engine_options options = tested_device();
+    mr_engine_options options = on_cpu ? (mr_engine_options){0} : tested_device();
     options.deterministic = true;
     return options;
 }
@@ -201,5 +203,7 @@ int main(void)
         cmocka_unit_test(a_hybrids_next_turn_finds_the_reply_in_the_prefix_cache),
         cmocka_unit_test(auto_takes_the_head_only_if_it_fits),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    int n_failed = cmocka_run_group_tests_name("on the GPU", tests, NULL, NULL);
+    on_cpu = true;
+    return n_failed + cmocka_run_group_tests_name("on the CPU", tests, NULL, NULL);
 }
