@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from support import ROOT, attempt, drafting, families, oracle
+from support import ROOT, attempt, drafting, families, millrace, oracle
 from support.dflash_oracle import (
     Oracle,
     config_of,
@@ -201,6 +201,14 @@ def test_the_codebooks_may_be_saved_as_embeddings(target, second, tmp_path):
         for i, form in enumerate(forms)
     )
     assert bare == suffixed
+
+
+@pytest.mark.parametrize("options", [(), ("--quantize", "int4")])
+def test_random_weights_need_only_the_config(options, target, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config_of(2, num_target_layers=6)))
+    sizes = ("--prompt", 8, "--generate", 12, "--device", "cpu")
+    report = millrace("bench", target, "--draft", tmp_path, "--random-weights", *sizes, *options)
+    assert "7 drafts" in report
 
 
 # ---- Refusals ------------------------------------------------------------------------------------
