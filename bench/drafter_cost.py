@@ -2,8 +2,8 @@
 
     PYTHONPATH=python MILLRACE_LIBRARY=build/libmillrace.so python3 bench/drafter_cost.py [NAME...]
 
-Each row compares an engine that has a drafter with one that has none, at the same batch, prompt
-length and temperature. A row with a number of drafts gives the time of a round over that of a plain
+Each row compares an engine that has a drafter with one that has none, at the same batch, mean
+context and temperature. A row with a number of drafts gives the time of a round over that of a plain
 step. It is measured twice: greedy, when random weights make every draft miss, and at a temperature
 at which drafts hold, since the drafter and the model share their noise. A row whose name ends in
 "-miss" is greedy, lets the engine choose the drafts, and gives the throughput over the plain one.
@@ -22,11 +22,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from millrace import Engine, Error
+from millrace import Engine, Error, RequestOptions, Stream
 
 HOT = 30.0  # a temperature at which the noise outweighs the logits
 POLL_SECONDS = 1e-4
 STALL_SECONDS = 120  # without a step; a first one may compile its kernels
+ADMISSION_STEPS = 100  # in which another sequence must begin, while any waits
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,10 @@ class Load:
     temperature: float
 
     @property
-    def prompt(self) -> int:
-        """A short context saves prefill, and makes the drafter's share of a step the greatest."""
-        return 512 if self.batch <= 16 else 128
+    def context(self) -> int:
+        """To aim for. A short one saves a large batch's prefill, and makes the drafter's share of a
+        step the greatest."""
+        return 1024 if self.batch <= 16 else 256
 
 
 @dataclass(frozen=True)
@@ -111,30 +113,47 @@ def await_steps(engine: Engine, count: int) -> tuple[float, dict[str, Any]]:
         stats = engine.stats()
         if stats["steps"] > last:
             last, moved_at = stats["steps"], time.perf_counter()
-        elif not stats["running"] or time.perf_counter() - moved_at > STALL_SECONDS:
+        elif time.perf_counter() - moved_at > (
+            STALL_SECONDS if stats["running"] or stats["waiting"] else 1
+        ):
             raise Unmeasured("the engine stopped taking steps")
     return moved_at, stats
 
 
+def await_idle(engine: Engine) -> dict[str, Any]:
+    while (stats := engine.stats())["running"] or stats["waiting"]:
+        time.sleep(POLL_SECONDS)
+    return stats
+
+
+def await_batch(engine: Engine, batch: int) -> None:
+    most, steps_without_more = 0, 0
+    while most < batch:
+        running = await_steps(engine, 1)[1]["running"]
+        steps_without_more = 0 if running > most else steps_without_more + 1
+        most = max(most, running)
+        if steps_without_more > ADMISSION_STEPS:
+            raise Unmeasured(f"the cache holds only {most} of {batch} sequences")
+
+
+def submit(engine: Engine, load: Load, length: int) -> list[Stream]:
+    """As generate_batch() does: as one client, whose prompts do not wait for its own replies."""
+    tokens = range(engine.stats()["vocabulary"])
+    prompts = [random.Random(seed).choices(tokens, k=length) for seed in range(load.batch)]
+    sampling = RequestOptions(
+        temperature=load.temperature, top_k=0, top_p=1, seed=0, ignore_eos=True, ids_only=True
+    )
+    requests = engine._batch(prompts, None, sampling).waiting
+    return [Stream(engine._handle, request) for request in requests]
+
+
 def time_load(engine: Engine, load: Load, warm_up: int, steps: int) -> Timing:
-    idle = engine.stats()
+    idle = await_idle(engine)
+    gain = 1 + (idle["draft_tokens"] if load.temperature == HOT else 0)  # tokens in a step
+    length = max(load.context - gain * (warm_up + steps // 2), 1)
     with contextlib.ExitStack() as stack:
-        streams = []
-        for seed in range(load.batch):
-            prompt = random.Random(seed).choices(range(idle["vocabulary"]), k=load.prompt)
-            stream = engine.stream(
-                prompt,
-                temperature=load.temperature,
-                top_k=0,
-                top_p=1,
-                seed=seed,
-                ignore_eos=True,
-                ids_only=True,
-            )
-            streams.append(stack.enter_context(stream))
-        while engine.stats()["waiting"]:
-            if await_steps(engine, 1)[1]["steps"] - idle["steps"] > load.batch * load.prompt // 16:
-                raise Unmeasured(f"the cache does not hold {load.batch} sequences")
+        streams = [stack.enter_context(stream) for stream in submit(engine, load, length)]
+        await_batch(engine, load.batch)
         for stream in streams:
             next(stream)
         began, before = await_steps(engine, warm_up)
@@ -153,7 +172,7 @@ def time_load(engine: Engine, load: Load, warm_up: int, steps: int) -> Timing:
         tok_s=load.batch * steps * (1 + accepted) / (ended - began),
         drafts_per_step=drafted,
         acceptance_length=1 + accepted,
-        mean_context=load.prompt + round((halfway - idle["generated_tokens"]) / load.batch),
+        mean_context=length + round((halfway - idle["generated_tokens"]) / load.batch),
     )
 
 
