@@ -36,7 +36,8 @@ typedef struct mr_sampler_slice {
     float raw_max, raw_sum; /* for logprobs, before adjustments; a NaN counts as +infinity */
     float max_logit, score; /* after adjustments; `score` is token's, relative to max_logit */
     int token;
-    int n_candidates; /* for a small top-k; over MR_SAMPLER_MAX_CANDIDATES if they did not fit */
+    float mass;       /* for top-p without top-k: the sum of probabilities, over max_logit's */
+    int n_candidates; /* over MR_SAMPLER_MAX_CANDIDATES if they did not fit */
 } mr_sampler_slice;
 
 typedef struct mr_sampler_candidate {

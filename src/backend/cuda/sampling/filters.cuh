@@ -14,12 +14,18 @@ INLINE bool has_filters(const mr_sampler_input &params)
 struct Filters {
     const mr_sampler_input &params = shared.params;
     bool has_top_k = params.top_k > 0, has_top_p = params.top_p < 1;
+    bool needs_row_mass = has_top_p && !has_top_k;
     float scale = fminf(LOG2_E / params.temperature, 0x1p127f);
     float log_min_p = params.min_p > 0 ? logf(params.min_p) : -INFINITY;
     float max_logit;
 
     INLINE explicit Filters(float max_logit) : max_logit(max_logit)
     {
+    }
+
+    INLINE float z(float logit) const
+    {
+        return (logit - max_logit) / params.temperature;
     }
 
     /* A token's unnormalised probability, in units of 2^-40. */
@@ -37,8 +43,8 @@ struct Filters {
     /* The argmax_key() of a token that top-k and top-p have kept, or none if min-p drops it. */
     INLINE u64 draw(int token, float logit) const
     {
-        float z = (logit - max_logit) / params.temperature;
-        return z >= log_min_p ? argmax_key(z + gumbel(params.noise, token), token) : 0;
+        return z(logit) >= log_min_p ? argmax_key(z(logit) + gumbel(params.noise, token), token)
+                                     : 0;
     }
 };
 
@@ -70,6 +76,7 @@ INLINE int sample_by_ranking(int count, const Filters &filters, u64 total)
     int n_larger = 0;
     u64 larger_mass = 0;
     if (kept)
+#pragma unroll 4
         for (int i = 0; i < count; i++) {
             bool larger = shared.list[i].logit > own.logit;
             n_larger += larger;
@@ -91,7 +98,7 @@ INLINE int sample_from_row(const float *row, const Filters &filters)
     u64 total = 0;
     logits.for_each([&](int, float logit) {
         maxima.own = fmaxf(maxima.own, logit);
-        if (filters.has_top_p && !filters.has_top_k) total += mass(logit);
+        if (filters.needs_row_mass) total += mass(logit);
     });
     total = reduce(total, Sum{});
     float bound = filters.has_top_k   ? threshold(maxima, shared.params.top_k, one)

@@ -152,6 +152,7 @@ struct Logits {
             }
         }
         const mr_sampler_input &params = shared.params;
+#pragma unroll 1
         for (int i = threadIdx.x; adjusted && i < n_changes; i += THREADS) {
             mr_sampler_adjustment adjustment = change(i);
             if (adjustment.token < begin || adjustment.token >= end) continue;

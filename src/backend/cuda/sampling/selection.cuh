@@ -74,6 +74,7 @@ struct Shortlist {
             return logits.for_each([&](int token, float logit) {
                 if (logit >= bound) visit(token, logit);
             });
+#pragma unroll 1
         for (int i = threadIdx.x; i < count; i += THREADS)
             visit(shared.list[i].token, shared.list[i].logit);
     }

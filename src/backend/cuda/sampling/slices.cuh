@@ -2,20 +2,30 @@
  * shared.params describes.
  *
  * Block    (slice of the vocabulary, sample). Each block reduces its slice to a maximum and a best
- *          token, and the last block to finish merges those. For a top-k of up to MAX_SMALL_K, each
- *          block also lists *candidates*, which include its slice's top-k, and the last block
- *          samples from those. For other filters, or if ties make the candidates too many, the
- *          last block goes through the whole row alone. */
+ *          token, and the last block to finish merges those. Under filters, each block also lists
+ *          its slice's largest logits as *candidates*, and the last block samples from those. Only
+ *          if the filters keep more than MAX_SMALL_K tokens may it go through the whole row alone.
+ */
 #pragma once
 
 #include "backend/cuda/sampling/filters.cuh"
 
-INLINE bool takes_candidates(const mr_sampler_input &params)
+/* How many of its largest logits a slice must list; 0 if candidates would be of no use. */
+INLINE int candidates_wanted(const mr_sampler_input &params)
 {
-    return has_filters(params) && params.top_k > 0 && params.top_k <= MAX_SMALL_K;
+    if (!has_filters(params) || params.top_k > MAX_SMALL_K) return 0;
+    return params.top_k > 0 ? params.top_k : MAX_SMALL_K;
 }
 
 /* ---- Every block ----------------------------------------------------------------------------- */
+
+INLINE float slice_mass(const Logits &logits, float max_logit)
+{
+    const Filters filters(max_logit);
+    u64 total = 0;
+    logits.for_each([&](int, float logit) { total += filters.mass(logit); });
+    return float(reduce(total, Sum{})) * 0x1p-40f;
+}
 
 /* Reduces this block's slice of the row. Its token is the argmax: of the Gumbel-perturbed scores
  * when sampling without filters, and otherwise of the logits. Candidates go to shared.list. */
@@ -45,9 +55,10 @@ INLINE mr_sampler_slice summarize(const float *row)
         winner = reduce(best, Max{});
     }
     slice.max_logit = score_of(winner);
-    if (takes_candidates(params)) {
+    if (int k = candidates_wanted(params)) {
         float own = score_of(best);
-        slice.n_candidates = list_from(logits, own, small_k_bound(own, params.top_k));
+        slice.n_candidates = list_from(logits, own, small_k_bound(own, k));
+        if (params.top_k <= 0 && params.top_p < 1) slice.mass = slice_mass(logits, slice.max_logit);
     } else if (params.temperature > 0 && !has_filters(params) && params.forced < 0) {
         best = 0;
         logits.for_each([&](int token, float logit) {
@@ -74,8 +85,8 @@ INLINE bool scan_slice(const float *row, const mr_sampler_scratch &scratch)
 /* ---- The last block -------------------------------------------------------------------------- */
 
 /* All slices' candidates, in registers. Those of one slice go to different groups of
- * small_k_bound(), and each slice starts at another group, so that the bound is tight whether the
- * likely tokens lie in one slice or in all. */
+ * small_k_bound(), so the bound is at least each slice's own, and every logit of the row that
+ * reaches it is a candidate. Each slice starts at another group, which keeps the bound tight. */
 struct Candidates {
     static constexpr int SLICES_AT_ONCE = THREADS / FEW;
     static constexpr int ROTATION = 79; /* FEW over the golden ratio */
@@ -104,15 +115,47 @@ struct Candidates {
     }
 };
 
-/* `all` and `count` are as for Candidates. */
-INLINE int sample_filtered(const float *row, const Entry *all, int count, float max_logit)
+/* The mass of the row, from that of the slice in each lane, is an estimate, since each slice has
+ * rounded relative to its own maximum. A mass is off by a few parts in a million, and the margin is
+ * 60. Without top-p, or with top-k, both bounds are 0. */
+struct RowMass {
+    u64 least = 0, most = 0;
+
+    INLINE RowMass(const mr_sampler_slice &slice, const Filters &filters)
+    {
+        if (!filters.needs_row_mass) return;
+        u64 own = slice.token < 0 ? 0 : u64(slice.mass * float(filters.mass(slice.max_logit)));
+        u64 estimate = across_warp(own, Sum{}), margin = estimate >> 14;
+        least = estimate - margin, most = estimate + margin;
+    }
+};
+
+/* Whether the filters drop every logit below `bound`. The `count` others are in shared.list. */
+INLINE bool drops_the_rest(const Filters &filters, float bound, int count, u64 row_mass)
+{
+    if (filters.has_top_k || bound == -INFINITY || filters.z(bound) < filters.log_min_p)
+        return true;
+    u64 own = threadIdx.x < count ? filters.mass(shared.list[threadIdx.x].logit) : 0;
+    return filters.has_top_p && reduce(own, Sum{}) >= filters.needed(row_mass);
+}
+
+/* `all` is the sample's candidates, and each lane has a slice. */
+INLINE int sample_filtered(const float *row, const Entry *all, const mr_sampler_slice &slice,
+                           float max_logit)
 {
     const Filters filters(max_logit);
-    if (takes_candidates(shared.params) && across_warp(u32(count), Max{}) <= FEW) {
-        Candidates candidates(all, count);
-        float own = thread_maximum(candidates);
-        int n_listed = list_from(candidates, own, small_k_bound(own, shared.params.top_k));
-        if (n_listed <= FEW) return sample_by_ranking(n_listed, filters, 0);
+    int k = candidates_wanted(shared.params);
+    if (k && across_warp(u32(slice.n_candidates), Max{}) <= FEW) {
+        const Candidates candidates(all, slice.n_candidates);
+        const RowMass mass(slice, filters);
+        float own = thread_maximum(candidates), bound = small_k_bound(own, k);
+        int count = list_from(candidates, own, bound);
+        if (count <= FEW && drops_the_rest(filters, bound, count, mass.most)) {
+            /* A token that wins at both bounds on the mass wins at the exact mass too. */
+            int token = sample_by_ranking(count, filters, mass.most);
+            if (!filters.needs_row_mass || token == sample_by_ranking(count, filters, mass.least))
+                return token;
+        }
     }
     return sample_from_row(row, filters);
 }
@@ -127,11 +170,12 @@ INLINE Choice choose(const float *row, const mr_sampler_scratch &scratch)
 {
     const mr_sampler_input &params = shared.params;
     size_t first_block = blockIdx.y * gridDim.x;
-    mr_sampler_slice slice = {-INFINITY, 0, -INFINITY, 0, NO_CANDIDATE, 0};
+    mr_sampler_slice slice = {-INFINITY, 0, -INFINITY, 0, NO_CANDIDATE, 0, 0};
     if (threadIdx.x % 32 < gridDim.x) {
         const mr_sampler_slice *own = scratch.slices + first_block + threadIdx.x % 32;
-        slice = {__ldcg(&own->raw_max), __ldcg(&own->raw_sum), __ldcg(&own->max_logit),
-                 __ldcg(&own->score),   __ldcg(&own->token),   __ldcg(&own->n_candidates)};
+        slice = {__ldcg(&own->raw_max),     __ldcg(&own->raw_sum), __ldcg(&own->max_logit),
+                 __ldcg(&own->score),       __ldcg(&own->token),   __ldcg(&own->mass),
+                 __ldcg(&own->n_candidates)};
     }
     float raw_max = across_warp(slice.raw_max, Max{}), log_sum = 0;
     float max_logit = across_warp(slice.max_logit, Max{});
@@ -146,7 +190,6 @@ INLINE Choice choose(const float *row, const mr_sampler_scratch &scratch)
     else if (params.forced >= 0 && raw_max > -INFINITY)
         token = params.forced;
     else if (token >= 0 && has_filters(params))
-        token = sample_filtered(row, scratch.candidates + first_block * FEW, slice.n_candidates,
-                                max_logit);
+        token = sample_filtered(row, scratch.candidates + first_block * FEW, slice, max_logit);
     return {token, raw_max, log_sum};
 }
