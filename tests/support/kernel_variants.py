@@ -13,6 +13,7 @@ HOT = {
     *("attention_decode", "attention_prefill", "attention_hopper", "delta_decode", "delta_scan"),
     *("attention_verify", "attention_merge"),
     *("convolution", "selector_top_k", "selector_walk"),
+    *("scatter", "centroid_top_k", "centroid_logits"),
 }
 
 # Hopper compiles these only if its own kernels fail, or for odd formats.
@@ -28,6 +29,7 @@ HOPPER_ONLY = {
 DEFAULTS = "bench --prompt 8 --generate 1 --tuning off"
 CANDIDATES = "tune --max-batch 2 --prefill-chunk 16 --memory 30G"
 DFLASH2 = f"{DEFAULTS} --draft {shlex.quote(str(ROOT))}/bench/models/Qwen3.8-27B-DFlash2"
+DRAFTER_SHAPE = f"{DEFAULTS} --draft {shlex.quote(str(ROOT))}/tests/support/drafter_shapes"
 
 GPTQ8 = {"quant_method": "gptq", "bits": 8, "group_size": 128, "sym": True}
 LLM_INT8 = {"quant_method": "bitsandbytes", "load_in_8bit": True}
@@ -53,6 +55,8 @@ MODELS = {
     "verify-gemma": ("Gemma-4-26B-A4B-NVFP4", None, {}, f"{DEFAULTS} --speculate ngram"),
     "mtp": ("Qwen3.6-27B-FP8", None, {}, f"{DEFAULTS} --speculate mtp"),
     "dflash2": ("Qwen3.6-27B-FP8", None, {"num_hidden_layers": 64}, DFLASH2),
+    "eagle3": ("Llama-3.1-8B", None, {}, f"{DRAFTER_SHAPE}/eagle3"),
+    "assistant": ("Gemma-4-26B-A4B-NVFP4", None, {}, f"{DRAFTER_SHAPE}/assistant"),
     "hybrid": ("Qwen3.5-35B-A3B", None, {}, DEFAULTS),
 }
 
@@ -158,6 +162,8 @@ VARIANTS = {
         ("selector_top_k", ""),
         ("selector_walk", ""),
     ],
+    "eagle3": [("scatter", "")],
+    "assistant": [("centroid_top_k", ""), ("centroid_logits", "")],
     "hybrid": [
         ("attention_decode", "HEAD_SIZE=256"),
         ("attention_prefill", "HEAD_SIZE=256", NOT_HOPPER),
