@@ -114,7 +114,9 @@ def test_a_cache_is_sized_by_each_kind_of_layer():
     assert report["kv_bytes_per_token"] == windowed + full
     assert report["kv_bytes"] == (1024 + 16) * windowed + 32768 * full
 
-    report = inspect(ROOT / "bench/models/Qwen3.5-35B-A3B")
+    report = inspect(ROOT / "bench/models/Qwen3.5-35B-A3B")  # with MTP, and two states a page
+    assert report["kv_bytes_per_token"] == 11 * 2 * 2 * 256 * 2 + 2 * 2048 * 2 // 16
+    report = inspect(ROOT / "bench/models/Qwen3.5-35B-A3B", "--speculate", "off")
     assert report["kv_bytes_per_token"] == 10 * 2 * 2 * 256 * 2
     matrices, window, logs = 32 * 128 * 128, 4 * (16 + 16 + 32) * 128, 32 * (16 + 7 * 256)
     assert report["state_bytes"] == 30 * 4 * (matrices + window + logs)
