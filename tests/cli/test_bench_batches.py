@@ -67,7 +67,9 @@ def test_every_batch_is_timed_near_the_wanted_context(narrow):
 
 def test_recurrent_state_counts_twice(narrow):
     model = narrow(HYBRID, text={"num_experts": 8})  # all are chosen, at any batch
-    facts = json.loads(millrace("inspect", model, "--device", "cpu", "--json"))
+    facts = json.loads(
+        millrace("inspect", model, "--device", "cpu", "--json", "--speculate", "off")
+    )
     report = bench(model, "--batch", 3, "--prompt", 8, "--generate", 2, "--profile")
     state = 3 * 4 * (2 * 16 * 16 + 3 * (16 + 16 + 2 * 16))  # layers, f32, matrices and convolution
     each = 2 * state + report["mean_context"] * facts["kv_bytes_per_token"]
