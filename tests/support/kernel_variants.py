@@ -11,7 +11,7 @@ HOT = {
     *("gemv", "gemm_tiled", "gemm_tma", "gemm_persistent", "gemm_fp8_blocks"),
     *("moe_gemv_up", "moe_gemv_down", "moe_tiled", "moe_persistent"),
     *("attention_decode", "attention_prefill", "attention_hopper", "delta_decode", "delta_scan"),
-    *("attention_verify", "attention_merge"),
+    *("attention_verify", "attention_merge", "delta_recurrent"),
     *("convolution", "selector_top_k", "selector_walk"),
     *("scatter", "centroid_top_k", "centroid_logits"),
 }
@@ -58,6 +58,7 @@ MODELS = {
     "eagle3": ("Llama-3.1-8B", None, {}, f"{DRAFTER_SHAPE}/eagle3"),
     "assistant": ("Gemma-4-26B-A4B-NVFP4", None, {}, f"{DRAFTER_SHAPE}/assistant"),
     "hybrid": ("Qwen3.5-35B-A3B", None, {}, DEFAULTS),
+    "deterministic": ("Qwen3.6-27B-FP8", None, {}, f"{DEFAULTS} --deterministic"),
 }
 
 HOPPER, NOT_HOPPER, BLACKWELL = (90,), (80, 89, 100, 120), (100, 120)
@@ -153,6 +154,8 @@ VARIANTS = {
         ("attention_verify", "HEAD_SIZE=256 TEAM_WARPS=1", HOPPER),
         ("attention_verify", "HEAD_SIZE=256 TEAM_WARPS=4"),
         ("attention_merge", ""),
+        ("delta_recurrent", "ROUND_TOKENS=8"),
+        ("delta_decode", "ROUND_TOKENS=8"),
     ],
     "verify-gemma": [("attention_verify", "HEAD_SIZE=512 TEAM_WARPS=4", HOPPER)],
     "mtp": [("concat", ""), ("shift", "STORES=0"), ("shift", "STORES=1"), ("sample_drafts", "")],
@@ -177,4 +180,5 @@ VARIANTS = {
         ("delta_scan", ""),
         ("delta_norm", ""),
     ],
+    "deterministic": [("delta_recurrent", ""), ("delta_history", "")],
 }

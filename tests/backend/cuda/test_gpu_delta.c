@@ -292,6 +292,34 @@ static const step_spec decode_steps[] = {
     {0},
 };
 
+/* Of the sequences that have a state, every second works in place. */
+#define ROUND_OF(n) {"a round of " #n, {{0, n}, {1, n}, {2, n}, {7, n}, {18, n}, {70001, n}, {36, n}}}
+
+static const step_spec short_rounds[] = {ROUND_OF(1), ROUND_OF(2), ROUND_OF(3), ROUND_OF(4), {0}};
+static const step_spec long_rounds[] = {ROUND_OF(1), ROUND_OF(4), ROUND_OF(8), ROUND_OF(9), ROUND_OF(16), {0}};
+
+static const step_spec replayed_rounds[] = {
+    {"first replay", {{0, 4}, {4, 4}, {9, 4}}},
+    {"second replay", {{1, 4}, {0, 4}, {302, 4}}},
+    {"third replay", {{7, 4}, {6, 4}, {5, 4}}},
+    {0},
+};
+
+static const step_spec draft_pass[] = {
+    {"a draft pass", {{14, 1}, {15, 1}, {16, 1}, {17, 1}, {38, 1}, {70001, 1}}},
+    {0},
+};
+
+static const step_spec wide_round[] = {
+    {"more heads than run at once", {{3, 4}, {0, 4}, {9, 4}, {10, 4}, {31, 4}, {12, 4}, {0, 4}}},
+    {0},
+};
+
+/* Few shapes have rounds, since each costs its own compiles. */
+#define ROUNDS_OF_16 {2, 4, 128, 128, .round_tokens = 16}
+#define ROUNDS_OF_4_F16 {1, 3, 128, 128, .round_tokens = 4, .f16 = true}
+#define ROUNDS_OF_5_SMALL {2, 4, 16, 32, .round_tokens = 5, .decay = 0.1f, .taps = 3, .gap = 1}
+
 static const delta_spec shapes[] = {
     {"delta_128", {2, 4, 128, 128, .round_tokens = 0}, .steps = every_length},
     {"delta_128_strong_decay", {2, 4, 128, 128, .decay = 30}, .steps = mixed},
@@ -307,12 +335,33 @@ static const delta_spec shapes[] = {
      * more to cancellation than a model's heads do. */
     {"delta_16_64", {2, 4, 16, 64, .decay = 0.1f}, .steps = every_length},
     {"delta_32_16_f16", {1, 2, 32, 16, .f16 = true}, .steps = mixed},
+    {"round_16", ROUNDS_OF_16, long_rounds, .in_rounds = true},
+    {"round_16_replay", ROUNDS_OF_16, replayed_rounds, .in_rounds = true, .recorded = true},
+    {"round_16_draft_pass_2", ROUNDS_OF_16, draft_pass, .in_rounds = true, .first_draft = 2},
+    {"round_16_draft_pass_14", ROUNDS_OF_16, draft_pass, .in_rounds = true, .first_draft = 14},
+    {"round_16_then_decode", ROUNDS_OF_16, .steps = many_sequences},
+    {"round_16_then_prefill", ROUNDS_OF_16, .steps = mixed},
+    {"round_4_f16", ROUNDS_OF_4_F16, short_rounds, .in_rounds = true},
+    {"round_4_f16_then_others", ROUNDS_OF_4_F16, .steps = mixed},
+    {"round_5_small_unaligned", ROUNDS_OF_5_SMALL, short_rounds, .in_rounds = true},
+    {"round_4_16_and_48_heads", {16, 48, 128, 128, .round_tokens = 4}, wide_round, .in_rounds = true},
+};
+
+static const rollback_spec rollbacks[] = {
+    {"rollback_16", ROUNDS_OF_16, .exact = false},
+    {"rollback_4_f16", ROUNDS_OF_4_F16, .exact = false},
+    {"rollback_5_small_unaligned", ROUNDS_OF_5_SMALL, .exact = false},
+    {"deterministic_16", ROUNDS_OF_16, .exact = true},
+    {"deterministic_5_small_unaligned", ROUNDS_OF_5_SMALL, .exact = true},
 };
 // clang-format on
 
 int main(int argc, char **argv)
 {
     (void)argc;
-    const case_list list = {CASES(shapes), .prepare = prepare_delta, .check = check_delta};
-    return run_trials(argv, &list, 1);
+    const case_list lists[] = {
+        {CASES(shapes), .prepare = prepare_delta, .check = check_delta},
+        {CASES(rollbacks), .prepare = prepare_rollback, .check = check_rollback},
+    };
+    return run_trials(argv, lists, MR_COUNT(lists));
 }

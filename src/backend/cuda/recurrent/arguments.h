@@ -11,7 +11,9 @@ typedef struct mr_delta_arguments {
     const int *positions, *first_token, *old_states, *new_states;
     const float *convolution, *decay, *a_bias, *norm;
     float epsilon;
-    int first;    /* the first token or sequence that this launch takes */
-    int n_single; /* the sequences that decode */
-    void *chunks; /* scratch, from delta_solve to delta_scan */
+    int first;                 /* the first token or sequence that this launch takes */
+    int n_single;              /* the sequences that decode */
+    int in_round, first_draft; /* see mr_round */
+    int n_resident;            /* the blocks of delta_recurrent that run at once */
+    void *chunks;              /* scratch, from delta_solve to delta_scan */
 } mr_delta_arguments;

@@ -1,6 +1,9 @@
 /* The gated delta rule (Gated DeltaNet), host side. Sequences with one new token run the recurrent
- * form, delta_decode. The others run the chunked form: delta_solve, delta_scan and delta_norm. A
- * run is the new tokens that one sequence has in a step. */
+ * form, delta_decode. The others run the chunked form: delta_solve, delta_scan and delta_norm.
+ * Rounds of speculation run delta_recurrent, and under --deterministic all sequences do. A run is
+ * the new tokens that one sequence has in a step. */
+#include <assert.h>
+
 #include "backend/cuda/recurrent/arguments.h"
 #include "backend/cuda/runtime/compiler.h"
 #include "backend/cuda/runtime/memory.h"
@@ -14,13 +17,14 @@ enum {
     RUNS_PER_LAUNCH = 16,
     SOLVE_WARPS = 4,
     NORM_WARPS = 8,
+    HISTORY_WARPS = 8,
     SLICE_BYTES = CHUNK * 16 * 2,
 };
 
 typedef struct gpu_delta {
     mr_prepared base;
     mr_delta_op op;
-    mr_kernel *decode, *solve, *scan, *norm;
+    mr_kernel *decode, *solve, *scan, *norm, *recurrent, *history;
     int32_t scan_warps;
     mr_delta_arguments constants;
 } gpu_delta;
@@ -42,6 +46,21 @@ static mr_status prefill(mr_gpu *gpu, const gpu_delta *self, mr_delta_arguments 
     return mr_launch(gpu, self->norm, rows, &a, err);
 }
 
+static mr_status run_recurrent(mr_gpu *gpu, const gpu_delta *self, mr_delta_arguments a,
+                               const mr_batch *batch, mr_error *err)
+{
+    a.in_round = batch->round.n_tokens > 0, a.first_draft = batch->round.first_draft;
+    assert(!a.in_round || a.first_draft + batch->longest_run <= self->op.round_tokens);
+    a.n_resident = 2 * gpu->card.n_sms;
+    mr_grid heads = {self->op.n_value_heads, batch->n_sequences, 1};
+    MR_TRY(mr_launch(gpu, self->recurrent, heads, &a, err));
+    if (a.in_round || batch->n_single == batch->n_sequences) return MR_OK;
+    a.first = batch->n_single;
+    mr_grid channels = {MR_DIVIDE_UP(mr_delta_channels(&self->op), 32 * HISTORY_WARPS),
+                        batch->n_sequences - a.first, 1};
+    return mr_launch(gpu, self->history, channels, &a, err);
+}
+
 static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
                      const mr_batch *batch, mr_error *err)
 {
@@ -52,6 +71,9 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
     a.positions = batch->positions, a.first_token = batch->first_token;
     a.old_states = batch->old_states, a.new_states = batch->new_states;
     a.n_single = batch->n_single;
+    if (batch->round.n_tokens || gpu->config.deterministic)
+        return run_recurrent(gpu, self, a, batch, err);
+
     /* Two blocks of the decode kernel fit on an SM. With an odd number of blocks, each meets heads
      * at all phases of their logs. */
     mr_grid heads = {MR_MIN(batch->n_single * self->op.n_value_heads, 2 * gpu->card.n_sms - 1), 1,
@@ -77,6 +99,36 @@ static mr_buffer shape_defines(const mr_op *op)
     mr_buffer_printf(&defines, "INPUT_PITCH=%d Z_COLUMN=%d A_COLUMN=%d B_COLUMN=%d ",
                      op->src[0].width, d->z_column, d->a_column, d->b_column);
     return defines;
+}
+
+static mr_status request_decode(gpu_delta *self, mr_gpu *gpu, const mr_op *op, mr_error *err)
+{
+    const mr_delta_op *d = &op->delta;
+    mr_buffer defines = shape_defines(op);
+    /* struct Shared in delta_decode.cu: S, two logs, q | k | v, the norm, and a few sums. */
+    size_t floats = (size_t)(d->key_size + 2) * d->value_size +
+                    2 * mr_delta_log_entry(d, MR_DELTA_LOG_PERIOD - 1) + 2 * (size_t)d->key_size +
+                    32;
+    return mr_kernel_request(&self->decode, gpu, "delta_decode", &defines, d->value_size / 16,
+                             (int)(floats * sizeof(float)), err);
+}
+
+static mr_status request_recurrent(gpu_delta *self, mr_gpu *gpu, const mr_op *op, mr_error *err)
+{
+    const mr_delta_op *d = &op->delta;
+    /* struct Shared in delta_recurrent.cu: a log, the convolution's weights and 16-bit inputs, a
+     * token and its output for each warp, and the norm. */
+    int32_t own = 2 * d->key_size + d->value_size, warps = d->value_size / 16;
+    int32_t floats = (int32_t)mr_delta_log_entry(d, mr_delta_log_capacity(d)) + own * d->taps +
+                     (d->taps - 1 + warps) * own / 2 + warps * (own + 4 + d->value_size) +
+                     d->value_size;
+    mr_buffer defines = shape_defines(op);
+    MR_TRY(mr_kernel_request(&self->recurrent, gpu, "delta_recurrent", &defines, warps,
+                             floats * (int)sizeof(float), err));
+    if (!gpu->config.deterministic) return MR_OK;
+    defines = shape_defines(op);
+    mr_buffer_printf(&defines, "WARPS=%d ", HISTORY_WARPS);
+    return mr_kernel_request(&self->history, gpu, "delta_history", &defines, HISTORY_WARPS, 0, err);
 }
 
 /* The byte counts mirror the structs of delta_chunk.cuh and delta_solve.cu, which assert them. */
@@ -155,12 +207,8 @@ mr_status mr_gpu_prepare_delta(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     MR_TRY(mr_gpu_constant(&a->a_bias, gpu, d->a_bias, heads * sizeof(float), err));
     MR_TRY(mr_gpu_constant(&a->norm, gpu, d->norm.weight, d->value_size * sizeof(float), err));
 
-    mr_buffer defines = shape_defines(op);
-    /* struct Shared in delta_decode.cu: S, two logs, q | k | v, the norm, and a few sums. */
-    size_t floats = (size_t)(d->key_size + 2) * d->value_size +
-                    2 * mr_delta_log_entry(d, MR_DELTA_LOG_PERIOD - 1) + 2 * (size_t)d->key_size +
-                    32;
-    MR_TRY(mr_kernel_request(&self->decode, gpu, "delta_decode", &defines, d->value_size / 16,
-                             (int)(floats * sizeof(float)), err));
+    if (d->round_tokens || gpu->config.deterministic) MR_TRY(request_recurrent(self, gpu, op, err));
+    if (gpu->config.deterministic) return MR_OK;
+    MR_TRY(request_decode(self, gpu, op, err));
     return request_prefill(self, gpu, op, limits, err);
 }

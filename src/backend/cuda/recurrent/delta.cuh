@@ -17,6 +17,13 @@ constexpr int K_COLUMN = KEY_HEADS * KEY_SIZE, V_COLUMN = 2 * K_COLUMN;
 constexpr int OUTPUT_PITCH = VALUE_HEADS * VALUE_SIZE, CHANNELS = V_COLUMN + OUTPUT_PITCH;
 constexpr float L2NORM_EPSILON = 1e-6f;
 
+/* The state that a sequence continues from; null for a state of zeros. */
+INLINE const float *old_state(const mr_delta_arguments &a, int sequence)
+{
+    int old = a.old_states[sequence];
+    return old ? reinterpret_cast<const float *>(a.states + old * a.state_bytes) : nullptr;
+}
+
 /* One sequence's new tokens in this step: `count` of them, the first at position `start`. */
 struct Run {
     int first_token, count, start;
@@ -26,8 +33,7 @@ struct Run {
     INLINE Run(const mr_delta_arguments &a, int sequence, int token, int n_tokens)
         : first_token(token), count(n_tokens), start(a.positions[token])
     {
-        int old = a.old_states[sequence];
-        from = old ? reinterpret_cast<const float *>(a.states + old * a.state_bytes) : nullptr;
+        from = old_state(a, sequence);
         to = reinterpret_cast<float *>(a.states + a.new_states[sequence] * a.state_bytes);
     }
 
@@ -44,12 +50,11 @@ struct Run {
         return u32(start + head) % LOG_PERIOD;
     }
 
-    /* The entries of a head's Log that come before the run. Only a round leaves more than the
-     * limit. A state of random bytes, as in a profile, counts as being at the limit. */
+    /* The entries of a head's Log that come before the run. A state of random bytes, as in a
+     * profile, counts as being at the limit. */
     INLINE u32 count_entries(u32 base, int head) const
     {
-        u32 count = start - base, limit = log_limit(head);
-        return ROUND_TOKENS && from && count <= LOG_CAPACITY ? count : min(count, limit);
+        return start - base <= LOG_CAPACITY ? start - base : log_limit(head);
     }
 
     /* Offsets of a token's row in the input and in the conv state. `token` counts from the start of
@@ -110,6 +115,18 @@ INLINE void load_inputs(float (&x)[8], const mr_delta_arguments &a, size_t index
     if constexpr ((INPUT_PITCH | Z_COLUMN) % 8 == 0) return load8<ACTIVATION>(x, a.input, index);
 #pragma unroll
     for (int i = 0; i < 8; i++) x[i] = load<ACTIVATION>(a.input, index + i);
+}
+
+/* Writes one channel of the conv state that a run leaves, once nothing reads the old one. */
+INLINE void store_conv_state(const mr_delta_arguments &a, const Run &run, int column)
+{
+#pragma unroll
+    for (int back = 1; back < TAPS; back++) {
+        int token = run.count - back, at = run.conv_state(token) + column;
+        run.to[at] = token >= 0 ? load<ACTIVATION>(a.input, run.input(token) + column)
+                     : run.from ? run.from[at]
+                                : 0;
+    }
 }
 
 /* One token's gates: log2 of the factor by which the state decays, and the update's strength. */

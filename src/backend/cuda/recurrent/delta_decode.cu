@@ -7,16 +7,13 @@
  * Block    Takes every gridDim.x-th head of all sequences. It fetches the next head's state into
  *          shared memory while it works on the last in registers, and the first two before its PDL
  *          wait.
- * Warp     Owns 16 columns of S, which are independent: lane (g, t) has four of them, in every
- *          eighth row, and in log entry g. One pass over those gives S^T k and S^T q. With the
- *          update u = beta (v - decay S^T k), the output is decay S^T q + (k . q) u, so the new S
- *          is never needed.
- * Defines  Those of delta.cuh.
- * Check    The CPU back end's delta operator. */
-#include "backend/cuda/recurrent/delta.cuh"
+ * Warp     Owns 16 columns of S (delta_columns.cuh); lane (g, t) has its four in log entry g too.
+ * One pass over those gives S^T k and S^T q. With the update u = beta (v - decay S^T k), the output
+ * is decay S^T q + (k . q) u, so the new S is never needed. Defines  Those of delta.cuh. Check The
+ * CPU back end's delta operator. */
+#include "backend/cuda/recurrent/delta_columns.cuh"
 
-constexpr int WARPS = VALUE_SIZE / 16, THREADS = 32 * WARPS, ROWS = KEY_SIZE / 8;
-constexpr int OWN_CHANNELS = 2 * KEY_SIZE + VALUE_SIZE, PASSES = divide_up(OWN_CHANNELS, THREADS);
+constexpr int PASSES = divide_up(OWN_CHANNELS, THREADS);
 
 /* The dot products of a vector with q and with k, before those are normalised. */
 struct Dots {
@@ -45,6 +42,12 @@ struct Head {
         : index(number % VALUE_HEADS), run(a, number / VALUE_HEADS, number / VALUE_HEADS, 1)
     {
     }
+
+    /* Only a round leaves more entries than the limit. */
+    INLINE bool has_long_log(u32 base) const
+    {
+        return ROUND_TOKENS && run.count_entries(base, index) > run.log_limit(index);
+    }
 };
 
 /* What a thread needs of a head's token: its channels of q | k | v with their convolution, and the
@@ -59,10 +62,7 @@ struct Token {
     }
     static INLINE int column(int pass, int head)
     {
-        int own = channel(pass);
-        return own >= 2 * KEY_SIZE
-                   ? V_COLUMN + head * VALUE_SIZE + own - 2 * KEY_SIZE
-                   : own / KEY_SIZE * K_COLUMN + head / GQA_GROUP * KEY_SIZE + own % KEY_SIZE;
+        return input_column(channel(pass), head);
     }
 
     /* What earlier steps have left, which may be read before the PDL wait. */
@@ -89,7 +89,7 @@ struct Token {
         a = row[A_COLUMN + head.index], b = row[B_COLUMN + head.index];
     }
 
-    /* Also stores the conv state. Of the value heads that share q and k, only the first does so. */
+    /* Also stores the conv state. */
     INLINE void convolve(float *convolved, const Head &head)
     {
         const Run &run = head.run;
@@ -101,7 +101,7 @@ struct Token {
 #pragma unroll
             for (int tap = 0; tap < TAPS; tap++) sum += weights[pass][tap] * x[pass][tap];
             convolved[channel(pass)] = activate<SILU>(sum);
-            if (channel(pass) < 2 * KEY_SIZE && head.index % GQA_GROUP) continue;
+            if (!stores_channel(channel(pass), head.index)) continue;
 #pragma unroll
             for (int tap = 1; tap < TAPS; tap++)
                 if (tap == TAPS - 1 || run.to != run.from)
@@ -111,30 +111,11 @@ struct Token {
     }
 };
 
-/* A lane's share of S: four columns of every eighth row. */
-struct Matrix {
-    float rows[ROWS][4];
-
-    static INLINE int row(int i)
-    {
-        return 8 * i + threadIdx.x % 32 / 4;
-    }
-    static INLINE int first_column()
-    {
-        return threadIdx.x / 32 * 16 + threadIdx.x % 4 * 4;
-    }
-    static INLINE float4 own_columns(const float *vector)
-    {
-        return *reinterpret_cast<const float4 *>(vector + first_column());
-    }
-
+struct Matrix : Columns<1> {
     INLINE explicit Matrix(const Shared &shared)
     {
 #pragma unroll
-        for (int i = 0; i < ROWS; i++) {
-            float4 four = shared.matrix[i][threadIdx.x];
-            rows[i][0] = four.x, rows[i][1] = four.y, rows[i][2] = four.z, rows[i][3] = four.w;
-        }
+        for (int i = 0; i < ROWS; i++) set_row(i, shared.matrix[i][threadIdx.x]);
     }
 
     INLINE void scale(float factor)
@@ -149,14 +130,6 @@ struct Matrix {
         const float u[] = {factor * four.x, factor * four.y, factor * four.z, factor * four.w};
 #pragma unroll
         for (int i = 0; i < 4 * ROWS; i++) rows[i / 4][i % 4] += k[row(i / 4)] * u[i % 4];
-    }
-
-    INLINE void store(float *state, int head) const
-    {
-#pragma unroll
-        for (int i = 0; i < ROWS; i++)
-            *reinterpret_cast<float4 *>(state + matrix_element(head, row(i), first_column())) = {
-                rows[i][0], rows[i][1], rows[i][2], rows[i][3]};
     }
 };
 
@@ -252,10 +225,13 @@ INLINE void apply_long_log(Shared &shared, const Head &head, u32 count)
 {
     const Log &log = Log::of(head.run.from, head.index);
 #pragma unroll 1
+    for (u32 at = 64 * threadIdx.x; at < Log::bytes_before(count); at += 64 * THREADS)
+        prefetch_l2(reinterpret_cast<const u8 *>(&log) + at);
+#pragma unroll 1
     for (u32 entry = 0; entry < count; entry++) {
         const float4 u = Matrix::own_columns(log.entries[entry].u);
         const float decay = log.decays[entry];
-#pragma unroll
+#pragma unroll 8 /* more would spill */
         for (int i = 0; i < ROWS; i++) {
             float4 &s = shared.matrix[i][threadIdx.x];
             float k = log.entries[entry].k[Matrix::row(i)];
@@ -267,11 +243,12 @@ INLINE void apply_long_log(Shared &shared, const Head &head, u32 count)
 
 /* Records a step: in the log, or with the whole log in S when it is the head's turn, the state is
  * a new one or the log was long. */
-INLINE void record(const Head &head, Matrix &matrix, const Replay &replay, bool was_long,
-                   float decay, const float *k, float4 u)
+INLINE void record(const Head &head, Matrix &matrix, const Replay &replay, float decay,
+                   const float *k, float4 u)
 {
     const Run &run = head.run;
     Log &log = Log::of(run.to, head.index);
+    const bool was_long = head.has_long_log(replay.log.bases[threadIdx.x / 32]);
     const bool appends =
         run.to == run.from && run.log_limit(head.index) < LOG_PERIOD - 1 && !was_long;
     if (threadIdx.x % 32 == 0)
@@ -292,7 +269,11 @@ INLINE void record(const Head &head, Matrix &matrix, const Replay &replay, bool 
     matrix.store(run.to, head.index);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_decode(const mr_delta_arguments a)
+/* From sm_86 to sm_89, an SM's shared memory holds only one block, which may have all registers. */
+constexpr int BLOCKS_PER_SM = __CUDA_ARCH__ > 800 && __CUDA_ARCH__ < 900 ? 1 : 2;
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    delta_decode(const mr_delta_arguments a)
 {
     extern __shared__ __align__(16) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
@@ -312,12 +293,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_decode(const mr_d
         cp_async_wait<0>();
         __syncthreads();
         const ShortLog &log = shared.logs[turn];
-        const u32 count = head.run.count_entries(log.bases[threadIdx.x / 32], head.index);
-        const bool is_long = ROUND_TOKENS && count > head.run.log_limit(head.index);
-        if (is_long) apply_long_log(shared, head, count);
+        const u32 base = log.bases[threadIdx.x / 32];
+        const bool is_long = head.has_long_log(base);
+        if (is_long && head.run.from) apply_long_log(shared, head, head.run.start - base);
         Matrix matrix(shared);
         if (more) fetch_state(shared, shared.logs[turn ^ 1], next);
-        const Replay replay(log, is_long ? 0 : count);
+        const Replay replay(
+            log, is_long ? 0 : min(head.run.start - base, head.run.log_limit(head.index)));
         if (number == blockIdx.x) pdl_wait(), token.load_inputs(a, head, column);
 
         token.convolve(shared.convolved, head);
@@ -337,7 +319,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_decode(const mr_d
             u[c] = k_scale * gates.beta * (v[c] - decay * k_scale * sums[c].with_k);
             if (c == g) y = q_scale * (decay * sums[c].with_q + of_q.with_k * u[c]);
         }
-        record(head, matrix, replay, is_long, decay, k, {u[0], u[1], u[2], u[3]});
+        record(head, matrix, replay, decay, k, {u[0], u[1], u[2], u[3]});
 
         y *= rsqrtf(block_reduce<WARPS>(y * y, Sum(), shared.scratch) / VALUE_SIZE + a.epsilon);
         if (g < 4)

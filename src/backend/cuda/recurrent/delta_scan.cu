@@ -106,17 +106,11 @@ struct Scan {
 
 /* Writes the new conv state, shared among the sequence's blocks. delta_solve cannot do that, since
  * its other blocks are still reading the old one. */
-INLINE void store_conv_state(const mr_delta_arguments &a, const Run &run)
+INLINE void share_conv_state(const mr_delta_arguments &a, const Run &run)
 {
     int first = (blockIdx.y * gridDim.x + blockIdx.x) * THREADS + threadIdx.x;
     for (int column = first; column < CHANNELS; column += gridDim.y * gridDim.x * THREADS)
-#pragma unroll
-        for (int back = 1; back < TAPS; back++) {
-            int token = run.count - back, at = run.conv_state(token) + column;
-            run.to[at] = token >= 0 ? load<ACTIVATION>(a.input, run.input(token) + column)
-                         : run.from ? run.from[at]
-                                    : 0;
-        }
+        store_conv_state(a, run, column);
 }
 
 /* Brings a warp's columns of S^T up to date with the tokens in the head's log. */
@@ -159,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const mr_delta_
     pdl_wait();
 #pragma unroll 1
     for (int c = 0; c < STAGES - 1; c++) fetch(c);
-    store_conv_state(a, run);
+    share_conv_state(a, run);
 
 #pragma unroll 1
     for (int c = 0; c * CHUNK < run.count; c++) {
