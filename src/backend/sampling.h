@@ -40,11 +40,11 @@ typedef struct mr_sample {
     int32_t n_top; /* at most MR_MAX_TOP_LOGPROBS */
     int32_t n_adjustments;
     const mr_logit_adjustment *adjustments; /* at most one for a token */
+    int32_t draft; /* in a round: the next row's token, or -1 in the sequence's last sample */
     /* Up to MR_MAX_DRAFTS more, each of which replaces any earlier adjustment of its token. The
      * rows of a round thus share one list of adjustments, though each follows other drafts. */
     int32_t n_revisions;
     const mr_logit_adjustment *revisions;
-    int32_t draft; /* in a round: the next row's token, or -1 in the sequence's last sample */
     const uint32_t *mask; /* bit t % 32 of word t / 32 allows token t; NULL allows all */
     uint64_t noise;       /* mr_sample_noise() */
 } mr_sample;
