@@ -8,9 +8,9 @@ typedef struct delta_spec {
     const char *name;
     delta_shape shape;
     const step_spec *steps; /* ends at one without a name */
-    bool in_rounds;         /* the steps' tokens may yet be rejected */
     int32_t first_draft;
-    bool recorded; /* the first step is recorded, and replayed for all */
+    bool in_rounds; /* the steps' tokens may yet be rejected */
+    bool recorded;  /* the first step is recorded, and replayed for all */
 } delta_spec;
 
 typedef struct delta_state {
