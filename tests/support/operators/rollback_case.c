@@ -209,16 +209,16 @@ static void check_drafting(mix *m, int32_t n_tokens)
     memcpy(parts, round, sizeof round);
 }
 
-/* Sequences keep none of their drafts, all, or some. Verification may also follow no passes, or
- * passes may be all that there is, since either leaves a state that serves the whole round. */
+/* Sequences keep none of their drafts, all, or some, or go back to the round's very start. The
+ * round may follow a draft model's passes, or those may be all that there is. */
 static void check_round(mix *m)
 {
     enum { PASSES_ALONE, PASSES_FIRST }; /* and otherwise none */
     int32_t n_tokens = 1 + below(m, m->player.op->delta.round_tokens);
     int32_t kind = n_tokens > 1 ? below(m, 5) : -1, most = n_tokens - (kind == PASSES_ALONE);
     for (int32_t s = 0; s < SEQUENCES; s++) {
-        const int32_t choices[] = {1, most, 1 + below(m, most)};
-        advance(m, s, n_tokens, choices[below(m, 3)]);
+        const int32_t choices[] = {0, 1, most, 1 + below(m, most)};
+        advance(m, s, n_tokens, choices[below(m, MR_COUNT(choices))]);
     }
     m->player.parts[SEQUENCES] = (part){1, n_tokens, 0, MR_SPARE_STATE, MR_SPARE_STATE};
     if (kind == PASSES_ALONE || kind == PASSES_FIRST) check_drafting(m, n_tokens);
