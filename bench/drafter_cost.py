@@ -3,10 +3,11 @@
     PYTHONPATH=python MILLRACE_LIBRARY=build/libmillrace.so python3 bench/drafter_cost.py [NAME...]
 
 Each row compares an engine that has a drafter with one that has none, at the same batch, mean
-context and temperature. A row with a number of drafts gives the time of a round over that of a plain
-step. It is measured twice: greedy, when random weights make every draft miss, and at a temperature
-at which drafts hold, since the drafter and the model share their noise. A row whose name ends in
-"-miss" is greedy, lets the engine choose the drafts, and gives the throughput over the plain one.
+context and temperature. A row with a number of drafts gives the time of a round over that of a
+plain step. It is measured twice: greedy, when random weights make every draft miss, and at a
+temperature at which drafts hold, since the drafter and the model share their noise. A row whose
+name ends in "-miss" is greedy, lets the engine choose the drafts, and gives the throughput over the
+plain one.
 
 Steps are counted by the engine's statistics, after prefill and a warm-up. Each engine starts once,
 for all the rows that need it. The status is 1 if a row misses its target or cannot be measured.

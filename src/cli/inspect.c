@@ -79,6 +79,8 @@ static void print_needs(const json_t *report)
                bytes(report, "drafter_bytes").text);
     else if (json_is_string(json_object_get(report, "drafter")))
         printf("drafter      %s\n", text(report, "drafter"));
+    else if (json_is_string(json_object_get(report, "drafter_reason")))
+        printf("drafter      none: %s\n", text(report, "drafter_reason"));
     printf("cache        %s a token in %s\n", bytes(report, "kv_bytes_per_token").text,
            text(report, "kv_dtype"));
     printf("memory       %s for the weights and %lld tokens\n", bytes(report, "memory_bytes").text,

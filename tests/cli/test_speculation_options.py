@@ -1,11 +1,12 @@
 """--speculate, --draft and their companions."""
 
 import json
+import re
 
 import pytest
 from support import attempt, millrace, refusal
 from support.scripted import END, write_scripted_model
-from support.serving import WITH_MTP, write_config
+from support.serving import TINY, WITH_MTP, Server, write_config
 from support.terminal import screen
 
 CPU = ("--device", "cpu", "--threads", 1)
@@ -86,3 +87,11 @@ def test_bench_times_a_drafter_only_when_asked(with_head, tmp_path):
         result = json.loads(millrace(*command, *options, "--draft-tokens=3"))
         assert (result["draft_tokens"], result["speculative_step_ms"] > 0) == (3, True)
         assert result["bytes_per_step"] == plain["bytes_per_step"]
+
+
+def test_a_head_that_is_left_out_is_explained(tmp_path):
+    folder = write_config(tmp_path, **WITH_MTP | {"mtp_num_hidden_layers": 2})
+    assert re.search(r"\ndrafter      none: .*one layer", millrace("inspect", folder, *CPU))
+    with Server(folder, *TINY, "--memory", "64M") as server:
+        assert re.search(r"\nDrafter: none \(.*one layer", server.log())
+    assert "one layer" in refusal("serve", folder, *CPU, *TINY, "--port=0", "--speculate=mtp")
