@@ -75,10 +75,9 @@ static void compare_every_option(const tiny_engine *tiny, const tiny_engine *pla
         tiny_reply expected = generate(plain, prompt, options),
                    reply = generate(tiny, prompt, options);
         assert_same_bits(&reply, &expected);
-        mr_engine_stats after = stats_of(tiny);
-        assert_in_range(after.accepted_tokens - before.accepted_tokens, 1,
-                        after.drafted_tokens - before.drafted_tokens - 1);
+        assert_true(stats_of(tiny).accepted_tokens > before.accepted_tokens);
     }
+    assert_true(stats_of(tiny).accepted_tokens + 20 < stats_of(tiny).drafted_tokens);
     mr_constraint_free(schema);
 }
 

@@ -27,6 +27,7 @@ static const experts_spec mixtures[] = {
     {"experts_mxfp4_clamped_2880_columns", 2880, 6, 4, MXFP4(352), CLAMPED, .biases = true,
      .in_place = true},
     {"experts_mxfp4_clamped_2880_wide", 160, 4, 2, MXFP4(2880), CLAMPED, .biases = true},
+    {"experts_nvfp4_sparse_narrow_tiles", 2048, 32, 2, NVFP4(512), .shared = true, .in_place = true},
     {"experts_uint4_offsets", 320, 40, 6, MLX4(192), .shared = true, .in_place = true},
 };
 

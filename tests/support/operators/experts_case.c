@@ -7,7 +7,7 @@
 #include "step.h"
 
 enum { MOST_TOKENS = 300, MOST_EXPERTS = 256 };
-static const int32_t token_counts[] = {1, 2, 3, 8, 17, 64, 150, MOST_TOKENS};
+static const int32_t token_counts[] = {1, 2, 3, 4, 8, 17, 64, 150, MOST_TOKENS};
 static const mr_limits limits = {MOST_TOKENS, MAX_RUNS, MOST_TOKENS, MOST_TOKENS};
 
 typedef struct experts_state {

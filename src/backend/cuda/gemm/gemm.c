@@ -144,6 +144,8 @@ mr_status mr_gemm_prepare_as(mr_gemm_config *config, mr_gpu *gpu, const mr_gemm_
                      mr_padded_columns(&shape->matrix), config->tokens, config->warps,
                      config->tile_k, config->stages, config->blocks, config->fused);
     mr_buffer_printf(defines, "TOKEN_SCALES=%d ", mr_scheme_scales_tokens(shape->prologue.scheme));
+    /* Equal requests share a kernel, which is launched in only one of the two ways. */
+    if (config->two_per_sm) mr_buffer_printf(defines, "BLOCKS_PER_SM=2 ");
     if (config->kind == MR_GEMM_GEMV) mr_prologue_define(defines, &shape->prologue);
     bool shares_sm =
         config->kind != MR_GEMM_PERSISTENT && config->shared_bytes <= gpu->half_sm_shared_bytes;
@@ -152,7 +154,8 @@ mr_status mr_gemm_prepare_as(mr_gemm_config *config, mr_gpu *gpu, const mr_gemm_
     if (mr_uses_wgmma(config)) mr_tma_define(defines, config, shape, 1 + shares_sm);
     MR_TRY(mr_kernel_request(&config->kernel, gpu, kernel, defines, config->warps,
                              config->shared_bytes, err));
-    if (config->kind == MR_GEMM_GEMV) mr_kernel_set_one_block_per_sm(config->kernel);
+    if (config->kind == MR_GEMM_GEMV && !config->two_per_sm)
+        mr_kernel_set_one_block_per_sm(config->kernel);
     return prepare_prologue(config, gpu, shape, tokens, err);
 }
 

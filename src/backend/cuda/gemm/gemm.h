@@ -82,6 +82,7 @@ typedef struct mr_gemm_config {
     int32_t blocks, split_k;        /* thread blocks along the rows, and along the columns */
     bool gathers;                   /* wgmma: x is loaded row by row, as MoE needs */
     bool token_major;               /* wgmma: tokens are its M, and weights its N */
+    bool two_per_sm;                /* GEMV: the grid has two blocks for each SM, not one */
     int32_t row_pieces;             /* blocks of the prologue kernel for each token */
     int32_t shared_bytes;
     int32_t heuristic; /* cuBLASLt: an index into its heuristic's results */
@@ -110,12 +111,12 @@ int mr_list_gemm_configs(mr_gemm_config configs[MR_MAX_GEMM_CONFIGS], const mr_g
                          const mr_gemm_shape *shape, int bucket, unsigned ruled_out);
 extern const mr_gemm_config mr_portable_config;
 
-/* The GEMV configs for one expert's matrices, when a token has `n_active` experts. They return
- * false if the shape would need split-K, or does not fit at all. */
+/* The GEMV configs for one expert's matrices, when each of `n_tokens` has `n_active` experts. They
+ * return false if the shape would need split-K, or does not fit at all. */
 bool mr_moe_up_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
-                           int32_t n_active);
+                           int32_t n_active, int32_t n_tokens);
 bool mr_moe_down_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
-                             int32_t n_active);
+                             int32_t n_active, int32_t n_tokens);
 /* The tiled config for one expert's matrix, with `tokens` tokens in a tile. `reserved` bytes of
  * shared memory are left for the caller. There is a config for every matrix that passes
  * mr_suits_tensor_cores(). */

@@ -125,18 +125,36 @@ void mr_add_gemv_configs(mr_gemm_config_list *l)
             config = *r, *r = *first, *first = config;
 }
 
-bool mr_moe_up_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
-                           int32_t n_active)
+/* The columns of weight tiles that a block's busiest warp takes. */
+static int32_t longest_share(const mr_gemm_config *config, const mr_gemm_shape *shape)
 {
-    return plan_gemv(config, gpu, shape, 1, gpu->card.n_sms / n_active,
-                     default_style(&shape->matrix)) &&
-           config->split_k == 1;
+    int32_t outputs = MR_DIVIDE_UP(mr_gemm_outputs(shape), config->blocks);
+    int32_t tiles = MR_DIVIDE_UP(outputs, mr_tile_outputs(shape)) *
+                    MR_DIVIDE_UP(shape->matrix.columns, config->tile_k);
+    return MR_DIVIDE_UP(tiles, config->warps) * config->tile_k;
+}
+
+/* One token's blocks leave half of each SM to the down projection's. Several tokens' take both
+ * halves, in one wave. A block has few weight tiles, so narrow ones may divide more evenly. */
+bool mr_moe_up_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
+                           int32_t n_active, int32_t n_tokens)
+{
+    int32_t blocks = MR_MIN(n_tokens, 2) * gpu->card.n_sms / (n_active * n_tokens);
+    gemv_style style = default_style(&shape->matrix);
+    if (!plan_gemv(config, gpu, shape, 1, blocks, style) || config->split_k > 1) return false;
+    mr_gemm_config narrow;
+    style.row_bytes = 128;
+    if (plan_gemv(&narrow, gpu, shape, 1, blocks, style) && narrow.split_k == 1 &&
+        longest_share(&narrow, shape) < longest_share(config, shape))
+        *config = narrow;
+    config->two_per_sm = n_tokens > 1;
+    return true;
 }
 
 /* This mirrors struct Shared in moe_gemv_down.cu. A block tries to fit beside one of gate and up,
  * which takes just over half of an SM. */
 bool mr_moe_down_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_shape *shape,
-                             int32_t n_active)
+                             int32_t n_active, int32_t n_tokens)
 {
     enum { BLOCK_ROWS = 32, ROW_BYTES = 128, MAX_WARP_COLUMNS = 1536 };
     const mr_matrix_format *matrix = &shape->matrix;
@@ -146,7 +164,8 @@ bool mr_moe_down_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr
         .tokens = 1,
         .warps = expert_warps * n_active,
         .tile_k = MR_MAX(ROW_BYTES * 8 / mr_code_bits(matrix->code), 128),
-        .blocks = MR_ROUND_UP(MR_DIVIDE_UP(matrix->rows, BLOCK_ROWS), n_sms),
+        .blocks = MR_ROUND_UP(MR_DIVIDE_UP(matrix->rows, BLOCK_ROWS), n_tokens > 1 ? 1 : n_sms),
+        .two_per_sm = n_tokens > 1,
         .split_k = 1,
         .fused =
             matrix->columns <= MAX_WARP_COLUMNS && (!mr_prologue_is_identity(&shape->prologue) ||

@@ -11,9 +11,10 @@
 #include "backend/cuda/runtime/memory.h"
 #include "backend/cuda/tma/tma.h"
 
-/* GEMV_TOKENS is the largest batch on the GEMV path; the persistent GEMM is faster from two tokens.
- * MAX_ACTIVE is the size of a warp, since routing.cuh holds one active expert in each lane. */
-enum { GEMV_TOKENS = 4, MAX_ACTIVE = 32 };
+/* The GEMV path has a config for each batch bucket of up to GEMV_TOKENS. At 8 tokens the persistent
+ * GEMM is faster. MAX_ACTIVE is the size of a warp, since routing.cuh holds one active expert in
+ * each lane. */
+enum { GEMV_BUCKETS = 3, GEMV_TOKENS = 1 << (GEMV_BUCKETS - 1), MAX_ACTIVE = 32 };
 
 /* The most tokens in a tile of the grouped GEMM, for small, medium and large batches. */
 enum { N_SIZES = 3 };
@@ -23,7 +24,7 @@ static const int32_t WGMMA_TOKENS[N_SIZES] = {32, 64, 128}, MMA_TOKENS[N_SIZES] 
 typedef struct projection {
     mr_gemm gemm;
     mr_gemm_shape shape;
-    mr_gemm_config gemv, grouped[N_SIZES];
+    mr_gemm_config gemv[GEMV_BUCKETS], grouped[N_SIZES];
 } projection;
 
 typedef struct mr_gpu_moe {
@@ -83,12 +84,16 @@ static mr_status run_gemv(mr_gpu *gpu, const moe *self, const mr_operands *opera
     mr_gemm_operands up = {.x = operands->src[0], .output = hidden, .n_tokens = n_tokens};
     mr_gemm_operands down = {
         .x = hidden, .output = operands->dst, .n_tokens = n_tokens * self->n_active};
-    mr_grid grid = {MR_MAX(self->up.gemv.blocks * self->n_active, gpu->card.n_sms), n_tokens, 1};
-    MR_TRY(multiply(gpu, &self->up, &self->up.gemv, &a, up, grid, err));
-    grid.x = self->down.gemv.blocks;
+    int bucket = mr_gemm_bucket(n_tokens);
+    const mr_gemm_config *up_config = &self->up.gemv[bucket],
+                         *down_config = &self->down.gemv[bucket];
+    mr_grid grid = {up_config->blocks * self->n_active, n_tokens, 1};
+    if (n_tokens == 1) grid.x = MR_MAX(grid.x, (unsigned)gpu->card.n_sms);
+    MR_TRY(multiply(gpu, &self->up, up_config, &a, up, grid, err));
+    grid.x = down_config->blocks;
     a.gemm.prefetch = mr_prefetch_range(gpu, mr_linear_matrix(operands->next_linear),
-                                        (size_t)grid.x * grid.y * self->down.gemv.warps);
-    return multiply(gpu, &self->down, &self->down.gemv, &a, down, grid, err);
+                                        (size_t)grid.x * grid.y * down_config->warps);
+    return multiply(gpu, &self->down, down_config, &a, down, grid, err);
 }
 
 static mr_status run_grouped(mr_gpu *gpu, const moe *self, const mr_operands *operands,
@@ -126,8 +131,8 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
                           .routing = {operands->src[1], self->factors, self->logit_pitch,
                                       .counters = gpu->scratch[MR_SCRATCH_COUNTERS].memory}};
     lay_out_routing(&a.routing, self, (uintptr_t)gpu->scratch[MR_SCRATCH_ROUTING].memory);
-    bool few = batch->n_tokens <= (mr_uses_wgmma(self->up.grouped) ? 1 : GEMV_TOKENS) &&
-               self->up.gemv.kernel;
+    bool few =
+        batch->n_tokens <= GEMV_TOKENS && self->up.gemv[mr_gemm_bucket(batch->n_tokens)].kernel;
     return (few ? run_gemv : run_grouped)(gpu, self, operands, a, err);
 }
 
@@ -250,8 +255,10 @@ static bool wgmma_failed(const projection *p)
 mr_status mr_gpu_fall_back_moe(bool *changed, mr_gpu *gpu, mr_error *err)
 {
     for (moe *self = gpu->moes; self; self = self->next) {
-        if (mr_kernel_failed(self->up.gemv.kernel) || mr_kernel_failed(self->down.gemv.kernel))
-            self->up.gemv.kernel = self->down.gemv.kernel = NULL;
+        for (int b = 0; b < GEMV_BUCKETS; b++)
+            if (mr_kernel_failed(self->up.gemv[b].kernel) ||
+                mr_kernel_failed(self->down.gemv[b].kernel))
+                self->up.gemv[b].kernel = self->down.gemv[b].kernel = NULL;
         if (!wgmma_failed(&self->up) && !wgmma_failed(&self->down)) continue;
         *changed = true;
         MR_TRY(prepare_grouped(self, gpu, false, err));
@@ -259,20 +266,31 @@ mr_status mr_gpu_fall_back_moe(bool *changed, mr_gpu *gpu, mr_error *err)
     return MR_OK;
 }
 
-/* Prepares the GEMV path. If the rows are too long for a GEMV without split-K, there is no such
- * path, and even one token takes the grouped GEMM. */
-static mr_status prepare_gemv(moe *self, mr_gpu *gpu, mr_error *err)
+/* The GEMV path reads an expert once for each token that chooses it. Against the persistent GEMM
+ * that pays only while few tokens share one. */
+static bool suits_gemv(const moe *self, const mr_gpu *gpu, int32_t n_tokens)
 {
-    if (gpu->config.deterministic || /* the GEMV sums in another order than the GEMM */
-        !mr_moe_up_gemv_config(&self->up.gemv, gpu, &self->up.shape, self->n_active) ||
-        !mr_moe_down_gemv_config(&self->down.gemv, gpu, &self->down.shape, self->n_active))
+    if (gpu->config.deterministic) return false; /* it sums in another order than the GEMM */
+    return n_tokens == 1 || !mr_uses_wgmma(self->up.grouped) ||
+           (self->op.n_routed > 0 && 4 * n_tokens * self->op.top_k <= self->op.n_routed);
+}
+
+/* Prepares the GEMV path for a batch bucket. If the rows are too long for a GEMV without split-K,
+ * there is no such path, and even one token takes the grouped GEMM. */
+static mr_status prepare_gemv(moe *self, mr_gpu *gpu, int bucket, mr_error *err)
+{
+    int32_t n_tokens = 1 << bucket, n_active = self->n_active;
+    if (!suits_gemv(self, gpu, n_tokens) ||
+        !mr_moe_up_gemv_config(&self->up.gemv[bucket], gpu, &self->up.shape, n_active, n_tokens) ||
+        !mr_moe_down_gemv_config(&self->down.gemv[bucket], gpu, &self->down.shape, n_active,
+                                 n_tokens))
         return MR_OK;
     for (int down = 0; down < 2; down++) {
         projection *p = down ? &self->down : &self->up;
         mr_buffer defines = routing_defines(self);
-        MR_TRY(mr_gemm_prepare_as(&p->gemv, gpu, &p->shape, GEMV_TOKENS * self->n_active,
+        MR_TRY(mr_gemm_prepare_as(&p->gemv[bucket], gpu, &p->shape, n_tokens * n_active,
                                   down ? "moe_gemv_down" : "moe_gemv_up", &defines, err));
-        mr_gemm_make_optional(&p->gemv);
+        mr_gemm_make_optional(&p->gemv[bucket]);
     }
     return MR_OK;
 }
@@ -365,6 +383,6 @@ mr_status mr_gpu_prepare_moe(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     MR_TRY(prepare_projection(&self->down, self, gpu, op, &(mr_rmsnorm){0}, &e->hidden_input,
                               e->down_bias, err));
     MR_TRY(prepare_grouped(self, gpu, mr_gpu_is_hopper(gpu), err));
-    MR_TRY(prepare_gemv(self, gpu, err));
+    for (int b = 0; b < GEMV_BUCKETS; b++) MR_TRY(prepare_gemv(self, gpu, b, err));
     return prepare_sum(self, gpu, op, err);
 }

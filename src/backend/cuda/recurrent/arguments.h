@@ -15,5 +15,7 @@ typedef struct mr_delta_arguments {
     int n_single;              /* the sequences that decode */
     int in_round, first_draft; /* see mr_round */
     int n_resident;            /* the blocks of delta_recurrent that run at once */
-    void *chunks;              /* scratch, from delta_solve to delta_scan */
+    int next_layer; /* floats from this layer's part of a state to the next's, if it is to be
+                       prefetched */
+    void *chunks;   /* scratch, from delta_solve to delta_scan */
 } mr_delta_arguments;

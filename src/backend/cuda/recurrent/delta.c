@@ -53,6 +53,10 @@ static mr_status run_recurrent(mr_gpu *gpu, const gpu_delta *self, mr_delta_argu
     assert(!a.in_round || a.first_draft + batch->longest_run <= self->op.round_tokens);
     a.n_resident = 2 * gpu->card.n_sms;
     mr_grid heads = {self->op.n_value_heads, batch->n_sequences, 1};
+    size_t slice = mr_delta_state_bytes(&self->op);
+    bool is_last = self->op.cache.layer_offset + 2 * slice > a.state_bytes;
+    if (!is_last && (int)(heads.x * heads.y) <= gpu->card.n_sms)
+        a.next_layer = (int)(slice / sizeof(float));
     MR_TRY(mr_launch(gpu, self->recurrent, heads, &a, err));
     if (a.in_round || batch->n_single == batch->n_sequences) return MR_OK;
     a.first = batch->n_single;

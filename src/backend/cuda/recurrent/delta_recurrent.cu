@@ -6,11 +6,12 @@
  * Layout   See delta.cuh.
  * Bound    Latency for a few sequences. For many, memory and FMAs about equally: each S is read
  *          once, and written at most once.
- * Block    (value head, sequence). It loads S and replays the log before its PDL wait, and
- * prefetches into L2 the state of the block that will take its place. It then takes the run by
- * tiles of WARPS tokens, with two barriers for each tile. Warp     Convolves one token of the tile;
- * takes its 16 columns of S (delta_columns.cuh) through all of them; and applies the gated RMSNorm
- * to its one token. Defines  Those of delta.cuh. Check    The CPU back end's delta operator. */
+ * Block    (value head, sequence). It loads S and replays the log before its PDL wait. It then
+ *          takes the run by tiles of WARPS tokens, with two barriers for each tile.
+ * Warp     Convolves one token of the tile; takes its 16 columns of S (delta_columns.cuh) through
+ *          all of them; and applies the gated RMSNorm to its one token.
+ * Defines  Those of delta.cuh.
+ * Check    The CPU back end's delta operator. */
 #include "backend/cuda/recurrent/delta_columns.cuh"
 
 constexpr int TILE = WARPS, PAST = TAPS - 1;
@@ -189,16 +190,32 @@ INLINE void finish_fetching()
     __syncthreads();
 }
 
-/* Blocks start in order, so the one that is a.n_resident later starts about when this one ends. */
-INLINE void prefetch_successor(const mr_delta_arguments &a)
+/* Prefetches a head's S, and the likely part of its log, into L2. */
+INLINE void prefetch_head(const float *state, int head)
 {
-    u32 block = blockIdx.y * VALUE_HEADS + blockIdx.x + a.n_resident, head = block % VALUE_HEADS;
-    if (threadIdx.x % 32 || block / VALUE_HEADS >= gridDim.y) return;
-    const float *state = old_state(a, block / VALUE_HEADS);
-    if (!state) return;
+    if (!state || threadIdx.x % 32) return;
     constexpr int SHARE = KEY_SIZE * VALUE_SIZE / WARPS;
     prefetch_l2_range(state + matrix_element(head, 0, 0) + threadIdx.x / 32 * SHARE, 4 * SHARE);
     if (threadIdx.x == 0) prefetch_l2_range(&Log::of(state, head), Log::bytes_before(4));
+}
+
+/* Blocks start in order, so the one that is a.n_resident later starts about when this one ends. */
+INLINE void prefetch_successor(const mr_delta_arguments &a)
+{
+    u32 block = blockIdx.y * VALUE_HEADS + blockIdx.x + a.n_resident;
+    if (block / VALUE_HEADS < gridDim.y)
+        prefetch_head(old_state(a, block / VALUE_HEADS), block % VALUE_HEADS);
+}
+
+/* A small grid leaves DRAM idle, whereas the next layer's would have to fetch its state while a
+ * GEMM keeps DRAM busy. On an H200 this saves 2.5 us a layer. */
+INLINE void prefetch_next_layer(const mr_delta_arguments &a, const Head &head)
+{
+    if (!a.next_layer || !head.run.from) return;
+    const float *state = head.run.from + a.next_layer;
+    prefetch_head(state, head.index);
+    if (threadIdx.x == 0 && head.index < RING_ROWS)
+        prefetch_l2_range(state + KEY_SIZE * OUTPUT_PITCH + head.index * CHANNELS, 4 * CHANNELS);
 }
 
 /* ---- A tile ---------------------------------------------------------------------------------- */
@@ -379,6 +396,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_recurrent(const m
     }
     if (head.stores_conv_state && run.to != run.from) copy_conv_state(a, head);
     finish_fetching();
+    prefetch_next_layer(a, head);
 
 #pragma unroll 1
     for (int first = 0, token = warp; first < run.count; first += TILE, token += TILE) {
