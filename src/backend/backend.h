@@ -84,7 +84,7 @@ typedef struct mr_operands {
     void *dst_scales;       /* of a quantising mr_rows_op */
     /* Optional: the next linear to run, whose weights may be prefetched into L2. This also promises
      * that, as within a step, no later operator writes a cache or state that an earlier one has
-     * written since the last copy_in(). */
+     * written since the last copy_in(). Attention with `round_tokens` makes that promise too. */
     const mr_prepared *next_linear;
 } mr_operands;
 

@@ -187,7 +187,6 @@ static mr_status check_limits(const mr_program *program, uint64_t weights,
         return mr_fail(err, MR_ERR_TOO_LONG,
                        "a context of %d tokens is beyond the model's %d; ask for less",
                        options->context, architecture->max_context);
-    MR_TRY(mr_program_check_options(program, options, err));
     uint64_t least =
         weights + program->state_bytes + cache_bytes(program, MR_MAX(options->context, 1));
     if (options->memory && least > options->memory)

@@ -131,7 +131,6 @@ static mr_status load(mr_engine *engine, const mr_engine_options *options, mr_er
                        options->context, engine->facts.max_context);
 
     MR_TRY(choose_device(engine, options, err));
-    MR_TRY(mr_program_check_options(engine->program, options, err));
     engine->limits = choose_limits(engine, options);
     MR_TRY(mr_runner_create(&engine->runner, engine->device, engine->program, &engine->limits,
                             choose_memory(engine->device, options), err));

@@ -64,7 +64,3 @@ typedef struct mr_checkpoints {
  * checked, but the program can only be measured. */
 mr_status mr_program_build_from(mr_program **out, const mr_model *model, mr_checkpoints checkpoints,
                                 bool sizes_only, const mr_program_options *options, mr_error *err);
-
-/* Refuses the options that cannot be honoured for this program. */
-mr_status mr_program_check_options(const mr_program *program, const mr_engine_options *options,
-                                   mr_error *err);

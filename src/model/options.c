@@ -37,6 +37,9 @@ mr_status mr_read_engine_options(mr_engine_options *options, const mr_engine_opt
         if (!(numbers[i].value >= 0 && numbers[i].value <= numbers[i].high))
             return mr_fail(err, MR_ERR_ARGUMENT, "%s is %.10g, but must be from 0 to %.10g",
                            numbers[i].name, numbers[i].value, numbers[i].high);
+    if (options->deterministic && options->attention == MR_ATTENTION_SPLIT)
+        return mr_fail(err, MR_ERR_ARGUMENT,
+                       "--deterministic never splits a context; leave --attention at auto");
     if (options->draft &&
         (options->speculate == MR_SPECULATE_NGRAM || options->speculate == MR_SPECULATE_MTP))
         return mr_fail(err, MR_ERR_ARGUMENT,

@@ -167,13 +167,3 @@ mr_status mr_program_build(mr_program **out, const mr_model *model,
     }
     return mr_program_build_from(out, model, checkpoints, false, options, err);
 }
-
-mr_status mr_program_check_options(const mr_program *program, const mr_engine_options *options,
-                                   mr_error *err)
-{
-    (void)program;
-    if (options->deterministic && options->attention == MR_ATTENTION_SPLIT)
-        return mr_fail(err, MR_ERR_ARGUMENT,
-                       "--deterministic never splits a context; leave --attention at auto");
-    return MR_OK;
-}

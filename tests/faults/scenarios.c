@@ -189,6 +189,20 @@ static mr_status create_and_use_engine(trial *t, mr_error *err)
     return use_session(t, err);
 }
 
+/* With the model "draft", or else with the model's MTP head. */
+static mr_status speculate(trial *t, mr_error *err)
+{
+    mr_engine_options options = engine_options(t);
+    options.speculate = text_of(t, "draft") ? MR_SPECULATE_OFF : MR_SPECULATE_MTP;
+    options.draft_tokens = 2, options.fixed_drafts = true;
+    mr_model_options no_weights = {sizeof no_weights, .without_weights = true};
+    if (text_of(t, "draft"))
+        MR_TRY(mr_model_open(&t->draft, text_of(t, "draft"), &no_weights, err));
+    options.draft = t->draft;
+    MR_TRY(mr_engine_create(&t->engine, t->model, &options, err));
+    return generate(t, err);
+}
+
 static mr_status measure(trial *t, mr_error *err)
 {
     double busiest;
@@ -304,6 +318,7 @@ const scenario *find_scenario(const json_t *settings)
         {"constrain", ON_MODEL, constrain},
         {"parse", ON_MODEL, parse},
         {"engine", ON_MODEL, create_and_use_engine},
+        {"speculate", ON_MODEL, speculate},
         {"generate", ON_ENGINE, generate},
         {"session", ON_ENGINE, use_session},
         {"measure", ON_ENGINE, measure},
@@ -340,6 +355,7 @@ void clear_trial(trial *t, ground kept)
     mr_free(t->ids);
     mr_free(t->text);
     if (kept < ON_ENGINE) mr_engine_free(t->engine);
+    mr_model_free(t->draft);
     if (kept < ON_MODEL) mr_model_free(t->model);
     *t = (trial){.settings = t->settings,
                  .model = kept < ON_MODEL ? NULL : t->model,

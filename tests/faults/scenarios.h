@@ -12,7 +12,7 @@ typedef struct trial {
     const json_t *settings;
     uint64_t digest; /* of all results */
 
-    mr_model *model;
+    mr_model *model, *draft;
     mr_engine *engine;
 
     char *text;

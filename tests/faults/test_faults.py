@@ -323,6 +323,56 @@ def test_creating_an_engine_for_each_operator(family, way, sweep, model):
     sweep("engine", **way)
 
 
+LLAMA = json.loads((FUZZ / "model" / "config.json").read_text()) | {"num_hidden_layers": 2}
+DFLASH2 = {"block_size": 4, "mask_token_id": 17, "target_layer_ids": [0, 1], "selector_rank": 8}
+DFLASH2 |= {"conv_kernel_size": 2, "conv_group_size": 8, "selector_top_k": 4}
+GEMMA = LLAMA | {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 16}
+GEMMA |= {"num_key_value_heads": 1, "hidden_size_per_layer_input": 0, "sliding_window": 8}
+GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
+CENTROIDS = {"use_ordered_embeddings": True, "num_centroids": 17, "centroid_intermediate_top_k": 2}
+DRAFTERS = {  # the model's config, and its drafter's
+    "mtp": (LLAMA | {"mtp_num_hidden_layers": 1}, None),
+    "model": (LLAMA, LLAMA),
+    "dflash": (
+        LLAMA,
+        LLAMA
+        | {"model_type": "qwen3", "architectures": ["DFlash2DraftModel"], "head_dim": 16}
+        | {"num_key_value_heads": 1, "num_target_layers": 2, "dflash_config": DFLASH2},
+    ),
+    "eagle": (
+        LLAMA,
+        LLAMA
+        | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
+        | {"draft_vocab_size": 64, "eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
+    ),
+    "assistant": (
+        GEMMA,
+        {"model_type": "gemma4_assistant", "backbone_hidden_size": 16}
+        | {"text_config": GEMMA | {"num_kv_shared_layers": 2}}
+        | CENTROIDS,
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    [(kind, "memory on the CPU") for kind in DRAFTERS]
+    + [(kind, "memory on a GPU") for kind in ("dflash", "eagle", "assistant")]
+    + [("mtp", "CUDA calls")],
+)
+def test_speculating(kind, way, sweep, model, tmp_path):
+    config, draft = DRAFTERS[kind]
+    write_config(model, config)
+    settings = dict(WAYS[way])
+    if draft:
+        settings["draft"] = tmp_path / "draft"
+        settings["draft"].mkdir()
+        write_config(settings["draft"], draft)
+    if kind == "mtp" and settings["device"] == "cpu":
+        settings["schema"] = seeds("schema")[0]
+    sweep("speculate", **settings)
+
+
 @each("seed", MATRICES)
 def test_operators_on_the_cpu(seed, sweep, tmp_path):
     sweep("operators", device="cpu", **write_matrix(tmp_path / "tensors", seed))

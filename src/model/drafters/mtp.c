@@ -79,7 +79,8 @@ static const char *what_is_missing(const mr_architecture *target, const json_t *
                                    const mr_tensor_table *tensors)
 {
     const json_t *layers = mr_json_field(text_config(config), LAYERS_KEY);
-    if (!target->may_have_mtp) return "Millrace runs only those of Qwen3.5 and later";
+    if (!target->may_have_mtp)
+        return "Millrace runs only those of Qwen3.5 and later, and Llama heads of that form";
     if (json_is_number(layers) && json_number_value(layers) == 0)
         return "config.json has " LAYERS_KEY " 0";
     if (tensors) return mr_mtp_prefix(tensors) ? NULL : "its checkpoint has no mtp.* tensors";

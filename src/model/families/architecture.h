@@ -57,7 +57,7 @@ typedef struct mr_architecture {
     bool layer_scalars;     /* each layer ends by scaling the residual stream */
     bool fused_projections; /* qkv_proj and gate_up_proj */
     bool tied_head;
-    bool may_have_mtp; /* the family is published with an MTP head that we run */
+    bool may_have_mtp; /* an MTP head in the family's checkpoints has the form that we run */
     float logit_cap;   /* soft-capping, or 0 */
     /* Per-layer embeddings (PLE): each layer's width of them, or 0; and their table's rows. */
     int32_t layer_input_width, layer_input_vocabulary;

@@ -59,7 +59,7 @@ static const mr_expert_rules GPT_OSS_EXPERTS = {
 
 // clang-format off
 static const mr_family FAMILIES[] = {
-    {"llama", OPTIONAL_BIASES, .ffn_bias = MR_BIAS_IF_SET,
+    {"llama", OPTIONAL_BIASES, .ffn_bias = MR_BIAS_IF_SET, .traits = MR_MAY_HAVE_MTP,
      .defaults = JSON({"max_position_embeddings": 2048})},
 
     {"mistral", .traits = MR_LAYER_TYPES, .pattern = MR_ALL_WINDOWED,
