@@ -181,10 +181,9 @@ mr_status mr_steps_overlap(mr_steps *steps, bool drain, mr_error *err)
     steps->newer.queued_at = mr_now();
     if (!drain) mr_scheduler_plan(plan, steps->scheduler);
     steps->stalled = plan->n_runs == 0 && !plan->stuck && !pending;
+    mr_status status = plan->n_runs > 0 ? forward(steps, plan, err) : MR_OK;
     /* The step in flight may yet end a stuck job. If it does not, the next plan is stuck again. */
     if (!drain && plan->stuck && !pending) end_stuck(steps, (mr_engine_job *)plan->stuck);
-
-    mr_status status = plan->n_runs > 0 ? forward(steps, plan, err) : MR_OK;
     if (status == MR_OK && pending) status = collect(steps, &steps->older, err);
     steps->older.plan.n_runs = 0;
     if (status != MR_OK) plan->n_runs = 0;

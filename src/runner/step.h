@@ -31,11 +31,11 @@ typedef struct mr_step_sequence {
     /* If not 0, its one token follows a round whose results the host has not seen. The device moves
      * `start` on by the drafts that the round accepts, which are at most so many. */
     int32_t unsettled;
-    /* In a round, where its one token is the anchor: how the program's drafter samples for it; or,
-     * with NULL, the host's drafts. Rows for which it has no draft get token 0. */
-    const mr_draft_params *params;
-    const int32_t *drafts;
+    /* In a round, where its one token is the anchor: the host's drafts, after which its rows get
+     * token 0; or, unless `params` is NULL, how the program's drafter samples for it. */
     int32_t n_drafts;
+    const int32_t *drafts;
+    const mr_draft_params *params;
 } mr_step_sequence;
 
 /* Steps with the same key launch the same kernels, unless the bucket is 0. */

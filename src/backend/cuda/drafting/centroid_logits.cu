@@ -3,9 +3,10 @@
  * Layout   The head is as weights.cuh describes, and is dequantised in f32.
  * Bound    Latency: a cluster's number, then its token ids, then their rows of the head.
  * Block    MR_HEAD_ROW_BLOCK tokens of one row. It keeps x, times the norm's weights and in the
- * order of the head's columns, in shared memory; the norm's factor goes on the sums. Warp     A few
- * of the tokens at once, a lane taking 8 columns at a time. Defines  Those of weights.cuh;
- * CLUSTER_SIZE, TOP_K. Check    The CPU back end's centroid head. */
+ *          order of the head's columns, in shared memory; the norm's factor goes on the sums.
+ * Warp     A few of the tokens at once, a lane taking 8 columns at a time.
+ * Defines  Those of weights.cuh; CLUSTER_SIZE, TOP_K.
+ * Check    The CPU back end's centroid head. */
 #include "backend/cuda/drafting/arguments.h"
 #include "backend/cuda/weights/weights.cuh"
 

@@ -1,8 +1,10 @@
 /* Joins f32 rows, each after an optional RMSNorm (mr_concat_op).
  *
- * Bound    Latency in decode. So a norm's weight is loaded before the PDL wait, and the whole row
- * at once after it. Block    (token, part), with the row in registers. Defines  Those of row.cuh;
- * OUTPUT_TYPE. Check    The CPU back end's concat. */
+ * Bound    Latency in decode. So a norm's weight is loaded before the PDL wait, and the whole
+ *          row at once after it.
+ * Block    (token, part), with the row in registers.
+ * Defines  Those of row.cuh; OUTPUT_TYPE.
+ * Check    The CPU back end's concat. */
 #include "backend/cuda/drafting/arguments.h"
 #include "backend/cuda/drafting/row.cuh"
 

@@ -1,7 +1,7 @@
 /* A row of values that one block holds in registers, so that all its loads are in flight at once.
  *
  * Defines  COLUMNS, the most that a row has; WARPS; VECTOR, the adjacent values that a thread
- * takes, which is 4, or 1 unless every width and pitch is a multiple of 4. */
+ *          takes, which is 4, or 1 unless every width and pitch is a multiple of 4. */
 #pragma once
 
 #include "backend/cuda/runtime/common.cuh"

@@ -3,8 +3,10 @@
  *
  * Layout   The operator's slice of a page is [2][COLUMNS], and position p has row p % 2.
  * Bound    Latency in decode. So the page is looked up before the PDL wait. The cache and the
- * counts of accepted drafts are read only after it, since kernels just before may write them. Block
- * One for each token, with the row in registers. Defines  Those of row.cuh; CACHE_TYPE; STORES.
+ *          counts of accepted drafts are read only after it, since kernels just before may write
+ *          them.
+ * Block    One for each token, with the row in registers.
+ * Defines  Those of row.cuh; CACHE_TYPE; STORES.
  * Check    The CPU back end's shift. */
 #include "backend/cuda/drafting/arguments.h"
 #include "backend/cuda/drafting/row.cuh"

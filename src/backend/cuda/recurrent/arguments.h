@@ -3,6 +3,7 @@
 
 #define MR_DELTA_CHUNK 64 /* tokens in a chunk of the prefill */
 
+/* Beyond 128 bytes, NVRTC 13 spills registers in delta_decode. */
 typedef struct mr_delta_arguments {
     const unsigned short *input;
     unsigned short *output;
@@ -11,10 +12,10 @@ typedef struct mr_delta_arguments {
     const int *positions, *first_token, *old_states, *new_states;
     const float *convolution, *decay, *a_bias, *norm;
     float epsilon;
-    int first;                 /* the first token or sequence that this launch takes */
-    int n_single;              /* the sequences that decode */
-    int in_round, first_draft; /* see mr_round */
-    int n_resident;            /* the blocks of delta_recurrent that run at once */
+    int first;                   /* the first token or sequence that this launch takes */
+    int n_single;                /* the sequences that decode */
+    short in_round, first_draft; /* see mr_round */
+    int n_resident;              /* the blocks of delta_recurrent that run at once */
     int next_layer; /* floats from this layer's part of a state to the next's, if it is to be
                        prefetched */
     void *chunks;   /* scratch, from delta_solve to delta_scan */

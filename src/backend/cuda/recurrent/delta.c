@@ -49,7 +49,8 @@ static mr_status prefill(mr_gpu *gpu, const gpu_delta *self, mr_delta_arguments 
 static mr_status run_recurrent(mr_gpu *gpu, const gpu_delta *self, mr_delta_arguments a,
                                const mr_batch *batch, mr_error *err)
 {
-    a.in_round = batch->round.n_tokens > 0, a.first_draft = batch->round.first_draft;
+    a.in_round = (short)(batch->round.n_tokens > 0),
+    a.first_draft = (short)batch->round.first_draft;
     assert(!a.in_round || a.first_draft + batch->longest_run <= self->op.round_tokens);
     a.n_resident = 2 * gpu->card.n_sms;
     mr_grid heads = {self->op.n_value_heads, batch->n_sequences, 1};

@@ -3,10 +3,11 @@
  * Layout   An input row holds q | k | v from column 0, and the gates z, a and b at their own
  *          columns. A state is f32: each value head's matrix S[KEY_SIZE][VALUE_SIZE], and then the
  *          conv state, a ring of the convolution's last inputs, [RING_ROWS][CHANNELS]; and then
- * each value head's Log. Defines  ACTIVATION; KEY_HEADS, VALUE_HEADS, KEY_SIZE, VALUE_SIZE; TAPS,
- * the width of the causal convolution; INPUT_PITCH, the elements in an input row; Z_COLUMN,
- * A_COLUMN, B_COLUMN; RING_ROWS; ROUND_TOKENS, the most in a round of speculation, or 0;
- * LOG_PERIOD; LOG_CAPACITY, the entries of a Log, and LOG_FLOATS, the host's count of one. */
+ *          each value head's Log.
+ * Defines  ACTIVATION; KEY_HEADS, VALUE_HEADS, KEY_SIZE, VALUE_SIZE; TAPS, the width of the causal
+ *          convolution; INPUT_PITCH, the elements in an input row; Z_COLUMN, A_COLUMN, B_COLUMN;
+ *          RING_ROWS; ROUND_TOKENS, the most in a round of speculation, or 0; LOG_PERIOD;
+ *          LOG_CAPACITY, the entries of a Log, and LOG_FLOATS, the host's count of one. */
 #pragma once
 
 #include "backend/cuda/recurrent/arguments.h"

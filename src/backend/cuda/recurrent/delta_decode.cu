@@ -8,9 +8,10 @@
  *          shared memory while it works on the last in registers, and the first two before its PDL
  *          wait.
  * Warp     Owns 16 columns of S (delta_columns.cuh); lane (g, t) has its four in log entry g too.
- * One pass over those gives S^T k and S^T q. With the update u = beta (v - decay S^T k), the output
- * is decay S^T q + (k . q) u, so the new S is never needed. Defines  Those of delta.cuh. Check The
- * CPU back end's delta operator. */
+ *          One pass over those gives S^T k and S^T q. With the update u = beta (v - decay S^T k),
+ *          the output is decay S^T q + (k . q) u, so the new S is never needed.
+ * Defines  Those of delta.cuh.
+ * Check    The CPU back end's delta operator. */
 #include "backend/cuda/recurrent/delta_columns.cuh"
 
 constexpr int PASSES = divide_up(OWN_CHANNELS, THREADS);

@@ -50,7 +50,7 @@ struct Head {
         /* A longer log would cost more to replay than S does to write. */
         appends = run.to == run.from && n_old < LOG_PERIOD && n_old + run.count <= LOG_CAPACITY;
         logs = appends || a.in_round;
-        n_kept = appends ? n_old : min(n_old, a.first_draft);
+        n_kept = appends ? n_old : min(n_old, int(a.first_draft));
         stores_conv_state = a.in_round || blockIdx.y < a.n_single; /* else delta_history does */
     }
 
