@@ -303,7 +303,7 @@ typedef struct mr_request_options {
     bool prompt_only;     /* generate nothing */
     bool no_speculation;  /* even on an engine that speculates */
     int32_t top_logprobs; /* alternatives reported with each, up to MR_MAX_TOP_LOGPROBS */
-    /* For timing speculation: drafts this many random tokens, up to 7, at each decode step. */
+    /* For timing speculation: drafts this many random tokens, up to 15, at each decode step. */
     int32_t random_drafts;
     /* Called on the engine's thread when events become ready, and never after mr_request_free()
      * has returned. It must be quick, and must neither call into the library nor wait for a

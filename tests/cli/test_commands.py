@@ -499,6 +499,7 @@ def test_bench_times_drafts_apart_from_plain_decoding(model, device):
     result = json.loads(millrace(*common, "--json", "--random-weights"))
     assert result["speculative_step_ms"] > 0
     assert "takes 16 tokens after --prompt 20" in refusal(*common, "--context", 35)
+    assert json.loads(millrace(*common, "--json", "--draft-tokens", 15))["draft_tokens"] == 15
 
 
 def test_bench_refuses_what_does_not_fit(model):

@@ -259,9 +259,9 @@ static void what_cannot_speculate_is_refused_by_name(void **state)
     mr_request_options timing = {sizeof timing, .random_drafts = 4};
     assert_fails(mr_engine_submit(&request, plain.engine, (int32_t[]){1}, 1, &timing, &err),
                  MR_ERR_ARGUMENT, "can speculate");
-    timing.random_drafts = 8;
+    timing.random_drafts = 16;
     assert_fails(mr_engine_submit(&request, plain.engine, (int32_t[]){1}, 1, &timing, &err),
-                 MR_ERR_ARGUMENT, "random_drafts is 8");
+                 MR_ERR_ARGUMENT, "random_drafts is 16");
     close_tiny_engine(&plain);
 }
 

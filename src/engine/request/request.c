@@ -5,8 +5,6 @@
 #include "base/sized.h"
 #include "base/threads.h"
 
-enum { MAX_RANDOM_DRAFTS = 7 };
-
 /* Below this, sampling is greedy in effect, and dividing by the temperature could overflow. */
 #define MIN_TEMPERATURE 1e-7f
 
@@ -30,7 +28,7 @@ static mr_status check_numbers(const mr_request_options *options, mr_error *err)
         {"presence_penalty", options->presence_penalty, -1e9, 1e9},
         {"frequency_penalty", options->frequency_penalty, -1e9, 1e9},
         {"top_logprobs", options->top_logprobs, 0, MR_MAX_TOP_LOGPROBS},
-        {"random_drafts", options->random_drafts, 0, MAX_RANDOM_DRAFTS},
+        {"random_drafts", options->random_drafts, 0, MR_MAX_DRAFTS},
     };
     for (size_t i = 0; i < MR_COUNT(numbers); i++)
         if (!(numbers[i].value >= numbers[i].low && numbers[i].value <= numbers[i].high))
