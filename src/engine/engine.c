@@ -68,6 +68,18 @@ static mr_limits choose_limits(const mr_engine *engine, const mr_engine_options 
     return limits;
 }
 
+/* A drafter that can never draft would only cost memory and time. */
+static mr_status check_round_fits(const mr_engine *engine, mr_error *err)
+{
+    const mr_program_drafter *drafter = &engine->program->drafter;
+    int32_t least = MR_MAX(2, drafter->block_tokens);
+    if (!drafter->name || engine->limits.tokens >= least) return MR_OK;
+    return mr_fail(err, MR_ERR_ARGUMENT,
+                   "the drafter needs steps of %d tokens, but --prefill-chunk and --context allow "
+                   "only %d; raise them",
+                   least, engine->limits.tokens);
+}
+
 /* The memory cap in bytes: the lower of `memory` and `memory_share`, or 0 if neither is set. */
 static size_t choose_memory(const mr_device *device, const mr_engine_options *options)
 {
@@ -132,6 +144,7 @@ static mr_status load(mr_engine *engine, const mr_engine_options *options, mr_er
 
     MR_TRY(choose_device(engine, options, err));
     engine->limits = choose_limits(engine, options);
+    MR_TRY(check_round_fits(engine, err));
     MR_TRY(mr_runner_create(&engine->runner, engine->device, engine->program, &engine->limits,
                             choose_memory(engine->device, options), err));
     return options->preallocate ? mr_runner_warm(engine->runner, err) : MR_OK;
@@ -227,7 +240,7 @@ static mr_engine_stats fixed_stats(const mr_engine *engine)
                    : program->max_drafts ? "n-gram"
                                          : NULL,
         .drafter_reason = engine->no_drafter.status ? engine->no_drafter.message : NULL,
-        .draft_tokens = program->max_drafts,
+        .draft_tokens = MR_MIN(program->max_drafts, engine->limits.tokens - 1),
     };
     for (int32_t g = 0; g < program->n_groups; g++)
         stats.cache_bytes += program->groups[g].page_bytes * engine->cache.pools[g].limit;

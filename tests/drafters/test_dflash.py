@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from support import ROOT, attempt, drafting, families, millrace, oracle
+from support import ROOT, attempt, drafting, families, millrace, oracle, refusal
 from support.dflash_oracle import (
     Oracle,
     config_of,
@@ -273,6 +273,14 @@ def test_tensors_that_do_not_fit_are_named(change, tensors, message, target, sec
 def test_a_block_limits_the_drafts(target, second, tmp_path):
     draft = oracle.write_checkpoint(tmp_path, *second)
     assert "makes at most 7 drafts" in inspect(target, draft, "--draft-tokens", 8)["reason"]
+
+
+def test_a_step_must_hold_a_whole_block(target, second, tmp_path):
+    draft = oracle.write_checkpoint(tmp_path, *second)
+    command = ["bench", target, "--draft", draft, "--device=cpu", "--prompt=8", "--generate=4"]
+    command += ["--draft-tokens=3", "--json", "--prefill-chunk"]
+    assert "needs steps of 8 tokens" in refusal(*command, 7)
+    assert json.loads(millrace(*command, 8))["draft_tokens"] == 3
 
 
 # ---- Real shapes ---------------------------------------------------------------------------------

@@ -193,6 +193,24 @@ static void auto_takes_the_head_only_if_it_fits(void **state)
     close_tiny_engine(&tiny);
 }
 
+static void the_size_of_a_step_limits_the_drafts(void **state)
+{
+    (void)state;
+    mr_engine_options options = {
+        .speculate = MR_SPECULATE_AUTO, .fixed_drafts = true, .prefill_chunk = 3};
+    tiny_engine tiny = open_tiny_engine(RECURRENT, options);
+    generate(&tiny, random_prompt(1, 5), (mr_request_options){.max_tokens = 5, .ignore_eos = true});
+    assert_int_equal(stats_of(&tiny).draft_tokens, 2);
+    assert_in_range(stats_of(&tiny).drafted_tokens, 2, 2 * stats_of(&tiny).drafts);
+    close_tiny_engine(&tiny);
+
+    options.prefill_chunk = 1;
+    tiny = open_tiny_engine(RECURRENT, options);
+    assert_null(stats_of(&tiny).drafter);
+    assert_non_null(strstr(stats_of(&tiny).drafter_reason, "needs steps of 2 tokens"));
+    close_tiny_engine(&tiny);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -201,6 +219,7 @@ int main(void)
         cmocka_unit_test(a_reply_is_the_same_however_it_is_run),
         cmocka_unit_test(a_hybrids_next_turn_finds_the_reply_in_the_prefix_cache),
         cmocka_unit_test(auto_takes_the_head_only_if_it_fits),
+        cmocka_unit_test(the_size_of_a_step_limits_the_drafts),
     };
     int n_failed = cmocka_run_group_tests_name("on the GPU", tests, NULL, NULL);
     on_cpu = true;

@@ -190,9 +190,8 @@ mr_status cli_run_speculative_trial(double *step_seconds, const cli_bench_engine
         return mr_fail(err, MR_ERR_TOO_LONG,
                        "timing drafts takes %d tokens after --prompt %d, but a sequence holds %d",
                        options.max_tokens, workload->prompt, stats->longest_sequence);
-    if (stats->prefill_chunk <= n_drafts)
-        return mr_fail(err, MR_ERR_ARGUMENT, "timing %d drafts needs a --prefill-chunk above that",
-                       n_drafts);
+    if (n_drafts == 0)
+        return mr_fail(err, MR_ERR_ARGUMENT, "timing drafts needs a --prefill-chunk above 1");
 
     int32_t *prompt = mr_alloc(workload->prompt, sizeof *prompt);
     if (!prompt) return mr_fail_memory(err);
