@@ -90,6 +90,7 @@ def all_rows() -> list[Row]:
         ("mtp-miss", dense, (1, 16, 64, 256)),
         ("dflash-miss", dflash, (1, 16, 64)),
         ("moe-miss", moe, (1, 16, 64, 256)),
+        ("model-miss", ("Llama-3.1-8B", "Llama-3.2-1B"), (1, 64)),
     ]
     return [
         Row(name, Setup(*models, drafts), Load(batch, temperature), target)
