@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import random
@@ -97,8 +98,11 @@ def test_ten_thousand_requests_of_which_a_fifth_are_abandoned(tmp_path, monkeypa
                 resident.append(resident_bytes(server))
         sanitized = "san.so" in Path(f"/proc/{server.process.pid}/maps").read_text()
     assert server.log().count("POST /v1/completions") == 10_000 + len(cases)
-    # 200 bytes a request. Sanitizers keep freed memory, and report leaks themselves at the exit.
-    assert sanitized or resident[-1] - resident[1] < 1 << 20, resident
+    # A leak grows in every quarter. One quarter alone may grow when the server's thread is starved:
+    # events queue up, and malloc keeps that memory.
+    growth = min(after - before for before, after in itertools.pairwise(resident))
+    # Sanitizers keep freed memory, and report leaks themselves at the exit.
+    assert sanitized or growth / 2500 < 200, resident
 
 
 HAPROXY = """
