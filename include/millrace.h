@@ -182,7 +182,7 @@ typedef enum mr_speculate {
 
 typedef struct mr_engine_options {
     size_t size;
-    const char *device;    /* "auto" (the default), "cpu", "cuda" or "cuda:N" */
+    const char *device;    /* "auto" (the default), "cpu", "cuda", "cuda:N" or "cuda:N,N,..." */
     uint64_t memory;       /* bytes for weights, buffers and KV cache together */
     float memory_share;    /* or that as a share of the device's memory */
     int32_t context;       /* most tokens in one sequence; default: the model's */
@@ -213,6 +213,22 @@ typedef struct mr_engine_options {
      * or a DFlash, EAGLE-3 or Gemma assistant checkpoint. It turns speculation on, and excludes
      * MR_SPECULATE_NGRAM and MR_SPECULATE_MTP. */
     mr_model *draft;
+
+    /* Several GPUs. The model runs on tensor_parallel_size * pipeline_parallel_size *ranks*, each a
+     * process with one device. `memory` and `threads` are then those of each rank. */
+    int32_t tensor_parallel_size, pipeline_parallel_size;
+    bool expert_parallel; /* each rank holds whole experts, rather than a part of every expert */
+    /* For timing, with random_weights: runs only rank 0's share, and leaves out the collectives. */
+    bool one_rank;
+    /* Several machines, which take equal numbers of ranks. The one with node_rank 0 has the engine,
+     * and listens at master_addr until the others have joined with mr_node_run(). */
+    int32_t n_nodes, node_rank;
+    int32_t master_port;        /* default 29501 */
+    const char *master_addr;    /* default 127.0.0.1 */
+    const char *cluster_secret; /* which all machines must know; at least 16 bytes */
+    /* [pipeline_parallel_size] the layers of each stage; default: by the stages' memory. */
+    const int32_t *stage_layers;
+    const char *rank_program; /* the program `millrace` that runs a rank; default: found on PATH */
 } mr_engine_options;
 
 /* Describes a model, as it would be run with `options`, in a JSON object (for mr_free). Needs only
@@ -234,6 +250,13 @@ MR_API mr_status mr_system_self_test(char **json, const mr_engine_options *optio
 MR_API mr_status mr_engine_create(mr_engine **out, mr_model *model,
                                   const mr_engine_options *options, mr_error *err);
 MR_API void mr_engine_free(mr_engine *engine);
+
+/* Runs the ranks of a machine whose node_rank is not 0, with the model and options that machine 0
+ * has. Returns when the engine there is freed, or with the cause when any rank has failed. */
+MR_API mr_status mr_node_run(mr_model *model, const mr_engine_options *options, mr_error *err);
+
+/* What `rank_program` does when it is started as `millrace rank`. It must end when this returns. */
+MR_API mr_status mr_rank_run(mr_error *err);
 
 typedef struct mr_engine_stats {
     size_t size;

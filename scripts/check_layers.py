@@ -10,7 +10,8 @@ from pathlib import Path
 BELOW: dict[str, tuple[str, ...]] = {
     "cli": ("server",),
     "server": ("base",),
-    "engine": ("model", "runner"),
+    "engine": ("parallel",),
+    "parallel": ("model", "runner"),
     "ops": ("runner",),
     "model": ("text", "program"),
     "runner": ("backend",),

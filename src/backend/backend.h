@@ -99,6 +99,15 @@ typedef struct mr_region {
     void *private_state;
 } mr_region;
 
+/* A rank's stream sockets to those that it exchanges data with; -1 where it has none. They outlive
+ * the device. The CPU sends its data through them, and a GPU only what NCCL needs to connect. */
+typedef struct mr_links {
+    int32_t rank, n_ranks; /* within its pipeline stage */
+    /* Rank 0 has one to each other rank of its stage, and those have only peers[0]. */
+    int peers[MR_MAX_RANKS];
+    int previous, next; /* the same rank of the neighbouring stages */
+} mr_links;
+
 typedef struct mr_backend {
     /* Whatever was made on the device has been freed by now. */
     void (*close)(mr_device *device);
@@ -156,6 +165,22 @@ typedef struct mr_backend {
                                    const int32_t *slots, int32_t count,
                                    const int32_t *slot_accepted, mr_error *err);
 
+    /* Several ranks. All ranks call connect(), once, before they prepare anything. A call may wait
+     * for ever for a rank that has failed: whoever started the ranks then kills them all.
+     *
+     * A device that is not connected leaves the collectives out, so that one rank's share can be
+     * timed. Its MR_ALL_GATHER fills the other ranks' columns with copies of its own. */
+    mr_status (*connect)(mr_device *device, const mr_links *links, mr_error *err);
+    /* Queues a copy of memory on the stage's rank 0 to the same memory on its other ranks. */
+    mr_status (*broadcast)(mr_device *device, void *memory, size_t size, mr_error *err);
+    /* Optional: fails if a connection has. Any thread may call it, at any time after connect(). */
+    mr_status (*check_connections)(mr_device *device, mr_error *err);
+    /* Optional, both or neither: memory for release() on which MR_ALL_REDUCE is faster, once it is
+     * registered. Allocating is local. Registering is collective, and takes all such memory, of
+     * which every rank of the stage has allocated the same sizes in the same order. */
+    mr_status (*allocate_symmetric)(void **out, mr_device *device, size_t size, mr_error *err);
+    mr_status (*register_symmetric)(mr_device *device, mr_error *err);
+
     /* CUDA graphs; optional, all or none. Between begin and end, run() is captured and not done.
      * A replay reads the batch's arrays anew, but keeps its counts and pointers. end_capture() is
      * due even after a failed run(). */
@@ -179,6 +204,8 @@ struct mr_device {
     const mr_backend *backend;
     char name[128];
     size_t total_memory;
+    /* A hash of what decides how it rounds: the kind of processor or card, and of the compiler. */
+    uint64_t arithmetic;
     bool is_gpu;         /* computes in 16 bits, asynchronously */
     bool has_own_memory; /* not the CPU, nor an integrated GPU */
     bool has_fp8;        /* tensor cores */
@@ -186,6 +213,7 @@ struct mr_device {
     mr_error fallback;   /* likewise, why the first optional kernel gave way to a slower one */
 };
 
+mr_device_config mr_device_config_from(const mr_engine_options *options);
 bool mr_device_is_auto(const char *name);
 
 /* "auto" takes the first GPU that is usable, or else the CPU. */

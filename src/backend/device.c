@@ -4,6 +4,21 @@
 #include "backend/backend.h"
 #include "base/error.h"
 
+mr_device_config mr_device_config_from(const mr_engine_options *options)
+{
+    return (mr_device_config){
+        .name = options->device,
+        .cache_dir = options->cache_dir,
+        .threads = options->threads,
+        .cuda_arch = options->cuda_arch,
+        .attention = options->attention,
+        .attention_partition = options->attention_partition,
+        .attention_threshold = options->attention_threshold,
+        .tuning = options->tuning,
+        .deterministic = options->deterministic,
+    };
+}
+
 /* The N of "cuda:N", 0 for "cuda", and -1 for any other name. */
 static int cuda_ordinal(const char *name)
 {

@@ -35,21 +35,6 @@ enum {
 
 /* ---- Options --------------------------------------------------------------------------------- */
 
-mr_device_config mr_device_config_from(const mr_engine_options *options)
-{
-    return (mr_device_config){
-        .name = options->device,
-        .cache_dir = options->cache_dir,
-        .threads = options->threads,
-        .cuda_arch = options->cuda_arch,
-        .attention = options->attention,
-        .attention_partition = options->attention_partition,
-        .attention_threshold = options->attention_threshold,
-        .tuning = options->tuning,
-        .deterministic = options->deterministic,
-    };
-}
-
 static mr_limits choose_limits(const mr_engine *engine, const mr_engine_options *options)
 {
     int32_t context = options->context ? options->context : engine->facts.default_context;

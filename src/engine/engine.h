@@ -74,10 +74,6 @@ void mr_loop_cancel(mr_engine *engine, mr_engine_job *job);
 mr_status mr_loop_call(mr_engine *engine, mr_engine_function *function, void *context,
                        mr_error *err);
 
-/* ---- engine.c -------------------------------------------------------------------------------- */
-
-mr_device_config mr_device_config_from(const mr_engine_options *options);
-
 /* ---- checks.c -------------------------------------------------------------------------------- */
 
 /* Fails in the child of a fork(), which has none of the threads of an engine made in `process`. */

@@ -6,11 +6,14 @@
 
 #include "checkpoint/weight.h"
 
-#define MR_MAX_PARTS 4
+#define MR_MAX_PARTS 6
 #define MR_MAX_SRC 3
 
 /* The most drafts that a round of speculation verifies for one sequence. */
 #define MR_MAX_DRAFTS 15
+
+/* The most ranks of an engine, over all its pipeline stages. */
+#define MR_MAX_RANKS 64
 
 /* ---- What several operators use -------------------------------------------------------------- */
 
@@ -52,10 +55,12 @@ typedef struct mr_cache_layout {
 /* dst[token] = table[id] * scale, in f32. It has no source: the ids come from the batch. An id past
  * the table reads its last row, since a draft model's table may have less padding than the
  * target's.
- */
+ *
+ * A rank may hold only the rows from `first_id` on of a table of `n_ids`. Other ids give zeros. */
 typedef struct mr_embed_op {
     const mr_weight *table;
     float scale;
+    int32_t first_id, n_ids; /* both 0 if the table is whole */
 } mr_embed_op;
 
 /* ---- Linear ---------------------------------------------------------------------------------- */
@@ -77,6 +82,9 @@ typedef struct mr_linear_op {
     /* Takes no part in L2 prefetch. The GEMM before an MoE router should prefetch a large matrix,
      * and not the router's few rows. */
     bool skips_prefetch;
+    /* Its result does not depend on tuning, so that alike ranks that each run it get the same bits.
+     */
+    bool repeatable;
     mr_epilogue epilogue;
     mr_glu glu;
     float cap; /* soft-capping, if not 0: y = cap * tanh(y / cap); only with MR_EPILOGUE_STORE */
@@ -94,7 +102,11 @@ typedef struct mr_linear_op {
  * The sum is over the top_k experts by p, in that order; ties go to the lowest index. w[e] is p[e],
  * divided by the sum of the chosen p if `renormalize`, times factors[e]. The shared expert is added
  * last, with w = sigmoid(its logit). norm(x) and h are rounded to the activation type. All gates
- * and ups have one shape and storage format, and so have all downs. */
+ * and ups have one shape and storage format, and so have all downs.
+ *
+ * With expert parallelism, other ranks hold the first n_before and the last n_after routed experts.
+ * Those are chosen and weighted as usual, but add nothing, and only `factors` has entries for them.
+ */
 typedef struct mr_moe_op {
     int32_t n_routed, top_k; /* both 0 if there is only the shared expert */
     bool shared, renormalize;
@@ -106,12 +118,13 @@ typedef struct mr_moe_op {
     mr_input_format input, hidden_input;  /* quantisers of norm(x) and of h, for all experts */
     mr_glu glu;
     mr_epilogue epilogue; /* stores or adds, in f32; dst may be src[0] */
+    int32_t n_before, n_after;
 } mr_moe_op;
 
-/* These two count the shared expert. */
+/* These two count the shared expert. The first counts only those that the operator holds. */
 static inline int32_t mr_count_experts(const mr_moe_op *op)
 {
-    return op->n_routed + op->shared;
+    return op->n_routed - op->n_before - op->n_after + op->shared;
 }
 
 static inline int32_t mr_experts_per_token(const mr_moe_op *op)
@@ -378,6 +391,28 @@ typedef struct mr_selector_op {
     int32_t top_k; /* at most MR_MAX_CANDIDATES, and at most the vocabulary */
 } mr_selector_op;
 
+/* ---- Collectives ----------------------------------------------------------------------------- */
+
+/* Exchanges among the ranks of a pipeline stage, or with the same rank of the next or the previous
+ * stage. Every view starts at column 0, so its rows are contiguous. */
+typedef enum mr_collective {
+    /* dst = the sum of all ranks' dst, in f32, and with the same bits on every rank. */
+    MR_ALL_REDUCE,
+    /* A row of dst = all ranks' rows of src[0], side by side. Both have the same type. The memory
+     * of src[0] has room for rows as wide as the widest rank's. */
+    MR_ALL_GATHER,
+    MR_SEND,    /* src[0], to the next stage */
+    MR_RECEIVE, /* dst, from the previous stage */
+} mr_collective;
+
+typedef struct mr_collective_op {
+    mr_collective kind;
+    /* Only for MR_ALL_GATHER. */
+    bool logit_rows; /* there is a row for each row of logits, and not for each token */
+    int32_t n_ranks;
+    const int32_t *starts; /* [n_ranks + 1] where each rank's columns start in dst */
+} mr_collective_op;
+
 /* ---- Any operator ---------------------------------------------------------------------------- */
 
 typedef enum mr_op_kind {
@@ -395,6 +430,7 @@ typedef enum mr_op_kind {
     MR_OP_CENTROID_HEAD,
     MR_OP_CONVOLUTION,
     MR_OP_SELECTOR,
+    MR_OP_COLLECTIVE,
 } mr_op_kind;
 
 /* An operand: a row-major [rows][width] array, of which the operator may use only some columns. */
@@ -426,6 +462,7 @@ typedef struct mr_op {
         mr_centroid_head_op centroid_head;
         mr_convolution_op convolution;
         mr_selector_op selector;
+        mr_collective_op collective;
     };
 } mr_op;
 

@@ -194,7 +194,7 @@ static mr_status write_together(mr_builder *b, const mr_op *const *layers, int32
 
 mr_status mr_block_all_cache_writes(mr_builder *b, mr_view src)
 {
-    enum { MOST = MR_MAX_PARTS / 2 };
+    enum { MOST = 2 };
     for (int32_t first = 0, n = b->architecture->n_layers; first < n; first += MOST)
         MR_TRY(write_together(b, b->attention + first, MR_MIN(n - first, MOST), src));
     return MR_OK;

@@ -18,8 +18,8 @@ mr_status mr_block_gated_delta(mr_builder *b, const mr_delta_op *shape, const mr
  * and V, with the same prologue as its QKV projection, and then the write. */
 void mr_block_cache_write(mr_builder *b, int32_t layer, mr_view src);
 
-/* The same for all layers, which have heads of one shape, from one input and with no prologue. The
- * layers share as few GEMMs as MR_MAX_PARTS allows. */
+/* The same for all layers, which have heads of one shape, from one input and with no prologue. Every
+ * two layers share a GEMM. */
 mr_status mr_block_all_cache_writes(mr_builder *b, mr_view src);
 
 /* Feed-forward networks. The last is Gemma 4's: it runs both, and closes the branch itself. */
