@@ -8,7 +8,7 @@ section() {
     "$program" "$@" --help | sed 's/\\/\\e/g; s/-/\\-/g' | awk -v only="${only:-}" '
         /^[A-Z][A-Za-z ]*:$/ {
             title = substr($0, 1, length($0) - 1)
-            is_shared = title ~ /^(Model|Engine|Device) options$/
+            is_shared = title ~ /^(Model|Engine|Device|Parallel) options$/
             if (!only && is_shared) shared = shared (shared ? ", " : "") toupper(title)
             next
         }
@@ -49,7 +49,7 @@ END
             section bench --op attention | sed '1s/bench/& \\-\\-op NAME/'
         fi
     done
-    for title in "Engine options" "Device options" "Model options"; do
+    for title in "Engine options" "Device options" "Parallel options" "Model options"; do
         echo ".SH ${title^^}"
         only=$title section run
     done

@@ -153,6 +153,17 @@ EngineOptions = struct(
     draft_tokens=c_int32,
     fixed_drafts=c_bool,
     draft=c_void_p,
+    tensor_parallel_size=c_int32,
+    pipeline_parallel_size=c_int32,
+    expert_parallel=c_bool,
+    one_rank=c_bool,
+    n_nodes=c_int32,
+    node_rank=c_int32,
+    master_port=c_int32,
+    master_addr=c_char_p,
+    cluster_secret=c_char_p,
+    stage_layers=POINTER(c_int32),
+    rank_program=c_char_p,
 )
 EngineStats = struct(
     "mr_engine_stats",

@@ -27,7 +27,7 @@ int cli_doctor(int argc, char **argv);
 
 /* ---- Command lines --------------------------------------------------------------------------- */
 
-enum { CLI_MAX_DRAFT_TOKENS = 15 };
+enum { CLI_MAX_DRAFT_TOKENS = 15, CLI_MAX_RANKS = 64 };
 
 /* Every use of an option that may be repeated. `items` is for mr_free(), and points into argv. */
 typedef struct cli_list {
@@ -87,6 +87,7 @@ typedef struct cli_syntax {
     const cli_option *options; /* up to one without a name; or NULL */
     mr_engine_options *engine; /* if given, the shared options are taken too, and change it */
     bool device_only;          /* of those, only the ones that need no model */
+    bool starts_no_engine;     /* so several machines need no secret */
     cli_source *model;         /* if given, the model options are taken too, and change it */
     /* If given beside `model`, so are the options of a command that answers API requests. They set
      * the names and `defaults` here, and the model's template. */

@@ -200,6 +200,7 @@ int cli_inspect(int argc, char **argv)
         .operands = {{.name = "MODEL", .text = &source.name}},
         .options = own,
         .engine = &engine,
+        .starts_no_engine = true,
         .model = &source,
     };
     cli_parse(&syntax, argc, argv);

@@ -6,6 +6,7 @@
 #include "base/buffer.h"
 #include "base/file.h"
 #include "cli/arguments.h"
+#include "cli/parallel_options.h"
 #include "cli/values.h"
 
 /* ---- The engine and the device --------------------------------------------------------------- */
@@ -39,7 +40,9 @@ static bool names_device(const char *text)
     if (!strcmp(text, "auto") || !strcmp(text, "cpu") || !strcmp(text, "cuda")) return true;
     if (strncmp(text, "cuda:", strlen("cuda:")) != 0) return false;
     text += strlen("cuda:");
-    return *text && !text[strspn(text, "0123456789")];
+    int32_t cards[CLI_MAX_RANKS];
+    return !text[strspn(text, "0123456789,")] &&
+           cli_read_numbers(cards, CLI_MAX_RANKS, text, 0, INT32_MAX);
 }
 
 /* Option values that need converting for mr_engine_options. A choice is -1 unless given. */
@@ -62,7 +65,7 @@ static void apply_engine(mr_engine_options *engine, const spelled_values *given,
                         "--attention takes auto, direct or split:PARTITION[:THRESHOLD], not '%s'",
                         given->attention);
     if (engine->device && !names_device(engine->device))
-        cli_usage_error(command, "--device takes auto, cpu, cuda or cuda:N, not '%s'",
+        cli_usage_error(command, "--device takes auto, cpu, cuda or cuda:N[,N...], not '%s'",
                         engine->device);
 }
 
@@ -128,6 +131,7 @@ void cli_parse(const cli_syntax *syntax, int argc, char **argv)
     api_defaults no_defaults = {0},
                  *defaults = syntax->requests ? &syntax->requests->defaults : &no_defaults;
     const char *revision = NULL;
+    cli_parallel_values parallel = {0};
     model->config_overrides = kept.config_overrides = json_object();
     model->generation_overrides = kept.generation_overrides = json_object();
     kept.template_kwargs = json_object();
@@ -154,8 +158,8 @@ void cli_parse(const cli_syntax *syntax, int argc, char **argv)
         {0},
     };
     const cli_option device_options[] = {
-        {"--device", "auto|cpu|cuda[:N]", "where to run; auto takes a GPU if there is one",
-         .text = &engine->device},
+        {"--device", syntax->device_only ? "auto|cpu|cuda[:N]" : "auto|cpu|cuda[:N,N...]",
+         "where to run; auto takes a GPU if there is one", .text = &engine->device},
         {"--threads", "N", "threads on the CPU; default: one a core", .integer = &engine->threads,
          .min = 1, .max = 1024},
         {"--attention", "auto|direct|split:PARTITION[:THRESHOLD]", "the form of decode attention",
@@ -206,8 +210,30 @@ void cli_parse(const cli_syntax *syntax, int argc, char **argv)
          .flag = &engine->deterministic},
         {0},
     };
+    const cli_option parallel_options[] = {
+        {"--tensor-parallel-size", "N", "GPUs that share each layer",
+         .integer = &engine->tensor_parallel_size, .min = 1, .max = CLI_MAX_RANKS, .alias = "-tp"},
+        {"--pipeline-parallel-size", "N", "stages, each with some of the layers",
+         .integer = &engine->pipeline_parallel_size, .min = 1, .max = CLI_MAX_RANKS,
+         .alias = "-pp"},
+        {"--enable-expert-parallel", NULL, "each GPU holds whole experts",
+         .flag = &engine->expert_parallel, .alias = "-ep"},
+        {"--stage-layers", "N,N...", "each stage's layers; default: by its memory",
+         .text = &parallel.stage_layers},
+        {"--nnodes", "N", "machines, which all set $MILLRACE_CLUSTER_SECRET",
+         .integer = &engine->n_nodes, .min = 1, .max = CLI_MAX_RANKS, .alias = "-n"},
+        {"--node-rank", "N", "this machine; all but 0 only run ranks",
+         .integer = &engine->node_rank, .max = CLI_MAX_RANKS - 1, .alias = "-r"},
+        {"--master-addr", "ADDRESS", "of machine 0; default 127.0.0.1",
+         .text = &engine->master_addr},
+        {"--master-port", "N", "where it waits for the others; default 29501",
+         .integer = &engine->master_port, .min = 1, .max = 65535},
+        {"--headless", NULL, "as in vLLM; a --node-rank above 0 implies it",
+         .flag = &parallel.headless},
+        {0},
+    };
 
-    cli_section sections[7];
+    cli_section sections[8];
     int n_sections = 0;
     if (syntax->options) sections[n_sections++] = (cli_section){"Options", syntax->options};
     if (syntax->requests)
@@ -216,11 +242,17 @@ void cli_parse(const cli_syntax *syntax, int argc, char **argv)
     if (syntax->engine && !syntax->device_only)
         sections[n_sections++] = (cli_section){"Engine options", engine_options};
     if (syntax->engine) sections[n_sections++] = (cli_section){"Device options", device_options};
+    if (syntax->engine && !syntax->device_only)
+        sections[n_sections++] = (cli_section){"Parallel options", parallel_options};
     if (syntax->compatible)
         sections[n_sections++] = (cli_section){"Options as in vLLM", syntax->compatible};
     if (syntax->unlisted) sections[n_sections++] = (cli_section){NULL, syntax->unlisted};
     cli_read_arguments(syntax, sections, n_sections, argc, argv);
     apply_engine(engine, &given, argv[0]);
+    if (syntax->device_only && engine->device && strchr(engine->device, ','))
+        cli_usage_error(argv[0], "--device takes one device here, not '%s'", engine->device);
+    cli_parallel_apply(engine, &parallel, argv[0]);
+    if (!syntax->starts_no_engine) cli_parallel_read_secret(engine, argv[0]);
     apply_speculation(engine, given.speculate, model->draft, argv[0]);
     if (syntax->requests) apply_requests(syntax->requests, model->name);
     if (revision) apply_revision(model, revision, argv[0]);

@@ -55,6 +55,20 @@ static bool read_number(const cli_option *option, const char *text)
     return true;
 }
 
+int32_t cli_read_numbers(int32_t *numbers, int32_t capacity, const char *text, int32_t min,
+                         int32_t max)
+{
+    for (int32_t count = 0; count < capacity;) {
+        char *end;
+        long long number = strtoll(text, &end, 10);
+        if (end == text || number < min || number > max || (*end && *end != ',')) break;
+        numbers[count++] = (int32_t)number;
+        if (!*end) return count;
+        text = end + 1;
+    }
+    return 0;
+}
+
 static bool read_seed(uint64_t *seed, const char *text)
 {
     char *end;

@@ -16,5 +16,10 @@ void cli_describe_value(char *words, size_t size, const cli_option *option);
 /* Whether `text` is one of the `words`, such as "off|cached". Gives its place among them. */
 bool cli_read_choice(int *choice, const char *words, const char *text);
 
+/* Reads whole numbers from `min` to `max` with commas between them. Gives their count, or 0 if
+ * `text` is anything else or has more than `capacity`. */
+int32_t cli_read_numbers(int32_t *numbers, int32_t capacity, const char *text, int32_t min,
+                         int32_t max);
+
 /* Exits unless `succeeded`. A command line is read before there is anything to clean up. */
 void cli_require_memory(bool succeeded);

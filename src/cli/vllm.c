@@ -9,7 +9,7 @@
 
 /* ---- Options that are accepted or refused ---------------------------------------------------- */
 
-#define ONE_DEVICE "a model runs on one device"
+#define NO_CONTEXT_PARALLEL "the KV cache is cut by heads and by layers, not by tokens"
 #define NO_LORA "LoRA adapters are not served; merge the adapter into the weights"
 #define NO_TLS "the server speaks plain HTTP; put a proxy in front of it for TLS"
 
@@ -49,11 +49,12 @@ static const cli_option UNLISTED[] = {
     {.name = "--enable-flashinfer-autotune"},
     {.name = "--enable-log-requests"},
     {.name = "--enforce-eager"},
-    {"--enable-expert-parallel", .alias = "-ep"},
+    {.name = "--no-enable-expert-parallel"},
     {"--api-server-count", .value = "N"},
     {"--attention-backend", .value = "NAME"},
     {"--compilation-config", "JSON", .alias = "-cc"},
     {"--distributed-executor-backend", .value = "NAME"},
+    {"--distributed-timeout-seconds", .value = "N"},
     {"--gdn-prefill-backend", .value = "NAME"},
     {"--guided-decoding-backend", .value = "NAME"},
     {"--mamba-cache-mode", .value = "NAME"},
@@ -69,10 +70,14 @@ static const cli_option UNLISTED[] = {
     {"--uvicorn-log-level", .value = "NAME"},
 
     /* Refused, but for the values that ask for what we do. */
-    {"--tensor-parallel-size", "N", .alias = "-tp", .only = "1", .refusal = ONE_DEVICE},
-    {"--pipeline-parallel-size", "N", .alias = "-pp", .only = "1", .refusal = ONE_DEVICE},
-    {"--data-parallel-size", "N", .alias = "-dp", .only = "1", .refusal = ONE_DEVICE},
-    {"--cpu-offload-gb", "N", .only = "0", .refusal = ONE_DEVICE},
+    {"--data-parallel-size", "N", .alias = "-dp", .only = "1",
+     .refusal = "start a server for each replica, behind a router such as vllm-router"},
+    {"--decode-context-parallel-size", "N", .alias = "-dcp", .only = "1",
+     .refusal = NO_CONTEXT_PARALLEL},
+    {"--prefill-context-parallel-size", "N", .alias = "-pcp", .only = "1",
+     .refusal = NO_CONTEXT_PARALLEL},
+    {"--cpu-offload-gb", "N", .only = "0",
+     .refusal = "weights stay on the GPUs; see --tensor-parallel-size and --quantize"},
     {"--runner", "NAME", .alias = "--task", .only = "auto|generate",
      .refusal = "models only generate text"},
     {"--config-format", "NAME", .only = "auto|hf|mistral", .refusal = "config.json is read"},

@@ -22,9 +22,9 @@ static bool is_among(const char *words, const char *text)
 /* These change only which tokens vLLM drafts, or how fast, and so never an answer. */
 #define WITHOUT_EFFECT                                                                             \
     "attention_backend|code_revision|disable_by_batch_size|disable_padded_drafter_batch|"          \
-    "draft_load_config|draft_sample_method|enforce_eager|kv_cache_dtype|max_model_len|"            \
-    "moe_backend|num_speculative_tokens_per_batch_size|prompt_lookup_max|prompt_lookup_min|"       \
-    "quantization|use_local_argmax_reduction"
+    "draft_load_config|draft_sample_method|draft_tensor_parallel_size|enforce_eager|"              \
+    "kv_cache_dtype|max_model_len|moe_backend|num_speculative_tokens_per_batch_size|"              \
+    "prompt_lookup_max|prompt_lookup_min|quantization|use_local_argmax_reduction"
 
 #define NO_SYNTHETIC "a draft is accepted only if it is the model's own token"
 
@@ -32,7 +32,6 @@ static bool is_among(const char *words, const char *text)
 static const struct refused_key {
     const char *name, *only, *refusal;
 } REFUSED[] = {
-    {"draft_tensor_parallel_size", "1", "a model runs on one device"},
     {"parallel_drafting", "false", "of the drafters, only DFlash drafts a block at once"},
     {"rejection_sample_method", "\"standard\"|\"strict\"|\"probabilistic\"", NO_SYNTHETIC},
     {"synthetic_acceptance_length", "", NO_SYNTHETIC},

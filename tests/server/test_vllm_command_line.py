@@ -66,7 +66,7 @@ def test_the_model_and_its_names_come_in_any_order(folder, line):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("--tensor-parallel-size 2", "--tensor-parallel-size 2 is not supported: a model runs on"),
+        ("-dcp 2", "--decode-context-parallel-size 2 is not supported: the KV cache"),
         ("-dp=8", "--data-parallel-size 8 is not supported"),
         ("--speculative_config.method medusa", "the method 'medusa' is not supported"),
         ("--spec-method eagle --spec-model x", "the method 'eagle' is not supported"),
@@ -87,7 +87,7 @@ def test_the_model_and_its_names_come_in_any_order(folder, line):
         ),
         ("-sc.model [1]", "model takes a name"),
         ("-sc.revision main", "revision is for a model that is a hub name"),
-        ("-sc.draft_tensor_parallel_size 2", "draft_tensor_parallel_size 2 is not supported"),
+        ("-sc.parallel_drafting true", "parallel_drafting true is not supported"),
         ("-sc.rejection_sample_method synthetic", '"synthetic" is not supported'),
         ("-sc.synthetic_acceptance_length 3", "synthetic_acceptance_length 3 is not supported"),
         ("-sc.speculative_token_tree x", "the key 'speculative_token_tree' is not supported"),

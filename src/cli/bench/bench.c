@@ -236,6 +236,8 @@ int cli_bench(int argc, char **argv)
          .min = 1, .max = MOST_REPEATS},
         {"--random-weights", NULL, "fill the weights on the device; needs only the config",
          .flag = &bench.options.random_weights},
+        {"--one-rank", NULL, "time one rank's share of the model, without the collectives",
+         .flag = &bench.options.one_rank},
         {"--profile", NULL, "time each operator, and mark the decode steps for a profiler",
          .flag = &bench.profile},
         {"--json", NULL, "print one JSON object", .flag = &bench.json},

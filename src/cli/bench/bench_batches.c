@@ -8,6 +8,7 @@
 #include "cli/bench/batches_trial.h"
 #include "cli/bench/bench_trial.h"
 #include "cli/cli.h"
+#include "cli/values.h"
 
 enum { MOST_SIZES = 32, LARGEST_BATCH = 1024, LONGEST = 1 << 30 };
 
@@ -172,17 +173,14 @@ static void insert_size(size_list *list, int32_t size)
 static size_list read_sizes(const char *option, const char *text, int32_t most)
 {
     size_list list = {0};
-    for (const char *next = text; next;) {
-        char *end;
-        long long size = strtoll(next, &end, 10);
-        if (size < 1 || size > most || (*end && *end != ',') || list.count == MOST_SIZES)
-            cli_usage_error("bench",
-                            "%s takes up to %d whole numbers from 1 to %d, with commas between "
-                            "them, not '%s'",
-                            option, MOST_SIZES, most, text);
-        insert_size(&list, (int32_t)size);
-        next = *end ? end + 1 : NULL;
-    }
+    int32_t sizes[MOST_SIZES],
+        count = text ? cli_read_numbers(sizes, MOST_SIZES, text, 1, most) : 0;
+    if (text && !count)
+        cli_usage_error("bench",
+                        "%s takes up to %d whole numbers from 1 to %d, with commas between them, "
+                        "not '%s'",
+                        option, MOST_SIZES, most, text);
+    for (int32_t i = 0; i < count; i++) insert_size(&list, sizes[i]);
     return list;
 }
 
@@ -199,6 +197,8 @@ int cli_bench_batches(int argc, char **argv)
          .integer = &bench.steps, .min = 1, .max = 1 << 20},
         {"--random-weights", NULL, "fill the weights on the device; needs only the config",
          .flag = &bench.options.random_weights},
+        {"--one-rank", NULL, "time one rank's share of the model, without the collectives",
+         .flag = &bench.options.one_rank},
         {"--json", NULL, "print one JSON object", .flag = &bench.json},
         {0},
     };
