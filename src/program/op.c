@@ -44,11 +44,12 @@ static size_t matrix_bytes(const mr_op *op, bool on_gpu)
     return bytes;
 }
 
-/* B tokens that each take k of E experts are expected to reach E (1 - (1 - k / E)^B) of them. */
+/* B tokens that each take k of E experts reach each with the probability
+ * 1 - (1 - k / E)^B. Only those that the operator holds are read. */
 static double experts_reached(const mr_moe_op *op, int32_t n_tokens)
 {
     double missed = op->n_routed ? pow(1 - (double)op->top_k / op->n_routed, n_tokens) : 0;
-    return op->n_routed * (1 - missed) + op->shared;
+    return (mr_count_experts(op) - op->shared) * (1 - missed) + op->shared;
 }
 
 /* The state that the delta rule itself defines: the matrices, and the inputs that the convolution

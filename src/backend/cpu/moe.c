@@ -6,8 +6,10 @@
 
 enum { CHUNK_TOKENS = 512 }; /* taken at a time, which bounds the results that are kept */
 
+enum { ABSENT = -1 }; /* an expert that another rank holds */
+
 typedef struct choice {
-    int32_t expert;
+    int32_t expert; /* among those that the operator holds, or ABSENT */
     float weight;
     int32_t row; /* of its result */
 } choice;
@@ -98,6 +100,8 @@ static void choose_routed(choice *choices, const float *scores, const mr_moe_op 
     for (int32_t k = 0; k < op->top_k; k++) {
         int32_t e = choices[k].expert;
         choices[k].weight = expf(scores[e] - largest) / total * (op->factors ? op->factors[e] : 1);
+        bool held = e >= op->n_before && e < op->n_routed - op->n_after;
+        choices[k].expert = held ? e - op->n_before : ABSENT;
     }
 }
 
@@ -112,7 +116,7 @@ static void choose(void *context, size_t token, int worker)
     if (op->n_routed) choose_routed(choices, scores, op);
     if (op->shared)
         choices[op->top_k] =
-            (choice){.expert = op->n_routed, .weight = mr_sigmoid(scores[op->n_routed])};
+            (choice){.expert = job->n_experts - 1, .weight = mr_sigmoid(scores[op->n_routed])};
 }
 
 /* ---- Results --------------------------------------------------------------------------------- */
@@ -141,6 +145,7 @@ static void add_up(void *context, size_t token, int worker)
     memset(sum, 0, width * sizeof *sum);
     for (int32_t k = 0; k < job->n_choices; k++) {
         const choice *chosen = &job->choices[token * job->n_choices + k];
+        if (chosen->expert == ABSENT) continue;
         const float *result = job->results + chosen->row * width;
         for (size_t c = 0; c < width; c++) sum[c] += chosen->weight * result[c];
     }

@@ -421,6 +421,26 @@ static void an_id_past_the_table_reads_its_last_row(void **state)
     assert_memory_equal(rows, ((float[]){6, 8, 10, 12, 10, 12, 2, 4}), sizeof rows);
 }
 
+static void a_rank_gives_zeros_for_the_rows_of_others(void **state)
+{
+    (void)state;
+    const float elements[][2] = {{1, 2}, {3, 4}, {5, 6}, {7, 8}, {9, 10}};
+    const int32_t tokens[] = {0, 1, 2, 3, 4, 5, -1, -2}, slots[] = {INT32_MAX, 2};
+    const float expected[][16] = {
+        {2, 4, 6, 8}, {[4] = 10, 12, 14, 16, [14] = 10, 12}, {[8] = 18, 20, 18, 20, 18, 20}};
+    for (int32_t rank = 0; rank < 3; rank++) {
+        int32_t first = 2 * rank;
+        mr_weight table = {
+            .rows = rank < 2 ? 2 : 1, .columns = 2, .elements.data = elements[first]};
+        mr_op op = {MR_OP_EMBED, "embed", MR_F32, .dst = {2, MR_F32},
+                    .embed = {&table, 2, first, 5}};
+        float rows[16];
+        run_once(&op, &(mr_operands){.dst = memset(rows, 0xFF, sizeof rows)},
+                 &(mr_batch){.n_tokens = 8, .tokens = tokens, .slots = slots});
+        assert_memory_equal(rows, expected[rank], sizeof rows);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -431,6 +451,7 @@ int main(void)
         cmocka_unit_test(a_merge_norms_each_branch_and_their_sum),
         cmocka_unit_test(attention_rounds_where_the_definition_does),
         cmocka_unit_test(an_id_past_the_table_reads_its_last_row),
+        cmocka_unit_test(a_rank_gives_zeros_for_the_rows_of_others),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
