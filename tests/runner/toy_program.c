@@ -74,7 +74,8 @@ void build_toy_program(toy_program *toy)
     for (int j = 0; j < TOY_HEAD_SIZE / 2; j++) toy->frequencies[j] = powf(0.5f, (float)j);
 
     const mr_weight *table = add_weight(toy, TOY_VOCABULARY, TOY_WIDTH);
-    add_op(toy, MR_OP_EMBED, "embed", (mr_view){0}, STREAM)->embed = (mr_embed_op){table, 1};
+    add_op(toy, MR_OP_EMBED, "embed", (mr_view){0}, STREAM)->embed =
+        (mr_embed_op){table, .scale = 1};
     for (int32_t layer = 0; layer < TOY_LAYERS; layer++) add_layer(toy, layer);
     add_op(toy, MR_OP_LINEAR, "head", STREAM, LOGITS)->linear = (mr_linear_op){
         .parts = {table}, .n_parts = 1, .norm = {toy->norm, 1e-5f}, .logit_rows = true};

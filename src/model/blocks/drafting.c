@@ -10,7 +10,7 @@
 void mr_block_target_embedding(mr_builder *b, mr_view dst, float scale)
 {
     mr_emit(b, MR_OP_EMBED, "draft_embed", (mr_view){0}, dst)->embed =
-        (mr_embed_op){b->target->embedding, scale};
+        (mr_embed_op){b->target->embedding, .scale = scale};
 }
 
 mr_linear_op *mr_block_target_head(mr_builder *b, mr_rmsnorm norm, mr_view src)

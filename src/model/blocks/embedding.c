@@ -41,6 +41,7 @@ mr_status mr_block_embedding(mr_builder *b, mr_view residual)
     float scale = architecture->scaled_embedding ? mr_embedding_scale(b, residual.width) : 1;
     if (source->embedding_scale != 0) scale = source->embedding_scale;
     b->embedding_scale = scale;
-    mr_emit(b, MR_OP_EMBED, "embed", (mr_view){0}, residual)->embed = (mr_embed_op){table, scale};
+    mr_emit(b, MR_OP_EMBED, "embed", (mr_view){0}, residual)->embed =
+        (mr_embed_op){table, .scale = scale};
     return MR_OK;
 }

@@ -19,7 +19,7 @@ mr_status mr_block_per_layer_embedding(mr_per_layer_inputs *out, mr_builder *b, 
     MR_TRY(mr_source_matrix(table, b->source, &request));
     b->idle_bytes += mr_weight_bytes(table);
     mr_emit(b, MR_OP_EMBED, "embed_inputs", (mr_view){0}, out->embedded)->embed =
-        (mr_embed_op){table, mr_embedding_scale(b, each)};
+        (mr_embed_op){table, .scale = mr_embedding_scale(b, each)};
 
     const mr_linear_spec project = {"project_inputs",
                                     .parts = {{"per_layer_model_projection", .rows = all}}};

@@ -53,7 +53,7 @@ static mr_status add_input(mr_builder *b, mr_view g, mr_view joined)
 {
     mr_view embedded = mr_declare(b, "residual", g.width, MR_F32);
     mr_emit(b, MR_OP_EMBED, "draft_embed", (mr_view){0}, embedded)->embed =
-        (mr_embed_op){b->embedding, 1};
+        (mr_embed_op){b->embedding, .scale = 1};
     mr_op *join = mr_emit(b, MR_OP_CONCAT, "draft_join", embedded, joined);
     join->src[1] = g;
     join->concat = (mr_concat_op){.widths = {g.width, g.width}};

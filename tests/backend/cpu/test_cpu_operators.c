@@ -414,7 +414,7 @@ static void an_id_past_the_table_reads_its_last_row(void **state)
     const float elements[][2] = {{1, 2}, {3, 4}, {5, 6}};
     const int32_t tokens[] = {1, 3, -1, -2}, slots[] = {INT32_MAX, 0};
     mr_weight table = {.rows = 3, .columns = 2, .elements.data = elements};
-    mr_op op = {MR_OP_EMBED, "embed", MR_F32, .dst = {2, MR_F32}, .embed = {&table, 2}};
+    mr_op op = {MR_OP_EMBED, "embed", MR_F32, .dst = {2, MR_F32}, .embed = {&table, .scale = 2}};
     float rows[8];
     run_once(&op, &(mr_operands){.dst = rows},
              &(mr_batch){.n_tokens = 4, .tokens = tokens, .slots = slots});
