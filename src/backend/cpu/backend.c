@@ -1,5 +1,6 @@
 /* The CPU's table of functions. Nothing is queued: each call returns with its work done. */
 #include <stdio.h>
+#include <unistd.h>
 
 #include "backend/cpu/cpu.h"
 #include "backend/host_memory.h"
@@ -75,7 +76,9 @@ static mr_status prepare(mr_prepared **out, mr_device *device, const mr_op *op,
 {
     *out = NULL;
     mr_cpu *cpu = mr_as_cpu(device);
-    MR_TRY(mr_cpu_need_scratch(cpu, OPERATORS[op->kind]->scratch(op, limits), err));
+    MR_TRY(op->kind == MR_OP_COLLECTIVE
+               ? mr_cpu_prepare_collective(cpu, op, err)
+               : mr_cpu_need_scratch(cpu, OPERATORS[op->kind]->scratch(op, limits), err));
     cpu_prepared *self = mr_alloc(1, sizeof *self);
     if (!self) return mr_fail_memory(err);
     *self = (cpu_prepared){.op = *op, .limits = *limits};
@@ -102,6 +105,8 @@ static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands
         return mr_fail(err, MR_ERR_ARGUMENT, "an operator that was prepared for %d rows got %d",
                        too_many_tokens ? self->limits.tokens : self->limits.logit_rows,
                        too_many_tokens ? batch->n_tokens : batch->n_logit_rows);
+    if (self->op.kind == MR_OP_COLLECTIVE)
+        return mr_cpu_run_collective(mr_as_cpu(device), &self->op, operands, batch, err);
     OPERATORS[self->op.kind]->run(mr_as_cpu(device), &self->op, operands, batch);
     return MR_OK;
 }
@@ -206,6 +211,8 @@ static const mr_backend BACKEND = {
     .post_drafts = mr_cpu_post_drafts,
     .collect_drafts = mr_cpu_collect_drafts,
     .advance_positions = mr_cpu_advance_positions,
+    .connect = mr_cpu_connect,
+    .broadcast = mr_cpu_broadcast,
     .wait = already_done,
     .start_timer = start_timer,
     .stop_timer = stop_timer,
@@ -216,6 +223,15 @@ static const mr_cpu_kernels *widest_kernels(void)
 {
     if (mr_cpu_avx512_kernels()) return mr_cpu_avx512_kernels();
     return mr_cpu_avx2_kernels() ? mr_cpu_avx2_kernels() : mr_cpu_portable_kernels();
+}
+
+/* The C library counts too, since expf() and the like are not correctly rounded. */
+static uint64_t hash_arithmetic(const mr_cpu_kernels *kernels)
+{
+    char library[64] = "", text[256];
+    confstr(_CS_GNU_LIBC_VERSION, library, sizeof library);
+    snprintf(text, sizeof text, "%s, %s, %s", kernels->name, library, __VERSION__);
+    return mr_hash(0, text, strlen(text));
 }
 
 mr_status mr_cpu_open(mr_device **out, const mr_device_config *config, mr_error *err)
@@ -229,7 +245,9 @@ mr_status mr_cpu_open(mr_device **out, const mr_device_config *config, mr_error 
         return status;
     }
     cpu->kernels = widest_kernels();
-    cpu->device = (mr_device){.backend = &BACKEND, .total_memory = mr_host_total_memory()};
+    cpu->device = (mr_device){.backend = &BACKEND,
+                              .total_memory = mr_host_total_memory(),
+                              .arithmetic = hash_arithmetic(cpu->kernels)};
     int n_threads = mr_pool_size(cpu->pool);
     snprintf(cpu->device.name, sizeof cpu->device.name, "CPU (%s, %d thread%s)", cpu->kernels->name,
              n_threads, n_threads == 1 ? "" : "s");

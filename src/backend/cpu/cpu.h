@@ -22,6 +22,7 @@ typedef struct mr_cpu {
     struct mr_cpu_weight *weights; /* a list of those in use */
     size_t allocated, borrowed;    /* bytes: of blocks, and of stored weights */
     double timer_start;
+    mr_links links; /* all zero until it is connected */
 } mr_cpu;
 
 static inline mr_cpu *mr_as_cpu(mr_device *device)
@@ -79,6 +80,14 @@ mr_cpu_scratch_size mr_cpu_gemm_scratch(size_t n_tokens, size_t width, size_t n_
 /* Dequantises a token whose codes and scales an mr_rows_op wrote. */
 void mr_cpu_read_quantized_row(float *x, const mr_operands *operands, size_t token, int32_t width,
                                const mr_input_format *format);
+
+/* ---- collective.c: the one operator that can fail, and entries of mr_backend ----------------- */
+
+mr_status mr_cpu_prepare_collective(mr_cpu *cpu, const mr_op *op, mr_error *err);
+mr_status mr_cpu_run_collective(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
+                                const mr_batch *batch, mr_error *err);
+mr_status mr_cpu_connect(mr_device *device, const mr_links *links, mr_error *err);
+mr_status mr_cpu_broadcast(mr_device *device, void *memory, size_t size, mr_error *err);
 
 /* ---- sampler.c: sampling one row, and entries of mr_backend ---------------------------------- */
 
