@@ -57,7 +57,15 @@ include(cmake/marked.cmake)
 embed(page_files.c server/page.h api_page_file api_page_files src/server/page
   src/server/page/* ${MARKED_SCRIPT})
 
-add_library(millrace_objects OBJECT ${LIBRARY_SOURCES} kernel_sources.c)
+# Ranks work together only if they were built from the same sources.
+file(GLOB_RECURSE identified CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+  include/*.h src/*.c src/*.h src/*.cu src/*.cuh)
+add_custom_command(OUTPUT build_id.c
+  COMMAND ${CMAKE_COMMAND} -DOUTPUT=${PROJECT_BINARY_DIR}/build_id.c "-DSOURCES=${identified}"
+          -DVERSION=${PROJECT_VERSION} -P cmake/build_id.cmake
+  DEPENDS ${identified} cmake/build_id.cmake WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} VERBATIM)
+
+add_library(millrace_objects OBJECT ${LIBRARY_SOURCES} kernel_sources.c build_id.c)
 target_include_directories(millrace_objects PUBLIC include src)
 target_link_libraries(millrace_objects PUBLIC PkgConfig::LIBRARY_DEPS Threads::Threads m ${CMAKE_DL_LIBS})
 

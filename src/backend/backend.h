@@ -229,6 +229,8 @@ mr_status mr_cuda_open(mr_device **out, int ordinal, const mr_device_config *con
 mr_status mr_cuda_find(int *ordinal, const mr_device_config *config, mr_error *err);
 /* Opens that GPU or, if it does not start, the next such one. */
 mr_status mr_cuda_open_any(mr_device **out, const mr_device_config *config, mr_error *err);
+/* The GPUs that the driver shows, usable or not. Opens none. */
+mr_status mr_cuda_count(int *count, mr_error *err);
 
 /* Refuses an operator that the GPU does not run. It needs no GPU to say so, and reads only the
  * formats of weights. */

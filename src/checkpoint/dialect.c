@@ -131,6 +131,11 @@ bool mr_dialect_quantizes(const mr_dialect *dialect)
     return dialect->settings != NULL;
 }
 
+const json_t *mr_dialect_settings(const mr_dialect *dialect)
+{
+    return dialect->settings;
+}
+
 mr_status mr_dialect_check_activations(const mr_dialect *dialect, mr_activations activations,
                                        mr_error *err)
 {

@@ -14,8 +14,9 @@ typedef struct mr_dialect mr_dialect;
 mr_status mr_dialect_open(mr_dialect **out, const json_t *config, const char *folder,
                           mr_error *err);
 void mr_dialect_free(mr_dialect *dialect);
-const char *mr_dialect_name(const mr_dialect *dialect); /* "none", "awq", ... */
-bool mr_dialect_quantizes(const mr_dialect *dialect);   /* is not "none" */
+const char *mr_dialect_name(const mr_dialect *dialect);       /* "none", "awq", ... */
+bool mr_dialect_quantizes(const mr_dialect *dialect);         /* is not "none" */
+const json_t *mr_dialect_settings(const mr_dialect *dialect); /* NULL for "none" */
 
 /* Refuses MR_ACTIVATIONS_CHECKPOINT if the checkpoint's scheme is one that the operators lack. */
 mr_status mr_dialect_check_activations(const mr_dialect *dialect, mr_activations activations,

@@ -130,20 +130,30 @@ mr_status mr_model_open(mr_model **out, const char *name, const mr_model_options
     return status;
 }
 
-mr_status mr_model_from_config(mr_model **out, json_t *config, mr_error *err)
+mr_status mr_model_reopen(mr_model **out, const char *folder, json_t *config, bool with_weights,
+                          mr_error *err)
 {
     *out = NULL;
     mr_model *model = mr_alloc(1, sizeof *model);
     if (!model) return mr_fail_memory(err);
     mr_constraint_cache_init(&model->constraints);
     model->config = json_incref(config);
+    model->folder = folder ? mr_copy_string(folder) : NULL;
 
-    mr_status status = read_architecture(model, err);
+    mr_status status =
+        folder && !model->folder ? mr_fail_memory(err) : read_architecture(model, err);
+    if (status == MR_OK && with_weights)
+        status = mr_checkpoint_open(&model->checkpoint, folder, config, err);
     if (status == MR_OK)
         *out = model;
     else
         mr_model_free(model);
     return status;
+}
+
+mr_status mr_model_from_config(mr_model **out, json_t *config, mr_error *err)
+{
+    return mr_model_reopen(out, NULL, config, false, err);
 }
 
 void mr_model_free(mr_model *model)
@@ -202,7 +212,7 @@ mr_status mr_model_read_sizes(mr_model_facts *facts, const mr_model *model, mr_e
 mr_status mr_model_read_facts(mr_model_facts *facts, mr_model *model, mr_error *err)
 {
     MR_TRY(mr_model_read_sizes(facts, model, err));
-    if (!model->folder) return MR_OK;
+    if (!model->text.folder) return MR_OK;
     /* A model without a usable tokenizer still runs on token ids. */
     const mr_tokenizer *tokenizer;
     if (mr_model_tokenizer(&tokenizer, model, NULL) == MR_ERR_MEMORY) return mr_fail_memory(err);

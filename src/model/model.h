@@ -10,6 +10,12 @@
  * are the same on every device. */
 mr_status mr_model_from_config(mr_model **out, json_t *config, mr_error *err);
 
+/* For a rank: the model that another process has opened, by its `config`, which has any overrides.
+ * It has no tokenizer and no generation settings, and the hub is not asked. `folder` may be NULL.
+ */
+mr_status mr_model_reopen(mr_model **out, const char *folder, json_t *config, bool with_weights,
+                          mr_error *err);
+
 /* These wait for the files to be parsed, which mr_model_open() starts on a thread of its own.
  * What they give lives as long as the model. */
 mr_status mr_model_tokenizer(const mr_tokenizer **out, mr_model *model, mr_error *err);

@@ -6,7 +6,7 @@
 static mr_status find_tokenizer(const mr_tokenizer **out, const mr_model *model, mr_error *err)
 {
     *out = NULL;
-    if (model->folder && mr_model_tokenizer(out, (mr_model *)model, NULL) == MR_ERR_MEMORY)
+    if (model->text.folder && mr_model_tokenizer(out, (mr_model *)model, NULL) == MR_ERR_MEMORY)
         return mr_fail_memory(err);
     return MR_OK;
 }

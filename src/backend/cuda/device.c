@@ -265,3 +265,11 @@ mr_status mr_cuda_open_any(mr_device **out, const mr_device_config *config, mr_e
 {
     return try_cards(out, &(int){0}, config, err);
 }
+
+mr_status mr_cuda_count(int *count, mr_error *err)
+{
+    mr_driver driver = {0};
+    MR_TRY(mr_driver_open(&driver, err));
+    *count = driver.n_devices;
+    return MR_OK;
+}
