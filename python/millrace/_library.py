@@ -25,7 +25,8 @@ def _load() -> ctypes.CDLL:
         str(packaged) if packaged.exists() else "libmillrace.so.0"
     )
     try:
-        library = ctypes.CDLL(path)
+        # find_program() may need the path after the working directory has changed.
+        library = ctypes.CDLL(os.path.abspath(path) if os.sep in path else path)
         for name, (result, *parameters) in _abi.FUNCTIONS.items():
             function = getattr(library, name)
             function.restype, function.argtypes = result, parameters
@@ -38,6 +39,19 @@ def _load() -> ctypes.CDLL:
 
 
 lib = _load()
+
+
+def find_program() -> Path | None:
+    """The `millrace` that was built or installed with the loaded library: beside it, or in the
+    nearest `bin` above it. It must have the library's owner, as others may write to /tmp."""
+    found = (ctypes.c_char_p * 4)()  # a Dl_info, which begins with the file's name
+    ctypes.CDLL(None).dladdr(lib.mr_version, found)
+    library = Path(os.fsdecode(found[0] or b"")).resolve()
+    for folder in library.parent, *(parent / "bin" for parent in library.parents):
+        program = folder / "millrace"
+        if os.path.isfile(program) and program.stat().st_uid == library.stat().st_uid:
+            return program
+    return None
 
 
 def call(function: Any, *arguments: Any) -> None:

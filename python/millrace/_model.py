@@ -21,6 +21,7 @@ from ._options import (
     Verbosity,
     device_fields,
 )
+from ._parallel import parallel_fields
 from ._waiting import in_background
 
 if TYPE_CHECKING:
@@ -166,7 +167,7 @@ class EngineSettings:
 
     def __init__(self, options: EngineOptions) -> None:
         """Checks the options, before anything is downloaded."""
-        fields = device_fields(options)
+        fields = parallel_fields(device_fields(options))
         self._draft = fields.pop("draft", None)
         if not isinstance(self._draft, Model | str | os.PathLike | None):
             kind = type(self._draft).__name__

@@ -47,6 +47,17 @@ class EngineOptions(DeviceOptions, total=False):
     preallocate: bool
     no_prefix_cache: bool
     deterministic: bool
+    tensor_parallel_size: int
+    pipeline_parallel_size: int
+    enable_expert_parallel: bool
+    stage_layers: Sequence[int] | None
+    one_rank: bool
+    nnodes: int
+    node_rank: int
+    master_addr: str
+    master_port: int
+    cluster_secret: str
+    rank_program: str | os.PathLike[str]
 
 
 class RequestOptions(TypedDict, total=False):

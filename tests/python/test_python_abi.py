@@ -4,7 +4,7 @@ import ctypes
 import re
 import subprocess
 
-from millrace import _abi, _options
+from millrace import _abi, _options, _parallel
 from support import ROOT
 
 HEADERS = re.sub(
@@ -80,4 +80,5 @@ def test_every_engine_and_context_option_has_a_keyword():
         (_abi.EngineOptions, _options.EngineOptions),
         (_abi.ContextOptions, _options.DeviceOptions),
     ]:
-        assert {field for field, _ in struct._fields_[1:]} == keywords.__optional_keys__
+        fields = {_parallel.FIELDS.get(name, name) for name in keywords.__optional_keys__}
+        assert {field for field, _ in struct._fields_[1:]} == fields
