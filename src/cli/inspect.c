@@ -87,6 +87,27 @@ static void print_needs(const json_t *report)
            number(report, "context"));
 }
 
+/* A line for each stage, with its largest rank. */
+static void print_ranks(const json_t *report)
+{
+    const json_t *ranks = json_object_get(report, "ranks");
+    size_t n_ranks = json_array_size(ranks), width = number(report, "tensor_parallel_size");
+    if (!n_ranks || !width) return;
+    printf("ranks        %zu: tensor parallel %zu, pipeline parallel %lld\n", n_ranks, width,
+           number(report, "pipeline_parallel_size"));
+    for (size_t first = 0; first < n_ranks; first += width) {
+        const json_t *largest = json_array_get(ranks, first);
+        for (size_t i = first + 1; i < first + width; i++)
+            if (number(json_array_get(ranks, i), "memory_bytes") > number(largest, "memory_bytes"))
+                largest = json_array_get(ranks, i);
+        long long first_layer = number(largest, "first_layer");
+        printf("               stage %lld, layers %lld to %lld: %s%s a rank, with %s of weights\n",
+               number(largest, "stage"), first_layer, first_layer + number(largest, "layers") - 1,
+               width > 1 ? "up to " : "", bytes(largest, "memory_bytes").text,
+               bytes(largest, "weight_bytes").text);
+    }
+}
+
 /* For a supported model, whose tokenizer and template are usable if they are there. */
 static void print_text_support(const json_t *report)
 {
@@ -176,6 +197,7 @@ static mr_status print_report(const char *json, mr_tuning tuning, mr_error *err)
     if (json_object_get(report, "layers")) {
         print_shape(report);
         print_needs(report);
+        print_ranks(report);
         print_tuning(json_object_get(report, "tuning"), tuning);
     }
     if (json_is_true(json_object_get(report, "supported"))) {
