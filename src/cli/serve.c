@@ -111,7 +111,7 @@ int cli_serve(int argc, char **argv)
         .api = {.max_body = DEFAULT_BODY, .quit = quit},
     };
     cli_list keys = {0}, origins = {0};
-    float timeout = DEFAULT_TIMEOUT;
+    float timeout = DEFAULT_TIMEOUT, drain_delay = 0;
     const cli_option options[] = {
         {"--host", "ADDRESS", "where to listen; default 127.0.0.1", .text = &given.host},
         {"--port", "N", "default 8000; 0 takes a free one", .integer = &given.port, .max = 65535},
@@ -123,6 +123,9 @@ int cli_serve(int argc, char **argv)
         {"--max-body", "SIZE", "largest request; default 32M", .bytes = &given.api.max_body},
         {"--client-timeout", "SECONDS", "to send a request, or read on; default 30",
          .real = &timeout, .min = 0.1, .max = 86400},
+        {"--drain-delay", "SECONDS",
+         "go on serving after SIGTERM, until a router sees /health fail", .real = &drain_delay,
+         .max = 3600},
         {"--random-weights", NULL, "for load tests; needs only the config",
          .flag = &given.engine.random_weights},
         {0},
@@ -146,6 +149,7 @@ int cli_serve(int argc, char **argv)
     given.api.origins = origins.items;
     given.api.n_origins = origins.count;
     given.api.client_timeout = timeout;
+    given.api.drain_delay = drain_delay;
 
     mr_error err;
     char *key;

@@ -30,9 +30,10 @@ static void get_health(api_server *server, http_connection *conn)
 {
     mr_engine_stats stats;
     mr_buffer body = {0};
+    if (!read_stats(&stats, server, conn)) return;
     if (server->draining) {
         http_respond_error(conn, &(http_error){503, .message = "the server is shutting down"});
-    } else if (read_stats(&stats, server, conn)) {
+    } else {
         mr_buffer_append_string(&body, "{\"status\":\"ok\"}");
         http_respond(conn, 200, NULL, &body);
     }
@@ -83,10 +84,12 @@ typedef struct route {
 
 static const route ROUTES[] = {
     {"/v1/chat/completions", .post = &OPENAI_CHAT},
+    {"/v1/chat/completions/render", .post = &OPENAI_RENDER_CHAT},
     {"/v1/completions", .post = &OPENAI_COMPLETIONS},
     {"/v1/messages", .post = &ANTHROPIC_MESSAGES},
     {"/v1/messages/count_tokens", .post = &ANTHROPIC_COUNT_TOKENS},
     {"/v1/responses", .post = &RESPONSES_CREATE},
+    {"/v1/responses/render", .post = &RESPONSES_RENDER},
     {MODELS, .get = openai_list_models},
     {MODELS, .get = get_model, .takes_subpaths = true},
     {"/tokenize", .post = &OPENAI_TOKENIZE},

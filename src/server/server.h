@@ -27,12 +27,14 @@ typedef struct api_options {
     size_t n_origins;
     uint64_t max_body; /* this and the next are as in http_options */
     double client_timeout;
+    double drain_delay; /* seconds after a signal in which /health gives 503, but all else works */
     /* Exits the process with this outcome. It is called if, when serving ends, a worker thread or
      * the engine is still busy with abandoned requests. If it is NULL, api_serve() waits. */
     void (*quit)(mr_status status, const mr_error *err);
 } api_options;
 
 /* Prints the address and serves until SIGTERM or SIGINT. It then drains: it finishes the requests
- * in flight, unless a second signal comes, which is a failure. Takes over the listener's socket. */
+ * in flight, unless a second signal comes, which is a failure. If the engine fails, it gives
+ * errors for a few seconds, and then returns the engine's. Takes over the listener's socket. */
 mr_status api_serve(const http_listener *listener, mr_model *model, mr_engine *engine,
                     const api_options *options, mr_error *err);

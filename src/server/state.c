@@ -45,6 +45,8 @@ void api_server_release(api_server *server)
 {
     for (int i = 0; i < 2; i++) /* first, so that a signal can end the wait for the workers */
         if (server->signals[i]) event_free(server->signals[i]);
+    if (server->check_timer) event_free(server->check_timer);
+    if (server->drain_timer) event_free(server->drain_timer);
     mr_work_queue_release(&server->workers); /* they hand their generations back by a wakeup */
     http_wakeup_queue_release(&server->wakeups);
     if (server->loop) event_base_free(server->loop);

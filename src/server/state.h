@@ -24,16 +24,19 @@ typedef struct api_server {
     /* For the event loop's thread only: */
     struct event_base *loop;
     struct event *signals[2];
+    struct event *check_timer, *drain_timer; /* to look at the engine, and to close the port */
     http_server *http;
     mr_work_queue workers;
     api_metrics metrics;
-    uint64_t next_number;       /* of a generation */
-    size_t n_parsing;           /* requests that are queued for a worker thread, or with one */
-    bool draining, interrupted; /* by a first signal, and by a second */
+    uint64_t next_number; /* of a generation */
+    size_t n_parsing;     /* requests that are queued for a worker thread, or with one */
+    bool draining;        /* by a signal, or because the engine has failed */
+    bool interrupted;     /* by a signal while draining */
 } api_server;
 
-/* Sets up all but `listener` and `http`. `on_signal` gets SIGTERM and SIGINT on the event loop.
- * Release the server even after a failure, once every generation has ended or been abandoned. */
+/* Sets up all but `listener`, `http` and the timers. `on_signal` gets SIGTERM and SIGINT on the
+ * event loop. Release the server even after a failure, once every generation has ended or been
+ * abandoned. */
 mr_status api_server_init(api_server *server, mr_model *model, mr_engine *engine,
                           const api_options *options, event_callback_fn on_signal, void *user,
                           mr_error *err);

@@ -66,8 +66,8 @@ struct http_server {
 
 static inline void http_set_timer(http_connection *conn, struct event *timer, double seconds)
 {
-    time_t whole = seconds;
-    if (event_add(timer, &(struct timeval){whole, (seconds - whole) * 1e6}) == 0) return;
+    const struct timeval delay = http_timeval(seconds);
+    if (event_add(timer, &delay) == 0) return;
     conn->broken = true;
     event_active(conn->io_timer, EV_TIMEOUT, 0);
 }

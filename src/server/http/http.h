@@ -36,6 +36,12 @@ void http_server_free(http_server *server);
 /* Begins a graceful shutdown: stops listening, and closes each connection after its response. */
 void http_server_drain(http_server *server);
 
+static inline struct timeval http_timeval(double seconds)
+{
+    time_t whole = seconds;
+    return (struct timeval){whole, (seconds - whole) * 1e6};
+}
+
 /* ---- The current request --------------------------------------------------------------------- */
 
 const http_request *http_request_of(const http_connection *conn);

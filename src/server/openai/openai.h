@@ -1,10 +1,11 @@
-/* The OpenAI-compatible API, and vLLM's /tokenize and /detokenize: all that the rest of the server
- * needs of this folder. */
+/* The OpenAI-compatible API, and vLLM's /tokenize, /detokenize and /render: all that the rest of
+ * the server needs of this folder. */
 #pragma once
 
 #include "server/generation.h"
 
-extern const api_adapter OPENAI_CHAT, OPENAI_COMPLETIONS, OPENAI_TOKENIZE, OPENAI_DETOKENIZE;
+extern const api_adapter OPENAI_CHAT, OPENAI_COMPLETIONS, OPENAI_TOKENIZE, OPENAI_DETOKENIZE,
+    OPENAI_RENDER_CHAT;
 
 /* {"error": {"message", "type", "param", "code"}} */
 void openai_write_error(mr_buffer *out, const http_error *error);

@@ -1,8 +1,8 @@
-/* The adapters for POST /tokenize and /detokenize, in vLLM's format. They generate nothing. */
+/* The adapters for POST /tokenize, /detokenize and /v1/chat/completions/render, in vLLM's format.
+ * They generate nothing. */
 #include "base/numbers.h"
 #include "server/openai/openai.h"
-#include "server/request/prompt.h"
-#include "server/request/unsupported.h"
+#include "server/request/chat.h"
 
 /* The limit exceeds the context, so that a client can learn how much of a long text to cut. */
 static size_t max_tokens(const api_generation *gen)
@@ -23,11 +23,11 @@ static void tokenize(api_generation *gen, api_fields fields)
         http_fail(&gen->error, 400, "prompt", "give a string as prompt, or give messages");
 
     if (!gen->error.status) {
-        mr_buffer_printf(&gen->output, "{\"count\":%zu,\"max_model_len\":%d,\"tokens\":[",
-                         prompt.n_ids, gen->server->context);
-        for (size_t i = 0; i < prompt.n_ids; i++)
-            mr_buffer_printf(&gen->output, i ? ",%d" : "%d", prompt.ids[i]);
-        mr_buffer_append_string(&gen->output, "]}");
+        mr_buffer_printf(&gen->output,
+                         "{\"count\":%zu,\"max_model_len\":%d,\"tokens\":", prompt.n_ids,
+                         gen->server->context);
+        api_write_prompt_ids(&gen->output, &prompt);
+        mr_buffer_append_byte(&gen->output, '}');
     }
     api_prompt_release(&prompt);
 }
@@ -56,4 +56,6 @@ static void detokenize(api_generation *gen, api_fields fields)
 }
 
 const api_adapter OPENAI_TOKENIZE = {.parse = tokenize, .write_error = openai_write_error};
+const api_adapter OPENAI_RENDER_CHAT = {.parse = api_render_chat,
+                                        .write_error = openai_write_error};
 const api_adapter OPENAI_DETOKENIZE = {.parse = detokenize, .write_error = openai_write_error};

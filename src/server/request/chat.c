@@ -19,6 +19,18 @@ bool api_submit_chat(api_generation *gen, api_fields fields, const api_prompt *p
     return !gen->error.status;
 }
 
+void api_render_chat(api_generation *gen, api_fields fields)
+{
+    api_prompt prompt = {0};
+    if (api_check_supported(gen, fields) &&
+        api_read_messages(&prompt, gen, fields, gen->server->context)) {
+        mr_buffer_append_string(&gen->output, "{\"token_ids\":");
+        api_write_prompt_ids(&gen->output, &prompt);
+        mr_buffer_append_byte(&gen->output, '}');
+    }
+    api_prompt_release(&prompt);
+}
+
 void api_rename_error(http_error *error, const api_field_name *names)
 {
     while (names->chat && !(error->param && !strcmp(error->param, names->chat))) names++;

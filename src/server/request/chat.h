@@ -15,6 +15,10 @@
  * Returns false on an error. */
 bool api_submit_chat(api_generation *gen, api_fields fields, const api_prompt *prompt);
 
+/* The whole parse() of a /render route: responds with the "token_ids" of the chat's prompt, by
+ * which a router finds the replica that has its prefix. */
+void api_render_chat(api_generation *gen, api_fields fields);
+
 typedef struct api_field_name {
     const char *chat, *own; /* in chat completions, and in the adapter's API */
 } api_field_name;

@@ -11,6 +11,14 @@ void api_prompt_release(api_prompt *prompt)
     mr_chat_free(prompt->chat);
 }
 
+void api_write_prompt_ids(mr_buffer *out, const api_prompt *prompt)
+{
+    mr_buffer_append_byte(out, '[');
+    for (size_t i = 0; i < prompt->n_ids; i++)
+        mr_buffer_printf(out, i ? ",%d" : "%d", prompt->ids[i]);
+    mr_buffer_append_byte(out, ']');
+}
+
 /* ---- Length ---------------------------------------------------------------------------------- */
 
 /* Agents recognise OpenAI's wording of this error, and react by shortening their history. */

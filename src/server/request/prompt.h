@@ -19,4 +19,7 @@ bool api_read_messages(api_prompt *out, api_generation *gen, api_fields fields, 
 bool api_check_fits(api_generation *gen, const api_prompt *prompt,
                     const mr_request_options *options);
 
+/* Appends the ids as a JSON array. */
+void api_write_prompt_ids(mr_buffer *out, const api_prompt *prompt);
+
 void api_prompt_release(api_prompt *prompt);

@@ -192,6 +192,19 @@ static void release(api_generation *gen)
     responses_output_release(&state->output);
 }
 
+static void render(api_generation *gen, api_fields fields)
+{
+    responses_tools tools = {0};
+    responses_request_translate(fields, &tools);
+    if (!gen->error.status) {
+        api_render_chat(gen, fields);
+        api_rename_error(&gen->error, RESPONSES_FIELD_NAMES);
+    }
+    responses_tools_release(&tools);
+}
+
+const api_adapter RESPONSES_RENDER = {.parse = render, .write_error = openai_write_error};
+
 const api_adapter RESPONSES_CREATE = {
     .parse = parse,
     .write_error = openai_write_error,

@@ -5,3 +5,4 @@
 #include "server/generation.h"
 
 extern const api_adapter RESPONSES_CREATE; /* POST /v1/responses */
+extern const api_adapter RESPONSES_RENDER; /* POST /v1/responses/render */
