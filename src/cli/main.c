@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/memory.h"
 #include "cli/cli.h"
@@ -36,6 +37,13 @@ static void print_help(FILE *stream)
           stream);
 }
 
+/* An engine starts this, and hears of its failures. So only a user who typed it gets a message. */
+static _Noreturn void run_rank(void)
+{
+    mr_error err;
+    _exit(cli_finish(mr_rank_run(&err), &err));
+}
+
 static int dispatch(int argc, char **argv)
 {
     if (argc == 0) {
@@ -52,6 +60,7 @@ static int dispatch(int argc, char **argv)
         printf("millrace %s\n", mr_version());
         return CLI_SUCCESS;
     }
+    if (!strcmp(name, "rank")) run_rank();
     for (size_t i = 0; i < MR_COUNT(commands); i++)
         if (!strcmp(name, commands[i].name)) return commands[i].run(argc, argv);
     fprintf(stderr, "millrace: there is no command '%s'; 'millrace --help' lists them\n", name);
