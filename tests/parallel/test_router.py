@@ -206,7 +206,8 @@ def test_render_gives_the_ids_that_a_request_would_run(cluster):
     _, replica, _ = cluster
     messages = [user("What time is it? <greet>")]
     chat = {"messages": messages, "tools": [{"type": "function", "function": TOOL}]}
-    ran = replica.post(CHAT, **chat, return_token_ids=True)["choices"][0]["prompt_token_ids"]
+    ran = replica.post("/tokenize", **chat)["tokens"]
+    assert len(ran) == replica.post(CHAT, **chat)["usage"]["prompt_tokens"]
     assert replica.post(f"{CHAT}/render", **chat) == {"token_ids": ran}
     same = {"input": messages, "tools": [{"type": "function"} | TOOL]}
     assert replica.post(f"{RESPONSES}/render", **same) == {"token_ids": ran}
