@@ -61,7 +61,11 @@ MODELS = {
     "deterministic": ("Qwen3.6-27B-FP8", None, {}, f"{DEFAULTS} --deterministic"),
 }
 
+# In place of a model: a program of tests/backend/cuda/drivers that prepares operators itself.
+DRIVERS = {"rank": "prepare_rank"}
+
 HOPPER, NOT_HOPPER, BLACKWELL = (90,), (80, 89, 100, 120), (100, 120)
+AMPERE_AND_HOPPER = (80, 90)
 
 # For each model: a kernel, macros that pick one of its variants, and the architectures that have it
 # if not all do.
@@ -181,4 +185,13 @@ VARIANTS = {
         ("delta_norm", ""),
     ],
     "deterministic": [("delta_recurrent", ""), ("delta_history", "")],
+    "rank": [
+        ("dequantize", "N_IDS=248320", AMPERE_AND_HOPPER),
+        ("moe_gemv_up", "HELD=32", AMPERE_AND_HOPPER),
+        ("moe_gemv_down", "HELD=32", AMPERE_AND_HOPPER),
+        ("moe_route", "HELD=32", AMPERE_AND_HOPPER),
+        ("moe_tiled", "HELD=32 EPILOGUE=GLU", (80,)),
+        ("moe_persistent", "HELD=32 EPILOGUE=GLU", HOPPER),
+        ("moe_sum", "HELD=32", AMPERE_AND_HOPPER),
+    ],
 }

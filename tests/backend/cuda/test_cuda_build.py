@@ -11,8 +11,16 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support import ROOT, millrace
-from support.kernel_variants import ARCHS, HOPPER_ONLY, HOT, MODELS, NOT_FOR_HOPPER, VARIANTS
+from support import BUILD, ROOT, millrace
+from support.kernel_variants import (
+    ARCHS,
+    DRIVERS,
+    HOPPER_ONLY,
+    HOT,
+    MODELS,
+    NOT_FOR_HOPPER,
+    VARIANTS,
+)
 from support.mocked_gpu import Kernel, Nvrtc, cached_kernels, write_real_shape
 
 CUDA = ROOT / "src" / "backend" / "cuda"
@@ -126,13 +134,14 @@ def variants_of(model, arch):
     ]
 
 
-def compile_variants(model, variants, arch, nvrtc, folder):
-    """Lets the host plan the whole model with a compiler that does nothing, removes the named
-    variants from its cache, and has the real compiler make up for the loss."""
+def planner(model, folder):
+    """A command that requests the model's kernels, with `folder` as its cache."""
+    if model in DRIVERS:
+        return functools.partial(millrace, folder, program=BUILD / "tests" / DRIVERS[model])
     shape, quantization, changes, command = MODELS[model]
     write_real_shape(folder, shape, quantization, **changes)
     verb, *options = shlex.split(command)
-    plan = functools.partial(
+    return functools.partial(
         millrace,
         verb,
         folder,
@@ -143,6 +152,12 @@ def compile_variants(model, variants, arch, nvrtc, folder):
         folder,
         *options,
     )
+
+
+def compile_variants(model, variants, arch, nvrtc, folder):
+    """Lets the host plan the whole model with a compiler that does nothing, removes the named
+    variants from its cache, and has the real compiler make up for the loss."""
+    plan = planner(model, folder)
     plan(env=nvrtc.environment(arch, mocked=True))
 
     planned, paths = cached_kernels(folder), {}

@@ -69,6 +69,8 @@ static const attention_spec shapes[] = {
     {"h128_group2_partial_rope_f16", 4, 2, 128, .f16 = true, .rope_width = 32, .steps = every_kind},
     {"h256_group2_norms", 4, 2, 256, .norms = true, .steps = every_kind},
     {"h256_group4_no_rope_f16", 4, 1, 256, .f16 = true, .rope_width = NO_ROPE, .steps = every_kind},
+    {"h128_one_head", 1, 1, 128, .steps = every_kind},
+    {"h128_group5_one_kv_head", 5, 1, 128, .steps = every_kind},
     {"h16_group2", 4, 2, 16, .steps = every_kind},
     {"h32_group2_norms", 4, 2, 32, .norms = true, .steps = every_kind},
     {"h80_group2", 4, 2, 80, .steps = every_kind},

@@ -328,6 +328,7 @@ static const delta_spec shapes[] = {
     {"delta_128_many_runs", {2, 4, 128, 128, .round_tokens = 0}, .steps = many_runs},
     {"delta_128_replay", {2, 4, 128, 128, .round_tokens = 0}, .steps = decode_steps, .recorded = true},
     {"delta_128_f16_three_to_a_key_head", {1, 3, 128, 128, .f16 = true}, .steps = every_length},
+    {"delta_128_one_head", {1, 1, 128, 128, .round_tokens = 0}, .steps = mixed},
     {"delta_128_16_and_32_heads", {16, 32, 128, 128, .round_tokens = 0}, .steps = mixed},
     {"delta_128_many_sequences", {12, 36, 128, 128, .round_tokens = 0}, .steps = many_sequences},
     {"delta_64_32_unaligned_3_taps", {3, 3, 64, 32, .taps = 3, .gap = 1}, .steps = every_length},

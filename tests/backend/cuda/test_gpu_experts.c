@@ -48,6 +48,7 @@ int main(int argc, char **argv)
     (void)argc;
     const case_list lists[] = {
         {CASES(mixtures), .prepare = prepare_experts, .check = check_experts},
+        expert_parallel_cases(),
         {CASES(merges), .prepare = prepare_merge, .check = check_merge},
     };
     return run_trials(argv, lists, MR_COUNT(lists));

@@ -36,6 +36,10 @@ static const linear_spec gemms[] = {
     {"bf16_100_columns", 100, .parts = {BF16(96)}, .norm = true, .bias = true},
     {"bf16_odd_columns_add", 173, .parts = {BF16(100)}, ADD},
     {"bf16_odd_parts", 264, .parts = {BF16(75), BF16(25), BF16(33)}, .norm = true, .bias = true},
+    {"bf16_six_parts", 512, .parts = {BF16(128), BF16(128), BF16(128), BF16(128), BF16(1), BF16(1)},
+     .norm = true},
+    {"bf16_repeatable_router", 2048, .parts = {BF16(128), BF16(1)}, .norm = true,
+     .other_output = true, .repeatable = true},
     {"bf16_odd_gated", 100, .parts = {BF16(173), BF16(173)}, .norm = true, SILU},
     {"bf16_tiny", 32, .parts = {BF16(64)}},
     {"bf16_huge_input", 512, .parts = {BF16(128)}, .huge_input = true},
@@ -64,6 +68,10 @@ static const embed_spec lookups[] = {
     {"embed_bf16_tied", 256, BF16(1003), .scale = 16, .tied = true},
     {"embed_f16_100_columns", 100, F16(333), .scale = 3.3f, .f16 = true},
     {"embed_f32_tied", 72, F32(250), .scale = 1, .tied = true},
+    {"embed_first_rank", 576, BF16(334), .scale = 2, .n_ids = 1000},
+    {"embed_middle_rank_100_columns", 100, BF16(334), .scale = 1, .first_id = 334, .n_ids = 1000},
+    {"embed_last_rank_tied", 256, BF16(332), .scale = 1, .tied = true, .first_id = 668,
+     .n_ids = 1000},
 };
 // clang-format on
 

@@ -110,6 +110,11 @@ static const linear_spec inputs_too[] = {
     {"input_of_one_part_only", 256, .parts = {FP8_ROW(128, TOKEN_FP8),
      FORMAT(BF16, 64, .zero = 0)}, QUANTIZED, .norm = true},
     {"input_scheme_not_asked_for", 256, .parts = {FP8_ROW(128, TOKEN_FP8)}},
+    {"e4m3_blocks_six_parts", 512, .norm = true, .quantize_input = true,
+     .parts = {FP8_BLOCK(128, GROUP_FP8), FP8_BLOCK(128, GROUP_FP8), FP8_BLOCK(384, GROUP_FP8),
+               FP8_BLOCK(384, GROUP_FP8), FORMAT(BF16, 3, .zero = 0), FORMAT(BF16, 3, .zero = 0)}},
+    {"e4m3_blocks_stores_f32", 384, .parts = {FP8_BLOCK(2048, GROUP_FP8)}, .quantize_input = true,
+     .other_output = true},
 };
 
 static const embed_spec lookups[] = {
@@ -117,6 +122,7 @@ static const embed_spec lookups[] = {
     {"embed_uint8_offsets", 128, FORMAT(UINT8, 300, GRID(32, F16), .offsets = true), .scale = 2.5f,
      .f16 = true},
     {"embed_e4m3_row", 100, FP8_ROW(300), .scale = 1},
+    {"embed_e4m3_row_rank", 128, FP8_ROW(300), .scale = 1, .first_id = 300, .n_ids = 900},
 };
 
 static const rows_spec rows[] = {

@@ -34,7 +34,7 @@ mr_op make_delta_op(trial *t, const delta_shape *shape)
     op.norm = (mr_rmsnorm){random_floats(t, op.value_size, 1, 0.3f), epsilon};
     float *decay = host_array(t, heads, sizeof *decay);
     for (int32_t h = 0; h < heads; h++) {
-        float typical = shape->decay ? shape->decay : powf(10, 4.0f * h / (heads - 1) - 3);
+        float typical = shape->decay ? shape->decay : powf(10, 4.0f * h / MR_MAX(heads - 1, 1) - 3);
         decay[h] = -typical * random_between(t, 0.5f, 1.5f);
     }
     op.decay = decay;

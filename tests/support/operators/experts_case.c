@@ -6,13 +6,21 @@
 #include "backend/cpu/values.h"
 #include "step.h"
 
-enum { MOST_TOKENS = 300, MOST_EXPERTS = 256 };
+enum { MOST_TOKENS = 300, MOST_EXPERTS = 256, MOST_RANKS = 8 };
 static const int32_t token_counts[] = {1, 2, 3, 4, 8, 17, 64, 150, MOST_TOKENS};
 static const mr_limits limits = {MOST_TOKENS, MAX_RUNS, MOST_TOKENS, MOST_TOKENS};
 
+/* The whole operator, or a rank's part of it. */
+typedef struct instance {
+    mr_op op;
+    mr_prepared *prepared[MAX_SIDES];
+} instance;
+
 typedef struct experts_state {
-    mr_op router, op;
-    mr_prepared *routers[MAX_SIDES], *prepared[MAX_SIDES];
+    mr_op router;
+    mr_prepared *routers[MAX_SIDES];
+    instance whole, ranks[MOST_RANKS];
+    int32_t n_idle;     /* tokens for which the first rank has had no expert */
     float *router_rows; /* [n_routed][columns] */
     float *work;        /* two rows of x and two of h */
 } experts_state;
@@ -34,6 +42,7 @@ static mr_op describe_router(trial *t, const mr_op *moe, const experts_spec *spe
     mr_op op = {MR_OP_LINEAR,  "router",    moe->activation_type,
                 {moe->src[0]}, moe->src[1], .linear = {.norm = moe->moe.norm}};
     mr_linear_op *linear = &op.linear;
+    linear->repeatable = spec->n_ranks > 0;
     weight_spec router = {.rows = spec->n_routed, .code = spec->f16 ? MR_CODE_F16 : MR_CODE_BF16};
     if (spec->n_routed) linear->parts[linear->n_parts++] = random_weight(t, &router, spec->columns);
     router.rows = 1;
@@ -72,26 +81,50 @@ static mr_moe_op describe_experts(trial *t, const experts_spec *spec)
     return op;
 }
 
+/* The last rank's experts are followed by the shared one, as they are in the whole. */
+static mr_op describe_rank(const mr_op *whole, int32_t rank, int32_t n_ranks)
+{
+    mr_op op = *whole;
+    mr_moe_op *moe = &op.moe;
+    size_t first = moe->n_before = moe->n_routed * rank / n_ranks;
+    moe->n_after = moe->n_routed - moe->n_routed * (rank + 1) / n_ranks;
+    moe->shared &= rank == n_ranks - 1;
+    moe->gates += first, moe->ups += first, moe->downs += first;
+    if (moe->gate_up_bias) moe->gate_up_bias += first * 2 * moe->gates->rows;
+    if (moe->down_bias) moe->down_bias += first * op.dst.width;
+    if (rank > 0) moe->epilogue = MR_EPILOGUE_STORE;
+    return op;
+}
+
+static void prepare_instance(instance *experts, trial *t)
+{
+    for (int i = 0; i < t->n_sides; i++)
+        experts->prepared[i] = prepare_op(&t->sides[i], &experts->op, &limits);
+}
+
 void prepare_experts(trial *t)
 {
     const experts_spec *spec = t->spec;
     experts_state *state = t->state = host_array(t, 1, sizeof *state);
-    state->op = (mr_op){
+    state->whole.op = (mr_op){
         .kind = MR_OP_MOE,
         .name = t->name,
         .activation_type = spec->f16 ? MR_F16 : MR_BF16,
         .src = {{spec->columns, MR_F32}, {MR_ROUND_UP(spec->n_routed + spec->shared, 8), MR_F32}},
         .dst = {spec->columns, MR_F32, !spec->in_place},
         .moe = describe_experts(t, spec)};
-    state->router = describe_router(t, &state->op, spec);
+    state->router = describe_router(t, &state->whole.op, spec);
     state->router_rows = host_array(t, (size_t)spec->n_routed * spec->columns, sizeof(float));
     state->work = host_array(t, 2 * (size_t)(spec->columns + spec->format.rows), sizeof(float));
     for (int32_t e = 0; e < spec->n_routed; e++)
         mr_weight_read_row(state->router_rows + (size_t)e * spec->columns,
                            state->router.linear.parts[0], e);
-    for (int i = 0; i < t->n_sides; i++) {
+    for (int i = 0; i < t->n_sides; i++)
         state->routers[i] = prepare_op(&t->sides[i], &state->router, &limits);
-        state->prepared[i] = prepare_op(&t->sides[i], &state->op, &limits);
+    prepare_instance(&state->whole, t);
+    for (int32_t rank = 0; rank < spec->n_ranks; rank++) {
+        state->ranks[rank].op = describe_rank(&state->whole.op, rank, spec->n_ranks);
+        prepare_instance(&state->ranks[rank], t);
     }
 }
 
@@ -101,9 +134,9 @@ void prepare_experts(trial *t)
  * rounding might prefer it: that moves a score, whose deviation is 1, by about 0.002. */
 static bool routes_clearly(bool *chosen, float *x, const float *input, const experts_state *state)
 {
-    const mr_moe_op *op = &state->op.moe;
+    const mr_moe_op *op = &state->whole.op.moe;
     const mr_linear_op *router = &state->router.linear;
-    size_t columns = state->op.src[0].width;
+    size_t columns = state->whole.op.src[0].width;
     mr_apply_norm(memcpy(x, input, columns * sizeof *x), (int32_t)columns, &router->norm);
     float scores[MOST_EXPERTS], last = INFINITY;
     for (int32_t e = 0; e < op->n_routed; e++) {
@@ -132,11 +165,11 @@ static void round_as_input(float *x, int32_t count, const mr_op *op, const mr_in
  * bits of a sum, which can tip a large value of h, or the scale of them all, by a whole step. */
 static bool quantizes_clearly(const float *input, int32_t expert, const experts_state *state)
 {
-    const mr_moe_op *op = &state->op.moe;
+    const mr_moe_op *op = &state->whole.op.moe;
     int32_t columns = op->gates->columns, width = op->gates->rows;
     float *x = state->work, *row = x + columns, *low = row + columns, *high = low + width;
     mr_apply_norm(memcpy(x, input, columns * sizeof *x), columns, &op->norm);
-    round_as_input(x, columns, &state->op, &op->input);
+    round_as_input(x, columns, &state->whole.op, &op->input);
     for (int32_t i = 0; i < width; i++) {
         float sums[2];
         for (int part = 0; part < 2; part++) {
@@ -153,8 +186,8 @@ static bool quantizes_clearly(const float *input, int32_t expert, const experts_
         float change = i == largest ? -1e-3f : 1e-3f;
         low[i] *= 1 - change, high[i] *= 1 + change;
     }
-    round_as_input(low, width, &state->op, &op->hidden_input);
-    round_as_input(high, width, &state->op, &op->hidden_input);
+    round_as_input(low, width, &state->whole.op, &op->hidden_input);
+    round_as_input(high, width, &state->whole.op, &op->hidden_input);
     float squares = 0, differences = 0;
     for (int32_t i = 0; i < width; i++)
         squares += low[i] * low[i], differences += (high[i] - low[i]) * (high[i] - low[i]);
@@ -164,7 +197,7 @@ static bool quantizes_clearly(const float *input, int32_t expert, const experts_
 /* With one scale for all of h, a row's error can be that of a single value. */
 static bool is_well_conditioned(const float *input, const bool *chosen, const experts_state *state)
 {
-    const mr_moe_op *op = &state->op.moe;
+    const mr_moe_op *op = &state->whole.op.moe;
     for (int32_t e = 0; op->hidden_input.scheme == MR_INPUT_E4M3_TOKEN && e < op->n_routed; e++)
         if (chosen[e] && !quantizes_clearly(input, e, state)) return false;
     return true;
@@ -175,7 +208,7 @@ static bool is_well_conditioned(const float *input, const bool *chosen, const ex
 static const float *random_input(trial *t, int32_t n_tokens, bool crowded)
 {
     const experts_state *state = t->state;
-    size_t columns = state->op.src[0].width;
+    size_t columns = state->whole.op.src[0].width;
     float *input = host_array(t, n_tokens * columns, sizeof *input);
     float *normed = host_array(t, columns, sizeof *normed);
     bool first[MOST_EXPERTS] = {0}, chosen[MOST_EXPERTS] = {0};
@@ -209,37 +242,110 @@ static tolerance experts_tolerance(const mr_op *op)
     return (tolerance){MR_F32, noise};
 }
 
+/* A step's inputs, on the host. */
+typedef struct experts_step {
+    step st;
+    const float *input, *before; /* the second is dst as the operator finds it; NULL for poison */
+    char what[48];
+} experts_step;
+
+/* Returns what the router and the operator store or add. */
+static float *run_instance(side *s, const instance *experts, const experts_step *in,
+                           const char *what)
+{
+    const experts_spec *spec = s->trial->spec;
+    const experts_state *state = s->trial->state;
+    size_t place = s - s->trial->sides, n_tokens = in->st.batch.n_tokens;
+    size_t count = n_tokens * spec->columns, size = count * sizeof(float);
+    mr_batch batch = put_batch(s, &in->st, 0);
+    mr_operands operands = {.dst = put(s, in->before, size)};
+    operands.src[0] = spec->in_place ? operands.dst : put(s, in->input, size);
+    void *logits = put(s, NULL, sizeof(float) * n_tokens * state->router.dst.width);
+    mr_operands routing = {.src = {operands.src[0]}, .dst = logits};
+    operands.src[1] = logits;
+    ON(s, run(s->device, state->routers[place], &routing, &batch, &err));
+    ON(s, run(s->device, experts->prepared[place], &operands, &batch, &err));
+    float *result = fetch_floats(s, operands.dst, count, MR_F32, what);
+    /* The residual stream would hide errors in what was added to it. */
+    for (size_t c = 0; experts->op.moe.epilogue == MR_EPILOGUE_ADD && c < count; c++)
+        result[c] -= in->before[c];
+    return result;
+}
+
+/* Runs the whole operator on NaN, which it leaves in the scratch of every assignment. */
+static void poison_scratch(side *s, const experts_step *in)
+{
+    const experts_state *state = s->trial->state;
+    const mr_op *op = &state->whole.op;
+    size_t n_tokens = in->st.batch.n_tokens, n_logits = n_tokens * op->src[1].width;
+    mr_batch batch = put_batch(s, &in->st, 0);
+    void *x = put(s, NULL, sizeof(float) * n_tokens * op->dst.width);
+    void *logits = put(s, random_floats(s->trial, n_logits, 0, 1), n_logits * sizeof(float));
+    mr_operands operands = {.src = {x, logits}, .dst = x};
+    ON(s, run(s->device, state->whole.prepared[s - s->trial->sides], &operands, &batch, &err));
+}
+
+/* The tokens whose result is all zeros. The comparison allows those no error at all. */
+static int32_t count_zero_rows(const float *result, int32_t n_tokens, int32_t columns)
+{
+    int32_t count = 0;
+    for (int32_t token = 0; token < n_tokens; token++, result += columns) {
+        int32_t c = 0;
+        while (c < columns && result[c] == 0) c++;
+        count += c == columns;
+    }
+    return count;
+}
+
+/* Each rank agrees with the reference's, and together they give the reference's `whole`. */
+static void check_ranks(trial *t, const experts_step *in, const float *whole)
+{
+    const experts_spec *spec = t->spec;
+    experts_state *state = t->state;
+    int32_t n_tokens = in->st.batch.n_tokens;
+    size_t count = (size_t)n_tokens * spec->columns;
+    tolerance allowed = experts_tolerance(&state->whole.op);
+    /* The reference's ranks round as its whole does, but for the few f32 additions of a sum. Those
+     * that involve the residual stream are of numbers up to ten times the result. */
+    tolerance reordered = {MR_F32, 32 * roundoff(MR_F32)};
+    const float *expected[MOST_RANKS] = {0};
+    char what[80];
+    for (int i = 0; i < t->n_sides; i++) {
+        side *s = &t->sides[i];
+        float *sum = host_array(t, count, sizeof *sum);
+        for (int32_t rank = 0; rank < spec->n_ranks; rank++) {
+            snprintf(what, sizeof what, "%s, rank %d", in->what, rank);
+            if (i != REFERENCE) poison_scratch(s, in);
+            const float *result = run_instance(s, &state->ranks[rank], in, what);
+            for (size_t c = 0; c < count; c++) sum[c] += result[c];
+            if (i == REFERENCE)
+                expected[rank] = result;
+            else
+                compare_rows(s, what, result, expected[rank], n_tokens, spec->columns, allowed);
+            if (rank == 0) state->n_idle += count_zero_rows(result, n_tokens, spec->columns);
+        }
+        snprintf(what, sizeof what, "%s, the sum of the ranks", in->what);
+        compare_rows(s, what, sum, whole, n_tokens, spec->columns,
+                     i == REFERENCE ? reordered : allowed);
+    }
+}
+
 static void check_experts_at(trial *t, int32_t n_tokens, bool crowded)
 {
     const experts_spec *spec = t->spec;
     const experts_state *state = t->state;
-    size_t count = (size_t)n_tokens * spec->columns;
-    step st = make_plain_step(t, n_tokens);
-    const float *input = random_input(t, n_tokens, crowded);
-    const float *before = spec->in_place ? input
-                          : spec->stores ? NULL
-                                         : random_floats(t, count, 0, 1);
-    char what[48];
-    snprintf(what, sizeof what, "%d tokens, %s", n_tokens, crowded ? "crowded" : "spread");
+    experts_step in = {.st = make_plain_step(t, n_tokens)};
+    in.input = random_input(t, n_tokens, crowded);
+    in.before = spec->in_place ? in.input
+                : spec->stores ? NULL
+                               : random_floats(t, (size_t)n_tokens * spec->columns, 0, 1);
+    snprintf(in.what, sizeof in.what, "%d tokens, %s", n_tokens, crowded ? "crowded" : "spread");
 
-    float *results[MAX_SIDES] = {0};
-    for (int i = 0; i < t->n_sides; i++) {
-        side *s = &t->sides[i];
-        mr_batch batch = put_batch(s, &st, 0);
-        mr_operands operands = {.dst = put(s, before, count * sizeof(float))};
-        operands.src[0] = spec->in_place ? operands.dst : put(s, input, count * sizeof(float));
-        void *logits = put(s, NULL, sizeof(float) * n_tokens * state->router.dst.width);
-        mr_operands routing = {.src = {operands.src[0]}, .dst = logits};
-        operands.src[1] = logits;
-        ON(s, run(s->device, state->routers[i], &routing, &batch, &err));
-        ON(s, run(s->device, state->prepared[i], &operands, &batch, &err));
-        results[i] = fetch_floats(s, operands.dst, count, MR_F32, what);
-        /* The residual stream would hide errors in what was added to it. */
-        for (size_t c = 0; before && !spec->stores && c < count; c++) results[i][c] -= before[c];
-        if (i != REFERENCE)
-            compare_rows(s, what, results[i], results[REFERENCE], n_tokens, spec->columns,
-                         experts_tolerance(&state->op));
-    }
+    const float *expected = run_instance(&t->sides[REFERENCE], &state->whole, &in, in.what);
+    for (side *s = &t->sides[TESTED]; s < t->sides + t->n_sides; s++)
+        compare_rows(s, in.what, run_instance(s, &state->whole, &in, in.what), expected, n_tokens,
+                     spec->columns, experts_tolerance(&state->whole.op));
+    if (spec->n_ranks) check_ranks(t, &in, expected);
 }
 
 void check_experts(trial *t)
@@ -249,4 +355,26 @@ void check_experts(trial *t)
         check_experts_at(t, token_counts[i], false);
         if (token_counts[i] > 1 && spec->n_routed) check_experts_at(t, token_counts[i], true);
     }
+    if (spec->n_ranks && !((const experts_state *)t->state)->n_idle)
+        complain(t, "the first rank had an expert for every token");
+}
+
+case_list expert_parallel_cases(void)
+{
+    // clang-format off
+    /* With 32 experts for 2 chosen, Hopper runs up to 4 tokens on the GEMV. */
+    static const experts_spec cases[] = {
+        {"ranks_bf16_shared_bias_factors", 256, 32, 2, FORMAT(BF16, 96, .zero = 0), .n_ranks = 4,
+         .shared = true, .biases = true, .factors = true, .in_place = true},
+        {"ranks_f16_one_expert_each", 100, 3, 2, FORMAT(F16, 37, .zero = 0), .n_ranks = 3,
+         .f16 = true, .raw_weights = true, .biases = true},
+        {"ranks_e4m3_blocks_group_inputs", 256, 32, 2, FP8_BLOCK(128, GROUP_FP8), .n_ranks = 2,
+         .in_place = true},
+        {"ranks_mxfp4_unequal_shares", 160, 7, 3, MXFP4(320), .n_ranks = 2, .biases = true,
+         .glu = MR_GLU_CLAMPED, .in_place = true},
+        {"ranks_nvfp4_top_8_of_72", 128, 72, 8, NVFP4(64), .n_ranks = 8, .factors = true,
+         .stores = true},
+    };
+    // clang-format on
+    return (case_list){CASES(cases), .prepare = prepare_experts, .check = check_experts};
 }

@@ -14,7 +14,13 @@ typedef struct experts_spec {
     bool stores; /* otherwise it adds */
     bool in_place;
     mr_glu glu;
+    /* If not 0, the experts are also dealt out to this many ranks, the shared one to the last. All
+     * ranks but the first store. */
+    int32_t n_ranks;
 } experts_spec;
 
 void prepare_experts(trial *t);
 void check_experts(trial *t);
+
+/* Cases with ranks. They also check the CPU against itself, so both back ends run them. */
+case_list expert_parallel_cases(void);

@@ -35,6 +35,7 @@ static operator_state *prepare_product(trial *t, const linear_spec *spec, mr_lin
     if (spec->norm) linear.norm = (mr_rmsnorm){random_floats(t, spec->columns, 1, 0.3f), 0.01f};
     linear.logit_rows = spec->logit_rows;
     linear.quantize_input = spec->quantize_input;
+    linear.repeatable = spec->repeatable;
     linear.epilogue = spec->epilogue;
     linear.glu = spec->glu;
     linear.cap = spec->cap;
@@ -208,7 +209,7 @@ void prepare_embed(trial *t)
                 .name = t->name,
                 .activation_type = spec->f16 ? MR_F16 : MR_BF16,
                 .dst = {spec->columns, MR_F32},
-                .embed = {table, spec->scale}};
+                .embed = {table, spec->scale, spec->first_id, spec->n_ids}};
     state->embed = prepare_everywhere(t, &op, MOST_TOKENS);
     if (!spec->tied) return;
     state->head_spec =
@@ -217,9 +218,10 @@ void prepare_embed(trial *t)
 }
 
 /* The first and last rows of the table, ids past it, others at random, and some by way of a slot.
- */
-static step random_lookups(trial *t, int32_t n_tokens, int32_t vocabulary)
+ * For a rank's rows, also the ids on either side of each end. */
+static step random_lookups(trial *t, int32_t n_tokens, const mr_embed_op *op)
 {
+    int32_t end = op->first_id + op->table->rows, vocabulary = op->n_ids ? op->n_ids : end;
     step st = make_plain_step(t, n_tokens);
     int32_t *tokens = host_array(t, n_tokens, sizeof *tokens);
     int32_t *slots = host_array(t, MAX_RUNS, sizeof *slots);
@@ -230,6 +232,8 @@ static step random_lookups(trial *t, int32_t n_tokens, int32_t vocabulary)
     tokens[n_tokens / 2] = 0;
     tokens[0] = vocabulary - 1;
     if (n_tokens > 3) tokens[3] = vocabulary, tokens[2] = -1, slots[0] = INT32_MAX;
+    const int32_t edges[] = {MR_MAX(op->first_id - 1, 0), op->first_id, end - 1, end};
+    if (op->n_ids && n_tokens >= 16) memcpy(tokens + 4, edges, sizeof edges);
     st.batch.tokens = tokens;
     st.batch.slots = slots;
     return st;
@@ -238,7 +242,7 @@ static step random_lookups(trial *t, int32_t n_tokens, int32_t vocabulary)
 static void check_embed_at(trial *t, const operator_state *state, int32_t n_tokens)
 {
     const mr_op *op = &state->op;
-    step st = random_lookups(t, n_tokens, op->embed.table->rows);
+    step st = random_lookups(t, n_tokens, &op->embed);
     size_t count = (size_t)n_tokens * op->dst.width;
     /* A GPU may hold the table, or decode it, in the activation type. */
     tolerance allowed = {MR_F32, roundoff(op->activation_type)};

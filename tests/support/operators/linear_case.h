@@ -9,7 +9,7 @@ typedef struct linear_spec {
     int32_t columns;
     weight_spec parts[MR_MAX_PARTS];
     bool f16; /* activations; otherwise bf16 */
-    bool norm, bias, logit_rows, quantize_input;
+    bool norm, bias, logit_rows, quantize_input, repeatable;
     /* As in a model, the input is f32 before a norm, and the output is f32 if it is the residual
      * stream or logits. These choose the other type. */
     bool other_input, other_output;
@@ -30,7 +30,8 @@ typedef struct embed_spec {
     weight_spec table;
     float scale;
     bool f16;
-    bool tied; /* a linear shares the table, and is checked too */
+    bool tied;               /* a linear shares the table, and is checked too */
+    int32_t first_id, n_ids; /* as in mr_embed_op */
 } embed_spec;
 
 void prepare_embed(trial *t);

@@ -129,7 +129,7 @@ static mr_status prepare_blas(mr_gemm_config *config, mr_gpu *gpu, const mr_matr
                                 : 2 * columns * rows_per_chunk(matrix));
     mr_buffer defines = {0};
     mr_matrix_define(&defines, matrix);
-    mr_buffer_printf(&defines, "EMBED=0 OUTPUT_PITCH=%zu ", columns);
+    mr_buffer_printf(&defines, "EMBED=0 N_IDS=0 OUTPUT_PITCH=%zu ", columns);
     return mr_kernel_request(&config->dequantize, gpu, tile_scales ? "tile_scales" : "dequantize",
                              &defines, 8, 0, err);
 }

@@ -37,7 +37,7 @@ typedef struct mr_gemm_shape {
     mr_float_type output_type;
     int32_t output_pitch;
     bool bias, capped;
-    bool deterministic;  /* a token's result has the same bits in every batch bucket */
+    bool deterministic;  /* a token's result has the same bits in every bucket and config */
     bool output_aligned; /* output rows are whole vectors of 8, aligned to 16 bytes */
 } mr_gemm_shape;
 

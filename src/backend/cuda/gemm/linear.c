@@ -57,7 +57,7 @@ static mr_status prepare_gemm(mr_gemm *gemm, mr_gpu *gpu, const mr_op *op, int32
                            shape.matrix.rows * sizeof(float), err));
     shape.bias = l->bias != NULL;
     shape.capped = l->cap != 0;
-    shape.deterministic = gpu->config.deterministic;
+    shape.deterministic = gpu->config.deterministic || l->repeatable;
     gemm->cap = l->cap;
     shape.output_aligned = (shape.output_pitch | first_row | mr_gemm_outputs(&shape)) % 8 == 0;
     shape.prologue = (mr_prologue){

@@ -8,18 +8,19 @@
 
 /* One of the experts that a token is routed to, and the weight of its output. */
 typedef struct mr_active_expert {
-    int expert;
+    int expert; /* counted from the first that this rank holds, or -1 if it is absent */
     float weight;
 } mr_active_expert;
 
 typedef struct mr_routing_arguments {
     const float *logits, *factors; /* the router's output; a scale for each expert, or NULL */
     int logit_pitch;
+    int first_held; /* mr_moe_op's n_before; not a define, so that ranks share their kernels */
     /* Written by moe_route.cu for the kernels after it. An assignment is a token paired with one of
      * its active experts, and is numbered token * N_ACTIVE + k. */
-    unsigned *counters; /* the length of each routed expert's list; zero between operators */
+    unsigned *counters; /* the length of each held expert's list; zero between operators */
     int *assignments;   /* [experts][tokens]: each expert's list of assignments */
-    float *weights;     /* [assignments] */
+    float *weights;     /* [assignments]; 0 for an absent expert */
 } mr_routing_arguments;
 
 typedef struct mr_route_arguments {

@@ -34,7 +34,7 @@ struct ExpertTiles {
         u32 own[LANE_EXPERTS], parts = 0;
 #pragma unroll
         for (int i = 0, expert = lane * LANE_EXPERTS; i < LANE_EXPERTS; i++, expert++)
-            own[i] = expert < ROUTED      ? __ldcg(e.routing.counters + expert * MR_COUNT_STRIDE)
+            own[i] = expert < HELD        ? __ldcg(e.routing.counters + expert * MR_COUNT_STRIDE)
                      : expert < N_EXPERTS ? e.gemm.n_tokens
                                           : 0;
 #pragma unroll

@@ -6,7 +6,8 @@
  *
  * The routing never reaches the host, so both paths can be captured in a CUDA graph. A token's
  * *active* experts are its top-k routed experts and any shared expert. An *assignment* is a token
- * paired with one of them. */
+ * paired with one of them. With expert parallelism, an expert that another rank holds is *absent*:
+ * its assignments keep their rows in the scratch, but join no expert's list. */
 #include "backend/cuda/moe/arguments.h"
 #include "backend/cuda/runtime/memory.h"
 #include "backend/cuda/tma/tma.h"
@@ -45,14 +46,21 @@ static size_t lay_out_routing(mr_routing_arguments *r, const moe *self, uintptr_
     return weights + tokens * self->n_experts * sizeof *r->assignments;
 }
 
-/* The smallest tiles that hold what the average expert gets with a quarter to spare. A busier
+static int32_t count_held_routed(const moe *self)
+{
+    return self->n_experts - self->op.shared;
+}
+
+/* The smallest tiles that hold what the average held expert gets with a quarter to spare. A busier
  * expert takes several tiles, which share its weights in L2. */
 static int size_for(const moe *self, int32_t n_tokens)
 {
     int size = 0;
-    int64_t assignments = (int64_t)n_tokens * self->n_active;
+    const mr_moe_op *e = &self->op;
+    double held = e->n_routed ? (double)count_held_routed(self) / e->n_routed : 0;
+    double assignments = n_tokens * (e->top_k * held + e->shared);
     while (size < N_SIZES - 1 &&
-           4 * assignments > 3 * (int64_t)self->up.grouped[size].tokens * self->n_experts)
+           4 * assignments > 3.0 * self->up.grouped[size].tokens * self->n_experts)
         size++;
     return size;
 }
@@ -129,6 +137,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
                                    .output = operands->dst,
                                    .n_tokens = batch->n_tokens},
                           .routing = {operands->src[1], self->factors, self->logit_pitch,
+                                      self->op.n_before,
                                       .counters = gpu->scratch[MR_SCRATCH_COUNTERS].memory}};
     lay_out_routing(&a.routing, self, (uintptr_t)gpu->scratch[MR_SCRATCH_ROUTING].memory);
     bool few =
@@ -158,8 +167,9 @@ static mr_buffer routing_defines(const moe *self)
 {
     const mr_moe_op *e = &self->op;
     mr_buffer defines = {0};
-    mr_buffer_printf(&defines, "ROUTED=%d TOP_K=%d SHARED_EXPERT=%d RENORMALIZE=%d ADDS=%d ",
-                     e->n_routed, e->top_k, e->shared, e->renormalize,
+    mr_buffer_printf(&defines,
+                     "ROUTED=%d HELD=%d TOP_K=%d SHARED_EXPERT=%d RENORMALIZE=%d ADDS=%d ",
+                     e->n_routed, count_held_routed(self), e->top_k, e->shared, e->renormalize,
                      e->epilogue == MR_EPILOGUE_ADD);
     return defines;
 }

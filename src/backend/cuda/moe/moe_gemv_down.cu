@@ -69,10 +69,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, WARPS <= 9 ? 2 : 1)
     const int token = blockIdx.y, k = warp / EXPERT_WARPS, part = warp % EXPERT_WARPS;
     const int first = u64(ROWS) * blockIdx.x / BLOCKS,
               count = u64(ROWS) * (blockIdx.x + 1) / BLOCKS - first;
-    const int begin = K_TILES * part / EXPERT_WARPS, end = K_TILES * (part + 1) / EXPERT_WARPS;
+    int begin = K_TILES * part / EXPERT_WARPS, end = K_TILES * (part + 1) / EXPERT_WARPS;
 
     const mr_active_expert active = route_token(e.routing, token);
-    const mr_gemm_arguments a = of_expert(e.gemm, __shfl_sync(ALL_LANES, active.expert, k));
+    const int expert = __shfl_sync(ALL_LANES, active.expert, k);
+    /* An absent expert's warps take no columns, but still meet the block's barriers. */
+    const bool absent = is_absent(expert);
+    if (absent) end = begin;
+    const mr_gemm_arguments a = of_expert(e.gemm, absent ? 0 : expert);
     /* A warp's weight tiles are numbered along the rows first. */
     auto fetch = [&](int i) {
         int top = i % ROW_TILES * 16, k_tile = begin + i / ROW_TILES;
@@ -90,8 +94,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, WARPS <= 9 ? 2 : 1)
     __syncthreads();
 
     pdl_wait();
-    float scale =
-        load_x(shared.inputs[k], a, token * N_ACTIVE + k, begin * TILE_K / 8, end * TILE_K / 8);
+    float scale = absent ? 0
+                         : load_x(shared.inputs[k], a, token * N_ACTIVE + k, begin * TILE_K / 8,
+                                  end * TILE_K / 8);
     Accumulators sums[ROW_TILES];
 #pragma unroll 1
     for (int k_tile = begin, i = 0; k_tile < end; k_tile++)
@@ -111,6 +116,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, WARPS <= 9 ? 2 : 1)
     float &own = shared.sums[warp][lane / 16][0][lane % 16];
     own =
         __shfl_sync(ALL_LANES, active.weight, k) * terms.apply(0, TOKEN_SCALES ? own * scale : own);
+    if (absent) own = 0;
     __syncthreads();
     if (threadIdx.x >= count) return;
 

@@ -24,6 +24,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) moe_gemv_up(const mr
     }
     pdl_wait();
     int expert = __shfl_sync(ALL_LANES, route_token(e.routing, token).expert, k);
+    if (is_absent(expert)) return; /* the whole block, since every warp finds the same expert */
     mr_gemm_arguments a = of_expert(e.gemm, expert);
     block.start(a);
     if (!FUSED) block.load_x(a, norm_weight, token);

@@ -26,6 +26,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) moe_route(const mr_rout
 
     mr_active_expert active = route_token(r, token);
     if (k >= N_ACTIVE) return;
+    if (is_absent(active.expert)) {
+        r.weights[token * N_ACTIVE + k] = 0;
+        return;
+    }
     /* The shared expert has every token, and needs no count. */
     int place = k < TOP_K ? atomicAdd(r.counters + active.expert * MR_COUNT_STRIDE, 1) : token;
     r.weights[token * N_ACTIVE + k] = active.weight;

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(128) moe_sum(const mr_moe_arguments
     size_t token = blockIdx.x, column = (blockIdx.y * 128 + threadIdx.x) * VECTOR;
     pdl_wait();
     if (blockIdx.x + blockIdx.y == 0)
-        for (int expert = threadIdx.x; expert < ROUTED; expert += 128)
+        for (int expert = threadIdx.x; expert < HELD; expert += 128)
             e.routing.counters[expert * MR_COUNT_STRIDE] = 0;
     if (column >= COLUMNS) return;
 
@@ -24,9 +24,10 @@ extern "C" __global__ void __launch_bounds__(128) moe_sum(const mr_moe_arguments
     if (ADDS) load_vector<F32, VECTOR>(old, e.gemm.output, token * COLUMNS + column);
 #pragma unroll
     for (int k = 0; k < N_ACTIVE; k++) {
-        float result[8], weight = e.routing.weights[token * N_ACTIVE + k];
-        load_vector<ACTIVATION, VECTOR>(result, e.gemm.sums,
-                                        (token * N_ACTIVE + k) * COLUMNS + column);
+        float result[8] = {}, weight = e.routing.weights[token * N_ACTIVE + k];
+        if (!EXPERT_PARALLEL || weight != 0) /* an absent expert has no result */
+            load_vector<ACTIVATION, VECTOR>(result, e.gemm.sums,
+                                            (token * N_ACTIVE + k) * COLUMNS + column);
 #pragma unroll
         for (int i = 0; i < VECTOR; i++) total[i] = fmaf(weight, result[i], total[i]);
     }

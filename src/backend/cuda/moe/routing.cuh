@@ -3,15 +3,24 @@
  *
  * Warp     Does all of it in registers, cheaply enough for every block that needs the routing to
  *          repeat it.
- * Defines  ROUTED, the number of routed experts; TOP_K; SHARED_EXPERT and RENORMALIZE, each 0 or
- *          1. */
+ * Defines  ROUTED, the number of routed experts, of which this rank has HELD; TOP_K; SHARED_EXPERT
+ *          and RENORMALIZE, each 0 or 1. */
 #pragma once
 
 #include "backend/cuda/moe/arguments.h"
 #include "backend/cuda/runtime/common.cuh"
 
-constexpr int N_EXPERTS = ROUTED + SHARED_EXPERT, N_ACTIVE = TOP_K + SHARED_EXPERT;
+constexpr int N_EXPERTS = HELD + SHARED_EXPERT, N_ACTIVE = TOP_K + SHARED_EXPERT;
 static_assert(N_ACTIVE <= 32, "each lane holds one active expert");
+
+constexpr bool EXPERT_PARALLEL = HELD < ROUTED;
+
+/* Whether another rank holds the expert. Nothing writes the scratch rows of such an assignment, so
+ * they may hold NaN, and must be left out rather than multiplied by zero. */
+INLINE bool is_absent(int expert)
+{
+    return EXPERT_PARALLEL && expert < 0;
+}
 
 /* Returns the token's k-th active expert in lane k; any shared expert is last. The logits are read
  * past L1, because a kernel may call this before its PDL wait. */
@@ -50,5 +59,9 @@ INLINE mr_active_expert route_token(const mr_routing_arguments &r, int token)
     active.weight /= warp_reduce(RENORMALIZE ? active.weight : total, Sum{});
     if (r.factors && lane < TOP_K) active.weight *= r.factors[active.expert];
     if (lane == TOP_K) active.weight = 1 / (1 + __expf(-shared_logit));
+    if (EXPERT_PARALLEL) {
+        active.expert = lane < TOP_K ? active.expert - r.first_held : HELD;
+        if (lane < TOP_K && (active.expert < 0 || active.expert >= HELD)) active = {-1, 0};
+    }
     return active;
 }

@@ -56,8 +56,9 @@ static bool is_of_attention(const json_t *entry, const query *q, const mr_attent
 
 static bool is_of(const json_t *entry, const query *q, const mr_op *op)
 {
-    if (json_is_true(json_object_get(entry, "deterministic")) != q->config->deterministic)
-        return false;
+    bool deterministic =
+        q->config->deterministic || (op->kind == MR_OP_LINEAR && op->linear.repeatable);
+    if (json_is_true(json_object_get(entry, "deterministic")) != deterministic) return false;
     if (op->kind == MR_OP_ATTENTION) return is_of_attention(entry, q, &op->attention);
     return op->kind == MR_OP_LINEAR && says(entry, "operator", op->name) &&
            is_of_parts(entry, q, op->linear.parts, op->linear.n_parts);

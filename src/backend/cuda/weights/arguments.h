@@ -8,8 +8,8 @@ typedef struct mr_matrix_arguments {
 } mr_matrix_arguments;
 
 /* The argument of dequantize.cu and tile_scales.cu. An embedding reads the rows that `tokens`
- * names, where a negative id stands for slots[-1 - id], a token sampled on the device. Otherwise
- * the rows start at `first_row`. */
+ * names, where a negative id stands for slots[-1 - id], a token sampled on the device; the
+ * matrix has the ids from `first_row` on. Otherwise the rows to read start at `first_row`. */
 typedef struct mr_dequantize_arguments {
     mr_matrix_arguments matrix;
     const int *tokens, *slots, *permutation;

@@ -5,7 +5,8 @@
  *          undone. Otherwise it is in the activation type, in the stored order.
  * Bound    Memory.
  * Block    One for each row. A thread takes 8 columns at a time.
- * Defines  Those of weights.cuh; EMBED; OUTPUT_PITCH.
+ * Defines  Those of weights.cuh; EMBED; OUTPUT_PITCH; N_IDS, the rows of the whole table if the
+ *          matrix is one rank's part of it, and otherwise 0.
  * Check    The CPU back end's embedding and linear. */
 #include "backend/cuda/weights/weights.cuh"
 
@@ -14,7 +15,12 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const mr_dequantize
     pdl_wait();
     int row = EMBED ? a.tokens[blockIdx.x] : a.first_row + blockIdx.x;
     if (row < 0) row = a.slots[-1 - row];
-    if (EMBED) row = min(row, ROWS - 1);
+    if (EMBED) row = N_IDS ? min(row, N_IDS - 1) - a.first_row : min(row, ROWS - 1);
+    if (N_IDS && u32(row) >= ROWS) {
+        for (int column = threadIdx.x; column < COLUMNS; column += 256)
+            store<F32>(a.output, size_t(blockIdx.x) * OUTPUT_PITCH + column, 0);
+        return;
+    }
     float factor = row_factor(a.matrix, row) * a.scale;
     size_t start = size_t(blockIdx.x) * OUTPUT_PITCH;
 
