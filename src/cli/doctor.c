@@ -28,6 +28,22 @@ static void print_library(const char *title, const json_t *library)
     putchar('\n');
 }
 
+static void print_windows(const json_t *nccl)
+{
+    const json_t *windows = json_object_get(nccl, "symmetric_windows");
+    if (!windows) return;
+    printf("%-11ssymmetric windows: %s", "", json_is_true(windows) ? "yes" : "no");
+    print_field(", because ", nccl, "no_windows_reason");
+    putchar('\n');
+}
+
+static void print_peers(const json_t *peers)
+{
+    fputs(json_array_size(peers) ? ", peer access to" : ", no peer access", stdout);
+    for (size_t i = 0; i < json_array_size(peers); i++)
+        printf(" %d", (int)json_integer_value(json_array_get(peers, i)));
+}
+
 static void print_report(const json_t *system)
 {
     const json_t *cpu = json_object_get(system, "cpu"), *cuda = json_object_get(system, "cuda");
@@ -41,6 +57,8 @@ static void print_report(const json_t *system)
     print_library("Driver", json_object_get(cuda, "driver"));
     print_library("NVRTC", json_object_get(cuda, "nvrtc"));
     print_library("cuBLASLt", json_object_get(cuda, "cublaslt"));
+    print_library("NCCL", json_object_get(cuda, "nccl"));
+    print_windows(json_object_get(cuda, "nccl"));
     const json_t *gpus = json_object_get(cuda, "gpus");
     if (json_array_size(gpus) == 0) puts("GPU        none");
     for (size_t i = 0; i < json_array_size(gpus); i++) {
@@ -48,6 +66,7 @@ static void print_report(const json_t *system)
         printf("GPU %-7zu", i);
         print_field("", gpu, "name");
         print_field(", architecture ", gpu, "arch");
+        if (json_array_size(gpus) > 1) print_peers(json_object_get(gpu, "peers"));
         print_memory(gpu);
     }
     fputs("Cache     ", stdout);

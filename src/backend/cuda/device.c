@@ -1,6 +1,8 @@
 /* The CUDA back end's entry points: it opens a GPU and fills in the mr_backend table. */
 #include <stdio.h>
 
+#include "backend/cuda/collectives/communicators.h"
+#include "backend/cuda/collectives/symmetric.h"
 #include "backend/cuda/gemm/blas.h"
 #include "backend/cuda/runtime/memory.h"
 #include "backend/cuda/runtime/timing.h"
@@ -22,6 +24,7 @@ static void close_device(mr_device *device)
     if (gpu->context) {
         wait_for_stream(device, NULL);
         mr_upload_finish(gpu, NULL);
+        mr_communicators_close(gpu);
         mr_scratch_release(gpu);
         mr_blas_close(gpu);
         for (size_t i = 0; i < MR_COUNT(gpu->step_staging); i++)
@@ -76,6 +79,7 @@ static const struct {
     [MR_OP_CENTROID_HEAD] = {mr_gpu_prepare_centroid_head, mr_gpu_check_centroid_head},
     [MR_OP_CONVOLUTION] = {mr_gpu_prepare_convolution, NULL},
     [MR_OP_SELECTOR] = {mr_gpu_prepare_selector, mr_gpu_check_selector},
+    [MR_OP_COLLECTIVE] = {mr_gpu_prepare_collective, NULL},
 };
 
 mr_status mr_cuda_check_op(const mr_op *op, mr_error *err)
@@ -159,7 +163,7 @@ static mr_status use_stream(mr_device *device, void *stream, mr_error *err)
 static const mr_backend BACKEND = {
     .close = close_device,
     .allocate = mr_gpu_allocate,
-    .release = mr_gpu_release,
+    .release = mr_gpu_release_any,
     .reserve_region = mr_gpu_reserve_region,
     .grow_region = mr_gpu_grow_region,
     .release_region = mr_gpu_release_region,
@@ -179,6 +183,11 @@ static const mr_backend BACKEND = {
     .post_drafts = mr_gpu_post_drafts,
     .collect_drafts = mr_gpu_collect_drafts,
     .advance_positions = mr_gpu_advance_positions,
+    .connect = mr_gpu_connect,
+    .broadcast = mr_gpu_broadcast,
+    .check_connections = mr_gpu_check_connections,
+    .allocate_symmetric = mr_gpu_allocate_symmetric,
+    .register_symmetric = mr_gpu_register_symmetric,
     .begin_capture = mr_gpu_begin_capture,
     .end_capture = mr_gpu_end_capture,
     .replay = mr_gpu_replay,

@@ -8,6 +8,7 @@
  *   MOCK_CUDA_SMS          as 132
  *   MOCK_CUDA_FREE_MIB     what cuMemGetInfo() reports, as 40960
  *   MOCK_CUDA_BUSY         the ordinal of a card that gives no context
+ *   MOCK_CUDA_PEERS        how many cards in a row have peer access to each other, as 1
  *   MOCK_CUDA_TRAITS       any of: integrated no-vmm mps no-clusters
  *   MOCK_CUDA_NO_LAUNCH    the kernels that do not launch, as for mock_matches()
  *   MOCK_CUDA_FAULT        a path: while a file is there, launches fail as after an illegal access
@@ -352,6 +353,7 @@ CUresult cuDriverGetVersion(int *version) { MAY_FAIL; *version = (int)number("MO
 CUresult cuGetErrorString(CUresult result, const char **text) { *text = "refused by the mock"; return 0; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { MAY_FAIL; *device = ordinal; return 0; }
 CUresult cuDeviceGetName(char *name, int size, CUdevice device) { MAY_FAIL; snprintf(name, size, "Mock"); return 0; }
+CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer) { MAY_FAIL; long size = number("MOCK_CUDA_PEERS", 1); *can = device != peer && device / size == peer / size; return 0; }
 CUresult cuDeviceTotalMem_v2(size_t *size, CUdevice device) { MAY_FAIL; *size = (size_t)40 << 30; return 0; }
 CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) { return destroy(retained[--n_retained]); }
 CUresult cuCtxSetCurrent(CUcontext context) { MAY_FAIL; return 0; }

@@ -60,6 +60,7 @@
     X(CUresult, cuDeviceGet, (CUdevice *, int)) \
     X(CUresult, cuDeviceGetName, (char *, int, CUdevice)) \
     X(CUresult, cuDeviceGetAttribute, (int *, CUdevice_attribute, CUdevice)) \
+    X(CUresult, cuDeviceCanAccessPeer, (int *, CUdevice, CUdevice)) \
     X(CUresult, cuDeviceTotalMem_v2, (size_t *, CUdevice)) \
     X(CUresult, cuDevicePrimaryCtxRetain, (CUcontext *, CUdevice)) \
     X(CUresult, cuDevicePrimaryCtxRelease_v2, (CUdevice)) \

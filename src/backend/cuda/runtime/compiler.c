@@ -58,6 +58,18 @@ static bool emits_ptx(const mr_gpu *gpu)
     return gpu->arch != gpu->card.arch;
 }
 
+/* Kernels are planned from the SMs and their shared memory, and the driver compiles any PTX. */
+static uint64_t hash_arithmetic(const mr_gpu *gpu)
+{
+    const int facts[] = {gpu->card.arch,
+                         gpu->card.n_sms,
+                         gpu->arch,
+                         gpu->shared_bytes,
+                         gpu->nvrtc.library.version,
+                         emits_ptx(gpu) ? gpu->driver.library.version : 0};
+    return mr_hash(mr_hash(0, gpu->card.name, strlen(gpu->card.name)), facts, sizeof facts);
+}
+
 mr_status mr_compiler_open(mr_gpu *gpu, mr_error *err)
 {
     const mr_card *card = &gpu->card;
@@ -88,6 +100,7 @@ mr_status mr_compiler_open(mr_gpu *gpu, mr_error *err)
                                     ? half
                                     : MR_MIN(gpu->shared_bytes, PORTABLE_SHARED_BYTES);
     gpu->device.has_fp8 = gpu->arch >= MR_FIRST_FP8_ARCH;
+    gpu->device.arithmetic = hash_arithmetic(gpu);
     return MR_OK;
 }
 

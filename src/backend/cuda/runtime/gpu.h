@@ -76,7 +76,10 @@ typedef struct mr_gpu {
     mr_staging step_staging[3];
     int next_step_staging;
 
-    size_t held; /* bytes from mr_gpu_allocate() */
+    struct mr_communicators *communicators; /* NULL until it is connected */
+    struct mr_window *windows;
+
+    size_t held; /* bytes from mr_gpu_allocate(), and in `windows` */
     struct {
         void *memory;
         size_t size, wanted;
@@ -143,7 +146,8 @@ typedef mr_status mr_gpu_preparer(mr_prepared **out, mr_gpu *gpu, const mr_op *o
 mr_gpu_preparer mr_gpu_prepare_embed, mr_gpu_prepare_linear, mr_gpu_prepare_attention,
     mr_gpu_prepare_delta, mr_gpu_prepare_rows, mr_gpu_prepare_merge, mr_gpu_prepare_moe,
     mr_gpu_prepare_concat, mr_gpu_prepare_shift, mr_gpu_prepare_sample, mr_gpu_prepare_scatter,
-    mr_gpu_prepare_centroid_head, mr_gpu_prepare_convolution, mr_gpu_prepare_selector;
+    mr_gpu_prepare_centroid_head, mr_gpu_prepare_convolution, mr_gpu_prepare_selector,
+    mr_gpu_prepare_collective;
 
 /* Replaces the optional kernels that have failed with the next best. Sets `*changed` if
  * mr_gpu_finish_pending() must be called again. The reason goes to mr_gpu_note_fallback(). */

@@ -17,6 +17,7 @@
 
 enum { OLDEST_MAJOR = 12, NEWEST_MAJOR = 13 };
 enum { OLDEST_NVRTC = 12020 }; /* as in tests/requirements-nvrtc.txt */
+enum { OLDEST_NCCL = 21800 };
 
 typedef struct symbol {
     const char *name;
@@ -78,30 +79,36 @@ static char *folder_above_ours(void)
     return mr_copy_string(dirname(dirname(path)));
 }
 
-/* Visits the copies of a library, newest major version first. For each version it tries the dynamic
- * loader's search path, the wheels that pip put beside ours, toolkits, and then other copies of
- * NVIDIA's wheels. */
-static void search(const char *stem, int driver_version, library_visitor *visit, void *user)
+/* Visits the copies of the file `name`: on the dynamic loader's search path, in the wheels that pip
+ * put beside ours, in toolkits, and then in other copies of NVIDIA's wheels. */
+static bool search_file(const char *name, library_visitor *visit, void *user)
 {
     const char *site = "lib*/python3*/*-packages/nvidia/*/lib";
     char *wheels = mr_user_cache_folder("millrace/wheels"), *above = folder_above_ours();
     const char *places[][2] = {
-        {above, "nvidia/*/lib"},         {above, site},
-        {getenv("CUDA_HOME"), "lib64"},  {"/usr/local", "cuda*/lib64"},
-        {"/opt", "cuda/lib64"},          {wheels, "nvidia/*/lib"},
-        {getenv("VIRTUAL_ENV"), site},   {getenv("CONDA_PREFIX"), site},
-        {getenv("CONDA_PREFIX"), "lib"}, {"/usr/local", site},
+        {above, "nvidia/*/lib"},        {above, site},
+        {getenv("CUDA_HOME"), "lib64"}, {"/usr/local", "cuda*/lib64"},
+        {"/opt", "cuda/lib64"},         {wheels, "nvidia/*/lib"},
+        {wheels, "nccl/nvidia/*/lib"},  {getenv("VIRTUAL_ENV"), site},
+        {getenv("CONDA_PREFIX"), site}, {getenv("CONDA_PREFIX"), "lib"},
+        {"/usr/local", site},
     };
-    bool done = false;
+    bool done = visit_file(name, visit, user);
+    for (size_t i = 0; i < MR_COUNT(places) && !done; i++)
+        done = visit_under(places[i][0], places[i][1], name, visit, user);
+    mr_free(wheels);
+    mr_free(above);
+    return done;
+}
+
+/* Visits the copies of a library that is numbered as CUDA is, newest major version first. */
+static void search(const char *stem, int driver_version, library_visitor *visit, void *user)
+{
     for (int major = MR_MIN(driver_version / 1000, NEWEST_MAJOR); major >= OLDEST_MAJOR; major--) {
         char name[64];
         snprintf(name, sizeof name, "%s.so.%d", stem, major);
-        if (!done) done = visit_file(name, visit, user);
-        for (size_t i = 0; i < MR_COUNT(places) && !done; i++)
-            done = visit_under(places[i][0], places[i][1], name, visit, user);
+        if (search_file(name, visit, user)) return;
     }
-    mr_free(wheels);
-    mr_free(above);
 }
 
 /* The version ranges are those of pyproject.toml. The two wheels share a folder that pip replaces
@@ -218,6 +225,69 @@ mr_status mr_cublaslt_open(mr_cublaslt *cublaslt, int driver_version, mr_error *
     MR_TRY(bind(cublaslt, handle, SYMBOLS, MR_COUNT(SYMBOLS), err));
     cublaslt->library.version = (int)(cublaslt->cublasLtGetVersion() / 100 * 10);
     return MR_OK;
+}
+
+/* The wheel has a folder of its own, as pip would replace that of the other two. */
+static const char *nccl_hint(int driver_version)
+{
+#define HINT(wheel) "run `pip install --upgrade --target ~/.cache/millrace/wheels/nccl " wheel "`"
+    return driver_version / 1000 == OLDEST_MAJOR ? HINT("'nvidia-nccl-cu12>=2.27'")
+                                                 : HINT("'nvidia-nccl-cu13>=2.27'");
+#undef HINT
+}
+
+/* Keeps each copy until the next, so that the message can name one that is too old. */
+static bool keep_recent_nccl(void *handle, void *user)
+{
+    mr_nccl *nccl = user;
+    mr_nccl_close(nccl);
+    nccl->handle = handle;
+    const symbol get_version = {"ncclGetVersion", offsetof(mr_nccl, ncclGetVersion)};
+    if (bind(nccl, handle, &get_version, 1, NULL) == MR_OK)
+        nccl->ncclGetVersion(&nccl->library.version);
+    int *code = &nccl->library.version;
+    if (*code < 10000) *code = *code / 1000 * 10000 + *code % 1000; /* as 2.8 and earlier count */
+    return *code >= OLDEST_NCCL;
+}
+
+mr_status mr_nccl_open(mr_nccl *nccl, int driver_version, mr_error *err)
+{
+#define SYMBOL(type, name, parameters) {#name, offsetof(mr_nccl, name)},
+    static const symbol SYMBOLS[] = {MR_NCCL_FUNCTIONS(SYMBOL)};
+    static const symbol WINDOW_SYMBOLS[] = {MR_NCCL_WINDOW_FUNCTIONS(SYMBOL)};
+#undef SYMBOL
+    *nccl = (mr_nccl){0};
+    bool recent = search_file("libnccl.so.2", keep_recent_nccl, nccl);
+    if (!nccl->handle)
+        return mr_fail(err, MR_ERR_DEVICE,
+                       "NCCL, which a model on several GPUs needs, was not found; %s",
+                       nccl_hint(driver_version));
+    if (!recent)
+        return mr_fail(err, MR_ERR_DEVICE, "%s is NCCL %d.%d.%d, and %d.%d or later is needed; %s",
+                       nccl->library.path, MR_NCCL_VERSION(nccl->library.version),
+                       OLDEST_NCCL / 10000, OLDEST_NCCL / 100 % 100, nccl_hint(driver_version));
+    MR_TRY(bind(nccl, nccl->handle, SYMBOLS, MR_COUNT(SYMBOLS), err));
+    nccl->has_windows =
+        nccl->library.version >= MR_FIRST_WINDOW_NCCL &&
+        bind(nccl, nccl->handle, WINDOW_SYMBOLS, MR_COUNT(WINDOW_SYMBOLS), NULL) == MR_OK;
+    return MR_OK;
+}
+
+void mr_nccl_close(mr_nccl *nccl)
+{
+    if (nccl->handle) dlclose(nccl->handle);
+    *nccl = (mr_nccl){0};
+}
+
+mr_status mr_nccl_check(const mr_nccl *nccl, ncclResult_t result, const char *call, mr_error *err)
+{
+    if (!result) return MR_OK;
+    /* NCCL has one result for all of CUDA's errors, and only its warning tells them apart. */
+    const char *warning = nccl->ncclGetLastError(NULL);
+    mr_status status = strstr(warning, "out of memory") ? MR_ERR_MEMORY : MR_ERR_DEVICE;
+    return mr_fail(err, status, "NCCL %d.%d.%d failed in %s: %s%s%.*s",
+                   MR_NCCL_VERSION(nccl->library.version), call, nccl->ncclGetErrorString(result),
+                   *warning ? ": " : "", (int)strcspn(warning, "\n"), warning);
 }
 
 mr_status mr_driver_check(const mr_driver *driver, CUresult result, const char *call, mr_error *err)
