@@ -67,6 +67,14 @@ add_custom_command(TARGET mock_cuda POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1 mock_cuda/libcublasLt.so.13
   COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1 mock_cuda/libcublasLt.so.12)
 
+add_library(mock_nccl SHARED support/mock_cuda/nccl.c)
+target_include_directories(mock_nccl PRIVATE ${PROJECT_SOURCE_DIR}/src)
+set_target_properties(mock_nccl PROPERTIES
+  OUTPUT_NAME nccl SOVERSION 2 LIBRARY_OUTPUT_DIRECTORY mock_cuda)
+target_link_libraries(mock_nccl PRIVATE mock_cuda ${CMAKE_DL_LIBS})
+add_library(hide_nccl SHARED support/mock_cuda/hide_nccl.c)
+target_link_libraries(hide_nccl PRIVATE ${CMAKE_DL_LIBS})
+
 # With this one too, it only plans.
 add_library(mock_nvrtc SHARED support/mock_cuda/nvrtc.c)
 target_include_directories(mock_nvrtc PRIVATE ${PROJECT_SOURCE_DIR}/src)

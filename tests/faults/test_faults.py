@@ -16,7 +16,7 @@ import pytest
 from safetensors.numpy import save_file
 from support import BUILD, ROOT, attempt, chats
 from support.mock_hub import NAME, MockHub
-from support.mocked_gpu import environment
+from support.mocked_gpu import MOCK_DRIVER, environment
 from support.serving import write_scripted_model
 
 FUZZ = ROOT / "tests" / "fuzz"
@@ -232,7 +232,8 @@ def test_quantising_on_load(quantize, sweep, tmp_path):
 
 
 def test_describing_the_system(sweep):
-    sweep("system")
+    """NCCL stays loaded, or the dynamic loader's own tables would come and go on the heap."""
+    sweep("system", env={"LD_PRELOAD": MOCK_DRIVER / "libnccl.so.2"})
 
 
 # ---- The server ----------------------------------------------------------------------------------

@@ -13,7 +13,7 @@ HOT = {
     *("attention_decode", "attention_prefill", "attention_hopper", "delta_decode", "delta_scan"),
     *("attention_verify", "attention_merge", "delta_recurrent"),
     *("convolution", "selector_top_k", "selector_walk"),
-    *("scatter", "centroid_top_k", "centroid_logits"),
+    *("scatter", "centroid_top_k", "centroid_logits", "gather_columns"),
 }
 
 # Hopper compiles these only if its own kernels fail, or for odd formats.
@@ -62,7 +62,11 @@ MODELS = {
 }
 
 # In place of a model: a program of tests/backend/cuda/drivers that prepares operators itself.
-DRIVERS = {"rank": "prepare_rank"}
+# The cache folder is its first argument.
+DRIVERS = {
+    "rank": "prepare_rank",
+    "collectives": "collective_ranks cuda 3 1 deterministic unchecked",
+}
 
 HOPPER, NOT_HOPPER, BLACKWELL = (90,), (80, 89, 100, 120), (100, 120)
 AMPERE_AND_HOPPER = (80, 90)
@@ -194,4 +198,5 @@ VARIANTS = {
         ("moe_persistent", "HELD=32 EPILOGUE=GLU", HOPPER),
         ("moe_sum", "HELD=32", AMPERE_AND_HOPPER),
     ],
+    "collectives": [("gather_columns", "RANKS=3 VECTOR_BYTES=16"), ("sum_ranks", "RANKS=3")],
 }

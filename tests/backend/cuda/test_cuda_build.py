@@ -55,6 +55,17 @@ MR_DRIVER_FUNCTIONS(SIGNATURE) MR_NVRTC_FUNCTIONS(SIGNATURE) MR_CUBLASLT_FUNCTIO
 """
 
 
+NCCL_PROBE = """
+#ifdef MR_USE_TOOLKIT
+#include <nccl.h>
+#endif
+#include "nccl_api.h"
+#ifdef MR_USE_TOOLKIT
+MR_NCCL_FUNCTIONS(SIGNATURE) MR_NCCL_WINDOW_FUNCTIONS(SIGNATURE)
+#endif
+"""
+
+
 def declared_layout(header):
     """A TYPE() for each of our typedefs, and a FIELD() for each field that is not padding."""
     header = re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL)
@@ -77,12 +88,12 @@ def probe(tmp_path):
         pytest.skip("no CUDA headers")
     toolkit = ("-DMR_USE_TOOLKIT", "-isystem", found[0], "-isystem", TRITON / "include")  # crt/
 
-    def run(header, theirs):
+    def run(header, theirs, *options, file="api.h", more="", constants="MR_CUDA_CONSTANTS"):
         lines = "\n".join(declared_layout(header))
-        (tmp_path / "api.h").write_text(header)
-        source = f"{PROBE}int main(void) {{ MR_CUDA_CONSTANTS(CONSTANT)\n{lines}\n}}\n"
+        (tmp_path / file).write_text(header)
+        source = f"{PROBE}{more}int main(void) {{ {constants}(CONSTANT)\n{lines}\n}}\n"
         (tmp_path / "probe.c").write_text(source)
-        options = (*toolkit * theirs, "-o", tmp_path / "probe")
+        options = (*options, *toolkit * theirs, "-o", tmp_path / "probe")
         millrace(tmp_path / "probe.c", *options, program="cc")
         return millrace(program=tmp_path / "probe").splitlines()
 
@@ -92,6 +103,17 @@ def probe(tmp_path):
 def test_our_declarations_are_the_toolkits(probe):
     header = (CUDA / "runtime/api.h").read_text()
     assert probe(header, theirs=False) == probe(header, theirs=True)
+
+
+def test_our_declarations_are_nccls(probe):
+    folders = [WHEELS / "nvidia/nccl/include", TOOLKIT / "include", Path("/usr/include")]
+    found = [folder for folder in folders if (folder / "nccl.h").exists()]
+    if not found:
+        pytest.skip("no nccl.h")
+    header = (CUDA / "runtime/nccl_api.h").read_text()
+    options = "-I", found[0], "-I", CUDA / "runtime", "-I", ROOT / "src"
+    nccl = {"file": "nccl_api.h", "more": NCCL_PROBE, "constants": "MR_NCCL_CONSTANTS"}
+    assert probe(header, False, *options, **nccl) == probe(header, True, *options, **nccl)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +159,8 @@ def variants_of(model, arch):
 def planner(model, folder):
     """A command that requests the model's kernels, with `folder` as its cache."""
     if model in DRIVERS:
-        return functools.partial(millrace, folder, program=BUILD / "tests" / DRIVERS[model])
+        name, *arguments = DRIVERS[model].split()
+        return functools.partial(millrace, folder, *arguments, program=BUILD / "tests" / name)
     shape, quantization, changes, command = MODELS[model]
     write_real_shape(folder, shape, quantization, **changes)
     verb, *options = shlex.split(command)

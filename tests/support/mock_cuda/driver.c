@@ -63,6 +63,11 @@ static int arch_of(CUdevice device)
 static _Atomic CUdevice current;
 static _Atomic bool capturing;
 
+bool mock_cuda_is_capturing(void)
+{
+    return capturing;
+}
+
 static int arch(void)
 {
     return arch_of(current);

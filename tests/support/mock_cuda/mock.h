@@ -35,6 +35,9 @@ static inline bool mock_matches(const char *variable, const char *recipe)
     return false;
 }
 
+/* The mock driver's answer, for the mock NCCL. */
+__attribute__((visibility("default"))) bool mock_cuda_is_capturing(void);
+
 /* A program that defines this chooses which calls fail. Those that only release never do. */
 __attribute__((weak, visibility("default"))) bool mock_cuda_call_fails(void);
 
