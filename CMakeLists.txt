@@ -28,7 +28,7 @@ find_package(PkgConfig REQUIRED)
 unset(LIBRARY_DEPS_FOUND CACHE)
 unset(PROGRAM_DEPS_FOUND CACHE)
 pkg_check_modules(LIBRARY_DEPS REQUIRED IMPORTED_TARGET
-  jansson libpcre2-8 libutf8proc libcurl libcrypto)
+  jansson libpcre2-8 libutf8proc libcurl libcrypto libssl)
 pkg_check_modules(PROGRAM_DEPS REQUIRED IMPORTED_TARGET libevent libedit)
 
 file(GLOB_RECURSE LIBRARY_SOURCES CONFIGURE_DEPENDS

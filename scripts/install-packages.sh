@@ -33,7 +33,7 @@ for group in "$@"; do
         need libpcre2-dev pkg-config --exists libpcre2-8
         need libutf8proc-dev pkg-config --exists libutf8proc
         need libcurl4-openssl-dev pkg-config --exists libcurl
-        need libssl-dev pkg-config --exists libcrypto
+        need libssl-dev pkg-config --exists libcrypto libssl
         need libevent-dev pkg-config --exists libevent
         need libedit-dev pkg-config --exists libedit
         # The chat page can do without it, so only where apt can bring it.
@@ -53,7 +53,7 @@ for group in "$@"; do
         need abigail-tools abidiff --version
         need curl curl --version
         need git git --version
-        need iproute2 env PATH="$PATH:/usr/sbin:/sbin" ip -V # for Codex's network namespace
+        need iproute2 env PATH="$PATH:/usr/sbin:/sbin" ip -V # for network namespaces
         need groff-base groff --version
         need python3-dev has_python_headers # one of the oracles has no wheel
         need libcmocka-dev pkg-config --exists cmocka

@@ -37,6 +37,12 @@ double mr_now(void)
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
+int mr_milliseconds_until(double deadline)
+{
+    double left = deadline - mr_now();
+    return left > 0 ? (int)(1000 * left) + 1 : 0;
+}
+
 int mr_core_count(void)
 {
     cpu_set_t allowed;

@@ -8,6 +8,9 @@
 /* Seconds on a clock that never steps back. */
 double mr_now(void);
 
+/* A timeout for poll() that lasts until `deadline`, by mr_now(); 0 if that has passed. */
+int mr_milliseconds_until(double deadline);
+
 /* The cores that this process may use, by its affinity and its cgroup's quota. */
 int mr_core_count(void);
 

@@ -5,7 +5,17 @@
 
 #include "base/error.h"
 #include "model/options.h"
-#include "parallel/ranks/watcher.h"
+#include "parallel/watcher.h"
+
+static mr_status await_machines(mr_group *group, const mr_model *model,
+                                const mr_engine_options *options, mr_error *err)
+{
+    mr_rendezvous rendezvous;
+    mr_status status = mr_rendezvous_open(&rendezvous, &group->machine, model, options, err);
+    if (status == MR_OK) status = mr_rendezvous_host(group->tunnels, &rendezvous, err);
+    mr_rendezvous_close(&rendezvous);
+    return status;
+}
 
 static mr_status start(mr_group *group, mr_error *no_gpu, const mr_model *model,
                        const mr_engine_options *options, mr_error *err)
@@ -16,8 +26,8 @@ static mr_status start(mr_group *group, mr_error *no_gpu, const mr_model *model,
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "node_rank is %d, but only machine 0 has an engine; call mr_node_run()",
                        options->node_rank);
-    if (options->n_nodes > 1) return mr_fail(err, MR_ERR_UNSUPPORTED, "--nnodes must be 1");
     MR_TRY(mr_machine_open(&group->machine, no_gpu, options, err));
+    if (options->n_nodes > 1) MR_TRY(await_machines(group, model, options, err));
     MR_TRY(mr_machine_start_ranks(&group->machine, model, options, err));
     group->has_thread = mr_thread_start(&group->thread, mr_watch, group) == 0;
     return group->has_thread ? MR_OK : mr_fail(err, MR_ERR_MEMORY, "cannot start a thread");
@@ -37,11 +47,16 @@ mr_status mr_group_start(mr_group **out, mr_error *no_gpu, const mr_model *model
     pthread_mutex_init(&group->lock, NULL);
     pthread_cond_init(&group->changed, NULL);
 
-    mr_status status = start(group, no_gpu, model, options, err);
-    if (status == MR_OK)
+    mr_error why = {0};
+    mr_status status = start(group, no_gpu, model, options, &why);
+    if (status == MR_OK) {
         *out = group;
-    else
-        mr_group_free(group);
+        return MR_OK;
+    }
+    mr_error_set(err, status, "%s", why.message);
+    mr_error_prefix(&why, "machine 0");
+    mr_tunnels_end(group->tunnels, MR_MAX_RANKS, &why);
+    mr_group_free(group);
     return status;
 }
 

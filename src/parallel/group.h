@@ -39,7 +39,8 @@ mr_status mr_group_send(mr_group *group, int32_t rank, int kind, const void *byt
 mr_status mr_group_receive(mr_buffer *message, mr_group *group, int32_t rank, int kind,
                            double seconds, mr_error *err);
 
-/* Fails the group, because of something that a rank has sent. */
+/* Fails the group, because of something that a rank has sent. With rank -1 the failure is the
+ * engine's own: without this, the other machines would take mr_group_free() for a clean end. */
 mr_status mr_group_fail(mr_group *group, int32_t rank, const mr_error *why, mr_error *err);
 
 /* "rank 1 (cuda:1)", "rank 3 (on machine 1)" and so on, for messages. */

@@ -1,59 +1,12 @@
-/* A group of ranks. They are this program, with a worker of its own that obeys the kinds below. */
-#include <dirent.h>
+/* A group of ranks on one machine. */
 #include <fcntl.h>
 #include <math.h>
-#include <signal.h>
 #include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <unistd.h>
 
-#include "base/error.h"
-#include "check.h"
+#include "echo_worker.h"
 #include "model/options.h"
 #include "parallel/group.h"
-#include "parallel/worker.h"
 
-enum { ECHO, ECHO_TOO, DESCRIBE, FAIL, LOSE_LINK, DIE, EXIT, IGNORE };
-
-static int count_descriptors(void)
-{
-    int count = 0;
-    DIR *folder = opendir("/proc/self/fd");
-    for (const struct dirent *entry; folder && (entry = readdir(folder));)
-        count += entry->d_name[0] != '.';
-    if (folder) closedir(folder);
-    return count - 1;
-}
-
-static void describe(mr_buffer *text, const mr_rank *rank)
-{
-    const char *secret = getenv("MILLRACE_CLUSTER_SECRET"), *name = getenv("NCCL_SOCKET_IFNAME");
-    struct sigaction action;
-    sigaction(SIGUSR1, NULL, &action);
-    mr_buffer_printf(text,
-                     "rank %d on %s with %d, share %g, %d descriptors, secret %s, interface %s, "
-                     "own group %d, default signals %d",
-                     rank->index, rank->options.device, rank->n_sharing, rank->options.memory_share,
-                     count_descriptors(), secret ? secret : "none", name ? name : "none",
-                     getpgrp() == getpid(), action.sa_handler == SIG_DFL);
-}
-
-mr_status mr_worker_run(mr_rank *rank, mr_error *err)
-{
-    static mr_buffer message;
-    for (int kind;;) {
-        MR_TRY(mr_rank_receive(&message, &kind, rank, err));
-        if (kind == FAIL) return mr_fail(err, MR_ERR_MEMORY, "no room");
-        if (kind == LOSE_LINK) return mr_fail(err, MR_ERR_DEVICE, "lost a peer");
-        if (kind == DIE) raise(SIGKILL);
-        if (kind == EXIT) _exit(3);
-        if (kind == DESCRIBE) describe(&message, rank);
-        if (kind != IGNORE) MR_TRY(mr_rank_send(rank, kind, message.data, message.length, err));
-    }
-}
-
-static mr_model *model;
 static atomic_int n_faults;
 
 static void count_fault(void *user, const mr_error *fault)
@@ -213,24 +166,6 @@ static void wrong_devices_and_programs_are_refused_by_name(void **state)
                  MR_ERR_IO, "cannot start no-such-program");
     assert_ok(start_with(&group, (mr_engine_options){.rank_program = "false"}, &err));
     assert_group_fails(group, MR_ERR_DEVICE, "exited with status 1 before it answered");
-}
-
-static int make_model(void **state)
-{
-    (void)state;
-    json_t *config = json_pack("{sssisisisisisi}", "model_type", "llama", "num_hidden_layers", 2,
-                               "hidden_size", 64, "intermediate_size", 64, "num_attention_heads", 4,
-                               "vocab_size", 64, "max_position_embeddings", 64);
-    mr_status status = mr_model_from_config(&model, config, NULL);
-    json_decref(config);
-    return status;
-}
-
-static int free_model(void **state)
-{
-    (void)state;
-    mr_model_free(model);
-    return 0;
 }
 
 int main(int argc, char **argv)

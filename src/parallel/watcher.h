@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 
+#include "parallel/cluster/rendezvous.h"
 #include "parallel/group.h"
 #include "parallel/ranks/frame.h"
 #include "parallel/ranks/machine.h"
@@ -20,6 +21,7 @@ typedef struct mr_watched_rank {
 
 struct mr_group {
     mr_machine machine;
+    mr_tunnel *tunnels[MR_MAX_RANKS]; /* to the other machines, by node_rank */
     int32_t n_ranks;
     mr_group_listener *listener;
     void *user;
@@ -45,8 +47,8 @@ struct mr_group {
     bool freeing;
 };
 
-/* The thread's function. */
-void *mr_watch(void *group);
+/* The thread's function, which takes the group. */
+void *mr_watch(void *context);
 
 /* Notes a rank's failure as `suspected`, or as the verdict if it cannot be another's effect. The
  * lock is held. */

@@ -1,4 +1,4 @@
-#include "parallel/ranks/watcher.h"
+#include "parallel/watcher.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -23,8 +23,8 @@ void mr_watcher_report(mr_group *group, int32_t rank, const mr_error *why, bool 
 {
     mr_error *slot = is_sure ? &group->verdict : &group->suspected;
     if (slot->status != MR_OK) return;
-    mr_error_set(slot, why->status ? why->status : MR_ERR_IO, "%s: %s", name_of(group, rank),
-                 why->message);
+    mr_error_set(slot, why->status ? why->status : MR_ERR_IO, "%s", why->message);
+    if (rank >= 0) mr_error_prefix(slot, "%s", name_of(group, rank));
     if (!is_sure) group->suspected_at = group->ticks;
 }
 
@@ -101,7 +101,7 @@ static void watch(mr_group *group)
     polled[n_ranks] = (struct pollfd){group->wake, POLLIN, 0};
 
     for (double next_tick = 0;;) {
-        int n_ready = poll(polled, n_ranks + 1, (int)MR_MAX(1000 * (next_tick - mr_now()) + 1, 0));
+        int n_ready = poll(polled, n_ranks + 1, mr_milliseconds_until(next_tick));
         pthread_mutex_lock(&group->lock);
         bool awaited_spoke = false;
         for (int32_t i = 0; n_ready > 0 && i < n_ranks && !has_verdict(group); i++) {
@@ -115,6 +115,8 @@ static void watch(mr_group *group)
             next_tick = mr_now() + 1.0 / MR_TICKS_PER_SECOND;
             group->ticks++;
             check_processes(group);
+            if (!has_verdict(group))
+                mr_check_machines(group->tunnels, MR_MAX_RANKS, &group->verdict);
             check_silence(group);
             check_suspicion(group);
         }
@@ -131,6 +133,7 @@ void *mr_watch(void *context)
     const mr_error verdict = group->verdict;
     pthread_mutex_unlock(&group->lock);
 
+    mr_tunnels_end(group->tunnels, MR_MAX_RANKS, &verdict);
     mr_machine_kill_ranks(&group->machine);
     /* This wakes a send that is blocked, which closing would not. */
     for (int32_t i = 0; i < group->n_ranks; i++)
