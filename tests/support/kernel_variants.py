@@ -198,5 +198,9 @@ VARIANTS = {
         ("moe_persistent", "HELD=32 EPILOGUE=GLU", HOPPER),
         ("moe_sum", "HELD=32", AMPERE_AND_HOPPER),
     ],
-    "collectives": [("gather_columns", "RANKS=3 VECTOR_BYTES=16"), ("sum_ranks", "RANKS=3")],
+    "collectives": [
+        ("gather_columns", "RANKS=3 VECTOR_BYTES=16"),
+        ("sum_ranks", "RANKS=3"),
+        ("pdl_fence", "", HOPPER + BLACKWELL),
+    ],
 }

@@ -233,6 +233,7 @@ def test_the_oldest_and_newest_nvrtc_compile_every_kernel(major, arch, tmp_path)
         done |= {name for name, _ in variants}
     absent = set(NOT_FOR_HOPPER if arch == 90 else HOPPER_ONLY)
     absent |= {"tile_scales"} if arch < 100 else set()
+    absent |= {"pdl_fence"} if arch < 90 else set()
     assert done == {path.stem for path in CUDA.rglob("*.cu")} - absent
     if arch == 90:
         check_copies(kernels, tmp_path)

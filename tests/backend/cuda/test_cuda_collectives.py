@@ -163,6 +163,17 @@ def test_windows_are_made_and_given_back_where_they_can_help(tp, pp, version, us
 
 
 @pytest.mark.parametrize(
+    "arch, version, fenced",
+    [(90, 22707, 0), (90, 22803, 1), (100, 23004, 1), (90, 23007, 0), (89, 22809, 0)],
+)
+def test_a_fence_stands_in_for_the_pdl_wait_that_nccl_lacks(arch, version, fenced, ranks, tmp_path):
+    calls = [call for own in ranks(2, 1, arch=arch, MOCK_NCCL_VERSION=version) for call in own]
+    captured = sizes(calls, "ncclAllReduce", graph=True) + sizes(calls, "ncclAllGather", graph=True)
+    assert len(captured) == 12
+    assert (tmp_path / "launches").read_text().count("pdl_fence graph") == 12 * fenced
+
+
+@pytest.mark.parametrize(
     "failing, warning, words",
     [
         ("ncclCommInitRank", "Duplicate GPU", "its stage's ranks: NCCL 2.28.9 failed in ncclComm"),

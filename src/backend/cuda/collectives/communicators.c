@@ -1,5 +1,6 @@
 #include "backend/cuda/collectives/communicators.h"
 
+#include "backend/cuda/runtime/compiler.h"
 #include "backend/cuda/runtime/memory.h"
 #include "base/socket.h"
 
@@ -16,13 +17,30 @@ static mr_status queued(mr_gpu *gpu, mr_status status)
     queued((gpu), MR_NCCL(&(gpu)->communicators->nccl, err, __VA_ARGS__,                           \
                           (gpu)->communicators->communicator, (gpu)->stream))
 
+/* From 2.28 until 2.30.7, NCCL launches its symmetric kernels with PDL, but they lack the PDL wait.
+ * Our kernels trigger their successor early, so those would read rows that are not yet written. */
+static bool needs_fence(const mr_gpu *gpu)
+{
+    int version = gpu->communicators->nccl.library.version;
+    return gpu->communicators->stage && gpu->card.arch >= 90 && version >= 22800 && version < 23007;
+}
+
+/* Goes before each call that has a symmetric kernel. */
+static mr_status fence(mr_gpu *gpu, mr_error *err)
+{
+    const mr_kernel *kernel = gpu->communicators->pdl_fence;
+    return kernel ? mr_launch(gpu, kernel, (mr_grid){1, 1, 1}, &(int){0}, err) : MR_OK;
+}
+
 mr_status mr_nccl_all_reduce(mr_gpu *gpu, float *values, size_t count, mr_error *err)
 {
+    MR_TRY(fence(gpu, err));
     return QUEUE(gpu, err, stage, ncclAllReduce, values, values, count, ncclFloat32, ncclSum);
 }
 
 mr_status mr_nccl_all_gather(mr_gpu *gpu, void *to, const void *from, size_t size, mr_error *err)
 {
+    MR_TRY(fence(gpu, err));
     return QUEUE(gpu, err, stage, ncclAllGather, from, to, size, ncclUint8);
 }
 
@@ -131,12 +149,13 @@ mr_status mr_gpu_connect(mr_device *device, const mr_links *links, mr_error *err
     mr_status status = mr_nccl_open(&self->nccl, gpu->driver.library.version, err);
     if (status == MR_OK) status = mr_gpu_allocate(&memory, device, LARGEST_WARM_UP, err);
     if (status == MR_OK) status = join_all(gpu, memory, err);
-    /* Releasing waits for the stream, which after a failure may wait for ever for a peer. */
-    if (status == MR_OK)
-        mr_gpu_release(device, memory);
-    else
-        self->warm_up_memory = memory;
-    return status;
+    if (status != MR_OK) {
+        self->warm_up_memory = memory; /* releasing waits for the stream, and that for a peer */
+        return status;
+    }
+    mr_gpu_release(device, memory);
+    if (!needs_fence(gpu)) return MR_OK;
+    return mr_kernel_request(&self->pdl_fence, gpu, "pdl_fence", &(mr_buffer){0}, 1, 0, err);
 }
 
 mr_status mr_gpu_check_connections(mr_device *device, mr_error *err)

@@ -11,6 +11,7 @@ typedef struct mr_communicators {
     /* Each is NULL if it would have no other rank. In those between two stages, the earlier stage
      * is rank 0. */
     ncclComm_t stage, previous, next;
+    mr_kernel *pdl_fence; /* NULL unless this NCCL needs it */
     void *warm_up_memory; /* only if connect() has failed */
 } mr_communicators;
 
