@@ -61,11 +61,6 @@ mr_status mr_device_open(mr_device **out, const mr_device_config *config, mr_err
     return mr_cuda_open(out, ordinal, config, err);
 }
 
-static void add_stored(void *bytes, const mr_weight *weights, int32_t count)
-{
-    for (int32_t i = 0; i < count; i++) *(size_t *)bytes += mr_weight_bytes(&weights[i]);
-}
-
 static void add_held_on_gpu(void *bytes, const mr_weight *weights, int32_t count)
 {
     for (int32_t i = 0; i < count; i++) *(size_t *)bytes += mr_cuda_weight_bytes(&weights[i]);
@@ -73,8 +68,9 @@ static void add_held_on_gpu(void *bytes, const mr_weight *weights, int32_t count
 
 size_t mr_held_matrix_bytes(const mr_program *program, bool on_gpu)
 {
+    if (!on_gpu) return mr_program_matrix_bytes(program);
     size_t bytes = 0;
-    mr_program_weights(program, on_gpu ? add_held_on_gpu : add_stored, &bytes);
+    mr_program_weights(program, add_held_on_gpu, &bytes);
     return bytes;
 }
 

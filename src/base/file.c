@@ -5,11 +5,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/numbers.h"
 
 mr_status mr_fail_system(mr_error *err, const char *verb, const char *path)
 {
@@ -58,6 +60,17 @@ static bool is_unchanged(const struct stat *now, const struct stat *then)
            (now->st_nlink != then->st_nlink || same_time(now->st_ctim, then->st_ctim));
 }
 
+/* A write sets the times before it changes any byte, so this check comes after a read. */
+static mr_status check_read(const mr_file *file, bool complete, mr_error *err)
+{
+    struct stat now;
+    if (fstat(file->descriptor, &now) != 0) return mr_fail_system(err, "read", file->path);
+    if (complete && is_unchanged(&now, &file->opened)) return MR_OK;
+    return mr_fail(err, MR_ERR_IO,
+                   "%s has changed since it was opened; load it again once it is whole",
+                   file->path);
+}
+
 mr_status mr_file_read_range(void *to, const mr_file *file, uint64_t offset, size_t size,
                              mr_error *err)
 {
@@ -67,13 +80,33 @@ mr_status mr_file_read_range(void *to, const mr_file *file, uint64_t offset, siz
         if (got > 0) done += got;
         if (got < 0 && errno != EINTR) return mr_fail_system(err, "read", file->path);
     }
-    /* A write sets the times before it changes any byte, so the check comes after the read. */
-    struct stat now;
-    if (fstat(file->descriptor, &now) != 0) return mr_fail_system(err, "read", file->path);
-    if (done == size && is_unchanged(&now, &file->opened)) return MR_OK;
-    return mr_fail(err, MR_ERR_IO,
-                   "%s has changed since it was opened; load it again once it is whole",
-                   file->path);
+    return check_read(file, done == size, err);
+}
+
+mr_status mr_file_read_strided(void *to, const mr_file *file, uint64_t offset, mr_stride rows,
+                               size_t size, mr_error *err)
+{
+    /* Reading through a short gap costs less than another system call. */
+    char gap[8192];
+    struct iovec pieces[256];
+    size_t gap_bytes = rows.stride - rows.run, done = 0;
+    for (ssize_t got = 1; done < size && got != 0;) {
+        size_t row = (rows.skipped + done) / rows.run, column = (rows.skipped + done) % rows.run;
+        size_t n = 0, asked = done;
+        do {
+            size_t length = MR_MIN(rows.run - (n ? 0 : column), size - asked);
+            if (n) pieces[n++] = (struct iovec){gap, gap_bytes};
+            pieces[n++] = (struct iovec){(char *)to + asked, length};
+            asked += length;
+        } while (asked < size && gap_bytes <= sizeof gap && n + 2 <= MR_COUNT(pieces));
+
+        got =
+            preadv(file->descriptor, pieces, (int)n, (off_t)(offset + row * rows.stride + column));
+        if (got < 0 && errno != EINTR) return mr_fail_system(err, "read", file->path);
+        size_t end = column + MR_MAX(got, 0);
+        done += end / rows.stride * rows.run + MR_MIN(end % rows.stride, rows.run) - column;
+    }
+    return check_read(file, done == size, err);
 }
 
 static mr_status read_text(char **data, const mr_file *file, mr_error *err)

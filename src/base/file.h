@@ -25,6 +25,15 @@ void mr_file_close(mr_file *file);
 mr_status mr_file_read_range(void *to, const mr_file *file, uint64_t offset, size_t size,
                              mr_error *err);
 
+/* The same for rows of `run` bytes that start `stride` apart from `offset` on: reads `size` bytes
+ * of them, after the first `skipped`. */
+typedef struct mr_stride {
+    size_t run, stride, skipped;
+} mr_stride;
+
+mr_status mr_file_read_strided(void *to, const mr_file *file, uint64_t offset, mr_stride rows,
+                               size_t size, mr_error *err);
+
 /* Reads a model's JSON or template, NUL-terminated, for mr_free(). Refuses a file above this
  * size. */
 enum { MR_MAX_TEXT_FILE_MIB = 128 };

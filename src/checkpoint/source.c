@@ -7,12 +7,25 @@ void *mr_source_alloc(mr_source *source, size_t count, size_t size)
     return memory;
 }
 
+static void count_matrix(mr_source *source, const mr_weight *weight)
+{
+    source->parameters += (uint64_t)weight->rows * weight->columns;
+    source->bytes += mr_weight_bytes(weight);
+}
+
 mr_status mr_source_finish_matrix(mr_weight *weight, mr_source *source, mr_weight_role role)
 {
     if (role == MR_ROLE_LAYER)
         MR_TRY(mr_weight_quantize(weight, source->quantize, &source->context, source->err));
-    source->parameters += (uint64_t)weight->rows * weight->columns;
-    source->bytes += mr_weight_bytes(weight);
+    count_matrix(source, weight);
+    return MR_OK;
+}
+
+mr_status mr_source_keep(mr_weight *out, mr_source *source, const mr_weight *whole,
+                         mr_interval rows, mr_interval columns)
+{
+    MR_TRY(mr_weight_cut(out, whole, rows, columns, &source->context, source->err));
+    count_matrix(source, out);
     return MR_OK;
 }
 

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "checkpoint/dialect.h"
+#include "checkpoint/cut.h"
 
 typedef struct mr_matrix_request {
     mr_name module;
@@ -110,6 +110,10 @@ mr_status mr_source_finish_matrix(mr_weight *weight, mr_source *source, mr_weigh
 mr_status mr_source_matrix(mr_weight *out, mr_source *source, const mr_matrix_request *request);
 mr_status mr_source_vector(float *out, mr_source *source, const mr_vector_request *request);
 mr_status mr_source_new_vector(float **out, mr_source *source, const mr_vector_request *request);
+
+/* Keeps and counts a part of a finished matrix that a copy of the source has read. */
+mr_status mr_source_keep(mr_weight *out, mr_source *source, const mr_weight *whole,
+                         mr_interval rows, mr_interval columns);
 
 /* Reads a list of token ids into the arena, refuses one that repeats an id, and counts its bytes.
  */

@@ -19,8 +19,19 @@ typedef struct job {
 mr_span mr_span_part(mr_span span, size_t start, size_t size)
 {
     if (span.data) span.data = (const char *)span.data + start;
-    span.offset += start;
+    if (span.rows.run)
+        span.rows.skipped += start;
+    else
+        span.offset += start;
     span.size = size;
+    return span;
+}
+
+mr_span mr_span_columns(mr_span span, size_t row_bytes, size_t start, size_t size)
+{
+    if (size == row_bytes) return span;
+    span = mr_span_part(span, start, span.size / row_bytes * size);
+    span.rows = (mr_stride){.run = size, .stride = row_bytes};
     return span;
 }
 
@@ -32,6 +43,8 @@ static mr_span piece_of(mr_span span, size_t index)
 
 static mr_status read_whole(void *to, mr_span span, mr_error *err)
 {
+    if (span.rows.run)
+        return mr_file_read_strided(to, span.file, span.offset, span.rows, span.size, err);
     if (span.file) return mr_file_read_range(to, span.file, span.offset, span.size, err);
     if (span.size) memcpy(to, span.data, span.size);
     return MR_OK;

@@ -12,6 +12,7 @@ typedef struct mr_span {
     size_t size;
     const mr_file *file;
     uint64_t offset; /* in the file */
+    mr_stride rows;  /* zero, unless the bytes are not adjacent there */
 } mr_span;
 
 static inline bool mr_span_exists(mr_span span)
@@ -20,6 +21,9 @@ static inline bool mr_span_exists(mr_span span)
 }
 
 mr_span mr_span_part(mr_span span, size_t start, size_t size);
+
+/* The same part of each row of `row_bytes`, of a span that is in one piece in a file. */
+mr_span mr_span_columns(mr_span span, size_t row_bytes, size_t start, size_t size);
 
 /* These fail, naming the file, if it has changed since it was opened. `pool` may be NULL. */
 

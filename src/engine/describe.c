@@ -165,6 +165,7 @@ static mr_status choose_options(mr_program_options *chosen, const mr_engine_opti
                        "the device is \"%s\", but must be auto, cpu, cuda or cuda:N", device);
     *chosen = (mr_program_options){
         .for_gpu = cuda,
+        .sizes_only = true,
         .has_fp8 = cuda && (!options->cuda_arch || options->cuda_arch >= MR_FIRST_FP8_ARCH),
         .context = options->context,
         .block_size = options->block_size,
@@ -205,7 +206,7 @@ static mr_status examine(json_t *report, const mr_model *model, mr_checkpoints c
 {
     const char *dialect = mr_dialect_name(model->dialect);
     mr_program *program;
-    MR_TRY(mr_program_build_from(&program, model, checkpoints, true, chosen, err));
+    MR_TRY(mr_program_build_from(&program, model, checkpoints, chosen, err));
 
     int32_t context = options->context > 0 ? options->context : model->architecture.short_context;
     bool failed = put_shape(report, &model->architecture);

@@ -2,8 +2,6 @@
 
 #include <assert.h>
 
-#include "checkpoint/slice.h"
-
 /* ---- Values and operators -------------------------------------------------------------------- */
 
 mr_view mr_declare(mr_builder *b, const char *name, int32_t width, mr_float_type type)
@@ -17,6 +15,13 @@ mr_view mr_declare(mr_builder *b, const char *name, int32_t width, mr_float_type
     value->name = name;
     value->row_bytes = MR_MAX(value->row_bytes, width * mr_float_size(type));
     return (mr_view){width, type, .value = index};
+}
+
+mr_view mr_declare_logit_rows(mr_builder *b, const char *name, int32_t width)
+{
+    mr_view view = mr_declare(b, name, width, MR_F32);
+    b->program->values[view.value].rows = MR_LOGIT_ROWS;
+    return view;
 }
 
 mr_op *mr_emit(mr_builder *b, mr_op_kind kind, const char *name, mr_view src, mr_view dst)
@@ -39,6 +44,50 @@ void mr_end_pass(mr_builder *b, mr_pass_id id, mr_view output, mr_extent rows)
     b->pass_start = program->n_ops;
 }
 
+/* ---- Tensor parallelism ---------------------------------------------------------------------- */
+
+bool mr_layers_are_quantized(const mr_builder *b)
+{
+    return b->source->quantize != MR_QUANTIZE_NONE ||
+           mr_dialect_quantizes(b->source->context.dialect);
+}
+
+mr_partition mr_partition_width(const mr_builder *b, int32_t width)
+{
+    enum { PLAIN_UNIT = 64 }; /* a GEMM's tile of 16-bit inputs */
+    int32_t unit = mr_layers_are_quantized(b) ? MR_QUANTIZED_UNIT : PLAIN_UNIT;
+    return mr_partition_evenly(width, unit, b->n_ranks);
+}
+
+mr_source *mr_whole_source(mr_builder *b)
+{
+    mr_arena_release(b->whole_arena);
+    b->whole = *b->source;
+    /* Random weights share their arrays, which must therefore last. */
+    if (b->source->context.tensors) b->whole.context.arena = b->whole_arena;
+    return &b->whole;
+}
+
+void mr_emit_all_reduce(mr_builder *b, int32_t n_ranks, mr_view sum)
+{
+    if (n_ranks == 1) return;
+    mr_emit(b, MR_OP_COLLECTIVE, "all_reduce", (mr_view){0}, sum)->collective =
+        (mr_collective_op){.kind = MR_ALL_REDUCE};
+}
+
+mr_status mr_emit_all_gather(mr_builder *b, const mr_partition *columns, mr_view part,
+                             mr_view whole, mr_extent rows)
+{
+    mr_partition *kept = mr_source_alloc(b->source, 1, sizeof *kept);
+    if (!kept) return MR_ERR_MEMORY;
+    *kept = *columns;
+    for (int32_t r = 0; r < kept->n_ranks; r++)
+        mr_declare(b, b->program->values[part.value].name, mr_part(kept, r).count, part.type);
+    mr_emit(b, MR_OP_COLLECTIVE, "all_gather", part, whole)->collective =
+        (mr_collective_op){MR_ALL_GATHER, rows == MR_LOGIT_ROWS, kept->n_ranks, kept->starts};
+    return MR_OK;
+}
+
 /* ---- The cache ------------------------------------------------------------------------------- */
 
 mr_cache_layout mr_place_in_cache(mr_builder *b, int32_t window, mr_float_type type, size_t bytes)
@@ -51,8 +100,15 @@ mr_cache_layout mr_place_in_cache(mr_builder *b, int32_t window, mr_float_type t
 
     mr_cache_group *group = &program->groups[pool];
     mr_cache_layout layout = {pool, type, program->block_size, .layer_offset = group->page_bytes};
-    group->page_bytes += MR_ROUND_UP(bytes, 16);
+    if (!b->elsewhere) group->page_bytes += MR_ROUND_UP(bytes, 16);
     group->window = window;
+    return layout;
+}
+
+mr_cache_layout mr_place_in_state(mr_builder *b, size_t bytes)
+{
+    mr_cache_layout layout = {MR_STATE_POOL, MR_F32, .layer_offset = b->program->state_bytes};
+    if (!b->elsewhere) b->program->state_bytes += bytes;
     return layout;
 }
 
@@ -85,62 +141,6 @@ mr_status mr_load_final_norm(mr_rmsnorm *out, mr_builder *b, int32_t width)
 bool mr_builder_quantizes(const mr_builder *b, const mr_input_format *format)
 {
     return mr_input_is_quantized(format, b->options->activations, b->options->has_fp8);
-}
-
-/* ---- Linears --------------------------------------------------------------------------------- */
-
-int32_t mr_linear_rows(const mr_linear_spec *spec)
-{
-    int32_t rows = 0;
-    for (int32_t i = 0; i < MR_MAX_PARTS; i++) rows += spec->parts[i].rows;
-    return rows;
-}
-
-static mr_status load_parts(mr_linear_op *linear, mr_builder *b, const mr_linear_spec *spec,
-                            int32_t columns)
-{
-    mr_source *source = b->source;
-    mr_weight *weights = mr_source_alloc(source, MR_MAX_PARTS, sizeof *weights);
-    if (!weights) return MR_ERR_MEMORY;
-    int32_t n = 0;
-    for (; n < MR_MAX_PARTS && spec->parts[n].module; n++) {
-        mr_matrix_request request = {mr_make_name("%s%s", b->path.text, spec->parts[n].module),
-                                     spec->role, spec->parts[n].rows, .columns = columns};
-        MR_TRY(source->type->matrix(&weights[n], source, &request));
-    }
-    if (spec->epilogue == MR_EPILOGUE_GLU && n == 1) {
-        mr_weight whole = weights[0];
-        MR_TRY(
-            mr_weight_split(weights, &weights[n++], &whole, false, &source->context, source->err));
-    }
-    for (; linear->n_parts < n; weights++) {
-        MR_TRY(mr_source_finish_matrix(weights, source, spec->role));
-        linear->parts[linear->n_parts++] = weights;
-        linear->quantize_input |= mr_builder_quantizes(b, &weights->input);
-    }
-    return MR_OK;
-}
-
-static mr_status load_biases(mr_linear_op *linear, mr_builder *b, const mr_linear_spec *spec)
-{
-    float *bias = mr_source_alloc(b->source, mr_linear_rows(spec), sizeof *bias);
-    if (!bias) return MR_ERR_MEMORY;
-    linear->bias = bias;
-    mr_vector_role role = spec->role == MR_ROLE_ROUTER ? MR_VECTOR_ROUTER_BIAS : MR_VECTOR_BIAS;
-    for (int32_t i = 0; i < MR_MAX_PARTS && spec->parts[i].module; bias += spec->parts[i++].rows) {
-        mr_vector_request request = {mr_make_name("%s%s.bias", b->path.text, spec->parts[i].module),
-                                     role, 1, spec->parts[i].rows};
-        MR_TRY(mr_source_vector(bias, b->source, &request));
-    }
-    return MR_OK;
-}
-
-mr_status mr_emit_linear(mr_builder *b, const mr_linear_spec *spec, mr_view src, mr_view dst)
-{
-    mr_linear_op *linear = &mr_emit(b, MR_OP_LINEAR, spec->name, src, dst)->linear;
-    *linear = (mr_linear_op){.norm = spec->norm, .epilogue = spec->epilogue, .glu = spec->glu};
-    MR_TRY(load_parts(linear, b, spec, src.width));
-    return spec->biased ? load_biases(linear, b, spec) : MR_OK;
 }
 
 /* ---- Residual branches ----------------------------------------------------------------------- */

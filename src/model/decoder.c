@@ -2,6 +2,7 @@
 #include "model/decoder.h"
 
 #include "model/blocks/blocks.h"
+#include "model/stages.h"
 
 /* Copies the input of layer b->layer to wherever a drafter's features have it. */
 static void copy_features(mr_builder *b, mr_view x)
@@ -25,8 +26,11 @@ mr_status mr_build_body(mr_builder *b, mr_view x)
 
     b->path = mr_make_name("model.");
     MR_TRY(mr_block_embedding(b, x));
+    if (!b->target) mr_build_elsewhere(b, b->program->place.stage > 0);
     if (model->layer_input_width) MR_TRY(mr_block_per_layer_embedding(&inputs, b, x));
     for (b->layer = 0; b->layer < model->n_layers; b->layer++) {
+        const mr_view carried[] = {x, inputs.embedded, inputs.projected, b->features.view};
+        if (!b->target) mr_cross_stages(b, carried, MR_COUNT(carried));
         copy_features(b, x);
         b->path = mr_make_name("model.layers.%d.", b->layer);
         MR_TRY(mr_block_layer(b, &inputs, x));
@@ -39,6 +43,9 @@ mr_status mr_build_body(mr_builder *b, mr_view x)
 mr_status mr_build_decoder(mr_builder *b)
 {
     mr_view x = mr_declare(b, "residual", b->architecture->width, MR_F32);
+    const mr_place *place = &b->program->place;
+    /* The last stage may need the embedding too, for a tied head or a drafter. */
+    mr_build_elsewhere(b, place->stage > 0 && !mr_is_last_stage(place));
     MR_TRY(mr_build_body(b, x));
     mr_end_pass(b, MR_PASS_BODY, x, MR_TOKEN_ROWS);
 

@@ -43,6 +43,8 @@ typedef struct mr_program_options {
     bool for_gpu; /* values and cache in the checkpoint's 16-bit type, rather than f32 */
     bool has_fp8; /* decides MR_ACTIVATIONS_AUTO */
     bool random_weights;
+    bool sizes_only; /* the weights are checked, but the program can only be measured */
+    mr_place place;  /* zeros for the whole model; with one stage, its layers may be left out */
     int32_t context, block_size; /* 0 for the default */
     mr_kv_dtype kv_dtype;
     mr_quantize quantize;
@@ -66,7 +68,6 @@ typedef struct mr_checkpoints {
     const mr_checkpoint *target, *draft;
 } mr_checkpoints;
 
-/* The same for a model that can run, from any checkpoints. With `sizes_only` the weights are
- * checked, but the program can only be measured. */
+/* The same for a model that can run, from any checkpoints. */
 mr_status mr_program_build_from(mr_program **out, const mr_model *model, mr_checkpoints checkpoints,
-                                bool sizes_only, const mr_program_options *options, mr_error *err);
+                                const mr_program_options *options, mr_error *err);

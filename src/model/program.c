@@ -3,6 +3,7 @@
 #include "model/decoder.h"
 #include "model/handle.h"
 #include "model/speculation.h"
+#include "model/stages.h"
 
 /* A page holds a slice for each layer of its pool, so its size is known only at the end. */
 static void set_page_sizes(mr_builder *b)
@@ -61,7 +62,7 @@ static mr_status build_target(mr_builder *b, const mr_model *model, const mr_che
     MR_TRY(mr_build_decoder(b));
     MR_TRY(finish(b));
     program->parameters = b->source->parameters, program->stored_bytes = b->source->bytes;
-    program->tied_head = b->head->linear.parts[0] == b->embedding;
+    program->tied_head = b->head->linear.parts[0] == b->embedding.weight;
     program->idle_bytes = b->idle_bytes;
     return check_ops(b, 0, program->n_ops);
 }
@@ -71,26 +72,47 @@ static mr_status build_drafter(const mr_builder *target, mr_source source,
 {
     const mr_drafter *drafter = &chosen->drafter;
     mr_program *program = target->program;
-    mr_builder b = {&drafter->architecture, target->options, &source, program, target->ops,
-                    .target = target};
+    mr_builder b = {&drafter->architecture,
+                    target->options,
+                    &source,
+                    program,
+                    target->ops,
+                    .target = target,
+                    .n_ranks = 1,
+                    .whole_arena = target->whole_arena};
+    if (target->n_ranks <= mr_most_ranks(b.architecture))
+        b.rank = target->rank, b.n_ranks = target->n_ranks;
     source.part = drafter->kind->part;
     /* --quantize is about the target, and a drafter may be quantised already. */
     if (mr_dialect_quantizes(chosen->owner->dialect)) source.quantize = MR_QUANTIZE_NONE;
     program->drafter = drafter->traits;
     MR_TRY(start(&b, chosen->owner, checkpoint));
+    mr_build_elsewhere(&b, target->elsewhere);
     MR_TRY(drafter->kind->build(&b, drafter));
     MR_TRY(finish(&b));
     program->drafter.parameters = source.parameters, program->drafter.stored_bytes = source.bytes;
     return check_ops(&b, program->passes[MR_PASS_HEAD].end, program->n_ops);
 }
 
+static mr_status set_place(mr_program *program, mr_place place, mr_error *err)
+{
+    place.n_ranks = MR_MAX(place.n_ranks, 1), place.n_stages = MR_MAX(place.n_stages, 1);
+    if (place.n_stages == 1) place.end_layer = program->cut_limits.n_layers;
+    program->place = place;
+    return mr_check_place(&place, &program->cut_limits, err);
+}
+
 /* Each source starts as a copy of `blank`. */
 static mr_status build(mr_program *program, const mr_model *model, mr_checkpoints checkpoints,
-                       const mr_source *blank, const mr_program_options *options)
+                       const mr_source *blank, mr_arena *whole_arena,
+                       const mr_program_options *options)
 {
     mr_speculation chosen;
     MR_TRY(mr_choose_speculation(&chosen, model, mr_checkpoint_tensors(checkpoints.target), options,
                                  &program->arena, blank->err));
+    program->cut_limits =
+        mr_find_cut_limits(&model->architecture, &chosen.drafter.architecture, &chosen.features);
+    MR_TRY(set_place(program, options->place, blank->err));
     size_t n_ops = MR_DECODER_OPS(model->architecture.n_layers) +
                    MR_DRAFTER_OPS(chosen.drafter.architecture.n_layers);
     mr_source source = *blank;
@@ -99,7 +121,10 @@ static mr_status build(mr_program *program, const mr_model *model, mr_checkpoint
                     &source,
                     program,
                     mr_source_alloc(&source, n_ops, sizeof(mr_op)),
-                    .features = chosen.features};
+                    .features = chosen.features,
+                    .rank = program->place.rank,
+                    .n_ranks = program->place.n_ranks,
+                    .whole_arena = whole_arena};
     if (!b.ops) return MR_ERR_MEMORY;
     program->ops = b.ops;
     program->vocabulary = model->architecture.vocabulary;
@@ -115,25 +140,29 @@ static mr_status build(mr_program *program, const mr_model *model, mr_checkpoint
         MR_TRY(status);
     }
     set_page_sizes(&b);
+    mr_keep_stage(&b);
     return MR_OK;
 }
 
 mr_status mr_program_build_from(mr_program **out, const mr_model *model, mr_checkpoints checkpoints,
-                                bool sizes_only, const mr_program_options *options, mr_error *err)
+                                const mr_program_options *options, mr_error *err)
 {
     *out = NULL;
     mr_program *program = mr_alloc(1, sizeof *program);
     if (!program) return mr_fail_memory(err);
 
+    bool sizes_only = options->sizes_only;
     mr_buffer scratch = {0};
+    mr_arena whole_arena = {0};
     mr_source blank = {
         .context = {.arena = &program->arena, .scratch = &scratch, .sizes_only = sizes_only},
         .quantize = options->quantize,
         .err = err};
     mr_status status = sizes_only ? MR_OK : mr_pool_create(&blank.context.pool, 0, err);
-    if (status == MR_OK) status = build(program, model, checkpoints, &blank, options);
+    if (status == MR_OK) status = build(program, model, checkpoints, &blank, &whole_arena, options);
     mr_pool_free(blank.context.pool);
     mr_buffer_release(&scratch);
+    mr_arena_release(&whole_arena);
     if (status == MR_OK)
         *out = program;
     else
@@ -161,9 +190,11 @@ mr_status mr_program_build(mr_program **out, const mr_model *model,
     if (!options->random_weights && options->draft)
         MR_TRY(find_checkpoint(&checkpoints.draft, options->draft, "drafter", err));
     /* Quantising is slow, so the device gets the chance to refuse before it. */
-    if (options->check_op && options->quantize != MR_QUANTIZE_NONE) {
-        MR_TRY(mr_program_build_from(out, model, checkpoints, true, options, err));
+    if (options->check_op && options->quantize != MR_QUANTIZE_NONE && !options->sizes_only) {
+        mr_program_options dry = *options;
+        dry.sizes_only = true;
+        MR_TRY(mr_program_build_from(out, model, checkpoints, &dry, err));
         mr_program_free(*out);
     }
-    return mr_program_build_from(out, model, checkpoints, false, options, err);
+    return mr_program_build_from(out, model, checkpoints, options, err);
 }

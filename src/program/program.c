@@ -1,5 +1,20 @@
 #include "program/program.h"
 
+#include "base/error.h"
+
+mr_status mr_check_cut(const mr_cut_limits *limits, int32_t n_ranks, int32_t n_stages,
+                       mr_error *err)
+{
+    int32_t most_stages = limits->n_layers - limits->last_layers + 1;
+    if (n_ranks <= limits->most_ranks && n_stages <= most_stages) return MR_OK;
+    bool ranks = n_ranks > limits->most_ranks;
+    return mr_fail(err, MR_ERR_ARGUMENT,
+                   "the model is too small for %d %s: it takes a --tensor-parallel-size from 1 to "
+                   "%d, and a --pipeline-parallel-size from 1 to %d",
+                   ranks ? n_ranks : n_stages, ranks ? "tensor-parallel ranks" : "pipeline stages",
+                   limits->most_ranks, most_stages);
+}
+
 void mr_program_free(mr_program *program)
 {
     if (program) mr_arena_release(&program->arena);
@@ -24,4 +39,16 @@ void mr_program_weights(const mr_program *program, mr_weight_visitor *visit, voi
         for (int32_t i = 0, n = mr_op_weights(fields, &program->ops[op]); i < n; i++)
             if (op < body_end || !mr_weights_are_used(*fields[i].weights, program->ops, op))
                 visit(user, *fields[i].weights, fields[i].count);
+}
+
+static void add_bytes(void *bytes, const mr_weight *weights, int32_t count)
+{
+    for (int32_t i = 0; i < count; i++) *(size_t *)bytes += mr_weight_bytes(&weights[i]);
+}
+
+size_t mr_program_matrix_bytes(const mr_program *program)
+{
+    size_t bytes = 0;
+    mr_program_weights(program, add_bytes, &bytes);
+    return bytes;
 }

@@ -40,8 +40,8 @@ typedef struct mr_pass {
 
 /* The attention layers that keep the same tokens for the same time, and so share page tables. */
 typedef struct mr_cache_group {
-    size_t page_bytes;
-    int32_t window; /* 0 keeps every token */
+    size_t page_bytes; /* 0 in a pipeline stage that has none of them */
+    int32_t window;    /* 0 keeps every token */
 } mr_cache_group;
 
 /* A drafter that is part of the program, and the batch that its MR_PASS_DRAFT takes. A sequence has
@@ -59,7 +59,34 @@ typedef struct mr_program_drafter {
     uint64_t parameters, stored_bytes;
 } mr_program_drafter;
 
+/* Which part of a model a program is. */
+typedef struct mr_place {
+    int32_t rank, n_ranks; /* in its stage, for tensor parallelism */
+    int32_t stage, n_stages;
+    int32_t first_layer, end_layer; /* of the stage; the last one also has the head and drafter */
+    bool whole_experts;             /* as mr_engine_options.expert_parallel */
+    bool alone;                     /* as mr_engine_options.one_rank */
+} mr_place;
+
+static inline bool mr_is_last_stage(const mr_place *place)
+{
+    return place->stage + 1 >= place->n_stages;
+}
+
+/* How far the whole model can be divided. */
+typedef struct mr_cut_limits {
+    int32_t most_ranks; /* in a stage */
+    int32_t n_layers;
+    int32_t last_layers; /* the fewest in the last stage, as layers that share KV stay together */
+} mr_cut_limits;
+
+/* Refuses parallel sizes beyond the limits, and says which would do. */
+mr_status mr_check_cut(const mr_cut_limits *limits, int32_t n_ranks, int32_t n_stages,
+                       mr_error *err);
+
 typedef struct mr_program {
+    mr_place place;
+    mr_cut_limits cut_limits;
     const mr_op *ops;
     int32_t n_ops;
     mr_pass passes[MR_N_PASSES];
@@ -94,3 +121,6 @@ bool mr_weights_are_used(const mr_weight *weights, const mr_op *ops, int32_t n_o
  */
 typedef void mr_weight_visitor(void *user, const mr_weight *weights, int32_t count);
 void mr_program_weights(const mr_program *program, mr_weight_visitor *visit, void *user);
+
+/* The bytes of all those matrices, as they are stored. */
+size_t mr_program_matrix_bytes(const mr_program *program);

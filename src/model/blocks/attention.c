@@ -4,11 +4,17 @@
 
 #include "model/blocks/blocks.h"
 
+/* The heads that this rank has. Where there are fewer KV heads than ranks, several have the same.
+ */
+typedef struct own_heads {
+    mr_interval queries, keys;
+} own_heads;
+
 /* ---- The KV cache ---------------------------------------------------------------------------- */
 
 /* What a layer needs to write its own keys and values, beside their projections. */
 static mr_status set_up_cache_write(mr_attention_op *op, mr_builder *b,
-                                    const mr_attention_shape *shape)
+                                    const mr_attention_shape *shape, own_heads own)
 {
     mr_source *source = b->source;
     mr_float_type type = b->program->cache_type;
@@ -23,11 +29,12 @@ static mr_status set_up_cache_write(mr_attention_op *op, mr_builder *b,
         op->value_norm = (mr_rmsnorm){ones, b->architecture->norm_epsilon};
     }
     if (op->cache.type != MR_E4M3) return MR_OK;
-    float *scales = mr_source_alloc(source, 2 * (size_t)op->n_kv_heads, sizeof *scales);
+    float *scales = mr_source_alloc(source, 2 * (size_t)shape->n_kv_heads, sizeof *scales);
     if (!scales) return MR_ERR_MEMORY;
-    op->cache.key_scales = scales, op->cache.value_scales = scales + op->n_kv_heads;
+    op->cache.key_scales = scales + own.keys.first;
+    op->cache.value_scales = op->cache.key_scales + shape->n_kv_heads;
     return source->type->kv_scales(scales, source, mr_make_name("%sself_attn", b->path.text),
-                                   op->n_kv_heads);
+                                   shape->n_kv_heads);
 }
 
 /* A layer that shares another's KV cache is still published with K and V tensors of its own. */
@@ -54,10 +61,11 @@ static int32_t longest_round_run(const mr_builder *b, const mr_attention_shape *
     return block_tokens ? block_tokens : mr_round_tokens(b);
 }
 
-static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention_shape *shape)
+static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention_shape *shape,
+                          own_heads own)
 {
-    *op = (mr_attention_op){.n_heads = shape->n_heads,
-                            .n_kv_heads = shape->n_kv_heads,
+    *op = (mr_attention_op){.n_heads = own.queries.count,
+                            .n_kv_heads = own.keys.count,
                             .head_size = shape->head_size,
                             .reads_only = !has_own_kv(b, shape),
                             .gated = shape->gated,
@@ -77,45 +85,58 @@ static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention
     float *sinks = NULL;
     if (shape->sinks)
         MR_TRY(mr_load_vector(&sinks, b, "self_attn.sinks", MR_VECTOR_BIAS, 1, shape->n_heads));
-    op->sinks = sinks;
-    if (!op->reads_only) return set_up_cache_write(op, b, shape);
+    op->sinks = sinks ? sinks + own.queries.first : NULL;
+    if (!op->reads_only) return set_up_cache_write(op, b, shape, own);
     share_cache(op, b, shape);
     return MR_OK;
 }
 
-mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, const mr_branch *x)
+static void describe_qkv(mr_matrix_spec *parts, const mr_builder *b,
+                         const mr_attention_shape *shape, own_heads own)
 {
     int32_t size = shape->head_size, query_size = shape->gated ? 2 * size : size;
     int32_t queries = shape->n_heads * query_size, keys = shape->n_kv_heads * size;
-    const mr_tp_cut cut = MR_TP_COLUMN_PARALLEL;
-    mr_linear_spec in = {"qkv",
-                         {{"self_attn.q_proj", queries, cut, query_size}},
-                         .biased = shape->qkv_bias,
-                         .norm = x->pre_norm};
-    bool own_kv = has_own_kv(b, shape);
+    mr_interval q = mr_elements_of(own.queries, query_size, 0),
+                k = mr_elements_of(own.keys, size, 0);
+    parts[0] = (mr_matrix_spec){"self_attn.q_proj", queries, {q}};
     if (b->architecture->fused_projections) {
-        in.parts[0] = (mr_matrix_spec){"self_attn.qkv_proj", queries + 2 * keys, cut, size};
-    } else if (own_kv) {
-        in.parts[1] = (mr_matrix_spec){"self_attn.k_proj", keys, cut, size};
-        if (!shape->keys_are_values)
-            in.parts[2] = (mr_matrix_spec){"self_attn.v_proj", keys, cut, size};
+        parts[0] = (mr_matrix_spec){
+            "self_attn.qkv_proj",
+            queries + 2 * keys,
+            {q, mr_elements_of(k, 1, queries), mr_elements_of(k, 1, queries + keys)}};
+    } else if (has_own_kv(b, shape)) {
+        parts[1] = (mr_matrix_spec){"self_attn.k_proj", keys, {k}};
+        if (!shape->keys_are_values) parts[2] = (mr_matrix_spec){"self_attn.v_proj", keys, {k}};
     }
+}
+
+mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, const mr_branch *x)
+{
+    int32_t size = shape->head_size;
+    mr_partition heads = mr_partition_heads(shape->n_heads, shape->n_kv_heads, b->n_ranks);
+    mr_partition columns = mr_partition_times(heads, size);
+    own_heads own = {.queries = mr_part(&heads, b->rank)};
+    own.keys = mr_groups_of(own.queries, shape->n_heads, shape->n_kv_heads);
+
+    mr_linear_spec in = {"qkv", .biased = shape->qkv_bias, .norm = x->pre_norm};
+    describe_qkv(in.parts, b, shape, own);
     const mr_linear_spec out = {"out",
-                                {{"self_attn.o_proj", x->output.width, MR_TP_ROW_PARALLEL, size}},
+                                {{"self_attn.o_proj", .rows = x->output.width}},
                                 .biased = shape->out_bias,
-                                .epilogue = x->epilogue};
+                                .epilogue = x->epilogue,
+                                .inputs = &columns};
     mr_view qkv = mr_declare(b, "projected", mr_linear_rows(&in), b->program->activation_type);
-    mr_view mixed = mr_declare(b, "mixed", shape->n_heads * size, b->program->activation_type);
+    mr_view mixed = mr_declare(b, "mixed", own.queries.count * size, qkv.type);
 
     MR_TRY(mr_emit_linear(b, &in, x->input, qkv));
     mr_op *op = mr_emit(b, MR_OP_ATTENTION, "attention", qkv, mixed);
-    if (own_kv) {
+    if (has_own_kv(b, shape)) {
         op->src[1] = op->src[2] = qkv;
-        op->src[1].column = queries;
-        op->src[2].column = queries + (shape->keys_are_values ? 0 : keys);
+        op->src[1].column = op->src[2].column = in.parts[0].kept[0].count;
+        if (!shape->keys_are_values) op->src[2].column += own.keys.count * size;
     }
     b->attention[b->layer] = op;
-    MR_TRY(describe(&op->attention, b, shape));
+    MR_TRY(describe(&op->attention, b, shape, own));
     return mr_emit_linear(b, &out, mixed, x->output);
 }
 

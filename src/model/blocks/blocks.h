@@ -7,8 +7,25 @@
  * target's embedding. So this block comes first. */
 mr_status mr_block_embedding(mr_builder *b, mr_view residual);
 
+/* Reads a table, and gives this rank's rows of it, which are cut for `n_ranks`. If they are plain
+ * and equal `twin`, which may be NULL, it gives that instead. */
+mr_status mr_load_table(mr_table *out, mr_builder *b, const mr_matrix_request *request,
+                        int32_t n_ranks, const mr_weight *twin);
+void mr_emit_embedding(mr_builder *b, const char *name, const mr_table *table, float scale,
+                       mr_view dst);
+
 /* The final norm and the LM head, for the rows that need logits. */
 mr_status mr_block_lm_head(mr_builder *b, mr_view residual, mr_view logits);
+
+/* Emits an LM head whose rows are cut by `ids`, and gathers the logits. */
+mr_status mr_emit_head(mr_builder *b, const char *name, const mr_linear_op *head,
+                       const mr_partition *ids, mr_view src, mr_view logits);
+
+/* The last operator, or the one before it if that only gathers its logits. */
+static inline mr_op *mr_last_head(const mr_builder *b)
+{
+    return mr_last_op(b) - (mr_last_op(b)->kind == MR_OP_COLLECTIVE);
+}
 
 /* Token mixers. */
 mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, const mr_branch *x);
@@ -18,14 +35,19 @@ mr_status mr_block_gated_delta(mr_builder *b, const mr_delta_op *shape, const mr
  * and V, with the same prologue as its QKV projection, and then the write. */
 void mr_block_cache_write(mr_builder *b, int32_t layer, mr_view src);
 
-/* The same for all layers, which have heads of one shape, from one input and with no prologue. Every
- * two layers share a GEMM. */
+/* The same for all layers, which have heads of one shape, from one input and with no prologue.
+ * Every two layers share a GEMM. */
 mr_status mr_block_all_cache_writes(mr_builder *b, mr_view src);
 
 /* Feed-forward networks. The last is Gemma 4's: it runs both, and closes the branch itself. */
 mr_status mr_block_mlp(mr_builder *b, const mr_layer *layer, const mr_branch *x);
 mr_status mr_block_moe(mr_builder *b, const mr_layer *layer, const mr_branch *x);
 mr_status mr_block_mlp_and_moe(mr_builder *b, const mr_layer *layer, const mr_branch *x);
+
+/* Whether each rank has whole experts of such a layer. */
+bool mr_keeps_whole_experts(const mr_builder *b, const mr_moe_shape *shape);
+/* Cuts an operator, whose experts come from mr_whole_source(), down to this rank's share. */
+mr_status mr_keep_expert_share(mr_moe_op *op, mr_builder *b, bool whole_experts);
 
 /* Gemma 4's per-layer embeddings (PLE). The first function computes them for all layers at once,
  * and the second gates one layer's slice into the residual stream. */
@@ -52,17 +74,14 @@ mr_status mr_block_ffn(mr_builder *b, const mr_layer *layer, mr_view residual);
  */
 void mr_block_target_embedding(mr_builder *b, mr_view dst, float scale);
 
-/* The target's LM head, with its soft-capping, after another norm. It writes "logits". */
-mr_linear_op *mr_block_target_head(mr_builder *b, mr_rmsnorm norm, mr_view src);
+/* The target's LM head, after another norm and with soft-capping by `cap`. It writes "logits". */
+mr_status mr_block_target_head(mr_builder *b, mr_rmsnorm norm, float cap, mr_view src);
 
-/* Declares f32 values that only an autoregressive MR_PASS_DRAFT uses, and that so need few rows. */
-mr_view mr_declare_logit_rows(mr_builder *b, const char *name, int32_t width);
-
-/* The last operator is an LM head. On a GPU, a large 16-bit one gives way to a quantised copy,
+/* mr_last_head() is a linear. On a GPU, a large 16-bit one gives way to a quantised copy,
  * which changes how often drafts hold but never the reply. */
 mr_status mr_block_shrink_head(mr_builder *b);
 
-/* Samples drafts from the last operator's logits, and ends MR_PASS_DRAFT. If that operator is a
+/* Samples drafts from the last operator's logits, and ends MR_PASS_DRAFT. If mr_last_head() is a
  * linear and the drafter is autoregressive, the head is first shrunk. */
 mr_status mr_block_sample_draft(mr_builder *b);
 

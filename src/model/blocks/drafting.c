@@ -9,30 +9,21 @@
 
 void mr_block_target_embedding(mr_builder *b, mr_view dst, float scale)
 {
-    mr_emit(b, MR_OP_EMBED, "draft_embed", (mr_view){0}, dst)->embed =
-        (mr_embed_op){b->target->embedding, .scale = scale};
+    mr_emit_embedding(b, "draft_embed", &b->target->embedding, scale, dst);
 }
 
-mr_linear_op *mr_block_target_head(mr_builder *b, mr_rmsnorm norm, mr_view src)
+mr_status mr_block_target_head(mr_builder *b, mr_rmsnorm norm, float cap, mr_view src)
 {
-    const mr_op *head = b->target->head;
-    mr_linear_op *linear = &mr_emit(b, MR_OP_LINEAR, "draft_head", src, head->dst)->linear;
-    *linear = head->linear;
-    linear->norm = norm;
-    return linear;
-}
-
-mr_view mr_declare_logit_rows(mr_builder *b, const char *name, int32_t width)
-{
-    mr_view view = mr_declare(b, name, width, MR_F32);
-    b->program->values[view.value].rows = MR_LOGIT_ROWS;
-    return view;
+    const mr_builder *target = b->target;
+    mr_linear_op head = target->head->linear;
+    head.norm = norm, head.cap = cap;
+    return mr_emit_head(b, "draft_head", &head, &target->embedding.ids, src, target->logits);
 }
 
 mr_status mr_block_shrink_head(mr_builder *b)
 {
     mr_source *source = b->source;
-    const mr_weight **head = &mr_last_op(b)->linear.parts[0], *plain = *head;
+    const mr_weight **head = &mr_last_head(b)->linear.parts[0], *plain = *head;
     if (!b->options->for_gpu || mr_code_is_quantized(plain->code) ||
         (size_t)plain->rows * plain->columns * 2 <= LARGE_HEAD_BYTES)
         return MR_OK;
@@ -52,7 +43,7 @@ mr_status mr_block_sample_draft(mr_builder *b)
 {
     mr_program *program = b->program;
     mr_view logits = mr_last_op(b)->dst;
-    if (!program->drafter.block_tokens && mr_last_op(b)->kind == MR_OP_LINEAR)
+    if (!program->drafter.block_tokens && mr_last_head(b)->kind == MR_OP_LINEAR)
         MR_TRY(mr_block_shrink_head(b));
     mr_emit(b, MR_OP_SAMPLE, "draft_sample", logits, (mr_view){0})->sample =
         (mr_sample_op){MR_MIN(logits.width, program->vocabulary)};

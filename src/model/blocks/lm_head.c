@@ -3,44 +3,47 @@
 
 /* A tied head may be stored as a second copy. Like transformers, we untie two copies that differ;
  * that is the one case in which loading reads a plain matrix. */
-static mr_status load_head(const mr_weight **out, mr_builder *b)
+static mr_status load_head(mr_table *out, mr_builder *b)
 {
     mr_source *source = b->source;
-    const mr_weight *embedding = *out = b->embedding;
+    const mr_weight *embedding = b->embedding.weight;
     bool tied = b->architecture->tied_head;
+    *out = b->embedding;
     if (tied && !(source->type->has(source, mr_make_name("lm_head."), false) &&
                   source->type->has(source, mr_make_name("model.embed_tokens."), false)))
         return MR_OK;
 
-    mr_weight *head = mr_source_alloc(source, 1, sizeof *head);
-    if (!head) return MR_ERR_MEMORY;
-    mr_matrix_request request = {mr_make_name("lm_head"), MR_ROLE_HEAD, embedding->rows,
+    mr_matrix_request request = {mr_make_name("lm_head"), MR_ROLE_HEAD, b->architecture->vocabulary,
                                  .columns = embedding->columns};
-    MR_TRY(source->type->matrix(head, source, &request));
-    bool same = false;
-    if (tied && head->code == embedding->code && !mr_code_is_quantized(head->code))
-        MR_TRY(mr_spans_compare(&same, embedding->elements, head->elements, source->context.pool,
-                                source->err));
-    if (same) return MR_OK;
-    *out = head;
-    b->idle_bytes += mr_weight_bytes(embedding);
-    return mr_source_finish_matrix(head, source, MR_ROLE_HEAD);
+    MR_TRY(mr_load_table(out, b, &request, b->n_ranks, tied ? embedding : NULL));
+    if (out->weight != embedding) b->idle_bytes += mr_weight_bytes(embedding);
+    return MR_OK;
+}
+
+mr_status mr_emit_head(mr_builder *b, const char *name, const mr_linear_op *head,
+                       const mr_partition *ids, mr_view src, mr_view logits)
+{
+    bool is_cut = ids->n_ranks > 1;
+    mr_view part = is_cut ? mr_declare_logit_rows(b, "logits_part", head->parts[0]->rows) : logits;
+    mr_emit(b, MR_OP_LINEAR, name, src, part)->linear = *head;
+    return is_cut ? mr_emit_all_gather(b, ids, part, logits, MR_LOGIT_ROWS) : MR_OK;
 }
 
 mr_status mr_block_lm_head(mr_builder *b, mr_view residual, mr_view logits)
 {
-    const mr_weight *head;
+    mr_table table;
     mr_rmsnorm norm;
-    MR_TRY(load_head(&head, b));
+    MR_TRY(load_head(&table, b));
     MR_TRY(mr_load_final_norm(&norm, b, residual.width));
-    mr_emit(b, MR_OP_LINEAR, "head", residual, logits)->linear = (mr_linear_op){
-        .parts = {head},
+    const mr_linear_op head = {
+        .parts = {table.weight},
         .n_parts = 1,
         .norm = norm,
         .logit_rows = true,
-        .quantize_input = mr_builder_quantizes(b, &head->input),
+        .quantize_input = mr_builder_quantizes(b, &table.weight->input),
         .cap = b->architecture->logit_cap,
     };
-    b->head = mr_last_op(b);
+    MR_TRY(mr_emit_head(b, "head", &head, &table.ids, residual, logits));
+    b->head = mr_last_head(b), b->logits = logits;
     return MR_OK;
 }

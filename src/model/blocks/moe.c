@@ -7,18 +7,27 @@
 /* So that each token's logits start on 32 bytes, for the GEMM's vector stores. */
 enum { LOGIT_ALIGNMENT = 8 };
 
+/* A layer's experts, as the checkpoint has them. */
+typedef struct layer_experts {
+    mr_experts all;
+    mr_source *source; /* that has read them */
+    bool stay_whole;   /* mr_keeps_whole_experts() */
+} layer_experts;
+
 /* Emits the router and the operator for mr_count_experts(&op) experts, from `first` on. `op` comes
- * with its routing, its norm and its epilogue. */
+ * with its routing, its norm and its epilogue. Among several ranks, dst gets a partial sum. */
 static mr_status emit_experts(mr_builder *b, const char *name, mr_moe_op op,
-                              const mr_experts *experts, int32_t first, mr_rmsnorm router_norm,
+                              const layer_experts *loaded, int32_t first, mr_rmsnorm router_norm,
                               mr_view src, mr_view dst)
 {
+    const mr_experts *experts = &loaded->all;
     int32_t count = mr_count_experts(&op);
     op.gates = experts->parts[MR_GATE] + first, op.ups = experts->parts[MR_UP] + first;
     op.downs = experts->parts[MR_DOWN] + first;
     op.gate_up_bias = experts->gate_up_bias, op.down_bias = experts->down_bias;
-    MR_TRY(mr_experts_unify(&op.input, experts, b->source, MR_GATE, MR_UP, first, count));
-    MR_TRY(mr_experts_unify(&op.hidden_input, experts, b->source, MR_DOWN, MR_DOWN, first, count));
+    MR_TRY(mr_experts_unify(&op.input, experts, loaded->source, MR_GATE, MR_UP, first, count));
+    MR_TRY(mr_experts_unify(&op.hidden_input, experts, loaded->source, MR_DOWN, MR_DOWN, first,
+                            count));
     if (!mr_builder_quantizes(b, &op.input)) op.input = (mr_input_format){0};
     if (!mr_builder_quantizes(b, &op.hidden_input)) op.hidden_input = (mr_input_format){0};
 
@@ -36,35 +45,38 @@ static mr_status emit_experts(mr_builder *b, const char *name, mr_moe_op op,
     mr_op *moe = mr_emit(b, MR_OP_MOE, name, src, dst);
     moe->src[1] = logits;
     moe->moe = op;
-    return MR_OK;
+    return b->n_ranks > 1 ? mr_keep_expert_share(&moe->moe, b, loaded->stay_whole) : MR_OK;
 }
 
 /* Loads the routed experts, and describes an operator that has no shared one. */
-static mr_status load_routed(mr_experts *experts, mr_moe_op *op, mr_builder *b,
+static mr_status load_routed(layer_experts *out, mr_moe_op *op, mr_builder *b,
                              const mr_layer *layer)
 {
     const mr_moe_shape *shape = &layer->experts;
-    *experts =
-        (mr_experts){b->path, shape->names, shape->n_routed, shape->width, .biased = shape->biased};
+    *out = (layer_experts){
+        {b->path, shape->names, shape->n_routed, shape->width, .biased = shape->biased},
+        b->n_ranks > 1 ? mr_whole_source(b) : b->source,
+        mr_keeps_whole_experts(b, shape)};
     *op = (mr_moe_op){shape->n_routed, shape->top_k, .renormalize = shape->renormalize,
                       .glu = layer->glu};
     uint64_t before = b->source->bytes;
-    MR_TRY(mr_experts_load(experts, b->source));
+    MR_TRY(mr_experts_load(&out->all, out->source));
     uint64_t each = (b->source->bytes - before) / shape->n_routed;
     b->idle_bytes += each * (shape->n_routed - shape->top_k);
     return MR_OK;
 }
 
 /* Loads the shared expert after the routed ones, and says whether it is like them. */
-static mr_status load_shared(bool *alike, mr_experts *experts, mr_builder *b, int32_t inner)
+static mr_status load_shared(bool *alike, layer_experts *loaded, mr_builder *b, int32_t inner)
 {
     static const char *const PARTS[] = {"gate_proj", "up_proj", "down_proj"};
+    const mr_experts *experts = &loaded->all;
     *alike = true;
     for (int part = 0; part < MR_EXPERT_PARTS; part++) {
         mr_weight *weight = &experts->parts[part][experts->count];
         mr_name module = mr_make_name("%smlp.shared_expert.%s", b->path.text, PARTS[part]);
         mr_matrix_request request = mr_expert_request(module, part, inner, b->source->width);
-        MR_TRY(mr_source_matrix(weight, b->source, &request));
+        MR_TRY(mr_source_matrix(weight, loaded->source, &request));
         *alike &= mr_weights_are_alike(weight, experts->parts[part]);
     }
     return MR_OK;
@@ -72,23 +84,26 @@ static mr_status load_shared(bool *alike, mr_experts *experts, mr_builder *b, in
 
 mr_status mr_block_moe(mr_builder *b, const mr_layer *layer, const mr_branch *x)
 {
-    mr_experts experts;
+    layer_experts experts;
     mr_moe_op op;
     int32_t shared_width = layer->experts.shared_width;
     MR_TRY(load_routed(&experts, &op, b, layer));
     if (shared_width) MR_TRY(load_shared(&op.shared, &experts, b, shared_width));
     op.norm = x->pre_norm, op.epilogue = x->epilogue;
-    if (op.shared || !shared_width)
-        return emit_experts(b, "experts", op, &experts, 0, op.norm, x->residual, x->output);
 
     /* An unlike shared expert runs apart, and first, while the residual stream is still its input.
-     */
-    mr_view apart = mr_declare(b, "second_branch", x->output.width, MR_F32);
-    mr_moe_op shared = {.shared = true, .norm = op.norm, .glu = op.glu};
-    MR_TRY(emit_experts(b, "shared_expert", shared, &experts, experts.count, op.norm, x->residual,
-                        apart));
+     * If experts stay whole, the last rank has it. */
+    mr_view apart = {0};
+    if (shared_width && !op.shared && (!experts.stay_whole || b->rank == b->n_ranks - 1)) {
+        apart = mr_declare(b, "second_branch", x->output.width, MR_F32);
+        mr_moe_op shared = {.shared = true, .norm = op.norm, .glu = op.glu};
+        MR_TRY(emit_experts(b, "shared_expert", shared, &experts, op.n_routed, op.norm, x->residual,
+                            apart));
+    }
     MR_TRY(emit_experts(b, "experts", op, &experts, 0, op.norm, x->residual, x->output));
-    mr_emit(b, MR_OP_MERGE, "ffn_merge", apart, x->output)->merge = (mr_merge_op){.scale = 1};
+    if (apart.width)
+        mr_emit(b, MR_OP_MERGE, "ffn_merge", apart, x->output)->merge = (mr_merge_op){.scale = 1};
+    mr_emit_all_reduce(b, b->n_ranks, x->output);
     return MR_OK;
 }
 
@@ -101,7 +116,7 @@ mr_status mr_block_mlp_and_moe(mr_builder *b, const mr_layer *layer, const mr_br
                        .pre_norm = x->pre_norm};
     MR_TRY(mr_block_mlp(b, layer, &dense));
 
-    mr_experts experts;
+    layer_experts experts;
     mr_moe_op op;
     float *scale, *factors;
     MR_TRY(load_routed(&experts, &op, b, layer));
@@ -113,6 +128,7 @@ mr_status mr_block_mlp_and_moe(mr_builder *b, const mr_layer *layer, const mr_br
     mr_view sparse = mr_declare(b, "second_branch", width, MR_F32);
     MR_TRY(emit_experts(b, "experts", op, &experts, 0, (mr_rmsnorm){scale, op.norm.epsilon},
                         x->residual, sparse));
+    mr_emit_all_reduce(b, b->n_ranks, sparse);
 
     mr_op *sum = mr_emit(b, MR_OP_MERGE, "ffn_merge", dense.output, x->residual);
     sum->src[1] = sparse;

@@ -14,12 +14,10 @@ mr_status mr_block_per_layer_embedding(mr_per_layer_inputs *out, mr_builder *b, 
 
     mr_matrix_request request = {mr_make_name("model.embed_tokens_per_layer"), MR_ROLE_EMBEDDING,
                                  architecture->layer_input_vocabulary, .columns = all};
-    mr_weight *table = mr_source_alloc(b->source, 1, sizeof *table);
-    if (!table) return MR_ERR_MEMORY;
-    MR_TRY(mr_source_matrix(table, b->source, &request));
-    b->idle_bytes += mr_weight_bytes(table);
-    mr_emit(b, MR_OP_EMBED, "embed_inputs", (mr_view){0}, out->embedded)->embed =
-        (mr_embed_op){table, .scale = mr_embedding_scale(b, each)};
+    mr_table table;
+    MR_TRY(mr_load_table(&table, b, &request, b->n_ranks, NULL));
+    b->idle_bytes += mr_weight_bytes(table.weight);
+    mr_emit_embedding(b, "embed_inputs", &table, mr_embedding_scale(b, each), out->embedded);
 
     const mr_linear_spec project = {"project_inputs",
                                     .parts = {{"per_layer_model_projection", .rows = all}}};

@@ -116,7 +116,6 @@ static mr_status match_layer(const mr_attention_shape *own, const mr_architectur
 static mr_status match(mr_features *features, const mr_drafter *drafter,
                        const mr_architecture *target, mr_error *err)
 {
-    (void)features;
     const assistant *self = drafter->settings;
     const mr_architecture *own = &drafter->architecture;
     if (strcmp(target->family, "gemma4") != 0 && strcmp(target->family, TEXT_FAMILY) != 0)
@@ -124,8 +123,11 @@ static mr_status match(mr_features *features, const mr_drafter *drafter,
                        target->family);
     MR_TRY(mr_drafter_match_size("hidden_size", self->target_width, target->width, err));
     MR_TRY(mr_drafter_match_size("vocab_size", own->vocabulary, target->vocabulary, err));
-    for (int32_t i = 0; i < own->n_layers; i++)
+    for (int32_t i = 0; i < own->n_layers; i++) {
         MR_TRY(match_layer(&own->layers[i].attention, target, err));
+        int32_t read = counterpart(&own->layers[i].attention, target)->kv_layer;
+        features->cached_layers = MR_MAX(features->cached_layers, target->n_layers - read);
+    }
     return MR_OK;
 }
 
@@ -231,8 +233,8 @@ static mr_status build(mr_builder *b, const mr_drafter *drafter)
     const mr_linear_spec out = {"draft_out", .parts = {{"post_projection", .rows = previous.width}},
                                 .norm = norm};
     MR_TRY(mr_emit_linear(b, &out, x, previous));
-    MR_TRY(self->n_centroids ? add_centroid_head(b, self, norm, x, target_head->dst)
-                             : add_dense_head(b, norm, x, target_head->dst));
+    MR_TRY(self->n_centroids ? add_centroid_head(b, self, norm, x, b->target->logits)
+                             : add_dense_head(b, norm, x, b->target->logits));
     MR_TRY(mr_block_sample_draft(b));
 
     mr_emit(b, MR_OP_MERGE, "draft_state", target_head->src[0], state)->merge =

@@ -47,11 +47,11 @@ static mr_status add_convolved_branch(mr_builder *b, const mr_dflash_settings *s
     const mr_convolution_op second = {taps, settings->group_size, n_dynamic,
                                       base + (size_t)taps * x.width, MR_EPILOGUE_ADD};
 
-    /* Neither block uses "mixed" in its first GEMM, nor "projected" in its last. */
+    /* Neither block uses "mixed" in its first GEMM. */
     mr_view normed = mr_declare(b, "projected", x.width, b->program->activation_type);
     mr_view dynamic = mr_declare(b, "draft_dynamic", 2 * n_dynamic, MR_F32);
     const mr_branch branch = {.input = mr_declare(b, "mixed", x.width, normed.type),
-                              .output = mr_declare(b, "projected", x.width, MR_F32),
+                              .output = mr_declare(b, "branch", x.width, MR_F32),
                               .epilogue = MR_EPILOGUE_STORE};
     const mr_name matrix = mr_make_name("%s.kernel_projection", module);
     const mr_linear_spec projection = {"draft_dynamic",
@@ -121,8 +121,7 @@ static mr_status add_head(mr_builder *b, const mr_dflash_settings *settings, mr_
     float *weight = mr_source_alloc(b->source, x.width, sizeof *weight);
     if (!weight) return MR_ERR_MEMORY;
     for (int32_t i = 0; i < x.width; i++) weight[i] = norm.weight[i] * settings->logit_multiplier;
-    mr_block_target_head(b, (mr_rmsnorm){weight, norm.epsilon}, x)->cap = settings->logit_cap;
-    return MR_OK;
+    return mr_block_target_head(b, (mr_rmsnorm){weight, norm.epsilon}, settings->logit_cap, x);
 }
 
 static mr_status build_draft(mr_builder *b, const mr_dflash_settings *settings, mr_view x)

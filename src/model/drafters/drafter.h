@@ -28,7 +28,7 @@ typedef struct mr_drafter_kind {
     mr_status (*build)(mr_builder *b, const mr_drafter *drafter);
 } mr_drafter_kind;
 
-#define MR_DRAFTER_OPS(n_layers) (32 * (size_t)(n_layers) + 32)
+#define MR_DRAFTER_OPS(n_layers) (48 * (size_t)(n_layers) + 32)
 
 struct mr_drafter {
     const mr_drafter_kind *kind;  /* NULL if there is no drafter */

@@ -29,31 +29,22 @@ static void norm_in_place(mr_builder *b, mr_rmsnorm norm, mr_view x)
 /* The target's table, unless the drafter has one that differs. Many store only a copy. */
 static mr_status load_embedding(mr_builder *b)
 {
-    mr_source *source = b->source;
     const mr_architecture *own = b->architecture;
-    const mr_weight *shared = b->embedding = b->target->embedding;
-    bool fits = shared->columns == own->width, same = false;
+    const mr_table *shared = &b->target->embedding;
+    bool fits = shared->weight->columns == own->width;
+    b->embedding = *shared;
     if (fits && !is_stored(b, "embed_tokens.")) return MR_OK;
-
-    mr_weight *table = mr_source_alloc(source, 1, sizeof *table);
-    if (!table) return MR_ERR_MEMORY;
     mr_matrix_request request = {mr_make_name("embed_tokens"), MR_ROLE_EMBEDDING, own->vocabulary,
                                  .columns = own->width};
-    MR_TRY(source->type->matrix(table, source, &request));
-    if (fits && table->code == shared->code && !mr_code_is_quantized(table->code))
-        MR_TRY(mr_spans_compare(&same, shared->elements, table->elements, source->context.pool,
-                                source->err));
-    if (same) return MR_OK;
-    b->embedding = table;
-    return mr_source_finish_matrix(table, source, MR_ROLE_EMBEDDING);
+    return mr_load_table(&b->embedding, b, &request, shared->ids.n_ranks,
+                         fits ? shared->weight : NULL);
 }
 
 /* joined = [input_layernorm(embed(token)); hidden_norm(g)] */
 static mr_status add_input(mr_builder *b, mr_view g, mr_view joined)
 {
     mr_view embedded = mr_declare(b, "residual", g.width, MR_F32);
-    mr_emit(b, MR_OP_EMBED, "draft_embed", (mr_view){0}, embedded)->embed =
-        (mr_embed_op){b->embedding, .scale = 1};
+    mr_emit_embedding(b, "draft_embed", &b->embedding, 1, embedded);
     mr_op *join = mr_emit(b, MR_OP_CONCAT, "draft_join", embedded, joined);
     join->src[1] = g;
     join->concat = (mr_concat_op){.widths = {g.width, g.width}};
@@ -76,12 +67,10 @@ static mr_status add_layer(mr_builder *b, const mr_eagle *self, mr_view joined, 
 /* A drafter that has the whole vocabulary and neither table uses the target's head too. */
 static mr_status add_head(mr_builder *b, const mr_eagle *self, mr_rmsnorm norm, mr_view y)
 {
-    mr_view logits = b->target->head->dst;
+    mr_view logits = b->target->logits;
     bool mapped = self->draft_vocabulary != logits.width || is_stored(b, "d2t");
-    if (!mapped && b->embedding == b->target->embedding && !is_stored(b, "lm_head.")) {
-        mr_block_target_head(b, norm, y)->cap = 0;
-        return MR_OK;
-    }
+    if (!mapped && b->embedding.weight == b->target->embedding.weight && !is_stored(b, "lm_head."))
+        return mr_block_target_head(b, norm, 0, y);
     const mr_linear_spec head = {"draft_head",
                                  .parts = {{"lm_head", .rows = self->draft_vocabulary}},
                                  .role = MR_ROLE_HEAD, .norm = norm};

@@ -52,7 +52,7 @@ static mr_status build(mr_builder *b, const mr_drafter *drafter)
     b->path = mr_make_name("mtp.layers.0.");
     MR_TRY(mr_block_layer(b, NULL, x));
     emit_state(b, norm, norm_h, x, previous);
-    mr_block_target_head(b, norm, x);
+    MR_TRY(mr_block_target_head(b, norm, b->target->head->linear.cap, x));
     MR_TRY(mr_block_sample_draft(b));
 
     mr_shift_op shift = mr_place_shift(b, width);
