@@ -33,7 +33,7 @@ pkg_check_modules(PROGRAM_DEPS REQUIRED IMPORTED_TARGET libevent libedit)
 
 file(GLOB_RECURSE LIBRARY_SOURCES CONFIGURE_DEPENDS
   src/base/*.c src/checkpoint/*.c src/program/*.c src/backend/*.c src/runner/*.c src/text/*.c
-  src/model/*.c src/parallel/*.c src/engine/*.c src/ops/*.c)
+  src/model/*.c src/executor/*.c src/parallel/*.c src/engine/*.c src/ops/*.c)
 file(GLOB_RECURSE SERVER_SOURCES CONFIGURE_DEPENDS src/server/*.c)
 file(GLOB_RECURSE PROGRAM_SOURCES CONFIGURE_DEPENDS src/cli/*.c)
 

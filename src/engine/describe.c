@@ -7,6 +7,9 @@
 #include "base/names.h"
 #include "base/utf8.h"
 #include "checkpoint/shards.h"
+#include "executor/fit.h"
+#include "executor/loading.h"
+#include "executor/stages.h"
 #include "model/handle.h"
 #include "model/options.h"
 
@@ -87,22 +90,10 @@ static void add_format(void *formats, const mr_weight *weights, int32_t count)
     *totals = NULL;
 }
 
-/* What one sequence holds once it is this long. A window may straddle one more page. */
-static uint64_t cache_bytes(const mr_program *program, int32_t tokens)
-{
-    uint64_t bytes = 0, pages = MR_DIVIDE_UP((uint64_t)tokens, program->block_size);
-    for (int32_t i = 0; i < program->n_groups; i++) {
-        const mr_cache_group *group = &program->groups[i];
-        uint64_t seen = MR_DIVIDE_UP((uint64_t)group->window, program->block_size) + 1;
-        bytes += (group->window ? MR_MIN(seen, pages) : pages) * group->page_bytes;
-    }
-    return bytes;
-}
-
 static bool put_needs(json_t *report, const mr_program *program, uint64_t weights, int32_t context)
 {
-    uint64_t cache = cache_bytes(program, context);
-    uint64_t per_token = cache_bytes(program, 1) / program->block_size;
+    uint64_t cache = mr_sequence_cache_bytes(program, context);
+    uint64_t per_token = mr_sequence_cache_bytes(program, 1) / program->block_size;
     const char *drafter = program->drafter.name;
     if (!drafter && program->max_drafts) drafter = "n-gram";
     json_t *formats = json_object();
@@ -163,106 +154,144 @@ static mr_status choose_options(mr_program_options *chosen, const mr_engine_opti
     if (!cuda && strcmp(device, "cpu") != 0)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "the device is \"%s\", but must be auto, cpu, cuda or cuda:N", device);
-    *chosen = (mr_program_options){
-        .for_gpu = cuda,
-        .sizes_only = true,
-        .has_fp8 = cuda && (!options->cuda_arch || options->cuda_arch >= MR_FIRST_FP8_ARCH),
-        .context = options->context,
-        .block_size = options->block_size,
-        .kv_dtype = options->kv_dtype,
-        .quantize = options->quantize,
-        .activations = options->activations,
-        .speculate = options->speculate,
-        .draft = options->draft,
-        .draft_tokens = options->draft_tokens,
-        .check_op = cuda ? mr_cuda_check_op : NULL,
-    };
+    bool has_fp8 = cuda && (!options->cuda_arch || options->cuda_arch >= MR_FIRST_FP8_ARCH);
+    *chosen = mr_program_options_from(options, cuda, has_fp8);
+    chosen->sizes_only = true;
     return MR_OK;
 }
 
-static mr_status check_limits(const mr_program *program, uint64_t weights,
-                              const mr_architecture *architecture, const mr_engine_options *options,
-                              mr_error *err)
+/* What is being described. Without a checkpoint, the matrices are taken to be as the config says.
+ */
+typedef struct subject {
+    const mr_model *model;
+    mr_checkpoints checkpoints;
+    const mr_engine_options *options;
+    mr_program_options chosen;
+    int32_t context;
+} subject;
+
+/* What a program needs to run at all. */
+static uint64_t least_memory(const mr_program *program, const subject *s)
 {
-    if (options->context > architecture->max_context)
+    return mr_needed_bytes(program, s->chosen.for_gpu, MR_MAX(s->options->context, 1));
+}
+
+static mr_status add_rank(json_t *ranks, uint64_t *least, subject s, mr_place place, mr_error *err)
+{
+    mr_program *share;
+    s.chosen.place = place;
+    MR_TRY(mr_program_build_from(&share, s.model, s.checkpoints, &s.chosen, err));
+    json_t *rank =
+        json_pack("{si si si sI sI}", "stage", place.stage, "first_layer", place.first_layer,
+                  "layers", place.end_layer - place.first_layer, "weight_bytes",
+                  (json_int_t)mr_held_weight_bytes(share, s.chosen.for_gpu), "memory_bytes",
+                  (json_int_t)mr_needed_bytes(share, s.chosen.for_gpu, s.context));
+    *least = MR_MAX(*least, least_memory(share, &s));
+    mr_program_free(share);
+    return json_array_append_new(ranks, rank) == 0 ? MR_OK : mr_fail_memory(err);
+}
+
+/* Describes each rank, on devices of one size, and gives the least memory that those need. */
+static mr_status put_ranks(json_t *report, uint64_t *least, const mr_program *whole,
+                           const subject *s, mr_error *err)
+{
+    int32_t size = s->options->tensor_parallel_size, n_stages = s->options->pipeline_parallel_size;
+    int32_t starts[MR_MAX_RANKS + 1];
+    MR_TRY(mr_check_cut(&whole->cut_limits, size, n_stages, err));
+    MR_TRY(mr_divide_layers(starts, whole, s->options, NULL, err));
+    if (put(report, "ranks", json_array()) || put_count(report, "tensor_parallel_size", size) ||
+        put_count(report, "pipeline_parallel_size", n_stages))
+        return mr_fail_memory(err);
+    *least = 0;
+    for (int32_t i = 0; i < size * n_stages; i++) {
+        int32_t stage = i / size;
+        mr_place place = {i % size,
+                          size,
+                          stage,
+                          n_stages,
+                          starts[stage],
+                          starts[stage + 1],
+                          .whole_experts = s->options->expert_parallel};
+        MR_TRY(add_rank(json_object_get(report, "ranks"), least, *s, place, err));
+    }
+    return MR_OK;
+}
+
+static mr_status check_limits(uint64_t least, const subject *s, mr_error *err)
+{
+    const mr_engine_options *options = s->options;
+    int32_t max_context = s->model->architecture.max_context, n_ranks = mr_count_ranks(options);
+    if (options->context > max_context)
         return mr_fail(err, MR_ERR_TOO_LONG,
                        "a context of %d tokens is beyond the model's %d; ask for less",
-                       options->context, architecture->max_context);
-    uint64_t least =
-        weights + program->state_bytes + cache_bytes(program, MR_MAX(options->context, 1));
-    if (options->memory && least > options->memory)
-        return mr_fail(err, MR_ERR_TOO_LONG,
-                       "the weights and cache need %" PRIu64 " bytes of memory, but the limit is "
-                       "%" PRIu64 "; raise it, shorten the context or quantise",
-                       least, options->memory);
-    return MR_OK;
+                       options->context, max_context);
+    if (!options->memory || least <= options->memory) return MR_OK;
+    mr_error_set(err, MR_ERR_TOO_LONG,
+                 "the weights and cache need %" PRIu64 " bytes of memory%s, but the limit is "
+                 "%" PRIu64 "; raise it, shorten the context or quantise",
+                 least, n_ranks > 1 ? " on a rank" : "", options->memory);
+    if (s->chosen.for_gpu)
+        mr_suggest_ranks(err, s->model, s->checkpoints, s->chosen, n_ranks, options->memory);
+    return MR_ERR_TOO_LONG;
 }
 
-/* Adds the figures to `report`, and fails with whatever would stop the model from running. Without
- * a checkpoint, the matrices are taken to be as the config says. */
-static mr_status examine(json_t *report, const mr_model *model, mr_checkpoints checkpoints,
-                         const mr_engine_options *options, const mr_program_options *chosen,
-                         mr_error *err)
+/* Adds the figures to `report`, and fails with whatever would stop the model from running. */
+static mr_status examine(json_t *report, const subject *s, mr_error *err)
 {
-    const char *dialect = mr_dialect_name(model->dialect);
     mr_program *program;
-    MR_TRY(mr_program_build_from(&program, model, checkpoints, chosen, err));
+    MR_TRY(mr_program_build_from(&program, s->model, s->checkpoints, &s->chosen, err));
 
-    int32_t context = options->context > 0 ? options->context : model->architecture.short_context;
-    bool failed = put_shape(report, &model->architecture);
-    failed |= put(report, "quantization", json_string(dialect));
-    uint64_t weights = mr_held_weight_bytes(program, chosen->for_gpu);
-    failed |= put_needs(report, program, weights, context);
-    if (chosen->for_gpu) failed |= put_tuning(report, program, options);
-    mr_status status = failed ? mr_fail_memory(err)
-                              : check_limits(program, weights, &model->architecture, options, err);
+    bool failed = put_shape(report, &s->model->architecture);
+    failed |= put(report, "quantization", json_string(mr_dialect_name(s->model->dialect)));
+    failed |=
+        put_needs(report, program, mr_held_weight_bytes(program, s->chosen.for_gpu), s->context);
+    if (s->chosen.for_gpu) failed |= put_tuning(report, program, s->options);
+    mr_status status = failed ? mr_fail_memory(err) : MR_OK;
+    uint64_t least = least_memory(program, s);
+    if (status == MR_OK && mr_count_ranks(s->options) > 1 && !s->options->one_rank)
+        status = put_ranks(report, &least, program, s, err);
     mr_program_free(program);
-    return status;
+    return status == MR_OK ? check_limits(least, s, err) : status;
 }
 
 /* As an engine does, MR_SPECULATE_AUTO leaves out an MTP head that is damaged or does not fit. */
-static mr_status examine_with_head(json_t *report, const mr_model *model,
-                                   mr_checkpoints checkpoints, const mr_engine_options *options,
-                                   const mr_program_options *chosen, mr_error *err)
+static mr_status examine_with_head(json_t *report, subject s, mr_error *err)
 {
-    mr_status status = examine(report, model, checkpoints, options, chosen, err);
-    if (status == MR_OK || status == MR_ERR_MEMORY || chosen->speculate != MR_SPECULATE_AUTO ||
-        chosen->draft)
+    mr_status status = examine(report, &s, err);
+    if (status == MR_OK || status == MR_ERR_MEMORY || s.chosen.speculate != MR_SPECULATE_AUTO ||
+        s.chosen.draft)
         return status;
     mr_error why = *err;
-    mr_program_options plain = *chosen;
-    plain.speculate = MR_SPECULATE_OFF;
-    MR_TRY(examine(report, model, checkpoints, options, &plain, err));
+    s.chosen.speculate = MR_SPECULATE_OFF;
+    MR_TRY(examine(report, &s, err));
     return put(report, "drafter_reason", message_text(why.message)) ? mr_fail_memory(err) : MR_OK;
 }
 
-/* Likewise, the device "auto" falls back to the CPU. */
-static mr_status examine_on_device(json_t *report, const mr_model *model,
-                                   mr_checkpoints checkpoints, const mr_engine_options *options,
-                                   const mr_program_options *chosen, mr_error *err)
+/* Likewise, the device "auto" falls back to the CPU, unless there are several ranks. */
+static mr_status examine_on_device(json_t *report, subject s, mr_error *err)
 {
-    mr_status status = examine_with_head(report, model, checkpoints, options, chosen, err);
-    if (status != MR_ERR_UNSUPPORTED || !chosen->for_gpu || !mr_device_is_auto(options->device))
+    mr_status status = examine_with_head(report, s, err);
+    if (status != MR_ERR_UNSUPPORTED || !s.chosen.for_gpu ||
+        !mr_device_is_auto(s.options->device) || mr_count_ranks(s.options) > 1)
         return status;
-    mr_program_options on_cpu = *chosen;
-    on_cpu.for_gpu = on_cpu.has_fp8 = false;
-    on_cpu.check_op = NULL;
-    return examine_with_head(report, model, checkpoints, options, &on_cpu, err);
+    s.chosen.for_gpu = s.chosen.has_fp8 = false;
+    s.chosen.check_op = NULL;
+    return examine_with_head(report, s, err);
 }
 
 static mr_status judge(json_t *report, const mr_model *model, const mr_engine_options *options,
                        const mr_program_options *chosen, mr_error *err)
 {
     MR_TRY(mr_model_check_runs(model, err));
-    if (options->random_weights)
-        return examine_on_device(report, model, (mr_checkpoints){0}, options, chosen, err);
+    subject s = {model, mr_checkpoints_of(model, chosen), options, *chosen,
+                 options->context > 0 ? options->context : model->architecture.short_context};
+    if (options->random_weights) return examine_on_device(report, s, err);
     mr_checkpoint *target = NULL, *draft = NULL;
     mr_status status = open_stored_weights(&target, model, err);
     if (status == MR_OK) status = open_stored_weights(&draft, options->draft, err);
-    mr_checkpoints checkpoints = {target ? target : model->checkpoint,
-                                  draft || !options->draft ? draft : options->draft->checkpoint};
-    if (status == MR_OK)
-        status = examine_on_device(report, model, checkpoints, options, chosen, err);
+    if (target) s.checkpoints.target = target;
+    if (draft) s.checkpoints.draft = draft;
+    if (status == MR_OK) status = examine_on_device(report, s, err);
     mr_checkpoint_free(target);
     mr_checkpoint_free(draft);
     return status;

@@ -1,4 +1,4 @@
-/* Creating and freeing an engine: its limits, its device and its KV cache. */
+/* Creating and freeing an engine: its limits, its executor and its KV cache. */
 #include "engine/engine.h"
 
 #include <math.h>
@@ -8,7 +8,10 @@
 #include "base/memory.h"
 #include "base/sized.h"
 #include "base/threads.h"
+#include "executor/fit.h"
+#include "executor/loading.h"
 #include "model/options.h"
+#include "parallel/group_executor.h"
 
 enum {
     DEFAULT_BATCH = 8,
@@ -38,11 +41,11 @@ enum {
 static mr_limits choose_limits(const mr_engine *engine, const mr_engine_options *options)
 {
     int32_t context = options->context ? options->context : engine->facts.default_context;
-    int32_t serving = engine->device->is_gpu ? GPU_SERVING_BATCH : CPU_SERVING_BATCH;
+    int32_t serving = engine->executor->is_gpu ? GPU_SERVING_BATCH : CPU_SERVING_BATCH;
     int32_t batch = options->max_batch;
     if (!batch) batch = options->preallocate ? serving : DEFAULT_BATCH;
     int64_t chunk = options->prefill_chunk;
-    if (!chunk) chunk = MR_MAX(engine->device->is_gpu ? GPU_CHUNK : CPU_CHUNK, 2 * batch);
+    if (!chunk) chunk = MR_MAX(engine->executor->is_gpu ? GPU_CHUNK : CPU_CHUNK, 2 * batch);
 
     mr_limits limits = {.context = context};
     limits.tokens = (int32_t)MR_MIN(chunk, (int64_t)limits.context * batch);
@@ -65,95 +68,56 @@ static mr_status check_round_fits(const mr_engine *engine, mr_error *err)
                    least, engine->limits.tokens);
 }
 
-/* The memory cap in bytes: the lower of `memory` and `memory_share`, or 0 if neither is set. */
-static size_t choose_memory(const mr_device *device, const mr_engine_options *options)
-{
-    if (options->memory_share == 0) return options->memory;
-    size_t share = (size_t)MR_MAX(1, (double)options->memory_share * (double)device->total_memory);
-    return options->memory ? MR_MIN(options->memory, share) : share;
-}
-
 /* ---- Starting -------------------------------------------------------------------------------- */
 
-static mr_status build_program(mr_engine *engine, const mr_engine_options *options, mr_error *err)
-{
-    mr_program_options program_options = {
-        .for_gpu = engine->device->is_gpu,
-        .has_fp8 = engine->device->has_fp8,
-        .random_weights = options->random_weights,
-        .context = options->context,
-        .block_size = options->block_size,
-        .kv_dtype = options->kv_dtype,
-        .quantize = options->quantize,
-        .activations = options->activations,
-        .speculate = options->speculate,
-        .draft = options->draft,
-        .draft_tokens = options->draft_tokens,
-        .check_op = engine->device->is_gpu ? mr_cuda_check_op : NULL,
-    };
-    return mr_program_build(&engine->program, engine->model, &program_options, err);
-}
-
-/* Whether the engine should start without the checkpoint's MTP head, if it cannot with it. */
-static bool head_is_optional(const mr_engine *engine, const mr_engine_options *options)
-{
-    return options->speculate == MR_SPECULATE_AUTO && !options->draft &&
-           mr_model_has_mtp(engine->model, options->random_weights);
-}
-
-/* Opens the device and builds the program for it. If "auto" chose a GPU that does not support the
- * model, it falls back to the CPU. */
-static mr_status choose_device(mr_engine *engine, const mr_engine_options *options, mr_error *err)
-{
-    mr_device_config config = mr_device_config_from(options);
-    MR_TRY(mr_device_open(&engine->device, &config, err));
-    mr_error why;
-    if (build_program(engine, options, &why) == MR_OK) return MR_OK;
-    if (why.status != MR_ERR_UNSUPPORTED || !engine->device->is_gpu ||
-        !mr_device_is_auto(config.name) || head_is_optional(engine, options))
-        return mr_fail_again(err, &why);
-
-    engine->device->backend->close(engine->device);
-    MR_TRY(mr_cpu_open(&engine->device, &config, err));
-    engine->device->no_gpu = why;
-    return build_program(engine, options, err);
-}
-
-static mr_status load(mr_engine *engine, const mr_engine_options *options, mr_error *err)
+static mr_status create_executor(mr_engine *engine, const mr_engine_options *options, mr_error *err)
 {
     MR_TRY(mr_model_read_sizes(&engine->facts, engine->model, err));
     if (options->context > engine->facts.max_context)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "a context of %d tokens is more than the model's %d; ask for at most that",
                        options->context, engine->facts.max_context);
-
-    MR_TRY(choose_device(engine, options, err));
-    engine->limits = choose_limits(engine, options);
-    MR_TRY(check_round_fits(engine, err));
-    MR_TRY(mr_runner_create(&engine->runner, engine->device, engine->program, &engine->limits,
-                            choose_memory(engine->device, options), err));
-    return options->preallocate ? mr_runner_warm(engine->runner, err) : MR_OK;
+    if (options->node_rank > 0)
+        return mr_fail(
+            err, MR_ERR_ARGUMENT,
+            "only the machine of node_rank 0 has an engine; call mr_node_run() on others");
+    if (mr_count_ranks(options) == 1 || options->one_rank)
+        return mr_local_executor_create(&engine->executor, engine->model, err);
+    return mr_group_executor_create(&engine->executor, engine->model, options, mr_loop_fail, engine,
+                                    err);
 }
 
-static int32_t map_pages(void *runner, int32_t pool, int32_t wanted)
+static mr_status load(mr_engine *engine, const mr_engine_options *options, mr_error *err)
 {
-    return mr_runner_grow_cache(runner, pool, wanted);
+    mr_executor *executor = engine->executor;
+    MR_TRY(executor->type->build(executor, options, err));
+    engine->program = executor->program;
+    engine->limits = choose_limits(engine, options);
+    MR_TRY(check_round_fits(engine, err));
+    return executor->type->load(executor, options, &engine->limits, err);
+}
+
+static int32_t map_pages(void *user, int32_t pool, int32_t wanted)
+{
+    mr_executor *executor = user;
+    return executor->type->grow_cache(executor, pool, wanted);
 }
 
 static mr_status set_up_cache(mr_engine *engine, const mr_engine_options *options, mr_error *err)
 {
     /* `preallocate` maps the whole cache now. On the CPU it does so only under a memory cap, since
      * the host's memory is not ours to fill. */
+    mr_executor *executor = engine->executor;
     bool whole = options->preallocate &&
-                 (engine->device->is_gpu || choose_memory(engine->device, options) > 0);
+                 (executor->is_gpu || options->memory > 0 || options->memory_share > 0);
     mr_kv_cache_config config = {
         .keep = whole ? SIZE_MAX : PREFIX_CACHE_BYTES,
         .map = map_pages,
-        .user = engine->runner,
+        .user = executor,
     };
     for (int32_t p = 0; p < MR_MAX_POOLS; p++) {
-        int32_t n_pages = mr_runner_cache_pages(engine->runner, p);
-        config.n_pages[p] = whole ? mr_runner_grow_cache(engine->runner, p, n_pages) : n_pages;
+        int32_t n_pages = executor->sizes.n_pages[p];
+        config.n_pages[p] = whole ? map_pages(executor, p, n_pages) : n_pages;
     }
     if (getrandom(&config.salt, sizeof config.salt, GRND_NONBLOCK) < 0)
         config.salt = (uintptr_t)engine;
@@ -163,22 +127,19 @@ static mr_status set_up_cache(mr_engine *engine, const mr_engine_options *option
     if (engine->longest == 0)
         return mr_fail(err, MR_ERR_MEMORY,
                        "the weights and buffers leave no memory for the cache; raise --memory");
-    int32_t min_chunk = engine->device->is_gpu ? GPU_MIN_CHUNK : CPU_MIN_CHUNK;
-    double step_seconds = engine->device->is_gpu ? GPU_STEP_SECONDS : INFINITY;
+    int32_t min_chunk = executor->is_gpu ? GPU_MIN_CHUNK : CPU_MIN_CHUNK;
+    double step_seconds = executor->is_gpu ? GPU_STEP_SECONDS : INFINITY;
     MR_TRY(mr_scheduler_init(&engine->scheduler, &engine->cache, &engine->limits, min_chunk,
                              step_seconds, err));
     mr_scheduler_allow_rounds(&engine->scheduler, engine->program);
+    engine->scheduler.n_stages = executor->n_stages;
     return MR_OK;
 }
 
-static void unload(mr_engine *engine)
+static void release_cache(mr_engine *engine)
 {
     mr_scheduler_release(&engine->scheduler);
     mr_kv_cache_release(&engine->cache);
-    mr_runner_free(engine->runner);
-    if (engine->device) engine->device->backend->close(engine->device);
-    mr_program_free(engine->program);
-    engine->runner = NULL, engine->device = NULL, engine->program = NULL;
 }
 
 static mr_status start_with_head(mr_engine *engine, const mr_engine_options *options, mr_error *err)
@@ -192,43 +153,53 @@ static mr_status start_with_head(mr_engine *engine, const mr_engine_options *opt
                    engine->longest, needed);
 }
 
+static void suggest_ranks(const mr_engine *engine, const mr_engine_options *options, mr_error *err)
+{
+    const mr_executor *executor = engine->executor;
+    mr_program_options chosen = mr_program_options_from(options, true, executor->has_fp8);
+    mr_suggest_ranks(err, engine->model, mr_checkpoints_of(engine->model, &chosen), chosen,
+                     mr_count_ranks(options), executor->memory);
+}
+
 static mr_status start(mr_engine *engine, mr_engine_options options, mr_error *err)
 {
-    if (head_is_optional(engine, &options)) {
+    MR_TRY(create_executor(engine, &options, err));
+    if (mr_head_is_optional(engine->model, &options)) {
         if (start_with_head(engine, &options, &engine->no_drafter) == MR_OK) return MR_OK;
-        unload(engine);
+        release_cache(engine);
+        engine->executor->type->unload(engine->executor);
         options.speculate = MR_SPECULATE_OFF;
     }
-    MR_TRY(load(engine, &options, err));
-    return set_up_cache(engine, &options, err);
+    mr_status status = load(engine, &options, err);
+    if (status == MR_ERR_MEMORY && engine->executor->is_gpu) suggest_ranks(engine, &options, err);
+    return status == MR_OK ? set_up_cache(engine, &options, err) : status;
 }
 
 /* The statistics that never change. */
 static mr_engine_stats fixed_stats(const mr_engine *engine)
 {
     const mr_program *program = engine->program;
+    const mr_executor *executor = engine->executor;
     mr_engine_stats stats = {
         .size = sizeof stats,
-        .device = engine->device->name,
+        .device = executor->name,
         .vocabulary = engine->facts.vocabulary,
         .context = engine->limits.context,
         .max_batch = engine->limits.sequences,
         .prefill_chunk = engine->limits.tokens,
         .longest_sequence = engine->longest,
-        .cache_bytes = program->state_bytes * engine->cache.pools[MR_STATE_POOL].limit,
-        .cpu_reason = engine->device->no_gpu.status ? engine->device->no_gpu.message : NULL,
-        .kernel_fallback =
-            engine->device->fallback.status ? engine->device->fallback.message : NULL,
+        .cpu_reason = executor->no_gpu.status ? executor->no_gpu.message : NULL,
+        .kernel_fallback = executor->fallback.status ? executor->fallback.message : NULL,
         .max_requests = engine->max_requests,
-        .weight_bytes = mr_held_weight_bytes(program, engine->device->is_gpu),
+        .weight_bytes = executor->sizes.weight_bytes,
         .drafter = program->drafter.name ? program->drafter.name
                    : program->max_drafts ? "n-gram"
                                          : NULL,
         .drafter_reason = engine->no_drafter.status ? engine->no_drafter.message : NULL,
         .draft_tokens = MR_MIN(program->max_drafts, engine->limits.tokens - 1),
     };
-    for (int32_t g = 0; g < program->n_groups; g++)
-        stats.cache_bytes += program->groups[g].page_bytes * engine->cache.pools[g].limit;
+    for (int32_t p = 0; p < MR_MAX_POOLS; p++)
+        stats.cache_bytes += executor->sizes.page_bytes[p] * engine->cache.pools[p].limit;
     return stats;
 }
 
@@ -272,7 +243,8 @@ void mr_engine_free(mr_engine *engine)
     mr_loop_stop(engine);
     mr_masks_stop(engine);
     mr_arena_release(&engine->steps.arena);
-    unload(engine);
+    release_cache(engine);
+    if (engine->executor) engine->executor->type->free(engine->executor);
     pthread_cond_destroy(&engine->work_done);
     pthread_cond_destroy(&engine->work_ready);
     pthread_cond_destroy(&engine->masks.changed);

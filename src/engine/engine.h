@@ -1,6 +1,6 @@
 /* The engine's internals.
  *
- * One thread, the engine's, owns the device, the KV cache and the scheduler. Other threads queue
+ * One thread, the engine's, owns the executor, the KV cache and the scheduler. Other threads queue
  * jobs (job.h) and engine calls for it under `lock`. They hear back through a request's event
  * queue, or by waiting on `work_done`.
  *
@@ -9,7 +9,7 @@
  *   session.c     sessions, whose appends are the second type
  *   loop.c        the engine's thread, and the calls by which other threads reach it
  *   masks.c       threads that compute the token masks of constrained jobs, with row_masks.c
- *   steps.c       runs the scheduler's plans on the device
+ *   steps.c       runs the scheduler's plans on the executor
  *   scheduler/    plans each step
  *   cache/        accounts for KV pages, and keeps the prefix cache */
 #pragma once
@@ -26,9 +26,8 @@ struct mr_engine {
     /* Constant once the engine is created. */
     mr_model *model;
     mr_model_facts facts;
-    mr_device *device;
-    mr_program *program;
-    mr_runner *runner;
+    mr_executor *executor;
+    const mr_program *program; /* the executor's */
     mr_limits limits;
     int32_t longest;      /* the most positions that the cache can hold for one sequence */
     int32_t max_requests; /* running and waiting together */
@@ -69,6 +68,9 @@ mr_status mr_loop_submit(mr_engine *engine, mr_engine_job *job, mr_error *err);
 
 /* Asks the engine's thread to end a job, and returns at once. */
 void mr_loop_cancel(mr_engine *engine, mr_engine_job *job);
+
+/* Fails an engine, and all its jobs, even between steps. Any thread may call it. */
+void mr_loop_fail(void *engine, const mr_error *fault);
 
 /* Makes an engine call: waits for the engine's thread to run `function`, and returns its status. */
 mr_status mr_loop_call(mr_engine *engine, mr_engine_function *function, void *context,

@@ -121,7 +121,7 @@ static void exchange_masks(mr_engine *engine)
     if (steps->n_need_masks == 0) return;
     bool alone = engine->scheduler.queues.n_clients == 1;
     /* A GPU runs the forward pass meanwhile. A CPU does not, so there waiting costs more. */
-    double timeout = steps->seconds / (engine->device->is_gpu ? 2 : 4);
+    double timeout = steps->seconds / (engine->executor->is_gpu ? 2 : 4);
     for (int32_t i = 0; i < steps->n_need_masks; i++) {
         mr_engine_job *job = steps->need_masks[i];
         job->mask_task.deadline = alone ? INFINITY : mr_now() + timeout / 2;
@@ -137,6 +137,12 @@ static void exchange_masks(mr_engine *engine)
             break;
     }
     mr_masks_take(engine);
+}
+
+static void note_fault(mr_engine *engine, const mr_error *fault)
+{
+    if (engine->fault.status == MR_OK)
+        mr_error_set(&engine->fault, fault->status, "the engine has failed: %s", fault->message);
 }
 
 static void run_step(mr_engine *engine)
@@ -157,8 +163,7 @@ static void run_step(mr_engine *engine)
     pthread_mutex_unlock(&engine->lock);
     if (status == MR_OK) status = mr_steps_sample(&engine->steps, &error);
     pthread_mutex_lock(&engine->lock);
-    if (status != MR_OK)
-        mr_error_set(&engine->fault, status, "the engine has failed: %s", error.message);
+    if (status != MR_OK) note_fault(engine, &error);
     announce_ended(engine);
 }
 
@@ -190,7 +195,7 @@ static void *run_engine(void *context)
 
 mr_status mr_loop_start(mr_engine *engine, mr_error *err)
 {
-    MR_TRY(mr_steps_init(&engine->steps, engine->runner, &engine->scheduler, err));
+    MR_TRY(mr_steps_init(&engine->steps, engine->executor, &engine->scheduler, err));
     engine->steps.stats = engine->stats;
     int failure = mr_thread_start(&engine->thread, run_engine, engine);
     if (failure)
@@ -238,6 +243,16 @@ void mr_loop_cancel(mr_engine *engine, mr_engine_job *job)
 {
     pthread_mutex_lock(&engine->lock);
     job->cancelled = engine->any_cancelled = true;
+    pthread_cond_signal(&engine->work_ready);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+void mr_loop_fail(void *context, const mr_error *fault)
+{
+    mr_engine *engine = context;
+    pthread_mutex_lock(&engine->lock);
+    note_fault(engine, fault);
+    engine->any_cancelled = true;
     pthread_cond_signal(&engine->work_ready);
     pthread_mutex_unlock(&engine->lock);
 }

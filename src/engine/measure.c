@@ -6,7 +6,7 @@
 
 static mr_status measure_bandwidth(mr_engine *engine, void *bytes_per_second, mr_error *err)
 {
-    return engine->device->backend->measure_bandwidth(bytes_per_second, engine->device, err);
+    return engine->executor->type->measure_bandwidth(bytes_per_second, engine->executor, err);
 }
 
 mr_status mr_engine_measure_bandwidth(double *bytes_per_second, mr_engine *engine, mr_error *err)
@@ -18,13 +18,13 @@ mr_status mr_engine_measure_bandwidth(double *bytes_per_second, mr_engine *engin
 static mr_status mark_profiler(mr_engine *engine, void *collect, mr_error *err)
 {
     (void)err;
-    engine->device->backend->mark_profiler(engine->device, *(bool *)collect);
+    engine->executor->type->mark_profiler(engine->executor, *(bool *)collect);
     return MR_OK;
 }
 
 void mr_engine_mark_profiler(mr_engine *engine, bool collect)
 {
-    if (engine->device->backend->mark_profiler) mr_loop_call(engine, mark_profiler, &collect, NULL);
+    mr_loop_call(engine, mark_profiler, &collect, NULL);
 }
 
 uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int32_t context)
@@ -33,7 +33,7 @@ uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int32_t co
     /* Starts from what one token reads as stored, and swaps in what the batch reads as held. */
     uint64_t bytes = program->stored_bytes - program->idle_bytes;
     const mr_step_shape one = {.n_tokens = 1};
-    const mr_step_shape all = {MR_MAX(batch, 1), batch, .on_gpu = engine->device->is_gpu};
+    const mr_step_shape all = {MR_MAX(batch, 1), batch, .on_gpu = engine->executor->is_gpu};
     for (const mr_op *op = program->ops; op < program->ops + program->passes[MR_PASS_HEAD].end;
          op++) {
         mr_cost cost = mr_op_cost(op, &all);
@@ -88,6 +88,7 @@ static mr_status stage_sequence(profile_args *args, mr_engine *engine, int32_t i
 static mr_status run_profile(mr_engine *engine, void *context, mr_error *err)
 {
     profile_args *args = context;
+    mr_executor *executor = engine->executor;
     const mr_scheduler *scheduler = &engine->scheduler;
     if (scheduler->queues.n_clients + scheduler->queues.parked.count > 0)
         return mr_fail(err, MR_ERR_BUSY, "an engine with requests or sessions cannot be profiled");
@@ -96,9 +97,9 @@ static mr_status run_profile(mr_engine *engine, void *context, mr_error *err)
     for (int32_t i = 0; i < args->batch && status == MR_OK; i++)
         status = stage_sequence(args, engine, i, err);
     if (status == MR_OK && args->busiest)
-        status = mr_runner_measure_routing(args->busiest, engine->runner, args->step, err);
+        status = executor->type->measure_routing(args->busiest, executor, args->step, err);
     else if (status == MR_OK)
-        status = mr_runner_profile(&args->result, engine->runner, args->step, args->batch, err);
+        status = executor->type->profile(&args->result, executor, args->step, args->batch, err);
     for (int32_t i = 0; i < args->batch; i++) {
         mr_paging_truncate(&engine->cache, &args->sequences[i], 0);
         mr_sequence_release(&args->sequences[i]);

@@ -3,21 +3,39 @@
 #include "base/error.h"
 #include "base/threads.h"
 
-mr_status mr_steps_init(mr_steps *steps, mr_runner *runner, mr_scheduler *scheduler, mr_error *err)
+mr_status mr_steps_init(mr_steps *steps, mr_executor *executor, mr_scheduler *scheduler,
+                        mr_error *err)
 {
     size_t n_runs = scheduler->limits.sequences, n_rows = scheduler->limits.logit_rows;
-    steps->runner = runner;
+    steps->executor = executor;
     steps->scheduler = scheduler;
-    steps->older.plan.runs = mr_arena_alloc(&steps->arena, n_runs, sizeof(mr_run));
-    steps->newer.plan.runs = mr_arena_alloc(&steps->arena, n_runs, sizeof(mr_run));
+    for (int32_t i = 0; i <= executor->n_stages; i++) {
+        steps->queued[i].plan.runs = mr_arena_alloc(&steps->arena, n_runs, sizeof(mr_run));
+        if (!steps->queued[i].plan.runs) return mr_fail_memory(err);
+    }
     steps->sequences = mr_arena_alloc(&steps->arena, n_runs, sizeof *steps->sequences);
     steps->samples = mr_arena_alloc(&steps->arena, n_rows, sizeof *steps->samples);
     steps->results = mr_arena_alloc(&steps->arena, n_rows, sizeof *steps->results);
     steps->drafts = mr_arena_alloc(&steps->arena, n_runs, MR_MAX_DRAFTS * sizeof *steps->drafts);
     steps->need_masks = mr_arena_alloc(&steps->arena, n_runs, sizeof(mr_engine_job *));
-    bool allocated = steps->older.plan.runs && steps->newer.plan.runs && steps->sequences &&
-                     steps->samples && steps->results && steps->drafts && steps->need_masks;
+    bool allocated =
+        steps->sequences && steps->samples && steps->results && steps->drafts && steps->need_masks;
     return allocated ? MR_OK : mr_fail_memory(err);
+}
+
+/* The step that an iteration of the loop queues. */
+static mr_queued_step *newest(mr_steps *steps)
+{
+    return &steps->queued[steps->n_in_flight];
+}
+
+/* After a failure, no step is in flight. */
+static mr_status settle(mr_steps *steps, mr_status status)
+{
+    if (status == MR_OK) return MR_OK;
+    for (int32_t i = 0; i <= steps->n_in_flight; i++) steps->queued[i].plan.n_runs = 0;
+    steps->n_in_flight = 0;
+    return status;
 }
 
 /* ---- Ending jobs ----------------------------------------------------------------------------- */
@@ -30,9 +48,9 @@ static void forget_run(mr_step_plan *plan, const mr_sequence *sequence)
 
 void mr_steps_end_job(mr_steps *steps, mr_engine_job *job)
 {
-    forget_run(&steps->older.plan, &job->sequence);
     /* The next step was queued before the host saw the stop, so it may have a surplus token. */
-    forget_run(&steps->newer.plan, &job->sequence);
+    for (int32_t i = 0; i <= steps->n_in_flight; i++)
+        forget_run(&steps->queued[i].plan, &job->sequence);
     job->type->unschedule(job);
     job->next = steps->ended;
     steps->ended = job;
@@ -93,8 +111,8 @@ static mr_status forward(mr_steps *steps, const mr_step_plan *plan, mr_error *er
         if (job->started_at == 0 && job->type->counted) count_first_run(steps, job, run);
     }
     steps->stats.steps++;
-    return mr_runner_forward_round(steps->runner, steps->sequences, plan->n_runs, plan->n_drafts,
-                                   err);
+    return steps->executor->type->forward(steps->executor, steps->sequences, plan->n_runs,
+                                          plan->n_drafts, err);
 }
 
 static mr_status fetch_drafts(mr_steps *steps, const mr_step_plan *plan, mr_error *err)
@@ -103,7 +121,8 @@ static mr_status fetch_drafts(mr_steps *steps, const mr_step_plan *plan, mr_erro
     for (int32_t i = 0; i < plan->n_runs && plan->n_drafts > 0; i++) {
         mr_sequence *sequence = plan->runs[i].sequence;
         if (!steps->sequences[i].params) continue;
-        if (!fetched) MR_TRY(mr_runner_read_drafts(steps->drafts, steps->runner, err));
+        if (!fetched)
+            MR_TRY(steps->executor->type->read_drafts(steps->drafts, steps->executor, err));
         fetched = true;
         if (sequence)
             memcpy(sequence->tokens + sequence->n_tokens, steps->drafts + (size_t)i * MR_MAX_DRAFTS,
@@ -114,8 +133,7 @@ static mr_status fetch_drafts(mr_steps *steps, const mr_step_plan *plan, mr_erro
 
 mr_status mr_steps_read_drafts(mr_steps *steps, mr_error *err)
 {
-    mr_status status = fetch_drafts(steps, &steps->newer.plan, err);
-    if (status != MR_OK) steps->newer.plan.n_runs = 0;
+    mr_status status = settle(steps, fetch_drafts(steps, &newest(steps)->plan, err));
     for (int32_t i = 0; i < steps->n_need_masks && status == MR_OK; i++) {
         const mr_sequence *sequence = &steps->need_masks[i]->sequence;
         mr_row_masks *rows = &steps->need_masks[i]->mask_task.rows;
@@ -129,6 +147,7 @@ mr_status mr_steps_read_drafts(mr_steps *steps, mr_error *err)
 
 static mr_status sample(mr_steps *steps, mr_step_plan *plan, mr_error *err)
 {
+    mr_executor *executor = steps->executor;
     int32_t n_samples = 0;
     for (int32_t i = 0, row = 0; i < plan->n_runs;
          row += plan->runs[i++].n_logits + plan->n_drafts) {
@@ -143,21 +162,22 @@ static mr_status sample(mr_steps *steps, mr_step_plan *plan, mr_error *err)
         mr_outputs wanted = {.first_row = row, .samples = steps->samples + n_samples};
         job->type->request_outputs(&wanted, job, run);
         if (wanted.logits)
-            MR_TRY(mr_runner_read_logits(wanted.logits, steps->runner, row, run->n_logits, err));
+            MR_TRY(executor->type->read_logits(wanted.logits, executor, row, run->n_logits, err));
         run->n_samples = wanted.n_samples;
         n_samples += wanted.n_samples;
     }
-    return mr_runner_sample(steps->runner, steps->samples, n_samples, err);
+    return executor->type->sample(executor, steps->samples, n_samples, err);
 }
 
-static mr_status collect(mr_steps *steps, mr_queued_step *step, mr_error *err)
+static mr_status collect(mr_steps *steps, mr_error *err)
 {
-    MR_TRY(mr_runner_collect(steps->results, steps->runner, err));
+    mr_queued_step *step = &steps->queued[0], *next = step + 1;
+    MR_TRY(steps->executor->type->collect(steps->results, steps->executor, err));
     double now = mr_now();
     steps->seconds = now - MR_MAX(steps->collected_at, step->queued_at);
     steps->collected_at = now;
     const mr_step_plan *plan = &step->plan;
-    mr_scheduler_observe(steps->scheduler, plan, &steps->newer.plan, steps->seconds);
+    mr_scheduler_observe(steps->scheduler, plan, &next->plan, steps->seconds);
 
     for (int32_t i = 0, first = 0; i < plan->n_runs; first += plan->runs[i++].n_samples) {
         mr_engine_job *job = (mr_engine_job *)plan->runs[i].sequence;
@@ -169,34 +189,34 @@ static mr_status collect(mr_steps *steps, mr_queued_step *step, mr_error *err)
         else if (mr_job_is_constrained(job) && job->n_generated > n_before)
             steps->need_masks[steps->n_need_masks++] = job;
     }
-    mr_scheduler_settle_starts(&steps->newer.plan);
+    mr_scheduler_settle_starts(&next->plan);
+
+    mr_queued_step empty = {.plan.runs = plan->runs};
+    memmove(step, next, steps->n_in_flight * sizeof *step);
+    steps->queued[steps->n_in_flight--] = empty;
     return MR_OK;
 }
 
 mr_status mr_steps_overlap(mr_steps *steps, bool drain, mr_error *err)
 {
-    mr_step_plan *plan = &steps->newer.plan;
+    mr_step_plan *plan = &newest(steps)->plan;
     bool pending = mr_steps_pending(steps);
-    drain |= pending && mr_scheduler_must_wait(steps->scheduler, &steps->older.plan);
-    steps->newer.queued_at = mr_now();
+    drain |= pending && mr_scheduler_must_wait(steps->scheduler, &newest(steps)[-1].plan);
+    newest(steps)->queued_at = mr_now();
     if (!drain) mr_scheduler_plan(plan, steps->scheduler);
     steps->stalled = plan->n_runs == 0 && !plan->stuck && !pending;
     mr_status status = plan->n_runs > 0 ? forward(steps, plan, err) : MR_OK;
-    /* The step in flight may yet end a stuck job. If it does not, the next plan is stuck again. */
+    /* A step in flight may yet end a stuck job. If none does, the next plan is stuck again. */
     if (!drain && plan->stuck && !pending) end_stuck(steps, (mr_engine_job *)plan->stuck);
-    if (status == MR_OK && pending) status = collect(steps, &steps->older, err);
-    steps->older.plan.n_runs = 0;
-    if (status != MR_OK) plan->n_runs = 0;
-    return status;
+    bool fills_pipeline = plan->n_runs > 0 && steps->n_in_flight < steps->executor->n_stages;
+    if (status == MR_OK && pending && !fills_pipeline) status = collect(steps, err);
+    return settle(steps, status);
 }
 
 mr_status mr_steps_sample(mr_steps *steps, mr_error *err)
 {
-    if (steps->newer.plan.n_runs == 0) return MR_OK;
-    mr_status status = sample(steps, &steps->newer.plan, err);
-    if (status != MR_OK) steps->newer.plan.n_runs = 0;
-    mr_queued_step empty = steps->older;
-    steps->older = steps->newer;
-    steps->newer = empty;
-    return status;
+    if (newest(steps)->plan.n_runs == 0) return MR_OK;
+    MR_TRY(settle(steps, sample(steps, &newest(steps)->plan, err)));
+    steps->n_in_flight++;
+    return MR_OK;
 }

@@ -1,14 +1,15 @@
-/* Runs the scheduler's plans on the device, and gives the results to the jobs. Only the engine's
+/* Runs the scheduler's plans on the executor, and gives the results to the jobs. Only the engine's
  * thread calls these functions.
  *
  * Scheduling overlaps with the device's work, as in SGLang's overlap scheduler: the forward pass of
  * step n + 1 is queued before the results of step n are read. That holds for rounds too,
- * unless their drafts come from the host (mr_scheduler_must_wait). */
+ * unless their drafts come from the host (mr_scheduler_must_wait). A pipeline has a step in flight
+ * for each of its stages. */
 #pragma once
 
 #include "base/memory.h"
 #include "engine/job.h"
-#include "runner/runner.h"
+#include "executor/executor.h"
 
 /* A step whose forward pass is queued. If a run's job ends meanwhile, or the run is undone, the
  * run's `sequence` becomes NULL. */
@@ -18,13 +19,14 @@ typedef struct mr_queued_step {
 } mr_queued_step;
 
 typedef struct mr_steps {
-    mr_runner *runner;
+    mr_executor *executor;
     mr_scheduler *scheduler;
     mr_arena arena; /* holds all the arrays below */
-    /* Between iterations of the engine's loop only `older` has runs: its sampling is queued, but
-     * its results are not collected. */
-    mr_queued_step older, newer;
-    mr_step_sequence *sequences; /* these four are scratch for the runner's calls */
+    /* First the steps in flight, oldest first: their sampling is queued, but their results are not
+     * collected. The one after them has runs only within an iteration of the engine's loop. */
+    mr_queued_step queued[MR_MAX_RANKS + 1];
+    int32_t n_in_flight;         /* at most the executor's n_stages */
+    mr_step_sequence *sequences; /* these four are scratch for the executor's calls */
     mr_sample *samples;
     mr_sample_result *results;
     int32_t *drafts;
@@ -43,21 +45,24 @@ typedef struct mr_steps {
 } mr_steps;
 
 /* `steps` starts zeroed. Release its arena when done, even after a failure. */
-mr_status mr_steps_init(mr_steps *steps, mr_runner *runner, mr_scheduler *scheduler, mr_error *err);
+mr_status mr_steps_init(mr_steps *steps, mr_executor *executor, mr_scheduler *scheduler,
+                        mr_error *err);
 
 /* Whether a step is in flight. */
 static inline bool mr_steps_pending(const mr_steps *steps)
 {
-    return steps->older.plan.n_runs > 0;
+    return steps->n_in_flight > 0;
 }
 
 /* Each iteration of the loop calls the next three functions in turn. They are separate so that it
  * can announce ended jobs and post masks in between, without waiting for the CPU back end, which
- * does a step's work only in the last two. A failure is the runner's, and leaves no step in flight.
+ * does a step's work only in the last two. A failure is the executor's, and leaves no step in
+ * flight.
  */
 
 /* Plans the next step and queues its forward pass, unless `drain` is set or drafts make it wait.
- * Then waits for the previous step, and gives its results to the jobs. */
+ * Then waits for the oldest step, and gives its results to the jobs, unless a pipeline has room and
+ * work for more. */
 mr_status mr_steps_overlap(mr_steps *steps, bool drain, mr_error *err);
 
 /* If that step is a round, waits for its drafts and gives them to the sequences. The device

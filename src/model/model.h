@@ -68,6 +68,9 @@ typedef struct mr_checkpoints {
     const mr_checkpoint *target, *draft;
 } mr_checkpoints;
 
-/* The same for a model that can run, from any checkpoints. */
+/* Those that mr_program_build() reads. */
+mr_checkpoints mr_checkpoints_of(const mr_model *model, const mr_program_options *options);
+
+/* The same as that for a model that can run, from any checkpoints. */
 mr_status mr_program_build_from(mr_program **out, const mr_model *model, mr_checkpoints checkpoints,
                                 const mr_program_options *options, mr_error *err);

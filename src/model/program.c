@@ -170,12 +170,16 @@ mr_status mr_program_build_from(mr_program **out, const mr_model *model, mr_chec
     return status;
 }
 
-/* A model with a load error has no checkpoint either, but that error says more. */
-static mr_status find_checkpoint(const mr_checkpoint **out, const mr_model *model, const char *role,
-                                 mr_error *err)
+mr_checkpoints mr_checkpoints_of(const mr_model *model, const mr_program_options *options)
 {
-    *out = model->checkpoint;
-    if (*out || model->load_error.status != MR_OK) return MR_OK;
+    if (options->random_weights) return (mr_checkpoints){0};
+    return (mr_checkpoints){model->checkpoint, options->draft ? options->draft->checkpoint : NULL};
+}
+
+/* A model with a load error has no checkpoint either, but that error says more. */
+static mr_status check_has_weights(const mr_model *model, const char *role, mr_error *err)
+{
+    if (model->checkpoint || model->load_error.status != MR_OK) return MR_OK;
     return mr_fail(err, MR_ERR_ARGUMENT,
                    "the %s was opened without its weights, so it can only run random ones", role);
 }
@@ -185,10 +189,10 @@ mr_status mr_program_build(mr_program **out, const mr_model *model,
 {
     *out = NULL;
     MR_TRY(mr_model_check_runs(model, err));
-    mr_checkpoints checkpoints = {0};
-    if (!options->random_weights) MR_TRY(find_checkpoint(&checkpoints.target, model, "model", err));
+    mr_checkpoints checkpoints = mr_checkpoints_of(model, options);
+    if (!options->random_weights) MR_TRY(check_has_weights(model, "model", err));
     if (!options->random_weights && options->draft)
-        MR_TRY(find_checkpoint(&checkpoints.draft, options->draft, "drafter", err));
+        MR_TRY(check_has_weights(options->draft, "drafter", err));
     /* Quantising is slow, so the device gets the chance to refuse before it. */
     if (options->check_op && options->quantize != MR_QUANTIZE_NONE && !options->sizes_only) {
         mr_program_options dry = *options;

@@ -73,6 +73,12 @@ static inline bool mr_is_last_stage(const mr_place *place)
     return place->stage + 1 >= place->n_stages;
 }
 
+/* One rank samples, and tells the others of its stage. */
+static inline bool mr_is_sampler(const mr_place *place)
+{
+    return place->rank == 0 && mr_is_last_stage(place);
+}
+
 /* How far the whole model can be divided. */
 typedef struct mr_cut_limits {
     int32_t most_ranks; /* in a stage */

@@ -37,7 +37,7 @@ static int64_t pages_to_match(const mr_program *program, const mr_limits *limits
     if (window) kept = MR_MIN(kept, window + limits->tokens + program->block_size);
     int64_t each = MR_DIVIDE_UP(kept, program->block_size);
     size_t full_bytes = n_pages * full_page_bytes(program);
-    if (window && full_bytes) {
+    if (window && full_bytes && program->groups[group].page_bytes) {
         int64_t as_large = (int64_t)(full_bytes / program->groups[group].page_bytes);
         n_pages = MR_MIN(n_pages, MR_MAX(as_large, 1 + each));
     }
@@ -90,7 +90,9 @@ mr_status mr_cache_reserve(mr_cache_memory pools[MR_MAX_POOLS], mr_device *devic
 {
     share_out(pools, program, limits, budget);
     for (mr_cache_memory *pool = pools; pool < pools + MR_MAX_POOLS; pool++) {
-        if (pool->n_allowed == 0) continue;
+        /* The pages of a group whose layers are all in other pipeline stages cost nothing here. */
+        if (pool->n_allowed && !pool->page_bytes) pool->n_usable = pool->n_allowed = INT32_MAX;
+        if (!pool->page_bytes) continue;
         size_t share = pool->n_allowed * pool->page_bytes;
         size_t growth_bytes = MR_MIN(share / FEWEST_GROWTHS, (size_t)GROWTH_BYTES);
         pool->growth = MR_MAX(growth_bytes / pool->page_bytes, (size_t)1);

@@ -127,6 +127,7 @@ static mr_status allocate_on_host(mr_runner *runner, mr_error *err)
 
 static mr_status clear(mr_runner *runner, void *memory, size_t size, mr_error *err)
 {
+    if (size == 0) return MR_OK;
     void *zeros = mr_alloc(size, 1);
     if (!zeros) return mr_fail_memory(err);
     mr_status status = runner->backend->copy_in(runner->device, memory, zeros, size, err);
@@ -134,12 +135,24 @@ static mr_status clear(mr_runner *runner, void *memory, size_t size, mr_error *e
     return status;
 }
 
+static bool is_all_reduced(const mr_program *program, int32_t value)
+{
+    for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++)
+        if (op->kind == MR_OP_COLLECTIVE && op->collective.kind == MR_ALL_REDUCE &&
+            op->dst.value == value)
+            return true;
+    return false;
+}
+
 static mr_status allocate_on_device(mr_runner *runner, mr_error *err)
 {
     const mr_backend *backend = runner->backend;
     mr_device *device = runner->device;
-    for (int32_t v = 0; v < runner->program->n_values; v++)
-        MR_TRY(backend->allocate(&runner->values[v], device, value_bytes(runner, v), err));
+    for (int32_t v = 0; v < runner->program->n_values; v++) {
+        bool symmetric = backend->allocate_symmetric && is_all_reduced(runner->program, v);
+        MR_TRY((symmetric ? backend->allocate_symmetric : backend->allocate)(
+            &runner->values[v], device, value_bytes(runner, v), err));
+    }
     size_t step_bytes = mr_largest_step_bytes(runner->program, &runner->limits);
     MR_TRY(backend->allocate(&runner->step, device, step_bytes, err));
     MR_TRY(backend->allocate(&runner->slots, device, slot_bytes(runner), err));

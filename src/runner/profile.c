@@ -1,5 +1,5 @@
 /* Times a step's operators by name. Those of one name run in a row, one from each layer, so each
- * finds its weights or its cache as cold as in a real step. */
+ * finds its weights or its cache as cold as in a real step. Collectives are left out. */
 #include "runner/state.h"
 
 #define TIMED_SECONDS 0.05 /* for each name */
@@ -148,7 +148,8 @@ static mr_status add_rows(json_t *rows, mr_runner *runner, mr_error *err)
     for (int32_t g = 0; g < program->n_groups; g++) MR_TRY(fill_pages(runner, &batch, g, err));
     MR_TRY(fill_states(runner, &batch, err));
     for (int32_t op = 0; op < count_timed_ops(runner); op++)
-        if (is_first_of_name(program, &program->ops[op]))
+        if (program->ops[op].kind != MR_OP_COLLECTIVE &&
+            is_first_of_name(program, &program->ops[op]))
             MR_TRY(add_row(rows, runner, &program->ops[op], &batch, err));
     return MR_OK;
 }

@@ -43,11 +43,10 @@ mr_status mr_runner_measure_routing(double *busiest, mr_runner *runner,
 {
     *busiest = 0;
     MR_TRY(mr_runner_send(runner, sequence, 1, err));
-    for (int32_t i = 0, n_run = 0; i < runner->program->passes[MR_PASS_BODY].end; i++) {
+    for (int32_t i = 0; i < runner->program->passes[MR_PASS_BODY].end; i++) {
         const mr_op *op = &runner->program->ops[i];
-        if (op->kind != MR_OP_MOE || !op->moe.n_routed) continue;
-        while (n_run < i) MR_TRY(mr_runner_run_op(runner, runner->packer.step, n_run++, err));
-        MR_TRY(measure(busiest, runner, op, err));
+        if (op->kind == MR_OP_MOE && op->moe.n_routed) MR_TRY(measure(busiest, runner, op, err));
+        MR_TRY(mr_runner_run_op(runner, runner->packer.step, i, err));
     }
     return MR_OK;
 }

@@ -52,6 +52,13 @@ static mr_status send_step(mr_runner *runner, mr_error *err)
                                               all.slots, all.count, runner->slot_accepted, err);
 }
 
+/* Gives the other ranks of the stage some of what rank 0 has sampled. */
+static mr_status share(mr_runner *runner, void *words, int32_t count, mr_error *err)
+{
+    if (runner->program->place.n_ranks <= 1) return MR_OK;
+    return runner->backend->broadcast(runner->device, words, count * sizeof(int32_t), err);
+}
+
 /* Drafting is a graph of its own, so that the host can prepare to sample the drafts' rows while the
  * device verifies them. */
 static mr_status queue_drafts(mr_runner *runner, mr_error *err)
@@ -63,6 +70,7 @@ static mr_status queue_drafts(mr_runner *runner, mr_error *err)
         mr_round round = mr_runner_batch(runner, runner->packer.step).round;
         int32_t count = runner->packer.n_logits / round.n_tokens * MR_MAX_DRAFTS;
         MR_TRY(queue_passes(runner, MR_DRAFT_PASSES, err));
+        MR_TRY(share(runner, round.drafts, count, err));
         MR_TRY(runner->backend->post_drafts(runner->device, runner->sampler, round.drafts, count,
                                             err));
     }
@@ -98,7 +106,8 @@ mr_status mr_runner_forward_round(mr_runner *runner, const mr_step_sequence *seq
 {
     MR_TRY(pack(runner, sequences, n_sequences, n_drafts, err));
     runner->stage = MR_STAGE_PACKED;
-    return runner->device->is_gpu ? queue_step(runner, err) : MR_OK;
+    bool defers = !runner->device->is_gpu && mr_is_last_stage(&runner->program->place);
+    return defers ? MR_OK : queue_step(runner, err);
 }
 
 mr_status mr_runner_forward(mr_runner *runner, const mr_step_sequence *sequences,
@@ -156,11 +165,16 @@ mr_status mr_runner_sample(mr_runner *runner, const mr_sample *samples, int32_t 
     const mr_step *step = runner->packer.step;
     bool is_round = step->key.n_drafts > 0 && runner->packer.n_logits > 0;
     mr_round round = mr_runner_batch(runner, step).round;
-    MR_TRY(runner->backend->sample(runner->device, runner->sampler, logits_on_device(runner),
-                                   runner->slots, samples, n_samples, is_round ? &round : NULL,
-                                   err));
-    runner->uncollected = true;
+    if (mr_is_sampler(&runner->program->place)) {
+        MR_TRY(runner->backend->sample(runner->device, runner->sampler, logits_on_device(runner),
+                                       runner->slots, samples, n_samples, is_round ? &round : NULL,
+                                       err));
+        runner->uncollected = true;
+    }
+    MR_TRY(share(runner, runner->slots, runner->limits.sequences, err));
     if (!is_round) return MR_OK;
+    MR_TRY(share(runner, round.slot_accepted, runner->limits.sequences, err));
+    MR_TRY(share(runner, round.accepted, step->n_sequences, err));
     return mr_runner_run(runner, step, (mr_selection){.passes = 1 << MR_PASS_DRAFT_STORE}, err);
 }
 

@@ -4,7 +4,11 @@
  *
  * A step is mr_runner_forward() and then mr_runner_sample(). To keep a GPU busy, queue the forward
  * pass of step n + 1 before mr_runner_collect() of step n, and sample n + 1 after that. Its
- * penalties and token masks can then depend on the tokens of step n. */
+ * penalties and token masks can then depend on the tokens of step n.
+ *
+ * Where a model has several ranks, each has a runner, and all run the same steps. Those of the last
+ * pipeline stage also make the same calls to sample and to read drafts and logits. Only the one for
+ * which mr_is_sampler() holds is given samples, and collects them. */
 #pragma once
 
 #include "runner/step.h"
@@ -60,7 +64,7 @@ mr_status mr_runner_read_logits(float *logits, mr_runner *runner, int32_t first_
                                 mr_error *err);
 
 /* Times the operators of this step, those of one name together, as mr_engine_profile() describes.
- * Overwrites the step's pages and states with random values. */
+ * Overwrites the step's pages and states with random values. Involves no other rank. */
 mr_status mr_runner_profile(json_t **out, mr_runner *runner, const mr_step_sequence *sequences,
                             int32_t n_sequences, mr_error *err);
 

@@ -408,9 +408,9 @@ static void a_fault_fails_everything(void **state)
     mr_request *requests[4];
     tiny_gate gate;
     close_gate(&gate, &tiny);
-    mr_backend broken = *tiny.engine->device->backend;
+    mr_backend broken = *tiny.engine->executor->device->backend;
     broken.collect = collect_fault;
-    tiny.engine->runner->backend = &broken;
+    tiny.engine->executor->runner->backend = &broken;
     for (int i = 0; i < 3; i++) requests[i] = submit_prompt(&tiny, random_prompt(i, 5), SAMPLED);
     open_gate(&gate);
 
@@ -436,10 +436,10 @@ static void a_device_that_runs_out_of_memory_ends_only_what_cannot_fit(void **st
     (void)state;
     tiny_engine tiny = open_tiny_engine(NO_WINDOWS, (mr_engine_options){.max_batch = 1});
     generate(&tiny, random_prompt(0, 5), SAMPLED); /* which maps the first pages */
-    const mr_backend *whole = tiny.engine->device->backend;
+    const mr_backend *whole = tiny.engine->executor->device->backend;
     mr_backend full = *whole;
     full.grow_region = refuse_to_grow;
-    tiny.engine->device->backend = &full;
+    tiny.engine->executor->device->backend = &full;
 
     mr_event event = {.size = sizeof event};
     mr_request *request = submit_prompt(&tiny, random_prompt(1, 120), SAMPLED);
@@ -450,7 +450,7 @@ static void a_device_that_runs_out_of_memory_ends_only_what_cannot_fit(void **st
     assert_int_equal(reply.finish, MR_FINISH_LENGTH);
     assert_in_range(reply.n_tokens, 1, 100);
 
-    tiny.engine->device->backend = whole;
+    tiny.engine->executor->device->backend = whole;
     assert_int_equal(generate(&tiny, random_prompt(2, 5), endless).n_tokens, TINY_CONTEXT - 5);
     close_tiny_engine(&tiny);
 }

@@ -73,6 +73,7 @@ typedef struct mr_sequence {
     int32_t slot;      /* while running: where the device keeps its last sampled token */
     int32_t rank;      /* while running: 0 for its client's first running sequence, and so on */
     int32_t uncached;  /* tokens to prefill after the prefix cache's hit; 0 until looked up */
+    bool in_pipeline;  /* it has logits in flight through several stages, and must wait for them */
     bool lacked_pages; /* its last attempt at admission failed for lack of pages */
     uint64_t considered_in, runs_in;   /* the last plan that considered it; the last that ran it */
     uint64_t arrived_in, prefilled_in; /* the latest plan when it came; when its prefill ended */

@@ -73,7 +73,7 @@ int32_t mr_plan_run(mr_planner *planner, mr_sequence *sequence, int32_t limit)
     if (allowed == 0) return 0;
 
     allowed = mr_prefix_limit_run(scheduler->cache, sequence, allowed);
-    int32_t n_tokens;
+    int32_t n_tokens, first_logit = sequence->next_logit;
     do {
         n_tokens = mr_paging_extend(scheduler->cache, sequence, allowed);
         planner->may_admit &= n_tokens == allowed;
@@ -82,6 +82,7 @@ int32_t mr_plan_run(mr_planner *planner, mr_sequence *sequence, int32_t limit)
     if (n_tokens > 0) {
         add_run(plan, sequence, n_tokens);
         sequence->runs_in = scheduler->n_plans;
+        sequence->in_pipeline = scheduler->n_stages > 1 && sequence->next_logit > first_logit;
     } else if (scheduler->queues.running.count == 1) {
         plan->stuck = sequence;
     }

@@ -18,7 +18,8 @@ typedef struct mr_planner {
 static inline int32_t mr_pending_tokens(const mr_sequence *sequence)
 {
     int32_t length = MR_MAX(sequence->n_tokens, sequence->next_logit + 1);
-    return sequence->paused ? 0 : MR_MIN(length, sequence->goal) - sequence->computed;
+    if (sequence->paused || sequence->in_pipeline) return 0;
+    return MR_MIN(length, sequence->goal) - sequence->computed;
 }
 
 /* ---- planner.c ------------------------------------------------------------------------------- */
@@ -65,6 +66,10 @@ bool mr_prefill_is_burst(const mr_planner *planner);
 void mr_plan_prefill(mr_planner *planner, int32_t budget);
 
 /* ---- rounds.c -------------------------------------------------------------------------------- */
+
+/* Whether the running sequences, which all decode, would best pass a pipeline together in a round.
+ * A round starts in the last stage, with its drafts, and so overlaps with no other step. */
+bool mr_pipeline_would_draft(const mr_scheduler *scheduler);
 
 /* Makes a round of a finished plan, if it only decodes and drafts would pay. */
 void mr_plan_round(mr_planner *planner);

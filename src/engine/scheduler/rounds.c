@@ -29,13 +29,18 @@ static int32_t drafts_within(const mr_scheduler *scheduler, int32_t n_positions)
     return n_positions < scheduler->block_tokens ? 0 : n_positions - 1;
 }
 
-/* The most drafts that a round of the plan's runs has rows for; 0 if they cannot make a round. */
+/* The most drafts that a round of so many sequences has rows for. */
+static int32_t room_in_round(const mr_scheduler *scheduler, int32_t n_sequences)
+{
+    if (!scheduler->draft_policy.max_drafts || n_sequences == 0) return 0;
+    int32_t rows = MR_MIN(scheduler->limits.logit_rows, MR_MAX_ROUND_TOKENS) / n_sequences;
+    return MR_MIN(drafts_within(scheduler, rows), scheduler->draft_policy.max_drafts);
+}
+
+/* The same for a plan's runs; 0 if they cannot make a round. */
 static int32_t room_for_drafts(const mr_scheduler *scheduler, const mr_step_plan *plan)
 {
-    if (!scheduler->draft_policy.max_drafts || plan->n_runs == 0 || plan->n_tokens > plan->n_runs)
-        return 0;
-    int32_t rows = MR_MIN(scheduler->limits.logit_rows, MR_MAX_ROUND_TOKENS) / plan->n_runs;
-    return MR_MIN(drafts_within(scheduler, rows), scheduler->draft_policy.max_drafts);
+    return plan->n_tokens > plan->n_runs ? 0 : room_in_round(scheduler, plan->n_runs);
 }
 
 static int32_t drafts_offered(const mr_run *run)
@@ -79,8 +84,21 @@ void mr_plan_round(mr_planner *planner)
     }
 }
 
+bool mr_pipeline_would_draft(const mr_scheduler *scheduler)
+{
+    const mr_queues *queues = &scheduler->queues;
+    if (queues->waiting.count > 0 && mr_queues_free_slots(queues) > 0) return false;
+    mr_draft_offers offers = {.room = room_in_round(scheduler, queues->running.count)};
+    for (const mr_sequence *s = queues->running.first; s && offers.room > 0; s = s->next) {
+        if (!s->generates || s->computed < s->n_tokens - 1) return false;
+        mr_draft_offers_add(&offers, &scheduler->draft_policy, s, s->n_drafts);
+    }
+    return mr_draft_policy_would_draft(&scheduler->draft_policy, &offers);
+}
+
 bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_step_plan *plan)
 {
+    if (scheduler->n_stages > 1) return mr_pipeline_would_draft(scheduler);
     /* The drafts that the host had a step ago foretell those that it will have. */
     mr_draft_offers offers = {.room = room_for_drafts(scheduler, plan)};
     for (int32_t i = 0; i < plan->n_runs && offers.room > 0; i++) {

@@ -10,6 +10,7 @@ mr_status mr_scheduler_init(mr_scheduler *scheduler, mr_kv_cache *cache, const m
     *scheduler = (mr_scheduler){.cache = cache,
                                 .limits = *limits,
                                 .throttle.min_chunk = min_chunk,
+                                .n_stages = 1,
                                 .step_seconds = step_seconds};
     mr_cost_model_init(&scheduler->cost_model);
     return mr_queues_init(&scheduler->queues, limits->sequences) ? MR_OK : mr_fail_memory(err);
@@ -23,6 +24,7 @@ void mr_scheduler_release(mr_scheduler *scheduler)
 mr_status mr_scheduler_add(mr_scheduler *scheduler, mr_sequence *sequence, mr_error *err)
 {
     sequence->uncached = 0;
+    sequence->in_pipeline = false;
     sequence->arrived_in = scheduler->n_plans;
     scheduler->short_of_pages = false; /* the new sequence may be next, and may fit */
     return mr_queues_add(&scheduler->queues, sequence) ? MR_OK : mr_fail_memory(err);
@@ -48,8 +50,10 @@ void mr_scheduler_observe(mr_scheduler *scheduler, const mr_step_plan *plan,
     mr_throttle_observe(&scheduler->throttle, &plan->load,
                         next->n_runs > 0 ? &next->load : &(mr_step_load){0}, seconds);
     mr_time_limit_observe(scheduler, plan, seconds);
-    for (const mr_run *run = plan->runs; run < plan->runs + plan->n_runs; run++)
+    for (const mr_run *run = plan->runs; run < plan->runs + plan->n_runs; run++) {
         if (run->sequence && run->n_tokens > 1) run->sequence->prefilled_in = scheduler->n_plans;
+        if (run->sequence && run->n_logits > 0) run->sequence->in_pipeline = false;
+    }
     if (plan->n_tokens == plan->n_runs)
         mr_draft_policy_observe(&scheduler->draft_policy, plan->n_runs, plan->n_drafts, seconds);
 }
@@ -72,6 +76,7 @@ void mr_scheduler_undo_run(mr_scheduler *scheduler, const mr_run *run)
 {
     mr_sequence *sequence = run->sequence;
     sequence->next_logit -= run->n_logits;
+    sequence->in_pipeline = false;
     if (!mr_paging_undo_run(scheduler->cache, sequence, run->start))
         mr_preempt(scheduler, sequence);
 }
@@ -84,6 +89,21 @@ static bool has_prompts(const mr_client *client)
     return client->n_prefilling > 0 || client->n_sequences > client->n_running;
 }
 
+static bool decodes(const mr_sequence *sequence)
+{
+    return mr_pending_tokens(sequence) == 1 || sequence->in_pipeline;
+}
+
+/* The most sequences that decode in one step: in a pipeline, few enough to occupy every stage. */
+static int32_t microbatch_size(const mr_scheduler *scheduler)
+{
+    if (scheduler->n_stages == 1 || mr_pipeline_would_draft(scheduler)) return INT32_MAX;
+    int32_t count = 0;
+    for (const mr_sequence *s = scheduler->queues.running.first; s; s = s->next)
+        count += decodes(s);
+    return MR_DIVIDE_UP(count, scheduler->n_stages);
+}
+
 /* Counts each client's decoding and prefilling sequences, and returns the *share*: the tokens that
  * a client may decode in the step's base (throttle.h). That is the fewest that any client without
  * prompts decodes, or INT32_MAX if there is no such client. */
@@ -92,7 +112,7 @@ static int32_t count_demands(const mr_queues *queues)
     for (mr_sequence *sequence = queues->running.first; sequence; sequence = sequence->next) {
         mr_client *client = sequence->client;
         if (sequence->rank == 0) client->n_decoding = client->n_prefilling = client->n_served = 0;
-        client->n_decoding += mr_pending_tokens(sequence) == 1;
+        client->n_decoding += decodes(sequence);
         client->n_prefilling += mr_pending_tokens(sequence) > 1;
     }
     int32_t share = INT32_MAX;
@@ -123,10 +143,11 @@ static int32_t count_heavy(const mr_queues *queues, int32_t share)
 static int32_t plan_decoding(mr_planner *planner, int32_t share, int32_t budget)
 {
     mr_step_load *load = &planner->plan->load;
-    int32_t n_extra = 0;
+    int32_t n_extra = 0, most = microbatch_size(planner->scheduler);
     for (mr_sequence *s = planner->scheduler->queues.running.first; s; s = s->next) {
         if (mr_pending_tokens(s) != 1) continue;
         s->considered_in = planner->scheduler->n_plans;
+        if (planner->plan->n_runs >= most) continue;
         if (s->client->n_served++ < share && (load->n_heavy > 1 || !is_heavy(s->client, share)))
             load->n_base += mr_plan_run(planner, s, 1);
         else if (n_extra < budget)

@@ -13,7 +13,11 @@
  * preempted: it releases its pages and is recomputed later.
  *
  * A step that only decodes may become a round of speculation (rounds.c). Drafts get what is left
- * over, and never cost another sequence its slot or its pages. */
+ * over, and never cost another sequence its slot or its pages.
+ *
+ * A pipeline has a step in flight for each stage. There a sequence waits for its token before it
+ * runs again, so each step takes only its part of those that decode. The chunks of a prompt follow
+ * each other without waiting. */
 #pragma once
 
 #include "backend/backend.h"
@@ -58,6 +62,7 @@ typedef struct mr_scheduler {
     mr_throttle throttle;
     mr_cost_model cost_model;
     mr_draft_policy draft_policy;
+    int32_t n_stages;     /* of the pipeline; 1 unless the caller sets it */
     int32_t block_tokens; /* as in mr_program_drafter */
     double step_seconds;  /* the time limit of a step while any sequence decodes; or INFINITY */
     int32_t n_overruns;   /* how many of the smallest steps have exceeded that limit, in a row */
@@ -86,7 +91,7 @@ void mr_scheduler_remove(mr_scheduler *scheduler, mr_sequence *sequence);
  *
  * The caller may be one step behind: before it plans step n + 2 it must have processed step n, by
  * appending each sampled token to its sequence, and by parking or removing each sequence that has
- * reached its goal. */
+ * reached its goal. In a pipeline it may be any number of steps behind. */
 void mr_scheduler_plan(mr_step_plan *plan, mr_scheduler *scheduler);
 
 /* Learns from a step that took `seconds`. `next` is the plan queued behind it, and has no runs if
@@ -100,7 +105,7 @@ void mr_scheduler_undo_run(mr_scheduler *scheduler, const mr_run *run);
 
 /* Whether the caller must process the results of `plan`, the last one, before it plans again. That
  * is so if the next step is likely to verify the host's drafts, which can only follow a token that
- * the host knows. */
+ * the host knows; or, in a pipeline, any drafts. */
 bool mr_scheduler_must_wait(const mr_scheduler *scheduler, const mr_step_plan *plan);
 
 /* Adds the accepted drafts to a run that had some, once the caller has appended its tokens. The

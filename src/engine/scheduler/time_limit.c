@@ -24,11 +24,11 @@ void mr_time_limit_observe(mr_scheduler *scheduler, const mr_step_plan *plan, do
             seconds > scheduler->step_seconds ? MR_MIN(scheduler->n_overruns + 1, MAX_OVERRUNS) : 0;
 }
 
-/* A sequence that waits for its token mask counts: its next run will be queued behind this step. */
+/* A sequence that waits for its mask or its token counts: its next run will be behind this step. */
 static bool any_decodes(const mr_planner *planner)
 {
     for (const mr_sequence *s = planner->scheduler->queues.running.first; s; s = s->next)
-        if (s->paused) return true;
+        if (s->paused || s->in_pipeline) return true;
     return planner->plan->n_runs > 0;
 }
 

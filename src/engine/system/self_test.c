@@ -107,10 +107,10 @@ static mr_status run_on_device(comparison *c, mr_model *model, const mr_engine_o
 {
     mr_engine *engine;
     MR_TRY(mr_engine_create(&engine, model, options, err));
-    c->fallback = engine->device->fallback;
-    mr_status status = engine->device->no_gpu.status == MR_OK
+    c->fallback = engine->executor->fallback;
+    mr_status status = engine->executor->no_gpu.status == MR_OK
                            ? compute_logits(c->found[0], engine, c->tokens, STEPS, err)
-                           : mr_fail_again(err, &engine->device->no_gpu);
+                           : mr_fail_again(err, &engine->executor->no_gpu);
     if (status == MR_OK) status = sample(c, engine, err);
     mr_engine_free(engine);
     return status;

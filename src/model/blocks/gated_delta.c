@@ -52,7 +52,9 @@ mr_status mr_block_gated_delta(mr_builder *b, const mr_delta_op *shape, const mr
                                 .epilogue = x->epilogue,
                                 .inputs = &columns};
     mr_program *program = b->program;
-    mr_view projected = mr_declare(b, "projected", mr_linear_rows(&in), program->activation_type);
+    /* The gates of a few heads must not spoil the alignment of the GEMM's vector stores. */
+    int32_t pitch = MR_ROUND_UP(mr_linear_rows(&in), 8);
+    mr_view projected = mr_declare(b, "projected", pitch, program->activation_type);
     mr_view mixed = mr_declare(b, "mixed", values.count, program->activation_type);
 
     MR_TRY(mr_emit_linear(b, &in, x->input, projected));

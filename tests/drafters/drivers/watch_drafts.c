@@ -52,7 +52,7 @@ static const char *text(const json_t *object, const char *key)
 
 static void fetch(void *to, const void *from, size_t size)
 {
-    check(watch.real->copy_out(watch.engine->device, to, from, size, &error));
+    check(watch.real->copy_out(watch.engine->executor->device, to, from, size, &error));
 }
 
 static void save_logits(int32_t row)
@@ -63,7 +63,7 @@ static void save_logits(int32_t row)
     while (!head->dst.width || head->dst.value != pass->output) head--;
     size_t width = head->dst.width;
     float *logits = malloc(width * sizeof *logits);
-    fetch(logits, (float *)watch.engine->runner->values[pass->output] + row * width,
+    fetch(logits, (float *)watch.engine->executor->runner->values[pass->output] + row * width,
           width * sizeof *logits);
     fwrite(logits, sizeof *logits, width, watch.logits);
     free(logits);
@@ -87,7 +87,7 @@ static void note_draft(const mr_batch *batch, int32_t row)
     const json_t *list = json_object_get(watch.specs[request], "forced");
     const json_t *forced = json_array_get(list, anchor + 1 + index);
     int32_t token = forced ? (int32_t)json_integer_value(forced) : proposed;
-    check(watch.real->copy_in(watch.engine->device, draft, &token, sizeof token, &error));
+    check(watch.real->copy_in(watch.engine->executor->device, draft, &token, sizeof token, &error));
     json_array_append_new(watch.drafts,
                           json_pack("{s:i, s:i, s:i, s:i, s:i, s:i}", "request", request, "anchor",
                                     anchor, "index", index, "proposed", proposed, "token", token,
@@ -99,7 +99,7 @@ static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands
 {
     MR_TRY(watch.real->run(device, prepared, operands, batch, err));
     const mr_pass *pass = &watch.engine->program->passes[MR_PASS_DRAFT];
-    if (pass->end && prepared == watch.engine->runner->prepared[pass->end - 1])
+    if (pass->end && prepared == watch.engine->executor->runner->prepared[pass->end - 1])
         for (int32_t row = 0; row < batch->n_logit_rows; row++) note_draft(batch, row);
     return MR_OK;
 }
@@ -108,11 +108,11 @@ static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands
 static mr_status start_watching(mr_engine *engine, void *context, mr_error *err)
 {
     (void)context, (void)err;
-    watch.real = engine->device->backend;
+    watch.real = engine->executor->device->backend;
     watch.table = *watch.real;
     watch.table.run = run;
-    engine->runner->backend = &watch.table;
-    engine->runner->packer.pads = false;
+    engine->executor->runner->backend = &watch.table;
+    engine->executor->runner->packer.pads = false;
     return MR_OK;
 }
 
