@@ -10,6 +10,7 @@ from ._engine import Engine, describe_system
 from ._library import Error
 from ._library import lib as _lib
 from ._model import Chat, Model, Prompt
+from ._node import run_node
 from ._options import ChatOptions, EngineOptions, RequestOptions
 from ._reply import CallDelta, Piece, Reply, ToolCall
 from ._session import Session
@@ -35,4 +36,5 @@ __all__ = [
     "Stream",
     "ToolCall",
     "describe_system",
+    "run_node",
 ]

@@ -385,6 +385,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mr_system_describe": (Status, P, P, P),
     "mr_engine_create": (Status, P, P, P, P),
     "mr_engine_free": (None, P),
+    "mr_node_run": (Status, P, P, P),
     "mr_engine_read_stats": (Status, P, P, P),
     "mr_engine_submit": (Status, P, P, P, c_size_t, P, P),
     "mr_request_next": (Status, P, P, c_bool, P),

@@ -11,7 +11,7 @@ from . import _abi
 from ._batch import Batch
 from ._handle import Handle, Owner
 from ._library import call, lib
-from ._model import EngineSettings, Model, Prompt
+from ._model import EngineSettings, Model, Prompt, refuse_overrides
 from ._options import EngineOptions, Json, RequestOptions
 from ._request import Request, Settings
 
@@ -32,22 +32,13 @@ class BaseEngine(Owner):
     ) -> None:
         """Loads a folder, a hub name or a Model; or shares another engine's weights and batch."""
         settings = EngineSettings(options)
-        if not isinstance(model, BaseEngine | Model):
-            model = Model(
-                model,
-                without_weights=settings.struct.random_weights,
-                config_overrides=config_overrides,
-                generation_overrides=generation_overrides,
-            )
-        elif config_overrides is not None or generation_overrides is not None:
-            raise ValueError("the model is open already; give the overrides to Model()")
         if isinstance(model, BaseEngine):
+            refuse_overrides(config_overrides, generation_overrides)
             if options:
                 raise ValueError(f"the engine is loaded already, and cannot take {min(options)}")
             self._owned, self.model = model._handle, model.model._share()
         else:
-            self.model = model._share()
-            settings.open_draft(settings.struct.random_weights)
+            self.model = settings.open_model(model, config_overrides, generation_overrides)
             source, struct = self.model._handle, byref(settings.struct)
             create, free = lib.mr_engine_create, lib.mr_engine_free
             self._owned = Handle(create, free, source, struct, needs=(source, settings))

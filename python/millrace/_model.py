@@ -62,6 +62,11 @@ def _overrides(given: Json | None, name: str) -> bytes | None:
     return None if given is None else json_text(dict(given))
 
 
+def refuse_overrides(config: Json | None, generation: Json | None) -> None:
+    if config is not None or generation is not None:
+        raise ValueError("the model is open already; give the overrides to Model()")
+
+
 def _open(path: bytes, options: _abi.Struct) -> Handle:
     return in_background(lambda: Handle(lib.mr_model_open, lib.mr_model_free, path, byref(options)))
 
@@ -180,6 +185,23 @@ class EngineSettings:
         for name in ("draft_tokens", "fixed_drafts"):
             if speculate == "off" and fields.get(name):
                 raise ValueError(f"{name} contradicts speculate='off'")
+
+    def open_model(
+        self, model: Model | str | os.PathLike[str], config: Json | None, generation: Json | None
+    ) -> Model:
+        """A new owner of the model, with these overrides. Opens the drafter too."""
+        if isinstance(model, Model):
+            refuse_overrides(config, generation)
+            model = model._share()
+        else:
+            model = Model(
+                model,
+                without_weights=self.struct.random_weights,
+                config_overrides=config,
+                generation_overrides=generation,
+            )
+        self.open_draft(self.struct.random_weights)
+        return model
 
     def open_draft(self, without_weights: bool) -> None:
         if isinstance(self._draft, Model):

@@ -7,6 +7,7 @@
 #include "base/threads.h"
 #include "cli/cli.h"
 #include "cli/input.h"
+#include "cli/node.h"
 #include "cli/terminal.h"
 #include "server/batch/batch.h"
 
@@ -166,6 +167,7 @@ int cli_batch(int argc, char **argv)
         .requests = &given.api,
     };
     cli_parse(&syntax, argc, argv);
+    if (given.engine.node_rank) return cli_run_node(given.model, given.engine, NULL);
     if (given.output && !strcmp(given.output, "-")) given.output = NULL;
 
     mr_error err;

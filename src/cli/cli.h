@@ -115,7 +115,11 @@ mr_status cli_open_with_draft(mr_model **out, mr_engine_options *options, cli_so
 /* Names the engine's drafter on standard error, or says why the checkpoint's was left out. */
 void cli_print_drafter(const mr_engine_stats *stats, const mr_engine_options *options);
 
-/* mr_engine_create(), and its first statistics. Tells a terminal why "auto" chose the CPU, and the
+/* mr_engine_create(), which says first on standard error if it waits for other machines. */
+mr_status cli_create_engine(mr_engine **out, mr_model *model, const mr_engine_options *options,
+                            mr_error *err);
+
+/* The same, and the engine's first statistics. Tells a terminal why "auto" chose the CPU, and the
  * drafter. Free the engine even after a failure. */
 mr_status cli_start_engine(mr_engine **out, mr_engine_stats *stats, mr_model *model,
                            const mr_engine_options *options, mr_error *err);

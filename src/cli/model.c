@@ -104,11 +104,20 @@ void cli_print_drafter(const mr_engine_stats *stats, const mr_engine_options *op
         fprintf(stderr, "Drafter: none (%s)\n", stats->drafter_reason);
 }
 
+mr_status cli_create_engine(mr_engine **out, mr_model *model, const mr_engine_options *options,
+                            mr_error *err)
+{
+    if (options->n_nodes > 1)
+        fprintf(stderr, "Machine 0 waits for %d more at %s, port %d.\n", options->n_nodes - 1,
+                options->master_addr, options->master_port);
+    return mr_engine_create(out, model, options, err);
+}
+
 mr_status cli_start_engine(mr_engine **out, mr_engine_stats *stats, mr_model *model,
                            const mr_engine_options *options, mr_error *err)
 {
     *stats = (mr_engine_stats){.size = sizeof *stats};
-    MR_TRY(mr_engine_create(out, model, options, err));
+    MR_TRY(cli_create_engine(out, model, options, err));
     MR_TRY(mr_engine_read_stats(stats, *out, err));
     if (!isatty(STDERR_FILENO)) return MR_OK;
     if (stats->cpu_reason) fprintf(stderr, "millrace: running on the CPU: %s\n", stats->cpu_reason);

@@ -1,6 +1,7 @@
 #include "cli/parallel_options.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/numbers.h"
 #include "cli/values.h"
@@ -28,6 +29,12 @@ void cli_parallel_apply(mr_engine_options *engine, const cli_parallel_values *gi
     if (given->stage_layers)
         engine->stage_layers = read_stage_layers(
             given->stage_layers, MR_MAX(engine->pipeline_parallel_size, 1), command);
+    if (engine->device && strchr(engine->device, ',') && engine->tensor_parallel_size <= 1 &&
+        engine->pipeline_parallel_size <= 1)
+        cli_usage_error(command,
+                        "--device %s names several cards; say how they share the model, with "
+                        "--tensor-parallel-size or --pipeline-parallel-size",
+                        engine->device);
     int32_t n_nodes = MR_MAX(engine->n_nodes, 1);
     if (engine->node_rank >= n_nodes)
         cli_usage_error(command, "--node-rank is %d, but must be below --nnodes, which is %d",
@@ -35,6 +42,9 @@ void cli_parallel_apply(mr_engine_options *engine, const cli_parallel_values *gi
     if (given->headless && !engine->node_rank)
         cli_usage_error(command,
                         "--headless needs a --node-rank above 0: machine 0 has the engine");
+    /* The library's defaults, for messages to name. */
+    if (!engine->master_addr) engine->master_addr = "127.0.0.1";
+    if (!engine->master_port) engine->master_port = 29501;
     engine->rank_program = "/proc/self/exe";
 }
 

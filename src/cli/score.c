@@ -7,6 +7,7 @@
 #include "base/numbers.h"
 #include "cli/cli.h"
 #include "cli/input.h"
+#include "cli/node.h"
 #include "cli/output.h"
 
 /* Rows of logits in a step, and in our memory at once. */
@@ -73,7 +74,7 @@ static mr_status check_ids(const scoring *job, const char *path, mr_error *err)
 }
 
 /* The two differ for a model with LongRoPE, which picks its factors by the engine's context. So a
- * text gets the longer context only if it needs it. */
+ * text gets the longer context only if it needs it; on several machines, only by --context. */
 typedef struct context_range {
     int32_t usual, longest;
 } context_range;
@@ -108,7 +109,7 @@ static mr_status prepare(scoring *job, mr_error *err)
     /* An engine has a row of logits for each sequence of a batch, and a text needs many. */
     if (!job->options.max_batch && !job->options.memory)
         job->options.max_batch = (int32_t)MR_MIN(job->n_ids, ROWS);
-    if (context.usual < context.longest)
+    if (context.usual < context.longest && job->options.n_nodes <= 1)
         job->options.context =
             job->n_ids <= (size_t)context.usual ? context.usual : context.longest;
     MR_TRY(cli_start_engine(&job->engine, &job->stats, job->model, &job->options, err));
@@ -187,6 +188,10 @@ int cli_score(int argc, char **argv)
                             .engine = &job.options,
                             .model = &job.source},
               argc, argv);
+    /* All machines must have the same options, and only the first reads the text. */
+    if (job.options.n_nodes > 1 && !job.options.max_batch && !job.options.memory)
+        job.options.max_batch = ROWS;
+    if (job.options.node_rank) return cli_run_node(job.source, job.options, NULL);
     if (!job.text_path == !job.ids_path)
         cli_usage_error(argv[0], "give either --text FILE or --ids FILE");
 

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "cli/cli.h"
+#include "cli/node.h"
 #include "cli/vllm.h"
 #include "server/access.h"
 #include "server/server.h"
@@ -59,7 +60,7 @@ static mr_status serve(settings *given, mr_error *err)
     if (status == MR_OK) status = mr_model_check_text(&has_tokenizer, &has_template, model, err);
     if (status == MR_OK) status = cli_check_defaults(model, &given->api.defaults, err);
     if (status == MR_OK) status = cli_vllm_quantize(&given->engine, &given->vllm, model, err);
-    if (status == MR_OK) status = mr_engine_create(&engine, model, &given->engine, err);
+    if (status == MR_OK) status = cli_create_engine(&engine, model, &given->engine, err);
     if (status == MR_OK)
         status = cli_vllm_report_dtype(&given->vllm, model, engine, given->engine, err);
     if (status == MR_OK)
@@ -155,9 +156,11 @@ int cli_serve(int argc, char **argv)
     char *key;
     mr_status status = take_key(&key, argv[0], &keys, &err);
     given.api.key = key;
-    if (status == MR_OK) status = serve(&given, &err);
+    bool is_node = status == MR_OK && given.engine.node_rank;
+    int exit_status = is_node ? cli_run_node(given.model, given.engine, &given.vllm)
+                              : cli_finish(status == MR_OK ? serve(&given, &err) : status, &err);
     mr_free(key);
     mr_free(keys.items);
     mr_free(origins.items);
-    return cli_finish(status, &err);
+    return exit_status;
 }

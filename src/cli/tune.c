@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/threads.h"
 #include "cli/cli.h"
+#include "cli/node.h"
 
 static mr_status report(const mr_engine_stats *stats, const mr_engine_options *options,
                         double seconds, mr_error *err)
@@ -48,6 +49,7 @@ int cli_tune(int argc, char **argv)
     cli_parse(&syntax, argc, argv);
     if (options.tuning != MR_TUNING_FULL)
         cli_usage_error(argv[0], "--tuning is for the other commands: this one always tunes");
+    if (options.node_rank) return cli_run_node(source, options, NULL);
 
     mr_error err;
     mr_model *model;

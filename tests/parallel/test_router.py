@@ -7,7 +7,6 @@ import os
 import random
 import re
 import shlex
-import socket
 import string
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import pytest
 from support import ROOT
-from support.serving import Server, eventually, read_events, send, write_scripted_model
+from support.serving import Server, eventually, free_ports, read_events, send, write_scripted_model
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 TOOL = {"name": "now", "parameters": {"type": "object"}}
@@ -28,14 +27,6 @@ def documented(command):
     recipe = (ROOT / "docs/parallel.md").read_text().partition("\n## Replicas")[2]
     line = re.search(rf"{command} ([^&\n]*)", recipe.replace("\\\n", " "))[1]
     return shlex.split(re.sub(r"--(prometheus-)?port \d+|--worker-urls( http\S+)+", "", line))
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
 
 
 class Router(contextlib.ExitStack):

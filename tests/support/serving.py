@@ -105,6 +105,14 @@ class Server(contextlib.AbstractContextManager):
         eventually(lambda: wanted.items() <= self.metrics().items())
 
 
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
 def openai_client(port, key=None):
     import openai  # the GPU tests use this module too, on machines that lack it
 

@@ -7,6 +7,7 @@
 #include "base/numbers.h"
 #include "cli/bench/bench_trial.h"
 #include "cli/cli.h"
+#include "cli/node.h"
 
 enum { MOST_REPEATS = 100, WARM_UP_STEPS = 8, RANDOM_DRAFTS = 4 };
 
@@ -252,7 +253,11 @@ int cli_bench(int argc, char **argv)
                       .engine = &bench.options,
                       .model = &bench.source},
         argc, argv);
-    cli_bench_settle_batch(&bench.options, workload->batch, "--batch");
+    cli_bench_settle_options(&bench.options, workload->batch, "--batch");
+    if (bench.options.n_nodes > 1 && cli_bench_speculates(&bench.source, &bench.options))
+        cli_usage_error(argv[0],
+                        "a drafter is timed on a second engine, which --nnodes cannot start");
+    if (bench.options.node_rank) return cli_run_node(bench.source, bench.options, NULL);
 
     mr_error err;
     mr_status status = measure(&bench, &err);

@@ -8,6 +8,7 @@
 #include "cli/bench/batches_trial.h"
 #include "cli/bench/bench_trial.h"
 #include "cli/cli.h"
+#include "cli/node.h"
 #include "cli/values.h"
 
 enum { MOST_SIZES = 32, LARGEST_BATCH = 1024, LONGEST = 1 << 30 };
@@ -215,7 +216,8 @@ int cli_bench_batches(int argc, char **argv)
                                  "time a drafter");
     bench.batches = read_sizes("--batches", batches, LARGEST_BATCH);
     bench.prefills = read_sizes("--prefills", prefills, LONGEST);
-    cli_bench_settle_batch(&bench.options, MR_MAX(largest(&bench.batches), 1), "--batches");
+    cli_bench_settle_options(&bench.options, MR_MAX(largest(&bench.batches), 1), "--batches");
+    if (bench.options.node_rank) return cli_run_node(bench.source, bench.options, NULL);
 
     mr_error err;
     mr_status status = measure(&bench, &err);

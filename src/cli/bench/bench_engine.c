@@ -6,8 +6,9 @@
 #include "base/numbers.h"
 #include "cli/cli.h"
 
-void cli_bench_settle_batch(mr_engine_options *options, int32_t largest, const char *option)
+void cli_bench_settle_options(mr_engine_options *options, int32_t largest, const char *option)
 {
+    options->no_prefix_cache = true;
     if (!options->max_batch) options->max_batch = largest;
     if (largest > options->max_batch)
         cli_usage_error("bench", "%s is more than --max-batch", option);
@@ -23,8 +24,7 @@ bool cli_bench_speculates(const cli_source *source, const mr_engine_options *opt
 
 static mr_status start_engine(cli_bench_engine *bench, mr_engine_options options, mr_error *err)
 {
-    options.no_prefix_cache = true;
-    MR_TRY(mr_engine_create(&bench->engine, bench->model, &options, err));
+    MR_TRY(cli_create_engine(&bench->engine, bench->model, &options, err));
     bench->stats.size = sizeof bench->stats;
     return mr_engine_read_stats(&bench->stats, bench->engine, err);
 }

@@ -11,9 +11,9 @@ typedef struct cli_bench_engine {
     bool has_experts;
 } cli_bench_engine;
 
-/* Makes `largest` the default of --max-batch, and exits with a usage error if a step cannot hold so
- * many sequences. `option` is the one that gave the number. */
-void cli_bench_settle_batch(mr_engine_options *options, int32_t largest, const char *option);
+/* Turns the prefix cache off. Makes `largest` the default of --max-batch, and exits with a usage
+ * error if a step cannot hold so many sequences. `option` is the one that gave the number. */
+void cli_bench_settle_options(mr_engine_options *options, int32_t largest, const char *option);
 
 bool cli_bench_speculates(const cli_source *source, const mr_engine_options *options);
 

@@ -11,6 +11,7 @@
 #include "base/threads.h"
 #include "cli/cli.h"
 #include "cli/input.h"
+#include "cli/node.h"
 #include "cli/run/chat.h"
 #include "cli/run/structured.h"
 
@@ -277,21 +278,28 @@ static void parse(conversation *run, int argc, char **argv)
     check_options(run, argv[0]);
 }
 
+static int converse(conversation *run)
+{
+    mr_error err;
+    mr_status status = start(run, &err);
+    if (status == MR_OK)
+        status = run->prompt ? reply_once(run, &err) : cli_chat(&run->gen, run->messages, &err);
+    mr_engine_free(run->gen.engine);
+    mr_model_free(run->options.draft);
+    mr_model_free(run->gen.model);
+    json_decref(run->messages);
+    mr_free(run->prompt);
+    json_decref(run->gen.fields);
+    return cli_finish(status, &err);
+}
+
 int cli_run(int argc, char **argv)
 {
     conversation run = {.options.speculate = MR_SPECULATE_AUTO};
     parse(&run, argc, argv);
-    mr_error err;
-    mr_status status = start(&run, &err);
-    if (status == MR_OK)
-        status = run.prompt ? reply_once(&run, &err) : cli_chat(&run.gen, run.messages, &err);
-    mr_engine_free(run.gen.engine);
-    mr_model_free(run.options.draft);
-    mr_model_free(run.gen.model);
-    json_decref(run.messages);
-    mr_free(run.prompt);
-    json_decref(run.gen.fields);
+    int status =
+        run.options.node_rank ? cli_run_node(run.source, run.options, NULL) : converse(&run);
     mr_free((void *)run.stops.items);
     mr_free((void *)run.structured.choices.items);
-    return cli_finish(status, &err);
+    return status;
 }
