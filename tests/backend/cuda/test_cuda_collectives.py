@@ -204,6 +204,26 @@ def test_an_engine_on_one_gpu_never_opens_nccl(tmp_path):
     assert b"libnccl" not in result.stderr
 
 
+@pytest.mark.parametrize(
+    "tp, pp, captured",
+    [
+        (2, 1, [{"ncclAllReduce", "ncclAllGather"}] * 2),
+        (1, 2, [{"ncclRecv"}, {"ncclSend"}]),
+    ],
+)
+def test_an_engine_runs_on_ranks_that_share_a_card(tp, pp, captured, tmp_path):
+    """The mock refuses a call that the other rank did not make with the same size."""
+    config = oracle.tiny_config(hidden_size=256, intermediate_size=512, head_dim=64)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    steps = "--prompt 40 --generate 4 --batch 3 --repeats 1 --context 64 --json"
+    setup = f"--random-weights --tuning off --device cuda:0,0 -tp {tp} -pp {pp}"
+    log = tmp_path / "nccl.log"
+    arguments = *steps.split(), *setup.split(), "--cache-dir", tmp_path
+    assert "Mock" in millrace("bench", tmp_path, *arguments, env=machine(MOCK_NCCL_LOG=log))
+    in_graphs = [{name for name, *_, graph in calls if graph} for calls in read_calls(log)]
+    assert sorted(in_graphs, key=sorted) == captured
+
+
 # ---- Ranks that compute --------------------------------------------------------------------------
 
 
