@@ -34,8 +34,9 @@ mr_status mr_setup_write(mr_buffer *text, const mr_setup *setup, mr_error *err)
                   "has_cache_dir", options->cache_dir != NULL, "links", pack_links(&setup->links),
                   "model", pack_model(&setup->model), "draft", pack_model(&setup->draft), "options",
                   mr_options_to_json(options, false));
-    char *printed;
-    MR_TRY(mr_json_finish(&printed, document, err));
+    char *printed = mr_json_print(document, 0); /* with every digit of the config's numbers */
+    json_decref(document);
+    if (!printed) return mr_fail_memory(err);
     const char *parts[] = {printed, setup->model.folder, setup->draft.folder, options->cache_dir};
     for (size_t i = 0; i < MR_COUNT(parts); i++) {
         if (parts[i]) mr_buffer_append_string(text, parts[i]);
