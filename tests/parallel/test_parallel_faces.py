@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -22,6 +23,7 @@ from support.serving import (
     Server,
     eventually,
     free_ports,
+    read_events,
     send,
     write_config,
     write_scripted_model,
@@ -193,6 +195,18 @@ def test_only_the_first_machine_binds_the_servers_port(model, monkeypatch):
     assert replies[0]["choices"] == replies[1]["choices"]
 
 
+def test_a_server_with_ranks_drains(model):
+    with Server(model, *CPU, "-tp", 2) as server:
+        ranks = children(server.process.pid)
+        # So a terminal's Ctrl-C does not reach them.
+        assert os.getpgid(server.process.pid) not in map(os.getpgid, ranks)
+        running = send(server.connect(), PLAIN, SHORT | {"max_tokens": 300, "stream": True})
+        response = running.getresponse()
+        server.drain()
+        assert read_events(response.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
+    assert not any(Path(f"/proc/{rank}").exists() for rank in ranks)
+
+
 @pytest.mark.parametrize("busy", [False, True])
 def test_the_server_exits_when_a_rank_dies(busy, model):
     with Server(model, *CPU, "-tp", 2, status=1) as server, server.socket() as stalled:
@@ -210,7 +224,7 @@ def test_the_server_exits_when_a_rank_dies(busy, model):
         refused = server.fetch(PLAIN, SHORT)
         assert refused.status == 503 and "rank " in refused.text
         assert server.process.wait(15) == 1
-    assert server.log().splitlines()[-1].startswith("millrace: rank ")
+    assert re.search(r"\nmillrace: .*rank \d \(cpu\) was killed by SIGKILL\n$", server.log())
     assert not any(Path(f"/proc/{rank}").exists() for rank in ranks)
 
 
