@@ -42,6 +42,7 @@ EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 
 LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 88}
 
 SETTINGS = {
+    "llama": {},
     "mistral": {"sliding_window": 21},
     "qwen2": {},
     "qwen3": {},

@@ -7,6 +7,8 @@
 /* So that each token's logits start on 32 bytes, for the GEMM's vector stores. */
 enum { LOGIT_ALIGNMENT = 8 };
 
+#define SHARED_GATE "mlp.shared_expert_gate"
+
 /* A layer's experts, as the checkpoint has them. */
 typedef struct layer_experts {
     mr_experts all;
@@ -35,7 +37,7 @@ static mr_status emit_experts(mr_builder *b, const char *name, mr_moe_op op,
                              .norm = router_norm};
     mr_matrix_spec *part = router.parts;
     if (op.n_routed) *part++ = (mr_matrix_spec){experts->names->router, .rows = op.n_routed};
-    if (op.shared) *part = (mr_matrix_spec){"mlp.shared_expert_gate", .rows = 1};
+    if (op.shared) *part = (mr_matrix_spec){SHARED_GATE, .rows = 1};
     mr_view logits = mr_declare(b, "router_logits", MR_ROUND_UP(count, LOGIT_ALIGNMENT), MR_F32);
     MR_TRY(mr_emit_linear(b, &router, src, logits));
     mr_linear_op *linear = &mr_last_op(b)->linear;
@@ -94,7 +96,9 @@ mr_status mr_block_moe(mr_builder *b, const mr_layer *layer, const mr_branch *x)
     /* An unlike shared expert runs apart, and first, while the residual stream is still its input.
      * If experts stay whole, the last rank has it. */
     mr_view apart = {0};
-    if (shared_width && !op.shared && (!experts.stay_whole || b->rank == b->n_ranks - 1)) {
+    if (shared_width && !op.shared && experts.stay_whole && b->rank < b->n_ranks - 1) {
+        b->source->type->has(b->source, mr_make_name("%s" SHARED_GATE ".", b->path.text), true);
+    } else if (shared_width && !op.shared) {
         apart = mr_declare(b, "second_branch", x->output.width, MR_F32);
         mr_moe_op shared = {.shared = true, .norm = op.norm, .glu = op.glu};
         MR_TRY(emit_experts(b, "shared_expert", shared, &experts, op.n_routed, op.norm, x->residual,

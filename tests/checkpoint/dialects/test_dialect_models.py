@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from support import BUILD, has_gpu, millrace, oracle
+from support import BUILD, has_gpu, millrace, oracle, ranks
 from support.dialects import fixtures
 from support.dialects.cases import CASES
 
@@ -13,11 +13,11 @@ STEPS = [1, 2, 7, 16, 17, 64, 300]
 ACTIVATIONS = {"auto": 0, "16bit": 1, "checkpoint": 2}
 
 
-def runs(wanted=lambda case: True):
+def runs(wanted=lambda case: True, for_gpu=lambda case: case.on_gpu):
     """Every case on the CPU, and on a GPU those that give it a different kind of weight."""
     cases = [case for case in CASES.values() if wanted(case)]
     marks = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="no GPU")]
-    on_gpu = [pytest.param(case.name, "cuda", marks=marks) for case in cases if case.on_gpu]
+    on_gpu = [pytest.param(case.name, "cuda", marks=marks) for case in cases if for_gpu(case)]
     return pytest.mark.parametrize(("name", "device"), [(c.name, "cpu") for c in cases] + on_gpu)
 
 
@@ -66,6 +66,46 @@ def test_logits(name, device, model, stepped_logits):
     limit = 1e-4 if device == "cpu" else 2 * reference_error(folder, "plain", device)
     errors = errors_by_step(stepped_logits(folder, device), folder)
     assert all(error <= limit for error in errors.values()), (limit, errors)
+
+
+def logits_on_ranks(folder, device, tp, kernel_cache, *options):
+    options += (*ranks.options(device, tp), "--cache-dir", kernel_cache, "--tuning", "off")
+    return oracle.our_logits(folder, fixtures.IDS, *options, prefill=len(fixtures.IDS) - 8)
+
+
+# Ranks that share a GPU are slow, so it gets only the kinds of cut that differ most.
+RANKS_ON_GPU = {"fp8-block", "modelopt-fp8", "awq", "auto-gptq-act-order"}
+
+
+def rank_runs(wanted=lambda case: True):
+    return runs(wanted, lambda case: case.name in RANKS_ON_GPU)
+
+
+@rank_runs()
+def test_logits_on_several_ranks(name, device, model, kernel_cache):
+    folder = model(name)
+    limit = 1e-4 if device == "cpu" else 2 * reference_error(folder, "plain", device)
+    for tp in (2, 4, 8) if device == "cpu" else (2, 4):
+        ours = logits_on_ranks(folder, device, tp, kernel_cache, "--activations", "16bit")
+        error = oracle.relative_error(ours, np.load(folder / "logits.npy"))
+        print(f"{tp} ranks: error {error:.3g}, limit {limit:.3g}")
+        assert error <= limit, tp
+
+
+@rank_runs(lambda case: case.round_inputs or case.kv_scales)
+def test_rounding_on_several_ranks(name, device, model, kernel_cache):
+    """A dynamic scale covers only a rank's own inputs, so it rounds otherwise, but no worse."""
+    folder, case = model(name), CASES[name]
+    modes = {"round_inputs": ("--activations", "checkpoint")} if case.round_inputs else {}
+    if case.kv_scales:
+        modes["kv_scales"] = ("--activations", "16bit", "--kv-dtype", "fp8")
+    for mode, options in modes.items():
+        for tp in (2, 4) if device == "cuda" else (4,):
+            ours = logits_on_ranks(folder, device, tp, kernel_cache, *options)
+            error = oracle.relative_error(ours, np.load(folder / "logits.npy"))
+            ratio = error / reference_error(folder, mode, device)
+            print(f"{tp} ranks, {mode}: {ratio:.3g} times the error of a reference")
+            assert 0.5 <= ratio <= 1.5, (mode, tp)
 
 
 def assert_rounds_alike(logits, folder, mode, device):

@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 import pytest
-from support import families, has_gpu, millrace, oracle, routing
+from support import families, has_gpu, millrace, oracle, ranks, routing
 from support.dialects import experts, fixtures
 from support.dialects.cases import gptq, writer
 from support.dialects.experts import EXPERT_CASES
@@ -48,6 +48,12 @@ def test_logits(name, device, model, kernel_cache):
     options = ("--device", device, "--cache-dir", kernel_cache, "--tuning", "off")
     options += ("--activations", "16bit", "--prefill-chunk", 37)
     reference.check(oracle.our_logits(stored, reference.ids, *options, prefill=45), device)
+
+    if device == "cpu":
+        layouts = [dict(tp=2), dict(tp=4), dict(tp=8), dict(tp=2, pp=2, ep=True)]
+    else:  # ranks that share a GPU are slow
+        layouts = [dict(tp=2)] * (name in ("qwen3-fp8-block", "gpt-oss-mxfp4", "gemma4-nvfp4"))
+    ranks.check_logits(stored, reference, layouts, device, *options[2:])
 
 
 def test_experts_take_the_largest_of_their_input_scales(model, tmp_path):

@@ -24,10 +24,11 @@ from support.dialects.cases import (
 SIZES = {
     "vocab_size": 52,
     "hidden_size": 256,
-    "num_attention_heads": 2,
+    "num_attention_heads": 8,  # for 8 ranks
     "num_key_value_heads": 1,
-    "head_dim": 128,
+    "head_dim": 64,
 }
+DELTA = {"linear_num_value_heads": 8, "linear_value_head_dim": 64}
 # Half of a fused matrix ends inside a block of 128 rows.
 EXPERTS = {"moe_intermediate_size": 192}
 SHARED = EXPERTS | {"shared_expert_intermediate_size": 192}
@@ -212,7 +213,8 @@ def copies(tensors):
 
 
 def build(folder, case):
-    config = families.config_of(case.family, **SIZES | case.model)
+    delta = DELTA if case.family.startswith("qwen3_5") else {}
+    config = families.config_of(case.family, **SIZES | delta | case.model)
     stored, decoded = quantize(case, oracle.random_tensors(config))
     stored = case.rename(stored) if case.rename else families.with_published_names(config, stored)
     quantized = config | {"quantization_config": case.settings}

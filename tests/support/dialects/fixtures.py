@@ -24,7 +24,7 @@ MODEL = {
     "hidden_size": 256,
     "intermediate_size": 256,
     "num_hidden_layers": 1,
-    "num_attention_heads": 2,
+    "num_attention_heads": 8,  # for 8 ranks
     "num_key_value_heads": 1,
 }
 IDS = oracle.random_ids(300, MODEL["vocab_size"])
