@@ -222,19 +222,32 @@ mr_status mr_engine_create(mr_engine **out, mr_model *model, const mr_engine_opt
     pthread_cond_init(&engine->masks.changed, NULL);
     pthread_cond_init(&engine->work_done, NULL);
 
-    mr_status status = start(engine, ours, err);
-    if (status == MR_OK) status = mr_model_read_facts(&engine->facts, model, err);
+    mr_error why = {0};
+    mr_status status = start(engine, ours, &why);
+    if (status == MR_OK) status = mr_model_read_facts(&engine->facts, model, &why);
     if (status == MR_OK) {
         engine->max_requests =
             engine->limits.sequences + (ours.max_queue ? ours.max_queue : DEFAULT_QUEUE);
         engine->stats = fixed_stats(engine);
-        status = mr_loop_start(engine, err);
+        status = mr_loop_start(engine, &why);
     }
-    if (status == MR_OK)
+    if (status == MR_OK) {
         *out = engine;
-    else
-        mr_engine_free(engine);
-    return status;
+        return MR_OK;
+    }
+    mr_loop_fail(engine, &why);
+    mr_engine_free(engine);
+    return mr_fail(err, status, "%s", why.message);
+}
+
+static void free_executor(mr_engine *engine)
+{
+    mr_executor *executor = engine->executor;
+    pthread_mutex_lock(&engine->lock);
+    const mr_error fault = engine->fault;
+    pthread_mutex_unlock(&engine->lock);
+    if (fault.status != MR_OK && executor->type->fail) executor->type->fail(executor, &fault);
+    executor->type->free(executor);
 }
 
 void mr_engine_free(mr_engine *engine)
@@ -244,7 +257,7 @@ void mr_engine_free(mr_engine *engine)
     mr_masks_stop(engine);
     mr_arena_release(&engine->steps.arena);
     release_cache(engine);
-    if (engine->executor) engine->executor->type->free(engine->executor);
+    if (engine->executor) free_executor(engine);
     pthread_cond_destroy(&engine->work_done);
     pthread_cond_destroy(&engine->work_ready);
     pthread_cond_destroy(&engine->masks.changed);

@@ -15,6 +15,8 @@ typedef struct mr_executor_type {
                       const mr_limits *limits, mr_error *err);
     void (*unload)(mr_executor *executor);
     void (*free)(mr_executor *executor); /* whether or not it is loaded */
+    /* Optional: tells other machines that the engine has failed, before it is freed. */
+    void (*fail)(mr_executor *executor, const mr_error *why);
 
     /* These are as in runner.h. But with several pipeline stages, n_stages steps may be sampled and
      * not yet collected, and every token of a step must be known to the host. */

@@ -142,6 +142,13 @@ static void unload(mr_executor *executor)
     executor->program = NULL;
 }
 
+static void fail(mr_executor *executor, const mr_error *why)
+{
+    mr_error named = *why;
+    mr_error_prefix(&named, "machine 0");
+    mr_group_fail(((mr_group_executor *)executor)->group, -1, &named, NULL);
+}
+
 static void free_executor(mr_executor *executor)
 {
     mr_group_executor *self = (mr_group_executor *)executor;
@@ -162,6 +169,7 @@ mr_status mr_group_executor_create(mr_executor **out, const mr_model *model,
         .load = load,
         .unload = unload,
         .free = free_executor,
+        .fail = fail,
         .grow_cache = mr_ranks_grow_cache,
         .forward = mr_ranks_forward,
         .read_drafts = mr_ranks_read_drafts,
@@ -182,7 +190,14 @@ mr_status mr_group_executor_create(mr_executor **out, const mr_model *model,
 
     mr_status status =
         mr_group_start(&self->group, &self->base.no_gpu, model, options, listener, user, err);
-    if (status == MR_OK) status = await_hellos(self, err);
+    if (status == MR_OK) {
+        mr_error why = {0};
+        status = await_hellos(self, &why);
+        if (status != MR_OK) {
+            fail(&self->base, &why);
+            mr_error_set(err, status, "%s", why.message);
+        }
+    }
     if (status == MR_OK)
         *out = &self->base;
     else

@@ -101,6 +101,9 @@ mr_status mr_rank_run(mr_error *err)
 
     /* The second thread still uses it when this returns. */
     static rank_process self = {.channel = {MR_CONTROL_DESCRIPTOR, PTHREAD_MUTEX_INITIALIZER}};
+    /* This wakes a stopped rank to see that its parent is gone. It cannot be SIGKILL, since it also
+     * comes when just the thread that started the rank ends. */
+    prctl(PR_SET_PDEATHSIG, SIGCONT);
     const pid_t first_parent = getppid();
     mr_error why;
     send_heartbeat(&self.channel);
