@@ -7,7 +7,7 @@ target_compile_definitions(millrace_objects PUBLIC MR_JINJA_MAX_STEPS=100000 MR_
 
 # Only what reads input reports its coverage.
 set(PARSERS ${LIBRARY_SOURCES} ${SERVER_SOURCES})
-list(FILTER PARSERS INCLUDE REGEX "/src/(base|checkpoint|text|model|server)/")
+list(FILTER PARSERS INCLUDE REGEX "/src/(base|checkpoint|text|model|parallel|server)/")
 list(FILTER PARSERS EXCLUDE REGEX "/src/checkpoint/hub[./]")
 set_property(SOURCE ${PARSERS} DIRECTORY ${PROJECT_SOURCE_DIR}
              APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
@@ -18,7 +18,8 @@ add_library(fuzz_support OBJECT fuzz.c mutate.c)
 target_link_libraries(fuzz_support PUBLIC millrace_server)
 
 add_custom_target(fuzzers)
-foreach(name json safetensors config tokenizer template schema gbnf http request reply batch)
+foreach(name json safetensors config tokenizer template schema gbnf http request reply batch
+             frames ranks)
   add_executable(fuzz_${name} ${name}.c)
   target_link_libraries(fuzz_${name} PRIVATE fuzz_support)
   add_dependencies(fuzzers fuzz_${name})
