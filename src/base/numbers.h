@@ -85,3 +85,13 @@ static inline uint64_t mr_mix(uint64_t bits)
 
 /* A non-cryptographic hash, for tables and caches. */
 uint64_t mr_hash(uint64_t seed, const void *data, size_t size);
+
+static inline size_t mr_gcd(size_t a, size_t b)
+{
+    while (b) {
+        size_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}

@@ -9,15 +9,10 @@ typedef struct axis {
     int32_t size;             /* of the whole matrix */
 } axis;
 
-static int32_t gcd(int32_t a, int32_t b)
-{
-    return b ? gcd(b, a % b) : a;
-}
-
 static axis make_axis(mr_interval kept, int32_t group, int32_t size)
 {
     bool in_one_group = kept.first / group == (kept.first + kept.count - 1) / group;
-    return (axis){kept, group, in_one_group ? group : gcd(group, kept.first), size};
+    return (axis){kept, group, in_one_group ? group : (int32_t)mr_gcd(group, kept.first), size};
 }
 
 static size_t new_entries(axis a)

@@ -3,10 +3,6 @@
 
 #include "checkpoint/dialect.h"
 
-typedef struct mr_interval {
-    int32_t first, count;
-} mr_interval;
-
 /* Makes a weight of some rows and columns of another, without loss: where the cut runs through
  * scale groups, they become smaller and repeat their scales. Arrays that are still in a file stay
  * there, so that only this share of them is ever read. The others are copied to the context's

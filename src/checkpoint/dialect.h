@@ -22,6 +22,10 @@ const json_t *mr_dialect_settings(const mr_dialect *dialect); /* NULL for "none"
 mr_status mr_dialect_check_activations(const mr_dialect *dialect, mr_activations activations,
                                        mr_error *err);
 
+typedef struct mr_interval {
+    int32_t first, count;
+} mr_interval;
+
 /* What loading a matrix reads from, and the memory and threads that it may use. */
 typedef struct mr_load_context {
     const mr_dialect *dialect;
@@ -32,6 +36,9 @@ typedef struct mr_load_context {
     mr_pool *pool;                  /* may be NULL */
     /* Weights are only to be checked, measured and named: their large arrays are not made. */
     bool sizes_only;
+    /* The rows and columns that a rank will keep of the matrix; a count of 0 is all. Repacking and
+     * quantising may leave the others unread, and their elements wrong. */
+    mr_interval kept_rows, kept_columns;
     /* May be NULL. A list that starts empty, through which random weights of one shape and format
      * share their arrays. */
     struct mr_random_weight **made;

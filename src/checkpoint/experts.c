@@ -17,6 +17,17 @@ float *mr_expert_bias(const mr_experts *experts, mr_expert_part part, size_t exp
     return experts->gate_up_bias + (2 * expert + part) * experts->inner;
 }
 
+/* Spares the source from repacking or quantising what the rank will not keep of one matrix. The
+ * caller restores the context. */
+static void narrow_reading(mr_load_context *context, const mr_experts *experts, mr_expert_part part,
+                           int32_t expert)
+{
+    mr_interval kept = experts->kept_experts;
+    if (!context->tensors) return; /* random experts share the arrays of the first */
+    context->sizes_only |= kept.count && (expert < kept.first || expert >= kept.first + kept.count);
+    *(part == MR_DOWN ? &context->kept_columns : &context->kept_rows) = experts->kept_hidden;
+}
+
 static mr_status read_one_by_one(mr_experts *experts, mr_source *source, mr_expert_part part)
 {
     for (int32_t e = 0; e < experts->count; e++) {
@@ -24,7 +35,10 @@ static mr_status read_one_by_one(mr_experts *experts, mr_source *source, mr_expe
                                       experts->names->parts[part]);
         mr_matrix_request matrix = mr_expert_request(module, part, experts->inner, source->width);
         if (e > 0) matrix.like = experts->parts[part];
+        const mr_load_context whole = source->context;
+        narrow_reading(&source->context, experts, part, e);
         MR_TRY(source->type->matrix(&experts->parts[part][e], source, &matrix));
+        source->context = whole;
         if (!experts->biased) continue;
         mr_vector_request bias = {mr_make_name("%s.bias", module.text), MR_VECTOR_BIAS, 1,
                                   matrix.rows};
@@ -49,9 +63,14 @@ mr_status mr_experts_load(mr_experts *experts, mr_source *source)
     if (source->type->expert_stacks) MR_TRY(source->type->expert_stacks(&stacked, source, experts));
     for (int part = 0; !stacked && part < MR_EXPERT_PARTS; part++)
         MR_TRY(read_one_by_one(experts, source, part));
-    for (size_t e = 0; e < count; e++)
-        for (int part = 0; part < MR_EXPERT_PARTS; part++)
+    const mr_load_context whole = source->context;
+    for (int32_t e = 0; e < experts->count; e++) {
+        for (int part = 0; part < MR_EXPERT_PARTS; part++) {
+            narrow_reading(&source->context, experts, part, e);
             MR_TRY(mr_source_finish_matrix(&experts->parts[part][e], source, MR_ROLE_LAYER));
+            source->context = whole;
+        }
+    }
     return MR_OK;
 }
 

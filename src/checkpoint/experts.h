@@ -20,6 +20,8 @@ struct mr_experts {
     const mr_expert_names *names;
     int32_t count, inner; /* experts, and the width of each one's hidden layer */
     bool biased;
+    /* What a rank will keep: some experts, or some of each hidden layer. A count of 0 is all. */
+    mr_interval kept_experts, kept_hidden;
 
     /* The result. Each array has room for a shared expert after the routed ones. */
     mr_weight *parts[MR_EXPERT_PARTS];

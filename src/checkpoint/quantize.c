@@ -280,6 +280,10 @@ static mr_status encode_slabs(quantizer *job, const mr_weight *whole,
 {
     bool global = job->format == MR_QUANTIZE_NVFP4;
     size_t row_bytes = mr_weight_row_bytes(whole), rows = whole->rows;
+    if (!global && context->kept_rows.count) {
+        job->first_row = context->kept_rows.first;
+        rows = job->first_row + context->kept_rows.count;
+    }
     size_t step = global ? rows : MR_DIVIDE_UP((size_t)SLAB_BYTES, row_bytes);
     mr_weight *slab = &job->from;
     for (; job->first_row < rows && !job->not_finite; job->first_row += step) {

@@ -36,6 +36,16 @@ typedef struct matrices {
     bool are_cut; /* they come from mr_whole_source() */
 } matrices;
 
+/* Spares the source from repacking or quantising what other ranks keep of a matrix. */
+static void narrow_reading(mr_source *source, const mr_builder *b, const mr_linear_spec *spec,
+                           int32_t index)
+{
+    const mr_interval *kept = spec->parts[MR_MIN(index, count_parts(spec) - 1)].kept, all = {0};
+    if (source == b->source) return;
+    source->context.kept_rows = kept[1].count ? all : kept[0];
+    source->context.kept_columns = spec->inputs ? mr_part(spec->inputs, b->rank) : all;
+}
+
 static mr_status load_matrices(matrices *out, mr_builder *b, const mr_linear_spec *spec,
                                int32_t columns)
 {
@@ -48,6 +58,7 @@ static mr_status load_matrices(matrices *out, mr_builder *b, const mr_linear_spe
     for (int32_t i = 0; i < out->count; i++) {
         mr_matrix_request request = {mr_make_name("%s%s", b->path.text, spec->parts[i].module),
                                      spec->role, spec->parts[i].rows, .columns = columns};
+        narrow_reading(source, b, spec, i);
         MR_TRY(source->type->matrix(&weights[i], source, &request));
     }
     if (spec->epilogue == MR_EPILOGUE_GLU && out->count == 1) {
@@ -55,8 +66,10 @@ static mr_status load_matrices(matrices *out, mr_builder *b, const mr_linear_spe
         MR_TRY(mr_weight_split(weights, &weights[out->count++], &whole, false, &source->context,
                                source->err));
     }
-    for (int32_t i = 0; i < out->count; i++)
+    for (int32_t i = 0; i < out->count; i++) {
+        narrow_reading(source, b, spec, i);
         MR_TRY(mr_source_finish_matrix(&weights[i], source, spec->role));
+    }
     return MR_OK;
 }
 

@@ -29,13 +29,3 @@ typedef struct mr_packed_zeros {
 
 /* Sets the weight's zero points. */
 mr_status mr_unpack_zeros(mr_module *module, mr_packed_zeros zeros, const int32_t *groups);
-
-static inline size_t mr_gcd(size_t a, size_t b)
-{
-    while (b) {
-        size_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a;
-}

@@ -13,30 +13,73 @@ typedef struct repack repack;
 typedef void gather_words(uint32_t words[BAND], const repack *job, size_t index, size_t first,
                           size_t count);
 
+/* It sees only the part of the matrix that is kept. */
 struct repack {
     const mr_weight *weight;
     const uint8_t *from;
     size_t from_bytes;
     uint8_t *to;
-    size_t row_bytes;
+    size_t row_bytes, pitch;
     gather_words *gather;
     uint8_t flip;
 };
 
-static mr_status run(mr_module *module, const mr_tensor *tensor, mr_task *task, repack job)
+/* How a tensor is stored: as lines that each hold some rows, or some columns, of the matrix. */
+typedef struct lines {
+    bool of_columns;
+    size_t each; /* rows or columns in a line */
+    size_t bits; /* that a line has for each element along it; 0 if it can only be read whole */
+} lines;
+
+/* Widens an interval to whole words of 4-bit elements. */
+static mr_interval in_words(mr_interval kept, int32_t size)
 {
-    mr_weight *weight = module->weight;
-    job.weight = weight;
-    job.from_bytes = tensor->bytes.size;
-    job.row_bytes = mr_weight_row_bytes(weight);
-    if (module->context->sizes_only) return MR_OK;
+    if (!kept.count) return (mr_interval){0, size};
+    int32_t first = kept.first / 8 * 8;
+    return (mr_interval){first, MR_MIN(MR_ROUND_UP(kept.first + kept.count, 8), size) - first};
+}
+
+static mr_span stored_part(mr_span all, lines layout, const mr_weight *whole, mr_interval rows,
+                           mr_interval columns)
+{
+    if (rows.count == whole->rows && columns.count == whole->columns) return all;
+    mr_interval down = layout.of_columns ? columns : rows,
+                along = layout.of_columns ? rows : columns;
+    size_t height = layout.of_columns ? whole->columns : whole->rows;
+    size_t line_bytes = all.size / MR_DIVIDE_UP(height, layout.each);
+    mr_span part = mr_span_part(all, down.first / layout.each * line_bytes,
+                                MR_DIVIDE_UP((size_t)down.count, layout.each) * line_bytes);
+    size_t start = along.first * layout.bits / 8;
+    size_t size = MR_ROUND_UP((size_t)along.count, 8) * layout.bits / 8;
+    return mr_span_columns(part, line_bytes, start, MR_MIN(size, line_bytes - start));
+}
+
+static mr_status run(mr_module *module, const mr_tensor *tensor, lines layout, mr_task *task,
+                     repack job)
+{
+    const mr_load_context *context = module->context;
+    mr_weight *weight = module->weight, part = *weight;
+    if (context->sizes_only) return MR_OK;
+    /* A permuted matrix whose columns would be cut is cut by rows instead. */
+    bool in_part =
+        layout.bits && tensor->bytes.file && !(weight->permutation && context->kept_columns.count);
+    mr_interval rows = in_words(in_part ? context->kept_rows : (mr_interval){0}, weight->rows);
+    mr_interval columns =
+        in_words(in_part ? context->kept_columns : (mr_interval){0}, weight->columns);
+    part.rows = rows.count, part.columns = columns.count;
+
     const void *stored;
-    MR_TRY(mr_module_view(&stored, module, tensor->bytes));
-    job.from = stored;
-    job.to = mr_arena_alloc(module->context->arena, weight->rows, job.row_bytes);
-    if (!job.to) return mr_fail_memory(module->err);
-    mr_pool_run(module->context->pool, MR_DIVIDE_UP((size_t)weight->rows, BAND), task, &job);
-    weight->elements = (mr_span){.data = job.to, .size = weight->rows * job.row_bytes};
+    mr_span span = stored_part(tensor->bytes, layout, weight, rows, columns);
+    MR_TRY(mr_module_view(&stored, module, span));
+    job.weight = &part;
+    job.from = stored, job.from_bytes = span.size;
+    job.row_bytes = mr_weight_row_bytes(&part), job.pitch = mr_weight_row_bytes(weight);
+    uint8_t *elements = mr_arena_alloc(context->arena, weight->rows, job.pitch);
+    if (!elements) return mr_fail_memory(module->err);
+    job.to =
+        elements + rows.first * job.pitch + columns.first / 8 * (size_t)mr_code_bits(part.code);
+    mr_pool_run(context->pool, MR_DIVIDE_UP((size_t)part.rows, BAND), task, &job);
+    weight->elements = (mr_span){.data = elements, .size = weight->rows * job.pitch};
     return MR_OK;
 }
 
@@ -55,7 +98,7 @@ static void transpose_band(void *context, size_t band, int worker)
         size_t bytes = MR_MIN(sizeof line, job->row_bytes - at);
         for (size_t i = 0; i * 4 < bytes; i++) job->gather(tile[i], job, at / 4 + i, first, count);
         for (size_t row = 0; row < count; row++) {
-            uint8_t *to = job->to + (first + row) * job->row_bytes + at;
+            uint8_t *to = job->to + (first + row) * job->pitch + at;
             for (size_t i = 0; i < DEPTH; i++) line[i] = tile[i][row];
             mr_copy_usually(to, line, bytes, sizeof line);
         }
@@ -119,12 +162,14 @@ static void gather_awq(uint32_t words[BAND], const repack *job, size_t index, si
 mr_status mr_repack_gptq(mr_module *module, const mr_tensor *words)
 {
     gather_words *gather = module->weight->permutation ? gather_gptq_permuted : gather_gptq;
-    return run(module, words, transpose_band, (repack){.gather = gather});
+    lines layout = {.of_columns = true, 32 / mr_code_bits(module->weight->code), 32};
+    return run(module, words, layout, transpose_band, (repack){.gather = gather});
 }
 
 mr_status mr_repack_awq(mr_module *module, const mr_tensor *words)
 {
-    return run(module, words, transpose_band, (repack){.gather = gather_awq});
+    return run(module, words, (lines){.of_columns = true, 1, 4}, transpose_band,
+               (repack){.gather = gather_awq});
 }
 
 static void permute_row(uint8_t *restrict to, const uint8_t *restrict from, const mr_weight *weight)
@@ -162,7 +207,7 @@ static void copy_band(void *context, size_t band, int worker)
     size_t stride = job->from_bytes / job->weight->rows;
     for (size_t row = band * BAND; row < band * BAND + band_rows(job, band); row++) {
         const uint8_t *from = job->from + row * stride;
-        uint8_t *to = job->to + row * job->row_bytes;
+        uint8_t *to = job->to + row * job->pitch;
         if (job->weight->permutation) {
             permute_row(to, from, job->weight);
             from = to;
@@ -176,7 +221,8 @@ mr_status mr_repack_rows(mr_module *module, const mr_tensor *rows, uint8_t flip)
     mr_weight *weight = module->weight;
     if (flip || weight->permutation ||
         rows->bytes.size != weight->rows * mr_weight_row_bytes(weight))
-        return run(module, rows, copy_band, (repack){.flip = flip});
+        return run(module, rows, (lines){.each = 1, mr_code_bits(weight->code)}, copy_band,
+                   (repack){.flip = flip});
     weight->elements = rows->bytes;
     return MR_OK;
 }
@@ -187,7 +233,7 @@ static void swap_band(void *context, size_t band, int worker)
     const repack *job = context;
     size_t columns = job->weight->columns;
     for (size_t row = band * BAND; row < band * BAND + band_rows(job, band); row++) {
-        uint8_t *to = job->to + row * job->row_bytes;
+        uint8_t *to = job->to + row * job->pitch;
         if (columns % 2 == 0)
             map_bytes(to, job->from + row * job->row_bytes, job->row_bytes, true, 0);
         else /* every other row starts in the middle of a byte */
@@ -198,5 +244,6 @@ static void swap_band(void *context, size_t band, int worker)
 
 mr_status mr_repack_high_first(mr_module *module, const mr_tensor *codes)
 {
-    return run(module, codes, swap_band, (repack){0});
+    lines layout = {.each = 1, .bits = module->weight->columns % 2 ? 0 : 4};
+    return run(module, codes, layout, swap_band, (repack){0});
 }

@@ -46,6 +46,14 @@ mr_status mr_block_mlp_and_moe(mr_builder *b, const mr_layer *layer, const mr_br
 
 /* Whether each rank has whole experts of such a layer. */
 bool mr_keeps_whole_experts(const mr_builder *b, const mr_moe_shape *shape);
+/* The routed experts that this rank has, and the part of each expert's hidden layer. */
+typedef struct mr_expert_share {
+    mr_interval routed, hidden;
+} mr_expert_share;
+
+mr_expert_share mr_share_of_experts(const mr_builder *b, int32_t n_routed, int32_t inner,
+                                    bool whole_experts);
+
 /* Cuts an operator, whose experts come from mr_whole_source(), down to this rank's share. */
 mr_status mr_keep_expert_share(mr_moe_op *op, mr_builder *b, bool whole_experts);
 

@@ -10,6 +10,15 @@ bool mr_keeps_whole_experts(const mr_builder *b, const mr_moe_shape *shape)
            (b->options->place.whole_experts || too_narrow);
 }
 
+mr_expert_share mr_share_of_experts(const mr_builder *b, int32_t n_routed, int32_t inner,
+                                    bool whole_experts)
+{
+    mr_partition experts = mr_partition_evenly(n_routed, 1, whole_experts ? b->n_ranks : 1);
+    mr_partition hidden = mr_partition_width(b, inner);
+    return (mr_expert_share){mr_part(&experts, b->rank),
+                             whole_experts ? (mr_interval){0, inner} : mr_part(&hidden, b->rank)};
+}
+
 static mr_status keep_matrices(const mr_weight **weights, mr_builder *b, mr_interval experts,
                                mr_interval rows, mr_interval columns)
 {
@@ -37,18 +46,12 @@ static mr_status keep_biases(const float **biases, mr_builder *b, mr_interval ro
 mr_status mr_keep_expert_share(mr_moe_op *op, mr_builder *b, bool whole_experts)
 {
     int32_t inner = op->gates->rows, width = op->gates->columns;
-    mr_interval experts = {0, mr_count_experts(op)}, hidden = {0, inner}, all = {0, width};
-    if (!whole_experts) {
-        mr_partition parts = mr_partition_width(b, inner);
-        hidden = mr_part(&parts, b->rank);
-        if (b->rank > 0) op->down_bias = NULL;
-    } else if (op->n_routed) {
-        mr_partition parts = mr_partition_evenly(op->n_routed, 1, b->n_ranks);
-        experts = mr_part(&parts, b->rank);
-        op->n_before = experts.first, op->n_after = op->n_routed - experts.first - experts.count;
-        op->shared &= op->n_after == 0;
-        experts.count += op->shared;
-    }
+    mr_expert_share share = mr_share_of_experts(b, op->n_routed, inner, whole_experts);
+    mr_interval experts = share.routed, hidden = share.hidden, all = {0, width};
+    op->n_before = experts.first, op->n_after = op->n_routed - experts.first - experts.count;
+    op->shared &= op->n_after == 0; /* which is stored after the last routed expert */
+    experts.count += op->shared;
+    if (!whole_experts && b->rank > 0) op->down_bias = NULL;
     op->epilogue = mr_partial_epilogue(b, op->epilogue);
 
     uint64_t before = b->source->bytes;

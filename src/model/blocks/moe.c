@@ -61,6 +61,8 @@ static mr_status load_routed(layer_experts *out, mr_moe_op *op, mr_builder *b,
         mr_keeps_whole_experts(b, shape)};
     *op = (mr_moe_op){shape->n_routed, shape->top_k, .renormalize = shape->renormalize,
                       .glu = layer->glu};
+    mr_expert_share share = mr_share_of_experts(b, shape->n_routed, shape->width, out->stay_whole);
+    out->all.kept_experts = share.routed, out->all.kept_hidden = share.hidden;
     uint64_t before = b->source->bytes;
     MR_TRY(mr_experts_load(&out->all, out->source));
     uint64_t each = (b->source->bytes - before) / shape->n_routed;
