@@ -22,6 +22,7 @@ GPU_SECTIONS = [
     "quantized",
     "fusion",
     "experts",
+    "ranks",
     "modes",
     "start",
 ]
@@ -55,6 +56,7 @@ def choose_sections(lab: Lab, arguments: argparse.Namespace) -> dict[str, target
         "quantized": targets.quantized_section(lab),
         "fusion": targets.fusion_section(lab),
         "experts": targets.experts_section(lab),
+        "ranks": targets.ranks_section(lab),
         "modes": targets.modes_section(lab),
         "start": targets.start_section(lab, arguments.checkpoint),
         "cpu": targets.cpu_section(lab, arguments.cpu_model, arguments.threads),

@@ -91,8 +91,11 @@ def ratio(ours: float, other: float, unit: str) -> Reading:
     return ours / other, f"{ours:,.{digits}f} against {other:,.{digits}f} {unit}"
 
 
-def share(lab: Lab, model: Path, form: str = "bf16", context: int = CONTEXT) -> Reading:
-    ours = decode(lab, model, form=form, context=context)
+def share(
+    lab: Lab, model: Path, form: str = "bf16", context: int = CONTEXT, ranks: int = 1
+) -> Reading:
+    alone = ["--one-rank", "-tp", ranks] if ranks > 1 else []
+    ours = decode(lab, model, *alone, form=form, context=context)
     ceiling, source = ours["read_ceiling_gb_s"], ", by our measure alone"
     with contextlib.suppress(Unmeasured):
         ceiling, source = max(ceiling, lab.peer(CEILING)["read_gb_s"]), ""
@@ -340,3 +343,12 @@ def experts_section(lab: Lab) -> Section:
             Target(f"{name}, busiest expert / mean", partial(load, model), "x", at_most=4),
         ]
     return Section("Mixtures of experts, each in the format of its config", targets, [CEILING])
+
+
+def ranks_section(lab: Lab) -> Section:
+    model = HERE / "models" / "Llama-3.1-70B-FP8"
+    targets = [
+        Target(f"one of {n} ranks, share", partial(share, lab, model, ranks=n), "%", least)
+        for n, least in {2: 82, 4: 76, 8: 66}.items()
+    ]
+    return Section(f"One rank's part of {model.name}, without collectives", targets, [CEILING])

@@ -86,8 +86,8 @@ mr_status mr_file_read_range(void *to, const mr_file *file, uint64_t offset, siz
 mr_status mr_file_read_strided(void *to, const mr_file *file, uint64_t offset, mr_stride rows,
                                size_t size, mr_error *err)
 {
-    /* Reading through a short gap costs less than another system call. */
-    char gap[8192];
+    /* Reading through a gap of up to a page costs less than another system call. */
+    char gap[4096];
     struct iovec pieces[256];
     size_t gap_bytes = rows.stride - rows.run, done = 0;
     for (ssize_t got = 1; done < size && got != 0;) {

@@ -12,6 +12,7 @@
 #include "executor/stages.h"
 #include "model/handle.h"
 #include "model/options.h"
+#include "parallel/ranks/placement.h"
 
 /* ---- Figures --------------------------------------------------------------------------------- */
 
@@ -154,6 +155,9 @@ static mr_status choose_options(mr_program_options *chosen, const mr_engine_opti
     if (!cuda && strcmp(device, "cpu") != 0)
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "the device is \"%s\", but must be auto, cpu, cuda or cuda:N", device);
+    mr_placement placement;
+    if (cuda && device[4] && mr_count_ranks(options) > 1 && !options->one_rank)
+        MR_TRY(mr_place_ranks(&placement, NULL, options, err));
     bool has_fp8 = cuda && (!options->cuda_arch || options->cuda_arch >= MR_FIRST_FP8_ARCH);
     *chosen = mr_program_options_from(options, cuda, has_fp8);
     chosen->sizes_only = true;

@@ -77,10 +77,6 @@ static mr_status create_executor(mr_engine *engine, const mr_engine_options *opt
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "a context of %d tokens is more than the model's %d; ask for at most that",
                        options->context, engine->facts.max_context);
-    if (options->node_rank > 0)
-        return mr_fail(
-            err, MR_ERR_ARGUMENT,
-            "only the machine of node_rank 0 has an engine; call mr_node_run() on others");
     if (mr_count_ranks(options) == 1 || options->one_rank)
         return mr_local_executor_create(&engine->executor, engine->model, err);
     return mr_group_executor_create(&engine->executor, engine->model, options, mr_loop_fail, engine,

@@ -2,17 +2,26 @@
 
 #include "base/error.h"
 
-/* The bytes of the matrices of operators `first` to `end - 1`, and separately of their embeddings.
- */
-static double add_up(double *embeddings, const mr_program *program, int32_t first, int32_t end)
+/* Adds up the matrices of the body, and of what follows it, by where they go. An embedding that a
+ * tied head or a drafter reads is in the last stage too. */
+typedef struct weight_bytes {
+    double first_stage, layers, last_stage;
+} weight_bytes;
+
+static weight_bytes add_up(const mr_program *whole)
 {
-    double others = 0;
+    weight_bytes sums = {0};
     mr_weight_field fields[MR_MAX_PARTS];
-    for (const mr_op *op = program->ops + first; op < program->ops + end; op++)
+    const mr_op *head = whole->ops + whole->passes[MR_PASS_HEAD].first;
+    for (const mr_op *op = whole->ops; op < whole->ops + whole->n_ops; op++) {
+        double *sum = op >= head                ? &sums.last_stage
+                      : op->kind == MR_OP_EMBED ? &sums.first_stage
+                                                : &sums.layers;
         for (int32_t i = 0, n = mr_op_weights(fields, op); i < n; i++)
-            *(op->kind == MR_OP_EMBED ? embeddings : &others) +=
-                (double)mr_weight_bytes(*fields[i].weights) * fields[i].count;
-    return others;
+            if (!mr_weights_are_used(*fields[i].weights, head, (int32_t)MR_MAX(op - head, 0)))
+                *sum += (double)mr_weight_bytes(*fields[i].weights) * fields[i].count;
+    }
+    return sums;
 }
 
 /* Gives out the layers one by one, each to the stage that is least full with it. */
@@ -20,11 +29,9 @@ static void balance(int32_t *counts, const mr_program *whole, int32_t n_stages,
                     const size_t *memory)
 {
     const mr_cut_limits *limits = &whole->cut_limits;
-    const mr_pass *head = &whole->passes[MR_PASS_HEAD];
-    double fixed[MR_MAX_RANKS] = {0};
-    double layer = add_up(&fixed[0], whole, 0, head->first) / limits->n_layers;
-    fixed[n_stages - 1] += add_up(&fixed[0], whole, head->first, head->end);
-    fixed[n_stages - 1] += (double)whole->drafter.stored_bytes;
+    weight_bytes sums = add_up(whole);
+    double layer = sums.layers / limits->n_layers, fixed[MR_MAX_RANKS] = {sums.first_stage};
+    fixed[n_stages - 1] += sums.last_stage;
 
     for (int32_t s = 0; s < n_stages; s++) counts[s] = s < n_stages - 1 ? 1 : limits->last_layers;
     for (int32_t given = n_stages - 1 + limits->last_layers; given < limits->n_layers; given++) {

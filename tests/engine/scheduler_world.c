@@ -29,7 +29,6 @@ world *make_world(mr_limits limits, int32_t block_size, const int32_t *windows, 
     w->device_pages = MOST_PAGES;
     mr_kv_cache_init(&w->cache, &program, &config);
     assert_ok(mr_scheduler_init(&w->scheduler, &w->cache, &limits, limits.tokens, INFINITY, &err));
-    for (int i = 0; i < 2; i++) w->steps[i].plan.runs = w->steps[i].runs;
     return w;
 }
 
@@ -85,6 +84,7 @@ static void write_run(world *w, queued_step *step, int32_t index)
     int32_t start = step->starts[index], *drafts = step->drafts[index];
     if (c->first_start < 0) c->first_start = start;
     bool on_host = run->start < s->n_tokens;
+    assert_true(on_host || w->scheduler.n_stages == 1);
     if (!on_host) assert_true(run->start == s->n_tokens && run->n_tokens == 1);
     for (int32_t p = start; p < start + run->n_tokens; p++)
         write_position(w, c, p, on_host ? s->tokens[p] : w->slots[s->slot]);
@@ -224,7 +224,7 @@ void submit(world *w, client *c, uint64_t family, int32_t n_prompt, int32_t n_re
 
 static void forget_runs(world *w, const client *c)
 {
-    for (int k = 0; k < 2; k++)
+    for (int k = 0; k <= w->n_in_flight; k++)
         for (int32_t i = 0; i < w->steps[k].plan.n_runs; i++)
             if (w->steps[k].runs[i].sequence == &c->sequence) w->steps[k].runs[i].sequence = NULL;
 }
@@ -308,6 +308,8 @@ static void collect(world *w, queued_step *step)
     for (int32_t i = 0; i < plan->n_runs; i++)
         if (step->runs[i].sequence) settle(w, step, i);
     mr_scheduler_settle_starts(&w->steps[1].plan);
+    memmove(step, step + 1, w->n_in_flight-- * sizeof *step);
+    for (int32_t i = 0; i <= w->n_in_flight; i++) w->steps[i].plan.runs = w->steps[i].runs;
 }
 
 /* Undoes the runs of paused sequences, and resumes some. Returns whether any was paused. */
@@ -329,10 +331,10 @@ static bool exchange_masks(world *w, queued_step *step)
 
 bool turn(world *w, bool drain)
 {
-    queued_step *older = &w->steps[0], *newer = &w->steps[1];
-    bool pending = older->plan.n_runs > 0, stuck = false;
-    newer->plan.n_runs = 0;
-    bool waits = pending && mr_scheduler_must_wait(&w->scheduler, &older->plan);
+    queued_step *newer = &w->steps[w->n_in_flight];
+    bool pending = w->n_in_flight > 0, stuck = false;
+    newer->plan = (mr_step_plan){.runs = newer->runs};
+    bool waits = pending && mr_scheduler_must_wait(&w->scheduler, &newer[-1].plan);
     w->n_waits += waits;
     if (!pending || !(drain || waits)) {
         mr_scheduler_plan(&newer->plan, &w->scheduler);
@@ -343,11 +345,11 @@ bool turn(world *w, bool drain)
         w->n_stuck++;
         answer(w, (client *)newer->plan.stuck);
     }
-    if (pending) collect(w, older);
-    bool paused = exchange_masks(w, newer);
-    *older = *newer;
-    older->plan.runs = older->runs;
-    bool worked = pending || stuck || paused || older->plan.n_runs > 0;
+    bool queued = newer->plan.n_runs > 0;
+    if (pending && !(queued && w->n_in_flight < w->scheduler.n_stages)) collect(w, w->steps);
+    bool paused = exchange_masks(w, &w->steps[w->n_in_flight]);
+    w->n_in_flight += queued;
+    bool worked = pending || stuck || paused || queued;
     assert_true(worked || w->scheduler.queues.n_clients == 0);
     return worked;
 }

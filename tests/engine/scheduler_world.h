@@ -9,6 +9,7 @@
 #include "engine/cache/paging.h"
 #include "engine/scheduler/scheduler.h"
 
+enum { MOST_STAGES = 4 };
 enum { CONTEXT = 96, MOST_PAGES = 600, LARGEST_BLOCK = 8, MOST_BATCH = 6, N_CLIENTS = 40 };
 
 typedef enum client_state { UNBORN, ACTIVE, PARKED, ANSWERED } client_state;
@@ -50,7 +51,8 @@ typedef struct world {
         int64_t step;
     } states[MOST_PAGES];
     int32_t slots[MOST_BATCH], slot_accepted[MOST_BATCH];
-    queued_step steps[2];
+    queued_step steps[MOST_STAGES + 1]; /* as in mr_steps */
+    int32_t n_in_flight;
     enum { NO_DRAFTS, HOST_DRAFTS, DEVICE_DRAFTS } speculates;
     bool masks_are_late; /* now and then, for sequences that may_undo */
     /* A step takes 1, and so much for each token. The throttle is told, unless this is 0. */

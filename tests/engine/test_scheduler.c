@@ -53,7 +53,7 @@ static world *make_random_world(uint64_t seed, bool has_states)
     return w;
 }
 
-static void run_random_worlds(uint64_t n_worlds, bool has_states, int speculates)
+static void run_random_worlds(uint64_t n_worlds, bool has_states, int speculates, int32_t n_stages)
 {
     uint64_t preemptions = 0, hits = 0, stuck = 0, accepted = 0, rejected = 0, undone = 0;
     for (uint64_t seed = 1; seed <= n_worlds; seed++) {
@@ -62,7 +62,8 @@ static void run_random_worlds(uint64_t n_worlds, bool has_states, int speculates
         bool by_blocks = speculates == DEVICE_DRAFTS && seed % 7 == 0;
         if (speculates) let_speculate(w, speculates, max_drafts, by_blocks ? max_drafts + 1 : 0);
         w->masks_are_late = true;
-        if (seed % 2) {
+        w->scheduler.n_stages = n_stages;
+        if (seed % 2 || n_stages > 1) {
             w->token_cost = between(w, 1, 100) / 100.0;
             w->scheduler.throttle.min_chunk = between(w, 1, 4);
         }
@@ -81,34 +82,44 @@ static void run_random_worlds(uint64_t n_worlds, bool has_states, int speculates
         accepted += w->n_accepted;
         rejected += w->n_rejected;
         undone += w->n_undone;
-        if (speculates != HOST_DRAFTS) assert_int_equal(w->n_waits, 0);
+        if (speculates != HOST_DRAFTS && n_stages == 1) assert_int_equal(w->n_waits, 0);
         for (int i = 0; i < N_CLIENTS; i++)
             hits += !w->clients[i].is_session && w->clients[i].first_start > 0;
         end_world(w);
     }
     /* Every path was taken. */
-    assert_true(preemptions > 1000 && hits > 1000 && stuck > 100 && undone > 1000);
+    assert_true(preemptions > 1000 && hits > 1000 && stuck > 100);
+    assert_true(n_stages > 1 ? undone == 0 : undone > 1000); /* a pipeline knows of late masks */
     assert_int_equal(accepted > 1000 && rejected > 1000, speculates != NO_DRAFTS);
 }
 
 static void any_mix_answers_everyone_and_frees_every_page(void **state)
 {
     (void)state;
-    run_random_worlds(1500, false, NO_DRAFTS);
+    run_random_worlds(1500, false, NO_DRAFTS, 1);
 }
 
 static void any_mix_carries_each_state_and_frees_them_all(void **state)
 {
     (void)state;
-    run_random_worlds(1500, true, NO_DRAFTS);
+    run_random_worlds(1500, true, NO_DRAFTS, 1);
 }
 
 static void any_mix_takes_back_its_rejected_drafts(void **state)
 {
     (void)state;
     for (int has_states = 0; has_states <= 1; has_states++) {
-        run_random_worlds(600, has_states, HOST_DRAFTS);
-        run_random_worlds(1000, has_states, DEVICE_DRAFTS);
+        run_random_worlds(600, has_states, HOST_DRAFTS, 1);
+        run_random_worlds(1000, has_states, DEVICE_DRAFTS, 1);
+    }
+}
+
+static void any_mix_passes_a_pipeline(void **state)
+{
+    (void)state;
+    for (int has_states = 0; has_states <= 1; has_states++) {
+        run_random_worlds(500, has_states, NO_DRAFTS, MOST_STAGES);
+        run_random_worlds(500, has_states, has_states ? DEVICE_DRAFTS : HOST_DRAFTS, 2);
     }
 }
 
@@ -118,6 +129,50 @@ static world *make_plain_world(int32_t window, int32_t n_pages, size_t keep)
 {
     return make_world((mr_limits){.tokens = 32, .sequences = 4, .logit_rows = 4}, 4, &window, 1,
                       n_pages, 0, keep);
+}
+
+static world *make_pipeline(int32_t n_stages)
+{
+    world *w = make_world((mr_limits){.tokens = 12, .sequences = 6, .logit_rows = 12}, 4,
+                          &(int32_t){0}, 1, 200, 0, 0);
+    w->scheduler.n_stages = n_stages;
+    w->token_cost = 0.01;
+    return w;
+}
+
+static void a_pipeline_has_a_batch_in_each_stage(void **state)
+{
+    (void)state;
+    world *w = make_pipeline(3);
+    submit(w, &w->clients[0], 0, 60, 30, false);
+    for (int32_t i = 0; i < 3; i++) turn(w, false);
+    for (int32_t i = 0; i < 3; i++) assert_int_equal(w->steps[i].runs[0].start, 12 * i);
+    run_until_idle(w);
+
+    for (int i = 1; i <= 6; i++) submit(w, &w->clients[i], i, 2, 60, false);
+    for (int i = 0; i < 30 || w->n_in_flight < 3; i++) assert_true(turn(w, false));
+    for (int32_t i = 0; i < 3; i++) assert_int_equal(w->steps[i].plan.n_runs, 2);
+    for (int i = 2; i <= 6; i++)
+        assert_in_range(w->clients[i].sequence.n_tokens - w->clients[1].sequence.n_tokens + 1, 0,
+                        2);
+    end_world(w);
+}
+
+static void sequences_that_draft_pass_a_pipeline_together(void **state)
+{
+    (void)state;
+    world *w = make_pipeline(3);
+    let_speculate(w, DEVICE_DRAFTS, 2, 0);
+    for (int i = 0; i < 3; i++) {
+        mr_sequence *s = &w->clients[i].sequence;
+        submit(w, &w->clients[i], i, 5, 80, false);
+        s->drafts_on_device = s->fixed_drafts = true, s->n_drafts = 2;
+        turn(w, false);
+    }
+    for (int i = 0; i < 8 || w->n_in_flight == 0; i++) assert_true(turn(w, false));
+    assert_int_equal(w->n_in_flight, 1);
+    assert_true(w->steps[0].plan.n_runs == 3 && w->steps[0].plan.n_drafts == 2);
+    end_world(w);
 }
 
 /* Runs a request alone, and returns how much of its prompt was cached. */
@@ -351,6 +406,9 @@ int main(void)
         cmocka_unit_test(any_mix_answers_everyone_and_frees_every_page),
         cmocka_unit_test(any_mix_carries_each_state_and_frees_them_all),
         cmocka_unit_test(any_mix_takes_back_its_rejected_drafts),
+        cmocka_unit_test(any_mix_passes_a_pipeline),
+        cmocka_unit_test(a_pipeline_has_a_batch_in_each_stage),
+        cmocka_unit_test(sequences_that_draft_pass_a_pipeline_together),
         cmocka_unit_test(prompts_share_a_step_with_decoding),
         cmocka_unit_test(prompts_that_arrive_together_are_computed_once),
         cmocka_unit_test(a_round_takes_the_rows_there_are_and_waits_only_for_the_hosts_drafts),

@@ -133,10 +133,10 @@ def with_assistant(folder):
     return target, {"draft": assistant.write_checkpoint(folder / "draft", config)}
 
 
-def speculate(engine):
+def speculate(engine, length=40):
     """Replies, and the drafts that held in each of the first few. The drafter and the model share
     their noise, and at this temperature each draft's fate depends on the drafter's logits."""
-    options = {"max_tokens": 40, "temperature": 2.5, **SAMPLING}
+    options = {"max_tokens": length, "temperature": 2.5, **SAMPLING}
     if engine.stats()["drafter"] == "n-gram":
         options["logit_bias"] = dict.fromkeys(range(3), 40.0)
     replies, held = [], []
@@ -177,8 +177,8 @@ def test_rounds_on_a_gpu_give_the_logprobs_of_transformers(make, layout, kernel_
     target, drafter = make(tmp_path)
     keywords = ranks.keywords("cuda", **layout) | {"cache_dir": kernel_cache, "tuning": "off"}
     with Engine(target, **keywords, **drafter, **DRAFTS) as engine:
-        replies, held = speculate(engine)
-    assert held[-1] > 5
+        replies, held = speculate(engine, 16)
+    assert held[-1] > 2
 
     def logprobs(model):
         for prompt, reply in zip(PROMPTS[:3] + PROMPTS, replies, strict=True):

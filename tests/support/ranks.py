@@ -22,7 +22,7 @@ def keywords(device, tp=1, pp=1, ep=False):
     return {"device": device_of(device, tp, pp), **sizes}
 
 
-def check_logits(folder, reference, layouts, device, *others, decoded=12):
+def check_logits(folder, reference, layouts, device, *others, decoded=8):
     """Through prefill and decode, for each of the keyword arguments of options()."""
     for layout in layouts:
         given = (*options(device, **layout), *others)

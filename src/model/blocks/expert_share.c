@@ -15,8 +15,11 @@ mr_expert_share mr_share_of_experts(const mr_builder *b, int32_t n_routed, int32
 {
     mr_partition experts = mr_partition_evenly(n_routed, 1, whole_experts ? b->n_ranks : 1);
     mr_partition hidden = mr_partition_width(b, inner);
+    /* An expert is only a few scale groups wide, so one part may be twice another. The ranks take
+     * turns, layer by layer, which evens out their memory. */
+    mr_interval part = mr_part(&hidden, (b->rank + b->layer) % b->n_ranks);
     return (mr_expert_share){mr_part(&experts, b->rank),
-                             whole_experts ? (mr_interval){0, inner} : mr_part(&hidden, b->rank)};
+                             whole_experts ? (mr_interval){0, inner} : part};
 }
 
 static mr_status keep_matrices(const mr_weight **weights, mr_builder *b, mr_interval experts,

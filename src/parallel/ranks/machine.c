@@ -10,7 +10,7 @@
 #include "parallel/ranks/identity.h"
 #include "parallel/ranks/setup.h"
 
-enum { MAX_DESCRIPTORS = MR_MAX_RANKS + 4, MAX_VARIABLES = 8 };
+enum { MAX_DESCRIPTORS = MR_MAX_RANKS + 4, MAX_VARIABLES = 9 };
 
 mr_status mr_machine_open(mr_machine *machine, mr_error *no_gpu, const mr_engine_options *options,
                           mr_error *err)
@@ -32,12 +32,14 @@ mr_status mr_machine_open(mr_machine *machine, mr_error *no_gpu, const mr_engine
 }
 
 /* NCCL refuses two ranks on a card unless they seem to be on different hosts. Its own ports are not
- * secure, so on one machine they stay on the loopback interface. */
+ * secure, so on one machine they stay on the loopback interface, and that of its diagnostic service
+ * is not opened. */
 static void choose_variables(const char **variables, const char *host_id, const mr_machine *machine,
                              const mr_engine_options *options)
 {
     if (options->n_nodes == 1 && !getenv("NCCL_SOCKET_IFNAME"))
         *variables++ = "NCCL_SOCKET_IFNAME=lo";
+    if (!getenv("NCCL_RAS_ENABLE")) *variables++ = "NCCL_RAS_ENABLE=0";
     if (!mr_placement_shares_a_card(&machine->placement)) return;
     const char *sharing[] = {host_id, "NCCL_NET=Socket", "NCCL_IB_DISABLE=1", "NCCL_P2P_DISABLE=1",
                              "NCCL_SHM_DISABLE=1"};
