@@ -67,8 +67,10 @@ static mr_status stage_sequence(profile_args *args, mr_engine *engine, int32_t i
     mr_sequence *sequence = &args->sequences[index];
     int32_t start = args->context - args->tokens;
     if (!mr_sequence_reserve(sequence, cache, args->context)) return mr_fail_memory(err);
+    /* A rank that is timed alone embeds only the first ids. */
+    int32_t n_ids = engine->facts.vocabulary / engine->program->place.n_ranks;
     for (int32_t i = 0; i < args->tokens; i++)
-        sequence->tokens[i] = (int32_t)(mr_mix(mr_mix(index) + i) % engine->facts.vocabulary);
+        sequence->tokens[i] = (int32_t)(mr_mix(mr_mix(index) + i) % n_ids);
     args->step[index] = (mr_step_sequence){sequence->tokens, args->tokens, start, 1, .slot = index};
     for (int32_t g = 0; g < cache->n_groups; g++) {
         sequence->tables[g].first = sequence->tables[g].end =

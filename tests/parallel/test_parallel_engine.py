@@ -72,8 +72,9 @@ def test_the_rank_with_the_least_room_sizes_the_cache(layout, tmp_path):
 
 
 @pytest.mark.parametrize("layout", [dict(tp=2), dict(pp=2)], ids=str)
-def test_constraints_hold(layout, smollm2):
-    with Engine(smollm2, **ranks.keywords("cpu", **layout), context=256) as engine:
+def test_constraints_hold_under_drafts(layout, smollm2):
+    keywords = ranks.keywords("cpu", **layout) | {"draft_tokens": 2, "fixed_drafts": True}
+    with Engine(smollm2, draft=smollm2, context=256, **keywords) as engine:
         streams = [
             engine.stream("The year was", regex=f" [0-9]{{{n}}}!", temperature=1, seed=n)
             for n in (2, 3, 4)

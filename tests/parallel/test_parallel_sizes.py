@@ -140,3 +140,11 @@ def test_a_rank_reads_only_its_share(awq, tmp_path):
             read = np.array(bytes_read_by_ranks()) / size
         assert len(read) == 1 / share
         assert (read > 0.9 * share).all() and (read < share + 0.12).all(), layout
+
+
+def test_a_rank_that_is_timed_alone_routes_evenly(tmp_path):
+    """It would not if the ids of other ranks all gave one embedding."""
+    config = families.config_of("qwen3_moe", num_experts=16, vocab_size=4096)
+    options = ("--random-weights", "--one-rank", "-tp", 6, "--device", "cpu", "--generate", 2)
+    report = json.loads(millrace("bench", write_config(tmp_path, config), *options, "--json"))
+    assert report["busiest_expert"] < 2

@@ -71,7 +71,7 @@ static mr_status submit_all(trial *run, int32_t *ids, mr_error *err)
     for (int32_t i = 0; i < run->n_sequences; i++) {
         sequence *s = &run->sequences[i];
         mr_request_options options = cli_bench_request(run->bench, i, run->n_sequences);
-        cli_random_tokens(ids, s->prompt, run->bench->stats.vocabulary, i);
+        cli_random_tokens(ids, s->prompt, run->bench->n_ids, i);
         s->submitted_at = mr_now();
         MR_TRY(mr_engine_submit(&s->request, run->bench->engine, ids, s->prompt, &options, err));
     }

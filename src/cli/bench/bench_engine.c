@@ -38,6 +38,8 @@ mr_status cli_bench_start(cli_bench_engine *bench, cli_source source, mr_engine_
     options.draft = NULL, options.speculate = MR_SPECULATE_OFF;
     options.draft_tokens = 0, options.fixed_drafts = false;
     MR_TRY(start_engine(bench, options, err));
+    bench->n_ids = bench->stats.vocabulary;
+    if (options.one_rank) bench->n_ids /= MR_MAX(options.tensor_parallel_size, 1);
     json_t *facts;
     MR_TRY(cli_describe_config(&facts, bench->model, err));
     bench->state_bytes = json_integer_value(json_object_get(facts, "state_bytes"));

@@ -9,6 +9,7 @@ typedef struct cli_bench_engine {
     mr_engine_stats stats; /* as it started */
     uint64_t state_bytes;  /* a sequence's recurrent state, as it is held */
     bool has_experts;
+    int32_t n_ids; /* for prompts: the vocabulary, or with --one-rank ids that the rank embeds */
 } cli_bench_engine;
 
 /* Turns the prefix cache off. Makes `largest` the default of --max-batch, and exits with a usage

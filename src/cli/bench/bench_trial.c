@@ -122,7 +122,7 @@ static mr_status attempt_trial(cli_timing *timing, bool *stalled, const cli_benc
         mr_arena_release(&arena);
         return mr_fail_memory(err);
     }
-    cli_random_tokens(run.prompts, n_ids, run.stats.vocabulary, seed);
+    cli_random_tokens(run.prompts, n_ids, bench->n_ids, seed);
 
     mr_status status = submit_all(&run, err);
     if (status == MR_OK) status = follow_last(&run, mark, err);
@@ -195,7 +195,7 @@ mr_status cli_run_speculative_trial(double *step_seconds, const cli_bench_engine
 
     int32_t *prompt = mr_alloc(workload->prompt, sizeof *prompt);
     if (!prompt) return mr_fail_memory(err);
-    cli_random_tokens(prompt, workload->prompt, stats->vocabulary, seed);
+    cli_random_tokens(prompt, workload->prompt, bench->n_ids, seed);
     mr_request *request;
     double now = mr_now();
     mr_status status =
