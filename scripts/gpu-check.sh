@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Runs every GPU test; the C ones also on the portable path for sm_80. It builds and installs
+# gpu-check.sh [single|ranks] [PYTEST ARGUMENT...]: runs every GPU test, or only those of one process
+# or of several ranks; the C ones also on the portable path for sm_80. It builds and installs
 # nothing: $MILLRACE_BUILD (default build) holds a build with tests, and Python has torch, pytest
-# and pytest-xdist. Arguments go to pytest.
+# and pytest-xdist.
 set -euo pipefail
 shopt -s nullglob globstar
 export MILLRACE_BUILD=${MILLRACE_BUILD:+$(realpath -m "$MILLRACE_BUILD")}
@@ -27,33 +28,71 @@ sys.exit(not all(cuda[part]["found"] for part in ("driver", "nvrtc", "cublaslt")
 
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
-names=() pids=()
+declare -A running=() # names by process id
+status=0
 
 start() { # NAME COMMAND...
     "${@:2}" >"$logs/$1" 2>&1 &
-    names+=("$1") pids+=($!)
+    running[$!]=$1
 }
+
+# Reports each program as it ends.
+finish() {
+    local pid name
+    while ((${#running[@]})); do
+        sleep 1
+        for pid in "${!running[@]}"; do
+            if kill -0 "$pid" 2>/dev/null; then continue; fi
+            name=${running[$pid]}
+            unset "running[$pid]"
+            if wait "$pid"; then
+                echo "ok      $name, at $SECONDS s"
+                grep -E '^\[  SKIPPED \] [^0-9]|^SKIPPED| passed' "$logs/$name" | sort -u || true
+            else
+                echo "FAILED  $name, at $SECONDS s"
+                cat "$logs/$name"
+                status=1
+            fi
+        done
+    done
+}
+
+# A check that runs out of time still shows how far it came.
+interrupted() {
+    for name in "${running[@]}"; do
+        echo "STOPPED $name"
+        cat "$logs/$name"
+    done
+    kill "${!running[@]}" 2>/dev/null || true
+    exit 1
+}
+trap interrupted INT TERM
+
+parts=(single ranks)
+if [[ ${1:-} == @(single|ranks) ]]; then parts=("$1") && shift; fi
 
 # Only the files with GPU cases are collected, so what the others import need not be installed.
 mapfile -t files < <(grep -lE 'mark\.gpu|def .*\bdevice\b' tests/**/test_*.py)
 export MILLRACE_TEST_KERNELS=${XDG_CACHE_HOME:-$HOME/.cache}/millrace OMP_NUM_THREADS=2
-start pytest $python -m pytest -q -m gpu -n 8 "${files[@]}" "$@"
+pytest=("$python" -u -m pytest -v "${files[@]}" "$@")
 
-for source in tests/**/test_{gpu,ops}_*.c; do
-    name=$(basename "$source" .c)
-    start "$name" "$MILLRACE_BUILD/tests/$name"
-    start "$name on sm_80" env MILLRACE_TEST_CUDA_ARCH=80 "$MILLRACE_BUILD/tests/$name"
-done
+single() {
+    start pytest "${pytest[@]}" -n 8 -m "gpu and not ranks"
+    for source in tests/**/test_{gpu,ops}_*.c; do
+        name=$(basename "$source" .c)
+        start "$name" "$MILLRACE_BUILD/tests/$name"
+        start "$name on sm_80" env MILLRACE_TEST_CUDA_ARCH=80 "$MILLRACE_BUILD/tests/$name"
+    done
+}
 
-status=0
-for i in "${!names[@]}"; do
-    if wait "${pids[i]}"; then
-        echo "ok      ${names[i]}"
-        grep -E '^\[  SKIPPED \] [^0-9]|^SKIPPED| passed' "$logs/${names[i]}" | sort -u || true
-    else
-        echo "FAILED  ${names[i]}"
-        cat "$logs/${names[i]}"
-        status=1
-    fi
+# A collective's kernel spins until its peers have had their turns on the card, so ranks slow down
+# every other process there, and are slowed by each.
+ranks() {
+    start "pytest on ranks" "${pytest[@]}" -n 3 -m "gpu and ranks"
+}
+
+for part in "${parts[@]}"; do
+    "$part"
+    finish
 done
 exit $status

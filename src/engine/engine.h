@@ -69,8 +69,8 @@ mr_status mr_loop_submit(mr_engine *engine, mr_engine_job *job, mr_error *err);
 /* Asks the engine's thread to end a job, and returns at once. */
 void mr_loop_cancel(mr_engine *engine, mr_engine_job *job);
 
-/* Fails an engine, and all its jobs, even between steps. Any thread may call it. */
-void mr_loop_fail(void *engine, const mr_error *fault);
+/* Fails the engine in `context`, and all its jobs, even between steps. Any thread may call it. */
+void mr_loop_fail(void *context, const mr_error *fault);
 
 /* Makes an engine call: waits for the engine's thread to run `function`, and returns its status. */
 mr_status mr_loop_call(mr_engine *engine, mr_engine_function *function, void *context,

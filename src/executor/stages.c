@@ -67,7 +67,7 @@ static mr_status check_counts(const int32_t *counts, int32_t n_stages, const mr_
 mr_status mr_divide_layers(int32_t *starts, const mr_program *whole,
                            const mr_engine_options *options, const size_t *memory, mr_error *err)
 {
-    int32_t n_stages = options->pipeline_parallel_size, balanced[MR_MAX_RANKS];
+    int32_t n_stages = options->pipeline_parallel_size, balanced[MR_MAX_RANKS] = {0};
     const int32_t *counts = options->stage_layers ? options->stage_layers : balanced;
     if (!options->stage_layers) balance(balanced, whole, n_stages, memory);
     MR_TRY(check_counts(counts, n_stages, &whole->cut_limits, err));

@@ -171,6 +171,7 @@ def test_drafters_draft_as_on_one_rank(make, tmp_path):
 @pytest.mark.skipif(not has_gpu(), reason="no GPU")
 @pytest.mark.parametrize("layout", [dict(tp=2), dict(tp=2, pp=2)], ids=str)
 @pytest.mark.parametrize("make", [with_dense_mtp, with_dflash])
+@pytest.mark.ranks
 def test_rounds_on_a_gpu_give_the_logprobs_of_transformers(make, layout, kernel_cache, tmp_path):
     """A GPU's rounding may change a token, so each reply is judged on its own tokens."""
     import torch

@@ -46,6 +46,7 @@ def make_model(folder, name):
 
 
 @pytest.mark.parametrize(("name", "device"), RUNS)
+@pytest.mark.ranks
 def test_logits(name, device, kernel_cache, tmp_path):
     folder = make_model(tmp_path, name)
     layouts = [dict(tp=2), dict(tp=4), dict(tp=2, pp=2)]
@@ -79,6 +80,7 @@ def test_quantising_on_load_comes_before_the_cut(format, tmp_path):
             assert oracle.relative_error(ours, whole) < 1e-4
 
 
+@pytest.mark.ranks
 def test_deterministic_logits_do_not_depend_on_the_steps(device, kernel_cache, tmp_path):
     folder, ids = make_model(tmp_path, "llama-biases"), oracle.random_ids(40)
     options = (*ranks.options(device, 3), "--deterministic", "--cache-dir", kernel_cache)

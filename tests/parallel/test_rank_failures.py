@@ -138,6 +138,7 @@ def stop_a_rank_of_another_machine(model):
             machine.assert_ends(1, r"rank 1 \(on machine 1\) has not answered for 10 s")
 
 
+@pytest.mark.ranks
 def test_a_rank_killed_or_stopped_in_any_phase(device, kernel_cache, model, slow_to_load):
     """All cases run at once, since each stop takes 10 s to be noticed."""
     cases = [

@@ -237,6 +237,7 @@ def test_an_engine_runs_on_ranks_that_share_a_card(tp, pp, captured, tmp_path):
         ),
     ],
 )
+@pytest.mark.ranks
 def test_processes_get_the_right_values(device, arguments, tmp_path):
     result = attempt(tmp_path, device, *arguments.split(), program=COLLECTIVE_RANKS)
     assert result.returncode == 0, result.stderr.decode()

@@ -292,7 +292,7 @@ def test_health_fails_after_a_device_fault(model, cache, tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     options = ("--device", "cuda", "--cache-dir", cache, "--random-weights", "--memory", "1G")
     request = {"prompt": [5, 6, 7], "max_tokens": 4}
-    with Server(model, *options) as server:
+    with Server(model, *options, status=1) as server:
         assert server.post("/v1/completions", **request)["usage"]["completion_tokens"] == 4
         assert server.fetch("/health").status == 200
         fault.touch()

@@ -82,6 +82,7 @@ def rank_runs(wanted=lambda case: True):
 
 
 @rank_runs()
+@pytest.mark.ranks
 def test_logits_on_several_ranks(name, device, model, kernel_cache):
     folder = model(name)
     limit = 1e-4 if device == "cpu" else 2 * reference_error(folder, "plain", device)
@@ -93,6 +94,7 @@ def test_logits_on_several_ranks(name, device, model, kernel_cache):
 
 
 @rank_runs(lambda case: case.round_inputs or case.kv_scales)
+@pytest.mark.ranks
 def test_rounding_on_several_ranks(name, device, model, kernel_cache):
     """A dynamic scale covers only a rank's own inputs, so it rounds otherwise, but no worse."""
     folder, case = model(name), CASES[name]

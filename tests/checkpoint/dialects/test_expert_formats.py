@@ -48,12 +48,19 @@ def test_logits(name, device, model, kernel_cache):
     options = ("--device", device, "--cache-dir", kernel_cache, "--tuning", "off")
     options += ("--activations", "16bit", "--prefill-chunk", 37)
     reference.check(oracle.our_logits(stored, reference.ids, *options, prefill=45), device)
-
     if device == "cpu":
         layouts = [dict(tp=2), dict(tp=4), dict(tp=8), dict(tp=2, pp=2, ep=True)]
-    else:  # ranks that share a GPU are slow
-        layouts = [dict(tp=2)] * (name in ("qwen3-fp8-block", "gpt-oss-mxfp4", "gemma4-nvfp4"))
-    ranks.check_logits(stored, reference, layouts, device, *options[2:])
+        ranks.check_logits(stored, reference, layouts, device, *options[2:])
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks
+@pytest.mark.skipif(not has_gpu(), reason="no GPU")
+@pytest.mark.parametrize("name", ["qwen3-fp8-block", "gpt-oss-mxfp4", "gemma4-nvfp4"])
+def test_logits_on_two_ranks_of_a_gpu(name, model, kernel_cache):
+    reference = routing.reference(model(name) / "decoded", 60, "cuda")
+    options = ("--cache-dir", kernel_cache, "--tuning", "off", "--activations", "16bit")
+    ranks.check_logits(model(name) / "stored", reference, [dict(tp=2)], "cuda", *options)
 
 
 def test_experts_take_the_largest_of_their_input_scales(model, tmp_path):
