@@ -12,6 +12,7 @@ struct mr_checkpoint {
     size_t n_tensors, capacity;
     mr_tensor_table table;
     mr_arena arena;
+    const mr_gguf *gguf;
 };
 
 static mr_status add_shard(mr_checkpoint *checkpoint, const char *path, mr_error *err)
@@ -135,6 +136,19 @@ mr_status mr_checkpoint_open(mr_checkpoint **out, const char *folder, const json
     else
         mr_checkpoint_free(checkpoint);
     return status;
+}
+
+mr_status mr_checkpoint_of_gguf(mr_checkpoint **out, const mr_gguf *gguf, mr_error *err)
+{
+    *out = mr_alloc(1, sizeof **out);
+    if (!*out) return mr_fail_memory(err);
+    **out = (mr_checkpoint){.table = *mr_gguf_tensors(gguf), .gguf = gguf};
+    return MR_OK;
+}
+
+const mr_gguf *mr_checkpoint_gguf(const mr_checkpoint *checkpoint)
+{
+    return checkpoint ? checkpoint->gguf : NULL;
 }
 
 void mr_checkpoint_free(mr_checkpoint *checkpoint)

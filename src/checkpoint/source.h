@@ -1,4 +1,4 @@
-/* Where a model's weights come from: a folder of safetensors files, or random numbers.
+/* Where a model's weights come from: a folder of safetensors files, a GGUF file, or random numbers.
  *
  * The model asks by Hugging Face's usual names, "model.layers.0.mlp.up_proj", "lm_head" and
  * "mtp.fc". Each source knows its own spelling of those three prefixes, and its storage. Any other
@@ -90,6 +90,9 @@ struct mr_source {
 
 /* Reads context.tensors, which must not be NULL. */
 mr_status mr_source_open_folder(mr_source *source);
+
+/* Likewise, where they are the tensors of `gguf`. */
+mr_status mr_source_open_gguf(mr_source *source, const mr_gguf *gguf);
 
 /* How the names of a checkpoint's MTP tensors start, or NULL if it has none. */
 const char *mr_mtp_prefix(const mr_tensor_table *tensors);

@@ -134,8 +134,9 @@ static bool put_tuning(json_t *report, const mr_program *program, const mr_engin
 static mr_status open_stored_weights(mr_checkpoint **out, const mr_model *model, mr_error *err)
 {
     json_t *names;
-    if (!model || model->checkpoint || model->from_hub || model->load_error.status != MR_OK)
-        return MR_OK;
+    if (!model || model->checkpoint || model->load_error.status != MR_OK) return MR_OK;
+    if (model->gguf) return mr_model_open_checkpoint(out, model, err);
+    if (model->from_hub) return MR_OK;
     MR_TRY(mr_list_folder(&names, model->folder, err));
     bool any = false;
     for (void *at = json_object_iter(names); at; at = json_object_iter_next(names, at)) {
@@ -144,7 +145,7 @@ static mr_status open_stored_weights(mr_checkpoint **out, const mr_model *model,
                (mr_ends_with(name, ".bin") && strstr(name, "model"));
     }
     json_decref(names);
-    return any ? mr_checkpoint_open(out, model->folder, model->config, err) : MR_OK;
+    return any ? mr_model_open_checkpoint(out, model, err) : MR_OK;
 }
 
 static mr_status choose_options(mr_program_options *chosen, const mr_engine_options *options,
@@ -246,7 +247,8 @@ static mr_status examine(json_t *report, const subject *s, mr_error *err)
     MR_TRY(mr_program_build_from(&program, s->model, s->checkpoints, &s->chosen, err));
 
     bool failed = put_shape(report, &s->model->architecture);
-    failed |= put(report, "quantization", json_string(mr_dialect_name(s->model->dialect)));
+    failed |= put(report, "quantization",
+                  json_string(s->model->gguf ? "gguf" : mr_dialect_name(s->model->dialect)));
     failed |=
         put_needs(report, program, mr_held_weight_bytes(program, s->chosen.for_gpu), s->context);
     if (s->chosen.for_gpu) failed |= put_tuning(report, program, s->options);

@@ -261,15 +261,16 @@ static json_t *merge_sections(mr_config outer, mr_config text)
     return merged;
 }
 
-mr_status mr_generation_read(mr_generation *generation, const char *folder, const json_t *config,
-                             json_t *overrides, int32_t vocabulary, mr_arena *arena, mr_error *err)
+mr_status mr_generation_read(mr_generation *generation, const char *folder, const mr_gguf *gguf,
+                             const json_t *config, json_t *overrides, int32_t vocabulary,
+                             mr_arena *arena, mr_error *err)
 {
-    json_t *settings;
+    json_t *settings = NULL;
     *generation = (mr_generation){0};
     /* Room for three lists, and for the tokenizer's end token. */
     int32_t *end_tokens = mr_arena_alloc(arena, 3 * MAX_END_TOKENS + 1, sizeof *end_tokens);
     if (!end_tokens) return mr_fail_memory(err);
-    MR_TRY(mr_json_load_optional(&settings, folder, OWN_FILE, err));
+    if (!gguf) MR_TRY(mr_json_load_optional(&settings, folder, OWN_FILE, err));
 
     mr_error fault = {0};
     mr_config outer = {config, &fault}, text = mr_config_section(outer, "text_config");

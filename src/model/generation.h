@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "base/memory.h"
+#include "checkpoint/gguf.h"
 
 typedef struct mr_generation {
     mr_request_options defaults; /* those of mr_model_default_sampling() */
@@ -14,8 +14,9 @@ typedef struct mr_generation {
 /* Reads the folder's generation_config.json, or in its absence the same keys in `config`. A setting
  * that would change a reply is obeyed or refused. The end tokens are those of both files. Lists
  * are put in `arena`. The keys of `overrides`, which may be NULL, replace the file's. */
-mr_status mr_generation_read(mr_generation *generation, const char *folder, const json_t *config,
-                             json_t *overrides, int32_t vocabulary, mr_arena *arena, mr_error *err);
+mr_status mr_generation_read(mr_generation *generation, const char *folder, const mr_gguf *gguf,
+                             const json_t *config, json_t *overrides, int32_t vocabulary,
+                             mr_arena *arena, mr_error *err);
 
 /* Passes over an id that is an end token already, or that the model cannot generate. */
 void mr_generation_add_end_token(mr_generation *generation, int64_t id);

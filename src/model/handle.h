@@ -13,6 +13,7 @@
 /* The tokenizer and the chat template, parsed on a thread of their own while the weights load. */
 typedef struct mr_model_text {
     const char *folder;
+    const mr_gguf *gguf;       /* if not NULL, `folder` is its path */
     char *template_source;     /* or NULL for the folder's */
     mr_generation *generation; /* gains the tokenizer's end token */
     pthread_t thread;
@@ -24,12 +25,14 @@ typedef struct mr_model_text {
     mr_error tokenizer_fault, template_fault; /* why one is NULL */
 } mr_model_text;
 
-mr_status mr_model_text_start(mr_model_text *text, const char *folder, const char *template_source,
-                              mr_generation *generation, mr_error *err);
+mr_status mr_model_text_start(mr_model_text *text, const char *folder, const mr_gguf *gguf,
+                              const char *template_source, mr_generation *generation,
+                              mr_error *err);
 void mr_model_text_release(mr_model_text *text); /* also of a zeroed one */
 
 struct mr_model {
-    char *folder; /* NULL if it was made from a config */
+    char *folder; /* or the path of its GGUF file; NULL if it was made from a config */
+    mr_gguf *gguf;
     bool from_hub;
     json_t *config; /* NULL if it could not be read */
     mr_model_text text;
@@ -44,6 +47,8 @@ struct mr_model {
     mr_checkpoint *checkpoint; /* NULL if opened without weights */
     mr_arena arena;
 };
+
+mr_status mr_model_open_checkpoint(mr_checkpoint **out, const mr_model *model, mr_error *err);
 
 /* Fails, with the reason, for a model that cannot be an engine's target. */
 mr_status mr_model_check_runs(const mr_model *model, mr_error *err);

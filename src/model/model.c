@@ -1,10 +1,11 @@
-/* Opening a model: finding its folder, and reading what is small. */
+/* Opening a model: finding its folder or GGUF file, and reading what is small. */
 #include "base/error.h"
 #include "base/file.h"
 #include "base/names.h"
 #include "base/sized.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/shards.h"
+#include "model/gguf/config.h"
 #include "model/handle.h"
 #include "model/overrides.h"
 
@@ -13,29 +14,23 @@ typedef struct overrides {
     json_t *config, *generation;
 } overrides;
 
-static mr_status refuse_file(const char *path, mr_error *err)
-{
-    if (mr_ends_with(path, ".gguf"))
-        return mr_fail(err, MR_ERR_UNSUPPORTED,
-                       "%s is a GGUF file, which Millrace does not read; give the folder or hub "
-                       "name of the model's safetensors release",
-                       path);
-    return mr_fail(err, MR_ERR_ARGUMENT, "%s is a file; give the folder that holds config.json",
-                   path);
-}
-
-/* A folder wins over a hub name of the same spelling. */
+/* A path wins over a hub name of the same spelling. */
 static mr_status find_folder(mr_model *model, const char *name, const mr_model_options *options,
                              mr_error *err)
 {
-    if (mr_is_file(name)) return refuse_file(name, err);
-    model->from_hub = !mr_is_folder(name);
+    model->from_hub = !mr_is_folder(name) && !mr_is_file(name);
     if (model->from_hub) return mr_hub_fetch_text(&model->folder, name, options, err);
 
     size_t length = strlen(name);
     while (length > 1 && name[length - 1] == '/') length--;
     model->folder = mr_copy(name, length);
     return model->folder ? MR_OK : mr_fail_memory(err);
+}
+
+static mr_status open_any_gguf(mr_model *model, mr_error *err)
+{
+    if (!model->folder || !mr_is_file(model->folder)) return MR_OK;
+    return mr_gguf_open(&model->gguf, model->folder, err);
 }
 
 /* A folder of GGUF files or of an adapter has no config either, and that is the better thing to
@@ -66,25 +61,38 @@ static mr_status read_architecture(mr_model *model, mr_error *err)
     MR_TRY(mr_drafter_read(&model->drafter, model->config, &model->arena, err));
     if (!model->drafter.kind)
         MR_TRY(mr_architecture_read(&model->architecture, model->config, &model->arena, err));
-    return mr_dialect_open(&model->dialect, model->config, model->folder, err);
+    return mr_dialect_open(&model->dialect, model->config, model->gguf ? NULL : model->folder, err);
+}
+
+static mr_status load_config(mr_model *model, mr_error *err)
+{
+    if (model->gguf) return mr_gguf_config(&model->config, model->gguf, err);
+    MR_TRY(mr_json_load_optional(&model->config, model->folder, "config.json", err));
+    if (!model->config) return explain_missing_config(model->folder, err);
+    return refuse_adapter(model->folder, err);
 }
 
 static mr_status read_configs(mr_model *model, overrides given, mr_error *err)
 {
-    MR_TRY(mr_json_load_optional(&model->config, model->folder, "config.json", err));
-    if (!model->config) return explain_missing_config(model->folder, err);
-    MR_TRY(refuse_adapter(model->folder, err));
+    MR_TRY(load_config(model, err));
     MR_TRY(mr_overrides_apply(model->config, given.config, err));
     MR_TRY(read_architecture(model, err));
     if (model->drafter.kind) return MR_OK;
-    return mr_generation_read(&model->generation, model->folder, model->config, given.generation,
-                              model->architecture.vocabulary, &model->arena, err);
+    return mr_generation_read(&model->generation, model->folder, model->gguf, model->config,
+                              given.generation, model->architecture.vocabulary, &model->arena, err);
+}
+
+mr_status mr_model_open_checkpoint(mr_checkpoint **out, const mr_model *model, mr_error *err)
+{
+    return model->gguf ? mr_checkpoint_of_gguf(out, model->gguf, err)
+                       : mr_checkpoint_open(out, model->folder, model->config, err);
 }
 
 static mr_status open_model(mr_model *model, const char *name, const mr_model_options *options,
                             overrides given, mr_error *err)
 {
     MR_TRY(find_folder(model, name, options, err));
+    MR_TRY(open_any_gguf(model, err));
 
     /* The text of a model that cannot run is still of use, but its weights are not. */
     mr_error fault = {0};
@@ -95,12 +103,13 @@ static mr_status open_model(mr_model *model, const char *name, const mr_model_op
     if (status != MR_OK) model->load_error = fault;
     if (status == MR_ERR_MEMORY || (!model->config && !options->without_weights))
         return mr_fail_again(err, &fault);
-    MR_TRY(mr_model_text_start(&model->text, model->folder, options->chat_template,
+    MR_TRY(mr_model_text_start(&model->text, model->folder, model->gguf, options->chat_template,
                                &model->generation, err));
     if (status != MR_OK || options->without_weights) return MR_OK;
 
-    if (model->from_hub) MR_TRY(mr_hub_fetch_weights(model->folder, name, options, err));
-    return mr_checkpoint_open(&model->checkpoint, model->folder, model->config, err);
+    if (model->from_hub && !model->gguf)
+        MR_TRY(mr_hub_fetch_weights(model->folder, name, options, err));
+    return mr_model_open_checkpoint(&model->checkpoint, model, err);
 }
 
 mr_status mr_model_open(mr_model **out, const char *name, const mr_model_options *options,
@@ -140,10 +149,10 @@ mr_status mr_model_reopen(mr_model **out, const char *folder, json_t *config, bo
     model->config = json_incref(config);
     model->folder = folder ? mr_copy_string(folder) : NULL;
 
-    mr_status status =
-        folder && !model->folder ? mr_fail_memory(err) : read_architecture(model, err);
+    mr_status status = folder && !model->folder ? mr_fail_memory(err) : open_any_gguf(model, err);
+    if (status == MR_OK) status = read_architecture(model, err);
     if (status == MR_OK && with_weights)
-        status = mr_checkpoint_open(&model->checkpoint, folder, config, err);
+        status = mr_model_open_checkpoint(&model->checkpoint, model, err);
     if (status == MR_OK)
         *out = model;
     else
@@ -162,6 +171,7 @@ void mr_model_free(mr_model *model)
     mr_constraint_cache_release(&model->constraints);
     mr_model_text_release(&model->text);
     mr_checkpoint_free(model->checkpoint);
+    mr_gguf_free(model->gguf);
     mr_dialect_free(model->dialect);
     mr_arena_release(&model->arena);
     json_decref(model->config);
@@ -176,7 +186,7 @@ mr_status mr_model_pull(char **folder, const char *name, const mr_model_options 
     *folder = NULL;
     if (!name || !*name) return mr_fail(err, MR_ERR_ARGUMENT, "the model's name is empty");
     MR_TRY(mr_read_options(&ours, sizeof ours, options, err));
-    if (!mr_is_folder(name)) return mr_hub_pull(folder, name, &ours, err);
+    if (!mr_is_folder(name) && !mr_is_file(name)) return mr_hub_pull(folder, name, &ours, err);
     *folder = mr_copy_string(name); /* there is nothing to fetch */
     return *folder ? MR_OK : mr_fail_memory(err);
 }

@@ -29,6 +29,12 @@ static mr_status open_source(mr_source *source, const mr_model *model,
     source->top_k = mr_top_k_experts(architecture);
     source->offset_norms = architecture->offset_norms;
     bool on_host = !model->folder && !source->context.sizes_only;
+    if (model->gguf && !checkpoint)
+        return mr_fail(source->err, MR_ERR_UNSUPPORTED,
+                       "random weights take their format from a config.json, and %s is a GGUF "
+                       "file; run it with its own weights",
+                       model->folder);
+    if (model->gguf) return mr_source_open_gguf(source, model->gguf);
     return checkpoint ? mr_source_open_folder(source)
                       : mr_source_open_random(source, model->config, on_host);
 }

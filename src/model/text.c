@@ -95,12 +95,13 @@ static bool start_thread(mr_model_text *text)
     return started;
 }
 
-mr_status mr_model_text_start(mr_model_text *text, const char *folder, const char *template_source,
-                              mr_generation *generation, mr_error *err)
+mr_status mr_model_text_start(mr_model_text *text, const char *folder, const mr_gguf *gguf,
+                              const char *template_source, mr_generation *generation, mr_error *err)
 {
     char *source = template_source ? mr_copy_string(template_source) : NULL;
     if (template_source && !source) return mr_fail_memory(err);
-    *text = (mr_model_text){.folder = folder, .template_source = source, .generation = generation};
+    *text = (mr_model_text){
+        .folder = folder, .gguf = gguf, .template_source = source, .generation = generation};
     if (start_thread(text)) return MR_OK;
     load_text(text);
     text->ready = true;

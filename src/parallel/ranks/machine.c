@@ -1,5 +1,6 @@
 #include "parallel/ranks/machine.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -102,6 +103,17 @@ static mr_status start_rank(mr_machine *machine, int32_t rank, mr_setup setup, m
     return status;
 }
 
+/* For free(). A GGUF file keeps its own name, by which its other parts are found: in the hub's
+ * cache it is a link to a blob. */
+static char *absolute_path(const mr_model *model)
+{
+    if (!model->gguf) return realpath(model->folder, NULL);
+    char *here = *model->folder == '/' ? strdup("") : getcwd(NULL, 0), *path = NULL;
+    if (here && asprintf(&path, "%s%s%s", here, *here ? "/" : "", model->folder) < 0) path = NULL;
+    free(here);
+    return path;
+}
+
 /* The caller frees setup->folder. */
 static mr_status describe_model(mr_model_setup *setup, mr_digest *files, const mr_model *model,
                                 mr_error *err)
@@ -110,7 +122,7 @@ static mr_status describe_model(mr_model_setup *setup, mr_digest *files, const m
     if (model->load_error.status != MR_OK) return mr_fail_again(err, &model->load_error);
     *setup = (mr_model_setup){
         .config = model->config, .has_weights = model->checkpoint != NULL, .files = files->hex};
-    setup->folder = model->folder ? realpath(model->folder, NULL) : NULL;
+    setup->folder = model->folder ? absolute_path(model) : NULL;
     if (model->folder && !setup->folder) return mr_fail_system(err, "open", model->folder);
     return mr_digest_files(files, model, err);
 }
