@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support import BUILD, SHARED_DATA, SMOLLM2, fetch_smollm2, has_gpu
+from support import BUILD, SHARED_DATA, SMOLLM2, fetch_smollm2, has_gpu, llama_cpp
 from support.chats import TOKENS, make_chats
 
 os.environ["MILLRACE_LIBRARY"] = str(BUILD / "libmillrace.so")  # for the Python package
@@ -23,6 +23,15 @@ def smollm2():
         return fetch_smollm2()
     except OSError as error:
         pytest.skip(f"{SMOLLM2} cannot be had: {error}")
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_source():
+    """llama.cpp's converter and vocabulary files, downloaded once into the user's cache folder."""
+    try:
+        return llama_cpp.fetch_source()
+    except OSError as error:
+        pytest.skip(f"the source of {llama_cpp.PACKAGE} cannot be had: {error}")
 
 
 @pytest.fixture(scope="session")
