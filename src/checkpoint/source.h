@@ -83,6 +83,7 @@ struct mr_source {
     bool offset_norms; /* the family adds 1 to the weights of its norms */
 
     const mr_source_type *type;
+    bool is_quantized;          /* its layers are stored so, although it has no dialect */
     float embedding_scale;      /* if not 0, it replaces the family's */
     uint64_t parameters, bytes; /* read so far, as stored after any quantising */
     void *state;                /* the type's own, in the arena */
@@ -96,6 +97,9 @@ mr_status mr_source_open_gguf(mr_source *source, const mr_gguf *gguf);
 
 /* How the names of a checkpoint's MTP tensors start, or NULL if it has none. */
 const char *mr_mtp_prefix(const mr_tensor_table *tensors);
+
+/* Whether they are a GGUF file's, and include an MTP layer. */
+bool mr_has_gguf_mtp(const mr_tensor_table *tensors);
 
 /* Makes weights in the format that the config implies. A device fills in the elements of matrices
  * in its own way, unless `on_host` asks for the same ones on every device. `config` is

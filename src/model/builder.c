@@ -48,7 +48,7 @@ void mr_end_pass(mr_builder *b, mr_pass_id id, mr_view output, mr_extent rows)
 
 bool mr_layers_are_quantized(const mr_builder *b)
 {
-    return b->source->quantize != MR_QUANTIZE_NONE ||
+    return b->source->quantize != MR_QUANTIZE_NONE || b->source->is_quantized ||
            mr_dialect_quantizes(b->source->context.dialect);
 }
 

@@ -83,6 +83,7 @@ static const char *what_is_missing(const mr_architecture *target, const json_t *
         return "Millrace runs only those of Qwen3.5 and later, and Llama heads of that form";
     if (json_is_number(layers) && json_number_value(layers) == 0)
         return "config.json has " LAYERS_KEY " 0";
+    if (tensors && mr_has_gguf_mtp(tensors)) return NULL;
     if (tensors) return mr_mtp_prefix(tensors) ? NULL : "its checkpoint has no mtp.* tensors";
     return layers ? NULL : "config.json lacks " LAYERS_KEY;
 }

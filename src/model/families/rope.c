@@ -114,6 +114,12 @@ static void divide_by_list(float *frequencies, const rope_work *work, const char
     if (!valid) mr_config_reject(work->settings, key, "a positive number for each rotated pair");
 }
 
+/* GGUF's form of Llama 3's scaling and of the proportional one: a divisor for each pair. */
+static void scale_by_factors(rope_work *work)
+{
+    divide_by_list(work->frequencies, work, "freq_factors");
+}
+
 static void scale_longrope(rope_work *work)
 {
     divide_by_list(work->frequencies, work, "short_factor");
@@ -138,8 +144,13 @@ static const struct rope_kind {
     const char *name;
     void (*scale)(rope_work *work); /* or NULL */
 } KINDS[] = {
-    {"default", NULL},    {"linear", scale_linear},     {"llama3", scale_llama3},
-    {"yarn", scale_yarn}, {"longrope", scale_longrope}, {"proportional", scale_proportional},
+    {"default", NULL},
+    {"linear", scale_linear},
+    {"llama3", scale_llama3},
+    {"yarn", scale_yarn},
+    {"longrope", scale_longrope},
+    {"proportional", scale_proportional},
+    {"freq_factors", scale_by_factors},
 };
 
 static const struct rope_kind *find_kind(mr_config settings, uint32_t traits)
