@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "model/families/config.h"
+#include "model/gguf/generation.h"
 
 #define OWN_FILE "generation_config.json"
 #define END_KEY "eos_token_id"
@@ -216,7 +217,7 @@ static bool is_setting(const char *key)
 }
 
 /* A file may hold keys for other programs, but an override is meant to have an effect. */
-static void override(json_t *settings, mr_config given)
+static void override(json_t *settings, mr_config given, const mr_gguf *gguf)
 {
     bool failed = false;
     for (size_t i = 0; i < MR_COUNT(OVERRIDABLE); i++)
@@ -226,6 +227,7 @@ static void override(json_t *settings, mr_config given)
     json_t *value;
     json_object_foreach((json_t *)given.values, key, value)
     {
+        if (mr_gguf_generation_drops(gguf, key, value)) continue;
         if (!is_setting(key))
             mr_config_refuse(given, key,
                              "the settings include temperature, top_k, top_p, min_p, the penalties "
@@ -270,7 +272,8 @@ mr_status mr_generation_read(mr_generation *generation, const char *folder, cons
     /* Room for three lists, and for the tokenizer's end token. */
     int32_t *end_tokens = mr_arena_alloc(arena, 3 * MAX_END_TOKENS + 1, sizeof *end_tokens);
     if (!end_tokens) return mr_fail_memory(err);
-    if (!gguf) MR_TRY(mr_json_load_optional(&settings, folder, OWN_FILE, err));
+    MR_TRY(gguf ? mr_gguf_generation(&settings, gguf, overrides, err)
+                : mr_json_load_optional(&settings, folder, OWN_FILE, err));
 
     mr_error fault = {0};
     mr_config outer = {config, &fault}, text = mr_config_section(outer, "text_config");
@@ -278,10 +281,11 @@ mr_status mr_generation_read(mr_generation *generation, const char *folder, cons
     read_end_tokens(&read, outer);
     read_end_tokens(&read, text);
     const char *name = settings && fault.status == MR_OK ? OWN_FILE : "config.json";
+    if (gguf) name = mr_gguf_path(gguf);
     if (!settings && fault.status == MR_OK) settings = merge_sections(outer, text);
 
     mr_config file = {settings, &fault}, given = {overrides, &fault};
-    if (fault.status == MR_OK) override(settings, given);
+    if (fault.status == MR_OK) override(settings, given, gguf);
     read.defaults.presence_penalty = read_penalty(given, "presence_penalty");
     read.defaults.frequency_penalty = read_penalty(given, "frequency_penalty");
     read_end_tokens(&read, file);

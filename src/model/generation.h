@@ -11,9 +11,10 @@ typedef struct mr_generation {
     int32_t n_end_tokens;
 } mr_generation;
 
-/* Reads the folder's generation_config.json, or in its absence the same keys in `config`. A setting
- * that would change a reply is obeyed or refused. The end tokens are those of both files. Lists
- * are put in `arena`. The keys of `overrides`, which may be NULL, replace the file's. */
+/* Reads the folder's generation_config.json, or in its absence the same keys in `config`; or the
+ * keys of `gguf`, if that is not NULL. A setting that would change a reply is obeyed or refused.
+ * The end tokens are those of both files. Lists are put in `arena`. The keys of `overrides`, which
+ * may be NULL, replace the file's. */
 mr_status mr_generation_read(mr_generation *generation, const char *folder, const mr_gguf *gguf,
                              const json_t *config, json_t *overrides, int32_t vocabulary,
                              mr_arena *arena, mr_error *err);

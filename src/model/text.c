@@ -15,12 +15,22 @@ static mr_status folder_has(bool *has, const char *folder, const char *name, mr_
     return MR_OK;
 }
 
+static mr_status load_gguf_tokenizer(mr_model_text *text, mr_error *err)
+{
+    MR_TRY(mr_tokenizer_load_gguf(&text->tokenizer, text->gguf, err));
+    if (text->tokenizer) return MR_OK;
+    text->lacks_tokenizer = true;
+    return mr_fail(err, MR_ERR_UNSUPPORTED, "%s has no tokenizer (tokenizer.ggml.tokens)",
+                   text->folder);
+}
+
 static mr_status load_tokenizer(mr_model_text *text, mr_error *err)
 {
 #define CONVERT                                                                                    \
     "write it with transformers' AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
     static const char *const OTHER_FORMATS[] = {"tokenizer.model", "vocab.json",   "tekken.json",
                                                 "tiktoken.model",  "spiece.model", "vocab.txt"};
+    if (text->gguf) return load_gguf_tokenizer(text, err);
     bool has;
     MR_TRY(folder_has(&has, text->folder, "tokenizer.json", err));
     if (has) return mr_tokenizer_load(&text->tokenizer, text->folder, err);
@@ -38,8 +48,8 @@ static mr_status load_tokenizer(mr_model_text *text, mr_error *err)
 
 static mr_status load_template(mr_model_text *text, mr_error *err)
 {
-    MR_TRY(mr_chat_template_load(&text->chat_template, text->folder, text->template_source,
-                                 text->tokenizer, err));
+    MR_TRY(mr_chat_template_load(&text->chat_template, text->folder, text->gguf,
+                                 text->template_source, text->tokenizer, err));
     if (text->chat_template) return MR_OK;
     text->lacks_template = true;
     return mr_fail(err, MR_ERR_UNSUPPORTED,

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "text/chat/continuation.h"
 #include "text/chat/files.h"
+#include "text/chat/gguf.h"
 #include "text/chat/lossless.h"
 #include "text/chat/probes.h"
 #include "text/chat/thinking.h"
@@ -113,14 +114,15 @@ static mr_status load_variants(mr_chat_template *loaded, const json_t *templates
     return MR_OK;
 }
 
-mr_status mr_chat_template_load(mr_chat_template **out, const char *folder, const char *source,
-                                const mr_tokenizer *tokenizer, mr_error *err)
+mr_status mr_chat_template_load(mr_chat_template **out, const char *folder, const mr_gguf *gguf,
+                                const char *source, const mr_tokenizer *tokenizer, mr_error *err)
 {
     *out = NULL;
     mr_chat_template *loaded = mr_alloc(1, sizeof *loaded);
     if (!loaded) return mr_fail_memory(err);
     json_t *templates, *tokens;
-    mr_status status = mr_chat_files_read(&templates, &tokens, folder, err);
+    mr_status status = gguf ? mr_chat_gguf_read(&templates, &tokens, gguf, err)
+                            : mr_chat_files_read(&templates, &tokens, folder, err);
     if (status == MR_OK && source)
         status = load_variant(loaded, &loaded->plain, mr_slice_of(source), tokens, tokenizer, err);
     else if (status == MR_OK)

@@ -13,11 +13,11 @@
 
 typedef struct mr_chat_template mr_chat_template;
 
-/* Reads the folder's template and special tokens. `source`, if given, replaces the template.
- * If there is no template, succeeds with `*out` NULL; a failure is a template that is unusable.
- * `tokenizer` is NULL if the model has none. */
-mr_status mr_chat_template_load(mr_chat_template **out, const char *folder, const char *source,
-                                const mr_tokenizer *tokenizer, mr_error *err);
+/* Reads the template and special tokens of the folder, or of `gguf` if that is not NULL. `source`,
+ * if given, replaces the template. If there is no template, succeeds with `*out` NULL; a failure is
+ * a template that is unusable. `tokenizer` is NULL if the model has none. */
+mr_status mr_chat_template_load(mr_chat_template **out, const char *folder, const mr_gguf *gguf,
+                                const char *source, const mr_tokenizer *tokenizer, mr_error *err);
 void mr_chat_template_free(mr_chat_template *chat_template);
 
 /* The added tokens that delimit the template's turns but are not flagged special. They count as

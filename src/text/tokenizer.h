@@ -1,9 +1,10 @@
-/* A BPE tokenizer loaded from Hugging Face's tokenizer.json, which gives the same ids as
- * transformers. It is immutable once loaded, and may be used from any number of threads.
+/* A BPE tokenizer loaded from Hugging Face's tokenizer.json or a GGUF file, which gives the same
+ * ids as transformers. It is immutable once loaded, and may be used from any number of threads.
  * tokenizer/pipeline.h shows its stages. */
 #pragma once
 
 #include "base/buffer.h"
+#include "checkpoint/gguf.h"
 #include "millrace.h"
 #include "text/marks.h"
 
@@ -11,12 +12,15 @@ typedef struct mr_tokenizer mr_tokenizer;
 
 /* Reads the folder's tokenizer.json, and what tokenizer_config.json changes in it. */
 mr_status mr_tokenizer_load(mr_tokenizer **out, const char *folder, mr_error *err);
+
+/* Reads the keys under tokenizer.ggml. If the file has no tokenizer, succeeds with `*out` NULL. */
+mr_status mr_tokenizer_load_gguf(mr_tokenizer **out, const mr_gguf *gguf, mr_error *err);
 void mr_tokenizer_free(mr_tokenizer *tokenizer);
 
 /* One more than the largest id. A model may have more logits than this. */
 int32_t mr_tokenizer_size(const mr_tokenizer *tokenizer);
 
-/* The id of transformers' `eos_token`, or -1. */
+/* The id of transformers' `eos_token`, or -1. A GGUF file gives its end tokens apart. */
 int32_t mr_tokenizer_end_token(const mr_tokenizer *tokenizer);
 
 typedef struct mr_encode_options {

@@ -152,9 +152,9 @@ static size_t merge_symbols(int32_t *ids, uint32_t n, const mr_bpe *bpe, mr_bpe_
         candidate best = take_best(scratch);
         uint32_t left = (uint32_t)best.order, right = links[left].next;
         /* Earlier merges may have changed either symbol since. */
-        if (ids[left] == GONE || right == n || ids[right] != best.right ||
-            mr_bpe_slot(bpe, ids[left], ids[right])->rank != best.order >> 32)
-            continue;
+        if (ids[left] == GONE || right == n || ids[right] != best.right) continue;
+        const mr_merge *merge = mr_bpe_slot(bpe, ids[left], ids[right]);
+        if (merge->rank != best.order >> 32 || merge->merged != best.merged) continue;
         uint32_t before = links[left].previous, after = links[right].next;
         ids[left] = best.merged;
         ids[right] = GONE;

@@ -19,7 +19,7 @@ void mr_id_list_append(mr_id_list *list, const int32_t *ids, size_t count);
 
 typedef struct mr_merge {
     int32_t left, right, merged;
-    uint32_t rank; /* from 1, and the lowest merges first; 0 marks a free slot */
+    uint32_t rank; /* the lowest merges first, and several may be equal; 0 marks a free slot */
 } mr_merge;
 
 enum { MR_BPE_DIRECT_CODES = 0x180 }; /* ASCII and the whole byte-level alphabet */
@@ -42,6 +42,14 @@ typedef struct mr_bpe {
 /* `bpe` starts zeroed, and is released even after a failure. */
 mr_status mr_bpe_load(mr_bpe *bpe, const mr_tokenizer_file *file, mr_error *err);
 void mr_bpe_release(mr_bpe *bpe);
+
+/* The steps of loading, for a vocabulary and merges that are not JSON. `model` is the "model" of
+ * tokenizer.json. `pair` holds a merge's two tokens, the right one from `middle` on. */
+void mr_bpe_configure(mr_bpe *bpe, const json_t *model);
+mr_status mr_bpe_resolve_pair(mr_merge *merge, const mr_bpe *bpe, mr_buffer *pair, size_t middle,
+                              mr_error *err);
+mr_status mr_bpe_index(mr_bpe *bpe, const json_t *model, const mr_merge *merges, size_t n_merges,
+                       mr_error *err);
 
 /* The slot that holds this pair, or the free one where it belongs. */
 static inline mr_merge *mr_bpe_slot(const mr_bpe *bpe, int32_t left, int32_t right)

@@ -55,7 +55,7 @@ static mr_status find_part(int32_t *id, const mr_bpe *bpe, mr_slice part, uint32
                    part.data);
 }
 
-static mr_status resolve_pair(mr_merge *merge, const mr_bpe *bpe, mr_buffer *pair, size_t middle,
+mr_status mr_bpe_resolve_pair(mr_merge *merge, const mr_bpe *bpe, mr_buffer *pair, size_t middle,
                               mr_error *err)
 {
     mr_slice both = mr_slice_buffer(pair), right = mr_slice_part(both, middle, both.length);
@@ -79,7 +79,7 @@ static mr_status list_merges(mr_merge **list, size_t *count, const mr_bpe *bpe, 
         /* The heading of a merges.txt, which some conversions kept. */
         if (rank == 1 && mr_slice_starts(mr_slice_buffer(pair), mr_slice_of("#version"))) continue;
         mr_merge merge = {.rank = rank};
-        MR_TRY(resolve_pair(&merge, bpe, pair, middle, err));
+        MR_TRY(mr_bpe_resolve_pair(&merge, bpe, pair, middle, err));
         (*list)[(*count)++] = merge;
     }
     return MR_OK;
@@ -109,8 +109,18 @@ static void index_characters(mr_bpe *bpe, mr_buffer *spelling, bool byte_fallbac
     bpe->unknown_id = mr_vocab_find(&bpe->vocab, bpe->unknown);
 }
 
-static mr_status read_settings(mr_bpe *bpe, const json_t *model, const mr_tokenizer_file *file,
-                               mr_error *err)
+mr_status mr_bpe_index(mr_bpe *bpe, const json_t *model, const mr_merge *merges, size_t n_merges,
+                       mr_error *err)
+{
+    MR_TRY(index_merges(bpe, merges, n_merges, err));
+    mr_buffer spelling = {0};
+    index_characters(bpe, &spelling, mr_stage_flag(model, "byte_fallback", false));
+    bool failed = spelling.failed;
+    mr_buffer_release(&spelling);
+    return failed ? mr_fail_memory(err) : MR_OK;
+}
+
+static mr_status check_settings(const json_t *model, const mr_tokenizer_file *file, mr_error *err)
 {
     mr_slice type = mr_stage_text(model, "type"); /* the oldest files have none */
     if (type.length && !mr_stage_is(model, "BPE"))
@@ -120,27 +130,30 @@ static mr_status read_settings(mr_bpe *bpe, const json_t *model, const mr_tokeni
         return mr_fail(err, MR_ERR_UNSUPPORTED, "there are no \"merges\"; only BPE is supported");
     if (json_number_value(json_object_get(model, "dropout")) > 0)
         return mr_fail(err, MR_ERR_UNSUPPORTED, "dropout is not supported; set it to null");
+    return MR_OK;
+}
+
+void mr_bpe_configure(mr_bpe *bpe, const json_t *model)
+{
     bpe->prefix = mr_stage_text(model, "continuing_subword_prefix");
     bpe->suffix = mr_stage_text(model, "end_of_word_suffix");
     bpe->unknown = mr_stage_text(model, "unk_token");
     bpe->fuse_unknown = mr_stage_flag(model, "fuse_unk", false);
     bpe->ignore_merges = mr_stage_flag(model, "ignore_merges", false);
-    return MR_OK;
 }
 
 mr_status mr_bpe_load(mr_bpe *bpe, const mr_tokenizer_file *file, mr_error *err)
 {
     const json_t *model = json_object_get(file->settings, "model");
-    MR_TRY(read_settings(bpe, model, file, err));
+    MR_TRY(check_settings(model, file, err));
+    mr_bpe_configure(bpe, model);
 
     mr_buffer scratch = {0};
     mr_merge *list = NULL;
     size_t count = 0;
     mr_status status = read_vocab(&bpe->vocab, &scratch, file->vocab, err);
     if (status == MR_OK) status = list_merges(&list, &count, bpe, &scratch, file->merges, err);
-    if (status == MR_OK) status = index_merges(bpe, list, count, err);
-    if (status == MR_OK)
-        index_characters(bpe, &scratch, mr_stage_flag(model, "byte_fallback", false));
+    if (status == MR_OK) status = mr_bpe_index(bpe, model, list, count, err);
     if (scratch.failed) status = mr_fail_memory(err);
     mr_free(list);
     mr_buffer_release(&scratch);

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "text/tokenizer/patterns.h"
 #include "text/tokenizer/stages/stage.h"
 
 #define EOT "<|endoftext|>"
@@ -117,10 +118,6 @@ static mr_status set_prefix_space(json_t *settings, const mr_vocab *vocab, const
 static mr_status fix_mistral_regex(json_t *settings, const mr_vocab *vocab, const json_t *model,
                                    mr_error *err)
 {
-    static const char PATTERN[] =
-        "[^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]*[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]+|"
-        "[^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]+[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]*|"
-        "\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
     const char *type = mr_stage_text(model, "model_type").data;
     long version = strtol(mr_stage_text(model, "transformers_version").data, NULL, 10);
     bool is_mistral =
@@ -132,7 +129,8 @@ static mr_status fix_mistral_regex(json_t *settings, const mr_vocab *vocab, cons
     if (!json_array_size(steps))
         return mr_fail(err, MR_ERR_UNSUPPORTED,
                        "\"fix_mistral_regex\" needs a Sequence of pre-tokenizers");
-    json_t *split = json_pack("{s:s, s:{s:s}}", "type", "Split", "pattern", "Regex", PATTERN);
+    json_t *split =
+        json_pack("{s:s, s:{s:s}}", "type", "Split", "pattern", "Regex", MR_PATTERN_TEKKEN);
     return json_array_set_new(steps, 0, split) ? mr_fail_memory(err) : MR_OK;
 }
 

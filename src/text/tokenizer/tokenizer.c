@@ -3,6 +3,8 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "text/tokenizer/gguf/merges.h"
+#include "text/tokenizer/gguf/settings.h"
 
 /* Loads all but the model. On failure, `*stage` is the key of the stage at fault. */
 static mr_status load_stages(mr_tokenizer *t, const char **stage, mr_error *err)
@@ -50,6 +52,39 @@ mr_status mr_tokenizer_load(mr_tokenizer **out, const char *folder, mr_error *er
     if (status == MR_OK) status = parse(tokenizer, (mr_slice){text, length}, folder, path, err);
     mr_free(text);
     mr_free(path);
+    if (status == MR_OK)
+        *out = tokenizer;
+    else
+        mr_tokenizer_free(tokenizer);
+    return status;
+}
+
+static mr_status translate(mr_tokenizer *t, const mr_gguf_tokens *tokens, const mr_gguf *gguf,
+                           mr_error *err)
+{
+    MR_TRY(mr_gguf_tokenizer_settings(&t->settings, tokens, gguf, err));
+    MR_TRY(mr_bpe_load_gguf(&t->bpe, json_object_get(t->settings, "model"), tokens, gguf, err));
+    int32_t unknown = t->bpe.unknown_id;
+    t->config.unknown_is_boundary =
+        unknown >= 0 && (unknown == tokens->ids[MR_GGUF_BOS] || tokens->by_id[unknown].ends_reply);
+    const char *stage;
+    mr_status status = load_stages(t, &stage, err);
+    if (status != MR_OK)
+        mr_error_prefix(err, "%s: " MR_GGUF_TOKENIZER "tokens: %s", mr_gguf_path(gguf), stage);
+    return status;
+}
+
+mr_status mr_tokenizer_load_gguf(mr_tokenizer **out, const mr_gguf *gguf, mr_error *err)
+{
+    *out = NULL;
+    mr_gguf_tokens tokens;
+    mr_tokenizer *tokenizer = NULL;
+    mr_status status = mr_gguf_tokens_read(&tokens, gguf, err);
+    if (status == MR_OK && (tokens.model.length || tokens.count)) {
+        tokenizer = mr_alloc(1, sizeof *tokenizer);
+        status = tokenizer ? translate(tokenizer, &tokens, gguf, err) : mr_fail_memory(err);
+    }
+    mr_free(tokens.by_id);
     if (status == MR_OK)
         *out = tokenizer;
     else
