@@ -47,12 +47,11 @@ static mr_status refuse(const mr_gguf *gguf, const char *key, mr_error *err)
                         key);
 }
 
-static mr_status read_setting(json_t *settings, const mr_gguf *gguf, const mr_gguf_value *value,
-                              mr_error *err)
+static mr_status read_setting(json_t *settings, const mr_gguf *gguf, const char *key, mr_error *err)
 {
     const struct setting *own = SETTINGS, *end = SETTINGS + MR_COUNT(SETTINGS);
-    while (own < end && strcmp(own->key, value->key) != 0) own++;
-    if (own == end) return refuse(gguf, value->key, err);
+    while (own < end && strcmp(own->key, key) != 0) own++;
+    if (own == end) return refuse(gguf, key, err);
 
     double number = 0;
     MR_TRY(mr_gguf_real(&number, gguf, own->key, err));
@@ -61,8 +60,10 @@ static mr_status read_setting(json_t *settings, const mr_gguf *gguf, const mr_gg
     if (!in_range)
         return mr_gguf_fail(err, MR_ERR_FORMAT, gguf, "%s is %g, but must be from %g to %g",
                             own->key, number, own->least, own->most);
-    bool is_integer = value->kind == MR_GGUF_INTEGER && number <= INT32_MAX;
-    json_t *json = is_integer ? json_integer((json_int_t)number) : json_real(number);
+    int64_t count = 0;
+    bool is_count = strcmp(own->name, "top_k") == 0;
+    if (is_count) MR_TRY(mr_gguf_integer(&count, gguf, own->key, err));
+    json_t *json = is_count ? json_integer(count) : json_real(number);
     bool failed = json_object_set_new(settings, own->name, json) ||
                   (own->samples && json_object_set(settings, "do_sample", json_true()));
     return failed ? mr_fail_memory(err) : MR_OK;
@@ -75,7 +76,7 @@ static mr_status read_sampling(json_t *settings, const mr_gguf *gguf, const json
     const mr_gguf_value *values = mr_gguf_values(gguf, &count);
     for (const mr_gguf_value *at = values; at < values + count; at++)
         if (is_sampling_key(at->key) && !json_is_null(json_object_get(overrides, at->key)))
-            MR_TRY(read_setting(settings, gguf, at, err));
+            MR_TRY(read_setting(settings, gguf, at->key, err));
     return MR_OK;
 }
 

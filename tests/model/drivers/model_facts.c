@@ -1,7 +1,9 @@
 /* Prints what a config comes to, where the command line does not show it: the first layer's RoPE,
- * the cache's layout, the end tokens and the default sampling. Usage: model_facts FOLDER */
+ * the cache's layout, the end tokens and the default sampling. Usage: model_facts FOLDER|GGUF_FILE
+ */
 #include <stdio.h>
 
+#include "base/file.h"
 #include "model/model.h"
 
 static void print_program(const mr_program *program)
@@ -44,8 +46,9 @@ int main(int argc, char **argv)
     mr_model *model = NULL;
     mr_program *program = NULL;
     mr_model_facts facts;
-    const mr_model_options opening = {.size = sizeof opening, .without_weights = true};
-    const mr_program_options building = {.for_gpu = true, .random_weights = true};
+    bool random = argc != 2 || !mr_is_file(argv[1]); /* a GGUF file runs only its own weights */
+    const mr_model_options opening = {.size = sizeof opening, .without_weights = random};
+    const mr_program_options building = {.for_gpu = random, .random_weights = random};
     mr_status status = mr_model_open(&model, argc == 2 ? argv[1] : "", &opening, &err);
     if (status == MR_OK) status = mr_model_read_facts(&facts, model, &err);
     if (status == MR_OK) status = mr_program_build(&program, model, &building, &err);
