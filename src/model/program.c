@@ -29,12 +29,13 @@ static mr_status open_source(mr_source *source, const mr_model *model,
     source->top_k = mr_top_k_experts(architecture);
     source->offset_norms = architecture->offset_norms;
     bool on_host = !model->folder && !source->context.sizes_only;
-    if (model->gguf && !checkpoint)
+    /* Measuring random weights is how a config alone is described, which a GGUF file's may be. */
+    if (model->gguf && !checkpoint && !source->context.sizes_only)
         return mr_fail(source->err, MR_ERR_UNSUPPORTED,
                        "random weights take their format from a config.json, and %s is a GGUF "
                        "file; run it with its own weights",
                        model->folder);
-    if (model->gguf) return mr_source_open_gguf(source, model->gguf);
+    if (model->gguf && checkpoint) return mr_source_open_gguf(source, model->gguf);
     return checkpoint ? mr_source_open_folder(source)
                       : mr_source_open_random(source, model->config, on_host);
 }
@@ -89,10 +90,11 @@ static mr_status build_drafter(const mr_builder *target, mr_source source,
     if (target->n_ranks <= mr_most_ranks(b.architecture))
         b.rank = target->rank, b.n_ranks = target->n_ranks;
     source.part = drafter->kind->part;
-    /* --quantize is about the target, and a drafter may be quantised already. */
-    if (mr_dialect_quantizes(chosen->owner->dialect)) source.quantize = MR_QUANTIZE_NONE;
     program->drafter = drafter->traits;
     MR_TRY(start(&b, chosen->owner, checkpoint));
+    /* --quantize is about the target, and a drafter may be quantised already. */
+    if (source.is_quantized || mr_dialect_quantizes(chosen->owner->dialect))
+        source.quantize = MR_QUANTIZE_NONE;
     mr_build_elsewhere(&b, target->elsewhere);
     MR_TRY(drafter->kind->build(&b, drafter));
     MR_TRY(finish(&b));

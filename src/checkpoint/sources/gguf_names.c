@@ -9,8 +9,8 @@ static const struct spelling {
     scope scope;
     const char *ours, *stored;
     mr_gguf_change change;
-    const char *fused;
     int32_t from_end;
+    const char *fused;
     const char *only; /* these architectures, each between spaces; NULL for all */
 } SPELLINGS[] = {
 #define SAME .change = MR_GGUF_UNCHANGED
@@ -39,8 +39,8 @@ static const struct spelling {
     {LAYER, "per_layer_projection", "proj", SAME},
     {LAYER, "post_per_layer_input_norm", "post_norm", SAME},
 
-    {LAYER, "self_attn.q_proj", "attn_q", MR_GGUF_ROPE_PAIRS, "attn_qkv", 0, " llama "},
-    {LAYER, "self_attn.k_proj", "attn_k", MR_GGUF_ROPE_PAIRS, "attn_qkv", 2, " llama "},
+    {LAYER, "self_attn.q_proj", "attn_q", MR_GGUF_ROPE_PAIRS, 0, "attn_qkv", " llama "},
+    {LAYER, "self_attn.k_proj", "attn_k", MR_GGUF_ROPE_PAIRS, 2, "attn_qkv", " llama "},
     {LAYER, "self_attn.q_proj", "attn_q", .fused = "attn_qkv"},
     {LAYER, "self_attn.k_proj", "attn_k", .fused = "attn_qkv", .from_end = 2},
     {LAYER, "self_attn.v_proj", "attn_v", .fused = "attn_qkv", .from_end = 1},
@@ -53,11 +53,10 @@ static const struct spelling {
     {LAYER, "self_attn.v_scale", "attn_v.v_scale", SAME},
 
     {LAYER, "linear_attn.in_proj_qkv", "attn_qkv", MR_GGUF_TILED_ROWS, .fused = "attn_qkv_gate"},
-    {LAYER, "linear_attn.in_proj_z", "attn_gate", MR_GGUF_TILED_ROWS, "attn_qkv_gate",
-     .from_end = 1},
+    {LAYER, "linear_attn.in_proj_z", "attn_gate", MR_GGUF_TILED_ROWS, 1, .fused = "attn_qkv_gate"},
     {LAYER, "linear_attn.in_proj_b", "ssm_beta", MR_GGUF_TILED_SCALARS, .fused = "ssm_beta_alpha"},
-    {LAYER, "linear_attn.in_proj_a", "ssm_alpha", MR_GGUF_TILED_SCALARS, "ssm_beta_alpha",
-     .from_end = 1},
+    {LAYER, "linear_attn.in_proj_a", "ssm_alpha", MR_GGUF_TILED_SCALARS, 1,
+     .fused = "ssm_beta_alpha"},
     {LAYER, "linear_attn.conv1d", "ssm_conv1d", .change = MR_GGUF_TILED_ROWS},
     {LAYER, "linear_attn.A_log", "ssm_a", .change = MR_GGUF_TILED_DECAYS},
     {LAYER, "linear_attn.dt_bias", "ssm_dt.bias", .change = MR_GGUF_TILED_SCALARS},

@@ -28,10 +28,10 @@ typedef struct translation translation;
 typedef struct gguf_architecture {
     const char *name, *model_type;
     uint32_t traits;
-    void (*finish)(translation *t); /* or NULL */
-    int32_t period;                 /* the last of so many layers has no window; 0 if none differ */
-    int32_t window;                 /* where the file gives none */
+    int32_t period;        /* the last of so many layers has no window; 0 if none differ */
+    int32_t window;        /* where the file gives none */
     int32_t layers_of_27b; /* that Gemma scales its scores by width / heads, not by a head's size */
+    void (*finish)(translation *t); /* or NULL */
 } gguf_architecture;
 
 struct translation {
@@ -374,16 +374,16 @@ static const gguf_architecture ARCHITECTURES[] = {
     {"qwen2", "qwen2", .traits = 0},
     {"qwen3", "qwen3", .traits = 0},
     {"qwen3moe", "qwen3_moe", .traits = EXPERTS | EXPERT_WIDTH},
-    {"qwen35", "qwen3_5_text", QWEN35, add_delta_layers, .period = 4},
+    {"qwen35", "qwen3_5_text", QWEN35, .finish = add_delta_layers, .period = 4},
     {"qwen35moe", "qwen3_5_moe_text", QWEN35 | EXPERTS | EXPERT_WIDTH | SHARED_EXPERT,
-     add_delta_layers, .period = 4},
+     .finish = add_delta_layers, .period = 4},
     {"gemma2", "gemma2", WINDOW | SCORE_CAP | LOGIT_CAP,
      .period = 2, .window = 4096, .layers_of_27b = 46},
     {"gemma3", "gemma3_text", WINDOW | LOCAL_ROPE | LOGIT_CAP, .period = 6, .layers_of_27b = 62},
     {"gemma4", "gemma4_text",
      WINDOW | LOCAL_ROPE | LOGIT_CAP | EXPERTS | EXPERT_WIDTH | UNLIKE_LAYERS,
-     add_gemma4_layers, .period = 6, .window = MR_REQUIRED},
-    {"gpt-oss", "gpt_oss", WINDOW | EXPERTS | EXACT_YARN, use_expert_width,
+     .finish = add_gemma4_layers, .period = 6, .window = MR_REQUIRED},
+    {"gpt-oss", "gpt_oss", WINDOW | EXPERTS | EXACT_YARN, .finish = use_expert_width,
      .period = 2, .window = MR_REQUIRED},
 };
 // clang-format on
