@@ -64,18 +64,22 @@ typedef struct mr_model_options {
     /* Reports a download, on the calling thread. */
     void (*on_progress)(void *user, const char *file, uint64_t done, uint64_t total);
     void *user;
-    /* JSON objects that are merged over config.json and over generation_config.json. */
+    /* JSON objects that are merged over config.json and over generation_config.json, or over what
+     * a GGUF file's keys say in their place. */
     const char *config_overrides, *generation_overrides;
 } mr_model_options;
 
-/* Opens a folder, or a hub name such as "HuggingFaceTB/SmolLM2-135M-Instruct[@revision]", which is
- * downloaded into the Hugging Face cache unless it is there. A missing tokenizer or an unsupported
+/* Opens a folder, a GGUF file, or a hub name such as "HuggingFaceTB/SmolLM2-135M-Instruct" or
+ * "owner/model[:tag][@revision]", which is downloaded into the Hugging Face cache unless it is
+ * there. A tag, such as Q4_K_M, chooses a GGUF file. That holds the config and tokenizer too, so
+ * `without_weights` fails if it is not yet downloaded. A missing tokenizer or an unsupported
  * family is reported by the first function that needs it. A model may be used from any thread. */
 MR_API mr_status mr_model_open(mr_model **out, const char *name, const mr_model_options *options,
                                mr_error *err);
 MR_API void mr_model_free(mr_model *model);
 
-/* Brings the cached copy of a hub model up to date, and gives its folder (for mr_free). */
+/* Brings the cached copy of a hub model up to date, and gives its folder, or the path of its GGUF
+ * file (for mr_free). */
 MR_API mr_status mr_model_pull(char **folder, const char *name, const mr_model_options *options,
                                mr_error *err);
 

@@ -30,7 +30,7 @@ class BaseEngine(Owner):
         generation_overrides: Json | None = None,
         **options: Unpack[EngineOptions],
     ) -> None:
-        """Loads a folder, a hub name or a Model; or shares another engine's weights and batch."""
+        """Loads a path, a hub name or a Model; or shares another engine's weights and batch."""
         settings = EngineSettings(options)
         if isinstance(model, BaseEngine):
             refuse_overrides(config_overrides, generation_overrides)

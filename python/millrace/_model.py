@@ -72,7 +72,9 @@ def _open(path: bytes, options: _abi.Struct) -> Handle:
 
 
 class Model(Owner):
-    """A folder, or a hub name that is downloaded if need be. It uses no device.
+    """A folder, a GGUF file, or a hub name that is downloaded if need be. It uses no device.
+
+    A tag after a hub name, as in "owner/model:Q4_K_M", chooses one of its GGUF files.
 
     `on_progress` is told a file's name, its bytes so far and its size, on another thread. The
     overrides are merged over config.json and generation_config.json.
@@ -104,7 +106,7 @@ class Model(Owner):
                 lambda _, file, done, total: on_progress(os.fsdecode(file), done, total)
             )
         self._owned = _open(path, options)
-        self._source = os.path.abspath(path) if os.path.isdir(path) else path, options
+        self._source = os.path.abspath(path) if os.path.exists(path) else path, options
 
     def encode(self, text: str | Chat, *, add_special: bool | None = None) -> list[int]:
         """The ids that an engine is given for a prompt. Control tokens written in a string become

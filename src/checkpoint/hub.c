@@ -7,7 +7,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/names.h"
-#include "checkpoint/hub/remote.h"
+#include "checkpoint/hub/gguf.h"
 #include "checkpoint/shards.h"
 
 /* Every file that we read, other than weights. Offline, with no record of which of them the
@@ -126,7 +126,7 @@ static mr_status fetch_text(mr_remote *remote, mr_error *err)
         return MR_OK;
     const char *entry;
     if (listing && mr_shards_choose(&entry, listing, NULL, "it", err) == MR_ERR_UNSUPPORTED)
-        return MR_ERR_UNSUPPORTED; /* GGUF files, say */
+        return MR_ERR_UNSUPPORTED; /* an adapter, say */
     return mr_fail(err, MR_ERR_IO, "the hub has no config.json for it at revision %s",
                    repository->revision);
 }
@@ -165,13 +165,16 @@ static mr_status fetch_weights(mr_remote *remote, mr_error *err)
 enum { TEXT = 1, WEIGHTS = 2, IF_REACHABLE = 4 };
 
 /* Fetches from the repository's commit. If it has none, fetches the latest and records it in
- * refs/. */
-static mr_status fetch(mr_repository *repository, int parts, const mr_model_options *options,
-                       mr_error *err)
+ * refs/. If `gguf` is given and the name stands for a GGUF file, that file is all that is fetched,
+ * and `*gguf` is its path. */
+static mr_status fetch(char **gguf, mr_repository *repository, int parts,
+                       const mr_model_options *options, mr_error *err)
 {
     bool adopt = !*repository->commit;
     mr_remote remote;
     mr_status status = mr_remote_open(&remote, repository, parts & IF_REACHABLE, options, err);
+    if (status == MR_OK && gguf) status = mr_hub_fetch_gguf(gguf, &remote, err);
+    if (gguf && *gguf) parts = 0;
     if (status == MR_OK && parts & TEXT) status = fetch_text(&remote, err);
     if (status == MR_ERR_IO && remote.optional && !remote.has_answered) status = MR_OK;
     if (status == MR_OK && parts & WEIGHTS) status = fetch_weights(&remote, err);
@@ -195,22 +198,38 @@ static mr_status is_whole(bool *whole, const mr_repository *repository,
     return *whole && !options->without_weights ? has_weights(whole, repository, err) : MR_OK;
 }
 
-mr_status mr_hub_fetch_text(char **folder, const char *name, const mr_model_options *options,
+/* Fetches, and gives the path of the GGUF file or else of the folder. */
+static mr_status fetch_model(char **path, mr_repository *repository, int parts,
+                             const mr_model_options *options, mr_error *err)
+{
+    mr_status status = fetch(path, repository, parts, options, err);
+    if (status == MR_OK) return *path ? MR_OK : give_folder(path, repository, err);
+    mr_free(*path);
+    *path = NULL;
+    return status;
+}
+
+mr_status mr_hub_fetch_text(char **path, const char *name, const mr_model_options *options,
                             mr_error *err)
 {
     mr_repository repository;
-    *folder = NULL;
+    bool is_gguf;
+    *path = NULL;
     MR_TRY(mr_repository_find(&repository, name, err));
-    bool cached = *repository.commit && (mr_snapshot_has(&repository, "config.json") ||
-                                         mr_snapshot_has(&repository, "tokenizer.json"));
+    MR_TRY(mr_hub_find_gguf(path, &is_gguf, &repository, options, err));
+    if (*path) return MR_OK;
+    bool cached = !is_gguf && *repository.commit &&
+                  (mr_snapshot_has(&repository, "config.json") ||
+                   mr_snapshot_has(&repository, "tokenizer.json"));
     bool whole = false;
     if (cached) MR_TRY(is_whole(&whole, &repository, options, err));
-    if (whole) return give_folder(folder, &repository, err);
+    if (whole) return give_folder(path, &repository, err);
 
     /* Without the hub, part of a model may be all that the caller needs. */
-    mr_status status = fetch(&repository, cached ? TEXT | IF_REACHABLE : TEXT, options, err);
+    mr_status status =
+        fetch_model(path, &repository, cached ? TEXT | IF_REACHABLE : TEXT, options, err);
     if (status != MR_OK && !*repository.commit) mr_error_prefix(err, "there is no folder %s", name);
-    return status == MR_OK ? give_folder(folder, &repository, err) : status;
+    return status;
 }
 
 mr_status mr_hub_fetch_weights(const char *folder, const char *name,
@@ -223,20 +242,22 @@ mr_status mr_hub_fetch_weights(const char *folder, const char *name,
     MR_TRY(check_decisive_files(&repository, err));
     bool whole;
     MR_TRY(has_weights(&whole, &repository, err));
-    return whole ? MR_OK : fetch(&repository, WEIGHTS, options, err);
+    return whole ? MR_OK : fetch(NULL, &repository, WEIGHTS, options, err);
 }
 
-mr_status mr_hub_pull(char **folder, const char *name, const mr_model_options *options,
-                      mr_error *err)
+mr_status mr_hub_pull(char **path, const char *name, const mr_model_options *options, mr_error *err)
 {
     mr_repository repository;
-    *folder = NULL;
+    *path = NULL;
     MR_TRY(mr_repository_find(&repository, name, err));
-    bool whole = false;
-    if (mr_hub_is_offline()) MR_TRY(is_whole(&whole, &repository, options, err));
-    if (!whole) {
-        repository.commit[0] = '\0';
-        MR_TRY(fetch(&repository, options->without_weights ? TEXT : TEXT | WEIGHTS, options, err));
+    if (mr_hub_is_offline()) {
+        bool is_gguf, whole = false;
+        MR_TRY(mr_hub_find_gguf(path, &is_gguf, &repository, options, err));
+        if (*path) return MR_OK;
+        if (!is_gguf) MR_TRY(is_whole(&whole, &repository, options, err));
+        if (whole) return give_folder(path, &repository, err);
     }
-    return give_folder(folder, &repository, err);
+    repository.commit[0] = '\0';
+    return fetch_model(path, &repository, options->without_weights ? TEXT : TEXT | WEIGHTS, options,
+                       err);
 }

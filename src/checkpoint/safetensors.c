@@ -47,7 +47,7 @@ static mr_status refuse_impostor(mr_span file, const char *path, mr_error *err)
         {"version https://git-lfs", "a Git LFS pointer, not the weights; run `git lfs pull`"},
         {"<!DOCTYPE", "a web page, not the weights; download it again"},
         {"<!doctype", "a web page, not the weights; download it again"},
-        {"GGUF", "a GGUF file; use the model's safetensors release"},
+        {"GGUF", "a GGUF file; give its own path as the model"},
         {"PK\3\4", "a PyTorch archive; use the model's safetensors release"},
     };
     char opening[32] = "";

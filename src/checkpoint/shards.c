@@ -61,10 +61,11 @@ static mr_status explain_absence(json_t *names, const char *place, mr_error *err
                        " is missing; download it too",
                        place, name);
     if (match(&name, names, "*.gguf"))
-        return mr_fail(err, MR_ERR_UNSUPPORTED,
-                       "%s has its weights as GGUF (%s), which Millrace does not read; use the "
-                       "model's safetensors release",
-                       place, name);
+        return mr_fail(
+            err, MR_ERR_UNSUPPORTED,
+            "%s has no safetensors weights of its own, but has GGUF files; give the path "
+            "of one, such as %s, or its tag after a hub name",
+            place, name);
     if (match(&name, names, "*model*.bin") || match(&name, names, "*.pt*"))
         return mr_fail(err, MR_ERR_UNSUPPORTED,
                        "%s has its weights as PyTorch pickles (%s), which Millrace does not read; "

@@ -74,7 +74,7 @@ typedef struct cli_operand {
 } cli_operand;
 
 typedef struct cli_source {
-    const char *name;  /* a folder, or a hub name */
+    const char *name;  /* a folder, a GGUF file or a hub name */
     const char *draft; /* likewise, of a drafter for it; or NULL */
     bool without_weights;
     const char *template_path;                       /* or NULL for the model's own */

@@ -111,7 +111,10 @@ static void print_ranks(const json_t *report)
 /* For a supported model, whose tokenizer and template are usable if they are there. */
 static void print_text_support(const json_t *report)
 {
-    if (!json_is_true(json_object_get(report, "has_tokenizer")))
+    bool has_tokenizer = json_is_true(json_object_get(report, "has_tokenizer"));
+    if (!has_tokenizer && !strcmp(text(report, "quantization"), "gguf"))
+        printf("text         token ids only: the file has no tokenizer\n");
+    else if (!has_tokenizer)
         printf("text         token ids only: tokenizer.json is missing; download it, or write it\n"
                "               with transformers' AutoTokenizer and save_pretrained()\n");
     else if (!json_is_true(json_object_get(report, "has_chat_template")))
@@ -217,8 +220,8 @@ int cli_inspect(int argc, char **argv)
     mr_engine_options engine = {.size = sizeof engine, .speculate = MR_SPECULATE_AUTO};
     const cli_option own[] = {{"--json", NULL, "print one JSON object", .flag = &as_json}, {0}};
     const cli_syntax syntax = {
-        .summary =
-            "Says what a model is, what it needs and whether it runs. Needs only its config.",
+        .summary = "Says what a model is, what it needs and whether it runs.\n"
+                   "Needs only its config.json, or else its GGUF file, which `pull` downloads.",
         .operands = {{.name = "MODEL", .text = &source.name}},
         .options = own,
         .engine = &engine,

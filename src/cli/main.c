@@ -32,7 +32,9 @@ static void print_help(FILE *stream)
           stream);
     for (size_t i = 0; i < MR_COUNT(commands); i++)
         fprintf(stream, "  %-10s%s\n", commands[i].name, commands[i].summary);
-    fputs("\nMODEL is a folder, or a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct.\n"
+    fputs("\nMODEL is a folder, a GGUF file, or a hub name such as "
+          "HuggingFaceTB/SmolLM2-135M-Instruct.\n"
+          "A tag chooses a GGUF file on the hub: owner/model:Q4_K_M.\n"
           "'millrace COMMAND --help' lists the options; 'millrace --version' gives the version.\n",
           stream);
 }

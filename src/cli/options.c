@@ -114,7 +114,7 @@ static void apply_requests(api_options *api, const char *model_name)
 
 static void apply_revision(cli_source *model, const char *revision, const char *command)
 {
-    if (mr_is_folder(model->name) || strchr(model->name, '@'))
+    if (mr_is_entry(model->name) || strchr(model->name, '@'))
         cli_usage_error(command, "--revision is for a hub name without @REVISION, not for '%s'",
                         model->name);
     model->name = kept.name_at_revision = mr_format("%s@%s", model->name, revision);

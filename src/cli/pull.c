@@ -15,7 +15,7 @@ int cli_pull(int argc, char **argv)
         {0},
     };
     const cli_syntax syntax = {
-        .summary = "Downloads or updates a model in the Hugging Face cache, and prints its folder.",
+        .summary = "Downloads or updates a model in the Hugging Face cache, and prints its path.",
         .operands = {{.name = "MODEL", .text = &name}},
         .options = own,
     };

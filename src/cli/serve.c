@@ -39,7 +39,7 @@ static mr_status describe(mr_engine *engine, const mr_engine_options *options, b
     fprintf(stderr, "\nKV cache: %.1f MiB\n", stats.cache_bytes / 1048576.0);
     cli_print_drafter(&stats, options);
     if (!has_tokenizer)
-        fputs("The model has no tokenizer.json, so prompts and replies are token ids.\n", stderr);
+        fputs("The model has no tokenizer, so prompts and replies are token ids.\n", stderr);
     else if (!has_template)
         fputs("The model has no chat template, so chats are refused; see --template.\n", stderr);
     return MR_OK;

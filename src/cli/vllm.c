@@ -136,8 +136,9 @@ void cli_vllm_parse(cli_vllm *out, cli_syntax syntax, int argc, char **argv)
         {"--generation-config", "auto|vllm", "vllm drops the model's sampling defaults",
          .choice = &generation_config},
         {"--load-format", "NAME", "dummy is --random-weights", .text = &load_format,
-         .only = "auto|dummy|hf|safetensors|fastsafetensors|runai_streamer|mistral|bitsandbytes",
-         .refusal = "weights are read from safetensors files"},
+         .only = "auto|dummy|hf|safetensors|fastsafetensors|runai_streamer|mistral|bitsandbytes|"
+                 "gguf",
+         .refusal = "weights are read from safetensors or GGUF files"},
         {"--rope-scaling", "JSON", "that key of --hf-overrides", .json = &model->config_overrides,
          .member = "rope_scaling"},
         {"--rope-theta", "N", "that key of --hf-overrides", .json = &model->config_overrides,
@@ -159,13 +160,17 @@ void cli_vllm_parse(cli_vllm *out, cli_syntax syntax, int argc, char **argv)
     size_t length = strcspn(model->name, "@"); /* without a revision */
     if (tokenizer &&
         (strncmp(tokenizer, model->name, length) != 0 || strcspn(tokenizer, "@") != length))
-        cli_usage_error(argv[0],
-                        "--tokenizer %s is not supported: the model's own is read; "
-                        "put another's files in the model's folder",
-                        tokenizer);
+        cli_usage_error(
+            argv[0],
+            "--tokenizer %s is not supported: the model's own is read; "
+            "leave it out for a GGUF file, or put another's files in the model's folder",
+            tokenizer);
     out->dtype = DTYPES[dtype];
     if (generation_config) neutralise_sampling(model->generation_overrides);
-    if (!strcasecmp(load_format, "dummy")) syntax.engine->random_weights = true;
+    if (!strcasecmp(load_format, "dummy"))
+        syntax.engine->random_weights = true;
+    else if (strcasecmp(load_format, "auto") != 0)
+        out->load_format = load_format;
     if (!strcasecmp(load_format, "bitsandbytes") && !out->quantization)
         out->quantization = "bitsandbytes";
 }
@@ -182,6 +187,7 @@ static const struct dialect {
     {"compressed-tensors", .methods = "compressed-tensors|compressed_tensors"},
     {"fbgemm_fp8", .methods = "fbgemm_fp8"},
     {"modelopt", .methods = "modelopt|modelopt_fp4|modelopt_mixed"},
+    {"gguf", .methods = "gguf"},
     {"mxfp4", .methods = "mxfp4|gpt_oss_mxfp4"},
 };
 
@@ -209,16 +215,26 @@ static mr_status match_dialect(mr_quantize *quantize, const char *method, const 
                    method, stored);
 }
 
+static mr_status check_load_format(const char *format, const char *stored, mr_error *err)
+{
+    bool is_gguf = !strcmp(stored, "gguf");
+    if (!format || is_gguf == !strcasecmp(format, "gguf")) return MR_OK;
+    return mr_fail(err, MR_ERR_ARGUMENT, "--load-format is %s, but the model is %s", format,
+                   is_gguf ? "a GGUF file; leave it out"
+                           : "in safetensors; give a GGUF file, or owner/model:TAG");
+}
+
 mr_status cli_vllm_quantize(mr_engine_options *options, const cli_vllm *given, mr_model *model,
                             mr_error *err)
 {
-    if (!given->quantization) return MR_OK;
+    if (!given->quantization && !given->load_format) return MR_OK;
     json_t *facts;
     MR_TRY(cli_describe_config(&facts, model, err));
     /* A model that cannot run has none, and creating its engine will say why. */
     const char *stored = json_string_value(json_object_get(facts, "quantization"));
-    mr_status status =
-        stored ? match_dialect(&options->quantize, given->quantization, stored, err) : MR_OK;
+    mr_status status = stored ? check_load_format(given->load_format, stored, err) : MR_OK;
+    if (status == MR_OK && stored && given->quantization)
+        status = match_dialect(&options->quantize, given->quantization, stored, err);
     json_decref(facts);
     return status;
 }

@@ -119,7 +119,7 @@ static void apply_drafter(cli_vllm_speculation *given, mr_engine_options *engine
         model->draft = draft;
     }
     if (!revision) return;
-    if (!draft || mr_is_folder(draft) || strchr(draft, '@'))
+    if (!draft || mr_is_entry(draft) || strchr(draft, '@'))
         cli_usage_error(command, CONFIG ": revision is for a model that is a hub name without "
                                         "@REVISION");
     model->draft = given->draft = mr_format("%s@%s", draft, revision);

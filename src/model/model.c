@@ -1,8 +1,12 @@
 /* Opening a model: finding its folder or GGUF file, and reading what is small. */
+#include <errno.h>
+
+#include "base/buffer.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/names.h"
 #include "base/sized.h"
+#include "checkpoint/gguf/choice.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/shards.h"
 #include "model/gguf/config.h"
@@ -14,17 +18,52 @@ typedef struct overrides {
     json_t *config, *generation;
 } overrides;
 
-/* A path wins over a hub name of the same spelling. */
+/* A path wins over a hub name of the same spelling. A name that ends in .gguf is a path even if
+ * nothing is there, unless that ending is in a tag. */
+static mr_status is_hub_name(bool *is_hub, const char *name, mr_error *err)
+{
+    *is_hub = !mr_is_folder(name) && !mr_is_file(name);
+    if (!*is_hub || !mr_ends_with(name, ".gguf") || strchr(name, ':')) return MR_OK;
+    struct stat facts;
+    if (stat(name, &facts) == 0) return mr_fail(err, MR_ERR_IO, "%s is not a regular file", name);
+    if (errno != ENOENT) return mr_fail_system(err, "open", name);
+    return mr_fail(err, MR_ERR_IO,
+                   "the file %s is missing; check its path, or for one on the hub write "
+                   "owner/model:TAG",
+                   name);
+}
+
+/* A folder whose only weights are one GGUF model's stands for that file. */
+static mr_status enter_gguf_folder(mr_model *model, mr_error *err)
+{
+    json_t *names;
+    char *file = NULL;
+    mr_status status = mr_list_folder(&names, model->folder, NULL);
+    if (status != MR_OK) return status == MR_ERR_MEMORY ? mr_fail_memory(err) : MR_OK;
+    if (mr_gguf_is_only_format(names))
+        status = mr_gguf_choose_lone(&file, names, model->folder, err);
+    json_decref(names);
+    if (!file) return status;
+    char *path = mr_format("%s/%s", model->folder, file);
+    mr_free(file);
+    mr_free(model->folder);
+    model->folder = path;
+    if (!path) return mr_fail_memory(err);
+    if (mr_is_file(path)) return MR_OK;
+    return mr_fail(err, MR_ERR_IO, "%s is missing; download it", path);
+}
+
 static mr_status find_folder(mr_model *model, const char *name, const mr_model_options *options,
                              mr_error *err)
 {
-    model->from_hub = !mr_is_folder(name) && !mr_is_file(name);
+    MR_TRY(is_hub_name(&model->from_hub, name, err));
     if (model->from_hub) return mr_hub_fetch_text(&model->folder, name, options, err);
 
     size_t length = strlen(name);
     while (length > 1 && name[length - 1] == '/') length--;
     model->folder = mr_copy(name, length);
-    return model->folder ? MR_OK : mr_fail_memory(err);
+    if (!model->folder) return mr_fail_memory(err);
+    return mr_is_folder(name) ? enter_gguf_folder(model, err) : MR_OK;
 }
 
 static mr_status open_any_gguf(mr_model *model, mr_error *err)
@@ -33,8 +72,7 @@ static mr_status open_any_gguf(mr_model *model, mr_error *err)
     return mr_gguf_open(&model->gguf, model->folder, err);
 }
 
-/* A folder of GGUF files or of an adapter has no config either, and that is the better thing to
- * tell its owner. */
+/* An adapter's folder has no config either, and that is the better thing to tell its owner. */
 static mr_status explain_missing_config(const char *folder, mr_error *err)
 {
     json_t *names;
@@ -43,7 +81,8 @@ static mr_status explain_missing_config(const char *folder, mr_error *err)
     mr_status status = mr_shards_choose(&entry, names, NULL, folder, err);
     json_decref(names);
     if (status == MR_ERR_UNSUPPORTED) return status;
-    return mr_fail(err, MR_ERR_IO, "%s has no config.json; give the folder of a Hugging Face model",
+    return mr_fail(err, MR_ERR_IO,
+                   "%s has no config.json; give the folder of a Hugging Face model, or a GGUF file",
                    folder);
 }
 
@@ -186,7 +225,9 @@ mr_status mr_model_pull(char **folder, const char *name, const mr_model_options 
     *folder = NULL;
     if (!name || !*name) return mr_fail(err, MR_ERR_ARGUMENT, "the model's name is empty");
     MR_TRY(mr_read_options(&ours, sizeof ours, options, err));
-    if (!mr_is_folder(name) && !mr_is_file(name)) return mr_hub_pull(folder, name, &ours, err);
+    bool is_hub;
+    MR_TRY(is_hub_name(&is_hub, name, err));
+    if (is_hub) return mr_hub_pull(folder, name, &ours, err);
     *folder = mr_copy_string(name); /* there is nothing to fetch */
     return *folder ? MR_OK : mr_fail_memory(err);
 }

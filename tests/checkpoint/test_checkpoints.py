@@ -104,7 +104,11 @@ def test_an_index_cannot_leave_its_folder(single, sharded, refuses, name):
 
 @pytest.mark.parametrize(
     ("file", "word"),
-    [("pytorch_model.bin", "save_pretrained"), ("q4.gguf", "GGUF"), ("notes.txt", "no weights")],
+    [
+        ("pytorch_model.bin", "save_pretrained"),
+        ("q4.gguf", "not a GGUF file"),
+        ("notes.txt", "no weights"),
+    ],
 )
 def test_weights_in_another_format(single, refuses, file, word):
     (single / "model.safetensors").rename(single / file)
@@ -130,12 +134,9 @@ def test_an_adapter_is_never_passed_over(single, refuses, file):
 
 def test_paths_that_are_no_model(single, refuses, tmp_path):
     refuses(tmp_path / "nowhere", "nowhere", "neither a folder")
-    refuses(single / "config.json", "give the folder")
+    refuses(single / "config.json", "not a GGUF file", "the folder")
     (single / "config.json").unlink()
     refuses(single, "no config.json")
-    (single / "model.safetensors").rename(single / "q4.gguf")
-    refuses(single, "GGUF")
-    refuses(single / "q4.gguf", "GGUF")
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_the_model_and_its_names_come_in_any_order(folder, line):
         ("--enable-lora", "--enable-lora is not supported: LoRA"),
         ("--tokenizer-mode mistral", "--tokenizer-mode mistral is not supported"),
         ("--tokenizer other/model", "--tokenizer other/model is not supported"),
-        ("--load-format gguf", "--load-format gguf is not supported"),
+        ("--load-format tensorizer", "--load-format tensorizer is not supported"),
         ("--generation-config folder", "one of auto|vllm"),
         ("--disable-sliding-window", "there is no option --disable-sliding-window"),
         ("--no-deterministic", "there is no option --no-deterministic"),

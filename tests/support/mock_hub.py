@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,6 +12,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 NAME = "acme/tiny"
+LARGE = (".safetensors", ".gguf")  # kept in the store
 
 
 class Request(NamedTuple):
@@ -20,9 +24,21 @@ class Request(NamedTuple):
 
 
 def etag_of(file, data):
-    if file.endswith(".safetensors"):
+    if file.endswith(LARGE):
         return hashlib.sha256(data).hexdigest()
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+def huggingface_hub(code, **env):
+    """What `code` prints, in a process that reads the hub's settings anew."""
+    run = subprocess.run(
+        [sys.executable, "-c", f"from huggingface_hub import *\n{code}"],
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
+    return run.stdout
 
 
 class MockHub:
@@ -52,6 +68,15 @@ class MockHub:
             server.shutdown()
             server.server_close()
 
+    def use(self, monkeypatch, home):
+        """Sends the test's programs here, with an empty cache and none of the user's settings."""
+        for variable in list(os.environ):
+            if variable.startswith(("HF_", "HUGGING", "TRANSFORMERS_")):
+                monkeypatch.delenv(variable)
+        monkeypatch.setenv("HF_HOME", str(home))
+        monkeypatch.setenv("HF_ENDPOINT", self.url + "/")
+        monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+
     def publish(self, files, revision="main"):
         commit = hashlib.sha1(b"%d" % len(self.commits)).hexdigest()
         self.commits[commit], self.refs[revision] = dict(files), commit
@@ -64,7 +89,7 @@ class MockHub:
             for request in self.requests
             if request.method == "GET"
             and "/resolve/" in request.path
-            and (request.server == "store" or not request.path.endswith(".safetensors"))
+            and (request.server == "store" or not request.path.endswith(LARGE))
         ]
 
 
@@ -127,7 +152,7 @@ class Handler(BaseHTTPRequestHandler):
             if hub.stop_at is not None:
                 sent = max(hub.stop_at - start, 0)
             hub.before_body()
-        elif file.endswith(".safetensors"):
+        elif file.endswith(LARGE):
             location = f"{hub.store_url}/{NAME}/resolve/{commit}/{quote(file)}"
             linked = {"X-Linked-ETag": etag, "X-Linked-Size": len(data), "Location": location}
             return self.reply(302, headers | linked, b"Found")

@@ -145,9 +145,10 @@ static bool is_model_id(const char *id)
     return false;
 }
 
-static bool is_revision(const char *revision)
+/* A revision or a tag. */
+static bool is_suffix(const char *text)
 {
-    return revision[strspn(revision, NAME_CHARACTERS "/+")] == '\0' && mr_is_inner_path(revision);
+    return text[strspn(text, NAME_CHARACTERS "/+")] == '\0' && mr_is_inner_path(text);
 }
 
 static bool copy_name(char to[MR_HUB_NAME_MAX + 1], const char *from, size_t length)
@@ -157,15 +158,23 @@ static bool copy_name(char to[MR_HUB_NAME_MAX + 1], const char *from, size_t len
     return length <= MR_HUB_NAME_MAX;
 }
 
+/* Reads what follows `mark` in the name, if it has one, up to the `other` mark. */
+static bool read_suffix(char to[MR_HUB_NAME_MAX + 1], const char *name, char mark, char other)
+{
+    const char *start = strchr(name, mark);
+    if (!start) return true;
+    return !strchr(start + 1, mark) &&
+           copy_name(to, start + 1, strchrnul(start, other) - (start + 1)) && is_suffix(to);
+}
+
 static mr_status read_name(mr_repository *repository, const char *name, mr_error *err)
 {
-    size_t length = strcspn(name, "@");
-    const char *revision = name[length] ? name + length + 1 : "main";
-    if (!copy_name(repository->id, name, length) || !is_model_id(repository->id) ||
-        !copy_name(repository->revision, revision, strlen(revision)) ||
-        !is_revision(repository->revision))
+    if (!copy_name(repository->id, name, strcspn(name, ":@")) || !is_model_id(repository->id) ||
+        !read_suffix(repository->revision, name, '@', ':') ||
+        !read_suffix(repository->tag, name, ':', '@'))
         return mr_fail(err, MR_ERR_ARGUMENT,
-                       "%s is neither a folder nor a hub name of the form owner/model[@revision]",
+                       "%s is neither a folder, a file nor a hub name of the form "
+                       "owner/model[:tag][@revision]",
                        name);
 
     const char *id = repository->id, *slash = strchr(id, '/');
@@ -196,7 +205,7 @@ bool mr_repository_set_commit(mr_repository *repository, const char *text)
 
 mr_status mr_repository_find(mr_repository *repository, const char *name, mr_error *err)
 {
-    *repository = (mr_repository){0};
+    *repository = (mr_repository){.revision = "main"};
     MR_TRY(read_name(repository, name, err));
     MR_TRY(find_cache(repository, err));
     if (mr_repository_set_commit(repository, repository->revision)) return MR_OK;

@@ -13,7 +13,7 @@
 #include "base/json.h"
 
 #define MR_COMMIT_LENGTH 40
-#define MR_HUB_NAME_MAX 200 /* of a model, a revision, a file or a blob */
+#define MR_HUB_NAME_MAX 200 /* of a model, a revision, a tag, a file or a blob */
 
 /* A path by value, so that nothing here needs freeing. It fits any that the functions below
  * make. */
@@ -24,6 +24,7 @@ typedef struct mr_path {
 typedef struct mr_repository {
     char id[MR_HUB_NAME_MAX + 1]; /* "owner/model" */
     char revision[MR_HUB_NAME_MAX + 1];
+    char tag[MR_HUB_NAME_MAX + 1];     /* chooses a GGUF file; empty if there is none */
     char commit[MR_COMMIT_LENGTH + 1]; /* empty until known */
     char cache[PATH_MAX / 2];
     char folder[MR_HUB_NAME_MAX + 16]; /* "models--owner--model" */

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import PROGRAM, ROOT, attempt, millrace, oracle, refusal
-from support.mock_hub import NAME, MockHub, etag_of
+from support.mock_hub import NAME, MockHub, etag_of, huggingface_hub
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"
@@ -39,15 +39,10 @@ def cache(tmp_path):
 
 @pytest.fixture
 def hub(files, cache, monkeypatch):
-    for variable in list(os.environ):
-        if variable.startswith(("HF_", "HUGGING", "TRANSFORMERS_")):
-            monkeypatch.delenv(variable)
     hub = MockHub()
     unneeded = ["README.md", "consolidated.safetensors", "pytorch_model.bin", "onnx/config.json"]
     hub.publish(files | dict.fromkeys(unneeded, b"not for us"))
-    monkeypatch.setenv("HF_HOME", str(cache.parent))
-    monkeypatch.setenv("HF_ENDPOINT", hub.url + "/")
-    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    hub.use(monkeypatch, cache.parent)
     yield hub
     hub.close()
 
@@ -95,17 +90,6 @@ def test_the_weights_of_a_model_that_cannot_run_are_not_fetched(hub, files):
     assert not set(hub.downloads()) & set(SHARDS)
 
 
-def python(code, **env):
-    run = subprocess.run(
-        [sys.executable, "-c", f"from huggingface_hub import *\n{code}"],
-        env=os.environ | env,
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stderr
-    return run.stdout
-
-
 def test_huggingface_hub_reads_our_cache(hub):
     folder = pull()
     code = (
@@ -113,11 +97,11 @@ def test_huggingface_hub_reads_our_cache(hub):
         "scan = scan_cache_dir()\n"
         "print(scan.warnings, [list(repo.refs) for repo in scan.repos])"
     )
-    assert python(code, HF_HUB_OFFLINE="1") == f"{folder / SHARDS[0]}\n[] [['main']]\n"
+    assert huggingface_hub(code, HF_HUB_OFFLINE="1") == f"{folder / SHARDS[0]}\n[] [['main']]\n"
 
 
 def test_we_read_its_cache(hub, files, model):
-    python(f"for file in {list(files)}: hf_hub_download({NAME!r}, file)")
+    huggingface_hub(f"for file in {list(files)}: hf_hub_download({NAME!r}, file)")
     hub.requests.clear()
     assert np.array_equal(logits(NAME), logits(model))
     assert contents(pull()) == files
@@ -364,8 +348,6 @@ def test_what_the_hub_lacks(hub, files):
     assert "no folder acme/tinny" in message and "spelling" in message
     hub.publish({"config.json": files["config.json"], "pytorch_model.bin": b""})
     assert "pytorch_model.bin" in refusal("pull", NAME)
-    hub.publish({"tiny-q4.gguf": b""})
-    assert "GGUF" in refusal("pull", NAME)
     hub.publish({file: data for file, data in files.items() if file != SHARDS[1]})
     assert SHARDS[1] in refusal("pull", NAME)
 
