@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from support import BUILD, ROOT, attempt, chats
+from support.gguf_keys import write_keys
 from support.mock_hub import NAME, MockHub
 from support.mocked_gpu import MOCK_DRIVER, environment
 from support.serving import write_scripted_model
@@ -146,6 +147,22 @@ def test_opening_each_tokenizer(tokenizer, sweep, model):
     if "tokenizer_class" in tokenizer:
         (model / "tokenizer_config.json").write_text(tokenizer)
     sweep("open", text=json.loads(tokenizer)["text"])
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_opening_the_text_of_a_gguf_file(kind, sweep, tmp_path):
+    keys = {
+        "model": kind,
+        "pre": "qwen2",
+        "tokens": ["<unk>", "<s>", "</s>", "a", "b", "ab"],
+        "token_type": [2, 3, 3, 1, 1, 1],
+        "scores": [0.0, 0.0, 0.0, -1.0, -2.0, -3.0],
+        "merges": ["a b"],
+        "tokenizer.chat_template": "{{ bos_token }}{{ messages[0].content }}",
+    }
+    chat = json.dumps({"messages": [{"role": "user", "content": "ab"}]})
+    file = write_keys(tmp_path / "model.gguf", keys)
+    sweep("open", model=file, text="ab</s>", chat=chat)
 
 
 def test_tokenizing(sweep):

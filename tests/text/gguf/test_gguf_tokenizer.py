@@ -66,14 +66,19 @@ def test_qwen35_gives_the_expected_ids_of_the_text_in_nfc(llama_cpp_source, tmp_
         assert model.decode(model.encode(text)) == normal
 
 
-def test_pieces_that_all_have_one_score_merge_as_the_original(llama_cpp_source, tmp_path):
-    data = bytearray(real_file(llama_cpp_source, "llama-spm").read_bytes())
-    heading = pack("tokenizer.ggml.scores") + struct.pack("<IIQ", 9, 6, 32000)
+@pytest.mark.parametrize(("name", "size"), [("llama-spm", 32000), ("gemma-4", 262144)])
+def test_pieces_that_all_have_one_score_merge_as_the_original(
+    llama_cpp_source, tmp_path, name, size
+):
+    key = pack("tokenizer.ggml.model") + struct.pack("<I", 8)
+    data = real_file(llama_cpp_source, name).read_bytes() + bytes(32)
+    data = bytearray(data.replace(key + pack("gemma4"), key + pack("llama")))
+    heading = pack("tokenizer.ggml.scores") + struct.pack("<IIQ", 9, 6, size)
     start = data.index(heading) + len(heading)
-    data[start : start + 4 * 32000] = pack(-1000.0) * 32000
+    data[start : start + 4 * size] = pack(-1000.0) * size
     (tmp_path / "flat.gguf").write_bytes(data)
     model = Model(tmp_path / "flat.gguf", without_weights=True)
-    for text, ids in real_cases(llama_cpp_source, "llama-spm"):
+    for text, ids in real_cases(llama_cpp_source, name):
         assert model.encode(text, add_special=False) == ids, text
 
 

@@ -87,12 +87,20 @@ static uint32_t rank_of_score(float score)
     return score > 0 ? (1U << 31) - bits : (1U << 31) + bits;
 }
 
-/* A file converted without the original's tokenizer.model has one score for all pieces. Their ids
- * are still in the order of their true scores, except that runs of spaces merge last. */
-static uint32_t rank_of_id(mr_slice piece, int32_t id)
+static bool is_run_of(mr_slice piece, char byte)
 {
-    bool is_spaces = mr_slice_starts(piece, mr_slice_of("▁▁"));
-    return is_spaces ? MR_ID_LIMIT + 1 : id + 1;
+    return piece.length > 1 && piece.data[0] == byte && piece.data[1] == byte;
+}
+
+/* A file converted without the original's tokenizer.model has one score for all pieces. Their ids
+ * are still in the order of their true scores, except for runs of whitespace: those merge last, or
+ * in Gemma first and the longest before the others. */
+static uint32_t rank_of_id(mr_slice piece, int32_t id, bool is_gemma)
+{
+    if (!mr_slice_starts(piece, mr_slice_of("▁▁")) && !is_run_of(piece, '\n') &&
+        !is_run_of(piece, '\t'))
+        return MAX_PIECE_BYTES + 1 + id;
+    return is_gemma ? MAX_PIECE_BYTES + 1 - piece.length : UINT32_MAX;
 }
 
 static bool scores_differ(const mr_gguf_tokens *tokens, const mr_gguf_value *scores)
@@ -125,6 +133,9 @@ static mr_status read_scores(loader *l, mr_error *err)
     if (!scores)
         return mr_gguf_fail(err, MR_ERR_FORMAT, l->gguf, "%s is missing; convert the model again",
                             SCORES);
+    mr_slice architecture;
+    MR_TRY(mr_gguf_slice(&architecture, l->gguf, "general.architecture", err));
+    bool is_gemma = mr_slice_starts(architecture, mr_slice_of("gemma"));
     bool by_score = scores_differ(l->tokens, scores);
     for (int32_t id = 0; id < l->tokens->count; id++) {
         mr_gguf_token_type type = l->tokens->by_id[id].type;
@@ -138,7 +149,7 @@ static mr_status read_scores(loader *l, mr_error *err)
         float score = (float)mr_gguf_number_at(scores, id);
         if (isnan(score))
             return mr_gguf_fail(err, MR_ERR_FORMAT, l->gguf, SCORES "[%d] is not a number", id);
-        uint32_t rank = by_score ? rank_of_score(score) : rank_of_id(piece, id);
+        uint32_t rank = by_score ? rank_of_score(score) : rank_of_id(piece, id, is_gemma);
         MR_TRY(push_cuts(l, piece, (mr_merge){.merged = id, .rank = rank}, err));
     }
     return MR_OK;
