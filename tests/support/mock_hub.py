@@ -32,7 +32,11 @@ def etag_of(file, data):
 def huggingface_hub(code, **env):
     """What `code` prints, in a process that reads the hub's settings anew."""
     run = subprocess.run(
-        [sys.executable, "-c", f"from huggingface_hub import *\n{code}"],
+        [
+            sys.executable,
+            "-c",
+            f"from huggingface_hub import hf_hub_download, scan_cache_dir\n{code}",
+        ],
         env=os.environ | env,
         capture_output=True,
         text=True,

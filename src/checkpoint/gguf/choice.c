@@ -72,10 +72,10 @@ static bool has_tag(const candidate *file, const char *tag)
     return false;
 }
 
-/* A side file can be had this way too, as some models have such a word in their names. */
+/* This also reaches a model whose name happens to hold a side file's word. */
 static bool is_named(const candidate *file, const char *tag)
 {
-    return strcasecmp(file->path, tag) == 0;
+    return strcmp(file->path, tag) == 0;
 }
 
 /* ---- Candidates ------------------------------------------------------------------------------ */

@@ -13,6 +13,6 @@ bool mr_gguf_is_only_format(json_t *names);
 /* Picks the only model of a local folder. */
 mr_status mr_gguf_choose_lone(char **file, json_t *names, const char *folder, mr_error *err);
 
-/* Picks the model whose path holds `tag` as a word, in any case, or whose name it is. An empty tag
+/* Picks the model whose path holds `tag` as a word, in any case, or whose path it is. An empty tag
  * takes Q4_K_M, or else Q8_0, or else the first. Messages call the repository "it". */
 mr_status mr_gguf_choose_tagged(char **file, json_t *names, const char *tag, mr_error *err);
