@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 
 declare -A runs=([safetensors]=10000 [config]=2000 [tokenizer]=1500 [template]=10000 [schema]=500
     [gbnf]=2000 [http]=10000 [request]=600 [reply]=10000 [json]=20000 [batch]=2000
-    [frames]=10000 [ranks]=2000 [wire]=10000 [gguf_names]=10000) # 1 or 2 s each
+    [frames]=10000 [ranks]=2000 [wire]=10000 [gguf]=1500 [gguf_names]=10000) # 1 or 2 s each
 targets=() options=()
 for argument in "$@"; do
     if [[ $argument == -* ]]; then options+=("$argument"); else targets+=("$argument"); fi

@@ -19,7 +19,7 @@ target_link_libraries(fuzz_support PUBLIC millrace_server)
 
 add_custom_target(fuzzers)
 foreach(name json safetensors config tokenizer template schema gbnf http request reply batch
-             frames ranks wire gguf_names)
+             frames ranks wire gguf gguf_names)
   add_executable(fuzz_${name} ${name}.c)
   target_link_libraries(fuzz_${name} PRIVATE fuzz_support)
   add_dependencies(fuzzers fuzz_${name})
