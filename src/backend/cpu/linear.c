@@ -10,6 +10,8 @@ enum {
     TILE_ROWS = 48,
     /* Quantised rows are dequantised so many at a time, to stay in the L1 cache. */
     DEQUANTIZED_ROWS = 4,
+    /* For so few tokens it is quicker to dequantise anew for each, in registers. */
+    GEMV_TOKENS = 2,
 };
 
 typedef struct linear_job {
@@ -95,7 +97,11 @@ static void multiply_part(float *y, float *dequantized, const linear_job *job, i
         kernels->multiply(&gemm);
         return;
     }
-    for (int32_t done = 0; done < at.n_rows; done += DEQUANTIZED_ROWS) {
+    bool multiplied = at.n_tokens <= GEMV_TOKENS;
+    for (size_t t = 0; multiplied && t < (size_t)at.n_tokens; t++)
+        multiplied = kernels->gemv(&(mr_cpu_gemv){y + t * TILE_ROWS, weight, at.first_row,
+                                                  at.n_rows, gemm.x + t * width, dequantized});
+    for (int32_t done = 0; !multiplied && done < at.n_rows; done += DEQUANTIZED_ROWS) {
         gemm.y = y + done;
         gemm.n_rows = MR_MIN(at.n_rows - done, DEQUANTIZED_ROWS);
         for (int32_t r = 0; r < gemm.n_rows; r++)

@@ -26,6 +26,15 @@ static void read_stored_row(float *values, const mr_weight *weight, int32_t row)
     mr_weight_read_row(values, &stored, row);
 }
 
+static bool gemv(const mr_cpu_gemv *p)
+{
+    for (int32_t r = 0; r < p->n_rows; r++) {
+        read_stored_row(p->scratch, p->weight, p->first_row + r);
+        p->y[r] = dot((const char *)p->scratch, MR_F32, p->x, p->weight->columns);
+    }
+    return true;
+}
+
 static float exponentiate(float *largest, float *values, int32_t count)
 {
     for (int32_t i = 0; i < count; i++) *largest = MR_MAX(values[i], *largest);
@@ -48,6 +57,7 @@ static void blend(float *sum, float keep, const float *probabilities, const floa
 
 const mr_cpu_kernels *mr_cpu_plain_kernels(void)
 {
-    static const mr_cpu_kernels KERNELS = {"plain", multiply, read_stored_row, exponentiate, blend};
+    static const mr_cpu_kernels KERNELS = {"plain", multiply,     read_stored_row,
+                                           gemv,    exponentiate, blend};
     return &KERNELS;
 }

@@ -1,5 +1,5 @@
 /* The loops of kernels.h, written once with GCC's vector extensions. The file of an instruction set
- * defines these, includes this one, and then supplies the primitives that are declared below:
+ * defines these, includes simd_gemv.h, and then supplies the primitives that are declared below:
  *
  *   TARGET        the attribute that lets a function use the set
  *   LANES         floats in a vector
@@ -22,9 +22,11 @@ typedef float row_sums __attribute__((vector_size(4 * BLOCK_ROWS)));
 
 /* Loads fill a vector, and need no alignment. */
 INLINE shorts load_signed_bytes(const uint8_t *bytes);
+INLINE ints load_bytes(const uint8_t *bytes, bool is_signed);
+INLINE ints load_nibbles(const uint8_t *bytes); /* with anything in the bits above each */
 INLINE ints widen(shorts values);
 INLINE floats from_f16(shorts codes);
-INLINE floats look_up_nibbles(const float table[16], const uint8_t *bytes);
+INLINE floats look_up(const float table[16], ints nibbles);
 INLINE floats multiply_add(floats a, floats b, floats c);
 INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS]); /* each in the same order */
 
@@ -73,7 +75,10 @@ INLINE floats from_e4m3(shorts codes)
     return from_f16((codes * 128 & ~0x4000) | is_nan) * 256.0f;
 }
 
-/* What a vector of elements stands for. Every 4-bit code comes here as a table. */
+static const float E2M1_VALUES[16] = {0,     0.5f,  1,  1.5f,  2,  3,  4,  6,
+                                      -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+
+/* What a vector of elements stands for. E2M1 comes here as a table. */
 INLINE floats decode(const uint8_t *bytes, mr_code code, const float table[16])
 {
     switch (code) {
@@ -82,9 +87,10 @@ INLINE floats decode(const uint8_t *bytes, mr_code code, const float table[16])
     case MR_CODE_F16: return from_f16(load_shorts(bytes));
     case MR_CODE_E4M3: return from_e4m3(load_signed_bytes(bytes));
     case MR_CODE_E5M2: return from_f16(load_signed_bytes(bytes) * 256);
-    case MR_CODE_INT8: return to_floats(widen(load_signed_bytes(bytes)));
-    case MR_CODE_UINT8: return to_floats(widen(load_signed_bytes(bytes) & 0xFF));
-    default: return look_up_nibbles(table, bytes);
+    case MR_CODE_INT8: return to_floats(load_bytes(bytes, true));
+    case MR_CODE_UINT8: return to_floats(load_bytes(bytes, false));
+    case MR_CODE_UINT4: return to_floats(load_nibbles(bytes) & 15);
+    default: return look_up(table, load_nibbles(bytes));
     }
 }
 
@@ -205,15 +211,27 @@ INLINE void read_group(float *values, const uint8_t *bytes, size_t count, mr_cod
     read_elements(values, bytes, count, code, scaled, NULL);
 }
 
+/* At least LANES of them, so that the last vector can overlap the one before. */
+INLINE void widen_elements(float *values, const uint8_t *bytes, size_t count, mr_code code)
+{
+    size_t size = mr_code_bits(code) / 8, last = count - LANES;
+    for (size_t i = 0; i < last; i += LANES)
+        store(values + i, decode(bytes + i * size, code, NULL));
+    store(values + last, decode(bytes + last * size, code, NULL));
+}
+
 /* Widens `count` entries of a grid, from `first` on. */
 TARGET static void read_grid(float *values, const uint8_t *grid, mr_float_type type, size_t first,
                              size_t count)
 {
     const uint8_t *bytes = grid + first * mr_float_size(type);
-    if (type == MR_E4M3 && count >= LANES)
-        read_elements(values, bytes, count, MR_CODE_E4M3, NULL, NULL);
-    else
-        mr_widen(values, bytes, type, count);
+    switch (count >= LANES ? (int)type : -1) {
+    case MR_F32: widen_elements(values, bytes, count, MR_CODE_F32); break;
+    case MR_BF16: widen_elements(values, bytes, count, MR_CODE_BF16); break;
+    case MR_F16: widen_elements(values, bytes, count, MR_CODE_F16); break;
+    case MR_E4M3: widen_elements(values, bytes, count, MR_CODE_E4M3); break;
+    default: mr_widen(values, bytes, type, count);
+    }
 }
 
 INLINE void read_row_of_code(float *values, const mr_weight *weight, int32_t row, mr_code code,
@@ -248,9 +266,6 @@ INLINE void read_row_of_code(float *values, const mr_weight *weight, int32_t row
 
 TARGET static void read_stored_row(float *values, const mr_weight *weight, int32_t row)
 {
-    static const float UINT4[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    static const float E2M1[16] = {0,     0.5f,  1,  1.5f,  2,  3,  4,  6,
-                                   -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
     mr_code code = weight->code;
     bool groups_split_bytes = mr_code_bits(code) == 4 && weight->group_columns % 2 &&
                               weight->group_columns < weight->columns;
@@ -267,11 +282,10 @@ TARGET static void read_stored_row(float *values, const mr_weight *weight, int32
     case MR_CODE_E5M2: read_row_of_code(values, weight, row, MR_CODE_E5M2, NULL); break;
     case MR_CODE_INT8: read_row_of_code(values, weight, row, MR_CODE_INT8, NULL); break;
     case MR_CODE_UINT8: read_row_of_code(values, weight, row, MR_CODE_UINT8, NULL); break;
+    case MR_CODE_UINT4: read_row_of_code(values, weight, row, MR_CODE_UINT4, NULL); break;
     default:
         read_row_of_code(values, weight, row, MR_CODE_TABLE4,
-                         code == MR_CODE_UINT4  ? UINT4
-                         : code == MR_CODE_E2M1 ? E2M1
-                                                : weight->table);
+                         code == MR_CODE_E2M1 ? E2M1_VALUES : weight->table);
     }
 }
 

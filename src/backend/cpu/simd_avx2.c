@@ -7,7 +7,7 @@
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LANES 8
 #define BLOCK_TOKENS 3
-#include "backend/cpu/simd.h"
+#include "backend/cpu/simd_gemv.h"
 
 INLINE shorts load_signed_bytes(const uint8_t *bytes)
 {
@@ -19,17 +19,28 @@ INLINE ints widen(shorts values)
     return (ints)_mm256_cvtepi16_epi32((__m128i)values);
 }
 
+INLINE ints load_bytes(const uint8_t *bytes, bool is_signed)
+{
+    __m128i values = _mm_loadl_epi64((const void *)bytes);
+    return (ints)(is_signed ? _mm256_cvtepi8_epi32(values) : _mm256_cvtepu8_epi32(values));
+}
+
+INLINE ints load_nibbles(const uint8_t *bytes)
+{
+    int32_t word;
+    memcpy(&word, bytes, sizeof word);
+    return word >> (ints){0, 4, 8, 12, 16, 20, 24, 28};
+}
+
 INLINE floats from_f16(shorts codes)
 {
     return _mm256_cvtph_ps((__m128i)codes);
 }
 
-INLINE floats look_up_nibbles(const float table[16], const uint8_t *bytes)
+INLINE floats look_up(const float table[16], ints nibbles)
 {
-    int32_t word;
-    memcpy(&word, bytes, sizeof word);
     /* A permutation reads three bits of each index, and a blend reads the top one. */
-    __m256i indices = (__m256i)(word >> (ints){0, 4, 8, 12, 16, 20, 24, 28});
+    __m256i indices = (__m256i)nibbles;
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), indices),
                             _mm256_permutevar8x32_ps(load(table + 8), indices),
                             (floats)_mm256_slli_epi32(indices, 28));
@@ -51,7 +62,8 @@ INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS])
 const mr_cpu_kernels *mr_cpu_avx2_kernels(void)
 {
 #ifdef __x86_64__
-    static const mr_cpu_kernels KERNELS = {"AVX2", multiply, read_stored_row, exponentiate, blend};
+    static const mr_cpu_kernels KERNELS = {"AVX2", multiply,     read_stored_row,
+                                           gemv,   exponentiate, blend};
     /* Every processor with both of these has F16C. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &KERNELS;
 #endif

@@ -7,7 +7,7 @@
 #define TARGET __attribute__((target("avx512f")))
 #define LANES 16
 #define BLOCK_TOKENS 6
-#include "backend/cpu/simd.h"
+#include "backend/cpu/simd_gemv.h"
 
 INLINE shorts load_signed_bytes(const uint8_t *bytes)
 {
@@ -19,16 +19,27 @@ INLINE ints widen(shorts values)
     return (ints)_mm512_cvtepi16_epi32((__m256i)values);
 }
 
+INLINE ints load_bytes(const uint8_t *bytes, bool is_signed)
+{
+    __m128i values = _mm_loadu_si128((const void *)bytes);
+    return (ints)(is_signed ? _mm512_cvtepi8_epi32(values) : _mm512_cvtepu8_epi32(values));
+}
+
+INLINE ints load_nibbles(const uint8_t *bytes)
+{
+    __m128i low = _mm_loadl_epi64((const void *)bytes);
+    return (ints)_mm512_cvtepu8_epi32(_mm_unpacklo_epi8(low, _mm_srli_epi16(low, 4)));
+}
+
 INLINE floats from_f16(shorts codes)
 {
     return _mm512_cvtph_ps((__m256i)codes);
 }
 
-INLINE floats look_up_nibbles(const float table[16], const uint8_t *bytes)
+INLINE floats look_up(const float table[16], ints nibbles)
 {
-    __m128i low = _mm_loadl_epi64((const void *)bytes);
-    __m512i indices = _mm512_cvtepu8_epi32(_mm_unpacklo_epi8(low, _mm_srli_epi16(low, 4)));
-    return _mm512_permutexvar_ps(indices, load(table)); /* it reads four bits of each index */
+    return _mm512_permutexvar_ps((__m512i)nibbles,
+                                 load(table)); /* it reads four bits of each index */
 }
 
 INLINE floats multiply_add(floats a, floats b, floats c)
@@ -51,8 +62,8 @@ INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS])
 const mr_cpu_kernels *mr_cpu_avx512_kernels(void)
 {
 #ifdef __x86_64__
-    static const mr_cpu_kernels KERNELS = {"AVX-512", multiply, read_stored_row, exponentiate,
-                                           blend};
+    static const mr_cpu_kernels KERNELS = {"AVX-512", multiply,     read_stored_row,
+                                           gemv,      exponentiate, blend};
     if (__builtin_cpu_supports("avx512f")) return &KERNELS;
 #endif
     return NULL;

@@ -2,7 +2,7 @@
 #define TARGET
 #define LANES 4
 #define BLOCK_TOKENS 3
-#include "backend/cpu/simd.h"
+#include "backend/cpu/simd_gemv.h"
 
 INLINE shorts load_signed_bytes(const uint8_t *bytes)
 {
@@ -16,6 +16,16 @@ INLINE ints widen(shorts values)
     return __builtin_convertvector(values, ints);
 }
 
+INLINE ints load_bytes(const uint8_t *bytes, bool is_signed)
+{
+    return widen(load_signed_bytes(bytes)) & (is_signed ? -1 : 0xFF);
+}
+
+INLINE ints load_nibbles(const uint8_t *bytes)
+{
+    return (ints){bytes[0], bytes[0] >> 4, bytes[1], bytes[1] >> 4};
+}
+
 INLINE floats from_f16(shorts codes)
 {
     ints fields = widen(codes) & 0x7FFF, sign = widen(codes) & INT32_MIN;
@@ -24,10 +34,10 @@ INLINE floats from_f16(shorts codes)
     return (floats)((ints)pick(fields < 0x400, to_floats(fields) * 0x1p-24f, normal) | sign);
 }
 
-INLINE floats look_up_nibbles(const float table[16], const uint8_t *bytes)
+INLINE floats look_up(const float table[16], ints nibbles)
 {
-    return (floats){table[bytes[0] & 15], table[bytes[0] >> 4], table[bytes[1] & 15],
-                    table[bytes[1] >> 4]};
+    nibbles &= 15;
+    return (floats){table[nibbles[0]], table[nibbles[1]], table[nibbles[2]], table[nibbles[3]]};
 }
 
 INLINE floats multiply_add(floats a, floats b, floats c)
@@ -50,7 +60,7 @@ INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS])
 
 const mr_cpu_kernels *mr_cpu_portable_kernels(void)
 {
-    static const mr_cpu_kernels KERNELS = {"portable", multiply, read_stored_row, exponentiate,
-                                           blend};
+    static const mr_cpu_kernels KERNELS = {"portable", multiply,     read_stored_row,
+                                           gemv,       exponentiate, blend};
     return &KERNELS;
 }

@@ -114,6 +114,57 @@ static void rows_of_every_code_are_read_exactly(void **state)
                 check_rows(kernels_under_test(state), code, WIDTHS[w], GROUPS[g]);
 }
 
+/* `terms` has a bit each for one zero point, zero points, offsets and row factors. Returns whether
+ * the GEMV takes the format. */
+static bool check_gemv(const mr_cpu_kernels *kernels, mr_code code, int32_t group_columns,
+                       int terms)
+{
+    enum { ROWS = 9, FIRST = 2, COLUMNS = 304, CELLS = ROWS * COLUMNS / 16 };
+    uint64_t seed = code * 1000 + group_columns + terms;
+    uint8_t elements[ROWS * COLUMNS], zeros[CELLS];
+    for (size_t i = 0; i < sizeof elements; i++) /* no NaN in FP8 */
+        elements[i] = random_below(&seed, 256) & (mr_codes[code].is_float ? 0xBF : 0xFF);
+    for (size_t i = 0; i < CELLS; i++) zeros[i] = random_below(&seed, 16);
+    mr_weight weight = {.rows = ROWS, .columns = COLUMNS, .code = code, .elements.data = elements};
+    for (int i = 0; i < 16; i++) weight.table[i] = random_normal(&seed);
+    weight.scale_type = random_below(&seed, MR_E4M3 + 1);
+    uint8_t *grids = unaligned_floats(&seed, weight.scale_type, CELLS + 1);
+    float *factors = random_floats(&seed, ROWS), *x = random_floats(&seed, COLUMNS);
+    weight.zero = terms & 1 ? 3 : 0;
+    weight.row_factors = terms & 8 ? factors : NULL;
+    if (group_columns) {
+        weight.group_rows = 1 + (int32_t)random_below(&seed, 2);
+        weight.group_columns = group_columns;
+        weight.scales.data = grids + 1;
+        weight.zeros = terms & 2 ? zeros : NULL;
+        weight.offsets.data = terms & 4 ? grids + 1 + mr_float_size(weight.scale_type) : NULL;
+    }
+
+    float y[ROWS] = {[ROWS - FIRST] = 7}, row[COLUMNS], expected;
+    bool taken = kernels->gemv(&(mr_cpu_gemv){y, &weight, FIRST, ROWS - FIRST, x, row});
+    for (int32_t r = FIRST; taken && r < ROWS; r++) {
+        kernels->read_stored_row(row, &weight, r);
+        kernels->multiply(&(mr_cpu_gemm){&expected, 1, row, MR_F32, x, 1, 1, COLUMNS});
+        assert_int_equal(mr_f32_bits(y[r - FIRST]), mr_f32_bits(expected));
+    }
+    assert_true(y[ROWS - FIRST] == 7);
+    void *owned[] = {grids, factors, x};
+    for (size_t i = 0; i < MR_COUNT(owned); i++) mr_free(owned[i]);
+    return taken;
+}
+
+static void gemvs_give_the_bits_of_a_batch(void **state)
+{
+    static const int32_t GROUPS[] = {0, 16, 24, 32, 128};
+    for (mr_code code = MR_CODE_E4M3; code <= MR_CODE_TABLE4; code++) {
+        int n_taken = 0;
+        for (size_t g = 0; g < MR_COUNT(GROUPS); g++)
+            for (int terms = 0; terms < 16; terms++)
+                n_taken += check_gemv(kernels_under_test(state), code, GROUPS[g], terms);
+        assert_true(n_taken > 0 || code == MR_CODE_E5M2);
+    }
+}
+
 static void exponentials_are_as_exact_as_floats(void **state)
 {
     const mr_cpu_kernels *kernels = kernels_under_test(state);
@@ -157,6 +208,7 @@ static int test_kernels(const char *name, const mr_cpu_kernels *kernels)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(gemms_agree_and_ignore_their_batch, (void *)kernels),
         cmocka_unit_test_prestate(rows_of_every_code_are_read_exactly, (void *)kernels),
+        cmocka_unit_test_prestate(gemvs_give_the_bits_of_a_batch, (void *)kernels),
         cmocka_unit_test_prestate(exponentials_are_as_exact_as_floats, (void *)kernels),
         cmocka_unit_test_prestate(blends_agree, (void *)kernels),
     };
