@@ -20,22 +20,13 @@ mr_status cli_describe_system(json_t **out, const mr_engine_options *options, mr
     return cli_take_json(out, text, err);
 }
 
-static mr_status describe(json_t **out, mr_model *model, bool random_weights, mr_error *err)
+mr_status cli_describe_config(json_t **out, mr_model *model, mr_error *err)
 {
     *out = NULL;
     char *text;
-    const mr_engine_options options = {.size = sizeof options, .random_weights = random_weights};
-    MR_TRY(mr_model_describe(&text, model, &options, err));
+    const mr_engine_options from_config = {.size = sizeof from_config, .random_weights = true};
+    MR_TRY(mr_model_describe(&text, model, &from_config, err));
     return cli_take_json(out, text, err);
-}
-
-mr_status cli_describe_config(json_t **out, mr_model *model, mr_error *err)
-{
-    MR_TRY(describe(out, model, true, err));
-    if (json_object_get(*out, "layers")) return MR_OK;
-    /* A GGUF file has no random weights: only its own tensors give their formats. */
-    json_decref(*out);
-    return describe(out, model, false, err);
 }
 
 mr_status cli_print_json(json_t *value, mr_error *err)
