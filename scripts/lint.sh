@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs every static check, and fails at the end if any did. With --format, rewrites the files.
-# With --quick, the analyser gives up on a function after a third of its usual steps.
+# With --quick, the analyser gives up on a function after a ninth of its usual steps.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -17,7 +17,7 @@ if [[ ${1:-} == --format ]]; then
 fi
 
 options=(--quiet -p build-lint)
-[[ ${1:-} != --quick ]] || options+=(--extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes=75000})
+[[ ${1:-} != --quick ]] || options+=(--extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes=25000})
 
 tidy() {
     local program=clang-tidy-14
