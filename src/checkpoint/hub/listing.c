@@ -46,9 +46,11 @@ mr_status mr_listing_recall(json_t **names, const mr_repository *repository, mr_
 mr_status mr_listing_of_snapshot(json_t **names, const mr_repository *repository, mr_error *err)
 {
     mr_path folder = mr_snapshot_folder(repository);
-    FTS *walk = fts_open((char *[]){folder.text, NULL}, FTS_LOGICAL | FTS_NOCHDIR, NULL);
     *names = json_object();
-    bool failed = !walk || !*names;
+    if (!*names) return mr_fail_memory(err);
+    /* glibc can close a walk only once it has been read from. */
+    FTS *walk = fts_open((char *[]){folder.text, NULL}, FTS_LOGICAL | FTS_NOCHDIR, NULL);
+    bool failed = !walk;
     for (const FTSENT *entry; !failed && (entry = fts_read(walk));)
         if (entry->fts_info == FTS_F && entry->fts_level > 0)
             failed = json_object_set_new_nocheck(*names, entry->fts_path + strlen(folder.text) + 1,
