@@ -75,14 +75,21 @@ static mr_status cut_grid(mr_weight *out, const mr_weight *whole, const cutter *
     MR_TRY(cut_array(&out->offsets, c, down, across, size));
     MR_TRY(cut_array(&zeros, c, down, across, 1));
     out->zeros = zeros.data;
+    if (!whole->subscale_type) return MR_OK;
+
+    mr_span subscales = {.data = whole->subscales};
+    across = make_axis(columns, whole->subgroup_columns, whole->columns);
+    out->subgroup_columns = across.new_group;
+    MR_TRY(cut_array(&subscales, c, down, across, mr_subscale_size(whole->subscale_type)));
+    out->subscales = subscales.data;
     return MR_OK;
 }
 
 mr_status mr_weight_cut(mr_weight *out, const mr_weight *whole, mr_interval rows,
                         mr_interval columns, const mr_load_context *context, mr_error *err)
 {
-    int bits = mr_code_bits(whole->code), per_byte = MR_MAX(8 / bits, 1);
-    if (columns.first % per_byte || (whole->permutation && columns.count != whole->columns))
+    const mr_code_traits *code = &mr_codes[whole->code];
+    if (columns.first % code->run || (whole->permutation && columns.count != whole->columns))
         return mr_fail(err, MR_ERR_UNSUPPORTED,
                        "%s cannot be cut at its input %d; choose another --tensor-parallel-size",
                        whole->name, columns.first ? columns.first : columns.count);
@@ -99,8 +106,8 @@ mr_status mr_weight_cut(mr_weight *out, const mr_weight *whole, mr_interval rows
     const axis one = make_axis((mr_interval){0, 1}, 1, 1),
                each_row = make_axis(rows, 1, whole->rows);
     mr_span factors = {.data = whole->row_factors}, order = {.data = whole->permutation};
-    MR_TRY(cut_array(&out->elements, &c, each_row, make_axis(columns, per_byte, whole->columns),
-                     bits * per_byte / 8));
+    MR_TRY(cut_array(&out->elements, &c, each_row, make_axis(columns, code->run, whole->columns),
+                     code->run_bytes));
     MR_TRY(cut_array(&factors, &c, each_row, one, sizeof *whole->row_factors));
     MR_TRY(cut_array(&order, &c, one, make_axis(columns, 1, whole->columns),
                      sizeof *whole->permutation));

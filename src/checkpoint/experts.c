@@ -80,7 +80,8 @@ bool mr_weights_are_alike(const mr_weight *a, const mr_weight *b)
 {
     return a->rows == b->rows && a->columns == b->columns && a->code == b->code &&
            a->group_rows == b->group_rows && a->group_columns == b->group_columns &&
-           a->scale_type == b->scale_type &&
+           a->scale_type == b->scale_type && a->subscale_type == b->subscale_type &&
+           a->subgroup_columns == b->subgroup_columns &&
            mr_span_exists(a->scales) == mr_span_exists(b->scales) &&
            mr_span_exists(a->offsets) == mr_span_exists(b->offsets) &&
            !a->row_factors == !b->row_factors && !a->permutation && !b->permutation &&

@@ -76,11 +76,16 @@ mr_status mr_weight_split(mr_weight *first, mr_weight *second, const mr_weight *
     size_t across = mr_weight_grid_columns(whole), size = mr_float_size(whole->scale_type);
     mr_span zeros[2] = {{whole->zeros, .size = mr_weight_grid_rows(whole) * across}};
     mr_span factors[2] = {{whole->row_factors, .size = whole->rows * sizeof(float)}};
+    size_t pitch = mr_weight_subscale_pitch(whole);
+    mr_span subscales[2] = {{whole->subscales, .size = whole->rows * pitch}};
     MR_TRY(halve(&first->elements, &second->elements, own, row_bytes, context, err));
     MR_TRY(halve(&first->scales, &second->scales, grid, across * size, context, err));
     MR_TRY(halve(&first->offsets, &second->offsets, grid, across * size, context, err));
     MR_TRY(halve(&zeros[0], &zeros[1], grid, across, context, err));
     MR_TRY(halve(&factors[0], &factors[1], own, sizeof(float), context, err));
+    MR_TRY(halve(&subscales[0], &subscales[1], own, pitch, context, err));
+    first->subscales = subscales[0].data;
+    second->subscales = subscales[1].data;
     first->zeros = zeros[0].data;
     second->zeros = zeros[1].data;
     first->row_factors = factors[0].data;

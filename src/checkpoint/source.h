@@ -84,6 +84,7 @@ struct mr_source {
 
     const mr_source_type *type;
     bool is_quantized;          /* its layers are stored so, although it has no dialect */
+    bool overflows_f16;         /* its activations do, whatever type its matrices have */
     float embedding_scale;      /* if not 0, it replaces the family's */
     uint64_t parameters, bytes; /* read so far, as stored after any quantising */
     void *state;                /* the type's own, in the arena */

@@ -4,17 +4,11 @@
 
 #include "base/error.h"
 
-const float mr_nf4_table[16] = {
-    -1.0f,         -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f,
-    -0.091050036f, 0.0f,        0.0795803f,   0.1609302f,  0.2461123f,   0.33791524f,
-    0.44070983f,   0.562617f,   0.72295684f,  1.0f,
-};
-
 bool mr_weight_grid_is_row_factors(const mr_weight *weight)
 {
     return mr_weight_grid_columns(weight) == 1 && !weight->zeros &&
            !mr_span_exists(weight->offsets) && weight->code != MR_CODE_E2M1 &&
-           weight->code != MR_CODE_TABLE4;
+           !mr_code_has_table(weight->code) && !weight->subscale_type;
 }
 
 void mr_weight_drop_grid(mr_weight *weight)
@@ -27,7 +21,7 @@ void mr_weight_drop_grid(mr_weight *weight)
 size_t mr_weight_bytes(const mr_weight *weight)
 {
     size_t groups = mr_weight_grid_rows(weight) * mr_weight_grid_columns(weight);
-    size_t bytes = weight->rows * mr_weight_row_bytes(weight);
+    size_t bytes = weight->rows * (mr_weight_row_bytes(weight) + mr_weight_subscale_pitch(weight));
     if (mr_span_exists(weight->scales)) bytes += mr_weight_grid_bytes(weight);
     if (mr_span_exists(weight->offsets)) bytes += mr_weight_grid_bytes(weight);
     if (weight->zeros) bytes += groups;
@@ -41,6 +35,8 @@ void mr_weight_format_name(char name[64], const mr_weight *weight)
     char grid[32] = "";
     if (weight->group_rows > 1)
         snprintf(grid, sizeof grid, "-b%dx%d", weight->group_rows, weight->group_columns);
+    else if (weight->subscale_type)
+        snprintf(grid, sizeof grid, "-g%d/%d", weight->group_columns, weight->subgroup_columns);
     else if (weight->group_rows == 1)
         snprintf(grid, sizeof grid, "-g%d", weight->group_columns);
     snprintf(name, 64, "%s%s%s%s%s", mr_codes[weight->code].name, grid,
@@ -55,21 +51,21 @@ mr_status mr_weight_make_resident(mr_weight *weight, mr_arena *arena, mr_pool *p
     return mr_span_load(&weight->offsets, arena, pool, err);
 }
 
-/* What the `count` elements from column `first` of a row stand for. `first` is even. */
+/* What the `count` elements from column `first` of a row stand for. `first` starts a run. */
 static void decode(float *values, const mr_weight *weight, const uint8_t *row, size_t first,
                    size_t count)
 {
-    const uint8_t *bytes = row + first * mr_code_bits(weight->code) / 8;
+    const mr_code_traits *code = &mr_codes[weight->code];
+    const uint8_t *bytes = row + mr_code_bytes(weight->code, first);
+    const mr_iq3_run *runs = (const void *)bytes;
+    int bits = mr_code_bits(weight->code);
+    if (code->is_float) {
+        mr_widen(values, bytes, code->float_type, count);
+        return;
+    }
     switch (weight->code) {
-    default: mr_widen(values, bytes, mr_codes[weight->code].float_type, count); break;
     case MR_CODE_INT8:
         for (size_t i = 0; i < count; i++) values[i] = (int8_t)bytes[i];
-        break;
-    case MR_CODE_UINT8:
-        for (size_t i = 0; i < count; i++) values[i] = bytes[i];
-        break;
-    case MR_CODE_UINT4:
-        for (size_t i = 0; i < count; i++) values[i] = mr_nibble(bytes, i);
         break;
     case MR_CODE_E2M1:
         for (size_t i = 0; i < count; i++) values[i] = mr_from_e2m1(mr_nibble(bytes, i));
@@ -77,6 +73,24 @@ static void decode(float *values, const mr_weight *weight, const uint8_t *row, s
     case MR_CODE_TABLE4:
         for (size_t i = 0; i < count; i++) values[i] = weight->table[mr_nibble(bytes, i)];
         break;
+    case MR_CODE_IQ3:
+        for (size_t i = 0; i < count; i++)
+            values[i] = weight->table[mr_iq3_nibbles(&runs[i / 32], i / 8 % 4) >> i % 8 * 4 & 15];
+        break;
+    default:
+        for (size_t i = 0; i < count; i++) values[i] = mr_packed_element(bytes, bits, i);
+    }
+}
+
+static void apply_subscales(float *scale, float *offset, const mr_weight *weight, size_t row,
+                            size_t subgroup)
+{
+    const uint8_t *own = weight->subscales + row * mr_weight_subscale_pitch(weight) +
+                         subgroup * mr_subscale_size(weight->subscale_type);
+    switch (weight->subscale_type) {
+    case MR_SUBSCALE_UINT4_PAIR: *scale *= mr_nibble(own, 0), *offset *= mr_nibble(own, 1); break;
+    case MR_SUBSCALE_UINT6_PAIR: *scale *= own[0], *offset *= own[1]; break;
+    default: *scale *= (int8_t)*own;
     }
 }
 
@@ -84,14 +98,15 @@ static void apply_grid(float *values, const mr_weight *weight, int32_t row, size
                        size_t count)
 {
     const void *scales = weight->scales.data, *offsets = weight->offsets.data;
-    size_t width = weight->group_columns;
+    size_t width = weight->subscale_type ? weight->subgroup_columns : weight->group_columns;
     size_t row_start = row / weight->group_rows * mr_weight_grid_columns(weight);
     for (size_t i = 0; i < count;) {
-        size_t group = (first + i) / width, at = row_start + group;
+        size_t part = (first + i) / width, at = row_start + (first + i) / weight->group_columns;
         float zero = weight->zeros ? weight->zeros[at] : weight->zero;
         float scale = scales ? mr_float_at(scales, weight->scale_type, at) : 1;
         float offset = offsets ? mr_float_at(offsets, weight->scale_type, at) : 0;
-        for (size_t end = MR_MIN(count, (group + 1) * width - first); i < end; i++)
+        if (weight->subscale_type) apply_subscales(&scale, &offset, weight, row, part);
+        for (size_t end = MR_MIN(count, (part + 1) * width - first); i < end; i++)
             values[i] = (values[i] - zero) * scale + offset;
     }
 }

@@ -4,41 +4,27 @@
  *
  *     value = ((element[r][c] - zeros[g]) * scales[g] + offsets[g]) * row_factors[r]
  *
- * and it multiplies input permutation[c]. An absent array drops out of the formula. */
+ * and it multiplies input permutation[c]. An absent array drops out of the formula.
+ *
+ * Scales may have two levels, as in GGUF's K-quants. A group is then divided into subgroups, each
+ * with small integers that multiply the group's scale and its offset. */
 #pragma once
 
-#include "base/numbers.h"
+#include "checkpoint/codes.h"
 #include "checkpoint/span.h"
 
-/* The number format of the stored elements. */
-typedef enum mr_code {
-    MR_CODE_F32,
-    MR_CODE_BF16,
-    MR_CODE_F16,
-    MR_CODE_E4M3,
-    MR_CODE_E5M2,
-    MR_CODE_INT8, /* two's complement */
-    MR_CODE_UINT8,
-    MR_CODE_UINT4,
-    MR_CODE_E2M1,
-    MR_CODE_TABLE4, /* an index into `table` */
-} mr_code;
+/* What a subgroup stores. */
+typedef enum mr_subscale_type {
+    MR_SUBSCALE_NONE,
+    MR_SUBSCALE_INT8,       /* a multiplier of the scale, in two's complement */
+    MR_SUBSCALE_UINT4_PAIR, /* one of the scale in the low nibble, and one of the offset */
+    MR_SUBSCALE_UINT6_PAIR, /* the same in two bytes */
+} mr_subscale_type;
 
-typedef struct mr_code_traits {
-    const char *name;
-    int bits;
-    bool is_float; /* an element is a number of `float_type` */
-    mr_float_type float_type;
-} mr_code_traits;
-
-/* Static, so that the traits of a constant code are constants in the CPU's inner loops. */
-static const mr_code_traits mr_codes[] = {
-    [MR_CODE_F32] = {"f32", 32, true, MR_F32},   [MR_CODE_BF16] = {"bf16", 16, true, MR_BF16},
-    [MR_CODE_F16] = {"f16", 16, true, MR_F16},   [MR_CODE_E4M3] = {"e4m3", 8, true, MR_E4M3},
-    [MR_CODE_E5M2] = {"e5m2", 8, true, MR_E5M2}, [MR_CODE_INT8] = {"int8", .bits = 8},
-    [MR_CODE_UINT8] = {"uint8", .bits = 8},      [MR_CODE_UINT4] = {"uint4", .bits = 4},
-    [MR_CODE_E2M1] = {"e2m1", .bits = 4},        [MR_CODE_TABLE4] = {"table4", .bits = 4},
-};
+static inline size_t mr_subscale_size(mr_subscale_type type)
+{
+    return type == MR_SUBSCALE_UINT6_PAIR ? 2 : type != MR_SUBSCALE_NONE;
+}
 
 #define MR_NVFP4_BLOCK 16 /* weights, or inputs, that share a scale */
 
@@ -77,40 +63,34 @@ typedef struct mr_weight {
     const char *name;      /* its module's, for messages */
     int32_t rows, columns; /* outputs, inputs */
     mr_code code;
-    /* Row-major, each row starting on a byte; of two 4-bit elements the first is the low nibble.
-     * A random weight has no elements: the back end makes values of about 1 / sqrt(columns) from a
-     * hash of the name. For a quantised one it makes uniformly random codes instead (in FP8,
-     * between -1 and 1), and the arrays below scale them to that size. */
+    /* Row-major, in whole runs of the code. A random weight has no elements: the back end makes
+     * values of about 1 / sqrt(columns) from a hash of the name. For a quantised one it makes
+     * uniformly random codes instead (in FP8, between -1 and 1), and the arrays below scale them to
+     * that size. */
     mr_span elements;
     float table[16];
 
+    /* The codes of 2, 3, 5 and 6 bits always have a grid, and IQ3 has subscales too. */
     int32_t group_rows, group_columns; /* the last group each way may be short; 0 without a grid */
     mr_float_type scale_type;          /* of scales and offsets */
     mr_span scales, offsets;           /* row-major grids */
     const uint8_t *zeros;              /* a row-major grid; only with the unsigned codes */
     int32_t zero;                      /* the zero point of every group, if there are no `zeros` */
 
+    /* Only with codes of at most 6 bits, and groups of one row that have F16 scales and no `zeros`.
+     * The type is a pair if, and only if, there are offsets. */
+    mr_subscale_type subscale_type;
+    int32_t subgroup_columns; /* a power of two that divides group_columns; 0 without subscales */
+    const uint8_t *subscales; /* a row-major grid */
+
     const float *row_factors;   /* [rows] */
     const int32_t *permutation; /* [columns] */
     mr_input_format input;
 } mr_weight;
 
-static inline int mr_code_bits(mr_code code)
-{
-    return mr_codes[code].bits;
-}
-
-static inline bool mr_code_is_quantized(mr_code code)
-{
-    return mr_code_bits(code) <= 8;
-}
-
-/* The values of NF4's codes: quantiles of the normal distribution, scaled to end at -1 and 1. */
-extern const float mr_nf4_table[16];
-
 static inline size_t mr_weight_row_bytes(const mr_weight *weight)
 {
-    return MR_DIVIDE_UP((size_t)weight->columns * mr_code_bits(weight->code), 8);
+    return mr_code_bytes(weight->code, weight->columns);
 }
 
 /* The grid's size in scale groups: 0 by 0 where there is none. */
@@ -131,10 +111,12 @@ static inline size_t mr_weight_grid_bytes(const mr_weight *weight)
            mr_float_size(weight->scale_type);
 }
 
-/* One of a run of 4-bit elements. */
-static inline uint8_t mr_nibble(const uint8_t *bytes, size_t index)
+/* The bytes of one row's subscales. */
+static inline size_t mr_weight_subscale_pitch(const mr_weight *weight)
 {
-    return bytes[index / 2] >> index % 2 * 4 & 15;
+    if (!weight->subscale_type) return 0;
+    return MR_DIVIDE_UP((size_t)weight->columns, weight->subgroup_columns) *
+           mr_subscale_size(weight->subscale_type);
 }
 
 /* Whether the grid is no more than a factor for each row, which is then how a weight holds it.

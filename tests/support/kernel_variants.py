@@ -61,6 +61,14 @@ MODELS = {
     "deterministic": ("Qwen3.6-27B-FP8", None, {}, f"{DEFAULTS} --deterministic"),
 }
 
+# A shape in bench/models, a recipe of bench/random_gguf.py, and changes to the config.
+GGUF_MODELS = {
+    "q4_k_m": ("Llama-3.1-8B", "Q4_K_M", {}),
+    "q4_k_m-experts": ("Qwen3-30B-A3B", "Q4_K_M", {"num_experts": 16}),
+    "q3_k": ("Llama-3.2-1B", "Q3_K", {}),
+    "iq3_s": ("Llama-3.2-1B", "IQ3_S", {}),
+}
+
 # In place of a model: a program of tests/backend/cuda/drivers that prepares operators itself.
 # The cache folder is its first argument.
 DRIVERS = {
@@ -138,6 +146,22 @@ VARIANTS = {
         ("rows", "SCHEME=NVFP4"),
         ("tile_scales", "", BLACKWELL),
     ],
+    "q4_k_m": [
+        ("gemv", "CODE=UINT4 TOKENS=1 EPILOGUE=GLU", AMPERE_AND_HOPPER),
+        ("gemv", "CODE=UINT6 TOKENS=1 EPILOGUE=ADD"),
+        ("gemm_tiled", "CODE=UINT6 TOKENS=64", (80,)),
+        ("gemm_persistent", "CODE=UINT4 TOKENS=128 EPILOGUE=GLU", HOPPER),
+        ("gemm_tma", "CODE=UINT6 TOKENS=64 EPILOGUE=ADD", HOPPER),
+    ],
+    "q4_k_m-experts": [
+        ("moe_gemv_down", "CODE=UINT6", HOPPER),
+        ("moe_persistent", "CODE=UINT6 TOKENS=128", HOPPER),
+    ],
+    "q3_k": [
+        ("gemm_tiled", "BITS=2 TOKENS=32 EPILOGUE=GLU", (80,)),
+        ("gemm_tma", "BITS=2 TOKENS=32", HOPPER),
+    ],
+    "iq3_s": [("gemv", "HAS_CODEBOOK=1 TOKENS=1 EPILOGUE=GLU", HOPPER)],
     "gemma": [
         ("attention_decode", "HEAD_SIZE=512"),
         ("attention_prefill", "HEAD_SIZE=512", NOT_HOPPER),

@@ -14,25 +14,15 @@ typedef struct mr_cpu_gemm {
     int32_t n_tokens, n_rows, n_columns;
 } mr_cpu_gemm;
 
-/* The same for one token, and some rows of a quantised weight in the order of its stored columns.
- */
-typedef struct mr_cpu_gemv {
-    float *y;
-    const mr_weight *weight;
-    int32_t first_row, n_rows;
-    const float *x;
-    float *scratch; /* [columns] */
-} mr_cpu_gemv;
-
-enum { MR_CPU_GEMV_STEP = 16 }; /* columns, which must divide the width and the scale groups */
-
 typedef struct mr_cpu_kernels {
     const char *name;
     void (*multiply)(const mr_cpu_gemm *gemm);
     /* Dequantises as mr_weight_read_row() does, but in the order of the stored columns. */
-    void (*read_stored_row)(float *values, const mr_weight *weight, int32_t row);
-    /* Gives the bits of read_stored_row() and multiply(), sooner; or false, for a rare format. */
-    bool (*gemv)(const mr_cpu_gemv *gemv);
+    void (*read_stored_rows)(float *values, const mr_weight *weight, int32_t first_row,
+                             int32_t n_rows);
+    /* For one token, gives the bits of read_stored_rows() and multiply(), sooner; or declines. */
+    bool (*gemv)(float *y, const mr_weight *weight, int32_t first_row, int32_t n_rows,
+                 const float *x);
     /* A step of online softmax: raises `*largest` to the largest of the values, replaces each value
      * v with exp(v - *largest), and returns their sum. */
     float (*exponentiate)(float *largest, float *values, int32_t count);

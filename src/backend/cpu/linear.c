@@ -99,13 +99,12 @@ static void multiply_part(float *y, float *dequantized, const linear_job *job, i
     }
     bool multiplied = at.n_tokens <= GEMV_TOKENS;
     for (size_t t = 0; multiplied && t < (size_t)at.n_tokens; t++)
-        multiplied = kernels->gemv(&(mr_cpu_gemv){y + t * TILE_ROWS, weight, at.first_row,
-                                                  at.n_rows, gemm.x + t * width, dequantized});
+        multiplied =
+            kernels->gemv(y + t * TILE_ROWS, weight, at.first_row, at.n_rows, gemm.x + t * width);
     for (int32_t done = 0; !multiplied && done < at.n_rows; done += DEQUANTIZED_ROWS) {
         gemm.y = y + done;
         gemm.n_rows = MR_MIN(at.n_rows - done, DEQUANTIZED_ROWS);
-        for (int32_t r = 0; r < gemm.n_rows; r++)
-            kernels->read_stored_row(dequantized + r * width, weight, at.first_row + done + r);
+        kernels->read_stored_rows(dequantized, weight, at.first_row + done, gemm.n_rows);
         kernels->multiply(&gemm);
     }
 }

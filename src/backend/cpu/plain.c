@@ -19,20 +19,20 @@ static void multiply(const mr_cpu_gemm *p)
                 dot((const char *)p->w + r * row_bytes, p->type, p->x + t * width, p->n_columns);
 }
 
-static void read_stored_row(float *values, const mr_weight *weight, int32_t row)
+static void read_stored_rows(float *values, const mr_weight *weight, int32_t first_row,
+                             int32_t n_rows)
 {
     mr_weight stored = *weight;
     stored.permutation = NULL;
-    mr_weight_read_row(values, &stored, row);
+    for (int32_t r = 0; r < n_rows; r++, values += weight->columns)
+        mr_weight_read_row(values, &stored, first_row + r);
 }
 
-static bool gemv(const mr_cpu_gemv *p)
+static bool gemv(float *y, const mr_weight *weight, int32_t first_row, int32_t n_rows,
+                 const float *x)
 {
-    for (int32_t r = 0; r < p->n_rows; r++) {
-        read_stored_row(p->scratch, p->weight, p->first_row + r);
-        p->y[r] = dot((const char *)p->scratch, MR_F32, p->x, p->weight->columns);
-    }
-    return true;
+    (void)y, (void)weight, (void)first_row, (void)n_rows, (void)x;
+    return false;
 }
 
 static float exponentiate(float *largest, float *values, int32_t count)
@@ -57,7 +57,7 @@ static void blend(float *sum, float keep, const float *probabilities, const floa
 
 const mr_cpu_kernels *mr_cpu_plain_kernels(void)
 {
-    static const mr_cpu_kernels KERNELS = {"plain", multiply,     read_stored_row,
+    static const mr_cpu_kernels KERNELS = {"plain", multiply,     read_stored_rows,
                                            gemv,    exponentiate, blend};
     return &KERNELS;
 }

@@ -1,5 +1,6 @@
 /* The loops of kernels.h, written once with GCC's vector extensions. The file of an instruction set
- * defines these, includes simd_gemv.h, and then supplies the primitives that are declared below:
+ * defines these, includes simd_quantized.h, and then supplies the primitives that are declared
+ * below:
  *
  *   TARGET        the attribute that lets a function use the set
  *   LANES         floats in a vector
@@ -23,10 +24,11 @@ typedef float row_sums __attribute__((vector_size(4 * BLOCK_ROWS)));
 /* Loads fill a vector, and need no alignment. */
 INLINE shorts load_signed_bytes(const uint8_t *bytes);
 INLINE ints load_bytes(const uint8_t *bytes, bool is_signed);
-INLINE ints load_nibbles(const uint8_t *bytes); /* with anything in the bits above each */
 INLINE ints widen(shorts values);
 INLINE floats from_f16(shorts codes);
+INLINE floats from_low_bits(ints values, int bits); /* of unsigned integers, up to 6 */
 INLINE floats look_up(const float table[16], ints nibbles);
+INLINE floats permute(floats values, ints lanes);
 INLINE floats multiply_add(floats a, floats b, floats c);
 INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS]); /* each in the same order */
 
@@ -75,11 +77,8 @@ INLINE floats from_e4m3(shorts codes)
     return from_f16((codes * 128 & ~0x4000) | is_nan) * 256.0f;
 }
 
-static const float E2M1_VALUES[16] = {0,     0.5f,  1,  1.5f,  2,  3,  4,  6,
-                                      -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
-
-/* What a vector of elements stands for. E2M1 comes here as a table. */
-INLINE floats decode(const uint8_t *bytes, mr_code code, const float table[16])
+/* What a vector of elements of 8 bits or more stands for. */
+INLINE floats decode(const uint8_t *bytes, mr_code code)
 {
     switch (code) {
     case MR_CODE_F32: return load(bytes);
@@ -87,19 +86,16 @@ INLINE floats decode(const uint8_t *bytes, mr_code code, const float table[16])
     case MR_CODE_F16: return from_f16(load_shorts(bytes));
     case MR_CODE_E4M3: return from_e4m3(load_signed_bytes(bytes));
     case MR_CODE_E5M2: return from_f16(load_signed_bytes(bytes) * 256);
-    case MR_CODE_INT8: return to_floats(load_bytes(bytes, true));
-    case MR_CODE_UINT8: return to_floats(load_bytes(bytes, false));
-    case MR_CODE_UINT4: return to_floats(load_nibbles(bytes) & 15);
-    default: return look_up(table, load_nibbles(bytes));
+    default: return to_floats(load_bytes(bytes, code == MR_CODE_INT8));
     }
 }
 
 /* The same for fewer elements than a vector holds, with zero bits after them. */
-INLINE floats decode_few(const uint8_t *bytes, mr_code code, const float table[16], size_t count)
+INLINE floats decode_few(const uint8_t *bytes, mr_code code, size_t count)
 {
     uint8_t padded[sizeof(floats)] = {0};
-    memcpy(padded, bytes, MR_DIVIDE_UP(count * mr_code_bits(code), 8));
-    return decode(padded, code, table);
+    memcpy(padded, bytes, mr_code_bytes(code, count));
+    return decode(padded, code);
 }
 
 /* ---- GEMM ------------------------------------------------------------------------------------ */
@@ -119,10 +115,10 @@ INLINE void multiply_block(const mr_cpu_gemm *p, mr_code code, int32_t row, int3
     floats w_end[BLOCK_ROWS], x_end[BLOCK_TOKENS], sums[BLOCK_TOKENS][BLOCK_ROWS];
     if (whole < width) {
         for (int r = 0; r < BLOCK_ROWS; r++)
-            w_end[r] = decode_few(w[r] + whole * size, code, NULL, width - whole);
+            w_end[r] = decode_few(w[r] + whole * size, code, width - whole);
         for (int t = 0; t < n_tokens; t++)
-            x_end[t] = decode_few((const uint8_t *)(x + t * width + whole), MR_CODE_F32, NULL,
-                                  width - whole);
+            x_end[t] =
+                decode_few((const uint8_t *)(x + t * width + whole), MR_CODE_F32, width - whole);
     }
     unrolled_for (int t = 0; t < n_tokens; t++)
         unrolled_for (int r = 0; r < BLOCK_ROWS; r++)
@@ -137,7 +133,7 @@ INLINE void multiply_block(const mr_cpu_gemm *p, mr_code code, int32_t row, int3
         floats inputs[BLOCK_TOKENS];
         unrolled_for (int t = 0; t < n_tokens; t++) inputs[t] = load(x + t * width + c);
         unrolled_for (int r = 0; r < BLOCK_ROWS; r++) {
-            floats weights = decode(w[r] + c * size, code, NULL);
+            floats weights = decode(w[r] + c * size, code);
             unrolled_for (int t = 0; t < n_tokens; t++)
                 sums[t][r] = multiply_add(weights, inputs[t], sums[t][r]);
         }
@@ -171,121 +167,6 @@ TARGET static void multiply(const mr_cpu_gemm *gemm)
     case MR_BF16: multiply_code(&p, MR_CODE_BF16); break;
     case MR_F16: multiply_code(&p, MR_CODE_F16); break;
     default: multiply_code(&p, MR_CODE_F32); break;
-    }
-}
-
-/* ---- Quantised rows -------------------------------------------------------------------------- */
-
-/* The terms of weight.h's formula in one scale group. */
-typedef struct group_terms {
-    float zero, scale, offset, factor;
-} group_terms;
-
-INLINE floats apply_terms(floats elements, const group_terms *terms)
-{
-    return terms ? ((elements - terms->zero) * terms->scale + terms->offset) * terms->factor
-                 : elements;
-}
-
-INLINE void read_elements(float *values, const uint8_t *bytes, size_t count, mr_code code,
-                          const float table[16], const group_terms *terms)
-{
-    size_t c = 0, bits = mr_code_bits(code);
-    for (; c + LANES <= count; c += LANES, bytes += LANES * bits / 8)
-        store(values + c, apply_terms(decode(bytes, code, table), terms));
-    if (c == count) return;
-    floats last = apply_terms(decode_few(bytes, code, table, count - c), terms);
-    memcpy(values + c, &last, (count - c) * sizeof *values);
-}
-
-INLINE void read_group(float *values, const uint8_t *bytes, size_t count, mr_code code,
-                       const float table[16], const group_terms *terms)
-{
-    if (code != MR_CODE_TABLE4) {
-        read_elements(values, bytes, count, code, NULL, terms);
-        return;
-    }
-    float scaled[16]; /* the terms apply to the table, and so cost nothing for each element */
-    unrolled_for (int i = 0; i < 16; i += LANES)
-        store(scaled + i, apply_terms(load(table + i), terms));
-    read_elements(values, bytes, count, code, scaled, NULL);
-}
-
-/* At least LANES of them, so that the last vector can overlap the one before. */
-INLINE void widen_elements(float *values, const uint8_t *bytes, size_t count, mr_code code)
-{
-    size_t size = mr_code_bits(code) / 8, last = count - LANES;
-    for (size_t i = 0; i < last; i += LANES)
-        store(values + i, decode(bytes + i * size, code, NULL));
-    store(values + last, decode(bytes + last * size, code, NULL));
-}
-
-/* Widens `count` entries of a grid, from `first` on. */
-TARGET static void read_grid(float *values, const uint8_t *grid, mr_float_type type, size_t first,
-                             size_t count)
-{
-    const uint8_t *bytes = grid + first * mr_float_size(type);
-    switch (count >= LANES ? (int)type : -1) {
-    case MR_F32: widen_elements(values, bytes, count, MR_CODE_F32); break;
-    case MR_BF16: widen_elements(values, bytes, count, MR_CODE_BF16); break;
-    case MR_F16: widen_elements(values, bytes, count, MR_CODE_F16); break;
-    case MR_E4M3: widen_elements(values, bytes, count, MR_CODE_E4M3); break;
-    default: mr_widen(values, bytes, type, count);
-    }
-}
-
-INLINE void read_row_of_code(float *values, const mr_weight *weight, int32_t row, mr_code code,
-                             const float table[16])
-{
-    enum { GROUPS = 64 }; /* widened at a time */
-    const uint8_t *bytes =
-        (const uint8_t *)weight->elements.data + row * mr_weight_row_bytes(weight);
-    size_t width = weight->columns;
-    size_t size = weight->group_rows ? (size_t)weight->group_columns : width;
-    size_t n_groups = MR_DIVIDE_UP(width, size);
-    size_t first_group = weight->group_rows ? row / weight->group_rows * n_groups : 0;
-    float factor = weight->row_factors ? weight->row_factors[row] : 1;
-
-    for (size_t done = 0; done < n_groups; done += GROUPS) {
-        float scales[GROUPS], offsets[GROUPS];
-        size_t count = MR_MIN(n_groups - done, (size_t)GROUPS), at = first_group + done;
-        if (weight->scales.data)
-            read_grid(scales, weight->scales.data, weight->scale_type, at, count);
-        if (weight->offsets.data)
-            read_grid(offsets, weight->offsets.data, weight->scale_type, at, count);
-        for (size_t i = 0, c = done * size; i < count; i++, c += size) {
-            group_terms terms = {.zero = weight->zeros ? weight->zeros[at + i] : weight->zero,
-                                 .scale = weight->scales.data ? scales[i] : 1,
-                                 .offset = weight->offsets.data ? offsets[i] : 0,
-                                 .factor = factor};
-            read_group(values + c, bytes + c * mr_code_bits(code) / 8, MR_MIN(size, width - c),
-                       code, table, &terms);
-        }
-    }
-}
-
-TARGET static void read_stored_row(float *values, const mr_weight *weight, int32_t row)
-{
-    mr_code code = weight->code;
-    bool groups_split_bytes = mr_code_bits(code) == 4 && weight->group_columns % 2 &&
-                              weight->group_columns < weight->columns;
-    if (groups_split_bytes) {
-        mr_cpu_plain_kernels()->read_stored_row(values, weight, row);
-        return;
-    }
-    /* With a constant code, each call compiles to a loop of its own. */
-    switch (code) {
-    case MR_CODE_F32: read_row_of_code(values, weight, row, MR_CODE_F32, NULL); break;
-    case MR_CODE_BF16: read_row_of_code(values, weight, row, MR_CODE_BF16, NULL); break;
-    case MR_CODE_F16: read_row_of_code(values, weight, row, MR_CODE_F16, NULL); break;
-    case MR_CODE_E4M3: read_row_of_code(values, weight, row, MR_CODE_E4M3, NULL); break;
-    case MR_CODE_E5M2: read_row_of_code(values, weight, row, MR_CODE_E5M2, NULL); break;
-    case MR_CODE_INT8: read_row_of_code(values, weight, row, MR_CODE_INT8, NULL); break;
-    case MR_CODE_UINT8: read_row_of_code(values, weight, row, MR_CODE_UINT8, NULL); break;
-    case MR_CODE_UINT4: read_row_of_code(values, weight, row, MR_CODE_UINT4, NULL); break;
-    default:
-        read_row_of_code(values, weight, row, MR_CODE_TABLE4,
-                         code == MR_CODE_E2M1 ? E2M1_VALUES : weight->table);
     }
 }
 

@@ -7,7 +7,7 @@
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LANES 8
 #define BLOCK_TOKENS 3
-#include "backend/cpu/simd_gemv.h"
+#include "backend/cpu/simd_quantized.h"
 
 INLINE shorts load_signed_bytes(const uint8_t *bytes)
 {
@@ -25,11 +25,28 @@ INLINE ints load_bytes(const uint8_t *bytes, bool is_signed)
     return (ints)(is_signed ? _mm256_cvtepi8_epi32(values) : _mm256_cvtepu8_epi32(values));
 }
 
-INLINE ints load_nibbles(const uint8_t *bytes)
+/* Every lane gets the same window of bytes. If that is wider than a lane, the lane shuffles the two
+ * bytes that hold its element. */
+INLINE ints load_packed(const uint8_t *step, int bits, int index)
 {
-    int32_t word;
-    memcpy(&word, bytes, sizeof word);
-    return word >> (ints){0, 4, 8, 12, 16, 20, 24, 28};
+    int size = bits <= 4 ? 4 : 8, first = bits * index, start = MR_MIN(first, 4 * bits - size);
+    ints bit = (ints){0, 1, 2, 3, 4, 5, 6, 7} * bits + 8 * (first - start);
+    const void *from = step + start;
+    if (size == 4) return (ints)_mm256_broadcastd_epi32(_mm_loadu_si32(from)) >> bit;
+    __m256i window = _mm256_broadcastq_epi64(_mm_loadl_epi64(from));
+    return (ints)_mm256_shuffle_epi8(window, (__m256i)((bit >> 3) * 0x101 + 0x100)) >> (bit & 7);
+}
+
+INLINE floats from_low_bits(ints values, int bits)
+{
+    ints masked = (ints){0, 1, 2, 3, 4, 5, 6, 7} & ((1 << bits) - 1);
+    return bits <= 3 ? permute(to_floats(masked), values) : to_floats(values & ((1 << bits) - 1));
+}
+
+/* It reads three bits of each index. */
+INLINE floats permute(floats values, ints lanes)
+{
+    return _mm256_permutevar8x32_ps(values, (__m256i)lanes);
 }
 
 INLINE floats from_f16(shorts codes)
@@ -39,11 +56,8 @@ INLINE floats from_f16(shorts codes)
 
 INLINE floats look_up(const float table[16], ints nibbles)
 {
-    /* A permutation reads three bits of each index, and a blend reads the top one. */
-    __m256i indices = (__m256i)nibbles;
-    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), indices),
-                            _mm256_permutevar8x32_ps(load(table + 8), indices),
-                            (floats)_mm256_slli_epi32(indices, 28));
+    return _mm256_blendv_ps(permute(load(table), nibbles), permute(load(table + 8), nibbles),
+                            (floats)_mm256_slli_epi32((__m256i)nibbles, 28));
 }
 
 INLINE floats multiply_add(floats a, floats b, floats c)
@@ -62,7 +76,7 @@ INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS])
 const mr_cpu_kernels *mr_cpu_avx2_kernels(void)
 {
 #ifdef __x86_64__
-    static const mr_cpu_kernels KERNELS = {"AVX2", multiply,     read_stored_row,
+    static const mr_cpu_kernels KERNELS = {"AVX2", multiply,     read_stored_rows,
                                            gemv,   exponentiate, blend};
     /* Every processor with both of these has F16C. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &KERNELS;

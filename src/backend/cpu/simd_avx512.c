@@ -4,10 +4,10 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define TARGET __attribute__((target("avx512f")))
+#define TARGET __attribute__((target("avx512f,avx512bw")))
 #define LANES 16
 #define BLOCK_TOKENS 6
-#include "backend/cpu/simd_gemv.h"
+#include "backend/cpu/simd_quantized.h"
 
 INLINE shorts load_signed_bytes(const uint8_t *bytes)
 {
@@ -25,10 +25,34 @@ INLINE ints load_bytes(const uint8_t *bytes, bool is_signed)
     return (ints)(is_signed ? _mm512_cvtepi8_epi32(values) : _mm512_cvtepu8_epi32(values));
 }
 
-INLINE ints load_nibbles(const uint8_t *bytes)
+/* Every lane gets the same window of bytes, and shuffles the two that hold its element. */
+INLINE ints load_packed(const uint8_t *step, int bits, int index)
 {
-    __m128i low = _mm_loadl_epi64((const void *)bytes);
-    return (ints)_mm512_cvtepu8_epi32(_mm_unpacklo_epi8(low, _mm_srli_epi16(low, 4)));
+    int size = bits == 2 ? 4 : bits <= 4 ? 8 : 16, first = 2 * bits * index;
+    int start = MR_MIN(first, 4 * bits - size);
+    ints bit =
+        (ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * bits + 8 * (first - start);
+    const void *from = step + start;
+    if (size == 4) return (ints)_mm512_broadcastd_epi32(_mm_loadu_si32(from)) >> bit;
+    __m512i window = size == 8 ? _mm512_broadcastq_epi64(_mm_loadl_epi64(from))
+                               : _mm512_broadcast_i32x4(_mm_loadu_si128(from));
+    return (ints)_mm512_shuffle_epi8(window, (__m512i)((bit >> 3) * 0x101 + 0x100)) >> (bit & 7);
+}
+
+/* A permutation does the work of a mask and a conversion. */
+INLINE floats from_low_bits(ints values, int bits)
+{
+    ints lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    int mask = (1 << bits) - 1;
+    if (bits <= 4) return permute(to_floats(lanes & mask), values);
+    if (bits > 5) return to_floats(values & mask);
+    return _mm512_permutex2var_ps(to_floats(lanes), (__m512i)values, to_floats(lanes + 16));
+}
+
+/* It reads four bits of each index. */
+INLINE floats permute(floats values, ints lanes)
+{
+    return _mm512_permutexvar_ps((__m512i)lanes, values);
 }
 
 INLINE floats from_f16(shorts codes)
@@ -38,8 +62,7 @@ INLINE floats from_f16(shorts codes)
 
 INLINE floats look_up(const float table[16], ints nibbles)
 {
-    return _mm512_permutexvar_ps((__m512i)nibbles,
-                                 load(table)); /* it reads four bits of each index */
+    return permute(load(table), nibbles);
 }
 
 INLINE floats multiply_add(floats a, floats b, floats c)
@@ -62,9 +85,9 @@ INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS])
 const mr_cpu_kernels *mr_cpu_avx512_kernels(void)
 {
 #ifdef __x86_64__
-    static const mr_cpu_kernels KERNELS = {"AVX-512", multiply,     read_stored_row,
+    static const mr_cpu_kernels KERNELS = {"AVX-512", multiply,     read_stored_rows,
                                            gemv,      exponentiate, blend};
-    if (__builtin_cpu_supports("avx512f")) return &KERNELS;
+    if (__builtin_cpu_supports("avx512bw")) return &KERNELS;
 #endif
     return NULL;
 }

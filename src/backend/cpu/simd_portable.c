@@ -2,7 +2,7 @@
 #define TARGET
 #define LANES 4
 #define BLOCK_TOKENS 3
-#include "backend/cpu/simd_gemv.h"
+#include "backend/cpu/simd_quantized.h"
 
 INLINE shorts load_signed_bytes(const uint8_t *bytes)
 {
@@ -21,9 +21,22 @@ INLINE ints load_bytes(const uint8_t *bytes, bool is_signed)
     return widen(load_signed_bytes(bytes)) & (is_signed ? -1 : 0xFF);
 }
 
-INLINE ints load_nibbles(const uint8_t *bytes)
+INLINE ints load_packed(const uint8_t *step, int bits, int index)
 {
-    return (ints){bytes[0], bytes[0] >> 4, bytes[1], bytes[1] >> 4};
+    ints values;
+    unrolled_for (int i = 0; i < LANES; i++)
+        values[i] = mr_packed_element(step, bits, LANES * index + i);
+    return values;
+}
+
+INLINE floats from_low_bits(ints values, int bits)
+{
+    return to_floats(values & ((1 << bits) - 1));
+}
+
+INLINE floats permute(floats values, ints lanes)
+{
+    return (floats){values[lanes[0]], values[lanes[1]], values[lanes[2]], values[lanes[3]]};
 }
 
 INLINE floats from_f16(shorts codes)
@@ -60,7 +73,7 @@ INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS])
 
 const mr_cpu_kernels *mr_cpu_portable_kernels(void)
 {
-    static const mr_cpu_kernels KERNELS = {"portable", multiply,     read_stored_row,
+    static const mr_cpu_kernels KERNELS = {"portable", multiply,     read_stored_rows,
                                            gemv,       exponentiate, blend};
     return &KERNELS;
 }

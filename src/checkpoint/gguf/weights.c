@@ -15,7 +15,7 @@ typedef struct repacker {
     const int32_t *row_places, *run_places; /* where each stored one goes; or NULL */
     int32_t run;
     mr_interval kept_rows;
-    uint8_t *elements, *scales, *offsets;
+    uint8_t *elements, *scales, *offsets, *subscales;
     uint8_t *pieces;  /* one for each worker */
     mr_error *faults; /* likewise */
 } repacker;
@@ -35,42 +35,60 @@ static void copy_row(const repacker *r, size_t row, const uint8_t *stored)
                stored + column * size, run * size);
 }
 
-static void store_scales(uint8_t *grid, mr_float_type type, size_t at, const float *scales,
-                         size_t count)
+/* Packs 32 elements that come one to a byte, and returns the end of the packed ones. */
+static inline uint8_t *pack(uint8_t *restrict to, const uint8_t *restrict from, mr_code code)
 {
-    if (type != MR_E8M0)
-        mr_narrow(grid + at * mr_float_size(type), type, scales, count);
-    else
-        for (size_t i = 0; i < count; i++) grid[at + i] = mr_f32_bits(scales[i]) >> 23;
+    size_t bits = mr_code_bits(code), size = mr_code_bytes(code, 32);
+    if (bits == 8 || code == MR_CODE_IQ3) return (uint8_t *)memcpy(to, from, size) + size;
+    for (size_t i = 0; bits == 4 && i < 16; i++) to[i] = from[2 * i] | from[2 * i + 1] << 4;
+    for (size_t i = 0; bits != 4 && i < 4; i++) {
+        uint64_t word; /* neighbours are joined into pairs, then fours, and then all eight */
+        memcpy(&word, from + 8 * i, sizeof word);
+        word = (word & 0x00FF00FF00FF00FFu) | (word & 0xFF00FF00FF00FF00u) >> (8 - bits);
+        word = (word & 0x0000FFFF0000FFFFu) | (word & 0xFFFF0000FFFF0000u) >> (16 - 2 * bits);
+        word = (word & 0xFFFFFFFFu) | word >> 32 << 4 * bits;
+        memcpy(to + i * bits, &word, bits);
+    }
+    return to + size;
 }
 
-/* Stores `count` values of a block, from its value `first` on, as the weight's from `at` on. */
-static void store(const repacker *r, size_t at, const mr_gguf_block *block, size_t first,
-                  size_t count)
+/* A block is one scale group, or several if its columns are reordered. Inlined, so that each code
+ * has a loop of its own. */
+__attribute__((always_inline)) static inline void repack_row_of(const repacker *r, size_t row,
+                                                                const uint8_t *stored, mr_code code)
 {
-    const mr_gguf_type *type = r->type;
-    const uint8_t *restrict from = block->elements + first;
-    if (mr_code_bits(type->code) == 8) {
-        memcpy(r->elements + at, from, count);
-    } else {
-        uint8_t *restrict to = r->elements + at / 2;
-        for (size_t i = 0; i < count / 2; i++) to[i] = from[2 * i] | from[2 * i + 1] << 4;
+    const mr_weight *weight = r->weight;
+    size_t width = weight->group_columns, n_groups = weight->columns / width;
+    size_t per_block = r->type->block_values / width, size = mr_float_size(weight->scale_type);
+    size_t subscale_bytes = mr_weight_subscale_pitch(weight) / n_groups;
+    for (size_t group = 0; group < n_groups; stored += r->type->block_bytes) {
+        mr_gguf_block block;
+        r->type->unpack(&block, stored);
+        for (size_t i = 0; i < per_block; i++, group++) {
+            size_t at = row * n_groups +
+                        (r->run_places ? place_of_column(r, group * width) / width : group);
+            uint8_t *to = r->elements + at * mr_code_bytes(code, width);
+            for (size_t c = i * width; c < (i + 1) * width; c += 32)
+                to = pack(to, block.elements + c, code);
+            mr_copy_usually(r->scales + at * size, block.scale, size, 2);
+            if (r->offsets) memcpy(r->offsets + 2 * at, block.offset, 2);
+            if (r->subscales)
+                mr_copy_usually(r->subscales + at * subscale_bytes,
+                                block.subscales + i * subscale_bytes, subscale_bytes, 16);
+        }
     }
-    at /= type->group, first /= type->group, count /= type->group;
-    store_scales(r->scales, type->scale_type, at, block->scales + first, count);
-    if (type->has_offsets)
-        store_scales(r->offsets, type->scale_type, at, block->offsets + first, count);
 }
 
 static void repack_row(const repacker *r, size_t row, const uint8_t *stored)
 {
-    size_t columns = r->weight->columns, length = r->type->block_values;
-    size_t step = r->run_places ? mr_gcd(r->run, length) : length;
-    for (size_t column = 0; column < columns; column += length, stored += r->type->block_bytes) {
-        mr_gguf_block block;
-        r->type->unpack(&block, stored);
-        for (size_t i = 0; i < length; i += step)
-            store(r, row * columns + place_of_column(r, column + i), &block, i, step);
+    switch (r->type->code) {
+    case MR_CODE_INT8: repack_row_of(r, row, stored, MR_CODE_INT8); break;
+    case MR_CODE_UINT6: repack_row_of(r, row, stored, MR_CODE_UINT6); break;
+    case MR_CODE_UINT5: repack_row_of(r, row, stored, MR_CODE_UINT5); break;
+    case MR_CODE_UINT3: repack_row_of(r, row, stored, MR_CODE_UINT3); break;
+    case MR_CODE_UINT2: repack_row_of(r, row, stored, MR_CODE_UINT2); break;
+    case MR_CODE_IQ3: repack_row_of(r, row, stored, MR_CODE_IQ3); break;
+    default: repack_row_of(r, row, stored, MR_CODE_UINT4); /* or any other nibbles */
     }
 }
 
@@ -125,9 +143,11 @@ static mr_weight describe(const mr_tensor *tensor, const mr_gguf_type *type, int
                         .rows = rows,
                         .columns = tensor->rank ? (int32_t)tensor->shape[tensor->rank - 1] : 1,
                         .code = type->code,
-                        .group_rows = type->group ? 1 : 0,
-                        .group_columns = type->group,
+                        .group_rows = type->unpack ? 1 : 0,
+                        .group_columns = type->unpack ? type->block_values : 0,
                         .scale_type = type->scale_type,
+                        .subscale_type = type->subscale_type,
+                        .subgroup_columns = type->subgroup_columns,
                         .zero = type->zero};
     for (size_t i = 0; type->table && i < MR_COUNT(weight.table); i++)
         weight.table[i] = type->table[i];
@@ -151,7 +171,9 @@ mr_status mr_gguf_read_matrix(mr_weight *out, const mr_tensor *tensor,
     size_t pitch = (size_t)out->columns / type->block_values * type->block_bytes;
     out->elements = mr_span_part(tensor->bytes, selection->first_row * pitch, out->rows * pitch);
     if (!type->unpack && !selection->row_order && !selection->column_order) return MR_OK;
-    if (selection->column_order && type->group && selection->run % type->group)
+    if (selection->column_order && type->unpack)
+        out->group_columns = (int32_t)mr_gcd(out->group_columns, selection->run);
+    if (out->group_columns % 32)
         return mr_fail(err, MR_ERR_UNSUPPORTED,
                        "%s has its inputs reordered in runs of %d, which cut through the scale "
                        "groups of %s",
@@ -164,6 +186,11 @@ mr_status mr_gguf_read_matrix(mr_weight *out, const mr_tensor *tensor,
         (grid && !(r.scales = make_array(&out->scales, grid, context))) ||
         (type->has_offsets && !(r.offsets = make_array(&out->offsets, grid, context))))
         return mr_fail_memory(err);
+    if (type->subscale_type) {
+        mr_span array;
+        r.subscales = make_array(&array, out->rows * mr_weight_subscale_pitch(out), context);
+        if (!(out->subscales = r.subscales)) return mr_fail_memory(err);
+    }
     if (context->sizes_only) return MR_OK;
 
     mr_arena scratch = {0};

@@ -334,6 +334,9 @@ mr_status mr_source_open_gguf(mr_source *source, const mr_gguf *gguf)
            MR_MIN(name.length, sizeof state->naming.architecture - 1));
     state->path = mr_gguf_path(gguf);
     read_sizes(state, gguf);
+    /* An F16 file says nothing of the range that its model needs: llama.cpp keeps activations in
+     * f32. */
+    source->overflows_f16 = strncmp(state->naming.architecture, "gemma", 5) == 0;
 
     mr_tensor_table blocks = mr_tensors_under(tensors, "blk.");
     for (size_t i = 0; i < blocks.count; i++)

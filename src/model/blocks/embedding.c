@@ -11,8 +11,10 @@ float mr_embedding_scale(const mr_builder *b, int32_t width)
 }
 
 /* The stored matrix knows better than the config, which conversions often leave as it was. */
-static mr_float_type sixteen_bit_type(const mr_weight *embedding, mr_float_type declared)
+static mr_float_type sixteen_bit_type(const mr_source *source, const mr_weight *embedding,
+                                      mr_float_type declared)
 {
+    if (source->overflows_f16) return MR_BF16;
     bool quantized = mr_code_is_quantized(embedding->code);
     return (quantized ? declared == MR_F16 : embedding->code == MR_CODE_F16) ? MR_F16 : MR_BF16;
 }
@@ -69,8 +71,9 @@ mr_status mr_block_embedding(mr_builder *b, mr_view residual)
     mr_program *program = b->program;
     if (!b->target)
         program->activation_type =
-            b->options->for_gpu ? sixteen_bit_type(b->embedding.weight, architecture->declared_type)
-                                : MR_F32;
+            b->options->for_gpu
+                ? sixteen_bit_type(b->source, b->embedding.weight, architecture->declared_type)
+                : MR_F32;
     program->cache_type = b->options->kv_dtype == MR_KV_FP8 ? MR_E4M3 : program->activation_type;
 
     float scale = architecture->scaled_embedding ? mr_embedding_scale(b, residual.width) : 1;

@@ -70,98 +70,122 @@ static void gemms_agree_and_ignore_their_batch(void **state)
                               WIDTHS[i]);
 }
 
-static void check_rows(const mr_cpu_kernels *kernels, mr_code code, int32_t n_columns,
-                       int32_t group_columns)
-{
-    enum { ROWS = 5 };
-    uint64_t seed = code * 1000 + group_columns;
-    mr_weight weight = {.rows = ROWS, .columns = n_columns, .code = code, .zero = 3};
-    size_t size = ROWS * mr_weight_row_bytes(&weight), n_cells = (size_t)ROWS * n_columns;
-    uint8_t *elements = mr_alloc(size, 1), *zeros = mr_alloc(n_cells, 1);
-    for (size_t i = 0; i < size; i++) elements[i] = random_below(&seed, 256);
-    for (size_t i = 0; i < n_cells; i++) zeros[i] = random_below(&seed, 16);
-    for (int i = 0; i < 16; i++) weight.table[i] = random_normal(&seed);
-    weight.elements = (mr_span){.data = elements, .size = size};
-    weight.scale_type = group_columns % 32 ? MR_E4M3 : MR_F16;
-    uint8_t *scales = unaligned_floats(&seed, weight.scale_type, n_cells + 1);
-    float *factors = random_floats(&seed, ROWS);
-    if (group_columns) {
-        weight.group_rows = 2;
-        weight.group_columns = group_columns;
-        weight.scales.data = scales + 1;
-        weight.offsets.data = n_columns % 2 ? scales + 1 + mr_float_size(weight.scale_type) : NULL;
-        weight.zeros = code == MR_CODE_UINT4 || code == MR_CODE_UINT8 ? zeros : NULL;
-        weight.row_factors = group_columns % 3 ? factors : NULL;
-    }
+typedef struct format {
+    mr_code code;
+    int32_t columns, group_columns;
+    int terms; /* a bit each for one zero point, zero points, offsets and row factors */
+    mr_subscale_type subscale_type;
+    int32_t subgroup_columns;
+} format;
 
-    float *ours = mr_alloc(n_columns, sizeof *ours), *plain = mr_alloc(n_columns, sizeof *plain);
-    for (int32_t row = 0; row < ROWS; row++) {
-        kernels->read_stored_row(ours, &weight, row);
-        mr_weight_read_row(plain, &weight, row);
-        for (int32_t c = 0; c < n_columns; c++)
-            assert_true(ours[c] == plain[c] || (isnan(ours[c]) && isnan(plain[c])));
-    }
-    void *owned[] = {elements, zeros, scales, factors, ours, plain};
-    for (size_t i = 0; i < MR_COUNT(owned); i++) mr_free(owned[i]);
+enum { ROWS = 7, ZERO = 1, ZEROS = 2, OFFSETS = 4, FACTORS = 8, MOST_ARRAYS = 8 };
+
+/* Each array is an allocation of its exact size, so that a sanitizer sees a read past its end. */
+typedef struct arrays {
+    uint64_t seed;
+    void *all[MOST_ARRAYS];
+    int count;
+} arrays;
+
+static void *keep(arrays *a, void *array)
+{
+    return a->all[a->count++] = array;
 }
 
-static void rows_of_every_code_are_read_exactly(void **state)
+static uint8_t *random_bytes(arrays *a, size_t count, uint8_t mask)
 {
-    static const int32_t WIDTHS[] = {1, 31, 128, 1101}, GROUPS[] = {0, 7, 16, 24, 128, 1101};
-    for (mr_code code = MR_CODE_F32; code <= MR_CODE_TABLE4; code++)
-        for (size_t w = 0; w < MR_COUNT(WIDTHS); w++)
-            for (size_t g = 0; g < MR_COUNT(GROUPS); g++)
-                check_rows(kernels_under_test(state), code, WIDTHS[w], GROUPS[g]);
+    uint8_t *bytes = keep(a, mr_alloc(count, 1));
+    for (size_t i = 0; i < count; i++) bytes[i] = random_below(&a->seed, 256) & mask;
+    return bytes;
 }
 
-/* `terms` has a bit each for one zero point, zero points, offsets and row factors. Returns whether
- * the GEMV takes the format. */
-static bool check_gemv(const mr_cpu_kernels *kernels, mr_code code, int32_t group_columns,
-                       int terms)
+static const void *random_grid(arrays *a, mr_float_type type, size_t count)
 {
-    enum { ROWS = 9, FIRST = 2, COLUMNS = 304, CELLS = ROWS * COLUMNS / 16 };
-    uint64_t seed = code * 1000 + group_columns + terms;
-    uint8_t elements[ROWS * COLUMNS], zeros[CELLS];
-    for (size_t i = 0; i < sizeof elements; i++) /* no NaN in FP8 */
-        elements[i] = random_below(&seed, 256) & (mr_codes[code].is_float ? 0xBF : 0xFF);
-    for (size_t i = 0; i < CELLS; i++) zeros[i] = random_below(&seed, 16);
-    mr_weight weight = {.rows = ROWS, .columns = COLUMNS, .code = code, .elements.data = elements};
-    for (int i = 0; i < 16; i++) weight.table[i] = random_normal(&seed);
-    weight.scale_type = random_below(&seed, MR_E4M3 + 1);
-    uint8_t *grids = unaligned_floats(&seed, weight.scale_type, CELLS + 1);
-    float *factors = random_floats(&seed, ROWS), *x = random_floats(&seed, COLUMNS);
-    weight.zero = terms & 1 ? 3 : 0;
-    weight.row_factors = terms & 8 ? factors : NULL;
-    if (group_columns) {
-        weight.group_rows = 1 + (int32_t)random_below(&seed, 2);
-        weight.group_columns = group_columns;
-        weight.scales.data = grids + 1;
-        weight.zeros = terms & 2 ? zeros : NULL;
-        weight.offsets.data = terms & 4 ? grids + 1 + mr_float_size(weight.scale_type) : NULL;
-    }
+    if (type == MR_E8M0) return random_bytes(a, count, 0x8F);
+    return (uint8_t *)keep(a, unaligned_floats(&a->seed, type, count)) + 1;
+}
 
-    float y[ROWS] = {[ROWS - FIRST] = 7}, row[COLUMNS], expected;
-    bool taken = kernels->gemv(&(mr_cpu_gemv){y, &weight, FIRST, ROWS - FIRST, x, row});
-    for (int32_t r = FIRST; taken && r < ROWS; r++) {
-        kernels->read_stored_row(row, &weight, r);
-        kernels->multiply(&(mr_cpu_gemm){&expected, 1, row, MR_F32, x, 1, 1, COLUMNS});
-        assert_int_equal(mr_f32_bits(y[r - FIRST]), mr_f32_bits(expected));
-    }
-    assert_true(y[ROWS - FIRST] == 7);
-    void *owned[] = {grids, factors, x};
-    for (size_t i = 0; i < MR_COUNT(owned); i++) mr_free(owned[i]);
+static mr_weight random_weight(arrays *a, const format *f)
+{
+    mr_weight w = {.rows = ROWS, .columns = f->columns, .code = f->code};
+    /* The mask leaves no NaN among floats. */
+    w.elements.data =
+        random_bytes(a, ROWS * mr_weight_row_bytes(&w), mr_codes[f->code].is_float ? 0xBF : 0xFF);
+    for (int i = 0; i < 16; i++) w.table[i] = random_normal(&a->seed);
+    w.zero = f->terms & ZERO ? 3 : 0;
+    if (f->terms & FACTORS) w.row_factors = keep(a, random_floats(&a->seed, ROWS));
+    if (!f->group_columns) return w;
+
+    w.group_rows = f->subscale_type ? 1 : 1 + (int32_t)random_below(&a->seed, 2);
+    w.group_columns = f->group_columns;
+    w.scale_type = f->subscale_type ? MR_F16 : random_below(&a->seed, MR_E8M0 + 1);
+    size_t n_groups = mr_weight_grid_rows(&w) * mr_weight_grid_columns(&w);
+    w.scales.data = random_grid(a, w.scale_type, n_groups);
+    if (f->terms & OFFSETS) w.offsets.data = random_grid(a, w.scale_type, n_groups);
+    if (f->terms & ZEROS) w.zeros = random_bytes(a, n_groups, 15);
+    w.subscale_type = f->subscale_type, w.subgroup_columns = f->subgroup_columns;
+    w.subscales = random_bytes(a, ROWS * mr_weight_subscale_pitch(&w),
+                               f->subscale_type == MR_SUBSCALE_UINT6_PAIR ? 63 : 0xFF);
+    return w;
+}
+
+/* The rows are read exactly, and the GEMV has the bits of a batch. Returns whether the GEMV takes
+ * the format. */
+static bool check_format(const mr_cpu_kernels *kernels, format f)
+{
+    enum { FIRST = 2, COUNT = ROWS - FIRST };
+    arrays a = {.seed = mr_hash(0, &f, sizeof f)};
+    mr_weight weight = random_weight(&a, &f);
+    size_t size = (size_t)COUNT * f.columns;
+    float *ours = mr_alloc(size, sizeof *ours), *plain = mr_alloc(size, sizeof *plain);
+    kernels->read_stored_rows(ours, &weight, FIRST, COUNT);
+    mr_cpu_plain_kernels()->read_stored_rows(plain, &weight, FIRST, COUNT);
+    size_t n_equal = 0;
+    for (size_t i = 0; i < size; i++) n_equal += ours[i] == plain[i];
+    assert_int_equal(n_equal, size);
+
+    float y[COUNT + 1] = {[COUNT] = 7}, expected[COUNT + 1] = {[COUNT] = 7};
+    const float *x = keep(&a, random_floats(&a.seed, f.columns));
+    bool taken = kernels->gemv(y, &weight, FIRST, COUNT, x);
+    kernels->multiply(&(mr_cpu_gemm){expected, COUNT, ours, MR_F32, x, 1, COUNT, f.columns});
+    if (taken) assert_memory_equal(y, expected, sizeof y);
+    while (a.count) mr_free(a.all[--a.count]);
+    mr_free(ours);
+    mr_free(plain);
     return taken;
 }
 
-static void gemvs_give_the_bits_of_a_batch(void **state)
+static void every_code_is_read_exactly_and_its_gemv_has_the_bits_of_a_batch(void **state)
 {
-    static const int32_t GROUPS[] = {0, 16, 24, 32, 128};
-    for (mr_code code = MR_CODE_E4M3; code <= MR_CODE_TABLE4; code++) {
+    static const int32_t WIDTHS[] = {31, 96, 1120}, GROUPS[] = {0, 7, 16, 32, 96, 128};
+    for (mr_code code = 0; code < MR_COUNT(mr_codes); code++) {
         int n_taken = 0;
-        for (size_t g = 0; g < MR_COUNT(GROUPS); g++)
-            for (int terms = 0; terms < 16; terms++)
-                n_taken += check_gemv(kernels_under_test(state), code, GROUPS[g], terms);
-        assert_true(n_taken > 0 || code == MR_CODE_E5M2);
+        for (size_t w = 0; w < MR_COUNT(WIDTHS); w++)
+            for (size_t g = 0; g < MR_COUNT(GROUPS); g++)
+                for (int terms = 0; terms < 16; terms++)
+                    n_taken += check_format(kernels_under_test(state),
+                                            (format){code, WIDTHS[w], GROUPS[g], .terms = terms});
+        assert_true(n_taken > 0 || !mr_code_is_quantized(code));
+    }
+}
+
+/* Groups narrower than 256 are those of reordered or cut weights. */
+static void two_levels_of_scales_take_the_gemv(void **state)
+{
+    static const format FORMATS[] = {
+        {MR_CODE_UINT2, .terms = OFFSETS, MR_SUBSCALE_UINT4_PAIR, 16},
+        {MR_CODE_UINT3, .terms = ZERO, MR_SUBSCALE_INT8, 16},
+        {MR_CODE_UINT4, .terms = OFFSETS, MR_SUBSCALE_UINT6_PAIR, 32},
+        {MR_CODE_UINT5, .terms = OFFSETS, MR_SUBSCALE_UINT6_PAIR, 32},
+        {MR_CODE_UINT6, .terms = ZERO, MR_SUBSCALE_INT8, 16},
+        {MR_CODE_TABLE4, .terms = 0, MR_SUBSCALE_INT8, 32},
+        {MR_CODE_IQ3, .terms = 0, MR_SUBSCALE_INT8, 32},
+    };
+    for (size_t i = 0; i < MR_COUNT(FORMATS); i++) {
+        format f = FORMATS[i];
+        for (f.group_columns = 32; f.group_columns <= 256; f.group_columns *= 2)
+            for (f.columns = 32; f.columns < 2500; f.columns += 19 * 32)
+                assert_true(check_format(kernels_under_test(state), f));
     }
 }
 
@@ -187,16 +211,16 @@ static void exponentials_are_as_exact_as_floats(void **state)
 static void blends_agree(void **state)
 {
     static const int32_t WIDTHS[] = {2, 24, 64, 96, 251, 256};
-    enum { ROWS = 37 };
+    enum { COUNT = 37 };
     const mr_cpu_kernels *kernels = kernels_under_test(state);
     for (size_t i = 0; i < MR_COUNT(WIDTHS); i++) {
         uint64_t seed = i;
         int32_t width = WIDTHS[i];
-        float *rows = random_floats(&seed, (size_t)ROWS * width);
-        float *shares = random_floats(&seed, ROWS), *ours = random_floats(&seed, width);
+        float *rows = random_floats(&seed, (size_t)COUNT * width);
+        float *shares = random_floats(&seed, COUNT), *ours = random_floats(&seed, width);
         float *plain = mr_copy(ours, width * sizeof *ours);
-        kernels->blend(ours, 0.3f, shares, rows, ROWS, width);
-        mr_cpu_plain_kernels()->blend(plain, 0.3f, shares, rows, ROWS, width);
+        kernels->blend(ours, 0.3f, shares, rows, COUNT, width);
+        mr_cpu_plain_kernels()->blend(plain, 0.3f, shares, rows, COUNT, width);
         assert_true(relative_error(ours, plain, width) < 1e-6);
         float *owned[] = {rows, shares, ours, plain};
         for (size_t j = 0; j < MR_COUNT(owned); j++) mr_free(owned[j]);
@@ -207,8 +231,9 @@ static int test_kernels(const char *name, const mr_cpu_kernels *kernels)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(gemms_agree_and_ignore_their_batch, (void *)kernels),
-        cmocka_unit_test_prestate(rows_of_every_code_are_read_exactly, (void *)kernels),
-        cmocka_unit_test_prestate(gemvs_give_the_bits_of_a_batch, (void *)kernels),
+        cmocka_unit_test_prestate(every_code_is_read_exactly_and_its_gemv_has_the_bits_of_a_batch,
+                                  (void *)kernels),
+        cmocka_unit_test_prestate(two_levels_of_scales_take_the_gemv, (void *)kernels),
         cmocka_unit_test_prestate(exponentials_are_as_exact_as_floats, (void *)kernels),
         cmocka_unit_test_prestate(blends_agree, (void *)kernels),
     };

@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import struct
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -14,7 +15,9 @@ import pytest
 from support import BUILD, ROOT, millrace
 from support.kernel_variants import (
     ARCHS,
+    DEFAULTS,
     DRIVERS,
+    GGUF_MODELS,
     HOPPER_ONLY,
     HOT,
     MODELS,
@@ -161,19 +164,18 @@ def planner(model, folder):
     if model in DRIVERS:
         name, *arguments = DRIVERS[model].split()
         return functools.partial(millrace, folder, *arguments, program=BUILD / "tests" / name)
-    shape, quantization, changes, command = MODELS[model]
-    write_real_shape(folder, shape, quantization, **changes)
+    if model in GGUF_MODELS:
+        shape, recipe, changes = GGUF_MODELS[model]
+        write_real_shape(folder, shape, num_hidden_layers=1, vocab_size=1024, **changes)
+        weights, command = [folder / "model.gguf"], DEFAULTS
+        millrace(ROOT / "bench/random_gguf.py", folder, recipe, *weights, program=sys.executable)
+    else:
+        shape, quantization, changes, command = MODELS[model]
+        write_real_shape(folder, shape, quantization, **changes)
+        weights = [folder, "--random-weights"]
     verb, *options = shlex.split(command)
     return functools.partial(
-        millrace,
-        verb,
-        folder,
-        "--random-weights",
-        "--device",
-        "cuda",
-        "--cache-dir",
-        folder,
-        *options,
+        millrace, verb, *weights, "--device", "cuda", "--cache-dir", folder, *options
     )
 
 

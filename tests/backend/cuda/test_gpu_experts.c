@@ -29,6 +29,10 @@ static const experts_spec mixtures[] = {
     {"experts_mxfp4_clamped_2880_wide", 160, 4, 2, MXFP4(2880), CLAMPED, .biases = true},
     {"experts_nvfp4_sparse_narrow_tiles", 2048, 32, 2, NVFP4(512), .shared = true, .in_place = true},
     {"experts_uint4_offsets", 320, 40, 6, MLX4(192), .shared = true, .in_place = true},
+    {"experts_gguf_q4_k", 512, 16, 4, Q4_K(256, 768), .in_place = true},
+    {"experts_gguf_q6_k_cut", 256, 6, 2, Q6_K(64, 192), .shared = true},
+    {"experts_gguf_q3_k", 512, 8, 2, Q3_K(256, 256), .stores = true},
+    {"experts_gguf_iq3_s", 256, 8, 2, IQ3_S(256, 256), .in_place = true},
 };
 
 static const merge_spec merges[] = {

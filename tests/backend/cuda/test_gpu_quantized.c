@@ -63,6 +63,28 @@ static const linear_spec weights_only[] = {
     {"gated_parts_of_two_formats", 256, .parts = {NVFP4(96), FP8_TENSOR(96)}, .norm = true, SILU},
 };
 
+static const linear_spec gguf[] = {
+    {"gguf_q8_0_silu", 352, .parts = {Q8_0(96), Q8_0(96)}, .norm = true, SILU},
+    {"gguf_q4_0_add", 1024, .parts = {Q4_0(200)}, ADD},
+    {"gguf_q5_0_silu", 960, .parts = {Q5_0(104), Q5_0(104)}, .norm = true, SILU},
+    {"gguf_q5_1_f16", 352, .parts = {Q5_1(101)}, .f16 = true, .bias = true},
+    {"gguf_q2_k_silu", 768, .parts = {Q2_K(256, 104), Q2_K(256, 104)}, .norm = true, SILU},
+    {"gguf_q3_k_add", 2304, .parts = {Q3_K(256, 200)}, ADD},
+    {"gguf_q3_k_cut_f16", 352, .parts = {Q3_K(32, 101)}, .f16 = true, .norm = true},
+    {"gguf_q4_k_silu", 1024, .parts = {Q4_K(256, 352), Q4_K(256, 352)}, .norm = true, SILU},
+    {"gguf_q4_k_cut_inside_groups", 200, .parts = {FORMAT(UINT4, 72, SUBSCALES(8, UINT6_PAIR, 8),
+     .offsets = true)}},
+    {"gguf_q5_k_reordered", 768, .parts = {Q5_K(128, 96)}, ADD},
+    {"gguf_q6_k_14336_columns", 14336, .parts = {Q6_K(256, 96)}, ADD},
+    {"gguf_q6_k_logits_f16", 256, .parts = {Q6_K(256, 1003)}, .f16 = true, .norm = true,
+     .logit_rows = true},
+    {"gguf_q6_k_huge_input", 512, .parts = {Q6_K(256, 128)}, .huge_input = true},
+    {"gguf_iq4_xs", 768, .parts = {IQ4_XS(256, 96)}, .norm = true},
+    {"gguf_iq3_s_silu", 768, .parts = {IQ3_S(256, 104), IQ3_S(256, 104)}, .norm = true, SILU},
+    {"gguf_iq3_s_cut_f16", 352, .parts = {IQ3_S(32, 96)}, .f16 = true, ADD},
+    {"gguf_q4_k_m_qkv", 512, .parts = {Q4_K(256, 256), Q4_K(256, 64), Q6_K(256, 64)}, .norm = true},
+};
+
 #define QUANTIZED .quantize_input = true
 
 /* The static scales are small enough to clip the outliers. */
@@ -121,6 +143,9 @@ static const embed_spec lookups[] = {
     {"embed_uint4_offsets_tied", 320, MLX4(1003), .scale = 1, .tied = true},
     {"embed_uint8_offsets", 128, FORMAT(UINT8, 300, GRID(32, F16), .offsets = true), .scale = 2.5f,
      .f16 = true},
+    {"embed_gguf_q6_k_tied", 512, Q6_K(256, 300), .scale = 1, .tied = true},
+    {"embed_gguf_q2_k", 512, Q2_K(256, 300), .scale = 1},
+    {"embed_gguf_iq3_s", 256, IQ3_S(256, 300), .scale = 2.5f},
     {"embed_e4m3_row", 100, FP8_ROW(300), .scale = 1},
     {"embed_e4m3_row_rank", 128, FP8_ROW(300), .scale = 1, .first_id = 300, .n_ids = 900},
 };
@@ -151,6 +176,7 @@ int main(int argc, char **argv)
     (void)argc;
     const case_list lists[] = {
         {CASES(weights_only), .prepare = prepare_linear, .check = check_linear},
+        {CASES(gguf), .prepare = prepare_linear, .check = check_linear},
         {CASES(inputs_too), .prepare = prepare_linear, .check = check_linear},
         {CASES(lookups), .prepare = prepare_embed, .check = check_embed},
         {CASES(rows), .prepare = prepare_rows, .check = check_rows},

@@ -68,6 +68,11 @@ def for_device(device, family, settings):
     return settings | dict.fromkeys(counts if device != "cpu" else (), 2)
 
 
+@pytest.fixture
+def untuned(kernel_cache):
+    return "--cache-dir", kernel_cache, "--tuning", "off"
+
+
 def check(file, folder, device, *options, count=40):
     reference = Reference(folder, random_ids(count))
     ours = our_logits(file, reference.ids, "--device", device, *options, prefill=count - 6)
@@ -76,11 +81,21 @@ def check(file, folder, device, *options, count=40):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_logits_are_those_of_the_original(case, device, llama_cpp_source, tmp_path):
+def test_logits_are_those_of_the_original(case, device, untuned, llama_cpp_source, tmp_path):
     family, settings, options = CASES[case]
     settings = for_device(device, family, SMALL | settings)
     folder = families.make_checkpoint(tmp_path, family, **settings)
-    check(convert(llama_cpp_source, folder, tmp_path / "model.gguf", **options), folder, device)
+    file = convert(llama_cpp_source, folder, tmp_path / "model.gguf", **options)
+    check(file, folder, device, *untuned)
+
+
+@pytest.mark.parametrize("case, expected", [("qwen3", "f16"), ("gemma3", "bf16")])
+def test_f16_files_compute_in_f16_unless_that_overflows(case, expected, llama_cpp_source, tmp_path):
+    family, settings, _ = CASES[case]
+    folder = families.make_checkpoint(tmp_path, family, **SMALL | settings)
+    file = convert(llama_cpp_source, folder, tmp_path / "model.gguf", outtype="F16")
+    report = json.loads(millrace("inspect", file, "--json", "--device", "cuda"))
+    assert report["activation_dtype"] == expected
 
 
 def test_longrope_has_both_sets_of_factors_and_a_partial_width(llama_cpp_source, tmp_path):
@@ -146,13 +161,16 @@ def as_dequantized(name, tensor, family):
 
 
 @pytest.mark.parametrize("family", QUANTIZED)
-def test_mixed_types_give_their_dequantised_logits(family, device, llama_cpp_source, tmp_path):
+def test_mixed_types_give_their_dequantised_logits(
+    family, device, untuned, llama_cpp_source, tmp_path
+):
     config = families.config_of(family, **for_device(device, family, QUANTIZED[family]))
     tensors = families.published(config, oracle.random_tensors(config))
     original = oracle.write_checkpoint(tmp_path / "original", config, tensors)
     file = convert(llama_cpp_source, original, tmp_path / "model.gguf", type_of=type_of)
     decoded = {name: as_dequantized(name, tensor, family) for name, tensor in tensors.items()}
-    reference = check(file, oracle.write_checkpoint(tmp_path / "decoded", config, decoded), device)
+    folder = oracle.write_checkpoint(tmp_path / "decoded", config, decoded)
+    reference = check(file, folder, device, *untuned)
     if device == "cpu":
         layouts = [{"tp": 2, "pp": 2} if family == "llama" else {"tp": 2}]
         ranks.check_logits(file, reference, layouts, device)

@@ -18,7 +18,8 @@ static float element_size(const weight_spec *spec, int32_t columns)
     bool scaled = spec->group_columns || spec->row_factors || spec->one_factor;
     if (spec->code <= MR_CODE_E5M2) return scaled ? 100 : 1 / sqrtf((float)columns);
     if (mr_code_bits(spec->code) == 8) return 74;
-    return spec->code == MR_CODE_UINT4 ? 5 : spec->code == MR_CODE_E2M1 ? 3 : 0.6f;
+    if (mr_code_has_table(spec->code)) return 0.6f;
+    return spec->code == MR_CODE_E2M1 ? 3 : 5.0f / 16 * (float)(1 << mr_code_bits(spec->code));
 }
 
 static mr_span random_elements(trial *t, const mr_weight *weight, float size)
@@ -56,14 +57,35 @@ static void add_grid(trial *t, mr_weight *weight, const weight_spec *spec, float
     uint8_t *zeros = odd_bytes(t, count);
     for (size_t i = 0; i < count; i++) {
         scales[i] = scale * random_between(t, 0.3f, 1.7f);
-        /* Half of MLX's scales are negative. */
-        if (spec->offsets && random_below(&t->seed, 2)) scales[i] = -scales[i];
+        /* Half of MLX's and of GGUF's scales are negative. */
+        if ((spec->offsets || spec->scale_type == MR_F16) && random_below(&t->seed, 2))
+            scales[i] = -scales[i];
         offsets[i] = -scales[i] * (float)levels * random_between(t, 0.35f, 0.65f);
         zeros[i] = random_below(&t->seed, levels);
     }
     weight->scales = store_grid(t, scales, count, spec->scale_type);
     if (spec->offsets) weight->offsets = store_grid(t, offsets, count, spec->scale_type);
     if (spec->zeros) weight->zeros = zeros;
+}
+
+/* Gives the weight subscales over their whole range, and returns about their size. A subgroup's
+ * two are alike, so that its values stay centred. */
+static float add_subscales(trial *t, mr_weight *weight, const weight_spec *spec)
+{
+    weight->subscale_type = spec->subscale_type, weight->subgroup_columns = spec->subgroup_columns;
+    size_t size = weight->rows * mr_weight_subscale_pitch(weight);
+    uint8_t *bytes = odd_bytes(t, size);
+    weight->subscales = bytes;
+    for (size_t i = 0; i < size; i++) {
+        bytes[i] = random_below(&t->seed, 256);
+        if (spec->subscale_type == MR_SUBSCALE_UINT4_PAIR)
+            bytes[i] = bytes[i] / 16 * 17 ^ bytes[i] % 4;
+        if (spec->subscale_type == MR_SUBSCALE_UINT6_PAIR)
+            bytes[i] = i % 2 ? bytes[i - 1] ^ bytes[i] % 16 : bytes[i] % 64;
+    }
+    return spec->subscale_type == MR_SUBSCALE_INT8         ? 74
+           : spec->subscale_type == MR_SUBSCALE_UINT6_PAIR ? 37
+                                                           : 9;
 }
 
 static const float *random_row_factors(trial *t, const weight_spec *spec, float size)
@@ -86,9 +108,10 @@ const mr_weight *random_weight(trial *t, const weight_spec *spec, int32_t column
     float size = element_size(spec, columns), scale = 1 / (size * sqrtf((float)columns));
     weight->elements = random_elements(t, weight, size);
     if (spec->unfilled) weight->elements.data = NULL;
-    for (int i = 0; spec->code == MR_CODE_TABLE4 && i < 16; i++)
+    for (int i = 0; mr_code_has_table(spec->code) && i < 16; i++)
         weight->table[i] = random_between(t, -1, 1);
 
+    if (spec->subscale_type) scale /= add_subscales(t, weight, spec);
     /* E4M3 scales fill their range, and leave the size of the weights to the rows' factors. */
     float grid_scale = !spec->group_columns ? 1 : spec->scale_type == MR_E4M3 ? 250 : scale;
     if (spec->group_columns) add_grid(t, weight, spec, grid_scale);

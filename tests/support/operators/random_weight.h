@@ -11,7 +11,8 @@ typedef struct weight_spec {
     int32_t group_columns; /* 0 for no grid */
     int32_t group_rows;    /* 0 means 1 */
     mr_float_type scale_type;
-    int32_t zero;
+    mr_subscale_type subscale_type;
+    int32_t subgroup_columns, zero;
     bool zeros, offsets, permutation;
     bool row_factors, one_factor; /* the second gives all rows the same */
     bool unfilled;                /* the back end makes up the elements */
@@ -32,6 +33,20 @@ typedef struct weight_spec {
 #define NVFP4(...) FORMAT(E2M1, __VA_ARGS__, GRID(16, E4M3), .one_factor = true)
 #define MXFP4(...) FORMAT(E2M1, __VA_ARGS__, GRID(32, E8M0))
 #define NF4(...) FORMAT(TABLE4, __VA_ARGS__, GRID(64, F32))
+#define Q8_0(...) FORMAT(INT8, __VA_ARGS__, GRID(32, F16))
+#define Q4_0(...) FORMAT(UINT4, __VA_ARGS__, GRID(32, F16), .zero = 8)
+#define Q5_0(...) FORMAT(UINT5, __VA_ARGS__, GRID(32, F16), .zero = 16)
+#define Q5_1(...) FORMAT(UINT5, __VA_ARGS__, GRID(32, F16), .offsets = true)
+
+/* These take the columns of a group first: 256, or fewer in a reordered or cut weight. */
+#define SUBSCALES(group, type, columns) GRID(group, F16), MR_SUBSCALE_##type, columns
+#define Q2_K(group, ...) FORMAT(UINT2, __VA_ARGS__, SUBSCALES(group, UINT4_PAIR, 16), .offsets = true)
+#define Q3_K(group, ...) FORMAT(UINT3, __VA_ARGS__, SUBSCALES(group, INT8, 16), .zero = 4)
+#define Q4_K(group, ...) FORMAT(UINT4, __VA_ARGS__, SUBSCALES(group, UINT6_PAIR, 32), .offsets = true)
+#define Q5_K(group, ...) FORMAT(UINT5, __VA_ARGS__, SUBSCALES(group, UINT6_PAIR, 32), .offsets = true)
+#define Q6_K(group, ...) FORMAT(UINT6, __VA_ARGS__, SUBSCALES(group, INT8, 16), .zero = 32)
+#define IQ4_XS(group, ...) FORMAT(TABLE4, __VA_ARGS__, SUBSCALES(group, INT8, 32))
+#define IQ3_S(group, ...) FORMAT(IQ3, __VA_ARGS__, SUBSCALES(group, INT8, 32))
 
 #define INPUT(name, ...) .input = {.scheme = MR_INPUT_##name, __VA_ARGS__}
 #define STATIC_FP8(s) INPUT(E4M3_STATIC, .scale = (s))

@@ -10,18 +10,15 @@ void mr_add_gemm_config(mr_gemm_config_list *l, const mr_gemm_config *config)
 
 int32_t mr_weight_tile_bytes(const mr_matrix_format *matrix, int32_t rows, int32_t tile_k)
 {
-    int32_t scale_bytes =
-        matrix->group ? MR_MAX(4, tile_k / matrix->group * mr_scale_group_bytes(matrix)) : 0;
-    return rows * (tile_k * mr_code_bits(matrix->code) / 8 + scale_bytes);
+    return rows * (tile_k * matrix->bits / 8 + mr_tile_scale_bytes(matrix, tile_k));
 }
 
 /* A lane dequantises 8 columns with one scale, so a scale group must be at least that wide. The
  * scales may not take more bytes than the codes, and 16-bit weights may have no scale groups. */
 bool mr_suits_tensor_cores(const mr_matrix_format *matrix)
 {
-    int bits = mr_code_bits(matrix->code);
-    return !matrix->group || (bits < 16 && matrix->group >= 8 &&
-                              8 * mr_scale_group_bytes(matrix) <= matrix->group * bits);
+    return !matrix->group || (matrix->bits < 16 && matrix->group >= 8 &&
+                              8 * matrix->record_bytes <= MR_RECORD_COLUMNS * matrix->bits);
 }
 
 int32_t mr_tile_outputs(const mr_gemm_shape *shape)

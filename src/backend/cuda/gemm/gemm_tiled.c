@@ -5,7 +5,7 @@
 
 static int32_t narrow_tile_k(const mr_matrix_format *matrix)
 {
-    return mr_code_bits(matrix->code) == 16 ? 64 : 128;
+    return matrix->bits == 16 ? 64 : 128;
 }
 
 typedef struct tile_style {
@@ -67,7 +67,7 @@ static void add_tiled(mr_gemm_config_list *l, tile_style style)
 void mr_add_tiled_configs(mr_gemm_config_list *l)
 {
     int32_t narrow = narrow_tile_k(&l->shape->matrix);
-    int32_t tile_k = mr_code_bits(l->shape->matrix.code) == 4 ? 2 * narrow : narrow;
+    int32_t tile_k = l->shape->matrix.bits <= 4 ? 2 * narrow : narrow;
     add_tiled(l, (tile_style){4, 2, tile_k, .per_sm = 2});
     add_tiled(l, (tile_style){8, 2, tile_k, .per_sm = 1, .whole_sm = true});
     add_tiled(l, (tile_style){4, 2, narrow, .per_sm = 2});

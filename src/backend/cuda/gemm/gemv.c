@@ -19,7 +19,7 @@ static int32_t input_bytes(const mr_matrix_format *matrix, int32_t tokens, int32
 /* sizeof(PairTable). */
 static int32_t table_bytes(const mr_matrix_format *matrix)
 {
-    return matrix->code == MR_CODE_TABLE4 ? 32 << 10 : 16;
+    return mr_code_has_table(matrix->code) ? 32 << 10 : 16;
 }
 
 /* Chooses the number of blocks and of stages. The pipelines get what x and the partial sums leave
@@ -47,7 +47,7 @@ static bool fit_gemv(mr_gemm_config *config, const mr_gemm_shape *shape, int32_t
 }
 
 typedef struct gemv_style {
-    int32_t warps, row_bytes; /* row_bytes: the width of a weight tile */
+    int32_t warps, row_bytes; /* row_bytes: the width of a weight tile; half that for 2 bits */
     int32_t pipeline_bytes;
 } gemv_style;
 
@@ -62,7 +62,7 @@ static bool plan_gemv(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_s
                                .tokens = tokens,
                                .warps = style.warps,
                                .split_k = 1,
-                               .tile_k = style.row_bytes * 8 / mr_code_bits(matrix->code)};
+                               .tile_k = style.row_bytes * 8 / mr_matrix_vec_bits(matrix)};
     while (!fit_gemv(config, shape, n_sms, gpu->half_sm_shared_bytes, style.pipeline_bytes)) {
         if (fit_gemv(config, shape, n_sms, gpu->shared_bytes, style.pipeline_bytes)) break;
         if (++config->split_k > MR_DIVIDE_UP(matrix->columns, config->tile_k)) return false;
@@ -83,7 +83,7 @@ static bool plan_gemv(mr_gemm_config *config, const mr_gpu *gpu, const mr_gemm_s
 static gemv_style default_style(const mr_matrix_format *matrix)
 {
     bool wide =
-        matrix->code != MR_CODE_TABLE4 && (matrix->pitch % 256 == 0 || matrix->pitch > 2048);
+        !mr_code_has_table(matrix->code) && (matrix->pitch % 256 == 0 || matrix->pitch > 2048);
     return (gemv_style){8, wide ? 256 : 128, 80 << 10};
 }
 
@@ -118,8 +118,7 @@ void mr_add_gemv_configs(mr_gemm_config_list *l)
     for (size_t i = 0; i < MR_COUNT(styles); i++)
         if (plan_gemv(&config, l->gpu, l->shape, l->tokens, l->gpu->card.n_sms, styles[i]))
             mr_add_gemm_config(l, &config);
-    for (mr_gemm_config *r = first + 1;
-         r < l->configs + l->count && mr_code_bits(matrix->code) >= 8; r++)
+    for (mr_gemm_config *r = first + 1; r < l->configs + l->count && matrix->bits >= 8; r++)
         if (r->shared_bytes <= l->gpu->half_sm_shared_bytes && r->split_k == 1 &&
             pipeline_columns(r) > pipeline_columns(first))
             config = *r, *r = *first, *first = config;
@@ -163,7 +162,7 @@ bool mr_moe_down_gemv_config(mr_gemm_config *config, const mr_gpu *gpu, const mr
         .kind = MR_GEMM_GEMV,
         .tokens = 1,
         .warps = expert_warps * n_active,
-        .tile_k = MR_MAX(ROW_BYTES * 8 / mr_code_bits(matrix->code), 128),
+        .tile_k = MR_MAX(ROW_BYTES * 8 / mr_matrix_vec_bits(matrix), 128),
         .blocks = MR_ROUND_UP(MR_DIVIDE_UP(matrix->rows, BLOCK_ROWS), n_tokens > 1 ? 1 : n_sms),
         .two_per_sm = n_tokens > 1,
         .split_k = 1,

@@ -179,7 +179,7 @@ struct Accumulators {
             for (int half = 0; half < 2; half++) {
                 CodeVec vec = vecs[k_block % 2][half];
                 w[half] = LOOKUP    ? table.look_up(vec.words[0])
-                          : F16_MMA ? e4m3x8_to_f16({vec.words[0], vec.words[BITS / 4 - 1]})
+                          : F16_MMA ? e4m3x8_to_f16({vec.words[0], vec.words[VEC_WORDS - 1]})
                           : RAW
                               ? decode_raw(vec)
                               : decode_scaled(vec, stage.group(g + 8 * half,

@@ -16,7 +16,9 @@
  * 16-bit elements, four rows of 8-bit ones or eight rows of 4-bit ones. */
 template <int ROW_BYTES, int ELEMENT_BITS> INLINE int swizzled(int row, int byte)
 {
-    int key = ROW_BYTES < 128 ? row / 2 % 4 : row * ELEMENT_BITS / 4 % 8;
+    int key = ROW_BYTES == 32   ? row / 4 % 2
+              : ROW_BYTES == 64 ? row / 2 % 4
+                                : row * ELEMENT_BITS / 4 % 8;
     return row * ROW_BYTES + (byte ^ 16 * key);
 }
 
@@ -45,7 +47,7 @@ template <int HEIGHT, int K> struct alignas(16) WeightTile {
     static constexpr int ROW_BYTES = K * BITS / 8;
     /* The bytes of scales that one row has in the tile. cp.async moves at least 4 bytes, so fewer
      * are copied along with their neighbours. */
-    static constexpr int SCALE_BYTES = K / GROUP_COLUMNS * GROUP_BYTES;
+    static constexpr int SCALE_BYTES = K / 128 * RECORD_BYTES;
     static constexpr int SCALE_STRIDE = SCALE_BYTES < 4 ? 4 : SCALE_BYTES;
 
     u8 bytes[HEIGHT * (ROW_BYTES + (GROUP ? SCALE_STRIDE : 0))];
@@ -53,7 +55,7 @@ template <int HEIGHT, int K> struct alignas(16) WeightTile {
     /* The offset of a byte of codes. */
     static INLINE int place(int row, int byte)
     {
-        return swizzled<ROW_BYTES, BITS>(row, byte);
+        return swizzled<ROW_BYTES, VEC_BITS>(row, byte);
     }
 
     /* Starts loading K tile `k_tile`, as one of N threads. A thread copies the same 16 bytes of
@@ -80,21 +82,23 @@ template <int HEIGHT, int K> struct alignas(16) WeightTile {
                              u32 tid)
     {
         /* GRAIN is the size of one copy, from 4 to 16 bytes. It is small enough to give every
-         * thread a copy where possible, so that no thread has to branch. */
-        constexpr int FAIR = HEIGHT * SCALE_STRIDE / N < 4 ? 4 : HEIGHT * SCALE_STRIDE / N,
-                      WHOLE = SCALE_STRIDE < 16 ? SCALE_STRIDE : 16;
-        constexpr int GRAIN = FAIR < WHOLE ? FAIR : WHOLE, GRAINS = SCALE_STRIDE / GRAIN;
+         * thread a copy where possible, so that no thread has to branch. ACROSS threads share a
+         * row, and keep to it, so that their addresses differ only by constants. */
+        constexpr int FAIR = HEIGHT * SCALE_STRIDE / N, WHOLE = widest_copy(SCALE_STRIDE);
+        constexpr int GRAIN = FAIR >= WHOLE ? WHOLE : FAIR >= 8 ? 8 : 4;
+        constexpr int ACROSS =
+            SCALE_STRIDE / GRAIN < N / HEIGHT ? SCALE_STRIDE / GRAIN : N / HEIGHT;
+        u32 row = tid / ACROSS, own = tid % ACROSS * GRAIN;
+        u32 offset = (k_tile * SCALE_BYTES & ~3) + own;
+        const u8 *from = scales_of_row(matrix, outputs.first + outputs.row_offset(row)) + offset;
 #pragma unroll
-        for (u32 pass = 0; pass < divide_up(HEIGHT * GRAINS, N); pass++) {
-            u32 i = pass * N + tid, row = i / GRAINS,
-                offset = (k_tile * SCALE_BYTES & ~3) + i % GRAINS * GRAIN;
-            if (HEIGHT * GRAINS % N == 0 || row < HEIGHT)
-                cp_async<GRAIN>(bytes + HEIGHT * ROW_BYTES + i * GRAIN,
-                                scales_of_row(matrix, outputs.first + outputs.row_offset(row)) +
-                                    offset,
-                                (PITCH % ROW_BYTES == 0 || offset < SCALE_PITCH) &&
+        for (int at = 0; at < SCALE_STRIDE; at += ACROSS * GRAIN)
+            if ((HEIGHT * ACROSS == N || row < HEIGHT) &&
+                (at + ACROSS * GRAIN <= SCALE_STRIDE || at + own < SCALE_STRIDE))
+                cp_async<GRAIN>(bytes + HEIGHT * ROW_BYTES + row * SCALE_STRIDE + own + at,
+                                from + at,
+                                (PITCH % ROW_BYTES == 0 || offset + at < SCALE_PITCH) &&
                                     outputs.place(row) < outputs.count);
-        }
     }
 
     /* Reads this lane's codes for two K blocks of the 16 rows from `top`, as [K block][row g, row g
@@ -102,17 +106,26 @@ template <int HEIGHT, int K> struct alignas(16) WeightTile {
     INLINE void read(CodeVec (&vecs)[2][2], int top, int k_block) const
     {
         u32 lane = threadIdx.x % 32;
-        if constexpr (BITS == 4) {
-            uint4 m = ldmatrix_x4(bytes + place(top + lane % 16, (k_block + lane / 16) * 16));
-            vecs[0][0] = {{m.x}}, vecs[0][1] = {{m.y}}, vecs[1][0] = {{m.z}}, vecs[1][1] = {{m.w}};
-        } else {
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                int row = top + lane / 4 + i % 2 * 8,
-                    byte = ((k_block + i / 2) * 4 + lane % 4) * BITS;
-                vecs[i / 2][i % 2] = *reinterpret_cast<const CodeVec *>(bytes + place(row, byte));
-            }
+        uint4 m = {};
+        if constexpr (BITS == 4)
+            m = ldmatrix_x4(bytes + place(top + lane % 16, (k_block + lane / 16) * 16));
+        if constexpr (BITS == 2) {
+            uint2 both = ldmatrix_x2<false>(bytes + place(top + lane % 16, k_block * 8));
+            m = {both.x, both.y, both.x, both.y};
         }
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            int row = top + lane / 4 + i % 2 * 8, byte = ((k_block + i / 2) * 4 + lane % 4) * BITS;
+            StoredVec stored = BITS <= 4
+                                   ? StoredVec{{word_of(m, i)}}
+                                   : *reinterpret_cast<const StoredVec *>(bytes + place(row, byte));
+            vecs[i / 2][i % 2] = join_planes(stored, records(row), k_block + i / 2, lane % 4);
+        }
+    }
+
+    INLINE const u8 *records(int row) const
+    {
+        return bytes + HEIGHT * ROW_BYTES + row * SCALE_STRIDE;
     }
 
     /* A column in the scale group of this lane's vector of a K block. */
@@ -123,8 +136,7 @@ template <int HEIGHT, int K> struct alignas(16) WeightTile {
 
     INLINE ScaleGroup group(int row, u32 column, u32 k_tile) const
     {
-        return ScaleGroup(
-            bytes + HEIGHT * ROW_BYTES + row * SCALE_STRIDE + k_tile * SCALE_BYTES % 4, column);
+        return ScaleGroup(records(row) + k_tile * SCALE_BYTES % 4, column);
     }
 };
 

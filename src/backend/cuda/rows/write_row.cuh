@@ -3,7 +3,7 @@
  * Layout   With CODES, the output is the scheme's codes and scales, as mr_rows_op lays them out.
  *          Otherwise it is values of OUTPUT_TYPE. Columns past COLUMNS are written as zeros.
  * Defines  Those of prologue.cuh; CODES, OUTPUT_TYPE; OUTPUT_PITCH, in elements, and at most
- *          COLUMNS rounded up to 32; OUTPUT_SPAN for store_for_wgmma(), or 0 to keep the order. */
+ *          COLUMNS rounded up to 64; OUTPUT_SPAN for store_for_wgmma(), or 0 to keep the order. */
 #pragma once
 
 #include "backend/cuda/rows/prologue.cuh"

@@ -17,11 +17,12 @@ typedef struct tensor {
 static mr_status encode(mr_tensor_map *map, mr_gpu *gpu, const tensor *t, mr_error *err)
 {
     static const uint32_t ELEMENT_STRIDES[] = {1, 1, 1, 1, 1};
-    bool half_slice = 2 * t->box[0] < SLICE_BYTES;
+    CUtensorMapSwizzle swizzle = 2 * t->box[0] == SLICE_BYTES       ? CU_TENSOR_MAP_SWIZZLE_128B
+                                 : 2 * t->box[0] == SLICE_BYTES / 2 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                                    : CU_TENSOR_MAP_SWIZZLE_32B;
     return MR_CU(gpu, err, cuTensorMapEncodeTiled, (CUtensorMap *)map,
                  CU_TENSOR_MAP_DATA_TYPE_UINT16, t->rank, (void *)t->base, t->sizes, t->strides,
-                 t->box, ELEMENT_STRIDES, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                 half_slice ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+                 t->box, ELEMENT_STRIDES, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                  CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
@@ -35,7 +36,7 @@ mr_status mr_tma_map_weights(mr_tensor_map *map, mr_gpu *gpu, const mr_gemm_conf
     uint64_t pitch = shape->matrix.pitch;
     uint32_t parts = shape->epilogue == MR_EPILOGUE_GLU ? 2 : 1;
     uint64_t up_offset = parts == 2 ? mr_gemm_outputs(shape) : 0;
-    uint32_t row_bytes = config->tile_k * mr_code_bits(shape->matrix.code) / 8;
+    uint32_t row_bytes = config->tile_k * shape->matrix.bits / 8;
     uint32_t slices = MR_DIVIDE_UP(row_bytes, SLICE_BYTES);
     tensor weights = {
         matrix->arrays.elements, 5,

@@ -14,9 +14,8 @@ mr_tma_mainloop mr_tma_mainloop_of(const mr_gemm_shape *shape)
 {
     const mr_matrix_format *matrix = &shape->matrix;
     mr_input_scheme scheme = shape->prologue.scheme;
-    int bits = mr_code_bits(matrix->code);
     if (shape->epilogue == MR_EPILOGUE_GLU && mr_gemm_outputs(shape) % 8) return MR_TMA_UNSUITED;
-    if (bits == 16) return matrix->group ? MR_TMA_UNSUITED : MR_TMA_16BIT;
+    if (matrix->bits == 16) return matrix->group ? MR_TMA_UNSUITED : MR_TMA_16BIT;
 
     bool fp8_x = scheme == MR_INPUT_E4M3_STATIC || scheme == MR_INPUT_E4M3_TOKEN ||
                  scheme == MR_INPUT_E4M3_GROUP;
@@ -24,17 +23,17 @@ mr_tma_mainloop mr_tma_mainloop_of(const mr_gemm_shape *shape)
     if (matrix->code == MR_CODE_E4M3 && fp8_x && (!matrix->group || block_scales))
         return MR_TMA_FP8;
     /* A lane's 8 columns must have one scale, and 8-bit codes spread them over 32. */
-    bool one_scale = bits == 4 || !matrix->group || matrix->group >= 32;
+    bool one_scale = matrix->bits <= 4 || !matrix->group || matrix->group >= 32;
     return one_scale && mr_suits_tensor_cores(matrix) ? MR_TMA_DEQUANTIZES : MR_TMA_UNSUITED;
 }
 
 mr_row_format mr_tma_input_format(const mr_gemm_shape *shape)
 {
     mr_tma_mainloop mainloop = mr_tma_mainloop_of(shape);
-    mr_code code = shape->matrix.code;
-    int32_t pair_span = code == MR_CODE_TABLE4 ? 1 : 16 / mr_code_bits(code);
+    const mr_matrix_format *matrix = &shape->matrix;
+    int32_t pair_span = mr_code_has_table(matrix->code) ? 1 : 16 / mr_matrix_vec_bits(matrix);
     return (mr_row_format){mainloop == MR_TMA_FP8 ? MR_ROW_CODES : MR_ROW_UNSCALED,
-                           shape->prologue.activation_type, mr_padded_columns(&shape->matrix),
+                           shape->prologue.activation_type, mr_padded_columns(matrix),
                            mainloop == MR_TMA_DEQUANTIZES ? pair_span : 0};
 }
 
@@ -82,7 +81,7 @@ static int32_t scale_bytes(const mr_gemm_config *config, const mr_gemm_shape *sh
     int32_t rows = read_rows(config), weights = 16, x = 16;
     if (matrix->group)
         weights = rows / (mr_tma_mainloop_of(shape) == MR_TMA_FP8 ? 8 : 1) *
-                  MR_MAX(4, config->tile_k / matrix->group * mr_scale_group_bytes(matrix));
+                  mr_tile_scale_bytes(matrix, config->tile_k);
     if (has_x_group_scales(shape))
         x = config->tile_k / 128 * MR_ROUND_UP(config->tokens, 16) * (int32_t)sizeof(float);
     return MR_ROUND_UP(weights, 16) + x;
@@ -100,9 +99,10 @@ static int32_t epilogue_bytes(const mr_gemm_config *config, const mr_gemm_shape 
 bool mr_tma_fit(mr_gemm_config *config, const mr_gemm_shape *shape, int32_t row_bytes,
                 int32_t budget)
 {
-    int bits = mr_code_bits(shape->matrix.code);
+    int32_t bits = shape->matrix.bits;
     bool persistent = config->kind == MR_GEMM_PERSISTENT;
-    config->tile_k = row_bytes * 8 / bits;
+    config->tile_k = row_bytes * 8 / mr_matrix_vec_bits(&shape->matrix);
+    row_bytes = config->tile_k * bits / 8;
     config->warps = consumer_warps(config) + (persistent ? 4 : 2);
     config->blocks = MR_DIVIDE_UP(shape->matrix.rows, config->block_rows);
     if (config->tile_k > 256 || (row_bytes < SLICE_BYTES && bits > 4) ||
@@ -110,7 +110,8 @@ bool mr_tma_fit(mr_gemm_config *config, const mr_gemm_shape *shape, int32_t row_
         return false;
 
     int32_t x_size = mr_tma_mainloop_of(shape) == MR_TMA_FP8 ? 1 : 2;
-    int32_t stage = config->block_rows * row_bytes + config->tokens * config->tile_k * x_size;
+    int32_t stage = MR_ROUND_UP(config->block_rows * row_bytes, 1024) +
+                    config->tokens * config->tile_k * x_size;
     int32_t overhang = MR_MAX(16, read_rows(config) * row_bytes - stage);
     int32_t each = stage + scale_bytes(config, shape);
     int32_t results = persistent ? 0 : config->tokens * (config->block_rows + 4) * 4;

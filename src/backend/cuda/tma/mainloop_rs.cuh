@@ -1,4 +1,4 @@
-/* The main loop for 4-bit and 8-bit weights against 16-bit activations. The consumers dequantise
+/* The main loop for weights of 2 to 8 bits against 16-bit activations. The consumers dequantise
  * the weights in registers, from where wgmma takes its A operand.
  *
  * Layout   x is permuted by store_for_wgmma() of operand.cuh, so a lane needs only the words of
@@ -24,7 +24,7 @@ struct Dequantizer {
     u32 swizzle;
     uint4 words;
     ScaleGroup groups[2];
-    struct alignas(SCALE_STRIDE < 16 ? SCALE_STRIDE : 16) {
+    struct alignas(widest_copy(SCALE_STRIDE)) {
         u32 words[SCALE_STRIDE / 4];
     } scale_codes[2];
     u32 multipliers[2];
@@ -37,7 +37,7 @@ struct Dequantizer {
                 lane % 8 * SLICE_BYTES;
         swizzle = swizzled<SLICE_BYTES, 4>(lane % 8, lane / 16 * 16) % SLICE_BYTES;
         scales = pipeline.scales().weights[GROUP ? 8 * first_group + lane / 4 : 0] +
-                 (SCALE_BYTES < 4 ? column / GROUP_COLUMNS * GROUP_BYTES % 4 : 0);
+                 (SCALE_BYTES < 4 ? column / 128 * RECORD_BYTES % 4 : 0);
 #pragma unroll
         for (int half = 0; PAIRED_SCALES && half < 2; half++)
             scale_codes[half] = *reinterpret_cast<const decltype(&scale_codes[0])>(
@@ -62,10 +62,11 @@ struct Dequantizer {
 
     INLINE uint4 decode_row(int half, int k_block)
     {
-        CodeVec vec;
+        StoredVec stored;
 #pragma unroll
-        for (int i = 0; i < BITS / 4; i++)
-            vec.words[i] = word_of(words, half + 2 * (BITS == 4 ? k_block % 2 : i));
+        for (int i = 0; i < VEC_WORDS; i++)
+            stored.words[i] = word_of(words, half + 2 * (BITS <= 4 ? k_block * BITS / 4 % 2 : i));
+        CodeVec vec = join_planes(stored, scales_of(half), k_block, threadIdx.x % 4);
         u32 in_block = GROUP_COLUMNS < 32 ? threadIdx.x % 4 * 8 : 0;
         if constexpr (PAIRED_SCALES) {
             constexpr int PER_BLOCK = 32 / GROUP_COLUMNS;

@@ -30,18 +30,20 @@ constexpr int CONSUMER_THREADS = 32 * CONSUMER_WARPS,
               X_THREADS = 32 * WARPS - CONSUMER_THREADS - 32;
 constexpr Type X_TYPE = FP8_MMA ? E4M3 : ACTIVATION;
 
-/* A slice is 128 bytes of each row, the width of the swizzle; a stage may also be half a slice. */
+/* A slice is 128 bytes of each row, the width of the swizzle; a stage may also be half a slice,
+ * or with 2-bit elements a quarter. */
 constexpr int ROW_BYTES = TILE_K * BITS / 8, SLICES = divide_up(ROW_BYTES, 128);
 constexpr int X_SLICES = TILE_K * SIZE<X_TYPE> / 128;
 
-/* Weights are [row group][slice][row], and x is [slice][token]. */
+/* Weights are [row group][slice][row], and x is [slice][token]. The swizzle needs x aligned to
+ * 1,024 bytes. */
 struct Stage {
-    u8 weights[BLOCK_ROWS * ROW_BYTES], x[X_SLICES][TOKENS * 128];
+    u8 weights[divide_up(BLOCK_ROWS * ROW_BYTES, 1024) * 1024], x[X_SLICES][TOKENS * 128];
 };
 
 /* A stage's scales. For dequantising, each row has its own. FP8 has one f32 for each row group and
  * slice. */
-constexpr int SCALE_BYTES = TILE_K / GROUP_COLUMNS * GROUP_BYTES;
+constexpr int SCALE_BYTES = TILE_K / 128 * RECORD_BYTES;
 constexpr int SCALE_STRIDE = SCALE_BYTES < 4 ? 4 : SCALE_BYTES, SCALE_SHARERS = FP8_MMA ? 8 : 1;
 
 struct Scales {
@@ -125,22 +127,23 @@ struct Pipeline : PipelineState<STAGES> {
 
 /* ---- Producers ------------------------------------------------------------------------------- */
 
+/* A lane copies all of a row's scales, so it needs one address for each row and no more. */
 INLINE void fetch_weight_scales(Scales &to, const mr_matrix_arguments &matrix, const Tile &tile,
                                 int column)
 {
-    constexpr int GRAIN = SCALE_STRIDE < 16 ? SCALE_STRIDE : 16, GRAINS = SCALE_STRIDE / GRAIN;
-    constexpr int COPIES = BLOCK_ROWS / SCALE_SHARERS * GRAINS;
+    constexpr int GRAIN = widest_copy(SCALE_STRIDE), N_ROWS = BLOCK_ROWS / SCALE_SHARERS;
     u32 first_row = tile.expert * ROWS + tile.first_output;
+    u32 offset = u32(column) / 128 * RECORD_BYTES & ~3;
 #pragma unroll
-    for (u32 pass = 0; pass < divide_up(COPIES, 32); pass++) {
-        u32 i = 32 * pass + threadIdx.x % 32, row = i / GRAINS * SCALE_SHARERS;
-        u32 offset = (u32(column) / GROUP_COLUMNS * GROUP_BYTES & ~3) + i % GRAINS * GRAIN;
-        if (COPIES % 32 == 0 || i < COPIES)
-            cp_async<GRAIN>(to.weights[0] + i * GRAIN,
-                            scales_of_row(matrix, first_row + OutputRange::row_offset(row)) +
-                                offset,
-                            tile.first_output + OutputRange::place(row) < OUTPUTS &&
-                                (COLUMNS % TILE_K == 0 || offset < SCALE_PITCH));
+    for (u32 pass = 0; pass < divide_up(N_ROWS, 32); pass++) {
+        u32 i = 32 * pass + threadIdx.x % 32, row = i * SCALE_SHARERS;
+        const u8 *from = scales_of_row(matrix, first_row + OutputRange::row_offset(row)) + offset;
+#pragma unroll
+        for (int at = 0; at < SCALE_STRIDE; at += GRAIN)
+            if (N_ROWS % 32 == 0 || i < N_ROWS)
+                cp_async<GRAIN>(to.weights[i] + at, from + at,
+                                tile.first_output + OutputRange::place(row) < OUTPUTS &&
+                                    (COLUMNS % TILE_K == 0 || offset + at < SCALE_PITCH));
     }
 }
 

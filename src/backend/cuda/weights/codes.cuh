@@ -13,7 +13,7 @@ constexpr bool FP8_CODE = CODE == CODE_E4M3 || CODE == CODE_E5M2;
 constexpr Type FP8_TYPE = CODE == CODE_E4M3 ? E4M3 : E5M2;
 
 /* The code order, as the SPAN of regroup_pairs(). */
-constexpr int PAIR_SPAN = CODE == PLAIN || CODE == TABLE4 ? 1 : 16 / BITS;
+constexpr int PAIR_SPAN = CODE == PLAIN || CODE == TABLE4 ? 1 : 16 / VEC_BITS;
 
 INLINE u32 word_of(uint4 v, int i)
 {
@@ -64,6 +64,21 @@ INLINE u32 pair_from_integer_bytes(u32 word, float zero)
                             mask_and_set(CODE == INT8 ? word : ~word, 0x00800080, INTEGER_PAIR));
     bool shifted = CODE == UINT8 && (ZEROS || ZERO != 128);
     return shifted ? pair_subtract<BF16>(centred, twice(zero - 128)) : centred;
+}
+
+/* Joins UINT6's planes into bytes, and gives the four pairs in the code order, each with `bits`
+ * set. The first lop3 is a bitwise select, and the second drops what that has left above the code.
+ */
+INLINE uint4 pairs_from_planes(CodeVec vec, u32 bits)
+{
+    constexpr u32 MASK = 0x00010001 * ((16 << HIGH_BITS) - 1);
+    auto join = [](u32 low, u32 high) {
+        asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(low) : "r"(high), "r"(0x0F0F0F0F));
+        return low;
+    };
+    u32 even = join(vec.words[0], vec.high << 4), odd = join(vec.words[0] >> 4, vec.high);
+    return {mask_and_set(even, MASK, bits), mask_and_set(odd, MASK, bits),
+            mask_and_set(even >> 8, MASK, bits), mask_and_set(odd >> 8, MASK, bits)};
 }
 
 /* pair_from_e2m1<N>() converts nibbles N and N + 4 to a pair that is too small by 2^E2M1_SHIFT. In
@@ -119,8 +134,8 @@ INLINE uint4 e2m1_pairs_times(u32 word, u32 factor)
  * are rounded to 16 bits. */
 INLINE uint4 decode(CodeVec vec, float zero)
 {
-    u32 first = vec.words[0], last = vec.words[BITS / 4 - 1];
-    if constexpr (CODE == PLAIN) return reinterpret_cast<const uint4 &>(vec);
+    u32 first = vec.words[0], last = vec.words[VEC_WORDS - 1];
+    if constexpr (CODE == PLAIN) return reinterpret_cast<const uint4 &>(vec.words);
     if (FP8_CODE)
         return map_pairs({first << 8, first, last << 8, last}, [](u32 word) {
             return pair_from_odd_bytes < ACTIVATION, CODE == CODE_E4M3 ? E4M3 : E5M2 > (word);
@@ -128,6 +143,10 @@ INLINE uint4 decode(CodeVec vec, float zero)
     if (CODE == INT8 || CODE == UINT8)
         return map_pairs({first, first >> 8, last, last >> 8},
                          [&](u32 word) { return pair_from_integer_bytes(word, zero); });
+    if (CODE == UINT6)
+        return map_pairs(pairs_from_planes(vec, INTEGER_PAIR), [&](u32 biased) {
+            return pair_subtract<ACTIVATION>(biased, twice(INTEGER_BASE + zero));
+        });
     if (CODE == UINT4)
         return map_pairs({first, first >> 4, first >> 8, first >> 12}, [&](u32 word) {
             return pair_subtract<ACTIVATION>(mask_and_set(word, 0x000F000F, INTEGER_PAIR),
@@ -169,11 +188,24 @@ INLINE u32 fold_scales(u32 codes, u32 first, u32 second)
     return pair_multiply<ACTIVATION>(pair_multiply<ACTIVATION>(fields, REBIAS), POWER);
 }
 
+/* Rounding a scale and an offset to 16 bits would leave errors of the size of a group's range, and
+ * not of each weight. Where they must be rounded, the codes are first centred on their middle. */
+constexpr bool RECENTRED = OFFSETS && !ZEROS && !ZERO && (CODE == UINT4 || CODE == UINT6) &&
+                           (SUPER_GROUP || SCALE_TYPE != ACTIVATION);
+
+INLINE ScaleGroup recentre(ScaleGroup group)
+{
+    if (!RECENTRED) return group;
+    group.zero = 1 << (BITS + HIGH_BITS - 1);
+    group.offset = fmaf(group.zero, group.scale, group.offset);
+    return group;
+}
+
 /* Odd nibbles are not shifted, and so start 16 times too large. The zero point is folded into the
  * FMA only if its product with the scale is exact, and otherwise subtracted first. */
 INLINE uint4 scale_nibbles(u32 word, const ScaleGroup &group)
 {
-    constexpr bool ONE_FMA = !ZEROS && (ZERO & ZERO - 1) == 0 && !(ZERO && OFFSETS);
+    constexpr bool ONE_FMA = !ZEROS && (ZERO & ZERO - 1) == 0 && !(ZERO && OFFSETS) && !RECENTRED;
     const float scale = group.scale / DEFERRED_SCALE, offset = group.offset / DEFERRED_SCALE;
     return map_pairs({0, 1, 2, 3}, [&](u32 i) {
         u32 nibbles = word >> i / 2 * 8 & 0x000F000F << i % 2 * 4;
@@ -188,8 +220,9 @@ INLINE uint4 scale_nibbles(u32 word, const ScaleGroup &group)
 
 /* Dequantises 8 codes with their group's zero point, scale and offset. The values are rounded to 16
  * bits, in the code order, and too small by DEFERRED_SCALE. */
-INLINE uint4 decode_scaled(CodeVec vec, const ScaleGroup &group)
+INLINE uint4 decode_scaled(CodeVec vec, const ScaleGroup &stored)
 {
+    const ScaleGroup group = recentre(stored);
     if (FOLDED_SCALE) return e2m1_pairs_times(vec.words[0], fold_scales(group.scale_code, 0, 0));
     if (SUBNORMAL_NIBBLES) return scale_nibbles(vec.words[0], group);
     uint4 pairs = decode(vec, group.zero);
@@ -220,10 +253,11 @@ INLINE uint4 to_raw_order(uint4 v)
 
 INLINE uint4 decode_raw(CodeVec vec)
 {
-    u32 first = vec.words[0], last = vec.words[BITS / 4 - 1];
+    u32 first = vec.words[0], last = vec.words[VEC_WORDS - 1];
     if (CODE == UINT4)
         return {first & 0x000F000F, first >> 8 & 0x000F000F, first & 0x00F000F0,
                 first >> 8 & 0x00F000F0};
+    if (CODE == UINT6) return pairs_from_planes(vec, 0);
     if (CODE == E2M1) return small_e2m1_pairs(first);
     if (BITS != 8) return decode(vec, 0);
 
