@@ -22,6 +22,8 @@ struct mr_pool {
     void *context;
     size_t count;
     atomic_size_t unclaimed, unfinished;
+    atomic_size_t
+        n_shares; /* a claim takes one share of the unclaimed tasks, or at least one task */
     atomic_int n_sleeping, n_numbered;
     atomic_bool closing;
     pthread_mutex_t lock;
@@ -107,9 +109,10 @@ static void run_unclaimed(mr_pool *pool, int worker)
 {
     size_t left = atomic_load(&pool->unclaimed);
     while (left) {
-        if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1)) continue;
-        pool->task(pool->context, pool->count - left, worker);
-        atomic_fetch_sub(&pool->unfinished, 1);
+        size_t share = left / atomic_load(&pool->n_shares), n = MR_MAX(share, (size_t)1);
+        if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - n)) continue;
+        for (size_t i = 0; i < n; i++) pool->task(pool->context, pool->count - left + i, worker);
+        atomic_fetch_sub(&pool->unfinished, n);
         left = atomic_load(&pool->unclaimed);
     }
 }
@@ -178,7 +181,7 @@ int mr_pool_size(const mr_pool *pool)
     return pool ? pool->n_workers + 1 : 1;
 }
 
-void mr_pool_run(mr_pool *pool, size_t count, mr_task *task, void *context)
+static void run_loop(mr_pool *pool, size_t count, size_t n_shares, mr_task *task, void *context)
 {
     if (mr_pool_size(pool) == 1 || count == 1) {
         for (size_t i = 0; i < count; i++) task(context, i, 0);
@@ -187,10 +190,21 @@ void mr_pool_run(mr_pool *pool, size_t count, mr_task *task, void *context)
     pool->task = task;
     pool->context = context;
     pool->count = count;
+    atomic_store(&pool->n_shares, n_shares);
     atomic_store(&pool->unfinished, count);
     atomic_store(&pool->unclaimed, count);
     wake_sleepers(pool);
     run_unclaimed(pool, 0);
     for (double until = mr_now() + SPIN_SECONDS; atomic_load(&pool->unfinished);)
         if (mr_now() > until) sched_yield();
+}
+
+void mr_pool_run(mr_pool *pool, size_t count, mr_task *task, void *context)
+{
+    run_loop(pool, count, SIZE_MAX, task, context);
+}
+
+void mr_pool_run_guided(mr_pool *pool, size_t count, mr_task *task, void *context)
+{
+    run_loop(pool, count, 2 * (size_t)mr_pool_size(pool), task, context);
 }

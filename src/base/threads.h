@@ -39,3 +39,7 @@ int mr_pool_size(const mr_pool *pool);
 /* Runs task(context, 0..count-1) and returns when all are done. The caller works too, and works
  * alone if `pool` is NULL. One thread uses a pool at a time. */
 void mr_pool_run(mr_pool *pool, size_t count, mr_task *task, void *context);
+
+/* The same with OpenMP's guided schedule, for tasks of equal size: a thread takes adjacent tasks,
+ * and fewer at a time towards the end. So it streams through memory in long runs. */
+void mr_pool_run_guided(mr_pool *pool, size_t count, mr_task *task, void *context);

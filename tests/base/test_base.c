@@ -125,7 +125,8 @@ static void a_pool_runs_each_task_once(void **state)
     int visits[100] = {0};
     assert_ok(mr_pool_create(&pool, 4, &err));
     for (int round = 0; round < 2000; round++)
-        mr_pool_run(pool, round % 100 + 1, count_visit, visits);
+        (round / 100 % 2 ? mr_pool_run_guided : mr_pool_run)(pool, round % 100 + 1, count_visit,
+                                                             visits);
     mr_pool_free(pool);
     for (int i = 0; i < 100; i++) assert_int_equal(visits[i], 20 * (100 - i));
 }

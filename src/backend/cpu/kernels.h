@@ -29,6 +29,8 @@ typedef struct mr_cpu_kernels {
     /* Attention's P V: sum[c] = sum[c] * keep + the sum over r of probabilities[r] * rows[r][c] */
     void (*blend)(float *sum, float keep, const float *probabilities, const float *rows,
                   int32_t n_rows, int32_t n_columns);
+    /* gates[i] = SiLU(gates[i]) * ups[i] */
+    void (*swiglu)(float *gates, const float *ups, int32_t count);
 } mr_cpu_kernels;
 
 const mr_cpu_kernels *mr_cpu_plain_kernels(void);

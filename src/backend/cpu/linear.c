@@ -6,12 +6,14 @@
 
 enum {
     /* A tile's rows of x stay in the L2 cache while the weights pass by. */
-    TILE_TOKENS = 48,
+    TILE_TOKENS = 96,
     TILE_ROWS = 48,
     /* Quantised rows are dequantised so many at a time, to stay in the L1 cache. */
     DEQUANTIZED_ROWS = 4,
     /* For so few tokens it is quicker to dequantise anew for each, in registers. */
     GEMV_TOKENS = 2,
+    /* For more than these, even 16-bit rows are widened once, and not for each block of tokens. */
+    UNWIDENED_TOKENS = 24,
 };
 
 typedef struct linear_job {
@@ -91,7 +93,7 @@ static void multiply_part(float *y, float *dequantized, const linear_job *job, i
                         .n_tokens = at.n_tokens,
                         .n_rows = at.n_rows,
                         .n_columns = job->n_columns};
-    if (is_plain(weight)) {
+    if (is_plain(weight) && (at.n_tokens <= UNWIDENED_TOKENS || weight->code == MR_CODE_F32)) {
         gemm.w = (const char *)weight->elements.data + at.first_row * mr_weight_row_bytes(weight);
         gemm.type = mr_codes[weight->code].float_type;
         kernels->multiply(&gemm);
@@ -148,7 +150,9 @@ static void compute_tile(void *context, size_t index, int worker)
     for (int32_t t = 0; t < at.n_tokens; t++) {
         float *y = scratch->y[t];
         size_t token = at.first_token + t;
-        if (linear->epilogue == MR_EPILOGUE_GLU) {
+        if (linear->epilogue == MR_EPILOGUE_GLU && linear->glu == MR_GLU_SILU) {
+            job->cpu->kernels->swiglu(y, scratch->up[t], at.n_rows);
+        } else if (linear->epilogue == MR_EPILOGUE_GLU) {
             for (int32_t r = 0; r < at.n_rows; r++)
                 y[r] = mr_apply_glu(linear->glu, y[r], scratch->up[t][r]);
         } else if (linear->epilogue == MR_EPILOGUE_ADD) {
@@ -199,8 +203,8 @@ static void run_linear(mr_cpu *cpu, const mr_op *op, const mr_operands *operands
 
     size_t n_tiles =
         (size_t)MR_DIVIDE_UP(job.n_tokens, TILE_TOKENS) * MR_DIVIDE_UP(job.n_outputs, TILE_ROWS);
-    mr_pool_run(cpu->pool, job.n_tokens, make_x, &job);
-    mr_pool_run(cpu->pool, n_tiles, compute_tile, &job);
+    mr_pool_run_guided(cpu->pool, job.n_tokens, make_x, &job);
+    mr_pool_run_guided(cpu->pool, n_tiles, compute_tile, &job);
 }
 
 const mr_cpu_operator mr_cpu_linear_operator = {scratch_size, run_linear};

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/values.h"
 
 static float dot(const char *w, mr_float_type type, const float *x, int32_t count)
 {
@@ -55,9 +56,14 @@ static void blend(float *sum, float keep, const float *probabilities, const floa
     }
 }
 
+static void swiglu(float *gates, const float *ups, int32_t count)
+{
+    for (int32_t i = 0; i < count; i++) gates[i] = mr_apply_glu(MR_GLU_SILU, gates[i], ups[i]);
+}
+
 const mr_cpu_kernels *mr_cpu_plain_kernels(void)
 {
-    static const mr_cpu_kernels KERNELS = {"plain", multiply,     read_stored_rows,
-                                           gemv,    exponentiate, blend};
+    static const mr_cpu_kernels KERNELS = {"plain", multiply, read_stored_rows, gemv, exponentiate,
+                                           blend,   swiglu};
     return &KERNELS;
 }

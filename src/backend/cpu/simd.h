@@ -103,7 +103,7 @@ INLINE floats decode_few(const uint8_t *bytes, mr_code code, size_t count)
 /* BLOCK_ROWS rows by n_tokens tokens. Every sum has a vector to itself and takes the columns in one
  * order, whatever the shape of its block: that is why batching changes no bit. */
 INLINE void multiply_block(const mr_cpu_gemm *p, mr_code code, int32_t row, int32_t token,
-                           int n_tokens)
+                           int n_tokens, bool prefetches)
 {
     size_t width = p->n_columns, whole = width - width % LANES, size = mr_code_bits(code) / 8;
     const float *x = p->x + token * width;
@@ -125,11 +125,13 @@ INLINE void multiply_block(const mr_cpu_gemm *p, mr_code code, int32_t row, int3
             sums[t][r] = whole < width ? w_end[r] * x_end[t] : splat(0);
 
     /* The processor's prefetcher loses track of four short rows read side by side, so the next
-     * block is asked for here, in order of address. A prefetch past the end is harmless. */
+     * block is asked for here, in order of address. A prefetch past the end is harmless, but in
+     * every block of tokens it would cost a tenth of the time. */
     uintptr_t next_block = (uintptr_t)w[0] + BLOCK_ROWS * width * size;
     for (size_t c = 0; c < whole; c += LANES) {
         unrolled_for (size_t at = 0; at < BLOCK_ROWS * size * LANES; at += 64)
-            __builtin_prefetch((const void *)(next_block + BLOCK_ROWS * size * c + at));
+            if (prefetches)
+                __builtin_prefetch((const void *)(next_block + BLOCK_ROWS * size * c + at));
         floats inputs[BLOCK_TOKENS];
         unrolled_for (int t = 0; t < n_tokens; t++) inputs[t] = load(x + t * width + c);
         unrolled_for (int r = 0; r < BLOCK_ROWS; r++) {
@@ -154,9 +156,12 @@ INLINE void multiply_code(const mr_cpu_gemm *p, mr_code code)
     for (int32_t row = 0; row < p->n_rows; row += BLOCK_ROWS) {
         int32_t t = 0;
         for (; t + BLOCK_TOKENS <= p->n_tokens; t += BLOCK_TOKENS)
-            multiply_block(p, code, row, t, BLOCK_TOKENS);
-        for (; t + 2 <= p->n_tokens; t += 2) multiply_block(p, code, row, t, 2);
-        if (t < p->n_tokens) multiply_block(p, code, row, t, 1);
+            if (t == 0 && row + BLOCK_ROWS < p->n_rows)
+                multiply_block(p, code, row, t, BLOCK_TOKENS, true);
+            else
+                multiply_block(p, code, row, t, BLOCK_TOKENS, false);
+        for (; t + 2 <= p->n_tokens; t += 2) multiply_block(p, code, row, t, 2, true);
+        if (t < p->n_tokens) multiply_block(p, code, row, t, 1, true);
     }
 }
 
@@ -170,7 +175,7 @@ TARGET static void multiply(const mr_cpu_gemm *gemm)
     }
 }
 
-/* ---- Softmax --------------------------------------------------------------------------------- */
+/* ---- Softmax and SwiGLU ---------------------------------------------------------------------- */
 
 /* exp(x) for x <= 0, as 2^n exp(r) with |r| <= log(2) / 2. There the series up to r^7 is as exact
  * as a float. Results that would be subnormal are zero. */
@@ -209,6 +214,22 @@ TARGET static float exponentiate(float *largest, float *values, int32_t count)
         sums[0] += powers;
     }
     return add_lanes(sums)[0];
+}
+
+/* x sigmoid(x), with an exponent that is never positive. */
+INLINE floats silu(floats x)
+{
+    floats power = exponential(pick(x < 0, x, -x));
+    return x * pick(x < 0, power, splat(1)) / (1 + power);
+}
+
+TARGET static void swiglu(float *gates, const float *ups, int32_t count)
+{
+    int32_t i = 0;
+    for (; i + LANES <= count; i += LANES) store(gates + i, silu(load(gates + i)) * load(ups + i));
+    if (i == count) return;
+    floats end = silu(decode_few((const uint8_t *)(gates + i), MR_CODE_F32, count - i));
+    for (int lane = 0; i < count; i++, lane++) gates[i] = end[lane] * ups[i];
 }
 
 enum { MOST_BLENDED = 8 }; /* vectors: enough independent sums to keep two adders busy */

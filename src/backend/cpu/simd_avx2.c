@@ -39,8 +39,7 @@ INLINE ints load_packed(const uint8_t *step, int bits, int index)
 
 INLINE floats from_low_bits(ints values, int bits)
 {
-    ints masked = (ints){0, 1, 2, 3, 4, 5, 6, 7} & ((1 << bits) - 1);
-    return bits <= 3 ? permute(to_floats(masked), values) : to_floats(values & ((1 << bits) - 1));
+    return to_floats(values & ((1 << bits) - 1));
 }
 
 /* It reads three bits of each index. */
@@ -76,8 +75,8 @@ INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS])
 const mr_cpu_kernels *mr_cpu_avx2_kernels(void)
 {
 #ifdef __x86_64__
-    static const mr_cpu_kernels KERNELS = {"AVX2", multiply,     read_stored_rows,
-                                           gemv,   exponentiate, blend};
+    static const mr_cpu_kernels KERNELS = {"AVX2", multiply, read_stored_rows, gemv, exponentiate,
+                                           blend,  swiglu};
     /* Every processor with both of these has F16C. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &KERNELS;
 #endif

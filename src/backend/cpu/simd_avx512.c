@@ -44,8 +44,7 @@ INLINE floats from_low_bits(ints values, int bits)
 {
     ints lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     int mask = (1 << bits) - 1;
-    if (bits <= 4) return permute(to_floats(lanes & mask), values);
-    if (bits > 5) return to_floats(values & mask);
+    if (bits != 5) return to_floats(values & mask);
     return _mm512_permutex2var_ps(to_floats(lanes), (__m512i)values, to_floats(lanes + 16));
 }
 
@@ -85,8 +84,8 @@ INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS])
 const mr_cpu_kernels *mr_cpu_avx512_kernels(void)
 {
 #ifdef __x86_64__
-    static const mr_cpu_kernels KERNELS = {"AVX-512", multiply,     read_stored_rows,
-                                           gemv,      exponentiate, blend};
+    static const mr_cpu_kernels KERNELS = {
+        "AVX-512", multiply, read_stored_rows, gemv, exponentiate, blend, swiglu};
     if (__builtin_cpu_supports("avx512bw")) return &KERNELS;
 #endif
     return NULL;

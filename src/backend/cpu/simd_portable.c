@@ -73,7 +73,7 @@ INLINE row_sums add_lanes(const floats vectors[BLOCK_ROWS])
 
 const mr_cpu_kernels *mr_cpu_portable_kernels(void)
 {
-    static const mr_cpu_kernels KERNELS = {"portable", multiply,     read_stored_rows,
-                                           gemv,       exponentiate, blend};
+    static const mr_cpu_kernels KERNELS = {
+        "portable", multiply, read_stored_rows, gemv, exponentiate, blend, swiglu};
     return &KERNELS;
 }

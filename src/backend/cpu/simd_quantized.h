@@ -5,9 +5,8 @@
 #include "backend/cpu/simd.h"
 
 enum {
-    STEP = 32,      /* columns, which are whole runs in every code */
-    MIN_GROUP = 16, /* columns with the same terms */
-    CHUNK = 64,     /* groups whose terms are widened at a time */
+    STEP = 32,   /* columns, which are whole runs in every code */
+    CHUNK = 128, /* terms of a row that are widened at a time */
 };
 
 /* Vector `index` of a step's elements of 2 to 6 bits, with anything in the bits above each. It
@@ -35,34 +34,43 @@ static formula formula_of(const mr_weight *weight)
     return factor ? FACTORED : SCALED;
 }
 
-/* What is worked out once for all of a weight's rows. With subscales, a group is a subgroup. */
+/* What a set of loops is compiled for. A row has terms for every `span` columns, 16 or 32, so wider
+ * groups repeat theirs. */
+typedef struct format {
+    mr_code code;
+    formula kind;
+    size_t span;
+} format;
+
+static bool has_format(const mr_weight *weight, formula kind, format f)
+{
+    mr_code code = weight->code == MR_CODE_E2M1 ? MR_CODE_TABLE4 : weight->code;
+    bool fits = kind == f.kind || (kind == AFFINE && f.kind == CENTRED && !weight->offsets.data);
+    if (code != f.code || !fits || weight->columns % STEP) return false;
+    size_t group = weight->group_columns;
+    if (weight->subscale_type)
+        return (size_t)weight->subgroup_columns == f.span && !(group & (group - 1));
+    return !group || group >= (size_t)weight->columns ||
+           (group >= f.span && !(group & (group - 1)));
+}
+
+/* What is worked out once for all of a weight's rows. */
 typedef struct reader {
     const mr_weight *weight;
-    formula kind;
-    int shift;                  /* from a column to its group */
-    int super_shift;            /* from a group to its entry in the grid of scales */
-    size_t n_groups, n_entries; /* in a row, and in a row of that grid */
-    size_t all_entries, row_bytes;
+    size_t row_bytes, n_terms;     /* in a row */
+    size_t n_entries, all_entries; /* in a row of the grid, and in all of it */
+    int shift;                     /* from a term to its entry */
 } reader;
 
-static reader make_reader(const mr_weight *weight)
+static reader make_reader(const mr_weight *weight, size_t span)
 {
-    reader r = {weight,
-                formula_of(weight),
-                .shift = 31,
-                .n_groups = 1,
-                .n_entries = mr_weight_grid_columns(weight),
-                .row_bytes = mr_weight_row_bytes(weight)};
-    r.all_entries = mr_weight_grid_rows(weight) * r.n_entries;
-    uint32_t size = weight->subscale_type ? weight->subgroup_columns : weight->group_columns;
-    if (weight->columns % STEP) r.kind = RARE;
-    if (!weight->subscale_type && r.n_entries <= 1) return r;
-
-    r.shift = __builtin_ctz(size);
-    r.super_shift = __builtin_ctz(weight->group_columns) - r.shift;
-    r.n_groups = MR_DIVIDE_UP((size_t)weight->columns, size);
-    if (size < MIN_GROUP || weight->group_columns != 1 << (r.shift + r.super_shift)) r.kind = RARE;
-    return r;
+    size_t n_entries = mr_weight_grid_columns(weight);
+    return (reader){weight,
+                    mr_weight_row_bytes(weight),
+                    weight->columns / span,
+                    n_entries,
+                    mr_weight_grid_rows(weight) * n_entries,
+                    n_entries > 1 ? __builtin_ctz(weight->group_columns / span) : 31};
 }
 
 /* The `size` bytes at `offset` in an array of `total`, or a copy of as many as there are. */
@@ -90,61 +98,60 @@ INLINE floats read_grid(const reader *r, const void *grid, size_t first)
     return (floats)(codes << 23 | (((codes == 0) | (codes == 255)) & 1 << 22));
 }
 
-/* Turns entries of the grids into the terms of a row's groups from `first` on. */
-INLINE void apply_subscales(floats *scales, floats *offsets, const reader *r, size_t row,
-                            size_t first)
+/* Multiplies by the subscales from number `first` on. */
+INLINE void apply_subscales(floats *scales, floats *offsets, const reader *r, size_t first)
 {
-    static const int32_t LANE[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     uint8_t spare[sizeof(floats)];
     mr_subscale_type type = r->weight->subscale_type;
     size_t size = mr_subscale_size(type);
-    const uint8_t *bytes = within(spare, r->weight->subscales, (row * r->n_groups + first) * size,
-                                  LANES * size, r->weight->rows * r->n_groups * size);
-    ints entry = (ints)load(LANE) >> r->super_shift;
+    const uint8_t *bytes = within(spare, r->weight->subscales, first * size, LANES * size,
+                                  r->weight->rows * r->n_terms * size);
     if (type == MR_SUBSCALE_INT8) {
-        *scales = permute(*scales, entry) * to_floats(load_bytes(bytes, true));
+        *scales *= decode(bytes, MR_CODE_INT8);
         return;
     }
     int width = 4 * (int)size;
     ints pairs = size == 1 ? load_bytes(bytes, false) : widen(load_shorts(bytes));
-    *scales = permute(*scales, entry) * to_floats(pairs & ((1 << width) - 1));
-    *offsets = permute(*offsets, entry) * to_floats(pairs >> width);
+    *scales *= to_floats(pairs & ((1 << width) - 1));
+    *offsets *= to_floats(pairs >> width);
 }
 
 typedef struct terms {
     _Alignas(floats) float scales[CHUNK], others[CHUNK];
 } terms;
 
-/* The terms of up to CHUNK groups from `first` on, in each of `count` rows. */
-TARGET static void read_terms(terms *out, const reader *shared, size_t first_row, size_t count,
-                              size_t first)
+/* Up to CHUNK terms from `first` on, in each of `n_rows` rows. Returns how many. */
+INLINE size_t read_terms(terms *restrict out, const reader *r, formula kind, size_t first_row,
+                         size_t n_rows, size_t first)
 {
-    const reader r = *shared; /* a copy, which stores cannot touch */
-    const mr_weight *weight = r.weight;
-    size_t n_groups = MR_MIN(r.n_groups - first, (size_t)CHUNK);
-    for (size_t row = first_row; row < first_row + count; row++, out++) {
-        size_t start = (weight->group_rows > 1 ? row / weight->group_rows : row) * r.n_entries;
+    static const int32_t LANE[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const mr_weight *weight = r->weight;
+    size_t count = MR_MIN(r->n_terms - first, (size_t)CHUNK);
+    ints entries = (ints)load(LANE) >> r->shift;
+    for (size_t row = first_row; row < first_row + n_rows; row++, out++) {
+        size_t start = (weight->group_rows > 1 ? row / weight->group_rows : row) * r->n_entries;
         floats factor = splat(weight->row_factors ? weight->row_factors[row] : 1);
-        for (size_t i = 0; i < n_groups; i += LANES) {
+        for (size_t i = 0; i < count; i += LANES) {
             uint8_t spare[sizeof(floats)];
-            size_t at = start + ((first + i) >> r.super_shift);
-            floats scales = r.n_entries ? read_grid(&r, weight->scales.data, at) : factor;
-            floats others = r.kind == FACTORED ? factor : splat((float)weight->zero);
-            if (weight->offsets.data) others = read_grid(&r, weight->offsets.data, at);
-            if (weight->zeros)
-                others =
-                    decode(within(spare, weight->zeros, at, LANES, r.all_entries), MR_CODE_UINT8);
-            if (weight->subscale_type) apply_subscales(&scales, &others, &r, row, first + i);
-            if (r.kind == AFFINE && !weight->offsets.data) others *= -scales;
-            store(out->scales + i, scales), store(out->others + i, others);
+            size_t at = start + ((first + i) >> r->shift);
+            floats scales =
+                r->n_entries ? permute(read_grid(r, weight->scales.data, at), entries) : factor;
+            floats others = kind == FACTORED ? factor : splat((float)weight->zero);
+            bool has_offsets = kind == AFFINE && weight->offsets.data;
+            if (has_offsets)
+                others = permute(read_grid(r, weight->offsets.data, at), entries);
+            else if ((kind == AFFINE || kind == CENTRED) && weight->zeros)
+                others = permute(
+                    decode(within(spare, weight->zeros, at, LANES, r->all_entries), MR_CODE_UINT8),
+                    entries);
+            if (weight->subscale_type)
+                apply_subscales(&scales, &others, r, row * r->n_terms + first + i);
+            store(out->scales + i, scales);
+            if (kind != SCALED)
+                store(out->others + i, kind == AFFINE && !has_offsets ? others * -scales : others);
         }
     }
-}
-
-/* The end of the columns whose terms read_terms() gives. */
-INLINE size_t chunk_end(const reader *r, size_t first_group)
-{
-    return MR_MIN((first_group + CHUNK) << r->shift, (size_t)r->weight->columns);
+    return count;
 }
 
 /* ---- Elements -------------------------------------------------------------------------------- */
@@ -152,77 +159,75 @@ INLINE size_t chunk_end(const reader *r, size_t first_group)
 static const float E2M1_VALUES[16] = {0,     0.5f,  1,  1.5f,  2,  3,  4,  6,
                                       -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
 
-/* The elements of a step. E2M1 comes here as a table. */
-INLINE void decode_step(floats out[STEP / LANES], const uint8_t *step, mr_code code,
-                        const float table[16])
+INLINE floats apply_terms(floats elements, formula kind, const float *term)
+{
+    floats scale = splat(term[0]), other = splat(kind == SCALED ? 0 : term[CHUNK]);
+    return kind == AFFINE     ? multiply_add(elements, scale, other)
+           : kind == CENTRED  ? (elements - other) * scale
+           : kind == FACTORED ? elements * scale * other
+                              : elements * scale;
+}
+
+/* The values of a step, whose terms start at `term`. `table` is what the codes of at most 4 bits
+ * stand for. */
+INLINE void dequantize_step(floats out[STEP / LANES], const uint8_t *step, format f,
+                            const float table[16], const float *term)
 {
     uint32_t nibbles[STEP / 8];
-    int bits = mr_code_bits(code);
-    if (code == MR_CODE_IQ3) {
+    int bits = mr_code_bits(f.code);
+    if (f.code == MR_CODE_IQ3) {
         unrolled_for (size_t j = 0; j < STEP / 8; j++)
             nibbles[j] = mr_iq3_nibbles((const mr_iq3_run *)step, j);
         step = (const uint8_t *)nibbles, bits = 4;
     }
-    unrolled_for (int i = 0; i < STEP / LANES; i++)
-        out[i] = bits == 8                 ? decode(step + i * LANES, code)
-                 : mr_code_has_table(code) ? look_up(table, load_packed(step, bits, i))
-                                           : from_low_bits(load_packed(step, bits, i), bits);
-}
-
-/* The values of the step at `column`, which is counted from the start of the chunk. */
-INLINE void dequantize_step(floats out[STEP / LANES], const uint8_t *step, mr_code code,
-                            const float table[16], formula kind, const terms *t, size_t column,
-                            int shift)
-{
-    decode_step(out, step, code, table);
     unrolled_for (int i = 0; i < STEP / LANES; i++) {
-        size_t group = (column + i * LANES / MIN_GROUP * MIN_GROUP) >> shift;
-        floats scale = splat(t->scales[group]), other = splat(t->others[group]);
-        out[i] = kind == AFFINE     ? multiply_add(out[i], scale, other)
-                 : kind == CENTRED  ? (out[i] - other) * scale
-                 : kind == FACTORED ? out[i] * scale * other
-                                    : out[i] * scale;
+        const float *own = term + i * LANES / f.span;
+        if (bits >= 8)
+            out[i] = apply_terms(decode(step + i * LANES * bits / 8, f.code), f.kind, own);
+        else if (1 << bits <= LANES) /* the table is one vector, and takes the terms once for all */
+            out[i] = permute(apply_terms(load(table), f.kind, own), load_packed(step, bits, i));
+        else if (mr_code_has_table(f.code))
+            out[i] = apply_terms(look_up(table, load_packed(step, bits, i)), f.kind, own);
+        else
+            out[i] = apply_terms(from_low_bits(load_packed(step, bits, i), bits), f.kind, own);
     }
 }
 
 /* ---- Rows ------------------------------------------------------------------------------------ */
 
-INLINE void read_row(float *values, const reader *r, mr_code code, const float table[16],
-                     formula kind, size_t row)
+INLINE void read_row(float *values, const reader *r, format f, const float table[16], size_t row)
 {
     const uint8_t *step = (const uint8_t *)r->weight->elements.data + row * r->row_bytes;
-    int shift = r->shift;
-    for (size_t group = 0; group < r->n_groups; group += CHUNK) {
+    for (size_t first = 0; first < r->n_terms; first += CHUNK) {
         terms t;
-        read_terms(&t, r, row, 1, group);
-        for (size_t c = 0, count = chunk_end(r, group) - (group << shift); c < count; c += STEP) {
+        const float *end = t.scales + read_terms(&t, r, f.kind, row, 1, first);
+        for (const float *term = t.scales; term < end; term += STEP / f.span) {
             floats weights[STEP / LANES];
-            dequantize_step(weights, step, code, table, kind, &t, c, shift);
+            __builtin_prefetch((const void *)((uintptr_t)step + BLOCK_ROWS * r->row_bytes), 0, 2);
+            dequantize_step(weights, step, f, table, term);
             unrolled_for (int i = 0; i < STEP / LANES; i++) store(values + i * LANES, weights[i]);
-            step += mr_code_bytes(code, STEP), values += STEP;
+            step += mr_code_bytes(f.code, STEP), values += STEP;
         }
     }
 }
 
 /* BLOCK_ROWS adjacent rows times x. */
-INLINE row_sums multiply_rows(const float *x, const reader *r, mr_code code, const float table[16],
-                              formula kind, size_t first)
+INLINE row_sums multiply_rows(const float *x, const reader *r, format f, const float table[16],
+                              size_t first_row)
 {
-    size_t row_bytes = r->row_bytes, step_bytes = mr_code_bytes(code, STEP);
-    const uint8_t *step = (const uint8_t *)r->weight->elements.data + first * row_bytes;
+    size_t row_bytes = r->row_bytes, step_bytes = mr_code_bytes(f.code, STEP);
+    const uint8_t *step = (const uint8_t *)r->weight->elements.data + first_row * row_bytes;
     uintptr_t ahead = (uintptr_t)step + BLOCK_ROWS * row_bytes; /* as in multiply_block() */
     floats sums[BLOCK_ROWS] = {0};
-    int shift = r->shift;
-    for (size_t group = 0; group < r->n_groups; group += CHUNK) {
+    for (size_t first = 0; first < r->n_terms; first += CHUNK) {
         terms t[BLOCK_ROWS];
-        read_terms(t, r, first, BLOCK_ROWS, group);
-        for (size_t c = 0, count = chunk_end(r, group) - (group << shift); c < count; c += STEP) {
+        const float *end = t->scales + read_terms(t, r, f.kind, first_row, BLOCK_ROWS, first);
+        for (const float *term = t->scales; term < end; term += STEP / f.span) {
             unrolled_for (size_t at = 0; at < BLOCK_ROWS * step_bytes; at += 64)
                 __builtin_prefetch((const void *)(ahead + at));
             unrolled_for (int row = 0; row < BLOCK_ROWS; row++) {
                 floats weights[STEP / LANES];
-                dequantize_step(weights, step + row * row_bytes, code, table, kind, &t[row], c,
-                                shift);
+                dequantize_step(weights, step + row * row_bytes, f, table, term + row * 2 * CHUNK);
                 unrolled_for (int i = 0; i < STEP / LANES; i++)
                     sums[row] = multiply_add(weights[i], load(x + i * LANES), sums[row]);
             }
@@ -240,44 +245,50 @@ typedef struct job {
     const float *x;
 } job;
 
-INLINE bool run_format(const job *p, const reader *r, mr_code code, formula kind)
+INLINE bool run_format(const job *p, format f)
 {
-    float table[16];
-    memcpy(table, r->weight->code == MR_CODE_E2M1 ? E2M1_VALUES : r->weight->table, sizeof table);
+    const mr_weight weight = *p->weight; /* a copy, which stores cannot touch */
+    const reader r = make_reader(&weight, f.span);
+    float table[16] = {0};
+    for (int i = 0; mr_code_bits(f.code) <= 4 && i < 16; i++)
+        table[i] = !mr_code_has_table(f.code)    ? (float)(i % (1 << mr_code_bits(f.code)))
+                   : weight.code == MR_CODE_E2M1 ? E2M1_VALUES[i]
+                                                 : weight.table[i];
     for (size_t done = 0; !p->x && done < (size_t)p->n_rows; done++)
-        read_row(p->out + done * r->weight->columns, r, code, table, kind, p->first_row + done);
+        read_row(p->out + done * weight.columns, &r, f, table, p->first_row + done);
     for (int32_t done = 0; p->x && done < p->n_rows; done += BLOCK_ROWS) {
         int32_t at = MR_MIN(done, p->n_rows - BLOCK_ROWS); /* the last block may overlap */
-        row_sums totals = multiply_rows(p->x, r, code, table, kind, p->first_row + at);
+        row_sums totals = multiply_rows(p->x, &r, f, table, p->first_row + at);
         memcpy(p->out + at, &totals, sizeof totals);
     }
     return true;
 }
 
-/* With a constant code and formula, each call compiles to loops of its own. Returns false for a
- * format that has none. */
+/* With a constant format, each call compiles to loops of its own. Returns false for a weight that
+ * has none of them. */
 TARGET static bool run(const job *p)
 {
-    const reader r = make_reader(p->weight);
-    mr_code code = p->weight->code == MR_CODE_E2M1 ? MR_CODE_TABLE4 : p->weight->code;
-#define FORMAT(own_code, own_kind)                                                                 \
-    if (code == MR_CODE_##own_code && r.kind == (own_kind))                                        \
-    return run_format(p, &r, MR_CODE_##own_code, own_kind)
-    FORMAT(E4M3, SCALED);
-    FORMAT(E5M2, SCALED);
-    FORMAT(INT8, SCALED);
-    FORMAT(UINT8, AFFINE);
-    FORMAT(UINT8, CENTRED);
-    FORMAT(UINT6, AFFINE);
-    FORMAT(UINT5, AFFINE);
-    FORMAT(UINT4, AFFINE);
-    FORMAT(UINT4, CENTRED);
-    FORMAT(UINT3, AFFINE);
-    FORMAT(UINT2, AFFINE);
-    FORMAT(TABLE4, SCALED);
-    FORMAT(TABLE4, FACTORED);
-    FORMAT(IQ3, SCALED);
-#undef FORMAT
+    formula kind = formula_of(p->weight);
+#define TRY(...)                                                                                   \
+    if (has_format(p->weight, kind, (format){__VA_ARGS__}))                                        \
+    return run_format(p, (format){__VA_ARGS__})
+    TRY(MR_CODE_BF16, SCALED, 32);
+    TRY(MR_CODE_F16, SCALED, 32);
+    TRY(MR_CODE_E4M3, SCALED, 32);
+    TRY(MR_CODE_E5M2, SCALED, 32);
+    TRY(MR_CODE_INT8, SCALED, 32);
+    TRY(MR_CODE_UINT8, AFFINE, 32);
+    TRY(MR_CODE_UINT8, CENTRED, 32);
+    TRY(MR_CODE_UINT6, AFFINE, 16);
+    TRY(MR_CODE_UINT5, AFFINE, 32);
+    TRY(MR_CODE_UINT4, AFFINE, 32);
+    TRY(MR_CODE_UINT4, CENTRED, 16);
+    TRY(MR_CODE_UINT3, AFFINE, 16);
+    TRY(MR_CODE_UINT2, AFFINE, 16);
+    TRY(MR_CODE_TABLE4, SCALED, 32);
+    TRY(MR_CODE_TABLE4, FACTORED, 16);
+    TRY(MR_CODE_IQ3, SCALED, 32);
+#undef TRY
     return false;
 }
 

@@ -208,6 +208,26 @@ static void exponentials_are_as_exact_as_floats(void **state)
     assert_true(isnan(kernels->exponentiate(&top, broken, 3)));
 }
 
+static void swiglus_are_as_exact_as_floats_and_ignore_their_place(void **state)
+{
+    enum { COUNT = 61 };
+    const mr_cpu_kernels *kernels = kernels_under_test(state);
+    uint64_t seed = 1;
+    float gates[COUNT] = {0, 200, -200}, ups[COUNT], ours[COUNT], plain[COUNT];
+    for (int i = 3; i < COUNT; i++) gates[i] = 8 * random_normal(&seed);
+    for (int i = 0; i < COUNT; i++) ours[i] = plain[i] = gates[i], ups[i] = random_normal(&seed);
+    kernels->swiglu(ours, ups, COUNT);
+    mr_cpu_plain_kernels()->swiglu(plain, ups, COUNT);
+    for (int i = 0; i < COUNT; i++) {
+        assert_true(fabsf(ours[i] - plain[i]) <= 0x1p-21f * fabsf(plain[i]));
+        kernels->swiglu(&gates[i], &ups[i], 1);
+        assert_int_equal(mr_f32_bits(gates[i]), mr_f32_bits(ours[i]));
+    }
+    float broken = NAN;
+    kernels->swiglu(&broken, ups, 1);
+    assert_true(isnan(broken));
+}
+
 static void blends_agree(void **state)
 {
     static const int32_t WIDTHS[] = {2, 24, 64, 96, 251, 256};
@@ -235,6 +255,8 @@ static int test_kernels(const char *name, const mr_cpu_kernels *kernels)
                                   (void *)kernels),
         cmocka_unit_test_prestate(two_levels_of_scales_take_the_gemv, (void *)kernels),
         cmocka_unit_test_prestate(exponentials_are_as_exact_as_floats, (void *)kernels),
+        cmocka_unit_test_prestate(swiglus_are_as_exact_as_floats_and_ignore_their_place,
+                                  (void *)kernels),
         cmocka_unit_test_prestate(blends_agree, (void *)kernels),
     };
     return cmocka_run_group_tests_name(name, tests, NULL, NULL);
