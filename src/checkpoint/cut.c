@@ -85,8 +85,8 @@ static mr_status cut_grid(mr_weight *out, const mr_weight *whole, const cutter *
     return MR_OK;
 }
 
-mr_status mr_weight_cut(mr_weight *out, const mr_weight *whole, mr_interval rows,
-                        mr_interval columns, const mr_load_context *context, mr_error *err)
+static mr_status cut_arrays(mr_weight *out, const mr_weight *whole, mr_interval rows,
+                            mr_interval columns, const mr_load_context *context, mr_error *err)
 {
     const mr_code_traits *code = &mr_codes[whole->code];
     if (columns.first % code->run || (whole->permutation && columns.count != whole->columns))
@@ -113,4 +113,18 @@ mr_status mr_weight_cut(mr_weight *out, const mr_weight *whole, mr_interval rows
                      sizeof *whole->permutation));
     out->row_factors = factors.data, out->permutation = order.data;
     return whole->group_rows ? cut_grid(out, whole, &c, rows, columns) : MR_OK;
+}
+
+mr_status mr_weight_cut(mr_weight *out, const mr_weight *whole, mr_interval rows,
+                        mr_interval columns, const mr_load_context *context, mr_error *err)
+{
+    if (!whole->deferred || context->sizes_only)
+        return cut_arrays(out, whole, rows, columns, context, err);
+    mr_weight kept;
+    mr_arena scratch = {0};
+    mr_status status = mr_weight_repack(&kept, whole, rows, &scratch, context->pool, err);
+    if (status == MR_OK)
+        status = cut_arrays(out, &kept, (mr_interval){0, rows.count}, columns, context, err);
+    mr_arena_release(&scratch);
+    return status;
 }

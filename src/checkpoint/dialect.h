@@ -22,10 +22,6 @@ const json_t *mr_dialect_settings(const mr_dialect *dialect); /* NULL for "none"
 mr_status mr_dialect_check_activations(const mr_dialect *dialect, mr_activations activations,
                                        mr_error *err);
 
-typedef struct mr_interval {
-    int32_t first, count;
-} mr_interval;
-
 /* What loading a matrix reads from, and the memory and threads that it may use. */
 typedef struct mr_load_context {
     const mr_dialect *dialect;

@@ -1,5 +1,6 @@
 #include "checkpoint/slice.h"
 
+#include <assert.h>
 #include <stdio.h>
 
 #include "checkpoint/dialects/module.h"
@@ -62,6 +63,11 @@ mr_status mr_weight_split(mr_weight *first, mr_weight *second, const mr_weight *
         grid.second = grid.rows = rows / whole->group_rows;
     }
     *second = *first;
+    if (whole->deferred) {
+        assert(!interleaved);
+        second->deferred_row += (int32_t)rows;
+        return MR_OK;
+    }
     bool stored = mr_span_exists(whole->elements);
     if (!stored) { /* a random weight's values come from its name */
         mr_name name = mr_make_name("%s.up", whole->name);

@@ -13,11 +13,12 @@ typedef struct mr_span {
     const mr_file *file;
     uint64_t offset; /* in the file */
     mr_stride rows;  /* zero, unless the bytes are not adjacent there */
+    bool deferred;   /* they are nowhere yet, and cannot be read: see mr_weight.deferred */
 } mr_span;
 
 static inline bool mr_span_exists(mr_span span)
 {
-    return span.data || span.file;
+    return span.data || span.file || span.deferred;
 }
 
 mr_span mr_span_part(mr_span span, size_t start, size_t size);

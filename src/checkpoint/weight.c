@@ -44,8 +44,35 @@ void mr_weight_format_name(char name[64], const mr_weight *weight)
              weight->permutation ? "-permuted" : "");
 }
 
+/* Gives a deferred array its memory. Returns false if there is none. */
+static bool allocate(mr_span *array, size_t size, mr_arena *arena)
+{
+    if (!array->deferred) return true;
+    *array = (mr_span){.data = mr_arena_alloc(arena, size, 1), .size = size};
+    return array->data;
+}
+
+mr_status mr_weight_repack(mr_weight *out, const mr_weight *deferred, mr_interval rows,
+                           mr_arena *arena, mr_pool *pool, mr_error *err)
+{
+    const mr_repacker *repacker = deferred->deferred;
+    int32_t first = deferred->deferred_row + rows.first;
+    mr_span subscales = {.deferred = deferred->subscale_type != MR_SUBSCALE_NONE};
+    *out = *deferred;
+    out->rows = rows.count, out->deferred = NULL, out->deferred_row = 0;
+    if (!allocate(&out->elements, out->rows * mr_weight_row_bytes(out), arena) ||
+        !allocate(&out->scales, mr_weight_grid_bytes(out), arena) ||
+        !allocate(&out->offsets, mr_weight_grid_bytes(out), arena) ||
+        !allocate(&subscales, out->rows * mr_weight_subscale_pitch(out), arena))
+        return mr_fail_memory(err);
+    out->subscales = subscales.data;
+    return repacker->fill(repacker, out, first, pool, err);
+}
+
 mr_status mr_weight_make_resident(mr_weight *weight, mr_arena *arena, mr_pool *pool, mr_error *err)
 {
+    if (weight->deferred)
+        return mr_weight_repack(weight, weight, (mr_interval){0, weight->rows}, arena, pool, err);
     MR_TRY(mr_span_load(&weight->elements, arena, pool, err));
     MR_TRY(mr_span_load(&weight->scales, arena, pool, err));
     return mr_span_load(&weight->offsets, arena, pool, err);

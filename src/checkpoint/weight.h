@@ -59,7 +59,21 @@ static inline bool mr_input_is_quantized(const mr_input_format *input, mr_activa
     return activations == MR_ACTIVATIONS_AUTO && has_fp8 && fp8;
 }
 
-typedef struct mr_weight {
+typedef struct mr_interval {
+    int32_t first, count;
+} mr_interval;
+
+typedef struct mr_weight mr_weight;
+
+/* Makes the arrays of a weight whose file has another layout. It does so when a device asks, and a
+ * few rows at a time for a GPU, so that the host never holds a copy of the model. */
+typedef struct mr_repacker {
+    /* Fills the arrays of `out`, which has the rows from `first` on. `pool` may be NULL. */
+    mr_status (*fill)(const struct mr_repacker *self, const mr_weight *out, int32_t first,
+                      mr_pool *pool, mr_error *err);
+} mr_repacker;
+
+struct mr_weight {
     const char *name;      /* its module's, for messages */
     int32_t rows, columns; /* outputs, inputs */
     mr_code code;
@@ -78,15 +92,20 @@ typedef struct mr_weight {
     int32_t zero;                      /* the zero point of every group, if there are no `zeros` */
 
     /* Only with codes of at most 6 bits, and groups of one row that have F16 scales and no `zeros`.
-     * The type is a pair if, and only if, there are offsets. */
+     * Both widths are then powers of two. The type is a pair if, and only if, there are offsets. */
     mr_subscale_type subscale_type;
-    int32_t subgroup_columns; /* a power of two that divides group_columns; 0 without subscales */
+    int32_t subgroup_columns; /* 0 without subscales */
     const uint8_t *subscales; /* a row-major grid */
 
     const float *row_factors;   /* [rows] */
     const int32_t *permutation; /* [columns] */
     mr_input_format input;
-} mr_weight;
+
+    /* If set, the elements, scales, offsets and subscales are the repacker's rows from
+     * `deferred_row` on. The weight then has groups of one row, if any, and no other arrays. */
+    const mr_repacker *deferred;
+    int32_t deferred_row;
+};
 
 static inline size_t mr_weight_row_bytes(const mr_weight *weight)
 {
@@ -129,6 +148,10 @@ size_t mr_weight_bytes(const mr_weight *weight);
 
 /* Names the storage for people and for the tuning profile: "bf16", "uint4-g128-zeros", ... */
 void mr_weight_format_name(char name[64], const mr_weight *weight);
+
+/* Makes some rows of a deferred weight, as a resident weight in `arena`. */
+mr_status mr_weight_repack(mr_weight *out, const mr_weight *deferred, mr_interval rows,
+                           mr_arena *arena, mr_pool *pool, mr_error *err);
 
 /* Moves to `arena` those of the weight's arrays that are still in a file. */
 mr_status mr_weight_make_resident(mr_weight *weight, mr_arena *arena, mr_pool *pool, mr_error *err);

@@ -95,7 +95,8 @@ static void repack(const mr_tensor *tensor)
     int64_t columns = tensor->rank ? tensor->shape[tensor->rank - 1] : 1;
     mr_gguf_selection last = {mr_tensor_count(tensor) / columns - 1, 1, (int32_t[]){0}};
     mr_load_context context = {.arena = &arena};
-    if (succeeded(mr_gguf_read_matrix(&weight, tensor, &last, &context, &err), &err))
+    if (succeeded(mr_gguf_read_matrix(&weight, tensor, &last, &context, &err), &err) &&
+        succeeded(mr_weight_make_resident(&weight, &arena, NULL, &err), &err))
         mr_weight_read_row(row, &weight, 0);
     mr_arena_release(&arena);
 }

@@ -48,8 +48,7 @@ static bool has_format(const mr_weight *weight, formula kind, format f)
     bool fits = kind == f.kind || (kind == AFFINE && f.kind == CENTRED && !weight->offsets.data);
     if (code != f.code || !fits || weight->columns % STEP) return false;
     size_t group = weight->group_columns;
-    if (weight->subscale_type)
-        return (size_t)weight->subgroup_columns == f.span && !(group & (group - 1));
+    if (weight->subscale_type) return (size_t)weight->subgroup_columns == f.span;
     return !group || group >= (size_t)weight->columns ||
            (group >= f.span && !(group & (group - 1)));
 }

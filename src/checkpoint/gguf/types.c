@@ -72,13 +72,15 @@ static void unpack_mxfp4(mr_gguf_block *out, const uint8_t *block)
 
 static void unpack_two_bits(uint8_t *restrict out, const uint8_t *restrict bytes)
 {
+#pragma GCC unroll 8 /* with constant shifts, the inner loop is vectorised */
     for (int j = 0; j < 8; j++)
         for (int l = 0; l < 32; l++) out[32 * j + l] = field(bytes[j / 4 * 32 + l], 2, j % 4);
 }
 
 /* Bit j of byte l is one more bit of element 32 j + l. */
-static void add_high_bits(uint8_t *restrict out, const uint8_t *restrict bytes, int shift)
+static inline void add_high_bits(uint8_t *restrict out, const uint8_t *restrict bytes, int shift)
 {
+#pragma GCC unroll 8
     for (int j = 0; j < 8; j++)
         for (int l = 0; l < 32; l++) out[32 * j + l] |= field(bytes[l], 1, j) << shift;
 }

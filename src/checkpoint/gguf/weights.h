@@ -14,7 +14,7 @@ typedef struct mr_gguf_selection {
     int32_t run;
 } mr_gguf_selection;
 
-/* Plain rows in their stored order stay in the file. Others are repacked into the arena. */
+/* A quantised matrix is deferred. Plain rows stay in the file, or if reordered go to the arena. */
 mr_status mr_gguf_read_matrix(mr_weight *out, const mr_tensor *tensor,
                               const mr_gguf_selection *selection, const mr_load_context *context,
                               mr_error *err);

@@ -18,6 +18,12 @@ typedef struct sample {
     float values[ROWS][COLUMNS];
 } sample;
 
+static mr_weight resident(const sample *s, mr_weight weight)
+{
+    assert_ok(mr_weight_make_resident(&weight, s->context.arena, NULL, &err));
+    return weight;
+}
+
 static void for_each_type(void (*check)(const sample *))
 {
     int n_types = 0;
@@ -35,7 +41,8 @@ static void for_each_type(void (*check)(const sample *))
                     .context = {.arena = &arena, .scratch = &scratch}};
         assert_ok(mr_gguf_read_matrix(&s.whole, &s.tensor, &(mr_gguf_selection){.rows = ROWS},
                                       &s.context, &err));
-        for (int32_t row = 0; row < ROWS; row++) mr_weight_read_row(s.values[row], &s.whole, row);
+        mr_weight made = resident(&s, s.whole);
+        for (int32_t row = 0; row < ROWS; row++) mr_weight_read_row(s.values[row], &made, row);
         check(&s);
         mr_buffer_release(&scratch);
         mr_arena_release(&arena);
@@ -74,6 +81,7 @@ static void check_reordering(const sample *s)
         mr_gguf_selection selection = {.rows = ROWS, .column_order = order, .run = run};
         mr_weight moved;
         assert_ok(mr_gguf_read_matrix(&moved, &s->tensor, &selection, &s->context, &err));
+        moved = resident(s, moved);
         for (int32_t row = 0; row < ROWS; row++) {
             float values[COLUMNS];
             mr_weight_read_row(values, &moved, row);
@@ -109,6 +117,7 @@ static void check_parts(const sample *s)
         }
     }
     assert_ok(mr_weight_split(&parts[0], &parts[1], &s->whole, false, &s->context, &err));
+    parts[0] = resident(s, parts[0]), parts[1] = resident(s, parts[1]);
     for (int32_t row = 0; row < ROWS; row++) {
         mr_weight_read_row(values, &parts[row / (ROWS / 2)], row % (ROWS / 2));
         assert_same(values, s->values[row], COLUMNS);

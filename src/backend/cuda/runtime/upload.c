@@ -33,15 +33,20 @@ static mr_status send_chunk(void *payload, int worker, mr_error *err)
     mr_staging *staging = &uploader->staging[uploader->current ^= 1];
     MR_TRY(mr_staging_acquire(gpu, staging, err));
     MR_TRY(write_chunk(staging->bytes, job, err));
+    size_t size = job->count * transfer->row_bytes, pitch = transfer->second_row_bytes;
     MR_TRY(MR_CU(gpu, err, cuMemcpyHtoDAsync_v2,
-                 mr_address(transfer->to + job->first * transfer->row_bytes), staging->bytes,
-                 job->count * transfer->row_bytes, uploader->stream));
+                 mr_address(transfer->to + job->first * transfer->row_bytes), staging->bytes, size,
+                 uploader->stream));
+    if (pitch)
+        MR_TRY(MR_CU(gpu, err, cuMemcpyHtoDAsync_v2,
+                     mr_address(transfer->second_to + job->first * pitch),
+                     (char *)staging->bytes + size, job->count * pitch, uploader->stream));
     return MR_CU(gpu, err, cuEventRecord, staging->sent, uploader->stream);
 }
 
 mr_status mr_upload_start(mr_gpu *gpu, const mr_transfer *transfer, mr_error *err)
 {
-    size_t chunk_rows = MR_STAGING_BYTES / transfer->row_bytes;
+    size_t chunk_rows = MR_STAGING_BYTES / (transfer->row_bytes + transfer->second_row_bytes);
     if (!chunk_rows)
         return mr_fail(err, MR_ERR_UNSUPPORTED, "a matrix row of %zu bytes is too long for the GPU",
                        transfer->row_bytes);

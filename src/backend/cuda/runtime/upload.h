@@ -6,8 +6,8 @@
 
 typedef struct mr_transfer mr_transfer;
 
-/* Writes rows [first, first + count) of a transfer to `out`, in the device's layout. `scratch` is
- * room for viewing up to two spans. */
+/* Writes rows [first, first + count) of a transfer to `out`, in the device's layout. Any rows of
+ * the second array follow them. `scratch` is room for viewing up to two spans. */
 typedef mr_status mr_row_writer(void *out, const mr_transfer *transfer, size_t first, size_t count,
                                 mr_buffer scratch[2], mr_error *err);
 
@@ -17,6 +17,8 @@ struct mr_transfer {
     mr_row_writer *write_rows; /* NULL copies `span` as it is */
     mr_span span;
     const void *source, *layout; /* for the writer; they outlive the transfer */
+    char *second_to;             /* a second array of as many rows, which the writer makes too */
+    size_t second_row_bytes;     /* 0 if there is none */
 };
 
 mr_status mr_upload_start(mr_gpu *gpu, const mr_transfer *transfer, mr_error *err);

@@ -33,7 +33,7 @@ static void plan_two_levels(mr_matrix_format *format, const mr_weight *weight)
     format->subscale_type = weight->subscale_type;
     format->group = weight->subgroup_columns;
     format->group_bytes = (int32_t)mr_subscale_size(weight->subscale_type);
-    format->super_group = MR_MIN(weight->group_columns & -weight->group_columns, MR_RECORD_COLUMNS);
+    format->super_group = MR_MIN(weight->group_columns, MR_RECORD_COLUMNS);
 }
 
 static void plan_records(mr_matrix_format *format)

@@ -32,16 +32,25 @@ static mr_status upload_part(mr_gpu *gpu, const mr_gpu_matrix *matrix, const mr_
     const mr_matrix_format *format = &matrix->format;
     bool as_stored = part->code == format->code && !mr_matrix_has_planes(format) &&
                      mr_weight_row_bytes(part) == (size_t)format->pitch;
-    char *to = (char *)matrix->arrays.elements + first_row * format->pitch;
-    mr_transfer elements = {to, part->rows, format->pitch, NULL, part->elements, part, format};
-    if (!as_stored) elements.write_rows = mr_repack_elements;
+    mr_transfer elements = {(char *)matrix->arrays.elements + first_row * format->pitch,
+                            part->rows,
+                            format->pitch,
+                            as_stored ? NULL : mr_repack_elements,
+                            part->elements,
+                            part,
+                            .layout = format};
+    mr_transfer scales = {(char *)matrix->arrays.scales + scale_bytes(format, first_row),
+                          part->rows / format->scale_rows,
+                          format->scale_pitch,
+                          mr_repack_scales,
+                          .source = part,
+                          .layout = format};
+    if (part->deferred) {
+        elements.write_rows = mr_repack_deferred;
+        elements.second_to = scales.to, elements.second_row_bytes = scales.row_bytes;
+    }
     if (mr_span_exists(part->elements)) MR_TRY(mr_upload_start(gpu, &elements, err));
-    if (!format->group) return MR_OK;
-    to = (char *)matrix->arrays.scales + scale_bytes(format, first_row);
-    mr_transfer scales = {
-        to,    part->rows / format->scale_rows, format->scale_pitch, mr_repack_scales, {0}, part,
-        format};
-    return mr_upload_start(gpu, &scales, err);
+    return format->group && !part->deferred ? mr_upload_start(gpu, &scales, err) : MR_OK;
 }
 
 static mr_status upload_row_factors(mr_gpu *gpu, mr_gpu_matrix *matrix, mr_error *err)

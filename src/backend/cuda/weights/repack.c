@@ -4,37 +4,57 @@
 
 /* ---- Bit planes ------------------------------------------------------------------------------ */
 
-/* The 8 elements at the low end of `word`, one to a byte. */
-static inline uint64_t to_bytes(uint64_t word, int bits)
+/* A mask of the low `width` bits in every `stride`. */
+static inline uint64_t repeated(int width, int stride)
 {
-    uint64_t four = (1u << 4 * bits) - 1, two = ((1u << 2 * bits) - 1) * 0x0000000100000001u,
-             one = ((1u << bits) - 1) * 0x0001000100010001u;
-    word = (word & four) | (word >> 4 * bits & four) << 32;
-    word = (word & two) | (word >> 2 * bits & two) << 16;
-    return (word & one) | (word >> bits & one) << 8;
+    uint64_t mask = 0;
+#pragma GCC unroll 8
+    for (int at = 0; at < 64; at += stride) mask |= ((1ull << width) - 1) << at;
+    return mask;
 }
 
-static inline uint32_t to_nibbles(uint64_t bytes)
+/* A nibble for each of the 8 elements at the low end of `word`, with its bits from `first` on and
+ * anything above them. Each step moves every other run of n elements. */
+static inline uint32_t to_nibbles(uint64_t word, int bits, int first)
 {
-    bytes = (bytes | bytes >> 4) & 0x00FF00FF00FF00FFu;
-    bytes = (bytes | bytes >> 8) & 0x0000FFFF0000FFFFu;
-    return (uint32_t)(bytes | bytes >> 16);
-}
-
-/* Writes the plane of `count` bits from bit `first` on, for `columns` elements. */
-static void write_plane(uint32_t *restrict plane, const uint8_t *restrict elements, mr_code code,
-                        size_t columns, int first, int count)
-{
-    int bits = mr_code_bits(code);
-    size_t size = mr_code_bytes(code, columns);
-    uint64_t mask = ((1u << count) - 1) * 0x0101010101010101u;
-    for (size_t vec = 0, at = 0; at < size; vec++, at += bits) {
-        uint64_t word = 0;
-        mr_copy_usually(&word, elements + at, MR_MIN(size - at, sizeof word), sizeof word);
-        size_t place = vec / 4 * count;
-        plane[place / 4 * 4 + vec % 4] |= to_nibbles(to_bytes(word, bits) >> first & mask)
-                                          << place % 4;
+    if (bits > 4) word >>= first;
+#pragma GCC unroll 3
+    for (int step = 0; step < 3; step++) {
+        int n = bits > 4 ? 1 << step : 4 >> step;
+        uint64_t keep = bits > 4 ? repeated(4 * n, 2 * n * bits) : repeated(n * bits, 8 * n);
+        word = (word & keep) | (word >> n * bits & keep) << 4 * n;
     }
+    return (uint32_t)word >> (bits > 4 ? 0 : first);
+}
+
+/* A run of a row's elements, and how many bytes are left in the row from there. */
+typedef struct elements_at {
+    const uint8_t *bytes;
+    size_t columns, left;
+} elements_at;
+
+__attribute__((always_inline)) static inline void
+write_plane_of(uint32_t *restrict plane, elements_at from, int bits, int first, int count)
+{
+    for (size_t vec = 0, at = 0; vec < MR_DIVIDE_UP(from.columns, 8); vec++, at += bits) {
+        uint64_t word = 0;
+        mr_copy_usually(&word, from.bytes + at, MR_MIN(from.left - at, sizeof word), sizeof word);
+        size_t place = vec / 4 * count;
+        plane[place / 4 * 4 + vec % 4] |=
+            (to_nibbles(word, bits, first) & 0x11111111u * ((1 << count) - 1)) << place % 4;
+    }
+}
+
+/* Each call has constant widths, and so constant masks. */
+static void write_plane(uint32_t *plane, elements_at from, mr_code code, bool high)
+{
+    if (code == MR_CODE_UINT2) write_plane_of(plane, from, 2, 0, 2);
+    if (code == MR_CODE_UINT3)
+        high ? write_plane_of(plane, from, 3, 2, 1) : write_plane_of(plane, from, 3, 0, 2);
+    if (code == MR_CODE_UINT5)
+        high ? write_plane_of(plane, from, 5, 4, 1) : write_plane_of(plane, from, 5, 0, 4);
+    if (code == MR_CODE_UINT6)
+        high ? write_plane_of(plane, from, 6, 4, 2) : write_plane_of(plane, from, 6, 0, 4);
 }
 
 static void write_iq3_entries(uint8_t *to, const mr_iq3_run *runs, size_t columns)
@@ -95,7 +115,7 @@ mr_status mr_repack_elements(void *out, const mr_transfer *transfer, size_t firs
         else if (weight->code == MR_CODE_IQ3)
             write_iq3_entries(to, from, weight->columns);
         else if (mr_matrix_has_planes(format))
-            write_plane(to, from, weight->code, weight->columns, 0, format->bits);
+            write_plane(to, (elements_at){from, weight->columns, row_bytes}, weight->code, false);
         else
             memcpy(to, from, row_bytes);
     }
@@ -137,46 +157,57 @@ static void put_fields(uint8_t *to, const mr_matrix_format *format, const mr_wei
     if (format->offsets) put_field(to, format->scale_type, weight, row->offsets, index);
 }
 
-/* The scales in the record for `count` columns from `first`. */
-static void write_record(uint8_t *record, const mr_matrix_format *format, const mr_weight *weight,
-                         const grid_row *row, int32_t first, int32_t count)
+static void write_one_level(uint8_t *to, const mr_matrix_format *format, const mr_weight *weight,
+                            const grid_row *row)
 {
-    uint8_t *to = record + format->groups_at;
-    int32_t step = format->group, size = format->group_bytes;
-    if (format->subscale_type) {
-        mr_copy_usually(to, row->subscales + (size_t)(first / step) * size,
-                        (size_t)MR_DIVIDE_UP(count, step) * size, 8);
-        to = record + format->super_groups_at;
-        step = format->super_group, size = 2 + 2 * format->offsets;
+    size_t size = format->group_bytes, n_groups = MR_DIVIDE_UP(weight->columns, format->group);
+    size_t per_record = MR_RECORD_COLUMNS / format->group;
+    bool as_stored = row->scales && !format->zeros && !format->offsets &&
+                     format->group == weight->group_columns &&
+                     format->scale_type == weight->scale_type;
+    if (!format->high_bits) per_record = n_groups; /* nothing lies between the records' groups */
+    to += format->groups_at;
+    for (size_t first = 0; first < n_groups; first += per_record, to += format->record_bytes) {
+        size_t count = MR_MIN(per_record, n_groups - first);
+        if (as_stored) mr_copy_usually(to, row->scales + first * size, count * size, 8);
+        for (size_t i = 0; !as_stored && i < count; i++)
+            put_fields(to + i * size, format, weight, row, (int32_t)(first + i) * format->group);
     }
-    for (int32_t column = first; column < first + count; column += step, to += size)
-        put_fields(to, format, weight, row, column);
 }
 
-static void write_row_of_scales(uint8_t *to, const mr_matrix_format *format,
-                                const mr_weight *weight, const grid_row *row)
+static void write_two_levels(uint8_t *to, const mr_matrix_format *format, const mr_weight *weight,
+                             const grid_row *row)
 {
-    bool as_stored = row->scales && !format->high_bits && !format->zeros && !format->offsets &&
-                     !format->subscale_type && format->group == weight->group_columns &&
-                     format->scale_type == weight->scale_type;
-    if (as_stored) memcpy(to, row->scales, mr_weight_grid_columns(weight) * format->group_bytes);
-    for (int32_t column = 0; !as_stored && column < weight->columns;
-         column += MR_RECORD_COLUMNS, to += format->record_bytes)
-        write_record(to, format, weight, row, column,
-                     MR_MIN(weight->columns - column, MR_RECORD_COLUMNS));
+    size_t size = (size_t)(MR_RECORD_COLUMNS / format->group) * format->group_bytes;
+    size_t left = mr_weight_subscale_pitch(weight);
+    const uint8_t *subscales = row->subscales;
+    int shift = __builtin_ctz(weight->group_columns);
+    for (int32_t column = 0; column < weight->columns; to += format->record_bytes) {
+        mr_copy_usually(to + format->groups_at, subscales, MR_MIN(size, left), 8);
+        subscales += MR_MIN(size, left), left -= MR_MIN(size, left);
+        uint8_t *field = to + format->super_groups_at;
+        for (int32_t end = MR_MIN(column + MR_RECORD_COLUMNS, weight->columns); column < end;
+             column += format->super_group, field += format->offsets ? 4 : 2) {
+            size_t at = 2 * (size_t)(column >> shift);
+            memcpy(field, row->scales + at, 2);
+            if (format->offsets) memcpy(field + 2, row->offsets + at, 2);
+        }
+    }
 }
 
 static void write_row_of_high_bits(uint8_t *to, const mr_matrix_format *format,
                                    const uint8_t *elements)
 {
+    size_t size = mr_code_bytes(format->code, format->columns);
+    size_t step = mr_code_bytes(format->code, MR_RECORD_COLUMNS), at = 0;
     for (int32_t column = 0; column < format->columns;
-         column += MR_RECORD_COLUMNS, to += format->record_bytes) {
-        const void *from = elements + mr_code_bytes(format->code, column);
+         column += MR_RECORD_COLUMNS, to += format->record_bytes, at += step) {
+        const void *from = elements + at;
         size_t count = MR_MIN(format->columns - column, MR_RECORD_COLUMNS);
         if (format->code == MR_CODE_IQ3)
             write_iq3_high_bits((void *)to, from, count);
         else
-            write_plane((void *)to, from, format->code, count, format->bits, format->high_bits);
+            write_plane((void *)to, (elements_at){from, count, size - at}, format->code, true);
     }
 }
 
@@ -208,7 +239,8 @@ mr_status mr_repack_scales(void *out, const mr_transfer *transfer, size_t first,
         grid_row grids = {row_of(scales, own - top, row_bytes),
                           row_of(offsets, own - top, row_bytes), row_of(weight->zeros, own, across),
                           row_of(weight->subscales, own, mr_weight_subscale_pitch(weight))};
-        write_row_of_scales((uint8_t *)out + row * format->scale_pitch, format, weight, &grids);
+        (format->subscale_type ? write_two_levels : write_one_level)(
+            (uint8_t *)out + row * format->scale_pitch, format, weight, &grids);
     }
 
     if (format->high_bits) MR_TRY(view_elements(&elements, weight, first, count, scratch, err));
@@ -216,4 +248,32 @@ mr_status mr_repack_scales(void *out, const mr_transfer *transfer, size_t first,
         write_row_of_high_bits((uint8_t *)out + row * format->scale_pitch, format,
                                row_of(elements, row, mr_weight_row_bytes(weight)));
     return MR_OK;
+}
+
+/* ---- Deferred weights ------------------------------------------------------------------------ */
+
+mr_status mr_repack_deferred(void *out, const mr_transfer *transfer, size_t first, size_t count,
+                             mr_buffer scratch[2], mr_error *err)
+{
+    /* Few enough that they stay in the L2 cache, and that malloc() reuses their pages. */
+    enum { SLAB_BYTES = 96 << 10 };
+    size_t step = MR_DIVIDE_UP(SLAB_BYTES, transfer->row_bytes + transfer->second_row_bytes);
+    char *elements = out, *scales = elements + count * transfer->row_bytes;
+    mr_status status = MR_OK;
+    for (size_t done = 0; status == MR_OK && done < count; done += step) {
+        size_t n = MR_MIN(step, count - done);
+        mr_weight slab;
+        mr_arena arena = {0};
+        const mr_transfer own = {.source = &slab, .layout = transfer->layout};
+        mr_interval rows = {(int32_t)(first + done), (int32_t)n};
+        status = mr_weight_repack(&slab, transfer->source, rows, &arena, NULL, err);
+        if (status == MR_OK)
+            status =
+                mr_repack_elements(elements + done * transfer->row_bytes, &own, 0, n, scratch, err);
+        if (status == MR_OK)
+            status = mr_repack_scales(scales + done * transfer->second_row_bytes, &own, 0, n,
+                                      scratch, err);
+        mr_arena_release(&arena);
+    }
+    return status;
 }

@@ -5,3 +5,4 @@
 #include "backend/cuda/runtime/upload.h"
 
 mr_row_writer mr_repack_elements, mr_repack_scales;
+mr_row_writer mr_repack_deferred; /* both, since a deferred weight makes them together */
