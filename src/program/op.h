@@ -101,8 +101,8 @@ typedef struct mr_linear_op {
  *
  * The sum is over the top_k experts by p, in that order; ties go to the lowest index. w[e] is p[e],
  * divided by the sum of the chosen p if `renormalize`, times factors[e]. The shared expert is added
- * last, with w = sigmoid(its logit). norm(x) and h are rounded to the activation type. All gates
- * and ups have one shape and storage format, and so have all downs.
+ * last, with w = sigmoid(its logit). norm(x) and h are rounded to the activation type. Gates
+ * and ups have one shape. All gates have one storage format, as have all ups and all downs.
  *
  * With expert parallelism, other ranks hold the first n_before and the last n_after routed experts.
  * Those are chosen and weighted as usual, but add nothing, and only `factors` has entries for them.

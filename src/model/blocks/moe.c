@@ -27,7 +27,14 @@ static mr_status emit_experts(mr_builder *b, const char *name, mr_moe_op op,
     op.gates = experts->parts[MR_GATE] + first, op.ups = experts->parts[MR_UP] + first;
     op.downs = experts->parts[MR_DOWN] + first;
     op.gate_up_bias = experts->gate_up_bias, op.down_bias = experts->down_bias;
-    MR_TRY(mr_experts_unify(&op.input, experts, loaded->source, MR_GATE, MR_UP, first, count));
+    /* Gates and ups may differ in format, unless they have to share a quantiser of their input. */
+    bool apart = !mr_weights_are_alike(op.gates, op.ups) &&
+                 op.gates->input.scheme == MR_INPUT_16BIT && op.ups->input.scheme == MR_INPUT_16BIT;
+    if (apart)
+        MR_TRY(
+            mr_experts_unify(&op.input, experts, loaded->source, MR_GATE, MR_GATE, first, count));
+    MR_TRY(mr_experts_unify(&op.input, experts, loaded->source, apart ? MR_UP : MR_GATE, MR_UP,
+                            first, count));
     MR_TRY(mr_experts_unify(&op.hidden_input, experts, loaded->source, MR_DOWN, MR_DOWN, first,
                             count));
     if (!mr_builder_quantizes(b, &op.input)) op.input = (mr_input_format){0};

@@ -33,6 +33,10 @@ static const experts_spec mixtures[] = {
     {"experts_gguf_q6_k_cut", 256, 6, 2, Q6_K(64, 192), .shared = true},
     {"experts_gguf_q3_k", 512, 8, 2, Q3_K(256, 256), .stores = true},
     {"experts_gguf_iq3_s", 256, 8, 2, IQ3_S(256, 256), .in_place = true},
+    {"experts_gguf_unlike_gates_and_ups", 256, 8, 2, Q4_K(256, 256), .up_format = Q3_K(256, 256),
+     .shared = true, .in_place = true},
+    {"experts_gguf_unlike_and_biased", 160, 4, 2, MXFP4(1568), .up_format = Q8_0(1568), CLAMPED,
+     .biases = true},
 };
 
 static const merge_spec merges[] = {

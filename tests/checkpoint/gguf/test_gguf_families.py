@@ -1,6 +1,7 @@
 """A file from llama.cpp's converter gives transformers' logits for the original checkpoint."""
 
 import json
+import re
 
 import gguf
 import numpy as np
@@ -177,11 +178,21 @@ def test_mixed_types_give_their_dequantised_logits(
         assert json.loads(millrace("inspect", file, "--json", "--device", "cuda"))["supported"]
 
 
-def test_an_experts_gate_and_up_must_be_alike(llama_cpp_source, tmp_path):
-    folder = families.make_checkpoint(tmp_path, "mixtral", **SMALL)
+def test_an_experts_gate_and_up_may_differ(device, untuned, llama_cpp_source, tmp_path):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    folder = families.make_checkpoint(tmp_path, "mixtral", **for_device(device, "mixtral", SMALL))
     types = {"blk.0.ffn_gate_exps.weight": "Q4_0", "blk.0.ffn_up_exps.weight": "Q8_0"}
     file = convert(llama_cpp_source, folder, tmp_path / "model.gguf", type_of=types.get)
-    assert all(name in reason(file) for name in types)
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if part := re.search(r"layers\.0\..*experts\.\d+\.(w1|w3)", name):
+            kind = gguf.GGMLQuantizationType["Q4_0" if part[1] == "w1" else "Q8_0"]
+            rows = gguf.dequantize(gguf.quantize(tensor.float().numpy(), kind), kind)
+            tensors[name] = torch.from_numpy(rows)
+    save_file(tensors, folder / "model.safetensors")
+    check(file, folder, device, *untuned)
 
 
 def test_an_fp8_cache_takes_the_files_scales(llama_cpp_source, tmp_path):

@@ -33,6 +33,8 @@ static const mr_weight *random_experts(trial *t, weight_spec format, int32_t cou
     mr_weight *weights = host_array(t, count, sizeof *weights);
     format.rows = rows;
     for (int32_t e = 0; e < count; e++) weights[e] = *random_weight(t, &format, columns);
+    for (int32_t e = 1; e < count; e++)
+        memcpy(weights[e].table, weights->table, sizeof weights->table);
     return weights;
 }
 
@@ -72,7 +74,8 @@ static mr_moe_op describe_experts(trial *t, const experts_spec *spec)
                     .epilogue = spec->stores ? MR_EPILOGUE_STORE : MR_EPILOGUE_ADD};
     if (spec->factors) op.factors = random_floats(t, spec->n_routed, 1, 0.25f);
     op.gates = random_experts(t, spec->format, (int32_t)count, width, spec->columns);
-    op.ups = random_experts(t, spec->format, (int32_t)count, width, spec->columns);
+    op.ups = random_experts(t, spec->up_format.rows ? spec->up_format : spec->format,
+                            (int32_t)count, width, spec->columns);
     op.downs = random_experts(t, spec->format, (int32_t)count, spec->columns, width);
     if (!spec->biases) return op;
     /* Large enough to reach the clamps. */

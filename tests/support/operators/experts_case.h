@@ -17,6 +17,7 @@ typedef struct experts_spec {
     /* If not 0, the experts are also dealt out to this many ranks, the shared one to the last. All
      * ranks but the first store. */
     int32_t n_ranks;
+    weight_spec up_format; /* if it has rows; otherwise the ups are like the gates */
 } experts_spec;
 
 void prepare_experts(trial *t);

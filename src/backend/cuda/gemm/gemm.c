@@ -335,6 +335,7 @@ mr_status mr_gemm_begin(mr_gemm_arguments *a, mr_gpu *gpu, const mr_gemm_config 
         .concurrent = operands->concurrent,
     };
     a->prologue.x = operands->x;
+    a->prologue.up = operands->up;
     a->prologue.scales = operands->x_scales;
     a->prologue.row_indices = operands->row_indices;
     if (!config->prologue || operands->ready) return MR_OK;

@@ -190,6 +190,7 @@ typedef struct mr_gemm_operands {
      * takes that as an x that is `ready`, and may be `concurrent` as in mr_gemm_arguments. */
     void *copy;
     bool ready, concurrent;
+    const void *up; /* if the prologue is a GLU, whose gates are x */
 } mr_gemm_operands;
 
 mr_status mr_gemm_run(mr_gpu *gpu, const mr_gemm_config *config, const mr_gemm *gemm,

@@ -5,13 +5,13 @@
  * Layout   Gate and up gather their tokens' rows of x. Down reads a row for each assignment, and
  *          both write a row for each assignment. Tiles are numbered by expert, row block and part,
  *          so those that read the same weights run at once and share them in L2.
- * Defines  Those of routing.cuh and epilogue.cuh; TOKENS, BLOCKS. */
+ * Defines  Those of routing.cuh and epilogue.cuh; TOKENS, BLOCKS; DOWN_PROJECTION. */
 #pragma once
 
 #include "backend/cuda/gemm/epilogue.cuh"
 #include "backend/cuda/moe/routing.cuh"
 
-constexpr bool DOWN = EPILOGUE != GLU;
+constexpr bool DOWN = DOWN_PROJECTION;
 constexpr int LANE_EXPERTS = divide_up(N_EXPERTS, 32);
 
 /* `count` entries of the lists of assignments, from `first`. */

@@ -4,6 +4,9 @@
  *   - For more, moe_route sorts the tokens by expert, two grouped GEMMs follow, and moe_sum
  *     combines their results.
  *
+ * Gate and up are one matrix, with a GLU epilogue. If their formats differ they are *apart*: two
+ * GEMMs, with the GLU in down's prologue.
+ *
  * The routing never reaches the host, so both paths can be captured in a CUDA graph. A token's
  * *active* experts are its top-k routed experts and any shared expert. An *assignment* is a token
  * paired with one of them. With expert parallelism, an expert that another rank holds is *absent*:
@@ -21,7 +24,7 @@ enum { GEMV_BUCKETS = 3, GEMV_TOKENS = 1 << (GEMV_BUCKETS - 1), MAX_ACTIVE = 32 
 enum { N_SIZES = 3 };
 static const int32_t WGMMA_TOKENS[N_SIZES] = {32, 64, 128}, MMA_TOKENS[N_SIZES] = {16, 64, 64};
 
-/* The gate-and-up GEMM or the down GEMM, for all experts. */
+/* One of the GEMMs, for all experts. */
 typedef struct projection {
     mr_gemm gemm;
     mr_gemm_shape shape;
@@ -34,9 +37,14 @@ typedef struct mr_gpu_moe {
     mr_moe_op op;
     int32_t n_experts, n_active, logit_pitch, max_tokens;
     const float *factors;
-    projection up, down;
+    projection gate, up, down; /* unless they are apart, `up` has the gates too */
     mr_kernel *route, *sum;
 } moe;
+
+static bool is_apart(const moe *self)
+{
+    return self->gate.gemm.matrix != NULL;
+}
 
 /* Points `r` at the arrays in the routing scratch at `base`, and returns the scratch's size. */
 static size_t lay_out_routing(mr_routing_arguments *r, const moe *self, uintptr_t base)
@@ -84,21 +92,41 @@ static mr_status multiply(mr_gpu *gpu, const projection *p, const mr_gemm_config
     return mr_launch(gpu, config->kernel, grid, &a, err);
 }
 
+/* Where `up` writes in a row of the scratch for h. Gates that are apart come before it. */
+static char *up_outputs(const mr_gpu *gpu, const moe *self)
+{
+    return (char *)gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory +
+           2 * (size_t)self->gate.shape.matrix.rows;
+}
+
+static mr_grid gemv_up_grid(const mr_gpu *gpu, const moe *self, const mr_gemm_config *config,
+                            int32_t n_tokens)
+{
+    int32_t blocks = config->blocks * self->n_active;
+    return (mr_grid){n_tokens == 1 ? MR_MAX(blocks, gpu->card.n_sms) : blocks, n_tokens, 1};
+}
+
 static mr_status run_gemv(mr_gpu *gpu, const moe *self, const mr_operands *operands,
                           mr_moe_arguments a, mr_error *err)
 {
     int32_t n_tokens = a.gemm.n_tokens;
     void *hidden = gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory;
     mr_gemm_operands up = {.x = operands->src[0], .output = hidden, .n_tokens = n_tokens};
-    mr_gemm_operands down = {
-        .x = hidden, .output = operands->dst, .n_tokens = n_tokens * self->n_active};
+    mr_gemm_operands down = {.x = hidden,
+                             .output = operands->dst,
+                             .n_tokens = n_tokens * self->n_active,
+                             .up = up_outputs(gpu, self)};
     int bucket = mr_gemm_bucket(n_tokens);
-    const mr_gemm_config *up_config = &self->up.gemv[bucket],
+    const mr_gemm_config *gate_config = &self->gate.gemv[bucket],
+                         *up_config = &self->up.gemv[bucket],
                          *down_config = &self->down.gemv[bucket];
-    mr_grid grid = {up_config->blocks * self->n_active, n_tokens, 1};
-    if (n_tokens == 1) grid.x = MR_MAX(grid.x, (unsigned)gpu->card.n_sms);
-    MR_TRY(multiply(gpu, &self->up, up_config, &a, up, grid, err));
-    grid.x = down_config->blocks;
+    if (is_apart(self))
+        MR_TRY(multiply(gpu, &self->gate, gate_config, &a, up,
+                        gemv_up_grid(gpu, self, gate_config, n_tokens), err));
+    up.output = up_outputs(gpu, self);
+    MR_TRY(multiply(gpu, &self->up, up_config, &a, up, gemv_up_grid(gpu, self, up_config, n_tokens),
+                    err));
+    mr_grid grid = {down_config->blocks, n_tokens, 1};
     a.gemm.prefetch = mr_prefetch_range(gpu, mr_linear_matrix(operands->next_linear),
                                         (size_t)grid.x * grid.y * down_config->warps);
     return multiply(gpu, &self->down, down_config, &a, down, grid, err);
@@ -119,10 +147,14 @@ static mr_status run_grouped(mr_gpu *gpu, const moe *self, const mr_operands *op
     char *hidden = gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory;
     a.gemm.output_scales = (float *)(hidden + (size_t)n_assignments * self->up.shape.output_pitch);
     mr_gemm_operands up = {route.rows.output, route.rows.output_scales, .output = hidden, n_tokens};
-    mr_gemm_operands down = {hidden, a.gemm.output_scales, .output = a.gemm.sums, n_assignments};
+    mr_gemm_operands down = {hidden, a.gemm.output_scales, .output = a.gemm.sums, n_assignments,
+                             .up = up_outputs(gpu, self)};
 
     int size = size_for(self, n_tokens);
     mr_grid grid = {gpu->card.n_sms * (mr_uses_wgmma(self->up.grouped) ? 1 : 2), 1, 1};
+    if (is_apart(self))
+        MR_TRY(multiply(gpu, &self->gate, &self->gate.grouped[size], &a, up, grid, err));
+    up.output = up_outputs(gpu, self);
     MR_TRY(multiply(gpu, &self->up, &self->up.grouped[size], &a, up, grid, err));
     a.gemm.prefetch = mr_prefetch_after_grouped(gpu, mr_linear_matrix(operands->next_linear));
     MR_TRY(multiply(gpu, &self->down, &self->down.grouped[size], &a, down, grid, err));
@@ -175,7 +207,7 @@ static mr_buffer routing_defines(const moe *self)
 }
 
 /* Completes the projection's shape, and uploads its norm and bias. The caller has set its matrix,
- * its epilogue, and the type and pitch of its input. */
+ * its epilogue, its output's pitch, and the type and pitch of its input. */
 static mr_status prepare_projection(projection *p, const moe *self, mr_gpu *gpu, const mr_op *op,
                                     const mr_rmsnorm *norm, const mr_input_format *quantizer,
                                     const float *bias, mr_error *err)
@@ -189,12 +221,57 @@ static mr_status prepare_projection(projection *p, const moe *self, mr_gpu *gpu,
     shape->prologue.norm = norm->weight != NULL;
     shape->bias = bias != NULL;
     shape->deterministic = gpu->config.deterministic;
-    shape->output_pitch = mr_gemm_outputs(shape);
-    shape->output_aligned = shape->output_pitch % 8 == 0;
+    shape->output_aligned = mr_gemm_outputs(shape) % 8 == 0;
     MR_TRY(mr_prologue_constants(&p->gemm.prologue, gpu, norm, quantizer, shape->prologue.columns,
                                  NULL, err));
     return mr_gpu_constant(&p->gemm.bias, gpu, bias,
                            (size_t)self->n_experts * shape->matrix.rows * sizeof *bias, err);
+}
+
+/* Uploads the gates (0) or the ups (1) alone, with their half of each expert's bias. */
+static mr_status prepare_half(projection *p, const moe *self, mr_gpu *gpu, const mr_op *op,
+                              size_t half, mr_error *err)
+{
+    const mr_moe_op *e = &op->moe;
+    size_t rows = e->gates->rows;
+    p->shape = (mr_gemm_shape){.prologue = {.pitch = op->src[0].width, .type = op->src[0].type},
+                               .output_pitch = 2 * e->gates->rows};
+    MR_TRY(upload_experts(&p->gemm.matrix, gpu, half ? e->ups : e->gates, NULL, self->n_experts,
+                          op->activation_type, err));
+    float *bias = e->gate_up_bias ? mr_alloc(self->n_experts * rows, sizeof *bias) : NULL;
+    if (e->gate_up_bias && !bias) return mr_fail_memory(err);
+    for (size_t i = 0; bias && i < (size_t)self->n_experts; i++)
+        memcpy(bias + i * rows, e->gate_up_bias + (2 * i + half) * rows, rows * sizeof *bias);
+    mr_status status = prepare_projection(p, self, gpu, op, &e->norm, &e->input, bias, err);
+    mr_free(bias);
+    return status;
+}
+
+static mr_status prepare_projections(moe *self, mr_gpu *gpu, const mr_op *op, mr_error *err)
+{
+    const mr_moe_op *e = &op->moe;
+    mr_float_type type = op->activation_type;
+    if (mr_weights_agree(e->gates, e->ups, type)) {
+        self->up.shape =
+            (mr_gemm_shape){.prologue = {.pitch = op->src[0].width, .type = op->src[0].type},
+                            .epilogue = MR_EPILOGUE_GLU,
+                            .glu = e->glu,
+                            .output_pitch = e->gates->rows};
+        MR_TRY(upload_experts(&self->up.gemm.matrix, gpu, e->gates, e->ups, self->n_experts, type,
+                              err));
+        MR_TRY(prepare_projection(&self->up, self, gpu, op, &e->norm, &e->input, e->gate_up_bias,
+                                  err));
+    } else {
+        MR_TRY(prepare_half(&self->gate, self, gpu, op, 0, err));
+        MR_TRY(prepare_half(&self->up, self, gpu, op, 1, err));
+    }
+    mr_prologue hidden = {
+        .pitch = self->up.shape.output_pitch, .type = type, .glu = e->glu, .gated = is_apart(self)};
+    self->down.shape = (mr_gemm_shape){.prologue = hidden, .output_pitch = e->downs->rows};
+    MR_TRY(
+        upload_experts(&self->down.gemm.matrix, gpu, e->downs, NULL, self->n_experts, type, err));
+    return prepare_projection(&self->down, self, gpu, op, &(mr_rmsnorm){0}, &e->hidden_input,
+                              e->down_bias, err);
 }
 
 /* Chooses the grouped GEMMs' configs: all on wgmma, or else all on mma. A block also keeps the
@@ -203,6 +280,11 @@ static void choose_grouped(moe *self, const mr_gpu *gpu, bool wgmma)
 {
     int32_t reserved = 2 * MR_ROUND_UP(self->n_experts, 32) * (int32_t)sizeof(int32_t);
     projection *projections[] = {&self->up, &self->down};
+    /* wgmma takes x in an order that depends on the code, and moe_route writes only one. */
+    wgmma &= !is_apart(self);
+    for (int i = 0; i < N_SIZES && is_apart(self); i++)
+        mr_moe_tiled_config(&self->gate.grouped[i], gpu, &self->gate.shape, MMA_TOKENS[i],
+                            reserved + 512);
     for (int i = 0; i < 2 * N_SIZES && wgmma; i++)
         wgmma = mr_moe_persistent_config(&projections[i % 2]->grouped[i / 2], gpu,
                                          &projections[i % 2]->shape, WGMMA_TOKENS[i / 2], reserved);
@@ -228,6 +310,7 @@ static mr_status request_grouped(mr_gemm_config *config, const moe *self, mr_gpu
 {
     mr_buffer defines = routing_defines(self);
     int32_t rows = self->max_tokens * self->n_active;
+    mr_buffer_printf(&defines, "DOWN_PROJECTION=%d ", shape == &self->down.shape);
     if (!mr_uses_wgmma(config))
         return mr_gemm_prepare_as(config, gpu, shape, rows, "moe_tiled", &defines, err);
     mr_tma_define_output(&defines, output, &self->down.shape.prologue);
@@ -242,9 +325,11 @@ static mr_status prepare_grouped(moe *self, mr_gpu *gpu, bool may_use_wgmma, mr_
     for (int size = 0; size < N_SIZES; size++) {
         mr_gemm_config *up = &self->up.grouped[size], *down = &self->down.grouped[size];
         mr_row_format hidden = mr_gemm_input_format(down, &self->down.shape);
-        up->fused = true;
+        mr_gemm_config *gate = &self->gate.grouped[size];
+        gate->fused = up->fused = true;
         down->fused = can_fuse_hidden(self, up, hidden);
         if (size > size_for(self, self->max_tokens)) continue;
+        if (is_apart(self)) MR_TRY(request_grouped(gate, self, gpu, &self->gate.shape, NULL, err));
         MR_TRY(request_grouped(up, self, gpu, &self->up.shape, down->fused ? &hidden : NULL, err));
         MR_TRY(request_grouped(down, self, gpu, &self->down.shape, NULL, err));
     }
@@ -266,7 +351,8 @@ mr_status mr_gpu_fall_back_moe(bool *changed, mr_gpu *gpu, mr_error *err)
 {
     for (moe *self = gpu->moes; self; self = self->next) {
         for (int b = 0; b < GEMV_BUCKETS; b++)
-            if (mr_kernel_failed(self->up.gemv[b].kernel) ||
+            if (mr_kernel_failed(self->gate.gemv[b].kernel) ||
+                mr_kernel_failed(self->up.gemv[b].kernel) ||
                 mr_kernel_failed(self->down.gemv[b].kernel))
                 self->up.gemv[b].kernel = self->down.gemv[b].kernel = NULL;
         if (!wgmma_failed(&self->up) && !wgmma_failed(&self->down)) continue;
@@ -291,15 +377,19 @@ static mr_status prepare_gemv(moe *self, mr_gpu *gpu, int bucket, mr_error *err)
 {
     int32_t n_tokens = 1 << bucket, n_active = self->n_active;
     if (!suits_gemv(self, gpu, n_tokens) ||
+        (is_apart(self) && !mr_moe_up_gemv_config(&self->gate.gemv[bucket], gpu, &self->gate.shape,
+                                                  n_active, n_tokens)) ||
         !mr_moe_up_gemv_config(&self->up.gemv[bucket], gpu, &self->up.shape, n_active, n_tokens) ||
         !mr_moe_down_gemv_config(&self->down.gemv[bucket], gpu, &self->down.shape, n_active,
                                  n_tokens))
         return MR_OK;
-    for (int down = 0; down < 2; down++) {
-        projection *p = down ? &self->down : &self->up;
+    projection *projections[] = {&self->gate, &self->up, &self->down};
+    for (size_t i = !is_apart(self); i < MR_COUNT(projections); i++) {
+        projection *p = projections[i];
         mr_buffer defines = routing_defines(self);
         MR_TRY(mr_gemm_prepare_as(&p->gemv[bucket], gpu, &p->shape, n_tokens * n_active,
-                                  down ? "moe_gemv_down" : "moe_gemv_up", &defines, err));
+                                  p == &self->down ? "moe_gemv_down" : "moe_gemv_up", &defines,
+                                  err));
         mr_gemm_make_optional(&p->gemv[bucket]);
     }
     return MR_OK;
@@ -310,7 +400,7 @@ static mr_status prepare_sum(moe *self, mr_gpu *gpu, const mr_op *op, mr_error *
 {
     size_t assignments = (size_t)self->max_tokens * self->n_active;
     mr_scratch_want(gpu, MR_SCRATCH_ROUTING, lay_out_routing(&(mr_routing_arguments){0}, self, 0));
-    mr_scratch_want(gpu, MR_SCRATCH_INTERMEDIATE, assignments * op->moe.gates->rows * 2);
+    mr_scratch_want(gpu, MR_SCRATCH_INTERMEDIATE, assignments * self->up.shape.output_pitch * 2);
     mr_scratch_want(gpu, MR_SCRATCH_SUMS, assignments * op->dst.width * 2);
     mr_scratch_want(gpu, MR_SCRATCH_COUNTERS,
                     (size_t)self->n_experts * MR_COUNT_STRIDE * sizeof(unsigned));
@@ -325,6 +415,7 @@ static void release(mr_gpu *gpu, mr_prepared *prepared)
     moe *self = (moe *)prepared;
     MR_UNLINK(&gpu->moes, self);
     mr_gpu_release(&gpu->device, (void *)self->factors);
+    mr_gemm_release(gpu, &self->gate.gemm);
     mr_gemm_release(gpu, &self->up.gemm);
     mr_gemm_release(gpu, &self->down.gemm);
 }
@@ -357,7 +448,11 @@ mr_status mr_gpu_check_moe(const mr_op *op, mr_error *err)
                        "--device cpu",
                        mr_experts_per_token(e), MAX_ACTIVE);
     MR_TRY(check_storage(e->gates, e->gates, op, err));
-    MR_TRY(check_storage(e->ups, e->gates, op, err));
+    /* Gates and ups that are apart read one x, so their rows must be padded alike. */
+    mr_matrix_format gate = mr_matrix_format_of(e->gates, op->activation_type),
+                     up = mr_matrix_format_of(e->ups, op->activation_type);
+    bool may_differ = mr_padded_columns(&gate) == mr_padded_columns(&up);
+    MR_TRY(check_storage(e->ups, may_differ ? e->ups : e->gates, op, err));
     return check_storage(e->downs, e->downs, op, err);
 }
 
@@ -378,20 +473,8 @@ mr_status mr_gpu_prepare_moe(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     gpu->moes = self;
     *out = &self->base;
 
-    self->up.shape =
-        (mr_gemm_shape){.prologue = {.pitch = op->src[0].width, .type = op->src[0].type},
-                        .epilogue = MR_EPILOGUE_GLU,
-                        .glu = e->glu};
-    self->down.shape =
-        (mr_gemm_shape){.prologue = {.pitch = e->gates->rows, .type = op->activation_type}};
     MR_TRY(mr_gpu_constant(&self->factors, gpu, e->factors, e->n_routed * sizeof *e->factors, err));
-    MR_TRY(upload_experts(&self->up.gemm.matrix, gpu, e->gates, e->ups, n_experts,
-                          op->activation_type, err));
-    MR_TRY(upload_experts(&self->down.gemm.matrix, gpu, e->downs, NULL, n_experts,
-                          op->activation_type, err));
-    MR_TRY(prepare_projection(&self->up, self, gpu, op, &e->norm, &e->input, e->gate_up_bias, err));
-    MR_TRY(prepare_projection(&self->down, self, gpu, op, &(mr_rmsnorm){0}, &e->hidden_input,
-                              e->down_bias, err));
+    MR_TRY(prepare_projections(self, gpu, op, err));
     MR_TRY(prepare_grouped(self, gpu, mr_gpu_is_hopper(gpu), err));
     for (int b = 0; b < GEMV_BUCKETS; b++) MR_TRY(prepare_gemv(self, gpu, b, err));
     return prepare_sum(self, gpu, op, err);
