@@ -70,11 +70,12 @@ INLINE floats to_floats(ints values)
     return __builtin_convertvector(values, floats);
 }
 
-/* Moved into an f16's fields, an E4M3 code has 2^-8 of its value, even if it is subnormal. */
-INLINE floats from_e4m3(shorts codes)
+/* Moved into an f16's fields, an E4M3 code has 2^-8 of its value, even if it is subnormal. The top
+ * bit of the exponent becomes the carry out of the code's seven, which only a NaN has. */
+INLINE floats small_e4m3(const uint8_t *bytes)
 {
-    shorts is_nan = (codes & 0x7F) == 0x7F;
-    return from_f16((codes * 128 & ~0x4000) | is_nan) * 256.0f;
+    shorts fields = load_signed_bytes(bytes) * 128;
+    return from_f16(fields ^ ((fields + 0x80) & 0x4000));
 }
 
 /* What a vector of elements of 8 bits or more stands for. */
@@ -84,7 +85,7 @@ INLINE floats decode(const uint8_t *bytes, mr_code code)
     case MR_CODE_F32: return load(bytes);
     case MR_CODE_BF16: return (floats)(widen(load_shorts(bytes)) * 0x10000);
     case MR_CODE_F16: return from_f16(load_shorts(bytes));
-    case MR_CODE_E4M3: return from_e4m3(load_signed_bytes(bytes));
+    case MR_CODE_E4M3: return small_e4m3(bytes) * 256.0f;
     case MR_CODE_E5M2: return from_f16(load_signed_bytes(bytes) * 256);
     default: return to_floats(load_bytes(bytes, code == MR_CODE_INT8));
     }

@@ -4,7 +4,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define TARGET __attribute__((target("avx512f,avx512bw")))
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512vl")))
 #define LANES 16
 #define BLOCK_TOKENS 6
 #include "backend/cpu/simd_quantized.h"
@@ -86,7 +86,7 @@ const mr_cpu_kernels *mr_cpu_avx512_kernels(void)
 #ifdef __x86_64__
     static const mr_cpu_kernels KERNELS = {
         "AVX-512", multiply, read_stored_rows, gemv, exponentiate, blend, swiglu};
-    if (__builtin_cpu_supports("avx512bw")) return &KERNELS;
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return &KERNELS;
 #endif
     return NULL;
 }

@@ -5,8 +5,9 @@
 #include "backend/cpu/simd.h"
 
 enum {
-    STEP = 32,   /* columns, which are whole runs in every code */
-    CHUNK = 128, /* terms of a row that are widened at a time */
+    STEP = 32,             /* columns, which are whole runs in every code */
+    CHUNK = 128,           /* terms of a row that are widened at a time */
+    ROW_TERMS = 2 * CHUNK, /* floats: so many scales, and then as many of the other term */
 };
 
 /* Vector `index` of a step's elements of 2 to 6 bits, with anything in the bits above each. It
@@ -115,19 +116,16 @@ INLINE void apply_subscales(floats *scales, floats *offsets, const reader *r, si
     *offsets *= to_floats(pairs >> width);
 }
 
-typedef struct terms {
-    _Alignas(floats) float scales[CHUNK], others[CHUNK];
-} terms;
-
 /* Up to CHUNK terms from `first` on, in each of `n_rows` rows. Returns how many. */
-INLINE size_t read_terms(terms *restrict out, const reader *r, formula kind, size_t first_row,
+INLINE size_t read_terms(float *restrict out, const reader *r, format f, size_t first_row,
                          size_t n_rows, size_t first)
 {
     static const int32_t LANE[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const mr_weight *weight = r->weight;
+    formula kind = f.kind;
     size_t count = MR_MIN(r->n_terms - first, (size_t)CHUNK);
     ints entries = (ints)load(LANE) >> r->shift;
-    for (size_t row = first_row; row < first_row + n_rows; row++, out++) {
+    for (size_t row = first_row; row < first_row + n_rows; row++, out += ROW_TERMS) {
         size_t start = (weight->group_rows > 1 ? row / weight->group_rows : row) * r->n_entries;
         floats factor = splat(weight->row_factors ? weight->row_factors[row] : 1);
         for (size_t i = 0; i < count; i += LANES) {
@@ -145,9 +143,9 @@ INLINE size_t read_terms(terms *restrict out, const reader *r, formula kind, siz
                     entries);
             if (weight->subscale_type)
                 apply_subscales(&scales, &others, r, row * r->n_terms + first + i);
-            store(out->scales + i, scales);
+            store(out + i, f.code == MR_CODE_E4M3 ? scales * 256.0f : scales);
             if (kind != SCALED)
-                store(out->others + i, kind == AFFINE && !has_offsets ? others * -scales : others);
+                store(out + CHUNK + i, kind == AFFINE && !has_offsets ? others * -scales : others);
         }
     }
     return count;
@@ -181,7 +179,9 @@ INLINE void dequantize_step(floats out[STEP / LANES], const uint8_t *step, forma
     }
     unrolled_for (int i = 0; i < STEP / LANES; i++) {
         const float *own = term + i * LANES / f.span;
-        if (bits >= 8)
+        if (f.code == MR_CODE_E4M3) /* read_terms() has multiplied the scale by 256 */
+            out[i] = apply_terms(small_e4m3(step + i * LANES), f.kind, own);
+        else if (bits >= 8)
             out[i] = apply_terms(decode(step + i * LANES * bits / 8, f.code), f.kind, own);
         else if (1 << bits <= LANES) /* the table is one vector, and takes the terms once for all */
             out[i] = permute(apply_terms(load(table), f.kind, own), load_packed(step, bits, i));
@@ -198,9 +198,9 @@ INLINE void read_row(float *values, const reader *r, format f, const float table
 {
     const uint8_t *step = (const uint8_t *)r->weight->elements.data + row * r->row_bytes;
     for (size_t first = 0; first < r->n_terms; first += CHUNK) {
-        terms t;
-        const float *end = t.scales + read_terms(&t, r, f.kind, row, 1, first);
-        for (const float *term = t.scales; term < end; term += STEP / f.span) {
+        _Alignas(floats) float terms[ROW_TERMS];
+        const float *end = terms + read_terms(terms, r, f, row, 1, first);
+        for (const float *term = terms; term < end; term += STEP / f.span) {
             floats weights[STEP / LANES];
             __builtin_prefetch((const void *)((uintptr_t)step + BLOCK_ROWS * r->row_bytes), 0, 2);
             dequantize_step(weights, step, f, table, term);
@@ -219,14 +219,14 @@ INLINE row_sums multiply_rows(const float *x, const reader *r, format f, const f
     uintptr_t ahead = (uintptr_t)step + BLOCK_ROWS * row_bytes; /* as in multiply_block() */
     floats sums[BLOCK_ROWS] = {0};
     for (size_t first = 0; first < r->n_terms; first += CHUNK) {
-        terms t[BLOCK_ROWS];
-        const float *end = t->scales + read_terms(t, r, f.kind, first_row, BLOCK_ROWS, first);
-        for (const float *term = t->scales; term < end; term += STEP / f.span) {
+        _Alignas(floats) float terms[BLOCK_ROWS * ROW_TERMS];
+        const float *end = terms + read_terms(terms, r, f, first_row, BLOCK_ROWS, first);
+        for (const float *term = terms; term < end; term += STEP / f.span) {
             unrolled_for (size_t at = 0; at < BLOCK_ROWS * step_bytes; at += 64)
                 __builtin_prefetch((const void *)(ahead + at));
             unrolled_for (int row = 0; row < BLOCK_ROWS; row++) {
                 floats weights[STEP / LANES];
-                dequantize_step(weights, step + row * row_bytes, f, table, term + row * 2 * CHUNK);
+                dequantize_step(weights, step + row * row_bytes, f, table, term + row * ROW_TERMS);
                 unrolled_for (int i = 0; i < STEP / LANES; i++)
                     sums[row] = multiply_add(weights[i], load(x + i * LANES), sums[row]);
             }

@@ -169,6 +169,20 @@ static void every_code_is_read_exactly_and_its_gemv_has_the_bits_of_a_batch(void
     }
 }
 
+static void all_fp8_codes_keep_their_values_and_nans(void **state)
+{
+    uint8_t codes[256];
+    for (int i = 0; i < 256; i++) codes[i] = i;
+    for (mr_code code = MR_CODE_E4M3; code <= MR_CODE_E5M2; code++) {
+        mr_weight weight = {.rows = 1, .columns = 256, .code = code, .elements.data = codes};
+        float ours[256], plain[256];
+        kernels_under_test(state)->read_stored_rows(ours, &weight, 0, 1);
+        mr_weight_read_row(plain, &weight, 0);
+        for (int i = 0; i < 256; i++)
+            assert_true(isnan(plain[i]) ? isnan(ours[i]) : ours[i] == plain[i]);
+    }
+}
+
 /* Groups narrower than 256 are those of reordered or cut weights. */
 static void two_levels_of_scales_take_the_gemv(void **state)
 {
@@ -253,6 +267,7 @@ static int test_kernels(const char *name, const mr_cpu_kernels *kernels)
         cmocka_unit_test_prestate(gemms_agree_and_ignore_their_batch, (void *)kernels),
         cmocka_unit_test_prestate(every_code_is_read_exactly_and_its_gemv_has_the_bits_of_a_batch,
                                   (void *)kernels),
+        cmocka_unit_test_prestate(all_fp8_codes_keep_their_values_and_nans, (void *)kernels),
         cmocka_unit_test_prestate(two_levels_of_scales_take_the_gemv, (void *)kernels),
         cmocka_unit_test_prestate(exponentials_are_as_exact_as_floats, (void *)kernels),
         cmocka_unit_test_prestate(swiglus_are_as_exact_as_floats_and_ignore_their_place,

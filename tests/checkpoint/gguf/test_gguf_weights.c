@@ -9,7 +9,7 @@
 #include "checkpoint/gguf/weights.h"
 #include "checkpoint/slice.h"
 
-enum { ROWS = 6, COLUMNS = 1536, N_IDS = 64, N_QUANTIZED = 14 };
+enum { ROWS = 6, COLUMNS = 768, N_IDS = 64, N_QUANTIZED = 14 };
 
 typedef struct sample {
     mr_tensor tensor;
@@ -75,7 +75,7 @@ static void no_type_grows_by_more_than_a_tenth(void **state)
 
 static void check_reordering(const sample *s)
 {
-    for (int32_t run = 32; run <= 512; run *= 2) {
+    for (int32_t run = 32; run <= 256; run *= 2) {
         int32_t order[COLUMNS / 32], n_runs = COLUMNS / run;
         for (int32_t i = 0; i < n_runs; i++) order[i] = (5 * i + 1) % n_runs;
         mr_gguf_selection selection = {.rows = ROWS, .column_order = order, .run = run};
@@ -100,7 +100,7 @@ static void columns_move_without_loss(void **state)
 
 static void check_parts(const sample *s)
 {
-    static const mr_interval CUTS[] = {{0, 192}, {192, 192}, {288, 32}, {512, 1024}, {176, 176}};
+    static const mr_interval CUTS[] = {{0, 192}, {192, 192}, {288, 32}, {256, 512}, {176, 176}};
     float values[COLUMNS];
     mr_weight parts[2];
     for (const mr_interval *cut = CUTS; cut < CUTS + MR_COUNT(CUTS); cut++) {

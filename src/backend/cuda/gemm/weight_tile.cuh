@@ -84,7 +84,8 @@ template <int HEIGHT, int K> struct alignas(16) WeightTile {
         /* GRAIN is the size of one copy, from 4 to 16 bytes. It is small enough to give every
          * thread a copy where possible, so that no thread has to branch. ACROSS threads share a
          * row, and keep to it, so that their addresses differ only by constants. */
-        constexpr int FAIR = HEIGHT * SCALE_STRIDE / N, WHOLE = widest_copy(SCALE_STRIDE);
+        constexpr int FAIR = HEIGHT * SCALE_STRIDE / N,
+                      WHOLE = widest_copy(SCALE_STRIDE | SCALE_PITCH);
         constexpr int GRAIN = FAIR >= WHOLE ? WHOLE : FAIR >= 8 ? 8 : 4;
         constexpr int ACROSS =
             SCALE_STRIDE / GRAIN < N / HEIGHT ? SCALE_STRIDE / GRAIN : N / HEIGHT;

@@ -131,7 +131,8 @@ struct Pipeline : PipelineState<STAGES> {
 INLINE void fetch_weight_scales(Scales &to, const mr_matrix_arguments &matrix, const Tile &tile,
                                 int column)
 {
-    constexpr int GRAIN = widest_copy(SCALE_STRIDE), N_ROWS = BLOCK_ROWS / SCALE_SHARERS;
+    constexpr int GRAIN = widest_copy(SCALE_STRIDE | SCALE_PITCH),
+                  N_ROWS = BLOCK_ROWS / SCALE_SHARERS;
     u32 first_row = tile.expert * ROWS + tile.first_output;
     u32 offset = u32(column) / 128 * RECORD_BYTES & ~3;
 #pragma unroll

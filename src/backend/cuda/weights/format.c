@@ -47,12 +47,15 @@ static void plan_records(mr_matrix_format *format)
                                              group_fields(format) *
                                              (int32_t)mr_float_size(format->scale_type);
     }
-    if (format->high_bits || format->subscale_type) size = MR_ROUND_UP(size, 4);
+    bool scales_only = !format->high_bits && !format->subscale_type;
+    if (!scales_only) size = MR_ROUND_UP(size, 4);
     /* Records are copied 16 bytes at a time, if padding them costs less than a twentieth. */
     int32_t padding = -size & 15, whole = MR_RECORD_COLUMNS / 8 * format->bits + size;
     format->record_bytes = size + (format->high_bits && 20 * padding < whole ? padding : 0);
-    format->scale_pitch = MR_ROUND_UP(
-        MR_DIVIDE_UP(mr_padded_columns(format), MR_RECORD_COLUMNS) * format->record_bytes, 16);
+    /* A short row of a K-quant has nothing to spare for more padding. */
+    int32_t n_records = MR_DIVIDE_UP(mr_padded_columns(format), MR_RECORD_COLUMNS);
+    int32_t alignment = format->subscale_type ? 8 : 16;
+    format->scale_pitch = MR_ROUND_UP(n_records * format->record_bytes, alignment);
 }
 
 mr_matrix_format mr_matrix_format_of(const mr_weight *weight, mr_float_type activation_type)
