@@ -23,10 +23,14 @@ set_property(SOURCE ${COLD_SOURCES} PROPERTY COMPILE_OPTIONS ${COLD_OPTIONS})
 # loops where there is AVX2.
 file(STRINGS /proc/cpuinfo CPU_FLAGS REGEX "^flags" LIMIT_COUNT 1)
 set(SIMD ${PROJECT_SOURCE_DIR}/src/backend/cpu/simd)
-if(NOT CPU_FLAGS MATCHES avx512f)
+if(NOT CPU_FLAGS MATCHES avx512bw)
   list(APPEND UNRUN_SOURCES ${SIMD}_avx512.c)
 endif()
 if(MILLRACE_SANITIZE STREQUAL thread AND CPU_FLAGS MATCHES avx2 AND CPU_FLAGS MATCHES " fma ")
   list(APPEND UNRUN_SOURCES ${SIMD}_portable.c)
 endif()
+# AddressSanitizer sees every access through a null or wrapped pointer, and UBSan's own checks for
+# those would double these files' time.
+set_property(SOURCE ${SIMD}_avx2.c ${SIMD}_avx512.c ${SIMD}_portable.c
+  PROPERTY COMPILE_OPTIONS -fno-sanitize=pointer-overflow,null)
 set_property(SOURCE ${UNRUN_SOURCES} PROPERTY COMPILE_OPTIONS -fno-sanitize=all -g0)

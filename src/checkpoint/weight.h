@@ -87,9 +87,9 @@ struct mr_weight {
     /* The codes of 2, 3, 5 and 6 bits always have a grid, and IQ3 has subscales too. */
     int32_t group_rows, group_columns; /* the last group each way may be short; 0 without a grid */
     mr_float_type scale_type;          /* of scales and offsets */
+    int32_t zero;                      /* the zero point of every group, if there are no `zeros` */
     mr_span scales, offsets;           /* row-major grids */
     const uint8_t *zeros;              /* a row-major grid; only with the unsigned codes */
-    int32_t zero;                      /* the zero point of every group, if there are no `zeros` */
 
     /* Only with codes of at most 6 bits, and groups of one row that have F16 scales and no `zeros`.
      * Both widths are then powers of two. The type is a pair if, and only if, there are offsets. */
@@ -103,8 +103,8 @@ struct mr_weight {
 
     /* If set, the elements, scales, offsets and subscales are the repacker's rows from
      * `deferred_row` on. The weight then has groups of one row, if any, and no other arrays. */
-    const mr_repacker *deferred;
     int32_t deferred_row;
+    const mr_repacker *deferred;
 };
 
 static inline size_t mr_weight_row_bytes(const mr_weight *weight)

@@ -60,17 +60,19 @@ typedef struct reader {
     size_t row_bytes, n_terms;     /* in a row */
     size_t n_entries, all_entries; /* in a row of the grid, and in all of it */
     int shift;                     /* from a term to its entry */
+    bool only_f16_scales;
 } reader;
 
-static reader make_reader(const mr_weight *weight, size_t span)
+static reader make_reader(const mr_weight *weight, format f)
 {
-    size_t n_entries = mr_weight_grid_columns(weight);
-    return (reader){weight,
-                    mr_weight_row_bytes(weight),
-                    weight->columns / span,
-                    n_entries,
-                    mr_weight_grid_rows(weight) * n_entries,
-                    n_entries > 1 ? __builtin_ctz(weight->group_columns / span) : 31};
+    reader r = {weight, mr_weight_row_bytes(weight), weight->columns / f.span,
+                .n_entries = mr_weight_grid_columns(weight)};
+    r.all_entries = mr_weight_grid_rows(weight) * r.n_entries;
+    r.shift = r.n_entries > 1 ? __builtin_ctz(weight->group_columns / f.span) : 31;
+    r.only_f16_scales = r.n_entries == r.n_terms && weight->scale_type == MR_F16 &&
+                        weight->group_rows == 1 && !weight->subscale_type && !weight->zeros &&
+                        !weight->offsets.data && f.kind <= AFFINE && f.code != MR_CODE_E4M3;
+    return r;
 }
 
 /* The `size` bytes at `offset` in an array of `total`, or a copy of as many as there are. */
@@ -116,14 +118,37 @@ INLINE void apply_subscales(floats *scales, floats *offsets, const reader *r, si
     *offsets *= to_floats(pairs >> width);
 }
 
+/* read_terms() for the commonest grid, as of Q8_0 and Q4_0: an F16 scale for each term, and nothing
+ * else. Without the other cases' branches, their GEMV is a twentieth faster. */
+INLINE void read_f16_scales(float *restrict out, const reader *r, size_t first, size_t n_rows,
+                            size_t count)
+{
+    const void *scales = r->weight->scales.data;
+    float zero = (float)r->weight->zero;
+    for (size_t row = 0; row < n_rows; row++, out += ROW_TERMS, first += r->n_entries) {
+        for (size_t i = 0; i < count; i += LANES) {
+            uint8_t spare[sizeof(floats)];
+            floats own = decode(
+                within(spare, scales, 2 * (first + i), 2 * LANES, 2 * r->all_entries), MR_CODE_F16);
+            store(out + i, own), store(out + CHUNK + i, own * -zero);
+        }
+    }
+}
+
 /* Up to CHUNK terms from `first` on, in each of `n_rows` rows. Returns how many. */
-INLINE size_t read_terms(float *restrict out, const reader *r, format f, size_t first_row,
-                         size_t n_rows, size_t first)
+TARGET __attribute__((noinline)) static size_t read_terms(float *restrict out,
+                                                          const reader *restrict r, format f,
+                                                          size_t first_row, size_t n_rows,
+                                                          size_t first)
 {
     static const int32_t LANE[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const mr_weight *weight = r->weight;
     formula kind = f.kind;
     size_t count = MR_MIN(r->n_terms - first, (size_t)CHUNK);
+    if (r->only_f16_scales) {
+        read_f16_scales(out, r, first_row * r->n_entries + first, n_rows, count);
+        return count;
+    }
     ints entries = (ints)load(LANE) >> r->shift;
     for (size_t row = first_row; row < first_row + n_rows; row++, out += ROW_TERMS) {
         size_t start = (weight->group_rows > 1 ? row / weight->group_rows : row) * r->n_entries;
@@ -224,7 +249,10 @@ INLINE row_sums multiply_rows(const float *x, const reader *r, format f, const f
         for (const float *term = terms; term < end; term += STEP / f.span) {
             unrolled_for (size_t at = 0; at < BLOCK_ROWS * step_bytes; at += 64)
                 __builtin_prefetch((const void *)(ahead + at));
-            unrolled_for (int row = 0; row < BLOCK_ROWS; row++) {
+#if LANES > 4 /* otherwise a row is long enough already, and four would be slow to compile */
+#pragma GCC unroll 4
+#endif
+            for (int row = 0; row < BLOCK_ROWS; row++) {
                 floats weights[STEP / LANES];
                 dequantize_step(weights, step + row * row_bytes, f, table, term + row * ROW_TERMS);
                 unrolled_for (int i = 0; i < STEP / LANES; i++)
@@ -244,50 +272,54 @@ typedef struct job {
     const float *x;
 } job;
 
-INLINE bool run_format(const job *p, format f)
+INLINE void run_format(const job *p, format f)
 {
-    const mr_weight weight = *p->weight; /* a copy, which stores cannot touch */
-    const reader r = make_reader(&weight, f.span);
+    const mr_weight *weight = p->weight;
+    const reader r = make_reader(weight, f);
     float table[16] = {0};
     for (int i = 0; mr_code_bits(f.code) <= 4 && i < 16; i++)
-        table[i] = !mr_code_has_table(f.code)    ? (float)(i % (1 << mr_code_bits(f.code)))
-                   : weight.code == MR_CODE_E2M1 ? E2M1_VALUES[i]
-                                                 : weight.table[i];
+        table[i] = !mr_code_has_table(f.code)     ? (float)(i % (1 << mr_code_bits(f.code)))
+                   : weight->code == MR_CODE_E2M1 ? E2M1_VALUES[i]
+                                                  : weight->table[i];
     for (size_t done = 0; !p->x && done < (size_t)p->n_rows; done++)
-        read_row(p->out + done * weight.columns, &r, f, table, p->first_row + done);
+        read_row(p->out + done * weight->columns, &r, f, table, p->first_row + done);
     for (int32_t done = 0; p->x && done < p->n_rows; done += BLOCK_ROWS) {
         int32_t at = MR_MIN(done, p->n_rows - BLOCK_ROWS); /* the last block may overlap */
         row_sums totals = multiply_rows(p->x, &r, f, table, p->first_row + at);
         memcpy(p->out + at, &totals, sizeof totals);
     }
-    return true;
 }
 
-/* With a constant format, each call compiles to loops of its own. Returns false for a weight that
- * has none of them. */
-TARGET static bool run(const job *p)
+/* The formats that have loops of their own. A weight takes the first that fits. */
+// clang-format off
+#define FORMATS(X) \
+    X(BF16, SCALED, 32) X(F16, SCALED, 32) X(E4M3, SCALED, 32) X(E5M2, SCALED, 32) \
+    X(INT8, SCALED, 32) X(UINT8, AFFINE, 32) X(UINT8, CENTRED, 32) X(UINT6, AFFINE, 16) \
+    X(UINT5, AFFINE, 32) X(UINT4, AFFINE, 32) X(UINT4, CENTRED, 16) X(UINT3, AFFINE, 16) \
+    X(UINT2, AFFINE, 16) X(TABLE4, SCALED, 32) X(TABLE4, FACTORED, 16) X(IQ3, SCALED, 32)
+// clang-format on
+
+#define DEFINE(code, kind, span)                                                                   \
+    TARGET static void run_##code##_##kind(const job *p)                                           \
+    {                                                                                              \
+        run_format(p, (format){MR_CODE_##code, kind, span});                                       \
+    }
+FORMATS(DEFINE)
+
+/* Returns false for a weight that has none of the formats. */
+static bool run(const job *p)
 {
+#define ENTRY(code, kind, span) {{MR_CODE_##code, kind, span}, run_##code##_##kind},
+    static const struct {
+        format format;
+        void (*run)(const job *p);
+    } LOOPS[] = {FORMATS(ENTRY)};
     formula kind = formula_of(p->weight);
-#define TRY(...)                                                                                   \
-    if (has_format(p->weight, kind, (format){__VA_ARGS__}))                                        \
-    return run_format(p, (format){__VA_ARGS__})
-    TRY(MR_CODE_BF16, SCALED, 32);
-    TRY(MR_CODE_F16, SCALED, 32);
-    TRY(MR_CODE_E4M3, SCALED, 32);
-    TRY(MR_CODE_E5M2, SCALED, 32);
-    TRY(MR_CODE_INT8, SCALED, 32);
-    TRY(MR_CODE_UINT8, AFFINE, 32);
-    TRY(MR_CODE_UINT8, CENTRED, 32);
-    TRY(MR_CODE_UINT6, AFFINE, 16);
-    TRY(MR_CODE_UINT5, AFFINE, 32);
-    TRY(MR_CODE_UINT4, AFFINE, 32);
-    TRY(MR_CODE_UINT4, CENTRED, 16);
-    TRY(MR_CODE_UINT3, AFFINE, 16);
-    TRY(MR_CODE_UINT2, AFFINE, 16);
-    TRY(MR_CODE_TABLE4, SCALED, 32);
-    TRY(MR_CODE_TABLE4, FACTORED, 16);
-    TRY(MR_CODE_IQ3, SCALED, 32);
-#undef TRY
+    for (size_t i = 0; i < MR_COUNT(LOOPS); i++) {
+        if (!has_format(p->weight, kind, LOOPS[i].format)) continue;
+        LOOPS[i].run(p);
+        return true;
+    }
     return false;
 }
 

@@ -1,5 +1,7 @@
 #include "checkpoint/gguf/weights.h"
 
+#include <assert.h>
+
 #include "base/error.h"
 #include "checkpoint/gguf/types.h"
 
@@ -181,6 +183,7 @@ static bool keep_orders(repacker *r, const mr_gguf_selection *selection, size_t 
     }
     if (!selection->column_order) return true;
     size_t n_groups = columns / r->group, per_run = selection->run / r->group;
+    assert(per_run > 0); /* a group divides a run */
     int32_t *places = mr_arena_alloc(arena, n_groups, sizeof *places);
     for (size_t i = 0; places && i < n_groups; i++)
         places[selection->column_order[i / per_run] * per_run + i % per_run] = (int32_t)i;

@@ -1,5 +1,7 @@
 #include "backend/cuda/weights/repack.h"
 
+#include <assert.h>
+
 #include "backend/cuda/weights/format.h"
 
 /* ---- Bit planes ------------------------------------------------------------------------------ */
@@ -149,7 +151,7 @@ static void put_fields(uint8_t *to, const mr_matrix_format *format, const mr_wei
 {
     size_t index = column / weight->group_columns;
     to = put_field(to, format->scale_type, weight, row->scales, index);
-    if (format->zeros) {
+    if (row->zeros) {
         float zero = row->zeros[index];
         mr_narrow(to, format->scale_type, &zero, 1);
         to += mr_float_size(format->scale_type);
@@ -182,6 +184,7 @@ static void write_two_levels(uint8_t *to, const mr_matrix_format *format, const 
     size_t left = mr_weight_subscale_pitch(weight);
     const uint8_t *subscales = row->subscales;
     int shift = __builtin_ctz(weight->group_columns);
+    assert(subscales && row->scales);
     for (int32_t column = 0; column < weight->columns; to += format->record_bytes) {
         mr_copy_usually(to + format->groups_at, subscales, MR_MIN(size, left), 8);
         subscales += MR_MIN(size, left), left -= MR_MIN(size, left);
@@ -190,7 +193,7 @@ static void write_two_levels(uint8_t *to, const mr_matrix_format *format, const 
              column += format->super_group, field += format->offsets ? 4 : 2) {
             size_t at = 2 * (size_t)(column >> shift);
             memcpy(field, row->scales + at, 2);
-            if (format->offsets) memcpy(field + 2, row->offsets + at, 2);
+            if (row->offsets) memcpy(field + 2, row->offsets + at, 2);
         }
     }
 }
