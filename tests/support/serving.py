@@ -257,6 +257,8 @@ def write_scripted_model(folder, more_scripts=()):
     embedding, head = np.zeros((2, size, width), np.float32)
     embedding[:, 0] = 1
     head[id_of("<end>"), 0] = 5
+    # Where a constraint masks the scripted token, another is drawn: none may lead to the NaN.
+    head[[id_of(token) for token in ["<broken>", *SCRIPTS["<broken>"]]]] = -5
     for column, (token, after) in enumerate(following.items(), 1):
         embedding[token] = np.eye(width)[column]
         head[after, column] = 5
