@@ -163,12 +163,12 @@ class Lab:
         """From before the process exists until its first byte, with the weights in memory."""
 
         def measure() -> Figures:
-            for shard in checkpoint.glob("*.safetensors"):
+            for shard in [checkpoint] if checkpoint.is_file() else checkpoint.glob("*.safetensors"):
                 with shard.open("rb", buffering=0) as file:
                     piece = bytearray(1 << 24)
                     while file.readinto(piece):
                         pass
-            cache = self.folder / "empty-cache"
+            cache = self.folder / f"{checkpoint.name}-cache"
             empty, *warm = (self.seconds_to_first_token(checkpoint, cache) for _ in range(4))
             return {"empty_s": empty, "warm_s": statistics.median(warm), "each_warm_s": warm}
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import random_gguf
 from measure import CHAT, HERE, Figures, Lab, Peer, Unmeasured
 
 SMALL, MEDIUM, LARGE = (HERE / "models" / n for n in ("Llama-3.2-1B", "Qwen3-4B", "Llama-3.1-8B"))
@@ -38,6 +39,13 @@ class Section:
     peers: list[Peer] = field(default_factory=list)
 
 
+def gguf_file(lab: Lab, model: Path, recipe: str) -> Path:
+    file = lab.folder / f"{model.name}-{recipe}.gguf"
+    if not file.exists():
+        random_gguf.write(file, json.loads((model / "config.json").read_text()), recipe)
+    return file
+
+
 def stored_as(lab: Lab, model: Path, form: str) -> list[object]:
     """The arguments for a shape in a format. Only a config can ask for MXFP4."""
     if form != "mxfp4":
@@ -48,6 +56,12 @@ def stored_as(lab: Lab, model: Path, form: str) -> list[object]:
     config["quantization_config"] = {"quant_method": "mxfp4"}
     (folder / "config.json").write_text(json.dumps(config))
     return [folder]
+
+
+def bench(lab: Lab, model: Path, form: str, *options: object) -> Figures:
+    if form in random_gguf.RECIPES:
+        return lab.millrace("bench", gguf_file(lab, model, form), *options)
+    return lab.millrace("bench", *stored_as(lab, model, form), "--random-weights", *options)
 
 
 def decode(
@@ -69,13 +83,16 @@ def decode(
         batch,
     ]
     repeats = ["--repeats", 1] if batch * context > 8 * CONTEXT else []  # prompts take the time
-    stored = stored_as(lab, model, form)
-    return lab.millrace("bench", *stored, "--random-weights", *workload, *repeats, *options)
+    return bench(lab, model, form, *workload, *repeats, *options)
 
 
 def prefill(lab: Lab, model: Path, *options: object, form: str = "bf16") -> float:
-    workload = ["--random-weights", "--prompt", PROMPT, "--generate", 2, *options]
-    return float(lab.millrace("bench", *stored_as(lab, model, form), *workload)["prefill_tok_s"])
+    workload = ["--prompt", PROMPT, "--generate", 2, *options]
+    return float(bench(lab, model, form, *workload)["prefill_tok_s"])
+
+
+def prefill_against_bf16(lab: Lab, form: str) -> Reading:
+    return ratio(prefill(lab, LARGE, form=form), prefill(lab, LARGE), "tok/s")
 
 
 def torch_decode(model: Path, context: int = CONTEXT, batch: int = 1) -> Peer:
@@ -258,9 +275,6 @@ def quantized_section(lab: Lab) -> Section:
         rates = [decode(lab, LARGE, form=name)["decode_tok_s"] for name in (form, "int4")]
         return ratio(rates[0], rates[1], "tok/s")
 
-    def against_bf16(form: str) -> Reading:
-        return ratio(prefill(lab, LARGE, form=form), prefill(lab, LARGE), "tok/s")
-
     def stored_bytes(form: str) -> int:
         facts = lab.millrace("inspect", *stored_as(lab, LARGE, form), "--speculate=off")
         return int(facts["weight_bytes"])
@@ -289,14 +303,40 @@ def quantized_section(lab: Lab) -> Section:
         *(Target(f"decode, {f} against int4", partial(against_int4, f), "x", 0.8) for f in others),
         Target("an int4 step at batch 8 against 1", batch_8, "x", at_most=1.3),
         Target("an int4 step at batch 64 against bf16", batch_64, "x", at_most=1),
-        Target("prefill, fp8 against bf16", partial(against_bf16, "fp8"), "x", 1.35),
-        Target("prefill, int4 against bf16", partial(against_bf16, "int4"), "x", 0.8),
+        Target("prefill, fp8 against bf16", partial(prefill_against_bf16, lab, "fp8"), "x", 1.35),
+        Target("prefill, int4 against bf16", partial(prefill_against_bf16, lab, "int4"), "x", 0.8),
         *(
             Target(f"memory for {f} weights against their size", partial(memory, f), "x", None, 1.1)
             for f in ("fp8", "int4", *others)
         ),
     ]
     return Section(f"Quantised {LARGE.name}", targets, [CEILING])
+
+
+def gguf_section(lab: Lab) -> Section:
+    experts = HERE / "models" / "Qwen3-30B-A3B"
+
+    def against_int4(batch: int) -> Reading:
+        ours, other = (decode(lab, experts, form=f, batch=batch) for f in ("Q4_K_M", "int4"))
+        return ratio(ours["decode_tok_s"], other["decode_tok_s"], "tok/s")
+
+    def first_token() -> Reading:
+        file = gguf_file(lab, LARGE, "Q4_K_M")
+        return lab.start_up(file)["warm_s"], f"a file of {file.stat().st_size / 1e9:.1f} GB"
+
+    targets = []
+    for form, least in {"Q8_0": 78, "Q4_0": 60, "Q4_K_M": 55}.items():
+        name = f"{LARGE.name} in {form}"
+        targets += [
+            Target(f"{name}, share of the ceiling", partial(share, lab, LARGE, form), "%", least),
+            Target(f"{name}, prefill / bf16", partial(prefill_against_bf16, lab, form), "x", 0.85),
+        ]
+    targets += [
+        Target(f"{experts.name}, Q4_K_M / int4 at batch {n}", partial(against_int4, n), "x", 0.85)
+        for n in (1, 8)
+    ]
+    targets.append(Target("first token in Q4_K_M, warm caches", first_token, "s", at_most=1.5))
+    return Section("GGUF files", targets, [CEILING])
 
 
 def fusion_section(lab: Lab) -> Section:
