@@ -50,6 +50,12 @@ typedef enum mr_source_part {
     MR_PART_WHOLE,   /* all, in a drafter's own checkpoint */
 } mr_source_part;
 
+/* What a family's checkpoints have for some components of the usual names, as "feed_forward" for
+ * "mlp". A list of them ends with NULLs, and each applies to the result of those before it. */
+typedef struct mr_spelling {
+    const char *usual, *stored;
+} mr_spelling;
+
 typedef struct mr_source mr_source;
 typedef struct mr_experts mr_experts;
 
@@ -78,6 +84,7 @@ struct mr_source {
     mr_error *err;        /* where every failure goes */
     mr_source_part part;
     const char *family;
+    const mr_spelling *spellings; /* or NULL */
     int32_t n_layers, width;
     int32_t top_k;     /* the experts that a token chooses; 0 in a dense model */
     bool offset_norms; /* the family adds 1 to the weights of its norms */
@@ -92,6 +99,9 @@ struct mr_source {
 
 /* Reads context.tensors, which must not be NULL. */
 mr_status mr_source_open_folder(mr_source *source);
+
+/* What such a source's checkpoint calls a tensor or a module. */
+mr_name mr_stored_name(const mr_source *source, mr_name name);
 
 /* Likewise, where they are the tensors of `gguf`. */
 mr_status mr_source_open_gguf(mr_source *source, const mr_gguf *gguf);

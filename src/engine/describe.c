@@ -50,7 +50,7 @@ static bool put_shape(json_t *report, const mr_architecture *architecture)
         if (!ffn_width) ffn_width = layer->ffn_width;
         window = MR_MAX(window, layer->attention.window);
         n_windowed += layer->attention.window > 0;
-        n_recurrent += layer->delta.taps > 0;
+        n_recurrent += layer->mixer && !layer->attention.n_heads;
     }
     const struct {
         const char *key;

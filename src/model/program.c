@@ -24,7 +24,7 @@ static mr_status open_source(mr_source *source, const mr_model *model,
     source->context.dialect = model->dialect;
     source->context.tensors = mr_checkpoint_tensors(checkpoint);
     source->context.plain_type = architecture->declared_type;
-    source->family = architecture->family;
+    source->family = architecture->family, source->spellings = architecture->spellings;
     source->n_layers = architecture->n_layers, source->width = architecture->width;
     source->top_k = mr_top_k_experts(architecture);
     source->offset_norms = architecture->offset_norms;

@@ -11,11 +11,8 @@ int32_t mr_op_weights(mr_weight_field fields[MR_MAX_PARTS], const mr_op *op)
         for (int32_t i = 0; i < op->linear.n_parts; i++)
             fields[i] = (mr_weight_field){&op->linear.parts[i], 1};
         return op->linear.n_parts;
-    case MR_OP_MOE:
-        fields[0] = (mr_weight_field){&op->moe.gates, mr_count_experts(&op->moe)};
-        fields[1] = (mr_weight_field){&op->moe.ups, mr_count_experts(&op->moe)};
-        fields[2] = (mr_weight_field){&op->moe.downs, mr_count_experts(&op->moe)};
-        return 3;
+    case MR_OP_MOE: return mr_moe_weights(fields, &op->moe);
+    case MR_OP_LATENT_ATTENTION: return mr_latent_attention_weights(fields, &op->latent_attention);
     case MR_OP_CENTROID_HEAD: fields[0] = (mr_weight_field){&op->centroid_head.head, 1}; return 1;
     case MR_OP_SELECTOR:
         fields[0] = (mr_weight_field){&op->selector.predecessors, 1};
@@ -27,9 +24,15 @@ int32_t mr_op_weights(mr_weight_field fields[MR_MAX_PARTS], const mr_op *op)
 
 const mr_cache_layout *mr_op_cache(const mr_op *op)
 {
-    if (op->kind == MR_OP_ATTENTION) return &op->attention.cache;
-    if (op->kind == MR_OP_SHIFT) return &op->shift.cache;
-    return op->kind == MR_OP_DELTA ? &op->delta.cache : NULL;
+    switch (op->kind) {
+    case MR_OP_ATTENTION: return &op->attention.cache;
+    case MR_OP_LATENT_ATTENTION: return &op->latent_attention.cache;
+    case MR_OP_DELTA: return &op->delta.cache;
+    case MR_OP_MAMBA: return &op->mamba.cache;
+    case MR_OP_SHORT_CONVOLUTION: return &op->short_convolution.cache;
+    case MR_OP_SHIFT: return &op->shift.cache;
+    default: return NULL;
+    }
 }
 
 /* The first matrix of each field; for MoE, one expert. A GPU holds f32 weights in 16 bits. */
@@ -70,6 +73,11 @@ mr_cost mr_op_cost(const mr_op *op, const mr_step_shape *shape)
                                 op->attention.n_kv_heads * op->attention.head_size};
     /* The state counts twice, since every step reads it and writes it. */
     case MR_OP_DELTA: return (mr_cost){0, 2 * recurrent_bytes(&op->delta) * shape->n_sequences};
+    case MR_OP_LATENT_ATTENTION:
+        return (mr_cost){matrices, mr_latent_attention_gathered(&op->latent_attention, shape)};
+    case MR_OP_MAMBA: return (mr_cost){matrices, mr_mamba_gathered(&op->mamba, shape)};
+    case MR_OP_SHORT_CONVOLUTION:
+        return (mr_cost){matrices, mr_short_convolution_gathered(&op->short_convolution, shape)};
     case MR_OP_MOE:
         return (mr_cost){llround(experts_reached(&op->moe, shape->n_tokens) * (double)matrices), 0};
     case MR_OP_CENTROID_HEAD:

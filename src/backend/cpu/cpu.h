@@ -70,7 +70,8 @@ typedef struct mr_cpu_operator {
 
 extern const mr_cpu_operator mr_cpu_embed_operator, mr_cpu_linear_operator,
     mr_cpu_attention_operator, mr_cpu_rows_operator, mr_cpu_merge_operator, mr_cpu_moe_operator,
-    mr_cpu_delta_operator, mr_cpu_scatter_operator, mr_cpu_centroid_head_operator,
+    mr_cpu_delta_operator, mr_cpu_latent_attention_operator, mr_cpu_mamba_operator,
+    mr_cpu_short_convolution_operator, mr_cpu_scatter_operator, mr_cpu_centroid_head_operator,
     mr_cpu_concat_operator, mr_cpu_shift_operator, mr_cpu_sample_operator,
     mr_cpu_convolution_operator, mr_cpu_selector_operator;
 

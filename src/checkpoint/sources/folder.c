@@ -10,15 +10,28 @@ typedef struct folder {
     bool used[];       /* for each tensor */
 } folder;
 
-static mr_name stored_name(const mr_source *source, mr_name name)
+/* Replaces the first run of whole components that is spelt so. */
+static mr_name respell(mr_name name, const mr_spelling *spelling)
+{
+    size_t length = strlen(spelling->usual);
+    for (const char *at = name.text; (at = strstr(at, spelling->usual)); at++)
+        if ((at == name.text || at[-1] == '.') && (!at[length] || at[length] == '.'))
+            return mr_make_name("%.*s%s%s", (int)(at - name.text), name.text, spelling->stored,
+                                at + length);
+    return name;
+}
+
+mr_name mr_stored_name(const mr_source *source, mr_name name)
 {
     const folder *state = source->state;
-    const char *const spellings[][2] = {
+    for (const mr_spelling *next = source->spellings; next && next->usual; next++)
+        name = respell(name, next);
+    const mr_spelling prefixes[] = {
         {"model.", state->prefix}, {"lm_head", state->head}, {"mtp.", state->mtp}};
-    for (size_t i = 0; i < MR_COUNT(spellings); i++) {
-        size_t length = strlen(spellings[i][0]);
-        if (spellings[i][1] && strncmp(name.text, spellings[i][0], length) == 0)
-            return mr_make_name("%s%s", spellings[i][1], name.text + length);
+    for (const mr_spelling *prefix = prefixes; prefix < prefixes + MR_COUNT(prefixes); prefix++) {
+        size_t length = strlen(prefix->usual);
+        if (prefix->stored && strncmp(name.text, prefix->usual, length) == 0)
+            return mr_make_name("%s%s", prefix->stored, name.text + length);
     }
     return name;
 }
@@ -30,7 +43,7 @@ static bool *used_flag(const mr_source *source, const mr_tensor *tensor)
 
 static bool has(mr_source *source, mr_name prefix, bool skip)
 {
-    mr_name stored = stored_name(source, prefix);
+    mr_name stored = mr_stored_name(source, prefix);
     mr_tensor_table found = mr_tensors_under(source->context.tensors, stored.text);
     for (size_t i = 0; skip && i < found.count; i++) *used_flag(source, &found.tensors[i]) = true;
     return found.count > 0;
@@ -41,7 +54,7 @@ static bool has(mr_source *source, mr_name prefix, bool skip)
 /* Finds a tensor that must be there, and notes that it is used. */
 static mr_status take(const mr_tensor **out, mr_source *source, mr_name name)
 {
-    mr_name stored = stored_name(source, name);
+    mr_name stored = mr_stored_name(source, name);
     *out = mr_tensor_find(source->context.tensors, stored.text);
     if (!*out)
         return mr_fail(source->err, MR_ERR_FORMAT,
@@ -71,7 +84,7 @@ static mr_status read_bare_matrix(mr_weight *out, mr_source *source,
 static mr_status read_matrix(mr_weight *out, mr_source *source, const mr_matrix_request *request)
 {
     if (request->bare) return read_bare_matrix(out, source, request);
-    mr_name module = stored_name(source, request->module);
+    mr_name module = mr_stored_name(source, request->module);
     mr_load_context context = source->context;
     mr_tensor_table own = mr_tensors_under(context.tensors, module.text);
     if (request->like) context.tensors = &own;
@@ -133,7 +146,7 @@ static mr_status read_vector(float *out, mr_float_type *type, mr_source *source,
 
 static mr_status read_kv_scales(float *out, mr_source *source, mr_name module, int32_t n_kv_heads)
 {
-    mr_name stored = stored_name(source, module);
+    mr_name stored = mr_stored_name(source, module);
     return mr_kv_scales_load(out, out + n_kv_heads, n_kv_heads, &source->context, stored.text,
                              source->err);
 }
@@ -164,11 +177,6 @@ static mr_status read_token_list(int32_t *out, mr_source *source,
         out[i] = base + (int32_t)value;
     }
     return MR_OK;
-}
-
-static mr_status read_expert_stacks(bool *found, mr_source *source, mr_experts *experts)
-{
-    return mr_read_expert_stacks(found, source, experts, stored_name(source, experts->layer));
 }
 
 /* ---- Leftovers ------------------------------------------------------------------------------- */
@@ -217,9 +225,9 @@ static mr_status finish(mr_source *source)
 {
     if (source->part == MR_PART_WHOLE) return refuse_leftovers(source, (mr_name){""});
     if (source->part == MR_PART_MTP)
-        return refuse_leftovers(source, stored_name(source, mr_make_name("mtp.")));
-    MR_TRY(refuse_leftovers(source, stored_name(source, mr_make_name("lm_head."))));
-    return refuse_leftovers(source, stored_name(source, mr_make_name("model.layers.")));
+        return refuse_leftovers(source, mr_stored_name(source, mr_make_name("mtp.")));
+    MR_TRY(refuse_leftovers(source, mr_stored_name(source, mr_make_name("lm_head."))));
+    return refuse_leftovers(source, mr_stored_name(source, mr_make_name("model.layers.")));
 }
 
 /* ---- Opening --------------------------------------------------------------------------------- */
@@ -227,8 +235,12 @@ static mr_status finish(mr_source *source)
 static const char *find_prefix(const mr_tensor_table *tensors)
 {
     /* The last two are those of models that were saved without their head's class. */
-    static const char *const PREFIXES[] = {"model.language_model.", "language_model.model.",
-                                           "model.", "language_model.", ""};
+    static const char *const PREFIXES[] = {"model.language_model.",
+                                           "language_model.model.",
+                                           "model.",
+                                           "backbone.",
+                                           "language_model.",
+                                           ""};
     for (size_t i = 0; i < MR_COUNT(PREFIXES); i++) {
         mr_name layers = mr_make_name("%slayers.", PREFIXES[i]);
         if (mr_tensors_under(tensors, layers.text).count) return PREFIXES[i];
@@ -260,8 +272,9 @@ static bool has_folded_norms(const mr_tensor_table *tensors, const char *prefix)
 
 mr_status mr_source_open_folder(mr_source *source)
 {
-    static const mr_source_type TYPE = {
-        read_matrix, read_vector, read_kv_scales, read_token_list, has, read_expert_stacks, finish};
+    static const mr_source_type TYPE = {read_matrix,     read_vector, read_kv_scales,
+                                        read_token_list, has,         mr_read_expert_stacks,
+                                        finish};
     const mr_tensor_table *tensors = source->context.tensors;
     folder *state = source->state = mr_source_alloc(source, 1, sizeof *state + tensors->count);
     if (!state) return MR_ERR_MEMORY;

@@ -6,8 +6,12 @@
 typedef struct stacks {
     mr_source *source;
     mr_experts *experts;
-    mr_name stored_layer;
 } stacks;
+
+static mr_name stored_name(const stacks *s, mr_name module)
+{
+    return mr_stored_name(s->source, mr_make_name("%s%s", s->experts->layer.text, module.text));
+}
 
 static bool has(const stacks *s, mr_name module, const char *suffix, bool skip)
 {
@@ -19,7 +23,7 @@ static mr_status read_stack(const stacks *s, mr_expert_part part, mr_name module
                             int32_t columns)
 {
     has(s, module, ".weight", true);
-    mr_name stored = mr_make_name("%s%s", s->stored_layer.text, module.text);
+    mr_name stored = stored_name(s, module);
     return mr_weight_load_stack(s->experts->parts[part], s->experts->count, &s->source->context,
                                 stored.text, rows, columns, s->source->err);
 }
@@ -91,10 +95,9 @@ static mr_status read_three_stacks(const stacks *s)
     return MR_OK;
 }
 
-mr_status mr_read_expert_stacks(bool *found, mr_source *source, mr_experts *experts,
-                                mr_name stored_layer)
+mr_status mr_read_expert_stacks(bool *found, mr_source *source, mr_experts *experts)
 {
-    const stacks s = {source, experts, stored_layer};
+    const stacks s = {source, experts};
     const mr_expert_names *names = experts->names;
     mr_name gate_up = mr_make_name("%s.gate_up_proj", names->experts);
     mr_name down = mr_make_name("%s.down_proj", names->experts);
@@ -102,7 +105,7 @@ mr_status mr_read_expert_stacks(bool *found, mr_source *source, mr_experts *expe
     *found = fused || has(&s, mr_make_name("%s.gate_proj", names->mlx_experts), "", false);
     if (!fused) return *found ? read_three_stacks(&s) : MR_OK;
 
-    mr_name bare = mr_make_name("%s%s", stored_layer.text, gate_up.text);
+    mr_name bare = stored_name(&s, gate_up);
     bool transposed = names->interleaved && mr_tensor_find(source->context.tensors, bare.text);
     MR_TRY((transposed ? read_transposed : read_fused)(&s, gate_up, down));
     MR_TRY(read_biases(&s, gate_up, "_bias", MR_GATE, 2));

@@ -4,6 +4,5 @@
 
 #include "checkpoint/experts.h"
 
-/* mr_source_type.expert_stacks. `stored_layer` is experts->layer as the checkpoint spells it. */
-mr_status mr_read_expert_stacks(bool *found, mr_source *source, mr_experts *experts,
-                                mr_name stored_layer);
+/* mr_source_type.expert_stacks. */
+mr_status mr_read_expert_stacks(bool *found, mr_source *source, mr_experts *experts);

@@ -29,11 +29,16 @@ static inline mr_op *mr_last_head(const mr_builder *b)
 
 /* Token mixers. */
 mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, const mr_branch *x);
-mr_status mr_block_gated_delta(mr_builder *b, const mr_delta_op *shape, const mr_branch *x);
+mr_status mr_block_gated_delta(mr_builder *b, const mr_layer *layer, const mr_branch *x);
+mr_status mr_block_latent_attention(mr_builder *b, const mr_layer *layer, const mr_branch *x);
+mr_status mr_block_mamba(mr_builder *b, const mr_layer *layer, const mr_branch *x);
+mr_status mr_block_short_convolution(mr_builder *b, const mr_layer *layer, const mr_branch *x);
 
 /* Only fills the KV cache of a layer that has been built, with that layer's weights: a GEMM for K
  * and V, with the same prologue as its QKV projection, and then the write. */
 void mr_block_cache_write(mr_builder *b, int32_t layer, mr_view src);
+
+void mr_block_latent_cache_write(mr_builder *b, int32_t layer, mr_view src);
 
 /* The same for all layers, which have heads of one shape, from one input and with no prologue.
  * Every two layers share a GEMM. */

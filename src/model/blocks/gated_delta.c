@@ -28,8 +28,9 @@ static mr_status load_vectors(mr_delta_op *op, mr_builder *b, const mr_delta_op 
     return MR_OK;
 }
 
-mr_status mr_block_gated_delta(mr_builder *b, const mr_delta_op *shape, const mr_branch *x)
+mr_status mr_block_gated_delta(mr_builder *b, const mr_layer *layer, const mr_branch *x)
 {
+    const mr_delta_op *shape = &layer->delta;
     int32_t n_heads = shape->n_value_heads, size = shape->value_size;
     int32_t all_keys = shape->n_key_heads * shape->key_size;
     mr_partition parts = mr_partition_heads(n_heads, shape->n_key_heads, b->n_ranks);

@@ -1,16 +1,28 @@
-/* A decoder layer:  x += mixer(norm(x))     attention, or the gated delta rule
+/* A decoder layer:  x += mixer(norm(x))     attention, or a recurrence
  *                   x += ffn(norm(x))       an MLP, a mixture of experts, or both */
 #include <assert.h>
 
 #include "model/blocks/blocks.h"
+
+static mr_status attention(mr_builder *b, const mr_layer *layer, const mr_branch *x)
+{
+    return mr_block_attention(b, &layer->attention, x);
+}
+
+static mr_status (*const MIXERS[])(mr_builder *b, const mr_layer *layer, const mr_branch *x) = {
+    [MR_MIXER_ATTENTION] = attention,
+    [MR_MIXER_LATENT_ATTENTION] = mr_block_latent_attention,
+    [MR_MIXER_GATED_DELTA] = mr_block_gated_delta,
+    [MR_MIXER_MAMBA] = mr_block_mamba,
+    [MR_MIXER_SHORT_CONVOLUTION] = mr_block_short_convolution,
+};
 
 static mr_status add_mixer(mr_builder *b, const mr_layer *layer, mr_view residual)
 {
     mr_branch x;
     MR_TRY(mr_open_branch(&x, b, residual, "input_layernorm",
                           b->architecture->output_norms ? "post_attention_layernorm" : NULL));
-    MR_TRY(layer->attention.n_heads ? mr_block_attention(b, &layer->attention, &x)
-                                    : mr_block_gated_delta(b, &layer->delta, &x));
+    MR_TRY(MIXERS[layer->mixer](b, layer, &x));
     mr_close_branch(b, "mixer_merge", &x);
     return MR_OK;
 }
@@ -41,8 +53,9 @@ static mr_status scale_layer(mr_builder *b)
 mr_status mr_block_layer(mr_builder *b, const mr_per_layer_inputs *inputs, mr_view residual)
 {
     const mr_architecture *model = b->architecture;
-    MR_TRY(add_mixer(b, &model->layers[b->layer], residual));
-    MR_TRY(mr_block_ffn(b, &model->layers[b->layer], residual));
+    const mr_layer *layer = &model->layers[b->layer];
+    if (layer->mixer) MR_TRY(add_mixer(b, layer, residual));
+    if (layer->ffn_width || layer->experts.n_routed) MR_TRY(mr_block_ffn(b, layer, residual));
     if (model->layer_input_width) MR_TRY(mr_block_per_layer_input(b, inputs, residual));
     return model->layer_scalars ? scale_layer(b) : MR_OK;
 }

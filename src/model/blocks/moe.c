@@ -66,7 +66,7 @@ static mr_status load_routed(layer_experts *out, mr_moe_op *op, mr_builder *b,
         {b->path, shape->names, shape->n_routed, shape->width, .biased = shape->biased},
         b->n_ranks > 1 ? mr_whole_source(b) : b->source,
         mr_keeps_whole_experts(b, shape)};
-    *op = (mr_moe_op){shape->n_routed, shape->top_k, .renormalize = shape->renormalize,
+    *op = (mr_moe_op){shape->n_routed, shape->top_k, .renormalize = shape->routing.renormalize,
                       .glu = layer->glu};
     mr_expert_share share = mr_share_of_experts(b, shape->n_routed, shape->width, out->stay_whole);
     out->all.kept_experts = share.routed, out->all.kept_hidden = share.hidden;

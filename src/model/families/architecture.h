@@ -9,11 +9,22 @@
 
 #define MR_MAX_CONTEXT (1 << 30) /* so that two counts of tokens can be added */
 
+/* Latent attention's sizes. A head of Q or K is head_size - rope.width plain elements, and then the
+ * rotated ones. */
+typedef struct mr_latent_shape {
+    int32_t query_rank; /* 0 if one matrix gives the queries */
+    int32_t kv_rank, value_size;
+    float norm_epsilon; /* of the two latents */
+} mr_latent_shape;
+
 typedef struct mr_attention_shape {
     int32_t n_heads, n_kv_heads, head_size; /* 0 in a layer that does not attend */
     int32_t window;                         /* sliding; 0 sees everything */
     int32_t declared_window; /* the config's, even where it covers the whole context */
+    mr_latent_shape latent;  /* with MR_MIXER_LATENT_ATTENTION */
     mr_rope rope;
+    bool rope_pairs_neighbours; /* (2j, 2j + 1), and not the halves of the rotated part */
+    mr_query_scaling query_scaling;
     const float *long_frequencies; /* LongRoPE's, for contexts over `short_context`; or NULL */
     float score_scale, score_cap;
     int32_t kv_layer;     /* whose KV cache it reads: its own, or an earlier layer's */
@@ -29,16 +40,47 @@ typedef struct mr_attention_shape {
 
 typedef struct mr_moe_shape {
     int32_t n_routed, top_k, width; /* width is an expert's intermediate size; 0 if dense */
-    int32_t shared_width;           /* 0 if no expert is shared */
-    bool renormalize, biased;
+    mr_routing routing;
+    bool choice_bias;     /* a stored bias is added to the scores, only to choose the experts */
+    float routed_scale;   /* multiplies the routed experts' weights */
+    int32_t latent_width; /* if not 0, the routed experts work between projections to this width */
+    int32_t shared_width; /* 0 if no expert is shared */
+    bool shared_gate;     /* the shared expert has a logit, whose sigmoid is its weight */
+    bool biased;
     const mr_expert_names *names;
 } mr_moe_shape;
 
-/* x += mixer(norm(x)), by attention or the gated delta rule; then x += ffn(norm(x)), by a dense
- * MLP, by a mixture of experts, or by both side by side. */
+typedef struct mr_mamba_shape {
+    int32_t n_heads, head_size, state_size, taps;
+    int32_t n_groups;      /* of consecutive heads, which share B and C */
+    int32_t n_norm_groups; /* the gated norm is over each of so many shares of the heads */
+    float norm_epsilon;
+    float least_step, most_step;   /* the limits of softplus(dt + dt_bias) */
+    bool biased, convolution_bias; /* the first is of both projections */
+} mr_mamba_shape;
+
+typedef struct mr_short_convolution_shape {
+    int32_t taps;
+    bool biased; /* both projections, and the convolution */
+} mr_short_convolution_shape;
+
+typedef enum mr_mixer {
+    MR_MIXER_NONE,
+    MR_MIXER_ATTENTION,
+    MR_MIXER_LATENT_ATTENTION,
+    MR_MIXER_GATED_DELTA,
+    MR_MIXER_MAMBA,
+    MR_MIXER_SHORT_CONVOLUTION,
+} mr_mixer;
+
+/* x += mixer(norm(x)); then x += ffn(norm(x)), by a dense MLP, by a mixture of experts, or by both
+ * side by side. A layer may have only one of the two. The shapes of what it lacks are zeros. */
 typedef struct mr_layer {
+    mr_mixer mixer;
     mr_attention_shape attention;
-    mr_delta_op delta; /* only its sizes, which are 0 in a layer that attends */
+    mr_delta_op delta; /* only its sizes */
+    mr_mamba_shape mamba;
+    mr_short_convolution_shape short_convolution;
     int32_t ffn_width; /* the MLP's intermediate size, or 0 */
     bool ffn_bias;
     mr_moe_shape experts;
@@ -47,6 +89,7 @@ typedef struct mr_layer {
 
 typedef struct mr_architecture {
     const char *family;                     /* the config's model_type */
+    const mr_spelling *spellings;           /* of its tensors' names, or NULL */
     const char *rope_kind;                  /* NULL if no layer attends */
     int32_t width, vocabulary, max_context; /* width is hidden_size */
     int32_t short_context; /* the longest for which RoPE keeps its first frequencies */

@@ -241,7 +241,9 @@ static mr_moe_shape read_experts(mr_config config, const mr_expert_rules *rules)
         .n_routed = mr_config_integer(config, local ? "num_local_experts" : "num_experts",
                                       MR_REQUIRED, 1, MAX_EXPERTS),
         .width = mr_config_integer(config, rules->width_key, MR_REQUIRED, 1, MR_MAX_WIDTH),
-        .renormalize =
+        .routed_scale = 1,
+        .shared_gate = true,
+        .routing.renormalize =
             !rules->renormalize_key || mr_config_flag(config, rules->renormalize_key, false),
         .biased = rules->biased,
         .names = &rules->names,
@@ -283,6 +285,7 @@ void mr_layers_read(mr_architecture *architecture, mr_config config, const mr_fa
     const mr_attention_shape *last[N_TYPES] = {0};
     for (int32_t i = 0; i < n_layers && config.fault->status == MR_OK; i++) {
         layer_type type = type_of(&read, i);
+        layers[i].mixer = type == RECURRENT ? MR_MIXER_GATED_DELTA : MR_MIXER_ATTENTION;
         if (type == RECURRENT)
             layers[i].delta = read_delta(config);
         else

@@ -136,15 +136,17 @@ struct mr_prepared {
 /* The check that mr_cuda_check_op() makes for each kind of operator. An operator is prepared only
  * after it has passed. */
 typedef mr_status mr_gpu_checker(const mr_op *op, mr_error *err);
-mr_gpu_checker mr_gpu_check_linear, mr_gpu_check_attention, mr_gpu_check_delta, mr_gpu_check_merge,
-    mr_gpu_check_moe, mr_gpu_check_centroid_head, mr_gpu_check_selector;
+mr_gpu_checker mr_gpu_check_linear, mr_gpu_check_attention, mr_gpu_check_delta,
+    mr_gpu_check_latent_attention, mr_gpu_check_mamba, mr_gpu_check_short_convolution,
+    mr_gpu_check_merge, mr_gpu_check_moe, mr_gpu_check_centroid_head, mr_gpu_check_selector;
 
 /* Prepares one kind of operator. Sets `*out` as soon as there is something to release, even if it
  * then fails. */
 typedef mr_status mr_gpu_preparer(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
                                   const mr_limits *limits, mr_error *err);
 mr_gpu_preparer mr_gpu_prepare_embed, mr_gpu_prepare_linear, mr_gpu_prepare_attention,
-    mr_gpu_prepare_delta, mr_gpu_prepare_rows, mr_gpu_prepare_merge, mr_gpu_prepare_moe,
+    mr_gpu_prepare_delta, mr_gpu_prepare_latent_attention, mr_gpu_prepare_mamba,
+    mr_gpu_prepare_short_convolution, mr_gpu_prepare_rows, mr_gpu_prepare_merge, mr_gpu_prepare_moe,
     mr_gpu_prepare_concat, mr_gpu_prepare_shift, mr_gpu_prepare_sample, mr_gpu_prepare_scatter,
     mr_gpu_prepare_centroid_head, mr_gpu_prepare_convolution, mr_gpu_prepare_selector,
     mr_gpu_prepare_collective;

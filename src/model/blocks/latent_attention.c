@@ -1,0 +1,7 @@
+#include "model/blocks/blocks.h"
+
+mr_status mr_block_latent_attention(mr_builder *b, const mr_layer *layer, const mr_branch *x)
+{
+    return (void)layer, (void)x,
+           mr_fail(b->source->err, MR_ERR_UNSUPPORTED, "latent_attention is not built");
+}
