@@ -7,6 +7,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/names.h"
 #include "checkpoint/cut.h"
 
 typedef struct mr_matrix_request {
@@ -50,12 +51,6 @@ typedef enum mr_source_part {
     MR_PART_WHOLE,   /* all, in a drafter's own checkpoint */
 } mr_source_part;
 
-/* What a family's checkpoints have for some components of the usual names, as "feed_forward" for
- * "mlp". A list of them ends with NULLs, and each applies to the result of those before it. */
-typedef struct mr_spelling {
-    const char *usual, *stored;
-} mr_spelling;
-
 typedef struct mr_source mr_source;
 typedef struct mr_experts mr_experts;
 
@@ -84,7 +79,9 @@ struct mr_source {
     mr_error *err;        /* where every failure goes */
     mr_source_part part;
     const char *family;
-    const mr_spelling *spellings; /* or NULL */
+    /* Or NULL: what the checkpoint has for some components of the usual names, as "feed_forward"
+     * for "mlp". Each applies to the result of those before it. */
+    const mr_spelling *spellings;
     int32_t n_layers, width;
     int32_t top_k;     /* the experts that a token chooses; 0 in a dense model */
     bool offset_norms; /* the family adds 1 to the weights of its norms */

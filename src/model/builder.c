@@ -130,11 +130,23 @@ mr_status mr_load_norm(mr_rmsnorm *out, mr_builder *b, const char *module, int32
     return MR_OK;
 }
 
+mr_status mr_weightless_norm(mr_rmsnorm *out, mr_builder *b, int32_t width)
+{
+    float *ones = mr_source_alloc(b->source, width, sizeof *ones);
+    if (!ones) return MR_ERR_MEMORY;
+    for (int32_t i = 0; i < width; i++) ones[i] = 1;
+    *out = (mr_rmsnorm){ones, b->architecture->norm_epsilon};
+    return MR_OK;
+}
+
 mr_status mr_load_final_norm(mr_rmsnorm *out, mr_builder *b, int32_t width)
 {
+    const mr_architecture *model = b->architecture;
     float *weight;
-    MR_TRY(mr_load_vector(&weight, b, "norm.weight", MR_VECTOR_FINAL_NORM, 1, width));
-    *out = (mr_rmsnorm){weight, b->architecture->norm_epsilon};
+    mr_vector_role role = model->plain_final_norm ? MR_VECTOR_SCALE : MR_VECTOR_FINAL_NORM;
+    MR_TRY(mr_load_vector(&weight, b, "norm.weight", role, 1, width));
+    for (int32_t i = 0; i < width; i++) weight[i] *= model->logit_multiplier;
+    *out = (mr_rmsnorm){weight, mr_stream_epsilon(model)};
     return MR_OK;
 }
 
@@ -152,7 +164,10 @@ mr_status mr_open_branch(mr_branch *out, mr_builder *b, mr_view residual, const 
     out->output = post_norm ? mr_declare(b, "branch", residual.width, MR_F32) : residual;
     out->epilogue = post_norm ? MR_EPILOGUE_STORE : MR_EPILOGUE_ADD;
     MR_TRY(mr_load_norm(&out->pre_norm, b, pre_norm, residual.width));
-    return mr_load_norm(&out->post_norm, b, post_norm, residual.width);
+    MR_TRY(mr_load_norm(&out->post_norm, b, post_norm, residual.width));
+    out->pre_norm.epsilon = mr_stream_epsilon(b->architecture);
+    out->post_norm.epsilon = b->architecture->post_norm_epsilon;
+    return MR_OK;
 }
 
 void mr_close_branch(mr_builder *b, const char *name, const mr_branch *branch)

@@ -18,7 +18,8 @@ typedef struct mr_features {
     mr_rmsnorm *norms[MR_MAX_FEATURES]; /* of each copy; none unless the drafter loads one */
 } mr_features;
 
-/* A matrix with a row for each token id, which is cut by those: an embedding or an LM head. */
+/* A matrix with a row for each token id, which is cut by those: an embedding or an LM head. It also
+ * applies any multiplier of the logits. */
 typedef struct mr_table {
     const mr_weight *weight; /* this rank's rows */
     mr_partition ids;
@@ -131,6 +132,8 @@ mr_status mr_load_vector(float **out, mr_builder *b, const char *name, mr_vector
 /* With a NULL `module` there is no norm. */
 mr_status mr_load_norm(mr_rmsnorm *out, mr_builder *b, const char *module, int32_t width);
 
+mr_status mr_weightless_norm(mr_rmsnorm *out, mr_builder *b, int32_t width);
+
 /* The module "norm", before an LM head. */
 mr_status mr_load_final_norm(mr_rmsnorm *out, mr_builder *b, int32_t width);
 
@@ -166,6 +169,13 @@ int32_t mr_linear_rows(const mr_linear_spec *spec);
 mr_status mr_emit_linear(mr_builder *b, const mr_linear_spec *spec, mr_view src, mr_view dst);
 
 /* ---- Residual branches ----------------------------------------------------------------------- */
+
+/* Where branches are added as m * y, the stream is held divided by m, so that the residual add
+ * needs no factor. Only the embedding and the epsilon of the stream's norms then change. */
+static inline float mr_stream_epsilon(const mr_architecture *model)
+{
+    return model->norm_epsilon / (model->residual_multiplier * model->residual_multiplier);
+}
 
 /* residual += post_norm(block(pre_norm(residual))), where either norm may be absent.
  *

@@ -276,7 +276,7 @@ mr_status mr_generation_read(mr_generation *generation, const char *folder, cons
                 : mr_json_load_optional(&settings, folder, OWN_FILE, err));
 
     mr_error fault = {0};
-    mr_config outer = {config, &fault}, text = mr_config_section(outer, "text_config");
+    mr_config outer = {config, .fault = &fault}, text = mr_config_section(outer, "text_config");
     mr_generation read = {.vocabulary = vocabulary, .end_tokens = end_tokens};
     read_end_tokens(&read, outer);
     read_end_tokens(&read, text);
@@ -284,7 +284,7 @@ mr_status mr_generation_read(mr_generation *generation, const char *folder, cons
     if (gguf) name = mr_gguf_path(gguf);
     if (!settings && fault.status == MR_OK) settings = merge_sections(outer, text);
 
-    mr_config file = {settings, &fault}, given = {overrides, &fault};
+    mr_config file = {settings, .fault = &fault}, given = {overrides, .fault = &fault};
     if (fault.status == MR_OK) override(settings, given, gguf);
     read.defaults.presence_penalty = read_penalty(given, "presence_penalty");
     read.defaults.frequency_penalty = read_penalty(given, "frequency_penalty");

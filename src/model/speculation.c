@@ -40,6 +40,10 @@ static mr_status match_draft(mr_speculation *out, const mr_model *draft, const m
     out->drafter = draft->drafter.kind ? draft->drafter : mr_draft_model(&draft->architecture);
     if (drafter->kind->match)
         MR_TRY(drafter->kind->match(&out->features, drafter, &target->architecture, err));
+    if (out->features.count && target->architecture.residual_multiplier != 1)
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "it reads hidden states, which a model with a residual_multiplier does not "
+                       "give; use a draft model or --speculate ngram");
     return match_tokenizers(draft, target, err);
 }
 

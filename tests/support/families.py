@@ -40,6 +40,52 @@ QWEN3_5 = {
 }
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 88}
 LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 88}
+MROPE = {"rope_scaling": {"rope_type": "default", "mrope_section": [12, 10, 10]}}
+YARN = {"factor": 8.0, "original_max_position_embeddings": 24, "mscale": 0.8, "mscale_all_dim": 0.6}
+MISTRAL_ROPE = {
+    "rope_theta": ABSENT,
+    "max_position_embeddings": 192,
+    "rope_parameters": YARN
+    | {"rope_type": "yarn", "rope_theta": 700.0, "llama_4_scaling_beta": 0.5},
+}
+LATENT = {
+    "num_key_value_heads": 6,
+    "head_dim": ABSENT,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 48,
+}
+ROUTED = {
+    "n_routed_experts": 6,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 88,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.8,
+    "n_group": 1,
+    "topk_group": 1,
+}
+DEEPSEEK = (
+    LATENT | ROUTED | {"rope_scaling": YARN | {"type": "yarn"}, "max_position_embeddings": 192}
+)
+GRANITE = {
+    "head_dim": ABSENT,
+    "hidden_size": 192,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 1.7,
+}
+LFM2 = {
+    "hidden_size": 192,
+    "head_dim": ABSENT,
+    "hidden_act": ABSENT,
+    "tie_word_embeddings": ABSENT,
+    "rms_norm_eps": ABSENT,
+    "norm_eps": 1e-2,
+}
 
 SETTINGS = {
     "llama": {},
@@ -68,6 +114,98 @@ SETTINGS = {
     "gpt_oss": LOCAL_EXPERTS | {"sliding_window": 21, "swiglu_limit": 7.0},
     "qwen3_5_text": QWEN3_5,
     "qwen3_5_moe_text": QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 88},
+    "gemma4_unified_text": GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "qwen2_5_vl_text": {
+        "hidden_size": 192,
+        "head_dim": ABSENT,
+        "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]},
+    },
+    "qwen3_vl_text": MROPE,
+    "qwen3_vl_moe_text": MROPE | EXPERTS,
+    "qwen3_next": EXPERTS
+    | {
+        "full_attention_interval": 2,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 64,
+        "shared_expert_intermediate_size": 88,
+    },
+    "ministral3": MISTRAL_ROPE,
+    "mistral4": LATENT | ROUTED | MISTRAL_ROPE,
+    "granite": GRANITE,
+    "granitemoehybrid": GRANITE
+    | LOCAL_EXPERTS
+    | {
+        "layer_types": ["mamba", "attention"],
+        "position_embedding_type": "nope",
+        "shared_intermediate_size": 104,
+        "mamba_n_heads": 6,
+        "mamba_d_head": 64,
+        "mamba_d_state": 128,
+    },
+    "muse_glimmer_text": {
+        "hidden_act": ABSENT,
+        "sliding_window": 21,
+        "post_norm_eps": 0.05,
+        "qk_scale_factor": 2.5,
+        "output_multiplier": 1.3,
+        "final_logit_softcapping": 3.0,
+    },
+    "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 2},
+    "deepseek_v3": DEEPSEEK | {"n_routed_experts": 8, "n_group": 2},
+    "glm4_moe": ROUTED | {"attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": LATENT | ROUTED,
+    "nemotron_h": ROUTED
+    | {
+        "num_hidden_layers": 4,
+        "hybrid_override_pattern": "ME*-",
+        "first_k_dense_replace": ABSENT,
+        "hidden_act": ABSENT,
+        "rms_norm_eps": ABSENT,
+        "layer_norm_epsilon": 1e-2,
+        "moe_shared_expert_intermediate_size": 176,
+        "mamba_num_heads": 6,
+        "n_groups": 2,
+        "time_step_min": 1e-12,  # transformers 5.17 clamps to it, and later releases do not
+    },
+    "lfm2": LFM2 | {"full_attn_idxs": [1], "block_ff_dim": 470, "block_multiple_of": 8},
+    "lfm2_moe": LFM2
+    | EXPERTS
+    | {
+        "layer_types": ["conv", "full_attention"],
+        "num_dense_layers": 1,
+        "routed_scaling_factor": 1.8,
+    },
+    "laguna": EXPERTS
+    | {
+        "layer_types": ["full_attention", "sliding_attention"],
+        "num_attention_heads_per_layer": [6, 10],
+        "sliding_window": 21,
+        "shared_expert_intermediate_size": 88,
+        "moe_routed_scaling_factor": 1.8,
+        "rope_theta": ABSENT,
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "yarn",
+                "rope_theta": 700.0,
+                "factor": 8.0,
+                "original_max_position_embeddings": 512,
+                "partial_rotary_factor": 0.5,
+            },
+            "sliding_attention": {"rope_type": "default", "rope_theta": 90.0},
+        },
+    },
+    "llama4_text": LOCAL_EXPERTS
+    | {
+        "num_experts_per_tok": 1,
+        "intermediate_size_mlp": 328,
+        "interleave_moe_layer_step": 2,
+        "no_rope_layers": [1, 0],
+        "attention_chunk_size": 21,
+        "floor_scale": 24,
+        "attn_scale": 0.5,
+    },
 }
 GEMMA4_EXPERTS = {
     "enable_moe_block": True,
@@ -84,26 +222,65 @@ SIGLIP = {
     "num_hidden_layers": 1,
     "num_attention_heads": 1,
 }
-# By multimodal model_type: its class, the prefix of its text model, and a tensor beside that.
-WRAPPERS = {
-    "gemma3": ("Gemma3", "language_model.model.", "vision_tower.unused.weight"),
-    "gemma4": ("Gemma4", "model.language_model.", "model.vision_tower.unused.weight"),
-    "qwen3_5": ("Qwen3_5", "model.language_model.", "mtp.layers.0.input_layernorm.weight"),
-    "qwen3_5_moe": ("Qwen3_5Moe", "model.language_model.", "model.visual.blocks.0.norm1.weight"),
+QWEN_TOWER = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 1,
+    "out_hidden_size": 8,
 }
+QWEN3_TOWER = QWEN_TOWER | {"deepstack_visual_indexes": []}
+INNER, OUTER = "model.language_model.", "language_model.model."
+# By multimodal model_type: its class, the prefix of its text model, a tensor beside that, and the
+# config of a small tower, if transformers builds one.
+WRAPPERS = {
+    "gemma3": ("Gemma3", OUTER, "vision_tower.unused.weight", SIGLIP),
+    "gemma4": ("Gemma4", INNER, "model.vision_tower.unused.weight", None),
+    "gemma4_unified": ("Gemma4Unified", INNER, "model.vision_embedder.unused.weight", None),
+    "llama4": (
+        "Llama4",
+        OUTER,
+        "vision_model.unused.weight",
+        SIGLIP | {"projector_input_dim": 8, "projector_output_dim": 8, "vision_output_dim": 8},
+    ),
+    "mistral3": ("Mistral3", OUTER, "vision_tower.unused.weight", SIGLIP),
+    "muse_glimmer": ("MuseGlimmer", INNER, "model.vision_tower.unused.weight", SIGLIP),
+    "qwen2_5_vl": ("Qwen2_5_VL", "model.", "visual.unused.weight", QWEN_TOWER),
+    "qwen3_vl": ("Qwen3VL", INNER, "model.visual.unused.weight", QWEN3_TOWER),
+    "qwen3_vl_moe": ("Qwen3VLMoe", INNER, "model.visual.unused.weight", QWEN3_TOWER),
+    "qwen3_5": ("Qwen3_5", INNER, "mtp.layers.0.input_layernorm.weight", None),
+    "qwen3_5_moe": ("Qwen3_5Moe", INNER, "model.visual.blocks.0.norm1.weight", None),
+}
+# What the makers' files have for transformers' names, in this order.
+NUMBERED = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+SPELLINGS = {
+    "mixtral": {"mlp": "block_sparse_moe"} | NUMBERED,
+    "lfm2_moe": NUMBERED,
+    "nemotron_h": {r"^model\.": "backbone."},
+    "laguna": {"gate.e_score": "experts.e_score", "shared_experts": "shared_expert"},
+    "granitemoehybrid": {
+        "experts.gate_up_proj": "input_linear.weight",
+        "experts.down_proj": "output_linear.weight",
+        "router.weight": "router.layer.weight",
+    },
+}
+STORED_APART = """mixtral qwen3_moe qwen3_5_moe_text qwen3_next deepseek_v2 deepseek_v3 glm4_moe
+    glm4_moe_lite nemotron_h lfm2_moe laguna""".split()
 
 
-def config_of(family, **overrides):
-    """`family` is a model_type. A multimodal one gets `overrides` in its text_config."""
+def config_of(family, inner=None, **overrides):
+    """`family` is a model_type. A multimodal one gets `overrides` in its text_config, whose type is
+    `inner` where there is a choice."""
     if family not in WRAPPERS:
         return oracle.tiny_config(family, **SETTINGS[family] | overrides)
-    text = config_of(f"{family}_text", **overrides)
+    text = config_of(inner or f"{family}_text", **overrides)
+    name, _, _, tower = WRAPPERS[family]
     return {
         "model_type": family,
-        "architectures": [f"{WRAPPERS[family][0]}ForConditionalGeneration"],
+        "architectures": [f"{name}ForConditionalGeneration"],
         "dtype": text.pop("torch_dtype"),
         "text_config": text,
-    } | ({"vision_config": SIGLIP} if family == "gemma3" else {})
+    } | ({"vision_config": tower} if tower else {})
 
 
 def one_by_one(tensors):
@@ -126,18 +303,26 @@ def renamed(tensors, pattern, replacement):
 
 def with_published_names(config, tensors):
     family = config["model_type"]
-    if family == "mixtral":
-        names = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
-        return renamed(tensors, "|".join(names), lambda found: names[found[0]])
+    for pattern, replacement in SPELLINGS.get(family, {}).items():
+        tensors = renamed(tensors, pattern, replacement)
     if family not in WRAPPERS:
         return tensors
-    _, prefix, stranger = WRAPPERS[family]
-    return renamed(tensors, r"^model\.", prefix) | {stranger: tensors["model.norm.weight"].clone()}
+    _, prefix, stranger, _ = WRAPPERS[family]
+    beside = {stranger: tensors["model.norm.weight"].clone()}
+    tensors = renamed(tensors, r"^model\.", prefix) | beside
+    return (
+        renamed(tensors, "^lm_head", "language_model.lm_head")
+        if family in ("mistral3", "llama4")
+        else tensors
+    )
 
 
 def published(config, tensors):
-    apart = config["model_type"] in ("mixtral", "qwen3_moe", "qwen3_5_moe_text")
-    return with_published_names(config, one_by_one(tensors) if apart else tensors)
+    family = config["model_type"]
+    if family == "qwen3_vl_moe":
+        stacks = {name: tensor for name, tensor in tensors.items() if ".experts." in name}
+        tensors = tensors | {name: stack.mT.contiguous() for name, stack in stacks.items()}
+    return with_published_names(config, one_by_one(tensors) if family in STORED_APART else tensors)
 
 
 def make_checkpoint(folder, family, **overrides):

@@ -38,6 +38,9 @@ TINY = {
     "eos_token_id": 2,
 }
 
+# transformers does not load these as causal language models.
+ONLY_MULTIMODAL = ("llama4", "mistral3", "muse_glimmer", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+
 ABSENT = object()  # as the value of an override: leave the key out
 
 
@@ -50,19 +53,34 @@ def tiny_config(family="llama", dtype="bfloat16", **overrides):
 def parameter_shapes(config):
     """The names and shapes that transformers gives the text model; a tied head is left out."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import (
+        MODEL_FOR_CAUSAL_LM_MAPPING,
+        AutoConfig,
+        AutoModel,
+        AutoModelForCausalLM,
+    )
 
     outer = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
     settings = json.loads(json.dumps(config.get("text_config", config) | outer))
+    text = AutoConfig.for_model(**settings)
+    has_head = type(text) in MODEL_FOR_CAUSAL_LM_MAPPING
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
-    scalars = [item for item in model.named_buffers() if item[0].endswith("layer_scalar")]
-    return {name: tuple(value.shape) for name, value in [*model.named_parameters(), *scalars]}
+        model = (AutoModelForCausalLM if has_head else AutoModel).from_config(text)
+    stored = [item for item in model.named_buffers() if item[0].endswith(("layer_scalar", "bias"))]
+    shapes = {name: tuple(value.shape) for name, value in [*model.named_parameters(), *stored]}
+    if has_head:
+        return shapes
+    head = (
+        {} if settings["tie_word_embeddings"] else {"lm_head.weight": shapes["embed_tokens.weight"]}
+    )
+    return {f"model.{name}": shape for name, shape in shapes.items()} | head
 
 
 def shape_values(normal, name, family, sharpness):
     """Turns standard normal numbers into a plausible tensor of this name."""
     inputs = normal.shape[-1]
+    if name.endswith(("correction_bias", "expert_bias")):
+        return 0.1 * normal  # enough to change many choices, but not to make them all
     if name.endswith(("bias", "sinks")):
         return 0.5 * normal + 3 * name.endswith("sinks")
     if name.endswith("A_log"):
@@ -73,6 +91,8 @@ def shape_values(normal, name, family, sharpness):
         values = 0.3 * normal
     elif family == "gpt_oss" and "experts" in name:  # transposed, and large enough to be clamped
         values = normal * normal.shape[1] ** -0.5 * (4 if "gate_up" in name else 0.2)
+    elif family == "llama4_text" and "experts" in name:  # transposed
+        values = normal * normal.shape[1] ** -0.5
     else:
         values = normal * inputs**-0.5
 
@@ -80,11 +100,12 @@ def shape_values(normal, name, family, sharpness):
         values *= sharpness
     if name.endswith("qkv_proj.weight"):
         values *= sharpness
-    if family == "gemma4_text" and name.endswith(("q_norm.weight", "k_norm.weight")):
+    if family.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
         values *= inputs**-0.25  # its scores have no scale of their own
     if name.endswith("router.scale"):
         values *= inputs**0.5
-    lacks_one = family.startswith(("gemma2", "gemma3", "qwen3_5")) and "linear_attn" not in name
+    lacks_one = family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next", "qwen4"))
+    lacks_one = lacks_one and "linear_attn" not in name or "muse" in family and "layers" in name
     return values - 1 if lacks_one and name.endswith("norm.weight") else values
 
 
@@ -147,14 +168,20 @@ def our_logits(folder, ids, *options, prefill=None):
 def load_model(folder, dtype="float32"):
     """transformers' model with eager attention, on the GPU if torch has one."""
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    model, report = AutoModelForCausalLM.from_pretrained(
+    family = json.loads(Path(folder, "config.json").read_text(encoding="utf-8-sig"))["model_type"]
+    auto = AutoModelForImageTextToText if family in ONLY_MULTIMODAL else AutoModelForCausalLM
+    model, report = auto.from_pretrained(
         folder, dtype=getattr(torch, dtype), attn_implementation="eager", output_loading_info=True
     )
-    missing = [key for key in report["missing_keys"] if not re.search("vision|multi_modal", key)]
+    missing = [
+        key
+        for key in report["missing_keys"]
+        if not re.search("vision|visual|audio|multi_modal", key)
+    ]
     assert not missing, "transformers would fill these at random"
     return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 

@@ -79,11 +79,6 @@ static float *query_of(const attention_job *job, int32_t head, size_t token)
     return job->queries + row * job->op->attention.head_size;
 }
 
-static int32_t query_column(const mr_attention_op *op, int32_t head)
-{
-    return head * op->head_size * (op->gated ? 2 : 1);
-}
-
 /* Writes rope->width / 2 cosines, and then as many sines. */
 static void find_rotation(float *rotation, const mr_rope *rope, int32_t position)
 {
@@ -99,9 +94,11 @@ static void norm_and_rotate(float *head, const mr_op *op, const mr_rmsnorm *norm
 {
     mr_apply_norm(head, op->attention.head_size, norm);
     for (int32_t j = 0, half = op->attention.rope.width / 2; j < half; j++) {
-        float x = head[j], y = head[half + j], cosine = rotation[j], sine = rotation[half + j];
-        head[j] = x * cosine - y * sine;
-        head[half + j] = y * cosine + x * sine;
+        bool neighbours = op->attention.rope.pairs_neighbours;
+        float *first = &head[neighbours ? 2 * j : j], *second = first + (neighbours ? 1 : half);
+        float x = *first, y = *second, cosine = rotation[j], sine = rotation[half + j];
+        *first = x * cosine - y * sine;
+        *second = y * cosine + x * sine;
     }
     mr_round_values(head, op->attention.head_size, op->activation_type);
 }
@@ -114,12 +111,13 @@ static void take_token(void *context, size_t token, int worker)
     int32_t size = op->head_size;
     float *head = mr_cpu_worker_scratch(job->cpu, worker), *rotation = head + size;
     find_rotation(rotation, &op->rope, job->batch->positions[token]);
+    float scale = op->scale * mr_query_factor(op->query_scaling, job->batch->positions[token]);
 
     for (int32_t h = 0; h < op->n_heads; h++) {
         float *query = query_of(job, h, token);
-        mr_read_values(query, job->operands->src[0], input, token, query_column(op, h), size);
+        mr_read_values(query, job->operands->src[0], input, token, h * mr_query_pitch(op), size);
         norm_and_rotate(query, job->op, &op->query_norm, rotation);
-        for (int32_t i = 0; i < size; i++) query[i] *= op->scale;
+        for (int32_t i = 0; i < size; i++) query[i] *= scale;
     }
     if (op->reads_only) return;
     for (int32_t h = 0; h < op->n_kv_heads; h++) {
@@ -156,7 +154,9 @@ typedef struct query_run {
 /* The query at `position` sees the positions from first_seen() to before end_of_seen(). */
 static int32_t first_seen(const mr_attention_op *op, int32_t position)
 {
-    return MR_MAX(mr_window_start(position, op->window), op->skips_first ? 1 : 0);
+    int32_t start = op->chunked && op->window ? position - position % op->window
+                                              : mr_window_start(position, op->window);
+    return MR_MAX(start, op->skips_first ? 1 : 0);
 }
 
 static int32_t end_of_seen(const mr_attention_op *op, const query_run *run, int32_t position)
@@ -242,17 +242,25 @@ static query_run start_run(const attention_job *job, size_t index, int worker)
 }
 
 /* `gates` is room for a head. */
+static void apply_gates(float *result, const attention_job *job, size_t token, int32_t head,
+                        float *gates)
+{
+    const mr_attention_op *op = &job->op->attention;
+    int32_t size = op->head_size, count = op->gates.per_head ? 1 : size;
+    int32_t column = op->gates.column ? op->gates.column + head * count : (2 * head + 1) * size;
+    mr_read_values(gates, job->operands->src[0], &job->op->src[0], token, column, count);
+    for (int32_t i = 0; i < size; i++)
+        result[i] *=
+            (op->gates.function == MR_GATE_SOFTPLUS ? mr_softplus : mr_sigmoid)(gates[i % count]);
+}
+
 static void write_result(const attention_job *job, softmax *state, size_t token, int32_t head,
                          float *gates)
 {
     const mr_attention_op *op = &job->op->attention;
     int32_t size = op->head_size;
     for (int32_t i = 0; state->total != 0 && i < size; i++) state->sum[i] /= state->total;
-    if (op->gated) {
-        mr_read_values(gates, job->operands->src[0], &job->op->src[0], token,
-                       query_column(op, head) + size, size);
-        for (int32_t i = 0; i < size; i++) state->sum[i] *= mr_sigmoid(gates[i]);
-    }
+    if (op->gates.function) apply_gates(state->sum, job, token, head, gates);
     mr_write_values(job->operands->dst, &job->op->dst, token, head * size, state->sum, size);
 }
 

@@ -31,5 +31,10 @@ static inline float mr_sigmoid(float x)
     return 1 / (1 + expf(-x));
 }
 
+static inline float mr_softplus(float x)
+{
+    return fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
+}
+
 /* Rounds values to those that `type` can hold. */
 void mr_round_values(float *x, int32_t count, mr_float_type type);

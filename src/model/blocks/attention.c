@@ -10,6 +10,14 @@ typedef struct own_heads {
     mr_interval queries, keys;
 } own_heads;
 
+static mr_status load_head_norm(mr_rmsnorm *out, mr_builder *b, const mr_attention_shape *shape,
+                                const char *module)
+{
+    if (!shape->head_norms) return MR_OK;
+    return shape->weightless_norms ? mr_weightless_norm(out, b, shape->head_size)
+                                   : mr_load_norm(out, b, module, shape->head_size);
+}
+
 /* ---- The KV cache ---------------------------------------------------------------------------- */
 
 /* What a layer needs to write its own keys and values, beside their projections. */
@@ -20,14 +28,8 @@ static mr_status set_up_cache_write(mr_attention_op *op, mr_builder *b,
     mr_float_type type = b->program->cache_type;
     size_t elements = (size_t)2 * op->n_kv_heads * b->program->block_size * op->head_size;
     op->cache = mr_place_in_cache(b, op->window, type, elements * mr_float_size(type));
-    if (shape->head_norms)
-        MR_TRY(mr_load_norm(&op->key_norm, b, "self_attn.k_norm", op->head_size));
-    if (shape->value_norm) {
-        float *ones = mr_source_alloc(source, op->head_size, sizeof *ones);
-        if (!ones) return MR_ERR_MEMORY;
-        for (int32_t i = 0; i < op->head_size; i++) ones[i] = 1;
-        op->value_norm = (mr_rmsnorm){ones, b->architecture->norm_epsilon};
-    }
+    MR_TRY(load_head_norm(&op->key_norm, b, shape, "self_attn.k_norm"));
+    if (shape->value_norm) MR_TRY(mr_weightless_norm(&op->value_norm, b, op->head_size));
     if (op->cache.type != MR_E4M3) return MR_OK;
     float *scales = mr_source_alloc(source, 2 * (size_t)shape->n_kv_heads, sizeof *scales);
     if (!scales) return MR_ERR_MEMORY;
@@ -68,7 +70,9 @@ static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention
                             .n_kv_heads = own.keys.count,
                             .head_size = shape->head_size,
                             .reads_only = !has_own_kv(b, shape),
-                            .gated = shape->gated,
+                            .gates = shape->gates,
+                            .query_scaling = shape->query_scaling,
+                            .chunked = shape->chunked,
                             .rope = shape->rope,
                             .scale = shape->score_scale,
                             .cap = shape->score_cap,
@@ -80,8 +84,7 @@ static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention
     /* LongRoPE: cached keys cannot be rotated again, so the engine's context chooses for good. */
     if (shape->long_frequencies && b->options->context > b->architecture->short_context)
         op->rope.frequencies = shape->long_frequencies;
-    if (shape->head_norms)
-        MR_TRY(mr_load_norm(&op->query_norm, b, "self_attn.q_norm", shape->head_size));
+    MR_TRY(load_head_norm(&op->query_norm, b, shape, "self_attn.q_norm"));
     float *sinks = NULL;
     if (shape->sinks)
         MR_TRY(mr_load_vector(&sinks, b, "self_attn.sinks", MR_VECTOR_BIAS, 1, shape->n_heads));
@@ -94,7 +97,8 @@ static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention
 static void describe_qkv(mr_matrix_spec *parts, const mr_builder *b,
                          const mr_attention_shape *shape, own_heads own)
 {
-    int32_t size = shape->head_size, query_size = shape->gated ? 2 * size : size;
+    int32_t size = shape->head_size;
+    int32_t query_size = shape->gates.function && !shape->gates_apart ? 2 * size : size;
     int32_t queries = shape->n_heads * query_size, keys = shape->n_kv_heads * size;
     mr_interval q = mr_elements_of(own.queries, query_size, 0),
                 k = mr_elements_of(own.keys, size, 0);
@@ -110,6 +114,13 @@ static void describe_qkv(mr_matrix_spec *parts, const mr_builder *b,
     }
 }
 
+static mr_matrix_spec describe_gates(const mr_attention_shape *shape, own_heads own)
+{
+    int32_t each = shape->gates.per_head ? 1 : shape->head_size;
+    return (mr_matrix_spec){
+        "self_attn.gate_proj", shape->n_heads * each, {mr_elements_of(own.queries, each, 0)}};
+}
+
 mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, const mr_branch *x)
 {
     int32_t size = shape->head_size;
@@ -120,12 +131,16 @@ mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, con
 
     mr_linear_spec in = {"qkv", .biased = shape->qkv_bias, .norm = x->pre_norm};
     describe_qkv(in.parts, b, shape, own);
+    int32_t qkv_rows = mr_linear_rows(&in);
+    if (shape->gates_apart) in.parts[3] = describe_gates(shape, own);
     const mr_linear_spec out = {"out",
                                 {{"self_attn.o_proj", .rows = x->output.width}},
                                 .biased = shape->out_bias,
                                 .epilogue = x->epilogue,
                                 .inputs = &columns};
-    mr_view qkv = mr_declare(b, "projected", mr_linear_rows(&in), b->program->activation_type);
+    /* The gates of a few heads must not spoil the alignment of the rows. */
+    int32_t pitch = MR_ROUND_UP(mr_linear_rows(&in), shape->gates.per_head ? 8 : 1);
+    mr_view qkv = mr_declare(b, "projected", pitch, b->program->activation_type);
     mr_view mixed = mr_declare(b, "mixed", own.queries.count * size, qkv.type);
 
     MR_TRY(mr_emit_linear(b, &in, x->input, qkv));
@@ -137,6 +152,7 @@ mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, con
     }
     b->attention[b->layer] = op;
     MR_TRY(describe(&op->attention, b, shape, own));
+    if (shape->gates_apart) op->attention.gates.column = qkv_rows;
     return mr_emit_linear(b, &out, mixed, x->output);
 }
 

@@ -77,8 +77,16 @@ mr_status mr_block_embedding(mr_builder *b, mr_view residual)
     program->cache_type = b->options->kv_dtype == MR_KV_FP8 ? MR_E4M3 : program->activation_type;
 
     float scale = architecture->scaled_embedding ? mr_embedding_scale(b, residual.width) : 1;
+    scale *= architecture->embedding_multiplier / architecture->residual_multiplier;
     if (source->embedding_scale != 0) scale = source->embedding_scale;
     b->embedding_scale = scale;
-    mr_emit_embedding(b, "embed", &b->embedding, scale, residual);
-    return MR_OK;
+    if (!architecture->normed_embedding) {
+        mr_emit_embedding(b, "embed", &b->embedding, scale, residual);
+        return MR_OK;
+    }
+    mr_view embedded = mr_declare(b, "branch", residual.width, MR_F32);
+    mr_emit_embedding(b, "embed", &b->embedding, scale, embedded);
+    mr_merge_op *norm = &mr_emit(b, MR_OP_MERGE, "embed_norm", embedded, residual)->merge;
+    *norm = (mr_merge_op){.scale = 1, .replaces = true};
+    return mr_weightless_norm(&norm->input_norm, b, residual.width);
 }

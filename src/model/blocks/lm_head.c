@@ -7,10 +7,11 @@ static mr_status load_head(mr_table *out, mr_builder *b)
 {
     mr_source *source = b->source;
     const mr_weight *embedding = b->embedding.weight;
-    bool tied = b->architecture->tied_head;
+    bool stored = source->type->has(source, mr_make_name("lm_head."), false);
+    bool tied = b->architecture->tied_head ||
+                (b->architecture->ties_absent_head && source->context.tensors && !stored);
     *out = b->embedding;
-    if (tied && !(source->type->has(source, mr_make_name("lm_head."), false) &&
-                  source->type->has(source, mr_make_name("model.embed_tokens."), false)))
+    if (tied && !(stored && source->type->has(source, mr_make_name("model.embed_tokens."), false)))
         return MR_OK;
 
     mr_matrix_request request = {mr_make_name("lm_head"), MR_ROLE_HEAD, b->architecture->vocabulary,

@@ -63,7 +63,7 @@ static mr_status read_config(mr_drafter *drafter, const json_t *json, mr_arena *
     drafter->traits = (mr_program_drafter){"Gemma assistant", .holds_position = true};
 
     mr_error fault = {0};
-    mr_config config = {json, &fault}, text = mr_config_section(config, "text_config");
+    mr_config config = {json, .fault = &fault}, text = mr_config_section(config, "text_config");
     if (!text.values) mr_config_reject(config, "text_config", "an object");
     refuse_variants(text);
     mr_architecture *own = &drafter->architecture;

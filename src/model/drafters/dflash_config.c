@@ -147,7 +147,7 @@ static void set_masks(mr_architecture *own, mr_config config)
 mr_status mr_dflash_read(mr_drafter *drafter, const json_t *config, mr_arena *arena, mr_error *err)
 {
     mr_error fault = {0};
-    mr_config top = {config, &fault};
+    mr_config top = {config, .fault = &fault};
     if (strcmp(class_of(config), FIRST_CLASS) != 0 && strcmp(class_of(config), SECOND_CLASS) != 0)
         mr_config_refuse(top, "architectures", "it may be " FIRST_CLASS " or " SECOND_CLASS);
     refuse_variants(top, false);

@@ -124,7 +124,7 @@ mr_status mr_eagle_read(mr_drafter *drafter, const json_t *json, mr_arena *arena
     drafter->traits.name = "EAGLE-3";
 
     mr_error fault = {0};
-    mr_config config = {json, &fault};
+    mr_config config = {json, .fault = &fault};
     bool nested = mr_config_get(config, "speculators_model_type");
     mr_config inner = nested ? mr_config_section(config, NESTED_KEY) : config;
     if (!inner.values) mr_config_reject(config, NESTED_KEY, "an object");

@@ -79,7 +79,7 @@ static const char *what_is_missing(const mr_architecture *target, const json_t *
                                    const mr_tensor_table *tensors)
 {
     const json_t *layers = mr_json_field(text_config(config), LAYERS_KEY);
-    if (!target->may_have_mtp)
+    if (target->mtp != MR_MTP_APART)
         return "Millrace runs only those of Qwen3.5 and later, and Llama heads of that form";
     if (json_is_number(layers) && json_number_value(layers) == 0)
         return "config.json has " LAYERS_KEY " 0";
@@ -112,7 +112,7 @@ mr_status mr_mtp_read(mr_drafter *drafter, const mr_architecture *target, const 
                        target->family, missing);
 
     mr_error fault = {0};
-    mr_config text = {text_config(config), &fault};
+    mr_config text = {text_config(config), .fault = &fault};
     const mr_layer *like = last_attention_layer(target);
     if (mr_config_integer(text, LAYERS_KEY, 1, 1, INT32_MAX) > 1)
         mr_config_refuse(text, LAYERS_KEY, "the head must have one layer");

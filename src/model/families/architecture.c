@@ -2,12 +2,14 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/names.h"
+#include "model/families/choice.h"
 #include "model/families/layers.h"
 
 /* For these a null means "none". For other keys it asks for the default. */
 static bool is_nullable(const char *key)
 {
     return strcmp(key, "sliding_window") == 0 || strcmp(key, "num_key_value_heads") == 0 ||
+           strcmp(key, "q_lora_rank") == 0 || strcmp(key, "attention_chunk_size") == 0 ||
            mr_ends_with(key, "_softcapping");
 }
 
@@ -50,9 +52,40 @@ static void refuse_variants(mr_config config, const mr_family *family)
         mr_config_refuse(config, key, "attention must be causal");
     if (mr_config_flag(config, "rope_interleaved", false))
         mr_config_refuse(config, "rope_interleaved", "RoPE must pair the halves of a head");
-    if (!(family->traits & MR_GLOBAL_HEADS) &&
+    if (!family->attention.global_heads &&
         json_object_size(mr_config_section(config, "per_layer_config").values) > 0)
         mr_config_refuse(config, "per_layer_config", "this family's layers must be alike");
+}
+
+static bool is_among(const json_t *value, const json_t *choices)
+{
+    for (size_t i = 0; i < json_array_size(choices); i++) {
+        const json_t *choice = json_array_get(choices, i);
+        if (json_is_number(value) && json_is_number(choice)
+                ? json_number_value(value) == json_number_value(choice)
+                : json_equal(value, choice))
+            return true;
+    }
+    return false;
+}
+
+/* Checks the keys of which only some values are implemented. */
+static void refuse_other_values(mr_config config, const char *only)
+{
+    json_t *all, *choices;
+    if (!only || config.fault->status != MR_OK) return;
+    if (mr_json_argument(&all, only, "", config.fault) != MR_OK) return;
+    const char *key;
+    json_object_foreach(all, key, choices)
+    {
+        const json_t *value = mr_config_get(config, key);
+        if (!value || is_among(value, choices)) continue;
+        char *text = mr_json_quote(choices);
+        mr_name remedy = mr_make_name("it may be one of %s", text ? text : "");
+        mr_config_refuse(config, key, json_array_size(choices) ? remedy.text : "it must be null");
+        mr_free(text);
+    }
+    json_decref(all);
 }
 
 static const char *read_type_name(mr_config config, const char *fallback)
@@ -78,35 +111,58 @@ static void read_layer_inputs(mr_architecture *architecture, mr_config config)
         config, "vocab_size_per_layer_input", MR_REQUIRED, architecture->vocabulary, MR_MAX_WIDTH);
 }
 
+static void read_multipliers(mr_architecture *architecture, mr_config config,
+                             const mr_family *family)
+{
+    architecture->embedding_multiplier = architecture->residual_multiplier = 1;
+    architecture->logit_multiplier = 1;
+    if (family->logit_multiplier)
+        architecture->logit_multiplier = (float)mr_config_positive(config, "output_multiplier", 1);
+    if (!family->multipliers) return;
+    architecture->embedding_multiplier =
+        (float)mr_config_positive(config, "embedding_multiplier", 1);
+    architecture->residual_multiplier = (float)mr_config_positive(config, "residual_multiplier", 1);
+    architecture->logit_multiplier = (float)(1 / mr_config_positive(config, "logits_scaling", 1));
+}
+
 /* `outer` is the whole file, and `config` the text model's part of it. */
 static void read_architecture(mr_architecture *architecture, mr_config outer, mr_config config,
                               const mr_family *family, bool wrapped, mr_arena *arena)
 {
     refuse_other_classes(outer, wrapped);
     refuse_variants(config, family);
+    refuse_other_values(config, family->only);
     const char *tied = "tie_word_embeddings";
-    uint32_t traits = family->traits;
     *architecture = (mr_architecture){
         .family = wrapped ? family->wrapper : family->name,
+        .spellings = family->tensors,
         .width = mr_config_integer(config, "hidden_size", MR_REQUIRED, 1, MR_MAX_WIDTH),
         .vocabulary = mr_config_integer(config, "vocab_size", MR_REQUIRED, 1, MR_MAX_WIDTH),
         .max_context =
             mr_config_integer(config, "max_position_embeddings", MR_REQUIRED, 1, MR_MAX_CONTEXT),
         .short_context = INT32_MAX,
         .norm_epsilon = (float)mr_config_number(config, "rms_norm_eps", 1e-6),
-        .offset_norms = traits & MR_OFFSET_NORMS,
-        .output_norms = traits & MR_OUTPUT_NORMS,
-        .scaled_embedding = traits & MR_SCALED_EMBEDDING,
-        .layer_scalars = traits & MR_LAYER_SCALARS,
-        .fused_projections = traits & MR_FUSED_PROJECTIONS,
-        .may_have_mtp = traits & MR_MAY_HAVE_MTP,
-        .tied_head = mr_config_flag(outer, tied, mr_config_flag(config, tied, false)),
+        .offset_norms = family->offset_norms,
+        .output_norms = family->output_norms,
+        .scaled_embedding = family->scaled_embedding,
+        .layer_scalars = family->layer_scalars,
+        .fused_projections = family->fused_projections,
+        .plain_final_norm = family->plain_final_norm,
+        .normed_embedding = family->normed_embedding,
+        .mtp = family->mtp,
+        .tied_head =
+            mr_config_flag(wrapped ? outer : config, tied, mr_config_flag(config, tied, false)),
+        .ties_absent_head =
+            wrapped && family->wrapping == MR_NESTED_BY_TYPE && !mr_config_get(outer, tied),
         .declared_type = read_declared_type(outer, config),
-        .n_layers = mr_config_integer(config, "num_hidden_layers", MR_REQUIRED, 1, MR_MAX_LAYERS),
     };
-    if (traits & MR_LOGIT_CAP || (traits & MR_LOGIT_CAP_IF_BARE && !wrapped))
+    architecture->post_norm_epsilon =
+        family->post_norm_epsilon ? (float)mr_config_number(config, "post_norm_eps", MR_REQUIRED)
+                                  : architecture->norm_epsilon;
+    read_multipliers(architecture, config, family);
+    if (family->logit_cap || (family->logit_cap_if_bare && !wrapped))
         architecture->logit_cap = (float)mr_config_positive(config, "final_logit_softcapping", 0);
-    if (traits & MR_LAYER_INPUTS) read_layer_inputs(architecture, config);
+    if (family->layer_inputs) read_layer_inputs(architecture, config);
     mr_layers_read(architecture, config, family, arena);
     architecture->short_context = MR_MIN(architecture->short_context, architecture->max_context);
 }
@@ -115,15 +171,17 @@ mr_status mr_architecture_read(mr_architecture *architecture, const json_t *conf
                                mr_error *err)
 {
     mr_error fault = {0};
-    mr_config outer = {config, &fault};
+    mr_config outer = {config, .fault = &fault};
     const mr_family *family = mr_family_find(outer);
     if (family) {
         bool wrapped = strcmp(mr_config_string(outer, "model_type", ""), family->name) != 0;
         mr_config own = wrapped ? mr_config_section(outer, "text_config") : outer;
+        if (!own.values && family->wrapping == MR_NESTED_OR_FLAT) own = outer;
         if (!own.values) mr_config_reject(outer, "text_config", "an object");
         json_t *text = with_defaults(own.values, family);
         if (!text) return mr_fail_memory(err);
-        read_architecture(architecture, outer, (mr_config){text, &fault}, family, wrapped, arena);
+        read_architecture(architecture, outer, (mr_config){text, &fault, family->keys}, family,
+                          wrapped, arena);
         json_decref(text);
     }
     if (fault.status == MR_OK) return MR_OK;

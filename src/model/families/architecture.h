@@ -21,17 +21,21 @@ typedef struct mr_attention_shape {
     int32_t n_heads, n_kv_heads, head_size; /* 0 in a layer that does not attend */
     int32_t window;                         /* sliding; 0 sees everything */
     int32_t declared_window; /* the config's, even where it covers the whole context */
+    bool chunked;            /* as in mr_attention_op */
     mr_latent_shape latent;  /* with MR_MIXER_LATENT_ATTENTION */
     mr_rope rope;
     bool rope_pairs_neighbours; /* (2j, 2j + 1), and not the halves of the rotated part */
     mr_query_scaling query_scaling;
     const float *long_frequencies; /* LongRoPE's, for contexts over `short_context`; or NULL */
     float score_scale, score_cap;
-    int32_t kv_layer;     /* whose KV cache it reads: its own, or an earlier layer's */
-    bool keys_are_values; /* one projection gives both */
-    bool head_norms;      /* QK-norm, before RoPE */
-    bool value_norm;      /* RMSNorm of V, with no weight */
-    bool gated, sinks;    /* as in mr_attention_op */
+    int32_t kv_layer;      /* whose KV cache it reads: its own, or an earlier layer's */
+    bool keys_are_values;  /* one projection gives both */
+    bool head_norms;       /* QK-norm, before RoPE */
+    bool weightless_norms; /* QK-norm has no weights */
+    bool value_norm;       /* RMSNorm of V, with no weight */
+    bool sinks;            /* as in mr_attention_op */
+    mr_output_gates gates; /* without their column */
+    bool gates_apart;      /* they have a matrix of their own, and are not part of the queries' */
     bool qkv_bias, out_bias;
     /* For drafters. */
     bool skips_first, bidirectional; /* as in mr_attention_op */
@@ -87,21 +91,33 @@ typedef struct mr_layer {
     mr_glu glu;
 } mr_layer;
 
+/* Where the family's checkpoints keep an MTP head of the form that we run. */
+typedef enum mr_mtp_form {
+    MR_NO_MTP,
+    MR_MTP_APART,         /* under "mtp." */
+    MR_MTP_AS_NEXT_LAYER, /* as the layer after the last */
+} mr_mtp_form;
+
 typedef struct mr_architecture {
     const char *family;                     /* the config's model_type */
     const mr_spelling *spellings;           /* of its tensors' names, or NULL */
     const char *rope_kind;                  /* NULL if no layer attends */
     int32_t width, vocabulary, max_context; /* width is hidden_size */
     int32_t short_context; /* the longest for which RoPE keeps its first frequencies */
-    float norm_epsilon;
+    float norm_epsilon, post_norm_epsilon;
+    /* Of the embedding, of what each branch adds to the residual stream, and of the logits. */
+    float embedding_multiplier, residual_multiplier, logit_multiplier;
     bool offset_norms;      /* stored weights lack the 1 that is added to them */
+    bool plain_final_norm;  /* but for the final norm's */
+    bool normed_embedding;  /* by an RMSNorm with no weight */
     bool output_norms;      /* post-norms: each branch is normed before the residual add */
     bool scaled_embedding;  /* by sqrt(width) */
     bool layer_scalars;     /* each layer ends by scaling the residual stream */
     bool fused_projections; /* qkv_proj and gate_up_proj */
     bool tied_head;
-    bool may_have_mtp; /* an MTP head in the family's checkpoints has the form that we run */
-    float logit_cap;   /* soft-capping, or 0 */
+    bool ties_absent_head; /* whatever `tied_head` says, if the checkpoint stores no head */
+    mr_mtp_form mtp;
+    float logit_cap; /* soft-capping, or 0 */
     /* Per-layer embeddings (PLE): each layer's width of them, or 0; and their table's rows. */
     int32_t layer_input_width, layer_input_vocabulary;
     mr_float_type declared_type; /* of the weights, by the config: f32, bf16 or f16 */

@@ -153,12 +153,13 @@ static const struct rope_kind {
     {"freq_factors", scale_by_factors},
 };
 
-static const struct rope_kind *find_kind(mr_config settings, uint32_t traits)
+static const struct rope_kind *find_kind(mr_config settings, const mr_rope_rules *rules)
 {
     const char *key = mr_config_get(settings, "rope_type") ? "rope_type" : "type";
     const char *name = mr_config_string(settings, key, "default");
-    if (traits & MR_YARN_MEANS_LONGROPE && (strcmp(name, "yarn") == 0 || strcmp(name, "su") == 0))
+    if (rules->yarn_means_longrope && (strcmp(name, "yarn") == 0 || strcmp(name, "su") == 0))
         name = "longrope";
+    if (strcmp(name, "mrope") == 0) name = "default"; /* text has one position on all three axes */
     for (size_t i = 0; i < MR_COUNT(KINDS); i++)
         if (strcmp(name, KINDS[i].name) == 0) return &KINDS[i];
     mr_config_refuse(settings, key,
@@ -188,7 +189,7 @@ static void find_settings(rope_work *work, mr_config config, const mr_rope_reque
 {
     const char *key = "rope_theta";
     double theta;
-    if (request->traits & MR_ROPE_BY_LAYER_TYPE) {
+    if (request->family->rope.by_layer_type) {
         mr_config all = mr_config_section(config, "rope_parameters");
         if (mr_config_get(all, "rope_type") || mr_config_get(all, key))
             mr_config_reject(config, "rope_parameters", "keyed by the type of layer");
@@ -222,13 +223,25 @@ static void read_width(rope_work *work, mr_config config, bool may_be_partial, b
         work->width = width;
 }
 
+/* Some configs repeat qk_rope_head_dim as a share of the whole head. */
+static void check_latent_share(rope_work *work, mr_config config, int32_t head_size)
+{
+    const char *key = "partial_rotary_factor";
+    mr_config place = holder(work->settings, config, key);
+    double share = mr_config_positive(place, key, 1);
+    work->share = 1;
+    if (share != 1 && fabs(share * head_size - work->width) > 0.5)
+        mr_config_refuse(place, key, "qk_rope_head_dim says how much of a head is rotated");
+}
+
 void mr_rope_read(mr_attention_shape *shape, mr_architecture *architecture, mr_config config,
                   const mr_rope_request *request, mr_arena *arena)
 {
+    const mr_rope_rules *rules = &request->family->rope;
     rope_work work = {
         .context = request->context,
-        .width = shape->head_size,
-        .frequencies = mr_arena_alloc(arena, shape->head_size, sizeof(float)),
+        .width = request->size,
+        .frequencies = mr_arena_alloc(arena, request->size, sizeof(float)),
         .gain = 1,
     };
     if (!work.frequencies) {
@@ -239,16 +252,40 @@ void mr_rope_read(mr_attention_shape *shape, mr_architecture *architecture, mr_c
     const char *key = "original_max_position_embeddings";
     work.original_context =
         mr_config_integer(holder(config, work.settings, key), key, work.context, 1, INT32_MAX);
-    const struct rope_kind *kind = find_kind(work.settings, request->traits);
-    read_width(&work, config, request->traits & MR_PARTIAL_ROPE, kind->scale == scale_proportional);
+    const struct rope_kind *kind = find_kind(work.settings, rules);
+    if (request->family->attention.latent)
+        check_latent_share(&work, config, shape->head_size);
+    else
+        read_width(&work, config, rules->partial, kind->scale == scale_proportional);
     for (int32_t j = 0; j < work.width / 2; j++) work.frequencies[j] = 1 / period(&work, j);
     if (kind->scale) kind->scale(&work);
 
-    shape->rope = (mr_rope){work.width, work.frequencies, work.gain};
+    shape->rope = (mr_rope){work.width, work.frequencies, work.gain,
+                            mr_is_present(rules->neighbours, config, "rope_interleave")};
     if (work.has_long) {
         shape->long_frequencies = work.frequencies + work.width / 2;
         architecture->short_context = work.original_context;
     }
     if (kind->scale || !architecture->rope_kind) architecture->rope_kind = kind->name;
     architecture->max_context = MR_MAX(architecture->max_context, work.context);
+}
+
+float mr_rope_score_factor(mr_config config)
+{
+    mr_config settings = shared_settings(config);
+    double weight = mr_config_number(settings, "mscale_all_dim", 0);
+    if (weight == 0 || !find_kind(settings, &(mr_rope_rules){0})->scale) return 1;
+    double magnitude = yarn_magnitude(mr_config_positive(settings, "factor", MR_REQUIRED), weight);
+    return (float)(magnitude * magnitude);
+}
+
+mr_query_scaling mr_rope_query_scaling(mr_config config)
+{
+    mr_config settings = shared_settings(config);
+    const char *key = "original_max_position_embeddings";
+    float strength = (float)mr_config_number(settings, "llama_4_scaling_beta", 0);
+    if (strength == 0) return (mr_query_scaling){0};
+    return (mr_query_scaling){
+        strength,
+        .period = mr_config_integer(holder(config, settings, key), key, MR_REQUIRED, 1, INT32_MAX)};
 }

@@ -56,7 +56,7 @@ mr_config mr_keys_fetch(mr_gguf_keys *keys, const char *name)
             mr_keys_append(keys, json, element_as_json(value, i, &cursor));
         mr_keys_set(keys, keys->read, name, json);
     }
-    return (mr_config){keys->read, &keys->fault};
+    return (mr_config){keys->read, .fault = &keys->fault};
 }
 
 /* ---- Reading --------------------------------------------------------------------------------- */

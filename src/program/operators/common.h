@@ -48,12 +48,13 @@ typedef struct mr_cache_layout {
     const float *key_scales, *value_scales; /* E4M3 only, [n_kv_heads]: stored = value / scale */
 } mr_cache_layout;
 
-/* RoPE, in the rotate-half layout: rotates the pair (j, j + width / 2) of a head by the angle
- * (float)position * frequencies[j]. */
+/* RoPE: rotates pair j of a head by the angle (float)position * frequencies[j]. The pair is
+ * elements j and j + width / 2, as in rotate-half, or else the neighbours 2j and 2j + 1. */
 typedef struct mr_rope {
     int32_t width; /* 0 for none; the rest of the head passes through */
     const float *frequencies;
     float gain; /* multiplies the cosine and the sine, as YaRN's attention factor does */
+    bool pairs_neighbours;
 } mr_rope;
 
 /* Multiplies the query at position p by 1 + strength * ln(1 + floor((p + offset) / period)), which

@@ -333,7 +333,7 @@ static void define_result(float *result, token_heads *heads, int32_t position, i
         for (int i = 0; i < SIZE; i++) sum[i] += exp(score) * heads[p][key + KV_HEADS][i];
     }
     for (int i = 0; i < SIZE; i++)
-        result[i] = sum[i] / total / (op->gated ? 1 + expf(-gates[i]) : 1);
+        result[i] = sum[i] / total / (op->gates.function ? 1 + expf(-gates[i]) : 1);
 }
 
 static void check_attention(mr_float_type type, mr_float_type cache_type, bool options,
@@ -364,7 +364,8 @@ static void check_attention(mr_float_type type, mr_float_type cache_type, bool o
                               .cache = {0, cache_type, BLOCK, sizeof *cache, sizeof **cache, scales,
                                         scales + 1}}};
     if (options) {
-        op.attention.gated = true, op.attention.cap = 3, op.attention.sinks = sinks;
+        op.attention.gates.function = MR_GATE_SIGMOID, op.attention.cap = 3,
+        op.attention.sinks = sinks;
         op.attention.value_norm = (mr_rmsnorm){norms[2], 0.3f};
     }
     const char *keys = (const char *)input + mr_float_size(type) * 2 * HEADS * SIZE;

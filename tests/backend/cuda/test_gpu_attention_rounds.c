@@ -58,6 +58,8 @@ static const step_spec growing[] = {
 /* Query heads, KV heads and their size. */
 static const attention_spec shapes[] = {
     {"qwen_h256_group6_gated", 12, 2, 256, .gated = true, .norms = true, .rope_width = 64, ROUNDS},
+    {"chunked_head_gates", 10, 2, 128, .gates_apart = {MR_GATE_SOFTPLUS, .per_head = true}, .window = 24,
+     .chunked = true, .query_scaling = {0.3f, 50, 0}, ROUNDS},
     {"llama_h128_group4", 8, 2, 128, ROUNDS},
     {"gemma_h512_group8", 8, 1, 512, .norms = true, .value_norm = true, .values_are_keys = true, ROUNDS},
     {"gemma_h256_read_only_window_capped", 4, 2, 256, .reads_only = true, .window = 100, .cap = 2.5f,

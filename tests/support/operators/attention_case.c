@@ -17,7 +17,7 @@ static mr_rope random_rope(trial *t, const attention_spec *spec)
     int32_t width = spec->rope_width ? spec->rope_width : spec->head_size;
     float *frequencies = host_array(t, width / 2, sizeof *frequencies);
     for (int32_t j = 0; j < width / 2; j++) frequencies[j] = powf(1e4f, -2.0f * j / width);
-    return (mr_rope){width, frequencies, random_between(t, 1, 1.15f)};
+    return (mr_rope){width, frequencies, random_between(t, 1, 1.15f), spec->rope_pairs_neighbours};
 }
 
 static const float *random_cache_scales(trial *t, int32_t n_kv_heads)
@@ -54,11 +54,13 @@ mr_op describe_attention(trial *t, const attention_spec *spec)
         .n_kv_heads = spec->n_kv_heads,
         .head_size = spec->head_size,
         .reads_only = spec->reads_only,
-        .gated = spec->gated,
+        .gates.function = spec->gated ? MR_GATE_SIGMOID : MR_GATE_NONE,
         .rope = random_rope(t, spec),
         /* Scores that spread by about 2 put most of the weight on a few keys, so each matters. */
         .scale = 1.7f / sqrtf((float)spec->head_size),
+        .query_scaling = spec->query_scaling,
         .cap = spec->cap,
+        .chunked = spec->chunked,
         .window = spec->window,
         .skips_first = spec->skips_first,
         .skips_own = spec->skips_own,
@@ -66,6 +68,11 @@ mr_op describe_attention(trial *t, const attention_spec *spec)
         .round_tokens = spec->round_tokens,
         .cache = describe_cache(t, spec, narrow),
     };
+    int32_t pitch = spec->reads_only ? key_column : value_column + keys;
+    if (spec->gates_apart.function) {
+        attention.gates = spec->gates_apart, attention.gates.column = pitch;
+        pitch += attention.gates.per_head ? MR_ROUND_UP(spec->n_heads, 8) : queries;
+    }
     if (spec->norms) {
         attention.query_norm = (mr_rmsnorm){random_floats(t, spec->head_size, 1, 0.2f), 0.05f};
         attention.key_norm = (mr_rmsnorm){random_floats(t, spec->head_size, 1, 0.2f), 0.05f};
@@ -77,9 +84,7 @@ mr_op describe_attention(trial *t, const attention_spec *spec)
     return (mr_op){.kind = MR_OP_ATTENTION,
                    .name = t->name,
                    .activation_type = narrow,
-                   .src = {{spec->reads_only ? key_column : value_column + keys, narrow},
-                           {.column = key_column},
-                           {.column = value_column}},
+                   .src = {{pitch, narrow}, {.column = key_column}, {.column = value_column}},
                    .dst = {queries, narrow, 1},
                    .attention = attention};
 }

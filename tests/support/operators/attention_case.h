@@ -10,6 +10,9 @@ typedef struct attention_spec {
     bool fp8_cache;
     bool norms, reads_only;
     bool value_norm, gated, sinks;
+    mr_output_gates gates_apart; /* in place of `gated`: they follow the values */
+    bool rope_pairs_neighbours, chunked;
+    mr_query_scaling query_scaling;
     bool values_are_keys; /* in the input */
     bool skips_first, skips_own, bidirectional;
     int32_t round_tokens; /* a step whose runs have one length, of at most this, is a round */

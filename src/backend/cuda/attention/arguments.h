@@ -13,6 +13,8 @@ typedef struct mr_attention_arguments {
     const float *frequencies, *key_scales, *value_scales, *sinks;
     mr_rmsnorm_arguments query_norm, key_norm, value_norm;
     float rope_gain, scale, cap;
+    float query_strength; /* these three are mr_query_scaling's */
+    int query_period, query_offset;
     int first; /* the first token or sequence that cache_write and prefill take */
     /* Split-KV, for decode and verify. A context of fewer than `threshold` tokens is not split. A
      * longer one is cut into partitions of `partition` tokens. If that is 0, it is cut evenly into

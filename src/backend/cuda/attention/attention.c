@@ -306,6 +306,8 @@ mr_status mr_gpu_prepare_attention(mr_prepared **out, mr_gpu *gpu, const mr_op *
     const mr_attention_op *from = &op->attention;
     mr_attention_arguments *a = &self->constants;
     a->page_bytes = from->cache.page_bytes;
+    a->query_strength = from->query_scaling.strength;
+    a->query_period = from->query_scaling.period, a->query_offset = from->query_scaling.offset;
     a->rope_gain = from->rope.gain, a->scale = from->scale, a->cap = fabsf(from->cap);
     const mr_device_config *config = &gpu->config;
     if (config->attention == MR_ATTENTION_SPLIT) {

@@ -5,8 +5,9 @@
  *          Queries, keys and values arrive in rows that are INPUT_PITCH elements apart.
  * Defines  ACTIVATION; HEADS, KV_HEADS, HEAD_SIZE (a multiple of 16); INPUT_PITCH; CACHE_TYPE
  *          (ACTIVATION or E4M3); BLOCK_SIZE (tokens in a page); ROPE_WIDTH (a multiple of 4);
- *          WINDOW (the sliding window, or 0). Flags for the options of mr_attention_op:
- *          READS_ONLY, QUERY_NORM, KEY_NORM, VALUE_NORM, OUTPUT_GATES, SOFTCAP, SINKS; and
+ *          WINDOW (the sliding window, or 0); QUERY_PITCH and GATE_COLUMN. Flags for the options of
+ *          mr_attention_op: READS_ONLY, QUERY_NORM, KEY_NORM, VALUE_NORM, SOFTCAP, SINKS, CHUNKED,
+ *          ROPE_NEIGHBOURS, QUERY_SCALING, OUTPUT_GATES, SOFTPLUS_GATES, HEAD_GATES; and
  *          SKIPS_FIRST, SKIPS_OWN and BIDIRECTIONAL, which the prefill kernels are never given. */
 #pragma once
 
@@ -107,6 +108,7 @@ struct PagedKv {
 
 INLINE int window_start(int position)
 {
+    if (CHUNKED && WINDOW) return position - position % max(WINDOW, 1);
     return WINDOW ? max(0, position + 1 - WINDOW) : 0;
 }
 
@@ -148,19 +150,27 @@ INLINE float value_factor(const mr_attention_arguments &a, int kv_head)
     return FP8_CACHE ? a.value_scales[kv_head] : 1;
 }
 
-/* The output gates of four columns of a head. In the input, a head's gates follow its query. */
+/* The output gates of four columns of a head. */
 INLINE uint2 read_gates(const mr_attention_arguments &a, int token, int head, int column)
 {
     if (!OUTPUT_GATES) return {};
     const u16 *row = a.queries + size_t(token) * INPUT_PITCH;
-    return *reinterpret_cast<const uint2 *>(row + (2 * head + 1) * HEAD_SIZE + column);
+    if (HEAD_GATES) {
+        u32 twice = row[GATE_COLUMN + head] * 0x10001u;
+        return {twice, twice};
+    }
+    int start = GATE_COLUMN ? GATE_COLUMN + head * HEAD_SIZE : (2 * head + 1) * HEAD_SIZE;
+    return *reinterpret_cast<const uint2 *>(row + start + column);
 }
 
-/* Packs two outputs, each multiplied by the sigmoid of its gate if there are gates. */
+/* Packs two outputs, each multiplied by the function of its gate if there are gates. */
 INLINE u32 gated_pair(float2 results, u32 gates)
 {
     if (!OUTPUT_GATES) return pair<ACTIVATION>(results.x, results.y);
     float2 g = unpair<ACTIVATION>(gates);
+    auto softplus = [](float x) { return fmaxf(x, 0) + log1pf(fast_exp2(-LOG2_E * fabsf(x))); };
+    if (SOFTPLUS_GATES)
+        return pair<ACTIVATION>(results.x * softplus(g.x), results.y * softplus(g.y));
     return pair<ACTIVATION>(__fdividef(results.x, 1 + fast_exp2(-LOG2_E * g.x)),
                             __fdividef(results.y, 1 + fast_exp2(-LOG2_E * g.y)));
 }
@@ -174,22 +184,25 @@ INLINE bool in_head(int vec)
     return 32 * vec + threadIdx.x % 32 < HEAD_SIZE / 4;
 }
 
-/* The first element of one side of a vector. Past ROPE_WIDTH, a vector is four adjacent
- * elements. */
+/* The first element of one side of a vector. Past ROPE_WIDTH, or if RoPE pairs
+ * neighbours, a vector is four adjacent elements. */
 INLINE int element_of(int vec, int side)
 {
     int index = 32 * vec + threadIdx.x % 32;
-    return index < ROPE_WIDTH / 4 ? 2 * index + side * ROPE_WIDTH / 2 : 4 * index + 2 * side;
+    return !ROPE_NEIGHBOURS && index < ROPE_WIDTH / 4 ? 2 * index + side * ROPE_WIDTH / 2
+                                                      : 4 * index + 2 * side;
 }
 
 /* This lane's RoPE cosines and sines and RMSNorm weights, for all the heads of one token. No kernel
  * writes their inputs, so they are computed before the PDL wait. */
 struct HeadConstants {
-    float cosine[VECS][2], sine[VECS][2];
+    float cosine[VECS][2], sine[VECS][2], query_factor = 1;
     float2 query_norm[VECS][2], key_norm[VECS][2], value_norm[VECS][2];
 
     INLINE HeadConstants(const mr_attention_arguments &a, int position)
     {
+        if (QUERY_SCALING)
+            query_factor += a.query_strength * log1pf((position + a.query_offset) / a.query_period);
 #pragma unroll
         for (int vec = 0; vec < VECS; vec++)
 #pragma unroll
@@ -205,8 +218,9 @@ struct HeadConstants {
                 if (element_of(vec, 0) >= ROPE_WIDTH) continue;
                 /* The angle is rounded to f32 first, as in the reference. Range reduction is then
                  * done in double, which avoids the slow path of sincosf() and its stack frame. */
-                double turns = __fmul_rn(position, a.frequencies[element_of(vec, 0) + i]) *
-                               0.15915494309189535;
+                int first_pair = element_of(vec, 0) / (ROPE_NEIGHBOURS ? 2 : 1);
+                double turns =
+                    __fmul_rn(position, a.frequencies[first_pair + i]) * 0.15915494309189535;
                 sincospif(2 * float(turns - rint(turns)), &sine[vec][i], &cosine[vec][i]);
                 cosine[vec][i] *= a.rope_gain, sine[vec][i] *= a.rope_gain;
             }
@@ -220,7 +234,7 @@ struct Head {
     INLINE void read(const mr_attention_arguments &a, Role role, int token, int head)
     {
         const u16 *from = role == QUERY ? a.queries : role == KEY ? a.keys : a.values;
-        int stride = OUTPUT_GATES && role == QUERY ? 2 * HEAD_SIZE : HEAD_SIZE;
+        int stride = role == QUERY ? QUERY_PITCH : HEAD_SIZE;
         from += size_t(token) * INPUT_PITCH + head * stride;
 #pragma unroll
         for (int i = 0; i < 2 * VECS; i++)
@@ -263,8 +277,21 @@ struct Head {
                 pairs[vec][1] = pair<ACTIVATION>(x2.x, x2.y);
                 continue;
             }
-            pairs[vec][0] = pair<ACTIVATION>(x1.x * c[0] - x2.x * s[0], x1.y * c[1] - x2.y * s[1]);
-            pairs[vec][1] = pair<ACTIVATION>(x2.x * c[0] + x1.x * s[0], x2.y * c[1] + x1.y * s[1]);
+            if (QUERY_SCALING && role == QUERY) {
+                float factor = constants.query_factor;
+                x1 = {x1.x * factor, x1.y * factor}, x2 = {x2.x * factor, x2.y * factor};
+            }
+            if (ROPE_NEIGHBOURS) {
+                pairs[vec][0] =
+                    pair<ACTIVATION>(x1.x * c[0] - x1.y * s[0], x1.y * c[0] + x1.x * s[0]);
+                pairs[vec][1] =
+                    pair<ACTIVATION>(x2.x * c[1] - x2.y * s[1], x2.y * c[1] + x2.x * s[1]);
+            } else {
+                pairs[vec][0] =
+                    pair<ACTIVATION>(x1.x * c[0] - x2.x * s[0], x1.y * c[1] - x2.y * s[1]);
+                pairs[vec][1] =
+                    pair<ACTIVATION>(x2.x * c[0] + x1.x * s[0], x2.y * c[1] + x1.y * s[1]);
+            }
         }
     }
 

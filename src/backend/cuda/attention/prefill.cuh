@@ -116,7 +116,7 @@ struct OnlineSoftmax {
 #pragma unroll
             for (int j = 0; j < BLOCK_N / 4; j++) {
                 int key = first_key + j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2;
-                if (key > position || (WINDOW && key <= position - WINDOW))
+                if (key > position || (WINDOW && key < window_start(position)))
                     scores[i / 2][j / 2][i % 2 * 2 + j % 2] = -INFINITY;
             }
         }
