@@ -11,9 +11,9 @@ mr_matrix_request mr_expert_request(mr_name module, mr_expert_part part, int32_t
                                .columns = part == MR_DOWN ? inner : width};
 }
 
-float *mr_expert_bias(const mr_experts *experts, mr_expert_part part, size_t expert, int32_t width)
+float *mr_expert_bias(const mr_experts *experts, mr_expert_part part, size_t expert)
 {
-    if (part == MR_DOWN) return experts->down_bias + expert * width;
+    if (part == MR_DOWN) return experts->down_bias + expert * experts->width;
     return experts->gate_up_bias + (2 * expert + part) * experts->inner;
 }
 
@@ -33,7 +33,7 @@ static mr_status read_one_by_one(mr_experts *experts, mr_source *source, mr_expe
     for (int32_t e = 0; e < experts->count; e++) {
         mr_name module = mr_make_name("%s%s.%d.%s", experts->layer.text, experts->names->experts, e,
                                       experts->names->parts[part]);
-        mr_matrix_request matrix = mr_expert_request(module, part, experts->inner, source->width);
+        mr_matrix_request matrix = mr_expert_request(module, part, experts->inner, experts->width);
         if (e > 0) matrix.like = experts->parts[part];
         const mr_load_context whole = source->context;
         narrow_reading(&source->context, experts, part, e);
@@ -42,7 +42,7 @@ static mr_status read_one_by_one(mr_experts *experts, mr_source *source, mr_expe
         if (!experts->biased) continue;
         mr_vector_request bias = {mr_make_name("%s.bias", module.text), MR_VECTOR_BIAS, 1,
                                   matrix.rows};
-        MR_TRY(mr_source_vector(mr_expert_bias(experts, part, e, source->width), source, &bias));
+        MR_TRY(mr_source_vector(mr_expert_bias(experts, part, e), source, &bias));
     }
     return MR_OK;
 }
@@ -50,25 +50,77 @@ static mr_status read_one_by_one(mr_experts *experts, mr_source *source, mr_expe
 mr_status mr_experts_load(mr_experts *experts, mr_source *source)
 {
     size_t count = experts->count;
-    for (int part = 0; part < MR_EXPERT_PARTS; part++) {
-        experts->parts[part] = mr_source_alloc(source, count + 1, sizeof(mr_weight));
+    for (int part = experts->first_part; part < MR_EXPERT_PARTS; part++) {
+        experts->parts[part] =
+            mr_source_alloc(source, count + experts->n_shared, sizeof(mr_weight));
         if (!experts->parts[part]) return MR_ERR_MEMORY;
     }
     if (experts->biased) {
         experts->gate_up_bias = mr_source_alloc(source, count * 2 * experts->inner, sizeof(float));
-        experts->down_bias = mr_source_alloc(source, count * source->width, sizeof(float));
+        experts->down_bias = mr_source_alloc(source, count * experts->width, sizeof(float));
         if (!experts->gate_up_bias || !experts->down_bias) return MR_ERR_MEMORY;
     }
     bool stacked = false;
     if (source->type->expert_stacks) MR_TRY(source->type->expert_stacks(&stacked, source, experts));
-    for (int part = 0; !stacked && part < MR_EXPERT_PARTS; part++)
+    for (int part = experts->first_part; !stacked && part < MR_EXPERT_PARTS; part++)
         MR_TRY(read_one_by_one(experts, source, part));
     const mr_load_context whole = source->context;
     for (int32_t e = 0; e < experts->count; e++) {
-        for (int part = 0; part < MR_EXPERT_PARTS; part++) {
+        for (int part = experts->first_part; part < MR_EXPERT_PARTS; part++) {
             narrow_reading(&source->context, experts, part, e);
             MR_TRY(mr_source_finish_matrix(&experts->parts[part][e], source, MR_ROLE_LAYER));
             source->context = whole;
+        }
+    }
+    return MR_OK;
+}
+
+/* ---- The shared expert ----------------------------------------------------------------------- */
+
+bool mr_stores_gate_with_up(mr_source *source, mr_name module)
+{
+    return source->type->has(source, mr_make_name("%s.gate_up_proj.", module.text), false) &&
+           !source->type->has(source, mr_make_name("%s.gate_proj.", module.text), false);
+}
+
+/* Makes one part of a shared expert from the `hidden` rows, or for down the columns, of `whole`. */
+static mr_status cut_shared(mr_weight *out, mr_source *source, const mr_weight *whole,
+                            mr_expert_part part, mr_interval hidden, bool cut_again)
+{
+    const mr_load_context *context = &source->context;
+    mr_interval rows = {0, whole->rows}, columns = {0, whole->columns};
+    *(part == MR_DOWN ? &columns : &rows) = hidden;
+    *out = *whole;
+    if (rows.count < whole->rows || columns.count < whole->columns)
+        MR_TRY(mr_weight_cut(out, whole, rows, columns, context, source->err));
+    /* Some columns of an array in a file are a strided span, which cannot be cut once more. */
+    if (cut_again && columns.count < whole->columns && !context->sizes_only)
+        MR_TRY(mr_weight_make_resident(out, context->arena, context->pool, source->err));
+    return mr_source_finish_matrix(out, source, MR_ROLE_LAYER);
+}
+
+mr_status mr_experts_load_shared(bool *alike, mr_experts *experts, mr_source *source,
+                                 mr_name module, int32_t inner, bool cut_again)
+{
+    static const char *const PARTS[] = {"gate_proj", "up_proj", "down_proj"};
+    int32_t each = inner / experts->n_shared;
+    bool fused = experts->first_part == MR_GATE && mr_stores_gate_with_up(source, module);
+    mr_weight whole;
+    *alike = true;
+    for (int part = experts->first_part; part < MR_EXPERT_PARTS; part++) {
+        bool is_half = fused && part != MR_DOWN, is_second_half = fused && part == MR_UP;
+        mr_matrix_request request = mr_expert_request(
+            mr_make_name("%s.%s", module.text, is_half ? "gate_up_proj" : PARTS[part]), part,
+            is_half ? 2 * inner : inner, source->width);
+        if (!is_second_half) MR_TRY(source->type->matrix(&whole, source, &request));
+        for (int32_t i = 0; i < experts->n_shared; i++) {
+            mr_weight *weight = &experts->parts[part][experts->count + i];
+            if (experts->n_shared > 1 && (whole.permutation || each % mr_codes[whole.code].run))
+                *alike = false;
+            if (experts->n_shared > 1 && !*alike) return MR_OK;
+            mr_interval hidden = {(is_second_half ? inner : 0) + i * each, each};
+            MR_TRY(cut_shared(weight, source, &whole, part, hidden, cut_again));
+            *alike &= mr_weights_are_alike(weight, experts->parts[part]);
         }
     }
     return MR_OK;

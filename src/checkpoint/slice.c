@@ -102,41 +102,46 @@ mr_status mr_weight_split(mr_weight *first, mr_weight *second, const mr_weight *
 /* ---- Columns --------------------------------------------------------------------------------- */
 
 typedef struct transposition {
-    const mr_weight *from;
-    size_t first, step, rows;
+    size_t rows, columns, size; /* of the result, and an element's bytes */
+    size_t step;                /* 2 to take the even columns first, and then the odd */
+    const void *from;
     char *to;
-    const void *elements; /* of `from` */
 } transposition;
 
+/* It goes by tiles, whose lines of both arrays stay in the cache. */
 static void transpose_band(void *context, size_t band, int worker)
 {
+    enum { TILE_COLUMNS = 32 };
     (void)worker;
-    const transposition *job = context;
-    size_t size = mr_code_bits(job->from->code) / 8, columns = job->from->rows;
-    size_t end = MR_MIN((band + 1) * BAND, job->rows);
-    for (size_t column = 0; column < columns; column++) {
-        const char *line = (const char *)job->elements + column * mr_weight_row_bytes(job->from);
-        for (size_t row = band * BAND; row < end; row++)
-            mr_copy_usually(job->to + (row * columns + column) * size,
-                            line + (job->first + row * job->step) * size, size, 2);
+    const transposition job = *(const transposition *)context;
+    size_t run = job.rows / job.step, end = MR_MIN((band + 1) * BAND, job.rows);
+    for (size_t first = 0; first < job.columns; first += TILE_COLUMNS) {
+        for (size_t row = band * BAND; row < end; row++) {
+            const char *from =
+                (const char *)job.from + (row % run * job.step + row / run) * job.size;
+            for (size_t column = first; column < MR_MIN(first + TILE_COLUMNS, job.columns);
+                 column++)
+                mr_copy_usually(job.to + (row * job.columns + column) * job.size,
+                                from + column * job.rows * job.size, job.size, 2);
+        }
     }
 }
 
-mr_status mr_weight_transpose(mr_weight *out, const mr_weight *whole, int32_t first, int32_t step,
-                              const mr_load_context *context, mr_error *err)
+/* Leaves alone a tensor that is no matrix, such as a bias or a lone scale. */
+static mr_status transpose(mr_tensor *tensor, bool interleaved, const mr_load_context *context,
+                           mr_error *err)
 {
-    *out = (mr_weight){.name = whole->name,
-                       .rows = whole->columns / step,
-                       .columns = whole->rows,
-                       .code = whole->code,
-                       .elements = mr_span_part(whole->elements, 0, whole->elements.size / step)};
+    if (tensor->rank != 2 || !tensor->bytes.size) return MR_OK;
+    transposition job = {tensor->shape[1], tensor->shape[0],
+                         tensor->bytes.size / mr_tensor_count(tensor),
+                         .step = interleaved && tensor->shape[1] % 2 == 0 ? 2 : 1};
+    tensor->shape[0] = (int64_t)job.rows, tensor->shape[1] = (int64_t)job.columns;
     if (context->sizes_only) return MR_OK;
-    transposition job = {whole, first, step, out->rows,
-                         .to = mr_arena_alloc(context->arena, out->elements.size, 1)};
+    job.to = mr_arena_alloc(context->arena, tensor->bytes.size, 1);
     if (!job.to) return mr_fail_memory(err);
-    MR_TRY(mr_load_view(&job.elements, context, whole->elements, err));
+    MR_TRY(mr_load_view(&job.from, context, tensor->bytes, err));
     mr_pool_run(context->pool, MR_DIVIDE_UP(job.rows, BAND), transpose_band, &job);
-    out->elements = (mr_span){.data = job.to, .size = out->elements.size};
+    tensor->bytes = (mr_span){.data = job.to, .size = tensor->bytes.size};
     return MR_OK;
 }
 
@@ -172,7 +177,8 @@ static mr_tensor member_of(const mr_tensor *stack, int32_t index, int32_t count)
 }
 
 mr_status mr_weight_load_stack(mr_weight *weights, int32_t count, const mr_load_context *context,
-                               const char *module, int32_t rows, int32_t columns, mr_error *err)
+                               const char *module, int32_t rows, int32_t columns,
+                               mr_stack_order order, mr_error *err)
 {
     mr_tensor_table found = mr_tensors_under(context->tensors, module);
     mr_tensor *stacks = mr_arena_alloc(context->arena, 2 * found.count + 1, sizeof *stacks);
@@ -195,11 +201,17 @@ mr_status mr_weight_load_stack(mr_weight *weights, int32_t count, const mr_load_
     mr_load_context one = *context;
     one.tensors = &(mr_tensor_table){members, found.count};
     for (int32_t index = 0; index < count; index++) {
-        for (size_t i = 0; i < found.count; i++) members[i] = member_of(&stacks[i], index, count);
+        for (size_t i = 0; i < found.count; i++) {
+            members[i] = member_of(&stacks[i], index, count);
+            if (order != MR_STACK_OUTPUT_MAJOR)
+                MR_TRY(transpose(&members[i], order == MR_STACK_INPUT_MAJOR_INTERLEAVED, context,
+                                 err));
+        }
         mr_status status =
             mr_weight_load(&weights[index], &one, module, MR_ROLE_LAYER, rows, columns, err);
         if (status == MR_OK) continue;
-        mr_error_prefix(err, "matrix %d of a stack of %d", index, count);
+        mr_error_prefix(err, "%smatrix %d of a stack of %d",
+                        order == MR_STACK_OUTPUT_MAJOR ? "" : "the transpose of ", index, count);
         return status;
     }
     return MR_OK;

@@ -8,11 +8,16 @@
 mr_status mr_weight_split(mr_weight *first, mr_weight *second, const mr_weight *whole,
                           bool interleaved, const mr_load_context *context, mr_error *err);
 
-/* Makes rows of columns `first`, `first + step` and so on of a 16- or 32-bit weight. */
-mr_status mr_weight_transpose(mr_weight *out, const mr_weight *whole, int32_t first, int32_t step,
-                              const mr_load_context *context, mr_error *err);
+/* How the matrices of a stack, and their grids of scales, are stored. */
+typedef enum mr_stack_order {
+    MR_STACK_OUTPUT_MAJOR, /* [outputs][inputs], as a weight is */
+    MR_STACK_INPUT_MAJOR,  /* [inputs][outputs] */
+    /* The same, and the even outputs are to become the upper half of the rows. */
+    MR_STACK_INPUT_MAJOR_INTERLEAVED,
+} mr_stack_order;
 
 /* Reads `count` matrices whose tensors are stacked along a first dimension, in any dialect. These
  * are named like a module's, or like parameters: `module` itself, `module`_scales, ... */
 mr_status mr_weight_load_stack(mr_weight *weights, int32_t count, const mr_load_context *context,
-                               const char *module, int32_t rows, int32_t columns, mr_error *err);
+                               const char *module, int32_t rows, int32_t columns,
+                               mr_stack_order order, mr_error *err);

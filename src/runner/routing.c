@@ -4,19 +4,22 @@
 
 #include "runner/state.h"
 
-/* The busiest expert's tokens over the mean. Uses up the logits; `loads` starts as zeros. */
-static double imbalance(const mr_op *op, float *logits, int32_t *loads, int32_t n_tokens)
+typedef struct arrays {
+    float *logits, *scratch;
+    mr_expert_choice *choices;
+    int32_t *loads; /* starts as zeros */
+} arrays;
+
+/* The busiest expert's tokens over the mean. */
+static double imbalance(const mr_op *op, const arrays *a, int32_t n_tokens)
 {
     const mr_moe_op *moe = &op->moe;
     int32_t most = 0;
-    for (int32_t token = 0; token < n_tokens; token++, logits += op->src[1].width) {
+    for (size_t token = 0; token < (size_t)n_tokens; token++) {
+        mr_route_token(a->choices, a->scratch, a->logits + token * op->src[1].width, moe);
         for (int32_t k = 0; k < moe->top_k; k++) {
-            int32_t best = 0;
-            for (int32_t e = 1; e < moe->n_routed; e++)
-                if (logits[e] > logits[best]) best = e;
-            logits[best] = -INFINITY;
-            loads[best]++;
-            most = MR_MAX(most, loads[best]);
+            int32_t load = ++a->loads[a->choices[k].expert];
+            most = MR_MAX(most, load);
         }
     }
     return (double)most * moe->n_routed / ((double)n_tokens * moe->top_k);
@@ -26,15 +29,18 @@ static mr_status measure(double *busiest, mr_runner *runner, const mr_op *op, mr
 {
     int32_t n_tokens = runner->packer.step->n_tokens;
     size_t size = (size_t)n_tokens * op->src[1].width * sizeof(float);
-    float *logits = mr_alloc(size, 1);
-    int32_t *loads = mr_alloc(op->moe.n_routed, sizeof *loads);
-    mr_status status = logits && loads ? MR_OK : mr_fail_memory(err);
+    const arrays a = {mr_alloc(size, 1), mr_alloc(op->moe.n_routed, 2 * sizeof *a.scratch),
+                      mr_alloc(mr_experts_per_token(&op->moe), sizeof *a.choices),
+                      mr_alloc(op->moe.n_routed, sizeof *a.loads)};
+    mr_status status = a.logits && a.scratch && a.choices && a.loads ? MR_OK : mr_fail_memory(err);
     const void *on_device = runner->values[op->src[1].value];
     if (status == MR_OK)
-        status = runner->backend->copy_out(runner->device, logits, on_device, size, err);
-    if (status == MR_OK) *busiest = fmax(*busiest, imbalance(op, logits, loads, n_tokens));
-    mr_free(logits);
-    mr_free(loads);
+        status = runner->backend->copy_out(runner->device, a.logits, on_device, size, err);
+    if (status == MR_OK) *busiest = fmax(*busiest, imbalance(op, &a, n_tokens));
+    mr_free(a.logits);
+    mr_free(a.scratch);
+    mr_free(a.choices);
+    mr_free(a.loads);
     return status;
 }
 

@@ -155,6 +155,8 @@ static void compute_tile(void *context, size_t index, int worker)
         } else if (linear->epilogue == MR_EPILOGUE_GLU) {
             for (int32_t r = 0; r < at.n_rows; r++)
                 y[r] = mr_apply_glu(linear->glu, y[r], scratch->up[t][r]);
+        } else if (linear->epilogue == MR_EPILOGUE_RELU2) {
+            for (int32_t r = 0; r < at.n_rows; r++) y[r] = y[r] < 0 ? 0 : y[r] * y[r];
         } else if (linear->epilogue == MR_EPILOGUE_ADD) {
             float before[TILE_ROWS];
             mr_read_values(before, job->operands->dst, &job->op->dst, token, at.first_row,

@@ -8,21 +8,17 @@ enum { CHUNK_TOKENS = 512 }; /* taken at a time, which bounds the results that a
 
 enum { ABSENT = -1 }; /* an expert that another rank holds */
 
-typedef struct choice {
-    int32_t expert; /* among those that the operator holds, or ABSENT */
-    float weight;
-    int32_t row; /* of its result */
-} choice;
-
 typedef struct moe_job {
     mr_cpu *cpu;
     const mr_op *op;
     const mr_operands *operands;
     int32_t first_token, n_tokens; /* the chunk */
-    int32_t n_experts, n_choices;  /* both count the shared expert */
-    choice *choices;               /* [n_tokens][n_choices] */
-    float *x, *hidden;             /* a row for each of one expert's tokens */
-    float *results;                /* [n_tokens * n_choices][output.width], expert by expert */
+    int32_t n_experts, n_choices;  /* both count the shared experts */
+    /* [n_tokens][n_choices]. Their experts are among those that the operator holds, or ABSENT. */
+    mr_expert_choice *choices;
+    int32_t *rows;               /* of each choice's result */
+    float *x, *hidden, *weights; /* a row, or a weight, for each of one expert's tokens */
+    float *results;              /* [n_tokens * n_choices][output.width], expert by expert */
 } moe_job;
 
 /* ---- The linear operators -------------------------------------------------------------------- */
@@ -30,10 +26,11 @@ typedef struct moe_job {
 static void run_linear(const moe_job *job, float *y, mr_linear_op linear, const void *x,
                        int32_t n_tokens)
 {
+    int32_t n_halves = linear.epilogue == MR_EPILOGUE_STORE ? linear.n_parts : 1;
     mr_op op = {.kind = MR_OP_LINEAR,
                 .activation_type = job->op->activation_type,
                 .src = {{.width = linear.parts[0]->columns, .type = MR_F32}},
-                .dst = {.width = linear.parts[0]->rows, .type = MR_F32},
+                .dst = {.width = n_halves * linear.parts[0]->rows, .type = MR_F32},
                 .linear = linear};
     mr_cpu_linear_operator.run(job->cpu, &op, &(mr_operands){.src = {x}, .dst = y},
                                &(mr_batch){.n_tokens = n_tokens});
@@ -47,76 +44,68 @@ static mr_weight expert_weight(mr_cpu *cpu, const mr_weight *held, int32_t exper
     return weight;
 }
 
+/* Turns rows of job->hidden, which hold the products of an expert's matrices side by side, into
+ * rows of h for the weighted input. */
+static void activate_weighted(const moe_job *job, int32_t n_tokens)
+{
+    const mr_moe_op *op = &job->op->moe;
+    size_t inner = op->ups->rows, pitch = op->gates ? 2 * inner : inner;
+    for (size_t t = 0; t < (size_t)n_tokens; t++) {
+        const float *products = job->hidden + t * pitch;
+        for (size_t i = 0; i < inner; i++) {
+            float y = job->weights[t] * products[i];
+            job->hidden[t * inner + i] =
+                op->gates ? mr_apply_glu(op->glu, y, job->weights[t] * products[inner + i])
+                : y < 0   ? 0
+                          : y * y;
+        }
+    }
+}
+
 /* Takes the first n_tokens rows of job->x through an expert. */
 static void run_expert(const moe_job *job, float *y, int32_t expert, int32_t n_tokens)
 {
     const mr_moe_op *op = &job->op->moe;
-    mr_weight gate = expert_weight(job->cpu, op->gates, expert, &op->input);
-    mr_weight up = expert_weight(job->cpu, op->ups, expert, &op->input);
+    mr_weight gate, up = expert_weight(job->cpu, op->ups, expert, &op->input);
     mr_weight down = expert_weight(job->cpu, op->downs, expert, &op->hidden_input);
-    mr_linear_op first = {.parts = {&gate, &up},
-                          .n_parts = 2,
-                          .norm = op->norm,
-                          .quantize_input = true,
-                          .epilogue = MR_EPILOGUE_GLU,
-                          .glu = op->glu};
+    mr_linear_op first = {.norm = op->norm, .quantize_input = true, .glu = op->glu};
     mr_linear_op second = {.parts = {&down}, .n_parts = 1, .quantize_input = true};
-    if (op->gate_up_bias) first.bias = op->gate_up_bias + (size_t)expert * 2 * gate.rows;
+    if (op->gates) {
+        gate = expert_weight(job->cpu, op->gates, expert, &op->input);
+        first.parts[first.n_parts++] = &gate;
+    }
+    first.parts[first.n_parts++] = &up;
+    if (!op->routing.scales_input) first.epilogue = op->gates ? MR_EPILOGUE_GLU : MR_EPILOGUE_RELU2;
+    if (op->gate_up_bias) first.bias = op->gate_up_bias + (size_t)expert * 2 * up.rows;
     if (op->down_bias) second.bias = op->down_bias + (size_t)expert * down.rows;
 
     run_linear(job, job->hidden, first, job->x, n_tokens);
+    if (op->routing.scales_input) activate_weighted(job, n_tokens);
     run_linear(job, y, second, job->hidden, n_tokens);
 }
 
 static void gather(const moe_job *job, int32_t row, int32_t token)
 {
-    size_t width = job->op->moe.gates->columns;
+    size_t width = job->op->moe.ups->columns;
     mr_read_values(job->x + row * width, job->operands->src[0], &job->op->src[0],
                    job->first_token + token, 0, width);
 }
 
 /* ---- Routing --------------------------------------------------------------------------------- */
 
-static int32_t best_remaining(const float *scores, int32_t n_routed, const choice *taken,
-                              int32_t n_taken)
-{
-    int32_t best = -1;
-    for (int32_t e = 0; e < n_routed; e++) {
-        bool better = best < 0 || scores[e] > scores[best];
-        for (int32_t k = 0; better && k < n_taken; k++) better = taken[k].expert != e;
-        if (better) best = e;
-    }
-    return best;
-}
-
-static void choose_routed(choice *choices, const float *scores, const mr_moe_op *op)
-{
-    for (int32_t k = 0; k < op->top_k; k++)
-        choices[k].expert = best_remaining(scores, op->n_routed, choices, k);
-
-    float largest = scores[choices[0].expert], total = 0;
-    for (int32_t i = 0; i < (op->renormalize ? op->top_k : op->n_routed); i++)
-        total += expf(scores[op->renormalize ? choices[i].expert : i] - largest);
-    for (int32_t k = 0; k < op->top_k; k++) {
-        int32_t e = choices[k].expert;
-        choices[k].weight = expf(scores[e] - largest) / total * (op->factors ? op->factors[e] : 1);
-        bool held = e >= op->n_before && e < op->n_routed - op->n_after;
-        choices[k].expert = held ? e - op->n_before : ABSENT;
-    }
-}
-
 static void choose(void *context, size_t token, int worker)
 {
-    (void)worker;
     const moe_job *job = context;
     const mr_moe_op *op = &job->op->moe;
-    const float *scores = job->operands->src[1];
-    scores += (job->first_token + token) * job->op->src[1].width;
-    choice *choices = job->choices + token * job->n_choices;
-    if (op->n_routed) choose_routed(choices, scores, op);
-    if (op->shared)
-        choices[op->top_k] =
-            (choice){.expert = job->n_experts - 1, .weight = mr_sigmoid(scores[op->n_routed])};
+    const float *logits = job->operands->src[1];
+    mr_expert_choice *choices = job->choices + token * job->n_choices;
+    mr_route_token(choices, mr_cpu_worker_scratch(job->cpu, worker),
+                   logits + (job->first_token + token) * job->op->src[1].width, op);
+    for (int32_t k = 0; k < job->n_choices; k++) {
+        int32_t e = choices[k].expert - op->n_before - (k < op->top_k ? 0 : op->n_after);
+        bool held = k >= op->top_k || (e >= 0 && e < job->n_experts - op->shared);
+        choices[k].expert = held ? e : ABSENT;
+    }
 }
 
 /* ---- Results --------------------------------------------------------------------------------- */
@@ -127,7 +116,8 @@ static void run_experts(const moe_job *job)
         int32_t n_rows = 0;
         for (int32_t i = 0; i < job->n_tokens * job->n_choices; i++) {
             if (job->choices[i].expert != expert) continue;
-            job->choices[i].row = first_row + n_rows;
+            job->rows[i] = first_row + n_rows;
+            job->weights[n_rows] = job->choices[i].weight;
             gather(job, n_rows++, i / job->n_choices);
         }
         float *y = job->results + (size_t)first_row * job->op->dst.width;
@@ -143,11 +133,11 @@ static void add_up(void *context, size_t token, int worker)
     size_t width = output->width, row = job->first_token + token;
     float *sum = mr_cpu_worker_scratch(job->cpu, worker), *before = sum + width;
     memset(sum, 0, width * sizeof *sum);
-    for (int32_t k = 0; k < job->n_choices; k++) {
-        const choice *chosen = &job->choices[token * job->n_choices + k];
-        if (chosen->expert == ABSENT) continue;
-        const float *result = job->results + chosen->row * width;
-        for (size_t c = 0; c < width; c++) sum[c] += chosen->weight * result[c];
+    for (size_t i = token * job->n_choices; i < (token + 1) * job->n_choices; i++) {
+        if (job->choices[i].expert == ABSENT) continue;
+        const float *result = job->results + job->rows[i] * width;
+        float weight = job->op->moe.routing.scales_input ? 1 : job->choices[i].weight;
+        for (size_t c = 0; c < width; c++) sum[c] += weight * result[c];
     }
     if (job->op->moe.epilogue == MR_EPILOGUE_ADD) {
         mr_read_values(before, job->operands->dst, output, row, 0, width);
@@ -162,12 +152,12 @@ static void add_up(void *context, size_t token, int worker)
 static mr_cpu_scratch_size linear_scratch(const mr_op *op, int32_t n_tokens)
 {
     const mr_moe_op *experts = &op->moe;
-    return mr_cpu_gemm_scratch(n_tokens, MR_MAX(experts->gates->columns, experts->gates->rows), 2);
+    return mr_cpu_gemm_scratch(n_tokens, MR_MAX(experts->ups->columns, experts->ups->rows), 2);
 }
 
 /* Where the arrays of moe_job start in the shared scratch, in floats. */
 typedef struct scratch_plan {
-    size_t results, x, hidden, choices, end;
+    size_t results, x, hidden, weights, choices, rows, end;
 } scratch_plan;
 
 static scratch_plan plan_scratch(const mr_op *op, int32_t n_tokens)
@@ -176,9 +166,11 @@ static scratch_plan plan_scratch(const mr_op *op, int32_t n_tokens)
     size_t n = n_tokens, n_choices = n * mr_experts_per_token(experts);
     scratch_plan plan = {.results = linear_scratch(op, n_tokens).shared};
     plan.x = plan.results + n_choices * op->dst.width;
-    plan.hidden = plan.x + n * experts->gates->columns;
-    plan.choices = plan.hidden + n * experts->gates->rows;
-    plan.end = plan.choices + n_choices * sizeof(choice) / sizeof(float);
+    plan.hidden = plan.x + n * experts->ups->columns;
+    plan.weights = plan.hidden + n * experts->ups->rows * (experts->routing.scales_input ? 2 : 1);
+    plan.choices = plan.weights + n;
+    plan.rows = plan.choices + n_choices * sizeof(mr_expert_choice) / sizeof(float);
+    plan.end = plan.rows + n_choices;
     return plan;
 }
 
@@ -186,8 +178,9 @@ static mr_cpu_scratch_size scratch_size(const mr_op *op, const mr_limits *limits
 {
     int32_t n_tokens = MR_MIN(limits->tokens, CHUNK_TOKENS);
     size_t for_gemms = linear_scratch(op, n_tokens).per_worker;
+    size_t for_token = 2 * (size_t)MR_MAX(op->dst.width, op->moe.n_routed);
     return (mr_cpu_scratch_size){.shared = plan_scratch(op, n_tokens).end,
-                                 .per_worker = MR_MAX(for_gemms, 2 * (size_t)op->dst.width)};
+                                 .per_worker = MR_MAX(for_gemms, for_token)};
 }
 
 static void run_moe(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
@@ -199,9 +192,11 @@ static void run_moe(mr_cpu *cpu, const mr_op *op, const mr_operands *operands,
                    .operands = operands,
                    .n_experts = mr_count_experts(&op->moe),
                    .n_choices = mr_experts_per_token(&op->moe),
-                   .choices = (choice *)(cpu->scratch + plan.choices),
+                   .choices = (mr_expert_choice *)(cpu->scratch + plan.choices),
+                   .rows = (int32_t *)(cpu->scratch + plan.rows),
                    .x = cpu->scratch + plan.x,
                    .hidden = cpu->scratch + plan.hidden,
+                   .weights = cpu->scratch + plan.weights,
                    .results = cpu->scratch + plan.results};
     for (; job.first_token < batch->n_tokens; job.first_token += CHUNK_TOKENS) {
         job.n_tokens = MR_MIN(batch->n_tokens - job.first_token, CHUNK_TOKENS);

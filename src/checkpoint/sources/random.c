@@ -8,7 +8,7 @@
 #include <math.h>
 
 #include "base/json.h"
-#include "checkpoint/source.h"
+#include "checkpoint/experts.h"
 #include "checkpoint/sources/router_skew.h"
 
 /* With no file to bear them out, a few digits in a config could ask for any amount of memory. */
@@ -83,10 +83,12 @@ static mr_status make_vector(float *out, mr_float_type *type, mr_source *source,
         return mr_fail(source->err, MR_ERR_UNSUPPORTED,
                        "config.json calls for more than the limit of %d values in norms and biases",
                        MAX_VECTOR_VALUES);
+    /* A choice bias evens out a trained router's loads. A random router's are even without. */
+    float spread = mr_ends_with(request->name.text, MR_CHOICE_BIAS) ? 0 : 0.5F;
     uint64_t seed = mr_hash(0, request->name.text, strlen(request->name.text));
     for (size_t i = 0; i < count && !source->context.sizes_only; i++) {
         float unit = (float)(mr_mix(seed + i) >> 40) * 0x1p-24F;
-        out[i] = value_for(request->role, (unit - 0.5F) / 2, source);
+        out[i] = value_for(request->role, (unit - 0.5F) * spread, source);
     }
     return MR_OK;
 }

@@ -20,12 +20,12 @@ static bool has(const stacks *s, mr_name module, const char *suffix, bool skip)
 }
 
 static mr_status read_stack(const stacks *s, mr_expert_part part, mr_name module, int32_t rows,
-                            int32_t columns)
+                            int32_t columns, mr_stack_order order)
 {
     has(s, module, ".weight", true);
     mr_name stored = stored_name(s, module);
     return mr_weight_load_stack(s->experts->parts[part], s->experts->count, &s->source->context,
-                                stored.text, rows, columns, s->source->err);
+                                stored.text, rows, columns, order, s->source->err);
 }
 
 /* The tensor holds the biases of `n_parts` parts from `part` on, interleaved. */
@@ -35,61 +35,67 @@ static mr_status read_biases(const stacks *s, mr_name module, const char *suffix
     const mr_experts *experts = s->experts;
     if (!experts->biased) return MR_OK;
     float *stored;
-    int32_t width = s->source->width, rows = n_parts * (part == MR_DOWN ? width : experts->inner);
+    int32_t rows = n_parts * (part == MR_DOWN ? experts->width : experts->inner);
     mr_vector_request request = {mr_make_name("%s%s%s", experts->layer.text, module.text, suffix),
                                  MR_VECTOR_BIAS, experts->count, rows};
     MR_TRY(mr_source_new_vector(&stored, s->source, &request));
     for (int32_t e = 0; e < experts->count; e++)
         for (int32_t row = 0; row < rows; row++)
-            mr_expert_bias(experts, part + row % n_parts, e, width)[row / n_parts] = *stored++;
+            mr_expert_bias(experts, part + row % n_parts, e)[row / n_parts] = *stored++;
     return MR_OK;
+}
+
+/* gpt-oss's 16-bit release, Llama 4 and the published Qwen3-VL store each matrix as
+ * [inputs][outputs], while transformers saves Qwen3-VL the other way. A square matrix is read as
+ * transformers reads it: input-major only for the families that it holds so. */
+static bool is_input_major(const stacks *s, mr_name module, int32_t rows, int32_t columns)
+{
+    const mr_tensor_table *tensors = s->source->context.tensors;
+    mr_name stored = stored_name(s, module);
+    const mr_tensor *stack = mr_tensor_find(tensors, stored.text);
+    if (s->experts->names->interleaved) return stack != NULL;
+    if (!stack) stack = mr_tensor_find(tensors, mr_make_name("%s.weight", stored.text).text);
+    return stack && stack->rank == 3 && stack->shape[1] == columns && stack->shape[2] == rows &&
+           (rows != columns || strstr(s->source->family, "llama4"));
 }
 
 static mr_status read_fused(const stacks *s, mr_name gate_up, mr_name down)
 {
-    mr_weight *const *parts = s->experts->parts;
-    int32_t width = s->source->width, inner = s->experts->inner;
-    MR_TRY(read_stack(s, MR_GATE, gate_up, 2 * inner, width));
-    for (int32_t e = 0; e < s->experts->count; e++) {
-        mr_weight whole = parts[MR_GATE][e];
-        MR_TRY(mr_weight_split(&parts[MR_GATE][e], &parts[MR_UP][e], &whole,
-                               s->experts->names->interleaved, &s->source->context,
-                               s->source->err));
-    }
-    return read_stack(s, MR_DOWN, down, width, inner);
-}
-
-/* gpt-oss's 16-bit release stores each matrix as [inputs][outputs]. */
-static mr_status read_transposed(const stacks *s, mr_name gate_up, mr_name down)
-{
-    const mr_load_context *context = &s->source->context;
-    mr_error *err = s->source->err;
-    mr_weight *gates = s->experts->parts[MR_GATE], *downs = s->experts->parts[MR_DOWN];
-    int32_t width = s->source->width, inner = s->experts->inner;
-    MR_TRY(read_stack(s, MR_GATE, gate_up, width, 2 * inner));
-    MR_TRY(read_stack(s, MR_DOWN, down, inner, width));
-    if (mr_code_is_quantized(gates->code) || mr_code_is_quantized(downs->code))
-        return mr_fail(err, MR_ERR_UNSUPPORTED,
+    const mr_experts *experts = s->experts;
+    mr_weight *gates = experts->parts[MR_GATE], *downs = experts->parts[MR_DOWN];
+    int32_t width = experts->width, inner = experts->inner;
+    bool interleaved = experts->names->interleaved;
+    mr_stack_order order = !is_input_major(s, gate_up, 2 * inner, width) ? MR_STACK_OUTPUT_MAJOR
+                           : interleaved ? MR_STACK_INPUT_MAJOR_INTERLEAVED
+                                         : MR_STACK_INPUT_MAJOR;
+    MR_TRY(read_stack(s, MR_GATE, gate_up, 2 * inner, width, order));
+    MR_TRY(read_stack(s, MR_DOWN, down, width, inner,
+                      is_input_major(s, down, width, inner) ? MR_STACK_INPUT_MAJOR
+                                                            : MR_STACK_OUTPUT_MAJOR));
+    const mr_weight *quantized = mr_code_is_quantized(gates->code) ? gates : downs;
+    if (order == MR_STACK_INPUT_MAJOR_INTERLEAVED && mr_code_is_quantized(quantized->code))
+        return mr_fail(s->source->err, MR_ERR_UNSUPPORTED,
                        "%s is quantised and stored input by input, which is not supported; use the "
                        "MXFP4 or the 16-bit release",
-                       (mr_code_is_quantized(gates->code) ? gates : downs)->name);
-    for (int32_t e = 0; e < s->experts->count; e++) {
-        mr_weight fused = gates[e], last = downs[e];
-        MR_TRY(mr_weight_transpose(&gates[e], &fused, 0, 2, context, err));
-        MR_TRY(mr_weight_transpose(&s->experts->parts[MR_UP][e], &fused, 1, 2, context, err));
-        MR_TRY(mr_weight_transpose(&downs[e], &last, 0, 1, context, err));
+                       quantized->name);
+    for (int32_t e = 0; e < experts->count; e++) {
+        mr_weight whole = gates[e];
+        MR_TRY(mr_weight_split(&gates[e], &experts->parts[MR_UP][e], &whole,
+                               interleaved && order == MR_STACK_OUTPUT_MAJOR, &s->source->context,
+                               s->source->err));
     }
-    return MR_OK;
+    MR_TRY(read_biases(s, gate_up, "_bias", MR_GATE, 2));
+    return read_biases(s, down, "_bias", MR_DOWN, 1);
 }
 
-static mr_status read_three_stacks(const stacks *s)
+static mr_status read_stack_for_each_part(const stacks *s, const char *parent)
 {
     static const char *const PARTS[] = {"gate_proj", "up_proj", "down_proj"};
-    for (int part = 0; part < MR_EXPERT_PARTS; part++) {
-        mr_name module = mr_make_name("%s.%s", s->experts->names->mlx_experts, PARTS[part]);
+    for (int part = s->experts->first_part; part < MR_EXPERT_PARTS; part++) {
+        mr_name module = mr_make_name("%s.%s", parent, PARTS[part]);
         mr_matrix_request shape =
-            mr_expert_request(module, part, s->experts->inner, s->source->width);
-        MR_TRY(read_stack(s, part, module, shape.rows, shape.columns));
+            mr_expert_request(module, part, s->experts->inner, s->experts->width);
+        MR_TRY(read_stack(s, part, module, shape.rows, shape.columns, MR_STACK_OUTPUT_MAJOR));
         MR_TRY(read_biases(s, module, ".bias", part, 1));
     }
     return MR_OK;
@@ -100,14 +106,13 @@ mr_status mr_read_expert_stacks(bool *found, mr_source *source, mr_experts *expe
     const stacks s = {source, experts};
     const mr_expert_names *names = experts->names;
     mr_name gate_up = mr_make_name("%s.gate_up_proj", names->experts);
-    mr_name down = mr_make_name("%s.down_proj", names->experts);
-    bool fused = has(&s, gate_up, "", false);
-    *found = fused || has(&s, mr_make_name("%s.gate_proj", names->mlx_experts), "", false);
-    if (!fused) return *found ? read_three_stacks(&s) : MR_OK;
-
-    mr_name bare = stored_name(&s, gate_up);
-    bool transposed = names->interleaved && mr_tensor_find(source->context.tensors, bare.text);
-    MR_TRY((transposed ? read_transposed : read_fused)(&s, gate_up, down));
-    MR_TRY(read_biases(&s, gate_up, "_bias", MR_GATE, 2));
-    return read_biases(&s, down, "_bias", MR_DOWN, 1);
+    *found = true;
+    if (experts->first_part == MR_GATE && has(&s, gate_up, "", false))
+        return read_fused(&s, gate_up, mr_make_name("%s.down_proj", names->experts));
+    const char *const parents[] = {names->mlx_experts, names->experts};
+    for (size_t i = 0; i < MR_COUNT(parents); i++)
+        if (has(&s, mr_make_name("%s.up_proj", parents[i]), "", false))
+            return read_stack_for_each_part(&s, parents[i]);
+    *found = false;
+    return MR_OK;
 }

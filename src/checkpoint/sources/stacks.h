@@ -1,5 +1,5 @@
-/* Experts that a folder stores as 3-D tensors, [expert][rows][columns]: with gate and up fused, as
- * transformers and gpt-oss do, or as three stacks, as MLX does. */
+/* Experts that a folder stores as 3-D tensors, with a matrix for each expert: with gate and up
+ * fused, as transformers and gpt-oss do, or as a stack for each part, as MLX does. */
 #pragma once
 
 #include "checkpoint/experts.h"

@@ -48,17 +48,17 @@ static mr_status keep_biases(const float **biases, mr_builder *b, mr_interval ro
 
 mr_status mr_keep_expert_share(mr_moe_op *op, mr_builder *b, bool whole_experts)
 {
-    int32_t inner = op->gates->rows, width = op->gates->columns;
+    int32_t inner = op->ups->rows, width = op->ups->columns;
     mr_expert_share share = mr_share_of_experts(b, op->n_routed, inner, whole_experts);
     mr_interval experts = share.routed, hidden = share.hidden, all = {0, width};
     op->n_before = experts.first, op->n_after = op->n_routed - experts.first - experts.count;
-    op->shared &= op->n_after == 0; /* which is stored after the last routed expert */
+    if (op->n_after) op->shared = 0; /* they are stored after the last routed expert */
     experts.count += op->shared;
     if (!whole_experts && b->rank > 0) op->down_bias = NULL;
     op->epilogue = mr_partial_epilogue(b, op->epilogue);
 
     uint64_t before = b->source->bytes;
-    MR_TRY(keep_matrices(&op->gates, b, experts, hidden, all));
+    if (op->gates) MR_TRY(keep_matrices(&op->gates, b, experts, hidden, all));
     MR_TRY(keep_matrices(&op->ups, b, experts, hidden, all));
     MR_TRY(keep_matrices(&op->downs, b, experts, all, hidden));
     uint64_t routed = (b->source->bytes - before) / experts.count * (experts.count - op->shared);

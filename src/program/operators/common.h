@@ -32,7 +32,8 @@ typedef enum mr_glu {
 typedef enum mr_epilogue {
     MR_EPILOGUE_STORE, /* dst = y */
     MR_EPILOGUE_ADD,   /* dst += y, the residual add; dst is f32 */
-    MR_EPILOGUE_GLU,   /* dst = glu(y of the first part, y of the second) */
+    MR_EPILOGUE_GLU,   /* dst = glu(y of the first part, y of the second); not MR_GLU_RELU2 */
+    MR_EPILOGUE_RELU2, /* dst = relu(y)^2 */
 } mr_epilogue;
 
 #define MR_DEFAULT_BLOCK_SIZE 16

@@ -181,7 +181,7 @@ static void define_experts(float *y, const float *input, const mr_linear_op *rou
         for (int other = 0; other < ROUTED; other++)
             rank += p[other] > p[e] || (p[other] == p[e] && other < e);
         chosen[e] = rank < TOP_K;
-        if (chosen[e] || !op->renormalize) total += p[e];
+        if (chosen[e] || !op->routing.renormalize) total += p[e];
     }
     for (int c = 0; c < COLUMNS; c++) y[c] = op->epilogue == MR_EPILOGUE_ADD ? input[c] : 0;
     for (int e = 0; e < ROUTED; e++)
@@ -233,9 +233,11 @@ static void check_experts(bool renormalize, mr_epilogue epilogue)
                 x,
                 .moe = {ROUTED,
                         TOP_K,
+                        1,
                         true,
-                        renormalize,
+                        {.renormalize = renormalize},
                         {norms[1], 0.2f},
+                        NULL,
                         factors,
                         weights[0],
                         weights[1],

@@ -5,6 +5,8 @@
 // clang-format off
 #define GELU .glu = MR_GLU_GELU_TANH
 #define CLAMPED .glu = MR_GLU_CLAMPED
+#define RELU2 .glu = MR_GLU_RELU2
+#define SHARED(count) .shared = (count), .no_shared_gate = true
 
 /* Columns, routed experts, chosen experts, and then the format with an expert's width. */
 static const experts_spec mixtures[] = {
@@ -37,6 +39,20 @@ static const experts_spec mixtures[] = {
      .shared = true, .in_place = true},
     {"experts_gguf_unlike_and_biased", 160, 4, 2, MXFP4(1568), .up_format = Q8_0(1568), CLAMPED,
      .biases = true},
+    {"experts_sigmoid_bias_shared", 256, 64, 4, FORMAT(BF16, 192, .zero = 0), SHARED(1),
+     .routing = {.sigmoid = true, .sum_epsilon = 0.25f}, .choice_bias = true, .factors = true,
+     .in_place = true},
+    {"experts_sigmoid_groups", 256, 256, 8, FP8_BLOCK(128, GROUP_FP8), SHARED(1),
+     .routing = {.sigmoid = true, .n_groups = 8, .top_groups = 4}, .choice_bias = true},
+    {"experts_softmax_groups_across_lanes", 128, 160, 6, FORMAT(BF16, 64, .zero = 0), SHARED(2),
+     .routing = {.n_groups = 8, .top_groups = 3}, .raw_weights = true, .in_place = true},
+    {"experts_relu2_1856_wide", 384, 8, 2, FORMAT(BF16, 1856, .zero = 0), RELU2, SHARED(2),
+     .routing.sigmoid = true, .in_place = true},
+    {"experts_relu2_nvfp4_22_of_512", 128, 512, 22, NVFP4(64), RELU2, .routing.sigmoid = true,
+     .choice_bias = true, .no_norm = true, .stores = true, .in_place = true},
+    {"experts_relu2_e4m3_blocks", 256, 32, 2, FP8_BLOCK(384, GROUP_FP8), RELU2, .in_place = true},
+    {"experts_weighted_inputs", 256, 16, 1, FORMAT(BF16, 192, .zero = 0), SHARED(1),
+     .routing = {.sigmoid = true, .scales_input = true}, .raw_weights = true, .in_place = true},
 };
 
 static const merge_spec merges[] = {

@@ -20,6 +20,8 @@ static const linear_spec gemms[] = {
     {"bf16_gelu_bias", 256, .parts = {BF16(320), BF16(320)}, .norm = true, .bias = true, GELU},
     {"bf16_clamped_gate", 256, .parts = {BF16(200), BF16(200)}, .norm = true, .bias = true,
      .epilogue = MR_EPILOGUE_GLU, .glu = MR_GLU_CLAMPED},
+    {"bf16_relu2_bias", 2112, .parts = {BF16(328)}, .norm = true, .bias = true,
+     .epilogue = MR_EPILOGUE_RELU2},
     {"bf16_capped_logits", 256, .parts = {BF16(1003)}, .norm = true, .logit_rows = true, .cap = 1.5f},
     {"bf16_capped_after_bias", 512, .parts = {BF16(256)}, .bias = true, .cap = 3},
     {"bf16_logits", 576, .parts = {BF16(2000)}, .norm = true, .logit_rows = true},

@@ -6,7 +6,7 @@
 #include "backend/cpu/values.h"
 #include "step.h"
 
-enum { MOST_TOKENS = 300, MOST_EXPERTS = 256, MOST_RANKS = 8 };
+enum { MOST_TOKENS = 300, MOST_EXPERTS = 512, MOST_RANKS = 8 };
 static const int32_t token_counts[] = {1, 2, 3, 4, 8, 17, 64, 150, MOST_TOKENS};
 static const mr_limits limits = {MOST_TOKENS, MAX_RUNS, MOST_TOKENS, MOST_TOKENS};
 
@@ -48,13 +48,14 @@ static mr_op describe_router(trial *t, const mr_op *moe, const experts_spec *spe
     weight_spec router = {.rows = spec->n_routed, .code = spec->f16 ? MR_CODE_F16 : MR_CODE_BF16};
     if (spec->n_routed) linear->parts[linear->n_parts++] = random_weight(t, &router, spec->columns);
     router.rows = 1;
-    if (spec->shared) linear->parts[linear->n_parts++] = random_weight(t, &router, spec->columns);
+    if (moe->moe.shared_gate)
+        linear->parts[linear->n_parts++] = random_weight(t, &router, spec->columns);
     if (spec->biases && spec->n_routed) {
         float *bias = random_floats(t, spec->n_routed + 1, 0, 0.3f);
         bias[spec->n_routed] = 0;
         linear->bias = bias;
     }
-    if (spec->own_router_norm)
+    if (spec->own_router_norm || spec->no_norm)
         linear->norm = (mr_rmsnorm){random_floats(t, spec->columns, 1, 0.3f), 0.03f};
     return op;
 }
@@ -66,14 +67,18 @@ static mr_moe_op describe_experts(trial *t, const experts_spec *spec)
     mr_moe_op op = {.n_routed = spec->n_routed,
                     .top_k = spec->top_k,
                     .shared = spec->shared,
-                    .norm = {random_floats(t, spec->columns, 1, 0.3f), 0.01f},
-                    .renormalize = !spec->raw_weights,
+                    .shared_gate = spec->shared && !spec->no_shared_gate,
+                    .routing = spec->routing,
                     .input = spec->format.input,
                     .hidden_input = spec->format.input,
                     .glu = spec->glu,
                     .epilogue = spec->stores ? MR_EPILOGUE_STORE : MR_EPILOGUE_ADD};
+    op.routing.renormalize = !spec->raw_weights;
+    if (!spec->no_norm) op.norm = (mr_rmsnorm){random_floats(t, spec->columns, 1, 0.3f), 0.01f};
+    if (spec->choice_bias) op.choice_bias = random_floats(t, spec->n_routed, 0, 0.1f);
     if (spec->factors) op.factors = random_floats(t, spec->n_routed, 1, 0.25f);
-    op.gates = random_experts(t, spec->format, (int32_t)count, width, spec->columns);
+    if (spec->glu != MR_GLU_RELU2)
+        op.gates = random_experts(t, spec->format, (int32_t)count, width, spec->columns);
     op.ups = random_experts(t, spec->up_format.rows ? spec->up_format : spec->format,
                             (int32_t)count, width, spec->columns);
     op.downs = random_experts(t, spec->format, (int32_t)count, spec->columns, width);
@@ -84,16 +89,17 @@ static mr_moe_op describe_experts(trial *t, const experts_spec *spec)
     return op;
 }
 
-/* The last rank's experts are followed by the shared one, as they are in the whole. */
+/* The last rank's experts are followed by the shared ones, as they are in the whole. */
 static mr_op describe_rank(const mr_op *whole, int32_t rank, int32_t n_ranks)
 {
     mr_op op = *whole;
     mr_moe_op *moe = &op.moe;
     size_t first = moe->n_before = moe->n_routed * rank / n_ranks;
     moe->n_after = moe->n_routed - moe->n_routed * (rank + 1) / n_ranks;
-    moe->shared &= rank == n_ranks - 1;
-    moe->gates += first, moe->ups += first, moe->downs += first;
-    if (moe->gate_up_bias) moe->gate_up_bias += first * 2 * moe->gates->rows;
+    if (moe->n_after) moe->shared = 0;
+    if (moe->gates) moe->gates += first;
+    moe->ups += first, moe->downs += first;
+    if (moe->gate_up_bias) moe->gate_up_bias += first * 2 * moe->ups->rows;
     if (moe->down_bias) moe->down_bias += first * op.dst.width;
     if (rank > 0) moe->epilogue = MR_EPILOGUE_STORE;
     return op;
@@ -113,7 +119,8 @@ void prepare_experts(trial *t)
         .kind = MR_OP_MOE,
         .name = t->name,
         .activation_type = spec->f16 ? MR_F16 : MR_BF16,
-        .src = {{spec->columns, MR_F32}, {MR_ROUND_UP(spec->n_routed + spec->shared, 8), MR_F32}},
+        .src = {{spec->columns, MR_F32},
+                {MR_ROUND_UP(spec->n_routed + (spec->shared && !spec->no_shared_gate), 8), MR_F32}},
         .dst = {spec->columns, MR_F32, !spec->in_place},
         .moe = describe_experts(t, spec)};
     state->router = describe_router(t, &state->whole.op, spec);
@@ -133,29 +140,41 @@ void prepare_experts(trial *t)
 
 /* ---- Inputs ---------------------------------------------------------------------------------- */
 
-/* Marks the experts that a token chooses. False if the next best comes so near that a back end's
- * rounding might prefer it: that moves a score, whose deviation is 1, by about 0.002. */
+static void mark_chosen(bool *chosen, const float *logits, const mr_moe_op *op)
+{
+    mr_expert_choice choices[MR_MAX_ACTIVE_EXPERTS];
+    float scratch[2 * MOST_EXPERTS];
+    mr_route_token(choices, scratch, logits, op);
+    memset(chosen, 0, op->n_routed * sizeof *chosen);
+    for (int32_t k = 0; k < op->top_k; k++) chosen[choices[k].expert] = true;
+}
+
+/* Marks the experts that a token chooses. False if a back end's rounding might change them: that
+ * moves a logit, whose deviation is 1, by about 0.002. So the choice must stand when the experts
+ * that were not chosen, or those of any one group, gain 0.03 on the rest. */
 static bool routes_clearly(bool *chosen, float *x, const float *input, const experts_state *state)
 {
     const mr_moe_op *op = &state->whole.op.moe;
     const mr_linear_op *router = &state->router.linear;
     size_t columns = state->whole.op.src[0].width;
     mr_apply_norm(memcpy(x, input, columns * sizeof *x), (int32_t)columns, &router->norm);
-    float scores[MOST_EXPERTS], last = INFINITY;
+    float logits[MOST_EXPERTS + 1] = {0}, moved[MOST_EXPERTS + 1] = {0};
     for (int32_t e = 0; e < op->n_routed; e++) {
-        chosen[e] = false;
-        scores[e] = router->bias ? router->bias[e] : 0;
+        logits[e] = router->bias ? router->bias[e] : 0;
         for (size_t c = 0; c < columns; c++)
-            scores[e] += state->router_rows[e * columns + c] * x[c];
+            logits[e] += state->router_rows[e * columns + c] * x[c];
     }
-    for (int32_t k = 0;; k++) {
-        int32_t best = -1;
-        for (int32_t e = 0; e < op->n_routed; e++)
-            if (!chosen[e] && (best < 0 || scores[e] > scores[best])) best = e;
-        if (best < 0) return true;
-        if (k == op->top_k) return last - scores[best] > 0.03f;
-        chosen[best] = true, last = scores[best];
+    mark_chosen(chosen, logits, op);
+    for (int32_t group = -1; group < op->routing.n_groups; group++) {
+        for (int32_t e = 0; e < op->n_routed; e++) {
+            bool gains = group < 0 ? !chosen[e] : e * op->routing.n_groups / op->n_routed == group;
+            moved[e] = logits[e] + (gains ? 0.015f : -0.015f);
+        }
+        bool again[MOST_EXPERTS];
+        mark_chosen(again, moved, op);
+        if (!mr_same_bytes(again, chosen, op->n_routed * sizeof *chosen)) return false;
     }
+    return true;
 }
 
 static void round_as_input(float *x, int32_t count, const mr_op *op, const mr_input_format *format)
@@ -169,18 +188,19 @@ static void round_as_input(float *x, int32_t count, const mr_op *op, const mr_in
 static bool quantizes_clearly(const float *input, int32_t expert, const experts_state *state)
 {
     const mr_moe_op *op = &state->whole.op.moe;
-    int32_t columns = op->gates->columns, width = op->gates->rows;
+    int32_t columns = op->ups->columns, width = op->ups->rows;
     float *x = state->work, *row = x + columns, *low = row + columns, *high = low + width;
     mr_apply_norm(memcpy(x, input, columns * sizeof *x), columns, &op->norm);
     round_as_input(x, columns, &state->whole.op, &op->input);
     for (int32_t i = 0; i < width; i++) {
-        float sums[2];
-        for (int part = 0; part < 2; part++) {
+        float sums[2] = {0};
+        for (int part = !op->gates; part < 2; part++) {
             mr_weight_read_row(row, &(part ? op->ups : op->gates)[expert], i);
             sums[part] = op->gate_up_bias ? op->gate_up_bias[(2 * expert + part) * width + i] : 0;
             for (int32_t c = 0; c < columns; c++) sums[part] += row[c] * x[c];
         }
-        low[i] = high[i] = mr_apply_glu(op->glu, sums[0], sums[1]);
+        low[i] = high[i] =
+            op->gates ? mr_apply_glu(op->glu, sums[0], sums[1]) : sums[1] * fmaxf(sums[1], 0);
     }
     int32_t largest = 0;
     for (int32_t i = 0; i < width; i++) largest = fabsf(low[i]) > fabsf(low[largest]) ? i : largest;
@@ -377,6 +397,9 @@ case_list expert_parallel_cases(void)
          .glu = MR_GLU_CLAMPED, .in_place = true},
         {"ranks_nvfp4_top_8_of_72", 128, 72, 8, NVFP4(64), .n_ranks = 8, .factors = true,
          .stores = true},
+        {"ranks_relu2_groups_two_shared", 128, 24, 3, FORMAT(BF16, 64, .zero = 0), .n_ranks = 3,
+         .glu = MR_GLU_RELU2, .routing = {.sigmoid = true, .n_groups = 4, .top_groups = 2},
+         .choice_bias = true, .shared = 2, .no_shared_gate = true, .in_place = true},
     };
     // clang-format on
     return (case_list){CASES(cases), .prepare = prepare_experts, .check = check_experts};

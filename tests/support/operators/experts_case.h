@@ -8,13 +8,17 @@ typedef struct experts_spec {
     const char *name;
     int32_t columns, n_routed, top_k;
     weight_spec format; /* its rows are an expert's width; its scheme is for both GEMMs */
-    bool shared, biases, factors, raw_weights; /* the last leaves out the renormalising */
+    int32_t shared;
+    bool no_shared_gate, biases, choice_bias, factors;
+    mr_routing routing;
+    bool raw_weights; /* leaves out the renormalising */
+    bool no_norm;     /* of the experts' x, as in a latent space */
     bool own_router_norm;
     bool f16;    /* activations; otherwise bf16 */
     bool stores; /* otherwise it adds */
     bool in_place;
     mr_glu glu;
-    /* If not 0, the experts are also dealt out to this many ranks, the shared one to the last. All
+    /* If not 0, the experts are also dealt out to this many ranks, the shared ones to the last. All
      * ranks but the first store. */
     int32_t n_ranks;
     weight_spec up_format; /* if it has rows; otherwise the ups are like the gates */

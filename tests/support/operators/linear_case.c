@@ -108,10 +108,13 @@ static void *random_input(trial *t, const linear_spec *spec, const mr_op *op, in
 
 /* A rounding's typical error is 0.42 of its largest. The two sides may round the input at different
  * points, and a GPU may round the weights and the sums once each: four independent roundings, which
- * make 0.84. A gate multiplies two such results, and its slope adds to that. */
+ * make 0.84. A gate multiplies two such results, and its slope adds to that. A square
+ * doubles a relative error. */
 static tolerance linear_tolerance(const mr_op *op)
 {
-    double roundings = op->linear.epilogue == MR_EPILOGUE_GLU ? 3 : 1.5;
+    double roundings =
+        op->linear.epilogue == MR_EPILOGUE_GLU || op->linear.epilogue == MR_EPILOGUE_RELU2 ? 3
+                                                                                           : 1.5;
     return (tolerance){op->dst.type, roundings * roundoff(op->activation_type)};
 }
 

@@ -1,6 +1,6 @@
 /* The GEMM epilogue, which all our GEMM kernels share. It takes a row's f32 sum through the row
- * factor and the bias, then a GLU or a soft cap, and stores the result or adds it to the residual
- * stream.
+ * factor and the bias, then an activation or a soft cap, and stores the result or adds it to the
+ * residual stream.
  *
  * Defines  ROWS, COLUMNS; SPLIT_K; EPILOGUE, and OUTPUT_GLU for its activation; ROW_FACTORS,
  *          TOKEN_SCALES, BIAS and CAPPED, each 0 or 1; OUTPUT_TYPE, OUTPUT_PITCH (elements);
@@ -10,7 +10,7 @@
 #include "backend/cuda/gemm/arguments.h"
 #include "backend/cuda/runtime/common.cuh"
 
-enum Epilogue { STORE, ADD, GLU };
+enum Epilogue { STORE, ADD, GLU, RELU2 };
 
 /* With a GLU, output i comes from gate row i and up row OUTPUTS + i. */
 constexpr int OUTPUTS = EPILOGUE == GLU ? ROWS / 2 : ROWS;
@@ -58,6 +58,7 @@ INLINE float apply_epilogue(const mr_gemm_arguments &a, const EpilogueTerms &ter
 {
     float y = terms.apply(0, sum);
     if (EPILOGUE == GLU) return glu<OUTPUT_GLU>(y, terms.apply(1, up));
+    if (EPILOGUE == RELU2) return y < 0 ? 0 : y * y; /* NaN stays */
     return CAPPED ? a.cap * tanhf(y / a.cap) : y;
 }
 

@@ -21,8 +21,8 @@ static bool needs_epilogue_kernel(const mr_gemm_config *config, const mr_gemm_sh
 {
     if (config->kind < MR_GEMM_BLAS) return config->split_k > 1 && !mr_uses_wgmma(config);
     bool scaled = config->kind == MR_GEMM_BLAS || config->kind == MR_GEMM_BLAS_SCALED;
-    return !scaled || shape->bias || shape->capped || shape->epilogue == MR_EPILOGUE_GLU ||
-           !shape->output_aligned;
+    return !scaled || shape->bias || shape->capped || !shape->output_aligned ||
+           (shape->epilogue != MR_EPILOGUE_STORE && shape->epilogue != MR_EPILOGUE_ADD);
 }
 
 /* The type of the sums that the epilogue kernel reads. Unscaled sums could overflow f16. */
@@ -43,8 +43,10 @@ static int32_t rows_per_chunk(const mr_matrix_format *matrix)
 
 static void define_epilogue(mr_buffer *defines, const mr_gemm_shape *shape, int32_t split_k)
 {
-    static const char *const EPILOGUES[] = {
-        [MR_EPILOGUE_STORE] = "STORE", [MR_EPILOGUE_ADD] = "ADD", [MR_EPILOGUE_GLU] = "GLU"};
+    static const char *const EPILOGUES[] = {[MR_EPILOGUE_STORE] = "STORE",
+                                            [MR_EPILOGUE_ADD] = "ADD",
+                                            [MR_EPILOGUE_GLU] = "GLU",
+                                            [MR_EPILOGUE_RELU2] = "RELU2"};
     mr_buffer_printf(defines, "BIAS=%d CAPPED=%d EPILOGUE=%s OUTPUT_GLU=%s ", shape->bias,
                      shape->capped, EPILOGUES[shape->epilogue],
                      mr_glu_define(shape->epilogue == MR_EPILOGUE_GLU, shape->glu));

@@ -6,7 +6,7 @@
 /* Each expert's count has a 32-byte sector to itself, so that atomics on two do not queue. */
 #define MR_COUNT_STRIDE 8
 
-/* One of the experts that a token is routed to, and the weight of its output. */
+/* One of the experts that a token is routed to, and its weight. */
 typedef struct mr_active_expert {
     int expert; /* counted from the first that this rank holds, or -1 if it is absent */
     float weight;
@@ -18,9 +18,10 @@ typedef struct mr_routing_arguments {
     int first_held; /* mr_moe_op's n_before; not a define, so that ranks share their kernels */
     /* Written by moe_route.cu for the kernels after it. An assignment is a token paired with one of
      * its active experts, and is numbered token * N_ACTIVE + k. */
-    unsigned *counters; /* the length of each held expert's list; zero between operators */
-    int *assignments;   /* [experts][tokens]: each expert's list of assignments */
-    float *weights;     /* [assignments]; 0 for an absent expert */
+    unsigned *counters;       /* the length of each held expert's list; zero between operators */
+    int *assignments;         /* [experts][tokens]: each expert's list of assignments */
+    float *weights;           /* [assignments]; 0 for an absent expert */
+    const float *choice_bias; /* as in mr_moe_op */
 } mr_routing_arguments;
 
 typedef struct mr_route_arguments {

@@ -11,6 +11,8 @@
 #include "backend/cuda/gemm/epilogue.cuh"
 #include "backend/cuda/moe/routing.cuh"
 
+#define WEIGHTED_INPUT (SCALES_INPUT && !DOWN_PROJECTION)
+
 constexpr bool DOWN = DOWN_PROJECTION;
 constexpr int LANE_EXPERTS = divide_up(N_EXPERTS, 32);
 

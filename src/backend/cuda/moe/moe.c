@@ -5,10 +5,10 @@
  *     combines their results.
  *
  * Gate and up are one matrix, with a GLU epilogue. If their formats differ they are *apart*: two
- * GEMMs, with the GLU in down's prologue.
+ * GEMMs, with the GLU in down's prologue. Without gates, up alone has a ReLU^2 epilogue.
  *
  * The routing never reaches the host, so both paths can be captured in a CUDA graph. A token's
- * *active* experts are its top-k routed experts and any shared expert. An *assignment* is a token
+ * *active* experts are its top-k routed experts and the shared ones. An *assignment* is a token
  * paired with one of them. With expert parallelism, an expert that another rank holds is *absent*:
  * its assignments keep their rows in the scratch, but join no expert's list. */
 #include "backend/cuda/moe/arguments.h"
@@ -16,9 +16,11 @@
 #include "backend/cuda/tma/tma.h"
 
 /* The GEMV path has a config for each batch bucket of up to GEMV_TOKENS. At 8 tokens the persistent
- * GEMM is faster. MAX_ACTIVE is the size of a warp, since routing.cuh holds one active expert in
- * each lane. */
-enum { GEMV_BUCKETS = 3, GEMV_TOKENS = 1 << (GEMV_BUCKETS - 1), MAX_ACTIVE = 32 };
+ * GEMM is faster. */
+enum { GEMV_BUCKETS = 3, GEMV_TOKENS = 1 << (GEMV_BUCKETS - 1) };
+
+/* routing.cuh holds one group, as one active expert, in each lane of a warp. */
+enum { MAX_GROUPS = 32 };
 
 /* The most tokens in a tile of the grouped GEMM, for small, medium and large batches. */
 enum { N_SIZES = 3 };
@@ -36,7 +38,7 @@ typedef struct mr_gpu_moe {
     struct mr_gpu_moe *next; /* in the device's list of MoE operators */
     mr_moe_op op;
     int32_t n_experts, n_active, logit_pitch, max_tokens;
-    const float *factors;
+    const float *factors, *choice_bias;
     projection gate, up, down; /* unless they are apart, `up` has the gates too */
     mr_kernel *route, *sum;
 } moe;
@@ -170,7 +172,8 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
                                    .n_tokens = batch->n_tokens},
                           .routing = {operands->src[1], self->factors, self->logit_pitch,
                                       self->op.n_before,
-                                      .counters = gpu->scratch[MR_SCRATCH_COUNTERS].memory}};
+                                      .counters = gpu->scratch[MR_SCRATCH_COUNTERS].memory,
+                                      .choice_bias = self->choice_bias}};
     lay_out_routing(&a.routing, self, (uintptr_t)gpu->scratch[MR_SCRATCH_ROUTING].memory);
     bool few =
         batch->n_tokens <= GEMV_TOKENS && self->up.gemv[mr_gemm_bucket(batch->n_tokens)].kernel;
@@ -179,17 +182,17 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
 
 /* ---- Preparing ------------------------------------------------------------------------------- */
 
-/* Uploads all experts as one matrix. An expert's rows are those of its weight in `first`, followed
- * by those of its weight in `second` if that is not NULL. */
+/* Uploads all experts as one matrix. An expert's rows are those of its weight in `first`, if that
+ * is not NULL, followed by those of its weight in `second`. */
 static mr_status upload_experts(mr_gpu_matrix **out, mr_gpu *gpu, const mr_weight *first,
                                 const mr_weight *second, int32_t n_experts, mr_float_type type,
                                 mr_error *err)
 {
-    int32_t each = second ? 2 : 1;
+    int32_t each = first ? 2 : 1;
     const mr_weight **parts = mr_alloc((size_t)each * n_experts, sizeof *parts);
     if (!parts) return mr_fail_memory(err);
     for (int32_t i = 0; i < each * n_experts; i++)
-        parts[i] = &(i % each ? second : first)[i / each];
+        parts[i] = &(i % each < each - 1 ? first : second)[i / each];
     mr_status status = mr_matrix_acquire(out, gpu, parts, each * n_experts, n_experts, type, err);
     mr_free(parts);
     return status;
@@ -198,11 +201,18 @@ static mr_status upload_experts(mr_gpu_matrix **out, mr_gpu *gpu, const mr_weigh
 static mr_buffer routing_defines(const moe *self)
 {
     const mr_moe_op *e = &self->op;
+    const mr_routing *r = &e->routing;
+    uint32_t epsilon;
+    memcpy(&epsilon, &r->sum_epsilon, sizeof epsilon);
     mr_buffer defines = {0};
-    mr_buffer_printf(&defines,
-                     "ROUTED=%d HELD=%d TOP_K=%d SHARED_EXPERT=%d RENORMALIZE=%d ADDS=%d ",
-                     e->n_routed, count_held_routed(self), e->top_k, e->shared, e->renormalize,
-                     e->epilogue == MR_EPILOGUE_ADD);
+    mr_buffer_printf(&defines, "ROUTED=%d HELD=%d TOP_K=%d SHARED_EXPERTS=%d SHARED_GATE=%d ",
+                     e->n_routed, count_held_routed(self), e->top_k, e->shared,
+                     e->shared && e->shared_gate);
+    mr_buffer_printf(
+        &defines, "SIGMOID=%d CHOICE_BIAS=%d RANKS_BY_SCORES=%d GROUPS=%d TOP_GROUPS=%d ",
+        r->sigmoid, e->choice_bias != NULL, mr_ranks_by_scores(e), r->n_groups, r->top_groups);
+    mr_buffer_printf(&defines, "RENORMALIZE=%d SUM_EPSILON=%u SCALES_INPUT=%d ADDS=%d ",
+                     r->renormalize, epsilon, r->scales_input, e->epilogue == MR_EPILOGUE_ADD);
     return defines;
 }
 
@@ -236,7 +246,7 @@ static mr_status prepare_half(projection *p, const moe *self, mr_gpu *gpu, const
     size_t rows = e->gates->rows;
     p->shape = (mr_gemm_shape){.prologue = {.pitch = op->src[0].width, .type = op->src[0].type},
                                .output_pitch = 2 * e->gates->rows};
-    MR_TRY(upload_experts(&p->gemm.matrix, gpu, half ? e->ups : e->gates, NULL, self->n_experts,
+    MR_TRY(upload_experts(&p->gemm.matrix, gpu, NULL, half ? e->ups : e->gates, self->n_experts,
                           op->activation_type, err));
     float *bias = e->gate_up_bias ? mr_alloc(self->n_experts * rows, sizeof *bias) : NULL;
     if (e->gate_up_bias && !bias) return mr_fail_memory(err);
@@ -251,12 +261,12 @@ static mr_status prepare_projections(moe *self, mr_gpu *gpu, const mr_op *op, mr
 {
     const mr_moe_op *e = &op->moe;
     mr_float_type type = op->activation_type;
-    if (mr_weights_agree(e->gates, e->ups, type)) {
+    if (!e->gates || mr_weights_agree(e->gates, e->ups, type)) {
         self->up.shape =
             (mr_gemm_shape){.prologue = {.pitch = op->src[0].width, .type = op->src[0].type},
-                            .epilogue = MR_EPILOGUE_GLU,
+                            .epilogue = e->gates ? MR_EPILOGUE_GLU : MR_EPILOGUE_RELU2,
                             .glu = e->glu,
-                            .output_pitch = e->gates->rows};
+                            .output_pitch = e->ups->rows};
         MR_TRY(upload_experts(&self->up.gemm.matrix, gpu, e->gates, e->ups, self->n_experts, type,
                               err));
         MR_TRY(prepare_projection(&self->up, self, gpu, op, &e->norm, &e->input, e->gate_up_bias,
@@ -269,7 +279,7 @@ static mr_status prepare_projections(moe *self, mr_gpu *gpu, const mr_op *op, mr
         .pitch = self->up.shape.output_pitch, .type = type, .glu = e->glu, .gated = is_apart(self)};
     self->down.shape = (mr_gemm_shape){.prologue = hidden, .output_pitch = e->downs->rows};
     MR_TRY(
-        upload_experts(&self->down.gemm.matrix, gpu, e->downs, NULL, self->n_experts, type, err));
+        upload_experts(&self->down.gemm.matrix, gpu, NULL, e->downs, self->n_experts, type, err));
     return prepare_projection(&self->down, self, gpu, op, &(mr_rmsnorm){0}, &e->hidden_input,
                               e->down_bias, err);
 }
@@ -299,8 +309,9 @@ static bool can_fuse_hidden(const moe *self, const mr_gemm_config *up, mr_row_fo
     const mr_prologue *prologue = &self->down.shape.prologue;
     if (!mr_uses_wgmma(up) || prologue->columns != input.pitch) return false;
     if (prologue->scheme == MR_INPUT_16BIT) return true;
+    int32_t block_outputs = up->block_rows / (self->op.gates ? 2 : 1);
     return input.form == MR_ROW_CODES && prologue->scheme == MR_INPUT_E4M3_GROUP &&
-           (prologue->columns | up->block_rows / 2) % 128 == 0;
+           (prologue->columns | block_outputs) % 128 == 0;
 }
 
 /* Requests one grouped GEMM. `output` and `next` are as for mr_tma_define_output(). */
@@ -415,6 +426,7 @@ static void release(mr_gpu *gpu, mr_prepared *prepared)
     moe *self = (moe *)prepared;
     MR_UNLINK(&gpu->moes, self);
     mr_gpu_release(&gpu->device, (void *)self->factors);
+    mr_gpu_release(&gpu->device, (void *)self->choice_bias);
     mr_gemm_release(gpu, &self->gate.gemm);
     mr_gemm_release(gpu, &self->up.gemm);
     mr_gemm_release(gpu, &self->down.gemm);
@@ -442,18 +454,24 @@ static mr_status check_storage(const mr_weight *weights, const mr_weight *first,
 mr_status mr_gpu_check_moe(const mr_op *op, mr_error *err)
 {
     const mr_moe_op *e = &op->moe;
-    if (mr_experts_per_token(e) > MAX_ACTIVE)
+    if (mr_experts_per_token(e) > MR_MAX_ACTIVE_EXPERTS)
         return mr_fail(err, MR_ERR_UNSUPPORTED,
                        "the model has %d experts for each token, but a GPU takes up to %d; use "
                        "--device cpu",
-                       mr_experts_per_token(e), MAX_ACTIVE);
+                       mr_experts_per_token(e), MR_MAX_ACTIVE_EXPERTS);
+    if (e->routing.n_groups > MAX_GROUPS)
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "the model has %d groups of experts, but a GPU takes up to %d; use "
+                       "--device cpu",
+                       e->routing.n_groups, MAX_GROUPS);
+    MR_TRY(check_storage(e->downs, e->downs, op, err));
+    if (!e->gates) return check_storage(e->ups, e->ups, op, err);
     MR_TRY(check_storage(e->gates, e->gates, op, err));
     /* Gates and ups that are apart read one x, so their rows must be padded alike. */
     mr_matrix_format gate = mr_matrix_format_of(e->gates, op->activation_type),
                      up = mr_matrix_format_of(e->ups, op->activation_type);
     bool may_differ = mr_padded_columns(&gate) == mr_padded_columns(&up);
-    MR_TRY(check_storage(e->ups, may_differ ? e->ups : e->gates, op, err));
-    return check_storage(e->downs, e->downs, op, err);
+    return check_storage(e->ups, may_differ ? e->ups : e->gates, op, err);
 }
 
 mr_status mr_gpu_prepare_moe(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
@@ -474,6 +492,8 @@ mr_status mr_gpu_prepare_moe(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
     *out = &self->base;
 
     MR_TRY(mr_gpu_constant(&self->factors, gpu, e->factors, e->n_routed * sizeof *e->factors, err));
+    MR_TRY(mr_gpu_constant(&self->choice_bias, gpu, e->choice_bias,
+                           e->n_routed * sizeof *e->choice_bias, err));
     MR_TRY(prepare_projections(self, gpu, op, err));
     MR_TRY(prepare_grouped(self, gpu, mr_gpu_is_hopper(gpu), err));
     for (int b = 0; b < GEMV_BUCKETS; b++) MR_TRY(prepare_gemv(self, gpu, b, err));

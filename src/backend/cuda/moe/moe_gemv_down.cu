@@ -71,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, WARPS <= 9 ? 2 : 1)
               count = u64(ROWS) * (blockIdx.x + 1) / BLOCKS - first;
     int begin = K_TILES * part / EXPERT_WARPS, end = K_TILES * (part + 1) / EXPERT_WARPS;
 
-    const mr_active_expert active = route_token(e.routing, token);
+    const mr_active_expert active = Router(e.routing).route(token);
     const int expert = __shfl_sync(ALL_LANES, active.expert, k);
     /* An absent expert's warps take no columns, but still meet the block's barriers. */
     const bool absent = is_absent(expert);
@@ -114,8 +114,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, WARPS <= 9 ? 2 : 1)
     for (int i = 0; i < ROW_TILES; i++) sums[i].flush(shared.sums[warp][i]);
     __syncwarp();
     float &own = shared.sums[warp][lane / 16][0][lane % 16];
-    own =
-        __shfl_sync(ALL_LANES, active.weight, k) * terms.apply(0, TOKEN_SCALES ? own * scale : own);
+    own = output_weight(__shfl_sync(ALL_LANES, active.weight, k)) *
+          terms.apply(0, TOKEN_SCALES ? own * scale : own);
     if (absent) own = 0;
     __syncthreads();
     if (threadIdx.x >= count) return;

@@ -18,18 +18,22 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) moe_gemv_up(const mr
     const bool spare = blockIdx.x >= N_ACTIVE * BLOCKS;
     Gemv block(blockIdx.x % BLOCKS, 0);
     NormWeight norm_weight(e.gemm.prologue);
+    const Router router(e.routing);
     if (FUSED) {
         __threadfence(); /* L1 may still hold a stale x */
         block.load_x(e.gemm, norm_weight, token);
     }
     pdl_wait();
-    int expert = __shfl_sync(ALL_LANES, route_token(e.routing, token).expert, k);
+    const mr_active_expert active = router.route(token);
+    const int expert = __shfl_sync(ALL_LANES, active.expert, k);
+    const float weight = SCALES_INPUT ? __shfl_sync(ALL_LANES, active.weight, k) : 1;
     if (is_absent(expert)) return; /* the whole block, since every warp finds the same expert */
     mr_gemm_arguments a = of_expert(e.gemm, expert);
     block.start(a);
     if (!FUSED) block.load_x(a, norm_weight, token);
     block.multiply(a.matrix, {});
     block.for_each_output(a, [&](int, int output, const EpilogueTerms &terms, float sum, float up) {
+        if (SCALES_INPUT) sum *= weight, up *= weight;
         if (!spare)
             write_output(a, token * N_ACTIVE + k, output, apply_epilogue(a, terms, sum, up));
     });

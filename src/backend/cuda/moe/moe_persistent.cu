@@ -38,6 +38,10 @@ struct GroupedTiles {
     {
         return e.routing.assignments[entry];
     }
+    INLINE float weight(int assignment) const
+    {
+        return e.routing.weights[assignment];
+    }
 };
 
 extern "C" __global__ void __launch_bounds__(BOUND_THREADS, 1)

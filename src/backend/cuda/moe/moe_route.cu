@@ -18,19 +18,20 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) moe_route(const mr_rout
     const mr_routing_arguments &r = a.routing;
     const int token = blockIdx.x, k = threadIdx.x;
     const NormWeight weight(a.rows.prologue);
+    const Router router(r);
     __threadfence(); /* L1 may still hold a stale x */
     const Row row(a.rows.prologue, weight, token, scratch);
     pdl_wait();
     write_row(a.rows, row, token);
     if (k >= 32) return;
 
-    mr_active_expert active = route_token(r, token);
+    mr_active_expert active = router.route(token);
     if (k >= N_ACTIVE) return;
     if (is_absent(active.expert)) {
         r.weights[token * N_ACTIVE + k] = 0;
         return;
     }
-    /* The shared expert has every token, and needs no count. */
+    /* A shared expert has every token, and needs no count. */
     int place = k < TOP_K ? atomicAdd(r.counters + active.expert * MR_COUNT_STRIDE, 1) : token;
     r.weights[token * N_ACTIVE + k] = active.weight;
     r.assignments[active.expert * a.rows.n_tokens + place] = token * N_ACTIVE + k;

@@ -29,7 +29,8 @@ extern "C" __global__ void __launch_bounds__(128) moe_sum(const mr_moe_arguments
             load_vector<ACTIVATION, VECTOR>(result, e.gemm.sums,
                                             (token * N_ACTIVE + k) * COLUMNS + column);
 #pragma unroll
-        for (int i = 0; i < VECTOR; i++) total[i] = fmaf(weight, result[i], total[i]);
+        for (int i = 0; i < VECTOR; i++)
+            total[i] = fmaf(output_weight(weight), result[i], total[i]);
     }
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) total[i] += old[i];

@@ -8,6 +8,17 @@
 #include "backend/cuda/gemm/tiled.cuh"
 #include "backend/cuda/moe/expert_tiles.cuh"
 
+INLINE void weigh_sums(TiledGemm &block, const float *weights, const int *assignments)
+{
+#pragma unroll
+    for (int j = 0; j < TOKENS / 4; j++) {
+        float weight = weights[assignments[block.token_of(j)]];
+#pragma unroll
+        for (auto &tile : block.sums)
+            tile[j / 2][j % 2] *= weight, tile[j / 2][2 + j % 2] *= weight;
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     moe_tiled(const mr_moe_arguments e)
 {
@@ -25,6 +36,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
             assignments[i] = i < tile.count ? e.routing.assignments[tile.first + i] : 0;
         __syncthreads();
         block.multiply(a, tile.count, [&](int i) { return input_row_of(assignments[i]); });
+        if (WEIGHTED_INPUT) weigh_sums(block, e.routing.weights, assignments);
         block.write(a, 0, tile.count, [&](int i) { return assignments[i]; });
         __syncthreads();
     }

@@ -6,12 +6,18 @@
  *          time, and written as vectors.
  * Defines  Those of mainloop.cuh, with TOKENS a multiple of 32. The outputs can be left as the next
  *          GEMM takes them: OUTPUT_SPAN for store_for_wgmma(), or 0 to keep the order; OUTPUT_CODES
- *          to quantise them as MR_INPUT_E4M3_GROUP, with OUTPUT_POWER_OF_TWO. */
+ *          to quantise them as MR_INPUT_E4M3_GROUP, with OUTPUT_POWER_OF_TWO. With
+ *          WEIGHTED_INPUT, a token's sums are multiplied by the tiles' weight(output row). */
 #pragma once
 
 #include "backend/cuda/rows/operand.cuh"
 #include "backend/cuda/tma/mainloop.cuh"
 
+#ifndef WEIGHTED_INPUT
+#define WEIGHTED_INPUT 0
+#endif
+
+constexpr bool SCALES_SUMS = TOKEN_SCALES || WEIGHTED_INPUT;
 constexpr bool TRANSPOSES = OUTPUT_TYPE != F32 && OUTPUT_ALIGNED;
 constexpr int PASS_TOKENS = 32, WARP_OUTPUTS = 16 * TILES / PARTS;
 static_assert(!OUTPUT_CODES || BLOCK_OUTPUTS % 128 == 0, "a block must hold whole scale groups");
@@ -44,16 +50,17 @@ struct TileEpilogue {
         if (threadIdx.x >= tile.count) return;
         row = tiles.output_row(tile.first + threadIdx.x);
         scale = token_scale(a, tiles.input_row(tile.first + threadIdx.x));
+        if constexpr (WEIGHTED_INPUT) scale *= tiles.weight(row);
     }
 
     INLINE void write(EpilogueBuffers &buffers, EpilogueBuffers::Tokens &tokens,
                       const mr_gemm_arguments &a, const Sums &sums) const
     {
         if (threadIdx.x < TOKENS) tokens.rows[threadIdx.x] = row;
-        if (TOKEN_SCALES && threadIdx.x < TOKENS) tokens.scales[threadIdx.x] = scale;
+        if (SCALES_SUMS && threadIdx.x < TOKENS) tokens.scales[threadIdx.x] = scale;
         /* Output i of this lane, for its token c of the 8 from 8j. */
         auto result = [&](int i, int j, int c) {
-            float factor = SUM_SCALE * (TOKEN_SCALES ? tokens.scales[token_of(j, c)] : 1);
+            float factor = SUM_SCALE * (SCALES_SUMS ? tokens.scales[token_of(j, c)] : 1);
             auto sum = [&](int group) { return sums[group % TILES][j][group / TILES * 2 + c]; };
             return apply_epilogue(a, terms[i], sum(PARTS * i) * factor,
                                   sum(PARTS * i + PARTS - 1) * factor);

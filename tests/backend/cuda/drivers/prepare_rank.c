@@ -29,8 +29,8 @@ static mr_status prepare(mr_prepared *prepared[2], mr_device *device, mr_error *
          MR_BF16,
          {{WIDTH, .type = MR_F32}, {ROUTED + 8, .type = MR_F32}},
          {WIDTH, .type = MR_F32},
-         .moe = {ROUTED, TOP_K, .shared = true, .renormalize = true, .norm = {norm, 1e-6f},
-                 .gates = weights[0], .ups = weights[1], .downs = weights[2],
+         .moe = {ROUTED, TOP_K, .shared = 1, .shared_gate = true, .routing.renormalize = true,
+                 .norm = {norm, 1e-6f}, .gates = weights[0], .ups = weights[1], .downs = weights[2],
                  .n_before = ROUTED - HELD}},
     };
     const mr_limits limits = {64, 1, 1, 64};
