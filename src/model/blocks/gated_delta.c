@@ -65,7 +65,7 @@ mr_status mr_block_gated_delta(mr_builder *b, const mr_layer *layer, const mr_br
     op->z_column = mr_delta_channels(op), op->b_column = op->z_column + values.count;
     op->a_column = op->b_column + heads.count;
     op->round_tokens = mr_round_tokens(b);
-    op->cache = mr_place_in_state(b, mr_delta_state_bytes(op));
+    op->cache = mr_place_in_state(b, mr_state_bytes(mr_delta_recurrence(op)));
     MR_TRY(load_vectors(op, b, shape, &in.parts[0], heads));
     return mr_emit_linear(b, &out, mixed, x->output);
 }

@@ -37,11 +37,11 @@ typedef struct player {
 
 void prepare_rollback(trial *t)
 {
-    const delta_shape *shape = &((const rollback_spec *)t->spec)->shape;
+    const recurrent_shape *shape = &((const rollback_spec *)t->spec)->shape;
     rollback *r = t->state = host_array(t, 1, sizeof *r);
-    r->plain = r->speculating = make_delta_op(t, shape);
-    r->plain.delta.round_tokens = 0;
-    r->rows = random_delta_rows(t, shape, &r->plain, (SEQUENCES + 1) * LENGTH);
+    r->speculating = make_recurrent_op(t, shape);
+    r->plain = without_rounds(r->speculating);
+    r->rows = random_recurrent_rows(t, shape, &r->plain, (SEQUENCES + 1) * LENGTH);
 }
 
 static size_t row_bytes(const mr_view *view)
@@ -51,7 +51,7 @@ static size_t row_bytes(const mr_view *view)
 
 static size_t states_bytes(const player *p)
 {
-    return STATES * p->op->delta.cache.page_bytes;
+    return STATES * mr_op_cache(p->op)->page_bytes;
 }
 
 static player make_player(side *s, const mr_op *op)
@@ -157,7 +157,7 @@ static void check_step(mix *m, const char *kind, mr_round round)
     const uint8_t *before = fetch_states(p, 0), *ours = p->output;
     play(p, round);
     const uint8_t *after = fetch_states(p, 1);
-    size_t bytes = row_bytes(&p->op->dst), page = p->op->delta.cache.page_bytes;
+    size_t bytes = row_bytes(&p->op->dst), page = mr_op_cache(p->op)->page_bytes;
     for (int32_t s = 0; s < SEQUENCES; ours += p->parts[s++].count * bytes) {
         const part *run = &p->parts[s];
         char what[200];
@@ -214,7 +214,7 @@ static void check_drafting(mix *m, int32_t n_tokens)
 static void check_round(mix *m)
 {
     enum { PASSES_ALONE, PASSES_FIRST }; /* and otherwise none */
-    int32_t n_tokens = 1 + below(m, m->player.op->delta.round_tokens);
+    int32_t n_tokens = 1 + below(m, recurrence_of(m->player.op).round_tokens);
     int32_t kind = n_tokens > 1 ? below(m, 5) : -1, most = n_tokens - (kind == PASSES_ALONE);
     for (int32_t s = 0; s < SEQUENCES; s++) {
         const int32_t choices[] = {0, 1, most, 1 + below(m, most)};
@@ -252,13 +252,13 @@ static void check_last_states(mix *m, player *plain)
     for (int32_t s = 0; s < SEQUENCES; s++)
         advance(m, s, LENGTH - m->lengths[s], LENGTH - m->lengths[s]);
     check_step(m, "the last prefill", (mr_round){0});
-    const mr_delta_op *ours = &p->op->delta, *theirs = &plain->op->delta;
+    const mr_recurrence ours = recurrence_of(p->op), theirs = recurrence_of(plain->op);
     for (int32_t s = 0; s < SEQUENCES; s++) {
-        const float *state = delta_state_in(fetch_states(p, 0), ours, m->states[s]);
-        const float *expected = delta_state_in(fetch_states(plain, 0), theirs, 1 + s);
-        compare_bytes(p->side, "the last S", delta_matrices_at(p->side->trial, state, ours, LENGTH),
-                      delta_matrices_at(p->side->trial, expected, theirs, LENGTH),
-                      mr_delta_history(ours, 0) * sizeof(float));
+        const float *state = state_in(fetch_states(p, 0), ours, m->states[s]);
+        const float *expected = state_in(fetch_states(plain, 0), theirs, 1 + s);
+        compare_bytes(p->side, "the last S", matrices_at(p->side->trial, state, ours, LENGTH),
+                      matrices_at(p->side->trial, expected, theirs, LENGTH),
+                      mr_state_history(ours, 0) * sizeof(float));
     }
 }
 

@@ -1,14 +1,14 @@
-/* Takes a few sequences through a gated delta rule by a seeded mix of rounds of speculation, a
+/* Takes a few sequences through a recurrent operator by a seeded mix of rounds of speculation, a
  * draft model's passes, decode steps and prefill chunks, in place and copy-on-write. Whatever is
  * rejected on the way, the results must be those of decoding token by token with no room for
  * rounds. */
 #pragma once
 
-#include "delta_case.h"
+#include "recurrence_case.h"
 
 typedef struct rollback_spec {
     const char *name;
-    delta_shape shape;
+    recurrent_shape shape;
     /* Asks for equal bits, on a deterministic device. Otherwise there is no prefill, whose rounding
      * would hide small errors. */
     bool exact;

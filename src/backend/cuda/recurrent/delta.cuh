@@ -1,74 +1,20 @@
-/* What the kernels of the gated delta rule share. mr_delta_op gives the recurrence.
+/* What the kernels of the gated delta rule share. mr_delta_op gives the recurrence. With MAMBA they
+ * compute mr_mamba_op's instead, up to its y: q and k are not normalised, the update is just beta
+ * v, and the output gains D v. They leave that in f32, for mamba_gate.
  *
- * Layout   An input row holds q | k | v from column 0, and the gates z, a and b at their own
- *          columns. A state is f32: each value head's matrix S[KEY_SIZE][VALUE_SIZE], and then the
- *          conv state, a ring of the convolution's last inputs, [RING_ROWS][CHANNELS]; and then
- *          each value head's Log.
- * Defines  ACTIVATION; KEY_HEADS, VALUE_HEADS, KEY_SIZE, VALUE_SIZE; TAPS, the width of the causal
- *          convolution; INPUT_PITCH, the elements in an input row; Z_COLUMN, A_COLUMN, B_COLUMN;
- *          RING_ROWS; ROUND_TOKENS, the most in a round of speculation, or 0; LOG_PERIOD;
- *          LOG_CAPACITY, the entries of a Log, and LOG_FLOATS, the host's count of one. */
+ * Layout   An input row holds the convolution's channels from column 0: q | k | v, or with MAMBA
+ *          v | k | q. The gates z, a and b have their own columns. state.cuh has the state.
+ * Defines  Those of state.cuh; MAMBA; KEY_HEADS; Z_COLUMN, A_COLUMN, B_COLUMN; RESIDENT_BLOCKS, of
+ *          the recurrent form on an SM. With MAMBA, the bits of LEAST_STEP and MOST_STEP. */
 #pragma once
 
-#include "backend/cuda/recurrent/arguments.h"
-#include "backend/cuda/runtime/common.cuh"
+#include "backend/cuda/recurrent/state.cuh"
 
 constexpr int GQA_GROUP = VALUE_HEADS / KEY_HEADS;
-constexpr int K_COLUMN = KEY_HEADS * KEY_SIZE, V_COLUMN = 2 * K_COLUMN;
-constexpr int OUTPUT_PITCH = VALUE_HEADS * VALUE_SIZE, CHANNELS = V_COLUMN + OUTPUT_PITCH;
+constexpr int ALL_KEYS = KEY_HEADS * KEY_SIZE, OUTPUT_PITCH = VALUE_HEADS * VALUE_SIZE;
+constexpr int Q_COLUMN = MAMBA ? OUTPUT_PITCH + ALL_KEYS : 0;
+constexpr int K_COLUMN = MAMBA ? OUTPUT_PITCH : ALL_KEYS, V_COLUMN = MAMBA ? 0 : 2 * ALL_KEYS;
 constexpr float L2NORM_EPSILON = 1e-6f;
-
-/* The state that a sequence continues from; null for a state of zeros. */
-INLINE const float *old_state(const mr_delta_arguments &a, int sequence)
-{
-    int old = a.old_states[sequence];
-    return old ? reinterpret_cast<const float *>(a.states + old * a.state_bytes) : nullptr;
-}
-
-/* One sequence's new tokens in this step: `count` of them, the first at position `start`. */
-struct Run {
-    int first_token, count, start;
-    const float *from; /* the state to continue from; null for a state of zeros */
-    float *to;         /* the state to write, which may be the same */
-
-    INLINE Run(const mr_delta_arguments &a, int sequence, int token, int n_tokens)
-        : first_token(token), count(n_tokens), start(a.positions[token])
-    {
-        from = old_state(a, sequence);
-        to = reinterpret_cast<float *>(a.states + a.new_states[sequence] * a.state_bytes);
-    }
-
-    INLINE Run(const mr_delta_arguments &a, int sequence)
-        : Run(a, sequence, a.first_token[sequence],
-              a.first_token[sequence + 1] - a.first_token[sequence])
-    {
-    }
-
-    /* The most entries that delta_decode leaves in a head's Log. Heads take turns to write S, so
-     * that all steps move about as many bytes. */
-    INLINE u32 log_limit(int head) const
-    {
-        return u32(start + head) % LOG_PERIOD;
-    }
-
-    /* The entries of a head's Log that come before the run. A state of random bytes, as in a
-     * profile, counts as being at the limit. */
-    INLINE u32 count_entries(u32 base, int head) const
-    {
-        return start - base <= LOG_CAPACITY ? start - base : log_limit(head);
-    }
-
-    /* Offsets of a token's row in the input and in the conv state. `token` counts from the start of
-     * the run, and is negative for a token of an earlier step. */
-    INLINE size_t input(int token) const
-    {
-        return size_t(first_token + token) * INPUT_PITCH;
-    }
-    INLINE int conv_state(int token) const /* as the host's mr_delta_history() */
-    {
-        return KEY_SIZE * OUTPUT_PITCH + u32(start + token + RING_ROWS) % RING_ROWS * CHANNELS;
-    }
-};
 
 /* The offset of S[key][column] of a value head in a state. */
 INLINE int matrix_element(int head, int key, int column)
@@ -98,7 +44,7 @@ template <int ENTRIES> struct LogPrefix {
 struct Log : LogPrefix<LOG_CAPACITY> {
     static INLINE size_t offset(int head)
     {
-        return KEY_SIZE * OUTPUT_PITCH + RING_ROWS * CHANNELS + head * LOG_FLOATS;
+        return MATRIX_FLOATS + RING_ROWS * CHANNELS + head * LOG_FLOATS;
     }
     static INLINE const Log &of(const float *state, int head)
     {
@@ -139,6 +85,18 @@ struct Gates {
     INLINE Gates(float a, float b, float decay, float a_bias)
     {
         float x = a + a_bias, softplus = fmaxf(x, 0) + log1pf(fast_exp2(-LOG2_E * fabsf(x)));
+#if MAMBA
+        const float least = __uint_as_float(LEAST_STEP), most = __uint_as_float(MOST_STEP);
+        beta = softplus < least ? least : softplus > most ? most : softplus; /* NaN stays */
+        log_decay = LOG2_E * decay * beta;
+#else
         log_decay = LOG2_E * decay * softplus, beta = __fdividef(1, 1 + fast_exp2(-LOG2_E * b));
+#endif
     }
 };
+
+/* Mamba-2's D. */
+INLINE float skip_of(const mr_delta_arguments &a, int head)
+{
+    return MAMBA ? a.decay[VALUE_HEADS + head] : 0;
+}

@@ -13,7 +13,10 @@
  *   S = exp(G[last]) S + K^T diag(exp(G[last] - G)) N
  *
  * and delta_norm normalises and gates O. Tokens past the end of a run are zeros, and so change
- * nothing. */
+ * nothing.
+ *
+ * With MAMBA this is the SSD algorithm [Dao and Gu, Transformers are SSMs]. N = diag(beta) V needs
+ * no solve, and mamba_scores folds beta into its other factors, so that the scan takes V for N. */
 #pragma once
 
 #include "backend/cuda/recurrent/delta.cuh"
@@ -86,11 +89,35 @@ struct LowerTriangle {
     }
 };
 
-/* ---- From delta_solve to delta_scan ---------------------------------------------------------- */
+/* ---- What delta_scan is given ---------------------------------------------------------------- */
 
 using Keys = u16[CHUNK][KEY_SIZE + 8]; /* padded against bank conflicts */
 using ValueSlice = u16[CHUNK][16];
 
+#if MAMBA
+struct GroupFactors {
+    alignas(16) Keys q, k;
+};
+
+struct HeadFactors {
+    LowerTriangle p;        /* P diag(beta), with the skip connection added to its diagonal */
+    float decay_in[CHUNK];  /* exp G */
+    float decay_out[CHUNK]; /* beta exp(G[last] - G) */
+};
+
+struct ChunkFactors : GroupFactors, HeadFactors {
+};
+
+/* A chunk of all heads, which share their group's q and k. */
+struct Chunk {
+    GroupFactors groups[KEY_HEADS];
+    struct {
+        HeadFactors factors;
+        ValueSlice v[VALUE_SIZE / 16];
+    } heads[VALUE_HEADS];
+};
+constexpr int CHUNK_STRIDE = 1;
+#else
 /* The part of a chunk that every value column needs. q has unit length, without its factor of 1 /
  * sqrt(KEY_SIZE), since smaller values lose bits in f16. */
 struct ChunkFactors {
@@ -100,17 +127,20 @@ struct ChunkFactors {
     float decay_out[CHUNK]; /* exp(G[last] - G): from a token to the chunk's end */
 };
 
+/* A chunk of one head. */
 struct Chunk {
     ChunkFactors factors;
     ValueSlice v[VALUE_SIZE / 16];
 };
+constexpr int CHUNK_STRIDE = VALUE_HEADS;
+#endif
 static_assert(sizeof(Chunk) == CHUNK_BYTES, "the host counts another size");
 
-/* A run's first chunk in the scratch, which is [chunk][head]; blockIdx.z is the sequence, counted
- * from a.first. Each earlier run is allowed one spare chunk for its partial last one, so runs never
- * overlap and need no prefix sum of their chunk counts. */
+/* A run's first chunk in the scratch, where the next is CHUNK_STRIDE on; blockIdx.z is the
+ * sequence, counted from a.first. Each earlier run is allowed one spare chunk for its partial last
+ * one, so runs never overlap and need no prefix sum of their chunk counts. */
 INLINE Chunk *first_chunk(const mr_delta_arguments &a, const Run &run, int head)
 {
     size_t index = (run.first_token - a.first_token[a.first]) / CHUNK + blockIdx.z;
-    return static_cast<Chunk *>(a.chunks) + index * VALUE_HEADS + head;
+    return static_cast<Chunk *>(a.chunks) + index * CHUNK_STRIDE + (MAMBA ? 0 : head);
 }

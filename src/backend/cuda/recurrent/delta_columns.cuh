@@ -12,9 +12,9 @@ constexpr int OWN_CHANNELS = 2 * KEY_SIZE + VALUE_SIZE;
 
 INLINE int input_column(int own, int head)
 {
-    return own >= 2 * KEY_SIZE
-               ? V_COLUMN + head * VALUE_SIZE + own - 2 * KEY_SIZE
-               : own / KEY_SIZE * K_COLUMN + head / GQA_GROUP * KEY_SIZE + own % KEY_SIZE;
+    return own >= 2 * KEY_SIZE ? V_COLUMN + head * VALUE_SIZE + own - 2 * KEY_SIZE
+                               : Q_COLUMN + own / KEY_SIZE * (K_COLUMN - Q_COLUMN) +
+                                     head / GQA_GROUP * KEY_SIZE + own % KEY_SIZE;
 }
 
 /* Of the value heads that share q and k, only the first stores their conv state. */

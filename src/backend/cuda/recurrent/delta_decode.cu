@@ -11,7 +11,7 @@
  *          One pass over those gives S^T k and S^T q. With the update u = beta (v - decay S^T k),
  *          the output is decay S^T q + (k . q) u, so the new S is never needed.
  * Defines  Those of delta.cuh.
- * Check    The CPU back end's delta operator. */
+ * Check    The CPU back end's delta and Mamba operators. */
 #include "backend/cuda/recurrent/delta_columns.cuh"
 
 constexpr int PASSES = divide_up(OWN_CHANNELS, THREADS);
@@ -54,7 +54,7 @@ struct Head {
 /* What a thread needs of a head's token: its channels of q | k | v with their convolution, and the
  * gates. Threads that the last pass does not need repeat the last channel. */
 struct Token {
-    float weights[PASSES][TAPS], x[PASSES][TAPS], decay, bias;
+    float weights[PASSES][TAPS], x[PASSES][TAPS], channel_biases[PASSES], decay, bias, skip;
     u16 inputs[PASSES], z, a, b;
 
     static INLINE int channel(int pass)
@@ -70,7 +70,7 @@ struct Token {
     INLINE void load_past(const mr_delta_arguments &in, const Head &head)
     {
         const Run &run = head.run;
-        decay = in.decay[head.index], bias = in.a_bias[head.index];
+        decay = in.decay[head.index], bias = in.a_bias[head.index], skip = skip_of(in, head.index);
 #pragma unroll
         for (int i = 0; i < PASSES * TAPS; i++) {
             int pass = i / TAPS, tap = i % TAPS, at = column(pass, head.index);
@@ -78,6 +78,7 @@ struct Token {
                 __builtin_assume_aligned(in.convolution, 16))[at * TAPS + tap];
             if (tap < TAPS - 1)
                 x[pass][tap] = run.from ? run.from[run.conv_state(tap + 1 - TAPS) + at] : 0;
+            if (tap == 0) channel_biases[pass] = MAMBA ? in.convolution_bias[at] : 0;
         }
     }
 
@@ -86,7 +87,7 @@ struct Token {
         const u16 *row = in.input + head.run.input(0);
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) inputs[pass] = row[column(pass, head.index)];
-        z = row[Z_COLUMN + head.index * VALUE_SIZE + output];
+        z = MAMBA ? 0 : row[Z_COLUMN + head.index * VALUE_SIZE + output];
         a = row[A_COLUMN + head.index], b = row[B_COLUMN + head.index];
     }
 
@@ -97,7 +98,7 @@ struct Token {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
             if (pass * THREADS + threadIdx.x >= OWN_CHANNELS) break;
-            float sum = 0;
+            float sum = channel_biases[pass];
             x[pass][TAPS - 1] = widen<ACTIVATION>(inputs[pass]);
 #pragma unroll
             for (int tap = 0; tap < TAPS; tap++) sum += weights[pass][tap] * x[pass][tap];
@@ -198,7 +199,7 @@ INLINE void multiply_state(Dots (&sums)[4], Shared &shared, const Matrix &matrix
 #pragma unroll
     for (int c = 0; c < 4; c++)
         sums[c] = {total(sums[c].with_q, logged.with_q * u[c]),
-                   total(sums[c].with_k, logged.with_k * u[c])};
+                   MAMBA ? 0 : total(sums[c].with_k, logged.with_k * u[c])};
 }
 
 /* Starts fetching a head's S, and as much of its log as this kernel can have left. A state of zeros
@@ -271,7 +272,8 @@ INLINE void record(const Head &head, Matrix &matrix, const Replay &replay, float
 }
 
 /* From sm_86 to sm_89, an SM's shared memory holds only one block, which may have all registers. */
-constexpr int BLOCKS_PER_SM = __CUDA_ARCH__ > 800 && __CUDA_ARCH__ < 900 ? 1 : 2;
+constexpr int BLOCKS_PER_SM =
+    __CUDA_ARCH__ > 800 && __CUDA_ARCH__ < 900 && !MAMBA ? 1 : RESIDENT_BLOCKS;
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     delta_decode(const mr_delta_arguments a)
@@ -283,7 +285,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     const int column = Matrix::first_column() + g % 4; /* this thread's output, if g < 4 */
     const Head first(a, blockIdx.x);
     fetch_state(shared, shared.logs[0], first);
-    if (g < 4) shared.norm[column] = a.norm[column];
+    if (!MAMBA && g < 4) shared.norm[column] = a.norm[column];
     Token token;
     token.load_past(a, first);
 
@@ -306,7 +308,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         token.convolve(shared.convolved, head);
         const Gates gates(widen<ACTIVATION>(token.a), widen<ACTIVATION>(token.b), token.decay,
                           token.bias);
-        const float gate = activate<SILU>(widen<ACTIVATION>(token.z));
+        const float gate = activate<SILU>(widen<ACTIVATION>(token.z)), skip = token.skip;
         if (more) token.load_past(a, next), token.load_inputs(a, next, column);
         __syncthreads();
 
@@ -317,10 +319,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         float q_scale = rsqrtf((of_q.with_q + L2NORM_EPSILON) * KEY_SIZE), u[4], y = 0;
 #pragma unroll
         for (int c = 0; c < 4; c++) {
-            u[c] = k_scale * gates.beta * (v[c] - decay * k_scale * sums[c].with_k);
-            if (c == g) y = q_scale * (decay * sums[c].with_q + of_q.with_k * u[c]);
+            u[c] = MAMBA ? gates.beta * v[c]
+                         : k_scale * gates.beta * (v[c] - decay * k_scale * sums[c].with_k);
+            if (c != g) continue;
+            y = decay * sums[c].with_q + of_q.with_k * u[c];
+            y = MAMBA ? y + skip * v[c] : q_scale * y;
         }
         record(head, matrix, replay, decay, k, {u[0], u[1], u[2], u[3]});
+        if (MAMBA) {
+            if (g < 4) store<F32>(a.output, size_t(number) * VALUE_SIZE + column, y);
+            continue;
+        }
 
         y *= rsqrtf(block_reduce<WARPS>(y * y, Sum(), shared.scratch) / VALUE_SIZE + a.epsilon);
         if (g < 4)

@@ -4,7 +4,7 @@
  * Bound    Latency.
  * Block    (a share of the channels, sequence).
  * Defines  Those of delta.cuh; WARPS.
- * Check    The CPU back end's delta operator. */
+ * Check    The CPU back end's delta and Mamba operators. */
 #include "backend/cuda/recurrent/delta.cuh"
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) delta_history(const mr_delta_arguments a)

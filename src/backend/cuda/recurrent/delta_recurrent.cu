@@ -11,7 +11,7 @@
  * Warp     Convolves one token of the tile; takes its 16 columns of S (delta_columns.cuh) through
  *          all of them; and applies the gated RMSNorm to its one token.
  * Defines  Those of delta.cuh.
- * Check    The CPU back end's delta operator. */
+ * Check    The CPU back end's delta and Mamba operators. */
 #include "backend/cuda/recurrent/delta_columns.cuh"
 
 constexpr int TILE = WARPS, PAST = TAPS - 1;
@@ -30,7 +30,10 @@ struct Shared {
     alignas(16) u16 inputs[PAST + TILE][OWN_CHANNELS]; /* the tile's, after those before it */
     Token tokens[TILE];
     alignas(16) float outputs[TILE][VALUE_SIZE];
-    alignas(16) float norm[VALUE_SIZE];
+    union {
+        alignas(16) float norm[VALUE_SIZE];
+        alignas(16) float biases[MAMBA ? OWN_CHANNELS : 1]; /* of the convolution */
+    };
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host asks for too little memory");
 
@@ -128,8 +131,12 @@ INLINE void fetch_weights(Shared &shared, const mr_delta_arguments &a, int head)
             cp_async(&shared.weights[0][0] + at,
                      a.convolution + input_column(own, head) * TAPS + at % (8 * TAPS));
     }
-    if (threadIdx.x < VALUE_SIZE / 4)
+    if (MAMBA) {
+        for (int own = 4 * threadIdx.x; own < OWN_CHANNELS; own += 4 * THREADS)
+            cp_async(&shared.biases[own], a.convolution_bias + input_column(own, head));
+    } else if (threadIdx.x < VALUE_SIZE / 4) {
         cp_async(&shared.norm[4 * threadIdx.x], a.norm + 4 * threadIdx.x);
+    }
 }
 
 INLINE void fetch_log(Shared &shared, const Head &head)
@@ -215,7 +222,7 @@ INLINE void prefetch_next_layer(const mr_delta_arguments &a, const Head &head)
     const float *state = head.run.from + a.next_layer;
     prefetch_head(state, head.index);
     if (threadIdx.x == 0 && head.index < RING_ROWS)
-        prefetch_l2_range(state + KEY_SIZE * OUTPUT_PITCH + head.index * CHANNELS, 4 * CHANNELS);
+        prefetch_l2_range(state + MATRIX_FLOATS + head.index * CHANNELS, 4 * CHANNELS);
 }
 
 /* ---- A tile ---------------------------------------------------------------------------------- */
@@ -223,7 +230,7 @@ INLINE void prefetch_next_layer(const mr_delta_arguments &a, const Head &head)
 /* The convolution and SiLU of one channel of the warp's token. */
 INLINE float convolve(const Shared &shared, int own)
 {
-    float sum = 0;
+    float sum = MAMBA ? shared.biases[own] : 0;
 #pragma unroll
     for (int tap = 0; tap < TAPS; tap++)
         sum = fmaf(shared.weights[own][tap],
@@ -245,8 +252,8 @@ INLINE void prepare_token(Shared &shared, const Head &head, int token, Gates gat
 #pragma unroll
     for (int i = 0, at = lane; i < VALUE_PASSES; i++, at += 32)
         if (at < VALUE_SIZE) out.v[at] = convolve(shared, 2 * KEY_SIZE + at);
-    const float q_scale = rsqrtf((warp_reduce(q_q, Sum()) + L2NORM_EPSILON) * KEY_SIZE);
-    const float k_scale = rsqrtf(warp_reduce(k_k, Sum()) + L2NORM_EPSILON);
+    const float q_scale = MAMBA ? 1 : rsqrtf((warp_reduce(q_q, Sum()) + L2NORM_EPSILON) * KEY_SIZE);
+    const float k_scale = MAMBA ? 1 : rsqrtf(warp_reduce(k_k, Sum()) + L2NORM_EPSILON);
     const float q_dot_k = warp_reduce(q_k, Sum()) * q_scale * k_scale;
     const float decay = fast_exp2(gates.log_decay);
 #pragma unroll
@@ -291,9 +298,11 @@ INLINE void take_tile(Matrix &matrix, Shared &shared, const Head &head, int firs
         const Token &token = shared.tokens[i];
         const float decay = token.decay, beta = token.beta, q_dot_k = token.q_dot_k;
         const Matrix::Vector k(token.k);
-        const float4 with_k = matrix.multiply(k), with_q = matrix.multiply(Matrix::Vector(token.q));
-        const float4 u = zip(with_k, Matrix::own_columns(token.v),
-                             [&](float sum, float v) { return beta * fmaf(-decay, sum, v); });
+        const float4 with_k = MAMBA ? float4{} : matrix.multiply(k);
+        const float4 with_q = matrix.multiply(Matrix::Vector(token.q));
+        const float4 u = zip(with_k, Matrix::own_columns(token.v), [&](float sum, float v) {
+            return beta * (MAMBA ? v : fmaf(-decay, sum, v));
+        });
         if (threadIdx.x % 32 < 4) {
             *reinterpret_cast<float4 *>(&shared.outputs[i][column]) = zip(
                 with_q, u, [&](float sum, float own) { return fmaf(q_dot_k, own, decay * sum); });
@@ -306,6 +315,28 @@ INLINE void take_tile(Matrix &matrix, Shared &shared, const Head &head, int firs
     }
 }
 
+#if MAMBA
+/* The y of a warp's token. */
+struct Output {
+    float skip;
+
+    INLINE Output(const mr_delta_arguments &a, const Head &head, int) : skip(skip_of(a, head.index))
+    {
+    }
+
+    INLINE void write(const Shared &shared, const mr_delta_arguments &a, const Head &head,
+                      int token) const
+    {
+        const size_t row =
+            size_t(head.run.first_token + token) * OUTPUT_PITCH + head.index * VALUE_SIZE;
+        const float *v = shared.tokens[threadIdx.x / 32].v,
+                    *sums = shared.outputs[threadIdx.x / 32];
+#pragma unroll
+        for (int i = 0, at = threadIdx.x % 32; i < VALUE_PASSES; i++, at += 32)
+            if (at < VALUE_SIZE) store<F32>(a.output, row + at, fmaf(skip, v[at], sums[at]));
+    }
+};
+#else
 /* The gated RMSNorm of a warp's token. Its z is loaded a tile ahead. */
 struct Output {
     u16 z[VALUE_PASSES] = {};
@@ -338,6 +369,7 @@ struct Output {
                     glu<SILU>(widen<ACTIVATION>(z[i]), y[i] * scale * shared.norm[at]));
     }
 };
+#endif
 
 /* ---- What the new state takes from the old --------------------------------------------------- */
 
@@ -366,7 +398,8 @@ INLINE void copy_conv_state(const mr_delta_arguments &a, const Head &head)
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_recurrent(const mr_delta_arguments a)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    delta_recurrent(const mr_delta_arguments a)
 {
     extern __shared__ __align__(16) u8 memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);

@@ -7,7 +7,7 @@
  * Warp     Keeps 16 columns of S in f32 registers throughout. It works on the transposes of S and
  *          N, because the accumulators of one MMA then have the layout of an operand of the next.
  * Defines  Those of delta.cuh; CHUNK_BYTES; WARPS; STAGES, the chunks in shared memory.
- * Check    The CPU back end's delta operator. */
+ * Check    The CPU back end's delta and Mamba operators. */
 #include "backend/cuda/recurrent/delta_chunk.cuh"
 
 constexpr int THREADS = 32 * WARPS;
@@ -28,10 +28,46 @@ template <class T> INLINE void copy_struct(T &to, const void *from)
     }
 }
 
+INLINE void fetch_chunk(Stage &stage, const Chunk &chunk, int head)
+{
+#if MAMBA
+    copy_struct<GroupFactors>(stage.factors, &chunk.groups[head / GQA_GROUP]);
+    copy_struct<HeadFactors>(stage.factors, &chunk.heads[head].factors);
+    copy_struct(stage.v, &chunk.heads[head].v[blockIdx.x * WARPS]);
+#else
+    copy_struct(stage.factors, &chunk.factors);
+    copy_struct(stage.v, &chunk.v[blockIdx.x * WARPS]);
+#endif
+}
+
 struct Scan {
     Acc state[KEY_TILES];     /* S^T */
     uint4 rounded[KEY_TILES]; /* S^T at the start of the chunk, in 16 bits */
     Acc v_new[TOKEN_TILES];   /* N^T */
+
+#if MAMBA
+    using Output = float;
+
+    INLINE void compute_v_new(const ChunkFactors &, const ValueSlice &v)
+    {
+#pragma unroll
+        for (int j = 0; j < KEY_TILES; j++) rounded[j] = state[j].to_fragment();
+#pragma unroll
+        for (int j = 0; j < TOKEN_TILES; j++) {
+            uint4 values = load_tile<true>(v, j, 0);
+            u32 words[] = {values.x, values.y, values.z, values.w};
+#pragma unroll
+            for (int e = 0; e < 8; e++)
+                v_new[j][e] = widen<ACTIVATION>(words[e / 2] >> e % 2 * 16 & 0xFFFF);
+        }
+    }
+
+    static INLINE void store_two(Output *to, Acc &tile, int e)
+    {
+        *reinterpret_cast<float2 *>(to) = {tile[e], tile[e + 1]};
+    }
+#else
+    using Output = u16;
 
     INLINE void compute_v_new(const ChunkFactors &chunk, const ValueSlice &v)
     {
@@ -60,7 +96,13 @@ struct Scan {
         }
     }
 
-    INLINE void write_outputs(u16 *to, int n_tokens, const ChunkFactors &chunk)
+    static INLINE void store_two(Output *to, Acc &tile, int e)
+    {
+        *reinterpret_cast<u32 *>(to) = tile.pair_at(e);
+    }
+#endif
+
+    INLINE void write_outputs(Output *to, int n_tokens, const ChunkFactors &chunk)
     {
         Acc outputs[TOKEN_TILES];
 #pragma unroll
@@ -82,8 +124,7 @@ struct Scan {
             for (int e = 0; e < 8; e += 2) {
                 int token = 16 * i + Acc::row(e);
                 if (token < n_tokens)
-                    *reinterpret_cast<u32 *>(to + token * OUTPUT_PITCH + Acc::column(e)) =
-                        outputs[i].pair_at(e);
+                    store_two(to + token * OUTPUT_PITCH + Acc::column(e), outputs[i], e);
             }
     }
 
@@ -104,8 +145,8 @@ struct Scan {
     }
 };
 
-/* Writes the new conv state, shared among the sequence's blocks. delta_solve cannot do that, since
- * its other blocks are still reading the old one. */
+/* Writes the new conv state, shared among the sequence's blocks. The kernel before cannot do that,
+ * since its other blocks are still reading the old one. */
 INLINE void share_conv_state(const mr_delta_arguments &a, const Run &run)
 {
     int first = (blockIdx.y * gridDim.x + blockIdx.x) * THREADS + threadIdx.x;
@@ -134,11 +175,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const mr_delta_
     Run run(a, a.first + blockIdx.z);
     const Chunk *chunks = first_chunk(a, run, head);
     auto fetch = [&](int c) {
-        if (c * CHUNK < run.count) {
-            const Chunk &chunk = chunks[size_t(c) * VALUE_HEADS];
-            copy_struct(stages[c % STAGES].factors, &chunk.factors);
-            copy_struct(stages[c % STAGES].v, &chunk.v[blockIdx.x * WARPS]);
-        }
+        if (c * CHUNK < run.count)
+            fetch_chunk(stages[c % STAGES], chunks[size_t(c) * CHUNK_STRIDE], head);
         cp_async_commit();
     };
     auto element = [&](int e) {
@@ -163,8 +201,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const mr_delta_
         const Stage &stage = stages[c % STAGES];
         size_t row = size_t(run.first_token + c * CHUNK) * OUTPUT_PITCH;
         scan.compute_v_new(stage.factors, stage.v[warp]);
-        scan.write_outputs(a.output + row + head * VALUE_SIZE + column, run.count - c * CHUNK,
-                           stage.factors);
+        scan.write_outputs(static_cast<Scan::Output *>(a.output) + row + head * VALUE_SIZE + column,
+                           run.count - c * CHUNK, stage.factors);
         scan.update_state(stage.factors);
     }
 #pragma unroll
