@@ -35,28 +35,29 @@ static bool cuts_norm(const share *s)
     return false;
 }
 
-/* This rank's rows of a tensor [channels][columns]. With a NULL `name` they are zeros. */
-static mr_status load_channels(const float **out, mr_builder *b, const char *name, const share *s,
-                               int32_t columns)
+/* Keeps this rank's channels of a tensor that has `size` values for each. NULL gives zeros. */
+static mr_status keep_channels(const float **out, mr_builder *b, const float *whole, const share *s,
+                               int32_t size)
 {
     size_t count = s->channels[0].count + 2 * (size_t)s->channels[1].count;
-    float *whole, *next = mr_source_alloc(b->source, count, columns * sizeof *next);
+    float *next = mr_source_alloc(b->source, count, size * sizeof *next);
     *out = next;
     if (!next) return MR_ERR_MEMORY;
-    if (!name) return MR_OK;
-    MR_TRY(mr_load_vector(&whole, b, name, MR_VECTOR_BIAS, s->n_channels, columns));
-    for (size_t i = 0; i < MR_COUNT(s->channels); i++)
-        next = mr_copy_range(next, whole, mr_elements_of(s->channels[i], columns, 0));
+    for (size_t i = 0; whole && i < MR_COUNT(s->channels); i++)
+        next = mr_copy_range(next, whole, mr_elements_of(s->channels[i], size, 0));
     return MR_OK;
 }
 
 static mr_status load_vectors(mr_mamba_op *op, mr_builder *b, const mr_mamba_shape *shape,
                               const share *s)
 {
-    const char *bias = shape->convolution_bias ? "mamba.conv1d.bias" : NULL;
-    float *decay, *dt_bias, *skip;
-    MR_TRY(load_channels(&op->convolution, b, "mamba.conv1d.weight", s, shape->taps));
-    MR_TRY(load_channels(&op->convolution_bias, b, bias, s, 1));
+    float *taps, *bias = NULL, *decay, *dt_bias, *skip;
+    MR_TRY(
+        mr_load_vector(&taps, b, "mamba.conv1d.weight", MR_VECTOR_BIAS, s->n_channels, op->taps));
+    if (shape->convolution_bias)
+        MR_TRY(mr_load_vector(&bias, b, "mamba.conv1d.bias", MR_VECTOR_BIAS, 1, s->n_channels));
+    MR_TRY(keep_channels(&op->convolution, b, taps, s, op->taps));
+    MR_TRY(keep_channels(&op->convolution_bias, b, bias, s, 1));
     MR_TRY(mr_load_vector(&decay, b, "mamba.A_log", MR_VECTOR_BIAS, 1, shape->n_heads));
     MR_TRY(mr_load_vector(&dt_bias, b, "mamba.dt_bias", MR_VECTOR_BIAS, 1, shape->n_heads));
     MR_TRY(mr_load_vector(&skip, b, "mamba.D", MR_VECTOR_SCALE, 1, shape->n_heads));
