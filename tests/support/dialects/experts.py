@@ -35,6 +35,11 @@ SHARED = EXPERTS | {"shared_expert_intermediate_size": 192}
 GEMMA = families.GEMMA4_EXPERTS | EXPERTS | {"intermediate_size": 64}
 DENSE = {"intermediate_size": 256}
 GPT_OSS = {"intermediate_size": 96}
+NEMOTRON = EXPERTS | {
+    "num_hidden_layers": 2,
+    "hybrid_override_pattern": "*E",
+    "moe_shared_expert_intermediate_size": 384,
+}
 
 
 # ---- Layouts: from transformers' own, which has fused stacks, to the stored names ----------------
@@ -58,6 +63,12 @@ def as_parameters(tensors):
     """Tensors of a stack are parameters beside it: gate_up_proj, gate_up_proj_scales, ..."""
     tensors = families.renamed(tensors, r"(experts\.\w+_proj)\.weight(?!_scale_2)", r"\1")
     return families.renamed(tensors, r"(experts\.\w+_proj)\.", r"\1_")
+
+
+def qwen_vl_input_major(tensors):
+    """Qwen3-VL's FP8 release transposes each stack, and its grid of scales too."""
+    tensors = families.renamed(as_parameters(tensors), "^model", "model.language_model")
+    return {name: value.mT if value.ndim == 3 else value for name, value in tensors.items()}
 
 
 def mlx_layout(tensors):
@@ -148,6 +159,15 @@ EXPERT_CASES = {
                                                  group_0={"targets": ["Linear"], "weights": NVFP4}),
                              {LAYERS: writer("compressed", **NVFP4)}, {"e2m1-g16"}),
     "qwen3.5-mlx": Case("qwen3_5_moe", SHARED, *MLX, mlx_layout, mlx_names, on_gpu=True),
+    "qwen3-vl-fp8-block": Case("qwen3_vl_moe", {"moe_intermediate_size": 384},
+                               *dense("fp8-block", LAYERS), {"e4m3-b128x128"}, as_modules,
+                               qwen_vl_input_major),
+    # The first's shared expert runs as two routed ones, and the second's as an MLP.
+    "nemotron-nvfp4": Case("nemotron_h", NEMOTRON, *dense("modelopt-nvfp4", LAYERS), {"e2m1-g16"},
+                           input_scale=NVFP4_INPUT_SCALE),
+    "nemotron-mixed": Case("nemotron_h", NEMOTRON, modelopt("MIXED_PRECISION"),
+                           {r"\.experts\.": writer("modelopt_nvfp4"),
+                            LAYERS: writer("modelopt_fp8", "tensor")}, {"e2m1-g16", "e4m3"}),
     # No experts, but matrices that are divided in the same way.
     "phi3-fp8-block": Case("phi3", {"intermediate_size": 192}, *dense("fp8-block", LAYERS),
                            {"e4m3-g128", "e4m3-b128x128"}, unchanged),
