@@ -266,6 +266,33 @@ static void experts_follow_the_definition_whatever_the_batch(void **state)
     check_experts(false, MR_EPILOGUE_STORE);
 }
 
+/* Routes one token over three groups of two, of which one competes, and checks both choices. */
+static void check_routing(mr_routing routing, const float *bias, int32_t first, double first_weight,
+                          double second_weight)
+{
+    /* Their sigmoids are 0.9, 0.1; 0.75, 0.5; and the same again. */
+    const float logits[] = {logf(9), -logf(9), logf(3), 0, logf(3), 0};
+    float scratch[2 * MR_COUNT(logits)];
+    mr_expert_choice choices[2];
+    routing.n_groups = 3, routing.top_groups = 1;
+    mr_route_token(choices, scratch, logits,
+                   &(mr_moe_op){6, 2, .routing = routing, .choice_bias = bias});
+    assert_int_equal(choices[0].expert, first);
+    assert_int_equal(choices[1].expert, first ^ 1);
+    assert_float_equal(choices[0].weight, first_weight, 1e-6);
+    assert_float_equal(choices[1].weight, second_weight, 1e-6);
+}
+
+static void groups_and_biases_choose_experts_but_do_not_weight_them(void **state)
+{
+    (void)state;
+    const double all = 9 + 1.0 / 9 + 8;
+    check_routing((mr_routing){0}, NULL, 0, 9 / all, 1 / (9 * all));
+    check_routing((mr_routing){.sigmoid = true}, NULL, 2, 0.75, 0.5);
+    check_routing((mr_routing){.sigmoid = true, .renormalize = true, .sum_epsilon = 0.75f},
+                  (const float[]){0, 0, 0, 0, 0, 0.3f}, 5, 0.25, 0.375);
+}
+
 static void a_merge_norms_each_branch_and_their_sum(void **state)
 {
     (void)state;
@@ -451,6 +478,7 @@ int main(void)
         cmocka_unit_test(each_group_has_its_own_scale),
         cmocka_unit_test(parts_differ_in_format_order_and_scheme),
         cmocka_unit_test(experts_follow_the_definition_whatever_the_batch),
+        cmocka_unit_test(groups_and_biases_choose_experts_but_do_not_weight_them),
         cmocka_unit_test(a_merge_norms_each_branch_and_their_sum),
         cmocka_unit_test(attention_rounds_where_the_definition_does),
         cmocka_unit_test(an_id_past_the_table_reads_its_last_row),
