@@ -43,6 +43,13 @@ def test_every_path_gives_the_reference(case, device, kernel_cache, tmp_path):
         ranks.check_logits(tmp_path, reference, [dict(tp=2), dict(tp=3), dict(tp=6)], device)
 
 
+@pytest.mark.ranks
+def test_a_norm_spans_two_ranks(device, kernel_cache, tmp_path):
+    reference = Reference(make_checkpoint(tmp_path, **GRANITE), random_ids(40))
+    options = ("--cache-dir", kernel_cache, "--tuning", "off")
+    ranks.check_logits(tmp_path, reference, [dict(tp=2)], device, *options)
+
+
 @pytest.mark.parametrize("case", VARIANTS)
 def test_the_cpu_takes_any_size(case, tmp_path):
     reference = Reference(make_checkpoint(tmp_path, **VARIANTS[case]), random_ids(60))

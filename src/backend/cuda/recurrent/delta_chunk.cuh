@@ -105,6 +105,7 @@ struct HeadFactors {
     float decay_out[CHUNK]; /* beta exp(G[last] - G) */
 };
 
+/* A head's, in delta_scan's shared memory. */
 struct ChunkFactors : GroupFactors, HeadFactors {
 };
 

@@ -1,5 +1,6 @@
 /* delta_decode: one step of the gated delta rule in its recurrent form, for sequences with one new
  * token. It fuses the convolution, the L2 norms of q and k, the state update and the gated RMSNorm.
+ * It also runs Mamba-2, as delta.cuh describes.
  *
  * Layout   See delta.cuh.
  * Bound    Latency for a few sequences; for many, memory: each S is read once, and written once in
@@ -271,7 +272,8 @@ INLINE void record(const Head &head, Matrix &matrix, const Replay &replay, float
     matrix.store(run.to, head.index);
 }
 
-/* From sm_86 to sm_89, an SM's shared memory holds only one block, which may have all registers. */
+/* From sm_86 to sm_89, an SM's shared memory holds only one block of the delta rule, which may
+ * have all registers. */
 constexpr int BLOCKS_PER_SM =
     __CUDA_ARCH__ > 800 && __CUDA_ARCH__ < 900 && !MAMBA ? 1 : RESIDENT_BLOCKS;
 

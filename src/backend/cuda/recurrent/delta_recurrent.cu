@@ -1,7 +1,7 @@
 /* delta_recurrent: the gated delta rule in its recurrent form, for runs of several tokens. It takes
  * the rounds of speculation, and under --deterministic every run. All its arithmetic has one order,
  * with explicit FMAs, and replaying a log's entry is the very update that its token made. So no bit
- * depends on how the tokens were cut into runs.
+ * depends on how the tokens were cut into runs. It also runs Mamba-2, as delta.cuh describes.
  *
  * Layout   See delta.cuh.
  * Bound    Latency for a few sequences. For many, memory and FMAs about equally: each S is read

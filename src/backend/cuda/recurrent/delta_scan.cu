@@ -1,5 +1,5 @@
-/* delta_scan: the serial half of the chunked delta rule (delta_chunk.cuh). It takes the state
- * through a run's chunks in order, and writes their outputs.
+/* delta_scan: the serial half of the chunked delta rule, and of Mamba-2 (delta_chunk.cuh). It takes
+ * the state through a run's chunks in order, and writes their outputs.
  *
  * Bound    Latency: the time that one warp needs for a chunk, since each depends on the last.
  * Block    (WARPS slices of 16 value columns, value head, sequence). Its warps share only the

@@ -51,8 +51,7 @@ mr_status mr_gpu_check_mamba(const mr_op *op, mr_error *err)
     return MR_OK;
 }
 
-/* Three blocks of four warps leave each thread enough registers, and an SM enough loads in flight.
- */
+/* Three blocks of four warps leave a thread enough registers, and an SM enough loads in flight. */
 static int32_t resident_blocks(const mr_mamba_op *m)
 {
     return m->head_size <= 64 ? 3 : 2;

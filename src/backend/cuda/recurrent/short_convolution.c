@@ -14,8 +14,7 @@ static int32_t vector_of(int32_t channels)
     return channels % 8 ? 1 : 8;
 }
 
-/* Sequences that decode have a launch of their own, or a prompt would give each many idle blocks.
- */
+/* Sequences that decode have their own launch, or a prompt would give each many idle blocks. */
 static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
                      const mr_batch *batch, mr_error *err)
 {
