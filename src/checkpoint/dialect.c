@@ -14,12 +14,14 @@ struct mr_dialect {
 static const mr_dialect_reader PLAIN_READER = {.name = "none", .read = mr_read_bare_fp8};
 
 static const mr_dialect_reader *const READERS[] = {
-    &mr_awq_reader,    &mr_bitsandbytes_reader, &mr_compressed_tensors_reader,
-    &mr_fbgemm_reader, &mr_fp8_reader,          &mr_gptq_reader,
-    &mr_mlx_reader,    &mr_modelopt_reader,     &mr_mxfp4_reader,
+    &mr_auto_round_reader, &mr_awq_reader,   &mr_bitsandbytes_reader, &mr_compressed_tensors_reader,
+    &mr_fbgemm_reader,     &mr_fp8_reader,   &mr_gptq_reader,         &mr_mlx_reader,
+    &mr_modelopt_reader,   &mr_mxfp4_reader,
 };
 
-#define METHODS "awq, bitsandbytes, compressed-tensors, fbgemm_fp8, fp8, gptq, mlx, modelopt, mxfp4"
+#define METHODS                                                                                    \
+    "auto-round, awq, bitsandbytes, compressed-tensors, fbgemm_fp8, fp8, gptq, mlx, modelopt, "    \
+    "mxfp4"
 
 /* Finds the settings, and the method that their place implies if they name none. */
 static mr_status find_settings(json_t **out, const char **method, const json_t *config,
@@ -93,6 +95,7 @@ static mr_status choose_reader(mr_dialect *dialect, const char *implied, mr_erro
     }
     dialect->reader = reader;
     mr_status status = reader->check ? reader->check(dialect->settings, err) : MR_OK;
+    if (status == MR_OK && reader->prepare) status = reader->prepare(dialect->settings, err);
     if (status != MR_OK) mr_error_prefix(err, "%s quantisation", reader->name);
     return status;
 }

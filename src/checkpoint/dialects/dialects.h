@@ -10,6 +10,8 @@ typedef struct mr_dialect_reader {
     const char *name;
     /* Refuses the variants that we do not run, and malformed settings. May be NULL. */
     mr_status (*check)(const json_t *settings, mr_error *err);
+    /* Adds an index to the checked settings, which are the dialect's own copy. May be NULL. */
+    mr_status (*prepare)(json_t *settings, mr_error *err);
     /* Infers a module's format from the checked settings alone. `storage` starts as unquantised. */
     void (*imply)(mr_storage *storage, const mr_module *module);
     /* Reads a quantised module. */
@@ -21,9 +23,9 @@ typedef struct mr_dialect_reader {
     const char *(*unsupported_activations)(const json_t *settings);
 } mr_dialect_reader;
 
-extern const mr_dialect_reader mr_awq_reader, mr_bitsandbytes_reader, mr_compressed_tensors_reader,
-    mr_fbgemm_reader, mr_fp8_reader, mr_gptq_reader, mr_mlx_reader, mr_modelopt_reader,
-    mr_mxfp4_reader;
+extern const mr_dialect_reader mr_auto_round_reader, mr_awq_reader, mr_bitsandbytes_reader,
+    mr_compressed_tensors_reader, mr_fbgemm_reader, mr_fp8_reader, mr_gptq_reader, mr_mlx_reader,
+    mr_modelopt_reader, mr_mxfp4_reader;
 
 /* ---- Formats that several dialects store alike ---------------------------------------------- */
 
@@ -50,7 +52,12 @@ typedef struct mr_input_major {
     int32_t group;     /* group size along K; -1 for per-channel */
     bool interleaved;  /* AWQ: words run along the outputs, in the order 0 2 4 6 1 3 5 7 */
     bool zeros_less_1; /* GPTQ v1 stores each zero point minus 1 */
+    bool symmetric;    /* every zero point is the middle code */
 } mr_input_major;
 
 mr_status mr_read_input_major(mr_module *module, const mr_input_major *layout);
 mr_storage mr_input_major_storage(const mr_module *module, const mr_input_major *layout);
+
+/* Whether a weight that has been read shows `zeros_less_1` to be wrong. A symmetric scheme's zero
+ * point is known, so an off-by-one gives that away. */
+bool mr_input_major_is_mislabelled(const mr_weight *weight, const mr_input_major *layout);

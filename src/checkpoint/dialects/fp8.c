@@ -37,7 +37,7 @@ static mr_status check(const json_t *settings, mr_error *err)
     MR_TRY(
         mr_check_types(settings, "modules_to_not_convert, ignored_layers", MR_SETTING_NAMES, err));
     MR_TRY(mr_check_choice(settings, "activation_scheme", "dynamic, static, none", err));
-    MR_TRY(mr_check_choice(settings, "fmt", "e4m3, e5m2", err));
+    MR_TRY(mr_check_choice(settings, "fmt", "e4m3, e5m2, float8_e4m3fn, float8_e5m2", err));
     MR_TRY(mr_check_choice(settings, "format", "float8_e4m3fn, float8_e5m2, fp8", err));
     MR_TRY(mr_check_choice(settings, "scale_fmt", "float, ue8m0", err));
     MR_TRY(mr_check_choice(settings, "weight_scale_method", "tensor, row, block, none", err));

@@ -26,7 +26,7 @@ static const char *format_key(const json_t *settings)
 
 typedef struct gptq_scheme {
     mr_input_major layout;
-    bool skipped, symmetric, act_order;
+    bool skipped, act_order;
 } gptq_scheme;
 
 static gptq_scheme scheme_of(const mr_module *module)
@@ -37,8 +37,8 @@ static gptq_scheme scheme_of(const mr_module *module)
         .bits = mr_setting_integer(own, "bits", mr_setting_integer(all, "bits", 4)),
         .group = mr_setting_integer(own, "group_size", mr_setting_integer(all, "group_size", 128)),
         .zeros_less_1 = mr_is_one_of(mr_setting_text(all, format_key(all), "gptq"), "gptq"),
+        .symmetric = mr_setting_flag(own, "sym", mr_setting_flag(all, "sym", true)),
     };
-    scheme.symmetric = mr_setting_flag(own, "sym", mr_setting_flag(all, "sym", true));
     scheme.act_order = mr_setting_flag(own, "desc_act", mr_setting_flag(all, "desc_act", false));
     return scheme;
 }
@@ -92,7 +92,6 @@ static void imply(mr_storage *storage, const mr_module *module)
                          : module->role == MR_ROLE_LAYER && is_chosen(module);
     if (!quantized || scheme.skipped) return;
     *storage = mr_input_major_storage(module, &scheme.layout);
-    storage->zeros = !scheme.symmetric;
     storage->permutation = scheme.act_order;
 }
 
@@ -101,13 +100,7 @@ static mr_status read_module(mr_module *module)
     const mr_weight *weight = module->weight;
     gptq_scheme scheme = scheme_of(module);
     MR_TRY(mr_read_input_major(module, &scheme.layout));
-    MR_TRY(mr_module_simplify(module));
-
-    /* A symmetric scheme's zero point is known, so an off-by-one shows that v1 and v2 are
-     * mislabelled. */
-    int middle = 1 << (scheme.layout.bits - 1);
-    int mislabelled = scheme.layout.zeros_less_1 ? middle + 1 : middle - 1;
-    if (scheme.symmetric && !weight->zeros && weight->zero == mislabelled)
+    if (mr_input_major_is_mislabelled(weight, &scheme.layout))
         return mr_fail(module->err, MR_ERR_FORMAT,
                        "tensor %s.qzeros holds the zero points of checkpoint_format \"%s\", which "
                        "is not the format that the config states",

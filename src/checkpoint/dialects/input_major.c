@@ -10,7 +10,7 @@ mr_storage mr_input_major_storage(const mr_module *module, const mr_input_major 
         .group_rows = 1,
         .group_columns = layout->group > 0 ? layout->group : module->weight->columns,
         .scale_type = MR_F16,
-        .zeros = true,
+        .zeros = !layout->symmetric,
     };
 }
 
@@ -45,5 +45,13 @@ mr_status mr_read_input_major(mr_module *module, const mr_input_major *layout)
     mr_packed_zeros packed = {.words = {zeros->bytes, 1, row_words},
                               .interleaved = layout->interleaved,
                               .added = layout->zeros_less_1 ? ones : 0};
-    return mr_unpack_zeros(module, packed, groups);
+    MR_TRY(mr_unpack_zeros(module, packed, groups));
+    return mr_module_simplify(module);
+}
+
+bool mr_input_major_is_mislabelled(const mr_weight *weight, const mr_input_major *layout)
+{
+    int middle = 1 << (layout->bits - 1);
+    return layout->symmetric && !weight->zeros &&
+           weight->zero == (layout->zeros_less_1 ? middle + 1 : middle - 1);
 }

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import millrace, oracle, refusal
 from support.dialects.cases import CASES, compressed_settings, fp8, gptq, modelopt, scheme, writer
-from support.dialects.fixtures import save, write_module
+from support.dialects.fixtures import MODEL, save, write_module
 from support.dialects.matrix import MODULE, assert_same_values, random_matrix, read, refused
 
 SHAPE = (128, 256)
@@ -143,6 +143,10 @@ def test_a_weight_that_was_never_compressed_is_not_scaled(tmp_path):
 # ---- From the config alone -----------------------------------------------------------------------
 
 
+def auto_round(**settings):
+    return {"quant_method": "auto-round", "bits": 4, "group_size": 128} | settings
+
+
 def one_group(weights, **others):
     return compressed_settings(
         "pack-quantized", a={"targets": ["Linear"], "weights": weights} | others
@@ -159,6 +163,14 @@ def one_group(weights, **others):
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({"quant_method": "awq", "bits": 3}, "bits 3"),
         ({"quant_method": "awq", "group_size": 0}, "group_size 0"),
+        (auto_round(bits=2), "bits 2"),
+        (auto_round(data_type="nv_fp"), "nv_fp"),
+        (auto_round(act_bits=8), "act_bits 8"),
+        (auto_round(packing_format="auto_round:llm_compressor"), "llm_compressor"),
+        (auto_round(backend="auto_round:exllamav2"), "exllamav2"),
+        (auto_round(rotation_config={"block_size": 32}), "rotation_config"),
+        (auto_round(extra_config={"a.b": {"bits": 3}}), "a.b: bits 3"),
+        (auto_round(block_name_to_quantize=7), "block_name_to_quantize 7"),
         (gptq(3, 128), "bits 3"),
         (gptq("4", 128), 'bits "4"'),
         (gptq(4, 128, checkpoint_format="marlin"), "marlin"),
@@ -197,6 +209,23 @@ def test_random_weights_are_centred_and_of_the_usual_size(name, tmp_path):
     values, _ = read(tmp_path, (1024, 512))
     assert (values * 512**0.5).std() == pytest.approx(1, abs=0.15)
     assert abs((values * 512**0.5).mean()) < 0.02
+
+
+def test_the_settings_of_published_checkpoints_are_understood(shared_data, tmp_path):
+    """Each goes with a model of ours, so that it does not matter whether its family runs."""
+    found = 0
+    for path in sorted(shared_data.glob("more-configs/*/config.json")):
+        config, side_file = json.loads(path.read_text()), path.with_name("hf_quant_config.json")
+        settings = (config.get("text_config", {}) | config).get("quantization_config")
+        if side_file.exists():
+            settings = json.loads(side_file.read_text())
+        if settings:
+            ours = oracle.tiny_config(**MODEL, quantization_config=settings)
+            (tmp_path / "config.json").write_text(json.dumps(ours))
+            report = json.loads(millrace("inspect", tmp_path, "--json"))
+            assert report["supported"], (path, report["reason"])
+            found += 1
+    assert found >= 12
 
 
 # Each is the sum of the tensors' sizes by the published layout, and we may differ by how we hold
