@@ -17,9 +17,12 @@ static const step_spec every_kind[] = {
     {"a round", {{0, 4}, {62, 4}, {700, 4}}},
     {"absorbed prefill", {AT(1), AT(334), {0, 2}, {19, 17}, {128, 65}, AT(77), {250, 5}}},
     {"expanded prefill", {{0, 300}}},
-    {"both forms", {AT(41), AT(334), {0, 256}, {100, 3}, {277, 520}}},
+    {"both forms", {AT(41), AT(334), {0, 256}, {100, 3}, {77, 520}}},
     {0},
 };
+
+/* Together these contexts are longer than either, which is all that the scratch is sized for. */
+static const step_spec two_contexts[] = {{"two prompts", {AT(9), {300, 520}, {330, 515}}}, {0}};
 
 static const step_spec every_length[] = {
     {"length 1", {AT(1)}},
@@ -56,6 +59,8 @@ static const latent_spec shapes[] = {
     {"mistral_f16", 32, 256, 64, 64, 128, MR_F16, .query_scaling = true, .steps = every_kind},
     {"small_blocks_of_5", 3, 80, 48, 48, 80, MR_BF16, .rotate_half = true, .block_size = 5,
      .steps = every_kind},
+    {"two_passes", GLM, .steps = two_contexts},
+    {"uneven_passes", 5, 80, 48, 48, 80, MR_BF16, .steps = two_contexts},
     {"mtp", GLM, .skips_first = true, .steps = decoding},
     {"write_only", 0, 512, 0, 64, 0, MR_BF16, .steps = every_kind},
 };

@@ -48,7 +48,12 @@ typedef struct mr_latent_arguments {
 
     /* The expanded form takes the others. Its heads are padded to one size. */
     unsigned short *expanded_queries, *padded_output; /* [tokens][heads][size] */
-    /* A paged KV cache, [pages][keys, values][heads][MR_LATENT_EXPAND_TILE][size]. */
+    /* A paged KV cache for the heads of one pass. A plane, [MR_LATENT_EXPAND_TILE][size], is one
+     * head's keys or values for a page. The prefill kernels take a page's values to lie one plane
+     * for each of all the heads after its keys. So the memory is [slabs][keys, values][heads]
+     * planes, a slab holds as many pages as fit side by side, and a page's number is that of its
+     * first plane. */
     unsigned short *expanded_kv;
+    int first_head, n_pass_heads;
     int *expanded_first_page, *expanded_pages;
 } mr_latent_arguments;

@@ -1,6 +1,6 @@
 /* Latent attention, host side. latent_prologue caches the new tokens and makes their queries.
  * Prompts then take the expanded form where it suits them. All other sequences take the absorbed
- * form: those that decode, the runs of a round, and prompts that are short or very long. */
+ * form: those that decode, the runs of a round, and prompts that are short for their contexts. */
 #include "backend/cuda/latent/absorbed.h"
 #include "backend/cuda/latent/expanded.h"
 #include "backend/cuda/runtime/memory.h"

@@ -1,4 +1,4 @@
-/* latent_expand: makes each head's keys and values for the whole contexts of some sequences, as a
+/* latent_expand: makes some heads' keys and values for the whole contexts of some sequences, as a
  * paged KV cache that the ordinary prefill kernels can read. It is a GEMM of the cached latents and
  * the up-projection, which gathers from one cache and scatters to the other.
  *
@@ -13,7 +13,7 @@
 #include "backend/cuda/latent/latent.cuh"
 
 constexpr int THREADS = 128, TILE = MR_LATENT_EXPAND_TILE, DEPTH = 32;
-constexpr int N_ROWS = HEADS * HEAD_ROWS, STEPS = divide_up(RANK, DEPTH);
+constexpr int STEPS = divide_up(RANK, DEPTH);
 
 struct Stage {
     alignas(16) u16 latents[TILE][DEPTH + 8], weights[TILE][DEPTH + 8];
@@ -41,28 +41,36 @@ INLINE Page find_page(const mr_latent_arguments &a)
     return {};
 }
 
+INLINE int page_number(const mr_latent_arguments &a)
+{
+    u32 slab_pages = HEADS / a.n_pass_heads;
+    return blockIdx.y / slab_pages * 2 * HEADS + blockIdx.y % slab_pages * a.n_pass_heads;
+}
+
+/* Here and below, heads and the up-projection's rows count from the first of the pass. */
 INLINE u16 *expanded_row(const mr_latent_arguments &a, bool is_value, int head, int row)
 {
-    size_t plane = (size_t(blockIdx.y) * 2 + is_value) * HEADS + head;
+    size_t plane = page_number(a) + is_value * HEADS + head;
     return a.expanded_kv + (plane * TILE + row) * EXPANDED_SIZE;
 }
 
 /* Four threads copy a row of a stage. Rows past the end of either operand repeat its last. */
 struct Loader {
-    static constexpr int PASSES = TILE * 4 / THREADS;
-    const u16 *latents[PASSES], *weights[PASSES];
+    static constexpr int COPIES = TILE * 4 / THREADS;
+    const u16 *latents[COPIES], *weights[COPIES];
 
-    static INLINE int row(int pass)
+    static INLINE int row(int copy)
     {
-        return (pass * THREADS + threadIdx.x) / 4;
+        return (copy * THREADS + threadIdx.x) / 4;
     }
     INLINE Loader(const mr_latent_arguments &a, const PagedLatents &cache, const Page &page)
     {
+        int n_rows = a.n_pass_heads * HEAD_ROWS;
 #pragma unroll
-        for (int pass = 0; pass < PASSES; pass++) {
-            size_t weight_row = min(int(blockIdx.x) * TILE + row(pass), N_ROWS - 1);
-            latents[pass] = cache.row(page.first + min(row(pass), page.count - 1));
-            weights[pass] = a.up_projection + weight_row * RANK;
+        for (int copy = 0; copy < COPIES; copy++) {
+            size_t weight_row = min(int(blockIdx.x) * TILE + row(copy), n_rows - 1);
+            latents[copy] = cache.row(page.first + min(row(copy), page.count - 1));
+            weights[copy] = a.up_projection + (a.first_head * HEAD_ROWS + weight_row) * RANK;
         }
     }
 
@@ -73,10 +81,10 @@ struct Loader {
         int own = threadIdx.x % 4 * 8, column = step * DEPTH + own;
         bool exists = RANK % DEPTH == 0 || column < RANK;
 #pragma unroll
-        for (int pass = 0; pass < PASSES; pass++) {
+        for (int copy = 0; copy < COPIES; copy++) {
             if (step >= STEPS) break;
-            cp_async(&stage.latents[row(pass)][own], latents[pass] + column, exists);
-            cp_async(&stage.weights[row(pass)][own], weights[pass] + column, exists);
+            cp_async(&stage.latents[row(copy)][own], latents[copy] + column, exists);
+            cp_async(&stage.weights[row(copy)][own], weights[copy] + column, exists);
         }
         cp_async_commit();
     }
@@ -130,7 +138,7 @@ INLINE void multiply(Shared &shared, const Loader &loader)
 INLINE void scatter(const Shared &shared, const mr_latent_arguments &a, const Page &page)
 {
     int own = threadIdx.x % (TILE / 8) * 8, weight_row = blockIdx.x * TILE + own;
-    if (weight_row >= N_ROWS) return;
+    if (weight_row >= a.n_pass_heads * HEAD_ROWS) return;
     int head = weight_row / HEAD_ROWS, within = weight_row % HEAD_ROWS;
     bool is_value = within >= PLAIN_SIZE;
     u16 *to = expanded_row(a, is_value, head, 0) + within - is_value * PLAIN_SIZE;
@@ -139,13 +147,13 @@ INLINE void scatter(const Shared &shared, const mr_latent_arguments &a, const Pa
         chunk_at(to + row * EXPANDED_SIZE) = chunk_at(&shared.results[row][own]);
 }
 
-/* The rest of each key. The page's blocks share out its positions, and write them for all heads. */
+/* The rest of each key. The page's blocks share out its positions, and write every head's. */
 INLINE void copy_rotated(const mr_latent_arguments &a, const PagedLatents &cache, const Page &page)
 {
     constexpr int CHUNKS = (EXPANDED_SIZE - PLAIN_SIZE) / 8;
     for (int row = blockIdx.x; row < page.count; row += gridDim.x) {
         const u16 *key = cache.row(page.first + row) + RANK;
-        for (u32 i = threadIdx.x; i < HEADS * CHUNKS; i += THREADS) {
+        for (u32 i = threadIdx.x; i < a.n_pass_heads * CHUNKS; i += THREADS) {
             int column = i % CHUNKS * 8;
             chunk_at(expanded_row(a, false, i / CHUNKS, row) + PLAIN_SIZE + column) =
                 column < ROPE_WIDTH ? chunk_at(key + column) : uint4{};
@@ -164,7 +172,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) latent_expand(const mr_
     pdl_wait();
 
     if (blockIdx.x == 0 && threadIdx.x == 0) {
-        a.expanded_pages[blockIdx.y] = blockIdx.y;
+        a.expanded_pages[blockIdx.y] = page_number(a);
         if (page.first == 0) a.expanded_first_page[page.sequence] = blockIdx.y;
     }
     multiply(shared, loader);
