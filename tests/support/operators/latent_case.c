@@ -203,14 +203,14 @@ static const float *take_cached(side *s, const inputs *in, uint8_t *pool)
     return rows;
 }
 
-static void compare_outcomes(trial *t, const inputs *in, const outcome *outcomes)
+static void compare_outcomes(trial *t, const inputs *in, const outcome *outcomes, int n_sides)
 {
     const mr_op *op = op_of(t);
     mr_float_type type = op->activation_type;
     size_t n_tokens = in->st.batch.n_tokens;
     const float *cached = take_cached(&t->sides[REFERENCE], in, outcomes[REFERENCE].pool);
     char text[96];
-    for (int i = TESTED; i < t->n_sides; i++) {
+    for (int i = TESTED; i < n_sides; i++) {
         side *s = &t->sides[i];
         compare_rows(s, label(text, in, "cached rows"), take_cached(s, in, outcomes[i].pool),
                      cached, n_tokens, mr_latent_width(&op->latent_attention),
@@ -230,7 +230,7 @@ void check_latent(trial *t)
         inputs in = random_inputs(t, spec);
         outcome outcomes[MAX_SIDES] = {0};
         for (int i = 0; i < t->n_sides; i++) outcomes[i] = attend(&t->sides[i], &in);
-        compare_outcomes(t, &in, outcomes);
+        compare_outcomes(t, &in, outcomes, t->n_sides);
     }
 }
 
@@ -273,9 +273,9 @@ void check_latent_replays(trial *t)
             ON(s, replay(s->device, graph, &err));
         else
             launch(s, &p);
-        outcome outcomes[MAX_SIDES] = {attend(&t->sides[REFERENCE], &in),
-                                       collect(s, &p, largest.pool_bytes)};
-        compare_outcomes(t, &in, outcomes);
+        outcome outcomes[] = {attend(&t->sides[REFERENCE], &in),
+                              collect(s, &p, largest.pool_bytes)};
+        compare_outcomes(t, &in, outcomes, MR_COUNT(outcomes));
     }
     if (graph) s->device->backend->free_graph(s->device, graph);
 }

@@ -12,7 +12,7 @@
 
 constexpr int WARPS = MR_LATENT_OUTPUT_ROWS / 8, THREADS = 32 * WARPS;
 constexpr int CHUNKS = RANK / 8, STEPS = divide_up(RANK, 32);
-constexpr int UNROLL = 6; /* the partials that a thread loads at once; more would spill */
+constexpr int UNROLL = 6; /* the partials that a thread loads at once; V has half its registers */
 
 /* The padding puts neighbouring tokens in different halves of the banks. */
 using Averages = u16[MR_LATENT_OUTPUT_TOKENS][RANK + 32];
