@@ -4,7 +4,7 @@ one rank and on several. Every layer here mixes its tokens by ordinary attention
 import json
 
 import pytest
-from support import millrace, ranks, refusal, routing
+from support import millrace, oracle, ranks, refusal, routing
 from support.families import make_checkpoint
 
 NEMOTRON = dict(family="nemotron_h", hybrid_override_pattern="*E-E")
@@ -26,8 +26,8 @@ CASES = {
 LAYOUTS = [{}, dict(tp=2), dict(tp=3, ep=True)]
 
 
-def added_operators(folder):
-    options = ("--device", "cpu", "--prompt", 4, "--generate", 1, "--profile", "--json")
+def added_operators(folder, *options):
+    options += ("--device", "cpu", "--prompt", 4, "--generate", 1, "--profile", "--json")
     report = millrace("bench", folder, *options)
     names = ("latent_in", "latent_out", "shared_up", "shared_down", "shared_expert")
     return {name for name in names if f'"{name}"' in report}
@@ -57,8 +57,18 @@ def test_stored_forms_are_read_as_transformers_reads_them(settings, tmp_path):
     ranks.check_logits(folder, routing.reference(folder, 30, "cpu"), [{}], "cpu")
 
 
+def test_a_shared_expert_is_cut_before_it_is_quantised(tmp_path):
+    """So it still runs as two routed ones, though its halves are no whole scale groups."""
+    folder, ids, int4 = make_checkpoint(tmp_path, **NEMOTRON), [5, 6, 7], ("--quantize", "int4")
+    assert not added_operators(folder, *int4)
+    one, two = (oracle.our_logits(folder, ids, *int4, *ranks.options("cpu", tp)) for tp in (1, 2))
+    assert oracle.relative_error(two, one) < 1e-5
+
+
 def test_a_choice_bias_that_the_config_disowns_is_refused(tmp_path):
     folder = make_checkpoint(tmp_path, "lfm2_moe", layer_types=["full_attention"] * 2)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"use_expert_bias": False}))
-    assert "a bias for the choice of experts in layer 1" in refusal("inspect", folder)
+    assert "a bias for the choice of experts in layer 1" in refusal(
+        "bench", folder, "--device", "cpu"
+    )
