@@ -20,6 +20,10 @@ static const char *const EVIDENCE[] = {
     "<｜tool▁calls▁begin｜>",
     "<|start_header_id|>ipython",
     "<|/tool|> <response></response>",
+    "<atem:invoke",
+    "<|tool_call_start|> think>",
+    "[func_name1(",
+    "<|header_start|>ipython",
 };
 
 static const char CHAT[] =

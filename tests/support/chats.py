@@ -14,13 +14,14 @@ ARGUMENT, FORMAT, UNSUPPORTED = 1, 3, 4  # mr_status
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 
 OWN = {path.stem: path for path in sorted(Path(__file__).parent.glob("templates/*.jinja"))}
+CALLS = {path.stem: path for path in sorted(Path(__file__).parent.glob("templates/calls/*.jinja"))}
 PUBLISHED = sorted(path.stem for path in SHARED_DATA.glob("templates/*.jinja")) or ["absent"]
 TEMPLATES = [*OWN, *PUBLISHED]
 
 
 def template(name):
     """The source of one of our own templates or of a published one."""
-    path = OWN.get(name) or SHARED_DATA / "templates" / f"{name}.jinja"
+    path = (OWN | CALLS).get(name) or SHARED_DATA / "templates" / f"{name}.jinja"
     if not path.exists():
         pytest.skip(f"no published templates in {SHARED_DATA}")
     return path.read_text()

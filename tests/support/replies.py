@@ -12,7 +12,8 @@ UNEXPLAINED, FINISHED, CUT = range(3)  # mr_finish
 
 SPECIALS = """<s> </s> <|pad|> <|pad|>x <|im_start|> <|python_tag|> [TOOL_CALLS] [ARGS] [THINK]
     [/THINK] <|start|> <|end|> <|message|> <|channel|> <|constrain|> <|call|> <|tool_call>
-    <tool_call|> <|"|> <|channel> <channel|>"""
+    <tool_call|> <|"|> <|channel> <channel|> <|eom|> <|eot|> <|tool_call_start|>
+    <|tool_call_end|>"""
 
 # Just enough of each template to be recognised.
 HERMES = "{# <tool_call> </think> #}"
@@ -24,6 +25,8 @@ OLD_MISTRAL = "{# [TOOL_CALLS] #}"
 MISTRAL = "{# [TOOL_CALLS] [ARGS] [THINK] #}"
 GEMMA = "{# <|tool_call> <|channel> #}"
 HARMONY = "{# <|channel|> #}<|end|><|start|>assistant"
+MUSE = "{# <atem:invoke #}<|start|>assistant"
+LFM2 = "{# <|tool_call_start|> </think> #}"
 SOURCES = [
     HERMES,
     THINKING,
@@ -40,6 +43,8 @@ SOURCES = [
     "<|/tool|>",
     "<｜tool▁calls▁begin｜>",
     "<｜tool▁outputs▁begin｜>",
+    "<|header_start|>ipython",
+    "<TOOLCALL>",
 ]
 
 CHAT = {"messages": [say("user", "Hello <think>")], "tools": TOOLS}

@@ -164,7 +164,8 @@ static void probe_repairs(prober *p)
 {
 #define THIS_TURN USER "," ROUND("'@'", 1) "," ROUND("'@'", 2)
 #define EARLIER_TURN THIS_TURN "," ANSWER "," USER
-#define REASONED USER "," ROUND("'@', 'reasoning_content': '@'", 1)
+#define REASONING "'@', 'reasoning_content': '@'"
+#define REASONED USER "," ROUND(REASONING, 1) "," ROUND(REASONING, 2)
     static const struct {
         unsigned repairs;
         const char *example;

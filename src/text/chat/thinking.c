@@ -21,9 +21,16 @@ static mr_slice effort_of(const mr_rendering *rendering)
     return mr_json_slice(json_object_get(rendering->variables, "reasoning_effort"));
 }
 
+/* The template's own variable for the level. Muse Glimmer's has another name for it. */
+static const char *effort_variable(const mr_variant *variant)
+{
+    return strstr(variant->source, "reasoning_strength") ? "reasoning_strength"
+                                                         : "reasoning_effort";
+}
+
 static mr_status set_effort(mr_rendering *rendering, int level, mr_error *err)
 {
-    return json_object_set_new(rendering->variables, "reasoning_effort",
+    return json_object_set_new(rendering->variables, effort_variable(rendering->variant),
                                json_string(EFFORTS[level]))
                ? mr_fail_memory(err)
                : MR_OK;
@@ -33,7 +40,7 @@ static mr_status set_effort(mr_rendering *rendering, int level, mr_error *err)
  * know OpenAI's original three, and any other that the source names. */
 mr_status mr_thinking_probe(mr_variant *variant, mr_rendering *rendering, mr_error *err)
 {
-    if (!strstr(variant->source, "reasoning_effort")) return MR_OK;
+    if (!strstr(variant->source, effort_variable(variant))) return MR_OK;
     for (int level = 0; level < N_EFFORTS; level++) {
         MR_TRY(set_effort(rendering, level, err));
         mr_marked_text text = {0};
@@ -45,7 +52,7 @@ mr_status mr_thinking_probe(mr_variant *variant, mr_rendering *rendering, mr_err
         if ((level >= LOW && level <= HIGH) || mr_source_names(variant->source, EFFORTS[level]))
             variant->known_efforts |= 1u << level;
     }
-    json_object_del(rendering->variables, "reasoning_effort");
+    json_object_del(rendering->variables, effort_variable(variant));
     return MR_OK;
 }
 
@@ -77,7 +84,7 @@ static mr_status fit_effort(mr_rendering *rendering, const json_t *chat, mr_erro
     bool is_variable = !mr_json_field(chat, "reasoning_effort");
     if (level < N_EFFORTS)
         return is_variable && variant->rendered_efforts & 1u << level
-                   ? MR_OK
+                   ? set_effort(rendering, level, err)
                    : set_nearest_effort(rendering, level, err);
     if (is_variable || (variant->rendered_efforts && mr_source_names(variant->source, effort.data)))
         return MR_OK;
@@ -178,8 +185,8 @@ static mr_status is_off(bool *off, const mr_prompt *prompt, mr_rendering *render
 }
 
 /* The prompt is made to end in an empty block of reasoning, which is how templates with a switch
- * turn reasoning off. In Harmony that is an empty analysis message, after which the model may still
- * choose between a call and its answer. */
+ * turn reasoning off. Where a reply has messages that is an empty one, after which the model may
+ * still choose between a call and its answer. */
 mr_status mr_thinking_enforce(mr_prompt *prompt, mr_rendering *rendering, mr_error *err)
 {
     if (!json_is_false(json_object_get(rendering->variables, "enable_thinking")) ||

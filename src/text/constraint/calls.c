@@ -1,5 +1,7 @@
 #include "text/constraint/calls.h"
 
+#include "text/reply/muse.h"
+
 enum { MAX_ID_BYTES = 32 };
 
 static const char *label_of(const mr_demands *demands, const char *tool)
@@ -108,6 +110,51 @@ static int32_t write_message(mr_grammar *g, const mr_message_syntax *syntax,
     return start;
 }
 
+/* Muse Glimmer's calls, to the end of the reply. Each is a message, and names its tool twice. */
+static int32_t write_addressed_calls(mr_grammar *g, const mr_demands *demands, mr_literal *tools,
+                                     size_t count)
+{
+    const mr_forced_text *text = &demands->form.calls->forced;
+    const mr_message_syntax *messages = demands->form.calls->messages;
+    int32_t before = mr_grammar_marker(g, messages->body_open,
+                                       mr_grammar_marker(g, text->before_name, MR_RETURN));
+    int32_t after = mr_grammar_marker(g, text->after_name, MR_RETURN);
+    int32_t rest = mr_grammar_label(g), tail = mr_grammar_marker(g, text->after_arguments, rest);
+    for (mr_literal *tool = tools; tool < tools + count; tool++) {
+        if (mr_is_muse_channel(tool->text))
+            return mr_grammar_fail(g, MR_ERR_ARGUMENT,
+                                   "this model cannot call a tool named \"self\" or \"user\"");
+        int32_t arguments = mr_grammar_call(g, after, mr_grammar_call(g, tool->next, tail));
+        tool->next = mr_grammar_call(
+            g, before, mr_grammar_bytes(g, tool->text.data, tool->text.length, arguments));
+    }
+    int32_t start = mr_grammar_marker(g, messages->headers[0].before_name,
+                                      mr_grammar_literals(g, tools, count));
+    mr_grammar_link(g, rest, MR_RETURN);
+    if (!demands->single_call)
+        mr_grammar_link(g, rest, mr_grammar_marker(g, text->between_calls, start));
+    return start;
+}
+
+/* A piece of the forced text, then `next`. */
+static int32_t write_piece(mr_grammar *g, const mr_call_syntax *syntax, const char *piece,
+                           int32_t next)
+{
+    bool is_optional = syntax->optional_newlines && strcmp(piece, "\n") == 0;
+    return mr_grammar_either(g, mr_grammar_marker(g, piece, next), is_optional ? next : MR_DEAD);
+}
+
+/* What may stand after `after_calls`. Some templates end every call with the newline that others
+ * put between calls; a model that wrote it would otherwise have to call again, and for ever. */
+static int32_t write_ending(mr_grammar *g, const mr_call_syntax *syntax)
+{
+    const mr_forced_text *text = &syntax->forced;
+    bool has_lines =
+        text->between_calls && strcmp(text->between_calls, "\n") == 0 && !*text->after_calls;
+    const char *last = has_lines ? "\n" : syntax->bare ? syntax->close : NULL;
+    return mr_grammar_either(g, last ? mr_grammar_marker(g, last, MR_RETURN) : MR_DEAD, MR_RETURN);
+}
+
 /* Only a strict tool needs one: the parser recovers calls to the others without a mask. */
 static void add_heads(mr_calls *calls, mr_grammar *g, mr_arena *arena, const mr_demands *demands,
                       const mr_literal *tools, int32_t next)
@@ -137,16 +184,17 @@ mr_calls mr_calls_write(mr_schema_compiler *compiler, mr_arena *arena, const mr_
     const mr_call_syntax *syntax = demands->form.calls;
     const mr_forced_text *text = &syntax->forced;
     size_t count = json_object_size(demands->tools);
-    const mr_literal *tools = count ? write_tools(compiler, arena, demands) : NULL;
+    mr_literal *tools = count ? write_tools(compiler, arena, demands) : NULL;
     if (!tools) return (mr_calls){0};
-    if (syntax->messages)
+    if (syntax->style == MR_CALL_HARMONY)
         return (mr_calls){.all = write_message(g, syntax->messages, tools, count)};
+    if (syntax->messages) return (mr_calls){.all = write_addressed_calls(g, demands, tools, count)};
 
     /* Where a call needs no opener, the parser takes content that begins like one for a call. */
     int32_t arguments = MR_RETURN;
     if (syntax->bare) arguments = mr_grammar_cut(g, MR_RETURN);
     int32_t after_name = write_optional_id(g, syntax->id_open, "",
-                                           mr_grammar_marker(g, text->after_name, arguments));
+                                           write_piece(g, syntax, text->after_name, arguments));
     int32_t tail = write_optional_id(g, text->before_id, text->after_id,
                                      mr_grammar_marker(g, text->after_arguments, MR_RETURN));
     int32_t rest = mr_grammar_label(g);
@@ -154,9 +202,9 @@ mr_calls mr_calls_write(mr_schema_compiler *compiler, mr_arena *arena, const mr_
     calls.at_name = mr_grammar_call(g, calls.one, rest);
     int32_t first = mr_grammar_marker(g, text->before_name, calls.at_name);
     calls.all = mr_grammar_marker(g, text->before_calls, first);
-    mr_grammar_link(g, rest, mr_grammar_marker(g, text->after_calls, MR_RETURN));
+    mr_grammar_link(g, rest, mr_grammar_marker(g, text->after_calls, write_ending(g, syntax)));
     if (text->between_calls && !demands->single_call)
-        mr_grammar_link(g, rest, mr_grammar_marker(g, text->between_calls, first));
+        mr_grammar_link(g, rest, write_piece(g, syntax, text->between_calls, first));
     add_heads(&calls, g, arena, demands, tools, mr_grammar_call(g, tail, rest));
     return calls;
 }

@@ -26,15 +26,17 @@ static int32_t write_newlines(writer *w, int32_t next)
 
 /* ---- Free text ------------------------------------------------------------------------------- */
 
-/* The body of a harmony message, then `after_end`; or a last one, then `otherwise`. */
+/* The body of a message, then `after_end`; or a last one, then `otherwise`. */
 static int32_t write_message_body(writer *w, int32_t after_end, int32_t otherwise)
 {
     const mr_message_syntax *messages = w->syntax->messages;
-    mr_literal triggers[1 + MR_COUNT(messages->reserved)] = {
-        {mr_slice_of(messages->end), after_end}};
-    for (size_t i = 1; i < MR_COUNT(triggers); i++)
-        triggers[i] = (mr_literal){mr_slice_of(messages->reserved[i - 1]), MR_DEAD};
-    return mr_grammar_until(w->g, triggers, MR_COUNT(triggers), otherwise);
+    const char *reserved[] = {messages->starts[0], messages->starts[1], messages->last_ends[0],
+                              messages->last_ends[1]};
+    mr_literal triggers[1 + MR_COUNT(reserved)] = {{mr_slice_of(messages->end), after_end}};
+    size_t count = 1;
+    for (size_t i = 0; i < MR_COUNT(reserved); i++)
+        if (reserved[i]) triggers[count++] = (mr_literal){mr_slice_of(reserved[i]), MR_DEAD};
+    return mr_grammar_until(w->g, triggers, count, otherwise);
 }
 
 /* Messages of free text, from the body of the first. A call may follow each. */
@@ -55,6 +57,12 @@ static mr_literal write_opener(writer *w, const char *opener)
 {
     const mr_forced_text *text = &w->syntax->forced;
     mr_slice marker = mr_slice_of(opener);
+    if (w->syntax->bare) {
+        int32_t closed = opener == w->syntax->group_open
+                             ? mr_grammar_marker(w->g, w->syntax->open, w->calls.all)
+                             : MR_DEAD;
+        return (mr_literal){marker, mr_grammar_either(w->g, w->calls.all, closed)};
+    }
     const char *lead = text->before_name;
     int32_t next = w->calls.at_name;
     if (mr_slice_starts(mr_slice_of(text->before_calls), marker)) {
@@ -82,12 +90,13 @@ static int32_t write_free_text(writer *w, bool at_start)
         mr_grammar_link(g, w->calls.after, text);
     if (!syntax->bare || !at_start) return text;
 
-    /* In this syntax a leading "{" opens a call too, so free text may not begin with one. */
+    /* In this syntax a leading bracket opens a call too, so free text may not begin with one. */
     int32_t start = MR_DEAD;
     for (int byte = '!'; byte < 256; byte++) {
         mr_node step = {byte == *syntax->open ? MR_NODE_MARKER : MR_NODE_BYTE, byte, byte,
                         mr_grammar_after_byte(g, text, byte), MR_DEAD};
-        if (byte != '{') start = mr_grammar_either(g, start, mr_grammar_add(g, step));
+        if (byte != *mr_bare_head(syntax))
+            start = mr_grammar_either(g, start, mr_grammar_add(g, step));
     }
     return start;
 }

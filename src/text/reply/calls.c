@@ -88,6 +88,14 @@ static bool follow_head(mr_call_reader *reader, const mr_head *head)
     return true;
 }
 
+/* From after one call of a list, over what begins the next. */
+static bool read_next_head(mr_head *head, const mr_call_reader *reader, mr_cursor *in)
+{
+    bool has_comma = cursor_take_spaced(in, ",");
+    if (reader->in_object) return cursor_take_spaced(in, "{");
+    return has_comma && mr_read_python_call(head, &reader->rules, in);
+}
+
 static bool read_head(mr_call_reader *reader, mr_cursor *in)
 {
     const mr_call_rules *rules = &reader->rules;
@@ -97,9 +105,8 @@ static bool read_head(mr_call_reader *reader, mr_cursor *in)
         valid = mr_read_head(&head, rules, in);
     } else if (reader->phase == MR_AT_BODY) {
         valid = mr_read_body(&head, rules, in);
-    } else if (reader->phase == MR_AT_NEXT_OBJECT) {
-        cursor_take_spaced(in, ",");
-        cursor_take_spaced(in, "{");
+    } else if (reader->phase == MR_AT_NEXT_CALL) {
+        valid = read_next_head(&head, reader, in);
     } else if (reader->is_announced && !cursor_sees(in, ",") && !cursor_sees(in, "\"")) {
         head.next = MR_NEXT_TAIL;
     } else {
@@ -143,11 +150,11 @@ static void skip_brackets(const mr_call_reader *reader, mr_cursor *in)
     }
 }
 
-static bool sees_next_object(mr_cursor *in)
+static bool sees_next_call(const mr_call_reader *reader, mr_cursor *in)
 {
     const char *start = in->at;
-    cursor_take_spaced(in, ",");
-    bool found = cursor_sees(in, "{");
+    bool is_list = reader->in_object || reader->rules.syntax->style == MR_CALL_PYTHON;
+    bool found = is_list && read_next_head(&(mr_head){0}, reader, in);
     in->at = start;
     return found;
 }
@@ -157,7 +164,7 @@ static mr_call_outcome read_tail(const mr_call_reader *reader, mr_cursor *in)
 {
     const mr_call_syntax *syntax = reader->rules.syntax;
     skip_brackets(reader, in);
-    if (reader->in_object && sees_next_object(in)) return MR_CALL_NEXT;
+    if (sees_next_call(reader, in)) return MR_CALL_NEXT;
     bool goes_on = cursor_sees_any(in, "\"'") || cursor_sees(in, ",");
     if (goes_on && !cursor_ran_out(in)) return MR_CALL_READING;
     bool closed = cursor_take_spaced(in, syntax->arguments_close);
@@ -179,9 +186,9 @@ static bool was_finished(const mr_call_reader *reader, const mr_cursor *in)
     const mr_call_syntax *syntax = reader->rules.syntax;
     const char *closer = mr_call_closer(syntax);
     mr_slice text = mr_slice_trim(mr_slice_buffer(&reader->written));
-    return closer &&
-           (mr_slice_ends(text, mr_slice_of(closer)) ||
-            (syntax->group_open && mr_slice_ends(text, mr_slice_of(syntax->group_close))));
+    return closer && (mr_slice_ends(text, mr_slice_of(closer)) ||
+                      (syntax->group_open && syntax->group_close &&
+                       mr_slice_ends(text, mr_slice_of(syntax->group_close))));
 }
 
 static mr_call_outcome run_out(mr_call_reader *reader, mr_cursor *in)
@@ -234,7 +241,7 @@ mr_call_outcome mr_call_reader_step(mr_call_reader *reader, mr_cursor *in)
     complete(reader);
     if (outcome == MR_CALL_NEXT) {
         forget_call(reader);
-        reader->phase = MR_AT_NEXT_OBJECT;
+        reader->phase = MR_AT_NEXT_CALL;
     }
     return outcome;
 }

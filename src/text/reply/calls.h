@@ -12,7 +12,7 @@ typedef enum mr_call_outcome {
     MR_CALL_READING,
     MR_CALL_REJECTED, /* nothing was announced, and the text is no call */
     MR_CALL_CUT,      /* the reply ended inside the call; all of it has been consumed */
-    MR_CALL_NEXT,     /* a call is complete, and another object follows it */
+    MR_CALL_NEXT,     /* a call is complete, and another of its list follows it */
     MR_CALL_UNCLOSED, /* a call is complete, with no marker that closes it */
     MR_CALL_CLOSED,
 } mr_call_outcome;
@@ -26,7 +26,7 @@ typedef struct mr_call_reader {
     enum {
         MR_AT_HEAD,
         MR_AT_BODY,
-        MR_AT_NEXT_OBJECT,
+        MR_AT_NEXT_CALL,
         MR_AT_MEMBER,
         MR_IN_ARGUMENTS,
         MR_IN_MALFORMED,

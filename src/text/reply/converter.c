@@ -103,7 +103,8 @@ static mr_progress read_string(mr_buffer *out, mr_converter *converter, mr_curso
     }
     if (in->hit_end) return MR_PROGRESS_FAILED;
     bool has_escapes = !converter->quote[1];
-    if (*in->at == '\\' && has_escapes) return read_escape(to, in, *converter->quote == '\'');
+    bool is_python = *converter->quote == '\'' || converter->notation == MR_NOTATION_KEYWORDS;
+    if (*in->at == '\\' && has_escapes) return read_escape(to, in, is_python);
     mr_append_escaped(to, cursor_take_run(in, "\"'\\<[")); /* a run never hides a marker */
     return MR_PROGRESS_MORE;
 }
@@ -187,15 +188,23 @@ static void hold_punctuation(mr_converter *converter, char mark)
     if (converter->notation != MR_NOTATION_JSON) mr_buffer_append_byte(&converter->pending, ' ');
 }
 
+/* Templates write any key as it is, whether or not it is an identifier. */
+static mr_slice take_bare_key(const mr_converter *converter, mr_cursor *in)
+{
+    if (converter->notation == MR_NOTATION_GEMMA)
+        return mr_slice_trim(cursor_take_word(in, ":,{}<"));
+    if (converter->notation == MR_NOTATION_KEYWORDS && converter->depth == 1)
+        return mr_slice_trim(cursor_take_word(in, "=,()<"));
+    return cursor_take_name(in);
+}
+
 static mr_progress read_key(mr_converter *converter, mr_cursor *in)
 {
     converter->quote = take_quote(converter, in);
     if (converter->quote) {
         mr_buffer_append_byte(&converter->pending, '"');
     } else {
-        mr_slice key = converter->notation == MR_NOTATION_GEMMA
-                           ? mr_slice_trim(cursor_take_word(in, ":,{}<"))
-                           : cursor_take_name(in);
+        mr_slice key = take_bare_key(converter, in);
         if (!key.length || in->hit_end) return MR_PROGRESS_FAILED;
         mr_json_append_string(&converter->pending, key.data, key.length);
     }

@@ -32,7 +32,8 @@ static bool is_doubtful(const mr_detector *detector, mr_place place, bool opened
 {
     if (place == MR_IN_REASONING) return true;
     if (opened || place == MR_AT_START) return false;
-    return detector->form->calls->style == MR_CALL_OBJECT || detector->prose.in_sentence;
+    mr_call_style style = detector->form->calls->style;
+    return style == MR_CALL_OBJECT || style == MR_CALL_PYTHON || detector->prose.in_sentence;
 }
 
 static bool sees_name_between(const mr_detector *detector, mr_cursor *in, const char *before)
@@ -60,8 +61,8 @@ static mr_names names_in_doubt(const mr_detector *detector, mr_cursor *in, mr_pl
     else if (is_bare(detector, place))
         is_masked = !detector->has_begun && !form->continues &&
                     (form->answer == MR_ANSWER_FREE
-                         ? *start == '{'
-                         : sees_name_between(detector, in, form->calls->forced.before_name));
+                         ? *start == *mr_bare_head(form->calls)
+                         : sees_name_between(detector, in, mr_bare_head(form->calls)));
     else
         is_masked = sees_name_between(detector, in, mr_masked_head_without_opener(form));
     in->at = start;
@@ -231,9 +232,11 @@ void mr_detector_init(mr_detector *detector, const mr_reply_form *form, json_t *
     mr_call_reader_init(&detector->reader, syntax, tools);
     if (syntax->style == MR_CALL_OBJECT) {
         detector->begins_call['{'] = detector->begins_call['['] = true;
+    } else if (syntax->style == MR_CALL_PYTHON) {
+        detector->begins_call['['] = true;
     } else if (syntax->name_open) {
         detector->begins_call[(unsigned char)*syntax->name_open] = true;
-    } else if (syntax->style != MR_CALL_HARMONY) {
+    } else if (!syntax->messages) {
         for (size_t i = 0; i < json_array_size(tools); i++) {
             const char *name = mr_tool_name(json_array_get(tools, i));
             if (name && (unsigned char)*name > ' ')

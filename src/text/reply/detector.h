@@ -11,7 +11,7 @@
 /* Where in a reply the cursor is. */
 typedef enum mr_place {
     MR_AT_START,  /* no content since the start or the last marker */
-    MR_AT_HEADER, /* of a harmony message */
+    MR_AT_HEADER, /* of a message */
     MR_IN_CONTENT,
     MR_IN_REASONING,
 } mr_place;
@@ -45,7 +45,7 @@ void mr_detector_release(mr_detector *detector);
 /* Becomes active, and says so, if a call may begin at the cursor. Does not move it. */
 bool mr_detector_begin(mr_detector *detector, mr_cursor *in, mr_place place);
 
-/* The same at the body of a harmony message to the tool `name`, whose header is at `start`. */
+/* The same at the body of a message to the tool `name`, whose header is at `start`. */
 bool mr_detector_begin_message(mr_detector *detector, size_t start, mr_slice name);
 
 /* Takes a step while active. Returns whether that ended a call, which is now among the parts. */

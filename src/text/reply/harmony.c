@@ -1,13 +1,11 @@
 #include "text/reply/harmony.h"
 
-#include "text/reply/markers.h"
-
 /* After this much stray text, <|message|> is taken to be missing. */
 enum { MAX_STRAY_BYTES = 48 };
 
 static const char NAMESPACE[] = "functions.";
 
-static bool take_channel_name(mr_harmony_header *header, mr_cursor *in)
+static bool take_channel_name(mr_message_header *header, mr_cursor *in)
 {
     bool is_reasoning = cursor_take(in, "analysis");
     if (!is_reasoning && !cursor_take(in, "commentary") && !cursor_take(in, "final")) return false;
@@ -15,7 +13,7 @@ static bool take_channel_name(mr_harmony_header *header, mr_cursor *in)
     return true;
 }
 
-static bool take_recipient(mr_harmony_header *header, mr_cursor *in)
+static bool take_recipient(mr_message_header *header, mr_cursor *in)
 {
     if (!cursor_take(in, "to=") && !cursor_sees(in, NAMESPACE)) return false;
     cursor_skip_space(in);
@@ -26,7 +24,7 @@ static bool take_recipient(mr_harmony_header *header, mr_cursor *in)
 }
 
 /* Moves over a part of a header that ordinary text would not have. */
-static bool take_part(mr_harmony_header *header, mr_cursor *in)
+static bool take_part(mr_message_header *header, mr_cursor *in)
 {
     if (cursor_take(in, "<|channel|>")) {
         header->has_channel = true;
@@ -42,16 +40,16 @@ static bool take_part(mr_harmony_header *header, mr_cursor *in)
     return true;
 }
 
-static bool sees_message_end(mr_cursor *in)
+static bool sees_message_end(mr_cursor *in, const mr_message_syntax *messages)
 {
     const char *start = in->at;
-    bool found = mr_take_message_end(in);
+    bool found = mr_take_message_end(in, messages);
     in->at = start;
     return found;
 }
 
 /* Moves over the parts after the first, and over stray text that proves not to be the body. */
-static void read_parts(mr_harmony_header *header, mr_cursor *in)
+static void read_parts(mr_message_header *header, mr_cursor *in, const mr_message_syntax *messages)
 {
     const char *stray = NULL; /* since the last part */
     bool has_word = false;
@@ -65,7 +63,7 @@ static void read_parts(mr_harmony_header *header, mr_cursor *in)
             has_word = false;
             continue;
         }
-        if (sees_message_end(in) || in->hit_end) break;
+        if (sees_message_end(in, messages) || in->hit_end) break;
         if (*in->at == '{' && (header->recipient.length || !has_word)) return;
         if (!stray) stray = in->at;
         has_word |= !ispunct((unsigned char)*in->at++);
@@ -78,15 +76,16 @@ static void read_parts(mr_harmony_header *header, mr_cursor *in)
         in->at = stray;
 }
 
-void mr_read_harmony_header(mr_harmony_header *header, mr_cursor *in)
+void mr_read_harmony_header(mr_message_header *header, mr_cursor *in,
+                            const mr_message_syntax *messages)
 {
     const char *start = in->at;
-    *header = (mr_harmony_header){.recipient = {"", 0}};
+    *header = (mr_message_header){.recipient = {"", 0}};
     cursor_skip_space(in);
     take_channel_name(header, in); /* whose marker is missing */
     cursor_skip_space(in);
     if (cursor_sees(in, "<|message|>") || take_part(header, in)) {
-        read_parts(header, in);
+        read_parts(header, in, messages);
         return;
     }
     header->is_reasoning = false;
@@ -94,18 +93,18 @@ void mr_read_harmony_header(mr_harmony_header *header, mr_cursor *in)
     in->at = is_cut_marker ? in->end : start;
 }
 
-bool mr_sees_harmony_header(mr_cursor *in)
+bool mr_sees_harmony_header(mr_cursor *in, const mr_message_syntax *messages)
 {
     const char *start = in->at;
-    if (!mr_take_header_start(in)) return false;
-    mr_harmony_header header;
+    if (!mr_take_header_start(in, messages)) return false;
+    mr_message_header header;
     in->at = start;
-    mr_read_harmony_header(&header, in);
+    mr_read_harmony_header(&header, in, messages);
     in->at = start;
     return header.has_channel || header.has_body;
 }
 
-mr_slice mr_harmony_function(const mr_harmony_header *header, const json_t *tools)
+mr_slice mr_harmony_function(const mr_message_header *header, const json_t *tools)
 {
     mr_slice name = header->recipient;
     if (mr_slice_starts(name, mr_slice_of(NAMESPACE)))

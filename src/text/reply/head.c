@@ -111,6 +111,15 @@ static bool read_method_call(mr_head *head, const mr_call_rules *rules, mr_curso
     return false;
 }
 
+bool mr_read_python_call(mr_head *head, const mr_call_rules *rules, mr_cursor *in)
+{
+    cursor_skip_space(in);
+    head->name = take_offered_name(rules, in, false);
+    if (!head->name.length && rules->names == MR_NAMES_ANY) head->name = cursor_take_name(in);
+    return head->name.length && cursor_peek(in) == '(' &&
+           begin_arguments(head, MR_ARGUMENTS_KEYWORDS);
+}
+
 /* After the opener, an offered name may lack its own markers. Any other call needs all of them. */
 static bool read_named(mr_head *head, const mr_call_rules *rules, mr_cursor *in)
 {
@@ -143,9 +152,13 @@ bool mr_read_head(mr_head *head, const mr_call_rules *rules, mr_cursor *in)
         if (syntax->method && rules->names == MR_NAMES_ANY && read_method_call(head, rules, in))
             return true;
     }
-    /* Models of every syntax fall back on a JSON object after their opener. */
-    if (!rules->opened && syntax->style != MR_CALL_OBJECT) return read_named(head, rules, in);
+    bool is_python = syntax->style == MR_CALL_PYTHON;
+    if (!rules->opened && syntax->style != MR_CALL_OBJECT && !is_python)
+        return read_named(head, rules, in);
     head->in_array = cursor_take_spaced(in, "[");
+    /* Models of every syntax fall back on a JSON object after their opener. */
+    if (is_python && !(rules->opened && cursor_sees(in, "{")))
+        return mr_read_python_call(head, rules, in);
     if (!cursor_take_spaced(in, "{"))
         return rules->opened && !head->in_array && read_named(head, rules, in);
     cursor_take(in, "{"); /* some templates' instructions double the braces */

@@ -34,6 +34,9 @@ typedef struct mr_head {
 /* From the start of a call. */
 bool mr_read_head(mr_head *head, const mr_call_rules *rules, mr_cursor *in);
 
+/* From the name of a call in a list of Python calls. */
+bool mr_read_python_call(mr_head *head, const mr_call_rules *rules, mr_cursor *in);
+
 /* From after a name that was given elsewhere, as in a harmony header. */
 bool mr_read_body(mr_head *head, const mr_call_rules *rules, mr_cursor *in);
 

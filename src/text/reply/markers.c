@@ -8,15 +8,15 @@ bool mr_take_opener(mr_cursor *in, const mr_call_syntax *syntax)
     return cursor_take(in, syntax->group_open) || cursor_take(in, syntax->open);
 }
 
-bool mr_take_message_end(mr_cursor *in)
+bool mr_take_message_end(mr_cursor *in, const mr_message_syntax *messages)
 {
-    return cursor_take(in, "<|end|>") || cursor_take(in, "<|call|>") ||
-           cursor_take(in, "<|return|>");
+    return cursor_take(in, messages->end) || cursor_take(in, messages->last_ends[0]) ||
+           cursor_take(in, messages->last_ends[1]);
 }
 
-bool mr_take_header_start(mr_cursor *in)
+bool mr_take_header_start(mr_cursor *in, const mr_message_syntax *messages)
 {
-    return cursor_take(in, "<|start|>") || cursor_take(in, "<|channel|>");
+    return cursor_take(in, messages->starts[0]) || cursor_take(in, messages->starts[1]);
 }
 
 static bool take_call_end(mr_cursor *in, const mr_call_syntax *syntax)
@@ -26,8 +26,9 @@ static bool take_call_end(mr_cursor *in, const mr_call_syntax *syntax)
         return true;
     cursor_skip_space(in);
     if (in->at == in->end) return in->ending == MR_END_OF_TURN;
-    if (syntax->style == MR_CALL_HARMONY)
-        return mr_take_message_end(in) || mr_take_header_start(in);
+    const mr_message_syntax *messages = syntax->messages;
+    if (messages && (mr_take_message_end(in, messages) || mr_take_header_start(in, messages)))
+        return true;
     return cursor_take(in, syntax->close) || mr_take_opener(in, syntax) ||
            (syntax->group_open && cursor_take(in, syntax->group_close));
 }

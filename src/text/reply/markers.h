@@ -17,9 +17,9 @@ bool mr_sees_call_end(mr_cursor *in, const mr_call_syntax *syntax);
 /* Moves over the marker that opens a call or a group of calls. */
 bool mr_take_opener(mr_cursor *in, const mr_call_syntax *syntax);
 
-/* Moves over a marker that ends a message in harmony, or over one that begins a header. */
-bool mr_take_message_end(mr_cursor *in);
-bool mr_take_header_start(mr_cursor *in);
+/* Moves over a marker that ends a message, or over one that begins a header. */
+bool mr_take_message_end(mr_cursor *in, const mr_message_syntax *messages);
+bool mr_take_header_start(mr_cursor *in, const mr_message_syntax *messages);
 
 /* Whether a special token is part of some marker inside a call, or after it. */
 bool mr_is_call_marker(const mr_call_syntax *syntax, mr_slice token);

@@ -7,7 +7,7 @@
 #include "base/memory.h"
 #include "base/utf8.h"
 #include "text/reply/detector.h"
-#include "text/reply/harmony.h"
+#include "text/reply/muse.h"
 
 /* How far one step can see: enough for a call's markers with its name, a key or a number. */
 enum { WINDOW_BYTES = 512 };
@@ -22,6 +22,7 @@ struct mr_reply_parser {
     mr_place place;
     bool has_reasoned, has_called;
     bool in_answer_tags;
+    bool in_tool_message; /* whose body names the tools again, as Muse Glimmer's does */
     bool quotes_call; /* an opener was text, so the call's other markers are too, even if special */
     mr_detector detector;
     mr_parts parts;
@@ -112,14 +113,14 @@ static void move_to(mr_reply_parser *parser, mr_place place)
     parser->detector.prose = (mr_prose){0};
 }
 
-/* ---- Harmony --------------------------------------------------------------------------------- */
+/* ---- Messages -------------------------------------------------------------------------------- */
 
-static void take_header(mr_reply_parser *parser, mr_cursor *in)
+static void take_harmony_header(mr_reply_parser *parser, mr_cursor *in)
 {
     const char *start = in->at;
     size_t offset = cursor_offset(in);
-    mr_harmony_header header;
-    mr_read_harmony_header(&header, in);
+    mr_message_header header;
+    mr_read_harmony_header(&header, in, parser->form.calls->messages);
     if (cursor_waits(in)) return;
     mr_slice name = mr_harmony_function(&header, parser->detector.reader.rules.tools);
     if (parser->form.may_call && name.length &&
@@ -134,11 +135,31 @@ static void take_header(mr_reply_parser *parser, mr_cursor *in)
     if (header.recipient.length) add_text(parser, cursor_since(in, start));
 }
 
+static void take_muse_header(mr_reply_parser *parser, mr_cursor *in)
+{
+    size_t offset = cursor_offset(in);
+    mr_message_header header;
+    mr_read_muse_header(&header, in);
+    bool is_call = parser->form.may_call && header.recipient.length;
+    bool has_json = is_call && cursor_sees(in, "{");
+    if (cursor_waits(in)) return;
+    if (has_json && mr_detector_begin_message(&parser->detector, offset, header.recipient)) return;
+    parser->in_tool_message = is_call;
+    if (header.is_reasoning || is_call)
+        move_to(parser, is_call ? MR_AT_START : MR_IN_REASONING);
+    else
+        begin_content(parser);
+}
+
 static bool take_message_end(mr_reply_parser *parser, mr_cursor *in)
 {
+    const mr_message_syntax *messages = parser->form.calls->messages;
     const char *start = in->at;
-    if (!mr_take_message_end(in) && !mr_sees_harmony_header(in)) return false;
-    if (cursor_waits(in)) return false;
+    bool ends =
+        mr_take_message_end(in, messages) ||
+        (is_harmony(parser) ? mr_sees_harmony_header(in, messages) : mr_sees_muse_header(in));
+    if (!ends || cursor_waits(in)) return false;
+    parser->in_tool_message = false;
     if (parser->place == MR_IN_REASONING)
         mr_parts_break(&parser->parts);
     else
@@ -208,7 +229,15 @@ static bool take_call(mr_reply_parser *parser, mr_cursor *in)
         return true;
     }
     if (mr_detector_begin(&parser->detector, in, parser->place)) return true;
+    if (parser->in_tool_message && parser->place == MR_AT_START && cursor_ran_out(in)) {
+        in->at = in->end; /* part of the opener */
+        return true;
+    }
     if (cursor_waits(in) || !mr_take_opener(in, syntax)) return false;
+    if (syntax->bare && syntax->group_open) { /* Llama 4's markers may be around content */
+        parser->detector.has_begun = true;
+        return true;
+    }
     mr_prose_quote_call(&parser->detector.prose);
     add_text(parser, cursor_since(in, start));
     parser->quotes_call = true;
@@ -229,8 +258,9 @@ static bool take_marker(mr_reply_parser *parser, mr_cursor *in)
 {
     /* In a constrained value, text that looks like a marker is just text. */
     if (parser->place == MR_IN_CONTENT && parser->form.answer != MR_ANSWER_FREE) return false;
-    if (is_harmony(parser)) {
+    if (parser->form.calls->messages) {
         if (take_message_end(parser, in) || cursor_waits(in)) return true;
+        if (parser->in_tool_message && (take_call(parser, in) || cursor_waits(in))) return true;
         return take_special(parser, in);
     }
     if (parser->form.reasoning) {
@@ -247,7 +277,7 @@ static void step(mr_reply_parser *parser, mr_cursor *in)
     if (parser->detector.is_active)
         read_call(parser, in);
     else if (parser->place == MR_AT_HEADER)
-        take_header(parser, in);
+        (is_harmony(parser) ? take_harmony_header : take_muse_header)(parser, in);
     else if (!take_marker(parser, in) && !cursor_waits(in))
         take_plain_text(parser, in);
 }
@@ -359,7 +389,7 @@ static mr_place first_place(const mr_reply_parser *parser)
 {
     const mr_reply_form *form = &parser->form;
     if (form->reasoning_state == MR_REASONING_OPEN) return MR_IN_REASONING;
-    if (is_harmony(parser)) return form->continues ? MR_IN_CONTENT : MR_AT_HEADER;
+    if (form->calls->messages) return form->continues ? MR_IN_CONTENT : MR_AT_HEADER;
     /* A constraint lets calls come in place of its value, even after continued text. */
     return form->prose.run && form->answer == MR_ANSWER_FREE ? MR_IN_CONTENT : MR_AT_START;
 }

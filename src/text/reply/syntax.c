@@ -7,11 +7,14 @@
 /* In both tables, the first row whose signature occurs in the template's source is chosen. */
 
 static const mr_reasoning_syntax REASONING[] = {
-    {"<|channel|>", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "", NULL, NULL},
-    {"<|channel>", "<|channel>thought\n", "<channel|>", "", NULL, NULL},
-    {"[THINK]", "[THINK]", "[/THINK]", "", NULL, NULL},
-    {"<response></response>", "<think>", "</think>", "\n\n", "<response>", "</response>"},
-    {"think>", "<think>", "</think>", "\n\n", NULL, NULL},
+    {"<|channel|>", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", .gap = "",
+     .channel = "<|channel|>a"},
+    {"<atem:invoke", " to=self<|message|>", "<|eom|><|start|>assistant", .gap = "",
+     .channel = " to=self"},
+    {"<|channel>", "<|channel>thought\n", "<channel|>", .gap = ""},
+    {"[THINK]", "[THINK]", "[/THINK]", .gap = ""},
+    {"<response></response>", "<think>", "</think>", .gap = "\n\n", "<response>", "</response>"},
+    {"think>", "<think>", "</think>", .gap = "\n\n"},
 };
 
 static const mr_message_syntax HARMONY_MESSAGES = {
@@ -22,8 +25,28 @@ static const mr_message_syntax HARMONY_MESSAGES = {
     .preamble = "<|channel|>commentary<|message|>",
     .end = "<|end|>",
     .next = "<|start|>assistant",
-    .reserved = {"<|start|>", "<|channel|>", "<|call|>", "<|return|>"},
+    .last_ends = {"<|call|>", "<|return|>"},
+    .starts = {"<|start|>", "<|channel|>"},
 };
+
+/* A call names its tool twice: in the header, and in the body. */
+static const mr_message_syntax MUSE_MESSAGES = {
+    .headers = {{" to=", ""}},
+    .body_open = "<|message|>",
+    .preamble = "<|message|>",
+    .end = "<|eom|>",
+    .next = "<|start|>assistant",
+    .last_ends = {"<|eot|>"},
+    .starts = {"<|start|>"},
+};
+
+/* Only LFM2's later templates write calls. The others show in how they list the tools. */
+#define LFM2(evidence)                                                                             \
+    {                                                                                              \
+        .name = "LFM2", .signature = (evidence),                                                   \
+        .forced = {"", "<|tool_call_start|>[", "]<|tool_call_end|>", ", ", "", "(", ")"},          \
+        .style = MR_CALL_PYTHON, .open = "<|tool_call_start|>", .close = "<|tool_call_end|>"       \
+    }
 
 /* Forced text is in the order of its struct: before the content; before, after and between the
  * calls; before the name, after the name and after the arguments; before and after an id. */
@@ -35,6 +58,23 @@ static const mr_call_syntax CALLS[] = {
                    "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", ""},
         .messages = &HARMONY_MESSAGES,
         .style = MR_CALL_HARMONY,
+    },
+    {
+        .name = "Muse Glimmer",
+        .signature = "<atem:invoke",
+        .forced = {" to=user<|message|>", "", "", "<|eom|><|start|>assistant",
+                   "<atem:function_calls>\n<atem:invoke name=\"", "\">\n",
+                   "</atem:invoke>\n</atem:function_calls>"},
+        .messages = &MUSE_MESSAGES,
+        .style = MR_CALL_TAGS,
+        .open = "<atem:invoke name=\"",
+        .group_open = "<atem:function_calls>",
+        .group_close = "</atem:function_calls>",
+        .name_close = "\">",
+        .arguments_close = "</atem:invoke>",
+        .key_open = "<atem:parameter name=\"",
+        .key_close = "\">",
+        .value_close = "</atem:parameter>",
     },
     {
         .name = "Gemma 4",
@@ -73,6 +113,7 @@ static const mr_call_syntax CALLS[] = {
         .key_close = "</arg_key>",
         .value_open = "<arg_value>",
         .value_close = "</arg_value>",
+        .optional_newlines = true,
     },
     {
         .name = "Mistral",
@@ -153,6 +194,38 @@ static const mr_call_syntax CALLS[] = {
         .bare = true,
     },
     {
+        .name = "Llama 4, Python",
+        .signature = "[func_name1(",
+        .forced = {"", "[", "]", ", ", "", "(", ")"},
+        .style = MR_CALL_PYTHON,
+        .open = "<|python_start|>",
+        .close = "<|python_end|>",
+        .bare = true,
+    },
+    {
+        .name = "Llama 4, JSON",
+        .signature = "<|header_start|>ipython",
+        .forced = {"", "", "", "", "{\"name\": \"", "\", \"parameters\": ", "}"},
+        .style = MR_CALL_OBJECT,
+        /* The model puts these around its calls; the template, around the content before them. */
+        .group_open = "<|python_start|>",
+        .open = "<|python_end|>",
+        .close = "<|python_end|>",
+        .bare = true,
+    },
+    {
+        .name = "Nemotron 2",
+        .signature = "<TOOLCALL>",
+        .forced = {"", "<TOOLCALL>[", "]</TOOLCALL>", ", ", "{\"name\": \"",
+                   "\", \"arguments\": ", "}"},
+        .style = MR_CALL_OBJECT,
+        .open = "<TOOLCALL>",
+        .close = "</TOOLCALL>",
+    },
+    LFM2("<|tool_call_start|>"),
+    LFM2("<|tool_list_start|>"),
+    LFM2("\"List of tools: [\""),
+    {
         .name = "Hermes JSON",
         .signature = "",
         .forced = {"", "", "", "\n", "<tool_call>\n{\"name\": \"",
@@ -173,8 +246,8 @@ static mr_reasoning_state find_state(const mr_reasoning_syntax *syntax, mr_slice
 {
     if (!syntax) return MR_REASONING_NONE;
     if (ends_with(ending, syntax->open)) return MR_REASONING_OPEN;
-    /* Harmony's `close` leads into any next message, so every prompt ends with it. */
-    bool closed = syntax != &REASONING[0] && ends_with(ending, syntax->close);
+    /* Between messages, `close` leads into any next one, so every prompt may end with it. */
+    bool closed = !syntax->channel && ends_with(ending, syntax->close);
     return closed ? MR_REASONING_NONE : MR_REASONING_OPTIONAL;
 }
 
@@ -190,7 +263,7 @@ static void continue_message(mr_reply_form *form, const mr_prompt *prompt)
 {
     const mr_reasoning_syntax *syntax = form->reasoning;
     form->continues = true;
-    if (form->calls->style == MR_CALL_HARMONY && form->reasoning_state == MR_REASONING_OPTIONAL)
+    if (form->calls->messages && form->reasoning_state == MR_REASONING_OPTIONAL)
         form->reasoning_state = MR_REASONING_NONE; /* the prompt has the message's header */
     const mr_marked_text *marked = &prompt->marked;
     if (!marked->n_marks || mr_prompt_ending(prompt).length) return;

@@ -29,6 +29,9 @@ typedef struct mr_reasoning_syntax {
     const char *open, *close;
     const char *gap; /* the whitespace that the model was taught to write after `close` */
     const char *answer_open, *answer_close; /* may be around the answer that follows; or NULL */
+    /* Where any message may be reasoning, as much of `open` as tells it from other headers. NULL if
+     * reasoning can only precede the answer. */
+    const char *channel;
 } mr_reasoning_syntax;
 
 /* The literal pieces of the grammar above. An absent one is "", unless it says otherwise. */
@@ -45,14 +48,15 @@ typedef struct mr_call_header {
     const char *before_name, *after_name;
 } mr_call_header;
 
-/* What harmony has beside `forced`. */
+/* What a reply that is a series of messages has beside `forced`: harmony's, and Muse Glimmer's. */
 typedef struct mr_message_syntax {
     mr_call_header headers[2]; /* each goes on with one of `content_types`, and `body_open` */
     const char *content_types[4];
     const char *body_open;
-    const char *preamble;    /* the header of text that comes before a call */
-    const char *end, *next;  /* these end a message, and lead to the header of the next */
-    const char *reserved[4]; /* the other markers at which the parser ends a message */
+    const char *preamble;   /* the header of text that comes before a call */
+    const char *end, *next; /* these end a message, and lead to the header of the next */
+    /* The other markers that end a message, and those that begin a header. NULL is no marker. */
+    const char *last_ends[2], *starts[2];
 } mr_message_syntax;
 
 typedef enum mr_call_style {
@@ -60,6 +64,7 @@ typedef enum mr_call_style {
     MR_CALL_JSON,    /* a name, then {"key": value} */
     MR_CALL_TAGS,    /* a name, then each key and value between tags; the schema gives the types */
     MR_CALL_GEMMA,   /* a name, then {key:value} with <|"|> around strings */
+    MR_CALL_PYTHON,  /* a list of calls with keyword arguments: [f(key="value"), g()] */
     MR_CALL_HARMONY, /* a message whose header names the function, and whose body is JSON */
 } mr_call_style;
 
@@ -67,7 +72,7 @@ typedef struct mr_call_syntax {
     const char *name;
     const char *signature;
     mr_forced_text forced;
-    const mr_message_syntax *messages; /* MR_CALL_HARMONY */
+    const mr_message_syntax *messages; /* NULL unless a reply is a series of messages */
 
     /* The markers that the parser accepts, with any whitespace around each. NULL is no marker. */
     const char *open, *close;             /* around one call, or one array of them */
@@ -78,10 +83,11 @@ typedef struct mr_call_syntax {
     const char *arguments_close;
     const char *key_open, *key_close, *value_open, *value_close; /* MR_CALL_TAGS */
     mr_call_style style;
-    bool padded_values;    /* a newline on each side of a value belongs to its tags */
-    bool python_constants; /* some templates print a value as True, False or None */
-    bool text_follows;     /* templates put a message's content after its calls */
-    bool bare;             /* a reply may begin with a call that has no `open` */
+    bool padded_values;     /* a newline on each side of a value belongs to its tags */
+    bool optional_newlines; /* some templates write none between the tags */
+    bool python_constants;  /* some templates print a value as True, False or None */
+    bool text_follows;      /* templates put a message's content after its calls */
+    bool bare;              /* a reply may begin with a call that has no `open` */
 } mr_call_syntax;
 
 typedef enum mr_reasoning_state {
@@ -115,6 +121,12 @@ const char *mr_masked_head_without_opener(const mr_reply_form *form);
 
 /* Whether a mask takes `before_name` in the reasoning for the start of a call. */
 bool mr_masks_calls_in_reasoning(const mr_reply_form *form);
+
+/* The text with which a call begins in a syntax that lets it go without an opener. */
+static inline const char *mr_bare_head(const mr_call_syntax *syntax)
+{
+    return *syntax->forced.before_calls ? syntax->forced.before_calls : syntax->forced.before_name;
+}
 
 /* `prompt` is the rendering of `chat`. */
 void mr_reply_form_detect(mr_reply_form *form, const mr_prompt *prompt, const json_t *chat);

@@ -8,7 +8,8 @@
 static bool take_key(mr_slice *key, mr_cursor *in, const mr_call_syntax *syntax)
 {
     if (!cursor_take(in, syntax->key_open)) return false;
-    *key = mr_slice_trim(cursor_take_word(in, "<>"));
+    const char stops[] = {'<', '>', *syntax->key_close, '\0'};
+    *key = mr_slice_trim(cursor_take_word(in, stops));
     return cursor_expect(in, syntax->key_close) && cursor_expect(in, syntax->value_open);
 }
 
@@ -70,7 +71,8 @@ static bool take_closing_tags(mr_cursor *in, const mr_call_syntax *syntax, bool 
     bool closed = cursor_take(in, syntax->arguments_close);
     if (closed ? !cursor_expect(in, syntax->close) && in_string : !cursor_take(in, syntax->close))
         return in->ending == MR_END_OF_TURN && closed && cursor_sees_last(in);
-    return !in_string || cursor_sees(in, syntax->open) || cursor_sees_last(in);
+    return !in_string || cursor_sees(in, syntax->open) || cursor_sees(in, syntax->group_close) ||
+           cursor_sees_last(in);
 }
 
 static bool may_be_in_string(const struct mr_tagged_value *value)

@@ -3,10 +3,9 @@
 import itertools
 import json
 import random
-from pathlib import Path
 
 import pytest
-import support
+from support.chats import CALLS as OWN
 from support.chats import call, drive, reference, say, template
 from support.replies import CALL, FINISHED, joined
 from test_constraints import (
@@ -21,9 +20,9 @@ from test_constraints import (
 )
 from test_random_schemas import checker, random_schema
 
-OWN = {p.stem: p for p in Path(support.__file__).parent.glob("templates/calls/*.jinja")}
 XML, GLM, GEMMA, HERMES = "parameter_tags", "key_tags", "bare_keys", "objects"
-RAW = [XML, GLM, GEMMA]
+MUSE, PYTHON = "recipients", "python_lists"
+RAW = [XML, GLM, GEMMA, MUSE]
 
 # Each template that writes calls, and the token that ends its turn.
 ENDS = dict.fromkeys(sorted(OWN), "<|stop|>") | {
@@ -52,8 +51,11 @@ SPECIALS = [*MARKERS, '<|"|>', "<|tool_call>", "<tool_call|>"]
 ADDED = ["<tool_call>", "</tool_call>", "</parameter>", "<parameter=", "<arg_key>", "</arg_value>"]
 # With these, random replies find their way out of a raw string.
 ADDED += ["\n</parameter>\n<parameter=", "\n</parameter>\n</function>", "</arg_key>"]
-ADDED += ["</arg_value>\n<arg_key>", "</arg_value>\n</tool_call>"]
-CLOSERS = {XML: "\n>", GLM: '"]}<', GEMMA: "]}<:", HERMES: '"]}'}
+ADDED += ["</arg_value>\n<arg_key>", "</arg_value>\n</tool_call>", "</arg_value><arg_key>"]
+ADDED += ["</arg_value></tool_call>", '<|message|><atem:function_calls>\n<atem:invoke name="']
+ADDED += ['<atem:parameter name="', "</atem:invoke>\n</atem:function_calls>"]
+ADDED += ['</atem:parameter>\n<atem:parameter name="', "</atem:parameter>\n</atem:invoke>", '">']
+CLOSERS = {XML: "\n>", GLM: '"]}<', GEMMA: "]}<:", HERMES: '"]}', MUSE: '"]}<', PYTHON: "\"']})="}
 
 
 def chat_with(schema, choice="required", **more):
@@ -67,7 +69,7 @@ class Model:
     def __init__(self, folder, name):
         self.name, self.folder = name, folder
         if name in ENDS:
-            self.source = OWN[name].read_text() if name in OWN else template(name)
+            self.source = template(name)
             self.source = "{{ tools }}" * ("DeepSeek" in name) + self.source  # they show none
         else:
             self.source = "{{ messages }}{{ tools }}" + name
@@ -198,7 +200,7 @@ def test_keys_come_in_any_order_but_once(models, name):
         model.write(chat, [("f", {"a": 1, "b": 1, "c": 1})]).replace("{", "{{").replace("}", "}}")
     )
     for key in "abc":
-        for before, after in ["=>", "><", '""', "{:", ",:"]:
+        for before, after in ["=>", "><", '""', "{:", ",:", "(=", " ="]:
             text = text.replace(before + key + after, before + "{}" + after)
     orders = ["".join(keys) for keys in itertools.product("abc", repeat=3)]
     accepted = model.accepts(chat, [text.format(*keys) for keys in orders])
@@ -313,6 +315,9 @@ def test_a_string_may_resemble_another_type(models):
 
 TAGS = ["</parameter>", "<parameter=", "b>", "<parameter=b>", "</function>", "<function=f>"]
 TAGS += ["</tool_call>", "<tool_call>", "</arg_value>", "<arg_key>", "b</arg_key>", "<arg_value>"]
+MUSE_TAGS = ["</atem:parameter>", '<atem:parameter name="b">', 'b">', '<atem:invoke name="f">']
+MUSE_TAGS += ["</atem:invoke>", "<atem:function_calls>", "</atem:function_calls>", "<|eom|>"]
+MUSE_TAGS += ["<|start|>", "<|eot|>", "x", "<", *"\n\n"]
 TAGS += ['<|"|>', '<|"', "}", "b", "x", "<", *"\n\n\n\n"]
 
 
@@ -328,7 +333,10 @@ def test_no_string_that_is_accepted_breaks_out_of_its_tags(models, name, kind):
     }[kind]
     chat = chat_with(strict(a=schema, b=INTEGER), NAMED)
     blank = model.write(chat, [("f", {"a": ["@"] if kind == "nested" else "@", "b": 1})])
-    values = ["".join(draw.choices(TAGS, k=draw.randint(1, 5))) for _ in range(600)]
+    values = [
+        "".join(draw.choices(MUSE_TAGS if name == MUSE else TAGS, k=draw.randint(1, 5)))
+        for _ in range(600)
+    ]
     nested = kind == "nested" and name != GEMMA
     texts = [blank.replace("@", json.dumps(v)[1:-1] if nested else v) for v in values]
     accepted = model.accepts(chat, texts)
@@ -366,7 +374,12 @@ def test_random_replies_are_valid_calls(models, name):
     n_checked = 0
     for schema in OBJECTS + invented:
         chat = chat_with(schema, NAMED)
-        answer = model.mask(chat=chat, walks=3, steps=150, closers=CLOSERS[name])
+        answer = model.mask(
+            chat=chat,
+            walks=3 + 2 * (name == MUSE),
+            steps=300 if name in (GLM, MUSE) else 150,
+            closers=CLOSERS[name],
+        )
         assert "error" not in answer or schema in invented, answer
         replies = [reply for reply in answer.get("replies", []) if reply is not None]
         check_calls(model, chat, replies)
@@ -386,6 +399,10 @@ FUNCTION = "<function=f>\n<parameter=a>\n@\n</parameter>\n</function>\n</tool_ca
 IN_XML, IN_JSON = "<tool_call>\n" + FUNCTION, '{"name": "f", "arguments": {"a": @}}'
 IN_LLAMA = IN_JSON.replace("arguments", "parameters")
 IN_DEEPSEEK = '<｜tool▁call▁begin｜>f<｜tool▁sep｜>{"a": @}<｜tool▁call▁end｜><｜tool▁calls▁end｜>'
+IN_MUSE = (
+    '<atem:function_calls>\n<atem:invoke name="f">\n<atem:parameter name="a">@</atem:parameter>\n'
+)
+IN_MUSE += "</atem:invoke>\n</atem:function_calls>"
 BODY, NEXT = '<|message|>{"a": @}', "<|end|><|start|>assistant"
 HEADERS = [
     f"{header}{kind}{BODY}"
@@ -444,6 +461,52 @@ PLACES = {
     ),
     "{# <｜tool▁calls▁begin｜> #}": (["So.<｜tool▁calls▁begin｜>" + IN_DEEPSEEK, IN_DEEPSEEK], []),
     "{# [ARGS] #}": (['[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{"a": @}'], ['f[ARGS]{"a": @}']),
+    "{# <atem:invoke #}": (
+        [
+            f"{before} to=f<|message|>{IN_MUSE}"
+            for before in [
+                "",
+                *(
+                    f"{to}<|message|>Hm.<|eom|><|start|>assistant"
+                    for to in [" to=self", " to=user", ""]
+                ),
+            ]
+        ],
+        [
+            f" to={to}<|message|>{gap}{IN_MUSE}"
+            for to in ["self", "user", "fg"]
+            for gap in ["", "<|start|>assistant to=f<|message|>", "<|eom|>to=f"]
+        ]
+        + [f" to=f{BODY}"],
+    ),
+    "{# <|tool_call_start|> </think> #}": (
+        [
+            f"{before}<|tool_call_start|>[f(a=@)]<|tool_call_end|>"
+            for before in ["", "<think>Hm.</think>So."]
+        ],
+        ["[f(a=@)]", "So.\n[f(a=@)]<|tool_call_end|>", "<think><|tool_call_start|>[f(a=@)]"],
+    ),
+    "{# [func_name1( #}": (
+        ["[f(a=@)]", "<|python_start|>[f(a=@)]<|python_end|>", "So.<|python_start|>[f(a=@)]"],
+        [" [f(a=@)]", "<pad>[f(a=@)]", "So.\n[f(a=@)]", "<|python_start|>f(a=@)"],
+    ),
+    "{# <|header_start|>ipython #}": (
+        [
+            IN_LLAMA,
+            f"<|python_start|>{IN_LLAMA}<|python_end|>",
+            f"<|python_start|><|python_end|>{IN_LLAMA}",
+        ],
+        [" " + IN_LLAMA, f"So.\n{IN_LLAMA}<|python_end|>"],
+    ),
+    "{# <arg_key> #}": (
+        [
+            f"<tool_call>f{n}<arg_key>a</arg_key>{n}<arg_value>@</arg_value>{n}</tool_call>{end}"
+            for n in ["", "\n"]
+            for end in ["", "\n"]
+        ],
+        [],
+    ),
+    "{# <TOOLCALL> #}": ([f"So.<TOOLCALL>[{IN_JSON}]</TOOLCALL>"], [f"[{IN_JSON}]"]),
     "{# <|/tool|> #}": ([f"So.<|tool_call|>[{IN_JSON}]<|/tool_call|>"], [f"[{IN_JSON}]"]),
     "{# <|tool_call|> #}": ([f"<|tool_call|>[{IN_JSON}]"], [f"<|tool_call|>{IN_JSON}"]),
 }
@@ -469,6 +532,35 @@ def test_content_that_looks_like_a_call_is_held_to_its_schema(models):
     texts = [good, bad.replace(" ", ""), '{"name": "Ada"}']
     assert model.accepts(chat, [*texts, bad]) == [True, True, True, False]
     assert model.read(chat, texts) == [[("f", {"a": 1})], [], []]
+
+
+def test_a_list_that_is_content_may_begin_as_a_python_call_does(models):
+    model = models("{# [func_name1( #}")
+    chat = chat_with(
+        strict(a=INTEGER),
+        "auto",
+        response_format={
+            "type": "json_schema",
+            "json_schema": {"name": "a", "schema": {"type": "array"}},
+        },
+    )
+    texts = ["[false]", "[f(a=1)]"]
+    assert model.accepts(chat, [*texts, "[f(a=1.5)]"]) == [True, True, False]
+    assert model.read(chat, texts) == [[], [("f", {"a": 1})]]
+
+
+def test_a_tool_cannot_be_named_as_a_channel(models):
+    chat = chat_with(None) | {"tools": [function("user")]}
+    assert 'named "self" or "user"' in models(MUSE).mask(chat=chat)["error"]
+
+
+def test_a_spent_budget_keeps_a_message_from_reasoning_again(models):
+    model, chat = models(MUSE), chat_with(strict(), "auto", thinking_token_budget=2)
+    chat["tools"] = [function("send")]
+    thought = " to=self<|message|>##<|eom|><|start|>assistant"
+    call = " to=send<|message|>" + IN_MUSE.replace('"f"', '"send"')
+    texts = [thought + then for then in [" to=user<|message|>Go to bed.", call, thought]]
+    assert model.accepts(chat, [*texts, thought.replace("##", "###")]) == [True, True, False, False]
 
 
 def test_a_required_call_may_end_the_reasoning(models):

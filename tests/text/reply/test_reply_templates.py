@@ -44,7 +44,12 @@ PUBLISHED = {
     "DeepSeek-R1": ("DeepSeek R1", "<｜end▁of▁sentence｜>", False),
     "DeepSeek-V3.1": ("DeepSeek V3.1", "<｜end▁of▁sentence｜>", False),
 }
-
+# Templates of our own stand in for the syntaxes that no published one above has.
+STAND_INS = {
+    "recipients": ("Muse Glimmer", "<|stop|>", True),
+    "python_lists": ("LFM2", "<|stop|>", False),
+}
+PUBLISHED |= STAND_INS
 
 # These write no calls in a history. Their instructions, or their models' makers, give the form.
 OBJECT = '{"name": "%s", "arguments": %s}'
@@ -100,7 +105,7 @@ class Model:
 
 
 def test_every_published_template_is_accounted_for(shared_data):
-    assert sorted([*PUBLISHED, *DESCRIBED, *WITHOUT_TOOLS]) == ALL_PUBLISHED
+    assert sorted([*PUBLISHED.keys() - STAND_INS, *DESCRIBED, *WITHOUT_TOOLS]) == ALL_PUBLISHED
     assert not any("tool" in template(name) for name in WITHOUT_TOOLS)
 
 
@@ -196,7 +201,9 @@ def test_a_call_cut_off_anywhere_is_a_prefix_and_no_content(parse, name, finish)
     model = Model(parse, name)
     start, text = model.split(SHORT)
     first = re.match(r"<.*?>|\[\w+\]|.", text).end()  # an opener is one token
-    prefixes = [text[:n] for n in range(first + 3 * (name == "gpt-oss"), len(text) + 1)]
+    prefixes = [
+        text[:n] for n in range(first + 3 * (name in ("gpt-oss", "recipients")), len(text) + 1)
+    ]
     parsed = parse.parts(model.source, [start + p for p in prefixes], model.chat, finish=finish)
     whole = parsed[-1][-1][1]
     assert json.loads(whole) == SHORT[0][1]
@@ -230,7 +237,9 @@ def without_opener(text):
     return re.sub(r"^(<tool_call>|<\|\w+\|?>|\[\w+\]|<｜tool▁calls?▁begin｜>)+\s*", "", text)
 
 
-@pytest.mark.parametrize("name", [name for name in SYNTAXES if name != "gpt-oss"])
+@pytest.mark.parametrize(
+    "name", [name for name in SYNTAXES if name not in ("gpt-oss", "recipients")]
+)
 def test_calls_are_recovered_but_not_made_out_of_prose(parse, name):
     model = Model(parse, name)
     start, text = model.split(SHORT)

@@ -182,6 +182,23 @@ static void push_trusted(mr_repairer *r, json_t *pieces, const char *text)
     push(r, pieces, json_incref(json_array_get(r->trusted, i)));
 }
 
+/* As in a Python call: key="text", flag=True. */
+static void append_keywords(mr_buffer *text, json_t *arguments)
+{
+    for (void *at = json_object_iter(arguments); at; at = json_object_iter_next(arguments, at)) {
+        const json_t *value = json_object_iter_value(at);
+        mr_buffer_printf(text, "%s%s=", text->length ? ", " : "", json_object_iter_key(at));
+        if (json_is_boolean(value) || json_is_null(value))
+            mr_buffer_append_string(text, json_is_null(value)   ? "None"
+                                          : json_is_true(value) ? "True"
+                                                                : "False");
+        else if (json_is_string(value))
+            mr_json_append_string(text, json_string_value(value), json_string_length(value));
+        else
+            mr_json_append(text, value);
+    }
+}
+
 /* Writes the tool calls into the content, in the model's own syntax. The content becomes an array
  * for mr_jinja_render() to concatenate, so that the markers stay trusted and can be encoded as
  * control tokens while the names and arguments cannot. */
@@ -202,7 +219,11 @@ static void write_calls(mr_repairer *r, json_t *message)
         push_trusted(r, pieces, form->before_name);
         push(r, pieces, json_incref(json_object_get(function, "name")));
         push_trusted(r, pieces, form->after_name);
-        mr_json_append(&text, json_object_get(function, "arguments"));
+        json_t *arguments = json_object_get(function, "arguments");
+        if (r->syntax->style == MR_CALL_PYTHON && json_is_object(arguments))
+            append_keywords(&text, arguments);
+        else
+            mr_json_append(&text, arguments);
         push(r, pieces, mr_json_take_string(&text));
         push_trusted(r, pieces, form->after_arguments);
     }

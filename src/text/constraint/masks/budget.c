@@ -6,8 +6,7 @@ mr_thinking_budget mr_thinking_budget_of(const mr_reply_form *form, int64_t toke
 {
     if (tokens < 0 || form->reasoning_state == MR_REASONING_NONE) return (mr_thinking_budget){0};
     return (mr_thinking_budget){form->reasoning, tokens,
-                                .in_reasoning = form->reasoning_state == MR_REASONING_OPEN,
-                                .has_channels = form->calls->style == MR_CALL_HARMONY};
+                                .in_reasoning = form->reasoning_state == MR_REASONING_OPEN};
 }
 
 static void take_byte(mr_thinking_budget *budget, uint8_t byte)
@@ -23,7 +22,7 @@ static void take_byte(mr_thinking_budget *budget, uint8_t byte)
     if (!marker[budget->matched]) {
         budget->in_reasoning ^= true;
         budget->matched = 0;
-    } else if (!budget->in_reasoning && !budget->has_channels && budget->matched <= before &&
+    } else if (!budget->in_reasoning && !budget->syntax->channel && budget->matched <= before &&
                (before || !isspace(byte))) {
         budget->syntax = NULL; /* the answer has begun */
     }
@@ -38,12 +37,13 @@ void mr_thinking_budget_advance(mr_thinking_budget *budget, mr_slice token)
     for (size_t i = 0; i < token.length && budget->syntax; i++) take_byte(budget, token.data[i]);
 }
 
-/* A model that was cut short tends to begin again, and would then be cut short for ever. So after
- * harmony's <|channel|>, it may not name the channel of reasoning. */
+/* A model that was cut short tends to begin again, and would then be cut short for ever. So in
+ * a header, it may not name the channel of reasoning. One byte of that is too common to count. */
 static bool is_naming_channel(const mr_thinking_budget *budget)
 {
-    return budget->has_channels && budget->was_enforced &&
-           budget->matched == strlen(budget->syntax->signature);
+    const char *channel = budget->syntax->channel;
+    return channel && budget->was_enforced && budget->matched > 1 &&
+           budget->matched < strlen(channel);
 }
 
 bool mr_thinking_budget_restricts(const mr_thinking_budget *budget)
@@ -81,7 +81,7 @@ static int32_t next_closing_token(const mr_thinking_budget *budget, const mr_voc
 static bool fits(const mr_thinking_budget *budget, mr_slice token)
 {
     if (budget->in_reasoning) return continues_character(budget, token);
-    return !token.length || token.data[0] != budget->syntax->open[budget->matched];
+    return !mr_slice_starts(token, mr_slice_of(budget->syntax->channel + budget->matched));
 }
 
 void mr_thinking_budget_narrow(uint32_t *mask, const mr_thinking_budget *budget,

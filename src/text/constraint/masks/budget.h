@@ -12,9 +12,8 @@ typedef struct mr_thinking_budget {
     int64_t tokens_left;
     bool in_reasoning;
     bool was_enforced;
-    bool has_channels; /* as in harmony; otherwise reasoning can only precede the answer */
-    size_t matched;    /* bytes that the text ends with, of the marker that opens or closes */
-    char tail[4];      /* the bytes of an unfinished character */
+    size_t matched; /* bytes that the text ends with, of the marker that opens or closes */
+    char tail[4];   /* the bytes of an unfinished character */
     size_t n_tail;
 } mr_thinking_budget;
 

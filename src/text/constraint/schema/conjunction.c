@@ -11,8 +11,7 @@ mr_conjunction mr_conjunction_of_anything(mr_schema_compiler *compiler)
 {
     mr_grammar_count_steps(compiler->grammar, COPY_STEPS);
     return (mr_conjunction){compiler, .types = MR_TYPE_ANY, .best_effort = compiler->best_effort,
-                            .form = compiler->form == MR_FORM_TAGS ? MR_FORM_PARAMETER
-                                                                   : compiler->form};
+                            .form = mr_form_within(compiler->form)};
 }
 
 static void add_term(mr_conjunction *all, const mr_formula *term)

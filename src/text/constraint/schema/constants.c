@@ -26,6 +26,7 @@ json_t *mr_constants_allowed(const mr_conjunction *all, const json_t *candidates
 static int32_t write_container(mr_schema_compiler *compiler, json_t *value)
 {
     mr_grammar *g = compiler->grammar;
+    mr_value_form form = compiler->form;
     int type = mr_type_of(value);
     size_t count = json_array_size(value) + json_object_size(value);
     int32_t first = MR_DEAD, at = MR_DEAD;
@@ -33,7 +34,9 @@ static int32_t write_container(mr_schema_compiler *compiler, json_t *value)
     for (size_t i = 0; i < count; i++, entry = json_object_iter_next(value, entry)) {
         const json_t *item = entry ? json_object_iter_value(entry) : json_array_get(value, i);
         int32_t after = mr_grammar_label(g);
+        compiler->form = mr_form_within(form);
         int32_t part = mr_grammar_call(g, mr_constant_rule(compiler, item), after);
+        compiler->form = form;
         if (entry) part = mr_punctuation_name(compiler, json_object_iter_key(entry), part);
         if (i)
             mr_grammar_link(g, at, mr_punctuation_comma(compiler, part));
@@ -59,8 +62,11 @@ int32_t mr_constant_rule(mr_schema_compiler *compiler, const json_t *value)
     const char *word = json_is_null(value) ? "null" : json_is_true(value) ? "true" : "false";
     int32_t start = mr_grammar_text(g, word, MR_RETURN);
     /* One of Gemma's templates prints null as Python does. */
-    if (!json_is_null(value) || compiler->form != MR_FORM_GEMMA) return start;
-    return mr_grammar_either(g, start, mr_grammar_text(g, "None", MR_RETURN));
+    if (compiler->form != MR_FORM_PYTHON &&
+        !(json_is_null(value) && compiler->form == MR_FORM_GEMMA))
+        return start;
+    word = json_is_null(value) ? "None" : json_is_true(value) ? "True" : "False";
+    return mr_grammar_either(g, start, mr_grammar_text(g, word, MR_RETURN));
 }
 
 int32_t mr_constants_rule(const mr_conjunction *all, const json_t *candidates,

@@ -26,8 +26,19 @@ static void add_tags(mr_buffer *regex, const mr_call_syntax *syntax)
     /* The next call; and the next key, which between padded values begins a line. */
     mr_buffer_printf(regex, "|%s" SPACE "%s|%s%s", closer, syntax->open,
                      syntax->padded_values ? "(^|\\n)" : "", key);
+    /* Either tag before the markers of a group of calls, or of a message. */
+    if (syntax->group_open)
+        mr_buffer_printf(regex, "|(%s|%s)" SPACE "(%s|%s|<\\|)", syntax->value_close, closer,
+                         syntax->group_open, syntax->group_close);
     /* A quoted call, in which the value's own closing tag would end nothing. */
     if (syntax->name_close) mr_buffer_printf(regex, "|%s" SPACE "%s", syntax->name_close, key);
+}
+
+static const char *unfit_in_key(const mr_call_syntax *syntax)
+{
+    if (syntax->style == MR_CALL_GEMMA) return "[<:,{}]|^[\"']";
+    if (syntax->style == MR_CALL_PYTHON) return "[<=,()]|^[\"']";
+    return *syntax->key_close == '"' ? "[<>\"]" : "[<>]";
 }
 
 mr_pattern mr_delimiters_avoid(mr_patterns *patterns, const mr_call_syntax *syntax, mr_avoided what)
@@ -35,7 +46,7 @@ mr_pattern mr_delimiters_avoid(mr_patterns *patterns, const mr_call_syntax *synt
     mr_buffer regex = {0};
     bool is_gemma = syntax->style == MR_CALL_GEMMA;
     if (what == MR_AVOID_IN_KEY)
-        mr_buffer_printf(&regex, "^$|^ | $|[\\x00-\\x1F]|%s", is_gemma ? "[<:,{}]|^[\"']" : "[<>]");
+        mr_buffer_printf(&regex, "^$|^ | $|[\\x00-\\x1F]|%s", unfit_in_key(syntax));
     else if (is_gemma)
         mr_slice_append_replacing(
             &regex,

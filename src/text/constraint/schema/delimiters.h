@@ -10,7 +10,7 @@ typedef enum mr_avoided {
     MR_AVOID_IN_KEY,
 } mr_avoided;
 
-/* `syntax` has the style MR_CALL_TAGS or MR_CALL_GEMMA. */
+/* `syntax` has the style MR_CALL_TAGS or MR_CALL_GEMMA; for keys, also MR_CALL_PYTHON. */
 mr_pattern mr_delimiters_avoid(mr_patterns *patterns, const mr_call_syntax *syntax,
                                mr_avoided what);
 

@@ -90,3 +90,46 @@ int32_t mr_quoted_literal(mr_grammar *grammar, const char *text, size_t length, 
                    : mr_grammar_bytes(grammar, text + length, 1, next);
     return quote(grammar, next);
 }
+
+/* ---- Python ---------------------------------------------------------------------------------- */
+
+/* The escapes of a character, with their backslash; MR_DEAD if it has none. */
+static int32_t python_escapes(mr_grammar *g, int32_t code, int32_t next)
+{
+    if (code == '\'') return mr_grammar_text(g, "\\'", next);
+    if (!needs_escape(code)) return MR_DEAD;
+    char hex[8];
+    snprintf(hex, sizeof hex, "x%02x", (uint8_t)code);
+    int32_t coded = code < ' ' ? mr_grammar_text(g, hex, next) : MR_DEAD;
+    return mr_grammar_text(g, "\\", mr_grammar_either(g, encode_escape(g, code, next), coded));
+}
+
+int32_t mr_python_character(mr_patterns *patterns, int32_t set, char mark)
+{
+    const mr_range unescaped[] = {
+        {1, mark - 1}, {mark + 1, '\\' - 1}, {'\\' + 1, MR_LAST_CHARACTER}};
+    if (set < 0) return MR_DEAD;
+    mr_grammar *g = patterns->grammar;
+    int32_t rule = MR_DEAD;
+    size_t count;
+    const mr_range *ranges = mr_set_ranges(&count, patterns, set);
+    for (size_t i = 0; i < count; i++)
+        for (int32_t code = ranges[i].low; code <= MR_MIN(ranges[i].high, '\\'); code++)
+            rule = mr_grammar_either(g, rule, python_escapes(g, code, MR_RETURN));
+    for (size_t i = 0; i < MR_COUNT(unescaped); i++)
+        rule =
+            mr_grammar_either(g, rule, mr_unquoted_within(patterns, set, unescaped[i], MR_RETURN));
+    return rule;
+}
+
+int32_t mr_python_literal(mr_grammar *g, mr_slice text, char mark, int32_t next)
+{
+    next = mr_grammar_bytes(g, &mark, 1, next);
+    for (size_t i = text.length; i--;) {
+        const char *at = text.data + i;
+        bool may_be_raw = *at && *at != mark && *at != '\\';
+        next = mr_grammar_either(g, python_escapes(g, (uint8_t)*at, next),
+                                 may_be_raw ? mr_grammar_bytes(g, at, 1, next) : MR_DEAD);
+    }
+    return mr_grammar_bytes(g, &mark, 1, next);
+}

@@ -1,4 +1,4 @@
-/* Byte-level grammars for JSON strings: the quotes, UTF-8 and escapes. */
+/* Byte-level grammars for JSON's strings and Python's: the quotes, UTF-8 and escapes. */
 #pragma once
 
 #include "text/constraint/regex/pattern.h"
@@ -14,3 +14,8 @@ int32_t mr_quoted_literal(mr_grammar *grammar, const char *text, size_t length, 
 
 /* The rule for \/ and \uXXXX, where a surrogate comes only in a pair. */
 int32_t mr_quoted_optional_escape(mr_grammar *grammar);
+
+/* One character of a set, and a whole string, in Python, whose `mark` is either kind of quote.
+ * Templates write control characters as they are, or as repr() does, so both pass. */
+int32_t mr_python_character(mr_patterns *patterns, int32_t set, char mark);
+int32_t mr_python_literal(mr_grammar *grammar, mr_slice text, char mark, int32_t next);

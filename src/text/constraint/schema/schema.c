@@ -80,6 +80,7 @@ static int32_t write_value(const mr_conjunction *all)
 static mr_value_form form_of_arguments(const mr_call_syntax *syntax)
 {
     if (syntax->style == MR_CALL_TAGS) return MR_FORM_TAGS;
+    if (syntax->style == MR_CALL_PYTHON) return MR_FORM_KEYWORDS;
     return syntax->style == MR_CALL_GEMMA ? MR_FORM_GEMMA : MR_FORM_JSON_IN_CALL;
 }
 

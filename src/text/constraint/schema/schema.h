@@ -18,6 +18,8 @@ typedef enum mr_value_form {
     MR_FORM_JSON,
     MR_FORM_JSON_IN_CALL,
     MR_FORM_GEMMA,        /* {key:<|"|>text<|"|>} */
+    MR_FORM_KEYWORDS,     /* an object as key=value, with commas and no brackets */
+    MR_FORM_PYTHON,       /* one of those values: JSON, with Python's quotes and constants too */
     MR_FORM_TAGS,         /* an object with each key and value between tags */
     MR_FORM_PARAMETER,    /* one of those values (parameters.h), which has one of the next forms */
     MR_FORM_RAW,          /* a string without quotes or escapes */
@@ -31,6 +33,7 @@ typedef struct mr_schema_compiler {
     struct mr_document *document; /* the schema being compiled */
     const mr_call_syntax *syntax; /* of the calls whose arguments are compiled */
     mr_value_form form;           /* of the rule being built */
+    int python_quote;             /* 0 or 1: which of its two the string being built has */
     mr_interner parameters;       /* each mr_parameter, so that it has one address */
     mr_interner texts;            /* what strings.c has built, by purpose */
     mr_interner formulas;
@@ -55,6 +58,14 @@ void mr_schema_compiler_release(mr_schema_compiler *compiler);
  * object will do, and "$schema" does not invite extra properties. */
 int32_t mr_schema_compile(mr_schema_compiler *compiler, const json_t *schema,
                           const mr_call_syntax *syntax, int32_t next);
+
+/* The form of the values inside an object of this form. */
+static inline mr_value_form mr_form_within(mr_value_form form)
+{
+    return form == MR_FORM_TAGS       ? MR_FORM_PARAMETER
+           : form == MR_FORM_KEYWORDS ? MR_FORM_PYTHON
+                                      : form;
+}
 
 /* Any white space, then `next`: none, a space, or a new line and a bounded indentation. */
 static inline int32_t mr_schema_space(mr_schema_compiler *compiler, int32_t next)

@@ -16,6 +16,7 @@ enum { MAX_BARE_KEY_BYTES = 400 }; /* the reply parser must see a key and its ta
 
 typedef enum purpose {
     RAW_CHARACTER,
+    PYTHON_CHARACTER,
     OPTIONAL_ESCAPE,
     AVOIDING,
     LOOKING_UNLIKE,
@@ -24,7 +25,8 @@ typedef enum purpose {
 
 static bool is_json(const mr_schema_compiler *compiler)
 {
-    return compiler->form == MR_FORM_JSON || compiler->form == MR_FORM_JSON_IN_CALL;
+    return compiler->form == MR_FORM_JSON || compiler->form == MR_FORM_JSON_IN_CALL ||
+           compiler->form == MR_FORM_PYTHON;
 }
 
 static bool has_escapes(const mr_schema_compiler *compiler)
@@ -48,6 +50,14 @@ static int32_t once(mr_schema_compiler *compiler, purpose what, int32_t which,
 static int32_t build_raw_character(mr_schema_compiler *compiler, int32_t set)
 {
     return mr_unquoted_character(&compiler->patterns, set, MR_RETURN);
+}
+
+static const char PYTHON_QUOTES[] = {'"', '\''};
+
+/* `which` is twice the set, plus the index of the quote. */
+static int32_t build_python_character(mr_schema_compiler *compiler, int32_t which)
+{
+    return mr_python_character(&compiler->patterns, which / 2, PYTHON_QUOTES[which % 2]);
 }
 
 static int32_t build_optional_escape(mr_schema_compiler *compiler, int32_t unused)
@@ -81,6 +91,10 @@ static mr_pattern looking_unlike(mr_schema_compiler *compiler, int types)
 
 static int32_t character_rule(mr_schema_compiler *compiler, int32_t set)
 {
+    if (compiler->form == MR_FORM_PYTHON)
+        return set < 0 ? MR_DEAD
+                       : once(compiler, PYTHON_CHARACTER, 2 * set + compiler->python_quote,
+                              build_python_character);
     return has_escapes(compiler) ? mr_quoted_character(&compiler->patterns, set)
                                  : once(compiler, RAW_CHARACTER, set, build_raw_character);
 }
@@ -227,9 +241,37 @@ static int32_t write_text(mr_schema_compiler *compiler, mr_pattern pattern, mr_r
 
 /* ---- Strings and keys ------------------------------------------------------------------------ */
 
+static int32_t write_python_text(mr_schema_compiler *compiler, mr_pattern pattern, mr_range length)
+{
+    if (pattern.start >= 0) return write_pattern(compiler, pattern, length);
+    mr_grammar *g = compiler->grammar;
+    int32_t usual =
+        character_rule(compiler, mr_set_of_range(&compiler->patterns, 0, MR_LAST_CHARACTER));
+    int32_t any =
+        mr_grammar_either(g, usual, once(compiler, OPTIONAL_ESCAPE, 0, build_optional_escape));
+    return mr_ambiguity_add_cost(g, MR_COST_DFA,
+                                 mr_grammar_repeat(g, any, length.low, length.high, MR_RETURN));
+}
+
+static int32_t write_python_string(mr_schema_compiler *compiler, mr_pattern pattern,
+                                   mr_range length)
+{
+    mr_grammar *g = compiler->grammar;
+    int32_t start = MR_DEAD;
+    for (int i = 0; i < 2; i++) {
+        compiler->python_quote = i;
+        int32_t text = write_python_text(compiler, pattern, length);
+        if (text == MR_DEAD) return MR_DEAD;
+        text = mr_grammar_call(g, text, mr_grammar_bytes(g, &PYTHON_QUOTES[i], 1, MR_RETURN));
+        start = mr_grammar_either(g, start, mr_grammar_bytes(g, &PYTHON_QUOTES[i], 1, text));
+    }
+    return start;
+}
+
 int32_t mr_string_rule(mr_schema_compiler *compiler, mr_pattern pattern, mr_range length,
                        int mistakable)
 {
+    if (compiler->form == MR_FORM_PYTHON) return write_python_string(compiler, pattern, length);
     if (is_json(compiler) && pattern.start < 0)
         return mr_quoted_any_text(&compiler->patterns, length);
     int32_t text = write_text(compiler, pattern, length, mistakable);
@@ -245,6 +287,9 @@ static bool matches(mr_schema_compiler *compiler, mr_pattern pattern, mr_slice t
 int32_t mr_string_literal(mr_schema_compiler *compiler, mr_slice text, int32_t next)
 {
     mr_grammar *g = compiler->grammar;
+    if (compiler->form == MR_FORM_PYTHON || compiler->form == MR_FORM_KEYWORDS)
+        return mr_grammar_either(g, mr_python_literal(g, text, PYTHON_QUOTES[0], next),
+                                 mr_python_literal(g, text, PYTHON_QUOTES[1], next));
     if (!is_json(compiler) && memchr(text.data, '<', text.length) &&
         !matches(compiler, avoiding(compiler, MR_AVOID_EXACTLY), text))
         return MR_DEAD;

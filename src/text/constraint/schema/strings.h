@@ -1,5 +1,6 @@
-/* Strings and keys in the form of the rule being built: in JSON's quotes, in Gemma's, or raw. Where
- * the form has no escapes, or lies between tags, the text must not hold what would end it. */
+/* Strings and keys in the form of the rule being built: in JSON's, Python's or Gemma's quotes, or
+ * raw. Where the form has no escapes, or lies between tags, the text must not hold what would end
+ * it. */
 #pragma once
 
 #include "text/constraint/schema/conjunction.h"
@@ -15,8 +16,8 @@ int32_t mr_string_literal(mr_schema_compiler *compiler, mr_slice text, int32_t n
 /* Whether the reply parser would take a constant of `all` for one of its `mistakable` types. */
 bool mr_string_is_mistaken(const mr_conjunction *all, mr_slice text);
 
-/* Whether the reply parser reads `name` back from a key without quotes, in MR_FORM_GEMMA or
- * MR_FORM_TAGS. */
+/* Whether the reply parser reads `name` back from a key without quotes, in MR_FORM_GEMMA,
+ * MR_FORM_KEYWORDS or MR_FORM_TAGS. */
 bool mr_string_is_bare_key(mr_schema_compiler *compiler, const char *name);
 
 /* The rule for the keys that match `pattern`. */
