@@ -141,6 +141,14 @@ def random_blocks(rng: random.Random, kind: Type, size: float) -> bytes:
     return bytes(blocks)
 
 
+def size_of(name: str, columns: int, config: Config) -> float:
+    """Random layers add much the same to every token, which would send all tokens to the same
+    experts. So the embedding stays well above that sum."""
+    if name == "token_embd" and "num_experts" in config:
+        return 8 * math.sqrt(config["num_hidden_layers"])
+    return 1 / math.sqrt(columns)
+
+
 def stored_bytes(shape: tuple[int, ...], kind: str) -> int:
     if shape[-1] % TYPES[kind].values:
         raise ValueError(f"rows of {shape[-1]} are not whole blocks of {kind}")
@@ -164,17 +172,18 @@ def header_of(keys: dict[str, Any], tensors: list[Tensor]) -> bytes:
 
 def write(path: Path, config: Config, recipe: str) -> None:
     rng, tensors = random.Random(0), list(tensors_of(config, recipe))
-    periods: dict[tuple[str, int], bytes] = {}
+    periods: dict[tuple[str, float], bytes] = {}
     with path.open("wb") as file:
         file.write(header_of(keys_of(config), tensors))
-        for _, shape, kind in tensors:
+        for name, shape, kind in tensors:
             file.write(bytes(-file.tell() % ALIGNMENT))
             if len(shape) == 1:
                 file.write(struct.pack("<f", 1) * shape[0])
                 continue
-            if (kind, shape[-1]) not in periods:
-                periods[kind, shape[-1]] = random_blocks(rng, TYPES[kind], shape[-1] ** -0.5)
-            period = periods[kind, shape[-1]]
+            size = size_of(name, shape[-1], config)
+            if (kind, size) not in periods:
+                periods[kind, size] = random_blocks(rng, TYPES[kind], size)
+            period = periods[kind, size]
             start = rng.randrange(PERIOD) * TYPES[kind].size
             period = period[start:] + period[:start]
             for left in range(stored_bytes(shape, kind), 0, -len(period)):
