@@ -21,7 +21,7 @@ typedef struct mr_gemm_arguments {
     int n_tokens;
     /* The GEMM needs nothing from the kernel before it, which has passed its own PDL wait. So the
      * two run side by side, and this one waits only as it ends, to keep later kernels in order.
-     * Only for a 16-bit matrix of few rows. */
+     * Only for a matrix of few rows. */
     int concurrent;
     mr_prefetch_arguments prefetch; /* the part of the next matrix to prefetch into L2 */
 } mr_gemm_arguments;

@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) gemv(const mr_gemm_a
     block.start(a);
     NormWeight weight(a.prologue);
     /* The branch would cost a 4-bit step 1 to 2%, so it is compiled only where it can be taken. */
-    const bool concurrent = CODE == PLAIN && ROWS <= MR_FEW_ROWS && a.concurrent;
+    const bool concurrent = ROWS <= MR_FEW_ROWS && a.concurrent;
     concurrent ? __threadfence() : pdl_wait(); /* the fence clears L1 of a stale x */
     block.load_x(a, weight, 0);
     block.multiply(a.matrix, a.prefetch);

@@ -81,15 +81,16 @@ const mr_gpu_matrix *mr_linear_matrix(const mr_prepared *prepared)
     return prepared ? ((const linear *)prepared)->gemms[0].matrix : NULL;
 }
 
-/* Whether the GEMMs are a quantised one and a small 16-bit one of the same normed x, as where a
- * checkpoint leaves the gates of a delta rule unquantised. Run in the usual way, the small one
- * would add two kernels' latency to every layer. */
+/* Whether the GEMMs are a large one and a small one of the same normed x, as where a checkpoint
+ * leaves the gates of a delta rule unquantised, or gives V more bits. Run in the usual way, the
+ * small one would add two kernels' latency to every layer. */
 static bool is_pair(const linear *self)
 {
     if (self->n_gemms != 2 || self->glu) return false;
     const mr_gemm_shape *first = &self->gemms[0].plan->shape, *second = &self->gemms[1].plan->shape;
     return first->prologue.norm && !first->prologue.permuted && !second->prologue.permuted &&
-           first->matrix.columns % 8 == 0 && mr_matrix_is_plain(&second->matrix) &&
+           first->matrix.columns % 8 == 0 &&
+           mr_padded_columns(&second->matrix) == second->matrix.columns &&
            second->matrix.rows <= MR_FEW_ROWS && second->prologue.scheme == MR_INPUT_16BIT;
 }
 
@@ -108,7 +109,8 @@ static mr_status run_pair(mr_gpu *gpu, const linear *self, mr_gemm_operands firs
                          *small = &self->gemms[1].plan->configs[bucket];
     mr_gemm_operands second = first;
     second.output = (char *)first.output + self->offsets[1];
-    if (large->prologue && small->prologue) {
+    bool in_order = !mr_gemm_input_format(small, &self->gemms[1].plan->shape).pair_span;
+    if (large->prologue && small->prologue && in_order) {
         second.x = first.copy = gpu->scratch[MR_SCRATCH_INTERMEDIATE].memory;
         second.ready = true;
     }
