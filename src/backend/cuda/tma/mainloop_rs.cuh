@@ -17,6 +17,9 @@ constexpr int GROUPED_K_BLOCKS =
     REGISTERS >= TILES * TOKENS / 2 + (TILES * TOKENS > 32 ? 96 : 72) ? 2 : 1;
 /* Whether one word holds a lane's scales for two K blocks, which are then converted together. */
 constexpr bool PAIRED_SCALES = FOLDED_SCALE && (GROUP == 16 || GROUP == 32);
+/* Whether each of a row's four lanes works out the groups of one K block in four, for all. A group
+ * of Q4_K takes as many instructions as a lane's 8 codes of it. Q6_K has two in a K block. */
+constexpr bool SHARED_GROUPS = (RECENTRED && GROUP == 32) || (SUBNORMAL_PLANES && GROUP == 16);
 
 /* Dequantises one of a warp's tiles of 16 rows in a stage. K blocks must be taken in order. */
 struct Dequantizer {
@@ -60,6 +63,20 @@ struct Dequantizer {
         return scales + half * TILES * 8 * SCALE_STRIDE;
     }
 
+    INLINE uint4 decode_shared(CodeVec vec, int half, int k_block)
+    {
+        u32 t = threadIdx.x % 4, &own = multipliers[half];
+        if (k_block % 4 == 0) {
+            const u8 *record = scales_of(half) + k_block / 4 * RECORD_BYTES;
+            const ScaleGroup first(record, 32 * t), second(record, 32 * t + 16);
+            own = RECENTRED ? round_group(first)
+                            : pair<BF16>(first.scale * 0x1p93f, second.scale * 0x1p93f);
+        }
+        u32 both = __shfl_sync(ALL_LANES, own, k_block % 4, 4);
+        if (RECENTRED) return decode_recentred(vec, both);
+        return scale_planes(vec, permute_bytes(both, 0, t < 2 ? 0x1010 : 0x3232));
+    }
+
     INLINE uint4 decode_row(int half, int k_block)
     {
         StoredVec stored;
@@ -78,6 +95,7 @@ struct Dequantizer {
             return e2m1_pairs_times(vec.words[0], k_block % 2 ? broadcast_half<true>(both)
                                                               : broadcast_half<false>(both));
         }
+        if constexpr (SHARED_GROUPS) return decode_shared(vec, half, k_block);
         if (32 * k_block % GROUP_COLUMNS == 0)
             groups[half] = ScaleGroup(scales_of(half), 32 * k_block + in_block);
         return decode_scaled(vec, groups[half]);

@@ -168,9 +168,12 @@ constexpr bool FOLDED_SCALE = CODE == E2M1 && GROUP && !OFFSETS &&
 /* In bf16, a masked nibble of UINT4 reads as the subnormal q * 2^-133, and one FMA scales it. That
  * defers a factor in the same way. */
 constexpr bool SUBNORMAL_NIBBLES = CODE == UINT4 && GROUP && ACTIVATION == BF16;
-constexpr int DEFERRED_SHIFT = FOLDED_SCALE && SCALE_TYPE == E4M3  ? 7
-                               : FOLDED_SCALE || SUBNORMAL_NIBBLES ? 40
-                                                                   : 0;
+/* So does UINT6, if its zero point times the scale is exact. */
+constexpr bool SUBNORMAL_PLANES =
+    CODE == UINT6 && GROUP && ACTIVATION == BF16 && !ZEROS && !OFFSETS && (ZERO & ZERO - 1) == 0;
+constexpr int DEFERRED_SHIFT = FOLDED_SCALE && SCALE_TYPE == E4M3                      ? 7
+                               : FOLDED_SCALE || SUBNORMAL_NIBBLES || SUBNORMAL_PLANES ? 40
+                                                                                       : 0;
 constexpr float DEFERRED_SCALE = u64(1) << DEFERRED_SHIFT;
 
 /* The pair of multipliers for the scales in bytes `first` and `second` of `codes`. */
@@ -201,21 +204,39 @@ INLINE ScaleGroup recentre(ScaleGroup group)
     return group;
 }
 
-/* Odd nibbles are not shifted, and so start 16 times too large. The zero point is folded into the
- * FMA only if its product with the scale is exact, and otherwise subtracted first. */
+/* q * 2^-133 * factor + addend for 8 nibbles. Odd ones are not shifted, and so start 16 times too
+ * large. */
+INLINE uint4 fma_nibbles(u32 word, float factor, float addend)
+{
+    return map_pairs({0, 1, 2, 3}, [&](u32 i) {
+        u32 nibbles = word >> i / 2 * 8 & 0x000F000F << i % 2 * 4;
+        return pair_fma<BF16>(nibbles, twice(i % 2 ? factor / 16 : factor), twice(addend));
+    });
+}
+
+/* (q - zero) / 64, exactly. */
+INLINE uint4 centre_nibbles(u32 word, float zero)
+{
+    return fma_nibbles(word, 0x1p127f, zero / -64);
+}
+
+/* The zero point is folded into the FMA only if its product with the scale is exact, and otherwise
+ * subtracted first. */
 INLINE uint4 scale_nibbles(u32 word, const ScaleGroup &group)
 {
     constexpr bool ONE_FMA = !ZEROS && (ZERO & ZERO - 1) == 0 && !(ZERO && OFFSETS) && !RECENTRED;
     const float scale = group.scale / DEFERRED_SCALE, offset = group.offset / DEFERRED_SCALE;
-    return map_pairs({0, 1, 2, 3}, [&](u32 i) {
-        u32 nibbles = word >> i / 2 * 8 & 0x000F000F << i % 2 * 4;
-        float even = i % 2 ? 1.0f / 16 : 1;
-        if (ONE_FMA)
-            return pair_fma<BF16>(nibbles, twice(group.scale * (even * 0x1p93f)),
-                                  twice(ZERO ? -ZERO * scale : offset));
-        u32 centred = pair_fma<BF16>(nibbles, twice(even * 0x1p127f), twice(group.zero / -64));
-        return pair_fma<BF16>(centred, twice(64 * scale), twice(offset));
-    });
+    if (ONE_FMA) return fma_nibbles(word, group.scale * 0x1p93f, ZERO ? -ZERO * scale : offset);
+    return map_pairs(centre_nibbles(word, group.zero),
+                     [&](u32 v) { return pair_fma<BF16>(v, twice(64 * scale), twice(offset)); });
+}
+
+/* `factor` is a pair of scale * 2^93. The zero point is written as a negative subnormal. */
+INLINE uint4 scale_planes(CodeVec vec, u32 factor)
+{
+    u32 addend = pair_multiply<BF16>(factor, 0x00010001u * (0x8000 | ZERO));
+    return map_pairs(pairs_from_planes(vec, 0),
+                     [&](u32 v) { return pair_fma<BF16>(v, factor, addend); });
 }
 
 /* Dequantises 8 codes with their group's zero point, scale and offset. The values are rounded to 16
@@ -225,10 +246,30 @@ INLINE uint4 decode_scaled(CodeVec vec, const ScaleGroup &stored)
     const ScaleGroup group = recentre(stored);
     if (FOLDED_SCALE) return e2m1_pairs_times(vec.words[0], fold_scales(group.scale_code, 0, 0));
     if (SUBNORMAL_NIBBLES) return scale_nibbles(vec.words[0], group);
+    if (SUBNORMAL_PLANES) return scale_planes(vec, twice(group.scale * 0x1p93f));
     uint4 pairs = decode(vec, group.zero);
     if (!GROUP) return pairs;
     u32 scale = twice(group.scale), offset = twice(group.offset);
     return map_pairs(pairs, [&](u32 v) { return pair_fma<ACTIVATION>(v, scale, offset); });
+}
+
+/* decode_scaled() in two steps, for RECENTRED codes, so that lanes can share the first. That gives
+ * the group's rounded scale and offset as a pair. */
+INLINE u32 round_group(const ScaleGroup &stored)
+{
+    const ScaleGroup group = recentre(stored);
+    return pair<ACTIVATION>(group.scale * ((SUBNORMAL_NIBBLES ? 64 : 1) / DEFERRED_SCALE),
+                            group.offset / DEFERRED_SCALE);
+}
+
+INLINE uint4 decode_recentred(CodeVec vec, u32 rounded)
+{
+    constexpr float MIDDLE = 1 << (BITS + HIGH_BITS - 1);
+    uint4 centred = SUBNORMAL_NIBBLES ? centre_nibbles(vec.words[0], MIDDLE) : decode(vec, MIDDLE);
+    return map_pairs(centred, [&](u32 v) {
+        return pair_fma<ACTIVATION>(v, broadcast_half<false>(rounded),
+                                    broadcast_half<true>(rounded));
+    });
 }
 
 /* Raw decoding, for the GEMV. Subnormal floats are evenly spaced, and tensor cores take them at
