@@ -44,8 +44,11 @@ typedef struct mr_round {
  * Operators that work row by row read only n_tokens. */
 typedef struct mr_batch {
     int32_t n_tokens, n_sequences, n_logit_rows;
-    int32_t n_single;           /* the first so many sequences decode: one token each */
-    int32_t longest_run;        /* the most tokens that any sequence has here */
+    int32_t n_single;    /* the first so many sequences decode: one token each */
+    int32_t longest_run; /* the most tokens that any sequence has here */
+    /* Outside a round, a bound on the summed lengths of the sequences after the first n_single, new
+     * tokens included. It stops at INT32_MAX. */
+    int32_t prefill_context;
     const int32_t *tokens;      /* [n_tokens] an id, or -1 - slot for the id that `slots` holds */
     const int32_t *positions;   /* [n_tokens] consecutive within a sequence */
     const int32_t *sequences;   /* [n_tokens] the sequence that each belongs to */

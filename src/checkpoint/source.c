@@ -7,6 +7,24 @@ void *mr_source_alloc(mr_source *source, size_t count, size_t size)
     return memory;
 }
 
+/* Replaces the first run of whole components that is spelt so. */
+static mr_name respell(mr_name name, const mr_spelling *spelling)
+{
+    size_t length = strlen(spelling->usual);
+    for (const char *at = name.text; (at = strstr(at, spelling->usual)); at++)
+        if ((at == name.text || at[-1] == '.') && (!at[length] || at[length] == '.'))
+            return mr_make_name("%.*s%s%s", (int)(at - name.text), name.text, spelling->stored,
+                                at + length);
+    return name;
+}
+
+mr_name mr_respell(const mr_source *source, mr_name name)
+{
+    for (const mr_spelling *next = source->spellings; next && next->usual; next++)
+        name = respell(name, next);
+    return name;
+}
+
 static void count_matrix(mr_source *source, const mr_weight *weight)
 {
     source->parameters += (uint64_t)weight->rows * weight->columns;

@@ -94,6 +94,9 @@ struct mr_source {
     void *state;                /* the type's own, in the arena */
 };
 
+/* A usual name in the source's spellings, which leave its prefix alone. */
+mr_name mr_respell(const mr_source *source, mr_name name);
+
 /* Reads context.tensors, which must not be NULL. */
 mr_status mr_source_open_folder(mr_source *source);
 

@@ -49,7 +49,7 @@ static void print_shape(const json_t *report)
         printf("experts      %lld of width %lld, %lld for each token\n", number(report, "experts"),
                number(report, "expert_size"), number(report, "experts_per_token"));
     if (number(report, "recurrent_layers"))
-        printf("gated delta  in %lld layers, with %s of state for each sequence\n",
+        printf("recurrence   in %lld layers, with %s of state for each sequence\n",
                number(report, "recurrent_layers"), bytes(report, "state_bytes").text);
     printf("attention    %lld heads and %lld KV heads of %lld, %s RoPE\n", number(report, "heads"),
            number(report, "kv_heads"), number(report, "head_size"), text(report, "rope"));

@@ -58,12 +58,6 @@ static mr_status load_matrices(matrices *out, mr_builder *b, const mr_linear_spe
     for (int32_t i = 0; i < out->count; i++) {
         mr_matrix_request request = {mr_make_name("%s%s", b->path.text, spec->parts[i].module),
                                      spec->role, spec->parts[i].rows, .columns = columns};
-        /* A dialect would refuse the choice bias, as a tensor of the module that it does not know.
-         */
-        if (spec->role == MR_ROLE_ROUTER && source->type->expert_stacks &&
-            source->type->has(source, mr_make_name("%s" MR_CHOICE_BIAS, request.module.text),
-                              false))
-            request.module = mr_make_name("%s.weight", request.module.text), request.bare = true;
         narrow_reading(source, b, spec, i);
         MR_TRY(source->type->matrix(&weights[i], source, &request));
     }

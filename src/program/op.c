@@ -55,14 +55,6 @@ static double experts_reached(const mr_moe_op *op, int32_t n_tokens)
     return (mr_count_experts(op) - op->shared) * (1 - missed) + op->shared;
 }
 
-/* The state that the delta rule itself defines: the matrices, and the inputs that the convolution
- * looks back on. How a back end lays that out, or what it keeps besides, is not counted. */
-static size_t recurrent_bytes(const mr_delta_op *op)
-{
-    size_t matrices = (size_t)op->n_value_heads * op->key_size * op->value_size;
-    return (matrices + (size_t)(op->taps - 1) * mr_delta_channels(op)) * sizeof(float);
-}
-
 mr_cost mr_op_cost(const mr_op *op, const mr_step_shape *shape)
 {
     size_t matrices = matrix_bytes(op, shape->on_gpu);
@@ -71,8 +63,8 @@ mr_cost mr_op_cost(const mr_op *op, const mr_step_shape *shape)
     case MR_OP_ATTENTION:
         return (mr_cost){0, shape->n_attended * 2 * mr_float_size(op->attention.cache.type) *
                                 op->attention.n_kv_heads * op->attention.head_size};
-    /* The state counts twice, since every step reads it and writes it. */
-    case MR_OP_DELTA: return (mr_cost){0, 2 * recurrent_bytes(&op->delta) * shape->n_sequences};
+    case MR_OP_DELTA:
+        return (mr_cost){0, mr_recurrence_gathered(mr_delta_recurrence(&op->delta), shape)};
     case MR_OP_LATENT_ATTENTION:
         return (mr_cost){matrices, mr_latent_attention_gathered(&op->latent_attention, shape)};
     case MR_OP_MAMBA: return (mr_cost){matrices, mr_mamba_gathered(&op->mamba, shape)};

@@ -139,6 +139,7 @@ mr_batch mr_step_batch(const mr_step *step, const void *block)
                       .n_logit_rows = step->n_logit_rows,
                       .n_single = step->n_single,
                       .longest_run = step->longest_run,
+                      .prefill_context = step->prefill_context,
                       .old_states = words + at.old_states,
                       .new_states = words + at.new_states,
                       .pages = words + at.pages};
@@ -269,7 +270,7 @@ void mr_step_pack(mr_step *step, const mr_program *program, const mr_step_sequen
     packing p = {step, (int32_t *)step, lay_out(step), .program = program};
     mr_step_sequence padding = PADDING;
     padding.start = step->key.n_drafts > 0; /* a drafter has nothing to attend to at position 0 */
-    step->n_pages = p.words[p.at.main.first_token] = 0;
+    step->n_pages = step->prefill_context = p.words[p.at.main.first_token] = 0;
     for (size_t i = 0; i < p.at.n_movable; i++) p.words[p.at.unsettled + i] = -1;
 
     for (int32_t t = 0, row = 0; p.index < step->n_sequences; p.index++) {
@@ -282,6 +283,9 @@ void mr_step_pack(mr_step *step, const mr_program *program, const mr_step_sequen
                 p.words[p.at.main.logit_rows + row++] = t;
         }
         if (step->key.n_drafts) pack_round(&p);
+        if (p.index >= step->n_single)
+            step->prefill_context += MR_MIN(sequence->start + mr_step_reach(step, sequence),
+                                            INT32_MAX - step->prefill_context);
         for (int32_t g = 0; g < step->n_groups; g++) pack_table(&p, g);
         if (!step->has_states) continue;
         p.words[p.at.old_states + p.index] =

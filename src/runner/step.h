@@ -55,6 +55,7 @@ typedef struct mr_step {
     int32_t n_draft_passes, draft_run;
     int32_t first_draft_slot; /* where mr_round.drafts starts in mr_batch.slots */
     int32_t n_pages;          /* entries of all page tables; mr_step_pack() sets it */
+    int32_t prefill_context;  /* as in mr_batch; it sets this too */
 } mr_step;
 
 /* The header of a step with no sequences yet. */

@@ -12,6 +12,7 @@ HOT = {
     *("moe_gemv_up", "moe_gemv_down", "moe_tiled", "moe_persistent"),
     *("attention_decode", "attention_prefill", "attention_hopper", "delta_decode", "delta_scan"),
     *("attention_verify", "attention_merge", "delta_recurrent"),
+    *("mamba_scores", "mamba_gate", "short_convolution"),
     *("convolution", "selector_top_k", "selector_walk"),
     *("scatter", "centroid_top_k", "centroid_logits", "gather_columns"),
 }
@@ -36,6 +37,8 @@ LLM_INT8 = {"quant_method": "bitsandbytes", "load_in_8bit": True}
 E5M2 = {"quant_method": "fp8", "fmt": "e5m2", "activation_scheme": "dynamic"}
 FP8_BLOCKS = E5M2 | {"fmt": "e4m3", "weight_block_size": [128, 128]}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}
+NEMOTRON = {"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "mamba_num_heads": 64}
+LFM2 = {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}
 
 # A shape in bench/models, its quantisation, other changes to its config, and the command.
 MODELS = {
@@ -57,6 +60,8 @@ MODELS = {
     "dflash2": ("Qwen3.6-27B-FP8", None, {"num_hidden_layers": 64}, DFLASH2),
     "eagle3": ("Llama-3.1-8B", None, {}, f"{DRAFTER_SHAPE}/eagle3"),
     "assistant": ("Gemma-4-26B-A4B-NVFP4", None, {}, f"{DRAFTER_SHAPE}/assistant"),
+    "mamba": ("Llama-3.2-1B", None, NEMOTRON, f"{DEFAULTS} --speculate ngram"),
+    "lfm2": ("Llama-3.2-1B", None, LFM2, DEFAULTS),
     "hybrid": ("Qwen3.5-35B-A3B", None, {}, DEFAULTS),
     "deterministic": ("Qwen3.6-27B-FP8", None, {}, f"{DEFAULTS} --deterministic"),
 }
@@ -212,6 +217,14 @@ VARIANTS = {
         ("delta_scan", ""),
         ("delta_norm", ""),
     ],
+    "mamba": [
+        ("delta_decode", "MAMBA=1", AMPERE_AND_HOPPER),
+        ("delta_recurrent", "MAMBA=1", AMPERE_AND_HOPPER),
+        ("delta_scan", "MAMBA=1", AMPERE_AND_HOPPER),
+        ("mamba_scores", ""),
+        ("mamba_gate", ""),
+    ],
+    "lfm2": [("short_convolution", "")],
     "deterministic": [("delta_recurrent", ""), ("delta_history", "")],
     "rank": [
         ("dequantize", "N_IDS=248320", AMPERE_AND_HOPPER),
@@ -221,6 +234,10 @@ VARIANTS = {
         ("moe_tiled", "HELD=32 EPILOGUE=GLU", (80,)),
         ("moe_persistent", "HELD=32 EPILOGUE=GLU", HOPPER),
         ("moe_sum", "HELD=32", AMPERE_AND_HOPPER),
+        ("moe_gemv_up", "EPILOGUE=RELU2 GROUPS=8", AMPERE_AND_HOPPER),
+        ("moe_gemv_down", "GROUPS=8", HOPPER),
+        ("moe_tiled", "EPILOGUE=RELU2 SCALES_INPUT=1", (80,)),
+        ("moe_persistent", "EPILOGUE=RELU2 SCALES_INPUT=1", HOPPER),
     ],
     "collectives": [
         ("gather_columns", "RANKS=3 VECTOR_BYTES=16"),

@@ -102,11 +102,12 @@ mr_status mr_module_elements(mr_module *module, const char *suffix, const char *
     return MR_OK;
 }
 
-/* The bias is the model's to read, and the others are the KV cache's. */
+/* The biases are the model's to read, and the others are the KV cache's. */
 static bool is_read_elsewhere(const char *suffix)
 {
-    static const char *const SUFFIXES[] = {".bias",    ".q_scale",      ".k_scale",
-                                           ".v_scale", ".output_scale", ".output_zero_point"};
+    static const char *const SUFFIXES[] = {
+        ".bias",         ".e_score_correction_bias", ".q_scale", ".k_scale", ".v_scale",
+        ".output_scale", ".output_zero_point"};
     for (size_t i = 0; i < MR_COUNT(SUFFIXES); i++)
         if (strcmp(suffix, SUFFIXES[i]) == 0) return true;
     return false;

@@ -10,22 +10,10 @@ typedef struct folder {
     bool used[];       /* for each tensor */
 } folder;
 
-/* Replaces the first run of whole components that is spelt so. */
-static mr_name respell(mr_name name, const mr_spelling *spelling)
-{
-    size_t length = strlen(spelling->usual);
-    for (const char *at = name.text; (at = strstr(at, spelling->usual)); at++)
-        if ((at == name.text || at[-1] == '.') && (!at[length] || at[length] == '.'))
-            return mr_make_name("%.*s%s%s", (int)(at - name.text), name.text, spelling->stored,
-                                at + length);
-    return name;
-}
-
 mr_name mr_stored_name(const mr_source *source, mr_name name)
 {
     const folder *state = source->state;
-    for (const mr_spelling *next = source->spellings; next && next->usual; next++)
-        name = respell(name, next);
+    name = mr_respell(source, name);
     const mr_spelling prefixes[] = {
         {"model.", state->prefix}, {"lm_head", state->head}, {"mtp.", state->mtp}};
     for (const mr_spelling *prefix = prefixes; prefix < prefixes + MR_COUNT(prefixes); prefix++) {

@@ -46,7 +46,9 @@ static mr_status make_matrix(mr_weight *out, mr_source *source, const mr_matrix_
         out->name = mr_arena_copy(source->context.arena, name, strlen(name));
         if (!out->name) return mr_fail_memory(source->err);
     } else {
-        MR_TRY(mr_weight_load(out, &source->context, name, request->role, request->rows,
+        /* The dialect's settings name modules as the checkpoint would. */
+        mr_name stored = mr_respell(source, request->module);
+        MR_TRY(mr_weight_load(out, &source->context, stored.text, request->role, request->rows,
                               request->columns, source->err));
     }
     /* A router of one row is the shared expert's gate. */

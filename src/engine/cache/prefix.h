@@ -34,7 +34,7 @@ int32_t mr_prefix_limit_run(const mr_kv_cache *cache, const mr_sequence *sequenc
 void mr_prefix_publish(mr_kv_cache *cache, mr_sequence *sequence);
 
 /* A round may pass the end of a block, rather than stop at it. Its state then serves as the
- * snapshot there, since it serves every position of the round (mr_delta_op).
+ * snapshot there, since it serves every position of the round (mr_recurrence).
  *
  * The first function says whether the round in flight may do so, in which case the next run should
  * leave that state as it is. The second publishes `state`, of a round that began at `start` and

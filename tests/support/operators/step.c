@@ -24,6 +24,7 @@ step make_step(trial *t, const step_spec *spec, int32_t block_size, int32_t wind
         st.n_entries += MR_DIVIDE_UP(r->start + r->n_tokens, block_size);
         batch->n_tokens += r->n_tokens;
         batch->n_single += r->n_tokens == 1 && batch->n_single == batch->n_sequences;
+        if (batch->n_single <= batch->n_sequences) batch->prefill_context += r->start + r->n_tokens;
         batch->longest_run = MR_MAX(batch->longest_run, r->n_tokens);
         first_token[++batch->n_sequences] = batch->n_tokens;
     }

@@ -16,10 +16,9 @@ enum { TOKENS_PER_PASS = 128, MIN_RUN_TOKENS = 2 * TOKENS_PER_PASS };
 enum { MEMORY_DIVISOR = 128 };
 
 /* A bound on the pages of the sequences that do not decode. */
-static int64_t count_pages(const mr_expanded_form *form, const mr_batch *batch)
+static int64_t count_pages(const mr_batch *batch)
 {
-    int64_t n_runs = batch->n_sequences - batch->n_single;
-    return n_runs * form->context / PAGE + n_runs;
+    return batch->prefill_context / PAGE + batch->n_sequences - batch->n_single;
 }
 
 /* The most heads for whose pages the scratch has room; perhaps 0. */
@@ -31,7 +30,7 @@ static int32_t heads_per_pass(const mr_expanded_form *form, int64_t n_pages)
 bool mr_expanded_suits(const mr_expanded_form *form, const mr_batch *batch)
 {
     int32_t n_runs = batch->n_sequences - batch->n_single;
-    int64_t n_pages = count_pages(form, batch);
+    int64_t n_pages = count_pages(batch);
     if (!form->n_pages || !n_runs || n_pages > MAX_PAGES) return false;
     int32_t heads = heads_per_pass(form, n_pages),
             mean_run = (batch->n_tokens - batch->n_single) / n_runs;
@@ -64,7 +63,7 @@ mr_status mr_expanded_run(mr_gpu *gpu, const mr_expanded_form *form,
     a.expanded_pages = gpu->scratch[MR_SCRATCH_ROUTING].memory;
     a.expanded_first_page = a.expanded_pages + MAX_PAGES;
     a.padded_output = gpu->scratch[MR_SCRATCH_SUMS].memory;
-    int64_t n_pages = count_pages(form, batch);
+    int64_t n_pages = count_pages(batch);
     int32_t most_heads = heads_per_pass(form, n_pages);
     for (a.first_head = 0; a.first_head < op->n_heads; a.first_head += most_heads) {
         a.n_pass_heads = MR_MIN(most_heads, op->n_heads - a.first_head);
@@ -130,10 +129,8 @@ mr_status mr_expanded_prepare(mr_expanded_form *form, mr_gpu *gpu, const mr_op *
         MR_MIN(limits->context, limits->tokens) < MIN_RUN_TOKENS || !n_pages)
         return MR_OK;
 
-    *form = (mr_expanded_form){.n_heads = l->n_heads,
-                               .head_size = head_size,
-                               .n_pages = (int32_t)n_pages,
-                               .context = limits->context};
+    *form = (mr_expanded_form){
+        .n_heads = l->n_heads, .head_size = head_size, .n_pages = (int32_t)n_pages};
     MR_TRY(request_kernels(form, gpu, op, err));
     size_t head_bytes = (size_t)limits->tokens * attention.dst.width * 2;
     mr_scratch_want(gpu, MR_SCRATCH_INPUT, head_bytes);

@@ -13,7 +13,6 @@ typedef struct mr_expanded_form {
     int32_t n_heads;
     int32_t head_size; /* of queries, keys and values alike, with their padding */
     int32_t n_pages;   /* that the scratch has room for, with all the heads */
-    int32_t context;   /* the most that a sequence has */
 } mr_expanded_form;
 
 mr_status mr_expanded_prepare(mr_expanded_form *form, mr_gpu *gpu, const mr_op *op,
