@@ -15,6 +15,7 @@ typedef struct mr_expert_names {
     const char *parts[MR_EXPERT_PARTS]; /* of an expert that is stored by itself */
     /* In a fused stack, gate and up rows alternate, and plain matrices are [inputs][outputs]. */
     bool interleaved;
+    bool input_major; /* a fused stack of square matrices is [inputs][outputs] */
 } mr_expert_names;
 
 struct mr_experts {

@@ -51,6 +51,11 @@ typedef enum mr_source_part {
     MR_PART_WHOLE,   /* all, in a drafter's own checkpoint */
 } mr_source_part;
 
+/* The heads of a model's gated-delta layers, by which some checkpoints order their rows. */
+typedef struct mr_delta_heads {
+    int32_t n_key_heads, n_value_heads, key_size, value_size;
+} mr_delta_heads;
+
 typedef struct mr_source mr_source;
 typedef struct mr_experts mr_experts;
 
@@ -83,7 +88,8 @@ struct mr_source {
      * for "mlp". Each applies to the result of those before it. */
     const mr_spelling *spellings;
     int32_t n_layers, width;
-    int32_t top_k;     /* the experts that a token chooses; 0 in a dense model */
+    int32_t top_k; /* the experts that a token chooses; 0 in a dense model */
+    mr_delta_heads delta_heads;
     bool offset_norms; /* the family adds 1 to the weights of its norms */
 
     const mr_source_type *type;
@@ -99,9 +105,6 @@ mr_name mr_respell(const mr_source *source, mr_name name);
 
 /* Reads context.tensors, which must not be NULL. */
 mr_status mr_source_open_folder(mr_source *source);
-
-/* What such a source's checkpoint calls a tensor or a module. */
-mr_name mr_stored_name(const mr_source *source, mr_name name);
 
 /* Likewise, where they are the tensors of `gguf`. */
 mr_status mr_source_open_gguf(mr_source *source, const mr_gguf *gguf);

@@ -19,6 +19,15 @@ static void copy_features(mr_builder *b, mr_view x)
     }
 }
 
+/* MTP heads that are stored as further layers are no part of the decoder. */
+static void skip_next_layers(const mr_builder *b)
+{
+    mr_source *source = b->source;
+    for (int32_t i = b->layer;
+         source->type->has(source, mr_make_name("model.layers.%d.eh_proj.", i), false); i++)
+        source->type->has(source, mr_make_name("model.layers.%d.", i), true);
+}
+
 mr_status mr_build_body(mr_builder *b, mr_view x)
 {
     const mr_architecture *model = b->architecture;
@@ -36,6 +45,7 @@ mr_status mr_build_body(mr_builder *b, mr_view x)
         MR_TRY(mr_block_layer(b, &inputs, x));
     }
     copy_features(b, x);
+    if (model->mtp == MR_MTP_AS_NEXT_LAYER) skip_next_layers(b);
     b->path = mr_make_name("model.");
     return MR_OK;
 }

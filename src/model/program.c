@@ -27,6 +27,12 @@ static mr_status open_source(mr_source *source, const mr_model *model,
     source->family = architecture->family, source->spellings = architecture->spellings;
     source->n_layers = architecture->n_layers, source->width = architecture->width;
     source->top_k = mr_top_k_experts(architecture);
+    for (const mr_layer *layer = architecture->layers;
+         layer < architecture->layers + architecture->n_layers; layer++)
+        if (layer->mixer == MR_MIXER_GATED_DELTA)
+            source->delta_heads =
+                (mr_delta_heads){layer->delta.n_key_heads, layer->delta.n_value_heads,
+                                 layer->delta.key_size, layer->delta.value_size};
     source->offset_norms = architecture->offset_norms;
     bool on_host = !model->folder && !source->context.sizes_only;
     /* Measuring random weights is how a config alone is described, which a GGUF file's may be. */

@@ -1,4 +1,4 @@
-"""The MTP head of Qwen3.5 gives its oracle's logits, however it is stored, or is refused."""
+"""An MTP head gives its oracle's logits, however it is stored, or is refused."""
 
 import contextlib
 import functools
@@ -11,11 +11,14 @@ from support.dialects.cases import CASES
 from support.mock_hub import NAME, MockHub
 
 # Dense and wrapped, with more drafts than a page has room for; MoE and bare, with one tensor for
-# each expert; MoE and wrapped, with fused experts and a tied head.
+# each expert; MoE and wrapped, with fused experts and a tied head. Then two heads that are
+# stored as the next layer, with latent and with ordinary attention.
 MODELS = {
     "qwen3_5": (7, {}),
     "qwen3_5_moe_text": (3, {"attention_bias": True}),
     "qwen3_5_moe": (2, {"tie_word_embeddings": True}),
+    "glm4_moe_lite": (3, {}),
+    "glm4_moe": (2, {}),
 }
 
 
@@ -27,7 +30,9 @@ def stored(config, head):
 def test_every_draft_has_the_logits_of_the_oracle(family, device, kernel_cache, tmp_path):
     k, overrides = MODELS[family]
     if device == "cuda" and "moe" in family:  # in 16 bits, a near tie would choose other experts
-        overrides = overrides | {"num_experts": 2}
+        overrides = overrides | {
+            "n_routed_experts" if family in mtp.NEXT_LAYER else "num_experts": 2
+        }
     config = mtp.config_of(family, **overrides)
     if family in families.WRAPPERS:
         config["tie_word_embeddings"] = config["text_config"]["tie_word_embeddings"]
@@ -178,7 +183,7 @@ def test_a_model_without_a_head_says_what_is_missing(
     ("config", "message"),
     [
         (families.config_of("qwen3_5"), "config.json lacks mtp_num_hidden_layers"),
-        (mtp.config_of("qwen3"), "only those of Qwen3.5 and later"),
+        (mtp.config_of("qwen3"), "only those of Qwen3-Next and later"),
     ],
 )
 def test_a_config_alone_says_whether_there_is_a_head(config, message, tmp_path):

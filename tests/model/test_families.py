@@ -35,10 +35,29 @@ CASES = {
     "qwen3.5-moe-text-wider-shared": dict(
         family="qwen3_5_moe_text", shared_expert_intermediate_size=104
     ),
+    "qwen3-next": dict(family="qwen3_next"),
+    "ministral3": dict(family="mistral3", inner="ministral3"),
+    "muse-glimmer": dict(family="muse_glimmer"),
+    "granite": dict(family="granite"),
+    "glm4-moe": dict(family="glm4_moe"),
+    "laguna": dict(family="laguna"),
+    "llama4": dict(family="llama4"),
+    "nemotron": dict(family="nemotron_h"),
 }
 
 # These differ in how a config is read, or in sizes that only the CPU takes.
 VARIANTS = {
+    "gemma4-unified": dict(family="gemma4_unified"),
+    "qwen2.5-vl": dict(family="qwen2_5_vl"),
+    "qwen3-vl": dict(family="qwen3_vl"),
+    "mistral3-around-mistral": dict(family="mistral3", inner="mistral"),
+    "mistral4": dict(family="mistral3", inner="mistral4"),
+    "granite-hybrid-with-rope": dict(family="granitemoehybrid", position_embedding_type="rope"),
+    "lfm2-moe": dict(family="lfm2_moe"),
+    "laguna-gates-by-element": dict(family="laguna", gating="per-element"),
+    "llama4-layers-by-interval": dict(
+        family="llama4_text", no_rope_layers=[], no_rope_layer_interval=2, use_qk_norm=False
+    ),
     "gemma2-no-caps": dict(
         family="gemma2", attn_logit_softcapping=None, final_logit_softcapping=None
     ),
@@ -129,6 +148,22 @@ def test_the_margin_outweighs_rounding_and_a_gpu_would_notice_a_wrong_expert(cas
     assert error > reference.tolerance("cuda")
 
 
+def test_qwen2_5_vl_is_published_with_a_flat_config(tmp_path):
+    make_checkpoint(tmp_path, "qwen2_5_vl")
+    config = families.config_of("qwen2_5_vl")
+    (tmp_path / "config.json").write_text(json.dumps(config.pop("text_config") | config))
+    reference = Reference(tmp_path, random_ids(30))
+    reference.check(our_logits(tmp_path, reference.ids, "--device", "cpu"), "cpu")
+
+
+def test_mistral3_ties_a_head_that_it_does_not_store(tmp_path):
+    config = families.config_of("mistral3", "mistral", tie_word_embeddings=True)
+    tensors = families.published(config, oracle.random_tensors(config))
+    del config["text_config"]["tie_word_embeddings"]
+    reference = Reference(oracle.write_checkpoint(tmp_path, config, tensors), random_ids(30))
+    reference.check(our_logits(tmp_path, reference.ids, "--device", "cpu"), "cpu")
+
+
 def test_shared_layers_ignore_the_keys_that_they_are_published_with(tmp_path):
     settings = CASES["gemma4-shared-kv-layer-inputs"]
     config = families.config_of(**settings)
@@ -195,6 +230,27 @@ def test_longrope_goes_beyond_its_first_context_only_if_asked(longrope):
         ),
         ("mixtral", {"num_experts_per_tok": 7}, "num_experts_per_tok is 7"),
         ("qwen3_moe", {"mlp_only_layers": ["0"]}, "mlp_only_layers"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob is true"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, 'one of ["sigmoid"]'),
+        ("deepseek_v3", {"n_group": 3}, "n_group is 3"),
+        ("deepseek_v3", {"n_routed_experts": 0}, "n_routed_experts is 0"),
+        ("glm4_moe_lite", {"partial_rotary_factor": 0.5}, "qk_rope_head_dim"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense", "hash"]}, "dense or sparse"),
+        ("mistral4", {"n_group": 2}, "n_group is 2"),
+        ("nemotron_h", {"hybrid_override_pattern": "ME*X"}, "M, *, E or -"),
+        ("nemotron_h", {"num_hidden_layers": 3}, "num_hidden_layers is 3"),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
+        ("nemotron_h", {"n_groups": 4}, "n_groups is 4"),
+        ("nemotron_h", {"time_step_limit": [1, 0]}, "time_step_limit"),
+        ("lfm2", {"layer_types": ["conv", WINDOWED]}, "full_attention or conv"),
+        ("laguna", {"moe_router_logit_softcapping": 30}, "moe_router_logit_softcapping"),
+        ("laguna", {"num_attention_heads_per_layer": [6]}, "num_attention_heads_per_layer"),
+        ("gemma4_unified", {"hidden_size_per_layer_input": 8}, "hidden_size_per_layer_input"),
+        (
+            "mistral3",
+            {"inner": "qwen3"},
+            "within mistral3: mistral, ministral, ministral3, mistral4",
+        ),
         ("gpt_oss", {"swiglu_limit": 9}, "swiglu_limit"),
         ("qwen3_5", {"linear_num_key_heads": 2}, "linear_num_key_heads"),
         ("qwen3_5", {"layer_types": [WINDOWED, FULL]}, "linear_attention"),

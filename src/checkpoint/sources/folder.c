@@ -1,6 +1,7 @@
 /* The source of weights in a Hugging Face folder. It finds each tensor under the checkpoint's own
  * prefix, checks it against the config, and notes which tensors the model has used. */
 #include "base/names.h"
+#include "checkpoint/sources/grouped.h"
 #include "checkpoint/sources/stacks.h"
 
 typedef struct folder {
@@ -10,7 +11,7 @@ typedef struct folder {
     bool used[];       /* for each tensor */
 } folder;
 
-mr_name mr_stored_name(const mr_source *source, mr_name name)
+static mr_name stored_name(const mr_source *source, mr_name name)
 {
     const folder *state = source->state;
     name = mr_respell(source, name);
@@ -31,7 +32,7 @@ static bool *used_flag(const mr_source *source, const mr_tensor *tensor)
 
 static bool has(mr_source *source, mr_name prefix, bool skip)
 {
-    mr_name stored = mr_stored_name(source, prefix);
+    mr_name stored = stored_name(source, prefix);
     mr_tensor_table found = mr_tensors_under(source->context.tensors, stored.text);
     for (size_t i = 0; skip && i < found.count; i++) *used_flag(source, &found.tensors[i]) = true;
     return found.count > 0;
@@ -42,7 +43,7 @@ static bool has(mr_source *source, mr_name prefix, bool skip)
 /* Finds a tensor that must be there, and notes that it is used. */
 static mr_status take(const mr_tensor **out, mr_source *source, mr_name name)
 {
-    mr_name stored = mr_stored_name(source, name);
+    mr_name stored = stored_name(source, name);
     *out = mr_tensor_find(source->context.tensors, stored.text);
     if (!*out)
         return mr_fail(source->err, MR_ERR_FORMAT,
@@ -72,13 +73,14 @@ static mr_status read_bare_matrix(mr_weight *out, mr_source *source,
 static mr_status read_matrix(mr_weight *out, mr_source *source, const mr_matrix_request *request)
 {
     if (request->bare) return read_bare_matrix(out, source, request);
-    mr_name module = mr_stored_name(source, request->module);
+    mr_name module = stored_name(source, request->module);
     mr_load_context context = source->context;
     mr_tensor_table own = mr_tensors_under(context.tensors, module.text);
     if (request->like) context.tensors = &own;
     mr_tensor_table parts = mr_tensors_under(&own, mr_make_name("%s.", module.text).text);
     for (const mr_tensor *part = parts.tensors; part < parts.tensors + parts.count; part++)
         *used_flag(source, part) |= !mr_ends_with(part->name, ".bias");
+    if (mr_is_grouped(module)) return mr_read_grouped(out, source, request, module);
     return mr_weight_load(out, &context, module.text, request->role, request->rows,
                           request->columns, source->err);
 }
@@ -134,7 +136,7 @@ static mr_status read_vector(float *out, mr_float_type *type, mr_source *source,
 
 static mr_status read_kv_scales(float *out, mr_source *source, mr_name module, int32_t n_kv_heads)
 {
-    mr_name stored = mr_stored_name(source, module);
+    mr_name stored = stored_name(source, module);
     return mr_kv_scales_load(out, out + n_kv_heads, n_kv_heads, &source->context, stored.text,
                              source->err);
 }
@@ -165,6 +167,11 @@ static mr_status read_token_list(int32_t *out, mr_source *source,
         out[i] = base + (int32_t)value;
     }
     return MR_OK;
+}
+
+static mr_status read_expert_stacks(bool *found, mr_source *source, mr_experts *experts)
+{
+    return mr_read_expert_stacks(found, source, experts, stored_name);
 }
 
 /* ---- Leftovers ------------------------------------------------------------------------------- */
@@ -213,9 +220,9 @@ static mr_status finish(mr_source *source)
 {
     if (source->part == MR_PART_WHOLE) return refuse_leftovers(source, (mr_name){""});
     if (source->part == MR_PART_MTP)
-        return refuse_leftovers(source, mr_stored_name(source, mr_make_name("mtp.")));
-    MR_TRY(refuse_leftovers(source, mr_stored_name(source, mr_make_name("lm_head."))));
-    return refuse_leftovers(source, mr_stored_name(source, mr_make_name("model.layers.")));
+        return refuse_leftovers(source, stored_name(source, mr_make_name("mtp.")));
+    MR_TRY(refuse_leftovers(source, stored_name(source, mr_make_name("lm_head."))));
+    return refuse_leftovers(source, stored_name(source, mr_make_name("model.layers.")));
 }
 
 /* ---- Opening --------------------------------------------------------------------------------- */
@@ -260,9 +267,8 @@ static bool has_folded_norms(const mr_tensor_table *tensors, const char *prefix)
 
 mr_status mr_source_open_folder(mr_source *source)
 {
-    static const mr_source_type TYPE = {read_matrix,     read_vector, read_kv_scales,
-                                        read_token_list, has,         mr_read_expert_stacks,
-                                        finish};
+    static const mr_source_type TYPE = {
+        read_matrix, read_vector, read_kv_scales, read_token_list, has, read_expert_stacks, finish};
     const mr_tensor_table *tensors = source->context.tensors;
     folder *state = source->state = mr_source_alloc(source, 1, sizeof *state + tensors->count);
     if (!state) return MR_ERR_MEMORY;

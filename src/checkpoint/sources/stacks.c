@@ -6,11 +6,12 @@
 typedef struct stacks {
     mr_source *source;
     mr_experts *experts;
+    mr_stored_namer *namer;
 } stacks;
 
 static mr_name stored_name(const stacks *s, mr_name module)
 {
-    return mr_stored_name(s->source, mr_make_name("%s%s", s->experts->layer.text, module.text));
+    return s->namer(s->source, mr_make_name("%s%s", s->experts->layer.text, module.text));
 }
 
 static bool has(const stacks *s, mr_name module, const char *suffix, bool skip)
@@ -56,7 +57,7 @@ static bool is_input_major(const stacks *s, mr_name module, int32_t rows, int32_
     if (s->experts->names->interleaved) return stack != NULL;
     if (!stack) stack = mr_tensor_find(tensors, mr_make_name("%s.weight", stored.text).text);
     return stack && stack->rank == 3 && stack->shape[1] == columns && stack->shape[2] == rows &&
-           (rows != columns || strstr(s->source->family, "llama4"));
+           (rows != columns || s->experts->names->input_major);
 }
 
 static mr_status read_fused(const stacks *s, mr_name gate_up, mr_name down)
@@ -101,9 +102,10 @@ static mr_status read_stack_for_each_part(const stacks *s, const char *parent)
     return MR_OK;
 }
 
-mr_status mr_read_expert_stacks(bool *found, mr_source *source, mr_experts *experts)
+mr_status mr_read_expert_stacks(bool *found, mr_source *source, mr_experts *experts,
+                                mr_stored_namer *namer)
 {
-    const stacks s = {source, experts};
+    const stacks s = {source, experts, namer};
     const mr_expert_names *names = experts->names;
     mr_name gate_up = mr_make_name("%s.gate_up_proj", names->experts);
     *found = true;

@@ -1,5 +1,6 @@
-/* The multi-token prediction (MTP) head of Qwen3.5 and later: one more layer of the model's own
- * kind, in the model's checkpoint. With h[i] the target's state after its final norm,
+/* The multi-token prediction (MTP) head of Qwen3.5 and later, DeepSeek-V3 and GLM: one more layer
+ * of the model's own kind, in the model's checkpoint. With h[i] the target's state after its final
+ * norm,
  *
  *     z = norm(layer(fc([norm_e(embed(x[i + 1])); norm_h(h[i])])))
  *
@@ -10,8 +11,6 @@
 #include "model/blocks/blocks.h"
 #include "model/drafters/drafter.h"
 #include "model/families/config.h"
-
-#define LAYERS_KEY "mtp_num_hidden_layers"
 
 /* ---- The passes ------------------------------------------------------------------------------ */
 
@@ -46,6 +45,10 @@ static mr_status build(mr_builder *b, const mr_drafter *drafter)
     b->path = mr_make_name("mtp.");
     MR_TRY(mr_load_norm(&norm_h, b, "pre_fc_norm_hidden", width));
     MR_TRY(mr_load_final_norm(&norm, b, width));
+    if (b->architecture->mtp == MR_MTP_AS_NEXT_LAYER) { /* with copies of the model's two tables */
+        b->source->type->has(b->source, mr_make_name("mtp.embed_tokens."), true);
+        b->source->type->has(b->source, mr_make_name("mtp.shared_head.head."), true);
+    }
 
     MR_TRY(add_input(b, previous, x));
     mr_pass input = {b->pass_start, b->program->n_ops, x.value};
@@ -59,7 +62,8 @@ static mr_status build(mr_builder *b, const mr_drafter *drafter)
     emit_state(b, b->target->head->linear.norm, norm_h, x, state);
     mr_emit(b, MR_OP_SHIFT, "draft_shift", state, previous)->shift = shift;
     mr_emit_again(b, input);
-    mr_block_cache_write(b, 0, x);
+    bool latent = drafter->architecture.layers->mixer == MR_MIXER_LATENT_ATTENTION;
+    (latent ? mr_block_latent_cache_write : mr_block_cache_write)(b, 0, x);
     mr_end_pass(b, MR_PASS_DRAFT_CONTEXT, x, MR_TOKEN_ROWS);
 
     mr_block_shift_passes(b, shift, state, previous);
@@ -74,24 +78,62 @@ static const json_t *text_config(const json_t *config)
     return inner ? inner : config;
 }
 
-/* A conversion may drop the tensors and keep the key, or the other way round. */
-static const char *what_is_missing(const mr_architecture *target, const json_t *config,
-                                   const mr_tensor_table *tensors)
+static const char *layers_key(const mr_architecture *target)
 {
-    const json_t *layers = mr_json_field(text_config(config), LAYERS_KEY);
-    if (target->mtp != MR_MTP_APART)
-        return "Millrace runs only those of Qwen3.5 and later, and Llama heads of that form";
+    return target->mtp == MR_MTP_APART ? "mtp_num_hidden_layers" : "num_nextn_predict_layers";
+}
+
+static bool has_tensors(const mr_architecture *target, const mr_tensor_table *tensors)
+{
+    if (mr_has_gguf_mtp(tensors)) return true;
+    if (target->mtp == MR_MTP_APART) return mr_mtp_prefix(tensors) != NULL;
+    return mr_tensors_under(tensors,
+                            mr_make_name("model.layers.%d.eh_proj.", target->n_layers).text)
+        .count;
+}
+
+/* Empty if nothing is. A conversion may drop the tensors and keep the key, or the other way round.
+ */
+static mr_name what_is_missing(const mr_architecture *target, const json_t *config,
+                               const mr_tensor_table *tensors)
+{
+    const char *key = layers_key(target);
+    const json_t *layers = mr_json_field(text_config(config), key);
+    if (!target->mtp)
+        return mr_make_name("Millrace runs only those of Qwen3-Next and later, DeepSeek-V3 and "
+                            "GLM, and Llama heads of Qwen's form");
     if (json_is_number(layers) && json_number_value(layers) == 0)
-        return "config.json has " LAYERS_KEY " 0";
-    if (tensors && mr_has_gguf_mtp(tensors)) return NULL;
-    if (tensors) return mr_mtp_prefix(tensors) ? NULL : "its checkpoint has no mtp.* tensors";
-    return layers ? NULL : "config.json lacks " LAYERS_KEY;
+        return mr_make_name("config.json has %s 0", key);
+    if (tensors && !has_tensors(target, tensors))
+        return target->mtp == MR_MTP_APART
+                   ? mr_make_name("its checkpoint has no mtp.* tensors")
+                   : mr_make_name("its checkpoint has no layer %d", target->n_layers);
+    return tensors || layers ? (mr_name){""} : mr_make_name("config.json lacks %s", key);
+}
+
+/* DeepSeek's names for a head, which is the layer after the last; NULL if memory runs out. */
+static const mr_spelling *spell_as_next_layer(const mr_architecture *target, mr_arena *arena)
+{
+    mr_name layer = mr_make_name("model.layers.%d", target->n_layers);
+    const char *place = mr_arena_copy(arena, layer.text, strlen(layer.text));
+    const mr_spelling own[] = {{"fc", "eh_proj"},
+                               {"pre_fc_norm_embedding", "enorm"},
+                               {"pre_fc_norm_hidden", "hnorm"},
+                               {"mtp.norm", "mtp.shared_head.norm"},
+                               {"mtp.layers.0", "mtp"},
+                               {"mtp", place}};
+    size_t count = 0;
+    while (target->spellings[count].usual) count++;
+    mr_spelling *all = mr_arena_alloc(arena, MR_COUNT(own) + count + 1, sizeof *all);
+    if (!all || !place) return NULL;
+    memcpy(mempcpy(all, own, sizeof own), target->spellings, count * sizeof *all);
+    return all;
 }
 
 bool mr_mtp_exists(const mr_architecture *target, const json_t *config,
                    const mr_tensor_table *tensors)
 {
-    return !what_is_missing(target, config, tensors);
+    return !what_is_missing(target, config, tensors).text[0];
 }
 
 static const mr_layer *last_attention_layer(const mr_architecture *target)
@@ -105,20 +147,21 @@ mr_status mr_mtp_read(mr_drafter *drafter, const mr_architecture *target, const 
                       const mr_tensor_table *tensors, mr_arena *arena, mr_error *err)
 {
     static const mr_drafter_kind KIND = {MR_PART_MTP, .build = build};
-    const char *missing = what_is_missing(target, config, tensors);
-    if (missing)
+    mr_name missing = what_is_missing(target, config, tensors);
+    if (missing.text[0])
         return mr_fail(err, MR_ERR_ARGUMENT,
                        "this %s model has no MTP head: %s; use --speculate ngram, or --draft",
-                       target->family, missing);
+                       target->family, missing.text);
 
     mr_error fault = {0};
     mr_config text = {text_config(config), .fault = &fault};
     const mr_layer *like = last_attention_layer(target);
-    if (mr_config_integer(text, LAYERS_KEY, 1, 1, INT32_MAX) > 1)
-        mr_config_refuse(text, LAYERS_KEY, "the head must have one layer");
+    if (mr_config_integer(text, layers_key(target), 1, 1, INT32_MAX) > 1)
+        mr_config_refuse(text, layers_key(target), "the head must have one layer");
     if (mr_config_flag(text, "mtp_use_dedicated_embeddings", false))
         mr_config_refuse(text, "mtp_use_dedicated_embeddings", "the head must share the model's");
-    if (!like) mr_config_refuse(text, LAYERS_KEY, "the model must have a full-attention layer");
+    if (!like)
+        mr_config_refuse(text, layers_key(target), "the model must have a full-attention layer");
     if (!like || fault.status != MR_OK)
         return mr_fail(err, fault.status, "the MTP head: config.json: %s", fault.message);
 
@@ -128,5 +171,7 @@ mr_status mr_mtp_read(mr_drafter *drafter, const mr_architecture *target, const 
     layer->attention.kv_layer = 0, layer->attention.skips_first = true;
     *drafter = (mr_drafter){&KIND, {.name = "MTP"}, .architecture = *target};
     drafter->architecture.layers = layer, drafter->architecture.n_layers = 1;
-    return MR_OK;
+    if (target->mtp == MR_MTP_APART) return MR_OK;
+    drafter->architecture.spellings = spell_as_next_layer(target, arena);
+    return drafter->architecture.spellings ? MR_OK : mr_fail_memory(err);
 }

@@ -24,7 +24,6 @@ typedef struct mr_attention_shape {
     bool chunked;            /* as in mr_attention_op */
     mr_latent_shape latent;  /* with MR_MIXER_LATENT_ATTENTION */
     mr_rope rope;
-    bool rope_pairs_neighbours; /* (2j, 2j + 1), and not the halves of the rotated part */
     mr_query_scaling query_scaling;
     const float *long_frequencies; /* LongRoPE's, for contexts over `short_context`; or NULL */
     float score_scale, score_cap;

@@ -127,7 +127,6 @@ static float read_rope(mr_attention_shape *shape, const mr_layer_reader *read, b
         const mr_rope_request request = {family, local, rotated, read->context};
         mr_rope_read(shape, read->architecture, read->config, &request, read->arena);
     }
-    shape->rope_pairs_neighbours = shape->rope.pairs_neighbours;
     if (family->rope.scales_queries) shape->query_scaling = mr_rope_query_scaling(read->config);
     /* A norm without a weight gives the same before the rotation, but for undoing its gain. */
     if (shape->head_norms && family->attention.norms_follow_rope) shape->rope.gain = 1;

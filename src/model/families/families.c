@@ -11,13 +11,15 @@
 
 static const mr_expert_names MIXTRAL_NAMES = {
     "block_sparse_moe.gate", "block_sparse_moe.experts", "block_sparse_moe.switch_mlp",
-    {"w1", "w3", "w2"}, false};
+    .parts = {"w1", "w3", "w2"}};
 static const mr_expert_names GEMMA4_NAMES = {
-    "router.proj", "experts", "experts.switch_glu", USUAL_PARTS, false};
+    "router.proj", "experts", "experts.switch_glu", .parts = USUAL_PARTS};
 static const mr_expert_names GPT_OSS_NAMES = {
     "mlp.router", "mlp.experts", "mlp.experts", USUAL_PARTS, .interleaved = true};
+static const mr_expert_names LLAMA4_NAMES = {
+    "mlp.gate", "mlp.experts", "mlp.switch_mlp", USUAL_PARTS, .input_major = true};
 static const mr_expert_names LFM2_NAMES = {
-    "mlp.gate", "mlp.experts", "mlp.switch_mlp", {"w1", "w3", "w2"}, false};
+    "mlp.gate", "mlp.experts", "mlp.switch_mlp", .parts = {"w1", "w3", "w2"}};
 
 /* ---- What several rows share ----------------------------------------------------------------- */
 
@@ -71,7 +73,8 @@ const mr_family mr_families[] = {
      .attention.weightless_norms = true, .attention.norms_follow_rope = true,
      .layers = {MR_LOCAL_WITH_ROPE, .reads_types = true, .chunked = true},
      .rope = {MR_ROPE_BY_LIST, .neighbours = MR_ALWAYS},
-     .experts = {MR_EXPERTS_INTERLEAVED, MR_SHARED_BY_WIDTH, .sigmoid = true, .scales_input = true},
+     .experts = {MR_EXPERTS_INTERLEAVED, MR_SHARED_BY_WIDTH, .sigmoid = true, .scales_input = true,
+                 .names = &LLAMA4_NAMES},
      .keys = SPELT({"intermediate_size", "intermediate_size_mlp"},
                    {"moe_intermediate_size", "intermediate_size"},
                    {"shared_expert_intermediate_size", "intermediate_size"}),
@@ -168,6 +171,8 @@ const mr_family mr_families[] = {
 
     {"qwen3_next", QWEN3_5,
      .experts = {MR_EXPERTS_SPARSELY, MR_SHARED_GATED, .renormalize = MR_IF_SET},
+     .tensors = SPELT({"in_proj_qkv", "in_proj_qkvz"}, {"in_proj_z", "in_proj_qkvz"},
+                      {"in_proj_b", "in_proj_ba"}, {"in_proj_a", "in_proj_ba"}),
      .defaults = JSON({"max_position_embeddings": 32768, "num_key_value_heads": 2,
                        "head_dim": 256, "partial_rotary_factor": 0.25, "intermediate_size": 5632,
                        "num_local_experts": 512, "num_experts_per_tok": 10, "norm_topk_prob": true,

@@ -3,8 +3,8 @@
 
 enum { MAX_EXPERTS = 4096 };
 
-static const mr_expert_names USUAL_NAMES = {
-    "mlp.gate", "mlp.experts", "mlp.switch_mlp", {"gate_proj", "up_proj", "down_proj"}, false};
+static const mr_expert_names USUAL_NAMES = {"mlp.gate", "mlp.experts", "mlp.switch_mlp",
+                                            .parts = {"gate_proj", "up_proj", "down_proj"}};
 
 static mr_glu read_glu(const mr_layer_reader *read)
 {
