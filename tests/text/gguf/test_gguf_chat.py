@@ -97,6 +97,8 @@ def test_a_missing_or_bad_template_leaves_the_tokenizer(write, source, message):
             [2, 5, 6, 7, 8, 9],
         ),
         ({"eot_token_id": 5}, ["<|end|>", "<|return|>", "<|call|>"], [2, 6, 7]),
+        ({}, ["<|eom|>", "<|eot|>"], [2, 5, 6]),
+        ({}, ["<|eom|>", "<|eot|>", "<|message|>"], [2, 6]),
         ({"model": "none", "tokens": None, "eos_token_id": 3}, [], [3]),
     ],
 )

@@ -42,6 +42,8 @@ def real_cases(source, name):
         ("qwen2", []),
         ("gemma-4", [2]),
         ("gpt-2", []),
+        ("deepseek-llm", [100000]),
+        ("refact", []),
     ],
 )
 def test_real_vocabularies_give_the_expected_ids(llama_cpp_source, name, start):
@@ -139,13 +141,16 @@ def spell(model, keys, text):
 @pytest.mark.parametrize(
     ("names", "expected"),
     [
-        ("llama-bpe llama3 llama-v3", "<s> xyz 123 4 aB Ġ a 's Ġ e Ìģ Ġ x Ìģ"),
+        ("llama-bpe llama3 llama-v3 lfm2", "<s> xyz 123 4 aB Ġ a 's Ġ e Ìģ Ġ x Ìģ"),
         ("dbrx smaug-bpe", "x y z 123 4 aB Ġ a 's Ġ e Ìģ Ġ x Ìģ"),
         ("qwen2 deepseek-r1-qwen", "x y z 1 2 3 4 aB Ġ a 's Ġ Ã© Ġ x Ìģ"),
         ("qwen35", "x y z 1 2 3 4 aB Ġ a 's Ġ Ã© Ġ xÌģ"),
         ("tekken pixtral", "<s> xyz 1 2 3 4 a B Ġ a 's Ġ e Ìģ Ġ xÌģ"),
         ("gpt-4o", "x y z 123 4 a B Ġ a's Ġ e Ìģ Ġ xÌģ"),
-        ("smollm", "x y z 1 2 3 4 aB Ġ a 's Ġ e Ìģ Ġ x Ìģ"),
+        ("llama4", "xyz 123 4 a B Ġ a's Ġ e Ìģ Ġ xÌģ"),
+        ("glm4", "xyz 123 4 aB Ġ a 's Ġ e Ìģ Ġ x Ìģ"),
+        ("deepseek-v3", "x y z 123 4 aB Ġ a 's Ġ e Ìģ Ġ xÌģ"),
+        ("smollm refact laguna", "x y z 1 2 3 4 aB Ġ a 's Ġ e Ìģ Ġ x Ìģ"),
         ("gpt-2", "x y z 1234 aB Ġ a 's Ġ e Ìģ Ġ x Ìģ"),
     ],
 )
@@ -172,6 +177,13 @@ def test_each_pre_tokenizer_has_its_pattern_and_flags(load, names, expected):
 )
 def test_flags_are_obeyed(load, keys, text, expected):
     assert spell(load(keys), keys, text) == expected
+
+
+def test_laguna_keeps_newlines_from_the_punctuation_before_them(load):
+    keys = BYTE_LEVEL | {"tokens": [*WORDS, "Ċ", ">Ċ"], "merges": ["> Ċ"]}
+    keys["token_type"] = keys["token_type"] + [NORMAL] * 2
+    spelt = [spell(load(keys | {"pre": name}), keys, ">\na") for name in ("qwen2", "laguna")]
+    assert spelt == [">Ċ a", "> Ċ a"]
 
 
 def test_token_types(load):

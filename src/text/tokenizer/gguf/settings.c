@@ -12,24 +12,38 @@
 /* What a file leaves to the name of its pre-tokenizer, or of its model. */
 typedef struct traits {
     const char *name;
-    const char *pattern; /* splits the text into words */
-    bool gpt2_pattern;   /* GPT-2's pattern splits it too */
+    const char *patterns[6]; /* split the text into words, one after another */
+    bool breaks_lines;       /* before that, each run of newlines begins a piece */
+    bool gpt2_pattern;       /* GPT-2's pattern splits it too */
     bool ignore_merges, nfc, add_bos, add_eos, space_prefix;
 } traits;
 
 static const traits PRE_TOKENIZERS[] = {
-    {"llama-bpe", MR_PATTERN_LLAMA3, .ignore_merges = true, .add_bos = true},
-    {"llama3", MR_PATTERN_LLAMA3, .ignore_merges = true, .add_bos = true},
-    {"llama-v3", MR_PATTERN_LLAMA3, .ignore_merges = true, .add_bos = true},
-    {"dbrx", .pattern = MR_PATTERN_LLAMA3},
-    {"smaug-bpe", .pattern = MR_PATTERN_LLAMA3},
-    {"qwen2", MR_PATTERN_QWEN2, .nfc = true},
-    {"deepseek-r1-qwen", MR_PATTERN_QWEN2, .nfc = true},
-    {"qwen35", MR_PATTERN_QWEN3_5, .nfc = true},
-    {"tekken", MR_PATTERN_TEKKEN, .ignore_merges = true, .add_bos = true},
-    {"pixtral", MR_PATTERN_TEKKEN, .ignore_merges = true, .add_bos = true},
-    {"gpt-4o", .pattern = MR_PATTERN_O200K},
-    {"smollm", "\\p{N}", .gpt2_pattern = true},
+    {"llama-bpe", {MR_PATTERN_LLAMA3}, .ignore_merges = true, .add_bos = true},
+    {"llama3", {MR_PATTERN_LLAMA3}, .ignore_merges = true, .add_bos = true},
+    {"llama-v3", {MR_PATTERN_LLAMA3}, .ignore_merges = true, .add_bos = true},
+    {"dbrx", .patterns = {MR_PATTERN_LLAMA3}},
+    {"smaug-bpe", .patterns = {MR_PATTERN_LLAMA3}},
+    {"qwen2", {MR_PATTERN_QWEN2}, .nfc = true},
+    {"deepseek-r1-qwen", {MR_PATTERN_QWEN2}, .nfc = true},
+    {"qwen35", {MR_PATTERN_QWEN3_5}, .nfc = true},
+    {"tekken", {MR_PATTERN_TEKKEN}, .ignore_merges = true, .add_bos = true},
+    {"pixtral", {MR_PATTERN_TEKKEN}, .ignore_merges = true, .add_bos = true},
+    {"gpt-4o", .patterns = {MR_PATTERN_O200K}},
+    {"llama4", {MR_PATTERN_O200K}, .ignore_merges = true},
+    {"glm4", {MR_PATTERN_LLAMA3}, .ignore_merges = true},
+    {"lfm2", {MR_PATTERN_LLAMA3}, .ignore_merges = true, .add_bos = true},
+    {"laguna", {MR_PATTERN_QWEN2}, .breaks_lines = true},
+    {"deepseek-llm",
+     .patterns =
+         {"[\\r\\n]", "\\s?[" MR_PATTERN_DEEPSEEK_LETTERS "]+",
+          "\\s?[!-/"
+          ":-~\\x{FF01}-\\x{FF0F}\\x{FF1A}-\\x{FF5E}\\x{2018}-\\x{201F}\\x{3000}-\\x{3002}]+",
+          "\\s+$", "[\\x{800}-\\x{9FA5}\\x{AC00}-\\x{D7FF}]+", "\\p{N}"}},
+    {"deepseek-v3", .patterns = {"\\p{N}{1,3}", "[\\x{3040}-\\x{30FF}\\x{4E00}-\\x{9FA5}]+",
+                                 MR_PATTERN_DEEPSEEK_V3}},
+    {"smollm", {"\\p{N}"}, .gpt2_pattern = true},
+    {"refact", {"\\p{N}"}, .gpt2_pattern = true},
     {"gpt-2", .gpt2_pattern = true},
 };
 
@@ -58,8 +72,13 @@ static mr_status find_traits(traits *out, mr_slice model, const mr_gguf *gguf, m
         *out = PRE_TOKENIZERS[i];
         if (mr_slice_is(pre, out->name)) return MR_OK;
     }
-    return refuse_name(gguf, PRE, pre,
-                       "those of Llama 3, Qwen, Mistral, Phi-4, gpt-oss, SmolLM and GPT-2", err);
+    mr_buffer names = {0};
+    for (size_t i = 0; i < MR_COUNT(PRE_TOKENIZERS); i++)
+        mr_buffer_printf(&names, "%s%s", i ? ", " : "", PRE_TOKENIZERS[i].name);
+    mr_status status =
+        names.failed ? mr_fail_memory(err) : refuse_name(gguf, PRE, pre, names.data, err);
+    mr_buffer_release(&names);
+    return status;
 }
 
 static mr_status read_flags(traits *own, const mr_gguf_tokens *tokens, const mr_gguf *gguf,
@@ -130,16 +149,23 @@ static json_t *replace(const char *from, const char *to)
                      to);
 }
 
+static json_t *split(const char *regex, const char *behavior)
+{
+    return json_pack("{s:s, s:{s:s}, s:s}", "type", "Split", "pattern", "Regex", regex, "behavior",
+                     behavior);
+}
+
 /* As in llama.cpp and for a folder, the prefix space is only for GPT-2's own pre-tokenizer. */
 static json_t *byte_level_stages(const traits *own)
 {
     json_t *steps = json_array();
-    if (own->pattern)
-        steps = append(
-            steps, json_pack("{s:s, s:{s:s}}", "type", "Split", "pattern", "Regex", own->pattern));
+    if (own->breaks_lines)
+        steps = append(steps, split("(?:\\r?\\n)+(?!\\r?\\n)", "MergedWithNext"));
+    for (size_t i = 0; i < MR_COUNT(own->patterns) && own->patterns[i]; i++)
+        steps = append(steps, split(own->patterns[i], "Isolated"));
     steps = append(steps,
                    json_pack("{s:s, s:b, s:b}", "type", "ByteLevel", "use_regex", own->gpt2_pattern,
-                             "add_prefix_space", own->space_prefix && !own->pattern));
+                             "add_prefix_space", own->space_prefix && !*own->patterns));
     return json_pack("{s:{s:b}, s:o, s:o, s:o}", "model", "ignore_merges", own->ignore_merges,
                      "normalizer", own->nfc ? step("NFC") : json_null(), "pre_tokenizer",
                      sequence("pretokenizers", steps), "decoder", step("ByteLevel"));

@@ -100,11 +100,13 @@ static mr_status read_roles(mr_gguf_tokens *tokens, const mr_gguf *gguf, mr_erro
 /* A key holds one id, where generation_config.json had a list. The others go by their spelling. */
 static void mark_ends(mr_gguf_tokens *tokens)
 {
-    static const char *const ENDS[] = {
-        "<|eot_id|>",    "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>",   "<eos>",
-        "<end_of_turn>", "<turn|>",    "<|return|>",      "<|call|>",   "<|tool_response>"};
-    mr_gguf_token *end = NULL;
+    static const char *const ENDS[] = {"<|eot_id|>",    "<|eom_id|>",       "<|end_of_text|>",
+                                       "<|im_end|>",    "<|endoftext|>",    "<eos>",
+                                       "<end_of_turn>", "<turn|>",          "<|return|>",
+                                       "<|call|>",      "<|tool_response>", "<|eot|>"};
+    mr_gguf_token *end = NULL, *eom = NULL;
     bool is_harmony = false; /* gpt-oss's format, in which <|end|> ends only one part of a reply */
+    bool has_messages = false; /* likewise <|eom|> in Muse Glimmer's, but not in Llama 4's */
     for (int32_t id = 0; id < tokens->count; id++) {
         mr_gguf_token *token = &tokens->by_id[id];
         token->ends_reply = id == tokens->ids[MR_GGUF_EOS] || id == tokens->ids[MR_GGUF_EOT] ||
@@ -114,7 +116,10 @@ static void mark_ends(mr_gguf_tokens *tokens)
             token->ends_reply |= mr_slice_is(token->spelling, ENDS[i]);
         is_harmony |= mr_slice_is(token->spelling, "<|return|>");
         if (mr_slice_is(token->spelling, "<|end|>")) end = token;
+        has_messages |= mr_slice_is(token->spelling, "<|message|>");
+        if (mr_slice_is(token->spelling, "<|eom|>")) eom = token;
     }
+    if (eom) eom->ends_reply = !has_messages;
     if (end) end->ends_reply = !is_harmony;
 }
 
