@@ -11,7 +11,7 @@ enum { PIECE_BYTES = 256 << 10 };
 typedef struct repacker {
     mr_repacker base;
     const mr_gguf_type *type;
-    mr_span stored; /* the selected rows */
+    mr_span stored; /* from the first row of the selection on */
     size_t stored_pitch;
     const int32_t *row_order;    /* the stored row of each, or NULL */
     const int32_t *group_places; /* where each stored group of columns goes, or NULL */
@@ -214,6 +214,9 @@ mr_status mr_gguf_read_matrix(mr_weight *out, const mr_tensor *tensor,
                        "groups of %s",
                        tensor->name, selection->run, type->name);
 
+    if (selection->row_order) /* which may reach beyond as many rows as it selects */
+        stored = mr_span_part(tensor->bytes, selection->first_row * pitch,
+                              tensor->bytes.size - selection->first_row * pitch);
     repacker *r = mr_arena_alloc(context->arena, 1, sizeof *r);
     if (r) *r = (repacker){{fill}, type, stored, pitch, .group = group};
     if (!r || !keep_orders(r, selection, out->columns, context->arena)) return mr_fail_memory(err);

@@ -8,7 +8,7 @@
 typedef struct mr_gguf_selection {
     int64_t first_row;
     int32_t rows;
-    const int32_t *row_order; /* NULL, or a permutation: the stored row of each, from first_row */
+    const int32_t *row_order; /* NULL, or the stored row of each, counted from first_row */
     /* If there is a column_order, run i of `run` columns is the stored run column_order[i]. */
     const int32_t *column_order;
     int32_t run;

@@ -20,8 +20,9 @@ typedef struct gguf_state {
     const char *path;
     mr_gguf_naming naming;
     int32_t n_blocks, head_size;
-    int32_t n_key_heads, n_value_heads, value_size; /* of DeltaNet */
-    tensor_use uses[];                              /* for each tensor */
+    int32_t n_key_heads, n_value_heads, key_size, value_size; /* of DeltaNet */
+    bool tiles_value_heads;
+    tensor_use uses[]; /* for each tensor */
 } gguf_state;
 
 static tensor_use *use_of(const mr_source *source, const mr_tensor *tensor)
@@ -61,6 +62,11 @@ typedef struct piece {
     int64_t first_row;
     mr_gguf_change change;
 } piece;
+
+static bool is_grouped(mr_gguf_change change)
+{
+    return change >= MR_GGUF_GROUPED_QKV;
+}
 
 static mr_status refuse_shape(const mr_source *source, const mr_tensor *tensor, const char *wanted)
 {
@@ -105,6 +111,7 @@ static mr_status take(piece *p, mr_source *source, mr_name name)
     p->change = location.change;
     p->tensor = mr_tensor_find(source->context.tensors, location.name.text);
     bool is_fused = !p->tensor && *location.fused.text;
+    if (!is_fused && is_grouped(p->change)) p->change = MR_GGUF_UNCHANGED;
     if (is_fused) p->tensor = mr_tensor_find(source->context.tensors, location.fused.text);
     if (!p->tensor)
         return mr_fail(source->err, MR_ERR_FORMAT, "%s lacks %s, which its keys call for",
@@ -140,6 +147,31 @@ static void order_value_heads(int32_t *order, int32_t count, int32_t size, const
     }
 }
 
+/* Picks one part's rows from a tensor that has all the parts of one key head after another. */
+static mr_status pick_grouped_rows(int32_t **out, const mr_source *source, const piece *p)
+{
+    const gguf_state *state = source->state;
+    int64_t n_groups = MR_MAX(state->n_key_heads, 1), heads = state->n_value_heads / n_groups;
+    int64_t key = state->key_size, values = heads * state->value_size;
+    const struct {
+        int64_t group, first, sizes[3]; /* of a group's rows: all, those before the part, its own */
+    } PARTS[] = {{2 * (key + values), 0, {key, key, values}},
+                 {2 * (key + values), 2 * key + values, {values}},
+                 {2 * heads, 0, {heads}},
+                 {2 * heads, heads, {heads}}},
+      *part = &PARTS[p->change - MR_GGUF_GROUPED_QKV];
+    if (p->rows != n_groups * (part->sizes[0] + part->sizes[1] + part->sizes[2]) ||
+        mr_tensor_count(p->tensor) / p->columns != n_groups * part->group)
+        return refuse_shape(source, p->tensor, "other heads");
+    int32_t *next = *out = mr_alloc(p->rows, sizeof **out);
+    if (!next) return mr_fail_memory(source->err);
+    for (int64_t i = 0, first = part->first; i < 3; first += part->sizes[i++])
+        for (int64_t group = 0; group < n_groups; group++)
+            for (int64_t row = 0; row < part->sizes[i]; row++)
+                *next++ = (int32_t)(group * part->group + first + row);
+    return MR_OK;
+}
+
 /* Gives the stored place of each row, or of each head's columns, for mr_free(); or NULL if they
  * have not moved. */
 static mr_status make_order(int32_t **out, const mr_source *source, const piece *p)
@@ -148,7 +180,8 @@ static mr_status make_order(int32_t **out, const mr_source *source, const piece 
     int64_t n_heads = state->n_value_heads, values = n_heads * state->value_size;
     bool pairs = p->change == MR_GGUF_ROPE_PAIRS, columns = p->change == MR_GGUF_TILED_COLUMNS;
     *out = NULL;
-    if (p->change == MR_GGUF_UNCHANGED || (!pairs && n_heads == state->n_key_heads)) return MR_OK;
+    if (is_grouped(p->change)) return pick_grouped_rows(out, source, p);
+    if (p->change == MR_GGUF_UNCHANGED || (!pairs && !state->tiles_value_heads)) return MR_OK;
 
     int32_t size = pairs                             ? state->head_size
                    : p->change == MR_GGUF_TILED_ROWS ? state->value_size
@@ -217,7 +250,8 @@ static mr_status read_vector(float *out, mr_float_type *type, mr_source *source,
         mr_widen(out + row * p.columns, (const char *)stored + order[row] * pitch, *type,
                  p.columns);
     mr_free(order);
-    return p.change == MR_GGUF_TILED_DECAYS ? restore_decays(out, source, &p) : MR_OK;
+    bool holds_decays = p.change == MR_GGUF_DECAYS || p.change == MR_GGUF_TILED_DECAYS;
+    return holds_decays ? restore_decays(out, source, &p) : MR_OK;
 }
 
 static mr_status read_kv_scales(float *out, mr_source *source, mr_name module, int32_t n_kv_heads)
@@ -250,9 +284,13 @@ static mr_status refuse_token_list(int32_t *out, mr_source *source,
 
 /* ---- Leftovers ------------------------------------------------------------------------------- */
 
-/* RoPE's factors have gone into the config, and only an FP8 KV cache has a use for scales. */
-static bool is_parameter(const char *name)
+/* RoPE's factors have gone into the config, as have the norms that Muse Glimmer's converter makes
+ * up. Only an FP8 KV cache has a use for scales. */
+static bool is_parameter(const gguf_state *state, const char *name)
 {
+    if (strcmp(state->naming.architecture, "muse-glimmer") == 0 &&
+        (mr_ends_with(name, ".attn_q_norm.weight") || mr_ends_with(name, ".attn_k_norm.weight")))
+        return false;
     return strcmp(name, "rope_freqs.weight") != 0 &&
            strcmp(name, "rope_factors_long.weight") != 0 &&
            strcmp(name, "rope_factors_short.weight") != 0 && !mr_ends_with(name, ".k_scale") &&
@@ -272,7 +310,7 @@ static mr_status finish(mr_source *source)
     for (const mr_tensor *tensor = table->tensors; tensor < table->tensors + table->count;
          tensor++) {
         const tensor_use *use = use_of(source, tensor);
-        if (use->whole || !is_parameter(tensor->name) ||
+        if (use->whole || !is_parameter(state, tensor->name) ||
             is_for_mtp(state, tensor->name) != (source->part == MR_PART_MTP))
             continue;
         if (!use->values)
@@ -316,6 +354,9 @@ static void read_sizes(gguf_state *state, const mr_gguf *gguf)
         state->head_size = size_of(gguf, state, "embedding_length") / n_heads;
     state->n_key_heads = size_of(gguf, state, "ssm.group_count");
     state->n_value_heads = size_of(gguf, state, "ssm.time_step_rank");
+    state->key_size = size_of(gguf, state, "ssm.state_size");
+    state->tiles_value_heads = strncmp(state->naming.architecture, "qwen35", 6) == 0 &&
+                               state->n_value_heads != state->n_key_heads;
     if (state->n_value_heads)
         state->value_size = size_of(gguf, state, "ssm.inner_size") / state->n_value_heads;
 }

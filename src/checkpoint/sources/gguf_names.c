@@ -4,6 +4,10 @@
 
 typedef enum scope { MODEL, LAYER, MTP } scope;
 
+#define PAIRED_ROPE " llama mistral3 granite granitehybrid muse-glimmer "
+#define NEMOTRON " nemotron_h nemotron_h_moe "
+#define QWEN3_NEXT " qwen3next "
+
 /* The first row that suits counts. */
 static const struct spelling {
     scope scope;
@@ -16,6 +20,7 @@ static const struct spelling {
 #define SAME .change = MR_GGUF_UNCHANGED
     {MODEL, "lm_head", "output", SAME},
     {MODEL, "model.embed_tokens", "token_embd", SAME},
+    {MODEL, "model.norm", "token_embd_norm", .only = " lfm2 lfm2moe "},
     {MODEL, "model.norm", "output_norm", SAME},
     {MODEL, "model.embed_tokens_per_layer", "per_layer_token_embd", SAME},
     {MODEL, "model.per_layer_model_projection", "per_layer_model_proj", SAME},
@@ -25,10 +30,14 @@ static const struct spelling {
     {MTP, "pre_fc_norm_embedding", "nextn.enorm", SAME},
     {MTP, "pre_fc_norm_hidden", "nextn.hnorm", SAME},
     {MTP, "norm", "nextn.shared_head_norm", SAME},
+    {MTP, "embed_tokens", "nextn.embed_tokens", SAME},
+    {MTP, "shared_head.head", "nextn.shared_head_head", SAME},
 
     {LAYER, "input_layernorm", "attn_norm", SAME},
-    {LAYER, "post_attention_layernorm", "ffn_norm", .only = " llama phi3 qwen2 qwen3 qwen3moe "},
-    {LAYER, "post_attention_layernorm", "post_attention_norm", SAME},
+    {LAYER, "post_attention_layernorm", "attn_norm", .only = NEMOTRON},
+    {LAYER, "post_attention_layernorm", "post_attention_norm",
+     .only = " gemma2 gemma3 gemma4 glm4moe gpt-oss muse-glimmer qwen3next qwen35 qwen35moe "},
+    {LAYER, "post_attention_layernorm", "ffn_norm", SAME},
     {LAYER, "pre_feedforward_layernorm", "ffn_norm", SAME},
     {LAYER, "post_feedforward_layernorm", "post_ffw_norm", SAME},
     {LAYER, "pre_feedforward_layernorm_2", "pre_ffw_norm_2", SAME},
@@ -39,19 +48,33 @@ static const struct spelling {
     {LAYER, "per_layer_projection", "proj", SAME},
     {LAYER, "post_per_layer_input_norm", "post_norm", SAME},
 
-    {LAYER, "self_attn.q_proj", "attn_q", MR_GGUF_ROPE_PAIRS, 0, "attn_qkv", " llama "},
-    {LAYER, "self_attn.k_proj", "attn_k", MR_GGUF_ROPE_PAIRS, 2, "attn_qkv", " llama "},
+    {LAYER, "self_attn.q_proj", "attn_q", MR_GGUF_ROPE_PAIRS, 0, "attn_qkv", PAIRED_ROPE},
+    {LAYER, "self_attn.k_proj", "attn_k", MR_GGUF_ROPE_PAIRS, 2, "attn_qkv", PAIRED_ROPE},
     {LAYER, "self_attn.q_proj", "attn_q", .fused = "attn_qkv"},
     {LAYER, "self_attn.k_proj", "attn_k", .fused = "attn_qkv", .from_end = 2},
     {LAYER, "self_attn.v_proj", "attn_v", .fused = "attn_qkv", .from_end = 1},
     {LAYER, "self_attn.qkv_proj", "attn_qkv", .only = " phi3 "},
     {LAYER, "self_attn.o_proj", "attn_output", SAME},
+    {LAYER, "self_attn.gate_proj", "attn_gate", SAME},
     {LAYER, "self_attn.q_norm", "attn_q_norm", SAME},
     {LAYER, "self_attn.k_norm", "attn_k_norm", SAME},
     {LAYER, "self_attn.sinks", "attn_sinks.weight", SAME},
     {LAYER, "self_attn.k_scale", "attn_k.k_scale", SAME},
     {LAYER, "self_attn.v_scale", "attn_v.v_scale", SAME},
 
+    {LAYER, "self_attn.q_a_proj", "attn_q_a", SAME},
+    {LAYER, "self_attn.q_a_layernorm", "attn_q_a_norm", SAME},
+    {LAYER, "self_attn.q_b_proj", "attn_q_b", SAME},
+    {LAYER, "self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa", SAME},
+    {LAYER, "self_attn.kv_a_layernorm", "attn_kv_a_norm", SAME},
+    {LAYER, "self_attn.kv_b_proj", "attn_kv_b", SAME},
+    {LAYER, "self_attn.k_b_proj", "attn_k_b", SAME},
+    {LAYER, "self_attn.v_b_proj", "attn_v_b", SAME},
+
+    {LAYER, "linear_attn.in_proj_qkv", "attn_qkv", MR_GGUF_GROUPED_QKV, 0, "ssm_in", QWEN3_NEXT},
+    {LAYER, "linear_attn.in_proj_z", "attn_gate", MR_GGUF_GROUPED_Z, 0, "ssm_in", QWEN3_NEXT},
+    {LAYER, "linear_attn.in_proj_b", "ssm_beta", MR_GGUF_GROUPED_B, 0, "ssm_ba", QWEN3_NEXT},
+    {LAYER, "linear_attn.in_proj_a", "ssm_alpha", MR_GGUF_GROUPED_A, 0, "ssm_ba", QWEN3_NEXT},
     {LAYER, "linear_attn.in_proj_qkv", "attn_qkv", MR_GGUF_TILED_ROWS, .fused = "attn_qkv_gate"},
     {LAYER, "linear_attn.in_proj_z", "attn_gate", MR_GGUF_TILED_ROWS, 1, .fused = "attn_qkv_gate"},
     {LAYER, "linear_attn.in_proj_b", "ssm_beta", MR_GGUF_TILED_SCALARS, .fused = "ssm_beta_alpha"},
@@ -63,11 +86,24 @@ static const struct spelling {
     {LAYER, "linear_attn.norm", "ssm_norm", SAME},
     {LAYER, "linear_attn.out_proj", "ssm_out", .change = MR_GGUF_TILED_COLUMNS},
 
+    {LAYER, "mamba.in_proj", "ssm_in", SAME},
+    {LAYER, "mamba.conv1d", "ssm_conv1d", SAME},
+    {LAYER, "mamba.A_log", "ssm_a", .change = MR_GGUF_DECAYS},
+    {LAYER, "mamba.dt_bias", "ssm_dt.bias", SAME},
+    {LAYER, "mamba.D", "ssm_d", SAME},
+    {LAYER, "mamba.norm", "ssm_norm", SAME},
+    {LAYER, "mamba.out_proj", "ssm_out", SAME},
+
+    {LAYER, "conv.in_proj", "shortconv.in_proj", SAME},
+    {LAYER, "conv.conv", "shortconv.conv", SAME},
+    {LAYER, "conv.out_proj", "shortconv.out_proj", SAME},
+
     {LAYER, "mlp.gate_proj", "ffn_gate", SAME},
     {LAYER, "mlp.up_proj", "ffn_up", SAME},
     {LAYER, "mlp.gate_up_proj", "ffn_up", .only = " phi3 "},
     {LAYER, "mlp.down_proj", "ffn_down", SAME},
 
+    {LAYER, "mlp.gate.e_score_correction_bias", "exp_probs_b.bias", SAME},
     {LAYER, "mlp.gate", "ffn_gate_inp", SAME},
     {LAYER, "mlp.router", "ffn_gate_inp", SAME},
     {LAYER, "block_sparse_moe.gate", "ffn_gate_inp", SAME},
@@ -78,6 +114,8 @@ static const struct spelling {
     {LAYER, "mlp.shared_expert.gate_proj", "ffn_gate_shexp", SAME},
     {LAYER, "mlp.shared_expert.up_proj", "ffn_up_shexp", SAME},
     {LAYER, "mlp.shared_expert.down_proj", "ffn_down_shexp", SAME},
+    {LAYER, "mlp.fc1_latent_proj", "ffn_latent_down", SAME},
+    {LAYER, "mlp.fc2_latent_proj", "ffn_latent_up", SAME},
 
     /* What follows "experts.N." */
     {LAYER, "gate_proj", "ffn_gate_exps", .fused = "ffn_gate_up_exps"},

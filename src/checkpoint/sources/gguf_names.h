@@ -6,11 +6,17 @@
 typedef enum mr_gguf_change {
     MR_GGUF_UNCHANGED,
     MR_GGUF_ROPE_PAIRS, /* in each head, rows i and i + size / 2 have become neighbours */
-    /* DeltaNet's value heads are tiled: stored head p belongs to key head p % n_key_heads. */
+    MR_GGUF_DECAYS,     /* stored as -exp(x) */
+    /* Qwen3.5's value heads are tiled: stored head p belongs to key head p % n_key_heads. */
     MR_GGUF_TILED_ROWS,    /* the last rows, a head's size for each */
     MR_GGUF_TILED_SCALARS, /* one row for each */
     MR_GGUF_TILED_DECAYS,  /* likewise, and stored as -exp(x) */
     MR_GGUF_TILED_COLUMNS,
+    /* Qwen3-Next's fused tensors are grouped by key head: its q, k, v and z; or its b and a. */
+    MR_GGUF_GROUPED_QKV,
+    MR_GGUF_GROUPED_Z,
+    MR_GGUF_GROUPED_B,
+    MR_GGUF_GROUPED_A,
 } mr_gguf_change;
 
 typedef struct mr_gguf_location {

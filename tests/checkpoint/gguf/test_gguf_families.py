@@ -24,6 +24,16 @@ LONGROPE = {
 # A GGUF file has no place for other values of these.
 GEMMA2 = {"query_pre_attn_scalar": 64, "rope_theta": 10000.0}
 GEMMA3 = {"query_pre_attn_scalar": 64, "sliding_window_pattern": 6, "num_hidden_layers": 7}
+MISTRAL = families.MISTRAL_ROPE["rope_parameters"] | {"mscale": 1.0}
+DEEPSEEK = {"rope_scaling": families.YARN | {"type": "yarn", "mscale": 0.6}}
+LLAMA4 = {"attention_chunk_size": 8192, "floor_scale": 8192, "attn_scale": 0.1}
+# The converter needs these spelt out.
+LATENT = {"num_key_value_heads": 4, "norm_topk_prob": True}
+MAMBA = {"mamba_expand": 4, "mamba_n_groups": 2, "mamba_d_conv": 4}
+NEMOTRON = {"conv_kernel": 4, "ssm_state_size": 128, "mamba_head_dim": 64, "norm_topk_prob": True}
+NEMOTRON_DENSE = dict.fromkeys([*families.ROUTED, "moe_shared_expert_intermediate_size"], ABSENT)
+LFM2 = {"conv_L_cache": 4, "layer_types": ["conv", FULL], "hidden_size": 128}
+LAGUNA = families.SETTINGS["laguna"]["rope_parameters"]
 
 # The family, its settings, and the converter's.
 CASES = {
@@ -60,13 +70,77 @@ CASES = {
     ),
     "gemma4-experts": ("gemma4_text", families.GEMMA4_EXPERTS, {}),
     "gpt-oss": ("gpt_oss", {"rope_scaling": YARN | {"truncate": False}}, {}),
+    "gemma4-unified": ("gemma4_unified", {}, {}),
+    "qwen2.5-vl": ("qwen2_5_vl", {"hidden_size": 128}, {}),
+    "qwen3-vl": ("qwen3_vl", {}, {}),
+    "qwen3-vl-moe": ("qwen3_vl_moe", {}, {}),
+    "qwen3-next": ("qwen3_next", {"linear_conv_kernel_dim": 4}, {}),
+    "ministral3": ("mistral3", {"inner": "ministral3", "rope_parameters": MISTRAL}, {}),
+    "mistral4": (
+        "mistral3",
+        LATENT | {"inner": "mistral4", "rope_parameters": MISTRAL | {"llama_4_scaling_beta": 0.1}},
+        {},
+    ),
+    "deepseek-v2": ("deepseek_v2", LATENT | DEEPSEEK | {"norm_topk_prob": False}, {}),
+    "deepseek-v3": ("deepseek_v3", LATENT | DEEPSEEK | {"scoring_func": "sigmoid"}, {}),
+    "glm-4.7-flash": ("glm4_moe_lite", LATENT, {}),
+    "glm-4.5": ("glm4_moe", {"norm_topk_prob": True}, {}),
+    "granite": ("granite", {"hidden_size": 128}, {}),
+    "granite-hybrid": ("granitemoehybrid", MAMBA, {}),
+    "granite-4-dense": (
+        "granitemoehybrid",
+        MAMBA
+        | {
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "layer_types": ["attention"] * 2,
+            "position_embedding_type": "rope",
+            "hidden_size": 128,
+            "mamba_expand": 3,
+        },
+        {},
+    ),
+    "nemotron-h": (
+        "nemotron_h",
+        NEMOTRON | NEMOTRON_DENSE | {"hybrid_override_pattern": "M-*-"},
+        {},
+    ),
+    "nemotron-h-moe": (
+        "nemotron_h",
+        NEMOTRON | {"hybrid_override_pattern": "ME*E", "moe_latent_size": 64},
+        {},
+    ),
+    "lfm2": (
+        "lfm2",
+        LFM2 | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0},
+        {},
+    ),
+    "lfm2-moe": ("lfm2_moe", LFM2 | {"routed_scaling_factor": 1.0}, {}),
+    "laguna": (
+        "laguna",
+        {
+            "gating": True,
+            "mlp_layer_types": ["dense", "sparse"],
+            "rope_parameters": LAGUNA | {FULL: LAGUNA[FULL] | {"attention_factor": 1.1}},
+        },
+        {},
+    ),
+    "llama4": ("llama4", LLAMA4, {}),
+    "muse-glimmer": ("muse_glimmer", {"post_norm_eps": 1e-8, "layer_types": [WINDOWED, FULL]}, {}),
 }
 
 
 def for_device(device, family, settings):
     """In 16 bits, a near tie would choose other experts. So there all of them are chosen."""
-    counts = (families.SETTINGS[family] | settings).keys() & {"num_experts", "num_local_experts"}
-    return settings | dict.fromkeys(counts if device != "cpu" else (), 2)
+    config = families.config_of(family, **settings)
+    text = config.get("text_config", config)
+    counts = [
+        key for key in ("num_experts", "num_local_experts", "n_routed_experts") if text.get(key)
+    ]
+    if device == "cpu" or not counts:
+        return settings
+    groups = {"n_group": 1} if "n_group" in text else {}
+    return settings | dict.fromkeys(counts, text.get("num_experts_per_tok", 2)) | groups
 
 
 @pytest.fixture
@@ -195,6 +269,45 @@ def test_an_experts_gate_and_up_may_differ(device, untuned, llama_cpp_source, tm
     check(file, folder, device, *untuned)
 
 
+def in_q4_0(rows):
+    import torch
+
+    kind = gguf.GGMLQuantizationType.Q4_0
+    return torch.from_numpy(
+        gguf.dequantize(gguf.quantize(rows.float().contiguous().numpy(), kind), kind)
+    )
+
+
+def up_projection_in_q4_0(matrix):
+    """The converter splits it, and transposes the keys' part, before anything is quantised."""
+    import torch
+
+    keys, values = matrix.unflatten(0, (4, -1)).split([64, 48], 1)
+    return torch.cat([in_q4_0(keys.mT).mT, in_q4_0(values)], 1).flatten(0, 1).contiguous()
+
+
+@pytest.mark.parametrize(
+    ("case", "stored", "module", "decode"),
+    [
+        ("qwen3-next", ("ssm_ba",), "in_proj_ba", in_q4_0),
+        ("glm-4.7-flash", ("attn_k_b", "attn_v_b"), "kv_b_proj", up_projection_in_q4_0),
+    ],
+)
+def test_matrices_that_are_taken_apart_may_be_quantised(
+    case, stored, module, decode, llama_cpp_source, tmp_path
+):
+    from safetensors.torch import load_file, save_file
+
+    family, settings, _ = CASES[case]
+    folder = families.make_checkpoint(tmp_path, family, **SMALL | settings)
+    types = {f"blk.{i}.{name}.weight": "Q4_0" for i in range(2) for name in stored}
+    file = convert(llama_cpp_source, folder, tmp_path / "model.gguf", type_of=types.get)
+    tensors = load_file(folder / "model.safetensors")
+    tensors |= {name: decode(tensor) for name, tensor in tensors.items() if module in name}
+    save_file(tensors, folder / "model.safetensors")
+    ranks.check_logits(file, check(file, folder, "cpu"), [{"tp": 2}], "cpu")
+
+
 def test_an_fp8_cache_takes_the_files_scales(llama_cpp_source, tmp_path):
     import torch
 
@@ -215,12 +328,10 @@ def test_an_fp8_cache_takes_the_files_scales(llama_cpp_source, tmp_path):
 # ---- MTP layers
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe_text", "glm4_moe", "glm4_moe_lite"])
 def test_mtp_layers_draft_as_in_the_original(family, llama_cpp_source, tmp_path):
-    config = mtp.config_of(family, **SMALL | DELTA)
-    head = mtp.random_head(config)
-    tensors = families.published(config, oracle.random_tensors(config))
-    folder = oracle.write_checkpoint(tmp_path, config, tensors | head)
+    config = mtp.config_of(family, **SMALL | (LATENT if "glm" in family else DELTA))
+    folder = mtp.write_checkpoint(tmp_path, config, mtp.random_head(config))
     file = convert(llama_cpp_source, folder, tmp_path / "model.gguf")
 
     request = {"prompt": random_ids(20), "max_tokens": 4, "temperature": 0}
@@ -253,11 +364,18 @@ def reason(file):
 @pytest.fixture(scope="module")
 def small_files(llama_cpp_source, tmp_path_factory):
     files = {}
-    for family, settings in (("llama", {}), ("qwen3_moe", {}), ("qwen3_5_text", DELTA)):
+    others = [CASES[case][:2] for case in ("deepseek-v3", "nemotron-h-moe", "muse-glimmer")]
+    for family, settings in (("llama", {}), ("qwen3_moe", {}), ("qwen3_5_text", DELTA), *others):
         folder = families.make_checkpoint(
             tmp_path_factory.mktemp(family), family, **SMALL | settings
         )
-        file = convert(llama_cpp_source, folder, folder / "model.gguf", "F32", fuse_qkv=True)
+        file = convert(
+            llama_cpp_source,
+            folder,
+            folder / "model.gguf",
+            "F32",
+            fuse_qkv=family in ("llama", "qwen3_moe", "qwen3_5_text"),
+        )
         files[family] = gguf.GGUFReader(file)
     return files
 
@@ -279,6 +397,31 @@ def rewrite(reader, file, changes):
     return file
 
 
+@pytest.mark.parametrize("case", ["qwen3-next", "deepseek-v2"])
+def test_earlier_converters_left_these_matrices_whole(case, llama_cpp_source, tmp_path):
+    from safetensors.torch import load_file
+
+    family, settings, _ = CASES[case]
+    folder = families.make_checkpoint(tmp_path, family, **SMALL | settings)
+    file = convert(llama_cpp_source, folder, tmp_path / "new.gguf", "F32")
+    tensors = {
+        name: t.float().numpy() for name, t in load_file(folder / "model.safetensors").items()
+    }
+    if family == "qwen3_next":
+        changes = dict.fromkeys(["blk.0.attn_qkv.weight", "blk.0.attn_gate.weight"], ABSENT)
+        changes["blk.0.ssm_in.weight"] = tensors["model.layers.0.linear_attn.in_proj_qkvz.weight"]
+    else:
+        sizes = {"head_count_kv": 4, "key_length": 96, "value_length": 48}
+        sizes |= dict.fromkeys(["key_length_mla", "value_length_mla"], ABSENT)
+        changes = {f"deepseek2.attention.{key}": size for key, size in sizes.items()}
+        for i in range(2):
+            changes |= {f"blk.{i}.attn_{part}_b.weight": ABSENT for part in "kv"}
+            changes[f"blk.{i}.attn_kv_b.weight"] = tensors[
+                f"model.layers.{i}.self_attn.kv_b_proj.weight"
+            ]
+    check(rewrite(gguf.GGUFReader(file), tmp_path / "old.gguf", changes), folder, "cpu")
+
+
 def ones(*shape):
     return np.ones(shape, np.float32)
 
@@ -286,7 +429,7 @@ def ones(*shape):
 @pytest.mark.parametrize(
     ("family", "changes", "words"),
     [
-        ("llama", {"general.architecture": "deepseek2"}, '"deepseek2", which is not supported'),
+        ("llama", {"general.architecture": "falcon"}, '"falcon", which is not supported'),
         ("llama", {"general.architecture": "clip", "general.type": "mmproj"}, "an mmproj file"),
         ("llama", {"general.type": "adapter"}, "merge the adapter"),
         ("llama", {"llama.logit_scale": 2.0}, "llama.logit_scale is 2.0"),
@@ -309,6 +452,23 @@ def ones(*shape):
         ("qwen3_moe", {"blk.0.ffn_up_exps.weight": ones(7, 88, 96)}, "[7, 88, 96]"),
         ("qwen3_moe", {"qwen3moe.expert_gating_func": 2}, "expert_gating_func is 2"),
         ("qwen3_5_text", {"blk.0.ssm_a": ones(6)}, "blk.0.ssm_a holds 1"),
+        ("deepseek_v3", {"deepseek2.expert_gating_func": 3}, "expert_gating_func is 3"),
+        ("deepseek_v3", {"deepseek2.expert_group_count": 3}, "deepseek2.expert_group_count is 3"),
+        (
+            "deepseek_v3",
+            {"deepseek2.expert_group_used_count": ABSENT},
+            "group_used_count is missing",
+        ),
+        ("deepseek_v3", {"deepseek2.attention.temperature_scale": 0.5}, "temperature_scale is 0.5"),
+        ("deepseek_v3", {"deepseek2.rope.scaling.type": "linear"}, "be scaled by yarn"),
+        ("nemotron_h", {"nemotron_h_moe.feed_forward_length": 88}, "0 in a layer that attends"),
+        ("nemotron_h", {"nemotron_h_moe.attention.head_count_kv": [1, 0, 2, 0]}, "the same, or 0"),
+        (
+            "nemotron_h",
+            {"nemotron_h_moe.ssm.group_count": 4},
+            "nemotron_h_moe.ssm.group_count is 4",
+        ),
+        ("muse_glimmer", {"blk.1.attn_q_norm.weight": ones(64)}, "one positive number throughout"),
     ],
 )
 def test_what_would_change_the_answer_is_refused(family, changes, words, small_files, tmp_path):
