@@ -9,7 +9,7 @@
 #include "text/constraint/masks/matcher.h"
 #include "text/reply/parser.h"
 
-enum { MOST_TOKENS = 48, MOST_CALL_TOKENS = 128 };
+enum { MOST_TOKENS = 48, MOST_CALL_TOKENS = 224 };
 
 static int32_t sample(const uint32_t *mask, int32_t vocabulary, uint64_t random)
 {
@@ -84,7 +84,8 @@ static void require_call(const mr_buffer *reply, const mr_reply_form *form, cons
 
 static void draw_call(const json_t *chat, uint64_t random)
 {
-    static const char *const EVIDENCE[] = {"<parameter=", "<arg_key>", "<|tool_call>", ""};
+    static const char *const EVIDENCE[] = {"<parameter=",         "<arg_key>",    "<|tool_call>",
+                                           "<|tool_call_start|>", "<atem:invoke", ""};
     const mr_vocabulary *vocabulary = fuzz_model()->constraints.vocabulary;
     mr_demands demands;
     mr_grammar grammar;

@@ -9,7 +9,17 @@ from pathlib import Path
 
 import pytest
 from support import SMOLLM2, millrace, refusal
-from support.tokenizer_styles import AWKWARD, STYLES, ask, random_texts, save, step, style
+from support.tokenizer_styles import (
+    AWKWARD,
+    LLAMA3_WORDS,
+    QWEN_WORDS,
+    STYLES,
+    ask,
+    random_texts,
+    save,
+    step,
+    style,
+)
 from tokenizers import Tokenizer
 
 TEXTS = AWKWARD + random_texts(seed=1, count=200)
@@ -69,6 +79,28 @@ def test_long_runs(tmp_path, name):
 
 def split(pattern, behavior="Isolated", invert=False, form="Regex"):
     return step("Split", pattern={form: pattern}, behavior=behavior, invert=invert)
+
+
+SEVERAL_SPLITS = {
+    "deepseek": [
+        split(r"\p{N}{1,3}"),
+        split("[一-龥぀-ゟ゠-ヿ]+"),
+        split(r"\s+$"),
+        split(
+            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+        ),
+        step("Digits", individual_digits=True),
+    ],
+    "laguna": [split(r"(?:\r?\n)+(?!\r?\n)", "MergedWithNext"), split(QWEN_WORDS)],
+    "granite": [split(LLAMA3_WORDS, "Removed", invert=True)],
+}
+
+
+@pytest.mark.parametrize("name", SEVERAL_SPLITS)
+def test_byte_level_pipelines_of_other_splits(tmp_path, name):
+    spec = style("llama3") | {"normalizer": step("Sequence", normalizers=[])}
+    spec["pre_tokenizer"]["pretokenizers"][:1] = SEVERAL_SPLITS[name]
+    check_encoding(save(tmp_path, spec), TEXTS)
 
 
 def metaspace(scheme, splits=True):

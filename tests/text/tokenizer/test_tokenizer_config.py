@@ -65,6 +65,9 @@ CONFIGS = [
         BASE | {"add_bos_token": False, "add_eos_token": True, "eos_token": "</s>"},
     ),
     ("llama3", "llama", BASE | {"add_prefix_space": True}),
+    ("llama3", "granitemoehybrid", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
+    ("llama3", "deepseek_v3", LLAMA),
+    ("qwen", "qwen3_next", QWEN | {"tokenizer_class": None, "add_prefix_space": True}),
     ("llama3", "llama", BASE | {"split_special_tokens": True}),
     (
         "llama3",
