@@ -7,7 +7,7 @@ import random
 import pytest
 from support.chats import CALLS as OWN
 from support.chats import call, drive, reference, say, template
-from support.replies import CALL, FINISHED, joined
+from support.replies import CALL, FINISHED, joined, reply, summary
 from test_constraints import (
     CASES,
     INTEGER,
@@ -381,7 +381,7 @@ def test_random_replies_are_valid_calls(models, name):
             closers=CLOSERS[name],
         )
         assert "error" not in answer or schema in invented, answer
-        replies = [reply for reply in answer.get("replies", []) if reply is not None]
+        replies = [text for text in answer.get("replies", []) if text is not None]
         check_calls(model, chat, replies)
         n_checked += len(replies)
     assert n_checked > 80
@@ -547,6 +547,17 @@ def test_a_list_that_is_content_may_begin_as_a_python_call_does(models):
     texts = ["[false]", "[f(a=1)]"]
     assert model.accepts(chat, [*texts, "[f(a=1.5)]"]) == [True, True, False]
     assert model.read(chat, texts) == [[], [("f", {"a": 1})]]
+
+
+@pytest.mark.parametrize("outputs", [{"json_object": True}, {"choice": ["{}"]}])
+def test_a_message_has_constrained_content_or_calls(models, outputs):
+    model, chat = models(MUSE), chat_with(strict(a=INTEGER), "auto", structured_outputs=outputs)
+    calls = [("f", {"a": 1}), ("fg", {})]
+    texts = [model.write(chat, calls), model.write(chat, [], "{}"), model.write(chat, [], "No.")]
+    assert model.accepts(chat, texts) == [True, True, False]
+    job = {"folder": str(model.folder), "source": model.source, "chat": json.dumps(chat)}
+    runs = drive("reply", job | {"runs": [[text, []] for text in texts[:2]]})["runs"]
+    assert [summary(joined(run)) for run in runs] == [reply("", "Hm.", calls), reply("{}", "Hm.")]
 
 
 def test_a_tool_cannot_be_named_as_a_channel(models):
