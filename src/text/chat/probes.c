@@ -179,6 +179,7 @@ static void probe_repairs(prober *p)
         {MR_REPAIR_CALLS_AS_TEXT, USER "," ROUND("''", 1)},
         {MR_REPAIR_SHORT_IDS, USER "," ROUND("''", 10)},
         {MR_REPAIR_STRAY_RESULTS, USER "," ROUND("''", 1) "," ANSWER "," RESULT(2)},
+        {MR_REPAIR_STRAY_RESULTS, USER "," ROUND("''", 1) "," ANSWER "," USER "," RESULT(2)},
         {MR_REPAIR_NAME_RESULTS, USER "," CALLS("''", CALL(1)) "," RESULT(2)},
         {MR_REPAIR_RESULT_AS_TEXT,
          USER "," CALLS("''", CALL(1)) "," RESULT_WITH(1, "{'content': 1, 'error': 2}")},

@@ -36,11 +36,25 @@ static mr_status set_effort(mr_rendering *rendering, int level, mr_error *err)
                : MR_OK;
 }
 
+static mr_status probe_default(mr_variant *variant, mr_rendering *rendering, mr_error *err)
+{
+    mr_marked_text unset = {0}, none = {0};
+    mr_status status = mr_rendering_run_plain(&unset, rendering, NULL);
+    if (status == MR_OK) status = set_effort(rendering, NO_EFFORT, NULL);
+    if (status == MR_OK) status = mr_rendering_run_plain(&none, rendering, NULL);
+    variant->defaults_to_no_effort = status == MR_OK && mr_slice_equal(mr_slice_buffer(&unset.text),
+                                                                       mr_slice_buffer(&none.text));
+    mr_marked_text_release(&unset);
+    mr_marked_text_release(&none);
+    return status == MR_ERR_MEMORY ? mr_fail_memory(err) : MR_OK;
+}
+
 /* A template may print whatever level it is given, as gpt-oss's does. Its model is then taken to
  * know OpenAI's original three, and any other that the source names. */
 mr_status mr_thinking_probe(mr_variant *variant, mr_rendering *rendering, mr_error *err)
 {
     if (!strstr(variant->source, effort_variable(variant))) return MR_OK;
+    MR_TRY(probe_default(variant, rendering, err));
     for (int level = 0; level < N_EFFORTS; level++) {
         MR_TRY(set_effort(rendering, level, err));
         mr_marked_text text = {0};
@@ -99,6 +113,12 @@ static bool has_switch(const mr_variant *variant)
     return strstr(variant->source, "enable_thinking");
 }
 
+/* Whether only a level turns reasoning on, as for Mistral Small 4. */
+static bool needs_level(const mr_variant *variant)
+{
+    return !has_switch(variant) && knows_no_effort(variant) && variant->defaults_to_no_effort;
+}
+
 static mr_status set_switch(mr_rendering *rendering, bool on, mr_error *err)
 {
     json_t *variables = rendering->variables;
@@ -145,6 +165,8 @@ mr_status mr_thinking_translate(mr_rendering *rendering, const json_t *chat, mr_
     bool on = wish ? json_is_true(wish) : !no_effort;
     MR_TRY(set_switch(rendering, on, err));
     if (has_effort) MR_TRY(fit_effort(rendering, chat, err));
+    if (on && !has_effort && needs_level(rendering->variant))
+        return set_nearest_effort(rendering, MEDIUM, err);
     if (on) return MR_OK;
     if (knows_no_effort(rendering->variant)) return set_effort(rendering, NO_EFFORT, err);
     return no_effort || !has_switch(rendering->variant)

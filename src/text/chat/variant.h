@@ -20,6 +20,7 @@ typedef struct mr_variant {
     /* The levels of reasoning_effort, as bits from "none" up, that the template renders without an
      * error; and those of them that its model knows. */
     unsigned rendered_efforts, known_efforts;
+    bool defaults_to_no_effort; /* without a level it renders as with "none" */
 } mr_variant;
 
 /* Compiles `source`. `tokens` are the special tokens by name. Release `out` after a failure too. */

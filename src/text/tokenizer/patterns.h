@@ -25,9 +25,21 @@
 #define MR_PATTERN_TEKKEN MR_PATTERN_CASED_WORDS("", "\\p{N}")
 #define MR_PATTERN_O200K MR_PATTERN_CASED_WORDS(MR_PATTERN_CONTRACTION "?", "\\p{N}{1,3}")
 
-#define MR_PATTERN_DEEPSEEK_V3                                                                     \
-    "[!-/:-@\\[-`{-~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| "                      \
-    "?[\\p{P}\\p{S}]+[\\r\\n]*|" MR_PATTERN_SPACES
+/* DeepSeek's tokenizers split by several patterns in turn. */
+// clang-format off
+#define MR_PATTERNS_DEEPSEEK_V2                                                                    \
+    "[\\r\\n]",                                                                                    \
+    "\\s?[" MR_PATTERN_DEEPSEEK_LETTERS "]+",                                                      \
+    "\\s?[!-/:-~\\x{FF01}-\\x{FF0F}\\x{FF1A}-\\x{FF5E}\\x{2018}-\\x{201F}\\x{3000}-\\x{3002}]+",   \
+    "\\s+$",                                                                                       \
+    "[\\x{800}-\\x{9FA5}\\x{AC00}-\\x{D7FF}]+",                                                    \
+    "\\p{N}"
+#define MR_PATTERNS_DEEPSEEK_V3                                                                    \
+    "\\p{N}{1,3}",                                                                                 \
+    "[\\x{3040}-\\x{30FF}\\x{4E00}-\\x{9FA5}]+",                                                   \
+    "[!-/:-@\\[-`{-~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"                        \
+        "| ?[\\p{P}\\p{S}]+[\\r\\n]*|" MR_PATTERN_SPACES
+// clang-format on
 
 /* DeepSeek-V2 lists the letters of words: most of those that have a case. */
 #define MR_PATTERN_DEEPSEEK_LETTERS                                                                \

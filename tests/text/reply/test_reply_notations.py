@@ -1,4 +1,4 @@
-"""What is particular to the replies and templates of Muse Glimmer, LFM2 and Llama 4."""
+"""What is particular to the replies and templates of Muse Glimmer, LFM2, Llama 4 and Mistral."""
 
 import pytest
 from support.chats import TOOLS, call, make_chats, result, say, template
@@ -114,3 +114,19 @@ def test_reasoning_is_kept_from_a_template_that_cuts_it_from_all_but_the_last_me
     chat = {"messages": [say("user", "Go"), *steps[0], *steps[1]], "tools": TOOLS}
     [made] = make_chats(parse.folder, source, [chat])
     assert "Why 0." in made["text"] and "Why 1." in made["text"]
+
+
+def test_a_result_after_a_user_reaches_a_template_that_refuses_only_that(parse):
+    source = "{% for m in messages %}{{ m }}"
+    source += "{% if m.role == 'tool' and loop.previtem.role == 'user' %}"
+    source += "{{ raise_exception('out of order') }}{% endif %}{% endfor %}"
+    [made] = make_chats(parse.folder, source, [{"messages": [say("user", "Go"), result("Sunny")]}])
+    assert "Sunny" in made["text"]
+
+
+@pytest.mark.parametrize(("default", "when_on"), [("none", "medium"), ("high", "high")])
+def test_the_switch_raises_only_a_level_that_is_none_by_default(parse, default, when_on):
+    source = "{# 'none' #}{{ reasoning_effort | default('" + default + "') }}.{{ messages }}"
+    wishes = [{}, {"enable_thinking": True}, {"enable_thinking": False}]
+    made = make_chats(parse.folder, source, [{"messages": CHAT["messages"]} | w for w in wishes])
+    assert [each["text"].partition(".")[0] for each in made] == [default, when_on, "none"]

@@ -34,14 +34,8 @@ static const traits PRE_TOKENIZERS[] = {
     {"glm4", {MR_PATTERN_LLAMA3}, .ignore_merges = true},
     {"lfm2", {MR_PATTERN_LLAMA3}, .ignore_merges = true, .add_bos = true},
     {"laguna", {MR_PATTERN_QWEN2}, .breaks_lines = true},
-    {"deepseek-llm",
-     .patterns =
-         {"[\\r\\n]", "\\s?[" MR_PATTERN_DEEPSEEK_LETTERS "]+",
-          "\\s?[!-/"
-          ":-~\\x{FF01}-\\x{FF0F}\\x{FF1A}-\\x{FF5E}\\x{2018}-\\x{201F}\\x{3000}-\\x{3002}]+",
-          "\\s+$", "[\\x{800}-\\x{9FA5}\\x{AC00}-\\x{D7FF}]+", "\\p{N}"}},
-    {"deepseek-v3", .patterns = {"\\p{N}{1,3}", "[\\x{3040}-\\x{30FF}\\x{4E00}-\\x{9FA5}]+",
-                                 MR_PATTERN_DEEPSEEK_V3}},
+    {"deepseek-llm", .patterns = {MR_PATTERNS_DEEPSEEK_V2}},
+    {"deepseek-v3", .patterns = {MR_PATTERNS_DEEPSEEK_V3}},
     {"smollm", {"\\p{N}"}, .gpt2_pattern = true},
     {"refact", {"\\p{N}"}, .gpt2_pattern = true},
     {"gpt-2", .gpt2_pattern = true},
