@@ -223,7 +223,7 @@ static bool is_well_conditioned(const float *input, const bool *chosen, const ex
     const mr_moe_op *op = &state->whole.op.moe;
     mr_input_scheme scheme = op->hidden_input.scheme;
     bool one_scale =
-        scheme == MR_INPUT_E4M3_TOKEN || (scheme == MR_INPUT_E4M3_GROUP && op->gates->rows <= 128);
+        scheme == MR_INPUT_E4M3_TOKEN || (scheme == MR_INPUT_E4M3_GROUP && op->ups->rows <= 128);
     for (int32_t e = 0; one_scale && e < op->n_routed; e++)
         if (chosen[e] && !quantizes_clearly(input, e, state)) return false;
     return true;
