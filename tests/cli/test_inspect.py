@@ -7,12 +7,7 @@ import shutil
 import pytest
 from support import ROOT, millrace, oracle, refusal
 
-REFUSED = {
-    "deepseek_v2": "latent attention",
-    "deepseek_v3": "latent attention",
-    "llama4": "chunked attention",
-    "granite": "multipliers",
-}
+REFUSED = ("deepseek_v4", "glm_image", "glm_moe_dsa", "kimi_k25", "minimax_m2")
 
 # Llama-3.1-8B, which has 8,030,261,248 parameters.
 LARGE = {
@@ -132,10 +127,13 @@ def test_a_cache_is_sized_by_each_kind_of_layer():
         ("Qwen3-30B-A3B-FP8", "Qwen--Qwen3-30B-A3B-FP8"),
         ("Qwen3.6-27B-FP8", "Qwen--Qwen3.6-27B-FP8"),
         ("Qwen3.6-35B-A3B-NVFP4", "nvidia--Qwen3.6-35B-A3B-NVFP4"),
+        ("GLM-4.7-Flash", "zai-org--GLM-4.7-Flash"),
+        ("Nemotron-3-Nano-30B-A3B", "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"),
     ],
 )
 def test_the_benchmarks_shapes_are_the_published_ones(ours, published, shared_data):
-    assert inspect(ROOT / "bench/models" / ours) == inspect(shared_data / "configs" / published)
+    (folder,) = shared_data.glob(f"*configs/{published}")
+    assert inspect(ROOT / "bench/models" / ours) == inspect(folder)
 
 
 def test_stored_weights_are_measured_and_checked(tmp_path):
@@ -224,14 +222,17 @@ def test_a_folder_without_a_config_is_a_failure(tmp_path):
 
 
 def test_every_published_config_gets_the_right_verdict(shared_data):
-    folders = sorted((shared_data / "configs").iterdir())
+    folders = sorted(shared_data.glob("*configs/*"))
     assert folders
     for folder in folders:
         config, report = json.loads((folder / "config.json").read_text()), inspect(folder)
         if config["model_type"] in REFUSED:
-            assert REFUSED[config["model_type"]] in report["reason"], folder
             assert not report["supported"] and config["model_type"] in report["reason"], folder
             continue
         assert report["supported"], (folder, report["reason"])
+        if config["model_type"] == "qwen2_5_vl":  # whose config is flat
+            config["model_type"] += "_text"
+        if config["model_type"] == "laguna":  # transformers fails on this stray number
+            del config["rope_parameters"]["original_max_position_embeddings"]
         shapes = oracle.parameter_shapes(config)
         assert report["parameters"] == sum(map(math.prod, shapes.values())), folder

@@ -116,6 +116,7 @@ def dense(name, pattern=r"\.experts\."):
 
 
 LAYERS = r"_proj\.weight"
+NEXT_LAYERS = r"_proj\.weight|in_proj_qkvz"
 MLX_WRITERS = {
     r"gate\.weight|router\.proj": writer("mlx", 8, 64),
     r"proj|embed_tokens|lm_head": writer("mlx", 4, 64),
@@ -168,6 +169,12 @@ EXPERT_CASES = {
     "nemotron-mixed": Case("nemotron_h", NEMOTRON, modelopt("MIXED_PRECISION"),
                            {r"\.experts\.": writer("modelopt_nvfp4"),
                             LAYERS: writer("modelopt_fp8", "tensor")}, {"e2m1-g16", "e4m3"}),
+    # Their rows are regrouped inside blocks of scales, and under a permutation of the inputs.
+    "qwen3-next-fp8-block": Case("qwen3_next", SHARED | DELTA, *dense("fp8-block", NEXT_LAYERS),
+                                 {"e4m3-b128x128", "e4m3-b64x128", "e4m3-b32x128"}),
+    "qwen3-next-gptq-act-order": Case("qwen3_next", SHARED | DELTA,
+                                      *dense("gptq-8-act-order", r"in_proj_"), {"uint8-g64-zeros-permuted"}),
+    "glm4-fp8-dynamic": Case("glm4_moe", EXPERTS, *dense("ct-fp8-dynamic", LAYERS), {"e4m3"}),
     # No experts, but matrices that are divided in the same way.
     "phi3-fp8-block": Case("phi3", {"intermediate_size": 192}, *dense("fp8-block", LAYERS),
                            {"e4m3-g128", "e4m3-b128x128"}, unchanged),
