@@ -264,8 +264,10 @@ SPELLINGS = {
         "router.weight": "router.layer.weight",
     },
 }
-STORED_APART = """mixtral qwen3_moe qwen3_5_moe_text qwen3_next deepseek_v2 deepseek_v3 glm4_moe
-    glm4_moe_lite nemotron_h lfm2_moe laguna""".split()
+STORED_APART = {
+    *("mixtral", "qwen3_moe", "qwen3_5_moe_text", "qwen3_next", "nemotron_h", "lfm2_moe", "laguna"),
+    *("deepseek_v2", "deepseek_v3", "glm4_moe", "glm4_moe_lite"),
+}
 
 
 def config_of(family, inner=None, **overrides):

@@ -105,7 +105,7 @@ def shape_values(normal, name, family, sharpness):
     if name.endswith("router.scale"):
         values *= inputs**0.5
     lacks_one = family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next", "qwen4"))
-    lacks_one = lacks_one and "linear_attn" not in name or "muse" in family and "layers" in name
+    lacks_one = "layers" in name if "muse" in family else lacks_one and "linear_attn" not in name
     return values - 1 if lacks_one and name.endswith("norm.weight") else values
 
 

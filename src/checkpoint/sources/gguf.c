@@ -8,6 +8,7 @@
 #include "checkpoint/gguf/weights.h"
 #include "checkpoint/source.h"
 #include "checkpoint/sources/gguf_names.h"
+#include "checkpoint/sources/grouped.h"
 
 typedef struct tensor_use {
     int64_t values; /* that have been read of it as fused or stacked parts */
@@ -20,7 +21,7 @@ typedef struct gguf_state {
     const char *path;
     mr_gguf_naming naming;
     int32_t n_blocks, head_size;
-    int32_t n_key_heads, n_value_heads, key_size, value_size; /* of DeltaNet */
+    int32_t n_key_heads, n_value_heads, value_size; /* of DeltaNet */
     bool tiles_value_heads;
     tensor_use uses[]; /* for each tensor */
 } gguf_state;
@@ -150,25 +151,18 @@ static void order_value_heads(int32_t *order, int32_t count, int32_t size, const
 /* Picks one part's rows from a tensor that has all the parts of one key head after another. */
 static mr_status pick_grouped_rows(int32_t **out, const mr_source *source, const piece *p)
 {
-    const gguf_state *state = source->state;
-    int64_t n_groups = MR_MAX(state->n_key_heads, 1), heads = state->n_value_heads / n_groups;
-    int64_t key = state->key_size, values = heads * state->value_size;
-    const struct {
-        int64_t group, first, sizes[3]; /* of a group's rows: all, those before the part, its own */
-    } PARTS[] = {{2 * (key + values), 0, {key, key, values}},
-                 {2 * (key + values), 2 * key + values, {values}},
-                 {2 * heads, 0, {heads}},
-                 {2 * heads, heads, {heads}}},
-      *part = &PARTS[p->change - MR_GGUF_GROUPED_QKV];
-    if (p->rows != n_groups * (part->sizes[0] + part->sizes[1] + part->sizes[2]) ||
-        mr_tensor_count(p->tensor) / p->columns != n_groups * part->group)
+    int32_t n_groups = source->delta_heads.n_key_heads;
+    const mr_grouped_layout layout = mr_grouped_layout_of(
+        &source->delta_heads, (mr_grouped_matrix)(p->change - MR_GGUF_GROUPED_QKV));
+    if (mr_tensor_count(p->tensor) / p->columns != (int64_t)n_groups * layout.group)
         return refuse_shape(source, p->tensor, "other heads");
     int32_t *next = *out = mr_alloc(p->rows, sizeof **out);
     if (!next) return mr_fail_memory(source->err);
-    for (int64_t i = 0, first = part->first; i < 3; first += part->sizes[i++])
-        for (int64_t group = 0; group < n_groups; group++)
-            for (int64_t row = 0; row < part->sizes[i]; row++)
-                *next++ = (int32_t)(group * part->group + first + row);
+    for (const mr_interval *part = layout.parts; part < layout.parts + MR_COUNT(layout.parts);
+         part++)
+        for (int32_t group = 0; group < n_groups; group++)
+            for (int32_t row = 0; row < part->count; row++)
+                *next++ = group * layout.group + part->first + row;
     return MR_OK;
 }
 
@@ -354,7 +348,6 @@ static void read_sizes(gguf_state *state, const mr_gguf *gguf)
         state->head_size = size_of(gguf, state, "embedding_length") / n_heads;
     state->n_key_heads = size_of(gguf, state, "ssm.group_count");
     state->n_value_heads = size_of(gguf, state, "ssm.time_step_rank");
-    state->key_size = size_of(gguf, state, "ssm.state_size");
     state->tiles_value_heads = strncmp(state->naming.architecture, "qwen35", 6) == 0 &&
                                state->n_value_heads != state->n_key_heads;
     if (state->n_value_heads)

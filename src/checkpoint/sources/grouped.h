@@ -5,6 +5,22 @@
 
 #include "checkpoint/source.h"
 
+typedef enum mr_grouped_matrix {
+    MR_GROUPED_QKV,
+    MR_GROUPED_Z,
+    MR_GROUPED_B,
+    MR_GROUPED_A
+} mr_grouped_matrix;
+
+/* Where one of the four lies among the `group` rows of a key head. Its own rows are every head's
+ * first part, then every head's second, and so on. Parts that it lacks are empty. */
+typedef struct mr_grouped_layout {
+    int32_t group;
+    mr_interval parts[3];
+} mr_grouped_layout;
+
+mr_grouped_layout mr_grouped_layout_of(const mr_delta_heads *heads, mr_grouped_matrix matrix);
+
 /* Whether a module, by its stored name, is one of the two. */
 bool mr_is_grouped(mr_name stored);
 

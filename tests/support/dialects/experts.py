@@ -173,7 +173,8 @@ EXPERT_CASES = {
     "qwen3-next-fp8-block": Case("qwen3_next", SHARED | DELTA, *dense("fp8-block", NEXT_LAYERS),
                                  {"e4m3-b128x128", "e4m3-b64x128", "e4m3-b32x128"}),
     "qwen3-next-gptq-act-order": Case("qwen3_next", SHARED | DELTA,
-                                      *dense("gptq-8-act-order", r"in_proj_"), {"uint8-g64-zeros-permuted"}),
+                                      *dense("gptq-8-act-order", r"in_proj_"),
+                                      {"uint8-g64-zeros-permuted"}),
     "glm4-fp8-dynamic": Case("glm4_moe", EXPERTS, *dense("ct-fp8-dynamic", LAYERS), {"e4m3"}),
     # No experts, but matrices that are divided in the same way.
     "phi3-fp8-block": Case("phi3", {"intermediate_size": 192}, *dense("fp8-block", LAYERS),
