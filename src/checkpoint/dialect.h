@@ -52,6 +52,7 @@ typedef enum mr_weight_role {
     MR_ROLE_EMBEDDING,
     MR_ROLE_HEAD,
     MR_ROLE_ROUTER,
+    MR_ROLE_GATES, /* of hyper-connections; like a router, they are not quantised on load */
 } mr_weight_role;
 
 /* Reads the matrix of `module`, such as "model.layers.0.mlp.up_proj", which must have this shape.

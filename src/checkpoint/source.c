@@ -86,3 +86,28 @@ mr_status mr_source_token_list(const int32_t **out, mr_source *source,
     *out = ids;
     return MR_OK;
 }
+
+mr_status mr_source_integers(int64_t *values, mr_source *source, mr_name name, int32_t count,
+                             int64_t most)
+{
+    size_t length;
+    if (!source->type->take_tensors) return MR_OK;
+    mr_tensor_table found = source->type->take_tensors(&length, source, name);
+    const mr_tensor *tensor = found.tensors;
+    if (!found.count || tensor->name[length]) return MR_OK;
+    if (!mr_tensor_is(tensor, "I64") || tensor->rank != 1 || tensor->shape[0] != count) {
+        char shape[128];
+        mr_tensor_shape_text(shape, tensor);
+        return mr_fail(source->err, MR_ERR_FORMAT,
+                       "%s is %s of shape %s, but config.json calls for I64 of shape [%d]; check "
+                       "that the two belong together",
+                       tensor->name, tensor->dtype, shape, count);
+    }
+    MR_TRY(mr_span_read(values, tensor->bytes, NULL, source->err));
+    for (int32_t i = 0; i < count; i++)
+        if (values[i] < 0 || values[i] > most)
+            return mr_fail(source->err, MR_ERR_FORMAT,
+                           "%s[%d] is %lld, but should be from 0 to %lld", tensor->name, i,
+                           (long long)values[i], (long long)most);
+    return MR_OK;
+}

@@ -75,6 +75,9 @@ typedef struct mr_source_type {
     mr_status (*expert_stacks)(bool *found, mr_source *source, mr_experts *experts);
     /* Optional: refuses a parameter that the model has not asked for. */
     mr_status (*finish)(mr_source *source);
+    /* Optional: the stored tensors whose names start so, for the caller to read, and the length of
+     * that start as they spell it. */
+    mr_tensor_table (*take_tensors)(size_t *length, mr_source *source, mr_name prefix);
 } mr_source_type;
 
 /* The first group is set by whoever opens the source, and the rest starts as zeros. */
@@ -140,3 +143,8 @@ mr_status mr_source_keep(mr_weight *out, mr_source *source, const mr_weight *who
  */
 mr_status mr_source_token_list(const int32_t **out, mr_source *source,
                                const mr_token_list_request *request);
+
+/* Reads `count` integers from 0 to `most`. If no such tensor is stored, `values` stay as they are.
+ */
+mr_status mr_source_integers(int64_t *values, mr_source *source, mr_name name, int32_t count,
+                             int64_t most);

@@ -91,8 +91,9 @@ static void add_format(void *formats, const mr_weight *weights, int32_t count)
     *totals = NULL;
 }
 
-static bool put_needs(json_t *report, const mr_program *program, uint64_t weights, int32_t context)
+static bool put_needs(json_t *report, const mr_program *program, bool on_gpu, int32_t context)
 {
+    uint64_t tables = mr_program_host_bytes(program).stored;
     uint64_t cache = mr_sequence_cache_bytes(program, context);
     uint64_t per_token = mr_sequence_cache_bytes(program, 1) / program->block_size;
     const char *drafter = program->drafter.name;
@@ -105,7 +106,8 @@ static bool put_needs(json_t *report, const mr_program *program, uint64_t weight
     failed |= put(report, "activation_dtype", json_string(mr_float_name(program->activation_type)));
     failed |= put(report, "kv_dtype", json_string(mr_float_name(program->cache_type)));
     failed |= put_count(report, "parameters", program->parameters);
-    failed |= put_count(report, "weight_bytes", program->stored_bytes);
+    failed |= put_count(report, "weight_bytes", program->stored_bytes + tables);
+    failed |= put_count(report, "host_table_bytes", tables);
     failed |= put_count(report, "step_weight_bytes", program->stored_bytes - program->idle_bytes);
     failed |= put(report, "drafter", drafter ? json_string(drafter) : json_null());
     failed |= put(report, "drafter_reason", json_null());
@@ -114,7 +116,7 @@ static bool put_needs(json_t *report, const mr_program *program, uint64_t weight
     failed |= put_count(report, "context", context);
     failed |= put_count(report, "kv_bytes", cache);
     failed |= put_count(report, "state_bytes", program->state_bytes);
-    return failed | put_count(report, "memory_bytes", weights + cache + program->state_bytes);
+    return failed | put_count(report, "memory_bytes", mr_needed_bytes(program, on_gpu, context));
 }
 
 static bool put_tuning(json_t *report, const mr_program *program, const mr_engine_options *options)
@@ -249,8 +251,7 @@ static mr_status examine(json_t *report, const subject *s, mr_error *err)
     bool failed = put_shape(report, &s->model->architecture);
     failed |= put(report, "quantization",
                   json_string(s->model->gguf ? "gguf" : mr_dialect_name(s->model->dialect)));
-    failed |=
-        put_needs(report, program, mr_held_weight_bytes(program, s->chosen.for_gpu), s->context);
+    failed |= put_needs(report, program, s->chosen.for_gpu, s->context);
     if (s->chosen.for_gpu) failed |= put_tuning(report, program, s->options);
     mr_status status = failed ? mr_fail_memory(err) : MR_OK;
     uint64_t least = least_memory(program, s);

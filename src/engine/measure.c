@@ -33,13 +33,15 @@ uint64_t mr_engine_step_bytes(const mr_engine *engine, int32_t batch, int32_t co
     /* Starts from what one token reads as stored, and swaps in what the batch reads as held. */
     uint64_t bytes = program->stored_bytes - program->idle_bytes;
     const mr_step_shape one = {.n_tokens = 1};
-    const mr_step_shape all = {MR_MAX(batch, 1), batch, .on_gpu = engine->executor->is_gpu};
+    const mr_step_shape all = {MR_MAX(batch, 1), batch, (int64_t)batch * context,
+                               .on_gpu = engine->executor->is_gpu};
     for (const mr_op *op = program->ops; op < program->ops + program->passes[MR_PASS_HEAD].end;
          op++) {
         mr_cost cost = mr_op_cost(op, &all);
         bytes = bytes + cost.matrices - mr_op_cost(op, &one).matrices;
         const mr_cache_layout *cache = mr_op_cache(op);
         if (cache && cache->pool == MR_STATE_POOL) bytes += cost.gathered;
+        bytes -= cost.unread; /* of the pages, which are added below */
     }
     for (int32_t g = 0; g < program->n_groups; g++) {
         const mr_cache_group *group = &program->groups[g];

@@ -20,7 +20,8 @@ uint64_t mr_sequence_cache_bytes(const mr_program *program, int32_t tokens)
 
 uint64_t mr_needed_bytes(const mr_program *program, bool on_gpu, int32_t tokens)
 {
-    return mr_held_weight_bytes(program, on_gpu) + program->state_bytes +
+    return mr_held_weight_bytes(program, on_gpu) +
+           (on_gpu ? 0 : mr_program_host_bytes(program).stored) + program->state_bytes +
            mr_sequence_cache_bytes(program, tokens);
 }
 

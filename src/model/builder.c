@@ -172,7 +172,7 @@ mr_status mr_open_branch(mr_branch *out, mr_builder *b, mr_view residual, const 
 
 void mr_close_branch(mr_builder *b, const char *name, const mr_branch *branch)
 {
-    if (branch->epilogue == MR_EPILOGUE_ADD) return;
+    if (!branch->post_norm.weight) return;
     mr_emit(b, MR_OP_MERGE, name, branch->output, branch->residual)->merge =
         (mr_merge_op){.input_norm = branch->post_norm, .scale = 1};
 }

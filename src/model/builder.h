@@ -53,7 +53,8 @@ typedef struct mr_builder {
     const mr_op **attention; /* [n_layers] each layer's, which follows its QKV projection */
     const mr_op *head;       /* which is cut like the embedding */
     mr_view logits;
-    uint64_t idle_bytes; /* as in mr_program */
+    mr_injection injection; /* what the streams of hyper-connections have yet to take */
+    uint64_t idle_bytes;    /* as in mr_program */
 } mr_builder;
 
 /* ---- Values and operators -------------------------------------------------------------------- */
@@ -159,6 +160,7 @@ typedef struct mr_linear_spec {
     mr_epilogue epilogue;
     mr_glu glu; /* with MR_EPILOGUE_GLU, a single part holds the rows of gate and then of up */
     const mr_partition *inputs; /* of which the source holds this rank's; or NULL */
+    int32_t n_unbiased;         /* of the last parts, which have no bias even if it is `biased` */
 } mr_linear_spec;
 
 /* The rows that this rank has, of all parts. */

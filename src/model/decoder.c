@@ -35,10 +35,12 @@ mr_status mr_build_body(mr_builder *b, mr_view x)
 
     b->path = mr_make_name("model.");
     MR_TRY(mr_block_embedding(b, x));
+    b->injection = MR_INJECT_FIRST;
     if (!b->target) mr_build_elsewhere(b, b->program->place.stage > 0);
     if (model->layer_input_width) MR_TRY(mr_block_per_layer_embedding(&inputs, b, x));
     for (b->layer = 0; b->layer < model->n_layers; b->layer++) {
-        const mr_view carried[] = {x, inputs.embedded, inputs.projected, b->features.view};
+        const mr_view carried[] = {x, inputs.embedded, inputs.projected, b->features.view,
+                                   mr_streams(b)};
         if (!b->target) mr_cross_stages(b, carried, MR_COUNT(carried));
         copy_features(b, x);
         b->path = mr_make_name("model.layers.%d.", b->layer);

@@ -106,7 +106,11 @@ static mr_status load_biases(mr_linear_op *linear, mr_builder *b, const mr_linea
     mr_vector_role role = spec->role == MR_ROLE_ROUTER ? MR_VECTOR_ROUTER_BIAS : MR_VECTOR_BIAS;
     for (const mr_matrix_spec *part = spec->parts; part < spec->parts + count_parts(spec); part++) {
         mr_name name = mr_make_name("%s.bias", part->module);
-        MR_TRY(mr_load_vector(&whole, b, name.text, role, 1, part->rows));
+        if (part >= spec->parts + count_parts(spec) - spec->n_unbiased)
+            whole = mr_source_alloc(b->source, part->rows, sizeof *whole);
+        else
+            MR_TRY(mr_load_vector(&whole, b, name.text, role, 1, part->rows));
+        if (!whole) return MR_ERR_MEMORY;
         for (size_t i = 0; kept_rows(part, i).count; i++)
             next = mr_copy_range(next, whole, kept_rows(part, i));
     }

@@ -53,6 +53,7 @@ int32_t mr_most_ranks(const mr_architecture *architecture)
         const mr_layer *layer = &architecture->layers[i];
         most = limit(most, layer->attention.n_heads, 1);
         most = limit(most, layer->delta.n_value_heads, 1);
+        most = limit(most, mr_ngram_heads(&layer->ngrams), 1);
         most = limit(most, layer->mamba.n_heads, 1);
         most = limit(most, layer->ffn_width, SMALLEST_UNIT);
         most = limit(most, layer->experts.width, SMALLEST_UNIT);

@@ -44,6 +44,10 @@ static mr_status match_draft(mr_speculation *out, const mr_model *draft, const m
         return mr_fail(err, MR_ERR_UNSUPPORTED,
                        "it reads hidden states, which a model with a residual_multiplier does not "
                        "give; use a draft model or --speculate ngram");
+    if (out->features.count && target->architecture.n_streams)
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "it reads hidden states, which a model with hyper-connections does not "
+                       "give; use a draft model or --speculate ngram");
     return match_tokenizers(draft, target, err);
 }
 
@@ -70,6 +74,10 @@ mr_status mr_choose_speculation(mr_speculation *out, const mr_model *target,
         mr_status status = match_draft(out, options->draft, target, err);
         if (status != MR_OK) mr_error_prefix(err, "the drafter");
         MR_TRY(status);
+    } else if (options->speculate == MR_SPECULATE_MTP && architecture->n_streams) {
+        return mr_fail(err, MR_ERR_UNSUPPORTED,
+                       "the MTP head of a model with hyper-connections is not supported; use a "
+                       "draft model or --speculate ngram");
     } else if (options->speculate == MR_SPECULATE_MTP ||
                (options->speculate == MR_SPECULATE_AUTO &&
                 mr_mtp_exists(architecture, target->config, tensors))) {

@@ -8,10 +8,13 @@
 #include "program/operators/collective.h"
 #include "program/operators/delta.h"
 #include "program/operators/drafting.h"
+#include "program/operators/hyper_connection.h"
+#include "program/operators/indexer.h"
 #include "program/operators/latent_attention.h"
 #include "program/operators/linear.h"
 #include "program/operators/mamba.h"
 #include "program/operators/moe.h"
+#include "program/operators/ngram.h"
 #include "program/operators/rows.h"
 #include "program/operators/short_convolution.h"
 
@@ -26,6 +29,10 @@ typedef enum mr_op_kind {
     MR_OP_LATENT_ATTENTION,
     MR_OP_MAMBA,
     MR_OP_SHORT_CONVOLUTION,
+    MR_OP_HYPER_CONNECTION,
+    MR_OP_INDEXER,
+    MR_OP_NGRAM_EMBED,
+    MR_OP_NGRAM_GATE,
     MR_OP_CONCAT,
     MR_OP_SHIFT,
     MR_OP_SAMPLE,
@@ -61,6 +68,10 @@ typedef struct mr_op {
         mr_latent_attention_op latent_attention;
         mr_mamba_op mamba;
         mr_short_convolution_op short_convolution;
+        mr_hyper_connection_op hyper_connection;
+        mr_indexer_op indexer;
+        mr_ngram_embed_op ngram_embed;
+        mr_ngram_gate_op ngram_gate;
         mr_concat_op concat;
         mr_shift_op shift;
         mr_sample_op sample;
@@ -78,4 +89,11 @@ int32_t mr_op_weights(mr_weight_field fields[MR_MAX_PARTS], const mr_op *op);
 /* Where the operator keeps data between steps, or NULL if it keeps none. */
 const mr_cache_layout *mr_op_cache(const mr_op *op);
 
+/* The table that it reads from host memory, or NULL. This is none of its matrices. */
+const mr_host_table *mr_op_host_table(const mr_op *op);
+
 mr_cost mr_op_cost(const mr_op *op, const mr_step_shape *shape);
+
+/* The two GEMMs within an mr_hyper_connection_op that has matrices. The first gives the products
+ * with `down` and then those with `inject`, in f32. */
+void mr_hyper_connection_linears(mr_op *down, mr_op *up, const mr_op *op);

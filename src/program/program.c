@@ -52,3 +52,15 @@ size_t mr_program_matrix_bytes(const mr_program *program)
     mr_program_weights(program, add_bytes, &bytes);
     return bytes;
 }
+
+mr_host_bytes mr_program_host_bytes(const mr_program *program)
+{
+    mr_host_bytes bytes = {0};
+    for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++) {
+        const mr_host_table *table = mr_op_host_table(op);
+        if (!table) continue;
+        bytes.stored += table->rows * mr_host_table_row_bytes(table);
+        bytes.held += mr_host_table_held_bytes(table);
+    }
+    return bytes;
+}

@@ -130,3 +130,11 @@ void mr_program_weights(const mr_program *program, mr_weight_visitor *visit, voi
 
 /* The bytes of all those matrices, as they are stored. */
 size_t mr_program_matrix_bytes(const mr_program *program);
+
+/* The bytes of the tables that stay in host memory. They are no part of `stored_bytes`. Less than
+ * is stored is held only if they are random. */
+typedef struct mr_host_bytes {
+    uint64_t stored, held;
+} mr_host_bytes;
+
+mr_host_bytes mr_program_host_bytes(const mr_program *program);

@@ -1,15 +1,19 @@
 /* Puts a program on a device: plans its memory, uploads it, and gives what is left to the cache. */
 #include <stdio.h>
 
+#include "backend/host_memory.h"
 #include "base/error.h"
 #include "base/memory.h"
 #include "runner/state.h"
 
 /* ---- Sizes ----------------------------------------------------------------------------------- */
 
+/* Tables in host memory count only on a device that has no other. */
 static size_t weight_bytes(const mr_runner *runner)
 {
-    return mr_held_matrix_bytes(runner->program, runner->device->is_gpu);
+    const mr_device *device = runner->device;
+    return mr_held_matrix_bytes(runner->program, device->is_gpu) +
+           (device->has_own_memory ? 0 : mr_program_host_bytes(runner->program).held);
 }
 
 static size_t value_bytes(const mr_runner *runner, int32_t index)
@@ -72,8 +76,24 @@ static mr_status check_fit(const mr_runner *runner, size_t held, size_t room, si
     return MR_ERR_MEMORY;
 }
 
+/* The ranks of a stage load their shares of a table at the same time. So each compares all those
+ * with the host's whole memory, and only its own with what is free. */
+static mr_status check_host_fit(const mr_program *program, mr_error *err)
+{
+    size_t own = mr_program_host_bytes(program).held;
+    if (!own) return MR_OK;
+    size_t all = program->place.alone ? own : own * program->place.n_ranks;
+    size_t total = mr_host_total_memory(), available = mr_host_available_memory();
+    if (all <= total && own <= available) return MR_OK;
+    return mr_fail(err, MR_ERR_MEMORY,
+                   "too little host memory for %s of n-gram table: the host has %s, of which %s "
+                   "are free; free some, or use a release whose table is in FP8",
+                   in_words(all).text, in_words(total).text, in_words(available).text);
+}
+
 static mr_status check_fit_before_upload(const mr_runner *runner, size_t cap, mr_error *err)
 {
+    MR_TRY(check_host_fit(runner->program, err));
     size_t available, held;
     MR_TRY(runner->backend->memory_use(&available, &held, runner->device, err));
     size_t planned = weight_bytes(runner) + all_buffer_bytes(runner);

@@ -4,6 +4,7 @@ transformers holds experts fused and prefixes rearranged. These functions undo t
 reference then reads the result through transformers' own conversion.
 """
 
+import copy
 import re
 
 from support import oracle
@@ -37,6 +38,23 @@ QWEN3_5 = {
         "mrope_section": [3, 3, 2],
         "mrope_interleaved": True,
     },
+}
+# From its 16th token on, a sequence has more blocks than the budget.
+QWEN4 = {
+    "shared_expert_intermediate_size": 88,
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 40,
+    "indexer_n_heads": 3,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 96,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 90,
+    "make_ngram_vocab_size_divisible_by": 16,
+    "split_ngram_parts": 12,
 }
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 88}
 LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 88}
@@ -114,6 +132,7 @@ SETTINGS = {
     "gpt_oss": LOCAL_EXPERTS | {"sliding_window": 21, "swiglu_limit": 7.0},
     "qwen3_5_text": QWEN3_5,
     "qwen3_5_moe_text": QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 88},
+    "qwen4_exp_text": QWEN3_5 | EXPERTS | QWEN4,
     "gemma4_unified_text": GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "qwen2_5_vl_text": {
         "hidden_size": 192,
@@ -250,6 +269,7 @@ WRAPPERS = {
     "qwen3_vl_moe": ("Qwen3VLMoe", INNER, "model.visual.unused.weight", QWEN3_TOWER),
     "qwen3_5": ("Qwen3_5", INNER, "mtp.layers.0.input_layernorm.weight", None),
     "qwen3_5_moe": ("Qwen3_5Moe", INNER, "model.visual.blocks.0.norm1.weight", None),
+    "qwen4_exp": ("Qwen4Exp", INNER, "mtp.layers.0.self_attn.q_norm.weight", None),
 }
 # What the makers' files have for transformers' names, in this order.
 NUMBERED = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
@@ -266,7 +286,7 @@ SPELLINGS = {
 }
 STORED_APART = {
     *("mixtral", "qwen3_moe", "qwen3_5_moe_text", "qwen3_next", "nemotron_h", "lfm2_moe", "laguna"),
-    *("deepseek_v2", "deepseek_v3", "glm4_moe", "glm4_moe_lite"),
+    *("deepseek_v2", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen4_exp_text"),
 }
 
 
@@ -310,7 +330,7 @@ def with_published_names(config, tensors):
     if family not in WRAPPERS:
         return tensors
     _, prefix, stranger, _ = WRAPPERS[family]
-    beside = {stranger: tensors["model.norm.weight"].clone()}
+    beside = {stranger: next(t for t in reversed(tensors.values()) if t.ndim == 1).clone()}
     tensors = renamed(tensors, r"^model\.", prefix) | beside
     return (
         renamed(tensors, "^lm_head", "language_model.lm_head")
@@ -319,8 +339,27 @@ def with_published_names(config, tensors):
     )
 
 
+def with_ngram_shards(config, tensors):
+    """Cuts each n-gram table into its row ranges, and adds the hash that transformers gives it."""
+    from transformers import AutoConfig
+    from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextNGramEmbedding
+
+    text = AutoConfig.for_model(**copy.deepcopy(config.get("text_config", config)))
+    tensors = dict(tensors)
+    for number, layer in enumerate(text.ple_layer_ids):
+        path = f"model.layers.{layer - 1}.ple.ple_embedding."
+        made = Qwen4ExpTextNGramEmbedding(text, text.ple_embed_dim, layer - 1, number)
+        tensors |= {path + name: buffer for name, buffer in made.named_buffers()}
+        shards = tensors.pop(f"{path}ngram_embedding.weight").tensor_split(text.split_ngram_parts)
+        for index, shard in enumerate(shards):
+            tensors[f"{path}ngram_embedding.shard_{index}.weight"] = shard.clone()
+    return tensors
+
+
 def published(config, tensors):
     family = config["model_type"]
+    if family.startswith("qwen4"):
+        tensors = with_ngram_shards(config, tensors)
     if family == "qwen3_vl_moe":
         stacks = {name: tensor for name, tensor in tensors.items() if ".experts." in name}
         tensors = tensors | {name: stack.mT.contiguous() for name, stack in stacks.items()}

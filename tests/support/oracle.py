@@ -102,11 +102,13 @@ def shape_values(normal, name, family, sharpness):
         values *= sharpness
     if family.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
         values *= inputs**-0.25  # its scores have no scale of their own
+    if "hyper_connection" in name and normal.ndim == 2:
+        values *= 3  # their products are divided by the number of streams
     if name.endswith("router.scale"):
         values *= inputs**0.5
     lacks_one = family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next", "qwen4"))
     lacks_one = "layers" in name if "muse" in family else lacks_one and "linear_attn" not in name
-    return values - 1 if lacks_one and name.endswith("norm.weight") else values
+    return values - 1 if lacks_one and re.search(r"(norm|ple\.norm_\w+)\.weight$", name) else values
 
 
 def random_tensors(config, seed=0, device="cpu", sharpness=1.7):

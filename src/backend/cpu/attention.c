@@ -3,7 +3,8 @@
  * softmax as in FlashAttention.
  *
  * Tiles start at multiples of TILE_POSITIONS, and a query uses only the part of each that it sees.
- * So its sums depend on nothing but its own position, and no unwritten slot is ever read. */
+ * So its sums depend on nothing but its own position, and no unwritten slot is ever read.
+ * In sparse attention a run is one query, and its tiles are cut from the positions that it sees. */
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/values.h"
 
@@ -189,11 +190,8 @@ static void extend_softmax(softmax *state, const attention_job *job, float *scor
     job->cpu->kernels->blend(state->sum, keep, scores, values, count, op->head_size);
 }
 
-/* The run's keys and values hold positions `first` to `end` - 1. */
-static void attend_to_tile(const attention_job *job, const query_run *run, int32_t head,
-                           int32_t first, int32_t end)
+static void score_tile(const attention_job *job, const query_run *run, int32_t head, int32_t count)
 {
-    const mr_attention_op *op = &job->op->attention;
     job->cpu->kernels->multiply(
         &(mr_cpu_gemm){.y = run->scores,
                        .y_stride = TILE_POSITIONS,
@@ -201,8 +199,16 @@ static void attend_to_tile(const attention_job *job, const query_run *run, int32
                        .type = MR_F32,
                        .x = query_of(job, run->first_head + head, run->first_token),
                        .n_tokens = run->n_tokens,
-                       .n_rows = end - first,
-                       .n_columns = op->head_size});
+                       .n_rows = count,
+                       .n_columns = job->op->attention.head_size});
+}
+
+/* The run's keys and values hold positions `first` to `end` - 1. */
+static void attend_to_tile(const attention_job *job, const query_run *run, int32_t head,
+                           int32_t first, int32_t end)
+{
+    const mr_attention_op *op = &job->op->attention;
+    score_tile(job, run, head, end - first);
     for (int32_t t = 0; t < run->n_tokens; t++) {
         int32_t position = run->first_position + t;
         int32_t from = MR_MAX(first_seen(op, position), first) - first;
@@ -264,6 +270,59 @@ static void write_result(const attention_job *job, softmax *state, size_t token,
     mr_write_values(job->operands->dst, &job->op->dst, token, head * size, state->sum, size);
 }
 
+static void attend_to_all(const attention_job *job, const query_run *run, int32_t sequence,
+                          int32_t kv_head)
+{
+    const mr_attention_op *op = &job->op->attention;
+    int32_t limit = end_of_seen(op, run, run->first_position + run->n_tokens - 1);
+    for (int32_t first = first_seen(op, run->first_position), end; first < limit; first = end) {
+        end = first + MR_MIN(TILE_POSITIONS - first % TILE_POSITIONS, limit - first);
+        read_cache(run->keys, job, KEYS, sequence, kv_head, first, end);
+        read_cache(run->values, job, VALUES, sequence, kv_head, first, end);
+        for (int32_t h = 0; h < job->task_heads; h++) attend_to_tile(job, run, h, first, end);
+    }
+}
+
+/* Number `index` of the positions that a token sees, if it has more blocks than it may choose. A
+ * profile has random bits for the choice. */
+static int32_t chosen_position(const attention_job *job, size_t token, int32_t index)
+{
+    mr_sparsity sparsity = job->op->attention.sparsity;
+    const mr_view *rows = &job->op->src[0];
+    int32_t unit = sparsity.block_tokens, n_blocks = (job->batch->positions[token] + 1) / unit;
+    if (index / unit == sparsity.top_k) return n_blocks * unit + index % unit;
+    const char *chosen = (const char *)job->operands->src[0] +
+                         (token * rows->width + sparsity.column) * mr_float_size(rows->type);
+    uint32_t block;
+    memcpy(&block, chosen + index / unit * sizeof block, sizeof block);
+    return (int32_t)(block % n_blocks) * unit + index % unit;
+}
+
+static void attend_to_chosen(const attention_job *job, const query_run *run, int32_t sequence,
+                             int32_t kv_head)
+{
+    const mr_attention_op *op = &job->op->attention;
+    int32_t unit = op->sparsity.block_tokens;
+    int32_t n_seen = op->sparsity.top_k * unit + (run->first_position + 1) % unit;
+    for (int32_t first = 0; first < n_seen; first += TILE_POSITIONS) {
+        int32_t count = MR_MIN(n_seen - first, TILE_POSITIONS);
+        for (int32_t i = 0; i < count; i++) {
+            int32_t at = chosen_position(job, run->first_token, first + i);
+            read_cache(run->keys + i * op->head_size, job, KEYS, sequence, kv_head, at, at + 1);
+            read_cache(run->values + i * op->head_size, job, VALUES, sequence, kv_head, at, at + 1);
+        }
+        for (int32_t h = 0; h < job->task_heads; h++) {
+            score_tile(job, run, h, count);
+            extend_softmax(softmax_of(run, op, h, 0), job, run->scores, run->values, count);
+        }
+    }
+}
+
+static bool is_sparse_at(const mr_attention_op *op, int32_t position)
+{
+    return op->sparsity.top_k && position >= mr_most_attended(op->sparsity);
+}
+
 static void attend(void *context, size_t index, int worker)
 {
     const attention_job *job = context;
@@ -271,15 +330,8 @@ static void attend(void *context, size_t index, int worker)
     query_run run = start_run(job, index, worker);
     int32_t sequence = job->batch->sequences[run.first_token];
     int32_t kv_head = run.first_head / (op->n_heads / op->n_kv_heads);
-
-    int32_t limit = end_of_seen(op, &run, run.first_position + run.n_tokens - 1);
-    for (int32_t first = first_seen(op, run.first_position), end; first < limit; first = end) {
-        end = first + MR_MIN(TILE_POSITIONS - first % TILE_POSITIONS, limit - first);
-        read_cache(run.keys, job, KEYS, sequence, kv_head, first, end);
-        read_cache(run.values, job, VALUES, sequence, kv_head, first, end);
-        for (int32_t h = 0; h < job->task_heads; h++) attend_to_tile(job, &run, h, first, end);
-    }
-
+    (is_sparse_at(op, run.first_position) ? attend_to_chosen : attend_to_all)(job, &run, sequence,
+                                                                              kv_head);
     for (int32_t h = 0; h < job->task_heads; h++)
         for (int32_t t = 0; t < run.n_tokens; t++)
             write_result(job, softmax_of(&run, op, h, t), run.first_token + t, run.first_head + h,
@@ -291,8 +343,10 @@ static void split_into_tasks(attention_job *job)
     const mr_attention_op *op = &job->op->attention;
     const mr_batch *batch = job->batch;
     for (int32_t s = 0; s < batch->n_sequences; s++)
-        for (int32_t t = batch->first_token[s]; t < batch->first_token[s + 1]; t += RUN_TOKENS)
-            job->run_starts[job->n_runs++] = t;
+        for (int32_t t = batch->first_token[s]; t < batch->first_token[s + 1]; t++)
+            if ((t - batch->first_token[s]) % RUN_TOKENS == 0 ||
+                is_sparse_at(op, batch->positions[t]))
+                job->run_starts[job->n_runs++] = t;
     job->run_starts[job->n_runs] = batch->n_tokens;
     /* Heads that share keys read them once, unless that would leave threads without work. */
     bool enough = job->n_runs * op->n_kv_heads >= mr_pool_size(job->cpu->pool);

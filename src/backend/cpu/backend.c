@@ -41,6 +41,7 @@ typedef struct cpu_prepared {
     mr_op op; /* with held weights in place of the caller's */
     mr_limits limits;
     int32_t n_held;
+    void *table; /* the memory of its mr_host_table, if it has one */
 } cpu_prepared;
 
 static const mr_cpu_operator *const OPERATORS[] = {
@@ -54,6 +55,10 @@ static const mr_cpu_operator *const OPERATORS[] = {
     [MR_OP_LATENT_ATTENTION] = &mr_cpu_latent_attention_operator,
     [MR_OP_MAMBA] = &mr_cpu_mamba_operator,
     [MR_OP_SHORT_CONVOLUTION] = &mr_cpu_short_convolution_operator,
+    [MR_OP_HYPER_CONNECTION] = &mr_cpu_hyper_connection_operator,
+    [MR_OP_INDEXER] = &mr_cpu_indexer_operator,
+    [MR_OP_NGRAM_EMBED] = &mr_cpu_ngram_embed_operator,
+    [MR_OP_NGRAM_GATE] = &mr_cpu_ngram_gate_operator,
     [MR_OP_CONCAT] = &mr_cpu_concat_operator,
     [MR_OP_SHIFT] = &mr_cpu_shift_operator,
     [MR_OP_SAMPLE] = &mr_cpu_sample_operator,
@@ -71,7 +76,24 @@ static void free_prepared(mr_device *device, mr_prepared *prepared)
     int32_t n_fields = mr_op_weights(fields, &self->op);
     for (int32_t i = 0; i < MR_MIN(n_fields, self->n_held); i++)
         mr_cpu_drop_weights(mr_as_cpu(device), *fields[i].weights);
+    mr_cpu_release(device, self->table);
     mr_free(self);
+}
+
+static mr_status hold_arrays(cpu_prepared *self, mr_cpu *cpu, mr_error *err)
+{
+    mr_weight_field fields[MR_MAX_PARTS];
+    for (int32_t n_fields = mr_op_weights(fields, &self->op); self->n_held < n_fields;
+         self->n_held++) {
+        mr_weight_field field = fields[self->n_held];
+        MR_TRY(mr_cpu_hold_weights((const mr_weight **)field.weights, field.count, cpu, err));
+    }
+    mr_host_table *table = (mr_host_table *)mr_op_host_table(&self->op);
+    if (!table) return MR_OK;
+    MR_TRY(mr_cpu_allocate(&self->table, &cpu->device, mr_host_table_held_bytes(table), err));
+    table->held = self->table;
+    return mr_host_table_read(self->table, table, 0, mr_host_table_held_rows(table), cpu->pool,
+                              err);
 }
 
 static mr_status prepare(mr_prepared **out, mr_device *device, const mr_op *op,
@@ -85,18 +107,12 @@ static mr_status prepare(mr_prepared **out, mr_device *device, const mr_op *op,
     cpu_prepared *self = mr_alloc(1, sizeof *self);
     if (!self) return mr_fail_memory(err);
     *self = (cpu_prepared){.op = *op, .limits = *limits};
-    mr_weight_field fields[MR_MAX_PARTS];
-    for (int32_t n_fields = mr_op_weights(fields, &self->op); self->n_held < n_fields;
-         self->n_held++) {
-        mr_weight_field field = fields[self->n_held];
-        mr_status status =
-            mr_cpu_hold_weights((const mr_weight **)field.weights, field.count, cpu, err);
-        if (status == MR_OK) continue;
+    mr_status status = hold_arrays(self, cpu, err);
+    if (status == MR_OK)
+        *out = (mr_prepared *)self;
+    else
         free_prepared(device, (mr_prepared *)self);
-        return status;
-    }
-    *out = (mr_prepared *)self;
-    return MR_OK;
+    return status;
 }
 
 static mr_status run(mr_device *device, mr_prepared *prepared, const mr_operands *operands,

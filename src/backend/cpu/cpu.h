@@ -71,9 +71,10 @@ typedef struct mr_cpu_operator {
 extern const mr_cpu_operator mr_cpu_embed_operator, mr_cpu_linear_operator,
     mr_cpu_attention_operator, mr_cpu_rows_operator, mr_cpu_merge_operator, mr_cpu_moe_operator,
     mr_cpu_delta_operator, mr_cpu_latent_attention_operator, mr_cpu_mamba_operator,
-    mr_cpu_short_convolution_operator, mr_cpu_scatter_operator, mr_cpu_centroid_head_operator,
-    mr_cpu_concat_operator, mr_cpu_shift_operator, mr_cpu_sample_operator,
-    mr_cpu_convolution_operator, mr_cpu_selector_operator;
+    mr_cpu_short_convolution_operator, mr_cpu_hyper_connection_operator, mr_cpu_indexer_operator,
+    mr_cpu_ngram_embed_operator, mr_cpu_ngram_gate_operator, mr_cpu_scatter_operator,
+    mr_cpu_centroid_head_operator, mr_cpu_concat_operator, mr_cpu_shift_operator,
+    mr_cpu_sample_operator, mr_cpu_convolution_operator, mr_cpu_selector_operator;
 
 /* The scratch of any linear operator in which so many parts quantise or permute their inputs. */
 mr_cpu_scratch_size mr_cpu_gemm_scratch(size_t n_tokens, size_t width, size_t n_own_copies);

@@ -41,7 +41,8 @@ static float take_token(float *state, const mr_recurrent_job *job, const mr_cpu_
 
     mr_apply_norm(y, width, &op->norm);
     read_columns(x, job, token, op->z_column + head * width, width);
-    for (int32_t c = 0; c < width; c++) y[c] = mr_apply_glu(MR_GLU_SILU, x[c], y[c]);
+    for (int32_t c = 0; c < width; c++)
+        y[c] = op->sigmoid_gate ? mr_sigmoid(x[c]) * y[c] : mr_apply_glu(MR_GLU_SILU, x[c], y[c]);
     mr_write_values(job->operands->dst, &job->op->dst, token, (size_t)head * width, y, width);
     return decay;
 }

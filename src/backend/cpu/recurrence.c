@@ -26,8 +26,7 @@ mr_cpu_run mr_cpu_find_run(const mr_recurrent_job *job, int32_t sequence)
 
 /* ---- The convolution ------------------------------------------------------------------------- */
 
-/* Part of the input at a position, which may lie before the run. */
-static void read_input(float *x, const mr_recurrent_job *job, const mr_cpu_run *run,
+void mr_cpu_read_input(float *x, const mr_recurrent_job *job, const mr_cpu_run *run,
                        int32_t position, int32_t channel, int32_t count)
 {
     if (position >= run->start)
@@ -45,7 +44,7 @@ void mr_cpu_convolve(float *y, float *x, const mr_recurrent_job *job, const mr_c
     const float *weights = job->weights + (size_t)channel * taps;
     for (int32_t c = 0; c < count; c++) y[c] = job->bias ? job->bias[channel + c] : 0;
     for (int32_t tap = 0; tap < taps; tap++) {
-        read_input(x, job, run, position - (taps - 1) + tap, channel, count);
+        mr_cpu_read_input(x, job, run, position - (taps - 1) + tap, channel, count);
         for (int32_t c = 0; c < count; c++) y[c] += weights[c * taps + tap] * x[c];
     }
 }
@@ -55,8 +54,8 @@ static void write_history(const mr_recurrent_job *job, const mr_cpu_run *run)
     const mr_round *round = &job->batch->round;
     int32_t first_served = round->n_tokens ? run->start - round->first_draft : run->end;
     for (int32_t position = first_served - (job->shape.taps - 1); position < run->end; position++)
-        read_input(run->to + mr_state_history(job->shape, position), job, run, position, 0,
-                   job->shape.channels);
+        mr_cpu_read_input(run->to + mr_state_history(job->shape, position), job, run, position, 0,
+                          job->shape.channels);
 }
 
 /* ---- Matrices and their logs ----------------------------------------------------------------- */

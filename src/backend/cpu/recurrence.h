@@ -34,6 +34,10 @@ static inline int32_t mr_token_at(const mr_cpu_run *run, int32_t position)
     return run->first_token + position - run->start;
 }
 
+/* Part of the convolution's input at a position, which may lie before the run. */
+void mr_cpu_read_input(float *x, const mr_recurrent_job *job, const mr_cpu_run *run,
+                       int32_t position, int32_t channel, int32_t count);
+
 /* Convolves `count` channels at a position. `x` is scratch for as many. */
 void mr_cpu_convolve(float *y, float *x, const mr_recurrent_job *job, const mr_cpu_run *run,
                      int32_t position, int32_t channel, int32_t count);

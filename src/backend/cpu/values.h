@@ -23,6 +23,13 @@ static inline void mr_write_values(void *array, const mr_view *value, size_t row
 void mr_apply_norm(float *x, int32_t count, const mr_rmsnorm *norm);
 float mr_apply_glu(mr_glu glu, float x, float up);
 
+/* The norm of one of several residual streams, each of which has its own weights. */
+static inline void mr_apply_stream_norm(float *x, int32_t width, const mr_rmsnorm *norm,
+                                        int32_t stream)
+{
+    mr_apply_norm(x, width, &(mr_rmsnorm){norm->weight + (size_t)stream * width, norm->epsilon});
+}
+
 /* x becomes cap * tanh(x / cap), unless the cap is 0. */
 void mr_apply_cap(float *x, int32_t count, float cap);
 

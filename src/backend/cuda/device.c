@@ -87,7 +87,7 @@ static const struct {
 
 mr_status mr_cuda_check_op(const mr_op *op, mr_error *err)
 {
-    if (op->kind >= MR_COUNT(OPERATORS))
+    if (op->kind >= MR_COUNT(OPERATORS) || !OPERATORS[op->kind].prepare)
         return mr_fail(err, MR_ERR_UNSUPPORTED, "the GPU has no %s operator; use --device cpu",
                        op->name);
     if (op->activation_type != MR_BF16 && op->activation_type != MR_F16)

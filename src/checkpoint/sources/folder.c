@@ -38,6 +38,14 @@ static bool has(mr_source *source, mr_name prefix, bool skip)
     return found.count > 0;
 }
 
+static mr_tensor_table take_tensors(size_t *length, mr_source *source, mr_name prefix)
+{
+    mr_name stored = stored_name(source, prefix);
+    *length = strlen(stored.text);
+    has(source, prefix, true);
+    return mr_tensors_under(source->context.tensors, stored.text);
+}
+
 /* ---- Reading --------------------------------------------------------------------------------- */
 
 /* Finds a tensor that must be there, and notes that it is used. */
@@ -267,8 +275,9 @@ static bool has_folded_norms(const mr_tensor_table *tensors, const char *prefix)
 
 mr_status mr_source_open_folder(mr_source *source)
 {
-    static const mr_source_type TYPE = {
-        read_matrix, read_vector, read_kv_scales, read_token_list, has, read_expert_stacks, finish};
+    static const mr_source_type TYPE = {read_matrix,     read_vector, read_kv_scales,
+                                        read_token_list, has,         read_expert_stacks,
+                                        finish,          take_tensors};
     const mr_tensor_table *tensors = source->context.tensors;
     folder *state = source->state = mr_source_alloc(source, 1, sizeof *state + tensors->count);
     if (!state) return MR_ERR_MEMORY;

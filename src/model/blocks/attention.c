@@ -63,6 +63,15 @@ static int32_t longest_round_run(const mr_builder *b, const mr_attention_shape *
     return block_tokens ? block_tokens : mr_round_tokens(b);
 }
 
+/* LongRoPE: cached keys cannot be rotated again, so the engine's context chooses for good. */
+static mr_rope rope_of(const mr_builder *b, const mr_attention_shape *shape)
+{
+    mr_rope rope = shape->rope;
+    if (shape->long_frequencies && b->options->context > b->architecture->short_context)
+        rope.frequencies = shape->long_frequencies;
+    return rope;
+}
+
 static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention_shape *shape,
                           own_heads own)
 {
@@ -73,7 +82,7 @@ static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention
                             .gates = shape->gates,
                             .query_scaling = shape->query_scaling,
                             .chunked = shape->chunked,
-                            .rope = shape->rope,
+                            .rope = rope_of(b, shape),
                             .scale = shape->score_scale,
                             .cap = shape->score_cap,
                             .window = shape->window,
@@ -81,9 +90,6 @@ static mr_status describe(mr_attention_op *op, mr_builder *b, const mr_attention
                             .skips_first = shape->skips_first,
                             .skips_own = shape->reads_target,
                             .bidirectional = shape->bidirectional};
-    /* LongRoPE: cached keys cannot be rotated again, so the engine's context chooses for good. */
-    if (shape->long_frequencies && b->options->context > b->architecture->short_context)
-        op->rope.frequencies = shape->long_frequencies;
     MR_TRY(load_head_norm(&op->query_norm, b, shape, "self_attn.q_norm"));
     float *sinks = NULL;
     if (shape->sinks)
@@ -133,6 +139,8 @@ mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, con
     describe_qkv(in.parts, b, shape, own);
     int32_t qkv_rows = mr_linear_rows(&in);
     if (shape->gates_apart) in.parts[3] = describe_gates(shape, own);
+    mr_sparsity sparsity = shape->indexer.sparsity;
+    if (sparsity.top_k) in.parts[3] = mr_indexer_projection(shape), in.n_unbiased = 1;
     const mr_linear_spec out = {"out",
                                 {{"self_attn.o_proj", .rows = x->output.width}},
                                 .biased = shape->out_bias,
@@ -140,10 +148,20 @@ mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, con
                                 .inputs = &columns};
     /* The gates of a few heads must not spoil the alignment of the rows. */
     int32_t pitch = MR_ROUND_UP(mr_linear_rows(&in), shape->gates.per_head ? 8 : 1);
+    if (sparsity.top_k) {
+        size_t each = sizeof(int32_t) / mr_float_size(b->program->activation_type);
+        sparsity.column = MR_ROUND_UP(pitch, 8);
+        pitch = sparsity.column + MR_ROUND_UP(sparsity.top_k * (int32_t)each, 8);
+    }
     mr_view qkv = mr_declare(b, "projected", pitch, b->program->activation_type);
     mr_view mixed = mr_declare(b, "mixed", own.queries.count * size, qkv.type);
 
     MR_TRY(mr_emit_linear(b, &in, x->input, qkv));
+    if (sparsity.top_k) {
+        mr_view projected = qkv, chosen = qkv;
+        projected.column = qkv_rows, chosen.column = sparsity.column;
+        MR_TRY(mr_block_indexer(b, shape, rope_of(b, shape), projected, chosen));
+    }
     mr_op *op = mr_emit(b, MR_OP_ATTENTION, "attention", qkv, mixed);
     if (has_own_kv(b, shape)) {
         op->src[1] = op->src[2] = qkv;
@@ -153,6 +171,7 @@ mr_status mr_block_attention(mr_builder *b, const mr_attention_shape *shape, con
     b->attention[b->layer] = op;
     MR_TRY(describe(&op->attention, b, shape, own));
     if (shape->gates_apart) op->attention.gates.column = qkv_rows;
+    op->attention.sparsity = sparsity;
     return mr_emit_linear(b, &out, mixed, x->output);
 }
 

@@ -34,6 +34,11 @@ mr_status mr_block_latent_attention(mr_builder *b, const mr_layer *layer, const 
 mr_status mr_block_mamba(mr_builder *b, const mr_layer *layer, const mr_branch *x);
 mr_status mr_block_short_convolution(mr_builder *b, const mr_layer *layer, const mr_branch *x);
 
+/* Sparse attention's indexer: its part of the QKV GEMM, and then its operator. */
+mr_matrix_spec mr_indexer_projection(const mr_attention_shape *shape);
+mr_status mr_block_indexer(mr_builder *b, const mr_attention_shape *shape, mr_rope rope,
+                           mr_view projected, mr_view chosen);
+
 /* Only fills the KV cache of a layer that has been built, with that layer's weights: a GEMM for K
  * and V, with the same prologue as its QKV projection, and then the write. */
 void mr_block_cache_write(mr_builder *b, int32_t layer, mr_view src);
@@ -72,6 +77,17 @@ typedef struct mr_per_layer_inputs {
 mr_status mr_block_per_layer_embedding(mr_per_layer_inputs *out, mr_builder *b, mr_view residual);
 mr_status mr_block_per_layer_input(mr_builder *b, const mr_per_layer_inputs *inputs,
                                    mr_view residual);
+
+/* Hyper-connections. `output` is the last branch's, or at first the embedding. The first function
+ * injects it into the streams, and gives the next branch's input, or if `is_final` the LM head's.
+ * The second only injects it. */
+mr_status mr_block_hyper_connection(mr_view *input, mr_builder *b, const char *module,
+                                    bool is_final, mr_view output);
+void mr_block_inject(mr_builder *b, mr_view output);
+mr_view mr_streams(mr_builder *b); /* empty in any other model */
+
+/* Injects `output` likewise, and adds the layer's n-gram embeddings to the streams. */
+mr_status mr_block_ngrams(mr_builder *b, const mr_ngram_shape *shape, mr_view output);
 
 /* sqrt(width), rounded to the activation type as it was when the model was trained. */
 float mr_embedding_scale(const mr_builder *b, int32_t width);

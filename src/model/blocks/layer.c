@@ -17,11 +17,22 @@ static mr_status (*const MIXERS[])(mr_builder *b, const mr_layer *layer, const m
     [MR_MIXER_SHORT_CONVOLUTION] = mr_block_short_convolution,
 };
 
+/* With hyper-connections a branch has no norms, and leaves its output in place of the residual. */
+static mr_status open_branch(mr_branch *x, mr_builder *b, mr_view residual, const char *connection,
+                             const char *pre_norm, const char *post_norm)
+{
+    if (!b->architecture->n_streams) return mr_open_branch(x, b, residual, pre_norm, post_norm);
+    *x = (mr_branch){.output = residual, .epilogue = MR_EPILOGUE_STORE};
+    MR_TRY(mr_block_hyper_connection(&x->input, b, connection, false, residual));
+    x->residual = x->input;
+    return MR_OK;
+}
+
 static mr_status add_mixer(mr_builder *b, const mr_layer *layer, mr_view residual)
 {
     mr_branch x;
-    MR_TRY(mr_open_branch(&x, b, residual, "input_layernorm",
-                          b->architecture->output_norms ? "post_attention_layernorm" : NULL));
+    MR_TRY(open_branch(&x, b, residual, "attn_hyper_connection", "input_layernorm",
+                       b->architecture->output_norms ? "post_attention_layernorm" : NULL));
     MR_TRY(MIXERS[layer->mixer](b, layer, &x));
     mr_close_branch(b, "mixer_merge", &x);
     return MR_OK;
@@ -30,10 +41,10 @@ static mr_status add_mixer(mr_builder *b, const mr_layer *layer, mr_view residua
 mr_status mr_block_ffn(mr_builder *b, const mr_layer *layer, mr_view residual)
 {
     mr_branch x;
-    MR_TRY(b->architecture->output_norms
-               ? mr_open_branch(&x, b, residual, "pre_feedforward_layernorm",
-                                "post_feedforward_layernorm")
-               : mr_open_branch(&x, b, residual, "post_attention_layernorm", NULL));
+    bool output_norms = b->architecture->output_norms;
+    MR_TRY(open_branch(&x, b, residual, "mlp_hyper_connection",
+                       output_norms ? "pre_feedforward_layernorm" : "post_attention_layernorm",
+                       output_norms ? "post_feedforward_layernorm" : NULL));
     if (layer->ffn_width && layer->experts.n_routed) return mr_block_mlp_and_moe(b, layer, &x);
     MR_TRY(layer->ffn_width ? mr_block_mlp(b, layer, &x) : mr_block_moe(b, layer, &x));
     mr_close_branch(b, "ffn_merge", &x);
@@ -54,6 +65,7 @@ mr_status mr_block_layer(mr_builder *b, const mr_per_layer_inputs *inputs, mr_vi
 {
     const mr_architecture *model = b->architecture;
     const mr_layer *layer = &model->layers[b->layer];
+    if (layer->ngrams.width) MR_TRY(mr_block_ngrams(b, &layer->ngrams, residual));
     if (layer->mixer) MR_TRY(add_mixer(b, layer, residual));
     if (layer->ffn_width || layer->experts.n_routed) MR_TRY(mr_block_ffn(b, layer, residual));
     if (model->layer_input_width) MR_TRY(mr_block_per_layer_input(b, inputs, residual));

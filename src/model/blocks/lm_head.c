@@ -1,4 +1,5 @@
-/* The LM head: logits = softcap(W RMSNorm(residual)), in one GEMM. */
+/* The LM head: logits = softcap(W RMSNorm(residual)), in one GEMM. Hyper-connections
+ * have a last mix of their streams in place of the norm. */
 #include "model/blocks/blocks.h"
 
 /* A tied head may be stored as a second copy. Like transformers, we untie two copies that differ;
@@ -33,9 +34,12 @@ mr_status mr_emit_head(mr_builder *b, const char *name, const mr_linear_op *head
 mr_status mr_block_lm_head(mr_builder *b, mr_view residual, mr_view logits)
 {
     mr_table table;
-    mr_rmsnorm norm;
+    mr_rmsnorm norm = {0};
     MR_TRY(load_head(&table, b));
-    MR_TRY(mr_load_final_norm(&norm, b, residual.width));
+    if (b->architecture->n_streams)
+        MR_TRY(mr_block_hyper_connection(&residual, b, "hyper_connection_mixer", true, residual));
+    else
+        MR_TRY(mr_load_final_norm(&norm, b, residual.width));
     const mr_linear_op head = {
         .parts = {table.weight},
         .n_parts = 1,

@@ -111,6 +111,15 @@ static void read_layer_inputs(mr_architecture *architecture, mr_config config)
         config, "vocab_size_per_layer_input", MR_REQUIRED, architecture->vocabulary, MR_MAX_WIDTH);
 }
 
+static void read_streams(mr_architecture *architecture, mr_config config)
+{
+    enum { MAX_STREAMS = 32 };
+    architecture->n_streams = mr_config_integer(config, "hc_count", 4, 2, MAX_STREAMS);
+    architecture->stream_rank = mr_config_integer(config, "hc_lowrank", 320, 1, MR_MAX_WIDTH);
+    if (architecture->n_streams * architecture->width > MR_MAX_WIDTH)
+        mr_config_refuse(config, "hidden_size", "all streams together may be 16777216 wide");
+}
+
 static void read_multipliers(mr_architecture *architecture, mr_config config,
                              const mr_family *family)
 {
@@ -163,6 +172,7 @@ static void read_architecture(mr_architecture *architecture, mr_config outer, mr
     if (family->logit_cap || (family->logit_cap_if_bare && !wrapped))
         architecture->logit_cap = (float)mr_config_positive(config, "final_logit_softcapping", 0);
     if (family->layer_inputs) read_layer_inputs(architecture, config);
+    if (family->hyper_connections) read_streams(architecture, config);
     mr_layers_read(architecture, config, family, arena);
     architecture->short_context = MR_MIN(architecture->short_context, architecture->max_context);
 }

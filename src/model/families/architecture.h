@@ -36,6 +36,7 @@ typedef struct mr_attention_shape {
     mr_output_gates gates; /* without their column */
     bool gates_apart;      /* they have a matrix of their own, and are not part of the queries' */
     bool qkv_bias, out_bias;
+    mr_indexer_op indexer; /* only its sizes; zeros if attention is dense */
     /* For drafters. */
     bool skips_first, bidirectional; /* as in mr_attention_op */
     bool reads_target; /* kv_layer is a layer of the target, which has yet to see the token */
@@ -67,6 +68,21 @@ typedef struct mr_short_convolution_shape {
     bool biased; /* both projections, and the convolution */
 } mr_short_convolution_shape;
 
+/* N-gram embeddings. Each length from 2 to ngram_size has heads_per_ngram hash heads. */
+typedef struct mr_ngram_shape {
+    int32_t ngram_size, heads_per_ngram;
+    int32_t width; /* of all heads' rows together */
+    int32_t taps, end_token;
+    /* These decide the table's size, and the hash unless the checkpoint stores that. */
+    int32_t number; /* of the table, among the model's */
+    int32_t base_rows, row_unit, seed;
+} mr_ngram_shape;
+
+static inline int32_t mr_ngram_heads(const mr_ngram_shape *shape)
+{
+    return (shape->ngram_size - 1) * shape->heads_per_ngram;
+}
+
 typedef enum mr_mixer {
     MR_MIXER_NONE,
     MR_MIXER_ATTENTION,
@@ -79,9 +95,10 @@ typedef enum mr_mixer {
 /* x += mixer(norm(x)); then x += ffn(norm(x)), by a dense MLP, by a mixture of experts, or by both
  * side by side. A layer may have only one of the two. The shapes of what it lacks are zeros. */
 typedef struct mr_layer {
+    mr_ngram_shape ngrams; /* which are added first */
     mr_mixer mixer;
     mr_attention_shape attention;
-    mr_delta_op delta; /* only its sizes */
+    mr_delta_op delta; /* only its sizes and its kind of gate */
     mr_mamba_shape mamba;
     mr_short_convolution_shape short_convolution;
     int32_t ffn_width; /* the MLP's intermediate size, or 0 */
@@ -119,6 +136,9 @@ typedef struct mr_architecture {
     float logit_cap; /* soft-capping, or 0 */
     /* Per-layer embeddings (PLE): each layer's width of them, or 0; and their table's rows. */
     int32_t layer_input_width, layer_input_vocabulary;
+    /* Hyper-connections: the residual streams, or 0; and the rank of their gates. They stand for
+     * every norm of the residual, the final one too. */
+    int32_t n_streams, stream_rank;
     mr_float_type declared_type; /* of the weights, by the config: f32, bf16 or f16 */
     const mr_layer *layers;
     int32_t n_layers;

@@ -173,6 +173,21 @@ static void read_gates(mr_attention_shape *shape, mr_config config, mr_gate_rule
         rule == MR_SOFTPLUS_GATES && (!extent || strcmp(extent, "per-head") == 0);
 }
 
+static void read_indexer(mr_attention_shape *shape, mr_config config)
+{
+    enum { MAX_BUDGET = 1 << 20 };
+    mr_indexer_op *indexer = &shape->indexer;
+    indexer->n_heads = mr_config_integer(config, "indexer_n_heads", MR_REQUIRED, 1, MR_MAX_HEADS);
+    indexer->head_size = mr_config_integer(config, "indexer_head_dim", MR_REQUIRED,
+                                           MR_MAX(shape->rope.width, 1), MR_MAX_HEAD_SIZE);
+    mr_config_integer(config, "indexer_kv_heads", MR_REQUIRED, 1, 1);
+    int32_t budget = mr_config_integer(config, "indexer_budget", MR_REQUIRED, 1, MAX_BUDGET);
+    int32_t ratio = mr_config_integer(config, "indexer_compress_ratio", MR_REQUIRED, 1, MAX_BUDGET);
+    if (budget % ratio != 0)
+        mr_config_reject(config, "indexer_budget", "a multiple of indexer_compress_ratio");
+    indexer->sparsity = (mr_sparsity){ratio, .top_k = budget / ratio};
+}
+
 mr_attention_shape mr_read_attention(const mr_layer_reader *read, bool local,
                                      const mr_attention_shape *last)
 {
@@ -212,5 +227,6 @@ mr_attention_shape mr_read_attention(const mr_layer_reader *read, bool local,
     else
         do_without_rope(&shape, read);
     shape.score_scale = (float)scale;
+    if (rules->indexer) read_indexer(&shape, config);
     return shape;
 }

@@ -24,11 +24,17 @@ static const mr_expert_names LFM2_NAMES = {
 /* ---- What several rows share ----------------------------------------------------------------- */
 
 #define QWEN2_LAYERS .layers = {MR_LATE_LOCAL, .reads_types = true, .window_switch = true}
-#define QWEN3_5                                                                                    \
+#define QWEN_HYBRID                                                                                \
     OPTIONAL_BIASES, HEAD_NORMS, .attention.gates = MR_GATES_IN_QUERIES, .rope.partial = true,     \
-    .offset_norms = true, .mtp = MR_MTP_APART,                                                     \
-    .layers = {MR_MOSTLY_LOCAL, 4, "full_attention_interval", MR_MIXER_GATED_DELTA,                \
-               .reads_types = true}
+    .offset_norms = true, .layers.pattern = MR_MOSTLY_LOCAL, .layers.period = 4,                   \
+    .layers.period_key = "full_attention_interval", .layers.recurrence = MR_MIXER_GATED_DELTA,     \
+    .layers.reads_types = true
+#define QWEN3_5 QWEN_HYBRID, .mtp = MR_MTP_APART
+#define QWEN4                                                                                      \
+    QWEN_HYBRID, .hyper_connections = true, .attention.indexer = true, .layers.output_gate = true
+#define QWEN4_MOE                                                                                  \
+    QWEN4, .layers.ngrams = true,                                                                  \
+    .experts = {MR_EXPERTS_EVERYWHERE, MR_SHARED_GATED, .renormalize = MR_IF_SET}
 
 #define GEMMA_ACTIVATION {"hidden_act", "hidden_activation"}
 #define GEMMA OPTIONAL_BIASES, .output_norms = true, .scaled_embedding = true
@@ -187,6 +193,26 @@ const mr_family mr_families[] = {
      .defaults = JSON({"max_position_embeddings": 32768, "num_key_value_heads": 2,
                        "head_dim": 256, "partial_rotary_factor": 0.25, "num_local_experts": 256,
                        "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+                       "shared_expert_intermediate_size": 512})},
+
+    {"qwen4_text", "qwen4", QWEN4,
+     .defaults = JSON({"max_position_embeddings": 32768, "num_key_value_heads": 2,
+                       "head_dim": 256, "intermediate_size": 12288, "indexer_n_heads": 16,
+                       "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048,
+                       "indexer_compress_ratio": 4})},
+
+    {"qwen4_moe_text", "qwen4_moe", QWEN4_MOE,
+     .defaults = JSON({"max_position_embeddings": 32768, "num_key_value_heads": 2,
+                       "head_dim": 256, "num_local_experts": 512, "num_experts_per_tok": 10,
+                       "norm_topk_prob": true, "moe_intermediate_size": 512,
+                       "shared_expert_intermediate_size": 512, "indexer_n_heads": 4,
+                       "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048,
+                       "indexer_compress_ratio": 4})},
+
+    {"qwen4_exp_text", "qwen4_exp", QWEN4_MOE,
+     .defaults = JSON({"max_position_embeddings": 32768, "num_key_value_heads": 2,
+                       "head_dim": 256, "num_local_experts": 512, "num_experts_per_tok": 10,
+                       "norm_topk_prob": true, "moe_intermediate_size": 512,
                        "shared_expert_intermediate_size": 512})},
 
     /* ---- Gemma ------------------------------------------------------------------------------- */

@@ -40,6 +40,8 @@ typedef struct mr_layer_rules {
     bool last_is_full;      /* whatever layer_types says */
     bool window_switch;     /* use_sliding_window */
     bool chunked;           /* attention_chunk_size, in place of a sliding window */
+    bool output_gate;       /* output_gate_type, of the gated delta rule */
+    bool ngrams;            /* ple_layer_ids; only with hyper-connections */
     bool shared_kv;         /* num_kv_shared_layers, use_double_wide_mlp */
 } mr_layer_rules;
 
@@ -69,6 +71,7 @@ typedef struct mr_attention_rules {
     bool score_cap;      /* attn_logit_softcapping */
     bool heads_by_layer; /* num_attention_heads_per_layer */
     bool global_heads;   /* global_head_dim, attention_k_eq_v, per_layer_config */
+    bool indexer;        /* indexer_n_heads, indexer_budget and so on */
 } mr_attention_rules;
 
 typedef enum mr_rope_place {
@@ -153,6 +156,7 @@ typedef struct mr_family {
     bool logit_multiplier;  /* output_multiplier */
     bool multipliers;       /* embedding_multiplier, residual_multiplier, logits_scaling */
     bool layer_inputs;      /* hidden_size_per_layer_input */
+    bool hyper_connections; /* hc_count, hc_lowrank */
 
     mr_layer_rules layers;
     mr_attention_rules attention;

@@ -24,13 +24,15 @@ static layer_type listed_type(const mr_layer_reader *read)
 {
     const mr_layer_rules *rules = &read->family->layers;
     bool mamba = rules->recurrence == MR_MIXER_MAMBA,
-         single = rules->pattern == MR_ONE_BLOCK_A_LAYER;
+         single = rules->pattern == MR_ONE_BLOCK_A_LAYER, indexed = read->family->attention.indexer;
     const char *local = rules->recurrence == MR_MIXER_SHORT_CONVOLUTION ? "conv"
                         : rules->recurrence                             ? "linear_attention"
                         : rules->chunked                                ? "chunked_attention"
                                                                         : "sliding_attention";
     const type_name names[] = {{"full_attention", FULL},
                                {local, LOCAL},
+                               {indexed ? "indexed_attention" : NULL, FULL},
+                               {indexed ? "qwen_sparse_attention" : NULL, FULL},
                                {mamba ? "attention" : NULL, FULL},
                                {mamba ? "mamba" : NULL, LOCAL},
                                {single ? "moe" : NULL, ONLY_EXPERTS},
@@ -128,6 +130,7 @@ static void read_layer(mr_layer *layer, const mr_layer_reader *read,
 {
     const mr_family *family = read->family;
     layer_type type = type_of(read);
+    if (family->layers.ngrams) layer->ngrams = mr_read_ngrams(read);
     if (type == ONLY_EXPERTS || type == ONLY_MLP) {
         mr_read_ffn(layer, read, type == ONLY_EXPERTS);
         return;

@@ -30,6 +30,11 @@ mr_attention_shape mr_read_attention(const mr_layer_reader *read, bool local,
 /* Makes the family's recurrence the layer's mixer. */
 void mr_read_recurrence(mr_layer *layer, const mr_layer_reader *read);
 
+/* ---- ngrams.c -------------------------------------------------------------------------------- */
+
+/* Zeros if the layer has none. */
+mr_ngram_shape mr_read_ngrams(const mr_layer_reader *read);
+
 /* ---- ffn.c ----------------------------------------------------------------------------------- */
 
 bool mr_has_experts(const mr_layer_reader *read);

@@ -3,14 +3,25 @@
 
 #include "model/families/reader.h"
 
-static void read_delta(mr_delta_op *shape, mr_config config)
+static bool has_sigmoid_gate(mr_config config)
 {
+    const char *key = "output_gate_type", *name = mr_config_string(config, key, "silu");
+    if (strcmp(name, "sigmoid") == 0) return true;
+    if (strcmp(name, "silu") != 0 && strcmp(name, "swish") != 0)
+        mr_config_refuse(config, key, "it may be sigmoid or silu");
+    return false;
+}
+
+static void read_delta(mr_delta_op *shape, const mr_layer_reader *read)
+{
+    mr_config config = read->config;
     *shape = (mr_delta_op){
         .n_key_heads = mr_config_integer(config, "linear_num_key_heads", 16, 1, MR_MAX_HEADS),
         .n_value_heads = mr_config_integer(config, "linear_num_value_heads", 32, 1, MR_MAX_HEADS),
         .key_size = mr_config_integer(config, "linear_key_head_dim", 128, 1, MR_MAX_HEAD_SIZE),
         .value_size = mr_config_integer(config, "linear_value_head_dim", 128, 1, MR_MAX_HEAD_SIZE),
         .taps = mr_config_integer(config, "linear_conv_kernel_dim", 4, 2, MR_MAX_TAPS),
+        .sigmoid_gate = read->family->layers.output_gate && has_sigmoid_gate(config),
     };
     if (shape->n_value_heads % shape->n_key_heads != 0)
         mr_config_reject(config, "linear_num_key_heads", "a divisor of linear_num_value_heads");
@@ -73,7 +84,7 @@ void mr_read_recurrence(mr_layer *layer, const mr_layer_reader *read)
     mr_config config = read->config;
     layer->mixer = read->family->layers.recurrence;
     if (layer->mixer == MR_MIXER_GATED_DELTA)
-        read_delta(&layer->delta, config);
+        read_delta(&layer->delta, read);
     else if (layer->mixer == MR_MIXER_MAMBA)
         read_mamba(&layer->mamba, read);
     else

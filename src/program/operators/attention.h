@@ -12,6 +12,19 @@ typedef struct mr_output_gates {
     int32_t column; /* where the first head's start; or 0, if each head's follow its query */
 } mr_output_gates;
 
+/* Block-sparse attention. Positions form blocks of `block_tokens`. Of the blocks that are complete
+ * with it, a token sees only `top_k`; and it sees all the positions after them. */
+typedef struct mr_sparsity {
+    int32_t block_tokens, top_k; /* both 0 if attention is dense */
+    int32_t column; /* where an mr_indexer_op left its choice in the rows of the queries */
+} mr_sparsity;
+
+/* The most positions that a token sees. Up to a context of so many, attention is dense. */
+static inline int32_t mr_most_attended(mr_sparsity sparsity)
+{
+    return (sparsity.top_k + 1) * sparsity.block_tokens - 1;
+}
+
 /* Causal attention over a paged KV cache, with GQA: consecutive query heads share a KV head. The
  * sources are Q, K and V, whose rows have the same width. Each head is first normed, and those of Q
  * and K are rotated; K and V are then written to the cache. */
@@ -28,6 +41,7 @@ typedef struct mr_attention_op {
     const float *sinks; /* [n_heads] or NULL: one more score for the softmax, with no value */
     int32_t window;     /* sliding: position p sees p - window + 1 to p; 0 sees everything */
     bool chunked;       /* the window does not slide, but starts at the last multiple of its size */
+    mr_sparsity sparsity; /* excludes a window, and the three below */
     /* These three are for drafters, which attend only in rounds, and only from position 1 on. A
      * token that sees no position gives zeros. */
     bool skips_first;   /* position 0 is never seen */
@@ -41,6 +55,15 @@ typedef struct mr_attention_op {
 static inline int32_t mr_query_pitch(const mr_attention_op *op)
 {
     return op->gates.function && !op->gates.column ? 2 * op->head_size : op->head_size;
+}
+
+static inline mr_cost mr_attention_cost(const mr_attention_op *op, const mr_step_shape *shape)
+{
+    size_t each = 2 * mr_float_size(op->cache.type) * op->n_kv_heads * op->head_size;
+    int64_t n_read = shape->n_attended;
+    if (op->sparsity.top_k)
+        n_read = MR_MIN(n_read, (int64_t)shape->n_tokens * mr_most_attended(op->sparsity));
+    return (mr_cost){.gathered = n_read * each, .unread = (shape->n_attended - n_read) * each};
 }
 
 /* The first position that a token may attend to. */

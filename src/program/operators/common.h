@@ -88,4 +88,5 @@ typedef struct mr_step_shape {
 typedef struct mr_cost {
     size_t matrices; /* for MoE, those that even routing is expected to reach */
     size_t gathered; /* KV cache, embedding rows, or recurrent state both read and written */
+    size_t unread;   /* what it has cached for the attended tokens, and yet need not read */
 } mr_cost;

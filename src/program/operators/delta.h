@@ -17,6 +17,7 @@ typedef struct mr_delta_op {
     const float *convolution;             /* [channels][taps]; the last tap is the token's own */
     const float *decay, *a_bias;          /* [n_value_heads]; the decay is negative */
     mr_rmsnorm norm;                      /* over a value head */
+    bool sigmoid_gate;                    /* sigmoid(z), in place of silu(z) */
     mr_cache_layout cache;
 } mr_delta_op;
 
