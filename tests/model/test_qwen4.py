@@ -62,18 +62,16 @@ def near_ties(model, ids, device):
 
 
 def make_reference(folder, device="cpu", count=45, model=None):
-    """End tokens stand alone and in a pair, before any block is chosen."""
-    model = model or oracle.load_model(folder)
-    ids, chance = np.array(random_ids(count)), np.random.default_rng(1)
-    ends = np.isin(np.arange(count), [3, 7, 8])
-    ids[ends] = END_TOKEN
+    """Draws a token again until it chooses clearly. One in six is the end token."""
+    model, chance = model or oracle.load_model(folder), np.random.default_rng(1)
+    ids, close = np.zeros(count, int), np.ones(count, bool)
     for _ in range(20 * count):
+        drawn = chance.integers(oracle.VOCABULARY, size=count)
+        ids[close] = np.where(chance.random(count) < 1 / 6, END_TOKEN, drawn)[close]
         close = near_ties(model, ids.tolist(), device)
         if not close.any():
+            assert END_TOKEN in ids[:-2]
             return Reference(folder, ids.tolist(), model)
-        if (close & ends).any():  # such a token's choices depend on those before it
-            close[: np.flatnonzero(close & ends)[0]] = True
-        ids[close & ~ends] = chance.integers(oracle.VOCABULARY, size=(close & ~ends).sum())
     raise AssertionError("no tokens choose clearly enough")
 
 
@@ -83,7 +81,7 @@ def make_parts(**overrides):
 
 
 def check_paths(reference, device, *options):
-    for prefill, more in [(None, ()), (38, ("--prefill-chunk", 7)), (1, ())]:
+    for prefill, more in [(None, ()), (len(reference.ids) - 5, ("--prefill-chunk", 7)), (1, ())]:
         given = ("--device", device, *options, *more)
         ours = our_logits(reference.folder, reference.ids, *given, prefill=prefill)
         reference.check(ours, device)
@@ -100,7 +98,8 @@ def small(tmp_path_factory):
 
 
 def test_every_path_gives_the_reference(device, kernel_cache, tmp_path):
-    reference = make_reference(families.make_checkpoint(tmp_path, "qwen4_exp"), device)
+    reference = make_reference(families.make_checkpoint(tmp_path, "qwen4_exp"), device, 27)
+    assert reference.tolerance(device) < 0.03, "transformers' own 16-bit run chose otherwise"
     options = ("--cache-dir", kernel_cache, "--tuning", "off")
     check_paths(reference, device, *options)
     first, second = (
@@ -228,6 +227,7 @@ def test_flash_next_keeps_its_table_off_the_card():
     assert report["supported"] and report["drafter"] is None
     assert report["parameters"] == sum(map(np.prod, shapes.values()))
     assert report["host_table_bytes"] == table
+    assert 0 < report["memory_bytes"] - (report["weight_bytes"] - table) < 2**28
     assert inspect(folder, "--device", "cpu")["memory_bytes"] > report["weight_bytes"]
 
 

@@ -14,6 +14,7 @@ HOT = {
     *("attention_verify", "attention_merge", "delta_recurrent"),
     *("latent_prologue", "latent_absorbed", "latent_output", "latent_expand"),
     *("mamba_scores", "mamba_gate", "short_convolution"),
+    *("streams_down", "streams_up", "index_scores", "index_top_k", "attention_sparse"),
     *("convolution", "selector_top_k", "selector_walk"),
     *("scatter", "centroid_top_k", "centroid_logits", "gather_columns"),
 }
@@ -30,6 +31,7 @@ HOPPER_ONLY = {
 
 DEFAULTS = "bench --prompt 8 --generate 1 --tuning off"
 CANDIDATES = "tune --max-batch 2 --prefill-chunk 16 --memory 30G"
+QWEN4 = f"{DEFAULTS} --context 4096"
 DFLASH2 = f"{DEFAULTS} --draft {shlex.quote(str(ROOT))}/bench/models/Qwen3.8-27B-DFlash2"
 DRAFTER_SHAPE = f"{DEFAULTS} --draft {shlex.quote(str(ROOT))}/tests/support/drafter_shapes"
 
@@ -64,6 +66,7 @@ MODELS = {
     "latent": ("GLM-4.7-Flash", None, {"v_head_dim": 128}, f"{DEFAULTS} --prompt 512"),
     "mamba": ("Llama-3.2-1B", None, NEMOTRON, f"{DEFAULTS} --speculate ngram"),
     "lfm2": ("Llama-3.2-1B", None, LFM2, DEFAULTS),
+    "qwen4": ("Qwen3.8-Flash-Next", None, {"num_hidden_layers": 4, "num_experts": 16}, QWEN4),
     "hybrid": ("Qwen3.5-35B-A3B", None, {}, DEFAULTS),
     "deterministic": ("Qwen3.6-27B-FP8", None, {}, f"{DEFAULTS} --deterministic"),
 }
@@ -234,6 +237,14 @@ VARIANTS = {
         ("mamba_gate", ""),
     ],
     "lfm2": [("short_convolution", "")],
+    "qwen4": [
+        *((f"streams_{name}", "") for name in ("down", "up", "norm", "activate", "mix")),
+        *((f"ngram_{name}", "") for name in ("embed", "gate", "convolution")),
+        *((f"index_{name}", "") for name in ("keys", "scores", "top_k")),
+        ("attention_sparse", ""),
+        ("sparse_merge", ""),
+        ("delta_decode", "SIGMOID_GATE=1", HOPPER),
+    ],
     "deterministic": [("delta_recurrent", ""), ("delta_history", "")],
     "rank": [
         ("dequantize", "N_IDS=248320", AMPERE_AND_HOPPER),

@@ -75,6 +75,10 @@ static const struct {
     [MR_OP_LATENT_ATTENTION] = {mr_gpu_prepare_latent_attention, mr_gpu_check_latent_attention},
     [MR_OP_MAMBA] = {mr_gpu_prepare_mamba, mr_gpu_check_mamba},
     [MR_OP_SHORT_CONVOLUTION] = {mr_gpu_prepare_short_convolution, mr_gpu_check_short_convolution},
+    [MR_OP_HYPER_CONNECTION] = {mr_gpu_prepare_hyper_connection, mr_gpu_check_hyper_connection},
+    [MR_OP_INDEXER] = {mr_gpu_prepare_indexer, mr_gpu_check_indexer},
+    [MR_OP_NGRAM_EMBED] = {mr_gpu_prepare_ngram_embed, mr_gpu_check_ngram_embed},
+    [MR_OP_NGRAM_GATE] = {mr_gpu_prepare_ngram_gate, mr_gpu_check_ngram_gate},
     [MR_OP_CONCAT] = {mr_gpu_prepare_concat, NULL},
     [MR_OP_SHIFT] = {mr_gpu_prepare_shift, NULL},
     [MR_OP_SAMPLE] = {mr_gpu_prepare_sample, NULL},
@@ -87,7 +91,7 @@ static const struct {
 
 mr_status mr_cuda_check_op(const mr_op *op, mr_error *err)
 {
-    if (op->kind >= MR_COUNT(OPERATORS) || !OPERATORS[op->kind].prepare)
+    if (op->kind >= MR_COUNT(OPERATORS))
         return mr_fail(err, MR_ERR_UNSUPPORTED, "the GPU has no %s operator; use --device cpu",
                        op->name);
     if (op->activation_type != MR_BF16 && op->activation_type != MR_F16)

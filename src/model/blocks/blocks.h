@@ -78,11 +78,18 @@ mr_status mr_block_per_layer_embedding(mr_per_layer_inputs *out, mr_builder *b, 
 mr_status mr_block_per_layer_input(mr_builder *b, const mr_per_layer_inputs *inputs,
                                    mr_view residual);
 
-/* Hyper-connections. `output` is the last branch's, or at first the embedding. The first function
- * injects it into the streams, and gives the next branch's input, or if `is_final` the LM head's.
- * The second only injects it. */
-mr_status mr_block_hyper_connection(mr_view *input, mr_builder *b, const char *module,
-                                    bool is_final, mr_view output);
+/* What takes its input from the residual streams of hyper-connections. */
+typedef enum mr_stream_reader {
+    MR_FOR_MIXER,
+    MR_FOR_MLP,
+    MR_FOR_EXPERTS,
+    MR_FOR_HEAD
+} mr_stream_reader;
+
+/* `output` is the last branch's, or at first the embedding. The first function injects it into the
+ * streams, and gives the reader's input. The second only injects it. */
+mr_status mr_block_hyper_connection(mr_view *input, mr_builder *b, mr_stream_reader reader,
+                                    mr_view output);
 void mr_block_inject(mr_builder *b, mr_view output);
 mr_view mr_streams(mr_builder *b); /* empty in any other model */
 

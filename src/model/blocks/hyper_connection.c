@@ -35,12 +35,18 @@ static mr_status load_matrix(const mr_weight **out, mr_hyper_connection_op *op, 
     return MR_OK;
 }
 
-mr_status mr_block_hyper_connection(mr_view *input, mr_builder *b, const char *module,
-                                    bool is_final, mr_view output)
+mr_status mr_block_hyper_connection(mr_view *input, mr_builder *b, mr_stream_reader reader,
+                                    mr_view output)
 {
+    bool is_final = reader == MR_FOR_HEAD;
+    const char *module = is_final                 ? "hyper_connection_mixer"
+                         : reader == MR_FOR_MIXER ? "attn_hyper_connection"
+                                                  : "mlp_hyper_connection";
     const mr_architecture *model = b->architecture;
     int32_t all = model->n_streams * model->width, rank = model->stream_rank;
-    *input = mr_declare(b, "branch_input", model->width, b->program->activation_type);
+    /* A GEMM takes 16 bits with no prologue. Experts fuse theirs, and run it during the router. */
+    *input = mr_declare(b, "branch_input", model->width,
+                        reader == MR_FOR_EXPERTS ? MR_F32 : b->program->activation_type);
     mr_hyper_connection_op *op = emit(b, output, *input);
 
     float *norm;

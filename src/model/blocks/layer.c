@@ -18,12 +18,12 @@ static mr_status (*const MIXERS[])(mr_builder *b, const mr_layer *layer, const m
 };
 
 /* With hyper-connections a branch has no norms, and leaves its output in place of the residual. */
-static mr_status open_branch(mr_branch *x, mr_builder *b, mr_view residual, const char *connection,
+static mr_status open_branch(mr_branch *x, mr_builder *b, mr_view residual, mr_stream_reader reader,
                              const char *pre_norm, const char *post_norm)
 {
     if (!b->architecture->n_streams) return mr_open_branch(x, b, residual, pre_norm, post_norm);
     *x = (mr_branch){.output = residual, .epilogue = MR_EPILOGUE_STORE};
-    MR_TRY(mr_block_hyper_connection(&x->input, b, connection, false, residual));
+    MR_TRY(mr_block_hyper_connection(&x->input, b, reader, residual));
     x->residual = x->input;
     return MR_OK;
 }
@@ -31,7 +31,7 @@ static mr_status open_branch(mr_branch *x, mr_builder *b, mr_view residual, cons
 static mr_status add_mixer(mr_builder *b, const mr_layer *layer, mr_view residual)
 {
     mr_branch x;
-    MR_TRY(open_branch(&x, b, residual, "attn_hyper_connection", "input_layernorm",
+    MR_TRY(open_branch(&x, b, residual, MR_FOR_MIXER, "input_layernorm",
                        b->architecture->output_norms ? "post_attention_layernorm" : NULL));
     MR_TRY(MIXERS[layer->mixer](b, layer, &x));
     mr_close_branch(b, "mixer_merge", &x);
@@ -42,7 +42,7 @@ mr_status mr_block_ffn(mr_builder *b, const mr_layer *layer, mr_view residual)
 {
     mr_branch x;
     bool output_norms = b->architecture->output_norms;
-    MR_TRY(open_branch(&x, b, residual, "mlp_hyper_connection",
+    MR_TRY(open_branch(&x, b, residual, layer->ffn_width ? MR_FOR_MLP : MR_FOR_EXPERTS,
                        output_norms ? "pre_feedforward_layernorm" : "post_attention_layernorm",
                        output_norms ? "post_feedforward_layernorm" : NULL));
     if (layer->ffn_width && layer->experts.n_routed) return mr_block_mlp_and_moe(b, layer, &x);

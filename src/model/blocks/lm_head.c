@@ -37,7 +37,7 @@ mr_status mr_block_lm_head(mr_builder *b, mr_view residual, mr_view logits)
     mr_rmsnorm norm = {0};
     MR_TRY(load_head(&table, b));
     if (b->architecture->n_streams)
-        MR_TRY(mr_block_hyper_connection(&residual, b, "hyper_connection_mixer", true, residual));
+        MR_TRY(mr_block_hyper_connection(&residual, b, MR_FOR_HEAD, residual));
     else
         MR_TRY(mr_load_final_norm(&norm, b, residual.width));
     const mr_linear_op head = {

@@ -24,9 +24,9 @@ typedef struct mr_attention_arguments {
     int in_model_step; /* part of a model's step, so the next kernel is triggered at once (PDL) */
     int polls;         /* the last split may spin-wait for the others; see merge_and_write() */
     /* Decode: a split-KV partial for each block, and then the atomic counters, all zero between
-     * kernels. Verify: a Partial for each of [tokens][heads][max_splits]. */
+     * kernels. Verify and sparse: a Partial for each of [tokens][heads][max_splits]. */
     void *split_buffers;
-    /* Verify only: the tokens of each run, the grid's splits, and the lanes that share the merge of
-     * four columns, a power of two. */
+    /* Verify: the tokens of each run. Sparse too: the grid's splits, and the lanes that share the
+     * merge of four columns, a power of two. */
     int run_tokens, max_splits, merge_lanes;
 } mr_attention_arguments;

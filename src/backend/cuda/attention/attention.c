@@ -1,6 +1,6 @@
 /* Paged attention, host side. Sequences with one new token run attention_decode. The others run
  * cache_write, and then attention_hopper or attention_prefill; or, in a round of speculation, the
- * kernels of verify.c. */
+ * kernels of verify.c. Sparse attention runs cache_write and the kernels of sparse.c. */
 #include "backend/cuda/attention/attention.h"
 
 #include <math.h>
@@ -71,6 +71,23 @@ static mr_status prefill(mr_gpu *gpu, const mr_attention *self, const mr_attenti
     return mr_launch(gpu, self->plan->prefill, grid, a, err);
 }
 
+/* Prompts that are too short for any choice are dense, and the prefill kernel is faster. */
+static mr_status run_sparse(mr_gpu *gpu, const mr_attention *self, mr_attention_arguments a,
+                            const mr_batch *batch, mr_error *err)
+{
+    const mr_attention_op *op = &self->op.attention;
+    int32_t n_sparse = batch->n_tokens;
+    if (self->plan->prefill && !batch->round.n_tokens && batch->n_single < batch->n_tokens &&
+        batch->prefill_context <= mr_most_attended(op->sparsity)) {
+        a.first = n_sparse = batch->n_single;
+        MR_TRY(prefill(gpu, self, &a, batch, err));
+        a.first = 0;
+    }
+    if (!n_sparse) return MR_OK;
+    MR_TRY(write_cache(gpu, self, &a, n_sparse, err));
+    return mr_sparse_launch(gpu, &self->sparse, op, a, n_sparse, err);
+}
+
 static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *operands,
                      const mr_batch *batch, mr_error *err)
 {
@@ -94,6 +111,7 @@ static mr_status run(mr_gpu *gpu, mr_prepared *prepared, const mr_operands *oper
         if (!a.in_model_step) gpu->pdl_next = false;
         return MR_OK;
     }
+    if (op->sparsity.top_k) return run_sparse(gpu, self, a, batch, err);
     int32_t n_decoded = self->plan->decode ? batch->n_single : 0;
     if (n_decoded < batch->n_tokens && batch->round.n_tokens && self->verify.merge) {
         MR_TRY(write_cache(gpu, self, &a, batch->n_tokens, err));
@@ -192,12 +210,19 @@ static mr_status request_portable_prefill(mr_attention_plan *plan, mr_gpu *gpu, 
     return mr_kernel_request(&plan->prefill, gpu, "attention_prefill", &defines, 4, bytes, err);
 }
 
+/* The scratch for cache_write's rotated queries. */
+static void want_queries(mr_gpu *gpu, const mr_attention_op *op, const mr_limits *limits)
+{
+    mr_scratch_want(gpu, MR_SCRATCH_INPUT,
+                    (size_t)limits->tokens * op->n_heads * op->head_size * 2);
+}
+
 static mr_status request_prefill(mr_attention_plan *plan, mr_gpu *gpu, const mr_op *op,
                                  const mr_limits *limits, mr_error *err)
 {
     const mr_attention_op *a = &op->attention;
     plan->v_slices = MR_DIVIDE_UP(a->head_size, MAX_V_SLICE);
-    mr_scratch_want(gpu, MR_SCRATCH_INPUT, (size_t)limits->tokens * a->n_heads * a->head_size * 2);
+    want_queries(gpu, a, limits);
     return suits_hopper(gpu, a->head_size) ? request_hopper_prefill(plan, gpu, op, err)
                                            : request_portable_prefill(plan, gpu, op, err);
 }
@@ -218,11 +243,18 @@ mr_status mr_gpu_fall_back_attention(bool *changed, mr_gpu *gpu, mr_error *err)
 
 /* Deterministic mode runs everything on the prefill kernel. The kernels round differently, and only
  * prefill's order of summation depends on nothing but the positions. Drafters are exempt, since
- * their results change no reply. */
+ * their results change no reply. Sparse attention runs everything on its own kernel instead. */
 static mr_status request_attending(mr_attention_plan *plan, mr_attention *self, mr_gpu *gpu,
                                    mr_error *err)
 {
     const mr_attention_op *a = &self->op.attention;
+    if (a->sparsity.top_k) {
+        want_queries(gpu, a, &self->limits);
+        MR_TRY(mr_sparse_request(&self->sparse, gpu, &self->op, err));
+        return gpu->config.deterministic
+                   ? MR_OK
+                   : request_prefill(plan, gpu, &self->op, &self->limits, err);
+    }
     bool has_prefill = !has_drafter_mask(a);
     if (has_prefill) MR_TRY(request_prefill(plan, gpu, &self->op, &self->limits, err));
     if (has_prefill && gpu->config.deterministic) return MR_OK;
@@ -238,6 +270,8 @@ static mr_status join_plan(mr_attention *self, mr_gpu *gpu, mr_error *err)
     mr_attention_plan wanted = {.next = gpu->attention_plans};
     if (self->op.attention.n_heads) MR_TRY(request_attending(&wanted, self, gpu, err));
     mr_buffer defines = mr_head_defines(&self->op);
+    /* A plan without decode must not serve a dense operator of the same shape. */
+    if (self->op.attention.sparsity.top_k) mr_buffer_printf(&defines, "SPARSE=1 ");
     MR_TRY(mr_kernel_request(&wanted.write, gpu, "cache_write", &defines, 4, 0, err));
 
     mr_attention_plan *plan = gpu->attention_plans;
@@ -285,14 +319,7 @@ mr_status mr_gpu_check_attention(const mr_op *op, mr_error *err)
     if (a->n_heads && !(a->scale > 0))
         return mr_fail(err, MR_ERR_UNSUPPORTED,
                        "on the GPU, attention's score scale must be positive");
-    return MR_OK;
-}
-
-static mr_status upload_norm(mr_rmsnorm_arguments *out, mr_gpu *gpu, const mr_rmsnorm *norm,
-                             size_t bytes, mr_error *err)
-{
-    out->epsilon = norm->epsilon;
-    return mr_gpu_constant(&out->weight, gpu, norm->weight, bytes, err);
+    return a->sparsity.top_k ? mr_sparse_check(a, err) : MR_OK;
 }
 
 mr_status mr_gpu_prepare_attention(mr_prepared **out, mr_gpu *gpu, const mr_op *op,
@@ -314,13 +341,13 @@ mr_status mr_gpu_prepare_attention(mr_prepared **out, mr_gpu *gpu, const mr_op *
         a->partition = config->attention_partition;
         a->threshold = config->attention_threshold ? config->attention_threshold : a->partition + 1;
     }
-    size_t head = from->head_size * sizeof(float), scales = from->n_kv_heads * sizeof(float);
+    size_t scales = from->n_kv_heads * sizeof(float);
     const float *frequencies = from->rope.width ? from->rope.frequencies : NULL;
     MR_TRY(mr_gpu_constant(&a->frequencies, gpu, frequencies, from->rope.width / 2 * sizeof(float),
                            err));
-    MR_TRY(upload_norm(&a->query_norm, gpu, &from->query_norm, head, err));
-    MR_TRY(upload_norm(&a->key_norm, gpu, &from->key_norm, head, err));
-    MR_TRY(upload_norm(&a->value_norm, gpu, &from->value_norm, head, err));
+    MR_TRY(mr_gpu_norm(&a->query_norm, gpu, &from->query_norm, from->head_size, err));
+    MR_TRY(mr_gpu_norm(&a->key_norm, gpu, &from->key_norm, from->head_size, err));
+    MR_TRY(mr_gpu_norm(&a->value_norm, gpu, &from->value_norm, from->head_size, err));
     MR_TRY(mr_gpu_constant(&a->sinks, gpu, from->sinks, from->n_heads * sizeof(float), err));
     MR_TRY(mr_gpu_constant(&a->key_scales, gpu, from->cache.key_scales, scales, err));
     MR_TRY(mr_gpu_constant(&a->value_scales, gpu, from->cache.value_scales, scales, err));

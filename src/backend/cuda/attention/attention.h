@@ -1,6 +1,7 @@
 /* The attention operator's host state, which the tuner also reads. */
 #pragma once
 
+#include "backend/cuda/attention/sparse.h"
 #include "backend/cuda/attention/verify.h"
 
 /* The kernels and tile sizes that all attention operators of one shape share. Without `decode`, the
@@ -21,6 +22,7 @@ typedef struct mr_attention {
     struct mr_attention *next; /* among its plan's users */
     mr_attention_plan *plan;
     mr_verify_plan verify;
+    mr_sparse_plan sparse;
     mr_op op;
     mr_limits limits;
     /* The arguments that are the same in every step. */

@@ -1,48 +1,12 @@
-/* attention_merge: merges the split-KV partials of attention_verify, and applies the output gates.
- * In decode one block merges them, but a run has up to 16 times as many.
+/* attention_merge: merges the split-KV partials of attention_verify. In decode one block merges
+ * them, but a run has up to 16 times as many. split_merge.cuh has the grid and the defines.
  *
- * Layout   The output is [tokens][HEADS][HEAD_SIZE].
- * Bound    Latency: every load is independent, so it is one trip to L2.
- * Block    (share of the output's columns, token).
- * Warp     merge_lanes lanes share four columns, and each takes up to LANE_SPLITS splits. The
- *          order of the sums is fixed.
- * Defines  Those of heads.cuh; WARPS; LANE_SPLITS.
  * Check    The CPU back end's attention. */
+#include "backend/cuda/attention/split_merge.cuh"
 #include "backend/cuda/attention/verify.cuh"
-
-constexpr int TOKEN_VECS = HEADS * HEAD_VECS;
-
-INLINE Partial4 shuffle_xor(const Partial4 &p, int bit)
-{
-    auto other = [bit](float value) { return __shfl_xor_sync(ALL_LANES, value, bit); };
-    return {{other(p.acc.x), other(p.acc.y), other(p.acc.z), other(p.acc.w)},
-            other(p.row_max),
-            other(p.row_sum)};
-}
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     attention_merge(const mr_attention_arguments a)
 {
-    if (a.in_model_step) pdl_launch_dependents();
-    u32 token = blockIdx.y, lane = threadIdx.x % 32, warp_vecs = 32 / a.merge_lanes;
-    u32 index = (blockIdx.x * WARPS + threadIdx.x / 32) * warp_vecs + lane % warp_vecs;
-    u32 head = min(index / HEAD_VECS, HEADS - 1u), vec = index % HEAD_VECS;
-    int n_splits = Run(a, token / a.run_tokens).split(a).n_splits, first = lane / warp_vecs;
-    float value_scale = value_factor(a, head / GQA_GROUP);
-    const Partial *partials = partials_of(a, token, head);
-    pdl_wait();
-
-    /* Loads past the last split repeat it, so that no branch keeps them from overlapping. */
-    uint2 gates = read_gates(a, token, head, 4 * vec);
-    Partial4 total, parts[LANE_SPLITS];
-#pragma unroll
-    for (int i = 0; i < LANE_SPLITS; i++) {
-        int split = first + i * a.merge_lanes;
-        parts[i] = Partial4::of(partials[min(split, n_splits - 1)], vec);
-        if (split >= n_splits) parts[i].row_max = -INFINITY;
-    }
-    total.merge(parts);
-    for (int bit = warp_vecs; bit < 32; bit *= 2) total.merge({shuffle_xor(total, bit)});
-    if (first == 0 && index < TOKEN_VECS)
-        total.write_output(a.output + 4 * (token * TOKEN_VECS + index), value_scale, gates);
+    merge_splits(a, [&](u32 token) { return Run(a, token / a.run_tokens).split(a).n_splits; });
 }

@@ -79,3 +79,9 @@ struct Partial4 {
                                           gated_pair({acc.z * factor, acc.w * factor}, gates.y)};
     }
 };
+
+/* Where a kernel of its own merges them: one for each split. */
+INLINE Partial *partials_of(const mr_attention_arguments &a, int token, int head)
+{
+    return static_cast<Partial *>(a.split_buffers) + (token * HEADS + head) * a.max_splits;
+}

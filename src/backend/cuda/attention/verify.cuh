@@ -1,5 +1,5 @@
-/* What attention_verify and attention_merge must agree on: a sequence's run, how its context is
- * split, and where the partial results lie. */
+/* What attention_verify and attention_merge must agree on: a sequence's run, and how its context is
+ * split. */
 #pragma once
 
 #include "backend/cuda/attention/split_kv.cuh"
@@ -24,9 +24,3 @@ struct Run {
                 length, a.max_splits,      LONG_TILES};
     }
 };
-
-/* One for each split. */
-INLINE Partial *partials_of(const mr_attention_arguments &a, int token, int head)
-{
-    return static_cast<Partial *>(a.split_buffers) + (token * HEADS + head) * a.max_splits;
-}

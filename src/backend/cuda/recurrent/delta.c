@@ -44,8 +44,8 @@ static mr_buffer shape_defines(const mr_op *op)
 {
     const mr_delta_op *d = &op->delta;
     mr_buffer defines = mr_state_defines(op, mr_delta_recurrence(d));
-    mr_buffer_printf(&defines, "MAMBA=0 RESIDENT_BLOCKS=%d KEY_HEADS=%d ", RESIDENT_BLOCKS,
-                     d->n_key_heads);
+    mr_buffer_printf(&defines, "MAMBA=0 SIGMOID_GATE=%d RESIDENT_BLOCKS=%d KEY_HEADS=%d ",
+                     d->sigmoid_gate, RESIDENT_BLOCKS, d->n_key_heads);
     mr_buffer_printf(&defines, "Z_COLUMN=%d A_COLUMN=%d B_COLUMN=%d ", d->z_column, d->a_column,
                      d->b_column);
     return defines;

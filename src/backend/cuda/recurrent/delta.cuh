@@ -4,8 +4,9 @@
  *
  * Layout   An input row holds the convolution's channels from column 0: q | k | v, or with MAMBA
  *          v | k | q. The gates z, a and b have their own columns. state.cuh has the state.
- * Defines  Those of state.cuh; MAMBA; KEY_HEADS; Z_COLUMN, A_COLUMN, B_COLUMN; RESIDENT_BLOCKS, of
- *          the recurrent form on an SM. With MAMBA, the bits of LEAST_STEP and MOST_STEP. */
+ * Defines  Those of state.cuh; MAMBA; SIGMOID_GATE; KEY_HEADS; Z_COLUMN, A_COLUMN, B_COLUMN;
+ * RESIDENT_BLOCKS, of the recurrent form on an SM. With MAMBA, the bits of LEAST_STEP and
+ * MOST_STEP. */
 #pragma once
 
 #include "backend/cuda/recurrent/state.cuh"
@@ -15,6 +16,12 @@ constexpr int ALL_KEYS = KEY_HEADS * KEY_SIZE, OUTPUT_PITCH = VALUE_HEADS * VALU
 constexpr int Q_COLUMN = MAMBA ? OUTPUT_PITCH + ALL_KEYS : 0;
 constexpr int K_COLUMN = MAMBA ? OUTPUT_PITCH : ALL_KEYS, V_COLUMN = MAMBA ? 0 : 2 * ALL_KEYS;
 constexpr float L2NORM_EPSILON = 1e-6f;
+
+/* An output, under its gate z. */
+INLINE float gated(float z, float y)
+{
+    return SIGMOID_GATE ? fast_sigmoid(z) * y : glu<SILU>(z, y);
+}
 
 /* The offset of S[key][column] of a value head in a state. */
 INLINE int matrix_element(int head, int key, int column)

@@ -310,7 +310,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         token.convolve(shared.convolved, head);
         const Gates gates(widen<ACTIVATION>(token.a), widen<ACTIVATION>(token.b), token.decay,
                           token.bias);
-        const float gate = activate<SILU>(widen<ACTIVATION>(token.z)), skip = token.skip;
+        const float gate = gated(widen<ACTIVATION>(token.z), 1), skip = token.skip;
         if (more) token.load_past(a, next), token.load_inputs(a, next, column);
         __syncthreads();
 

@@ -26,6 +26,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) delta_norm(const mr_del
     /* The scan omits q's factor of 1 / sqrt(KEY_SIZE). RMSNorm cancels it, except in epsilon. */
     float scale = rsqrtf(squares / VALUE_SIZE + a.epsilon * KEY_SIZE);
 #pragma unroll
-    for (int i = 0; i < 8; i++) y[i] *= scale * weights[i] * activate<SILU>(z[i]);
+    for (int i = 0; i < 8; i++) y[i] *= scale * weights[i] * gated(z[i], 1);
     if (active) store8<ACTIVATION>(a.output, token * OUTPUT_PITCH + column, y);
 }

@@ -364,9 +364,8 @@ struct Output {
 #pragma unroll
         for (int i = 0, at = threadIdx.x % 32; i < VALUE_PASSES; i++, at += 32)
             if (at < VALUE_SIZE)
-                store<ACTIVATION>(
-                    a.output, row + at,
-                    glu<SILU>(widen<ACTIVATION>(z[i]), y[i] * scale * shared.norm[at]));
+                store<ACTIVATION>(a.output, row + at,
+                                  gated(widen<ACTIVATION>(z[i]), y[i] * scale * shared.norm[at]));
     }
 };
 #endif

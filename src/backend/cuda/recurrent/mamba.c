@@ -69,8 +69,8 @@ static mr_buffer shape_defines(const mr_op *op)
 {
     const mr_mamba_op *m = &op->mamba;
     mr_buffer defines = mr_state_defines(op, mr_mamba_recurrence(m));
-    mr_buffer_printf(&defines, "MAMBA=1 RESIDENT_BLOCKS=%d KEY_HEADS=%d ", resident_blocks(m),
-                     m->n_groups);
+    mr_buffer_printf(&defines, "MAMBA=1 SIGMOID_GATE=0 RESIDENT_BLOCKS=%d KEY_HEADS=%d ",
+                     resident_blocks(m), m->n_groups);
     mr_buffer_printf(&defines, "Z_COLUMN=0 A_COLUMN=CHANNELS B_COLUMN=0 ");
     mr_buffer_printf(&defines, "LEAST_STEP=%#x MOST_STEP=%#x ", bits_of(m->least_step),
                      bits_of(m->most_step));

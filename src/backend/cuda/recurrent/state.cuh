@@ -53,6 +53,13 @@ struct Run {
         return start - base <= LOG_CAPACITY ? start - base : log_limit(head);
     }
 
+    /* The first token that the new conv state holds: all that its earliest position looks back on.
+     * It counts from the start of the run. */
+    INLINE int first_kept(const mr_delta_arguments &a) const
+    {
+        return (a.in_round ? -a.first_draft : count) - (TAPS - 1);
+    }
+
     /* Offsets of a token's row in the input and in the conv state. `token` counts from the start of
      * the run, and is negative for a token of an earlier step. */
     INLINE size_t input(int token) const

@@ -252,6 +252,11 @@ INLINE float fast_exp2(float x)
     return x;
 }
 
+INLINE float fast_sigmoid(float x)
+{
+    return __fdividef(1, 1 + fast_exp2(-LOG2_E * x));
+}
+
 enum Glu { NO_GATE, SILU, GELU_TANH, CLAMPED };
 
 /* act(x) * up: SwiGLU, GeGLU or the clamped SwiGLU of mr_glu. Each has the form x * sigmoid(inner)

@@ -138,7 +138,9 @@ struct mr_prepared {
 typedef mr_status mr_gpu_checker(const mr_op *op, mr_error *err);
 mr_gpu_checker mr_gpu_check_linear, mr_gpu_check_attention, mr_gpu_check_delta,
     mr_gpu_check_latent_attention, mr_gpu_check_mamba, mr_gpu_check_short_convolution,
-    mr_gpu_check_merge, mr_gpu_check_moe, mr_gpu_check_centroid_head, mr_gpu_check_selector;
+    mr_gpu_check_hyper_connection, mr_gpu_check_indexer, mr_gpu_check_ngram_embed,
+    mr_gpu_check_ngram_gate, mr_gpu_check_merge, mr_gpu_check_moe, mr_gpu_check_centroid_head,
+    mr_gpu_check_selector;
 
 /* Prepares one kind of operator. Sets `*out` as soon as there is something to release, even if it
  * then fails. */
@@ -146,10 +148,11 @@ typedef mr_status mr_gpu_preparer(mr_prepared **out, mr_gpu *gpu, const mr_op *o
                                   const mr_limits *limits, mr_error *err);
 mr_gpu_preparer mr_gpu_prepare_embed, mr_gpu_prepare_linear, mr_gpu_prepare_attention,
     mr_gpu_prepare_delta, mr_gpu_prepare_latent_attention, mr_gpu_prepare_mamba,
-    mr_gpu_prepare_short_convolution, mr_gpu_prepare_rows, mr_gpu_prepare_merge, mr_gpu_prepare_moe,
-    mr_gpu_prepare_concat, mr_gpu_prepare_shift, mr_gpu_prepare_sample, mr_gpu_prepare_scatter,
-    mr_gpu_prepare_centroid_head, mr_gpu_prepare_convolution, mr_gpu_prepare_selector,
-    mr_gpu_prepare_collective;
+    mr_gpu_prepare_short_convolution, mr_gpu_prepare_hyper_connection, mr_gpu_prepare_indexer,
+    mr_gpu_prepare_ngram_embed, mr_gpu_prepare_ngram_gate, mr_gpu_prepare_rows,
+    mr_gpu_prepare_merge, mr_gpu_prepare_moe, mr_gpu_prepare_concat, mr_gpu_prepare_shift,
+    mr_gpu_prepare_sample, mr_gpu_prepare_scatter, mr_gpu_prepare_centroid_head,
+    mr_gpu_prepare_convolution, mr_gpu_prepare_selector, mr_gpu_prepare_collective;
 
 /* Replaces the optional kernels that have failed with the next best. Sets `*changed` if
  * mr_gpu_finish_pending() must be called again. The reason goes to mr_gpu_note_fallback(). */

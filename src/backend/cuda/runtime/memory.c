@@ -218,6 +218,13 @@ mr_status mr_gpu_constant(void *out, mr_gpu *gpu, const void *from, size_t size,
     return from ? mr_gpu_copy_in(&gpu->device, copy, from, size, err) : MR_OK;
 }
 
+mr_status mr_gpu_norm(mr_rmsnorm_arguments *out, mr_gpu *gpu, const mr_rmsnorm *norm, size_t width,
+                      mr_error *err)
+{
+    out->epsilon = norm->epsilon;
+    return mr_gpu_constant(&out->weight, gpu, norm->weight, width * sizeof(float), err);
+}
+
 /* ---- Scratch --------------------------------------------------------------------------------- */
 
 void mr_scratch_want(mr_gpu *gpu, mr_scratch which, size_t size)

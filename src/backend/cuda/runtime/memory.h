@@ -27,6 +27,10 @@ mr_status mr_gpu_fill(mr_gpu *gpu, void *to, int type, size_t count, float scale
  * that is NULL if `from` is. `from` may be freed at once. */
 mr_status mr_gpu_constant(void *out, mr_gpu *gpu, const void *from, size_t size, mr_error *err);
 
+/* The same for the `width` weights of a norm, which it describes to a kernel. */
+mr_status mr_gpu_norm(mr_rmsnorm_arguments *out, mr_gpu *gpu, const mr_rmsnorm *norm, size_t width,
+                      mr_error *err);
+
 /* Operators state the scratch that they need while they are prepared. mr_gpu_finish_pending() then
  * grows each buffer to the largest request, which may move it. */
 void mr_scratch_want(mr_gpu *gpu, mr_scratch which, size_t size);
