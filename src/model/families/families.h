@@ -140,6 +140,7 @@ typedef struct mr_family {
     const char
         *wrapper; /* the multimodal model_type that has this one as its text model; or NULL */
     mr_wrapping wrapping;
+    mr_mtp_form mtp;
     const char *defaults; /* for absent keys, as JSON */
     const char *only;     /* as JSON, or NULL: for some keys, the values that are implemented */
     const mr_spelling *keys, *tensors; /* where they are not the usual ones; or NULL */
@@ -147,7 +148,6 @@ typedef struct mr_family {
     /* What mr_architecture has under the same names. */
     bool offset_norms, plain_final_norm, output_norms, scaled_embedding, normed_embedding;
     bool layer_scalars, fused_projections;
-    mr_mtp_form mtp;
 
     /* Keys that other families leave unread. */
     bool logit_cap;         /* final_logit_softcapping */

@@ -67,7 +67,8 @@ INLINE void score_run(const mr_indexer_arguments &a, int sequence, int begin, in
     }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) index_scores(const mr_indexer_arguments a)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 4)
+    index_scores(const mr_indexer_arguments a)
 {
     const int first = a.first + blockIdx.y * a.tile_tokens,
               last = min(first + a.tile_tokens, a.end);

@@ -75,9 +75,12 @@ INLINE float injection_weight(float product)
 /* Adds the products of eight 16-bit weights and eight values to a sum. */
 INLINE float dot8(float sum, uint4 weights, const float (&x)[8])
 {
-    const u32 pairs[] = {weights.x, weights.y, weights.z, weights.w};
+    u32 pairs[] = {weights.x, weights.y, weights.z, weights.w};
 #pragma unroll
     for (int i = 0; i < 4; i++) {
+        /* Hoisted out of the loop over the tokens, widened weights would take twice the registers.
+         */
+        asm volatile("" : "+r"(pairs[i]));
         float2 w = unpair<ACTIVATION>(pairs[i]);
         sum = fmaf(w.y, x[2 * i + 1], fmaf(w.x, x[2 * i], sum));
     }
