@@ -182,7 +182,8 @@ static inline float mr_stream_epsilon(const mr_architecture *model)
 /* residual += post_norm(block(pre_norm(residual))), where either norm may be absent.
  *
  * The block's first GEMM takes `pre_norm` as its prologue. Its last GEMM writes to `output` with
- * `epilogue`: that is the residual add itself, unless a post-norm comes between. */
+ * `epilogue`: that is the residual add itself, unless a post-norm comes between. With
+ * hyper-connections there is no norm, and `residual` is only the input. */
 typedef struct mr_branch {
     mr_view residual, output;
     mr_view input; /* the residual, unless a drafter gives its block another, of any width */

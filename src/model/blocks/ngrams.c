@@ -18,11 +18,12 @@ typedef struct hash_heads {
     int64_t table_rows;
 } hash_heads;
 
-static int64_t next_prime(int64_t after)
+static uint32_t next_prime(uint32_t after)
 {
-    for (int64_t n = MR_MAX(after + 1, 2);; n++) {
-        int64_t divisor = 2;
-        while (divisor * divisor <= n && n % divisor != 0) divisor++;
+    if (after < 2) return 2;
+    for (uint32_t n = (after + 1) | 1;; n += 2) {
+        uint32_t divisor = 3;
+        while (divisor * divisor <= n && n % divisor != 0) divisor += 2;
         if (divisor * divisor > n) return n;
     }
 }
@@ -30,7 +31,8 @@ static int64_t next_prime(int64_t after)
 /* The heads of all the model's tables have the successive primes from base_rows on as sizes. */
 static void derive_heads(hash_heads *heads, const mr_ngram_shape *shape)
 {
-    int64_t prime = shape->base_rows - 1, rows = 0;
+    uint32_t prime = shape->base_rows - 1;
+    int64_t rows = 0;
     for (int32_t i = 0; i < shape->number * heads->count; i++) prime = next_prime(prime);
     for (int32_t h = 0; h < heads->count; h++) {
         heads->offsets[h] = rows;
