@@ -178,7 +178,7 @@ def test_a_repeated_name_and_stray_bytes(single, sharded, refuses):
         ({"num_hidden_layers": 1}, ["model.layers.1.", "no place"]),
         ({"attention_bias": True}, ["q_proj.bias"]),
         ({"model_type": "qwen3"}, ["q_norm"]),
-        ({"model_type": "mamba"}, ["mamba", "llama, mistral"]),
+        ({"model_type": "mamba"}, ["mamba", "llama, llama4"]),
         ({"model_type": None}, ["model_type"]),
         ({"architectures": ["LlamaForSequenceClassification"]}, ["SequenceClassification"]),
         ({"hidden_size": None}, ["hidden_size"]),

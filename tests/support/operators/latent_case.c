@@ -229,7 +229,8 @@ void check_latent(trial *t)
     for (const step_spec *spec = ((const latent_spec *)t->spec)->steps; spec->name; spec++) {
         inputs in = random_inputs(t, spec);
         outcome outcomes[MAX_SIDES] = {0};
-        for (int i = 0; i < t->n_sides; i++) outcomes[i] = attend(&t->sides[i], &in);
+        outcomes[REFERENCE] = attend(&t->sides[REFERENCE], &in);
+        for (int i = TESTED; i < t->n_sides; i++) outcomes[i] = attend(&t->sides[i], &in);
         compare_outcomes(t, &in, outcomes, t->n_sides);
     }
 }
