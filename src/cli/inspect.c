@@ -74,6 +74,9 @@ static void print_needs(const json_t *report)
         const char *format = json_object_iter_key(at);
         printf("               %s in %s\n", bytes(formats, format).text, format);
     }
+    if (number(report, "host_table_bytes"))
+        printf("               %s of n-gram table, in host memory\n",
+               bytes(report, "host_table_bytes").text);
     if (number(report, "drafter_bytes"))
         printf("drafter      %s, %s\n", text(report, "drafter"),
                bytes(report, "drafter_bytes").text);

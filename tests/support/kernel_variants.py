@@ -227,7 +227,7 @@ VARIANTS = {
         ("latent_absorbed", ""),
         ("latent_output", ""),
         ("latent_expand", ""),
-        ("latent_unpad", "", AMPERE_AND_HOPPER),
+        ("latent_unpad", ""),
     ],
     "mamba": [
         ("delta_decode", "MAMBA=1", AMPERE_AND_HOPPER),

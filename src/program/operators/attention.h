@@ -36,12 +36,12 @@ typedef struct mr_attention_op {
     mr_rmsnorm query_norm, key_norm, value_norm;
     mr_rope rope;
     mr_query_scaling query_scaling;
-    float scale;        /* multiplies the scores */
-    float cap;          /* soft-capping, if not 0: a scaled score s becomes cap * tanh(s / cap) */
-    const float *sinks; /* [n_heads] or NULL: one more score for the softmax, with no value */
-    int32_t window;     /* sliding: position p sees p - window + 1 to p; 0 sees everything */
-    bool chunked;       /* the window does not slide, but starts at the last multiple of its size */
-    mr_sparsity sparsity; /* excludes a window, and the three below */
+    float scale;          /* multiplies the scores */
+    float cap;            /* soft-capping, if not 0: a scaled score s becomes cap * tanh(s / cap) */
+    const float *sinks;   /* [n_heads] or NULL: one more score for the softmax, with no value */
+    int32_t window;       /* sliding: position p sees p - window + 1 to p; 0 sees everything */
+    mr_sparsity sparsity; /* excludes a window, and the drafters' flags below */
+    bool chunked; /* the window does not slide, but starts at the last multiple of its size */
     /* These three are for drafters, which attend only in rounds, and only from position 1 on. A
      * token that sees no position gives zeros. */
     bool skips_first;   /* position 0 is never seen */

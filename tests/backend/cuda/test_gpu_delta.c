@@ -7,6 +7,7 @@
 #define ROUNDS_OF_16 {2, 4, 128, 128, .round_tokens = 16}
 #define ROUNDS_OF_4_F16 {1, 3, 128, 128, .round_tokens = 4, .f16 = true}
 #define ROUNDS_OF_5_SMALL {2, 4, 16, 32, .round_tokens = 5, .decay = 0.1f, .taps = 3, .gap = 1}
+#define SIGMOID_GATE {1, 3, 128, 128, .round_tokens = 4, .sigmoid_gate = true}
 
 static const recurrent_spec shapes[] = {
     {"delta_128", {2, 4, 128, 128, .round_tokens = 0}, .steps = every_length},
@@ -24,6 +25,8 @@ static const recurrent_spec shapes[] = {
      * more to cancellation than a model's heads do. */
     {"delta_16_64", {2, 4, 16, 64, .decay = 0.1f}, .steps = every_length},
     {"delta_32_16_f16", {1, 2, 32, 16, .f16 = true}, .steps = mixed_runs},
+    {"sigmoid_gate", SIGMOID_GATE, .steps = mixed_runs},
+    {"sigmoid_gate_rounds", SIGMOID_GATE, short_rounds, .in_rounds = true},
     {"round_16", ROUNDS_OF_16, long_rounds, .in_rounds = true},
     {"round_16_replay", ROUNDS_OF_16, replayed_rounds, .in_rounds = true, .recorded = true},
     {"round_16_draft_pass_2", ROUNDS_OF_16, draft_pass, .in_rounds = true, .first_draft = 2},

@@ -31,7 +31,8 @@ static mr_op make_delta(trial *t, const recurrent_shape *shape, int32_t taps, mr
                       shape->key_size,
                       shape->value_size,
                       taps,
-                      .round_tokens = shape->round_tokens};
+                      .round_tokens = shape->round_tokens,
+                      .sigmoid_gate = shape->sigmoid_gate};
     int32_t heads = op.n_value_heads, values = heads * op.value_size;
     op.z_column = mr_delta_channels(&op) + shape->gap;
     op.b_column = op.z_column + values;

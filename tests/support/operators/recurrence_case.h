@@ -20,6 +20,7 @@ typedef struct recurrent_shape {
     bool alike;   /* tokens are nearly the same, which makes a chunk's equations hardest */
     bool clamped; /* Mamba's steps meet both their limits */
     bool biased;  /* a short convolution */
+    bool sigmoid_gate;
 } recurrent_shape;
 
 mr_op make_recurrent_op(trial *t, const recurrent_shape *shape);
