@@ -145,7 +145,8 @@ mr_status mr_load_final_norm(mr_rmsnorm *out, mr_builder *b, int32_t width)
     float *weight;
     mr_vector_role role = model->plain_final_norm ? MR_VECTOR_SCALE : MR_VECTOR_FINAL_NORM;
     MR_TRY(mr_load_vector(&weight, b, "norm.weight", role, 1, width));
-    for (int32_t i = 0; i < width && !b->source->context.sizes_only; i++) weight[i] *= model->logit_multiplier;
+    for (int32_t i = 0; i < width && !b->source->context.sizes_only; i++)
+        weight[i] *= model->logit_multiplier;
     *out = (mr_rmsnorm){weight, mr_stream_epsilon(model)};
     return MR_OK;
 }
