@@ -10,16 +10,18 @@ typedef struct weight_bytes {
 
 static weight_bytes add_up(const mr_program *whole)
 {
-    weight_bytes sums = {0};
+    weight_bytes sums = {.last_stage = (double)mr_program_matrix_bytes(whole)};
     mr_weight_field fields[MR_MAX_PARTS];
-    const mr_op *head = whole->ops + whole->passes[MR_PASS_HEAD].first;
-    for (const mr_op *op = whole->ops; op < whole->ops + whole->n_ops; op++) {
-        double *sum = op >= head                ? &sums.last_stage
-                      : op->kind == MR_OP_EMBED ? &sums.first_stage
-                                                : &sums.layers;
-        for (int32_t i = 0, n = mr_op_weights(fields, op); i < n; i++)
-            if (!mr_weights_are_used(*fields[i].weights, head, (int32_t)MR_MAX(op - head, 0)))
-                *sum += (double)mr_weight_bytes(*fields[i].weights) * fields[i].count;
+    int32_t head = whole->passes[MR_PASS_HEAD].first;
+    for (const mr_op *op = whole->ops; op < whole->ops + head; op++) {
+        bool embeds = op->kind == MR_OP_EMBED;
+        for (int32_t i = 0, n = mr_op_weights(fields, op); i < n; i++) {
+            const mr_weight *weights = *fields[i].weights;
+            double bytes = (double)mr_weight_bytes(weights) * fields[i].count;
+            *(embeds ? &sums.first_stage : &sums.layers) += bytes;
+            if (!embeds || !mr_weights_are_used(weights, whole->ops + head, whole->n_ops - head))
+                sums.last_stage -= bytes;
+        }
     }
     return sums;
 }

@@ -154,8 +154,8 @@ static mr_status build(mr_program *program, const mr_model *model, mr_checkpoint
         MR_TRY(status);
     }
     set_page_sizes(&b);
-    mr_keep_stage(&b);
-    return MR_OK;
+    MR_TRY(mr_program_list_weights(program, blank->err));
+    return mr_keep_stage(&b);
 }
 
 mr_status mr_program_build_from(mr_program **out, const mr_model *model, mr_checkpoints checkpoints,

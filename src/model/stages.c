@@ -68,10 +68,10 @@ static bool is_used(const mr_program *program, int32_t value)
     return false;
 }
 
-void mr_keep_stage(const mr_builder *b)
+mr_status mr_keep_stage(const mr_builder *b)
 {
     mr_program *program = b->program;
-    if (program->place.n_stages == 1) return;
+    if (program->place.n_stages == 1) return MR_OK;
     int32_t first = b->stage_ops.first;
     int32_t end = mr_is_last_stage(&program->place) ? program->n_ops : b->stage_ops.end;
     uint64_t vectors =
@@ -84,6 +84,8 @@ void mr_keep_stage(const mr_builder *b)
     }
     for (int32_t v = 0; v < program->n_values; v++)
         if (!is_used(program, v)) program->values[v].row_bytes = 0;
+    MR_TRY(mr_program_list_weights(program, b->source->err));
     program->stored_bytes = vectors + mr_program_matrix_bytes(program);
     program->drafter.stored_bytes = program->idle_bytes = 0;
+    return MR_OK;
 }

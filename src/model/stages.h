@@ -20,4 +20,4 @@ void mr_build_elsewhere(mr_builder *b, bool elsewhere);
 void mr_cross_stages(mr_builder *b, const mr_view *carried, size_t n_carried);
 
 /* Drops the other stages' operators from a finished program, and the values that only they use. */
-void mr_keep_stage(const mr_builder *b);
+mr_status mr_keep_stage(const mr_builder *b);

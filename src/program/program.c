@@ -30,15 +30,35 @@ bool mr_weights_are_used(const mr_weight *weights, const mr_op *ops, int32_t n_o
     return false;
 }
 
-/* No two operators of the body share a weight, which spares a deep model a quadratic search. */
+mr_status mr_program_list_weights(mr_program *program, mr_error *err)
+{
+    size_t most = (size_t)program->n_ops * MR_MAX_PARTS, n_slots = 2 * most;
+    const mr_weight **seen = mr_alloc(n_slots, sizeof *seen); /* a hash set */
+    mr_weight_array *arrays = mr_arena_alloc(&program->arena, most, sizeof *arrays);
+    if (!seen || !arrays) {
+        mr_free(seen);
+        return mr_fail_memory(err);
+    }
+    program->arrays = arrays, program->n_arrays = 0;
+    mr_weight_field fields[MR_MAX_PARTS];
+    for (const mr_op *op = program->ops; op < program->ops + program->n_ops; op++) {
+        for (int32_t i = 0, n = mr_op_weights(fields, op); i < n; i++) {
+            const mr_weight *weights = *fields[i].weights;
+            size_t slot = mr_mix((uintptr_t)weights) % n_slots;
+            while (seen[slot] && seen[slot] != weights) slot = (slot + 1) % n_slots;
+            if (!seen[slot])
+                arrays[program->n_arrays++] = (mr_weight_array){weights, fields[i].count};
+            seen[slot] = weights;
+        }
+    }
+    mr_free(seen);
+    return MR_OK;
+}
+
 void mr_program_weights(const mr_program *program, mr_weight_visitor *visit, void *user)
 {
-    mr_weight_field fields[MR_MAX_PARTS];
-    int32_t body_end = program->passes[MR_PASS_BODY].end;
-    for (int32_t op = 0; op < program->n_ops; op++)
-        for (int32_t i = 0, n = mr_op_weights(fields, &program->ops[op]); i < n; i++)
-            if (op < body_end || !mr_weights_are_used(*fields[i].weights, program->ops, op))
-                visit(user, *fields[i].weights, fields[i].count);
+    for (int32_t i = 0; i < program->n_arrays; i++)
+        visit(user, program->arrays[i].weights, program->arrays[i].count);
 }
 
 static void add_bytes(void *bytes, const mr_weight *weights, int32_t count)

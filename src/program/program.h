@@ -90,12 +90,21 @@ typedef struct mr_cut_limits {
 mr_status mr_check_cut(const mr_cut_limits *limits, int32_t n_ranks, int32_t n_stages,
                        mr_error *err);
 
+/* Matrices of one shape and format, such as a layer's experts. */
+typedef struct mr_weight_array {
+    const mr_weight *weights;
+    int32_t count;
+} mr_weight_array;
+
 typedef struct mr_program {
     mr_place place;
     mr_cut_limits cut_limits;
     const mr_op *ops;
     int32_t n_ops;
     mr_pass passes[MR_N_PASSES];
+    /* The operators' matrices, each once. Two passes may share some, such as a tied head. */
+    mr_weight_array *arrays;
+    int32_t n_arrays;
     mr_value values[MR_MAX_VALUES];
     int32_t n_values, vocabulary;
 
@@ -123,8 +132,10 @@ void mr_program_free(mr_program *program);
 /* Whether any of the operators has this array of matrices. */
 bool mr_weights_are_used(const mr_weight *weights, const mr_op *ops, int32_t n_ops);
 
-/* Visits each array of the program's matrices once. Two passes may share one, such as a tied head.
- */
+/* Sets `arrays` from the operators. */
+mr_status mr_program_list_weights(mr_program *program, mr_error *err);
+
+/* Visits each of them. */
 typedef void mr_weight_visitor(void *user, const mr_weight *weights, int32_t count);
 void mr_program_weights(const mr_program *program, mr_weight_visitor *visit, void *user);
 

@@ -93,6 +93,13 @@ def test_a_config(words, model, cost):
     assert words in cost("engine")["error"]
 
 
+def test_describing_the_deepest_drafter_takes_linear_time(model):
+    """A search of the earlier operators for each weight would pass the limit."""
+    edit(model / "config.json", num_hidden_layers=4096)
+    command = (PROGRAM, "inspect", model, "--draft", model, "-pp", 2, "--json")
+    assert json.loads(millrace("--cpu=10", *command, program="prlimit"))["drafter_bytes"]
+
+
 def test_describing_a_very_wide_model_fills_none_of_its_vectors(model):
     edit(model / "config.json", hidden_size=2**24, head_dim=16)  # three norms of 64 MiB
     script = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); "

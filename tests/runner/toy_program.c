@@ -17,6 +17,7 @@ static const mr_weight *add_weight(toy_program *toy, int32_t rows, int32_t colum
     snprintf(toy->names[n], sizeof toy->names[n], "w%d", n);
     toy->weights[n] =
         (mr_weight){.name = toy->names[n], .rows = rows, .columns = columns, .code = MR_CODE_BF16};
+    toy->arrays[toy->program.n_arrays++] = (mr_weight_array){&toy->weights[n], 1};
     return &toy->weights[n];
 }
 
@@ -66,6 +67,7 @@ static void add_layer(toy_program *toy, int32_t layer)
 void build_toy_program(toy_program *toy)
 {
     *toy = (toy_program){.program = {.ops = toy->ops,
+                                     .arrays = toy->arrays,
                                      .n_values = 4,
                                      .vocabulary = TOY_VOCABULARY,
                                      .block_size = TOY_BLOCK_SIZE}};

@@ -20,6 +20,7 @@ typedef struct toy_program {
     mr_program program;
     mr_op ops[2 + 5 * TOY_LAYERS];
     mr_weight weights[1 + 7 * TOY_LAYERS];
+    mr_weight_array arrays[1 + 7 * TOY_LAYERS];
     char names[1 + 7 * TOY_LAYERS][16];
     int n_weights;
     float norm[TOY_WIDTH], frequencies[TOY_HEAD_SIZE / 2];

@@ -31,7 +31,6 @@ static inline int32_t mr_most_attended(mr_sparsity sparsity)
 typedef struct mr_attention_op {
     int32_t n_heads; /* 0 only writes the cache */
     int32_t n_kv_heads, head_size;
-    bool reads_only; /* there is no K or V: the cache already holds them */
     mr_output_gates gates;
     mr_rmsnorm query_norm, key_norm, value_norm;
     mr_rope rope;
@@ -41,13 +40,14 @@ typedef struct mr_attention_op {
     const float *sinks;   /* [n_heads] or NULL: one more score for the softmax, with no value */
     int32_t window;       /* sliding: position p sees p - window + 1 to p; 0 sees everything */
     mr_sparsity sparsity; /* excludes a window, and the drafters' flags below */
+    int32_t round_tokens; /* the most that a sequence has in a round, or 0 */
+    bool reads_only;      /* there is no K or V: the cache already holds them */
     bool chunked; /* the window does not slide, but starts at the last multiple of its size */
     /* These three are for drafters, which attend only in rounds, and only from position 1 on. A
      * token that sees no position gives zeros. */
     bool skips_first;   /* position 0 is never seen */
     bool skips_own;     /* with `reads_only`: a token sees only the positions before its own */
     bool bidirectional; /* a token also sees the later ones of its run, at distances below window */
-    int32_t round_tokens; /* the most that a sequence has in a round, or 0 */
     mr_cache_layout cache;
 } mr_attention_op;
 
