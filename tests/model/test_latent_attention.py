@@ -56,7 +56,7 @@ def test_every_path_gives_the_reference(case, device, shared, tmp_path):
 @pytest.mark.parametrize("options", [(), ("--cuda-arch", 80), ("--deterministic",)], ids=str)
 def test_long_chunks_give_the_reference(options, shared, tmp_path):
     """Two chunks take the expanded form, and the rest of the prompt the absorbed."""
-    reference = make_reference(tmp_path, config_of(), n_tokens=700)
+    reference = make_reference(tmp_path, config_of(max_position_embeddings=768), n_tokens=700)
     given = ("--device", "cuda", *shared, "--prefill-chunk", 300, *options)
     reference.check(our_logits(tmp_path, reference.ids, *given, prefill=690), "cuda")
 

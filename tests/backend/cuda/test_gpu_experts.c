@@ -50,7 +50,7 @@ static const experts_spec mixtures[] = {
      .routing.sigmoid = true, .in_place = true},
     {"experts_relu2_nvfp4_22_of_512", 128, 512, 22, NVFP4(64), RELU2, .routing.sigmoid = true,
      .choice_bias = true, .no_norm = true, .stores = true, .in_place = true},
-    {"experts_relu2_e4m3_blocks", 256, 32, 2, FP8_BLOCK(384, GROUP_FP8), RELU2, .in_place = true},
+    {"experts_relu2_e4m3_blocks", 256, 32, 2, EXACT_FP8_BLOCK(384), RELU2, .in_place = true},
     {"experts_weighted_inputs", 256, 16, 1, FORMAT(BF16, 192, .zero = 0), SHARED(1),
      .routing = {.sigmoid = true, .scales_input = true}, .raw_weights = true, .in_place = true},
 };

@@ -86,7 +86,7 @@ CASES = {
     "glm-4.7-flash": ("glm4_moe_lite", LATENT, {}),
     "glm-4.5": ("glm4_moe", {"norm_topk_prob": True}, {}),
     "granite": ("granite", {"hidden_size": 128}, {}),
-    "granite-hybrid": ("granitemoehybrid", MAMBA, {}),
+    "granite-hybrid": ("granitemoehybrid", MAMBA | {"num_attention_heads": 6}, {}),
     "granite-4-dense": (
         "granitemoehybrid",
         MAMBA
@@ -162,6 +162,8 @@ def test_logits_are_those_of_the_original(case, device, untuned, llama_cpp_sourc
     folder = families.make_checkpoint(tmp_path, family, **settings)
     file = convert(llama_cpp_source, folder, tmp_path / "model.gguf", **options)
     check(file, folder, device, *untuned)
+    # So that a shape which no GPU takes shows without one.
+    assert json.loads(millrace("inspect", file, "--json", "--device", "cuda"))["reason"] is None
 
 
 @pytest.mark.parametrize("case, expected", [("qwen3", "f16"), ("gemma3", "bf16")])

@@ -217,14 +217,15 @@ static bool quantizes_clearly(const float *input, int32_t expert, const experts_
     return differences < 0.02f * 0.02f * squares;
 }
 
-/* With one scale for all of h, a row's error can be that of a single value. */
+/* With one scale for all of h, or with ReLU squared, a row's error can be that of a single value.
+ */
 static bool is_well_conditioned(const float *input, const bool *chosen, const experts_state *state)
 {
     const mr_moe_op *op = &state->whole.op.moe;
     mr_input_scheme scheme = op->hidden_input.scheme;
-    bool one_scale =
-        scheme == MR_INPUT_E4M3_TOKEN || (scheme == MR_INPUT_E4M3_GROUP && op->ups->rows <= 128);
-    for (int32_t e = 0; one_scale && e < op->n_routed; e++)
+    bool tips = scheme == MR_INPUT_E4M3_TOKEN ||
+                (scheme == MR_INPUT_E4M3_GROUP && (op->ups->rows <= 128 || !op->gates));
+    for (int32_t e = 0; tips && e < op->n_routed; e++)
         if (chosen[e] && !quantizes_clearly(input, e, state)) return false;
     return true;
 }
@@ -394,11 +395,8 @@ case_list expert_parallel_cases(void)
          .shared = true, .biases = true, .factors = true, .in_place = true},
         {"ranks_f16_one_expert_each", 100, 3, 2, FORMAT(F16, 37, .zero = 0), .n_ranks = 3,
          .f16 = true, .raw_weights = true, .biases = true},
-        /* h has one scale. With powers of two a card without FP8 dequantises exactly, and so stays
-         * within the margin of quantizes_clearly(). */
-        {"ranks_e4m3_blocks_group_inputs", 256, 32, 2,
-         FORMAT(E4M3, 128, GRID(128, E8M0), .group_rows = 128,
-                INPUT(E4M3_GROUP, .power_of_two = true)), .n_ranks = 2, .in_place = true},
+        {"ranks_e4m3_blocks_group_inputs", 256, 32, 2, EXACT_FP8_BLOCK(128), .n_ranks = 2,
+         .in_place = true},
         {"ranks_mxfp4_unequal_shares", 160, 7, 3, MXFP4(320), .n_ranks = 2, .biases = true,
          .glu = MR_GLU_CLAMPED, .in_place = true},
         {"ranks_nvfp4_top_8_of_72", 128, 72, 8, NVFP4(64), .n_ranks = 8, .factors = true,

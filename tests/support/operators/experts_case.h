@@ -4,6 +4,12 @@
 
 #include "random_weight.h"
 
+/* For cases in which one value of h can carry a row. With scales that are powers of two, a card
+ * without FP8 dequantises exactly, and so stays within the margin by which the inputs are chosen.
+ */
+#define EXACT_FP8_BLOCK(rows)                                                                      \
+    FORMAT(E4M3, rows, GRID(128, E8M0), .group_rows = 128, INPUT(E4M3_GROUP, .power_of_two = true))
+
 typedef struct experts_spec {
     const char *name;
     int32_t columns, n_routed, top_k;
