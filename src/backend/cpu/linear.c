@@ -12,8 +12,6 @@ enum {
     DEQUANTIZED_ROWS = 4,
     /* For so few tokens it is quicker to dequantise anew for each, in registers. */
     GEMV_TOKENS = 2,
-    /* For more than these, even 16-bit rows are widened once, and not for each block of tokens. */
-    UNWIDENED_TOKENS = 24,
 };
 
 typedef struct linear_job {
@@ -71,7 +69,8 @@ static void make_x(void *context, size_t token, int worker)
 
 /* ---- GEMM ------------------------------------------------------------------------------------ */
 
-/* Whether a weight's elements are its values, in a type that the GEMM reads in place. */
+/* Whether a weight's elements are its values, in a type that the GEMM reads in place. Widening
+ * 16-bit rows ahead would push them out of the L1 cache, which costs more than it saves. */
 static bool is_plain(const mr_weight *weight)
 {
     return !mr_code_is_quantized(weight->code) && !weight->scales.data && !weight->offsets.data &&
@@ -93,7 +92,7 @@ static void multiply_part(float *y, float *dequantized, const linear_job *job, i
                         .n_tokens = at.n_tokens,
                         .n_rows = at.n_rows,
                         .n_columns = job->n_columns};
-    if (is_plain(weight) && (at.n_tokens <= UNWIDENED_TOKENS || weight->code == MR_CODE_F32)) {
+    if (is_plain(weight)) {
         gemm.w = (const char *)weight->elements.data + at.first_row * mr_weight_row_bytes(weight);
         gemm.type = mr_codes[weight->code].float_type;
         kernels->multiply(&gemm);
