@@ -34,10 +34,10 @@ typedef struct mr_attention_op {
     mr_output_gates gates;
     mr_rmsnorm query_norm, key_norm, value_norm;
     mr_rope rope;
+    const float *sinks; /* [n_heads] or NULL: one more score for the softmax, with no value */
     mr_query_scaling query_scaling;
     float scale;          /* multiplies the scores */
     float cap;            /* soft-capping, if not 0: a scaled score s becomes cap * tanh(s / cap) */
-    const float *sinks;   /* [n_heads] or NULL: one more score for the softmax, with no value */
     int32_t window;       /* sliding: position p sees p - window + 1 to p; 0 sees everything */
     mr_sparsity sparsity; /* excludes a window, and the drafters' flags below */
     int32_t round_tokens; /* the most that a sequence has in a round, or 0 */
