@@ -293,7 +293,7 @@ INLINE void run_format(const job *p, format f)
 /* The formats that have loops of their own. A weight takes the first that fits. */
 // clang-format off
 #define FORMATS(X) \
-    X(BF16, SCALED, 32) X(F16, SCALED, 32) X(E4M3, SCALED, 32) X(E5M2, SCALED, 32) \
+    X(E4M3, SCALED, 32) X(E5M2, SCALED, 32) \
     X(INT8, SCALED, 32) X(UINT8, AFFINE, 32) X(UINT8, CENTRED, 32) X(UINT6, AFFINE, 16) \
     X(UINT5, AFFINE, 32) X(UINT4, AFFINE, 32) X(UINT4, CENTRED, 16) X(UINT3, AFFINE, 16) \
     X(UINT2, AFFINE, 16) X(TABLE4, SCALED, 32) X(TABLE4, FACTORED, 16) X(IQ3, SCALED, 32)
